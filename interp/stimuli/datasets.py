@@ -1,0 +1,208 @@
+"""Named data sets: published ones, fetched on first use, and small samples that ship with the package."""
+
+import json
+import re
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.errors import require_choice
+from interp.stimuli.downloads import Release, fetch
+from interp.stimuli.pair_files import read_pairs, read_prompts
+from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.ratings import read_ratings
+from interp.stimuli.words import WordPairs, read_word_pairs
+
+__all__ = [
+    "blimp",
+    "dailydialog",
+    "dialogues",
+    "facts",
+    "ioi",
+    "licences",
+    "particle_ratings",
+    "particles",
+    "polysemy",
+    "word_senses",
+]
+
+_SAMPLES = Path(__file__).parent / "samples"
+_NEAR_REPEAT = 0.6
+
+_PARTICLES = Release(
+    "particles",
+    "Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026), from DailyDialog",
+    "CC BY-NC-SA 4.0",
+    "JiahuiKChen/Not_Just_an_Evaluation",
+    "9a397900433e025c49381488e92fdbf3c3b0d3dd",
+    {
+        "particles/dailydialog_sense_subset.tsv": (
+            "data/dailydialog_sense_subset.tsv",
+            "60bf8b9237338efaefffd79e0888d094281a8d0d7732f7fe133175969f4918a7",
+        )
+    },
+)
+_PARTICLE_RATINGS = replace(
+    _PARTICLES,
+    name="particle_ratings",
+    credit="Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026) and their nine raters",
+    licence="GPL-3.0",
+    files={
+        "particles/human_annotations.csv": (
+            "data/human_annotations.csv",
+            "71d717a5fc57eaa9cb71e3f643ba0de14c2f2e0db150583d40c4b1d703d37222",
+        )
+    },
+)
+_POLYSEMY = Release(
+    "polysemy",
+    "Haber and Poesio (2021) and their crowd workers",
+    "MIT",
+    "dali-ambiguity/Patterns-of-Lexical-Ambiguity",
+    "1327a6d5e7935adc7fec6377f013f32ad049d669",
+    {
+        "polysemy/similarity_samples.json": (
+            "similarity_samples.json",
+            "42480d9fac9233cbac850d9ce9c2047fa6e0c61f3b69d17037ac9c8b19f20178",
+        ),
+        "polysemy/similarity_judgements.json": (
+            "similarity_judgements.json",
+            "a5077fabe3909dc041014fe154bf8a85204d50b5b87c3cc3500734eab18aa233",
+        ),
+    },
+)
+_BLIMP = Release(
+    "blimp",
+    "Warstadt et al. (2020)",
+    "CC BY 4.0",
+    "alexwarstadt/blimp",
+    "3e56b06fcabca9b30822fc66435fca6b1aa40bb1",
+    {
+        "blimp/anaphor_gender_agreement.jsonl": (
+            "data/anaphor_gender_agreement.jsonl",
+            "fd7d6e47196fa1310a251d3aa88ae9a62bb64d3cec35fc02617229d5799767e1",
+        ),
+        "blimp/regular_plural_subject_verb_agreement_1.jsonl": (
+            "data/regular_plural_subject_verb_agreement_1.jsonl",
+            "1a18d94062c8e792c0a200a3b00dff0e051a92bb084c05e9b5e5c73bee32a620",
+        ),
+    },
+)
+_DAILYDIALOG = Release(
+    "dailydialog",
+    "Li et al. (2017), as shared by XDailyDialog",
+    "CC BY-NC-SA 4.0",
+    "liuzeming01/XDailyDialog",
+    "6e7ecf54c9f169215b4b8c18995c7aac74117127",
+    {
+        "dailydialog/dialogues_text_1k.txt": (
+            "data/1k_part_data/dialogues_text_En.txt",
+            "5ded32880c0c80e77bbe8dfc7d24ed0d6be1055335276791331406f2403504be",
+        )
+    },
+)
+
+
+def licences() -> pd.DataFrame:
+    """Who made each published data set, under which licence, and where it comes from."""
+    return pd.DataFrame(
+        {
+            "name": release.name,
+            "credit": release.credit,
+            "licence": release.licence,
+            "source": f"https://github.com/{release.repository}/tree/{release.commit}",
+        }
+        for release in (_PARTICLES, _PARTICLE_RATINGS, _POLYSEMY, _BLIMP, _DAILYDIALOG)
+    )
+
+
+def particles() -> Pairs:
+    """180 dialogues with and without *just*, *only* or *not* (Sheffield et al. 2026; CC BY-NC-SA 4.0).
+
+    Items share a group if they come from one conversation or nearly repeat each other: at least 60% of the
+    distinct words in the two dialogues are in both.
+    """
+    pairs = read_pairs(fetch(_PARTICLES, *_PARTICLES.files))
+    words = {pair.id: _vocabulary(pair) for pair in pairs}
+    group = {pair.id: pair.id for pair in pairs}
+    for a, b in combinations(words, 2):
+        one_conversation = a.rpartition("_")[2] == b.rpartition("_")[2]
+        if one_conversation or len(words[a] & words[b]) >= _NEAR_REPEAT * len(words[a] | words[b]):
+            kept, merged = sorted((group[a], group[b]))
+            group = {id: kept if name == merged else name for id, name in group.items()}
+    return Pairs(replace(pair, group=group[pair.id]) for pair in pairs)
+
+
+def _vocabulary(pair: Pair) -> set[str]:
+    return set(re.findall(r"\w+", " ".join((*pair.context, pair.clean, pair.followup)).casefold()))
+
+
+def particle_ratings() -> pd.DataFrame:
+    """Nine people's ratings, from 1 to 7, of `particles()` and 60 distractors (Sheffield et al. 2026; GPL-3.0)."""
+    return read_ratings(fetch(_PARTICLE_RATINGS, *_PARTICLE_RATINGS.files))
+
+
+def blimp(paradigm: str) -> Pairs:
+    """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
+    require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in _BLIMP.files])
+    return read_pairs(fetch(_BLIMP, f"blimp/{paradigm}.jsonl"))
+
+
+def dailydialog() -> Path:
+    """The file of 1,000 DailyDialog conversations, for `mine` (Li et al. 2017; CC BY-NC-SA 4.0)."""
+    return fetch(_DAILYDIALOG, *_DAILYDIALOG.files)
+
+
+def polysemy(controls: bool = False) -> WordPairs:
+    """254 word pairs with the mean of people's sense-similarity ratings (Haber and Poesio 2021; MIT).
+
+    `class` is the quartile of that mean. `controls` adds 15 homonym and 10 same-sense pairs that nobody rated:
+    their `human` is None, and `synthetic` holds the end of the scale that stands in for a rating.
+    """
+    samples, judgements = (json.loads(fetch(_POLYSEMY, file).read_bytes()) for file in _POLYSEMY.files)
+    means = {f"{t}_{ij}": fmean(ratings) for t, rated in judgements.items() for ij, ratings in rated.items()}
+    cuts = np.quantile(list(means.values()), [0.25, 0.5, 0.75])
+    rows = []
+    for id, mean in means.items():
+        word, senses = samples[f"{id}_a"][0].split(":")
+        row = _sense_row(id, word, samples[f"{id}_a"], f"Q{np.searchsorted(cuts, mean) + 1}", "")
+        first, second = senses.strip().split("/")
+        rows.append(row | {"human": mean, "first_sense": first, "second_sense": second})
+    if controls:
+        for pattern, name, synthetic in ((r"h_\d+_a", "homonym", "0.01"), (r"s_\d+", "same sense", "1")):
+            for key in sorted(
+                filter(re.compile(pattern).fullmatch, samples), key=lambda key: (len(key), key)
+            ):
+                word = samples[key][0].split(":")[1]
+                rows.append(_sense_row(key.removesuffix("_a"), word, samples[key], name, synthetic))
+    return read_word_pairs(rows)
+
+
+def _sense_row(id: str, word: str, sample: list[Any], name: str, synthetic: str) -> dict[str, Any]:
+    first, second = sample[1].strip(), sample[2].strip()
+    return {"id": id, "word": word, "first": first, "second": second, "class": name, "synthetic": synthetic}
+
+
+def ioi() -> Pairs:
+    """32 indirect-object prompts, generated from a template."""
+    return read_pairs(_SAMPLES / "ioi.csv")
+
+
+def dialogues() -> Pairs:
+    """12 model-written dialogues whose follow-up depends on *not*, *only* or *just*."""
+    return read_pairs(_SAMPLES / "dialogues.csv")
+
+
+def facts() -> Pairs:
+    """24 model-written prompts for well-known facts, with the span `subject`, for causal tracing."""
+    return read_prompts(_SAMPLES / "facts.csv")
+
+
+def word_senses() -> WordPairs:
+    """24 model-written word pairs over 12 words, model-labelled as the same sense or not."""
+    return read_word_pairs(_SAMPLES / "word_senses.csv")

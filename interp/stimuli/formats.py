@@ -1,0 +1,215 @@
+"""File formats: the cells or records that a file holds, before any column has a meaning."""
+
+import csv
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from interp.errors import InputError
+
+MAX_BYTES = 256 * 2**20
+MAX_ROWS = 1_000_000
+MAX_CHARACTERS = 100_000
+
+FilePath = str | PathLike[str]
+Grid = Iterator[tuple[str, list[str]]]  # Each row's place, such as "line 3", and its cells.
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_SIGNED_NUMBER = re.compile(r"[+-][0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
+_QUOTING = 'Put a cell that starts with " in quotes, and double the quotes inside it: """Hi,"" she said."'
+
+
+def spreadsheet_safe(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula. Reading takes it off again."""
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def _unescaped(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def require_within(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(f"{name} has more than the limit of {limit:,} {unit}. Split it into smaller parts.")
+
+
+def existing_file(source: FilePath) -> Path:
+    path = Path(source).expanduser()
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file in it.")
+        require_within(path.name, path.stat().st_size, MAX_BYTES, "bytes")
+    except FileNotFoundError:
+        raise InputError(f"There is no file {source} (looked for {path.absolute()}).") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}.") from None
+    return path
+
+
+def read_text(path: Path, encoding: str) -> str:
+    remedy = 'Save it as UTF-8, or name its encoding, such as encoding="cp1252" or encoding="utf-16".'
+    try:
+        text = path.read_text(encoding=encoding)
+    except UnicodeError:
+        raise InputError(f"{path.name} is not {encoding} text. {remedy}") from None
+    except LookupError:
+        raise InputError(f'Unknown encoding="{encoding}". Try utf-8, cp1252 or utf-16.') from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if "\0" in text:
+        raise InputError(f"{path.name} is not {encoding} text. {remedy}")
+    return text.removeprefix("\ufeff")
+
+
+def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str) -> Grid:
+    """The rows from the header at `lines[start]` on. A stray quote is refused, never run into later rows."""
+    padded = separator != "\t" and lines[start].count(f"{separator} ") == lines[start].count(separator)
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True)
+    first, width = start, 0
+    try:
+        for cells in reader:
+            last, width = start + reader.line_num, width or len(cells)
+            if _swallows_rows(cells, lines[first:last], separator, width):
+                raise InputError(
+                    f'{name}, line {first + 1}: a " opens a cell that runs on to line {last}, '
+                    f"over what look like other rows. {_QUOTING}"
+                )
+            yield f"line {first + 1}", [_unescaped(cell) for cell in cells]
+            first = last
+    except csv.Error as error:
+        cause = 'a " opens a cell and does not close it'
+        if "limit" in str(error):
+            cause = f"a cell is over the limit of {MAX_CHARACTERS:,} characters, or {cause}"
+        raise InputError(f"{name}, line {first + 1}: {cause}. {_QUOTING}") from None
+
+
+def _swallows_rows(cells: list[str], lines: Sequence[str], separator: str, width: int) -> bool:
+    # Two stray quotes make a well-formed cell out of whole rows. Prose holds commas but hardly tabs, so with
+    # commas it takes lines that are each exactly as wide as the header, and one cell that spans them all.
+    spanning = [cell for cell in cells if "\n" in cell and separator in cell]
+    if separator == "\t" or not spanning:
+        return bool(spanning)
+    whole = all(line.count(separator) == width - 1 for line in lines if line.strip())
+    return whole and spanning[0].count("\n") == len(lines) - 1
+
+
+def workbook_sheets(path: Path) -> dict[str, list[tuple[str, list[str]]]]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        require_within(f"{path.name}, unpacked,", unpacked, MAX_BYTES, "bytes")
+        with path.open("rb") as file:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return {sheet.title: list(_sheet_rows(path.name, sheet)) for sheet in book.worksheets}
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
+        raise InputError(
+            f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx."
+        ) from None
+
+
+def _sheet_rows(name: str, sheet: Any) -> Grid:
+    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        for cell in cells:
+            if cell.data_type == "e":
+                raise InputError(
+                    f"{name}, cell {cell.coordinate}: the spreadsheet shows the error {cell.value}. "
+                    "Format the cell as text and type it again."
+                )
+        yield f"sheet row {number}", ["" if cell.value is None else str(cell.value) for cell in cells]
+
+
+def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value of JSON or JSON Lines, with its line. Numbers stay as typed."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    visible, start, end, line = re.compile(r"\S"), 0, 0, 1
+    while found := visible.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{name}, line {error.lineno}, character {error.colno}: not valid JSON ({error.msg})."
+            ) from None
+        except RecursionError:
+            raise InputError(f"{name}, line {line}: the JSON is nested too deeply to be data.") from None
+        yield line, value
+
+
+def parquet_frame(path: Path) -> Any:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            about = file.metadata
+            unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+            require_within(path.name, about.num_rows, MAX_ROWS, "rows")
+            require_within(f"{path.name}, unpacked,", unpacked, MAX_BYTES, "bytes")
+            return file.read().to_pandas(integer_object_nulls=True)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path.name} is not a readable Parquet file ({error}).") from None
+
+
+def writable_path(target: FilePath) -> Path:
+    path = Path(target).expanduser()
+    if path.suffix.lower() not in (".csv", ".tsv", ".jsonl", ".xlsx"):
+        raise InputError(f"Cannot save as {path.name}. End the name in .csv, .tsv, .jsonl or .xlsx.")
+    return path
+
+
+def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    """Write records that all have the same keys, in the format that the path's ending names."""
+    suffix = path.suffix.lower()
+    if suffix == ".jsonl":
+        content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    else:
+        rows = [list(records[0]), *([_written(value) for value in record.values()] for record in records)]
+        content = (
+            _workbook(rows) if suffix == ".xlsx" else _delimited(rows, "\t" if suffix == ".tsv" else ",")
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def _delimited(rows: list[list[str]], separator: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([map(spreadsheet_safe, row) for row in rows])
+    # Without the mark, Excel opens UTF-8 as a legacy code page. Plain ASCII is spared it, for other programs.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def _workbook(rows: list[list[str]]) -> bytes:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for number, row in enumerate(rows):
+        for column, text in enumerate(row):
+            if len(text) > 32_767 or ILLEGAL_CHARACTERS_RE.search(text):
+                raise InputError(
+                    f'Row {number}: "{rows[0][column]}" holds a control character or over 32,767 characters, '
+                    "which a workbook cannot. Save as .jsonl."
+                )
+            cell = book.active.cell(number + 1, column + 1, text)
+            cell.data_type, cell.number_format = "s", "@"
+    book.save(content)
+    return content.getvalue()

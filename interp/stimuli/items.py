@@ -1,0 +1,126 @@
+"""The sequence behaviour that pairs and word pairs share."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from html import escape
+from numbers import Integral
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload
+
+import numpy as np
+import pandas as pd
+
+from interp.errors import InputError
+from interp.stimuli.formats import FilePath, writable_path, write_records
+
+
+class Item(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def extra(self) -> Mapping[str, str]: ...
+    def record(self) -> dict[str, Any]: ...
+
+
+T = TypeVar("T", bound=Item)
+
+
+class Items(Sequence[T], Generic[T]):
+    """An immutable sequence that slices, filters, joins and saves."""
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._items = tuple(items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Items) and self._items == other._items
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice | Iterable[int]) -> Self: ...
+    def __getitem__(self, index: int | slice | Iterable[int]) -> T | Self:
+        if isinstance(index, slice):
+            return type(self)(self._items[index])
+        if isinstance(index, Integral):
+            return self._items[int(index)]
+        if isinstance(index, str) or not isinstance(index, Iterable):
+            raise TypeError(
+                f"Index by position, not by {index!r}. To select by a column, use .filter(id=...)."
+            )
+        chosen = list(index)
+        if chosen and all(isinstance(value, bool | np.bool_) for value in chosen):
+            if len(chosen) != len(self):
+                raise InputError(
+                    f"The mask has {len(chosen)} values for {len(self)} items. Give one for each."
+                )
+            return type(self)(item for item, keep in zip(self, chosen, strict=True) if keep)
+        return type(self)(self._items[position] for position in chosen)
+
+    def __add__(self, other: "Items[T]") -> Self:
+        if not isinstance(other, Items) or len({type(item) for item in (*self, *other)}) > 1:
+            return NotImplemented
+        if shared := sorted({item.id for item in self} & {item.id for item in other}):
+            raise InputError(
+                f'Both sets have the id "{shared[0]}". Give each an id column with ids of its own.'
+            )
+        blank = {name: "" for item in (*self, *other) for name in item.extra}
+        return type(self)(replace(item, extra={**blank, **item.extra}) for item in (*self, *other))
+
+    def filter(self, predicate: Callable[[T], object] | None = None, **column_equals: Any) -> Self:
+        """The items that pass `predicate` and have each column's value, or one of a list of values."""
+        kept = [item for item in self if predicate is None or predicate(item)]
+        if not kept:
+            raise InputError(f"None of the {len(self)} items passes the filter.")
+        for column, wanted in column_equals.items():
+            values = [self._value(item, column) for item in kept]
+            allowed = wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted]
+            texts = {str(value) for value in allowed}
+            kept = [
+                i for i, value in zip(kept, values, strict=True) if str(value) in texts or value in [*allowed]
+            ]
+            if not kept:
+                seen = list(dict.fromkeys(map(str, values)))
+                listed = ", ".join(seen[:20]) + (", …" if len(seen) > 20 else "")
+                raise InputError(f"No item has {column}={wanted!r}. The values are: {listed}.")
+        return type(self)(kept)
+
+    @staticmethod
+    def _value(item: Item, column: str) -> Any:
+        record = item.record()
+        if column in record:
+            return record[column]
+        if column in item.__dataclass_fields__:
+            return getattr(item, column)
+        raise InputError(f'There is no column "{column}". The columns are: {", ".join(record)}.')
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row an item, in the columns of the file format."""
+        return pd.DataFrame([item.record() for item in self])
+
+    def save(self, path: FilePath) -> Path:
+        """Write a .csv, .tsv, .jsonl or .xlsx file that reads back equal."""
+        target = writable_path(path)
+        if not self:
+            raise InputError(f"There is nothing to save in {target.name}: the set is empty.")
+        records = self._file_records()
+        columns = dict.fromkeys(name for record in records for name in record)
+        write_records(target, [{name: record.get(name) for name in columns} for record in records])
+        return target
+
+    def _file_records(self) -> list[dict[str, Any]]:
+        return [item.record() for item in self]
+
+    def __repr__(self) -> str:
+        ids = ", ".join(item.id for item in self._items[:3]) + (", …" if len(self) > 3 else "")
+        return f"<{type(self).__name__} of {len(self):,}{': ' if ids else ''}{ids}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(repr(self))}</p>{self[:10].to_frame().to_html(index=False, escape=True)}"

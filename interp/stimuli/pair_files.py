@@ -1,0 +1,190 @@
+"""Read minimal pairs, and single prompts for causal tracing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from interp.errors import InputError, warn
+from interp.stimuli.pairs import END_OF_TURN, Kind, Pair, Pairs, locate, occurrences
+from interp.stimuli.tables import Row, Schema, Source, column_key, read_rows, with_ids
+
+_PAIRS = Schema(
+    required={"clean": ("w_word", "sentence_good"), "corrupt": ("corrupted", "wo_word", "sentence_bad")},
+    optional={
+        "id": (),
+        "group": (),
+        "answer": ("answers",),
+        "foil": ("foils",),
+        "join": (),
+        "context": (),
+        "followup": (),
+    },
+    endings=(".clean", ".corrupt"),
+)
+_PROMPTS = Schema(
+    required={
+        "prompt": ("requested_rewrite.prompt", "clean"),
+        "subject": ("requested_rewrite.subject", "subject.clean"),
+        "answer": ("answers", "requested_rewrite.target_true.str", "attribute"),
+    },
+    optional={"id": ("case_id", "known_id"), "group": (), "foil": ("foils",), "join": ()},
+    reserved=("clean", "corrupt", "context", "followup", "subject.clean", "subject.corrupt"),
+)
+_BUILT_IN_SPANS = ("full", "answer", "foil", "context", "utterance", "followup", "prefix", "suffix", "edit")
+_POSITIONS = ("each", "all", "last")
+
+
+def read_pairs(
+    source: Source | Pairs,
+    *,
+    columns: Mapping[str, str] | None = None,
+    join: str = " ",
+    encoding: str = "utf-8",
+) -> Pairs:
+    """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
+
+    `columns` maps our names to the file's, as in `{"clean": "good"}`. `join` stands between prompt and answer.
+    """
+    if isinstance(source, Pairs):
+        return source
+    rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding))]
+    kind, spans = _kind(rows[0]), _span_columns(rows[0])
+    pairs = Pairs(_pair(row, kind, spans, join) for row in rows)
+    _warn_about([pair for pair in pairs if pair.clean == pair.corrupt], "clean and corrupt are identical")
+    return pairs
+
+
+def read_prompts(
+    source: Source | Pairs,
+    *,
+    columns: Mapping[str, str] | None = None,
+    join: str = " ",
+    encoding: str = "utf-8",
+) -> Pairs:
+    """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`."""
+    if isinstance(source, Pairs):
+        return source
+    pairs = Pairs(_prompt(row, join) for row in with_ids(read_rows(source, _PROMPTS, columns, encoding)))
+    _warn_about(
+        [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1],
+        "the subject stands in the prompt more than once, and its first place is used",
+    )
+    return pairs
+
+
+def _warn_about(pairs: Sequence[Pair], finding: str) -> None:
+    if pairs:
+        ids = ", ".join(pair.id for pair in pairs[1:6]) + (", …" if len(pairs) > 6 else "")
+        warn(f"{pairs[0].where}: {finding}." + (f" Likewise in {len(pairs) - 1} more: {ids}." if ids else ""))
+
+
+def _file_error(row: Row, message: str) -> InputError:
+    return InputError(f"{row.where.partition(', row ')[0]} {message}")
+
+
+def _kind(row: Row) -> Kind:
+    dialogue = [name for name in ("context", "followup") if name in row.cells]
+    if "answer" in row.cells and dialogue:
+        raise _file_error(
+            row, f'has both "answer", for prompts, and "{dialogue[0]}", for dialogues. Rename or remove one.'
+        )
+    if "foil" in row.cells and "answer" not in row.cells:
+        raise _file_error(row, 'has a "foil" column but no "answer". Add one, or map it with columns=.')
+    return "prompt" if "answer" in row.cells else "dialogue" if dialogue else "sentence"
+
+
+def _with_span_cells(row: Row) -> Row:
+    """Move the columns `NAME.clean` and `NAME.corrupt` from the extra columns to the known ones."""
+    cells, extra = dict(row.cells), {}
+    for column, text in row.extra.items():
+        name, dot, side = column.rpartition(".")
+        if dot and column_key(side) in ("clean", "corrupt", "corrupted"):
+            cells.setdefault(f"{name.strip()}.{column_key(side).removesuffix('ed')}", text)
+        else:
+            extra[column] = text
+    return replace(row, cells=cells, extra=extra)
+
+
+def _span_columns(row: Row) -> list[str]:
+    names = list(dict.fromkeys(column.rpartition(".")[0] for column in row.cells if "." in column))
+    for name in names:
+        if name in _BUILT_IN_SPANS + _POSITIONS or ":" in name or not name:
+            raise _file_error(row, f'names a span "{name}", which already has a meaning in at=. Rename it.')
+        for column in (f"{name}.clean", f"{name}.corrupt"):
+            if column not in row.cells:
+                raise _file_error(row, f'has no column "{column}". A named span needs one for each side.')
+    return names
+
+
+def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
+    clean, corrupt = row.text("clean"), row.text("corrupt")
+    if kind == "dialogue":
+        clean, corrupt = clean.strip(), corrupt.strip()
+    named = {name: (_span(row, name, "clean", clean), _span(row, name, "corrupt", corrupt)) for name in spans}
+    return _assembled(row, kind, clean, corrupt, named, join)
+
+
+def _prompt(row: Row, join: str) -> Pair:
+    template, subject = row.text("prompt"), row.text("subject").strip()
+    prompt = template.replace("{}", subject)
+    found = locate(prompt, subject)
+    if found is None:
+        raise row.error(
+            f'the subject "{subject}" is not in the prompt. Write it there, or put {{}} in its place.'
+        )
+    if "{}" in template and found[0] != template.index("{}"):
+        raise row.error(f'the subject "{subject}" stands elsewhere in the prompt than at {{}}. Lengthen it.')
+    return _assembled(row, "prompt", prompt, prompt, {"subject": (subject, subject)}, join)
+
+
+def _assembled(
+    row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str
+) -> Pair:
+    id, join = row.label("id"), str(row.cells.get("join", join))
+    turns = row.items("context")
+    if turns is None:
+        turns = row.label("context").split(END_OF_TURN)
+    return Pair(
+        id=id,
+        clean=clean,
+        corrupt=corrupt,
+        group=row.label("group", id),
+        kind=kind,
+        answers=_answers(row, "answer", join),
+        foils=_answers(row, "foil", join),
+        join=join,
+        context=tuple(turn.strip() for turn in turns if turn.strip()),
+        followup=row.text("followup").strip() if "followup" in row.cells else "",
+        spans=spans,
+        extra=row.extra,
+        where=row.where,
+    )
+
+
+def _answers(row: Row, name: str, join: str) -> tuple[str, ...]:
+    if name not in row.cells:
+        return ()
+    texts = row.items(name)
+    if texts is None:
+        texts = [str(row.cells[name])]
+    if join == " ":
+        texts = [text.strip() for text in texts]
+    if not texts or not all(texts):
+        raise row.error(f'"{name}" is empty, or lists an empty text. Fill it in or remove the row.')
+    if len(set(texts)) < len(texts):
+        raise row.error(f'"{name}" lists a text twice, which would count its probability twice. Remove one.')
+    return tuple(texts)
+
+
+def _span(row: Row, name: str, side: str, text: str) -> str:
+    part = row.text(f"{name}.{side}").strip()
+    places = len(occurrences(text, part))
+    if places == 0:
+        raise row.error(
+            f'the span "{name}" is "{part}", which is not in the {side} text. Set {name}.{side} for this row.'
+        )
+    if places > 1:
+        raise row.error(
+            f'the span "{name}" is "{part}", which stands in the {side} text {places} times. '
+            f"Lengthen {name}.{side} with a neighbouring word."
+        )
+    return part

@@ -1,0 +1,101 @@
+"""A minimal pair, and a sequence of them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from interp.errors import InputError
+from interp.stimuli.items import Items
+
+Kind = Literal["prompt", "dialogue", "sentence"]
+END_OF_TURN = "__eou__"
+STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two texts that differ in one respect, and what is read after them."""
+
+    id: str
+    clean: str
+    corrupt: str
+    group: str
+    kind: Kind
+    answers: tuple[str, ...] = ()
+    foils: tuple[str, ...] = ()
+    join: str = " "
+    context: tuple[str, ...] = ()
+    followup: str = ""
+    spans: Mapping[str, tuple[str, str]] = field(default_factory=dict, hash=False)
+    extra: Mapping[str, str] = field(default_factory=dict, hash=False)
+    where: str = field(default="", compare=False, repr=False)
+
+    @property
+    def answer(self) -> str | None:
+        return self.answers[0] if self.answers else None
+
+    @property
+    def foil(self) -> str | None:
+        return self.foils[0] if self.foils else None
+
+    def record(self) -> dict[str, Any]:
+        """The pair as a row of a pair file."""
+        row: dict[str, Any] = {"id": self.id, "group": self.group}
+        if self.kind == "dialogue":
+            row["context"] = list(self.context)
+        row |= {"clean": self.clean, "corrupt": self.corrupt}
+        if self.followup:
+            row["followup"] = self.followup
+        for name, texts in (("answer", self.answers), ("foil", self.foils)):
+            if texts:
+                row[name] = texts[0] if len(texts) == 1 and not _reads_as_list(texts[0]) else list(texts)
+        if self.join != " ":
+            row["join"] = self.join
+        for name, (clean, corrupt) in self.spans.items():
+            row |= {f"{name}.clean": clean, f"{name}.corrupt": corrupt}
+        return row | {name: text for name, text in self.extra.items() if name not in row}
+
+
+class Pairs(Items[Pair]):
+    """Minimal pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
+
+    def _file_records(self) -> list[dict[str, Any]]:
+        def shape(pair: Pair) -> tuple[object, ...]:
+            return pair.kind, bool(pair.foils), bool(pair.followup), pair.join == " ", set(pair.spans)
+
+        if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
+            raise InputError(
+                f'The pairs "{self[0].id}" and "{other.id}" need different columns, so one file cannot hold both. '
+                "Save them apart."
+            )
+        records = super()._file_records()
+        for pair, record in zip(self, records, strict=True):
+            # Running text is easier to edit in a spreadsheet than a JSON array.
+            if pair.kind == "dialogue" and not any(
+                END_OF_TURN in t or _reads_as_list(t) for t in pair.context
+            ):
+                record["context"] = f" {END_OF_TURN} ".join(pair.context)
+        return records
+
+
+def _reads_as_list(text: str) -> bool:
+    return text.lstrip().startswith("[")
+
+
+def occurrences(text: str, part: str) -> list[tuple[int, int]]:
+    """Where `part` stands in `text`: as whole words if it ever does, otherwise anywhere."""
+    if not part:
+        return []
+    text, pattern = text.translate(STRAIGHT_QUOTES), re.escape(part.translate(STRAIGHT_QUOTES))
+    anywhere = [found.span(1) for found in re.finditer(f"(?=({pattern}))", text)]
+    return [span for span in anywhere if not any(_inside_word(text, edge) for edge in span)] or anywhere
+
+
+def _inside_word(text: str, edge: int) -> bool:
+    return 0 < edge < len(text) and text[edge - 1 : edge + 1].isalnum()
+
+
+def locate(text: str, part: str) -> tuple[int, int] | None:
+    """The character range of a named span: its first place in the text, whole words preferred."""
+    return next(iter(occurrences(text, part)), None)

@@ -1,0 +1,42 @@
+"""Read people's ratings: a row for each rater and item."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from interp.errors import warn
+from interp.stimuli.tables import Schema, Source, numbers, read_rows
+
+_RATINGS = Schema(
+    required={
+        "rater": ("participant_id", "rater_id", "participant", "annotator"),
+        "item": ("comparison_id", "item_id"),
+        "value": ("preference_strength", "rating"),
+    },
+    optional={},
+)
+
+
+def read_ratings(
+    source: Source, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8"
+) -> pd.DataFrame:
+    """Read ratings into the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
+    rows = read_rows(source, _RATINGS, columns, encoding)
+    records, unrated, seen = [], [], dict[tuple[str, str], int]()
+    for row, value in zip(rows, numbers(rows, "value"), strict=True):
+        rater, item = row.text("rater").strip(), row.text("item").strip()
+        if value is None:
+            unrated.append(row)
+            continue
+        if (earlier := seen.setdefault((rater, item), row.number)) != row.number:
+            raise row.error(
+                f'the rater "{rater}" already rated the item "{item}" in row {earlier}. Keep one, or their mean.'
+            )
+        records.append({"rater": rater, "item": item, "value": value, **row.extra})
+    if not records:
+        raise rows[0].error('"value" is empty, as in every row. Map the column of ratings with columns=.')
+    if unrated:
+        warn(
+            f"Left out {len(unrated)} of {len(rows)} ratings that have no value. The first: {unrated[0].where}."
+        )
+    return pd.DataFrame(records)
