@@ -143,7 +143,7 @@ def _vocabulary(pair: Pair) -> set[str]:
 
 
 def particle_ratings() -> pd.DataFrame:
-    """Nine people's ratings, from 1 to 7, of `particles()` and 60 distractors (Sheffield et al. 2026; GPL-3.0)."""
+    """Nine people's ratings (1 to 7) of `particles()` and 60 distractors (Sheffield et al.; GPL-3.0)."""
     return read_ratings(fetch(_PARTICLE_RATINGS, *_PARTICLE_RATINGS.files))
 
 
@@ -161,7 +161,7 @@ def dailydialog() -> Path:
 def polysemy(controls: bool = False) -> WordPairs:
     """254 word pairs with the mean of people's sense-similarity ratings (Haber and Poesio 2021; MIT).
 
-    `class` is the quartile of that mean. `controls` adds 15 homonym and 10 same-sense pairs that nobody rated:
+    `class` is the quartile of that mean. `controls` adds 15 homonym and 10 same-sense pairs, all unrated:
     their `human` is None, and `synthetic` holds the end of the scale that stands in for a rating.
     """
     samples, judgements = (json.loads(fetch(_POLYSEMY, file).read_bytes()) for file in _POLYSEMY.files)

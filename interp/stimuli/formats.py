@@ -38,6 +38,12 @@ def require_within(name: str, size: int, limit: int, unit: str) -> None:
         raise InputError(f"{name} has more than the limit of {limit:,} {unit}. Split it into smaller parts.")
 
 
+def require_text(name: str, text: str) -> None:
+    require_within(name, len(text), MAX_CHARACTERS, "characters")
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{name} holds half of a character (a lone surrogate). Remove or retype it.")
+
+
 def existing_file(source: FilePath) -> Path:
     path = Path(source).expanduser()
     try:
@@ -126,6 +132,10 @@ def _sheet_rows(name: str, sheet: Any) -> Grid:
                     "Format the cell as text and type it again."
                 )
         yield f"sheet row {number}", ["" if cell.value is None else str(cell.value) for cell in cells]
+
+
+def looks_like_json(path: Path, text: str) -> bool:
+    return "json" in path.suffix.lower() or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:

@@ -42,7 +42,7 @@ def read_pairs(
 ) -> Pairs:
     """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
 
-    `columns` maps our names to the file's, as in `{"clean": "good"}`. `join` stands between prompt and answer.
+    `columns` maps our names to the file's, as in `{"clean": "good"}`. `join` goes before the answer.
     """
     if isinstance(source, Pairs):
         return source

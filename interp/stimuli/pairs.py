@@ -66,8 +66,8 @@ class Pairs(Items[Pair]):
 
         if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
             raise InputError(
-                f'The pairs "{self[0].id}" and "{other.id}" need different columns, so one file cannot hold both. '
-                "Save them apart."
+                f'The pairs "{self[0].id}" and "{other.id}" need different columns. '
+                "Save them in separate files."
             )
         records = super()._file_records()
         for pair, record in zip(self, records, strict=True):

@@ -20,7 +20,7 @@ _RATINGS = Schema(
 def read_ratings(
     source: Source, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8"
 ) -> pd.DataFrame:
-    """Read ratings into the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
+    """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
     rows = read_rows(source, _RATINGS, columns, encoding)
     records, unrated, seen = [], [], dict[tuple[str, str], int]()
     for row, value in zip(rows, numbers(rows, "value"), strict=True):
@@ -30,13 +30,11 @@ def read_ratings(
             continue
         if (earlier := seen.setdefault((rater, item), row.number)) != row.number:
             raise row.error(
-                f'the rater "{rater}" already rated the item "{item}" in row {earlier}. Keep one, or their mean.'
+                f'rater "{rater}" already rated item "{item}" in row {earlier}. Keep one, or their mean.'
             )
         records.append({"rater": rater, "item": item, "value": value, **row.extra})
     if not records:
         raise rows[0].error('"value" is empty, as in every row. Map the column of ratings with columns=.')
     if unrated:
-        warn(
-            f"Left out {len(unrated)} of {len(rows)} ratings that have no value. The first: {unrated[0].where}."
-        )
+        warn(f"Left out {len(unrated)} of {len(rows)} ratings with no value. The first: {unrated[0].where}.")
     return pd.DataFrame(records)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ from interp.stimuli.formats import FilePath, Grid, require_within, spreadsheet_s
 
 __all__ = ["Row", "Schema", "Source", "column_key", "numbers", "read_rows", "spreadsheet_safe", "with_ids"]
 
-Source = FilePath | pd.DataFrame | Iterable[Mapping[str, Any]]
+Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Mapping[str, Any]]
 Cell = str | list[Any]
 Records = list[dict[str, Cell]]
 
@@ -143,7 +143,8 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
         for number, record in enumerate(records, 1)
     ]
     for row in rows:
-        _require_plain_text(row)
+        for column, cell in row.cells.items():
+            formats.require_text(f'{row.where}: "{column}"', _text(cell))
     return rows
 
 
@@ -219,14 +220,6 @@ def _other_columns(
     return others
 
 
-def _require_plain_text(row: Row) -> None:
-    for name, cell in row.cells.items():
-        text = _text(cell)
-        require_within(f'{row.where}: "{name}"', len(text), formats.MAX_CHARACTERS, "characters")
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
-            raise row.error(f'"{name}" holds half of a character (a lone surrogate). Remove or retype it.')
-
-
 def _file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str) -> Records:
     name, suffix = path.name, path.suffix.lower()
     if suffix in (".parquet", ".pq"):
@@ -236,7 +229,7 @@ def _file_records(path: Path, schema: Schema, columns: Mapping[str, str], encodi
     if suffix not in (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ""):
         raise InputError(f"Cannot read {name}. Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
     text = formats.read_text(path, encoding)
-    if "json" in suffix or text.lstrip().startswith(('{"', '[{"')):
+    if formats.looks_like_json(path, text):
         values = [value for _, value in formats.json_values(name, text)]
         return _records(name, _unwrapped(values[0], schema, columns) if len(values) == 1 else values)
     lines = io.StringIO(text).readlines()

@@ -53,7 +53,7 @@ class WordPair:
         object.__setattr__(self, "group", self.group or self.word.casefold())
 
     def record(self) -> dict[str, Any]:
-        """The pair as a row of a word-pair file. A form or start is given only where the word is not enough."""
+        """The pair as a row of a word-pair file. Forms and starts appear only where they are needed."""
         names = ("id", "group", "word", "first", "second", "human", "same")
         row = {name: value for name in names if (value := getattr(self, name)) is not None}
         for side, text, span in (

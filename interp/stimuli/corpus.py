@@ -1,0 +1,132 @@
+"""Read a corpus of conversations: DailyDialog's text format, or JSON Lines of chat messages."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from os import PathLike
+from typing import Any
+
+from interp.errors import InputError, warn
+from interp.stimuli.formats import (
+    FilePath,
+    existing_file,
+    json_values,
+    looks_like_json,
+    read_text,
+    require_text,
+)
+from interp.stimuli.pairs import END_OF_TURN
+from interp.stimuli.tables import column_key
+
+Corpus = FilePath | Iterable[Mapping[str, Any] | Sequence[Any]]
+
+_NOT_SPEAKERS = ("system", "developer", "tool", "function")
+_DETOKENISE = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"\s+", " "),
+        (r"(?<=\w) ['’‘] ?(s|t|m|d|re|ve|ll|clock|am)\b", lambda found: f"'{found[1].lower()}"),
+        (r"(?<=\w) (n['’]t)\b", r"\1"),
+        (r"(?<=s) ’(?= )", "'"),
+        (r'" ([^"]*?) "', r'"\1"'),
+        (r" ([,;:!?%)\]”]|\.(?!\d))", r"\1"),
+        (r"([(\[“$£€¥]) ", r"\1"),
+        (r"(?-i:(?<=[a-z]{2})([.!?])(?=[A-Z](?:[a-z' ])))", r"\1 "),
+    )
+]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: str
+    turns: tuple[str, ...]
+    where: str
+
+
+def read_corpus(corpus: Corpus, encoding: str = "utf-8") -> list[Conversation]:
+    """The conversations of a file or a list. One without an `id` of its own is numbered from 1."""
+    entries: Iterable[tuple[str, Any]]
+    if isinstance(corpus, str | PathLike):
+        path = existing_file(corpus)
+        text = read_text(path, encoding)
+        entries = (_json_entries if looks_like_json(path, text) else _text_entries)(path.name, text)
+    elif isinstance(corpus, Iterable):
+        entries = ((f"the corpus, conversation {number}", entry) for number, entry in enumerate(corpus, 1))
+    else:
+        raise InputError(f"Expected a file's path or a list of conversations, not {type(corpus).__name__}.")
+    found: dict[str, Conversation] = {}
+    for number, (where, entry) in enumerate(entries, 1):
+        fields = _fields(entry) if isinstance(entry, Mapping) else {"messages": entry}
+        id = str(number if fields.get("id") in (None, "") else fields["id"]).strip()
+        if id in found:
+            raise InputError(f'{where}: duplicate id "{id}", first at {found[id].where}. Give each its own.')
+        found[id] = Conversation(id, _turns(where, fields.get("messages")), where)
+    if not found:
+        raise InputError("The corpus has no conversations.")
+    return list(found.values())
+
+
+def detokenise(turn: str) -> str:
+    """Undo DailyDialog's spacing: `I don ’ t know .` becomes `I don't know.`"""
+    for pattern, replacement in _DETOKENISE:
+        turn = pattern.sub(replacement, turn)
+    return turn.strip()
+
+
+def _text_entries(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    unmarked = [number for number, line in lines if END_OF_TURN not in line]
+    if len(unmarked) == len(lines):
+        raise InputError(
+            f"{name} holds no conversations. Give one a line, with {END_OF_TURN} between its turns, "
+            'or JSON Lines with "messages" of "role" and "content".'
+        )
+    if unmarked:
+        warn(f"{name}: passed over {len(unmarked)} line(s) with no {END_OF_TURN}, first line {unmarked[0]}.")
+    for number, line in lines:
+        if END_OF_TURN in line:
+            yield f"{name}, line {number}", [detokenise(turn) for turn in line.split(END_OF_TURN)]
+
+
+def _json_entries(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    for line, value in json_values(name, text):
+        if isinstance(value, list) and not any(_is_message(item) for item in value):
+            yield from ((f"{name}, conversation {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{name}, line {line}", value
+
+
+def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
+    return {column_key(str(name)): value for name, value in record.items()}
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, Mapping) and "role" in _fields(item))
+
+
+def _turns(where: str, messages: Any) -> tuple[str, ...]:
+    """The turns of the speakers, one's consecutive messages merged. Bare texts are a turn each."""
+    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
+        raise InputError(f'{where}: expected "messages", a list in which each has a "role" and a "content".')
+    spoken = []
+    for number, message in enumerate(messages):
+        fields = {"role": number, "content": message} if isinstance(message, str) else _fields(message)
+        role = str(fields["role"]).strip().casefold()
+        if role not in _NOT_SPEAKERS and (text := _content(f"{where}, message {number + 1}", fields)):
+            spoken.append((role, text))
+    turns = tuple(" ".join(text for _, text in run) for _, run in groupby(spoken, key=lambda said: said[0]))
+    for number, turn in enumerate(turns, 1):
+        require_text(f"{where}: turn {number}", turn)
+    return turns
+
+
+def _content(where: str, fields: Mapping[str, Any]) -> str:
+    if "content" not in fields and "toolcalls" not in fields:
+        raise InputError(f'{where}: there is no "content". Put the text under that name.')
+    content = fields.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f'{where}: the "content" is not text. Remove it, or describe it in words.')
+    return " ".join(map(str, texts)).strip()

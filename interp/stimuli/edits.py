@@ -1,0 +1,66 @@
+"""Delete a word from English text, and leave no other trace that a model could notice."""
+
+import re
+
+WORD = re.compile(r"\w+(?:(?:['’\-]|(?<=\d)[.,:](?=\d))\w+)*")
+
+_BRACKETS = {"(": ")", "[": "]", '"': '"', "“": "”", "‘": "’", "'": "'", "*": "*"}
+_OPENERS = "\"“‘'([*"
+_SENTENCE_START = re.compile(r"(?:\A|[.!?…\n][\"”’')\]]*)\s*[\"“‘'(\[*¿¡]*\s*\Z")
+_VOWEL_SOUND = re.compile(
+    r"hour|honest|hono|heir|8|1[18](?!\d)|x-|(?!eu|ewe|one\b|once\b|uni(?![mnd])|unanim|u[bcfklrstv][aeiou])[aeiou]"
+)
+
+
+def find_word(text: str, word: str) -> list[tuple[int, int]]:
+    """Where a word or phrase stands alone, in any case: *just* is not in *adjust* or *just-in-time*."""
+    body = r"\s+".join(re.sub("['’]", "['’]", re.escape(part)) for part in word.split())
+    pattern = rf"(?<!\w)(?<!\w['’\-]){body}(?!\w|['’\-]\w)"
+    return [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
+
+
+def delete(text: str, span: tuple[int, int]) -> str:
+    """The text without the span, with spacing, punctuation, a/an and capitals repaired around the gap."""
+    before, word, after = text[: span[0]], text[slice(*span)], text[span[1] :]
+    while before and after and _BRACKETS.get(before[-1]) == after[0]:
+        before, after = before[:-1], after[1:]
+    opens = bool(_SENTENCE_START.search(before))
+    quoted = bool(re.search(rf"(?:^|\s)[{re.escape(_OPENERS)}]+$", before))
+    if opens or quoted:
+        # The word's own comma goes with it, as does the full stop of a sentence that was nothing else.
+        after = re.sub(r"^ *(?:[,;:—–]|-+(?= )|[.!?…]+(?!\d))? *", "", after)
+        if word[0].isupper():
+            after = _capitalised(after)
+        return (before + after).strip()
+    if before.rstrip().endswith(",") and after.lstrip().startswith(","):
+        # Commas around an aside both go, unless the first also sets off an opening word, as in "Well, ...".
+        if not re.search(r"(?:^|[.!?]\s)\W*\w+\s*,\s*$", before):
+            before, after = before.rstrip()[:-1], after.lstrip()[1:]
+        else:
+            before = before.rstrip()[:-1]
+    elif re.match(r"\s*(?:[.!?…;:)\]”](?!\d)|$)", after):
+        before = re.sub(r"\s*[,;:—–]\s*$", "", before)
+    if not after or re.match(r"\s|[,.!?…;:)\]”\"'’—–]", after):
+        before = before.rstrip(" \t")
+    return (_with_article(before, after) + after).strip()
+
+
+def _capitalised(text: str) -> str:
+    first = WORD.search(text)
+    if first is None or not first.group().islower():
+        return text
+    return text[: first.start()] + text[first.start()].upper() + text[first.start() + 1 :]
+
+
+def _with_article(before: str, after: str) -> str:
+    article = re.search(r"(?<![\w'’\-])(an?)$", before, re.IGNORECASE)
+    following = re.match(rf"\s+[\"“‘'(]*({WORD.pattern})", after)
+    if article is None or following is None:
+        return before
+    head = before[: article.start()]
+    if article[1] == "A" and not _SENTENCE_START.search(head):  # The letter, as in "plan A".
+        return before
+    word = following[1]
+    spelled_out = word.isupper() and word.isalpha() and len(word) <= 3
+    vowel = word[0] in "AEFHILMNORSX" if spelled_out else _VOWEL_SOUND.match(word.lower())
+    return head + article[1][0] + ("n" if vowel else "")
