@@ -2,7 +2,8 @@
 
 import re
 
-WORD = re.compile(r"\w+(?:(?:['’\-]|(?<=\d)[.,:](?=\d))\w+)*")
+LETTER = r"[\w\u0300-\u036f\u0900-\u0963]"  # `\w` alone lacks combining accents and Devanagari's vowel signs.
+WORD = re.compile(rf"{LETTER}+(?:(?:['’\-]|(?<=\d)[.,:](?=\d)){LETTER}+)*")
 
 _BRACKETS = {"(": ")", "[": "]", '"': '"', "“": "”", "‘": "’", "'": "'", "*": "*"}
 _OPENERS = "\"“‘'([*"
@@ -15,7 +16,7 @@ _VOWEL_SOUND = re.compile(
 def find_word(text: str, word: str) -> list[tuple[int, int]]:
     """Where a word or phrase stands alone, in any case: *just* is not in *adjust* or *just-in-time*."""
     body = r"\s+".join(re.sub("['’]", "['’]", re.escape(part)) for part in word.split())
-    pattern = rf"(?<!\w)(?<!\w['’\-]){body}(?!\w|['’\-]\w)"
+    pattern = rf"(?<!{LETTER})(?<!\w['’\-]){body}(?!{LETTER}|['’\-]\w)"
     return [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
 
 
@@ -28,7 +29,7 @@ def delete(text: str, span: tuple[int, int]) -> str:
     quoted = bool(re.search(rf"(?:^|\s)[{re.escape(_OPENERS)}]+$", before))
     if opens or quoted:
         # The word's own comma goes with it, as does the full stop of a sentence that was nothing else.
-        after = re.sub(r"^ *(?:[,;:—–]|-+(?= )|[.!?…]+(?!\d))? *", "", after)
+        after = re.sub(r"^\s*(?:[,;:—–]|-+(?= )|[.!?…]+(?!\d))?\s*", "", after)
         if word[0].isupper():
             after = _capitalised(after)
         return (before + after).strip()
@@ -41,7 +42,7 @@ def delete(text: str, span: tuple[int, int]) -> str:
     elif re.match(r"\s*(?:[.!?…;:)\]”](?!\d)|$)", after):
         before = re.sub(r"\s*[,;:—–]\s*$", "", before)
     if not after or re.match(r"\s|[,.!?…;:)\]”\"'’—–]", after):
-        before = before.rstrip(" \t")
+        before = before.rstrip(" \t\u00a0")
     return (_with_article(before, after) + after).strip()
 
 

@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from interp.errors import InputError
+from interp.errors import InputError, warn
 
 MAX_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
@@ -73,7 +73,7 @@ def read_text(path: Path, encoding: str) -> str:
 
 
 def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str) -> Grid:
-    """The rows from the header at `lines[start]` on. A stray quote is refused, never run into later rows."""
+    """The rows from the header at `lines[start]` on. A stray quote never runs into later rows unseen."""
     padded = separator != "\t" and lines[start].count(f"{separator} ") == lines[start].count(separator)
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True)
     first, width = start, 0
@@ -81,10 +81,10 @@ def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str) 
         for cells in reader:
             last, width = start + reader.line_num, width or len(cells)
             if _swallows_rows(cells, lines[first:last], separator, width):
-                raise InputError(
-                    f'{name}, line {first + 1}: a " opens a cell that runs on to line {last}, '
-                    f"over what look like other rows. {_QUOTING}"
-                )
+                doubt = f'{name}, line {first + 1}: a " opens a cell that runs on to line {last}'
+                if separator == "\t":
+                    raise InputError(f"{doubt}, over other rows. {_QUOTING}")
+                warn(f"{doubt}, read as one row with line breaks. If they are several rows: {_QUOTING}")
             yield f"line {first + 1}", [_unescaped(cell) for cell in cells]
             first = last
     except csv.Error as error:
@@ -201,6 +201,9 @@ def _written(value: Any) -> str:
 
 
 def _delimited(rows: list[list[str]], separator: str) -> bytes:
+    for number, row in enumerate(rows):
+        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+            raise InputError(f"Row {number} has a cell with both a tab and a line break. Save as .jsonl.")
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([map(spreadsheet_safe, row) for row in rows])
     # Without the mark, Excel opens UTF-8 as a legacy code page. Plain ASCII is spared it, for other programs.

@@ -12,6 +12,7 @@ import pandas as pd
 
 from interp.errors import InputError
 from interp.stimuli.formats import FilePath, writable_path, write_records
+from interp.stimuli.tables import column_key
 
 
 class Item(Protocol):
@@ -95,8 +96,8 @@ class Items(Sequence[T], Generic[T]):
     @staticmethod
     def _value(item: Item, column: str) -> Any:
         record = item.record()
-        if column in record:
-            return record[column]
+        if named := [name for name in record if column_key(name) == column_key(column)]:
+            return record[column if column in record else named[0]]
         if column in item.__dataclass_fields__:
             return getattr(item, column)
         raise InputError(f'There is no column "{column}". The columns are: {", ".join(record)}.')

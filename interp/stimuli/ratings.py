@@ -24,7 +24,7 @@ def read_ratings(
     rows = read_rows(source, _RATINGS, columns, encoding)
     records, unrated, seen = [], [], dict[tuple[str, str], int]()
     for row, value in zip(rows, numbers(rows, "value"), strict=True):
-        rater, item = row.text("rater").strip(), row.text("item").strip()
+        rater, item = row.required_label("rater"), row.required_label("item")
         if value is None:
             unrated.append(row)
             continue

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -26,6 +27,7 @@ Records = list[dict[str, Cell]]
 
 _HEADER_WITHIN = 100
 _SEPARATORS = (",", "\t", ";", "|")
+_SPREADSHEET_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _NO_NUMBER = ("", "na", "n/a", "nan", "none", "null")
 
 
@@ -76,7 +78,9 @@ class Schema:
     def likeness(self, columns: Mapping[str, str], cells: Sequence[str]) -> tuple[int, int]:
         """How much a row looks like the header: the required columns that it names, then all it names."""
         matched = self.matched(columns, cells)
-        return sum(name in matched for name in self.required), len(matched)
+        required = sum(name in matched for name in self.required)
+        # Complete headers tie, so that the first wins and no row above a later one is taken for a title.
+        return required, min(len(matched), len(self.required))
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,10 @@ class Row:
 
     def label(self, name: str, default: str = "") -> str:
         """The cell without outer spaces, or `default` where it is empty or absent."""
-        return _text(self.cells.get(name, "")).strip() or default
+        return _label(self.cells.get(name, "")) or default
+
+    def required_label(self, name: str) -> str:
+        return _label(self.text(name))
 
     def items(self, name: str) -> list[str] | None:
         """The cell's members if it is a list, real or written out as JSON or by pandas."""
@@ -138,13 +145,19 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
             number,
             f"{name}, row {number}",
             {ours: record.get(theirs, "") for ours, theirs in known.items()},
-            {kept: _text(record.get(theirs, "")) for kept, theirs in others.items()},
+            {kept: _label(record.get(theirs, "")) for kept, theirs in others.items()},
         )
         for number, record in enumerate(records, 1)
     ]
     for row in rows:
         for column, cell in row.cells.items():
             formats.require_text(f'{row.where}: "{column}"', _text(cell))
+            if _SPREADSHEET_DATE.fullmatch(_text(cell)):
+                raise row.error(
+                    f'"{column}" has become the date {cell[:10]}. Format the cell as text and retype it.'
+                )
+    for column in ("group", "rater", "item"):
+        _warn_about_labels(rows, column)
     return rows
 
 
@@ -152,7 +165,7 @@ def with_ids(rows: Sequence[Row]) -> list[Row]:
     """The rows with a unique `id` each, which `where` then names too."""
     named: dict[str, Row] = {}
     for row in rows:
-        id = row.text("id").strip() if "id" in row.cells else str(row.number)
+        id = row.required_label("id") if "id" in row.cells else str(row.number)
         if id in named:
             raise row.error(
                 f'duplicate id "{id}", which row {named[id].number} has too. Give each row its own.'
@@ -220,6 +233,18 @@ def _other_columns(
     return others
 
 
+def _warn_about_labels(rows: Sequence[Row], column: str) -> None:
+    """Statistics count these labels, so a blank one or a second spelling would change a result unseen."""
+    first_rows = {row.label(column): row for row in reversed(rows)}
+    if column == "group" and "" in first_rows and len(first_rows) > 1:
+        warn(f'{first_rows[""].where}: "group" is empty, so this row and any like it get the default group.')
+    spellings: dict[str, str] = {}
+    for label, row in first_rows.items():
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            warn(f'{row.where}: the {column} "{label}" is also written "{other}". They count as two.')
+            return
+
+
 def _file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str) -> Records:
     name, suffix = path.name, path.suffix.lower()
     if suffix in (".parquet", ".pq"):
@@ -270,7 +295,10 @@ def _grid_records(name: str, grid: Grid, ragged: bool) -> Records:
     width = max(place for place, column in enumerate(header, 1) if column)
     records: Records = []
     for place, cells in grid:
-        if cells == typed or not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if cells == typed:
+            warn(f"{name}, {place}: passed over a repeat of the header.")
             continue
         stray = [cell for i, cell in enumerate(cells) if cell.strip() and not (i < width and header[i])]
         if stray:
@@ -354,6 +382,10 @@ def _text(value: Any) -> str:
         return ""
     # pandas turns a column of whole numbers into floats as soon as one is missing.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _label(value: Any) -> str:
+    return unicodedata.normalize("NFC", _text(value).strip())
 
 
 def _written_list(text: str) -> Any:

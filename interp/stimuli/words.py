@@ -1,13 +1,16 @@
 """One word in two sentences: the items of word-sense studies, and their files."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
+from interp.stimuli.edits import LETTER
 from interp.stimuli.formats import FilePath, existing_file, read_text
 from interp.stimuli.items import Items
 from interp.stimuli.pairs import STRAIGHT_QUOTES
@@ -30,7 +33,7 @@ _LABELS = {
 }
 _WIC_LINE = re.compile(r"([^\t]+)\t([^\t]+)\t *(\d+)-(\d+) *\t([^\t]+)\t([^\t]+)")
 # A letter of a script that puts spaces between words. Thai, kana and Han have no boundaries to match.
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
+_LETTER = rf"(?![\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]){LETTER}"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def read_word_pairs(
     return WordPairs(
         WordPair(
             id=row.label("id"),
-            word=row.text("word").strip(),
+            word=row.required_label("word"),
             first=row.text("first"),
             second=row.text("second"),
             first_span=_span(row, "first"),
@@ -113,6 +116,7 @@ def _wic_rows(path: Path, encoding: str) -> list[Row]:
     if path.suffix.lower() not in (".txt", ".tsv"):
         return []
     lines = [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()]
+    lines = list(dropwhile(lambda line: line.count("\t") < 2, lines))  # Titles.
     if not lines or not _WIC_LINE.fullmatch(lines[0]):
         return []
     rows = []
@@ -123,10 +127,16 @@ def _wic_rows(path: Path, encoding: str) -> list[Row]:
                 f"{where}: expected WiC's five cells between tabs: the word, its part of speech, "
                 "two word indices such as 2-1, and two sentences."
             )
-        word, pos, i, j, first, second = found.groups()
+        word, pos, i, j, first, second = map(_unquoted, found.groups())
         cells = {"word": word, "first": first, "second": second, "first_index": i, "second_index": j}
-        rows.append(Row(number, where, cells, {"pos": pos.strip()}))
+        rows.append(Row(number, where, cells, {"pos": pos}))
     return rows
+
+
+def _unquoted(cell: str) -> str:
+    """WiC quotes nothing, but a spreadsheet that saves it again quotes the cells that hold a quote."""
+    quoted = re.fullmatch(r'"((?:[^"]*"")+[^"]*)"', cell := cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell
 
 
 def _labelled(rows: list[Row], path: Path, encoding: str) -> list[Row]:
@@ -145,9 +155,16 @@ def _same(row: Row) -> bool | None:
     return _LABELS.get(label.casefold())
 
 
+def _spellings(form: str) -> str:
+    """A pattern for the form, whether its accents are characters of their own or not."""
+    form = form.translate(STRAIGHT_QUOTES)
+    spellings = (unicodedata.normalize("NFD", form), unicodedata.normalize("NFC", form))
+    return f"(?:{'|'.join(map(re.escape, spellings))})"
+
+
 def _places(sentence: str, form: str) -> list[tuple[int, int]]:
     """Where a form stands as a whole word, in any letter case."""
-    pattern = re.escape(form.translate(STRAIGHT_QUOTES))
+    pattern = _spellings(form)
     before = f"(?<!{_LETTER})" if re.match(_LETTER, form[:1]) else ""
     after = f"(?!{_LETTER})" if re.match(_LETTER, form[-1:]) else ""
     matches = re.finditer(before + pattern + after, sentence.translate(STRAIGHT_QUOTES), re.IGNORECASE)
@@ -163,13 +180,14 @@ def _whole_number(row: Row, name: str) -> int | None:
 
 def _span(row: Row, side: str) -> tuple[int, int]:
     sentence, given = row.text(side), row.label(f"{side}_form") or row.label("form")
-    form = given or row.text("word").strip()
+    form = given or row.required_label("word")
     if (start := _whole_number(row, f"{side}_start")) is not None:
-        if sentence[start : start + len(form)].lower() != form.lower():
+        found = re.match(_spellings(form), sentence[start:].translate(STRAIGHT_QUOTES), re.IGNORECASE)
+        if found is None:
             raise row.error(
                 f'"{form}" does not start at character {start} of "{side}". Correct {side}_start.'
             )
-        return start, start + len(form)
+        return start, start + found.end()
     places = _places(sentence, form)
     if (index := _whole_number(row, f"{side}_index")) is not None:
         return _indexed_span(row, side, index, places, exact=bool(given))
@@ -198,7 +216,7 @@ def _indexed_span(
             return place
     # An index may point at an inflected form. But where the word stands as it is just beside an unrelated
     # one, the file most likely counts from 1.
-    bare = re.search(r"\w(.*\w)?", word.group())
+    bare = re.search(f"{LETTER}(.*{LETTER})?", word.group())
     beside = index > 0 and any(words[index - 1].start() <= start < word.start() for start, _ in places)
     if bare is None or exact or (beside and bare.group()[0].lower() != row.label("word")[0].lower()):
         raise row.error(

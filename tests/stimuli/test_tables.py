@@ -1,0 +1,191 @@
+import json
+import zipfile
+from datetime import datetime
+
+import openpyxl
+import pandas as pd
+import pytest
+
+from interp.errors import InputError, InterpWarning
+from interp.stimuli import formats
+from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.tables import spreadsheet_safe
+
+ROWS = [{"id": "007", "clean": "Zoë, too", "corrupt": "NA"}, {"id": "2", "clean": "None", "corrupt": "1.50"}]
+CSV = 'id,clean,corrupt\n007,"Zoë, too",NA\n2,None,1.50\n'
+TSV = "id\tclean\tcorrupt\n007\tZoë, too\tNA\n2\tNone\t1.50\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="pairs.csv", **options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_pairs(tmp_path / name, **options)
+
+    return read
+
+
+def as_rows(pairs):
+    return [{"id": pair.id, "clean": pair.clean, "corrupt": pair.corrupt, **pair.extra} for pair in pairs]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+SAVED_AS = {
+    "plain.csv": CSV,
+    "plain.tsv": TSV,
+    "tabs.CSV": TSV,
+    "mark_and_crlf.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "semicolons.csv": "sep=;\n" + TSV.replace("\t", ";"),
+    "header_case.csv": CSV.replace("id,clean,corrupt", " ID ,Clean,CORRUPT"),
+    "titles.csv": 'My "clean" pairs, 2nd try\n"draft\n\n' + CSV,
+    "empty_rows.csv": CSV.replace("NA\n", "NA\n\n,,\n") + "\n\n",
+    "trailing_separators.csv": CSV.replace("\n", ",,\n"),
+    "spaces_after_commas.csv": 'id, clean, corrupt\n007, "Zoë, too", NA\n2, None, 1.50',
+    "pandas_index.csv": pd.DataFrame(ROWS).to_csv(),
+    "pandas_index_twice.csv": pd.DataFrame(ROWS).assign(**{"Unnamed: 0": [0, 1]}).to_csv(index=False),
+    "list.json": json.dumps(ROWS, indent=2).replace('"1.50"', "1.50"),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "pandas_columns.json": pd.DataFrame(ROWS).to_json(),
+    "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
+    "lines.json": "\n".join(map(json.dumps, ROWS)),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_reads_the_same_however_it_was_saved(read, name):
+    assert as_rows(read(SAVED_AS[name], name)) == ROWS
+
+
+def test_frames_parquet_and_workbooks_read_the_same(tmp_path):
+    frame = pd.DataFrame(ROWS)
+    frame.to_parquet(tmp_path / "pairs.parquet")
+    cells = [["Title"], [], [None, *ROWS[0]], *([None, *row.values()] for row in ROWS)]
+    book = workbook(tmp_path / "pairs.xlsx", notes=[["Read me"]], pairs=cells)
+    for source in (ROWS, frame, frame.set_index("id"), tmp_path / "pairs.parquet", book):
+        assert as_rows(read_pairs(source)) == ROWS
+
+
+def test_whole_numbers_in_a_frame_do_not_become_decimals():
+    frame = pd.DataFrame({"id": [1.0, 2.0], "clean": "a", "corrupt": "b", "count": [3, None]})
+    assert [(pair.id, pair.extra["count"]) for pair in read_pairs(frame)] == [("1", "3"), ("2", "")]
+
+
+def test_line_breaks_and_curly_quotes_stay_in_their_cells(read):
+    [pair] = read('clean,corrupt\r\n"One, two,\r\nthree",“it’s”\r\n')
+    assert (pair.clean, pair.corrupt) == ("One, two,\nthree", "“it’s”")
+
+
+def test_a_csv_cell_that_could_be_two_rows_is_pointed_out(read):
+    with pytest.warns(InterpWarning, match="line 2: .* runs on to line 3"):
+        assert read('clean,corrupt\n"a,b\nc",d\n')[0].clean == "a,b\nc"
+
+
+def test_a_quote_inside_a_tsv_cell_is_text(read):
+    assert [pair.clean for pair in read('clean\tcorrupt\na 5" nail\tb\nc "d\te\n')] == ['a 5" nail', 'c "d']
+
+
+@pytest.mark.parametrize(("separator", "later"), [("\t", "c"), ("\t", 'c"'), ("\t", '"c"'), (",", "c")])
+def test_an_unbalanced_quote_never_swallows_later_rows(read, separator, later):
+    with pytest.raises(InputError, match=r'line 3: a " opens a cell'):
+        read(f'clean|corrupt\nfine|row\n"a|b\n{later}|d\n'.replace("|", separator))
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "message"),
+    [
+        ("", "p.csv", "no rows"),
+        ("clean,corrupt\n", "p.csv", "no rows"),
+        ("good;bad\na;b\n", "p.csv", 'no column "clean" or "corrupt". Its columns are: good, bad'),
+        ("clean,corrupt\nYes, sir,No\n", "p.csv", 'line 2: "No" stands under no column name'),
+        ("id,clean,corrupt\n1,a\n", "p.csv", "line 2: .* has 2 of the header's 3 cells"),
+        ("clean,corrupt,clean\na,b,c\n", "p.csv", 'two columns named "clean"'),
+        ("clean,corrupt,Clean\na,b,c\n", "p.csv", 'both "clean" and "Clean"'),
+        ('{"clean": "a", "corrupt": "b"}\n{"clean": }', "p.jsonl", "line 2, character 11: not valid JSON"),
+        ('[["a", "b"]]', "p.json", "row 1: expected a dict"),
+        ('{"clean": "\\ud83d", "corrupt": "b"}', "p.json", "lone surrogate"),
+        ("clean,corrupt", "p.xlsx", "not a readable workbook"),
+        ("clean,corrupt", "p.parquet", "not a readable Parquet"),
+        ("clean,corrupt", "p.pkl", "Save it as CSV"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_cause(read, text, name, message):
+    with pytest.raises(InputError, match=message):
+        read(text, name)
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"There is no file .*absent\.csv"):
+        read_pairs(tmp_path / "absent.csv")
+    with pytest.raises(InputError, match="is a folder"):
+        read_pairs(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_must_be_named(read, encoding):
+    with pytest.raises(InputError, match="encoding="):
+        read(CSV.encode(encoding))
+    assert as_rows(read(CSV.encode(encoding), encoding=encoding)) == ROWS
+
+
+def test_a_repeated_header_is_passed_over_with_a_warning(read):
+    with pytest.warns(InterpWarning, match="line 3: passed over a repeat of the header"):
+        assert [pair.clean for pair in read("clean,corrupt\na,b\nclean,corrupt\nc,d\n")] == ["a", "c"]
+
+
+def test_rows_above_a_wider_second_header_are_not_taken_for_titles(read):
+    with pytest.raises(InputError, match="line 3"):
+        read("clean,corrupt\na,b\nid,clean,corrupt\n1,c,d\n")
+
+
+def test_a_second_sheet_of_pairs_is_mentioned(tmp_path):
+    rows = [["clean", "corrupt"], ["a", "b"]]
+    with pytest.warns(InterpWarning, match='only the sheet "first".*second'):
+        read_pairs(workbook(tmp_path / "p.xlsx", first=rows, second=rows))
+
+
+@pytest.mark.parametrize(("cell", "message"), [("#NAME?", "cell A2"), (datetime(2024, 1, 2), "the date")])
+def test_a_cell_that_the_spreadsheet_has_mangled_is_refused(tmp_path, cell, message):
+    with pytest.raises(InputError, match=message):
+        read_pairs(workbook(tmp_path / "p.xlsx", pairs=[["clean", "corrupt"], [cell, "b"]]))
+
+
+def test_labels_ignore_outer_spaces_and_how_accents_are_stored(read):
+    pairs = read("clean,corrupt,group,word\na,b,caf\u00e9, not\nc,d, cafe\u0301,not \n")
+    assert {(pair.group, pair.extra["word"]) for pair in pairs} == {("caf\u00e9", "not")}
+
+
+@pytest.mark.parametrize(("group", "message"), [("", '"group" is empty'), ("A", "is also written")])
+def test_a_blank_or_respelled_group_is_pointed_out(read, group, message):
+    with pytest.warns(InterpWarning, match=message):
+        read(f"clean,corrupt,group\na,b,a\nc,d,{group}\n")
+
+
+def test_sizes_beyond_the_limits_are_refused(read, tmp_path, monkeypatch):
+    for length in (formats.MAX_CHARACTERS + 1, 2 * formats.MAX_CHARACTERS):
+        with pytest.raises(InputError, match="limit of 100,000 characters"):
+            read(f"clean,corrupt\n{'a' * length},b\n")
+    monkeypatch.setattr(formats, "MAX_ROWS", 1)
+    with pytest.raises(InputError, match="limit of 1 rows"):
+        read(CSV)
+    monkeypatch.setattr(formats, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="limit of 1,000 bytes"):
+        read(CSV * 100)
+    with zipfile.ZipFile(tmp_path / "packed.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("sheet.xml", " " * 2000)
+    with pytest.raises(InputError, match="unpacked"):
+        read_pairs(tmp_path / "packed.xlsx")
+
+
+def test_formulas_are_defused_and_numbers_are_not():
+    texts = ["=A1", "+1+1", "- yes", "@all", "'=A1", "-0.5", "a=b", "'tis"]
+    expected = ["'=A1", "'+1+1", "'- yes", "'@all", "''=A1", "-0.5", "a=b", "'tis"]
+    assert [spreadsheet_safe(text) for text in texts] == expected
