@@ -1,0 +1,1 @@
+"""The model that users hold: cached runs, replay, read-outs and decoding."""

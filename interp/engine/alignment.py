@@ -1,0 +1,179 @@
+"""A pair as tokens: its spans, which tokens are partners, and what `at` selects."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from interp.backend.rendering import Text, render
+from interp.engine.runner import Runner
+from interp.errors import InputError, warn
+from interp.stimuli.pairs import Pair
+
+SIDES = ("clean", "corrupt")
+At = str | int
+
+
+def other(side: str) -> str:
+    return "corrupt" if side == "clean" else "clean"
+
+
+def common_ends(first: Sequence[int], second: Sequence[int]) -> tuple[int, int]:
+    """The length of the longest common start, and then of the longest common end of the rest."""
+    shorter = min(len(first), len(second))
+    prefix = next((i for i in range(shorter) if first[i] != second[i]), shorter)
+    suffix = next((i for i in range(shorter - prefix) if first[-1 - i] != second[-1 - i]), shorter - prefix)
+    return prefix, suffix
+
+
+def align(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
+    """Partners by index: the common start from the left, and everything else from the right."""
+    prefix, _ = common_ends(first, second)
+    rest = min(len(first), len(second)) - prefix
+    return [(i, i) for i in range(prefix)] + [(len(first) - i, len(second) - i) for i in range(rest, 0, -1)]
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Aligned:
+    """`prefix` and `suffix` count the tokens that both texts start and end with."""
+
+    pair: Pair
+    texts: dict[str, Text]
+    prefix: int
+    suffix: int
+
+    @property
+    def size(self) -> int:
+        return sum(len(text.ids) + sum(map(len, text.answers + text.foils)) for text in self.texts.values())
+
+    @cached_property
+    def spans(self) -> dict[str, dict[str, Sequence[int]]]:
+        """By side and then by name. The answer and the foil, which follow the text, are not among them."""
+        found = {}
+        for side, text in self.texts.items():
+            end = len(text.ids)
+            shared = {
+                "prefix": range(self.prefix),
+                "edit": range(self.prefix, end - self.suffix),
+                "suffix": range(end - self.suffix, end),
+            }
+            found[side] = {**text.spans, **shared}
+        return found
+
+    def place(self, side: str, position: int) -> tuple[str, str]:
+        """The most specific span that holds a token, and whether the token is its first, middle or last."""
+        spans = self.spans[side]
+        name = next(n for n in (*self.pair.spans, *spans) if n != "full" and position in spans[n])
+        return name, {spans[name][0]: "first", spans[name][-1]: "last"}.get(position, "middle")
+
+    def scored(self, side: str) -> Sequence[int]:
+        """The positions whose tokens the metric scores, for pairs without an answer."""
+        if self.pair.kind == "dialogue":
+            if not self.pair.followup:
+                raise InputError("there is no follow-up to measure a patch on. Add a followup column.")
+            return self.spans[side]["followup"]
+        suffix = self.spans[side]["suffix"]
+        if not suffix or suffix[0] == 0:
+            raise InputError(
+                "no token follows the edit, so a patch has nothing to be measured on. "
+                "Cut both texts before the words to predict, and give those in an answer column."
+            )
+        return suffix
+
+    def last(self, side: str) -> int:
+        return len(self.texts[side].ids) - 1 if self.pair.kind == "prompt" else self.scored(side)[0] - 1
+
+    def positions(self, at: At, side: str) -> Sequence[int]:
+        """What `at` selects in one text, taken alone."""
+        if isinstance(at, int):
+            if not 0 <= at < len(self.texts[side].ids):
+                raise InputError(
+                    f"position {at} is outside the {side} text's {len(self.texts[side].ids)} tokens."
+                )
+            return [at]
+        if at in ("each", "all"):
+            return range(self.last(side) + 1)
+        if at == "last":
+            return [self.last(side)]
+        name, colon, end = at.partition(":")
+        if name in ("answer", "foil") and self.pair.kind == "prompt":
+            raise InputError(f'the {name} is what a patch is measured on. Patch at "last", just before it.')
+        if name not in self.spans[side] or (colon and end not in ("first", "last")):
+            raise InputError(
+                f'unknown position "{at}". Use each, all, last, SPAN, SPAN:first or SPAN:last, '
+                f"with one of the spans {', '.join(self.spans[side])}."
+            )
+        span = self.spans[side][name]
+        if not span:
+            remedy = (
+                'For the token after a deletion, use "suffix:first".' if name == "edit" else "Use another."
+            )
+            raise InputError(f'the span "{name}" is empty in the {side} text. {remedy}')
+        return {"first": span[:1], "last": span[-1:]}.get(end, span)
+
+    @cached_property
+    def _partners(self) -> list[tuple[int, int]]:
+        return align(self.texts["clean"].ids, self.texts["corrupt"].ids)
+
+    def all_partners(self, into: str) -> dict[int, int]:
+        """From positions in the text `into` to their partners in the other."""
+        return dict(self._partners) if into == "clean" else {b: a for a, b in self._partners}
+
+    def partners(self, at: At, into: str) -> dict[int, int]:
+        """The same, for the tokens that `at` selects."""
+        targets = self.positions(at, into)
+        if isinstance(at, int):
+            if at not in (everywhere := self.all_partners(into)):
+                raise InputError(f"position {at} of the {into} text has no partner in the other text.")
+            return {at: everywhere[at]}
+        sources = self.positions(at, other(into))
+        if at in ("each", "all"):
+            return {t: s for t, s in self.all_partners(into).items() if t in targets and s in sources}
+        own, donor = self.texts[into].ids, self.texts[other(into)].ids
+        return {
+            targets[t]: sources[s] for t, s in align([own[p] for p in targets], [donor[p] for p in sources])
+        }
+
+    def pairs_unlike_tokens(self, at: At) -> bool:
+        """Whether `SPAN:last` pairs two different tokens, in a span that was not meant to differ."""
+        name, _, end = str(at).partition(":")
+        if end != "last" or name == "edit" or name in self.pair.spans:
+            return False
+        return len({self.texts[side].ids[self.positions(at, side)[0]] for side in SIDES}) == 2
+
+
+def warn_about(items: Sequence[Aligned], problem: str) -> None:
+    if items:
+        more = f" (and {len(items) - 1} more)" if len(items) > 1 else ""
+        warn(f"{items[0].pair.where}{more}: {problem}")
+
+
+def tokenise(runner: Runner, pairs: Sequence[Pair]) -> list[Aligned]:
+    """Render and check every pair, so that a mistake shows before any long work."""
+    items = []
+    for pair in pairs:
+        with naming(pair.where):
+            texts = {side: render(runner.tokenizer, pair, side) for side in SIDES}
+        for text in texts.values():
+            runner.require_fits(
+                len(text.ids) + max(map(len, text.answers + text.foils), default=0), pair.where
+            )
+        items.append(Aligned(pair, texts, *common_ends(texts["clean"].ids, texts["corrupt"].ids)))
+    warn_about(
+        [item for item in items if item.prefix == 0],
+        "the texts differ in their first token, which has no score because no BOS comes before it.",
+    )
+    warn_about(
+        [item for item in items if any(text.split for text in item.texts.values())],
+        "a token would hold both the end of the prompt and the start of an answer, "
+        "so the prompt keeps its own tokens and that answer is tokenised apart.",
+    )
+    return items

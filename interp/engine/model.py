@@ -1,0 +1,101 @@
+"""The model that users hold."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+
+from interp.backend.loading import boot, is_bridge
+from interp.backend.network import Network
+from interp.backend.tokenizer import Tokenizer
+from interp.engine.run import Run
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_choice, require_count
+
+CPU_CACHE_BYTES = 256 << 20
+
+
+class Model:
+    """A language model with its cached runs. Get one from `interp.load`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    @property
+    def bridge(self) -> Any:
+        """The TransformerBridge."""
+        return self._runner.network.bridge
+
+    @property
+    def name(self) -> str:
+        return self._runner.network.name
+
+    @property
+    def n_layers(self) -> int:
+        return self._runner.network.n_layers
+
+    def run(self, text: str) -> Run:
+        """The cached forward pass of a plain text."""
+        return Run(runner_of(self), text)
+
+    def clear_cache(self) -> None:
+        self._runner.clear()
+
+    def __repr__(self) -> str:
+        network = self._runner.network
+        return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device})"
+
+
+def runner_of(model: Model) -> Runner:
+    """The way in for probes."""
+    if not isinstance(model, Model):
+        raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
+    model._runner.notice_changes()
+    return model._runner
+
+
+def load(
+    source: str | PathLike[str] | Any,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    chat: bool | None = None,
+    bos: bool | None = None,
+    engine: str = "auto",
+    device_map: str | dict[str, Any] | None = None,
+    cache_bytes: int | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a hub id or a folder, or take over a TransformerBridge, which is left as it is.
+
+    Args:
+        device: by default the first there is of CUDA, MPS and the CPU.
+        dtype: by default float32, but on CUDA the precision that the checkpoint was saved in.
+        chat: whether dialogues use the chat template. By default, if there is one.
+        bos: whether plain text starts with a BOS. By default, if the tokenizer defines one.
+        engine: "replay", "plain" for whole passes, or "auto" for replay wherever it is exact.
+        device_map: spreads the model over devices, as in transformers.
+        cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
+    """
+    require_choice("engine", engine, ("auto", "replay", "plain"))
+    if cache_bytes is not None:
+        require_count("cache_bytes", cache_bytes, least=0)
+    loading = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
+    if is_bridge(source):
+        if given := [name for name, value in loading.items() if value is not None]:
+            raise InputError(f"A bridge is used as it is. Set {given[0]} when you boot it.")
+        bridge, recipe = source, None
+    elif isinstance(source, str | PathLike):
+        bridge = boot(str(source), device, dtype, revision, device_map, trust_remote_code)
+        recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
+        recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code}
+    else:
+        raise InputError(
+            f"Expected a hub id, a folder or a TransformerBridge, not a {type(source).__name__}."
+        )
+    network = Network(bridge)
+    if cache_bytes is None:
+        on_gpu = network.device.type == "cuda"
+        cache_bytes = torch.cuda.mem_get_info(network.device)[1] // 10 if on_gpu else CPU_CACHE_BYTES
+    return Model(Runner(network, Tokenizer(bridge, chat, bos), engine, cache_bytes, recipe))

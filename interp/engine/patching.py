@@ -1,0 +1,225 @@
+"""From sites and positions to edits: which run is patched, and where the new values come from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.backend.sites import Site
+from interp.engine.alignment import SIDES, Aligned, At, naming, other, warn_about
+from interp.engine.cells import Cell, Edit, Metric, Pass
+from interp.engine.metrics import (
+    MetricChoice,
+    build_metric,
+    read_nodes,
+    require_measurable,
+    require_metric,
+    tree_and_chains,
+)
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_choice
+from interp.seeds import stream
+
+DIRECTIONS = ("sufficiency", "necessity")
+REPLACEMENTS = ("pair", "zero", "mean", "resample")
+
+
+class Swap(NamedTuple):
+    """New values for every unit of one site, at some nodes of the patched run."""
+
+    site: str
+    layer: int
+    nodes: list[int]
+    values: Float[Tensor, "node ..."]
+    keys: Sequence[int] = ()
+
+    def edits(self, unit: int | None = None, add: bool = False) -> list[Edit]:
+        if unit is None and self.site == "pattern":
+            return [edit for head in range(self.values.shape[1]) for edit in self.edits(head, add)]
+        values = self.values if unit is None else self.values[:, unit]
+        return [Edit(self.site, self.layer, unit, self.nodes, values, add, self.keys)]
+
+    def at(self, position: int) -> "Swap":
+        rows = [self.nodes.index(position)] if position in self.nodes else []
+        return self._replace(nodes=[position] * len(rows), values=self.values[rows])
+
+    def current(self, base: Pass) -> Float[Tensor, "node ..."]:
+        """What these values replace."""
+        own = base[self.site, self.layer][self.nodes]
+        return own[..., list(self.keys)] if self.site == "pattern" else own
+
+
+def _slots(item: Aligned, at: At) -> dict[int, int]:
+    """Matches positions across corrupt texts: the first token is slot 0, and others count from the end."""
+    positions = item.positions(item.all_partners("clean")[at] if isinstance(at, int) else at, "corrupt")
+    return {position: position and len(positions) - entry for entry, position in enumerate(positions)}
+
+
+@dataclass(frozen=True)
+class Patching:
+    direction: str
+    replace_with: str = "pair"
+    metric: MetricChoice = None
+    seed: int = 0
+    donors: dict[str, Aligned] = field(default_factory=dict, repr=False)
+    means: dict[tuple[str, int, At], Float[Tensor, "slot ..."]] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        require_choice("direction", self.direction, DIRECTIONS)
+        require_choice("replace_with", self.replace_with, REPLACEMENTS)
+        require_metric(self.metric)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("direction", "replace_with", "metric", "seed")}
+
+    @property
+    def into(self) -> str:
+        return "corrupt" if self.direction == "sufficiency" and self.replace_with == "pair" else "clean"
+
+    def positions(self, item: Aligned, at: At) -> list[int]:
+        """The positions of the patched run that `at` selects. Zeros need no partner."""
+        return list(
+            item.positions(at, "clean") if self.replace_with == "zero" else item.partners(at, self.into)
+        )
+
+    def check(self, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]) -> None:
+        for item in items:
+            with naming(item.pair.where):
+                require_measurable(item, self.metric)
+                for at in ats:
+                    self.positions(item, at)
+        if self.replace_with == "pair":
+            for at in ats:
+                unlike = [item for item in items if item.pairs_unlike_tokens(at)]
+                warn_about(unlike, f'"{at}" pairs two different tokens, so the patch also swaps the token.')
+        if self.replace_with == "resample" and len({item.pair.group for item in items}) < 2:
+            raise InputError("Resampling takes another group's text, so it needs at least two groups.")
+        lengths = {len(text.ids) for item in items for text in item.texts.values()}
+        if "pattern" in sites and self.replace_with in ("mean", "resample") and len(lengths) > 1:
+            raise InputError(
+                f"Patterns of texts of different lengths have no {self.replace_with}. Use pair or zero."
+            )
+
+    def prepared(
+        self, runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
+    ) -> "Patching":
+        """With what the ablations need from the other pairs."""
+        if self.replace_with == "resample":
+            return replace(self, donors=_draw_donors(items, self.seed))
+        return replace(self, means=_means(runner, items, sites, ats)) if self.replace_with == "mean" else self
+
+    def targets(self, runner: Runner, items: Sequence[Aligned], sites: Collection[str]) -> list["Target"]:
+        trees = [tree_and_chains(item, side)[0] for item in items for side in SIDES]
+        trees += [tree_and_chains(self.donors[item.pair.id], "corrupt")[0] for item in items if self.donors]
+        passes = runner.passes(trees, sites)
+        donors = passes[2 * len(items) :] or [None] * len(items)
+        return [
+            self.target(runner, item, passes[2 * index], passes[2 * index + 1], donors[index])
+            for index, item in enumerate(items)
+        ]
+
+    @torch.no_grad()
+    def target(
+        self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None
+    ) -> "Target":
+        logits = runner.route.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
+        metrics = {side: build_metric(item, side, self.metric, logits) for side in SIDES}
+        return Target(self, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One pair, run and ready to be patched."""
+
+    patching: Patching
+    item: Aligned
+    passes: dict[str, Pass]
+    metrics: dict[str, Metric]
+    donor: Pass | None
+
+    @property
+    def base(self) -> Pass:
+        return self.passes[self.patching.into]
+
+    def baselines(self) -> list[Cell]:
+        return [Cell(self.passes[side], self.metrics[side]) for side in SIDES]
+
+    def cell(self, edits: Sequence[Edit]) -> Cell:
+        return Cell(self.base, self.metrics[self.patching.into], edits)
+
+    def patched(self, sites: Sequence[Site], at: At) -> Cell:
+        swaps = ((self.swap(s.name, s.layer, at if s.at is None else s.at), s.unit) for s in sites)
+        return self.cell([edit for swap, unit in swaps for edit in swap.edits(unit)])
+
+    def swap(self, site: str, layer: int, at: At) -> Swap:
+        item, into, kind = self.item, self.patching.into, self.patching.replace_with
+        every_key = range(len(item.texts[into].ids))
+        if kind == "zero":
+            nodes = list(item.positions(at, into))
+            swap = Swap(site, layer, nodes, torch.empty(0), every_key)
+            return swap._replace(values=torch.zeros_like(swap.current(self.base)))
+        partners = item.partners(at, into)
+        if kind == "pair":
+            # Inside the shared prefix both runs are the same, so there is nothing to patch.
+            partners = {t: s for t, s in partners.items() if not t == s < item.prefix}
+            values = self.passes[other(into)][site, layer][list(partners.values())]
+            if site != "pattern":
+                return Swap(site, layer, list(partners), values)
+            keys = item.all_partners(into)
+            return Swap(site, layer, list(partners), values[..., list(keys.values())], list(keys))
+        slots = _slots(item, at)
+        if self.donor is None:
+            source = self.patching.means[site, layer, at].to(self.base.final.device)
+            rows = {target: slots[partner] for target, partner in partners.items()}
+        else:
+            source = self.donor[site, layer]
+            places = {slot: p for p, slot in _slots(self.patching.donors[item.pair.id], at).items()}
+            rows = {t: places[slots[partner]] for t, partner in partners.items() if slots[partner] in places}
+        values = source[list(rows.values())]
+        return Swap(
+            site, layer, list(rows), values[..., : len(every_key)] if site == "pattern" else values, every_key
+        )
+
+
+def _draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
+    groups: dict[str, list[Aligned]] = {}
+    for item in sorted(items, key=lambda item: (item.pair.group, item.pair.id)):
+        groups.setdefault(item.pair.group, []).append(item)
+    members = list(groups.values())
+    donors = {}
+    for index, group in enumerate(members):
+        for item in group:
+            random = stream(seed, "resample", item.pair.id)
+            chosen = members[(index + random.integers(1, len(members))) % len(members)]
+            donors[item.pair.id] = chosen[random.integers(len(chosen))]
+    return donors
+
+
+def _means(
+    runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
+) -> dict[tuple[str, int, At], Tensor]:
+    sums: dict[tuple[str, int, At], Tensor] = {}
+    counts = {at: torch.zeros(1 + max(max(_slots(item, at).values()) for item in items)) for at in ats}
+    for start in range(0, len(items), 16):
+        some = items[start : start + 16]
+        passes = runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites)
+        for (item, corrupt), at in product(zip(some, passes, strict=True), ats):
+            positions, slots = map(list, zip(*_slots(item, at).items(), strict=True))
+            counts[at][slots] += 1
+            for site in sites:
+                for layer, activation in corrupt.activations[site].items():
+                    values = activation[positions].float().cpu()
+                    if site == "pattern":
+                        values = values[..., : len(item.texts["corrupt"].ids)]
+                    if (site, layer, at) not in sums:
+                        sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
+                    sums[site, layer, at][slots] += values
+    return {
+        key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0)
+        for key, total in sums.items()
+    }

@@ -1,0 +1,184 @@
+"""Everything that probes ask of a model, on whichever path suits it."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.backend.blocks import Stack
+from interp.backend.network import Network
+from interp.backend.tokenizer import Tokenizer
+from interp.engine.cache import PassCache
+from interp.engine.cells import Cell, Edit, Metric, Pass
+from interp.engine.plain import Plain
+from interp.engine.replay import Replay
+from interp.engine.trees import Tree
+from interp.errors import InputError, warn
+
+# Kept by passes that are made for another purpose, so that the usual sweeps find them in the cache.
+USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "resid_mid")
+MOST_TOKENS = 16_384
+
+
+class Runner:
+    def __init__(
+        self,
+        network: Network,
+        tokenizer: Tokenizer,
+        engine: str,
+        cache_bytes: int,
+        recipe: dict[str, Any] | None,
+    ) -> None:
+        self.network = network
+        self.tokenizer = tokenizer
+        self.engine = engine
+        self.cache = PassCache(cache_bytes)
+        # The arguments of `load` that make this model again in another process.
+        self.recipe = recipe
+        self._route: Replay | Plain | None = None
+        self._stamp = network.stamp()
+        self._sums: list[float] = []
+        self._fingerprint: str | None = None
+
+    def notice_changes(self) -> None:
+        """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
+        if (stamp := self.network.stamp()) != self._stamp:
+            self._stamp = stamp
+            self._forget()
+
+    def clear(self) -> None:
+        self.cache.clear()
+        # An edit through `.data` leaves no trace but the values.
+        if self._route is not None and self.network.weight_sums() != self._sums:
+            self._forget()
+
+    def _forget(self) -> None:
+        self.cache.clear()
+        self._route = self._fingerprint = None
+
+    @property
+    def route(self) -> Replay | Plain:
+        if self._route is None:
+            self._route = Plain(self.network) if self.engine == "plain" else self._checked_replay()
+            self._sums = self.network.weight_sums()
+        return self._route
+
+    @torch.no_grad()
+    def _checked_replay(self) -> Replay | Plain:
+        plain = Plain(self.network)
+        try:
+            replay = Replay(self.network)
+            expected, found = _trial(plain), _trial(replay)
+            tolerance = 2e-3 if self.network.dtype == torch.float32 else 0.1
+            if not (found - expected).abs().max() <= tolerance * expected.abs().max():
+                raise NotImplementedError("replay and TransformerLens disagree on a trial text")
+        except NotImplementedError as reason:
+            if self.engine == "replay":
+                raise InputError(f'This model cannot be replayed: {reason}. Use engine="auto".') from None
+            warn(f"Using whole passes, which are slower, because {reason}.")
+            return plain
+        return replay
+
+    def stack(self, purpose: str) -> Stack:
+        """The blocks' parts, for methods that wire them up in another way."""
+        if isinstance(self.route, Replay):
+            return self.route.stack
+        try:
+            return Stack(self.network)
+        except NotImplementedError as reason:
+            raise InputError(f"{purpose} is not available for this model: {reason}.") from None
+
+    def shrink(self) -> bool:
+        """Free memory and halve the batches. False if they were already as small as they get."""
+        self.cache.clear()
+        torch.cuda.empty_cache()
+        if self.route.rows == 1:
+            return False
+        self.route.rows //= 2
+        return True
+
+    def identity(self) -> dict[str, Any]:
+        """What a saved result records of the model, and a resumed job compares."""
+        self._fingerprint = self._fingerprint or self.network.fingerprint()
+        return {
+            "model": self.network.name,
+            "revision": getattr(self.network.bridge.original_model.config, "_commit_hash", None)
+            or (self.recipe or {}).get("revision"),
+            "weights": self._fingerprint,
+            "dtype": str(self.network.dtype).removeprefix("torch."),
+            "bos": self.tokenizer.bos,
+            "chat": self.tokenizer.chat,
+            "engine": self.route.name,
+        }
+
+    def require_fits(self, count: int, where: str) -> None:
+        limit = min(self.network.context, MOST_TOKENS)
+        if count > limit:
+            name = "the model's context" if limit == self.network.context else "the limit"
+            raise InputError(
+                f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text."
+            )
+
+    @torch.no_grad()
+    def passes(self, trees: Sequence[Tree], sites: Collection[str] = ()) -> list[Pass]:
+        found = {tree: self.cache.get(tree, sites) for tree in trees}
+        missing = [tree for tree, cached in found.items() if cached is None]
+        made = dict(zip(missing, self.route.passes(missing, sites), strict=True))
+        for new in made.values():
+            self.cache.put(new)
+        return [found[tree] or made[tree] for tree in trees]
+
+    def usual_sites(self) -> list[str]:
+        return [site for site in USUAL_SITES if self.network.layers_with(site)]
+
+    def could_cache(self, tokens: int) -> bool:
+        """Whether passes over so many tokens fit together. If not, they would only evict each other."""
+        network = self.network
+        width = network.d_model * (5 + 2 * network.n_kv_heads / network.n_heads)
+        return tokens * network.n_layers * width * network.dtype.itemsize <= self.cache.budget
+
+    @torch.no_grad()
+    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[float]]:
+        """For each text, the log-probability of every token from its start on. Nothing is cached."""
+        found = self.route.logprobs(texts, starts)
+        flat = iter(torch.cat(found).tolist() if found else [])
+        return [[next(flat) for _ in range(len(part))] for part in found]
+
+    @torch.no_grad()
+    def cached_logprobs(
+        self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
+    ) -> list[list[float]]:
+        """For each pass, the log-probability of each (node, next token)."""
+        return [part.tolist() for part in self.route.pick_logprobs(passes, picks)]
+
+    @torch.no_grad()
+    def measure(self, cells: Sequence[Cell]) -> list[float]:
+        values = torch.empty(len(cells), device=self.network.device)
+        for indices, found in self.route.measure(cells):
+            values[indices] = found
+        return values.tolist()
+
+    @torch.enable_grad()
+    def backpropagate(self, cells: Sequence[Cell], leaves: Sequence[Sequence[Tensor]]) -> None:
+        """Add to each of `leaves[i]` the gradient of the metric of `cells[i]`. No weight gets one."""
+        for indices, found in self.route.measure(cells):
+            inputs = [leaf for index in indices for leaf in leaves[index]]
+            if found.requires_grad and inputs:
+                found.sum().backward(inputs=inputs)
+
+
+def _trial(route: Replay | Plain) -> Float[Tensor, "cell read vocab"]:
+    """Centred logits of a few tokens, as they are and with one patch."""
+    base = route.passes([Tree.line([3, 1, 4, 1, 5, 9])], ["resid_pre"])[0]
+    seen: list[Tensor] = []
+
+    def keep(logits: Tensor) -> Tensor:
+        seen.append(logits - logits.mean(-1, keepdim=True))
+        return logits[:, 0, 0]
+
+    metric = Metric([4, 5], "vocabulary", keep)
+    edit = Edit("resid_pre", 0, None, [3], base["resid_pre", 0][2:3])
+    list(route.measure([Cell(base, metric), Cell(base, metric, [edit])]))
+    return torch.cat(seen)

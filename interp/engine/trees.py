@@ -1,0 +1,72 @@
+"""Texts that start alike, stored and run as one tree of tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A node's parent is the token before it, or -1. Along the first path, a node is its own position."""
+
+    tokens: tuple[int, ...]
+    parents: tuple[int, ...]
+
+    @classmethod
+    def line(cls, tokens: Sequence[int]) -> "Tree":
+        return cls(tuple(tokens), tuple(range(-1, len(tokens) - 1)))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(0 if parent < 0 else depths[parent] + 1)
+        return tuple(depths)
+
+    @cached_property
+    def paths(self) -> list[list[int]]:
+        """The nodes from a root to each leaf."""
+        paths = []
+        for leaf in sorted(set(range(len(self))) - set(self.parents)):
+            path = [leaf]
+            while self.parents[path[-1]] >= 0:
+                path.append(self.parents[path[-1]])
+            paths.append(path[::-1])
+        return paths
+
+
+class TreeBuilder:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, tree: Tree) -> list[int]:
+        """Merge `tree` in, and return where each of its nodes went."""
+        nodes: list[int] = []
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            nodes.append(
+                self._nodes.setdefault((token, -1 if parent < 0 else nodes[parent]), len(self._nodes))
+            )
+        return nodes
+
+    def build(self) -> Tree:
+        tokens, parents = zip(*self._nodes, strict=True)
+        return Tree(tokens, parents)
+
+
+def merged(trees: Sequence[Tree], most_nodes: int) -> Iterable[tuple[Tree, dict[int, list[int]]]]:
+    """Batches of about `most_nodes`: each a merged tree, and the nodes in it of `trees[i]`, by i."""
+    builder, members = TreeBuilder(), {}
+    # Sorting puts texts that start alike in the same batch.
+    for index in sorted(range(len(trees)), key=lambda i: trees[i].tokens):
+        members[index] = builder.add(trees[index])
+        if len(builder) >= most_nodes:
+            yield builder.build(), members
+            builder, members = TreeBuilder(), {}
+    if members:
+        yield builder.build(), members
