@@ -1,0 +1,1 @@
+"""Runs a probe over chunks of items, with progress, checkpoints and workers."""

@@ -1,0 +1,131 @@
+"""Chunks shared out among Ray workers, each with a model of its own."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from interp.engine.model import load, runner_of
+from interp.engine.runner import Runner
+from interp.errors import InputError, warn
+from interp.jobs.chunks import Task, do_chunk
+from interp.results.files import Tables
+
+MOST_TRIES = 3
+
+
+class _Worker:
+    def __init__(self, recipe: dict[str, Any], weights: str, threads: int | None) -> None:
+        self.recipe, self.weights, self.threads = recipe, weights, threads
+        self.runner: Runner | None = None
+
+    def do(self, task: Task, chunk: Sequence[Any]) -> Tables:
+        if self.runner is None:
+            if self.threads:
+                torch.set_num_threads(self.threads)
+            self.runner = runner_of(load(**self.recipe))
+        if self.runner.identity()["weights"] != self.weights:
+            raise InputError(
+                "The workers load the model anew, and its weights differ from this one's. Use one process."
+            )
+        return do_chunk(task, self.runner, chunk)
+
+
+class Workers:
+    """Starts Ray at the first chunk, and on leaving stops only what it started."""
+
+    def __init__(self, runner: Runner, count: int, address: str | None) -> None:
+        if runner.recipe is None or runner.network.has_foreign_hooks():
+            raise InputError(
+                "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
+            )
+        try:
+            import ray
+        except ImportError:
+            raise InputError(
+                'Workers need Ray. Install the extra "ray": pip install ".[ray]" in the checkout.'
+            ) from None
+        self._ray: Any = ray
+        self._count, self._address = count, address
+        self._identity = runner.identity()
+        folder = Path(runner.recipe["source"])
+        self._recipe = runner.recipe | {
+            "dtype": self._identity["dtype"],
+            "revision": self._identity["revision"],
+        }
+        self._recipe |= {"source": str(folder.resolve())} if folder.is_dir() else {}
+        self._on_cpu = str(self._recipe["device"]) == "cpu"
+        # Ray shows each worker its own GPU as the first.
+        self._recipe["device"] = self._recipe["device"] and str(self._recipe["device"]).partition(":")[0]
+        self._actors: list[Any] = []
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for actor in self._actors:
+            self._ray.kill(actor)
+        if self._started:
+            self._ray.shutdown()
+
+    def _connect(self) -> None:
+        if self._ray.is_initialized():
+            return
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
+        place = {"address": self._address} if self._address else local | {"object_store_memory": 512 << 20}
+        try:
+            self._ray.init(**place, logging_level="ERROR", log_to_driver=False)
+        except ConnectionError as error:
+            raise InputError(f"Cannot join a Ray cluster at {self._address}: {error}") from None
+        self._started = True
+
+    def _new_actor(self) -> Any:
+        resources = self._ray.cluster_resources()
+        gpus = 0 if self._on_cpu else resources.get("GPU", 0)
+        if 0 < gpus < self._count:
+            raise InputError(f"{self._count} workers need a GPU each, but there are {gpus:.0f}.")
+        if self._address:
+            largest = min(node["Resources"].get("CPU", 1) or 1 for node in self._ray.nodes() if node["Alive"])
+            cpus = min(resources.get("CPU", 1) // self._count, largest // 2 or 1)
+        else:
+            cpus = resources.get("CPU", 1) // self._count
+        actor = self._ray.remote(_Worker).options(num_cpus=0 if gpus else cpus, num_gpus=int(gpus > 0))
+        self._actors.append(actor.remote(self._recipe, self._identity["weights"], max(int(cpus), 1)))
+        return self._actors[-1]
+
+    def map(self, task: Task, chunks: Mapping[int, Sequence[Any]]) -> Iterator[tuple[int, Tables]]:
+        """Each chunk's tables, as they finish. A dead worker is replaced, and its chunk done again."""
+        ray = self._ray
+        self._connect()
+        while len(self._actors) < min(self._count, len(chunks)):
+            self._new_actor()
+        shared, waiting, idle = ray.put(task), deque(chunks), list(self._actors)
+        running: dict[Any, tuple[int, Any]] = {}
+        deaths: Counter[int] = Counter()
+        while waiting or running:
+            while waiting and idle:
+                index, actor = waiting.popleft(), idle.pop()
+                running[actor.do.remote(shared, chunks[index])] = index, actor
+            (ready,), _ = ray.wait(list(running))
+            index, actor = running.pop(ready)
+            try:
+                tables = ray.get(ready)
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+                deaths[index] += 1
+                if deaths[index] == MOST_TRIES:
+                    raise
+                warn("A worker died. Another takes its place, and does its chunk again.")
+                self._actors.remove(actor)
+                ray.kill(actor)
+                waiting.appendleft(index)
+                idle.append(self._new_actor())
+            else:
+                idle.append(actor)
+                yield index, tables

@@ -1,0 +1,1 @@
+"""Result tables, statistics, figures and the saved format. Nothing here imports torch."""

@@ -1,0 +1,154 @@
+"""What every result has."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import InputError
+from interp.results import files, theme
+from interp.results.text import compact, printable
+
+By = str | Sequence[str] | None
+SHOWN_ROWS = 30
+
+
+class Result(ABC):
+    """A probe's answer. `table` has a row per item and cell, and `meta` records how it was made."""
+
+    # The column of `table` that says how strongly an item shows the finding.
+    _measure: ClassVar[str]
+
+    def __init__(self, tables: files.Tables, meta: dict[str, Any]) -> None:
+        self._tables = tables
+        self.meta = meta
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self._tables["table"]
+
+    @property
+    def partial(self) -> bool:
+        """Whether the job was stopped before it had done every item."""
+        return not self.meta["complete"]
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return self.meta["arguments"]
+
+    def summary(self, by: By = None) -> pd.DataFrame:
+        """Means over groups with 95% intervals, split further by the columns `by`."""
+        self._require_rows()
+        columns = [by] if isinstance(by, str) else list(by or ())
+        if unknown := [name for name in columns if name not in self.table]:
+            raise InputError(
+                f'There is no column "{unknown[0]}". Choose from: {", ".join(self.table.columns)}.'
+            )
+        return self._summary(columns)
+
+    def figure(self) -> go.Figure:
+        self._require_rows()
+        figure = self._figure()
+        return (
+            figure.update_layout(title_text=f"{figure.layout.title.text} (partial)")
+            if self.partial
+            else figure
+        )
+
+    def finding(self) -> str:
+        """The main finding in plain words."""
+        if self.table.empty:
+            return "Partial result: no item is finished yet." if self.partial else "The result has no rows."
+        done = (
+            f"Partial result, {self.table['id'].nunique()} of {self.meta['items']} items. "
+            if self.partial
+            else ""
+        )
+        return done + self._finding()
+
+    def items(self) -> pd.DataFrame:
+        """The items' texts, each with how strongly it shows the finding, the strongest first."""
+        self._require_rows()
+        values = self._headline_rows().groupby("id")[self._measure].mean().dropna()
+        texts = pd.DataFrame(self._records()).set_index("id")
+        shown = texts[
+            [name for name in ("word", "first", "second", "clean", "corrupt", "text") if name in texts]
+        ]
+        ranked = shown.join(values, how="inner").sort_values(self._measure, ascending=False, kind="stable")
+        return ranked.reset_index()
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write the result into a folder that does not hold one yet."""
+        folder = Path(folder)
+        if (folder / "meta.json").exists() or folder.is_file():
+            raise InputError(f"{folder} already holds something. Choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        write(self, folder)
+        return folder
+
+    @abstractmethod
+    def _summary(self, by: list[str]) -> pd.DataFrame: ...
+
+    @abstractmethod
+    def _figure(self) -> go.Figure: ...
+
+    @abstractmethod
+    def _finding(self) -> str: ...
+
+    def _headline_rows(self) -> pd.DataFrame:
+        """The rows of `table` that the finding is about."""
+        return self.table
+
+    def _overview(self) -> pd.DataFrame:
+        """The summary's rows that matter most, for a screen."""
+        return self._summary([])
+
+    def _records(self) -> list[dict[str, Any]]:
+        return [json.loads(record) for record in self._tables["items"]["record"]]
+
+    def _require_rows(self) -> None:
+        if self.table.empty:
+            raise InputError(self.finding())
+
+    def _panels(self, title: str, names: Sequence[str] = ("",), **options: Any) -> go.Figure:
+        return theme.panels(
+            f"{title} · {self.meta['model'].rstrip('/').rpartition('/')[2]}", names, **options
+        )
+
+    def __repr__(self) -> str:
+        heading = f"{self.meta['probe']} on {self.meta['model']}\n{self.finding()}"
+        if self.table.empty:
+            return printable(heading)
+        overview = self._overview()
+        more = f"\n… and {len(overview) - SHOWN_ROWS:,} more rows" if len(overview) > SHOWN_ROWS else ""
+        return printable(f"{heading}\n\n{compact(overview[:SHOWN_ROWS]).to_string(index=False)}{more}")
+
+    def _repr_html_(self) -> str:
+        heading = (
+            f"<p><b>{self.meta['probe']}</b> on {escape(self.meta['model'])}. {escape(self.finding())}</p>"
+        )
+        table = "" if self.table.empty else compact(self._overview()[:SHOWN_ROWS]).to_html(index=False)
+        # These classes keep a notebook from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>'
+
+
+def merged_keys(by: list[str], natural: list[str], always: Sequence[str] = ()) -> list[str]:
+    """`by` splits the `natural` rows further, unless it names some of their columns itself."""
+    return list(dict.fromkeys([*by, *always] if set(by) & set(natural) else [*by, *natural]))
+
+
+def write(result: Result, folder: Path) -> None:
+    for name, table in result._tables.items():
+        files.write_table(folder, name, table)
+    files.write_csv(folder / "table.csv", result.table)
+    if not result.table.empty:
+        files.write_csv(folder / "summary.csv", result._summary([]))
+        page = result.figure().to_html(include_plotlyjs=True, config={"displaylogo": False})
+        files.write_atomically(folder / "figure.html", lambda path: path.write_text(page, "utf-8"))
+    files.write_meta(folder, result.meta | {"tables": list(result._tables)})

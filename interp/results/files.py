@@ -1,0 +1,123 @@
+"""The saved format: a folder of Parquet tables and `meta.json`, written so that a crash loses nothing.
+
+`meta.json` says `"complete": true` only once every table is in place. Until then, each finished chunk
+of a job is a folder of tables under `parts/`.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.errors import InputError
+from interp.stimuli.formats import spreadsheet_safe
+
+FORMAT_VERSION = 1
+Tables = dict[str, pd.DataFrame]
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """`write` makes a file or a folder of files, which appears at `path` whole or not at all."""
+    draft = path.with_name(f".{path.name}.draft")
+    _remove(draft)
+    try:
+        write(draft)
+        for file in draft.iterdir() if draft.is_dir() else [draft]:
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        draft.replace(path)
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
+    write_atomically(folder / "meta.json", lambda path: path.write_text(json.dumps(meta, indent=2), "utf-8"))
+
+
+def read_meta(folder: Path) -> dict[str, Any]:
+    try:
+        meta = json.loads((folder / "meta.json").read_text("utf-8"))
+        version, _ = int(meta["format_version"]), meta["probe"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} holds no saved result: its meta.json is missing or is not ours."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} is in format version {version}, and this interp reads up to version {FORMAT_VERSION}. "
+            "Upgrade interp."
+        )
+    return meta
+
+
+def write_table(folder: Path, name: str, table: pd.DataFrame) -> None:
+    write_atomically(folder / f"{name}.parquet", lambda path: table.to_parquet(path, index=False))
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    try:
+        table = pd.read_parquet(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from None
+    for name in table.columns[table.dtypes == "object"]:
+        table[name] = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in table[name]]
+    return table
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """For spreadsheets: no text cell can be taken for a formula, and lists are JSON."""
+
+    def cell(value: object) -> object:
+        if isinstance(value, list):
+            return json.dumps(value, ensure_ascii=False)
+        return spreadsheet_safe(value) if isinstance(value, str) else value
+
+    texts = {name: table[name].map(cell) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
+    safe = table.assign(**texts).rename(columns=cell)
+    write_atomically(path, lambda draft: safe.to_csv(draft, index=False))
+
+
+def part_path(folder: Path, stage: str, index: int) -> Path:
+    return folder / "parts" / f"{stage}-{index:06}"
+
+
+def write_part(path: Path, tables: Tables) -> None:
+    def write(draft: Path) -> None:
+        draft.mkdir(parents=True)
+        for name, table in tables.items():
+            table.to_parquet(draft / f"{name}.parquet", index=False)
+
+    write_atomically(path, write)
+
+
+def read_part(path: Path) -> Tables:
+    return {file.stem: read_table(file) for file in sorted(path.glob("*.parquet"))}
+
+
+def joined(parts: Iterable[Tables], ids: Iterable[str]) -> Tables:
+    """The parts' tables end to end, with their rows in the order of the items."""
+    parts = list(parts)
+    order = {item: index for index, item in enumerate(ids)}
+    tables = {}
+    for name in parts[0] if parts else ():
+        table = pd.concat(
+            [part[name] for part in parts if len(part[name])] or [parts[0][name]], ignore_index=True
+        )
+        if "id" in table:
+            codes, names = pd.factorize(table["id"])
+            ranks = np.array([order.get(item, 0) for item in names], dtype=int)[codes]
+            if (np.diff(ranks) < 0).any():
+                table = table.take(np.argsort(ranks, kind="stable")).reset_index(drop=True)
+        tables[name] = table
+    return tables

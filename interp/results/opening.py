@@ -1,0 +1,54 @@
+"""Reading a saved result back."""
+
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from interp.errors import InputError
+from interp.results import files
+from interp.results.base import Result
+
+KINDS = {
+    "score": "score.ScoreResult",
+    "sweep": "sweep.SweepResult",
+    "trace": "sweep.SweepResult",
+    "path_patch": "sweep.SweepResult",
+    "logit_attribution": "sweep.SweepResult",
+    "patch": "patch.PatchResult",
+    "steer": "patch.PatchResult",
+    "sample": "sample.SampleResult",
+    "generate": "generate.GenerateResult",
+    "localize": "localize.LocalizeResult",
+    "transfer": "transfer.TransferResult",
+    "similarity": "similarity.SimilarityResult",
+    "rate": "rate.RateResult",
+    "anisotropy": "anisotropy.AnisotropyResult",
+    "circuit": "circuit.CircuitResult",
+    "logit_lens": "reading.LensResult",
+    "attention": "reading.AttentionResult",
+    "compare": "compare.CompareResult",
+    "agreement": "agreement.AgreementResult",
+}
+
+
+def kind_of(probe: str) -> type[Result]:
+    if probe not in KINDS:
+        raise InputError(
+            f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.'
+        )
+    module, name = KINDS[probe].split(".")
+    return getattr(import_module(f"interp.results.{module}"), name)
+
+
+def open_result(folder: str | PathLike[str]) -> Result:
+    """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
+    folder = Path(folder)
+    meta = files.read_meta(folder)
+    kind = kind_of(meta["probe"])
+    if names := meta.pop("tables", None):
+        return kind({name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}, meta)
+    items = files.read_table(folder / "items.parquet")
+    parts = files.joined(map(files.read_part, sorted(folder.glob("parts/table-*"))), items["id"])
+    return kind({"table": pd.DataFrame({"id": []})} | parts | {"items": items}, meta)

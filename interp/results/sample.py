@@ -1,0 +1,72 @@
+"""Sampled next turns, and how much each prefers the prompt that it came from."""
+
+from dataclasses import replace
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import InputError, require_choice, require_count, warn
+from interp.results import theme
+from interp.results.base import Result, merged_keys
+from interp.results.statistics import means
+from interp.results.text import interval
+from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.pairs import Pairs
+
+
+class SampleResult(Result):
+    _measure = "advantage"
+
+    def to_pairs(self, side: str = "clean", top: int | None = None, *, per_item: int | None = None) -> Pairs:
+        """Dialogue pairs with the responses sampled from `side` as their follow-ups, in their items' groups.
+
+        `top` keeps the responses of highest advantage, and only positive ones. That selects on the
+        outcome, which inflates later effects. `per_item` keeps so many of each item: its best under
+        `top`, and otherwise its first. The columns `item` and `sampled_advantage` are added.
+        """
+        require_choice("side", side, ("clean", "corrupt"))
+        rows = self.table[self.table["side"] == side]
+        if top is not None:
+            require_count("top", top)
+            rows = rows[rows["advantage"] > 0].sort_values("advantage", ascending=False, kind="stable")
+        if per_item is not None:
+            require_count("per_item", per_item)
+            rows = rows.groupby("id", sort=False).head(per_item)
+        if rows.empty:
+            raise InputError(f"No response from the {side} side qualifies.")
+        if top is not None and len(rows) < top:
+            warn(f"Only {len(rows)} responses have a positive advantage, so the pool is smaller than {top}.")
+        items = {pair.id: pair for pair in read_pairs(self._records())}
+        return Pairs(
+            replace(
+                pair := items[row.id],
+                id=f"{row.id}/{side}{row.draw}",
+                followup=row.response,
+                extra={**pair.extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
+                where=f"response {row.draw} to {row.id}",
+            )
+            for row in rows[:top][["id", "draw", "response", "advantage"]].itertuples()
+        )
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, ["side"])
+        table = self.table.assign(share_positive=(self.table["advantage"] > 0).astype(float))
+        summary = means(table, keys, ["advantage", "share_positive"])
+        summary.insert(
+            len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy()
+        )
+        return summary.drop(columns=["share_positive_low", "share_positive_high"])
+
+    def _finding(self) -> str:
+        row = means(self.table, [], ["advantage"]).iloc[0]
+        return (
+            f"Responses are likelier under their own prompt by {interval(row, 'advantage')} nats per token. "
+            "Any two different prompts give a positive value, so compare its size with a control's."
+        )
+
+    def _figure(self) -> go.Figure:
+        figure = self._panels("Own-context advantage of sampled responses")
+        items = self.table.groupby(["side", "id"], sort=False)["advantage"].mean().reset_index()
+        for index, (side, rows) in enumerate(items.groupby("side")):
+            theme.add_box(figure, rows["advantage"], rows["id"], side, index)
+        return figure.update_xaxes(title="sampled from").update_yaxes(title="an item's mean (nats per token)")

@@ -1,0 +1,67 @@
+"""Tables and numbers as text for people: a terminal, Markdown or LaTeX."""
+
+import re
+
+import pandas as pd
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+
+
+def number(value: float) -> str:
+    return "–" if pd.isna(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value + 0.0:.3g}"
+
+
+def interval(row: pd.Series, name: str) -> str:
+    """Such as "0.42 (95% interval 0.31 to 0.53)"."""
+    if pd.isna(row.get(f"{name}_low")):
+        return number(row[name])
+    return f"{number(row[name])} (95% interval {number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+
+
+def compact(table: pd.DataFrame) -> pd.DataFrame:
+    """Every cell as text, each interval beside its mean."""
+    shown = {}
+    for name, column in table.items():
+        if name.endswith(("_low", "_high")) and name.rpartition("_")[0] in table:
+            continue
+        if not pd.api.types.is_float_dtype(column):
+            shown[name] = [cell.replace("\n", "↵") for cell in map(str, column.astype(object).fillna("–"))]
+        elif f"{name}_low" in table:
+            shown[name] = [
+                number(mean) + ("" if pd.isna(low) else f" [{number(low)}, {number(high)}]")
+                for mean, low, high in zip(column, table[f"{name}_low"], table[f"{name}_high"], strict=True)
+            ]
+        else:
+            shown[name] = [number(value) for value in column]
+    return pd.DataFrame(shown)
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text must not reach a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def _rows(table: pd.DataFrame) -> list[list[str]]:
+    shown = compact(table)
+    return [list(shown.columns), *shown.to_numpy().tolist()]
+
+
+def to_markdown(table: pd.DataFrame) -> str:
+    """A summary as a Markdown table, each interval beside its mean."""
+    special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
+    header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(table))
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def to_latex(table: pd.DataFrame) -> str:
+    """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
+    header, *rows = (
+        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in _rows(table)
+    )
+    columns = "".join(
+        "r" if pd.api.types.is_numeric_dtype(table[name]) else "l" for name in compact(table[:0])
+    )
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
