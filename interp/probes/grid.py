@@ -1,0 +1,175 @@
+"""The cells of a sweep, and their effects on a chunk of pairs, exact or estimated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from math import gcd
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp.backend.network import Network
+from interp.backend.sites import Site
+from interp.engine.alignment import Aligned, At
+from interp.engine.cells import Cell
+from interp.engine.gradients import estimated_changes
+from interp.engine.patching import Patching, Target
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_choice, require_count
+from interp.jobs.chunks import chunked
+from interp.probes.effects import estimate_effects, measure_effects, patching_chunks
+from interp.probes.inputs import with_columns
+from interp.results.files import Tables
+
+METHODS = ("exact", "attribution", "integrated")
+TRIAL_CELLS = 400
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A cell for each of `places`, each position if `at` is "each", and each unit, in that order."""
+
+    places: list[Site]
+    at: At
+    patching: Patching
+    method: str = "exact"
+    steps: int = 5
+    window: int = 1
+    # For a dry run: only every so-manyth cell is patched.
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.method, METHODS)
+        require_count("steps", self.steps)
+        require_count("window", self.window)
+        if self.window > 1 and self.method != "exact":
+            raise InputError('Windows of layers are measured exactly. Use method="exact".')
+
+    @property
+    def kinds(self) -> set[str]:
+        return {place.name for place in self.places}
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {
+            "sites": list(dict.fromkeys(place.name for place in self.places)),
+            "layers": sorted({place.layer for place in self.places}),
+            **{name: getattr(self, name) for name in ("at", "method", "steps", "window")},
+            **self.patching.arguments,
+        }
+
+    def size(self, network: Network, item: Aligned) -> int:
+        return len(self._positions(item)) * sum(network.units(place.name) or 1 for place in self.places)
+
+    def chunks(self, network: Network, items: Sequence[Aligned]) -> list[list[Aligned]]:
+        if self.method == "exact":
+            return patching_chunks(items, lambda item: self.size(network, item))
+        return chunked(
+            items, (lambda item: item.size, 1024), (lambda item: self.size(network, item), 2_000_000)
+        )
+
+    def trial(self, network: Network, items: Sequence[Aligned]) -> tuple["Grid", float]:
+        cells = sum(self.size(network, item) for item in self.chunks(network, items)[0])
+        # Sharing no factor with the usual numbers of units and positions, it meets them all.
+        stride = (
+            next(s for s in count(cells // TRIAL_CELLS or 1) if gcd(s, 30) == 1)
+            if self.method == "exact"
+            else 1
+        )
+        return replace(self, stride=stride), 1 / stride
+
+    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
+        table = self.effects(runner, self.patching.targets(runner, items, self.kinds))
+        return {"table": with_columns(table, [item.pair for item in items])}
+
+    def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
+        if self.method == "exact":
+            values = measure_effects(
+                runner, targets, (self._cells(runner.network, target) for target in targets)
+            )
+        else:
+            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(
+                estimate=self.method
+            )
+        return pd.concat([self.labels(runner, [target.item for target in targets]), values], axis=1)
+
+    def _positions(self, item: Aligned) -> Sequence[int | None]:
+        return self.patching.positions(item, "each") if self.at == "each" else [None]
+
+    def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
+        """The columns that say which cell each row is."""
+        units = np.array([runner.network.units(place.name) or 0 for place in self.places])
+        blocks = []
+        for item in items:
+            positions = self._positions(item)
+            # -1 stands for null.
+            numbers = np.array([-1 if position is None else position for position in positions], dtype=int)
+            for place, width in enumerate(units):
+                position, unit = np.meshgrid(numbers, np.arange(width) if width else -1, indexing="ij")
+                blocks.append(np.stack([np.full(unit.size, place), position.ravel(), unit.ravel()]))
+        place, position, unit = np.concatenate(blocks, axis=1)
+        labels = pd.DataFrame(
+            {
+                "site": pd.array([p.name for p in self.places], dtype="str").take(place),
+                "layer": np.array([p.layer for p in self.places])[place],
+                "position": pd.arrays.IntegerArray(position, position < 0),
+                "unit": pd.arrays.IntegerArray(unit, unit < 0),
+            }
+        )
+        if self.at == "each":
+            side = self.patching.into
+            tokens = [
+                (runner.tokenizer.label(token), *item.place(side, at))
+                for item in items
+                for at, token in enumerate(item.texts[side].ids)
+            ]
+            firsts = np.cumsum([0, *(len(item.texts[side].ids) for item in items[:-1])])
+            rows = np.repeat(firsts, [self.size(runner.network, item) for item in items]) + position
+            labels[["token", "span", "part"]] = (
+                pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
+            )
+        return labels
+
+    def _cells(self, network: Network, target: Target) -> list[Cell]:
+        cells = []
+        for place in self.places:
+            near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
+            layers = [layer for layer in near if layer in target.base.activations[place.name]]
+            swaps = [target.swap(place.name, layer, self.at) for layer in layers]
+            width = network.units(place.name)
+            for position in self._positions(target.item):
+                here = swaps if position is None else [swap.at(position) for swap in swaps]
+                for unit in range(width) if width else [None]:
+                    skipped = len(cells) % self.stride
+                    cells.append(
+                        target.cell([] if skipped else [edit for swap in here for edit in swap.edits(unit)])
+                    )
+        return cells
+
+    def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
+        swaps = [
+            [target.swap(place.name, place.layer, self.at) for place in self.places] for target in targets
+        ]
+        estimates = estimated_changes(
+            runner, targets, swaps, self.steps if self.method == "integrated" else None
+        )
+        changes = []
+        for target, own, parts in zip(targets, swaps, estimates, strict=True):
+            if self.at == "each":
+                rows = {position: row for row, position in enumerate(self._positions(target.item))}
+                parts = [
+                    part.new_zeros(len(rows), part.shape[1]).index_put_(
+                        (
+                            torch.tensor(
+                                [rows[node] for node in swap.nodes], dtype=torch.long, device=part.device
+                            ),
+                        ),
+                        part,
+                    )
+                    for swap, part in zip(own, parts, strict=True)
+                ]
+            changes.append(
+                torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy()
+            )
+        return changes

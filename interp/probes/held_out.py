@@ -1,0 +1,116 @@
+"""Patching chosen sites on items that they were not chosen on, beside random sites of the same kind."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from interp.backend.network import Network
+from interp.backend.sites import Site
+from interp.engine.alignment import Aligned, At
+from interp.engine.batch import stays_at_its_token
+from interp.engine.metrics import read_nodes
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import warn
+from interp.probes.effects import measure_effects
+from interp.probes.inputs import with_columns
+from interp.results.files import Tables
+from interp.seeds import stream
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """`ranked[fold, site]` lists a kind's (layer, unit) from best to worst, by the items outside that fold."""
+
+    ranked: Mapping[tuple[int, str], Sequence[tuple[int, int | None]]]
+    folds: Mapping[str, int]
+    ks: Sequence[int]
+    at: At
+    patching: Patching
+    directions: Sequence[str]
+    controls: int
+
+    @staticmethod
+    def ranks(ranking: pd.DataFrame) -> dict[tuple[int, str], list[tuple[int, int | None]]]:
+        return {
+            key: [
+                (int(layer), None if pd.isna(unit) else int(unit))
+                for layer, unit in zip(rows["layer"], rows["unit"], strict=True)
+            ]
+            for key, rows in ranking.groupby(["fold", "site"], sort=False)
+        }
+
+    @property
+    def kinds(self) -> list[str]:
+        return list(dict.fromkeys(site for _, site in self.ranked))
+
+    @property
+    def cells_per_item(self) -> int:
+        return len(self.kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
+
+    def _sets(
+        self, network: Network, item: Aligned, patching: Patching, kind: str, k: int
+    ) -> list[list[Site]]:
+        """The top k, and then the group's own random sets of as many others that can reach the metric."""
+        ranked = self.ranked[self.folds[item.pair.group], kind]
+        is_read = bool(set(patching.positions(item, self.at)) & set(read_nodes(item, patching.into)))
+        others = sorted(
+            place
+            for place in ranked[k:]
+            if is_read or not stays_at_its_token(kind, place[0], network.n_layers)
+        )
+        random = stream(patching.seed, "controls", item.pair.group, kind, k)
+        draws = [
+            random.choice(len(others), k, replace=False)
+            for _ in range(self.controls if len(others) >= k else 0)
+        ]
+        return [
+            [Site(kind, *place) for place in chosen]
+            for chosen in (ranked[:k], *([others[i] for i in d] for d in draws))
+        ]
+
+    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
+        made = self.patching.targets(runner, items, self.kinds)
+        frames = []
+        for direction in self.directions:
+            patching = replace(self.patching, direction=direction)
+            targets = [replace(target, patching=patching) for target in made]
+            rows, cells, counts = [], [], []
+            for index, target in enumerate(targets):
+                own = [
+                    self._sets(runner.network, target.item, patching, kind, k)
+                    for kind in self.kinds
+                    for k in self.ks
+                ]
+                cells.append([target.patched(sites, self.at) for sets in own for sites in sets])
+                counts += map(len, own)
+                fold = self.folds[target.item.pair.group]
+                rows += [
+                    (
+                        index,
+                        top[0].name,
+                        len(top),
+                        direction,
+                        fold,
+                        [site.layer for site in top],
+                        [str(site) for site in top],
+                    )
+                    for top, *_ in own
+                ]
+            measured = measure_effects(runner, targets, cells)
+            firsts = np.cumsum([0, *counts[:-1]])
+            frame = pd.DataFrame(rows, columns=["index", "site", "k", "direction", "fold", "layers", "sites"])
+            frame = frame.join(measured.drop(columns="index").take(firsts).reset_index(drop=True))
+            effects = np.split(measured["effect"].to_numpy(), firsts[1:])
+            frames.append(
+                frame.assign(random_effect=[own[1:].mean() if len(own) > 1 else np.nan for own in effects])
+            )
+        return {"table": with_columns(pd.concat(frames, ignore_index=True), [item.pair for item in items])}
+
+
+def warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
+    if controls and len(missing := table[table["random_effect"].isna()]):
+        site, k = missing.iloc[0][["site", "k"]]
+        warn(f"Fewer than {k} other {site} sites can reach the metric, so random_effect is null for k = {k}.")

@@ -1,0 +1,110 @@
+"""What all probes do with their arguments and their items' columns."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from interp.backend.network import Network
+from interp.backend.sites import Site
+from interp.engine.alignment import Aligned, At, tokenise
+from interp.engine.model import Model, runner_of
+from interp.engine.runner import Runner
+from interp.errors import InputError
+from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.tables import Source
+from interp.stimuli.words import WordPair
+
+PairSource = Pairs | Pair | Sequence[Pair] | Source
+Thing = TypeVar("Thing")
+# Columns whose mere presence a result reads a meaning into.
+RESERVED = (
+    "found_on",
+    "tried_on",
+    "span",
+    "part",
+    "token",
+    "noise_floor",
+    "exact_effect",
+    "estimate",
+    "gap",
+    "n",
+    "recovery",
+)
+
+
+def as_pairs(source: PairSource) -> Pairs:
+    if isinstance(source, Pair):
+        return Pairs([source])
+    if isinstance(source, Pairs | list | tuple) and all(isinstance(pair, Pair) for pair in source):
+        if not source:
+            raise InputError("There are no pairs.")
+        return Pairs(source)
+    return read_pairs(source)  # type: ignore[arg-type]
+
+
+def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
+    runner = runner_of(model)
+    return runner, tokenise(runner, as_pairs(source))
+
+
+def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
+    return [item.pair.record() for item in items]
+
+
+def listed(name: str, value: Thing | Iterable[Thing]) -> list[Thing]:
+    """One value or several, as a list without repeats."""
+    several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not (values := list(dict.fromkeys(several))):
+        raise InputError(f"{name} is empty. Give at least one.")
+    return values
+
+
+def as_at(at: At) -> At:
+    return int(at) if isinstance(at, Integral) or str(at).isdecimal() else str(at)
+
+
+def as_sites(network: Network, sites: Site | str | Iterable[Site | str]) -> list[Site]:
+    found = listed("sites", [Site.parse(site) for site in listed("sites", sites)])
+    for site in found:
+        network.require(site)
+    return found
+
+
+def places(network: Network, sites: str | Iterable[str], layers: int | Iterable[int] | None) -> list[Site]:
+    """Each kind of site in each layer: by default, in every layer that has it."""
+    found = []
+    for name in listed("sites", sites):
+        if not isinstance(name, str):
+            raise InputError(
+                f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.'
+            )
+        first = Site(name, 0)
+        chosen: list[int] = (
+            listed("layers", layers) if layers is not None else network.layers_with(name) or [0]
+        )
+        found += [Site(first.name, layer) for layer in sorted(chosen)]
+    return as_sites(network, found)
+
+
+def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]) -> pd.DataFrame:
+    """Replace the column `index`, a place in `pairs`, by the pair's id, group and extra columns.
+
+    An extra column that is named like one of the table's own is prefixed with `input_`.
+    """
+    rows = np.asarray(table.pop("index"), dtype=int)
+
+    def column(values: list[str]) -> Any:
+        return pd.array(values, dtype="str").take(rows)
+
+    table.insert(0, "id", column([pair.id for pair in pairs]))
+    table["group"] = column([pair.group for pair in pairs])
+    for name in dict.fromkeys(name for pair in pairs for name in pair.extra):
+        free = name
+        while free in table or (free == name and name in RESERVED):
+            free = f"input_{free}"
+        table[free] = column([pair.extra.get(name, "") for pair in pairs])
+    return table

@@ -1,0 +1,125 @@
+"""Do the sites that carry the difference on some items carry it on others?"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Unpack
+
+import pandas as pd
+
+from interp.backend.network import Network
+from interp.engine.alignment import Aligned, At
+from interp.engine.metrics import MetricChoice
+from interp.engine.model import Model
+from interp.engine.patching import DIRECTIONS, Patching
+from interp.errors import InputError, require_choice, require_count
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.effects import patching_chunks
+from interp.probes.grid import Grid
+from interp.probes.held_out import HeldOut, warn_of_missing_controls
+from interp.probes.inputs import PairSource, as_at, listed, places, prepare, records
+from interp.results.files import Tables
+from interp.results.folds import stable_folds
+from interp.results.localize import LocalizeResult
+from interp.results.patch import effect_sign
+from interp.results.statistics import group_means
+
+PLACE = ["site", "layer", "unit"]
+
+
+def localize(
+    model: Model,
+    pairs: PairSource,
+    sites: str | Iterable[str] = ("attn_out", "mlp_out", "resid_post"),
+    *,
+    at: At = "last",
+    k: int | Iterable[int] = (1, 3),
+    direction: str | Iterable[str] = "necessity",
+    layers: int | Iterable[int] | None = None,
+    replace_with: str = "pair",
+    metric: MetricChoice = None,
+    controls: int = 4,
+    folds: int = 2,
+    rank_by: str = "effect",
+    rank_on: str = "all",
+    method: str = "exact",
+    seed: int = 0,
+    **job: Unpack[JobOptions],
+) -> LocalizeResult:
+    """Rank each kind of site on some groups, and patch the top `k` together on the others.
+
+    Sites are ranked one at a time, clean into corrupt; `direction` is that of the held-out patch.
+
+    Args:
+        controls: how many random sets of k other sites each group is also patched with.
+        rank_by: the mean "effect", or the mean of each pair's own "recovery", which tiny gaps dominate.
+        rank_on: "all" pairs, or the "first" of those that share an `item` column, as responses do.
+        method: how to rank, as in `sweep`. The held-out patch is always exact.
+    """
+    runner, items = prepare(model, pairs)
+    network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
+    patching = Patching("sufficiency", replace_with, metric, seed)
+    grid = Grid(places(network, sites, layers), as_at(at), patching, method)
+    _check(grid, network, ks, directions)
+    require_choice("rank_by", rank_by, ("effect", "recovery"))
+    require_choice("rank_on", rank_on, ("all", "first"))
+    require_count("controls", controls, least=0)
+    require_count("folds", folds, least=2)
+    for each in dict.fromkeys(["sufficiency", *directions] if isinstance(grid.at, int) else ["sufficiency"]):
+        replace(patching, direction=each).check(items, grid.kinds, [grid.at])
+    fold_of = stable_folds((item.pair.group for item in items), folds, seed)
+    rankers = _first_of_each(items) if rank_on == "first" else items
+    ranking_cells = sum(grid.size(network, item) for item in rankers)
+    cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
+
+    def work(job: Job) -> Tables:
+        ready = replace(grid, patching=patching.prepared(runner, items, grid.kinds, [grid.at]))
+        thinner, share = ready.trial(network, rankers)
+        swept = job.map(
+            "rank", ready, ready.chunks(network, rankers), (thinner, share * ranking_cells / cells)
+        )["table"]
+        ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
+        held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)
+        tables = job.map("table", held_out, patching_chunks(items, lambda item: held_out.cells_per_item))
+        return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
+
+    arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
+    arguments |= {"rank_by": rank_by, "rank_on": rank_on}
+    result = run_job(LocalizeResult, "localize", runner, records(items), arguments, cells, work, job)
+    warn_of_missing_controls(result.table, controls)
+    return result
+
+
+def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -> None:
+    if grid.at == "each":
+        raise InputError(
+            'Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.'
+        )
+    for direction in directions:
+        require_choice("direction", direction, DIRECTIONS)
+    for k in ks:
+        require_count("k", k)
+    for kind in sorted(grid.kinds):
+        count = sum(network.units(kind) or 1 for place in grid.places if place.name == kind)
+        if max(ks) > count:
+            raise InputError(f"k = {max(ks)} is more than the {count} {kind} sites there are.")
+
+
+def _first_of_each(items: Sequence[Aligned]) -> list[Aligned]:
+    return list({item.pair.extra.get("item", item.pair.id): item for item in reversed(items)}.values())[::-1]
+
+
+def _rank(swept: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, sign: int) -> pd.DataFrame:
+    """For each fold, the sites by their mean score over the other folds' groups. Ties go to the lower layer."""
+    gap = (sign * (swept["metric_clean"] - swept["metric_corrupt"])).clip(lower=1e-6)
+    scores = group_means(
+        swept.assign(score=sign * swept["effect"] / (gap if rank_by == "recovery" else 1)), PLACE, ["score"]
+    )
+    kinds = list(swept["site"].unique())
+    rankings = []
+    for fold in sorted(set(fold_of.values())):
+        train = scores[scores["group"].map(fold_of) != fold]
+        mean = train.groupby(PLACE, dropna=False)["score"].mean().reset_index().set_index("site").loc[kinds]
+        for site, own in mean.groupby("site", sort=False):
+            ranked = own.sort_values("score", ascending=False, kind="stable").reset_index(drop=True)
+            rankings.append(ranked.assign(fold=fold, site=site, rank=ranked.index + 1))
+    return pd.concat(rankings, ignore_index=True)[["fold", *PLACE, "score", "rank"]]

@@ -1,0 +1,167 @@
+"""Does the difference change what the model would say next?"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from statistics import fmean
+from typing import Unpack
+
+import pandas as pd
+
+from interp.backend.rendering import render, render_prompt
+from interp.engine.alignment import SIDES, naming, other
+from interp.engine.decoding import Decoding, Draw, generate
+from interp.engine.model import Model, runner_of
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_count, warn
+from interp.jobs.chunks import chunked
+from interp.jobs.job import JobOptions, run_job
+from interp.probes.inputs import PairSource, as_pairs, with_columns
+from interp.results.files import Tables
+from interp.results.sample import SampleResult
+from interp.seeds import stream
+from interp.stimuli.pairs import Pair
+
+SPEAKER_LABEL = re.compile(r"^\s*(speaker\s*\d+\s*:\s*)+", re.IGNORECASE)
+# Room in the context for what a template puts after a turn.
+CLOSING_TOKENS = 8
+
+
+def sample(
+    model: Model,
+    pairs: PairSource,
+    n: int = 50,
+    *,
+    seed: int = 0,
+    temperature: float = 1.0,
+    top_p: float = 0.9,
+    top_k: int | None = None,
+    max_tokens: int = 64,
+    max_draws: int | None = None,
+    **job: Unpack[JobOptions],
+) -> SampleResult:
+    """Draw `n` distinct next turns from each side of each dialogue, and score each under both sides.
+
+    A turn ends at a newline, an end marker or `max_tokens`. Drawing stops at `max_draws` a side: by
+    default 10n with a chat template, and 4n without.
+    """
+    runner, pairs = runner_of(model), as_pairs(pairs)
+    require_count("n", n)
+    max_draws = n * (10 if runner.tokenizer.chat else 4) if max_draws is None else max_draws
+    require_count("max_draws", max_draws, least=n)
+    decoding = Decoding(max_tokens, temperature, top_p, top_k)
+    for pair in pairs:
+        if pair.kind != "dialogue":
+            raise InputError(
+                f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
+            )
+        with naming(pair.where):
+            longest = max(len(render_prompt(runner.tokenizer, pair, side).ids) for side in SIDES)
+        runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{pair.where}, with room for a response")
+    task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws)
+    chunks = chunked(pairs, (lambda pair: 2 * n, 200))
+    arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    arguments |= {"max_tokens": max_tokens, "max_draws": max_draws}
+    records = [pair.record() for pair in pairs]
+    result = run_job(
+        SampleResult,
+        "sample",
+        runner,
+        records,
+        arguments,
+        2 * n * len(pairs),
+        lambda job: job.map("table", task, chunks),
+        job,
+    )
+    counts = result.table.groupby(["id", "side"]).size().to_dict()
+    if short := [(pair, side) for pair in pairs for side in SIDES if counts.get((pair.id, side), 0) < n]:
+        pair, side = short[0]
+        warn(
+            f"Fewer than {n} distinct turns came in {max_draws} draws for {len(short)} of {2 * len(pairs)} prompts, "
+            f"such as the {side} side of {pair.id}, with {counts.get((pair.id, side), 0)}."
+        )
+    return result
+
+
+@dataclass
+class _Source:
+    """One side of one pair, and the distinct turns drawn from it so far."""
+
+    index: int
+    pair: Pair
+    side: str
+    prompt: tuple[int, ...]
+    drawn: int = 0
+    turns: dict[str, tuple[int, str, Draw]] = field(default_factory=dict)
+
+
+def _sample(
+    runner: Runner, pairs: Sequence[Pair], n: int, seed: int, decoding: Decoding, max_draws: int
+) -> Tables:
+    sources = [
+        _Source(index, pair, side, render_prompt(runner.tokenizer, pair, side).ids)
+        for index, pair in enumerate(pairs)
+        for side in SIDES
+    ]
+    _draw_distinct(runner, sources, n, seed, decoding, max_draws)
+    return {"table": with_columns(_rescore(runner, sources), pairs)}
+
+
+def _draw_distinct(
+    runner: Runner, sources: list[_Source], n: int, seed: int, decoding: Decoding, max_draws: int
+) -> None:
+    """Each source keeps its first `n` distinct turns. A draw's seed is its number, so rounds change nothing."""
+    tokenizer = runner.tokenizer
+    ends_turn = cache(lambda token: token in tokenizer.end_markers or "\n" in tokenizer.label(token))
+    while wanting := [source for source in sources if len(source.turns) < n and source.drawn < max_draws]:
+        batch = []
+        for source in wanting:
+            # A round takes as many steps as its longest turn, so ask for as many as repeats have made needful.
+            needed = -(-(n - len(source.turns)) * (source.drawn + 1) // (len(source.turns) + 1))
+            numbers = range(source.drawn, min(source.drawn + needed, max_draws))
+            batch += [
+                (source, i, Draw(source.prompt, stream(seed, source.side, source.prompt, i))) for i in numbers
+            ]
+            source.drawn = numbers.stop
+        generate(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
+        for source, number, draw in batch:
+            text = tokenizer.decode_after(
+                draw.prompt, [t for t in draw.tokens if t not in tokenizer.end_markers]
+            )
+            turn = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
+            if turn and len(source.turns) < n:
+                source.turns.setdefault("".join(turn.casefold().split()), (number, turn, draw))
+
+
+def _rescore(runner: Runner, sources: list[_Source]) -> pd.DataFrame:
+    """Each turn is tokenised again, as the follow-up of both sides."""
+    rows, wanted = [], []
+    for source in sources:
+        for number, turn, draw in source.turns.values():
+            row = {"index": source.index, "side": source.side, "draw": number, "response": turn}
+            for column, side in (("logp_own", source.side), ("logp_other", other(source.side))):
+                with naming(f"{source.pair.where}, response {turn!r}"):
+                    text = render(runner.tokenizer, replace(source.pair, followup=turn), side)
+                span = text.spans["followup"]
+                ids, start = text.ids[: span[-1] + 1], span[0]
+                runner.require_fits(len(ids), f"{source.pair.where}, with a response")
+                if ids[:start] == draw.prompt and ids[start:] == tuple(draw.tokens[: len(span)]):
+                    # These very tokens were drawn after this very prompt, and scored then.
+                    row[column] = fmean(draw.logprobs[: len(span)])
+                else:
+                    wanted.append((row, column, ids, start))
+            rows.append(row)
+    found = runner.logprobs([ids for _, _, ids, _ in wanted], [start for *_, start in wanted])
+    for (row, column, _, _), logprobs in zip(wanted, found, strict=True):
+        row[column] = fmean(logprobs)
+    types = {
+        "index": int,
+        "side": "str",
+        "draw": int,
+        "response": "str",
+        "logp_own": float,
+        "logp_other": float,
+    }
+    table = pd.DataFrame(rows, columns=list(types)).astype(types)
+    return table.assign(advantage=table["logp_own"] - table["logp_other"])

@@ -1,0 +1,151 @@
+"""Does the model notice the difference?"""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from typing import Unpack
+
+import pandas as pd
+from scipy.special import logsumexp
+
+from interp.backend.rendering import Text
+from interp.engine.alignment import SIDES, Aligned
+from interp.engine.metrics import tree_and_chains
+from interp.engine.model import Model
+from interp.engine.runner import Runner
+from interp.jobs.chunks import chunked
+from interp.jobs.job import JobOptions, run_job
+from interp.probes.inputs import PairSource, prepare, records, with_columns
+from interp.results.files import Tables
+from interp.results.score import ScoreResult
+
+# A text's log-probabilities, NaN for the first token, and then those of each answer and each foil.
+Logprobs = list[list[float]]
+
+
+def score(
+    model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]
+) -> ScoreResult:
+    """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
+    runner, items = prepare(model, pairs)
+    keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
+    # In this order, pairs that start alike meet in a batch and share their first tokens.
+    ordered = sorted(items, key=lambda item: item.texts["clean"].ids)
+    chunks = chunked(ordered, (lambda item: item.size, 4096))
+    task = partial(_score, keep=keep, surprisal=surprisal)
+    return run_job(
+        ScoreResult,
+        "score",
+        runner,
+        records(items),
+        {"surprisal": surprisal},
+        len(items),
+        lambda job: job.map("table", task, chunks),
+        job,
+        kinds=sorted({item.pair.kind for item in items}),
+    )
+
+
+def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool) -> Tables:
+    found = iter((_cached if keep else _uncached)(runner, items))
+    rows, tokens, words = [], [], []
+    for index, item in enumerate(items):
+        logprobs = {side: next(found) for side in SIDES}
+        clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)
+        rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
+        for side in SIDES if surprisal else ():
+            text = item.texts[side]
+            ids = text.ids + sum(text.answers[:1], ())
+            values = [value for part in logprobs[side][: 1 + bool(text.answers)] for value in part]
+            labels = map(runner.tokenizer.label, ids)
+            tokens += [(index, side, *entry) for entry in zip(range(len(ids)), labels, values, strict=True)]
+            words += [(index, side, *entry) for entry in _words(runner, text, values)]
+    table = pd.DataFrame(
+        rows, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"]
+    )
+    per_token = [table[f"logp_{side}"] / table[f"n_{side}"].where(table[f"n_{side}"] > 0) for side in SIDES]
+    tables = {
+        "table": table.assign(
+            delta=per_token[0] - per_token[1], delta_sum=table["logp_clean"] - table["logp_corrupt"]
+        )
+    }
+    if surprisal:
+        for name, unit, entries in (("tokens", "token", tokens), ("words", "word", words)):
+            frame = pd.DataFrame(entries, columns=["index", "side", "position", unit, "logp"])
+            tables[name] = frame.assign(surprisal=-frame["logp"] / math.log(2))
+    return {name: with_columns(frame, [item.pair for item in items]) for name, frame in tables.items()}
+
+
+def _is_there(item: Aligned, name: str) -> bool:
+    """Whether a span holds any text on either side. The BOS alone is no text."""
+    return name in ("full", "answer", "foil") or any(
+        item.texts[side].encoded.offsets[position] != (0, 0)
+        for side in SIDES
+        for position in item.spans[side][name]
+    )
+
+
+def _uncached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
+    texts = [item.texts[side] for item in items for side in SIDES]
+    wanted = [[(t.ids, 1), *((t.ids + tokens, len(t.ids)) for tokens in t.answers + t.foils)] for t in texts]
+    found = iter(
+        runner.logprobs(
+            [ids for own in wanted for ids, _ in own], [start for own in wanted for _, start in own]
+        )
+    )
+    for own in wanted:
+        yield [[math.nan, *next(found)], *(next(found) for _ in own[1:])]
+
+
+def _cached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
+    trees, chains = [], []
+    for item in items:
+        for side in SIDES:
+            tree, answers = tree_and_chains(item, side)
+            trees.append(tree)
+            chains.append([list(enumerate(item.texts[side].ids[1:])), *answers])
+    passes = runner.passes(trees, runner.usual_sites())
+    found = runner.cached_logprobs(passes, [[pick for chain in own for pick in chain] for own in chains])
+    for own, values in zip(chains, found, strict=True):
+        text, *answers = (values[start:end] for start, end in pairwise(accumulate(map(len, own), initial=0)))
+        yield [[math.nan, *text], *answers]
+
+
+def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tuple[float, int]]:
+    text, (tokens, *continuations) = item.texts[side], logprobs
+    totals = {}
+    for name, positions in item.spans[side].items():
+        scored = [tokens[position] for position in positions if position]
+        totals[name] = (math.fsum(scored) if scored or not positions else math.nan), len(scored)
+    for name, options in (
+        ("answer", continuations[: len(text.answers)]),
+        ("foil", continuations[len(text.answers) :]),
+    ):
+        if options:
+            totals[name] = float(logsumexp([math.fsum(option) for option in options])), len(options[0])
+    return {
+        name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))
+    }
+
+
+def _words(runner: Runner, text: Text, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
+    """A token counts for the word that it ends in, or, if it ends in a space, for the next one."""
+    string = text.encoded.string
+    ends = [end for _, end in text.encoded.offsets]
+    for answer in text.answers[:1]:
+        ends += [
+            len(string + runner.tokenizer.decode_after(text.ids, answer[: n + 1])) for n in range(len(answer))
+        ]
+        string += runner.tokenizer.decode_after(text.ids, answer)
+    found = list(re.finditer(r"\S+", string))
+    word_ends = [word.end() for word in found]
+    tokens = [
+        (min(bisect_left(word_ends, end), len(found) - 1), value)
+        for end, value in zip(ends, logprobs, strict=True)
+        if end
+    ]
+    for word, own in groupby(tokens, lambda token: token[0]):
+        yield word, found[word][0], math.fsum(value for _, value in own)

@@ -1,0 +1,99 @@
+"""Where inside the model is the difference carried?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Unpack
+
+import pandas as pd
+
+from interp.engine.alignment import Aligned, At
+from interp.engine.cells import Cell
+from interp.engine.metrics import MetricChoice
+from interp.engine.model import Model
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_count
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.effects import measure_effects, patching_chunks
+from interp.probes.grid import Grid
+from interp.probes.inputs import PairSource, as_at, places, prepare, records
+from interp.results.files import Tables
+from interp.results.statistics import means
+from interp.results.sweep import SweepResult, cell_keys
+
+CELL = ["id", "site", "layer", "position", "unit"]
+
+
+def sweep(
+    model: Model,
+    pairs: PairSource,
+    sites: str | Iterable[str] = "resid_pre",
+    *,
+    at: At = "each",
+    layers: int | Iterable[int] | None = None,
+    direction: str = "sufficiency",
+    replace_with: str = "pair",
+    metric: MetricChoice = None,
+    method: str = "exact",
+    steps: int = 5,
+    verify: int = 0,
+    window: int = 1,
+    seed: int = 0,
+    **job: Unpack[JobOptions],
+) -> SweepResult:
+    """Patch one cell at a time: every layer and unit of each kind of site.
+
+    Args:
+        at: "each" token by itself, "all" at once, "last", "SPAN", "SPAN:first", "SPAN:last" or a position.
+        direction: "sufficiency" puts clean activations into the corrupt run; "necessity" is the reverse.
+        replace_with: "pair", or an ablation of the clean run: "zero", "mean" or "resample".
+        metric: "logp" (the default), "prob", "prob_diff", "kl", or a function of the logits read and the pair.
+        method: "exact", or an estimate from gradients: "attribution", or "integrated" over `steps`.
+        verify: how many of the largest estimated cells to measure exactly as well.
+        window: how many neighbouring layers each cell patches together.
+    """
+    runner, items = prepare(model, pairs)
+    network = runner.network
+    patching = Patching(direction, replace_with, metric, seed)
+    grid = Grid(places(network, sites, layers), as_at(at), patching, method, steps, window)
+    require_count("verify", verify, least=0)
+    if verify and method == "exact":
+        raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
+    patching.check(items, grid.kinds, [grid.at])
+
+    def work(job: Job) -> Tables:
+        ready = replace(grid, patching=patching.prepared(runner, items, grid.kinds, [grid.at]))
+        table = job.map("table", ready, ready.chunks(network, items), ready.trial(network, items))["table"]
+        return {"table": _verified(job, ready, items, table, verify) if verify else table}
+
+    arguments = grid.arguments | {"verify": verify}
+    cells = sum(grid.size(network, item) for item in items)
+    return run_job(SweepResult, "sweep", runner, records(items), arguments, cells, work, job)
+
+
+def _verified(
+    job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int
+) -> pd.DataFrame:
+    keys = cell_keys(table)
+    top = means(table, keys, ["effect"]).sort_values("effect", key=abs, ascending=False, kind="stable")[
+        :count
+    ]
+    chosen = table.merge(top[keys], on=keys)[CELL]
+    exact = job.map(
+        "verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count)
+    )
+    return table.merge(exact["table"], on=CELL, how="left")
+
+
+def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
+    targets = grid.patching.targets(runner, items, grid.kinds)
+    rows = [chosen[chosen["id"] == item.pair.id] for item in items]
+    cells: list[list[Cell]] = [[] for _ in targets]
+    for target, own, found in zip(targets, rows, cells, strict=True):
+        for _, site, layer, position, unit in own.itertuples(index=False):
+            swap = target.swap(site, layer, grid.at)
+            swap = swap if pd.isna(position) else swap.at(position)
+            found.append(target.cell(swap.edits(None if pd.isna(unit) else int(unit))))
+    effects = measure_effects(runner, targets, cells)["effect"]
+    return {"table": pd.concat(rows, ignore_index=True).assign(exact_effect=effects)}

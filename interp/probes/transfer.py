@@ -1,0 +1,134 @@
+"""Do sites found on one set of pairs work on another?"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Unpack
+
+import pandas as pd
+
+from interp.engine.alignment import Aligned, tokenise
+from interp.engine.metrics import METRICS, MetricChoice
+from interp.engine.model import Model, runner_of
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_count
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.effects import patching_chunks
+from interp.probes.held_out import HeldOut, warn_of_missing_controls
+from interp.probes.inputs import PairSource, as_pairs, as_sites, records
+from interp.results.files import Tables
+from interp.results.folds import fold_by_name
+from interp.results.localize import LocalizeResult
+from interp.results.meta import digest
+from interp.results.transfer import TransferResult
+
+SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
+
+
+def transfer(
+    model: Model,
+    found: Mapping[str, LocalizeResult],
+    pairs: Mapping[str, PairSource],
+    *,
+    controls: int | None = None,
+    metric: MetricChoice = None,
+    **job: Unpack[JobOptions],
+) -> TransferResult:
+    """Try the sites of each `localize` result on each named set of pairs, with that result's settings.
+
+    Only the sites' numbers carry over; activations come from the pair being patched. A group that a
+    source has seen gets the sites that were chosen without it. `metric` is needed only if the sources
+    were measured by a function.
+    """
+    runner = runner_of(model)
+    settings = _shared_settings(found, pairs)
+    if metric is None and settings["metric"] not in (None, *METRICS):
+        raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
+    controls = settings["controls"] if controls is None else controls
+    require_count("controls", controls, least=0)
+    at, seed = settings["at"], settings["seed"]
+    patching = Patching(
+        settings["direction"][0], settings["replace_with"], metric or settings["metric"], seed
+    )
+    sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
+    for items in sets.values():
+        patching.check(items, settings["sites"], [at])
+    for result in found.values():
+        last = result.ranking.sort_values(["layer", "unit"]).groupby("site").tail(1)
+        as_sites(
+            runner.network,
+            [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()],
+        )
+    total = sum(map(len, sets.values()))
+
+    def work(job: Job) -> Tables:
+        tables = []
+        for number, (name, items) in enumerate(sets.items()):
+            ready = patching.prepared(runner, items, settings["sites"], [at])
+            sources = {
+                source: HeldOut(
+                    HeldOut.ranks(result.ranking),
+                    _folds(result, items),
+                    settings["k"],
+                    at,
+                    ready,
+                    settings["direction"],
+                    controls,
+                )
+                for source, result in found.items()
+            }
+            task = partial(_try, sources=sources, name=name)
+            chunks = patching_chunks(items, lambda item: per_item)
+            tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total))["table"])
+        return {"table": pd.concat(tables, ignore_index=True)}
+
+    per_item = (
+        len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
+    )
+    arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
+    arguments["found"] = {
+        name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
+    }
+    arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
+    # Sets may share ids; the first pair of each stands for it in a report.
+    listing = list(
+        {record["id"]: record for items in reversed(sets.values()) for record in records(items)}.values()
+    )
+    result = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job)
+    warn_of_missing_controls(result.table, controls)
+    return result
+
+
+def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, PairSource]) -> dict[str, Any]:
+    if not (isinstance(found, Mapping) and isinstance(pairs, Mapping) and found and pairs):
+        raise InputError(
+            'Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).'
+        )
+    for name, result in found.items():
+        if not isinstance(result, LocalizeResult) or result.partial:
+            raise InputError(f'The source "{name}" is not a finished result of localize.')
+    first, *rest = (result.meta["arguments"] for result in found.values())
+    if differing := [name for name in SHARED if any(other[name] != first[name] for other in rest)]:
+        raise InputError(
+            f"The sources were localised with different {differing[0]}, so they cannot be compared."
+        )
+    return first
+
+
+def _folds(source: LocalizeResult, items: Iterable[Aligned]) -> dict[str, int]:
+    arguments = source.meta["arguments"]
+    new = {
+        item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"])
+        for item in items
+    }
+    return new | dict(zip(source.table["group"], source.table["fold"], strict=True))
+
+
+def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOut], name: str) -> Tables:
+    tables = []
+    for source, held_out in sources.items():
+        table = held_out(runner, items)["table"]
+        table.insert(1, "found_on", source)
+        table.insert(2, "tried_on", name)
+        tables.append(table)
+    return {"table": pd.concat(tables, ignore_index=True)}
