@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from interp.backend.sites import Site as Site
 else:
     _HOMES = {
-        "InputError": "errors",
+        "InputError": "errors", "Pairs": "stimuli.pairs", "Result": "results.base",
         "InterpWarning": "errors",
         "load": "engine.model",
         "Model": "engine.model",

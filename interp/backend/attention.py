@@ -53,11 +53,12 @@ class TreeAttention:
         )
         self._masks: dict[int | None, Tensor] = {}
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Float[Tensor, "tile 1 row key"]:
+    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> Float[Tensor, "tile 1 row key"]:
         if window not in self._masks:
             mask = torch.full((len(self.columns), self.widths[-1] + 1), -torch.inf, dtype=dtype)
             mask.scatter_(1, torch.as_tensor(self.columns[:, :window]), 0.0)
-            self._masks[window] = mask[:, :-1].unflatten(0, (-1, 1, self.tile)).contiguous().to(self.device)
+            mask = mask[:, :-1].to(self.device).repeat_interleave(group, dim=0)
+            self._masks[window] = mask.unflatten(0, (-1, 1, self.tile * group))
         return self._masks[window]
 
     def __call__(self, block: Block, q: Tensor, k: Tensor, v: Tensor, taps: Taps) -> Tensor:
@@ -71,21 +72,19 @@ class TreeAttention:
         gather = self.keys[:tiles, :width].clamp(max=len(k) - 1).flatten()
         if rows % self.tile:
             q = functional.pad(q, (0, 0, 0, 0, 0, -rows % self.tile))
-        q, k, v = (
-            x.unflatten(0, (tiles, -1)).transpose(1, 2)
-            for x in (q, k.index_select(0, gather), v.index_select(0, gather))
-        )
-        mask = self._mask(block.window, q.dtype)[:tiles, :, :, :width]
+        # The query heads that share a key head count as more rows of it, so no key is repeated.
+        sizes = {"t": tiles, "kv": k.shape[1], "row": self.tile}
+        q = rearrange(q, "(t row) (kv g) d -> t kv (row g) d", **sizes)
+        k, v = (x.index_select(0, gather).unflatten(0, (tiles, -1)).transpose(1, 2) for x in (k, v))
+        mask = self._mask(block.window, q.shape[2] // self.tile, q.dtype)[:tiles, :, :, :width]
         if block.cap is None and ("pattern", block.layer) not in taps:
-            z = functional.scaled_dot_product_attention(q, k, v, mask, scale=block.scale, enable_gqa=True)
+            z = functional.scaled_dot_product_attention(q, k, v, mask, scale=block.scale)
         else:
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
             pattern = (block.scores(q @ k.mT) + mask).softmax(-1).to(q.dtype)
-            pattern = apply_taps(
-                taps, "pattern", block.layer, rearrange(pattern, "t h row key -> (t row) h key")
-            )
-            z = rearrange(pattern, "(t row) h key -> t h row key", t=tiles) @ v
-        return z.transpose(1, 2).flatten(0, 1)[:rows]
+            pattern = rearrange(pattern, "t kv (row g) key -> (t row) (kv g) key", **sizes)
+            pattern = apply_taps(taps, "pattern", block.layer, pattern)
+            z = rearrange(pattern, "(t row) (kv g) key -> t kv (row g) key", **sizes) @ v
+        return rearrange(z, "t kv (row g) d -> (t row) (kv g) d", **sizes)[:rows]
 
 
 class StepAttention:

@@ -13,6 +13,8 @@ from interp.backend.network import Network
 from interp.backend.sites import Taps, apply_taps
 
 FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "gemma", "gemma2", "olmo2", "qwen2", "qwen3")
+# transformers spells this one out in eight steps. Fusing it into oneDNN's multiply measured slower still.
+ONE_KERNEL = {"NewGELUActivation": torch.nn.GELU(approximate="tanh")}
 
 Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]] | None
 
@@ -56,8 +58,9 @@ class Block:
             attention, "sliding_window", getattr(network.config, "sliding_window", None)
         )
         activation = mlp.act_fn if hasattr(mlp, "act_fn") else mlp.act
+        self.activation = ONE_KERNEL.get(type(activation).__name__, activation)
         parts = block.mlp._modules
-        self.activated = Linear.of(parts["gate" if "gate" in parts else "in"], pack, activation)
+        self.up = Linear.of(parts["gate" if "gate" in parts else "in"], pack)
         self.multiplier = Linear.of(parts["in"], pack) if "gate" in parts else None
         self.down = Linear.of(parts["out"], pack)
 
@@ -81,7 +84,7 @@ class Block:
 
     def neurons(self, x: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row d_mlp"]:
         normed = self.ln2(x)
-        activated = self.activated(normed)
+        activated = self.activation(self.up(normed))
         return activated if self.multiplier is None else activated * self.multiplier(normed)
 
     def mlp_out(self, neurons: Float[Tensor, "*row d_mlp"]) -> Float[Tensor, "*row d_model"]:

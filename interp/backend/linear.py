@@ -1,7 +1,7 @@
 """Matrix multiplies with a bridge's weights, on oneDNN where that is faster."""
 
 import platform
-from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,14 +13,6 @@ from torch.nn import functional
 MOST_PACKED_BYTES = 2 << 30
 # Logits are made a slice of the vocabulary at a time, so that they stay in the CPU's cache.
 VOCABULARY_SLICE = 4096
-# oneDNN's names for the activations that it can apply inside the multiply.
-FUSED = {
-    "NewGELUActivation": ("gelu", [], "tanh"),
-    "GELUTanh": ("gelu", [], "tanh"),
-    "GELUActivation": ("gelu", [], "none"),
-    "SiLUActivation": ("swish", [], ""),
-}
-UNFUSED: tuple[str, list[float], str] = ("none", [], "")
 
 
 def worth_packing(model: torch.nn.Module) -> bool:
@@ -33,39 +25,43 @@ def worth_packing(model: torch.nn.Module) -> bool:
     )
 
 
+def log_normaliser(logits: Float[Tensor, "row vocab"]) -> Float[Tensor, " row"]:
+    """`logsumexp`, from the one fused kernel of `log_softmax`."""
+    return logits[:, 0] - logits.log_softmax(-1)[:, 0]
+
+
 class Linear:
+    """With a `centre`, that row is subtracted from every row of the weight."""
+
     def __init__(
         self,
         weight: Float[Tensor, "out in"],
         bias: Float[Tensor, " out"] | None,
         pack: bool,
-        activation: Callable[[Tensor], Tensor] | None = None,
+        centre: Float[Tensor, "1 in"] | None = None,
     ) -> None:
         self.weight = weight.detach()
         self.bias = None if bias is None else bias.detach()
-        self.activation = activation
+        self._centre = centre
         self._pack = pack
         self._packed: Tensor | None = None
-        self._fused = FUSED.get(type(activation).__name__)
 
     @classmethod
-    def of(cls, component: Any, pack: bool, activation: Callable[[Tensor], Tensor] | None = None) -> "Linear":
+    def of(cls, component: Any, pack: bool) -> "Linear":
         module = component.original_component
         kind = type(module).__name__
         if kind not in ("Linear", "Conv1D"):
             raise NotImplementedError(f"its {kind} layers are not ordinary linear ones")
-        return cls(module.weight.T if kind == "Conv1D" else module.weight, module.bias, pack, activation)
+        return cls(module.weight.T if kind == "Conv1D" else module.weight, module.bias, pack)
 
     def __call__(self, x: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
-        if self._pack and len(x) and not x.requires_grad:
-            if self._packed is None:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), 256)
-            out = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, *(self._fused or UNFUSED))
-            if self._fused:
-                return out
-        else:
+        if not self._pack or x.requires_grad or not len(x):
             out = functional.linear(x, self.weight, self.bias)
-        return out if self.activation is None else self.activation(out)
+            return out if self._centre is None else out - x @ self._centre.T
+        if self._packed is None:
+            weight = self.weight if self._centre is None else self.weight - self._centre
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
 
 
 class Unembedding:
@@ -76,16 +72,18 @@ class Unembedding:
         self.cap = cap
         weight, bias = self.whole.weight, self.whole.bias
         self._size = VOCABULARY_SLICE if weight.is_cpu else len(weight)
-        self._slices: Sequence[Linear] = [
-            Linear(weight[at : at + self._size], None if bias is None else bias[at : at + self._size], pack)
-            for at in range(0, len(weight), self._size)
-        ]
+        # GPT-2's logits share an offset near -100, which costs a sum two of float32's digits. The softmax
+        # ignores the offset, so a packed copy of the weights leaves it out.
+        self._centre = weight.mean(0, keepdim=True) if pack and cap is None else None
+        biases = repeat(None) if bias is None else bias.split(self._size)
+        self._slices = [Linear(w, b, pack, self._centre) for w, b in zip(weight.split(self._size), biases, strict=False)]
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits.float() if self.cap is None else torch.tanh(logits.float() / self.cap) * self.cap
 
     def logits(self, final: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row vocab"]:
-        return self._capped(torch.cat([part(final) for part in self._slices], dim=-1))
+        logits = torch.cat([part(final) for part in self._slices], dim=-1)
+        return self._capped(logits if self._centre is None else logits.add_(final @ self._centre.T))
 
     def pick_logits(
         self, final: Float[Tensor, "row d_model"], rows: Int[Tensor, " pick"], tokens: Int[Tensor, " pick"]
@@ -103,5 +101,5 @@ class Unembedding:
             local = tokens - index * self._size
             # Later slices overwrite the tokens that lie beyond this one.
             picked = torch.where(local >= 0, logits[rows, local.clamp(0, logits.shape[1] - 1)], picked)
-            totals.append(logits.logsumexp(-1))
+            totals.append(log_normaliser(logits))
         return picked - torch.stack(totals).logsumexp(0)[rows]

@@ -76,7 +76,7 @@ def _sample(
     logits = decoder.first()
     while True:
         tokens = choose(logits, [draw.random for draw in rows], decoding)
-        logprobs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
+        logprobs = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         for draw, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             draw.tokens.append(token)
             draw.logprobs.append(logprob)

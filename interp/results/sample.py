@@ -17,15 +17,17 @@ from interp.stimuli.pairs import Pairs
 class SampleResult(Result):
     _measure = "advantage"
 
-    def to_pairs(self, side: str = "clean", top: int | None = None, *, per_item: int | None = None) -> Pairs:
+    def to_pairs(self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object) -> Pairs:
         """Dialogue pairs with the responses sampled from `side` as their follow-ups, in their items' groups.
 
         `top` keeps the responses of highest advantage, and only positive ones. That selects on the
         outcome, which inflates later effects. `per_item` keeps so many of each item: its best under
-        `top`, and otherwise its first. The columns `item` and `sampled_advantage` are added.
+        `top`, and otherwise its first. Further arguments choose the items first, as in
+        `Pairs.filter`. The columns `item` and `sampled_advantage` are added.
         """
         require_choice("side", side, ("clean", "corrupt"))
-        rows = self.table[self.table["side"] == side]
+        items = {pair.id: pair for pair in read_pairs(self._records()).filter(None, **column_equals)}
+        rows = self.table[(self.table["side"] == side) & self.table["id"].isin(items)]
         if top is not None:
             require_count("top", top)
             rows = rows[rows["advantage"] > 0].sort_values("advantage", ascending=False, kind="stable")
@@ -36,7 +38,6 @@ class SampleResult(Result):
             raise InputError(f"No response from the {side} side qualifies.")
         if top is not None and len(rows) < top:
             warn(f"Only {len(rows)} responses have a positive advantage, so the pool is smaller than {top}.")
-        items = {pair.id: pair for pair in read_pairs(self._records())}
         return Pairs(
             replace(
                 pair := items[row.id],

@@ -1,0 +1,67 @@
+"""Every model run of the study. Each is saved, so asking for it again only reads it back."""
+
+from dataclasses import replace
+
+import interp
+from experiments.particles.settings import Checkpoint, Setting
+
+WORDS = ("not", "just", "only")
+SENSES = ("exclusive", "non-exclusive")
+SITES = ("attn_out", "mlp_out", "resid_post")
+EXCLUDED = ("not only", "only if", "if only", "just as", "not just")
+
+
+def scores(setting: Setting, checkpoint: Checkpoint, stimuli: str = "items") -> interp.Result:
+    """Scores of the study's "items", of their "controls", which delete another word, or of "mined" pairs."""
+    pairs = setting.pairs()
+    if stimuli == "controls":
+        pairs = interp.controls(pairs, "other_word")
+    if stimuli == "mined":
+        pairs = interp.mine(interp.datasets.dailydialog(), WORDS, exclude=EXCLUDED)[:: setting.every]
+    rendering = "labels" if checkpoint.chat is False else "own"
+    out = setting.out / "1-removal" / f"{checkpoint.label}-{rendering}-{stimuli}"
+    return interp.score(setting.load(checkpoint), pairs, out=out)
+
+
+def unchatted(checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, chat=False)
+
+
+def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
+    out = setting.out / "2-generation" / checkpoint.label
+    return interp.sample(setting.load(checkpoint), setting.pairs(), setting.responses, max_tokens=setting.max_tokens, out=out)
+
+
+def pool(setting: Setting, name: str) -> interp.Pairs:
+    """The pairs of one word, or of one sense of "just", with the follow-ups that patches are measured on."""
+    which = {"word": name} if name in WORDS else {"word": "just", "sense": name}
+    if setting.pool == "real":
+        return setting.pairs().filter(**which)
+    top = 500 if setting.pool == "top" else None
+    return responses(setting, setting.localised).to_pairs("clean", top, per_item=setting.per_item, **which)
+
+
+def found(setting: Setting, name: str, ranking: str) -> interp.Result:
+    return interp.localize(
+        setting.load(setting.localised),
+        pool(setting, name),
+        SITES,
+        at="utterance:last",
+        k=setting.k,
+        direction=setting.directions,
+        # The senses' sites are only needed for transfer.
+        controls=setting.controls if name in WORDS else 0,
+        rank_by=ranking,
+        rank_on="first" if ranking == "recovery" else "all",
+        out=setting.out / "3a-localisation" / f"{name}-{setting.pool}-by-{ranking}",
+    )
+
+
+def transferred(setting: Setting, sources: tuple[str, ...], targets: tuple[str, ...]) -> interp.Result:
+    return interp.transfer(
+        setting.load(setting.localised),
+        {name: found(setting, name, setting.rankings[0]) for name in sources},
+        {name: pool(setting, name) for name in targets},
+        controls=0,
+        out=setting.out / "3b-transfer" / f"{'-'.join(sources)}-to-{'-'.join(targets)}-{setting.pool}",
+    )
