@@ -1,5 +1,8 @@
 """The error and the warning that users are meant to see."""
 
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Collection
 from numbers import Integral
@@ -14,7 +17,17 @@ class InterpWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, InterpWarning, stacklevel=2)
+    """The warning points at the user's own call."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    outside = (
+        level for level, (frame, _) in frames if not frame.f_globals.get("__name__", "").startswith("interp.")
+    )
+    warnings.warn(message, InterpWarning, stacklevel=next(outside, 1))
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text must not reach a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -27,6 +28,21 @@ class Attention(Protocol):
 
 def _norm(owner: Any, name: str) -> Callable[[Tensor], Tensor]:
     return owner._modules[name].original_component if name in owner._modules else torch.nn.Identity()
+
+
+def through_frozen_norm(
+    norm: Any, whole: Float[Tensor, " d_model"], parts: Float[Tensor, "part d_model"]
+) -> Float[Tensor, "part d_model"]:
+    """What `parts` of `whole` become in a norm whose scale is held at that of `whole`, without its bias."""
+    if isinstance(norm, torch.nn.Identity):
+        return parts.float()
+    whole, parts = whole.float(), parts.float()
+    if isinstance(norm, torch.nn.LayerNorm):
+        whole, parts = whole - whole.mean(), parts - parts.mean(-1, keepdim=True)
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    # Gemma stores a norm's gain less one.
+    gain = norm.weight.float() + type(norm).__name__.startswith("Gemma")
+    return parts * gain * (whole.square().mean() + epsilon).rsqrt()
 
 
 def _rotate(x: Float[Tensor, "row *head d_head"], rotation: Rotation) -> Float[Tensor, "row *head d_head"]:
@@ -74,6 +90,20 @@ class Block:
         else:
             q, k = self.q_norm(q), self.k_norm(k)
         return _rotate(q, rotation), _rotate(k, rotation)
+
+    def project_each(
+        self, name: str, inputs: Float[Tensor, "row head d_model"]
+    ) -> Float[Tensor, "row head d_head"]:
+        """Queries, keys or values where every head reads a stream of its own."""
+        linear: Linear = getattr(self, name)
+        out = einsum(
+            self.ln1(inputs), linear.weight.unflatten(0, (-1, self.d_head)), "row h m, h d m -> row h d"
+        )
+        return out if linear.bias is None else out + linear.bias.view(-1, self.d_head)
+
+    def by_head(self, z: Float[Tensor, "row head d_head"]) -> Float[Tensor, "row head d_model"]:
+        """Each head's part of the output projection, before its bias and any norm after it."""
+        return einsum(z, self.o.weight.unflatten(1, (-1, self.d_head)), "row h d, m h d -> row h m")
 
     def scores(self, products: Tensor) -> Tensor:
         scores = products.float() * self.scale

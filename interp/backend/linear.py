@@ -76,7 +76,9 @@ class Unembedding:
         # ignores the offset, so a packed copy of the weights leaves it out.
         self._centre = weight.mean(0, keepdim=True) if pack and cap is None else None
         biases = repeat(None) if bias is None else bias.split(self._size)
-        self._slices = [Linear(w, b, pack, self._centre) for w, b in zip(weight.split(self._size), biases, strict=False)]
+        self._slices = [
+            Linear(w, b, pack, self._centre) for w, b in zip(weight.split(self._size), biases, strict=False)
+        ]
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits.float() if self.cap is None else torch.tanh(logits.float() / self.cap) * self.cap

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from transformer_lens.tools.analysis.logit_lens import logit_readout
 
 from interp.backend.sites import HOOKS, WITH_UNITS, Site, Taps, apply_taps
 from interp.errors import InputError
@@ -71,6 +72,17 @@ class Network:
         if site.unit is not None and site.unit >= units:
             raise InputError(f"Unit {site.unit} is out of range: {site.name} has units 0 to {units - 1}.")
 
+    @torch.no_grad()
+    def embedding_spread(self) -> float:
+        """The standard deviation of the token embeddings, over about 4,000 evenly spaced tokens."""
+        size = self.bridge.cfg.d_vocab
+        return (
+            self.bridge.embed.original_component(torch.arange(0, size, size // 4096 + 1, device=self.device))
+            .float()
+            .std()
+            .item()
+        )
+
     def has_foreign_hooks(self) -> bool:
         return any(point.fwd_hooks for point in self.points.values())
 
@@ -129,6 +141,15 @@ class Network:
         if silent := set(taps) - fired:
             raise InputError(f"This model never ran the hook at {sorted(silent)[0]}, so it has no effect.")
         return logits[0].float().to(self.device)
+
+    def lens(self, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
+        """TransformerLens's logit lens: the top token, its probability, and then `token`'s and its rank."""
+        with self._evaluating():
+            top = logit_readout(self.bridge, residuals, return_type="probs", top_k=1)
+            if token is None:
+                return top.top_ids[..., 0], top.values[..., 0]
+            own = logit_readout(self.bridge, residuals, return_type="probs", targets=token)
+        return top.top_ids[..., 0], top.values[..., 0], own.values[..., 0], own.target_ranks[..., 0] + 1
 
     def _in_site_layout(self, site: str, activation: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
         if site == "pattern":

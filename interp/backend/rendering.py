@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from interp.backend.tokenizer import Encoded, Range, Tokenizer
 from interp.errors import InputError
@@ -26,19 +26,24 @@ class Text:
         return self.encoded.ids
 
 
-def render(tokenizer: Tokenizer, pair: Pair, side: str) -> Text:
+def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = False) -> Text:
+    """An `open_ended` text is one to go on from: it stops where the answer or the next turn's text starts."""
+    if open_ended:
+        pair = replace(pair, followup="", answers=(), foils=())
     typed: str = getattr(pair, side)
     ranges: dict[str, list[Range]] = {}
     if pair.kind == "dialogue":
         turns = [*pair.context, capitalise(typed), *filter(None, [pair.followup])]
-        encoded, found = _dialogue(tokenizer, turns, replied=bool(pair.followup), prompt=False)
+        encoded, found = _dialogue(tokenizer, turns, replied=bool(pair.followup), prompt=open_ended)
         count = len(pair.context)
         if [encoded.string[start:end] for start, end in found[count:]] != turns[count:]:
             raise InputError("the chat template rewrites the utterance or the follow-up. Use chat=False.")
         ranges = {"context": found[:count], "utterance": [found[count]], "followup": found[count + 1 :]}
         shift = found[count][0] - (len(typed) - len(typed.lstrip()))
     else:
-        encoded = tokenizer.encode(typed.rstrip() if pair.answers and pair.join == " " else typed)
+        encoded = tokenizer.encode(
+            typed.rstrip() if (pair.answers or open_ended) and pair.join == " " else typed
+        )
         shift = 0
     for name, parts in pair.spans.items():
         part = parts[side == "corrupt"]
@@ -55,14 +60,6 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str) -> Text:
         return tuple(dict.fromkeys(_continuation(tokenizer, encoded, pair.join + o, split) for o in options))
 
     return Text(encoded, spans, continuations(pair.answers), continuations(pair.foils), tuple(split))
-
-
-def render_prompt(tokenizer: Tokenizer, pair: Pair, side: str) -> Encoded:
-    """The text from which the model is to go on: for a dialogue, up to where the next turn's text starts."""
-    typed: str = getattr(pair, side)
-    if pair.kind != "dialogue":
-        return tokenizer.encode(typed.rstrip() if pair.join == " " else typed)
-    return _dialogue(tokenizer, [*pair.context, capitalise(typed)], replied=False, prompt=True)[0]
 
 
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:

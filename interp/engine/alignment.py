@@ -49,6 +49,7 @@ class Aligned:
     texts: dict[str, Text]
     prefix: int
     suffix: int
+    open_ended: bool = False
 
     @property
     def size(self) -> int:
@@ -89,7 +90,9 @@ class Aligned:
         return suffix
 
     def last(self, side: str) -> int:
-        return len(self.texts[side].ids) - 1 if self.pair.kind == "prompt" else self.scored(side)[0] - 1
+        if self.pair.kind == "prompt" or self.open_ended:
+            return len(self.texts[side].ids) - 1
+        return self.scored(side)[0] - 1
 
     def positions(self, at: At, side: str) -> Sequence[int]:
         """What `at` selects in one text, taken alone."""
@@ -156,19 +159,19 @@ def warn_about(items: Sequence[Aligned], problem: str) -> None:
         warn(f"{items[0].pair.where}{more}: {problem}")
 
 
-def tokenise(runner: Runner, pairs: Sequence[Pair]) -> list[Aligned]:
+def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False) -> list[Aligned]:
     """Render and check every pair, so that a mistake shows before any long work."""
     items = []
     for pair in pairs:
         with naming(pair.where):
-            texts = {side: render(runner.tokenizer, pair, side) for side in SIDES}
+            texts = {side: render(runner.tokenizer, pair, side, open_ended=open_ended) for side in SIDES}
         for text in texts.values():
             runner.require_fits(
                 len(text.ids) + max(map(len, text.answers + text.foils), default=0), pair.where
             )
-        items.append(Aligned(pair, texts, *common_ends(texts["clean"].ids, texts["corrupt"].ids)))
+        items.append(Aligned(pair, texts, *common_ends(texts["clean"].ids, texts["corrupt"].ids), open_ended))
     warn_about(
-        [item for item in items if item.prefix == 0],
+        [item for item in items if item.prefix == 0 and not open_ended],
         "the texts differ in their first token, which has no score because no BOS comes before it.",
     )
     warn_about(

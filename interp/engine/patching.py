@@ -90,7 +90,8 @@ class Patching:
     def check(self, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]) -> None:
         for item in items:
             with naming(item.pair.where):
-                require_measurable(item, self.metric)
+                if not item.open_ended:
+                    require_measurable(item, self.metric)
                 for at in ats:
                     self.positions(item, at)
         if self.replace_with == "pair":
@@ -123,12 +124,13 @@ class Patching:
             for index, item in enumerate(items)
         ]
 
-    @torch.no_grad()
     def target(
         self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None
     ) -> "Target":
-        logits = runner.route.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
-        metrics = {side: build_metric(item, side, self.metric, logits) for side in SIDES}
+        logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
+        metrics = {
+            side: build_metric(item, side, self.metric, logits) for side in SIDES if not item.open_ended
+        }
         return Target(self, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
 
 

@@ -44,7 +44,7 @@ class Plain:
             self.network.logits([tree.tokens[node] for node in path], taps)
         return Pass(tree, kept, edits)
 
-    def logits(
+    def _logits(
         self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()
     ) -> Float[Tensor, "read vocab"]:
         found: dict[int, Tensor] = {}
@@ -71,13 +71,13 @@ class Plain:
     ) -> list[Float[Tensor, " pick"]]:
         found = []
         for base, wanted in zip(passes, picks, strict=True):
-            logprobs = self.logits(base, range(len(base.tree))).log_softmax(-1)
+            logprobs = self._logits(base, range(len(base.tree))).log_softmax(-1)
             found.append(logprobs[[node for node, _ in wanted], [token for _, token in wanted]])
         return found
 
     def measure(self, cells: Sequence[Cell]) -> Iterator[tuple[list[int], Float[Tensor, " cell"]]]:
         for index, cell in enumerate(cells):
-            yield [index], cell.metric.of_logits(self.logits(cell.base, cell.metric.reads, cell.edits))[None]
+            yield [index], cell.metric.of_logits(self._logits(cell.base, cell.metric.reads, cell.edits))[None]
 
     def decoder(
         self,

@@ -94,9 +94,6 @@ class Replay:
     def edited_pass(self, tree: Tree, sites: Collection[str], edits: Sequence[Edit]) -> Pass:
         return Pass(tree, self._record(tree, [range(len(tree))], sites, edits)[0], edits)
 
-    def logits(self, base: Pass, reads: Sequence[int]) -> Float[Tensor, "read vocab"]:
-        return self.stack.unembed.logits(base.final[list(reads)])
-
     def logprobs(
         self, texts: Sequence[Sequence[int]], starts: Sequence[int]
     ) -> list[Float[Tensor, " token"]]:

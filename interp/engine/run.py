@@ -40,9 +40,8 @@ class Run:
         return torch.tensor([torch.nan, *found])
 
     @property
-    @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
-        return self._runner.route.logits(self._pass, range(len(self.ids)))
+        return self._runner.logits(self._pass, range(len(self.ids)))
 
     @torch.no_grad()
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:

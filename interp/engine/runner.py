@@ -160,6 +160,12 @@ class Runner:
             values[indices] = found
         return values.tolist()
 
+    @torch.no_grad()
+    def logits(
+        self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()
+    ) -> Float[Tensor, "read vocab"]:
+        return _logits(self.route, base, reads, edits)
+
     @torch.enable_grad()
     def backpropagate(self, cells: Sequence[Cell], leaves: Sequence[Sequence[Tensor]]) -> None:
         """Add to each of `leaves[i]` the gradient of the metric of `cells[i]`. No weight gets one."""
@@ -169,16 +175,22 @@ class Runner:
                 found.sum().backward(inputs=inputs)
 
 
-def _trial(route: Replay | Plain) -> Float[Tensor, "cell read vocab"]:
-    """Centred logits of a few tokens, as they are and with one patch."""
-    base = route.passes([Tree.line([3, 1, 4, 1, 5, 9])], ["resid_pre"])[0]
+def _logits(
+    route: Replay | Plain, base: Pass, reads: Sequence[int], edits: Sequence[Edit]
+) -> Float[Tensor, "read vocab"]:
     seen: list[Tensor] = []
 
-    def keep(logits: Tensor) -> Tensor:
-        seen.append(logits - logits.mean(-1, keepdim=True))
+    def keep(logits: Float[Tensor, "cell read vocab"]) -> Tensor:
+        seen.append(logits[0])
         return logits[:, 0, 0]
 
-    metric = Metric([4, 5], "vocabulary", keep)
+    list(route.measure([Cell(base, Metric(reads, "vocabulary", keep), edits)]))
+    return seen[0]
+
+
+def _trial(route: Replay | Plain) -> Float[Tensor, "read vocab"]:
+    """Centred logits of a few tokens, as they are and with one patch."""
+    base = route.passes([Tree.line([3, 1, 4, 1, 5, 9])], ["resid_pre"])[0]
     edit = Edit("resid_pre", 0, None, [3], base["resid_pre", 0][2:3])
-    list(route.measure([Cell(base, metric), Cell(base, metric, [edit])]))
-    return torch.cat(seen)
+    logits = torch.cat([_logits(route, base, [4, 5], edits) for edits in ([], [edit])])
+    return logits - logits.mean(-1, keepdim=True)

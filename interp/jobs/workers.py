@@ -3,8 +3,10 @@
 import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
+from unittest import mock
 
 import torch
 
@@ -15,6 +17,21 @@ from interp.jobs.chunks import Task, do_chunk
 from interp.results.files import Tables
 
 MOST_TRIES = 3
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Keep a Ray that starts in this block to this machine.
+
+    Left alone, Ray listens on the network's address even when given 127.0.0.1, and its usage process asks
+    the clouds' metadata services where it is running, even with statistics off.
+    """
+    with (
+        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
 
 
 class _Worker:
@@ -76,12 +93,17 @@ class Workers:
         if self._ray.is_initialized():
             return
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
-        place = {"address": self._address} if self._address else local | {"object_store_memory": 512 << 20}
-        try:
-            self._ray.init(**place, logging_level="ERROR", log_to_driver=False)
-        except ConnectionError as error:
-            raise InputError(f"Cannot join a Ray cluster at {self._address}: {error}") from None
+        quiet = {"logging_level": "ERROR", "log_to_driver": False}
+        if self._address:
+            try:
+                self._ray.init(address=self._address, **quiet)
+            except ConnectionError as error:
+                raise InputError(f"Cannot join a Ray cluster at {self._address}: {error}") from None
+        else:
+            with on_loopback():
+                self._ray.init(
+                    address="local", include_dashboard=False, object_store_memory=512 << 20, **quiet
+                )
         self._started = True
 
     def _new_actor(self) -> Any:

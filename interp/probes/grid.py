@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from math import gcd
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from interp.engine.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
 from interp.jobs.chunks import chunked
+from interp.jobs.job import Job
 from interp.probes.effects import estimate_effects, measure_effects, patching_chunks
 from interp.probes.inputs import with_columns
 from interp.results.files import Tables
@@ -60,7 +62,7 @@ class Grid:
         }
 
     def size(self, network: Network, item: Aligned) -> int:
-        return len(self._positions(item)) * sum(network.units(place.name) or 1 for place in self.places)
+        return len(self.positions(item)) * sum(network.units(place.name) or 1 for place in self.places)
 
     def chunks(self, network: Network, items: Sequence[Aligned]) -> list[list[Aligned]]:
         if self.method == "exact":
@@ -69,15 +71,17 @@ class Grid:
             items, (lambda item: item.size, 1024), (lambda item: self.size(network, item), 2_000_000)
         )
 
-    def trial(self, network: Network, items: Sequence[Aligned]) -> tuple["Grid", float]:
-        cells = sum(self.size(network, item) for item in self.chunks(network, items)[0])
-        # Sharing no factor with the usual numbers of units and positions, it meets them all.
-        stride = (
-            next(s for s in count(cells // TRIAL_CELLS or 1) if gcd(s, 30) == 1)
-            if self.method == "exact"
-            else 1
-        )
-        return replace(self, stride=stride), 1 / stride
+    def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
+        return replace(self, patching=self.patching.prepared(runner, items, self.kinds, [self.at]))
+
+    def run(self, job: Job, items: Sequence[Aligned], stage: str = "table") -> Tables:
+        network = job.runner.network
+        chunks = self.chunks(network, items)
+        wanted = sum(self.size(network, item) for item in chunks[0]) // TRIAL_CELLS
+        # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
+        stride = next(s for s in count(wanted or 1) if gcd(s, 30) == 1) if self.method == "exact" else 1
+        share = sum(self.size(network, item) for item in items) / job.cells
+        return job.map(stage, self, chunks, (replace(self, stride=stride), share / stride))
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
         table = self.effects(runner, self.patching.targets(runner, items, self.kinds))
@@ -85,16 +89,18 @@ class Grid:
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         if self.method == "exact":
-            values = measure_effects(
-                runner, targets, (self._cells(runner.network, target) for target in targets)
+            cells = [self.cells(runner, target) for target in targets]
+            thinned = (
+                [replace(c, edits=()) if i % self.stride else c for i, c in enumerate(own)] for own in cells
             )
+            values = measure_effects(runner, targets, thinned)
         else:
             values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(
                 estimate=self.method
             )
         return pd.concat([self.labels(runner, [target.item for target in targets]), values], axis=1)
 
-    def _positions(self, item: Aligned) -> Sequence[int | None]:
+    def positions(self, item: Aligned) -> Sequence[int | None]:
         return self.patching.positions(item, "each") if self.at == "each" else [None]
 
     def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
@@ -102,7 +108,7 @@ class Grid:
         units = np.array([runner.network.units(place.name) or 0 for place in self.places])
         blocks = []
         for item in items:
-            positions = self._positions(item)
+            positions = self.positions(item)
             # -1 stands for null.
             numbers = np.array([-1 if position is None else position for position in positions], dtype=int)
             for place, width in enumerate(units):
@@ -131,20 +137,17 @@ class Grid:
             )
         return labels
 
-    def _cells(self, network: Network, target: Target) -> list[Cell]:
-        cells = []
+    def cells(self, runner: Runner, target: Target) -> list[Cell]:
+        cells: list[Cell] = []
         for place in self.places:
             near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
             layers = [layer for layer in near if layer in target.base.activations[place.name]]
             swaps = [target.swap(place.name, layer, self.at) for layer in layers]
-            width = network.units(place.name)
-            for position in self._positions(target.item):
+            width = runner.network.units(place.name)
+            for position in self.positions(target.item):
                 here = swaps if position is None else [swap.at(position) for swap in swaps]
                 for unit in range(width) if width else [None]:
-                    skipped = len(cells) % self.stride
-                    cells.append(
-                        target.cell([] if skipped else [edit for swap in here for edit in swap.edits(unit)])
-                    )
+                    cells.append(target.cell([edit for swap in here for edit in swap.edits(unit)]))
         return cells
 
     def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
@@ -157,7 +160,7 @@ class Grid:
         changes = []
         for target, own, parts in zip(targets, swaps, estimates, strict=True):
             if self.at == "each":
-                rows = {position: row for row, position in enumerate(self._positions(target.item))}
+                rows = {position: row for row, position in enumerate(self.positions(target.item))}
                 parts = [
                     part.new_zeros(len(rows), part.shape[1]).index_put_(
                         (

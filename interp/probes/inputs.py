@@ -16,9 +16,10 @@ from interp.errors import InputError
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.tables import Source
-from interp.stimuli.words import WordPair
+from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
 PairSource = Pairs | Pair | Sequence[Pair] | Source
+WordPairSource = WordPairs | Source
 Thing = TypeVar("Thing")
 # Columns whose mere presence a result reads a meaning into.
 RESERVED = (
@@ -108,3 +109,20 @@ def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]
             free = f"input_{free}"
         table[free] = column([pair.extra.get(name, "") for pair in pairs])
     return table
+
+
+def as_word_pairs(source: WordPairSource) -> WordPairs:
+    if not (pairs := read_word_pairs(source)):
+        raise InputError("There are no word pairs.")
+    return pairs
+
+
+def with_word_columns(table: pd.DataFrame, pairs: Sequence[WordPair]) -> pd.DataFrame:
+    """As `with_columns`, and with the word and people's judgements: `same` is 1, 0 or null."""
+    for place, (name, kind) in enumerate((("word", "str"), ("human", float), ("same", float))):
+        table.insert(
+            place,
+            name,
+            pd.Series([getattr(pair, name) for pair in pairs], dtype=kind).array.take(table["index"]),
+        )
+    return with_columns(table, pairs)

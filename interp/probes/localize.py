@@ -72,11 +72,8 @@ def localize(
     cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
 
     def work(job: Job) -> Tables:
-        ready = replace(grid, patching=patching.prepared(runner, items, grid.kinds, [grid.at]))
-        thinner, share = ready.trial(network, rankers)
-        swept = job.map(
-            "rank", ready, ready.chunks(network, rankers), (thinner, share * ranking_cells / cells)
-        )["table"]
+        ready = grid.prepared(runner, items)
+        swept = ready.run(job, rankers, "rank")["table"]
         ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
         held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)
         tables = job.map("table", held_out, patching_chunks(items, lambda item: held_out.cells_per_item))

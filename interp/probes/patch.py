@@ -4,13 +4,16 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
 
+import pandas as pd
+
+from interp.engine.cells import Cell
 from interp.backend.sites import Site
 from interp.engine.alignment import Aligned, At
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
 from interp.engine.patching import Patching
 from interp.engine.runner import Runner
-from interp.errors import InputError
+from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
 from interp.probes.inputs import PairSource, as_at, as_sites, prepare, records, with_columns
@@ -27,10 +30,15 @@ def patch(
     direction: str = "sufficiency",
     replace_with: str = "pair",
     metric: MetricChoice = None,
+    next_tokens: int = 0,
     seed: int = 0,
     **job: Unpack[JobOptions],
 ) -> PatchResult:
-    """Patch all of `sites` at once. The options are those of `sweep`."""
+    """Patch all of `sites` at once. The options are those of `sweep`.
+
+    `next_tokens` lists so many of the likeliest next tokens in each run, as the result's `next_tokens`.
+    """
+    require_count("next_tokens", next_tokens, least=0)
     runner, items = prepare(model, pairs)
     chosen, at = as_sites(runner.network, sites), as_at(at)
     kinds, ats = {site.name for site in chosen}, {at if site.at is None else site.at for site in chosen}
@@ -40,22 +48,33 @@ def patch(
     patching.check(items, kinds, ats)
 
     def work(job: Job) -> Tables:
-        task = partial(_patch, patching=patching.prepared(runner, items, kinds, ats), sites=chosen, at=at)
+        ready = patching.prepared(runner, items, kinds, ats)
+        task = partial(_patch, patching=ready, sites=chosen, at=at, next_tokens=next_tokens)
         return job.map("table", task, patching_chunks(items, lambda item: 1))
 
-    return run_job(
-        PatchResult,
-        "patch",
-        runner,
-        records(items),
-        {"sites": chosen, "at": at} | patching.arguments,
-        len(items),
-        work,
-        job,
-    )
+    arguments = {"sites": chosen, "at": at, "next_tokens": next_tokens} | patching.arguments
+    return run_job(PatchResult, "patch", runner, records(items), arguments, len(items), work, job)
 
 
-def _patch(runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At) -> Tables:
+def _patch(
+    runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At, next_tokens: int
+) -> Tables:
     targets = patching.targets(runner, items, {site.name for site in sites})
-    table = measure_effects(runner, targets, ([target.patched(sites, at)] for target in targets))
-    return {"table": with_columns(table, [item.pair for item in items])}
+    cells = [target.patched(sites, at) for target in targets]
+    tables = {"table": measure_effects(runner, targets, ([cell] for cell in cells))}
+    if next_tokens:
+        rows = [
+            (index, run, *entry)
+            for index, (target, patched) in enumerate(zip(targets, cells, strict=True))
+            for run, cell in zip(("clean", "corrupt", "patched"), [*target.baselines(), patched], strict=True)
+            for entry in _likeliest(runner, cell, next_tokens)
+        ]
+        tables["next_tokens"] = pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
+    return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
+
+
+def _likeliest(runner: Runner, cell: Cell, count: int) -> list[tuple[int, str, float]]:
+    """The top tokens at the first position that the cell's metric reads."""
+    probabilities = runner.logits(cell.base, cell.metric.reads[:1], cell.edits)[0].softmax(-1)
+    values, tokens = (part.tolist() for part in probabilities.topk(min(count, len(probabilities))))
+    return list(zip(range(1, count + 1), map(runner.tokenizer.label, tokens), values, strict=False))

@@ -9,7 +9,7 @@ from typing import Unpack
 
 import pandas as pd
 
-from interp.backend.rendering import render, render_prompt
+from interp.backend.rendering import render
 from interp.engine.alignment import SIDES, naming, other
 from interp.engine.decoding import Decoding, Draw, generate
 from interp.engine.model import Model, runner_of
@@ -57,7 +57,7 @@ def sample(
                 f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
             )
         with naming(pair.where):
-            longest = max(len(render_prompt(runner.tokenizer, pair, side).ids) for side in SIDES)
+            longest = max(len(render(runner.tokenizer, pair, side, open_ended=True).ids) for side in SIDES)
         runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{pair.where}, with room for a response")
     task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws)
     chunks = chunked(pairs, (lambda pair: 2 * n, 200))
@@ -100,7 +100,7 @@ def _sample(
     runner: Runner, pairs: Sequence[Pair], n: int, seed: int, decoding: Decoding, max_draws: int
 ) -> Tables:
     sources = [
-        _Source(index, pair, side, render_prompt(runner.tokenizer, pair, side).ids)
+        _Source(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids)
         for index, pair in enumerate(pairs)
         for side in SIDES
     ]

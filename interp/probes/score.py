@@ -54,6 +54,8 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
     rows, tokens, words = [], [], []
     for index, item in enumerate(items):
         logprobs = {side: next(found) for side in SIDES}
+        # The shared start is one computation, whichever batches the two sides were in.
+        logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
         clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)
         rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
         for side in SIDES if surprisal else ():

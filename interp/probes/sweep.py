@@ -1,7 +1,6 @@
 """Where inside the model is the difference carried?"""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -63,8 +62,8 @@ def sweep(
     patching.check(items, grid.kinds, [grid.at])
 
     def work(job: Job) -> Tables:
-        ready = replace(grid, patching=patching.prepared(runner, items, grid.kinds, [grid.at]))
-        table = job.map("table", ready, ready.chunks(network, items), ready.trial(network, items))["table"]
+        ready = grid.prepared(runner, items)
+        table = ready.run(job, items)["table"]
         return {"table": _verified(job, ready, items, table, verify) if verify else table}
 
     arguments = grid.arguments | {"verify": verify}

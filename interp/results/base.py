@@ -2,21 +2,23 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.errors import InputError
+from interp.errors import InputError, printable
 from interp.results import files, theme
-from interp.results.text import compact, printable
+from interp.results.meta import describe, item_table
+from interp.results.text import compact
 
 By = str | Sequence[str] | None
-SHOWN_ROWS = 30
+SHOWN_ROWS = 20
+Kind = TypeVar("Kind", bound="Result")
 
 
 class Result(ABC):
@@ -109,6 +111,11 @@ class Result(ABC):
         """The summary's rows that matter most, for a screen."""
         return self._summary([])
 
+    def _extra(self, name: str, remedy: str) -> pd.DataFrame:
+        if name not in self._tables:
+            raise InputError(f"This result has no {name}. {'Run the same call again to finish it.' if self.partial else remedy}")
+        return self._tables[name]
+
     def _records(self) -> list[dict[str, Any]]:
         return [json.loads(record) for record in self._tables["items"]["record"]]
 
@@ -141,6 +148,28 @@ class Result(ABC):
 def merged_keys(by: list[str], natural: list[str], always: Sequence[str] = ()) -> list[str]:
     """`by` splits the `natural` rows further, unless it names some of their columns itself."""
     return list(dict.fromkeys([*by, *always] if set(by) & set(natural) else [*by, *natural]))
+
+
+def derived(
+    kind: type[Kind],
+    probe: str,
+    tables: files.Tables,
+    sources: Mapping[str, Result],
+    arguments: Mapping[str, Any],
+    out: str | PathLike[str] | None,
+) -> Kind:
+    """A result that is worked out from other results. It replaces only an earlier one of its kind."""
+    known = {record["id"]: record for source in sources.values() for record in source._records()}
+    items = item_table([known.get(name, {"id": name}) for name in tables["table"]["id"].unique()])
+    models = {"model": ", ".join(dict.fromkeys(source.meta["model"] for source in sources.values())) or "no model"}
+    meta = describe(probe, models, arguments, items) | {"sources": {name: s.meta for name, s in sources.items()}}
+    result = kind(tables | {"items": items}, meta | {"complete": not any(s.partial for s in sources.values())})
+    if out is not None:
+        if (Path(out) / "meta.json").exists() and files.read_meta(Path(out))["probe"] == probe:
+            write(result, Path(out))
+        else:
+            result.save(out)
+    return result
 
 
 def write(result: Result, folder: Path) -> None:

@@ -82,7 +82,7 @@ class LocalizeResult(HeldOutResult):
     @property
     def ranking(self) -> pd.DataFrame:
         """For each `fold`, every site's `score` and `rank` on the items of the other folds."""
-        return self._tables["ranking"]
+        return self._extra("ranking", "")
 
     def _figure(self) -> go.Figure:
         cells = list(self.summary().groupby(["site", "direction"], sort=False))

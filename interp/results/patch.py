@@ -17,7 +17,7 @@ NO_GAP = "The mean gap between clean and corrupt may be zero, so effects are sho
 
 
 def effect_unit(arguments: Mapping[str, Any]) -> str:
-    return UNITS.get(arguments.get("metric"), "metric units")
+    return UNITS.get(arguments["metric"], "metric units") if "metric" in arguments else "logits"
 
 
 def effect_sign(arguments: Mapping[str, Any]) -> int:
@@ -58,6 +58,11 @@ class EffectResult(Result):
 
 
 class PatchResult(EffectResult):
+    @property
+    def next_tokens(self) -> pd.DataFrame:
+        """The likeliest next tokens in the clean, the corrupt and the patched run."""
+        return self._extra("next_tokens", "Patch again with next_tokens=5.")
+
     def _summary(self, by: list[str]) -> pd.DataFrame:
         return self._effects(self.table, by)
 

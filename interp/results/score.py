@@ -3,7 +3,6 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.errors import InputError
 from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.statistics import means
@@ -11,22 +10,17 @@ from interp.results.text import interval
 
 
 class ScoreResult(Result):
+    _measure = "delta_sum"
+
     @property
     def tokens(self) -> pd.DataFrame:
         """Each token's log-probability, and its surprisal in bits."""
-        return self._detail("tokens")
+        return self._extra("tokens", "Score again with surprisal=True.")
 
     @property
     def words(self) -> pd.DataFrame:
         """The same, summed over the tokens of each stretch between spaces."""
-        return self._detail("words")
-
-    _measure = "delta_sum"
-
-    def _detail(self, name: str) -> pd.DataFrame:
-        if name not in self._tables:
-            raise InputError(f"This result has no {name}. Score again with surprisal=True.")
-        return self._tables[name]
+        return self._extra("words", "Score again with surprisal=True.")
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, ["span"])

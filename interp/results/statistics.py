@@ -55,8 +55,15 @@ def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> floa
     return (count + 1) / (FLIPS + 1)
 
 
-def bonferroni(p: pd.Series, tests: int | None = None) -> pd.Series:
-    return (p * (tests or p.count())).clip(upper=1)
+def wilcoxon_p(differences: pd.Series, alternative: str = "two-sided") -> float:
+    differences = differences.dropna()
+    if not differences.any():
+        return 1.0 if len(differences) else np.nan
+    return float(stats.wilcoxon(differences, alternative=alternative).pvalue)
+
+
+def bonferroni(p: pd.Series) -> pd.Series:
+    return (p * p.count()).clip(upper=1)
 
 
 def resampled_rows(groups: pd.Series, count: int, seed: int = 0) -> list[np.ndarray]:

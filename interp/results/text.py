@@ -38,11 +38,6 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(shown)
 
 
-def printable(text: str) -> str:
-    """Control characters in users' text must not reach a terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-
-
 def _rows(table: pd.DataFrame) -> list[list[str]]:
     shown = compact(table)
     return [list(shown.columns), *shown.to_numpy().tolist()]

@@ -108,6 +108,15 @@ def add_line(
     figure.add_trace(_named(figure, line, name).update(marker={"size": 6, "symbol": index % 5}), row, col)
 
 
+def add_by_readout(figure: go.Figure, frame: pd.DataFrame, y: str, name: str, index: int) -> None:
+    """A line from the embedding through the layers to the final norm."""
+    rows = frame[frame["readout"].isin(["embed", "resid_post", "final"])]
+    last = len(rows) - 2
+    add_line(figure, rows.assign(depth=range(-1, last + 1)), "depth", y, name, index)
+    layers = list(range(1, last - 1, -(-last // 12)))
+    figure.update_xaxes(title="layer", tickvals=[-1, *layers, last], ticktext=["embed", *layers, "final"], zeroline=False)
+
+
 def add_points(
     figure: go.Figure,
     frame: pd.DataFrame,

@@ -11,7 +11,7 @@ from interp.errors import InputError
 from interp.results import theme
 from interp.results.localize import HeldOutResult
 from interp.results.patch import effect_unit
-from interp.results.statistics import bonferroni, bootstrap_interval
+from interp.results.statistics import bonferroni, bootstrap_interval, wilcoxon_p
 
 CELL = ["site", "k", "direction"]
 
@@ -63,7 +63,7 @@ class TransferResult(HeldOutResult):
 def _paired(first: pd.Series, second: pd.Series) -> dict[str, object]:
     differences = (first - second).dropna().to_numpy()
     low, high = bootstrap_interval(differences)
-    p = stats.wilcoxon(differences).pvalue if differences.any() else 1.0
+    p = wilcoxon_p(first - second)
     return {
         "difference": differences.mean(),
         "difference_low": low,

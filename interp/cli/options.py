@@ -1,0 +1,137 @@
+"""Every flag, defined once. A flag that is not given leaves the Python default in force."""
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from interp.errors import InputError
+
+MODEL = ("model", "device", "dtype", "revision", "chat", "bos", "engine", "device_map", "trust_remote_code")
+FILE = ("columns", "encoding")
+JOB = ("out", "workers", "address", "dry_run")
+
+# name: (type, help, and the flag where it is not the name)
+FLAGS: dict[str, tuple[Any, ...]] = {
+    "model": (str, "A hub id or a folder."),
+    "device": (str, "cuda, mps or cpu. By default, the best there is."),
+    "dtype": (str, "float32, bfloat16 or float16."),
+    "revision": (str, "A branch, tag or commit of the model."),
+    "chat": (
+        bool,
+        "Render dialogues with the chat template. By default, if there is one.",
+        "--chat/--no-chat",
+    ),
+    "bos": (bool, "Start plain text with a BOS. By default, if there is one.", "--bos/--no-bos"),
+    "engine": (str, "auto, replay or plain."),
+    "device_map": (str, "Spread the model over devices: auto."),
+    "trust_remote_code": (bool, "Run the model's own code from the hub.", "--trust-remote-code"),
+    "columns": (list[str], "OURS=THEIRS, for a column with another name. Repeats.", "--columns", "--column"),
+    "encoding": (str, "The file's encoding, if it is not UTF-8."),
+    "join": (str, 'What joins a prompt and its answer: a space, or "".'),
+    "labels": (Path, "A file of T and F labels, like WiC's."),
+    "out": (Path, "Save here, and resume from here."),
+    "workers": (int, "Processes to share the items among, on Ray."),
+    "address": (str, "The Ray cluster to join."),
+    "dry_run": (bool, "Only estimate the cells, time and memory.", "--dry-run"),
+    "seed": (int, "The seed of every random choice."),
+    "surprisal": (bool, "Also save each token's and each word's surprisal.", "--surprisal"),
+    "sites": (
+        list[str],
+        "A kind of site, such as head; to patch or steer, one site, such as head.9.9. Repeats.",
+        "--site",
+        "--sites",
+    ),
+    "layers": (list[str], "A layer, or a range such as 3-7. Repeats.", "--layer", "--layers"),
+    "at": (str, "each, all, last, SPAN, SPAN:first, SPAN:last or a position."),
+    "direction": (str, "sufficiency (clean into corrupt) or necessity."),
+    "replace_with": (str, "pair, zero, mean or resample; to steer, also shift."),
+    "metric": (str, "logp, prob, prob_diff or kl."),
+    "method": (str, "exact, attribution or integrated; to rate, beams, sampling or expectation."),
+    "steps": (int, "Steps of integrated gradients."),
+    "verify": (int, "Measure this many of the largest estimates exactly."),
+    "window": (int, "Layers that each cell patches together."),
+    "next_tokens": (int, "Also save this many of the likeliest next tokens."),
+    "n": (int, "Distinct turns to draw from each side.", "--n", "-n"),
+    "temperature": (float, "0 is greedy."),
+    "top_p": (float, "The nucleus to sample from."),
+    "top_k": (int, "Sample from this many tokens at most."),
+    "max_tokens": (int, "New tokens at most."),
+    "max_draws": (int, "Draws a side at most."),
+    "k": (list[int], "How many sites to patch together. Repeats.", "--k", "-k"),
+    "controls": (int, "Random sets to compare with."),
+    "folds": (int, "How many folds."),
+    "rank_by": (str, "effect or recovery."),
+    "rank_on": (str, "all pairs, or the first of each item."),
+    "receivers": (list[str], "logits, or a site such as q.9.9. Repeats.", "--receiver"),
+    "senders": (list[str], "head, attn_out or mlp_out. Repeats.", "--sender"),
+    "span": (str, "The span that gets the noise."),
+    "noise": (float, "In standard deviations of the embeddings."),
+    "draws": (int, "Draws of the noise."),
+    "only_correct": (bool, "Keep only prompts that the model gets right.", "--only-correct/--all-prompts"),
+    "edges": (list[int], "A circuit size to test. Repeats."),
+    "scale": (float, "How many times the shift to add."),
+    "every_step": (bool, "Also edit every token after the prompt.", "--every-step"),
+    "reading": (list[str], "plain, echo, joint, recall, define, kind, generated, or a template. Repeats."),
+    "correction": (list[str], "none, centre, standardise or remove_top. Repeats."),
+    "blend": (bool, "Use the recommended blend of readings and layers.", "--blend"),
+    "multi_token": (str, "For words of several tokens: mean or drop."),
+    "prompt": (str, "Your own wording, with {word}, {first} and {second}."),
+    "pairs": (int, "Random pairs of tokens to draw."),
+    "generate": (int, "Read this many generated tokens, not the texts' own."),
+}
+REQUIRED = ("model",)
+
+
+def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these flags in place of its `**flags`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        parameters = [*own, *map(_parameter, names)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    kind, text, *spellings = FLAGS[name]
+    panel = "Model" if name in MODEL else "Running" if name in JOB else None
+    option = typer.Option(
+        *spellings or [f"--{name.replace('_', '-')}"], help=text, show_default=False, rich_help_panel=panel
+    )
+    default = inspect.Parameter.empty if name in REQUIRED else None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
+    )
+
+
+def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Remove these flags, or all, and return those that were given as Python arguments."""
+    given = {name: value for name in names or list(flags) if (value := flags.pop(name, None)) is not None}
+    if "columns" in given:
+        given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
+    if "layers" in given:
+        given["layers"] = [
+            layer for text in given["layers"] for part in text.split(",") for layer in _range(part)
+        ]
+    if given.pop("every_step", False):
+        given["steps"] = "every"
+    return given
+
+
+def named(entries: list[str], usage: str) -> dict[str, str]:
+    if wrong := [entry for entry in entries if "=" not in entry]:
+        raise InputError(f'"{wrong[0]}" has no "=". Write {usage}.')
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def _range(text: str) -> range:
+    if not (match := re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", text)):
+        raise InputError(f'"{text}" is not a layer. Write a number from 0, or a range such as 3-7.')
+    return range(int(match[1]), int(match[2] or match[1]) + 1)

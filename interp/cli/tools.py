@@ -1,0 +1,106 @@
+"""The commands that are not a probe on a file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import interp
+from interp.cli.options import FILE, MODEL, named, take, with_flags
+from interp.cli.probes import READER_FLAGS, load, read, show
+from interp.errors import InputError
+
+Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
+
+
+def demo(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "openai-community/gpt2",
+    out: Annotated[Path, typer.Option(help="Where the figures and the report go.")] = Path("interp-demo"),
+) -> None:
+    """Score and sweep the samples that ship with interp, and say what was found."""
+    from interp.cli.demo import walk_through
+
+    for paragraph in walk_through(model, out):
+        typer.echo(paragraph + "\n")
+
+
+@with_flags("seed", "encoding")
+def mine(
+    corpus: Annotated[Path, typer.Argument(help="DailyDialog's format, or JSON Lines with messages.")],
+    word: Annotated[list[str], typer.Option(help="The word to delete. Repeats.")],
+    out: Annotated[Path, typer.Option(help="The pair file to write: .csv, .tsv, .jsonl or .xlsx.")] = Path(
+        "pairs.csv"
+    ),
+    exclude: Annotated[
+        list[str] | None, typer.Option(help='Leave out utterances with this, such as "even if". Repeats.')
+    ] = None,
+    repeated: Annotated[str, typer.Option(help="If the word repeats: skip, first or last.")] = "skip",
+    context: Annotated[int, typer.Option(help="Earlier turns to keep.")] = 3,
+    control: Annotated[str | None, typer.Option(help="Make controls instead: other_word or shuffle.")] = None,
+    **flags: Any,
+) -> None:
+    """Make dialogue pairs from a corpus by deleting a word."""
+    if out.exists():
+        raise InputError(
+            f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it."
+        )
+    options: dict[str, Any] = {
+        "exclude": exclude or (),
+        "repeated": repeated,
+        "context": context,
+        "control": control,
+    }
+    pairs = interp.mine(corpus, word, out=out, **options, **take(flags))
+    typer.echo(f"Wrote {len(pairs):,} pairs to {out}.")
+    for reason, count in pairs.left_out.items():
+        typer.echo(f"Left out {count:,}: {reason}")
+
+
+@with_flags(*FILE, "out")
+def agreement(
+    ratings: Annotated[Path, typer.Argument(help="A file of rater, item and value.")],
+    scores: Annotated[
+        list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")
+    ] = None,
+    by: Annotated[str | None, typer.Option(help="A column of the ratings to test by, such as word.")] = None,
+    neutral: Annotated[float, typer.Option(help="The rating that prefers neither side.")] = 4,
+    **flags: Any,
+) -> None:
+    """Set people's ratings beside models' scores."""
+    models = {
+        name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()
+    }
+    table = interp.read_ratings(ratings, **take(flags, *FILE))
+    show(interp.agreement(table, models, by=by, neutral=neutral, out=flags["out"]), flags["out"])
+
+
+@with_flags("out")
+def compare(first: Folder, second: Folder, **flags: Any) -> None:
+    """Compare two saved results item by item, such as a base and a tuned checkpoint's."""
+    show(
+        interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"]), flags["out"]
+    )
+
+
+def report(folder: Folder) -> None:
+    """Write one self-contained report.html from all the results under a folder."""
+    typer.echo(f"Wrote {interp.report(folder)}.")
+
+
+@with_flags(*READER_FLAGS["read_pairs"], *MODEL[1:])
+def explore(
+    source: Annotated[str | None, typer.Argument(help="A pair file, or a folder of saved results.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")
+    ] = None,
+    port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 8050,
+    **flags: Any,
+) -> None:
+    """Explore a model, or saved results, in the browser."""
+    if source is not None and Path(source).is_dir():
+        interp.explore(source, port=port)
+        return
+    if model is None:
+        raise InputError("Give --model to explore a model, or a folder of saved results to browse.")
+    pairs = None if source is None else read("read_pairs", source, take(flags, *READER_FLAGS["read_pairs"]))
+    interp.explore(load(flags | {"model": model}), pairs, port=port)

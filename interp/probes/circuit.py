@@ -1,0 +1,149 @@
+"""How few edges does the model need?"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from interp.engine.alignment import Aligned, tokenise
+from interp.engine.graph import SITES, Graph
+from interp.engine.metrics import MetricChoice
+from interp.engine.model import Model
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_count
+from interp.jobs.chunks import chunked
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.inputs import PairSource, as_pairs, listed, prepare, records, with_columns
+from interp.results.circuit import CircuitResult
+from interp.results.files import Tables
+from interp.results.folds import even_folds
+from interp.seeds import stream
+
+SHARES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2)
+
+
+def circuit(
+    model: Model,
+    pairs: PairSource,
+    *,
+    held_out: PairSource | None = None,
+    edges: int | Iterable[int] | None = None,
+    steps: int = 5,
+    controls: int = 2,
+    metric: MetricChoice = None,
+    seed: int = 0,
+    **job: Unpack[JobOptions],
+) -> CircuitResult:
+    """Score every edge by integrated gradients on training pairs, and test the top ones on held-out pairs.
+
+    Args:
+        held_out: the pairs to test on. By default, half of the groups of `pairs` are set aside.
+        edges: the circuit sizes to test, besides none and all. By default, from 0.1% to 20% of the edges.
+        controls: how many random circuits of each size each group is also run with.
+    """
+    runner, items = prepare(model, pairs)
+    require_count("steps", steps)
+    require_count("controls", controls, least=0)
+    train, test = _split(runner, items, held_out, seed)
+    patching = Patching("necessity", metric=metric, seed=seed)
+    patching.check(train + test, SITES, ["all"])
+    graph = Graph(runner)
+    total = int(graph.edges.sum())
+    sizes = [int(total * share) for share in SHARES] if edges is None else listed("edges", edges)
+    for size in sizes:
+        require_count("edges", size, least=0)
+        if size > total:
+            raise InputError(f"A circuit of {size:,} edges is larger than the model, which has {total:,}.")
+    sizes = sorted({0, *sizes, total})
+    cells = len(train) * steps * 2 + len(test) * len(sizes) * (1 + controls)
+
+    def work(job: Job) -> Tables:
+        members = Counter(item.pair.group for item in train)
+        weights = {group: 1 / count / len(members) for group, count in members.items()}
+        task = partial(_score, patching=patching, steps=steps, weights=weights)
+        parts = job.map(
+            "edges", task, chunked(train, (lambda item: 1, 8)), (task, len(train) * steps * 2 / cells)
+        )
+        scores = parts["scores"]["score"].to_numpy().reshape(-1, total).sum(0)
+        order = np.argsort(-np.abs(scores), kind="stable")
+        senders, receivers = (part[order] for part in np.nonzero(graph.edges))
+        ranked = {
+            "sender": np.array(graph.senders)[senders],
+            "receiver": np.array(graph.receivers)[receivers],
+        }
+        testing = partial(_test, patching=patching, order=order, sizes=sizes, controls=controls)
+        tables = job.map("table", testing, chunked(test, (lambda item: 1, 4)))
+        return tables | {"edges": pd.DataFrame(ranked | {"estimated_effect": scores[order]})}
+
+    arguments = {"edges": sizes, "steps": steps, "controls": controls, "metric": metric, "seed": seed}
+    arguments["held_out"] = len(test)
+    shape = {
+        "layers": runner.network.n_layers,
+        "shared_keys": runner.network.n_kv_heads < runner.network.n_heads,
+    }
+    return run_job(
+        CircuitResult, "circuit", runner, records(train + test), arguments, cells, work, job, **shape
+    )
+
+
+def _split(
+    runner: Runner, items: list[Aligned], held_out: PairSource | None, seed: int
+) -> tuple[list[Aligned], list[Aligned]]:
+    if held_out is None:
+        folds = even_folds((item.pair.group for item in items), 2, seed)
+        return [i for i in items if folds[i.pair.group] == 0], [i for i in items if folds[i.pair.group] == 1]
+    test = tokenise(runner, as_pairs(held_out))
+    if both := sorted({item.pair.group for item in items} & {item.pair.group for item in test}):
+        raise InputError(
+            f'The group "{both[0]}" is among both the training and the held-out pairs. Give them ids of their own.'
+        )
+    return items, test
+
+
+def _score(
+    runner: Runner, items: Sequence[Aligned], patching: Patching, steps: int, weights: Mapping[str, float]
+) -> Tables:
+    graph = Graph(runner)
+    total = np.zeros(graph.edges.shape)
+    for target in patching.targets(runner, items, SITES):
+        total += graph.scores(target, steps).cpu().numpy() * weights[target.item.pair.group]
+    return {"scores": pd.DataFrame({"score": total[graph.edges]})}
+
+
+def _test(
+    runner: Runner,
+    items: Sequence[Aligned],
+    patching: Patching,
+    order: np.ndarray,
+    sizes: list[int],
+    controls: int,
+) -> Tables:
+    graph = Graph(runner)
+    frames = []
+    for index, target in enumerate(patching.targets(runner, items, SITES)):
+        random = stream(patching.seed, "circuits", target.item.pair.group)
+        chosen = [order[:size] for size in sizes]
+        chosen += [random.choice(order, size, replace=False) for size in sizes[1:-1] for _ in range(controls)]
+        circuits = np.zeros((len(chosen), *graph.edges.shape), dtype=bool)
+        for mask, edges in zip(circuits, chosen, strict=True):
+            mask.flat[np.flatnonzero(graph.edges)[edges]] = True
+        own, others = np.split(graph.measure(target, circuits), [len(sizes)])
+        between = others.reshape(-1, controls).mean(1) if controls else np.full(len(sizes) - 2, np.nan)
+        clean, corrupt = runner.measure(target.baselines())
+        frame = {
+            "index": index,
+            "edges": sizes,
+            "metric_clean": clean,
+            "metric_corrupt": corrupt,
+            "metric_empty": own[0],
+        }
+        frames.append(
+            pd.DataFrame(frame | {"metric_circuit": own, "metric_random": [own[0], *between, own[-1]]})
+        )
+    table = pd.concat(frames, ignore_index=True)
+    table["effect"] = table["metric_circuit"] - table["metric_empty"]
+    return {"table": with_columns(table, [item.pair for item in items])}

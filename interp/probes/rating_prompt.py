@@ -1,0 +1,68 @@
+"""The prompts that ask a model to rate two senses, and what counts as an answer."""
+
+import re
+
+from interp.stimuli.pairs import STRAIGHT_QUOTES
+from interp.stimuli.words import WordPair
+
+REASON_THEN_NUMBER = """\
+Judge how alike the senses of one word are in two sentences. Copy both sentences, give a short reason, then \
+give a number from 1 (wholly different senses) to 100 (the same sense), and stop. Use exactly these four lines:
+Sentence1: <the first sentence>
+Sentence2: <the second sentence>
+Motivation: <one short sentence>
+Rating score: <a number from 1 to 100>
+
+The word is "{word}".
+Sentence1: {first}
+Sentence2: {second}"""
+
+NUMBER_ONLY = """\
+Judge how alike the senses of one word are in two sentences, from 1 (wholly different senses) to 7 (the same sense).
+
+The word is "{word}".
+Sentence1: {first}
+Sentence2: {second}"""
+
+# The reply is begun for the model with its first label.
+REPLY_OPENING = "Sentence1:"
+NUMBER_OPENING = "Rating score:"
+SCALE = range(1, 8)
+RATING_LINE = re.compile(r"rating score\W*?:[ \t*\n]*(.*)", re.IGNORECASE)
+# A number by itself, out of 100 if of anything; not the start of a range or of a longer number.
+NUMBER = re.compile(
+    r"(\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*100\b)?(?![.,]?\d|\w|\s*(?:[-–—/]|(?:to|or|out of|of)\b)\s*\d)"
+)
+
+
+def fill(template: str, **fields: str) -> str:
+    """Other braces, in the template and in the values, stay as they are."""
+    return re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), template)
+
+
+def request(template: str, pair: WordPair) -> str:
+    return fill(template, word=pair.word, first=pair.first.strip(), second=pair.second.strip())
+
+
+def copy_starts(reply: str, pair: WordPair) -> tuple[int, int] | None:
+    """Where the reply's copy of each sentence starts, if both stand whole after their labels."""
+    found = [
+        re.search(
+            rf"(?i:sentence ?{number})\**:[ *\"]*?({re.escape(sentence.strip().translate(STRAIGHT_QUOTES))})[ *\"]*$",
+            reply.translate(STRAIGHT_QUOTES),
+            re.MULTILINE,
+        )
+        for number, sentence in ((1, pair.first), (2, pair.second))
+    ]
+    return (found[0].start(1), found[1].start(1)) if found[0] and found[1] else None
+
+
+def parse(reply: str, pair: WordPair, cut_off: bool) -> tuple[float | None, str]:
+    """The rating and "ok", or None and what is lacking. The last digits of a `cut_off` reply may be missing."""
+    if copy_starts(reply, pair) is None:
+        return None, "no copy"
+    line = RATING_LINE.search(reply)
+    number = NUMBER.match(line[1]) if line else None
+    if not line or not number or not 1 <= float(number[1]) <= 100 or (cut_off and line.end() == len(reply)):
+        return None, "no number"
+    return float(number[1]), "ok"

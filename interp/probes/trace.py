@@ -1,0 +1,133 @@
+"""Causal tracing (Meng et al. 2022): which clean activations restore a prompt that noise has corrupted?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp.engine.alignment import Aligned, naming
+from interp.engine.cells import Edit
+from interp.engine.metrics import MetricChoice, tree_and_chains
+from interp.engine.model import Model
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_count, warn
+from interp.jobs.chunks import chunked
+from interp.jobs.estimate import DRY_RUN
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.grid import Grid
+from interp.probes.inputs import PairSource, places, prepare, records, with_columns
+from interp.results.files import Tables
+from interp.results.sweep import SweepResult
+from interp.seeds import stream
+
+
+def trace(
+    model: Model,
+    prompts: PairSource,
+    sites: str | Iterable[str] = "resid_post",
+    *,
+    span: str = "subject",
+    noise: float = 3.0,
+    draws: int = 10,
+    window: int = 1,
+    layers: int | Iterable[int] | None = None,
+    only_correct: bool = True,
+    metric: MetricChoice = "prob",
+    seed: int = 0,
+    **job: Unpack[JobOptions],
+) -> SweepResult:
+    """Add Gaussian noise to a span's embeddings, then restore one cell at a time, averaging over `draws`.
+
+    Args:
+        prompts: from `read_prompts`. Of other pairs, only the clean side is used.
+        noise: the noise's standard deviation, in standard deviations of the model's token embeddings.
+        window: how many neighbouring layers each cell restores together.
+        only_correct: leave out prompts whose answer is not the model's top choice, token by token.
+    """
+    runner, items = prepare(model, prompts)
+    require_count("draws", draws)
+    if not noise > 0:
+        raise InputError(f"noise must be above 0, not {noise}.")
+    grid = Grid(
+        places(runner.network, sites, layers),
+        "each",
+        Patching("sufficiency", metric=metric, seed=seed),
+        window=window,
+    )
+    items = [_noised_in(item, span) for item in items]
+    grid.patching.check(items, grid.kinds, ["each"])
+
+    def work(job: Job) -> Tables:
+        kept = items
+        if only_correct and not DRY_RUN.get():
+            right = job.map("filter", _is_correct, chunked(items, (lambda item: item.size, 2048)))["correct"]
+            kept = [item for item, correct in zip(items, right["correct"], strict=True) if correct]
+            if not kept:
+                raise InputError(
+                    "The model gets none of the prompts right. Pass only_correct=False to trace them anyway."
+                )
+        task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws)
+        return job.map(
+            "table", task, chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
+        )
+
+    arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
+    cells = draws * sum(grid.size(runner.network, item) for item in items)
+    result = run_job(SweepResult, "trace", runner, records(items), arguments, cells, work, job)
+    if wrong := len(items) - result.table["id"].nunique():
+        warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
+    return result
+
+
+def _noised_in(item: Aligned, span: str) -> Aligned:
+    """The clean text on both sides, with the span as its edit."""
+    with naming(item.pair.where):
+        if item.pair.kind != "prompt":
+            raise InputError("causal tracing needs prompts with an answer. Read them with read_prompts.")
+        positions = item.positions(span, "clean")
+    text = item.texts["clean"]
+    return replace(
+        item,
+        texts={"clean": text, "corrupt": text},
+        prefix=positions[0],
+        suffix=len(text.ids) - 1 - positions[-1],
+    )
+
+
+def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
+    trees, chains = zip(*(tree_and_chains(item, "clean") for item in items), strict=True)
+    correct = []
+    for item, run, own in zip(items, runner.passes(trees), chains, strict=True):
+        answers = (list(zip(*chain, strict=True)) for chain in own[: len(item.texts["clean"].answers)])
+        correct.append(
+            any(tuple(runner.logits(run, nodes).argmax(-1).tolist()) == tokens for nodes, tokens in answers)
+        )
+    return {"correct": pd.DataFrame({"correct": correct})}
+
+
+@torch.no_grad()
+def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int) -> Tables:
+    tables = []
+    for index, item in enumerate(items):
+        clean = runner.passes([tree_and_chains(item, "clean")[0]], grid.kinds)[0]
+        nodes = item.spans["clean"]["edit"]
+        random = stream(grid.patching.seed, "noise", item.texts["clean"].ids)
+        noises = torch.as_tensor(
+            scale * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
+        )
+        noised = (
+            runner.route.edited_pass(clean.tree, grid.kinds, [Edit("resid_pre", 0, None, nodes, n, add=True)])
+            for n in noises
+        )
+        table = grid.effects(
+            runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised]
+        )
+        values = table.select_dtypes(float)
+        means = values.to_numpy().reshape(draws, -1, values.shape[1]).mean(0)
+        tables.append(table[: len(means)].assign(index=index, **dict(zip(values, means.T, strict=True))))
+    return {"table": with_columns(pd.concat(tables, ignore_index=True), [item.pair for item in items])}

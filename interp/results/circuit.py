@@ -1,0 +1,111 @@
+"""A circuit's edges, and how faithful it is on held-out pairs."""
+
+import json
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import require_count
+from interp.results import theme
+from interp.results.base import Result, merged_keys
+from interp.results.statistics import group_means, with_interval
+from interp.results.text import interval
+
+FAITHFUL = 0.85
+
+
+def _ratio_of_means(effects: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    return effects.mean(-1) / (gaps.mean() or np.nan)
+
+
+class CircuitResult(Result):
+    _measure = "effect"
+
+    def edges(self, count: int | None = None) -> pd.DataFrame:
+        """The top `count` edges by the size of their estimated effect on the training pairs."""
+        if count is not None:
+            require_count("count", count, least=0)
+        return self._extra("edges", "")[:count]
+
+    def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
+        """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
+        edges = self.edges(self._smallest()["edges"] if count is None else count)
+        nodes = sorted({*edges["sender"], *edges["receiver"].map(self._node)})
+        described = {"model": self.meta["model"], "nodes": nodes, "edges": edges.to_dict("records")}
+        Path(path).write_text(json.dumps(described, indent=1), "utf-8")
+        return Path(path)
+
+    def graph(self, count: int = 60) -> go.Figure:
+        """The top `count` edges, by layer. Width shows an edge's estimated effect, and colour its sign."""
+        edges = self.edges(count).assign(node=lambda table: table["receiver"].map(self._node))
+        heights = {node: _height(node, self.meta["layers"]) for node in sorted({*edges["sender"], *edges["node"]})}
+        rows = {height: row for row, height in enumerate(sorted(set(heights.values())))}
+        places = {}
+        for height, row in rows.items():
+            level = [node for node in heights if heights[node] == height]
+            # Staggered, so that edges between lone nodes do not lie on one line.
+            places |= {node: (i - (len(level) - 1) / 2 + 0.9 * np.sin(2.4 * row), row) for i, node in enumerate(level)}
+        figure = self._panels(f"The top {len(edges)} edges, by estimated effect", height=max(420, 140 + 42 * len(rows)))
+        largest = edges["estimated_effect"].abs().max() or 1
+        shown = set()
+        for edge in edges[::-1].itertuples():
+            name = "raises the metric" if edge.estimated_effect > 0 else "lowers the metric"
+            line = {"width": 0.6 + 6 * abs(edge.estimated_effect) / largest, "color": theme.colour(edge.estimated_effect <= 0, 0.55)}
+            x, y = (np.linspace(a, b, 3) for a, b in zip(places[edge.sender], places[edge.node], strict=True))
+            text = f"{edge.sender} → {edge.receiver}: {edge.estimated_effect:.3g} (estimate)"
+            figure.add_scatter(x=x, y=y, mode="lines", line=line, name=name, legendgroup=name, showlegend=name not in shown, hovertext=text, hoverinfo="text")
+            shown.add(name)
+        for node, (x, y) in places.items():
+            figure.add_annotation(x=x, y=y, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11)
+        ticks = [str(int(height)) if 0 <= height < self.meta["layers"] else "" for height in rows]
+        return figure.update_xaxes(visible=False).update_yaxes(title="layer", tickvals=list(rows.values()), ticktext=ticks, zeroline=False)
+
+    def _node(self, receiver: str) -> str:
+        """The head that a query, key or value belongs to. One that heads share is a node of its own."""
+        kind, _, place = receiver.partition(".")
+        return f"head.{place}" if kind == "q" or (kind in ("k", "v") and not self.meta["shared_keys"]) else receiver
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, ["edges"])
+        table = self.table.assign(gap=self.table["metric_clean"] - self.table["metric_empty"])
+        table["random"] = table["metric_random"] - table["metric_empty"]
+        rows = []
+        for key, groups in group_means(table, keys, ["effect", "random", "gap"]).groupby(keys, sort=False):
+            row = dict(zip(keys, key, strict=True))
+            row |= {"share": row["edges"] / self._arguments["edges"][-1], "n": len(groups)}
+            found = with_interval(_ratio_of_means, groups[["effect", "random"]].to_numpy().T, groups["gap"].to_numpy(), groups["group"])
+            for name, values in zip(("recovery", "random_recovery"), found.T, strict=True):
+                row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+            rows.append(row)
+        return pd.DataFrame(rows)
+
+    def _smallest(self) -> pd.Series:
+        summary = self.summary().astype(object)
+        return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).iloc[0]
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self.table[self.table["edges"] == self._smallest()["edges"]]
+
+    def _finding(self) -> str:
+        row = self._smallest()
+        return (
+            f"A circuit of {row['edges']:,} edges, {row['share']:.1%} of all, recovers {interval(row, 'recovery')} "
+            f"of the held-out gap; random circuits of that size recover {interval(row, 'random_recovery')}."
+        )
+
+    def _figure(self) -> go.Figure:
+        figure = self._panels("Faithfulness on held-out pairs")
+        summary = self.summary().query("edges > 0")
+        theme.add_line(figure, summary, "edges", "recovery", "circuit", 0)
+        theme.add_line(figure, summary, "edges", "random_recovery", "random circuits", 7)
+        return figure.update_xaxes(title="edges", type="log", dtick=1).update_yaxes(title="recovery (share of the gap)")
+
+
+def _height(node: str, layers: int) -> float:
+    kind, *place = node.split(".")
+    if not place:
+        return -1 if kind == "embed" else layers
+    return int(place[0]) + {"head": 0.25, "mlp": 0.5}.get(kind, 0)

@@ -1,0 +1,76 @@
+"""Two results of one probe on the same items, such as a base and a tuned checkpoint's."""
+
+from os import PathLike
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import InputError, warn
+from interp.results import theme
+from interp.results.base import Result, derived, merged_keys
+from interp.results.statistics import bonferroni, group_means, means, wilcoxon_p
+from interp.results.text import interval
+
+# probe: (the columns that tell its rows apart, the values to compare)
+COMPARED = {
+    "score": (["span"], ["delta", "delta_sum"]),
+    "sample": (["side"], ["advantage"]),
+    "patch": ([], ["effect"]),
+    "steer": ([], ["effect"]),
+    "localize": (["site", "k", "direction"], ["effect"]),
+    "rate": ([], ["rating"]),
+}
+
+
+def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = None) -> "CompareResult":
+    """Item by item, `second` minus `first`."""
+    probe = first.meta["probe"]
+    if probe != second.meta["probe"] or probe not in COMPARED:
+        raise InputError(f"Compare two results of the same probe, one of: {', '.join(COMPARED)}.")
+    keys, values = COMPARED[probe]
+    sides = [r.table.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for r in (first, second)]
+    table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
+    if probe == "score":
+        # Both sides of a pair share these spans, so their delta is always zero.
+        table = table[~table["span"].isin(["context", "prefix"])].reset_index(drop=True)
+    if table.empty:
+        raise InputError("The two results have no item in common.")
+    if lone := len({*first.table["id"], *second.table["id"]} - set(table["id"])):
+        warn(f"{lone} items have a value in only one of the results, and are left out.")
+    table["difference"] = table["second"] - table["first"]
+    # The input's columns follow `group` in every table.
+    carried = first.table.drop_duplicates("id").set_index("id").loc[:, "group":]
+    carried = carried.rename(columns={name: f"input_{name}" for name in table})
+    arguments = {"probe": probe, "keys": keys}
+    return derived(CompareResult, "compare", {"table": table.join(carried, on="id")}, {"first": first, "second": second}, arguments, out)
+
+
+class CompareResult(Result):
+    _measure = "difference"
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, [*self._arguments["keys"], "measure"], always=["measure"])
+        summary = means(self.table, keys, ["first", "second", "difference"])
+        cells = group_means(self.table, keys, ["difference"]).groupby(keys, sort=False, dropna=False)
+        summary["p"] = cells["difference"].agg(wilcoxon_p).to_numpy()
+        return summary.assign(p_corrected=bonferroni(summary["p"]))
+
+    def _headline_rows(self) -> pd.DataFrame:
+        keys = [*self._arguments["keys"], "measure"]
+        return self.table[(self.table[keys] == self.table[keys].iloc[0]).all(axis=1)]
+
+    def _finding(self) -> str:
+        row = self.summary().iloc[0]
+        cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"])
+        first, second = (source["model"] for source in self.meta["sources"].values())
+        return f"For {row['measure']}{cell}, {second} minus {first} is {interval(row, 'difference')}."
+
+    def _figure(self) -> go.Figure:
+        rows = self._headline_rows()
+        measure = rows["measure"].iloc[0]
+        figure = theme.panels(f"Item by item: {measure}", [""], height=480)
+        ends = [rows[["first", "second"]].min().min(), rows[["first", "second"]].max().max()]
+        figure.add_scatter(x=ends, y=ends, mode="lines", line={"color": theme.GREY, "dash": "dash"}, name="no difference")
+        figure.add_scatter(x=rows["first"], y=rows["second"], text=rows["id"].map(theme.literal), mode="markers", name="item", marker_color=theme.colour(0, 0.6))
+        first, second = (theme.literal(f"{measure}, {source['model']}") for source in self.meta["sources"].values())
+        return figure.update_xaxes(title=first).update_yaxes(title=second)

@@ -1,0 +1,30 @@
+"""Text that a model wrote with and without steering."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.results import theme
+from interp.results.base import Result
+from interp.results.statistics import means
+from interp.results.text import interval
+
+
+class GenerateResult(Result):
+    _measure = "changed"
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        summary = means(self.table, by, ["changed"])
+        return summary.assign(**{end: summary[end].clip(0, 1) for end in ("changed_low", "changed_high")})
+
+    def _overview(self) -> pd.DataFrame:
+        return self.table[["id", "prompt", "unsteered", "steered"]]
+
+    def _finding(self) -> str:
+        return f"The share of continuations that steering changed is {interval(self.summary().iloc[0], 'changed')}."
+
+    def _figure(self) -> go.Figure:
+        rows = self._overview()[:20]
+        cells = {"values": [rows[name].map(theme.literal).tolist() for name in rows], "align": "left", "fill_color": "#F6F6F6"}
+        table = go.Table(header={"values": list(rows), "align": "left"}, cells=cells, columnwidth=[1, 4, 4, 4])
+        layout = self._panels("Continuations, without and with steering", height=160 + 50 * len(rows)).layout
+        return go.Figure(table, layout).update_xaxes(visible=False).update_yaxes(visible=False)

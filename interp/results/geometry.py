@@ -1,0 +1,66 @@
+"""Cosines between vectors, and the corrections for a space whose vectors all point one way."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.linalg import eigh
+
+CORRECTIONS = ("none", "centre", "standardise", "remove_top")
+TOP_COMPONENTS = 3
+TOP_DIMENSIONS = 3
+
+Vectors = Float[np.ndarray, "vector d_model"]
+
+
+def readouts(count: int) -> pd.DataFrame:
+    """The names of the `count` read-outs that the engine gives, in its order."""
+    layers = range(count - 3)
+    names = ["embed", *["resid_post"] * len(layers), "final", "last4"]
+    return pd.DataFrame({"readout": names, "layer": pd.array([None, *layers, None, None], dtype="Int64")})
+
+
+def to_cells(vectors: Float[np.ndarray, "vector readout d_model"]) -> list[bytes]:
+    return [vector.astype("<f4").tobytes() for vector in vectors]
+
+
+def from_cells(cells: Sequence[bytes], d_model: int) -> Float[np.ndarray, "vector readout d_model"]:
+    return np.frombuffer(b"".join(cells), "<f4").reshape(len(cells), -1, d_model)
+
+
+def corrected(vectors: Vectors, correction: str, fitted_on: Vectors) -> Vectors:
+    if correction == "none":
+        return vectors
+    mean = fitted_on.mean(0, dtype=float).astype(vectors.dtype)
+    vectors, sample = vectors - mean, fitted_on - mean
+    if correction == "standardise":
+        spread = sample.std(0)
+        return vectors / np.where(spread > 0, spread, 1)
+    if correction == "remove_top" and (count := min(TOP_COMPONENTS, min(sample.shape) - 2)) > 0:
+        # The smaller of the two Gram matrices has the same leading components.
+        wide = len(sample) < sample.shape[1]
+        gram = sample @ sample.T if wide else sample.T @ sample
+        top = eigh(gram, subset_by_index=(len(gram) - count, len(gram) - 1))[1].T
+        top = unit(top @ sample) if wide else top
+        return vectors - vectors @ np.nan_to_num(top).T @ np.nan_to_num(top)
+    return vectors
+
+
+def unit(vectors: Vectors) -> Vectors:
+    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return vectors / np.where(norms > 0, norms, np.nan)
+
+
+def cosine_parts(first: Vectors, second: Vectors) -> Vectors:
+    """Each dimension's part of each pair's cosine."""
+    return unit(first) * unit(second)
+
+
+def anisotropy_of(vectors: Float[np.ndarray, "pair 2 d_model"], correction: str) -> pd.DataFrame:
+    """Each pair's `cosine`, and the part of it in the dimensions that add most to the mean cosine."""
+    flat = vectors.reshape(-1, vectors.shape[-1])
+    flat = corrected(flat, correction, flat)
+    parts = np.nan_to_num(cosine_parts(flat[::2], flat[1::2])).astype(float)
+    top = np.argsort(-parts.mean(0))[:TOP_DIMENSIONS]
+    return pd.DataFrame({"cosine": parts.sum(1), "cosine_in_top": parts[:, top].sum(1)})

@@ -1,0 +1,40 @@
+"""A model's own ratings of how alike two senses are."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.results import theme
+from interp.results.base import Result
+from interp.results.judgements import correlations
+from interp.results.statistics import means
+from interp.results.text import interval
+
+
+class RateResult(Result):
+    _measure = "rating"
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        rows = []
+        for key, own in self.table.groupby(by, sort=False, dropna=False) if by else [((), self.table)]:
+            counts = own["status"].value_counts()
+            row = dict(zip(by, key, strict=True)) | {"pairs": len(own), "usable": counts.get("ok", 0)}
+            row |= {"no_copy": counts.get("no copy", 0), "no_number": counts.get("no number", 0)}
+            row |= means(own, [], ["rating"]).drop(columns="n").iloc[0].to_dict()
+            rows.append(row | correlations(own["rating"].to_numpy()[None], own).iloc[0].to_dict())
+        return pd.DataFrame(rows)
+
+    def _finding(self) -> str:
+        row = self.summary().iloc[0]
+        finding = f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
+        if pd.notna(row.get("spearman")):
+            return f"{finding} Their Spearman correlation with people's is {interval(row, 'spearman')}."
+        if pd.notna(row.get("auc")):
+            return f"{finding} They tell same from different senses with an AUC of {interval(row, 'auc')}."
+        return finding
+
+    def _figure(self) -> go.Figure:
+        ratings = self.table["rating"].dropna()
+        figure = self._panels(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
+        top, width = (7, 0.1) if self._arguments["method"] == "expectation" else (100, 1)
+        figure.add_histogram(x=ratings, xbins={"start": 1 - width / 2, "end": top + width / 2, "size": width}, marker_color=theme.colour(0))
+        return figure.update_xaxes(title=f"rating (1 to {top})", range=[1 - 2 * width, top + 2 * width]).update_yaxes(title="pairs")

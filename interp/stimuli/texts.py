@@ -1,0 +1,35 @@
+"""Read plain texts: a line each, or a table's `text` column."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+
+from interp.errors import InputError
+from interp.stimuli.formats import existing_file, read_text, require_text
+from interp.stimuli.pairs import Pair
+from interp.stimuli.tables import Schema, Source, read_rows
+from interp.stimuli.words import WordPair
+
+TextSource = Source | Iterable[str | Pair | WordPair]
+_TEXTS = Schema(required={"text": ("sentence",)}, optional={})
+
+
+def read_texts(source: TextSource, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8") -> list[str]:
+    """The lines of a `.txt` file, a table's `text` column, a list of texts, or the distinct sides of pairs."""
+    entries: Any = source
+    if isinstance(source, str | PathLike) and str(source).lower().endswith(".txt"):
+        entries = [line.strip() for line in read_text(existing_file(source), encoding).split("\n") if line.strip()]
+    elif not isinstance(source, str | PathLike | pd.DataFrame):
+        entries = list(source)
+    if not isinstance(entries, list) or any(isinstance(entry, Mapping) for entry in entries):
+        return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding)]
+    if not entries:
+        raise InputError("There are no texts.")
+    if not all(isinstance(entry, str) for entry in entries):
+        sides = ((e.clean, e.corrupt) if isinstance(e, Pair) else (e.first, e.second) for e in entries)
+        return list(dict.fromkeys(text for both in sides for text in both))
+    for number, text in enumerate(entries, 1):
+        require_text(f"Text {number}", text)
+    return entries

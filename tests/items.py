@@ -1,0 +1,30 @@
+"""Small stimuli for the tiny models."""
+
+import interp
+
+# Of unequal lengths in both directions, with answers of one token and of several.
+PROMPTS = interp.read_pairs(
+    [
+        {
+            "id": "longer",
+            "clean": "When Kevin and Laura went, Kevin gave",
+            "corrupt": "When Kevin and Zoë went, Kevin gave",
+            "answer": "to",
+            "foil": "a",
+        },
+        {
+            "id": "shorter",
+            "clean": "When Dan went to the big store, Dan gave",
+            "corrupt": "When Dan went to the store, Dan gave",
+            "answer": "Quentin",
+            "foil": "Quincy",
+        },
+    ]
+)
+DIALOGUES = interp.datasets.dialogues()
+IOI = interp.datasets.ioi()
+WORDS = interp.datasets.word_senses()
+
+
+def one_pair(**columns):
+    return interp.read_pairs([columns], join=columns.pop("join", " "))
