@@ -1,0 +1,64 @@
+"""A figure as a file for a paper."""
+
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+
+import plotly.graph_objects as go
+
+from interp.errors import InputError, require_choice, require_count
+from interp.results import files
+from interp.results.base import Result
+
+FORMATS = (".png", ".svg", ".pdf", ".html")
+WIDTH, HEIGHT = 900, 500
+# At the default width, 300 dots an inch or more on any page.
+PNG_SCALE = 3
+
+
+def save_figure(
+    figure_or_result: go.Figure | Result,
+    path: str | PathLike[str],
+    *,
+    width: int | None = None,
+    height: int | None = None,
+) -> Path:
+    """Write a figure, or a result's figure, as .png, .svg, .pdf or .html. Sizes are in CSS pixels."""
+    path = Path(path)
+    require_choice("figure format", suffix := path.suffix.lower(), FORMATS)
+    if not isinstance(figure_or_result, go.Figure | Result):
+        raise InputError(f"Expected a result or a plotly figure, not a {type(figure_or_result).__name__}.")
+    figure = (
+        figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
+    )
+    for name, size in (("width", width), ("height", height)):
+        if size is not None:
+            require_count(name, size, least=10)
+            figure.update_layout({name: size})
+    if suffix == ".html":
+        content = figure.to_html(include_plotlyjs=True, config={"displaylogo": False}).encode()
+    else:
+        content = _drawn(figure, suffix[1:])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_atomically(path, lambda draft: draft.write_bytes(content))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def _drawn(figure: go.Figure, kind: str) -> bytes:
+    if find_spec("kaleido") is None:
+        raise InputError(f'Saving .{kind} needs kaleido: pip install "interp[export]". Or save as .html.')
+    import kaleido
+    from kaleido.errors import ChromeNotFoundError
+
+    options = {"format": kind, "scale": PNG_SCALE if kind == "png" else 1}
+    options |= {"width": figure.layout.width or WIDTH, "height": figure.layout.height or HEIGHT}
+    try:
+        # By default kaleido fetches MathJax, which would also read dollar signs as mathematics.
+        return kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
+    except ChromeNotFoundError:
+        raise InputError(
+            f"Saving .{kind} needs Chrome or Chromium. Install one, or set BROWSER_PATH to it. Or save as .html."
+        ) from None

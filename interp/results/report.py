@@ -1,0 +1,130 @@
+"""One page, which works offline, from all the results under a folder."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.resources import files as package_files
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from interp.errors import InputError, InterpWarning
+from interp.results import files
+from interp.results.base import Result
+from interp.results.opening import open_result
+from interp.results.text import compact
+
+MOST_ROWS = 50
+EXTREME_ITEMS = 3
+NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text, and how many rows there were before the cut."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    numeric: list[bool]
+    total: int
+
+    @classmethod
+    def of(cls, title: str, frame: pd.DataFrame) -> "Table":
+        shown = compact(frame[:MOST_ROWS])
+        numeric = [pd.api.types.is_numeric_dtype(frame[name]) for name in shown]
+        return cls(title, list(shown.columns), shown.to_numpy().tolist(), numeric, len(frame))
+
+
+@dataclass(frozen=True)
+class Section:
+    """All that is shown of one saved result. `state` is empty, "partial" or "unreadable"."""
+
+    name: str
+    finding: str
+    state: str = ""
+    subject: str = ""
+    figure: go.Figure | None = None
+    summary: Table | None = None
+    items: list[Table] = field(default_factory=list)
+    method: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+def report(folder: str | PathLike[str]) -> Path:
+    """Write `report.html` into a folder, with every saved result under it."""
+    root = Path(folder)
+    sections = [section(root, name) for name in saved_under(root)]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    environment.filters["plain"] = lambda figure: json.loads(figure.to_json())
+    template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
+    page = template.render(title=root.resolve().name, sections=sections, plotly=get_plotlyjs())
+    path = root / "report.html"
+    try:
+        files.write_atomically(path, lambda draft: draft.write_text(page, "utf-8", errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
+def saved_under(root: Path) -> list[str]:
+    """The results' folders, relative to `root`, with "2-x" before "10-x"."""
+    names = [meta.parent.relative_to(root).as_posix() for meta in root.rglob("meta.json")]
+    if not names:
+        raise InputError(f"There is no saved result under {root}. Run a probe with out= or --out first.")
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name).split("/"))
+
+
+def section(root: Path, name: str) -> Section:
+    title = root.resolve().name if name == "." else name
+    try:
+        with warnings.catch_warnings(action="ignore", category=InterpWarning):  # The finding says the same.
+            return _section(title, open_result(root / name))
+    except InputError as error:
+        return Section(title, str(error).replace(str(root / name), title), "unreadable")
+    except (
+        Exception
+    ) as error:  # Tables that were edited by hand can fail anywhere; the others must still show.
+        return Section(title, f"This result is damaged: {error!r}.", "unreadable")
+
+
+def _section(name: str, result: Result) -> Section:
+    meta = result.meta
+    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {meta['model']}"
+    if result.table.empty:
+        return Section(*heading, method=_method(meta))
+    summary = Table.of("Summary", result._overview())
+    return Section(*heading, result.figure(), summary, _extremes(result.items()), _method(meta))
+
+
+def _extremes(items: pd.DataFrame) -> list[Table]:
+    if len(items) <= 2 * EXTREME_ITEMS:
+        return [Table.of("Items, the strongest first", items)] if len(items) else []
+    return [
+        Table.of("Strongest items", items[:EXTREME_ITEMS]),
+        Table.of("Weakest items", items[::-1][:EXTREME_ITEMS]),
+    ]
+
+
+def _method(meta: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    groups = {
+        "Run": {key: value for key, value in meta.items() if key not in NOT_METHOD},
+        "Arguments": meta["arguments"],
+        "Versions": meta["versions"],
+        "Sources": {name: f"{s['probe']} on {s['model']}" for name, s in meta.get("sources", {}).items()},
+    }
+    return {
+        title: {key: _as_text(value) for key, value in group.items() if value is not None}
+        for title, group in groups.items()
+        if group
+    }
+
+
+def _as_text(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
