@@ -7,7 +7,7 @@ from pathlib import Path
 import plotly.graph_objects as go
 
 from interp.errors import InputError, require_choice, require_count
-from interp.results import files
+from interp.results import files, theme
 from interp.results.base import Result
 
 FORMATS = (".png", ".svg", ".pdf", ".html")
@@ -36,7 +36,7 @@ def save_figure(
             require_count(name, size, least=10)
             figure.update_layout({name: size})
     if suffix == ".html":
-        content = figure.to_html(include_plotlyjs=True, config={"displaylogo": False}).encode()
+        content = figure.to_html(include_plotlyjs=True, config=theme.CONFIG).encode()
     else:
         content = _drawn(figure, suffix[1:])
     try:
@@ -60,5 +60,5 @@ def _drawn(figure: go.Figure, kind: str) -> bytes:
         return kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
     except ChromeNotFoundError:
         raise InputError(
-            f"Saving .{kind} needs Chrome or Chromium. Install one, or set BROWSER_PATH to it. Or save as .html."
+            f"Saving .{kind} needs Chrome or Chromium. Install one, or point BROWSER_PATH to it."
         ) from None

@@ -16,7 +16,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from interp.errors import InputError, InterpWarning
-from interp.results import files
+from interp.results import files, theme
 from interp.results.base import Result
 from interp.results.opening import open_result
 from interp.results.text import compact
@@ -64,7 +64,9 @@ def report(folder: str | PathLike[str]) -> Path:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["plain"] = lambda figure: json.loads(figure.to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
-    page = template.render(title=root.resolve().name, sections=sections, plotly=get_plotlyjs())
+    page = template.render(
+        title=root.resolve().name, sections=sections, plotly=get_plotlyjs(), config=theme.CONFIG
+    )
     path = root / "report.html"
     try:
         files.write_atomically(path, lambda draft: draft.write_text(page, "utf-8", errors="replace"))
@@ -100,10 +102,10 @@ def _section(name: str, result: Result) -> Section:
     if result.table.empty:
         return Section(*heading, method=_method(meta))
     summary = Table.of("Summary", result._overview())
-    return Section(*heading, result.figure(), summary, _extremes(result.items()), _method(meta))
+    return Section(*heading, result.figure(), summary, extremes(result.items()), _method(meta))
 
 
-def _extremes(items: pd.DataFrame) -> list[Table]:
+def extremes(items: pd.DataFrame) -> list[Table]:
     if len(items) <= 2 * EXTREME_ITEMS:
         return [Table.of("Items, the strongest first", items)] if len(items) else []
     return [

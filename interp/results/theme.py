@@ -16,7 +16,20 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 GREY = "#999999"
 DIVERGING = "RdBu"
 SEQUENTIAL = "Blues"
-_AXIS = {"automargin": True, "gridcolor": "#EEEEEE", "zerolinecolor": "#888888", "zerolinewidth": 1}
+MOST_LARGE_LABELS, MOST_LABELS = 45, 110
+# By default plotly offers a button that uploads the figure, with the texts in it.
+CONFIG: Any = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
+_AXIS = {
+    "automargin": True,
+    "gridcolor": "#EEEEEE",
+    "zerolinecolor": "#888888",
+    "ticks": "",
+    "ticklabelstandoff": 4,
+    "tickfont": {"size": 12},
+    "title": {"standoff": 8, "font": {"size": 13}},
+}
+# Other control characters get their Unicode pictures: an SVG file may not hold them.
+_BLANKS = {code: chr(0x2400 + code) for code in range(32)} | {ord("\n"): "↵", ord("\t"): "⇥"}
 TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": "#222222"},
@@ -25,8 +38,8 @@ TEMPLATE = go.layout.Template(
         "plot_bgcolor": "white",
         "title": {"x": 0.02, "font": {"size": 16}},
         "margin": {"l": 60, "r": 30, "t": 80, "b": 50},
-        "xaxis": _AXIS | {"title": {"standoff": 8}},
-        "yaxis": _AXIS | {"title": {"standoff": 8}},
+        "xaxis": _AXIS | {"autotickangles": [0, -45, -90]},
+        "yaxis": _AXIS,
         "hovermode": "closest",
     }
 )
@@ -34,22 +47,27 @@ TEMPLATE = go.layout.Template(
 
 def literal(text: object) -> str:
     """Text that plotly will show as it is, and not as markup or mathematics."""
-    shown = html.escape(str(text), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
-    shown = shown.replace("\n", "↵").replace("\t", "⇥")
+    shown = (
+        html.escape(str(text).translate(_BLANKS), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
+    )
     # Isolated, right-to-left text cannot reorder the label around it.
     return f"\u2068{shown}\u2069" if re.search("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]", shown) else shown
+
+
+def visible(token: str) -> str:
+    """A token without its spaces, unless it is nothing else."""
+    return (token.strip(" ") or "␣").translate(_BLANKS)
 
 
 def token_labels(tokens: Iterable[str], positions: Iterable[int]) -> list[str]:
     """The position keeps repeated tokens apart."""
     return [
-        f"{literal(token.strip(' ') or '␣')} ({position})"
-        for token, position in zip(tokens, positions, strict=True)
+        f"{literal(visible(token))} ({position})" for token, position in zip(tokens, positions, strict=True)
     ]
 
 
 def colour(index: int, opacity: float = 1.0) -> str:
-    return f"rgba{(*hex_to_rgb(COLOURS[index % len(COLOURS)]), opacity)}"
+    return f"rgba{(*hex_to_rgb(COLOURS[index % len(COLOURS)]), float(opacity))}"
 
 
 def panels(
@@ -73,27 +91,24 @@ def add_heatmap(
     trace = go.Heatmap(
         z=grid.to_numpy(float), x=list(grid.columns), y=list(grid.index), coloraxis="coloraxis"
     )
-    figure.add_trace(trace.update(hovertemplate=hover, hoverongaps=False), row, col)
+    # Hairlines lead the eye from a cell to its labels, while cells are large enough to spare them.
+    gap = int(max(grid.shape) <= MOST_LARGE_LABELS)
+    figure.add_trace(trace.update(hovertemplate=hover, hoverongaps=False, xgap=gap, ygap=gap), row, col)
     for update, labels, title in (
         (figure.update_xaxes, grid.columns, x),
         (figure.update_yaxes, grid.index, y),
     ):
-        if pd.api.types.is_numeric_dtype(labels):
-            ticks = {"dtick": -(-len(labels) // 16)}
-        else:
-            ticks = {
-                "type": "category",
-                "dtick": -(-len(labels) // 110),
-                "tickfont_size": 12 if len(labels) < 45 else 9,
-            }
-        update(title=title, showgrid=False, zeroline=False, row=row, col=col, **ticks)
-    if len(grid.columns) > 45 and not pd.api.types.is_numeric_dtype(grid.columns):
+        numbers = pd.api.types.is_numeric_dtype(labels)
+        ticks = {"dtick": -(-len(labels) // (16 if numbers else MOST_LABELS))}
+        ticks["tickfont_size"] = 12 if numbers or len(labels) <= MOST_LARGE_LABELS else 10
+        # As categories, layers that are far apart get equal cells, and none seems to cover those left out.
+        update(title=title, type="category", showgrid=False, zeroline=False, row=row, col=col, **ticks)
+    if len(grid.columns) > MOST_LARGE_LABELS and not pd.api.types.is_numeric_dtype(grid.columns):
         figure.update_xaxes(tickangle=-90, row=row, col=col)
-        figure.update_layout(width=min(260 + 11 * len(grid.columns), 1500))
-    bar = {"title": {"text": value, "side": "right"}, "thickness": 14, "lenmode": "pixels", "len": 300}
-    figure.update_layout(
-        coloraxis={"colorscale": DIVERGING, "cmid": 0, "colorbar": bar | {"y": 1, "yanchor": "top"}}
-    )
+        figure.update_layout(width=max(900, 260 + 11 * min(len(grid.columns), MOST_LABELS)))
+    bar = {"title": {"text": value, "side": "right", "font": {"size": 13}}, "outlinewidth": 0, "ypad": 0}
+    bar |= {"thickness": 12, "lenmode": "pixels", "len": 220, "y": 1, "yanchor": "top"}
+    figure.update_layout(coloraxis={"colorscale": DIVERGING, "cmid": 0, "colorbar": bar})
 
 
 def add_line(
@@ -114,7 +129,9 @@ def add_by_readout(figure: go.Figure, frame: pd.DataFrame, y: str, name: str, in
     last = len(rows) - 2
     add_line(figure, rows.assign(depth=range(-1, last + 1)), "depth", y, name, index)
     layers = list(range(1, last - 1, -(-last // 12)))
-    figure.update_xaxes(title="layer", tickvals=[-1, *layers, last], ticktext=["embed", *layers, "final"], zeroline=False)
+    figure.update_xaxes(
+        title="layer", tickvals=[-1, *layers, last], ticktext=["embed", *layers, "final"], zeroline=False
+    )
 
 
 def add_points(

@@ -1,0 +1,35 @@
+"""Pieces that both pages show. Dash sets every string as text, never as markup."""
+
+from typing import Any
+
+from dash import dcc, html
+
+from interp.results.report import Table
+
+
+def table(shown: Table) -> html.Div:
+    classes = ["number" * numeric for numeric in shown.numeric]
+    head = html.Tr([html.Th(name, className=kind) for name, kind in zip(shown.columns, classes, strict=True)])
+    rows = [
+        html.Tr([html.Td(html.Bdi(cell), className=kind) for cell, kind in zip(row, classes, strict=True)])
+        for row in shown.rows
+    ]
+    parts: list[Any] = [
+        html.H3(shown.title),
+        html.Div(html.Table([html.Thead(head), html.Tbody(rows)]), className="scroll"),
+    ]
+    if shown.total > len(rows):
+        parts.append(html.P(f"The first {len(rows)} of {shown.total:,} rows.", className="note"))
+    return html.Div(parts)
+
+
+def python(code: str) -> html.Details:
+    return html.Details(
+        [html.Summary("Python"), dcc.Clipboard(content=code, title="Copy"), html.Pre(code)],
+        className="python",
+    )
+
+
+def message(text: str, kind: str) -> html.P:
+    """`kind` is "finding", "caution" or "mistake"."""
+    return html.P(text, className=kind, role="alert" if kind == "mistake" else "status")
