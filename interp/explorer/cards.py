@@ -7,7 +7,7 @@ from functools import partial, update_wrapper
 from time import monotonic
 from typing import Any
 
-from dash import Dash, Input, Output, State, dcc, html, no_update
+from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
 from interp.errors import InputError
@@ -31,7 +31,7 @@ SHOWN = {
 }
 BLANK = dict.fromkeys(SHOWN) | {
     "state": "empty",
-    "figure": {},
+    "figure": no_update,
     "size": {"display": "none"},
     "polls": no_update,
 }
@@ -73,7 +73,8 @@ def attach(app: Dash, model: "interp.Model", records: Callable[[Request], Sequen
             desk.forget((tab, name), ticket)
             return BLANK | _outcome(ticket)
         # The timer is wound for one tick at a time, since Dash drops an answer that a newer poll overtakes.
-        waiting = {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1, "pick": None}
+        waiting = {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1}
+        waiting["pick"] = None if ctx.triggered_id == f"{name}-request" else no_update
         return dict.fromkeys(SHOWN, no_update) | waiting
 
     # A callback for each card: Dash takes a shared one, set off again by a card's answer, for a loop.

@@ -68,7 +68,7 @@ def side_bar(model: "interp.Model", pairs: Sequence["interp.Pair"]) -> html.Asid
             html.H2("Pair"),
             html.Div(picker, hidden=not pairs),
             dcc.RadioItems(list(KINDS), "prompt", id="kind", inline=True),
-            html.Div(texts, id="texts"),
+            html.Div(texts, id="texts", className="prompt-kind"),
             html.Div([_choice(name, values) for name, values in CHOICES.items()], className="halves"),
             html.Div(
                 [html.Button("Show tokens", id="read"), html.Button("Sweep", id="sweep", className="main")],

@@ -25,6 +25,8 @@ def attach(app: Dash, model: "interp.Model", pairs: Sequence["interp.Pair"]) -> 
         return html.Div([form.side_bar(model, pairs), main, *stores], className="page")
 
     def records(request: Request) -> list[Record]:
+        if not (request["pair"]["clean"] + request["pair"]["corrupt"]).strip():
+            raise InputError("Type a clean and a corrupt text first.")
         if request.get("sites") == []:
             raise InputError("The set is empty. Click a cell, a head or a neuron, and add it.")
         if "seen" not in request:
@@ -152,7 +154,7 @@ def _attach_drilling(app: Dash) -> None:
     )
     def look_into_cell(pick: str | None, swept: Request | None, lens: Request | None) -> list[Any]:
         if pick is None or swept is None:
-            return [None] * 3
+            return [None if lens else no_update] * 3
         inside, about = _inside(pick, swept) | {"options": swept["options"]}, {"pair": swept["pair"]}
         return [inside, inside, no_update if lens == about else about]
 

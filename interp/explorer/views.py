@@ -93,7 +93,7 @@ def neurons(calls: Calls, request: Request) -> View:
     options = {"method": "attribution", **request["options"]}
     result = calls("sweep", "neuron", layers=request["layer"], at=request["at"], **options)
     top = result.table.sort_values("effect", key=abs, ascending=False, kind="stable")[:TOP_NEURONS]
-    return _units(result, top, "estimated effect", request | {"unit": None})
+    return _units(result, top, "estimated effect", {**request, "unit": None})
 
 
 def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:

@@ -1,0 +1,52 @@
+"""Every notebook runs from top to bottom, on a tiny model."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+FOLDER = Path(__file__).parents[1] / "notebooks"
+# The family, the sizes, and a sentence of a finding that only a finished analysis prints.
+SMALL = {
+    "1_first_circuit": ("gpt2", "PAIRS, HEADS = 8, 2", "On held-out items"),
+    "2_particles": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "On held-out items"),
+    "3_word_senses": ("gpt2", "WORDS = 12", "AUC"),
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Cells run in one kernel, which so imports torch once."""
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook(), timeout=300, kernel_name="python3")
+
+    def run(*sources):
+        client.nb.cells = [nbformat.v4.new_code_cell(source) for source in ("%reset -f", *sources)]
+        return [out for i, cell in enumerate(client.nb.cells) for out in client.execute_cell(cell, i).outputs]
+
+    with client.setup_kernel():
+        yield run
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_stored_clean_and_draws_its_figures(path, run):
+    family, sizes, finding = SMALL[path.stem]
+    parameters, *cells = (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert not any(cell.outputs for cell in (parameters, *cells))
+    sources = [cell.source for cell in cells]
+    outputs = run(parameters.source, f"MODEL = {str(tiny.folder(family))!r}\n{sizes}", *sources)
+    figures = [out for out in outputs if "application/vnd.plotly.v1+json" in out.get("data", {})]
+    assert len(figures) == "".join(sources).count("figure(")
+    assert finding in "".join(out.get("text", "") for out in outputs)
+
+
+def test_the_explorer_shows_inline_and_a_cell_run_again_takes_over_its_port(run):
+    pytest.importorskip("dash")
+    load = f"import interp\nmodel = interp.load({str(tiny.folder())!r})"
+    frame = run(load, "interp.explore(model, port=0)")[-1].data["text/html"]
+    url, port = re.search(r'src="(http://127.0.0.1:(\d+)/)"', frame).groups()
+    fetch = f"from urllib.request import urlopen\nprint(b'ioi_00' in urlopen('{url}_dash-layout').read())"
+    again = f"interp.explore(model, interp.datasets.ioi(), port={port})"
+    assert run(load, again, fetch)[-1].text == "True\n"
