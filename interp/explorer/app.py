@@ -21,9 +21,7 @@ HOST = "127.0.0.1"
 _IN_NOTEBOOK: dict[int, "BaseWSGIServer"] = {}
 
 
-def explore(
-    model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = None, *, port: int = 8050
-) -> None:
+def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = None, *, port: int = 8050) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
     In a terminal this serves until it is interrupted; in a notebook it shows the page and returns.
@@ -59,9 +57,7 @@ def build(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = No
 
     from interp.explorer import browsing, probing
 
-    app = Dash(
-        __name__, title="interp", update_title="", assets_folder=str(Path(__file__).with_name("assets"))
-    )
+    app = Dash(__name__, title="interp", update_title="", assets_folder=str(Path(__file__).with_name("assets")))
     # A site that points its own name at this machine must not get to read the page.
     app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost"]
     if isinstance(model_or_folder, str | PathLike):
@@ -73,9 +69,7 @@ def build(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = No
     elif isinstance(model_or_folder, interp.Model):
         probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)))
     else:
-        raise InputError(
-            f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}."
-        )
+        raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}.")
     return app
 
 

@@ -26,9 +26,7 @@ def attach(app: Dash, root: Path) -> None:
 
     @app.callback(Output("shown", "children"), Input("result", "value"))
     def show(name: str) -> list[Any]:
-        return (
-            _view(root, name) if name in offered else [parts.message("There is no such result.", "mistake")]
-        )
+        return _view(root, name) if name in offered else [parts.message("There is no such result.", "mistake")]
 
 
 def _view(root: Path, name: str) -> list[Any]:
@@ -40,9 +38,7 @@ def _view(root: Path, name: str) -> list[Any]:
         parts.message(saved.finding, kind),
     ]
     if saved.figure is not None:
-        graph = dcc.Graph(
-            figure=saved.figure, config=theme.CONFIG, style={"height": saved.figure.layout.height}
-        )
+        graph = dcc.Graph(figure=saved.figure, config=theme.CONFIG, style={"height": saved.figure.layout.height})
         view.append(html.Div(graph, className="figure", key=name))
     view += [parts.table(shown) for shown in (saved.summary, *saved.items) if shown]
     if saved.method:
@@ -51,7 +47,5 @@ def _view(root: Path, name: str) -> list[Any]:
             for title, group in saved.method.items()
         ]
         view.append(html.Details([html.Summary("Method and versions"), *groups], className="note"))
-        view.append(
-            parts.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)")
-        )
+        view.append(parts.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)"))
     return view

@@ -34,9 +34,7 @@ CHOICES = {
 def texts_of(pair: "interp.Pair") -> dict[str, str]:
     record = pair.record() | {"context": "\n".join(pair.context)}
     cells = {name: record.get(name, "") for name in FIELDS}
-    return {
-        name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()
-    }
+    return {name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()}
 
 
 def record_of(kind: str, texts: Mapping[str, str], picked: "interp.Pair | None") -> Record:
@@ -53,9 +51,7 @@ def side_bar(model: "interp.Model", pairs: Sequence["interp.Pair"]) -> html.Asid
     listed = [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
     picker = dcc.Dropdown(listed, 0 if pairs else None, id="picked", placeholder="Pick a pair from the file")
     texts = [
-        html.Label(
-            [label, dcc.Textarea(id=name, value="", rows=1, dir="auto", spellCheck=False)], className=name
-        )
+        html.Label([label, dcc.Textarea(id=name, value="", rows=1, dir="auto", spellCheck=False)], className=name)
         for name, label in FIELDS.items()
     ]
     spans = dict.fromkeys(["edit", "suffix", *["utterance"] * any(p.kind == "dialogue" for p in pairs)])
@@ -80,9 +76,7 @@ def side_bar(model: "interp.Model", pairs: Sequence["interp.Pair"]) -> html.Asid
             html.Div(
                 [
                     html.Button("Patch together", id="joint", className="main"),
-                    html.Button(
-                        "Test on the rest", id="rest", disabled=not pairs, title="The file's other groups"
-                    ),
+                    html.Button("Test on the rest", id="rest", disabled=not pairs, title="The file's other groups"),
                 ],
                 className="halves",
             ),

@@ -15,6 +15,7 @@ from interp.explorer.cards import PICKABLE
 from interp.explorer.views import CARDS, Request
 
 ASKED_BY_BUTTON = ("tokens", "sweep", "joint", "rest")
+WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
 WELCOME = "Type two texts that differ in one respect, and what should follow the clean one. Then press Sweep."
 
 
@@ -33,6 +34,9 @@ def attach(app: Dash, model: "interp.Model", pairs: Sequence["interp.Pair"]) -> 
             return [request["pair"]]
         return _unseen(pairs, request["pair"], request["seen"])
 
+    # A model's first calls import, check and pack things for seconds, which no click should wait for.
+    interp.score(model, WARM_UP, progress=False)
+    interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
     app.layout = layout
     cards.attach(app, model, records)
     _attach_form(app, pairs)
@@ -58,11 +62,7 @@ def _attach_form(app: Dash, pairs: Sequence["interp.Pair"]) -> None:
         Input("picked", "value"),
     )
     def fill(picked: int | None) -> Any:
-        return (
-            no_update
-            if picked is None
-            else [picked, pairs[picked].kind, *form.texts_of(pairs[picked]).values()]
-        )
+        return no_update if picked is None else [picked, pairs[picked].kind, *form.texts_of(pairs[picked]).values()]
 
     @app.callback(
         output={card: Output(f"{card}-request", "data") for card in ASKED_BY_BUTTON},
@@ -72,16 +72,12 @@ def _attach_form(app: Dash, pairs: Sequence["interp.Pair"]) -> None:
                 *(Input(name, "n_clicks") for name in ("read", "sweep", "joint", "rest")),
             ],
             "texts": {name: State(name, "value") for name in form.FIELDS},
-            "chosen": {
-                name: State(name, "value") for name in (*form.CHOICES, "kind", "picked", "sites", "positions")
-            },
+            "chosen": {name: State(name, "value") for name in (*form.CHOICES, "kind", "picked", "sites", "positions")},
             "shown": State("tokens-request", "data"),
         },
         prevent_initial_call=True,
     )
-    def ask(
-        _clicks: object, texts: dict[str, str], chosen: dict[str, Any], shown: Request | None
-    ) -> dict[str, Any]:
+    def ask(_clicks: object, texts: dict[str, str], chosen: dict[str, Any], shown: Request | None) -> dict[str, Any]:
         picked = None if chosen["picked"] is None else pairs[chosen["picked"]]
         about = {"pair": form.record_of(chosen["kind"], dict(texts), picked)}
         patching = about | {"options": {name: chosen[name] for name in ("direction", "metric")}}

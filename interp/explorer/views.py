@@ -55,9 +55,7 @@ def tokens(calls: Calls, request: Request) -> View:
         className="note",
     )
     gaps = scored.table[scored.table["span"].isin(["answer", "foil", "followup", "full"])]
-    listed = ", ".join(
-        f"{span} {number(gap)}" for span, gap in zip(gaps["span"], gaps["delta_sum"], strict=True)
-    )
+    listed = ", ".join(f"{span} {number(gap)}" for span, gap in zip(gaps["span"], gaps["delta_sum"], strict=True))
     return View(f"Log-probability in nats, clean minus corrupt: {listed}.", body=[strip, key])
 
 
@@ -110,9 +108,7 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
         bars,
         {"template": theme.TEMPLATE, "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}},
     )
-    figure.update_xaxes(title=f"{site} of layer {request['layer']}", type="category").update_yaxes(
-        title=value
-    )
+    figure.update_xaxes(title=f"{site} of layer {request['layer']}", type="category").update_yaxes(title=value)
     unit = rows["unit"][effects.abs().idxmax()] if request["unit"] is None else request["unit"]
     return View(result.finding(), figure, pick=f"{site}.{request['layer']}.{unit}@{request['at']}")
 
@@ -141,24 +137,18 @@ def joint(calls: Calls, request: Request) -> View:
         )
         for run, own in result.next_tokens.groupby("run", sort=False)
     ]
-    key = (
-        f"The metric in each run, in {effect_unit(result.meta['arguments'])}, and its likeliest next tokens."
-    )
+    key = f"The metric in each run, in {effect_unit(result.meta['arguments'])}, and its likeliest next tokens."
     return View(result.finding(), body=[html.Div(runs, className="runs"), html.P(key, className="note")])
 
 
 def _next_token(token: str, probability: float) -> html.P:
     bar = f"linear-gradient(to right, {theme.colour(0, 0.25)} {probability:.1%}, transparent 0)"
-    return html.P(
-        [html.Bdi(theme.visible(token)), html.Span(f"{probability:.1%}")], style={"background": bar}
-    )
+    return html.P([html.Bdi(theme.visible(token)), html.Span(f"{probability:.1%}")], style={"background": bar})
 
 
 def rest(calls: Calls, request: Request) -> View:
     result = calls("patch", request["sites"], **request["options"])
-    body = [
-        parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))
-    ]
+    body = [parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))]
     if any(site.rpartition("@")[2].isdecimal() for site in request["sites"]):
         caution = "A position means the same only in pairs of one shape. Otherwise, set Positions to a span."
         body.insert(0, parts.message(caution, "caution"))

@@ -28,9 +28,7 @@ def save_figure(
     require_choice("figure format", suffix := path.suffix.lower(), FORMATS)
     if not isinstance(figure_or_result, go.Figure | Result):
         raise InputError(f"Expected a result or a plotly figure, not a {type(figure_or_result).__name__}.")
-    figure = (
-        figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
-    )
+    figure = figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
     for name, size in (("width", width), ("height", height)):
         if size is not None:
             require_count(name, size, least=10)

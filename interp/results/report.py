@@ -64,9 +64,7 @@ def report(folder: str | PathLike[str]) -> Path:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["plain"] = lambda figure: json.loads(figure.to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
-    page = template.render(
-        title=root.resolve().name, sections=sections, plotly=get_plotlyjs(), config=theme.CONFIG
-    )
+    page = template.render(title=root.resolve().name, sections=sections, plotly=get_plotlyjs(), config=theme.CONFIG)
     path = root / "report.html"
     try:
         files.write_atomically(path, lambda draft: draft.write_text(page, "utf-8", errors="replace"))
@@ -90,9 +88,7 @@ def section(root: Path, name: str) -> Section:
             return _section(title, open_result(root / name))
     except InputError as error:
         return Section(title, str(error).replace(str(root / name), title), "unreadable")
-    except (
-        Exception
-    ) as error:  # Tables that were edited by hand can fail anywhere; the others must still show.
+    except Exception as error:  # Tables that were edited by hand can fail anywhere; the others must still show.
         return Section(title, f"This result is damaged: {error!r}.", "unreadable")
 
 

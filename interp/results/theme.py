@@ -47,9 +47,7 @@ TEMPLATE = go.layout.Template(
 
 def literal(text: object) -> str:
     """Text that plotly will show as it is, and not as markup or mathematics."""
-    shown = (
-        html.escape(str(text).translate(_BLANKS), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
-    )
+    shown = html.escape(str(text).translate(_BLANKS), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
     # Isolated, right-to-left text cannot reorder the label around it.
     return f"\u2068{shown}\u2069" if re.search("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]", shown) else shown
 
@@ -61,36 +59,26 @@ def visible(token: str) -> str:
 
 def token_labels(tokens: Iterable[str], positions: Iterable[int]) -> list[str]:
     """The position keeps repeated tokens apart."""
-    return [
-        f"{literal(visible(token))} ({position})" for token, position in zip(tokens, positions, strict=True)
-    ]
+    return [f"{literal(visible(token))} ({position})" for token, position in zip(tokens, positions, strict=True)]
 
 
 def colour(index: int, opacity: float = 1.0) -> str:
     return f"rgba{(*hex_to_rgb(COLOURS[index % len(COLOURS)]), float(opacity))}"
 
 
-def panels(
-    title: str, names: Sequence[str], *, across: bool = False, height: int = 420, **options: Any
-) -> go.Figure:
+def panels(title: str, names: Sequence[str], *, across: bool = False, height: int = 420, **options: Any) -> go.Figure:
     """A figure with a panel per name, one under the other or side by side. `height` is a row's."""
     rows, cols = (1, len(names)) if across else (len(names), 1)
     spacing = 150 / (height * rows) if rows > 1 else None
-    figure = make_subplots(
-        rows, cols, subplot_titles=[literal(n) for n in names], vertical_spacing=spacing, **options
-    )
+    figure = make_subplots(rows, cols, subplot_titles=[literal(n) for n in names], vertical_spacing=spacing, **options)
     figure.update_annotations(font_size=14)
     return figure.update_layout(template=TEMPLATE, title=literal(title), height=height * rows + 40)
 
 
-def add_heatmap(
-    figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: str, row: int = 1, col: int = 1
-) -> None:
+def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: str, row: int = 1, col: int = 1) -> None:
     """The grid's labels must be literal already. All of a figure's heatmaps share one colour scale."""
     hover = f"{x} %{{x}}<br>{y} %{{y}}<br>{value} %{{z:.4g}}<extra></extra>"
-    trace = go.Heatmap(
-        z=grid.to_numpy(float), x=list(grid.columns), y=list(grid.index), coloraxis="coloraxis"
-    )
+    trace = go.Heatmap(z=grid.to_numpy(float), x=list(grid.columns), y=list(grid.index), coloraxis="coloraxis")
     # Hairlines lead the eye from a cell to its labels, while cells are large enough to spare them.
     gap = int(max(grid.shape) <= MOST_LARGE_LABELS)
     figure.add_trace(trace.update(hovertemplate=hover, hoverongaps=False, xgap=gap, ygap=gap), row, col)
@@ -152,9 +140,7 @@ def add_points(
     points = go.Scatter(
         x=[literal(label) for label in labels], y=list(frame[y]), mode="markers", offsetgroup=str(index)
     )
-    points.update(
-        error_y=whiskers | {"thickness": 1.5, "width": 3}, marker={"color": colour(index), "size": 8}
-    )
+    points.update(error_y=whiskers | {"thickness": 1.5, "width": 3}, marker={"color": colour(index), "size": 8})
     figure.add_trace(_named(figure, points, name).update(marker_symbol=index % 5), row, col)
     figure.update_xaxes(type="category", row=row, col=col).update_yaxes(rangemode="tozero", row=row, col=col)
     figure.update_layout(scattermode="group", scattergap=0.6)
@@ -164,16 +150,10 @@ def add_box(
     figure: go.Figure, values: pd.Series, items: pd.Series, name: str, index: int, row: int = 1, col: int = 1
 ) -> None:
     """A distribution, with a point per item while there are few."""
-    box = go.Box(
-        y=np.asarray(values, float), text=[literal(item) for item in items], name=literal(name), boxmean=True
-    )
-    box.update(
-        boxpoints="all" if len(values) <= 400 else "outliers", jitter=0.5, pointpos=0, showlegend=False
-    )
+    box = go.Box(y=np.asarray(values, float), text=[literal(item) for item in items], name=literal(name), boxmean=True)
+    box.update(boxpoints="all" if len(values) <= 400 else "outliers", jitter=0.5, pointpos=0, showlegend=False)
     box.update(marker={"color": colour(index, 0.5), "size": 4}, line={"color": colour(index), "width": 1.5})
-    figure.add_trace(box.update(fillcolor=colour(index, 0.1)), row, col).update_xaxes(
-        type="category", row=row, col=col
-    )
+    figure.add_trace(box.update(fillcolor=colour(index, 0.1)), row, col).update_xaxes(type="category", row=row, col=col)
 
 
 def _named(figure: go.Figure, trace: go.Scatter, name: str) -> go.Scatter:

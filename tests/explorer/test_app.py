@@ -47,9 +47,7 @@ print("dash" in sys.modules)
 app.build(sys.argv[1])
 print("torch" in sys.modules)
 """
-    assert (
-        subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["False"] * 2
-    )
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["False"] * 2
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def rerun(page, name):
 
 def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_apis_numbers(browser):
     model, pairs = tiny.model(), interp.read_pairs([TYPED])
-    with opened(browser, model) as page:
+    with opened(browser, tiny.fresh()) as page:
         fill(page, TYPED)
         page.click("#sweep")
         bits = interp.score(model, pairs, surprisal=True).tokens.query("side == 'corrupt'")["surprisal"]
@@ -114,9 +114,7 @@ def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_ap
         expect(done(page, "lens")).to_contain_text(interp.logit_lens(model, pairs[0]).finding())
 
         click(page, "heads", head := int(heads.abs().idxmin()), 0)
-        expect(page.locator("#attention-card")).to_contain_text(
-            interp.attention(model, pairs[0], 1, head).finding()
-        )
+        expect(page.locator("#attention-card")).to_contain_text(interp.attention(model, pairs[0], 1, head).finding())
         sites = [f"head.1.{head}@{last}", f"neuron.1.{top['unit'].iloc[0]}@{last}"]
         add(page, "heads", sites[0])
         add(page, "neurons", sites[1])
@@ -140,7 +138,7 @@ def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_ap
 
 def test_a_set_is_tested_on_the_other_groups_of_the_file(browser):
     records = [pair.record() | {"group": group} for pair, group in zip(PAIRS, "aabc", strict=True)]
-    with opened(browser, tiny.model(), records) as page:
+    with opened(browser, tiny.fresh(), records) as page:
         done(page, "tokens")
         page.click("#rest")
         expect(page.locator("#rest-card .mistake")).to_contain_text("The set is empty")
@@ -181,8 +179,8 @@ def test_long_work_shows_progress_and_a_second_tab_waits_for_its_own_answer(brow
             progress(3, 8)
         return sweep(*arguments, progress=progress, **options)
 
-    monkeypatch.setattr(interp, "sweep", slow)
-    with opened(browser, tiny.model(), PAIRS) as first:
+    with opened(browser, tiny.fresh(), PAIRS) as first:
+        monkeypatch.setattr(interp, "sweep", slow)
         try:
             second = browser.new_page()
             second.goto(first.url)

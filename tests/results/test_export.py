@@ -19,21 +19,16 @@ def kaleido():
 
 
 @chromium.needed
-def test_a_large_heatmap_labels_every_token_literally_and_loads_no_remote_script(
-    tmp_path, kaleido, monkeypatch
-):
+def test_a_large_heatmap_labels_every_token_literally_and_loads_no_remote_script(tmp_path, kaleido, monkeypatch):
     pages, generate = [], kaleido.PageGenerator.generate_index
-    monkeypatch.setattr(
-        kaleido.PageGenerator, "generate_index", lambda self: pages.append(generate(self)) or pages[-1]
-    )
+    monkeypatch.setattr(kaleido.PageGenerator, "generate_index", lambda self: pages.append(generate(self)) or pages[-1])
     tokens = [*chromium.AWKWARD, "%{x}", *["the"] * 91]
     labels = theme.token_labels([*tokens, "\x07"], range(100))
     figure = theme.panels("$5 or $6", [""], height=600)
     theme.add_heatmap(figure, pd.DataFrame(np.eye(32, 100), columns=labels), "token", "layer", "effect")
     drawing = ElementTree.parse(interp.save_figure(figure, tmp_path / "new" / "figure.svg"))
     texts = {
-        "".join(node.itertext()).translate({0x2068: None, 0x2069: None})
-        for node in drawing.iterfind(".//{*}text")
+        "".join(node.itertext()).translate({0x2068: None, 0x2069: None}) for node in drawing.iterfind(".//{*}text")
     }
     assert texts >= {"$5 or $6", "␇ (99)", *(f"{token} ({place})" for place, token in enumerate(tokens))}
     assert pages

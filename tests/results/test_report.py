@@ -20,9 +20,7 @@ def sections(folder):
 
 
 def test_each_result_has_its_finding_its_extreme_items_and_its_method(tmp_path):
-    swept = interp.sweep(
-        tiny.model(), PAIRS, "neuron", at="last", method="attribution", out=tmp_path / "10-sweep"
-    )
+    swept = interp.sweep(tiny.model(), PAIRS, "neuron", at="last", method="attribution", out=tmp_path / "10-sweep")
     patched = interp.patch(tiny.model(), PAIRS, "head.1.2", out=tmp_path / "2-deep" / "patch")
     found = sections(tmp_path)
     assert list(found) == ["2-deep/patch", "10-sweep"]
@@ -71,9 +69,7 @@ def test_a_folder_without_results_is_refused(tmp_path):
 def test_the_report_draws_with_no_request_and_shows_awkward_text_as_it_is(tmp_path):
     texts = ["</script><!--", *chromium.AWKWARD]
     for index in range(2):
-        records = [
-            {"id": t, "clean": f"a {t}", "corrupt": f"a a {t}", "answer": "b"} for t in texts[index::2]
-        ]
+        records = [{"id": t, "clean": f"a {t}", "corrupt": f"a a {t}", "answer": "b"} for t in texts[index::2]]
         interp.score(tiny.model(), records, out=tmp_path / f"$x$ & {index}")
     with chromium.launched() as browser:
         page, requests, faults = chromium.watched(browser)

@@ -22,9 +22,7 @@ def test_repeated_blank_and_right_to_left_tokens_get_labels_of_their_own():
 def test_heatmaps_share_one_scale_centred_on_zero_and_do_not_stretch_over_missing_layers():
     figure = theme.panels("", ["a", "b"])
     for row in (1, 2):
-        theme.add_heatmap(
-            figure, pd.DataFrame(np.eye(3) * row, index=[0, 1, 11]), "head", "layer", "nats", row
-        )
+        theme.add_heatmap(figure, pd.DataFrame(np.eye(3) * row, index=[0, 1, 11]), "head", "layer", "nats", row)
     assert [trace.coloraxis for trace in figure.data] == ["coloraxis"] * 2
     assert (figure.layout.coloraxis.cmid, figure.layout.coloraxis.colorbar.title.text) == (0, "nats")
     assert (figure.layout.yaxis.type, figure.data[0].y) == ("category", (0, 1, 11))
