@@ -40,7 +40,7 @@ _NAMES = {
     "stimuli.pairs": ["Pair", "Pairs"],
     "stimuli.ratings": ["read_ratings"],
     "stimuli.texts": ["read_texts"],
-    "stimuli.words": ["read_word_pairs"],
+    "stimuli.words": ["WordPairs", "read_word_pairs"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted([*_HOMES, "datasets"])
@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     from interp.results.report import report as report
     from interp.results.text import to_latex as to_latex
     from interp.results.text import to_markdown as to_markdown
+    from interp.stimuli import datasets as datasets
     from interp.stimuli.mining import controls as controls
     from interp.stimuli.mining import mine as mine
     from interp.stimuli.pair_files import read_pairs as read_pairs
@@ -87,8 +88,8 @@ if TYPE_CHECKING:
     from interp.stimuli.pairs import Pairs as Pairs
     from interp.stimuli.ratings import read_ratings as read_ratings
     from interp.stimuli.texts import read_texts as read_texts
+    from interp.stimuli.words import WordPairs as WordPairs
     from interp.stimuli.words import read_word_pairs as read_word_pairs
-    from interp.stimuli import datasets as datasets
 else:
 
     def __getattr__(name: str) -> object:

@@ -19,9 +19,7 @@ class InterpWarning(UserWarning):
 def warn(message: str) -> None:
     """The warning points at the user's own call."""
     frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
-    outside = (
-        level for level, (frame, _) in frames if not frame.f_globals.get("__name__", "").startswith("interp.")
-    )
+    outside = (level for level, (frame, _) in frames if not frame.f_globals.get("__name__", "").startswith("interp."))
     warnings.warn(message, InterpWarning, stacklevel=next(outside, 1))
 
 

@@ -26,5 +26,5 @@ IOI = interp.datasets.ioi()
 WORDS = interp.datasets.word_senses()
 
 
-def one_pair(**columns):
-    return interp.read_pairs([columns], join=columns.pop("join", " "))
+def one_pair(join=" ", **columns):
+    return interp.read_pairs([columns], join=join)

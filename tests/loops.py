@@ -32,11 +32,7 @@ def parts(network, layer):
 
 def _on_output(module, change):
     def hook(module, inputs, output):
-        return (
-            (change(output[0][0])[None], *output[1:])
-            if isinstance(output, tuple)
-            else change(output[0])[None]
-        )
+        return (change(output[0][0])[None], *output[1:]) if isinstance(output, tuple) else change(output[0])[None]
 
     return module.register_forward_hook(hook)
 
@@ -90,9 +86,7 @@ def logits(family, ids, changes=None):
             def add(x, layer=layer, change=change):
                 x = change("attn_out")(x)
                 return (
-                    change("resid_mid")(streams[layer] + x) - streams[layer]
-                    if ("resid_mid", layer) in changes
-                    else x
+                    change("resid_mid")(streams[layer] + x) - streams[layer] if ("resid_mid", layer) in changes else x
                 )
 
             def heads(x, change=change):
@@ -105,9 +99,7 @@ def logits(family, ids, changes=None):
             ]
             hooks += [_on_output(block, change("resid_post"))]
             hooks += [
-                _on_projection(own["attention"], site, change(site))
-                for site in "qkv"
-                if (site, layer) in changes
+                _on_projection(own["attention"], site, change(site)) for site in "qkv" if (site, layer) in changes
             ]
             for hook in hooks:
                 stack.enter_context(hook)

@@ -53,18 +53,14 @@ REPLAYED = FAMILIES[:-1]
 _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
 _PROMPT = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 _PLAIN = "{{ bos_token }}" + _TURNS.replace("CONTENT", "m.content | trim") + _PROMPT
-_USER_FIRST = (
-    "{% if messages[0].role != 'user' %}{{ raise_exception('A user must speak first') }}{% endif %}" + _PLAIN
-)
+_USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('A user must speak first') }}{% endif %}" + _PLAIN
 # Like Qwen3's: thoughts are cut from earlier turns, and the last gets an empty one when thinking is off.
 _THOUGHT = "('<think></think>' if enable_thinking is false else '<think>')"
 _THINKING = _TURNS.replace(
     "CONTENT",
     f"({_THOUGHT} if loop.last and m.role == 'assistant' else '') + m.content.split('</think>')[-1]",
 ) + _PROMPT.replace("{% endif %}", f"{{{{ {_THOUGHT} }}}}{{% endif %}}")
-TEMPLATES = dict.fromkeys(("llama", "olmo2"), _PLAIN) | dict.fromkeys(
-    ("mistral", "gemma", "gemma2"), _USER_FIRST
-)
+TEMPLATES = dict.fromkeys(("llama", "olmo2"), _PLAIN) | dict.fromkeys(("mistral", "gemma", "gemma2"), _USER_FIRST)
 TEMPLATES |= dict.fromkeys(("qwen3", "qwen3_5"), _THINKING)
 
 
@@ -95,9 +91,7 @@ def _tokenizer(family):
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         core.train_from_iterator(
             texts,
-            trainers.BpeTrainer(
-                vocab_size=520, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-            ),
+            trainers.BpeTrainer(vocab_size=520, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
         )
     bos = None if family.startswith("qwen") else "<s>"
     return hf.PreTrainedTokenizerFast(
@@ -115,9 +109,7 @@ def folder(family="gpt2", seed=0, **changes):
     tokenizer = _tokenizer(family)
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
-    network = hf.AutoModelForCausalLM.from_config(
-        kind(**shape | tokens | {"max_position_embeddings": 1024} | changes)
-    )
+    network = hf.AutoModelForCausalLM.from_config(kind(**shape | tokens | {"max_position_embeddings": 1024} | changes))
     with torch.no_grad():
         # Far from their usual start, so that every weight, bias and gain matters to the output.
         for weight in network.parameters():

@@ -29,7 +29,9 @@ def unchatted(checkpoint: Checkpoint) -> Checkpoint:
 
 def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
     out = setting.out / "2-generation" / checkpoint.label
-    return interp.sample(setting.load(checkpoint), setting.pairs(), setting.responses, max_tokens=setting.max_tokens, out=out)
+    return interp.sample(
+        setting.load(checkpoint), setting.pairs(), setting.responses, max_tokens=setting.max_tokens, out=out
+    )
 
 
 def pool(setting: Setting, name: str) -> interp.Pairs:
@@ -64,4 +66,17 @@ def transferred(setting: Setting, sources: tuple[str, ...], targets: tuple[str, 
         {name: pool(setting, name) for name in targets},
         controls=0,
         out=setting.out / "3b-transfer" / f"{'-'.join(sources)}-to-{'-'.join(targets)}-{setting.pool}",
+    )
+
+
+def found_units(setting: Setting, word: str) -> interp.Result:
+    return interp.localize(
+        setting.load(setting.localised),
+        pool(setting, word),
+        ["head", "neuron"],
+        at="utterance:last",
+        k=setting.k[-1],
+        method="attribution",
+        controls=setting.controls,
+        out=setting.out / "4-units" / f"{word}-{setting.pool}",
     )

@@ -44,6 +44,14 @@ class Setting:
     def localised(self) -> Checkpoint:
         return self.families[0][-1]
 
+    @property
+    def tuned_families(self) -> list[tuple[Checkpoint, ...]]:
+        return [family for family in self.families if len(family) == 2]
+
+    @property
+    def tables(self) -> Path:
+        return self.out / "tables"
+
     def pairs(self) -> interp.Pairs:
         return interp.datasets.particles()[:: self.every]
 

@@ -24,9 +24,7 @@ class TreeAttention:
     part of the rows may be passed.
     """
 
-    def __init__(
-        self, parents: Int[np.ndarray, " pool"], pasts: Sequence[Past], device: torch.device
-    ) -> None:
+    def __init__(self, parents: Int[np.ndarray, " pool"], pasts: Sequence[Past], device: torch.device) -> None:
         self.pasts = pasts
         self.device = device
         lineage = [np.arange(sum(length for _, _, length in pasts), len(parents))]
@@ -41,15 +39,10 @@ class TreeAttention:
         seen = [np.unique(tile[tile >= 0]) for tile in tiles]
         self.widths = np.maximum.accumulate([len(keys) for keys in seen])
         width = self.widths[-1]
-        self.keys = torch.as_tensor(
-            np.stack([np.pad(keys, (0, width - len(keys))) for keys in seen]), device=device
-        )
+        self.keys = torch.as_tensor(np.stack([np.pad(keys, (0, width - len(keys))) for keys in seen]), device=device)
         # columns[row, n]: where the row's nth ancestor stands among its tile's keys.
         self.columns = np.concatenate(
-            [
-                np.where(tile >= 0, np.searchsorted(keys, tile), width)
-                for keys, tile in zip(seen, tiles, strict=True)
-            ]
+            [np.where(tile >= 0, np.searchsorted(keys, tile), width) for keys, tile in zip(seen, tiles, strict=True)]
         )
         self._masks: dict[int | None, Tensor] = {}
 
@@ -124,9 +117,7 @@ class StepAttention:
         self._seat([self._owners[parent] for parent in parents])
         self.steps += 1
 
-    def _with_prompt(
-        self, x: Float[Tensor, "row kv group a"], shared: Float[Tensor, "prompt kv a b"]
-    ) -> Tensor:
+    def _with_prompt(self, x: Float[Tensor, "row kv group a"], shared: Float[Tensor, "prompt kv a b"]) -> Tensor:
         _, kv_heads, group, width = x.shape
         grid = x.new_zeros(len(shared), kv_heads, self._most_seats, group, width)
         grid[self.owners, :, self.seats] = x

@@ -70,9 +70,7 @@ class Block:
         self.norms_across_heads = network.config.model_type == "olmo2"
         self.scale: float = attention.scaling
         self.cap: float | None = getattr(attention, "attn_logit_softcapping", None)
-        self.window: int | None = getattr(
-            attention, "sliding_window", getattr(network.config, "sliding_window", None)
-        )
+        self.window: int | None = getattr(attention, "sliding_window", getattr(network.config, "sliding_window", None))
         activation = mlp.act_fn if hasattr(mlp, "act_fn") else mlp.act
         self.activation = ONE_KERNEL.get(type(activation).__name__, activation)
         parts = block.mlp._modules
@@ -91,14 +89,10 @@ class Block:
             q, k = self.q_norm(q), self.k_norm(k)
         return _rotate(q, rotation), _rotate(k, rotation)
 
-    def project_each(
-        self, name: str, inputs: Float[Tensor, "row head d_model"]
-    ) -> Float[Tensor, "row head d_head"]:
+    def project_each(self, name: str, inputs: Float[Tensor, "row head d_model"]) -> Float[Tensor, "row head d_head"]:
         """Queries, keys or values where every head reads a stream of its own."""
         linear: Linear = getattr(self, name)
-        out = einsum(
-            self.ln1(inputs), linear.weight.unflatten(0, (-1, self.d_head)), "row h m, h d m -> row h d"
-        )
+        out = einsum(self.ln1(inputs), linear.weight.unflatten(0, (-1, self.d_head)), "row h m, h d m -> row h d")
         return out if linear.bias is None else out + linear.bias.view(-1, self.d_head)
 
     def by_head(self, z: Float[Tensor, "row head d_head"]) -> Float[Tensor, "row head d_model"]:
@@ -120,9 +114,7 @@ class Block:
     def mlp_out(self, neurons: Float[Tensor, "*row d_mlp"]) -> Float[Tensor, "*row d_model"]:
         return self.ln2_post(self.down(neurons))
 
-    def step(
-        self, x: Float[Tensor, "row d_model"], rotation: Rotation, attend: Attention, taps: Taps
-    ) -> Tensor:
+    def step(self, x: Float[Tensor, "row d_model"], rotation: Rotation, attend: Attention, taps: Taps) -> Tensor:
         """Taps may add and drop rows. `around_attn` and `around_mlp` are the stream's bypasses, for that."""
 
         def tap(site: str, activation: Tensor) -> Tensor:
@@ -168,9 +160,7 @@ class Stack:
         if "rotary_emb" in bridge._modules:
             self._rotary = partial(bridge.rotary_emb.original_component, self.unembed.whole.weight)
 
-    def embed(
-        self, tokens: Int[Tensor, " row"], positions: Int[Tensor, " row"]
-    ) -> Float[Tensor, "row d_model"]:
+    def embed(self, tokens: Int[Tensor, " row"], positions: Int[Tensor, " row"]) -> Float[Tensor, "row d_model"]:
         x = self._tokens(tokens)
         return (x if self._positions is None else x + self._positions(positions)).detach()
 

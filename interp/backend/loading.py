@@ -1,11 +1,11 @@
 """From a hub id or a folder to a TransformerBridge."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
 
 from interp.errors import InputError, require_choice
 
@@ -47,13 +47,15 @@ def boot(
     if device is not None and device_map is not None:
         raise InputError("Give device or device_map, not both.")
     place = choose_device(device)
-    folder = Path(name)
-    if folder.is_dir() and not any(folder.glob("*.safetensors")):
-        raise InputError(f"{name} holds no .safetensors weights. Pickled weights are never loaded.")
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(name, **source)
         precision = choose_dtype(dtype, place, config.dtype)
+        files = ("model.safetensors", "model.safetensors.index.json")
+        if not any(
+            cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) for file in files
+        ):
+            raise InputError(f"{name} has no safetensors weights. Pickled weights are never loaded.")
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
         return TransformerBridge.boot_transformers(
             name,

@@ -92,9 +92,7 @@ class Network:
         return *weights, *(id(hook) for point in self.points.values() for hook in point.fwd_hooks)
 
     def weight_sums(self) -> list[float]:
-        weights = (
-            weight.detach() for weight in self.bridge.original_model.parameters() if not weight.is_meta
-        )
+        weights = (weight.detach() for weight in self.bridge.original_model.parameters() if not weight.is_meta)
         return [weight.sum().nan_to_num().item() for weight in weights]
 
     def fingerprint(self) -> str:
@@ -126,9 +124,7 @@ class Network:
             return out[None]
 
         places = {place for place in taps if place[0] != "resid_mid"}
-        places |= {
-            (s, layer) for site, layer in taps if site == "resid_mid" for s in ("resid_pre", "attn_out")
-        }
+        places |= {(s, layer) for site, layer in taps if site == "resid_mid" for s in ("resid_pre", "attn_out")}
         hooks = [
             (
                 site if site in self.points else self.hook_name(site, layer),
@@ -145,11 +141,11 @@ class Network:
     def lens(self, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
         """TransformerLens's logit lens: the top token, its probability, and then `token`'s and its rank."""
         with self._evaluating():
-            top = logit_readout(self.bridge, residuals, return_type="probs", top_k=1)
-            if token is None:
-                return top.top_ids[..., 0], top.values[..., 0]
-            own = logit_readout(self.bridge, residuals, return_type="probs", targets=token)
-        return top.top_ids[..., 0], top.values[..., 0], own.values[..., 0], own.target_ranks[..., 0] + 1
+            parts = [
+                _top_and_own(logit_readout(self.bridge, some, return_type="probs", chunk_size=len(some)).values, token)
+                for some in residuals.flatten(0, -2).split(128)
+            ]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def _in_site_layout(self, site: str, activation: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
         if site == "pattern":
@@ -161,9 +157,7 @@ class Network:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        training = {
-            m for root in (self.bridge, self.bridge.original_model) for m in root.modules() if m.training
-        }
+        training = {m for root in (self.bridge, self.bridge.original_model) for m in root.modules() if m.training}
         for module in training:
             module.training = False
         try:
@@ -171,3 +165,11 @@ class Network:
         finally:
             for module in training:
                 module.training = True
+
+
+def _top_and_own(probabilities: Float[Tensor, "place vocab"], token: int | None) -> tuple[Tensor, ...]:
+    highest, top = probabilities.max(-1)
+    if token is None:
+        return top, highest
+    own = probabilities[:, token].clone()
+    return top, highest, own, (probabilities > own[:, None]).sum(-1) + 1

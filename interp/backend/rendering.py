@@ -41,9 +41,7 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         ranges = {"context": found[:count], "utterance": [found[count]], "followup": found[count + 1 :]}
         shift = found[count][0] - (len(typed) - len(typed.lstrip()))
     else:
-        encoded = tokenizer.encode(
-            typed.rstrip() if (pair.answers or open_ended) and pair.join == " " else typed
-        )
+        encoded = tokenizer.encode(typed.rstrip() if (pair.answers or open_ended) and pair.join == " " else typed)
         shift = 0
     for name, parts in pair.spans.items():
         part = parts[side == "corrupt"]
@@ -72,14 +70,10 @@ def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Enc
 
 def capitalise(utterance: str) -> str:
     # Only one-to-one changes, so that character ranges hold: "ß" would become "SS".
-    return re.sub(
-        r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1
-    )
+    return re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
 
 
-def _dialogue(
-    tokenizer: Tokenizer, turns: list[str], replied: bool, prompt: bool
-) -> tuple[Encoded, list[Range]]:
+def _dialogue(tokenizer: Tokenizer, turns: list[str], replied: bool, prompt: bool) -> tuple[Encoded, list[Range]]:
     if tokenizer.chat:
         string, ranges = tokenizer.render_chat(turns, user_last=not replied, prompt=prompt)
         return tokenizer.encode(string, templated=True), ranges
@@ -99,8 +93,6 @@ def _continuation(tokenizer: Tokenizer, prompt: Encoded, answer: str, split: lis
         return ids[len(prompt.ids) :]
     apart = tokenizer.inside_word(answer)
     if apart is None:
-        raise InputError(
-            f'one token holds both the end of the prompt and the start of "{answer}". Move the cut.'
-        )
+        raise InputError(f'one token holds both the end of the prompt and the start of "{answer}". Move the cut.')
     split.append(answer)
     return apart

@@ -70,8 +70,6 @@ class Site:
         place, _, at = str(site).partition("@")
         name, *numbers = place.split(".")
         if len(numbers) not in (1, 2) or not all(number.isdecimal() for number in numbers):
-            raise InputError(
-                f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.'
-            )
+            raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None
         return cls(name, int(numbers[0]), unit, int(at) if at.isdecimal() else at or None)

@@ -33,9 +33,7 @@ class Tokenizer:
     def __init__(self, bridge: Any, chat: bool | None, bos: bool | None) -> None:
         self._hf = hf = bridge.tokenizer
         if hf is None or not hf.is_fast:
-            raise InputError(
-                "The model needs a fast tokenizer, which tells what characters each token covers."
-            )
+            raise InputError("The model needs a fast tokenizer, which tells what characters each token covers.")
         # TransformerLens lends the end token to a tokenizer that defines no BOS.
         self._defines_bos = hf.bos_token is not None and (
             hf.bos_token != hf.eos_token or hf.init_kwargs.get("bos_token") is not None
@@ -69,6 +67,15 @@ class Tokenizer:
 
     def label(self, token: int) -> str:
         return self.decode_after(self._anchor, [token])
+
+    def labels(self, text: Encoded) -> list[str]:
+        """Of tokens that each hold part of a character, the first shows the character and the others "⋯"."""
+        labels, shown = [], 0
+        for token, (start, end) in zip(text.ids, text.offsets, strict=True):
+            label = self.label(token)
+            labels.append((text.string[max(start, shown) : end] or "⋯") if "\ufffd" in label else label)
+            shown = max(shown, end)
+        return labels
 
     def inside_word(self, string: str) -> tuple[int, ...] | None:
         """`string` as tokens that start no new word, or None if it has no such spelling."""
@@ -105,9 +112,7 @@ class Tokenizer:
         inner = "".join(f"({re.escape(turn)}|.*?){re.escape(after)}" for turn, after in framed)
         match = re.fullmatch(re.escape(frame[0]) + inner, string, re.DOTALL)
         if match is None:
-            raise InputError(
-                "the chat template changes shape for these turns. Load the model with chat=False."
-            )
+            raise InputError("the chat template changes shape for these turns. Load the model with chat=False.")
         return string, [match.span(index + 1) for index in range(len(turns))]
 
     def _frame(self, count: int, user_last: bool, prompt: bool) -> tuple[bool, list[str]]:

@@ -30,9 +30,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("default", InterpWarning)
-        warnings.showwarning = lambda message, *_, **__: typer.echo(
-            printable(f"Warning: {message}"), err=True
-        )
+        warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"Warning: {message}"), err=True)
         try:
             app()
         except InputError as error:

@@ -27,7 +27,8 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
         f"2. Does one small word matter? {len(dialogues)} dialogues such as\n"
         f"   clean:     {first.clean}\n   corrupt:   {first.corrupt}\n   follow-up: {first.followup}"
     )
-    yield f"Does the word help to predict the reply?\n   {interp.score(model, dialogues, out=out / '4-dialogues-score').finding()}"
+    scores = interp.score(model, dialogues, out=out / "4-dialogues-score")
+    yield f"Does the word help to predict the reply?\n   {scores.finding()}"
     layers = interp.sweep(model, dialogues, "resid_post", at="utterance:last", out=out / "5-dialogues-layers")
     yield f"At which layer does the utterance's last token carry it?\n   {layers.finding()}"
     yield f"Each folder under {out} has a figure.html. To see them all, open {interp.report(out)}."
@@ -36,9 +37,8 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
 def _journey(stream: "interp.Result") -> str:
     """The token of largest effect, layer by layer."""
     best = stream.summary().sort_values("effect").groupby("layer").tail(1).sort_values("layer")
-    stretches = best.groupby((best["position"] != best["position"].shift()).cumsum())
-    places = [
-        f'"{rows["token"].iloc[0].strip()}" (position {rows["position"].iloc[0]}) in layers {rows["layer"].min()} to {rows["layer"].max()}'
-        for _, rows in stretches
-    ]
+    places = []
+    for _, rows in best.groupby((best["position"] != best["position"].shift()).cumsum()):
+        first, last = rows.iloc[0], rows.iloc[-1]
+        places.append(f'"{first.token.strip()}" (position {first.position}) in layers {first.layer} to {last.layer}')
     return f"The difference sits mostly at {', then at '.join(places)}."

@@ -75,9 +75,11 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "edges": (list[int], "A circuit size to test. Repeats."),
     "scale": (float, "How many times the shift to add."),
     "every_step": (bool, "Also edit every token after the prompt.", "--every-step"),
-    "reading": (list[str], "plain, echo, joint, recall, define, kind, generated, or a template. Repeats."),
+    "reading": (
+        list[str],
+        "echo, blend (the closest to people), plain, joint, recall, generated, … Repeats.",
+    ),
     "correction": (list[str], "none, centre, standardise or remove_top. Repeats."),
-    "blend": (bool, "Use the recommended blend of readings and layers.", "--blend"),
     "multi_token": (str, "For words of several tokens: mean or drop."),
     "prompt": (str, "Your own wording, with {word}, {first} and {second}."),
     "pairs": (int, "Random pairs of tokens to draw."),
@@ -117,9 +119,7 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
     if "columns" in given:
         given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
     if "layers" in given:
-        given["layers"] = [
-            layer for text in given["layers"] for part in text.split(",") for layer in _range(part)
-        ]
+        given["layers"] = [layer for text in given["layers"] for part in text.split(",") for layer in _range(part)]
     if given.pop("every_step", False):
         given["steps"] = "every"
     return given

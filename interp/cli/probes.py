@@ -52,7 +52,7 @@ PROBES = {
     "similarity": (
         "read_word_pairs",
         "Cosines between a word's vectors in two sentences.",
-        "reading correction blend multi_token seed",
+        "reading correction multi_token seed",
     ),
     "rate": ("read_word_pairs", "Ask the model how alike two senses are.", "method prompt max_tokens seed"),
     "anisotropy": (
@@ -68,9 +68,7 @@ READER_FLAGS = {
     "read_texts": FILE,
 }
 DATASETS = ("ioi", "dialogues", "facts", "word_senses", "particles", "polysemy")
-File = Annotated[
-    str, typer.Argument(help="A file, or a named data set such as dataset:ioi.", show_default=False)
-]
+File = Annotated[str, typer.Argument(help="A file, or a named data set such as dataset:ioi.", show_default=False)]
 
 
 def read(reader: str, file: str, options: dict[str, Any]) -> Any:
@@ -120,9 +118,7 @@ def command(name: str) -> Callable[..., None]:
 @with_flags("controls", *READER_FLAGS["read_pairs"], *MODEL, *JOB)
 def transfer(
     found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize. Repeats.")],
-    on: Annotated[
-        list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")
-    ],
+    on: Annotated[list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")],
     **flags: Any,
 ) -> None:
     """Try the sites found on one set of pairs on others."""

@@ -28,9 +28,7 @@ def demo(
 def mine(
     corpus: Annotated[Path, typer.Argument(help="DailyDialog's format, or JSON Lines with messages.")],
     word: Annotated[list[str], typer.Option(help="The word to delete. Repeats.")],
-    out: Annotated[Path, typer.Option(help="The pair file to write: .csv, .tsv, .jsonl or .xlsx.")] = Path(
-        "pairs.csv"
-    ),
+    out: Annotated[Path, typer.Option(help="The pair file to write: .csv, .tsv, .jsonl or .xlsx.")] = Path("pairs.csv"),
     exclude: Annotated[
         list[str] | None, typer.Option(help='Leave out utterances with this, such as "even if". Repeats.')
     ] = None,
@@ -41,9 +39,7 @@ def mine(
 ) -> None:
     """Make dialogue pairs from a corpus by deleting a word."""
     if out.exists():
-        raise InputError(
-            f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it."
-        )
+        raise InputError(f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it.")
     options: dict[str, Any] = {
         "exclude": exclude or (),
         "repeated": repeated,
@@ -59,17 +55,13 @@ def mine(
 @with_flags(*FILE, "out")
 def agreement(
     ratings: Annotated[Path, typer.Argument(help="A file of rater, item and value.")],
-    scores: Annotated[
-        list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")
-    ] = None,
+    scores: Annotated[list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")] = None,
     by: Annotated[str | None, typer.Option(help="A column of the ratings to test by, such as word.")] = None,
     neutral: Annotated[float, typer.Option(help="The rating that prefers neither side.")] = 4,
     **flags: Any,
 ) -> None:
     """Set people's ratings beside models' scores."""
-    models = {
-        name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()
-    }
+    models = {name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()}
     table = interp.read_ratings(ratings, **take(flags, *FILE))
     show(interp.agreement(table, models, by=by, neutral=neutral, out=flags["out"]), flags["out"])
 
@@ -77,9 +69,7 @@ def agreement(
 @with_flags("out")
 def compare(first: Folder, second: Folder, **flags: Any) -> None:
     """Compare two saved results item by item, such as a base and a tuned checkpoint's."""
-    show(
-        interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"]), flags["out"]
-    )
+    show(interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"]), flags["out"])
 
 
 def report(folder: Folder) -> None:
@@ -90,9 +80,7 @@ def report(folder: Folder) -> None:
 @with_flags(*READER_FLAGS["read_pairs"], *MODEL[1:])
 def explore(
     source: Annotated[str | None, typer.Argument(help="A pair file, or a folder of saved results.")] = None,
-    model: Annotated[
-        str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")] = None,
     port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 8050,
     **flags: Any,
 ) -> None:

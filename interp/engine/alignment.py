@@ -98,9 +98,7 @@ class Aligned:
         """What `at` selects in one text, taken alone."""
         if isinstance(at, int):
             if not 0 <= at < len(self.texts[side].ids):
-                raise InputError(
-                    f"position {at} is outside the {side} text's {len(self.texts[side].ids)} tokens."
-                )
+                raise InputError(f"position {at} is outside the {side} text's {len(self.texts[side].ids)} tokens.")
             return [at]
         if at in ("each", "all"):
             return range(self.last(side) + 1)
@@ -116,9 +114,7 @@ class Aligned:
             )
         span = self.spans[side][name]
         if not span:
-            remedy = (
-                'For the token after a deletion, use "suffix:first".' if name == "edit" else "Use another."
-            )
+            remedy = 'For the token after a deletion, use "suffix:first".' if name == "edit" else "Use another."
             raise InputError(f'the span "{name}" is empty in the {side} text. {remedy}')
         return {"first": span[:1], "last": span[-1:]}.get(end, span)
 
@@ -141,9 +137,7 @@ class Aligned:
         if at in ("each", "all"):
             return {t: s for t, s in self.all_partners(into).items() if t in targets and s in sources}
         own, donor = self.texts[into].ids, self.texts[other(into)].ids
-        return {
-            targets[t]: sources[s] for t, s in align([own[p] for p in targets], [donor[p] for p in sources])
-        }
+        return {targets[t]: sources[s] for t, s in align([own[p] for p in targets], [donor[p] for p in sources])}
 
     def pairs_unlike_tokens(self, at: At) -> bool:
         """Whether `SPAN:last` pairs two different tokens, in a span that was not meant to differ."""
@@ -166,9 +160,7 @@ def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False)
         with naming(pair.where):
             texts = {side: render(runner.tokenizer, pair, side, open_ended=open_ended) for side in SIDES}
         for text in texts.values():
-            runner.require_fits(
-                len(text.ids) + max(map(len, text.answers + text.foils), default=0), pair.where
-            )
+            runner.require_fits(len(text.ids) + max(map(len, text.answers + text.foils), default=0), pair.where)
         items.append(Aligned(pair, texts, *common_ends(texts["clean"].ids, texts["corrupt"].ids), open_ended))
     warn_about(
         [item for item in items if item.prefix == 0 and not open_ended],

@@ -74,9 +74,7 @@ def replay(stack: Stack, plans: Sequence[Plan]) -> Float[Tensor, "read d_model"]
     last = len(stack.blocks) - 1
     firsts = np.cumsum([0, *(len(p.nodes) for p in plans)]).tolist()
     positions = [p.cell.base.tree.positions[node] for p in plans for node in p.nodes]
-    reads = [
-        first + p.nodes.index(n) for p, first in zip(plans, firsts, strict=False) for n in p.cell.metric.reads
-    ]
+    reads = [first + p.nodes.index(n) for p, first in zip(plans, firsts, strict=False) for n in p.cell.metric.reads]
     attention = _attention(plans, last, sample.device)
 
     taps = _joins(plans)
@@ -100,9 +98,7 @@ def replay(stack: Stack, plans: Sequence[Plan]) -> Float[Tensor, "read d_model"]
     for site in ("head", "around_attn"):
         taps[site, last].append(lambda x: x[kept[: np.searchsorted(reads, len(x))]])
     no_rows = sample[:0]
-    return stack.forward(
-        no_rows, torch.tensor(positions, device=sample.device), attention, taps, plans[0].layer
-    )
+    return stack.forward(no_rows, torch.tensor(positions, device=sample.device), attention, taps, plans[0].layer)
 
 
 def _joins(plans: Sequence[Plan]) -> TapLists:
@@ -139,9 +135,7 @@ def _attention(plans: Sequence[Plan], last: int, device: torch.device) -> TreeAt
             parent if parent < 0 else parent + (past if parent < start else own)
             for parent in p.cell.base.tree.parents[start : p.nodes[-1] + 1]
         ]
-    pasts = [
-        (base.activations["keys"], base.activations["values"], length) for base, length in shared.items()
-    ]
+    pasts = [(base.activations["keys"], base.activations["values"], length) for base, length in shared.items()]
     return TreeAttention(np.array(parents or [-1]), pasts, device)
 
 

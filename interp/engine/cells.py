@@ -12,6 +12,7 @@ from torch import Tensor
 
 from interp.engine.trees import Tree
 
+Activations = dict[str, dict[int, Tensor]]
 TapLists = defaultdict[tuple[str, int], list[Callable[[Tensor], Tensor]]]
 
 
@@ -41,7 +42,7 @@ class Pass:
     """The activations of one tree, by site and layer, made with `edits` in place."""
 
     tree: Tree
-    activations: dict[str, dict[int, Tensor]]
+    activations: Activations
     edits: Sequence[Edit] = ()
 
     def __getitem__(self, place: tuple[str, int]) -> Float[Tensor, "node ..."]:

@@ -70,9 +70,7 @@ def generate(
         (_sample if decoding.beams == 1 else _search)(decoder, some, decoding, finished)
 
 
-def _sample(
-    decoder: Decoder, rows: list[Draw], decoding: Decoding, finished: Callable[[list[int]], bool]
-) -> None:
+def _sample(decoder: Decoder, rows: list[Draw], decoding: Decoding, finished: Callable[[list[int]], bool]) -> None:
     logits = decoder.first()
     while True:
         tokens = choose(logits, [draw.random for draw in rows], decoding)
@@ -137,9 +135,7 @@ class _Beam:
     logprobs: tuple[float, ...] = ()
 
 
-def _search(
-    decoder: Decoder, draws: list[Draw], decoding: Decoding, finished: Callable[[list[int]], bool]
-) -> None:
+def _search(decoder: Decoder, draws: list[Draw], decoding: Decoding, finished: Callable[[list[int]], bool]) -> None:
     """Beam search on sampled candidates. A draw ends with its best beam per token, once enough have ended."""
     live = {index: [_Beam(index * decoding.beams)] for index in range(len(draws))}
     ended: list[list[_Beam]] = [[] for _ in draws]
@@ -149,9 +145,7 @@ def _search(
         logprobs, tokens = top.values.cpu().numpy(), top.indices.cpu().numpy()
         for index in list(live):
             going: list[_Beam] = []
-            for rank, beam in enumerate(
-                _candidates(live[index], logprobs, tokens, draws[index].random, decoding)
-            ):
+            for rank, beam in enumerate(_candidates(live[index], logprobs, tokens, draws[index].random, decoding)):
                 if len(beam.tokens) < decoding.max_tokens and not finished(list(beam.tokens)):
                     going.append(beam)
                 elif rank < decoding.beams:

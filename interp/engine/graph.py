@@ -37,9 +37,7 @@ class Graph:
         receivers: list[tuple[str, int]] = []
         for layer in range(network.n_layers):
             before = len(self.senders)
-            receivers += [
-                (f"{n}.{layer}.{unit}", before) for n in "qkv" for unit in range(network.units(n) or 0)
-            ]
+            receivers += [(f"{n}.{layer}.{unit}", before) for n in "qkv" for unit in range(network.units(n) or 0)]
             self.senders += [f"head.{layer}.{head}" for head in range(network.n_heads)]
             receivers.append((f"mlp.{layer}", before if network.parallel else len(self.senders)))
             self.senders.append(f"mlp.{layer}")
@@ -82,9 +80,7 @@ class Graph:
             first = block.layer * (sum(widths) + 1)
             own = inputs(x, slice(first, mlp := first + sum(widths))).flatten(0, 1).split(widths, dim=1)
             q, k, v = (block.project_each(name, part) for name, part in zip("qkv", own, strict=True))
-            heads = block.by_head(attend(block, *block.position(q, k, rotation), v, {})).unflatten(
-                0, (batch, -1)
-            )
+            heads = block.by_head(attend(block, *block.position(q, k, rotation), v, {})).unflatten(0, (batch, -1))
             outputs(heads)
             mid = x + heads.sum(2) + (0 if block.o.bias is None else block.o.bias)
             mlp_out = block.mlp_out(block.neurons(inputs(x if block.parallel else mid, slice(mlp, mlp + 1))))
@@ -95,9 +91,7 @@ class Graph:
         if metric.needs != "logits":
             return torch.stack([metric.of_logits(logits) for logits in self.stack.unembed.logits(final)])
         rows, tokens = (torch.tensor(part, device=network.device) for part in (metric.rows, metric.tokens))
-        return metric.combine(
-            torch.stack([self.stack.unembed.pick_logits(own, rows, tokens) for own in final])
-        )
+        return metric.combine(torch.stack([self.stack.unembed.pick_logits(own, rows, tokens) for own in final]))
 
     def _batches(self, target: Target, things: Tensor) -> Iterator[Tensor]:
         each = len(target.base.tree) * len(self.senders) * self.network.d_model * 4
@@ -128,20 +122,14 @@ class Graph:
             nudges.append(stream.new_zeros(shape, requires_grad=True))
             return stream[:, :, None] + nudges[-1]
 
-        return torch.cat(
-            torch.autograd.grad(self._run(target, x, inputs, lambda _: None).sum(), nudges), dim=1
-        )
+        return torch.cat(torch.autograd.grad(self._run(target, x, inputs, lambda _: None).sum(), nudges), dim=1)
 
     @torch.no_grad()
     def measure(self, target: Target, circuits: Bool[np.ndarray, "circuit sender receiver"]) -> list[float]:
         """The clean run's metric when every edge outside a circuit carries the corrupt run's value."""
         corrupt, partnered = self._corrupt_on_clean(target)
         masks = self._batches(target, torch.as_tensor(circuits))
-        return [
-            v
-            for kept in masks
-            for v in self._measure(target, (~kept).to(corrupt), corrupt, partnered).tolist()
-        ]
+        return [v for kept in masks for v in self._measure(target, (~kept).to(corrupt), corrupt, partnered).tolist()]
 
     def _measure(
         self, target: Target, cut: Float[Tensor, "batch sender receiver"], corrupt: Tensor, partnered: Tensor

@@ -33,9 +33,7 @@ def tree_and_chains(item: Aligned, side: str) -> tuple[Tree, list[Chain]]:
 
 def _chains(item: Aligned, side: str) -> list[Chain]:
     ids = item.texts[side].ids
-    return tree_and_chains(item, side)[1] or [
-        [(position - 1, ids[position]) for position in item.scored(side)]
-    ]
+    return tree_and_chains(item, side)[1] or [[(position - 1, ids[position]) for position in item.scored(side)]]
 
 
 def read_nodes(item: Aligned, side: str) -> list[int]:
@@ -69,9 +67,7 @@ def build_metric(
     def combine(picked: Float[Tensor, "cell pick"]) -> Float[Tensor, " cell"]:
         if not text.answers and choice != "prob":
             return picked.mean(-1)
-        totals = torch.stack(
-            [part.sum(-1) for part in picked.split([len(c) for c in chains], dim=-1)], dim=-1
-        )
+        totals = torch.stack([part.sum(-1) for part in picked.split([len(c) for c in chains], dim=-1)], dim=-1)
         answer = totals[:, : len(text.answers) or 1].logsumexp(-1)
         if choice == "prob":
             return answer.exp()

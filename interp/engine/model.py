@@ -81,7 +81,7 @@ def load(
     require_choice("engine", engine, ("auto", "replay", "plain"))
     if cache_bytes is not None:
         require_count("cache_bytes", cache_bytes, least=0)
-    loading = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
+    loading: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
     if is_bridge(source):
         if given := [name for name, value in loading.items() if value is not None]:
             raise InputError(f"A bridge is used as it is. Set {given[0]} when you boot it.")
@@ -91,9 +91,7 @@ def load(
         recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
         recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code}
     else:
-        raise InputError(
-            f"Expected a hub id, a folder or a TransformerBridge, not a {type(source).__name__}."
-        )
+        raise InputError(f"Expected a hub id, a folder or a TransformerBridge, not a {type(source).__name__}.")
     network = Network(bridge)
     if cache_bytes is None:
         on_gpu = network.device.type == "cuda"

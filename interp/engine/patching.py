@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import compress, product
 from typing import NamedTuple
 
 import torch
@@ -83,9 +83,7 @@ class Patching:
 
     def positions(self, item: Aligned, at: At) -> list[int]:
         """The positions of the patched run that `at` selects. Zeros need no partner."""
-        return list(
-            item.positions(at, "clean") if self.replace_with == "zero" else item.partners(at, self.into)
-        )
+        return list(item.positions(at, "clean") if self.replace_with == "zero" else item.partners(at, self.into))
 
     def check(self, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]) -> None:
         for item in items:
@@ -102,9 +100,7 @@ class Patching:
             raise InputError("Resampling takes another group's text, so it needs at least two groups.")
         lengths = {len(text.ids) for item in items for text in item.texts.values()}
         if "pattern" in sites and self.replace_with in ("mean", "resample") and len(lengths) > 1:
-            raise InputError(
-                f"Patterns of texts of different lengths have no {self.replace_with}. Use pair or zero."
-            )
+            raise InputError(f"Patterns of texts of different lengths have no {self.replace_with}. Use pair or zero.")
 
     def prepared(
         self, runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
@@ -118,19 +114,15 @@ class Patching:
         trees = [tree_and_chains(item, side)[0] for item in items for side in SIDES]
         trees += [tree_and_chains(self.donors[item.pair.id], "corrupt")[0] for item in items if self.donors]
         passes = runner.passes(trees, sites)
-        donors = passes[2 * len(items) :] or [None] * len(items)
+        donors = iter(passes[2 * len(items) :])
         return [
-            self.target(runner, item, passes[2 * index], passes[2 * index + 1], donors[index])
+            self.target(runner, item, passes[2 * index], passes[2 * index + 1], next(donors, None))
             for index, item in enumerate(items)
         ]
 
-    def target(
-        self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None
-    ) -> "Target":
+    def target(self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None) -> "Target":
         logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
-        metrics = {
-            side: build_metric(item, side, self.metric, logits) for side in SIDES if not item.open_ended
-        }
+        metrics = {side: build_metric(item, side, self.metric, logits) for side in SIDES if not item.open_ended}
         return Target(self, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
 
 
@@ -170,6 +162,10 @@ class Target:
             # Inside the shared prefix both runs are the same, so there is nothing to patch.
             partners = {t: s for t, s in partners.items() if not t == s < item.prefix}
             values = self.passes[other(into)][site, layer][list(partners.values())]
+            if (site, layer) == ("resid_pre", 0):
+                # Nor is there where the embeddings are equal, as nothing comes before them.
+                differs = (values != self.base[site, layer][list(partners)]).any(-1)
+                return Swap(site, layer, list(compress(partners, differs.tolist())), values[differs])
             if site != "pattern":
                 return Swap(site, layer, list(partners), values)
             keys = item.all_partners(into)
@@ -183,9 +179,7 @@ class Target:
             places = {slot: p for p, slot in _slots(self.patching.donors[item.pair.id], at).items()}
             rows = {t: places[slots[partner]] for t, partner in partners.items() if slots[partner] in places}
         values = source[list(rows.values())]
-        return Swap(
-            site, layer, list(rows), values[..., : len(every_key)] if site == "pattern" else values, every_key
-        )
+        return Swap(site, layer, list(rows), values[..., : len(every_key)] if site == "pattern" else values, every_key)
 
 
 def _draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
@@ -221,7 +215,4 @@ def _means(
                     if (site, layer, at) not in sums:
                         sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
                     sums[site, layer, at][slots] += values
-    return {
-        key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0)
-        for key, total in sums.items()
-    }
+    return {key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0) for key, total in sums.items()}

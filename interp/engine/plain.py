@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.network import Network
-from interp.engine.cells import Cell, Edit, Pass, path_taps
+from interp.engine.cells import Activations, Cell, Edit, Pass, path_taps
 from interp.engine.trees import Tree
 
 
@@ -22,11 +22,17 @@ class Plain:
     def passes(self, trees: Sequence[Tree], sites: Collection[str]) -> list[Pass]:
         return [self.edited_pass(tree, sites, ()) for tree in trees]
 
-    def edited_pass(self, tree: Tree, sites: Collection[str], edits: Sequence[Edit]) -> Pass:
-        places = [(site, layer) for site in sites for layer in self.network.layers_with(site)] + [
-            ("final", 0)
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
+        """The stream at a few nodes of each tree."""
+        runs = (self.edited_pass(tree, ["resid_pre", "resid_post"], ()) for tree in trees)
+        return [
+            {site: {layer: x[list(own)] for layer, x in layers.items()} for site, layers in run.activations.items()}
+            for run, own in zip(runs, nodes, strict=True)
         ]
-        kept: dict[str, dict[int, Tensor]] = {site: {} for site, _ in places}
+
+    def edited_pass(self, tree: Tree, sites: Collection[str], edits: Sequence[Edit]) -> Pass:
+        places = [(site, layer) for site in sites for layer in self.network.layers_with(site)] + [("final", 0)]
+        kept: Activations = {site: {} for site, _ in places}
 
         def record(activation: Tensor, site: str, layer: int, path: list[int]) -> Tensor:
             # A pattern's last axis is the key's position, so a shorter path fills only its start.
@@ -44,25 +50,17 @@ class Plain:
             self.network.logits([tree.tokens[node] for node in path], taps)
         return Pass(tree, kept, edits)
 
-    def _logits(
-        self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()
-    ) -> Float[Tensor, "read vocab"]:
+    def _logits(self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()) -> Float[Tensor, "read vocab"]:
         found: dict[int, Tensor] = {}
         for path in base.tree.paths:
             tokens = [base.tree.tokens[node] for node in path]
-            found |= zip(
-                path, self.network.logits(tokens, path_taps([*base.edits, *edits], path)), strict=True
-            )
+            found |= zip(path, self.network.logits(tokens, path_taps([*base.edits, *edits], path)), strict=True)
         return torch.stack([found[node] for node in reads])
 
-    def logprobs(
-        self, texts: Sequence[Sequence[int]], starts: Sequence[int]
-    ) -> list[Float[Tensor, " token"]]:
+    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
         """For each text, the log-probability of every token from its start on."""
         return [
-            self.network.logits(text, {})[start - 1 : -1].log_softmax(-1)[
-                range(len(text) - start), text[start:]
-            ]
+            self.network.logits(text, {})[start - 1 : -1].log_softmax(-1)[range(len(text) - start), text[start:]]
             for text, start in zip(map(list, texts), starts, strict=True)
         ]
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
+from interp.engine.cells import Activations
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 
@@ -13,23 +15,26 @@ from interp.engine.trees import Tree
 Place = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+@torch.no_grad()
 def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "place readout d_model"]:
     """At `embed`, each layer's `resid_post`, `final` and `last4`, from one pass per distinct text."""
-    ends: dict[tuple[int, ...], int] = {}
+    wanted: dict[tuple[int, ...], set[int]] = {}
     for ids, positions in places:
-        ends[ids] = max(ends.get(ids, 0), positions[-1] + 1)
+        wanted.setdefault(ids, set()).update(positions)
+    nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
+    cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), ["resid_pre", "resid_post"]))}
+    found = {ids: _streams(run.activations)[:, nodes[ids]] for ids, run in cached.items()}
+    rest = [ids for ids in nodes if ids not in cached]
     # Tokens after the last one read cannot change it.
-    trees = [Tree.line(ids[:end]) for ids, end in ends.items()]
-    runs = dict(zip(ends, runner.passes(trees, ["resid_pre", "resid_post"]), strict=True))
-    vectors = []
-    for ids, positions in places:
-        run = runs[ids]
-        streams = [
-            run["resid_pre", 0],
-            *(run["resid_post", layer] for layer in range(runner.network.n_layers)),
-            run.final,
-        ]
-        read = torch.stack([stream[positions[0] : positions[-1] + 1] for stream in streams]).float().mean(1)
-        # As transformers' hidden states do, the last four have `final` in place of the last block's output.
-        vectors.append(torch.cat([read, torch.cat([read[:-2], read[-1:]])[-4:].mean(0, keepdim=True)]))
-    return torch.stack(vectors).cpu().numpy()
+    trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
+    found |= zip(rest, map(_streams, runner.route.excerpts(trees, [nodes[ids] for ids in rest])), strict=True)
+    read = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
+    # As transformers' hidden states do, the last four have `final` in place of the last block's output.
+    last4 = torch.cat([read[:, :-2], read[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
+    return torch.cat([read, last4], dim=1).cpu().numpy()
+
+
+def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
+    return torch.stack(
+        [activations["resid_pre"][0], *activations["resid_post"].values(), activations["final"][0]]
+    ).float()

@@ -17,7 +17,7 @@ from interp.backend.blocks import Stack
 from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.engine import batch
-from interp.engine.cells import Cell, Edit, Metric, Pass, path_taps
+from interp.engine.cells import Activations, Cell, Edit, Metric, Pass, path_taps
 from interp.engine.plain import Plain
 from interp.engine.trees import Tree, merged
 
@@ -25,6 +25,9 @@ from interp.engine.trees import Tree, merged
 MOST_CPU_ROWS = 768
 MOST_GPU_ROWS = 16_384
 MOST_VOCABULARY_ROWS = 256
+# What later tokens need of a pass, and what a replay does.
+ATTENDED = ("keys", "values")
+REPLAYED = ("resid_post", *ATTENDED)
 
 Thing = TypeVar("Thing")
 
@@ -52,18 +55,16 @@ class Replay:
     def _forward(self, tree: Tree, taps: Taps) -> Float[Tensor, "node d_model"]:
         positions = self._tensor(tree.positions)
         attention = TreeAttention(np.array(tree.parents), (), self.network.device)
-        return self.stack.forward(
-            self.stack.embed(self._tensor(tree.tokens), positions), positions, attention, taps
-        )
+        return self.stack.forward(self.stack.embed(self._tensor(tree.tokens), positions), positions, attention, taps)
 
     def _record(
         self, tree: Tree, members: Sequence[Sequence[int]], sites: Collection[str], edits: Sequence[Edit] = ()
-    ) -> list[dict[str, dict[int, Tensor]]]:
+    ) -> list[Activations]:
         """Run `tree`, and keep for each member a copy of its own nodes, so that each can be freed alone."""
-        wanted = {"resid_post", "keys", "values", *sites} - {"resid_pre", "pattern"}
+        wanted = set(sites) - {"resid_pre", "pattern"}
         if wanted & {"neuron", "mlp_out"}:
             wanted.add("resid_mid")
-        kept: list[dict[str, dict[int, Tensor]]] = [defaultdict(dict) for _ in members]
+        kept: list[Activations] = [defaultdict(dict) for _ in members]
         indices = [self._tensor(nodes) for nodes in members]
 
         def record(activation: Tensor, site: str, layer: int) -> Tensor:
@@ -76,36 +77,39 @@ class Replay:
         for site, layer in [("resid_pre", 0), *((site, layer) for site in wanted for layer in layers)]:
             taps[site, layer].append(partial(record, site=site, layer=layer))
         record(self._forward(tree, taps), "final", 0)
-        for own in kept:
+        for own in kept if "resid_post" in wanted else ():
             own["resid_pre"] |= {layer: own["resid_post"][layer - 1] for layer in layers[1:]}
         return [dict(own) for own in kept]
 
     def passes(self, trees: Sequence[Tree], sites: Collection[str]) -> list[Pass]:
-        found = {}
+        found = list(map(Pass, trees, self.excerpts(trees, [range(len(tree)) for tree in trees], [*sites, *REPLAYED])))
+        for run in found if "pattern" in sites else ():
+            # Fused attention never forms the patterns.
+            whole = Plain(self.network).edited_pass(run.tree, ["pattern"], ())
+            run.activations["pattern"] = whole.activations["pattern"]
+        return found
+
+    def excerpts(
+        self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], sites: Collection[str] = ("resid_post",)
+    ) -> list[Activations]:
+        """Some sites at some nodes of each tree, and nothing more: by default, the stream."""
+        found: dict[int, Activations] = {}
         for tree, members in merged(trees, self.rows):
-            for index, kept in zip(members, self._record(tree, list(members.values()), sites), strict=True):
-                found[index] = Pass(trees[index], kept)
-                if "pattern" in sites:
-                    # Fused attention never forms the patterns.
-                    whole = Plain(self.network).edited_pass(trees[index], ["pattern"], ())
-                    kept["pattern"] = whole.activations["pattern"]
+            wanted = [[own[node] for node in nodes[index]] for index, own in members.items()]
+            found |= dict(zip(members, self._record(tree, wanted, sites), strict=True))
         return [found[index] for index in range(len(trees))]
 
     def edited_pass(self, tree: Tree, sites: Collection[str], edits: Sequence[Edit]) -> Pass:
-        return Pass(tree, self._record(tree, [range(len(tree))], sites, edits)[0], edits)
+        return Pass(tree, self._record(tree, [range(len(tree))], [*sites, *REPLAYED], edits)[0], edits)
 
-    def logprobs(
-        self, texts: Sequence[Sequence[int]], starts: Sequence[int]
-    ) -> list[Float[Tensor, " token"]]:
+    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
         """For each text, the log-probability of every token from its start on. Nothing is cached."""
-        found = {}
+        found: dict[int, Tensor] = {}
         last = self.network.n_layers - 1
         # A text's last token predicts nothing, so it is never run.
         for tree, members in merged([Tree.line(text[:-1] or text) for text in texts], self.rows):
             reads = [nodes[starts[index] - 1 : len(texts[index]) - 1] for index, nodes in members.items()]
-            needed, rows = self._tensor([node for nodes in reads for node in nodes]).unique(
-                return_inverse=True
-            )
+            needed, rows = self._tensor([node for nodes in reads for node in nodes]).unique(return_inverse=True)
             narrow = [partial(torch.index_select, dim=0, index=needed)]
             final = self._forward(tree, {("head", last): narrow, ("around_attn", last): narrow})
             tokens = self._tensor([token for index in members for token in texts[index][starts[index] :]])
@@ -119,9 +123,7 @@ class Replay:
         found: list[Tensor] = []
         for some in self._batches(list(range(len(passes))), [len(p.tree) for p in passes], self.rows):
             firsts = np.cumsum([0, *(len(passes[index].tree) for index in some)]).tolist()
-            rows = [
-                first + node for index, first in zip(some, firsts, strict=False) for node, _ in picks[index]
-            ]
+            rows = [first + node for index, first in zip(some, firsts, strict=False) for node, _ in picks[index]]
             tokens = [token for index in some for _, token in picks[index]]
             final = torch.cat([passes[index].final for index in some])
             logprobs = self.stack.unembed.pick_logprobs(final, self._tensor(rows), self._tensor(tokens))
@@ -136,9 +138,7 @@ class Replay:
                 plans.append(planned)
             else:
                 unchanged[cell.base, cell.metric].append(index)
-        for group in self._batches(
-            list(unchanged), [len(metric.reads) for _, metric in unchanged], self.rows
-        ):
+        for group in self._batches(list(unchanged), [len(metric.reads) for _, metric in unchanged], self.rows):
             final = torch.cat([base.final[list(metric.reads)] for base, metric in group])
             values = self._read(final, [metric for _, metric in group])
             owners = [entry for entry, key in enumerate(group) for _ in unchanged[key]]
@@ -194,7 +194,10 @@ class Replay:
         step_edits: Sequence[Edit] = (),
     ) -> "CachedDecoder":
         trees = [Tree.line(prompt) for prompt in prompts]
-        passes = [self.edited_pass(tree, (), edits) for tree in trees] if edits else self.passes(trees, ())
+        if edits:
+            passes = [self.edited_pass(tree, (), edits) for tree in trees]
+        else:
+            passes = list(map(Pass, trees, self.excerpts(trees, [range(len(tree)) for tree in trees], ATTENDED)))
         return CachedDecoder(self.stack, passes, owners, most_steps, step_edits)
 
 

@@ -22,7 +22,8 @@ class Run:
     def __init__(self, runner: Runner, text: str) -> None:
         self._runner = runner
         self.text = text
-        self.ids = list(runner.tokenizer.encode(text).ids)
+        self._encoded = runner.tokenizer.encode(text)
+        self.ids = list(self._encoded.ids)
         if not self.ids:
             raise InputError("The text is empty.")
         runner.require_fits(len(self.ids), "The text")
@@ -31,7 +32,7 @@ class Run:
 
     @property
     def tokens(self) -> list[str]:
-        return [self._runner.tokenizer.label(token) for token in self.ids]
+        return self._runner.tokenizer.labels(self._encoded)
 
     @cached_property
     def logprobs(self) -> Float[Tensor, " token"]:
@@ -48,11 +49,7 @@ class Run:
         network = self._runner.network
         if isinstance(key, str):
             if key not in network.points:
-                hint = (
-                    f'Give its layer too, as in run["{key}", 0].'
-                    if key in SITES
-                    else "See model.bridge.hook_dict."
-                )
+                hint = f'Give its layer too, as in run["{key}", 0].' if key in SITES else "See model.bridge.hook_dict."
                 raise InputError(f'There is no hook "{key}". {hint}')
             seen: list[Tensor] = []
 

@@ -117,9 +117,7 @@ class Runner:
         limit = min(self.network.context, MOST_TOKENS)
         if count > limit:
             name = "the model's context" if limit == self.network.context else "the limit"
-            raise InputError(
-                f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text."
-            )
+            raise InputError(f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text.")
 
     @torch.no_grad()
     def passes(self, trees: Sequence[Tree], sites: Collection[str] = ()) -> list[Pass]:
@@ -147,9 +145,7 @@ class Runner:
         return [[next(flat) for _ in range(len(part))] for part in found]
 
     @torch.no_grad()
-    def cached_logprobs(
-        self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
-    ) -> list[list[float]]:
+    def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
         """For each pass, the log-probability of each (node, next token)."""
         return [part.tolist() for part in self.route.pick_logprobs(passes, picks)]
 
@@ -161,9 +157,7 @@ class Runner:
         return values.tolist()
 
     @torch.no_grad()
-    def logits(
-        self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()
-    ) -> Float[Tensor, "read vocab"]:
+    def logits(self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()) -> Float[Tensor, "read vocab"]:
         return _logits(self.route, base, reads, edits)
 
     @torch.enable_grad()

@@ -49,9 +49,7 @@ class TreeBuilder:
         """Merge `tree` in, and return where each of its nodes went."""
         nodes: list[int] = []
         for token, parent in zip(tree.tokens, tree.parents, strict=True):
-            nodes.append(
-                self._nodes.setdefault((token, -1 if parent < 0 else nodes[parent]), len(self._nodes))
-            )
+            nodes.append(self._nodes.setdefault((token, -1 if parent < 0 else nodes[parent]), len(self._nodes)))
         return nodes
 
     def build(self) -> Tree:

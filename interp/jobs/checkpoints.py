@@ -26,9 +26,7 @@ def claimed(folder: Path, meta: dict[str, Any], items: pd.DataFrame) -> Iterator
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        raise InputError(
-            f"Another process is writing to {folder}. Wait for it, or choose another folder."
-        ) from None
+        raise InputError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
     try:
@@ -38,9 +36,7 @@ def claimed(folder: Path, meta: dict[str, Any], items: pd.DataFrame) -> Iterator
         stop.add_note(f"Stopped. Finished work is in {folder}; run the same call again to go on.")
         raise
     except OSError as error:
-        error.add_note(
-            f"Finished work is safe in {folder}. Remove the cause, and run the same call again to go on."
-        )
+        error.add_note(f"Finished work is safe in {folder}. Remove the cause, and run the same call again to go on.")
         raise
     finally:
         lock.release()
@@ -49,9 +45,7 @@ def claimed(folder: Path, meta: dict[str, Any], items: pd.DataFrame) -> Iterator
 def _opened(folder: Path, meta: dict[str, Any], items: pd.DataFrame) -> bool:
     if not (folder / "meta.json").exists():
         if taken := [name for name in OURS if (folder / name).exists()]:
-            raise InputError(
-                f"{folder} has a {taken[0]} that is not of a saved result. Choose another folder."
-            )
+            raise InputError(f"{folder} has a {taken[0]} that is not of a saved result. Choose another folder.")
         files.write_table(folder, "items", items)
         files.write_meta(folder, meta | {"complete": False})
         return False

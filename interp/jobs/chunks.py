@@ -32,9 +32,7 @@ def chunked(items: Sequence[Item], *limits: tuple[Callable[[Item], int], int]) -
 def _out_of_memory(error: Exception) -> bool:
     # On the CPU and on MPS, torch raises a plain RuntimeError.
     words = ("can't allocate memory", "out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        word in str(error) for word in words
-    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 def do_chunk(task: Task, runner: Runner, chunk: Sequence[Any]) -> Tables:

@@ -54,12 +54,8 @@ class Job:
             thinner, share = trial or (task, 1.0)
             self.runner.clear()
             room = self.runner.cache.budget * (len(chunks) > 1)
-            stop_after_trial(
-                lambda: thinner(self.runner, chunk), share * len(chunk) / total, self.cells, room
-            )
-        paths = {
-            index: files.part_path(self.folder, stage, index) for index in range(len(chunks)) if self.folder
-        }
+            stop_after_trial(lambda: thinner(self.runner, chunk), share * len(chunk) / total, self.cells, room)
+        paths = {index: files.part_path(self.folder, stage, index) for index in range(len(chunks)) if self.folder}
         parts = {index: files.read_part(path) for index, path in paths.items() if path.exists()}
         todo = {index: chunk for index, chunk in enumerate(chunks) if index not in parts}
         alone = ((index, do_chunk(task, self.runner, chunk)) for index, chunk in todo.items())
@@ -94,9 +90,7 @@ def run_job(
         )
     items = meta.item_table(records)
     if items["id"].duplicated().any():
-        raise InputError(
-            f'The id "{items["id"][items["id"].duplicated()].iloc[0]}" is given to more than one item.'
-        )
+        raise InputError(f'The id "{items["id"][items["id"].duplicated()].iloc[0]}" is given to more than one item.')
     described = meta.describe(probe, runner.identity() | facts, arguments, items)
     job = Job(probe, runner, list(items["id"]), cells, progress=options.get("progress", True))
     with ExitStack() as stack:

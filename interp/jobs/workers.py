@@ -101,9 +101,7 @@ class Workers:
                 raise InputError(f"Cannot join a Ray cluster at {self._address}: {error}") from None
         else:
             with on_loopback():
-                self._ray.init(
-                    address="local", include_dashboard=False, object_store_memory=512 << 20, **quiet
-                )
+                self._ray.init(address="local", include_dashboard=False, object_store_memory=512 << 20, **quiet)
         self._started = True
 
     def _new_actor(self) -> Any:

@@ -66,23 +66,19 @@ def anisotropy(
     for number, text in enumerate(encoded, 1):
         runner.require_fits(len(text.ids) + generate, f"Text {number}")
     usable = [number for number, text in enumerate(encoded) if generate or len(text.ids) > text.start]
-    if not usable or (
-        len(usable) == 1 and (generate or len(encoded[usable[0]].ids) - encoded[usable[0]].start) < 2
-    ):
+    if not usable or (len(usable) == 1 and (generate or len(encoded[usable[0]].ids) - encoded[usable[0]].start) < 2):
         raise InputError("The texts have too few tokens to draw a pair from.")
     drawn, picks = _draw(
         [generate or len(encoded[number].ids) - encoded[number].start for number in usable], pairs, seed
     )
-    read = [
-        replace(encoded[number], picks=tuple(own)) for number, own in zip(usable, picks, strict=True) if own
-    ]
+    read = [replace(encoded[number], picks=tuple(own)) for number, own in zip(usable, picks, strict=True) if own]
     drawn["id"] = [str(usable[text] + 1) for text in drawn.pop("text")]
 
     def work(job: Job) -> Tables:
         chunks = chunked(read, (lambda text: len(text.ids) + generate, 4096))
-        found = job.map("vectors", partial(_read, generate=generate, seed=seed), chunks)[
-            "vectors"
-        ].sort_values("number")
+        found = job.map("vectors", partial(_read, generate=generate, seed=seed), chunks)["vectors"].sort_values(
+            "number"
+        )
         vectors = geometry.from_cells(found["vector"].tolist(), runner.network.d_model)
         names = geometry.readouts(vectors.shape[1])
         frames = [
@@ -93,11 +89,7 @@ def anisotropy(
             for index in range(len(names))
         ]
         table = pd.concat(frames, ignore_index=True).join(names, on="cell")
-        return {
-            "table": table[
-                ["id", "pair", "correction", "readout", "layer", "cosine", "cosine_in_top", "group"]
-            ]
-        }
+        return {"table": table[["id", "pair", "correction", "readout", "layer", "cosine", "cosine_in_top", "group"]]}
 
     records = [{"id": str(number), "text": string} for number, string in enumerate(strings, 1)]
     arguments = {"pairs": pairs, "correction": corrections, "generate": generate, "seed": seed}
@@ -151,12 +143,8 @@ def _read(runner: Runner, texts: Sequence[_Text], generate: int, seed: int) -> T
             decoding.Decoding(generate),
             lambda tokens: tokens[-1] in runner.tokenizer.end_markers,
         )
-        texts = [
-            _Text((*t.ids, *draw.tokens), len(t.ids), t.picks) for t, draw in zip(texts, draws, strict=True)
-        ]
+        texts = [_Text((*t.ids, *draw.tokens), len(t.ids), t.picks) for t, draw in zip(texts, draws, strict=True)]
     picks = [(text, number, along) for text in texts for number, along in text.picks]
-    places = [
-        (text.ids, (text.start + int(along * (len(text.ids) - text.start)),)) for text, _, along in picks
-    ]
+    places = [(text.ids, (text.start + int(along * (len(text.ids) - text.start)),)) for text, _, along in picks]
     vectors = geometry.to_cells(read_vectors(runner, places))
     return {"vectors": pd.DataFrame({"number": [number for _, number, _ in picks], "vector": vectors})}

@@ -65,9 +65,7 @@ def circuit(
         members = Counter(item.pair.group for item in train)
         weights = {group: 1 / count / len(members) for group, count in members.items()}
         task = partial(_score, patching=patching, steps=steps, weights=weights)
-        parts = job.map(
-            "edges", task, chunked(train, (lambda item: 1, 8)), (task, len(train) * steps * 2 / cells)
-        )
+        parts = job.map("edges", task, chunked(train, (lambda item: 1, 8)), (task, len(train) * steps * 2 / cells))
         scores = parts["scores"]["score"].to_numpy().reshape(-1, total).sum(0)
         order = np.argsort(-np.abs(scores), kind="stable")
         senders, receivers = (part[order] for part in np.nonzero(graph.edges))
@@ -85,9 +83,7 @@ def circuit(
         "layers": runner.network.n_layers,
         "shared_keys": runner.network.n_kv_heads < runner.network.n_heads,
     }
-    return run_job(
-        CircuitResult, "circuit", runner, records(train + test), arguments, cells, work, job, **shape
-    )
+    return run_job(CircuitResult, "circuit", runner, records(train + test), arguments, cells, work, job, **shape)
 
 
 def _split(
@@ -141,9 +137,7 @@ def _test(
             "metric_corrupt": corrupt,
             "metric_empty": own[0],
         }
-        frames.append(
-            pd.DataFrame(frame | {"metric_circuit": own, "metric_random": [own[0], *between, own[-1]]})
-        )
+        frames.append(pd.DataFrame(frame | {"metric_circuit": own, "metric_random": [own[0], *between, own[-1]]}))
     table = pd.concat(frames, ignore_index=True)
     table["effect"] = table["metric_circuit"] - table["metric_empty"]
     return {"table": with_columns(table, [item.pair for item in items])}

@@ -18,25 +18,19 @@ def patching_chunks(items: Sequence[Aligned], cells: Callable[[Aligned], int]) -
     return chunked(items, (lambda item: 1, 16), (lambda item: item.size, 1024), (cells, 4096))
 
 
-def measure_effects(
-    runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cell]]
-) -> pd.DataFrame:
+def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cell]]) -> pd.DataFrame:
     """A row per cell, in order, with its target's `index`, the three metrics and the effect."""
     cells = list(cells)
     patched = runner.measure([cell for own in cells for cell in own] + _baselines(targets))
     return _effect_table(runner, targets, [len(own) for own in cells], patched)
 
 
-def estimate_effects(
-    runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]
-) -> pd.DataFrame:
+def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]) -> pd.DataFrame:
     """The same, from each target's expected changes to the metric of the patched run."""
     baselines = runner.measure(_baselines(targets))
     starts = baselines[targets[0].patching.into == "corrupt" :: 2]
     patched = [start + change.astype(float) for start, change in zip(starts, changes, strict=True)]
-    return _effect_table(
-        runner, targets, [len(own) for own in changes], np.concatenate([*patched, baselines])
-    )
+    return _effect_table(runner, targets, [len(own) for own in changes], np.concatenate([*patched, baselines]))
 
 
 def _baselines(targets: Sequence[Target]) -> list[Cell]:
@@ -51,9 +45,7 @@ def _effect_table(
     patched, baselines = np.split(np.asarray(values, dtype=float), [len(index)])
     clean, corrupt = baselines.reshape(-1, 2)[index].T
     into_clean = targets[0].patching.into == "clean"
-    table = pd.DataFrame(
-        {"index": index, "metric_clean": clean, "metric_corrupt": corrupt, "metric_patched": patched}
-    )
+    table = pd.DataFrame({"index": index, "metric_clean": clean, "metric_corrupt": corrupt, "metric_patched": patched})
     table["effect"] = clean - patched if into_clean else patched - corrupt
     if runner.network.dtype != torch.float32:
         drift = np.array(runner.measure([_self_patch(target) for target in targets]))

@@ -67,9 +67,7 @@ class Grid:
     def chunks(self, network: Network, items: Sequence[Aligned]) -> list[list[Aligned]]:
         if self.method == "exact":
             return patching_chunks(items, lambda item: self.size(network, item))
-        return chunked(
-            items, (lambda item: item.size, 1024), (lambda item: self.size(network, item), 2_000_000)
-        )
+        return chunked(items, (lambda item: item.size, 1024), (lambda item: self.size(network, item), 2_000_000))
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         return replace(self, patching=self.patching.prepared(runner, items, self.kinds, [self.at]))
@@ -90,14 +88,10 @@ class Grid:
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         if self.method == "exact":
             cells = [self.cells(runner, target) for target in targets]
-            thinned = (
-                [replace(c, edits=()) if i % self.stride else c for i, c in enumerate(own)] for own in cells
-            )
+            thinned = ([replace(c, edits=()) if i % self.stride else c for i, c in enumerate(own)] for own in cells)
             values = measure_effects(runner, targets, thinned)
         else:
-            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(
-                estimate=self.method
-            )
+            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(estimate=self.method)
         return pd.concat([self.labels(runner, [target.item for target in targets]), values], axis=1)
 
     def positions(self, item: Aligned) -> Sequence[int | None]:
@@ -126,15 +120,13 @@ class Grid:
         if self.at == "each":
             side = self.patching.into
             tokens = [
-                (runner.tokenizer.label(token), *item.place(side, at))
+                (label, *item.place(side, at))
                 for item in items
-                for at, token in enumerate(item.texts[side].ids)
+                for at, label in enumerate(runner.tokenizer.labels(item.texts[side].encoded))
             ]
             firsts = np.cumsum([0, *(len(item.texts[side].ids) for item in items[:-1])])
             rows = np.repeat(firsts, [self.size(runner.network, item) for item in items]) + position
-            labels[["token", "span", "part"]] = (
-                pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
-            )
+            labels[["token", "span", "part"]] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
         return labels
 
     def cells(self, runner: Runner, target: Target) -> list[Cell]:
@@ -151,28 +143,18 @@ class Grid:
         return cells
 
     def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
-        swaps = [
-            [target.swap(place.name, place.layer, self.at) for place in self.places] for target in targets
-        ]
-        estimates = estimated_changes(
-            runner, targets, swaps, self.steps if self.method == "integrated" else None
-        )
+        swaps = [[target.swap(place.name, place.layer, self.at) for place in self.places] for target in targets]
+        estimates = estimated_changes(runner, targets, swaps, self.steps if self.method == "integrated" else None)
         changes = []
         for target, own, parts in zip(targets, swaps, estimates, strict=True):
             if self.at == "each":
                 rows = {position: row for row, position in enumerate(self.positions(target.item))}
                 parts = [
                     part.new_zeros(len(rows), part.shape[1]).index_put_(
-                        (
-                            torch.tensor(
-                                [rows[node] for node in swap.nodes], dtype=torch.long, device=part.device
-                            ),
-                        ),
+                        (torch.tensor([rows[node] for node in swap.nodes], dtype=torch.long, device=part.device),),
                         part,
                     )
                     for swap, part in zip(own, parts, strict=True)
                 ]
-            changes.append(
-                torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy()
-            )
+            changes.append(torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy())
         return changes

@@ -50,22 +50,15 @@ class HeldOut:
     def cells_per_item(self) -> int:
         return len(self.kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
 
-    def _sets(
-        self, network: Network, item: Aligned, patching: Patching, kind: str, k: int
-    ) -> list[list[Site]]:
+    def _sets(self, network: Network, item: Aligned, patching: Patching, kind: str, k: int) -> list[list[Site]]:
         """The top k, and then the group's own random sets of as many others that can reach the metric."""
         ranked = self.ranked[self.folds[item.pair.group], kind]
         is_read = bool(set(patching.positions(item, self.at)) & set(read_nodes(item, patching.into)))
         others = sorted(
-            place
-            for place in ranked[k:]
-            if is_read or not stays_at_its_token(kind, place[0], network.n_layers)
+            place for place in ranked[k:] if is_read or not stays_at_its_token(kind, place[0], network.n_layers)
         )
         random = stream(patching.seed, "controls", item.pair.group, kind, k)
-        draws = [
-            random.choice(len(others), k, replace=False)
-            for _ in range(self.controls if len(others) >= k else 0)
-        ]
+        draws = [random.choice(len(others), k, replace=False) for _ in range(self.controls if len(others) >= k else 0)]
         return [
             [Site(kind, *place) for place in chosen]
             for chosen in (ranked[:k], *([others[i] for i in d] for d in draws))
@@ -77,12 +70,10 @@ class HeldOut:
         for direction in self.directions:
             patching = replace(self.patching, direction=direction)
             targets = [replace(target, patching=patching) for target in made]
-            rows, cells, counts = [], [], []
+            rows, cells, counts = [], [], list[int]()
             for index, target in enumerate(targets):
                 own = [
-                    self._sets(runner.network, target.item, patching, kind, k)
-                    for kind in self.kinds
-                    for k in self.ks
+                    self._sets(runner.network, target.item, patching, kind, k) for kind in self.kinds for k in self.ks
                 ]
                 cells.append([target.patched(sites, self.at) for sets in own for sites in sets])
                 counts += map(len, own)
@@ -104,9 +95,7 @@ class HeldOut:
             frame = pd.DataFrame(rows, columns=["index", "site", "k", "direction", "fold", "layers", "sites"])
             frame = frame.join(measured.drop(columns="index").take(firsts).reset_index(drop=True))
             effects = np.split(measured["effect"].to_numpy(), firsts[1:])
-            frames.append(
-                frame.assign(random_effect=[own[1:].mean() if len(own) > 1 else np.nan for own in effects])
-            )
+            frames.append(frame.assign(random_effect=[own[1:].mean() if len(own) > 1 else np.nan for own in effects]))
         return {"table": with_columns(pd.concat(frames, ignore_index=True), [item.pair for item in items])}
 
 

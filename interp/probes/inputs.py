@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,6 @@ from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
 PairSource = Pairs | Pair | Sequence[Pair] | Source
 WordPairSource = WordPairs | Source
-Thing = TypeVar("Thing")
 # Columns whose mere presence a result reads a meaning into.
 RESERVED = (
     "found_on",
@@ -44,7 +43,7 @@ def as_pairs(source: PairSource) -> Pairs:
         if not source:
             raise InputError("There are no pairs.")
         return Pairs(source)
-    return read_pairs(source)  # type: ignore[arg-type]
+    return read_pairs(source)
 
 
 def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
@@ -56,7 +55,7 @@ def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
     return [item.pair.record() for item in items]
 
 
-def listed(name: str, value: Thing | Iterable[Thing]) -> list[Thing]:
+def listed(name: str, value: object) -> list[Any]:
     """One value or several, as a list without repeats."""
     several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not (values := list(dict.fromkeys(several))):
@@ -80,13 +79,9 @@ def places(network: Network, sites: str | Iterable[str], layers: int | Iterable[
     found = []
     for name in listed("sites", sites):
         if not isinstance(name, str):
-            raise InputError(
-                f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.'
-            )
+            raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.')
         first = Site(name, 0)
-        chosen: list[int] = (
-            listed("layers", layers) if layers is not None else network.layers_with(name) or [0]
-        )
+        chosen: list[int] = listed("layers", layers) if layers is not None else network.layers_with(name) or [0]
         found += [Site(first.name, layer) for layer in sorted(chosen)]
     return as_sites(network, found)
 

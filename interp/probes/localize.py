@@ -88,9 +88,7 @@ def localize(
 
 def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -> None:
     if grid.at == "each":
-        raise InputError(
-            'Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.'
-        )
+        raise InputError('Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.')
     for direction in directions:
         require_choice("direction", direction, DIRECTIONS)
     for k in ks:

@@ -6,9 +6,9 @@ from typing import Unpack
 
 import pandas as pd
 
-from interp.engine.cells import Cell
 from interp.backend.sites import Site
 from interp.engine.alignment import Aligned, At
+from interp.engine.cells import Cell
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
 from interp.engine.patching import Patching

@@ -51,9 +51,7 @@ def path_patch(
     for head in heads:
         require_choice("kind of receiver", head.name, ("q", "k", "v"))
         if head.at is not None:
-            raise InputError(
-                f"A receiver reads the positions of its sender, so {head} can have none of its own."
-            )
+            raise InputError(f"A receiver reads the positions of its sender, so {head} can have none of its own.")
     for kind in listed("senders", senders):
         require_choice("kind of sender", kind, ("head", "attn_out", "mlp_out"))
     below = max((head.layer for head in heads), default=network.n_layers)
@@ -62,7 +60,7 @@ def path_patch(
     patching = Patching(direction, replace_with, metric, seed)
     grid = Paths(places(network, senders, range(below)), as_at(at), patching, receivers=tuple(heads))
     patching.check(items, grid.kinds, [grid.at])
-    arguments = grid.arguments | {"receivers": heads or ["logits"]}
+    arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
     cells = sum(grid.size(network, item) for item in items)
     return run_job(
         SweepResult,
@@ -98,10 +96,7 @@ class Paths(Grid):
                 ]
                 if not self.receivers:
                     edits = [
-                        [
-                            Edit("resid_post", len(blocks) - 1, None, swap.nodes, change, add=True)
-                            for change in changes
-                        ]
+                        [Edit("resid_post", len(blocks) - 1, None, swap.nodes, change, add=True) for change in changes]
                     ]
                 cells += [target.cell(own) for own in zip(*edits, strict=True)]
         return cells
@@ -109,12 +104,8 @@ class Paths(Grid):
     @staticmethod
     def _received(blocks: list[Block], base: Pass, swap: Swap, changes: Tensor, receiver: Site) -> list[Edit]:
         block = blocks[receiver.layer]
-        read = block.project(
-            receiver.name, block.ln1(base["resid_pre", receiver.layer][swap.nodes] + changes)
-        )
-        return [
-            Swap(receiver.name, receiver.layer, swap.nodes, values).edits(receiver.unit)[0] for values in read
-        ]
+        read = block.project(receiver.name, block.ln1(base["resid_pre", receiver.layer][swap.nodes] + changes))
+        return [Swap(receiver.name, receiver.layer, swap.nodes, values).edits(receiver.unit)[0] for values in read]
 
 
 def _stream_changes(block: Block, swap: Swap, base: Pass) -> Float[Tensor, "sender node d_model"]:

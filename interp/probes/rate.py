@@ -71,21 +71,14 @@ def rate(
         job,
     )
     if missing := result.table["rating"].isna().sum():
-        warn(
-            f'{missing} of {len(pairs)} replies are unusable, and their ratings are missing. See the column "status".'
-        )
+        warn(f'{missing} of {len(pairs)} replies are unusable, and their ratings are missing. See the column "status".')
     return result
 
 
-def _written(
-    runner: Runner, pairs: Sequence[WordPair], template: str, decoding: Decoding, seed: int
-) -> Tables:
+def _written(runner: Runner, pairs: Sequence[WordPair], template: str, decoding: Decoding, seed: int) -> Tables:
     tokenizer = runner.tokenizer
     requests = [prompts.request(template, pair) for pair in pairs]
-    draws = [
-        Draw(render_request(tokenizer, text, prompts.REPLY_OPENING).ids, stream(seed, text))
-        for text in requests
-    ]
+    draws = [Draw(render_request(tokenizer, text, prompts.REPLY_OPENING).ids, stream(seed, text)) for text in requests]
 
     def finished(tokens: list[int]) -> bool:
         if tokens[-1] in tokenizer.end_markers:
@@ -99,9 +92,7 @@ def _written(
         written = [token for token in draw.tokens if token not in tokenizer.end_markers]
         reply = prompts.REPLY_OPENING + tokenizer.decode_after(draw.prompt, written)
         rows.append((index, *prompts.parse(reply, pair, cut_off=not finished(draw.tokens)), reply, text))
-    table = pd.DataFrame(rows, columns=["index", "rating", "status", "reply", "prompt"]).astype(
-        {"rating": float}
-    )
+    table = pd.DataFrame(rows, columns=["index", "rating", "status", "reply", "prompt"]).astype({"rating": float})
     return {"table": with_word_columns(table, pairs)}
 
 
@@ -119,6 +110,4 @@ def _expected(runner: Runner, pairs: Sequence[WordPair], template: str) -> Table
     table = pd.DataFrame(
         {"index": range(len(pairs)), "rating": softmax(logprobs, axis=1) @ prompts.SCALE, "status": "ok"}
     )
-    return {
-        "table": with_word_columns(table.assign(mass_on_scale=np.exp(logsumexp(logprobs, axis=1))), pairs)
-    }
+    return {"table": with_word_columns(table.assign(mass_on_scale=np.exp(logsumexp(logprobs, axis=1))), pairs)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -74,22 +74,21 @@ def logit_lens(
 def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:
     text = items[0].texts[side]
     run = runner.passes([tree_and_chains(items[0], side)[0]], ["resid_post"])[0]
-    residuals = torch.stack(
-        [run["resid_post", layer][: len(text.ids)] for layer in range(runner.network.n_layers)]
-    )
+    residuals = torch.stack([run["resid_post", layer][: len(text.ids)] for layer in range(runner.network.n_layers)])
     top, *values = (
-        part.flatten().tolist()
-        for part in runner.network.lens(residuals, text.answers[0][0] if text.answers else None)
+        part.flatten().tolist() for part in runner.network.lens(residuals, text.answers[0][0] if text.answers else None)
     )
     layer, position = np.indices(residuals.shape[:2]).reshape(2, -1)
-    label = cache(runner.tokenizer.label)
     table = pd.DataFrame(
-        {"index": 0, "layer": layer, "position": position, "token": [label(text.ids[p]) for p in position]}
+        {
+            "index": 0,
+            "layer": layer,
+            "position": position,
+            "token": runner.tokenizer.labels(text.encoded) * len(residuals),
+        }
     )
-    table["prediction"] = list(map(label, top))
-    table = table.assign(
-        **dict(zip(("probability", "answer_probability", "answer_rank"), values, strict=False))
-    )
+    table["prediction"] = list(map(runner.tokenizer.label, top))
+    table = table.assign(**dict(zip(("probability", "answer_probability", "answer_rank"), values, strict=False)))
     return {"table": with_columns(table, [items[0].pair])}
 
 
@@ -123,12 +122,9 @@ def attention(
 
 
 def _patterns(runner: Runner, items: Sequence[Aligned], layer: int, heads: list[int], side: str) -> Tables:
-    labels = np.array([runner.tokenizer.label(token) for token in items[0].texts[side].ids], dtype=object)
+    labels = np.array(runner.tokenizer.labels(items[0].texts[side].encoded), dtype=object)
     pattern = (
-        runner.passes([tree_and_chains(items[0], side)[0]], ["pattern"])[0]["pattern", layer]
-        .float()
-        .cpu()
-        .numpy()
+        runner.passes([tree_and_chains(items[0], side)[0]], ["pattern"])[0]["pattern", layer].float().cpu().numpy()
     )
     query, key = np.tile(np.tril_indices(len(labels)), len(heads))
     unit = np.repeat(heads, len(query) // len(heads))
@@ -199,6 +195,4 @@ def _parts_of_final(stack: Stack, run: Pass, node: int) -> Float[Tensor, "part d
         z = run["head", block.layer][node : node + 1]
         parts.append(through_frozen_norm(block.ln1_post, block.o(z.flatten(1))[0], block.by_head(z)[0]))
     parts += [run["mlp_out", block.layer][node : node + 1].float() for block in stack.blocks]
-    return through_frozen_norm(
-        stack.final_norm, run["resid_post", len(stack.blocks) - 1][node], torch.cat(parts)
-    )
+    return through_frozen_norm(stack.final_norm, run["resid_post", len(stack.blocks) - 1][node], torch.cat(parts))

@@ -96,9 +96,7 @@ class _Source:
     turns: dict[str, tuple[int, str, Draw]] = field(default_factory=dict)
 
 
-def _sample(
-    runner: Runner, pairs: Sequence[Pair], n: int, seed: int, decoding: Decoding, max_draws: int
-) -> Tables:
+def _sample(runner: Runner, pairs: Sequence[Pair], n: int, seed: int, decoding: Decoding, max_draws: int) -> Tables:
     sources = [
         _Source(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids)
         for index, pair in enumerate(pairs)
@@ -120,15 +118,11 @@ def _draw_distinct(
             # A round takes as many steps as its longest turn, so ask for as many as repeats have made needful.
             needed = -(-(n - len(source.turns)) * (source.drawn + 1) // (len(source.turns) + 1))
             numbers = range(source.drawn, min(source.drawn + needed, max_draws))
-            batch += [
-                (source, i, Draw(source.prompt, stream(seed, source.side, source.prompt, i))) for i in numbers
-            ]
+            batch += [(source, i, Draw(source.prompt, stream(seed, source.side, source.prompt, i))) for i in numbers]
             source.drawn = numbers.stop
         generate(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
         for source, number, draw in batch:
-            text = tokenizer.decode_after(
-                draw.prompt, [t for t in draw.tokens if t not in tokenizer.end_markers]
-            )
+            text = tokenizer.decode_after(draw.prompt, [t for t in draw.tokens if t not in tokenizer.end_markers])
             turn = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
             if turn and len(source.turns) < n:
                 source.turns.setdefault("".join(turn.casefold().split()), (number, turn, draw))

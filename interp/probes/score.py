@@ -26,9 +26,7 @@ from interp.results.score import ScoreResult
 Logprobs = list[list[float]]
 
 
-def score(
-    model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]
-) -> ScoreResult:
+def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
     """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
     runner, items = prepare(model, pairs)
     keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
@@ -60,19 +58,14 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
         rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
         for side in SIDES if surprisal else ():
             text = item.texts[side]
-            ids = text.ids + sum(text.answers[:1], ())
+            labels = [*runner.tokenizer.labels(text.encoded), *map(runner.tokenizer.label, sum(text.answers[:1], ()))]
             values = [value for part in logprobs[side][: 1 + bool(text.answers)] for value in part]
-            labels = map(runner.tokenizer.label, ids)
-            tokens += [(index, side, *entry) for entry in zip(range(len(ids)), labels, values, strict=True)]
+            tokens += [(index, side, *entry) for entry in zip(range(len(labels)), labels, values, strict=True)]
             words += [(index, side, *entry) for entry in _words(runner, text, values)]
-    table = pd.DataFrame(
-        rows, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"]
-    )
+    table = pd.DataFrame(rows, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"])
     per_token = [table[f"logp_{side}"] / table[f"n_{side}"].where(table[f"n_{side}"] > 0) for side in SIDES]
     tables = {
-        "table": table.assign(
-            delta=per_token[0] - per_token[1], delta_sum=table["logp_clean"] - table["logp_corrupt"]
-        )
+        "table": table.assign(delta=per_token[0] - per_token[1], delta_sum=table["logp_clean"] - table["logp_corrupt"])
     }
     if surprisal:
         for name, unit, entries in (("tokens", "token", tokens), ("words", "word", words)):
@@ -84,9 +77,7 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
 def _is_there(item: Aligned, name: str) -> bool:
     """Whether a span holds any text on either side. The BOS alone is no text."""
     return name in ("full", "answer", "foil") or any(
-        item.texts[side].encoded.offsets[position] != (0, 0)
-        for side in SIDES
-        for position in item.spans[side][name]
+        item.texts[side].encoded.offsets[position] != (0, 0) for side in SIDES for position in item.spans[side][name]
     )
 
 
@@ -94,9 +85,7 @@ def _uncached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
     texts = [item.texts[side] for item in items for side in SIDES]
     wanted = [[(t.ids, 1), *((t.ids + tokens, len(t.ids)) for tokens in t.answers + t.foils)] for t in texts]
     found = iter(
-        runner.logprobs(
-            [ids for own in wanted for ids, _ in own], [start for own in wanted for _, start in own]
-        )
+        runner.logprobs([ids for own in wanted for ids, _ in own], [start for own in wanted for _, start in own])
     )
     for own in wanted:
         yield [[math.nan, *next(found)], *(next(found) for _ in own[1:])]
@@ -106,9 +95,9 @@ def _cached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
     trees, chains = [], []
     for item in items:
         for side in SIDES:
-            tree, answers = tree_and_chains(item, side)
+            tree, continuations = tree_and_chains(item, side)
             trees.append(tree)
-            chains.append([list(enumerate(item.texts[side].ids[1:])), *answers])
+            chains.append([list(enumerate(item.texts[side].ids[1:])), *continuations])
     passes = runner.passes(trees, runner.usual_sites())
     found = runner.cached_logprobs(passes, [[pick for chain in own for pick in chain] for own in chains])
     for own, values in zip(chains, found, strict=True):
@@ -128,9 +117,7 @@ def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tupl
     ):
         if options:
             totals[name] = float(logsumexp([math.fsum(option) for option in options])), len(options[0])
-    return {
-        name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))
-    }
+    return {name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))}
 
 
 def _words(runner: Runner, text: Text, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
@@ -138,9 +125,7 @@ def _words(runner: Runner, text: Text, logprobs: list[float]) -> Iterator[tuple[
     string = text.encoded.string
     ends = [end for _, end in text.encoded.offsets]
     for answer in text.answers[:1]:
-        ends += [
-            len(string + runner.tokenizer.decode_after(text.ids, answer[: n + 1])) for n in range(len(answer))
-        ]
+        ends += [len(string + runner.tokenizer.decode_after(text.ids, answer[: n + 1])) for n in range(len(answer))]
         string += runner.tokenizer.decode_after(text.ids, answer)
     found = list(re.finditer(r"\S+", string))
     word_ends = [word.end() for word in found]

@@ -51,9 +51,7 @@ def steer(
     """
     runner, sources = prepare(model, pairs)
     items = sources if on is None else tokenise(runner, as_pairs(on))
-    steering = Steering(
-        as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, metric, seed
-    )
+    steering = Steering(as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, metric, seed)
     steering.check(sources, items)
 
     def work(job: Job) -> Tables:
@@ -100,9 +98,7 @@ def generate(
     sources = items = tokenise(runner, as_pairs(pairs), open_ended=True)
     if on is not None:
         items = tokenise(runner, _as_prompts(on), open_ended=True)
-    steering = Steering(
-        as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, None, seed
-    )
+    steering = Steering(as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, None, seed)
     steering.check(sources, items)
     how = Decoding(max_tokens, temperature, top_p)
     for item in items:
@@ -123,10 +119,8 @@ def generate(
 def _as_prompts(on: PairSource | str | Sequence[str]) -> Sequence[Pair]:
     texts = [on] if isinstance(on, str) else on
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
-        return [
-            Pair(str(n), text, text, str(n), "sentence", where=f"text {n}") for n, text in enumerate(texts, 1)
-        ]
-    return as_pairs(on)  # type: ignore[arg-type]
+        return [Pair(str(n), text, text, str(n), "sentence", where=f"text {n}") for n, text in enumerate(texts, 1)]
+    return as_pairs(on)
 
 
 def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how: Decoding) -> Tables:
@@ -138,11 +132,7 @@ def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how:
         for edits in (([], []), steering.edits(target)):
             draw = Draw(prompt.ids, stream(steering.seed, prompt.ids))
             decoding.generate(runner, [draw], how, lambda tokens: tokens[-1] in ends, *edits)
-            row.append(
-                runner.tokenizer.decode_after(
-                    prompt.ids, [token for token in draw.tokens if token not in ends]
-                )
-            )
+            row.append(runner.tokenizer.decode_after(prompt.ids, [token for token in draw.tokens if token not in ends]))
         rows.append(row)
     table = pd.DataFrame(rows, columns=["index", "prompt", "unsteered", "steered"])
     table["changed"] = (table["steered"] != table["unsteered"]).astype(float)

@@ -71,17 +71,11 @@ def sweep(
     return run_job(SweepResult, "sweep", runner, records(items), arguments, cells, work, job)
 
 
-def _verified(
-    job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int
-) -> pd.DataFrame:
+def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:
     keys = cell_keys(table)
-    top = means(table, keys, ["effect"]).sort_values("effect", key=abs, ascending=False, kind="stable")[
-        :count
-    ]
+    top = means(table, keys, ["effect"]).sort_values("effect", key=abs, ascending=False, kind="stable")[:count]
     chosen = table.merge(top[keys], on=keys)[CELL]
-    exact = job.map(
-        "verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count)
-    )
+    exact = job.map("verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count))
     return table.merge(exact["table"], on=CELL, how="left")
 
 

@@ -10,8 +10,8 @@ import pandas as pd
 from interp.engine.alignment import SIDES, Aligned
 from interp.engine.model import Model
 from interp.engine.runner import Runner
-from interp.probes.inputs import PairSource, prepare
 from interp.errors import printable
+from interp.probes.inputs import PairSource, prepare
 
 MOST_SHOWN = 10
 
@@ -38,9 +38,7 @@ class Tokens:
 
     def _repr_html_(self) -> str:
         shown, more = self._shown()
-        tables = "".join(
-            f"<p><b>{escape(name)}</b></p>{rows.T.to_html(header=False)}" for name, rows in shown
-        )
+        tables = "".join(f"<p><b>{escape(name)}</b></p>{rows.T.to_html(header=False)}" for name, rows in shown)
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{tables}{more}</div>'
 
 
@@ -48,27 +46,22 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
     """Each pair's tokens side by side, as patching aligns them, with the spans that they lie in."""
     runner, items = prepare(model, pairs)
     columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
-    table = pd.DataFrame(
-        [(item.pair.id, *row) for item in items for row in _rows(runner, item)], columns=columns
-    )
+    table = pd.DataFrame([(item.pair.id, *row) for item in items for row in _rows(runner, item)], columns=columns)
     return Tokens(table.astype({"position_clean": "Int64", "position_corrupt": "Int64"}))
 
 
 def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
     label = runner.tokenizer.label
+    labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
     partners = item.all_partners("clean")
     lone = [(None, p) for p in sorted(set(range(len(item.texts["corrupt"].ids))) - set(partners.values()))]
-    places: list[tuple[int | None, int | None]] = [
-        (p, partners.get(p)) for p in range(len(item.texts["clean"].ids))
-    ]
+    places: list[tuple[int | None, int | None]] = [(p, partners.get(p)) for p in range(len(item.texts["clean"].ids))]
     for place in places[: item.prefix] + lone + places[item.prefix :]:
         row: list[object] = []
         spans: dict[str, None] = {}
         for side, position in zip(SIDES, place, strict=True):
-            row += [position, None if position is None else label(item.texts[side].ids[position])]
-            spans |= {
-                name: None for name, own in item.spans[side].items() if name != "full" and position in own
-            }
+            row += [position, None if position is None else labels[side][position]]
+            spans |= {name: None for name, own in item.spans[side].items() if name != "full" and position in own}
         yield *row, ", ".join(spans)
     clean, corrupt = (item.texts[side] for side in SIDES)
     for name, first, second in (

@@ -72,9 +72,7 @@ def trace(
                     "The model gets none of the prompts right. Pass only_correct=False to trace them anyway."
                 )
         task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws)
-        return job.map(
-            "table", task, chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
-        )
+        return job.map("table", task, chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096)))
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)
@@ -104,9 +102,7 @@ def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
     correct = []
     for item, run, own in zip(items, runner.passes(trees), chains, strict=True):
         answers = (list(zip(*chain, strict=True)) for chain in own[: len(item.texts["clean"].answers)])
-        correct.append(
-            any(tuple(runner.logits(run, nodes).argmax(-1).tolist()) == tokens for nodes, tokens in answers)
-        )
+        correct.append(any(tuple(runner.logits(run, nodes).argmax(-1).tolist()) == tokens for nodes, tokens in answers))
     return {"correct": pd.DataFrame({"correct": correct})}
 
 
@@ -124,9 +120,7 @@ def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, d
             runner.route.edited_pass(clean.tree, grid.kinds, [Edit("resid_pre", 0, None, nodes, n, add=True)])
             for n in noises
         )
-        table = grid.effects(
-            runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised]
-        )
+        table = grid.effects(runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised])
         values = table.select_dtypes(float)
         means = values.to_numpy().reshape(draws, -1, values.shape[1]).mean(0)
         tables.append(table[: len(means)].assign(index=index, **dict(zip(values, means.T, strict=True))))

@@ -47,9 +47,7 @@ def transfer(
     controls = settings["controls"] if controls is None else controls
     require_count("controls", controls, least=0)
     at, seed = settings["at"], settings["seed"]
-    patching = Patching(
-        settings["direction"][0], settings["replace_with"], metric or settings["metric"], seed
-    )
+    patching = Patching(settings["direction"][0], settings["replace_with"], metric or settings["metric"], seed)
     sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
     for items in sets.values():
         patching.check(items, settings["sites"], [at])
@@ -82,45 +80,34 @@ def transfer(
             tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total))["table"])
         return {"table": pd.concat(tables, ignore_index=True)}
 
-    per_item = (
-        len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
-    )
+    per_item = len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
     arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
     arguments["found"] = {
         name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
     }
     arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
     # Sets may share ids; the first pair of each stands for it in a report.
-    listing = list(
-        {record["id"]: record for items in reversed(sets.values()) for record in records(items)}.values()
-    )
-    result = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job)
-    warn_of_missing_controls(result.table, controls)
-    return result
+    listing = list({record["id"]: record for items in reversed(sets.values()) for record in records(items)}.values())
+    tried = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job)
+    warn_of_missing_controls(tried.table, controls)
+    return tried
 
 
 def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, PairSource]) -> dict[str, Any]:
     if not (isinstance(found, Mapping) and isinstance(pairs, Mapping) and found and pairs):
-        raise InputError(
-            'Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).'
-        )
+        raise InputError('Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).')
     for name, result in found.items():
         if not isinstance(result, LocalizeResult) or result.partial:
             raise InputError(f'The source "{name}" is not a finished result of localize.')
     first, *rest = (result.meta["arguments"] for result in found.values())
     if differing := [name for name in SHARED if any(other[name] != first[name] for other in rest)]:
-        raise InputError(
-            f"The sources were localised with different {differing[0]}, so they cannot be compared."
-        )
+        raise InputError(f"The sources were localised with different {differing[0]}, so they cannot be compared.")
     return first
 
 
 def _folds(source: LocalizeResult, items: Iterable[Aligned]) -> dict[str, int]:
     arguments = source.meta["arguments"]
-    new = {
-        item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"])
-        for item in items
-    }
+    new = {item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"]) for item in items}
     return new | dict(zip(source.table["group"], source.table["fold"], strict=True))
 
 

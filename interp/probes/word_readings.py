@@ -9,15 +9,34 @@ from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.probes.rating_prompt import copy_starts, fill
+from interp.results.word_vectors import BLEND
 from interp.stimuli.words import WordPair
 
 # The word is read where it last stands in the text, or, after a cue for its meaning, at the last token.
 IN_PLACE = {"plain": "{s}", "echo": "{s} {s}", "recall": "{s} In this sentence, the word {word}"}
+# Model-written examples: (sentence, word, what kind of thing it is there, a word that could stand for it).
+EXAMPLES = (
+    ("The church voted to change its rules.", "church", "organisation", "institution"),
+    ("The letter was torn and stained.", "letter", "object", "sheet"),
+    ("The salmon swam up the river.", "salmon", "animal", "fish"),
+    ("The lecture went on for hours.", "lecture", "event", "talk"),
+    ("The church has a tall stone tower.", "church", "place", "chapel"),
+    ("The letter was rude and confusing.", "letter", "information", "message"),
+    ("She seasoned the salmon with dill.", "salmon", "food", "fillet"),
+)
+BLANK = "X"
 CUES = {
+    "anaphor": "{s} That {word}",
     "define": 'In the sentence "{s}", the word "{word}" means in one word: "',
     "kind": '{s} In this sentence, "{word}" refers to a kind of',
+    "category": "".join(f'{s} Here "{word}" is a kind of: {kind}\n' for s, word, kind, _ in EXAMPLES)
+    + '{s} Here "{word}" is a kind of:',
+    "substitute": "".join(f'{s} Here "{word}" means: {other}\n' for s, word, _, other in EXAMPLES)
+    + '{s} Here "{word}" means:',
+    "blank": "".join(f'{s.replace(word, BLANK)} Here "{BLANK}" is a kind of: {kind}\n' for s, word, kind, _ in EXAMPLES)
+    + f'{{blanked}} Here "{BLANK}" is a kind of:',
 }
-READINGS = ("plain", "echo", "joint", "recall", *CUES, "generated")
+READINGS = ("plain", "echo", "joint", "recall", *CUES, "generated", BLEND)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +49,7 @@ class Reading:
 
 
 def require_reading(name: str) -> None:
-    if "{s}" not in name:
+    if "{s}" not in name and "{blanked}" not in name:
         require_choice("reading", name, READINGS)
 
 
@@ -52,11 +71,14 @@ def read(runner: Runner, pair: WordPair, name: str, exchange: tuple[str, str] | 
     else:
         for sentence, (start, end) in sides:
             word = sentence[start:end]
-            string = fill(IN_PLACE.get(name) or CUES.get(name, name), s=sentence, word=word)
-            shift = len(string) - (end if name == "recall" else len(sentence))
-            texts.append(
-                (runner.tokenizer.encode(string), (shift + start, shift + end) if name in IN_PLACE else None)
+            string = fill(
+                IN_PLACE.get(name) or CUES.get(name, name),
+                s=sentence,
+                word=word,
+                blanked=sentence[:start] + BLANK + sentence[end:],
             )
+            shift = len(string) - (end if name == "recall" else len(sentence))
+            texts.append((runner.tokenizer.encode(string), (shift + start, shift + end) if name in IN_PLACE else None))
     places = []
     for text, characters in texts:
         runner.require_fits(len(text.ids), pair.where)
@@ -71,8 +93,7 @@ def is_one_token(runner: Runner, pair: WordPair) -> bool:
     """As the word stands in both sentences, after a space."""
     sides = ((pair.first, pair.first_span), (pair.second, pair.second_span))
     return all(
-        len(runner.tokenizer.encode(". " + text).covering((start + 2, end + 2))) == 1
-        for text, (start, end) in sides
+        len(runner.tokenizer.encode(". " + text).covering((start + 2, end + 2))) == 1 for text, (start, end) in sides
     )
 
 

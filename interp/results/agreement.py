@@ -53,7 +53,9 @@ def agreement(
     for name, result in scores.items():
         for measure, (span, column) in MEASURES.items():
             values = result.table[result.table["span"] == span].set_index("id")[column].dropna()
-            judges.append(pd.DataFrame({"judge": name, "measure": measure, "value": values, "z": _standardised(values)}))
+            judges.append(
+                pd.DataFrame({"judge": name, "measure": measure, "value": values, "z": _standardised(values)})
+            )
     rows = pd.concat(judges).rename_axis("id").reset_index()
     rows["human"], rows["group"] = rows["id"].map(human), rows["id"].map(facts["group"]).fillna(rows["id"])
     if by is not None:
@@ -80,7 +82,11 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
         return {"n": n, "raters": k, "icc": np.nan}
     between_items, between_raters = k * x.mean(1).var(ddof=1), n * x.mean(0).var(ddof=1)
     error = np.square(x - x.mean(0) - x.mean(1, keepdims=True) + x.mean()).sum() / (n - 1) / (k - 1)
-    return {"n": n, "raters": k, "icc": (between_items - error) / (between_items + (between_raters - error) / n)}
+    return {
+        "n": n,
+        "raters": k,
+        "icc": (between_items - error) / (between_items + (between_raters - error) / n),
+    }
 
 
 class AgreementResult(Result):
@@ -96,13 +102,13 @@ class AgreementResult(Result):
         keys = list(dict.fromkeys(["judge", "measure", *by]))
         # Items that no model scored, such as distractors, are described but neither tested nor pooled.
         pooled = self.table[self.table["z"].notna() | (self.table["judge"] != PEOPLE)]
-        summary = self._cells(pooled, ["judge", "measure"]).assign(**dict.fromkeys(keys[2:], "all"))
+        summary = self._described(pooled, ["judge", "measure"]).assign(**dict.fromkeys(keys[2:], "all"))
         if keys[2:]:
-            summary = pd.concat([self._cells(self.table, keys), summary], ignore_index=True)
+            summary = pd.concat([self._described(self.table, keys), summary], ignore_index=True)
         order = summary.groupby(["judge", "measure"], sort=False).ngroup()
         return summary.take(order.argsort(kind="stable")).reset_index(drop=True)
 
-    def _cells(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    def _described(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         rows = []
         for key, own in table.groupby(keys, sort=False, dropna=False):
             row = dict(zip(keys, key, strict=True)) | {"items": len(own)}
@@ -113,14 +119,21 @@ class AgreementResult(Result):
             row |= dict(zip(("mean", "mean_low", "mean_high"), means, strict=True))
             row |= {"positive": int((values > neutral).sum()), "z": own["z"].mean(), "z_se": own["z"].sem()}
             groups = group_means(own, [], ["value", "z"]).dropna()
-            row |= {"p": wilcoxon_p(groups["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
+            row |= {
+                "p": wilcoxon_p(groups["value"] - neutral, "greater"),
+                "p_z": wilcoxon_p(groups["z"], "greater"),
+            }
             if not is_people and len(rated := own.dropna(subset="human")) > 2:
                 found = with_interval(spearman, rated["value"].to_numpy(), rated["human"].to_numpy(), rated["group"])
                 row |= dict(zip(("spearman", "spearman_low", "spearman_high"), found, strict=True))
             rows.append(row)
         cells = pd.DataFrame(rows)
         for name in ("p", "p_z"):
-            cells.insert(cells.columns.get_loc(name), f"{name}_corrected", cells.groupby(keys[:2])[name].transform(bonferroni))
+            cells.insert(
+                cells.columns.get_loc(name),
+                f"{name}_corrected",
+                cells.groupby(keys[:2])[name].transform(bonferroni),
+            )
         return cells.drop(columns="p_z")
 
     def _headline_rows(self) -> pd.DataFrame:
@@ -128,7 +141,9 @@ class AgreementResult(Result):
 
     def _finding(self) -> str:
         pooled = self.summary().query("measure == 'delta'").groupby("judge", sort=False).tail(1)
-        models = "; ".join(f"{row['judge']} {interval(row, 'spearman')}" for _, row in pooled.iterrows() if "spearman" in row)
+        models = "; ".join(
+            f"{row['judge']} {interval(row, 'spearman')}" for _, row in pooled.iterrows() if "spearman" in row
+        )
         finding = f"The raters agree with an ICC(A,k) of {number(self.icc['icc'][0])}."
         return f"{finding} Spearman of their mean rating with delta: {models}." if models else finding
 
@@ -143,5 +158,7 @@ class AgreementResult(Result):
             theme.add_points(figure, rows[: -1 if by else None], labels[: -1 if by else None], "z", judge, index)
             if judge != PEOPLE and "spearman" in rows:
                 theme.add_points(figure, rows, labels, "spearman", judge, index, col=2)
-        figure.update_yaxes(title="mean z-score ± standard error", col=1).update_yaxes(title="Spearman, with 95% interval", col=2)
+        figure.update_yaxes(title="mean z-score ± standard error", col=1).update_yaxes(
+            title="Spearman, with 95% interval", col=2
+        )
         return figure.update_xaxes(title=theme.literal(by or "")).update_layout(legend={"orientation": "h", "y": -0.2})

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -49,29 +50,24 @@ class Result(ABC):
         self._require_rows()
         columns = [by] if isinstance(by, str) else list(by or ())
         if unknown := [name for name in columns if name not in self.table]:
-            raise InputError(
-                f'There is no column "{unknown[0]}". Choose from: {", ".join(self.table.columns)}.'
-            )
-        return self._summary(columns)
+            raise InputError(f'There is no column "{unknown[0]}". Choose from: {", ".join(self.table.columns)}.')
+        return self._summary(columns) if columns else self._cells.copy()
+
+    @cached_property
+    def _cells(self) -> pd.DataFrame:
+        """The usual summary, which findings, figures and files all read."""
+        return self._summary([])
 
     def figure(self) -> go.Figure:
         self._require_rows()
         figure = self._figure()
-        return (
-            figure.update_layout(title_text=f"{figure.layout.title.text} (partial)")
-            if self.partial
-            else figure
-        )
+        return figure.update_layout(title_text=f"{figure.layout.title.text} (partial)") if self.partial else figure
 
     def finding(self) -> str:
         """The main finding in plain words."""
         if self.table.empty:
             return "Partial result: no item is finished yet." if self.partial else "The result has no rows."
-        done = (
-            f"Partial result, {self.table['id'].nunique()} of {self.meta['items']} items. "
-            if self.partial
-            else ""
-        )
+        done = f"Partial result, {self.table['id'].nunique()} of {self.meta['items']} items. " if self.partial else ""
         return done + self._finding()
 
     def items(self) -> pd.DataFrame:
@@ -79,9 +75,9 @@ class Result(ABC):
         self._require_rows()
         values = self._headline_rows().groupby("id")[self._measure].mean().dropna()
         texts = pd.DataFrame(self._records()).set_index("id")
-        shown = texts[
-            [name for name in ("word", "first", "second", "clean", "corrupt", "text") if name in texts]
-        ]
+        shown = texts[[name for name in ("word", "first", "second", "clean", "corrupt", "text") if name in texts]]
+        if "corrupt" in shown and shown["corrupt"].equals(shown["clean"]):
+            shown = shown.drop(columns="corrupt")
         ranked = shown.join(values, how="inner").sort_values(self._measure, ascending=False, kind="stable")
         return ranked.reset_index()
 
@@ -109,11 +105,13 @@ class Result(ABC):
 
     def _overview(self) -> pd.DataFrame:
         """The summary's rows that matter most, for a screen."""
-        return self._summary([])
+        return self._cells
 
     def _extra(self, name: str, remedy: str) -> pd.DataFrame:
         if name not in self._tables:
-            raise InputError(f"This result has no {name}. {'Run the same call again to finish it.' if self.partial else remedy}")
+            raise InputError(
+                f"This result has no {name}. {'Run the same call again to finish it.' if self.partial else remedy}"
+            )
         return self._tables[name]
 
     def _records(self) -> list[dict[str, Any]]:
@@ -124,9 +122,7 @@ class Result(ABC):
             raise InputError(self.finding())
 
     def _panels(self, title: str, names: Sequence[str] = ("",), **options: Any) -> go.Figure:
-        return theme.panels(
-            f"{title} · {self.meta['model'].rstrip('/').rpartition('/')[2]}", names, **options
-        )
+        return theme.panels(f"{title} · {self.meta['model'].rstrip('/').rpartition('/')[2]}", names, **options)
 
     def __repr__(self) -> str:
         heading = f"{self.meta['probe']} on {self.meta['model']}\n{self.finding()}"
@@ -137,9 +133,7 @@ class Result(ABC):
         return printable(f"{heading}\n\n{compact(overview[:SHOWN_ROWS]).to_string(index=False)}{more}")
 
     def _repr_html_(self) -> str:
-        heading = (
-            f"<p><b>{self.meta['probe']}</b> on {escape(self.meta['model'])}. {escape(self.finding())}</p>"
-        )
+        heading = f"<p><b>{self.meta['probe']}</b> on {escape(self.meta['model'])}. {escape(self.finding())}</p>"
         table = "" if self.table.empty else compact(self._overview()[:SHOWN_ROWS]).to_html(index=False)
         # These classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>'
@@ -177,7 +171,7 @@ def write(result: Result, folder: Path) -> None:
         files.write_table(folder, name, table)
     files.write_csv(folder / "table.csv", result.table)
     if not result.table.empty:
-        files.write_csv(folder / "summary.csv", result._summary([]))
-        page = result.figure().to_html(include_plotlyjs=True, config={"displaylogo": False})
+        files.write_csv(folder / "summary.csv", result._cells)
+        page = result.figure().to_html(include_plotlyjs=True, config=theme.CONFIG)
         files.write_atomically(folder / "figure.html", lambda path: path.write_text(page, "utf-8"))
     files.write_meta(folder, result.meta | {"tables": list(result._tables)})

@@ -43,7 +43,7 @@ class CircuitResult(Result):
         edges = self.edges(count).assign(node=lambda table: table["receiver"].map(self._node))
         heights = {node: _height(node, self.meta["layers"]) for node in sorted({*edges["sender"], *edges["node"]})}
         rows = {height: row for row, height in enumerate(sorted(set(heights.values())))}
-        places = {}
+        places: dict[str, tuple[float, int]] = {}
         for height, row in rows.items():
             level = [node for node in heights if heights[node] == height]
             # Staggered, so that edges between lone nodes do not lie on one line.
@@ -53,15 +53,32 @@ class CircuitResult(Result):
         shown = set()
         for edge in edges[::-1].itertuples():
             name = "raises the metric" if edge.estimated_effect > 0 else "lowers the metric"
-            line = {"width": 0.6 + 6 * abs(edge.estimated_effect) / largest, "color": theme.colour(edge.estimated_effect <= 0, 0.55)}
+            line = {
+                "width": 0.6 + 6 * abs(edge.estimated_effect) / largest,
+                "color": theme.colour(edge.estimated_effect <= 0, 0.55),
+            }
             x, y = (np.linspace(a, b, 3) for a, b in zip(places[edge.sender], places[edge.node], strict=True))
             text = f"{edge.sender} → {edge.receiver}: {edge.estimated_effect:.3g} (estimate)"
-            figure.add_scatter(x=x, y=y, mode="lines", line=line, name=name, legendgroup=name, showlegend=name not in shown, hovertext=text, hoverinfo="text")
+            figure.add_scatter(
+                x=x,
+                y=y,
+                mode="lines",
+                line=line,
+                name=name,
+                legendgroup=name,
+                showlegend=name not in shown,
+                hovertext=text,
+                hoverinfo="text",
+            )
             shown.add(name)
         for node, (x, y) in places.items():
-            figure.add_annotation(x=x, y=y, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11)
+            figure.add_annotation(
+                x=x, y=y, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11
+            )
         ticks = [str(int(height)) if 0 <= height < self.meta["layers"] else "" for height in rows]
-        return figure.update_xaxes(visible=False).update_yaxes(title="layer", tickvals=list(rows.values()), ticktext=ticks, zeroline=False)
+        return figure.update_xaxes(visible=False).update_yaxes(
+            title="layer", tickvals=list(rows.values()), ticktext=ticks, zeroline=False
+        )
 
     def _node(self, receiver: str) -> str:
         """The head that a query, key or value belongs to. One that heads share is a node of its own."""
@@ -76,7 +93,12 @@ class CircuitResult(Result):
         for key, groups in group_means(table, keys, ["effect", "random", "gap"]).groupby(keys, sort=False):
             row = dict(zip(keys, key, strict=True))
             row |= {"share": row["edges"] / self._arguments["edges"][-1], "n": len(groups)}
-            found = with_interval(_ratio_of_means, groups[["effect", "random"]].to_numpy().T, groups["gap"].to_numpy(), groups["group"])
+            found = with_interval(
+                _ratio_of_means,
+                groups[["effect", "random"]].to_numpy().T,
+                groups["gap"].to_numpy(),
+                groups["group"],
+            )
             for name, values in zip(("recovery", "random_recovery"), found.T, strict=True):
                 row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
             rows.append(row)
@@ -91,6 +113,8 @@ class CircuitResult(Result):
 
     def _finding(self) -> str:
         row = self._smallest()
+        if row["share"] == 1:
+            row = self.summary().astype(object).iloc[-2]
         return (
             f"A circuit of {row['edges']:,} edges, {row['share']:.1%} of all, recovers {interval(row, 'recovery')} "
             f"of the held-out gap; random circuits of that size recover {interval(row, 'random_recovery')}."

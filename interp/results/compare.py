@@ -28,7 +28,10 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     if probe != second.meta["probe"] or probe not in COMPARED:
         raise InputError(f"Compare two results of the same probe, one of: {', '.join(COMPARED)}.")
     keys, values = COMPARED[probe]
-    sides = [r.table.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for r in (first, second)]
+    sides = [
+        r.table.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack()
+        for r in (first, second)
+    ]
     table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
     if probe == "score":
         # Both sides of a pair share these spans, so their delta is always zero.
@@ -42,7 +45,14 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     carried = first.table.drop_duplicates("id").set_index("id").loc[:, "group":]
     carried = carried.rename(columns={name: f"input_{name}" for name in table})
     arguments = {"probe": probe, "keys": keys}
-    return derived(CompareResult, "compare", {"table": table.join(carried, on="id")}, {"first": first, "second": second}, arguments, out)
+    return derived(
+        CompareResult,
+        "compare",
+        {"table": table.join(carried, on="id")},
+        {"first": first, "second": second},
+        arguments,
+        out,
+    )
 
 
 class CompareResult(Result):
@@ -62,15 +72,28 @@ class CompareResult(Result):
     def _finding(self) -> str:
         row = self.summary().iloc[0]
         cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"])
-        first, second = (source["model"] for source in self.meta["sources"].values())
+        first, second = self._names()
         return f"For {row['measure']}{cell}, {second} minus {first} is {interval(row, 'difference')}."
+
+    def _names(self) -> list[str]:
+        models = [source["model"] for source in self.meta["sources"].values()]
+        return models if len(set(models)) == 2 else ["the first run", "the second run"]
 
     def _figure(self) -> go.Figure:
         rows = self._headline_rows()
         measure = rows["measure"].iloc[0]
         figure = theme.panels(f"Item by item: {measure}", [""], height=480)
         ends = [rows[["first", "second"]].min().min(), rows[["first", "second"]].max().max()]
-        figure.add_scatter(x=ends, y=ends, mode="lines", line={"color": theme.GREY, "dash": "dash"}, name="no difference")
-        figure.add_scatter(x=rows["first"], y=rows["second"], text=rows["id"].map(theme.literal), mode="markers", name="item", marker_color=theme.colour(0, 0.6))
-        first, second = (theme.literal(f"{measure}, {source['model']}") for source in self.meta["sources"].values())
+        figure.add_scatter(
+            x=ends, y=ends, mode="lines", line={"color": theme.GREY, "dash": "dash"}, name="no difference"
+        )
+        figure.add_scatter(
+            x=rows["first"],
+            y=rows["second"],
+            text=rows["id"].map(theme.literal),
+            mode="markers",
+            name="item",
+            marker_color=theme.colour(0, 0.6),
+        )
+        first, second = (theme.literal(f"{measure}, {name}") for name in self._names())
         return figure.update_xaxes(title=first).update_yaxes(title=second)

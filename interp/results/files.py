@@ -50,9 +50,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
         meta = json.loads((folder / "meta.json").read_text("utf-8"))
         version, _ = int(meta["format_version"]), meta["probe"]
     except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder} holds no saved result: its meta.json is missing or is not ours."
-        ) from None
+        raise InputError(f"{folder} holds no saved result: its meta.json is missing or is not ours.") from None
     if version > FORMAT_VERSION:
         raise InputError(
             f"{folder} is in format version {version}, and this interp reads up to version {FORMAT_VERSION}. "
@@ -111,9 +109,7 @@ def joined(parts: Iterable[Tables], ids: Iterable[str]) -> Tables:
     order = {item: index for index, item in enumerate(ids)}
     tables = {}
     for name in parts[0] if parts else ():
-        table = pd.concat(
-            [part[name] for part in parts if len(part[name])] or [parts[0][name]], ignore_index=True
-        )
+        table = pd.concat([part[name] for part in parts if len(part[name])] or [parts[0][name]], ignore_index=True)
         if "id" in table:
             codes, names = pd.factorize(table["id"])
             ranks = np.array([order.get(item, 0) for item in names], dtype=int)[codes]

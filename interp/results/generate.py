@@ -24,7 +24,11 @@ class GenerateResult(Result):
 
     def _figure(self) -> go.Figure:
         rows = self._overview()[:20]
-        cells = {"values": [rows[name].map(theme.literal).tolist() for name in rows], "align": "left", "fill_color": "#F6F6F6"}
+        cells = {
+            "values": [rows[name].map(theme.literal).tolist() for name in rows],
+            "align": "left",
+            "fill_color": "#F6F6F6",
+        }
         table = go.Table(header={"values": list(rows), "align": "left"}, cells=cells, columnwidth=[1, 4, 4, 4])
         layout = self._panels("Continuations, without and with steering", height=160 + 50 * len(rows)).layout
         return go.Figure(table, layout).update_xaxes(visible=False).update_yaxes(visible=False)

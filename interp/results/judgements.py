@@ -6,7 +6,10 @@ from jaxtyping import Float
 
 from interp.results.statistics import Statistic, auc, pearson, spearman, with_interval
 
-STATISTICS: dict[str, dict[str, Statistic]] = {"human": {"spearman": spearman, "pearson": pearson}, "same": {"auc": auc}}
+STATISTICS: dict[str, dict[str, Statistic]] = {
+    "human": {"spearman": spearman, "pearson": pearson},
+    "same": {"auc": auc},
+}
 
 
 def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
@@ -18,6 +21,8 @@ def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) 
         if usable.sum() > 2:
             found["n"] = usable.sum()
             for name, statistic in statistics.items():
-                ends = with_interval(statistic, values[:, usable], pairs[column].to_numpy()[usable], pairs["group"][usable])
+                ends = with_interval(
+                    statistic, values[:, usable], pairs[column].to_numpy()[usable], pairs["group"][usable]
+                )
                 found |= dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
     return pd.DataFrame(found, index=range(len(values)))

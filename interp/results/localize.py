@@ -14,7 +14,7 @@ VALUES = ["effect", "random_effect"]
 
 class HeldOutResult(Result):
     _measure = "effect"
-    _natural = ("site", "k", "direction")
+    _natural: tuple[str, ...] = ("site", "k", "direction")
 
     def _by_group(self, keys: list[str]) -> pd.DataFrame:
         """Responses are averaged within an item, and then items within a group."""
@@ -31,9 +31,7 @@ class HeldOutResult(Result):
             row = dict(zip(keys, key, strict=True)) | {"n": len(groups)}
             groups = groups.assign(over_random=groups["effect"] - groups["random_effect"])
             # Weighted so that every fold counts alike, as each tests a choice of its own.
-            weights = (
-                len(groups) / groups["fold"].nunique() / groups.groupby("fold")["fold"].transform("size")
-            )
+            weights = len(groups) / groups["fold"].nunique() / groups.groupby("fold")["fold"].transform("size")
             for value in (*VALUES, "over_random"):
                 mean = (groups[value] * weights).mean()
                 spread = (groups[value] - mean) * weights + mean
@@ -43,9 +41,7 @@ class HeldOutResult(Result):
                 )
             differences = sign * groups["over_random"]
             row["p"] = sign_flip_p(differences.to_numpy(), seed)
-            folds = pd.Series(
-                [sign_flip_p(own.to_numpy(), seed) for _, own in differences.groupby(groups["fold"])]
-            )
+            folds = pd.Series([sign_flip_p(own.to_numpy(), seed) for _, own in differences.groupby(groups["fold"])])
             row["p_by_fold"] = bonferroni(folds).min()
             rows.append(row)
         summary = pd.DataFrame(rows)
@@ -63,11 +59,10 @@ class HeldOutResult(Result):
 
     def _finding(self) -> str:
         summary, best = self.summary(), self._best()
-        route = (
-            f", found on {best['found_on']} and tried on {best['tried_on']}," if "found_on" in best else ""
-        )
+        route = f", found on {best['found_on']} and tried on {best['tried_on']}," if "found_on" in best else ""
+        among = f" (the strongest of {len(summary)} settings)" if len(summary) > 1 else ""
         finding = (
-            f"On held-out items, the top {best['k']} of {best['site']}{route} have a {best['direction']} effect "
+            f"On held-out items{among}, the top {best['k']} of {best['site']}{route} have a {best['direction']} effect "
             f"of {interval(best, 'effect')} {effect_unit(self._arguments)}"
         )
         if pd.isna(best["p"]):
@@ -91,6 +86,4 @@ class LocalizeResult(HeldOutResult):
         for col, (_, rows) in enumerate(cells, 1):
             theme.add_points(figure, rows, rows["k"], "effect", "chosen", 0, col=col)
             theme.add_points(figure, rows, rows["k"], "random_effect", "random", 7, col=col)
-        return figure.update_xaxes(title="k").update_yaxes(
-            title=f"effect ({effect_unit(self._arguments)})", col=1
-        )
+        return figure.update_xaxes(title="k").update_yaxes(title=f"effect ({effect_unit(self._arguments)})", col=1)

@@ -25,9 +25,7 @@ def item_table(records: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     )
 
 
-def describe(
-    probe: str, model: Mapping[str, Any], arguments: Mapping[str, Any], items: pd.DataFrame
-) -> dict[str, Any]:
+def describe(probe: str, model: Mapping[str, Any], arguments: Mapping[str, Any], items: pd.DataFrame) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "probe": probe,

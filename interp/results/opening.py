@@ -35,9 +35,7 @@ KINDS = {
 
 def kind_of(probe: str) -> type[Result]:
     if probe not in KINDS:
-        raise InputError(
-            f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.'
-        )
+        raise InputError(f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.')
     module, name = KINDS[probe].split(".")
     return getattr(import_module(f"interp.results.{module}"), name)
 

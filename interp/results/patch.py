@@ -50,7 +50,7 @@ class EffectResult(Result):
         return summary
 
     def _size(self, row: pd.Series) -> str:
-        size = f"{interval(row, 'effect')} {self._unit}"
+        size = f"{interval(row, 'effect')} {'in ' * (self._unit == 'probability')}{self._unit}"
         if pd.notna(row.get("recovery")):
             size += f", {row['recovery']:.0%} of the gap between clean and corrupt"
         size += "." if "recovery" in row else f". {NO_GAP}"
@@ -70,7 +70,7 @@ class PatchResult(EffectResult):
         sites = self._arguments["sites"]
         named = ", ".join(sites) if len(sites) <= 6 else f"{len(sites)} sites"
         verb = "Steering" if self.meta["probe"] == "steer" else "Patching"
-        return f"{verb} {named} has a mean effect of {self._size(self._summary([]).iloc[0])}"
+        return f"{verb} {named} has a mean effect of {self._size(self._cells.iloc[0])}"
 
     def _figure(self) -> go.Figure:
         figure = self._panels(

@@ -35,6 +35,14 @@ class RateResult(Result):
     def _figure(self) -> go.Figure:
         ratings = self.table["rating"].dropna()
         figure = self._panels(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
+        if ratings.empty:
+            figure.add_annotation(text="No reply had a usable rating.", showarrow=False, xref="paper", yref="paper")
         top, width = (7, 0.1) if self._arguments["method"] == "expectation" else (100, 1)
-        figure.add_histogram(x=ratings, xbins={"start": 1 - width / 2, "end": top + width / 2, "size": width}, marker_color=theme.colour(0))
-        return figure.update_xaxes(title=f"rating (1 to {top})", range=[1 - 2 * width, top + 2 * width]).update_yaxes(title="pairs")
+        figure.add_histogram(
+            x=ratings,
+            xbins={"start": 1 - width / 2, "end": top + width / 2, "size": width},
+            marker_color=theme.colour(0),
+        )
+        return figure.update_xaxes(title=f"rating (1 to {top})", range=[1 - 2 * width, top + 2 * width]).update_yaxes(
+            title="pairs"
+        )

@@ -26,7 +26,7 @@ class LensResult(Result):
         final = layers.iloc[-1]
         since = layers["layer"][layers["prediction"] != final["prediction"]].max() + 1
         return (
-            f'The model predicts "{final["prediction"].strip()}" next, with probability {number(final["probability"])}; '
+            f'The model predicts "{final.prediction.strip()}" next, with probability {number(final.probability)}; '
             f"it is the top token from layer {0 if pd.isna(since) else since} on."
         )
 
@@ -37,8 +37,13 @@ class LensResult(Result):
         figure = self._panels("Logit lens: each layer's top next token", height=max(440, 200 + 18 * len(grid)))
         theme.add_heatmap(figure, grid, "token (position)", "layer", "probability")
         words = self.table.pivot(index="layer", columns="position", values="prediction").map(theme.literal)
-        figure.update_traces(text=words.to_numpy().tolist(), hovertemplate="%{x}, layer %{y}<br>%{text}: %{z:.3f}<extra></extra>")
-        return _from_zero_to_one(figure.update_traces(texttemplate="%{text}" if len(tokens) <= 24 else None))
+        figure.update_traces(
+            text=words.to_numpy().tolist(),
+            hovertemplate="%{x}, layer %{y}<br>%{text}: %{z:.3f}<extra></extra>",
+        )
+        return _from_zero_to_one(
+            figure.update_traces(texttemplate="%{text}" if len(tokens) <= 24 else None, textfont_size=10)
+        )
 
 
 class AttentionResult(Result):
@@ -53,7 +58,7 @@ class AttentionResult(Result):
     def _finding(self) -> str:
         top = self.summary().sort_values("weight").iloc[-1]
         return (
-            f'From the last token, head {top["layer"]}.{top["unit"]} puts {number(top["weight"])} of its attention '
+            f"From the last token, head {top['layer']}.{top['unit']} puts {number(top['weight'])} of its attention "
             f'on "{top["key_token"].strip()}" (position {top["key"]}).'
         )
 

@@ -17,7 +17,14 @@ from interp.stimuli.pairs import Pairs
 class SampleResult(Result):
     _measure = "advantage"
 
-    def to_pairs(self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object) -> Pairs:
+    def to_pairs(
+        self,
+        side: str = "clean",
+        top: int | None = None,
+        *,
+        per_item: int | None = None,
+        **column_equals: object,
+    ) -> Pairs:
         """Dialogue pairs with the responses sampled from `side` as their follow-ups, in their items' groups.
 
         `top` keeps the responses of highest advantage, and only positive ones. That selects on the
@@ -53,9 +60,7 @@ class SampleResult(Result):
         keys = merged_keys(by, ["side"])
         table = self.table.assign(share_positive=(self.table["advantage"] > 0).astype(float))
         summary = means(table, keys, ["advantage", "share_positive"])
-        summary.insert(
-            len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy()
-        )
+        summary.insert(len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy())
         return summary.drop(columns=["share_positive_low", "share_positive_high"])
 
     def _finding(self) -> str:

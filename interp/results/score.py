@@ -42,26 +42,19 @@ class ScoreResult(Result):
         if "accuracy" in row:
             return f"The model prefers the clean sentence with an accuracy of {interval(row, 'accuracy')}."
         subject = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}[span]
-        verdict = (
-            "higher"
-            if row["delta_sum_low"] > 0
-            else "lower"
-            if row["delta_sum_high"] < 0
-            else "not clearly different"
-        )
+        low, high = row[["delta_sum_low", "delta_sum_high"]].fillna(row["delta_sum"])
+        verdict = "higher" if low > 0 else "lower" if high < 0 else "not clearly different"
         return (
             f"The log-probability of {subject} is {verdict} on the clean side: "
             f"clean minus corrupt is {interval(row, 'delta_sum')} nats."
         )
 
     def _figure(self) -> go.Figure:
-        titles = {"delta": "nats per token", "delta_sum": "nats"}
-        figure = self._panels(
-            "Log-probability, clean minus corrupt", ["per token (delta)", "summed (delta_sum)"], across=True
-        )
-        shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])]
-        for col, (value, unit) in enumerate(titles.items(), 1):
-            for index, (span, rows) in enumerate(shown.groupby("span", sort=False)):
-                theme.add_box(figure, rows[value], rows["id"], span, index, col=col)
-            figure.update_yaxes(title=unit, col=col).update_xaxes(title="span", col=col)
-        return figure
+        """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
+        shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
+        spans = dict(list(shown.groupby("span", sort=False)))
+        figure = self._panels("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
+        for col, rows in enumerate(spans.values(), 1):
+            theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, col=col)
+            theme.add_box(figure, rows["delta"], rows["id"], "per token", 1, col=col)
+        return figure.update_yaxes(rangemode="tozero").update_yaxes(title="nats", col=1)

@@ -35,9 +35,7 @@ def bootstrap_interval(values: Float[np.ndarray, " group"], seed: int = 0) -> tu
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return np.nan, np.nan
-    found = stats.bootstrap(
-        (values,), np.mean, n_resamples=BOOTSTRAPS, batch=250, method="percentile", rng=seed
-    )
+    found = stats.bootstrap((values,), np.mean, n_resamples=BOOTSTRAPS, batch=250, method="percentile", rng=seed)
     return float(found.confidence_interval.low), float(found.confidence_interval.high)
 
 
@@ -73,27 +71,29 @@ def resampled_rows(groups: pd.Series, count: int, seed: int = 0) -> list[np.ndar
     return [np.concatenate([members[group] for group in draw]) for draw in draws]
 
 
-def pearson(
-    x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]
-) -> Float[np.ndarray, "*series"]:
+def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
     """NaN, without a warning, where either side is constant."""
     x, y = x - x.mean(-1, keepdims=True), y - y.mean()
     spread = np.sqrt((x * x).sum(-1) * (y @ y))
     return (x @ y) / np.where(spread > 1e-12, spread, np.nan)
 
 
-def spearman(
-    x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]
-) -> Float[np.ndarray, "*series"]:
-    return pearson(stats.rankdata(x, axis=-1), stats.rankdata(y))
+def _ranks(x: Float[np.ndarray, "*series row"]) -> Float[np.ndarray, "*series row"]:
+    if x.ndim > 1:
+        return stats.rankdata(x, axis=-1)
+    # The same, without scipy's overhead, which a bootstrap would pay thousands of times.
+    ordered = np.sort(x)
+    return (np.searchsorted(ordered, x, "left") + np.searchsorted(ordered, x, "right") + 1) / 2
 
 
-def auc(
-    x: Float[np.ndarray, "*series row"], labels: Float[np.ndarray, " row"]
-) -> Float[np.ndarray, "*series"]:
+def spearman(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
+    return pearson(_ranks(x), _ranks(y))
+
+
+def auc(x: Float[np.ndarray, "*series row"], labels: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
     """The chance that a row labelled 1 has a higher value than one labelled 0."""
     ones, zeros = labels.sum(), len(labels) - labels.sum()
-    return (stats.rankdata(x, axis=-1) @ labels - ones * (ones + 1) / 2) / (ones * zeros or np.nan)
+    return (_ranks(x) @ labels - ones * (ones + 1) / 2) / (ones * zeros or np.nan)
 
 
 def with_interval(statistic: Statistic, x: np.ndarray, y: np.ndarray, groups: pd.Series) -> np.ndarray:

@@ -32,9 +32,7 @@ class SweepResult(EffectResult):
     def verification(self) -> pd.DataFrame:
         """The cells that `verify=` measured again: their mean estimated `effect` beside the exact one."""
         if "exact_effect" not in self.table:
-            raise InputError(
-                'Nothing was verified. Sweep with method="attribution" or "integrated", and verify=N.'
-            )
+            raise InputError('Nothing was verified. Sweep with method="attribution" or "integrated", and verify=N.')
         checked = self.table.dropna(subset="exact_effect")
         return means(checked, self._keys, ["effect", "exact_effect"])
 
@@ -47,13 +45,6 @@ class SweepResult(EffectResult):
         return cell_keys(self.table, by_part=self.meta["probe"] == "trace")
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        return self._cells.copy() if not by else self._summarise(by)
-
-    @cached_property
-    def _cells(self) -> pd.DataFrame:
-        return self._summarise([])
-
-    def _summarise(self, by: list[str]) -> pd.DataFrame:
         replaces = set(by) & set(PLACE)
         keys = merged_keys(by, PLACE, always=["site"]) if replaces else merged_keys(by, self._keys)
         summary = self._effects(self.table, keys)
@@ -79,9 +70,7 @@ class SweepResult(EffectResult):
             place += f' at "{best["token"].strip()}" (position {best["position"]})'
         elif "span" in best:
             place += (
-                f" at the {best['part']} token of {best['span']}"
-                if "part" in best
-                else f" in the span {best['span']}"
+                f" at the {best['part']} token of {best['span']}" if "part" in best else f" in the span {best['span']}"
             )
         finding = f"The largest {self._value} is that of {place}: {self._size(best)}"
         if "exact_effect" in self.table:
@@ -89,7 +78,7 @@ class SweepResult(EffectResult):
             estimated, exact = cells["effect"].to_numpy(), cells["exact_effect"].to_numpy()
             error = np.linalg.norm(estimated - exact) / (np.linalg.norm(exact) or np.nan)
             finding += (
-                f" Measured exactly, the top {len(cells)} cells show a relative error of {number(error)} "
+                f" Measured exactly, the top {len(cells)} cells show a relative error of {number(float(error))} "
                 f"and a correlation of {number(float(pearson(estimated, exact)))}."
             )
         return finding
@@ -106,16 +95,13 @@ class SweepResult(EffectResult):
             return f"Causal tracing, with noise on {arguments['span']}"
         if self.meta["probe"] == "logit_attribution":
             return "Direct logit attribution, clean minus corrupt"
-        how = (
-            arguments["direction"]
-            if arguments["replace_with"] == "pair"
-            else f"{arguments['replace_with']} ablation"
-        )
+        how = arguments["direction"] if arguments["replace_with"] == "pair" else f"{arguments['replace_with']} ablation"
         if self.meta["probe"] == "path_patch":
             receivers = arguments["receivers"]
             return f"Paths to {', '.join(receivers) if len(receivers) <= 4 else f'{len(receivers)} receivers'} ({how})"
         estimate = f", estimate by {arguments['method']}" if self._estimated else ""
-        return f"Patching at {arguments['at']} ({how}{estimate})"
+        at = {"each": "each token", "all": "all tokens", "last": "the last token"}.get(arguments["at"], arguments["at"])
+        return f"Patching at {at} ({how}{estimate})"
 
     def _figure(self) -> go.Figure:
         value = f"{self._value} ({self._unit})"
@@ -135,9 +121,7 @@ class SweepResult(EffectResult):
             figure.update_xaxes(title="layer", zeroline=False, row=len(grids) + 1).update_yaxes(
                 title=value, row=len(grids) + 1
             )
-        return figure.update_layout(
-            showlegend=bool(lines), legend={"y": 0, "yanchor": "bottom"} if grids else {}
-        )
+        return figure.update_layout(showlegend=bool(lines), legend={"y": 0, "yanchor": "bottom"} if grids else {})
 
     def _add_panel(self, figure: go.Figure, cells: pd.DataFrame, value: str, row: int) -> None:
         units = cells["unit"].nunique() if "unit" in cells else 0
@@ -145,9 +129,9 @@ class SweepResult(EffectResult):
             top = cells.sort_values("effect", key=abs, ascending=False)[:30]
             labels = [".".join(map(str, key)) for key in top[self._keys[1:]].itertuples(index=False)]
             theme.add_points(figure, top, labels, "effect", "", 0, row=row)
-            figure.update_xaxes(
-                title=f"the largest cells, as {'.'.join(self._keys[1:])}", row=row
-            ).update_yaxes(title=value, row=row)
+            figure.update_xaxes(title=f"the largest cells, as {'.'.join(self._keys[1:])}", row=row).update_yaxes(
+                title=value, row=row
+            )
         elif units:
             grid = cells.astype({"unit": int}).pivot(index="layer", columns="unit", values="effect")
             theme.add_heatmap(
@@ -158,20 +142,14 @@ class SweepResult(EffectResult):
             tokens = cells.groupby("position")["token"].first()
             grid.columns = theme.token_labels(tokens, tokens.index)
             several = self.table["id"].nunique() > 1
-            theme.add_heatmap(
-                figure, grid, f"token{' of the first pair' * several} (position)", "layer", value, row
-            )
+            theme.add_heatmap(figure, grid, f"token{' of the first pair' * several} (position)", "layer", value, row)
         else:
             keys = [key for key in ("span", "part") if key in cells]
             starts = self.table.groupby("span")["position"].mean()
-            order = cells.assign(start=cells["span"].map(starts)).sort_values(
-                ["start", *keys], key=_reading_order
-            )
+            order = cells.assign(start=cells["span"].map(starts)).sort_values(["start", *keys], key=_reading_order)
             labels = order[keys].agg(": ".join, axis=1).map(theme.literal)
             grid = order.assign(label=labels).pivot(index="layer", columns="label", values="effect")
-            theme.add_heatmap(
-                figure, grid[labels.unique()], "span (mean over its tokens)", "layer", value, row
-            )
+            theme.add_heatmap(figure, grid[labels.unique()], "span (mean over its tokens)", "layer", value, row)
 
 
 def _reading_order(column: pd.Series) -> pd.Series:

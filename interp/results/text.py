@@ -52,11 +52,7 @@ def to_markdown(table: pd.DataFrame) -> str:
 
 def to_latex(table: pd.DataFrame) -> str:
     """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
-    header, *rows = (
-        " & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in _rows(table)
-    )
-    columns = "".join(
-        "r" if pd.api.types.is_numeric_dtype(table[name]) else "l" for name in compact(table[:0])
-    )
+    header, *rows = (" & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in _rows(table))
+    columns = "".join("r" if pd.api.types.is_numeric_dtype(table[name]) else "l" for name in compact(table[:0]))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])

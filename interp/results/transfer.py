@@ -29,9 +29,7 @@ class TransferResult(HeldOutResult):
         rows = []
         for fixed, varied in (("tried_on", "found_on"), ("found_on", "tried_on")):
             for key, cell in groups.groupby([fixed, *CELL], sort=False):
-                effects = {
-                    name: own.set_index("group")["effect"] for name, own in cell.groupby(varied, sort=False)
-                }
+                effects = {name: own.set_index("group")["effect"] for name, own in cell.groupby(varied, sort=False)}
                 for first, second in combinations(effects, 2):
                     test = _paired if varied == "found_on" else _welch
                     place = dict(zip([fixed, *CELL], key, strict=True)) | {varied: f"{first} − {second}"}
@@ -47,15 +45,11 @@ class TransferResult(HeldOutResult):
         shown = summary[summary["k"] == summary["k"].max()]
         cells = list(shown.groupby(CELL, sort=False))
         names = [f"{site}, top {k}, {direction}" for (site, k, direction), _ in cells]
-        figure = self._panels(
-            "Sites found on one set, tried on another", names, across=True, shared_yaxes=True
-        )
+        figure = self._panels("Sites found on one set, tried on another", names, across=True, shared_yaxes=True)
         for col, (_, rows) in enumerate(cells, 1):
             grid = rows.pivot(index="found_on", columns="tried_on", values="effect")
             grid = grid.rename(index=theme.literal, columns=theme.literal)
-            theme.add_heatmap(
-                figure, grid, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", col=col
-            )
+            theme.add_heatmap(figure, grid, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", col=col)
             figure.update_yaxes(title=None if col > 1 else "found on", col=col)
         return figure.update_traces(texttemplate="%{z:.3f}")
 

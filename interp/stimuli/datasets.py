@@ -175,9 +175,7 @@ def polysemy(controls: bool = False) -> WordPairs:
         rows.append(row | {"human": mean, "first_sense": first, "second_sense": second})
     if controls:
         for pattern, name, synthetic in ((r"h_\d+_a", "homonym", "0.01"), (r"s_\d+", "same sense", "1")):
-            for key in sorted(
-                filter(re.compile(pattern).fullmatch, samples), key=lambda key: (len(key), key)
-            ):
+            for key in sorted(filter(re.compile(pattern).fullmatch, samples), key=lambda key: (len(key), key)):
                 word = samples[key][0].split(":")[1]
                 rows.append(_sense_row(key.removesuffix("_a"), word, samples[key], name, synthetic))
     return read_word_pairs(rows)

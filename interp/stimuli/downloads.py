@@ -32,9 +32,7 @@ def fetch(release: Release, file: str) -> Path:
     path = Path(os.environ.get("INTERP_DATA_DIR") or pooch.os_cache("interp")).expanduser() / file
     if path.is_file():
         if pooch.file_hash(str(path)) != sha256:
-            raise InputError(
-                f"{path} is not the published file: its SHA-256 differs. Remove it to fetch it anew."
-            )
+            raise InputError(f"{path} is not the published file: its SHA-256 differs. Remove it to fetch it anew.")
         return path
     sys.stderr.write(f"Fetching {release.name}, by {release.credit}. Licence: {release.licence}.\n")
     try:

@@ -117,9 +117,7 @@ def workbook_sheets(path: Path) -> dict[str, list[tuple[str, list[str]]]]:
     except InputError:
         raise
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
-        raise InputError(
-            f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx."
-        ) from None
+        raise InputError(f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx.") from None
 
 
 def _sheet_rows(name: str, sheet: Any) -> Grid:
@@ -184,9 +182,7 @@ def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
         content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
     else:
         rows = [list(records[0]), *([_written(value) for value in record.values()] for record in records)]
-        content = (
-            _workbook(rows) if suffix == ".xlsx" else _delimited(rows, "\t" if suffix == ".tsv" else ",")
-        )
+        content = _workbook(rows) if suffix == ".xlsx" else _delimited(rows, "\t" if suffix == ".tsv" else ",")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)

@@ -53,15 +53,11 @@ class Items(Sequence[T], Generic[T]):
         if isinstance(index, Integral):
             return self._items[int(index)]
         if isinstance(index, str) or not isinstance(index, Iterable):
-            raise TypeError(
-                f"Index by position, not by {index!r}. To select by a column, use .filter(id=...)."
-            )
+            raise TypeError(f"Index by position, not by {index!r}. To select by a column, use .filter(id=...).")
         chosen = list(index)
         if chosen and all(isinstance(value, bool | np.bool_) for value in chosen):
             if len(chosen) != len(self):
-                raise InputError(
-                    f"The mask has {len(chosen)} values for {len(self)} items. Give one for each."
-                )
+                raise InputError(f"The mask has {len(chosen)} values for {len(self)} items. Give one for each.")
             return type(self)(item for item, keep in zip(self, chosen, strict=True) if keep)
         return type(self)(self._items[position] for position in chosen)
 
@@ -69,9 +65,7 @@ class Items(Sequence[T], Generic[T]):
         if not isinstance(other, Items) or len({type(item) for item in (*self, *other)}) > 1:
             return NotImplemented
         if shared := sorted({item.id for item in self} & {item.id for item in other}):
-            raise InputError(
-                f'Both sets have the id "{shared[0]}". Give each an id column with ids of its own.'
-            )
+            raise InputError(f'Both sets have the id "{shared[0]}". Give each an id column with ids of its own.')
         blank = {name: "" for item in (*self, *other) for name in item.extra}
         return type(self)(replace(item, extra={**blank, **item.extra}) for item in (*self, *other))
 
@@ -84,9 +78,7 @@ class Items(Sequence[T], Generic[T]):
             values = [self._value(item, column) for item in kept]
             allowed = wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted]
             texts = {str(value) for value in allowed}
-            kept = [
-                i for i, value in zip(kept, values, strict=True) if str(value) in texts or value in [*allowed]
-            ]
+            kept = [i for i, value in zip(kept, values, strict=True) if str(value) in texts or value in [*allowed]]
             if not kept:
                 seen = list(dict.fromkeys(map(str, values)))
                 listed = ", ".join(seen[:20]) + (", …" if len(seen) > 20 else "")

@@ -62,9 +62,7 @@ def mine(
             for found in _candidates(conversation, target, patterns, repeated, context):
                 if isinstance(found, str):
                     left_out[found] += 1
-                elif (
-                    kept.setdefault((target, found.context, found.clean, found.followup), found) is not found
-                ):
+                elif kept.setdefault((target, found.context, found.clean, found.followup), found) is not found:
                     left_out["same as an earlier pair"] += 1
     if not kept:
         raise InputError(
@@ -91,9 +89,7 @@ def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPai
     require_count("seed", seed, least=0)
     pairs = read_pairs(pairs)
     if prompt := next((pair for pair in pairs if pair.kind == "prompt"), None):
-        raise InputError(
-            f"{prompt.where}: controls are for dialogue and sentence pairs, and this is a prompt."
-        )
+        raise InputError(f"{prompt.where}: controls are for dialogue and sentence pairs, and this is a prompt.")
     corrupted = _without_other_word if kind == "other_word" else _shuffled
     made = [
         replace(pair, corrupt=text, spans={}, extra={**pair.extra, "control": kind})

@@ -128,17 +128,13 @@ def _prompt(row: Row, join: str) -> Pair:
     prompt = template.replace("{}", subject)
     found = locate(prompt, subject)
     if found is None:
-        raise row.error(
-            f'the subject "{subject}" is not in the prompt. Write it there, or put {{}} in its place.'
-        )
+        raise row.error(f'the subject "{subject}" is not in the prompt. Write it there, or put {{}} in its place.')
     if "{}" in template and found[0] != template.index("{}"):
         raise row.error(f'the subject "{subject}" stands elsewhere in the prompt than at {{}}. Lengthen it.')
     return _assembled(row, "prompt", prompt, prompt, {"subject": (subject, subject)}, join)
 
 
-def _assembled(
-    row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str
-) -> Pair:
+def _assembled(row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str) -> Pair:
     id, join = row.label("id"), str(row.cells.get("join", join))
     turns = row.items("context")
     if turns is None:

@@ -66,15 +66,12 @@ class Pairs(Items[Pair]):
 
         if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
             raise InputError(
-                f'The pairs "{self[0].id}" and "{other.id}" need different columns. '
-                "Save them in separate files."
+                f'The pairs "{self[0].id}" and "{other.id}" need different columns. Save them in separate files.'
             )
         records = super()._file_records()
         for pair, record in zip(self, records, strict=True):
             # Running text is easier to edit in a spreadsheet than a JSON array.
-            if pair.kind == "dialogue" and not any(
-                END_OF_TURN in t or _reads_as_list(t) for t in pair.context
-            ):
+            if pair.kind == "dialogue" and not any(END_OF_TURN in t or _reads_as_list(t) for t in pair.context):
                 record["context"] = f" {END_OF_TURN} ".join(pair.context)
         return records
 

@@ -17,9 +17,7 @@ _RATINGS = Schema(
 )
 
 
-def read_ratings(
-    source: Source, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8"
-) -> pd.DataFrame:
+def read_ratings(source: Source, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8") -> pd.DataFrame:
     """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
     rows = read_rows(source, _RATINGS, columns, encoding)
     records, unrated, seen = [], [], dict[tuple[str, str], int]()
@@ -29,9 +27,7 @@ def read_ratings(
             unrated.append(row)
             continue
         if (earlier := seen.setdefault((rater, item), row.number)) != row.number:
-            raise row.error(
-                f'rater "{rater}" already rated item "{item}" in row {earlier}. Keep one, or their mean.'
-            )
+            raise row.error(f'rater "{rater}" already rated item "{item}" in row {earlier}. Keep one, or their mean.')
         records.append({"rater": rater, "item": item, "value": value, **row.extra})
     if not records:
         raise rows[0].error('"value" is empty, as in every row. Map the column of ratings with columns=.')

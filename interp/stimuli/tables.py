@@ -57,12 +57,8 @@ class Schema:
             left, right = str(left), str(right)
             ours, theirs = max((left, right), (right, left), key=lambda names: fit(*names))
             if not fit(ours, theirs)[0]:
-                raise InputError(
-                    f'columns= maps "{left}" to "{right}", but neither is one of: {", ".join(choices)}.'
-                )
-            choices = {
-                n: tuple(c for c in cs if column_key(c) != column_key(theirs)) for n, cs in choices.items()
-            }
+                raise InputError(f'columns= maps "{left}" to "{right}", but neither is one of: {", ".join(choices)}.')
+            choices = {n: tuple(c for c in cs if column_key(c) != column_key(theirs)) for n, cs in choices.items()}
             choices[ours] = (theirs,)
         return choices
 
@@ -153,9 +149,7 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
         for column, cell in row.cells.items():
             formats.require_text(f'{row.where}: "{column}"', _text(cell))
             if _SPREADSHEET_DATE.fullmatch(_text(cell)):
-                raise row.error(
-                    f'"{column}" has become the date {cell[:10]}. Format the cell as text and retype it.'
-                )
+                raise row.error(f'"{column}" has become the date {cell[:10]}. Format the cell as text and retype it.')
     for column in ("group", "rater", "item"):
         _warn_about_labels(rows, column)
     return rows
@@ -167,9 +161,7 @@ def with_ids(rows: Sequence[Row]) -> list[Row]:
     for row in rows:
         id = row.required_label("id") if "id" in row.cells else str(row.number)
         if id in named:
-            raise row.error(
-                f'duplicate id "{id}", which row {named[id].number} has too. Give each row its own.'
-            )
+            raise row.error(f'duplicate id "{id}", which row {named[id].number} has too. Give each row its own.')
         named[id] = replace(row, where=f"{row.where} (id {id})", cells={**row.cells, "id": id})
     return list(named.values())
 
@@ -195,16 +187,13 @@ def numbers(rows: Sequence[Row], name: str) -> list[float | None]:
     return values
 
 
-def _known_columns(
-    name: str, header: list[str], schema: Schema, columns: Mapping[str, str]
-) -> dict[str, str]:
+def _known_columns(name: str, header: list[str], schema: Schema, columns: Mapping[str, str]) -> dict[str, str]:
     known, choices = schema.matched(columns, header), schema.choices(columns, header)
     asked = {str(column) for names in columns.items() for column in names}
     missing = [
         choices[ours][0] if choices[ours] else ours
         for ours in choices
-        if ours not in known
-        and (ours in schema.required or (choices[ours] and {ours, *choices[ours]} <= asked))
+        if ours not in known and (ours in schema.required or (choices[ours] and {ours, *choices[ours]} <= asked))
     ]
     if missing:
         quoted = " or ".join(f'"{column}"' for column in missing)
@@ -219,9 +208,7 @@ def _known_columns(
     return known
 
 
-def _other_columns(
-    header: list[str], known: dict[str, str], schema: Schema, records: Records
-) -> dict[str, str]:
+def _other_columns(header: list[str], known: dict[str, str], schema: Schema, records: Records) -> dict[str, str]:
     taken = set(map(column_key, [*schema.required, *schema.optional, *schema.reserved, *known]))
     others = {}
     for column in header:
@@ -328,9 +315,7 @@ def _unwrapped(value: Any, schema: Schema, columns: Mapping[str, str]) -> Any:
     if not isinstance(value, dict):
         return value
     if schema.likeness(columns, list(value))[0] < len(schema.required):
-        lists = [
-            item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
-        ]
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         return lists[0] if len(lists) == 1 else [value]
     return value if all(isinstance(item, dict | list) for item in value.values()) else [value]
 
@@ -340,9 +325,7 @@ def _records(name: str, source: Any) -> Records:
         try:
             source = pd.DataFrame(dict(source), dtype=object)
         except ValueError as error:
-            raise InputError(
-                f"{name} must be a list of rows, or columns of equal length ({error})."
-            ) from None
+            raise InputError(f"{name} must be a list of rows, or columns of equal length ({error}).") from None
     if isinstance(source, pd.DataFrame):
         require_within(name, len(source), formats.MAX_ROWS, "rows")
         named = [level for level in source.index.names if level is not None and level not in source.columns]
@@ -351,9 +334,7 @@ def _records(name: str, source: Any) -> Records:
         _require_distinct(name, header)
         source = (dict(zip(header, row, strict=True)) for row in frame.itertuples(index=False, name=None))
     if not isinstance(source, Iterable) or isinstance(source, str | bytes):
-        raise InputError(
-            f"Expected a file's path, a DataFrame or a list of dicts, not {type(source).__name__}."
-        )
+        raise InputError(f"Expected a file's path, a DataFrame or a list of dicts, not {type(source).__name__}.")
     records = []
     for number, record in enumerate(source, 1):
         require_within(name, number, formats.MAX_ROWS, "rows")

@@ -142,9 +142,7 @@ def _unquoted(cell: str) -> str:
 def _labelled(rows: list[Row], path: Path, encoding: str) -> list[Row]:
     labels = read_text(path, encoding).split()
     if len(labels) != len(rows):
-        raise InputError(
-            f"{path.name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line."
-        )
+        raise InputError(f"{path.name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line.")
     return [replace(row, cells={**row.cells, "same": label}) for row, label in zip(rows, labels, strict=True)]
 
 
@@ -184,9 +182,7 @@ def _span(row: Row, side: str) -> tuple[int, int]:
     if (start := _whole_number(row, f"{side}_start")) is not None:
         found = re.match(_spellings(form), sentence[start:].translate(STRAIGHT_QUOTES), re.IGNORECASE)
         if found is None:
-            raise row.error(
-                f'"{form}" does not start at character {start} of "{side}". Correct {side}_start.'
-            )
+            raise row.error(f'"{form}" does not start at character {start} of "{side}". Correct {side}_start.')
         return start, start + found.end()
     places = _places(sentence, form)
     if (index := _whole_number(row, f"{side}_index")) is not None:
@@ -204,9 +200,7 @@ def _span(row: Row, side: str) -> tuple[int, int]:
     return places[0]
 
 
-def _indexed_span(
-    row: Row, side: str, index: int, places: list[tuple[int, int]], exact: bool
-) -> tuple[int, int]:
+def _indexed_span(row: Row, side: str, index: int, places: list[tuple[int, int]], exact: bool) -> tuple[int, int]:
     words = list(re.finditer(r"\S+", row.text(side)))
     if index >= len(words):
         raise row.error(f"{side}_index is {index}, but the sentence has {len(words)} words. Count from 0.")

@@ -21,9 +21,7 @@ def served(tmp_path, monkeypatch):
     file = tmp_path / "site/owner/repo/abc/data/pairs.csv"
     file.parent.mkdir(parents=True)
     file.write_bytes(CONTENT)
-    with HTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    ) as server:
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setattr(downloads, "GITHUB", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("INTERP_DATA_DIR", str(tmp_path / "data"))
@@ -93,9 +91,7 @@ def test_polysemy_matches_the_reference(data_dir, shared):
     frame = datasets.polysemy().to_frame()
     assert frame[["id", "word"]].to_numpy().tolist() == reference[["id", "word"]].to_numpy().tolist()
     assert frame["human"].tolist() == pytest.approx(reference["human"].tolist(), abs=1e-6)
-    assert (
-        frame.sort_values("human")["class"].tolist() == ["Q1"] * 64 + ["Q2"] * 63 + ["Q3"] * 63 + ["Q4"] * 64
-    )
+    assert frame.sort_values("human")["class"].tolist() == ["Q1"] * 64 + ["Q2"] * 63 + ["Q3"] * 63 + ["Q4"] * 64
 
 
 def test_polysemy_keeps_synthetic_ratings_apart_from_those_of_people(data_dir):

@@ -44,6 +44,4 @@ def test_a_deletion_leaves_well_formed_text(text, word, expected):
 
 def test_deletions_equal_those_of_the_published_particle_pairs(data_dir):
     for pair in datasets.particles():
-        assert pair.corrupt in [
-            delete(pair.clean, span) for span in find_word(pair.clean, pair.extra["word"])
-        ]
+        assert pair.corrupt in [delete(pair.clean, span) for span in find_word(pair.clean, pair.extra["word"])]

@@ -141,9 +141,7 @@ def test_a_shuffle_keeps_the_words_and_changes_their_order():
     pairs = datasets.dialogues()
     for pair, control in zip(pairs, controls(pairs, "shuffle"), strict=True):
         assert (control.id, control.group, control.clean) == (pair.id, pair.group, pair.clean)
-        assert control.corrupt != pair.clean and Counter(control.corrupt.split()) == Counter(
-            pair.clean.split()
-        )
+        assert control.corrupt != pair.clean and Counter(control.corrupt.split()) == Counter(pair.clean.split())
 
 
 @pytest.mark.parametrize("kind", ["other_word", "shuffle"])
@@ -163,6 +161,4 @@ def test_the_real_corpus_yields_pairs_that_lack_exactly_the_word(data_dir):
     assert len(pairs) > 500
     for pair in pairs:
         assert len(pair.clean.split()) - len(pair.corrupt.split()) in (0, 1)
-        assert (
-            pair.clean.lower().count(pair.extra["word"]) == pair.corrupt.lower().count(pair.extra["word"]) + 1
-        )
+        assert pair.clean.lower().count(pair.extra["word"]) == pair.corrupt.lower().count(pair.extra["word"]) + 1

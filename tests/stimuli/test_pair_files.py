@@ -24,16 +24,12 @@ def test_ids_count_the_data_rows_and_groups_default_to_them():
     assert pairs[1].where == "the list, row 2 (id 2)"
 
 
-@pytest.mark.parametrize(
-    "names", [("w_word", "wo_word"), ("sentence_good", "sentence_bad"), ("clean", "corrupted")]
-)
+@pytest.mark.parametrize("names", [("w_word", "wo_word"), ("sentence_good", "sentence_bad"), ("clean", "corrupted")])
 def test_other_names_in_use_are_accepted(names):
     assert read_pairs([dict(zip(names, SIDES.values(), strict=True))])[0] == one()
 
 
-@pytest.mark.parametrize(
-    "columns", [{"clean": "good", "corrupt": "b.x"}, {"good": "clean", "b.x": "corrupt"}]
-)
+@pytest.mark.parametrize("columns", [{"clean": "good", "corrupt": "b.x"}, {"good": "clean", "b.x": "corrupt"}])
 def test_columns_map_in_either_direction_and_into_nested_json(columns):
     assert read_pairs([{"Good": SIDES["clean"], "b": {"x": SIDES["corrupt"]}}], columns=columns)[0] == one()
 
@@ -56,9 +52,7 @@ def test_a_mapping_that_matches_nothing_is_refused(columns, message):
         read_pairs([SIDES], columns=columns)
 
 
-@pytest.mark.parametrize(
-    "context", [" Hi __eou__ __eou__Yes? __eou__", ["Hi ", "", "Yes?"], '["Hi", "Yes?"]']
-)
+@pytest.mark.parametrize("context", [" Hi __eou__ __eou__Yes? __eou__", ["Hi ", "", "Yes?"], '["Hi", "Yes?"]'])
 def test_turns_are_stripped_and_empty_ones_dropped(context):
     pair = one(context=context, clean=" a ", followup=" Ok. ")
     assert (pair.context, pair.clean, pair.followup) == (("Hi", "Yes?"), "a", "Ok.")

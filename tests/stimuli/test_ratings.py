@@ -9,9 +9,7 @@ def rated(*values):
 
 
 def test_semicolons_and_decimal_commas_are_read(tmp_path):
-    (tmp_path / "r.csv").write_text(
-        "Rater;Item;Score;word\n007;NA;4,5;just\n007;b;−1,250;not\n", encoding="utf-8"
-    )
+    (tmp_path / "r.csv").write_text("Rater;Item;Score;word\n007;NA;4,5;just\n007;b;−1,250;not\n", encoding="utf-8")
     ratings = read_ratings(tmp_path / "r.csv", columns={"value": "score"})
     assert list(ratings) == ["rater", "item", "value", "word"]
     assert ratings.to_numpy().tolist() == [["007", "NA", 4.5, "just"], ["007", "b", -1.25, "not"]]

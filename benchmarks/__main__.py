@@ -1,0 +1,103 @@
+"""Time each workload beside its peers: in turn, in float32 on the CPU, once their values agree."""
+
+import argparse
+import os
+from functools import partial
+from importlib import import_module
+from statistics import median
+
+import numpy as np
+
+from benchmarks.harness import Contender, Work
+
+# workload: (how far values may differ, {peer: (its module, its function, arguments)})
+WORKLOADS = {
+    "resid": (
+        2e-3,
+        {
+            "TransformerLens": ("with_transformer_lens", "sweep", "get_act_patch_resid_pre"),
+            "nnsight": ("with_nnsight", "sweep", False),
+        },
+    ),
+    "heads": (
+        2e-3,
+        {
+            "TransformerLens": ("with_transformer_lens", "sweep", "get_act_patch_attn_head_out_all_pos"),
+            "nnsight": ("with_nnsight", "sweep", True),
+        },
+    ),
+    "dialogue": (
+        1e-4,
+        {
+            "TransformerLens, batched": ("with_transformer_lens", "dialogue", True),
+            "TransformerLens, single": ("with_transformer_lens", "dialogue", False),
+            "nnsight": ("with_nnsight", "dialogue"),
+        },
+    ),
+    "blimp": (2e-3, {"minicons": ("with_minicons", "blimp")}),
+    "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
+    "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
+}
+
+
+def set_up(module: str, function: str, *arguments: object) -> Work:
+    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
+
+
+def compare(workload: str, repeats: int) -> None:
+    tolerance, peers = WORKLOADS[workload]
+    setups = (
+        {"interp": ("ours", workload)} | ({"multiply": ("multiply", "rate")} if workload == "heads" else {}) | peers
+    )
+    contenders = {name: Contender(partial(set_up, *setup)) for name, setup in setups.items()}
+    for contender in contenders.values():
+        contender.ready.result()
+    for contender in contenders.values():
+        contender.run(little=True)
+    runs = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            runs[name].append(contender.run())
+            if name in peers:
+                np.testing.assert_allclose(
+                    runs["interp"][-1].values, runs[name][-1].values, rtol=0, atol=tolerance, err_msg=name
+                )
+    for contender in contenders.values():
+        contender.close()
+
+    seconds = {name: median(run.seconds for run in own) for name, own in runs.items()}
+    for peer in peers:
+        times = f"{seconds['interp']:.2f} | {seconds[peer]:.1f} | {seconds[peer] / seconds['interp']:.1f}×"
+        print(
+            f"| {workload} | {peer} | {times} | {runs['interp'][-1].peak_gb:.2f} | {runs[peer][-1].peak_gb:.2f} |",
+            flush=True,
+        )
+    if "multiply" in runs:
+        best, needed = (
+            max(float(run.values) for run in runs["multiply"]),
+            set_up("multiply", "head_sweep_gflop"),
+        )
+        print(
+            f"| heads | {needed:.0f} GFLOP at {best:.0f} GFLOP/s | | {needed / best:.2f} "
+            f"| {needed / best / seconds['interp']:.0%} | | |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--workload", action="append", choices=list(WORKLOADS), help="by default all; repeats")
+    flags.add_argument("--repeats", type=int, default=3)
+    given = flags.parse_args()
+    os.environ |= {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TQDM_DISABLE": "1",
+    }
+    print("| workload | peer | interp (s) | peer (s) | speed-up | interp (GB) | peer (GB) |\n" + "| --- " * 7 + "|")
+    for workload in given.workload or WORKLOADS:
+        compare(workload, given.repeats)
+
+
+if __name__ == "__main__":
+    main()

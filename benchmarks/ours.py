@@ -1,0 +1,71 @@
+"""The workloads, done with interp. Every run starts with an empty run cache."""
+
+import numpy as np
+
+import interp
+from benchmarks import inputs
+from benchmarks.harness import Work
+
+
+def _loaded(name: str) -> "interp.Model":
+    return interp.load(name, device="cpu", dtype="float32")
+
+
+def _sweep(name: str, pairs: "interp.Pairs", site: str, at: str, keys: list[str]) -> Work:
+    model = _loaded(name)
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        table = interp.sweep(model, pairs[:1] if little else pairs, site, at=at, progress=False).table
+        return table.groupby(keys)["metric_patched"].mean().to_numpy()
+
+    return work
+
+
+def resid() -> Work:
+    return _sweep(inputs.GPT2, inputs.prompts(), "resid_pre", "each", ["layer", "position"])
+
+
+def heads() -> Work:
+    return _sweep(inputs.GPT2, inputs.prompts(), "head", "all", ["layer", "unit"])
+
+
+def dialogue() -> Work:
+    return _sweep(inputs.CHAT, inputs.dialogues(), "resid_post", "utterance:last", ["layer"])
+
+
+def blimp() -> Work:
+    model, files = _loaded(inputs.GPT2), inputs.blimp()
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        tables = (interp.score(model, pairs[:8] if little else pairs, progress=False).table for pairs in files)
+        return np.concatenate(
+            [table.query("span == 'full'")[["logp_clean", "logp_corrupt"]].to_numpy().ravel() for table in tables]
+        )
+
+    return work
+
+
+def sample() -> Work:
+    model, pairs = _loaded(inputs.CHAT), inputs.dialogues()
+    # Draws differ between samplers, so the values that must agree are the real follow-ups' scores.
+    table = interp.score(model, pairs, progress=False).table.query("span == 'followup'")
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        interp.sample(model, pairs[:1] if little else pairs, 2 if little else inputs.TURNS, progress=False)
+        return table["delta"].to_numpy()
+
+    return work
+
+
+def similarity() -> Work:
+    model, pairs = _loaded(inputs.GPT2), interp.datasets.polysemy()
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        table = interp.similarity(model, pairs[:2] if little else pairs, reading="echo", progress=False).table
+        return table.query("readout == 'final' or (readout == 'resid_post' and layer < 11)")["cosine"].to_numpy()
+
+    return work

@@ -1,0 +1,96 @@
+"""How time and memory grow with the job. Each line is one run in a fresh process, with the model loaded and warm."""
+
+import argparse
+from functools import partial
+from itertools import islice, permutations
+
+import numpy as np
+
+import interp
+from benchmarks import inputs
+from benchmarks.harness import Contender, Work
+
+SMALL = "distilbert/distilgpt2"
+
+
+def _names(count: int) -> list[dict[str, str]]:
+    """Distinct pairs that share next to nothing, so that more of them bring no savings."""
+    names = sorted({pair.answer for pair in interp.datasets.ioi()})
+    triples = list(islice(permutations(names, 3), 2000))[:: 2000 // count]
+    text = "{0} met {1} and {2}. Then {0} and {3} waved to"
+    return [
+        {"clean": text.format(a, b, c, b), "corrupt": text.format(a, b, c, c), "answer": c, "foil": b}
+        for a, b, c in triples
+    ]
+
+
+def many(probe: str, count: int) -> Work:
+    model, rows = interp.load(SMALL), _names(count)
+    run = interp.score if probe == "score" else partial(interp.sweep, sites="resid_post", at="last")
+    return lambda little: np.array(len(run(model, rows[:2] if little else rows, progress=False).table))
+
+
+def long_text() -> Work:
+    model = interp.load(inputs.GPT2)
+    rows = [
+        {
+            "clean": "Anna" + " ran" * length,
+            "corrupt": "John" + " ran" * length,
+            "answer": "her",
+            "foil": "his",
+        }
+        for length in (2, 998)
+    ]
+    return lambda little: np.array(
+        len(interp.sweep(model, [rows[not little]], "resid_post", at="last", progress=False).table)
+    )
+
+
+def pool() -> Work:
+    """500 responses to 20 items, in the last four layers: a batch's size does not depend on the layers."""
+    model, items = interp.load("HuggingFaceTB/SmolLM2-135M", chat=False), interp.datasets.particles()
+    rows = [
+        pair.record() | {"id": f"{pair.id}/{n}", "followup": other.followup}
+        for pair in items[::9]
+        for n, other in enumerate(items[:25])
+    ]
+    options = {"at": "utterance:last", "layers": range(26, 30), "k": 1, "controls": 1, "progress": False}
+    return lambda little: np.array(0 if little else len(interp.localize(model, rows, **options).table))
+
+
+def units(site: str, method: str) -> Work:
+    model, pairs = interp.load(inputs.GPT2), interp.datasets.ioi()
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        summary = interp.sweep(
+            model, pairs[:2] if little else pairs, site, at="all", method=method, progress=False
+        ).summary()
+        return np.array(len(summary.sort_values("effect")))
+
+    return work
+
+
+JOBS = {
+    **{f"{probe}-{count}": partial(many, probe, count) for probe in ("score", "sweep") for count in (200, 2000)},
+    "1000-tokens": long_text,
+    "pool-500": pool,
+    "heads-exact": partial(units, "head", "exact"),
+    "neurons-attribution": partial(units, "neuron", "attribution"),
+}
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--job", action="append", choices=list(JOBS), help="by default all; repeats")
+    print("| job | rows | seconds | peak GB |\n" + "| --- " * 4 + "|")
+    for name in flags.parse_args().job or JOBS:
+        contender = Contender(JOBS[name])
+        contender.run(little=True)
+        run = contender.run()
+        contender.close()
+        print(f"| {name} | {run.values} | {run.seconds:.2f} | {run.peak_gb:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The paper's tables and figures, from the runs."""
+
+import pandas as pd
+import plotly.express as px
+import plotly.graph_objects as go
+
+import interp
+from experiments.common import publish, stacked
+from experiments.particles import runs
+from experiments.particles.runs import SENSES, WORDS
+from experiments.particles.settings import Setting
+
+
+def _bars(table: pd.DataFrame, value: str, unit: str, **layout: str) -> go.Figure:
+    whiskers = {
+        "error_y": table[f"{value}_high"] - table[value],
+        "error_y_minus": table[value] - table[f"{value}_low"],
+    }
+    colours = px.colors.qualitative.Safe
+    figure = px.bar(
+        table,
+        y=value,
+        barmode="group",
+        template="simple_white",
+        color_discrete_sequence=colours,
+        **whiskers,
+        **layout,
+    )
+    return figure.update_yaxes(title=unit, col=1).update_xaxes(type="category")
+
+
+def removal(setting: Setting) -> None:
+    """Experiment 1: do models, like people, prefer the utterance with its particle?"""
+    scores, controls, mined = {}, {}, {}
+    for checkpoint in setting.checkpoints:
+        scores[checkpoint.label] = runs.scores(setting, checkpoint)
+        for tables, stimuli in ((controls, "controls"), (mined, "mined")):
+            tables[checkpoint.label] = (
+                runs.scores(setting, checkpoint, stimuli).summary(by="word").query("span in ('full', 'followup')")
+            )
+    for _, tuned in setting.tuned_families:
+        scores[f"{tuned.label}, no template"] = runs.scores(setting, runs.unchatted(tuned))
+    folder = setting.out / "1-removal"
+    people = interp.agreement(interp.datasets.particle_ratings(), scores, by="word", out=folder / "people")
+    publish(setting.tables, "1-raters", people.icc)
+    publish(setting.tables, "1-removal", people.summary(), people.figure())
+    publish(setting.tables, "1-another-word-deleted", stacked("model", controls))
+    publish(
+        setting.tables,
+        "1-mined",
+        table := stacked("model", mined),
+        _bars(table.query("span == 'full'"), "delta", "delta (nats per token)", x="word", color="model"),
+    )
+    tuning = {
+        name: interp.compare(scores[base.label], scores[name]).summary(by="word").query("span == 'full'")
+        for base, tuned in setting.tuned_families
+        for name in (tuned.label, f"{tuned.label}, no template")
+    }
+    if tuning:
+        publish(setting.tables, "1-tuned-minus-base", stacked("model", tuning))
+
+
+def generation(setting: Setting) -> None:
+    """Experiment 2: does the particle change what the model says next?"""
+    responses = {checkpoint.label: runs.responses(setting, checkpoint) for checkpoint in setting.checkpoints}
+    table = stacked("model", {name: result.summary(by="word") for name, result in responses.items()})
+    publish(
+        setting.tables,
+        "2-generation",
+        table,
+        _bars(table, "advantage", "advantage (nats per token)", x="word", color="model", facet_col="side"),
+    )
+    tuning = {
+        tuned.label: interp.compare(responses[base.label], responses[tuned.label]).summary(by=["word", "measure"])
+        for base, tuned in setting.tuned_families
+    }
+    if tuning:
+        publish(setting.tables, "2-tuned-minus-base", stacked("model", tuning))
+
+
+def _held_out(setting: Setting, ranking: str) -> pd.DataFrame:
+    table = stacked("word", {word: runs.found(setting, word, ranking).summary() for word in WORDS})
+    # The family of tests is all three words', in each direction.
+    return table.assign(p_corrected=(table["p"] * table.groupby("direction")["p"].transform("size")).clip(upper=1))
+
+
+def localisation(setting: Setting) -> None:
+    """Experiment 3a: do the layers chosen on one fold carry the particle on the other?"""
+    for ranking in setting.rankings:
+        table = _held_out(setting, ranking)
+        figure = _bars(
+            table,
+            "over_random",
+            "chosen minus random (nats)",
+            x="k",
+            color="word",
+            facet_col="site",
+            facet_row="direction",
+        )
+        publish(setting.tables, f"3a-localisation-by-{ranking}", table, figure)
+
+
+def transfer(setting: Setting) -> None:
+    """Experiment 3b: are the layers of "only" those of the exclusive "just"? Ends with the paper's table."""
+    directions = {"just→only": (SENSES, ("only",)), "only→just": (("only",), SENSES)}
+    necessity = _held_out(setting, setting.rankings[0]).query("direction == 'necessity'").set_index(["site", "k"])
+    columns = {
+        f"{word} {name}": 100 * necessity.query("word == @word", local_dict={"word": word})[value]
+        for word in WORDS
+        for name, value in (("selected", "effect"), ("random", "random_effect"))
+    }
+    for name, (sources, targets) in directions.items():
+        result = runs.transferred(setting, sources, targets)
+        publish(setting.tables, f"3b-{name.replace('→', '-to-')}", result.contrast(), result.figure())
+        contrast = result.contrast().query("direction == 'necessity'").set_index(["site", "k"])
+        columns |= {
+            name: 100 * contrast["difference"],
+            f"{name} p": (contrast["p"] * len(contrast)).clip(upper=1),
+        }
+    publish(setting.tables, "3-effects-times-100", pd.DataFrame(columns).reset_index())
+
+
+def units(setting: Setting) -> None:
+    """Past the paper: heads and neurons, ranked by attribution and tested exactly."""
+    table = stacked("word", {word: runs.found_units(setting, word).summary() for word in WORDS})
+    publish(
+        setting.tables,
+        "4-heads-and-neurons",
+        table,
+        _bars(table, "over_random", "chosen minus random (nats)", x="k", color="word", facet_col="site"),
+    )

@@ -1,0 +1,135 @@
+"""Does the model represent a word alike in two sentences where people find its senses alike?"""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Unpack
+
+import pandas as pd
+
+from interp.engine.model import Model, runner_of
+from interp.engine.readouts import Place, read_vectors
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_choice, warn
+from interp.jobs.chunks import chunked
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes import word_readings
+from interp.probes.inputs import WordPairSource, as_word_pairs, listed, with_word_columns
+from interp.probes.rate import rate
+from interp.results import geometry
+from interp.results.files import Tables
+from interp.results.meta import digest
+from interp.results.rate import RateResult
+from interp.results.similarity import SimilarityResult
+from interp.results.word_vectors import BLEND, BLENDED, WordVectors
+from interp.stimuli.words import WordPairs
+
+
+def similarity(
+    model: Model,
+    pairs: WordPairSource,
+    *,
+    reading: str | Iterable[str] = "echo",
+    correction: str | Iterable[str] | None = None,
+    multi_token: str = "mean",
+    replies: RateResult | None = None,
+    seed: int = 0,
+    **job: Unpack[JobOptions],
+) -> SimilarityResult:
+    """The cosine between a word's two vectors, at every read-out.
+
+    Args:
+        reading: how the word gets its vector. "blend", which follows people best, averages eight readings.
+            A template with `{s}` and `{word}` is read at its last token.
+        correction: "none", "centre", "standardise" or "remove_top". By default none, but "centre" for the blend.
+        multi_token: a word of several tokens is their "mean", or its pairs are left out with "drop".
+        replies: for the reading "generated", a result of `rate`. By default, the model is asked now.
+    """
+    runner, pairs, readings = runner_of(model), as_word_pairs(pairs), listed("reading", reading)
+    corrections = None if correction is None else listed("correction", correction)
+    for name in corrections or ():
+        require_choice("correction", name, geometry.CORRECTIONS)
+    for name in readings:
+        word_readings.require_reading(name)
+    require_choice("multi_token", multi_token, ("mean", "drop"))
+    if multi_token == "drop":
+        pairs = _of_one_token(runner, pairs)
+    if "generated" in readings and replies is None:
+        folder = None if (out := job.get("out")) is None else Path(out) / "rate"
+        replies = rate(model, pairs, seed=seed, **job | JobOptions(out=folder))
+    exchanges = _exchanges(replies, pairs) if "generated" in readings and replies else {}
+    single = dict.fromkeys(part for name in readings for part in (BLENDED if name == BLEND else [name]))
+    read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
+    _warn_of_blind_spots(read, len(pairs))
+
+    numbers = {place: n for n, place in enumerate(sorted({place for r in read for place in r.places or ()}))}
+    links = pd.DataFrame(
+        [(r.pair.id, r.name, *(numbers[place] for place in r.places or ())) for r in read if r.places],
+        columns=["id", "reading", "first", "second"],
+    )
+    texts = [list(own) for _, own in groupby(numbers, lambda place: place[0])]
+
+    def work(job: Job) -> Tables:
+        tables = {"vectors": pd.DataFrame({"vector": []}, dtype=object), "links": links}
+        if texts:
+            tables |= job.map("vectors", _vectors, chunked(texts, (lambda text: 1, 128)))
+        vectors = WordVectors(tables, [pair.id for pair in pairs], **shape)
+        frames = [
+            vectors.table(name, how)
+            for name in readings
+            for how in corrections or ["centre" if name == BLEND else "none"]
+        ]
+        table = pd.concat(frames, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)
+        return tables | {"table": with_word_columns(table, pairs)}
+
+    shape = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
+    arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
+    arguments["replies"] = digest(repr(exchanges)) if exchanges else None
+    records = [pair.record() for pair in pairs]
+    return run_job(
+        SimilarityResult,
+        "similarity",
+        runner,
+        records,
+        arguments,
+        len(read) * (shape["layers"] + 3),
+        work,
+        job,
+        **shape,
+    )
+
+
+def _vectors(runner: Runner, texts: Sequence[list[Place]]) -> Tables:
+    places = [place for text in texts for place in text]
+    return {"vectors": pd.DataFrame({"vector": geometry.to_cells(read_vectors(runner, places))})}
+
+
+def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
+    kept = WordPairs(pair for pair in pairs if word_readings.is_one_token(runner, pair))
+    if not kept:
+        raise InputError('Every word has several tokens in this model. Use multi_token="mean".')
+    if len(kept) < len(pairs):
+        warn(f"{len(pairs) - len(kept)} of {len(pairs)} pairs are left out, because their word has several tokens.")
+    return kept
+
+
+def _exchanges(replies: RateResult, pairs: WordPairs) -> dict[str, tuple[str, str]]:
+    if not isinstance(replies, RateResult) or "reply" not in replies.table:
+        raise InputError('replies must be a result of rate, with method="beams" or "sampling".')
+    found = {name: (prompt, reply) for name, prompt, reply in replies.table[["id", "prompt", "reply"]].to_numpy()}
+    if missing := [pair for pair in pairs if pair.id not in found]:
+        raise InputError(f"{missing[0].where}: the replies have none for this pair. Rate the same pairs.")
+    return found
+
+
+def _warn_of_blind_spots(read: list[word_readings.Reading], total: int) -> None:
+    if uncopied := sum(r.places is None for r in read):
+        warn(f"{uncopied} of {total} replies have no faithful copy of the sentences, so their cosines are missing.")
+    alike = [
+        r for r in read if r.name == "plain" and r.places and len({ids[: at[-1] + 1] for ids, at in r.places}) == 1
+    ]
+    if alike:
+        warn(
+            f"In {len(alike)} of {total} pairs, such as {alike[0].pair.where}, the sentences are the same up to "
+            'the word, so under the reading "plain" its two vectors are equal. Use "echo".'
+        )

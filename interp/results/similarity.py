@@ -1,0 +1,191 @@
+"""Cosines between a word's vectors, beside people's judgements of its senses."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import InputError, require_choice
+from interp.results import theme, word_folds
+from interp.results.base import Result, merged_keys
+from interp.results.judgements import correlations
+from interp.results.statistics import means, spearman, with_interval
+from interp.results.text import interval
+from interp.results.word_vectors import BANDS, WordVectors
+
+SERIES = ["reading", "correction"]
+CELL = [*SERIES, "readout", "layer"]
+
+
+class SimilarityResult(Result):
+    """The figures of single pairs take `readout=`, `layer=`, `reading=` and `correction=`.
+
+    By default they show the blend's own read-out if there is one, and otherwise `final`.
+    """
+
+    _measure = "cosine"
+
+    def held_out(self, seed: int | None = None) -> pd.DataFrame:
+        """Agreement with people where the read-out and correction are chosen and fitted on other words.
+
+        Words are dealt into five folds, the statistic is taken in each, and the five are averaged.
+        """
+        self._require_rows()
+        pairs = self.table.drop_duplicates("id")
+        vectors = WordVectors(self._tables, list(pairs["id"]), self.meta["layers"], self.meta["d_model"])
+        return word_folds.held_out(
+            vectors, pairs, self._arguments["reading"], self._arguments["seed"] if seed is None else seed
+        )
+
+    def three_way(self, ratings: Result, **cell: object) -> pd.DataFrame:
+        """Spearman between each two of people, a result of `rate`, and the cosines."""
+        rows = self._one_cell(**cell).set_index("id")
+        rated = ratings.table.set_index("id")["rating"]
+        values = {
+            "people": rows["human"],
+            "model rating": rated.reindex(rows.index),
+            "cosine": rows["cosine"],
+        }
+        found = []
+        for first, second in (("model rating", "people"), ("cosine", "people"), ("cosine", "model rating")):
+            both = values[first].notna() & values[second].notna()
+            ends = [np.nan] * 3
+            if both.sum() > 2:
+                ends = list(
+                    with_interval(
+                        spearman,
+                        values[first][both].to_numpy(),
+                        values[second][both].to_numpy(),
+                        rows["group"][both],
+                    )
+                )
+            found.append((f"{first} with {second}", both.sum(), *ends))
+        return pd.DataFrame(found, columns=["between", "n", "spearman", "spearman_low", "spearman_high"])
+
+    def scatter(self, **cell: object) -> go.Figure:
+        """People's ratings against the cosines, with the sentences on hover."""
+        rows = self._one_cell(**cell)
+        texts = {record["id"]: record for record in self._records()}
+        hover = [
+            "<br>".join(theme.literal(texts[name][key]) for key in ("word", "first", "second")) for name in rows["id"]
+        ]
+        column = "human" if rows["human"].notna().any() else "same"
+        figure = self._panels(f"Cosines against people ({_cell_name(rows.iloc[0])})")
+        figure.add_scatter(
+            x=rows[column],
+            y=rows["cosine"],
+            hovertext=hover,
+            mode="markers",
+            marker_color=theme.colour(0, 0.6),
+        )
+        return figure.update_xaxes(title="people's rating" if column == "human" else "same sense").update_yaxes(
+            title="cosine"
+        )
+
+    def class_figure(self, by: str = "class", **cell: object) -> go.Figure:
+        """The cosines' distribution for each value of a column, in the order of their means."""
+        rows = self._one_cell(**cell)
+        require_choice("column", by, list(rows.columns))
+        figure = self._panels(f"Cosines by {by} ({_cell_name(rows.iloc[0])})")
+        for name, own in sorted(rows.groupby(by), key=lambda entry: entry[1]["cosine"].mean()):
+            theme.add_box(figure, own["cosine"], own["id"], str(name), 0)
+        return figure.update_xaxes(title=theme.literal(by)).update_yaxes(title="cosine")
+
+    def sense_figure(self, word: str, **cell: object) -> go.Figure:
+        """A word's senses against each other: by `first_sense` and `second_sense`, or else by sentence."""
+        rows = self._one_cell(**cell)
+        require_choice("word", word, list(rows["word"].unique()))
+        rows = rows[rows["word"] == word]
+        if "first_sense" not in rows:
+            texts = pd.DataFrame(self._records()).set_index("id")
+            rows = rows.assign(**{f"{side}_sense": rows["id"].map(texts[side]) for side in ("first", "second")})
+        shown = {"cosine": "cosine"} | ({"human": "people's rating"} if rows["human"].notna().any() else {})
+        figure = self._panels(
+            f'The senses of "{word}" ({_cell_name(rows.iloc[0])})',
+            list(shown.values()),
+            across=True,
+            shared_yaxes=True,
+        )
+        for col, value in enumerate(shown, 1):
+            grid = rows.pivot_table(value, "first_sense", "second_sense").rename(
+                index=theme.literal, columns=theme.literal
+            )
+            theme.add_heatmap(figure, grid, "second sentence", "first sentence", "similarity", col=col)
+        # Cosines and ratings have different ranges, so each panel has its own scale and prints its values.
+        own_scale = {
+            "coloraxis": None,
+            "colorscale": theme.SEQUENTIAL,
+            "showscale": False,
+            "texttemplate": "%{z:.2f}",
+        }
+        return figure.update_traces(**own_scale).update_yaxes(title=None, col=2)
+
+    def _one_cell(self, **cell: object) -> pd.DataFrame:
+        self._require_rows()
+        rows = self.table
+        for name, value in cell.items():
+            require_choice("argument", name, CELL)
+            if not (rows[name] == value).any():
+                raise InputError(
+                    f"No cosine has {name}={value!r}. There are: {', '.join(map(str, rows[name].dropna().unique()))}."
+                )
+            rows = rows[rows[name] == value]
+        preferred = next((name for name in (*BANDS, "final") if (rows["readout"] == name).any()), None)
+        rows = rows[rows["readout"] == preferred] if preferred else rows
+        return next(iter(rows.groupby(CELL, sort=False, dropna=False)))[1]
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, CELL, always=CELL)
+        frames = []
+        for _, rows in self.table.groupby(
+            [key for key in keys if key not in ("readout", "layer")], sort=False, dropna=False
+        ):
+            pairs = rows.drop_duplicates("id")
+            cells = means(rows, keys, ["cosine"]).drop(columns="n")
+            frames.append(cells.join(correlations(rows["cosine"].to_numpy().reshape(len(pairs), -1).T, pairs)))
+        return pd.concat(frames, ignore_index=True)
+
+    @property
+    def _statistic(self) -> str:
+        return next(name for name in ("spearman", "auc", "cosine") if name in self._cells)
+
+    def _overview(self) -> pd.DataFrame:
+        best = self._cells.sort_values(self._statistic, ascending=False).groupby(SERIES).head(1).index
+        return self._cells[
+            (self._cells["layer"].isna() & (self._cells["readout"] != "embed")) | self._cells.index.isin(best)
+        ]
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self._one_cell()
+
+    def _finding(self) -> str:
+        row = self._one_cell()[CELL][:1].merge(self._cells, on=CELL).iloc[0]
+        if pd.isna(row[self._statistic]):
+            return f"Too few pairs have both a cosine and a judgement ({_cell_name(row)})."
+        claim = {
+            "spearman": "follow people's ratings with a Spearman correlation of",
+            "auc": "tell same from different senses with an AUC of",
+            "cosine": "have a mean of",
+        }[self._statistic]
+        return f"The cosines ({_cell_name(row)}) {claim} {interval(row, self._statistic)}."
+
+    def _figure(self) -> go.Figure:
+        title = {
+            "spearman": "Spearman with people",
+            "auc": "AUC for same against different",
+            "cosine": "mean cosine",
+        }[self._statistic]
+        figure = self._panels("Word similarity by layer")
+        for index, ((reading, correction), rows) in enumerate(self._cells.groupby(SERIES, sort=False)):
+            theme.add_by_readout(
+                figure,
+                rows,
+                self._statistic,
+                reading[:40] + ("" if correction == "none" else f", {correction}"),
+                index,
+            )
+        return figure.update_yaxes(title=title).update_layout(showlegend=True)
+
+
+def _cell_name(row: pd.Series) -> str:
+    place = row["readout"] if pd.isna(row["layer"]) else f"layer {row['layer']}"
+    return ", ".join([row["reading"][:40], place, *[row["correction"]] * (row["correction"] != "none")])

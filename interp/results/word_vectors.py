@@ -1,0 +1,58 @@
+"""From saved word vectors to cosines, under any reading and correction."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from interp.results import geometry
+from interp.results.files import Tables
+
+BLEND = "blend"
+BLENDED = ("echo", "recall", "anaphor", "define", "kind", "category", "substitute", "blank")
+# Stretches of layers that the blend can average, as shares of the depth. It reports the first.
+BANDS = {"upper": (0.25, 1.0), "middle": (0.25, 0.75), "late": (0.5, 1.0)}
+
+
+class WordVectors:
+    """`links` names, for each pair and reading, two rows of `vectors`."""
+
+    def __init__(self, tables: Tables, ids: Sequence[str], layers: int, d_model: int) -> None:
+        self.links = tables["links"].assign(index=pd.Index(ids).get_indexer(tables["links"]["id"]))
+        self.cells = tables["vectors"]["vector"].to_numpy()
+        self.readouts = geometry.readouts(layers + 3)
+        self.pairs, self.layers, self.d_model = len(ids), layers, d_model
+
+    def cosines(
+        self, reading: str, correction: str, fitting: Bool[np.ndarray, " pair"] | None = None
+    ) -> Float[np.ndarray, "readout pair"]:
+        """The correction is fitted on the distinct vectors of the pairs `fitting`: by default, of all."""
+        if reading == BLEND:
+            return np.mean([self.cosines(name, correction, fitting) for name in BLENDED], axis=0)
+        found = np.full((len(self.readouts), self.pairs), np.nan)
+        links = self.links[self.links["reading"] == reading]
+        rows, sides = np.unique(links[["first", "second"]].to_numpy(int), return_inverse=True)
+        fitted = np.unique(sides if fitting is None else sides[fitting[links["index"]]])
+        if len(fitted):
+            vectors = geometry.from_cells(self.cells[rows].tolist(), self.d_model)
+            for readout, raw in enumerate(vectors.transpose(1, 0, 2)):
+                own = geometry.corrected(raw, correction, raw[fitted]).astype(float)
+                parts = geometry.cosine_parts(own[sides[:, 0]], own[sides[:, 1]])
+                # Equal vectors must tie at 1. Their rounding errors differ by word, and would correlate.
+                found[readout, links["index"]] = np.nan_to_num(parts.sum(1)).round(9)
+        return found
+
+    def bands(self, cosines: Float[np.ndarray, "readout pair"]) -> Float[np.ndarray, "band pair"]:
+        ends = ((int(start * self.layers), math.ceil(stop * self.layers)) for start, stop in BANDS.values())
+        return np.stack([cosines[1 + start : 1 + stop].mean(0) for start, stop in ends])
+
+    def table(self, reading: str, correction: str) -> pd.DataFrame:
+        cosines, names = self.cosines(reading, correction), self.readouts
+        if reading == BLEND:
+            cosines = np.concatenate([cosines, self.bands(cosines)[:1]])
+            names = pd.concat([names, names[:1].assign(readout=next(iter(BANDS)))], ignore_index=True)
+        readout, index = np.indices(cosines.shape).reshape(2, -1)
+        rows = pd.DataFrame({"index": index, "reading": reading, "correction": correction})
+        return rows.join(names.take(readout).reset_index(drop=True)).assign(cosine=cosines.ravel())

@@ -1,0 +1,51 @@
+"""A small result of every probe."""
+
+from dataclasses import replace
+
+import interp
+from tests import tiny
+from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
+
+RATED = interp.WordPairs(replace(pair, human=float(n % 5)) for n, pair in enumerate(WORDS[:10]))
+RATINGS = [
+    {"rater": rater, "item": pair.id, "value": 1 + (n * (rater + 1)) % 7}
+    for n, pair in enumerate(DIALOGUES[:4])
+    for rater in range(2)
+]
+
+
+def _scores(family):
+    return interp.score(tiny.model(family), DIALOGUES[:4])
+
+
+def _found(model, **job):
+    return interp.localize(model, DIALOGUES[:4], "attn_out", at="last", k=1, **job)
+
+
+PROBES = {
+    "score": lambda model, **job: interp.score(model, PROMPTS, surprisal=True, **job),
+    "sweep": lambda model, **job: interp.sweep(
+        model, PROMPTS, ["resid_pre", "head"], at="last", method="attribution", verify=2, **job
+    ),
+    "patch": lambda model, **job: interp.patch(model, PROMPTS, "head.1.1", next_tokens=2, **job),
+    "sample": lambda model, **job: interp.sample(model, DIALOGUES[:2], 2, max_tokens=3, **job),
+    "localize": _found,
+    "transfer": lambda model, **job: interp.transfer(
+        model, {"a": _found(model)}, {"b": DIALOGUES[4:6], "c": DIALOGUES[6:8]}, **job
+    ),
+    "path_patch": lambda model, **job: interp.path_patch(model, PROMPTS, "q.1.0", **job),
+    "circuit": lambda model, **job: interp.circuit(model, IOI[:4], edges=10, **job),
+    "trace": lambda model, **job: interp.trace(
+        model, interp.datasets.facts()[:2], layers=0, draws=1, only_correct=False, **job
+    ),
+    "steer": lambda model, **job: interp.steer(model, PROMPTS, "mlp_out.1", **job),
+    "generate": lambda model, **job: interp.generate(model, PROMPTS, "mlp_out.1", max_tokens=3, **job),
+    "logit_attribution": lambda model, **job: interp.logit_attribution(model, PROMPTS[:1], **job),
+    "logit_lens": lambda model, **job: interp.logit_lens(model, "Dan went", answer="to", **job),
+    "attention": lambda model, **job: interp.attention(model, "Dan went", 1, 0, **job),
+    "similarity": lambda model, **job: interp.similarity(model, RATED, **job),
+    "rate": lambda model, **job: interp.rate(model, RATED[:4], method="expectation", **job),
+    "anisotropy": lambda model, **job: interp.anisotropy(model, RATED, pairs=4, correction="none", **job),
+    "agreement": lambda model, **job: interp.agreement(RATINGS, {"tiny": _scores("llama")}, **job),
+    "compare": lambda model, **job: interp.compare(_scores("gpt2"), _scores("llama"), **job),
+}

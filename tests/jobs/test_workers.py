@@ -1,0 +1,40 @@
+import ipaddress
+
+import pandas as pd
+import psutil
+import pytest
+
+import interp
+from tests import tiny
+from tests.jobs.test_checkpoints import JOBS
+
+ray = pytest.importorskip("ray")
+
+
+def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_killed():
+    model, killed, addresses, commands = tiny.model("llama"), [], set(), []
+
+    def kill_one(done, total):
+        family = psutil.Process().children(recursive=True)
+        workers = [
+            child for child in family if child.status() != "zombie" and "ray::_Worker" in " ".join(child.cmdline())
+        ]
+        if done and not killed:
+            assert len(workers) == 2
+            for child in (child for child in family if child.status() != "zombie"):
+                commands.append(" ".join(child.cmdline()))
+                addresses.update(c.laddr.ip for c in child.net_connections("tcp") if c.status == "LISTEN")
+            killed.append(workers[0].kill())
+
+    with pytest.warns(interp.InterpWarning, match="A worker died"):
+        shared = JOBS["sweep"](model, workers=2, progress=kill_one)
+    pd.testing.assert_frame_equal(shared.table, JOBS["sweep"](model).table, rtol=0, atol=1e-5)
+    assert addresses
+    assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses), addresses
+    assert not any("dashboard.py" in command for command in commands)
+    assert not ray.is_initialized()
+
+
+def test_a_bridge_cannot_go_to_workers():
+    with pytest.raises(interp.InputError, match="hub id or a folder"):
+        JOBS["sweep"](interp.load(tiny.model("llama").bridge), workers=2)

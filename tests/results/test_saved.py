@@ -1,0 +1,88 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import interp
+from interp.results.opening import KINDS
+from tests import tiny
+from tests.every_probe import PROBES
+
+VERSION_1 = Path(__file__).parent / "format-1"
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+
+
+def test_every_probe_has_a_sample_here():
+    assert set(PROBES) == set(KINDS) == {folder.name for folder in VERSION_1.iterdir()}
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_a_saved_result_reads_back_equal(probe, tmp_path):
+    made = PROBES[probe](tiny.model("llama"), out=tmp_path)
+    assert {"table.parquet", "table.csv", "summary.csv", "figure.html", "meta.json"} <= {
+        path.name for path in tmp_path.iterdir()
+    }
+    for opened in (interp.open_result(tmp_path), PROBES[probe](tiny.model("llama"), out=tmp_path)):
+        assert (type(opened), opened.meta, opened.partial, repr(opened)) == (type(made), made.meta, False, repr(made))
+        for name, table in made._tables.items():
+            pd.testing.assert_frame_equal(opened._tables[name], table)
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_format_version_1_opens_whole(probe):
+    result = interp.open_result(VERSION_1 / probe)
+    assert result.meta["format_version"] == 1
+    assert set(result._tables) == {path.stem for path in (VERSION_1 / probe).glob("*.parquet")}
+    saved = pd.read_csv(VERSION_1 / probe / "summary.csv").select_dtypes("number")
+    pd.testing.assert_frame_equal(result.summary()[saved.columns].astype(float), saved.astype(float))
+    assert result.figure().data
+    assert result.finding().endswith(".")
+    assert len(result.items())
+    assert "<table" in result._repr_html_()
+
+
+def test_opening_a_result_needs_no_torch():
+    code = f"import sys, interp; interp.open_result({str(VERSION_1 / 'sweep')!r}).figure(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_newer_format_is_refused_by_name_and_damage_is_named(tmp_path):
+    folder = Path(shutil.copytree(VERSION_1 / "score", tmp_path / "score"))
+    (folder / "words.parquet").write_bytes(b"PAR1")
+    with pytest.raises(interp.InputError, match=r"words\.parquet is missing or damaged"):
+        interp.open_result(folder)
+    (folder / "meta.json").write_text(json.dumps({"probe": "score", "format_version": 7}))
+    with pytest.raises(interp.InputError, match="format version 7"):
+        interp.open_result(folder)
+    with pytest.raises(interp.InputError, match="holds no saved result"):
+        interp.open_result(tmp_path)
+
+
+def test_no_cell_of_an_exported_csv_is_a_formula(tmp_path):
+    pairs = [{"id": "=1+1", "clean": "a =b", "corrupt": "a c", "=note": "@SUM(A1)"}]
+    assert interp.score(tiny.model(), pairs, out=tmp_path).table["id"][0] == "=1+1"
+    with (tmp_path / "table.csv").open(newline="") as file:
+        cells = [cell for row in csv.reader(file) for cell in row]
+    assert any("=1+1" in cell for cell in cells)
+    assert not any(cell.startswith(("=", "@")) for cell in cells)
+
+
+TEXTS = st.text(st.characters(codec="utf-8"), min_size=1, max_size=10).filter(str.strip)
+
+
+@settings(max_examples=12)
+@given(name=TEXTS, clean=TEXTS, corrupt=TEXTS, note=TEXTS)
+def test_for_any_unicode_a_saved_result_reads_back_equal(name, clean, corrupt, note):
+    pair = interp.Pair(name, clean, corrupt, name, "sentence", extra={"note": note})
+    with tempfile.TemporaryDirectory() as folder:
+        made = interp.score(tiny.model(), [pair], surprisal=True, out=folder)
+        for table, kept in interp.open_result(folder)._tables.items():
+            pd.testing.assert_frame_equal(kept, made._tables[table])

@@ -1,0 +1,130 @@
+import inspect
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import interp
+from interp import cli
+from interp.cli.probes import PROBES
+from tests import tiny
+from tests.every_probe import RATINGS
+from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command line in a scratch folder, with MODEL for a tiny model, and gives its status and output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr(interp, "load", cache(interp.load), raising=False)
+    for name, items in {
+        "prompts": PROMPTS,
+        "ioi": IOI[:4],
+        "one": PROMPTS[:1],
+        "talk": DIALOGUES[:4],
+        "words": WORDS[:4],
+    }.items():
+        items.save(f"{name}.csv")
+
+    def call(line):
+        monkeypatch.setattr(
+            sys, "argv", ["interp", *(str(tiny.folder("llama")) if word == "MODEL" else word for word in line.split())]
+        )
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_answers_without_torch_or_pandas():
+    code = "import sys, interp.cli; sys.argv = ['interp', '--help']\ntry: interp.cli.main()\nfinally: print({'torch', 'pandas'} & set(sys.modules))"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "sweep" in output
+    assert output.endswith("set()\n")
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_flags_are_named_like_the_arguments(name):
+    arguments = list(inspect.signature(getattr(interp, name)).parameters)[2:-1]
+    flags = {"steps" if flag == "every_step" else flag for flag in PROBES[name][2].split()}
+    assert flags == set(arguments) - {"on", "held_out", "replies"}
+
+
+def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
+    status, output, _ = run(
+        "sweep prompts.csv --model MODEL --site head --site mlp_out --layer 0-1 --at last --direction necessity --out here"
+    )
+    expected = interp.sweep(
+        tiny.model("llama"), PROMPTS, ["head", "mlp_out"], layers=[0, 1], at="last", direction="necessity"
+    )
+    assert status == 0
+    assert expected.finding() in output
+    pd.testing.assert_frame_equal(pd.read_parquet("here/table.parquet"), expected.table, atol=1e-5)
+
+
+def test_every_other_command_runs(run):
+    pd.DataFrame(RATINGS).to_csv("ratings.csv", index=False)
+    Path("texts.txt").write_text("Dan went to the store\n\nLaura gave a ring\n")
+    Path("corpus.txt").write_text("Hi . __eou__ I just left . __eou__ Why ? __eou__\nIt is just so . __eou__\n")
+    lines = {
+        "tokens prompts.csv --model MODEL": "position_clean",
+        "score talk.csv --model MODEL --no-chat --out labels": "followup",
+        "score talk.csv --model MODEL --surprisal --out chat": "Saved in chat",
+        "score dataset:ioi --model MODEL --dry-run": "32 cells",
+        "patch prompts.csv --model MODEL --site head.1.2 --site mlp_out.0@last": "Patching head.1.2, mlp_out.0@last",
+        "sample talk.csv --model MODEL --n 2 --max-tokens 3": "advantage",
+        "localize talk.csv --model MODEL --site attn_out --k 1 --out found": "held-out",
+        "transfer --found a=found --on b=talk.csv --model MODEL": "tried on b",
+        "path-patch prompts.csv --model MODEL --receiver q.2.0": "largest effect",
+        "path-patch prompts.csv --model MODEL --receiver logits --sender mlp_out": "mlp_out",
+        "circuit ioi.csv --model MODEL --edges 10": "A circuit of",
+        "logit-attribution one.csv --model MODEL": "direct effect",
+        "trace dataset:facts --model MODEL --all-prompts --draws 1 --layer 0": "subject",
+        "steer prompts.csv --model MODEL --site mlp_out.1 --every-step": "Steering",
+        "generate prompts.csv --model MODEL --site mlp_out.1 --max-tokens 2": "unsteered",
+        "similarity words.csv --model MODEL --reading joint --correction centre": "joint, final, centre",
+        "rate words.csv --model MODEL --max-tokens 2": "0 of 4 ratings",
+        "anisotropy texts.txt --model MODEL --pairs 10": "mean cosine",
+        "mine corpus.txt --word just --out mined.csv": "Wrote 1 pairs",
+        "agreement ratings.csv --scores chat=chat": "ICC",
+        "compare labels chat": "difference",
+        "report .": "report.html",
+    }
+    for line, expected in lines.items():
+        status, output, errors = run(line)
+        assert (status, expected in output) == (0, True), (line, output, errors)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("score missing.csv --model MODEL", "missing.csv"),
+        ("score words.csv --model MODEL", "clean"),
+        ("sweep prompts.csv --model MODEL --site heads", "resid_pre"),
+        ("sweep prompts.csv --model MODEL --layer two", "not a layer"),
+        ("patch prompts.csv --model MODEL", "--site"),
+        ("score prompts.csv --model MODEL --columns clean", "OURS=THEIRS"),
+        ("score prompts.csv --model MODEL --out talk.csv", "Cannot write"),
+        ("score prompts.csv --model ./no/such/folder", "Cannot load"),
+        ("mine talk.csv --word just --out talk.csv", "already there"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(run, line, message):
+    status, output, errors = run(line)
+    assert (status, output, errors.count("Error: ")) == (2, "", 1)
+    assert message in errors
+
+
+def test_the_demo_says_what_it_found_and_writes_figures(run):
+    status, output, _ = run("demo --model MODEL")
+    assert status == 0
+    assert "The difference sits mostly at" in output
+    assert len(list(Path("interp-demo").glob("*/figure.html"))) == 5
+    assert Path("interp-demo/report.html").exists()

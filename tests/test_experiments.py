@@ -1,0 +1,55 @@
+"""The studies' published settings run from end to end, on tiny models of their families."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+import interp
+from experiments import greater_than, tracing
+from experiments.particles import __main__ as particles
+from experiments.particles.settings import family
+from experiments.polysemy import __main__ as polysemy
+from tests import tiny
+
+pytestmark = [pytest.mark.usefixtures("data_dir"), pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
+
+
+def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path):
+    def checkpoints(name, **shape):
+        for kind, seed in (("base", 0), ("tuned", 1)):
+            (tmp_path / f"{name}-{kind}").symlink_to(tiny.folder(name, seed, **shape))
+        return family(str(tmp_path / f"{name}-base"), str(tmp_path / f"{name}-tuned"))
+
+    families = (checkpoints("llama", num_hidden_layers=10), *map(checkpoints, ("olmo2", "qwen3_5", "gemma2")))
+    # Fewer items and shorter, fewer responses; all else is as published.
+    setting = replace(
+        particles.SETTINGS["paper"], families=families, every=10, responses=3, max_tokens=2, out=tmp_path / "out"
+    )
+    particles.run(setting, list(particles.PARTS))
+    header, _, *rows = (setting.tables / "3-effects-times-100.md").read_text().splitlines()
+    assert (len(rows), header.count("|")) == (12, 13)
+    assert (setting.tables / "2-generation.md").read_text().count("-tuned") == 4 * 3 * 2
+    found = interp.open_result(setting.out / "3a-localisation" / "only-top-by-recovery")
+    assert (found.meta["dtype"], found.meta["chat"]) == ("float16", True)
+    assert (setting.out / "report.html").exists()
+
+
+def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp_path):
+    raters = tuple(str(tiny.folder(name)) for name in ("llama", "gemma", "mistral"))
+    setting = replace(polysemy.SETTINGS["paper"], raters=raters, every=28, max_tokens=12, out=tmp_path)
+    polysemy.run(setting)
+    for name in raters:
+        assert interp.open_result(setting.folder(name, "rate-beams")).finding() == "0 of 10 ratings are usable."
+        assert (
+            "| final | model rating with people | 0 | – |"
+            in (setting.folder(name, "tables") / "three-way.md").read_text()
+        )
+
+
+def test_the_short_scripts_run(tmp_path, monkeypatch):
+    greater_than.run(tiny.model(), tmp_path)
+    assert interp.open_result(tmp_path / "sweep").table["metric_clean"].between(-1, 1).all()
+    monkeypatch.setattr(interp, "trace", partial(interp.trace, only_correct=False), raising=False)
+    tracing.run(tiny.model(), tmp_path, draws=1)
+    assert set(interp.open_result(tmp_path / "mlp_out").summary()["part"]) == {"first", "middle", "last"}

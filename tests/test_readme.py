@@ -1,0 +1,38 @@
+import os
+import re
+import shlex
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+import interp
+from interp import cli
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text("utf-8")
+
+
+def test_the_readmes_python_and_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr(interp, "load", cache(interp.load), raising=False)
+    (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    exec(code, {})
+    assert "held-out items" in capsys.readouterr().out
+    for line in re.findall(r"^interp .*", README, re.MULTILINE):
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert stop.value.code == 0, line
+    assert Path("stream.html").exists()
+    assert Path("runs/report.html").exists()
+
+
+def test_links_between_pages_and_names_in_them_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text("utf-8")
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert (page.parent / target).exists(), (page.name, target)
+        assert set(re.findall(r"\binterp\.(\w+)", text)) <= set(interp.__all__), page.name

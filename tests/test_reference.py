@@ -1,0 +1,116 @@
+"""Real models on real data, against values from plain transformers and from the literature."""
+
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import interp
+from tests.items import IOI
+
+GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+METRICS = ["metric_clean", "metric_corrupt", "metric_patched"]
+load = lru_cache(maxsize=1)(lambda name: interp.load(name, device="cpu"))
+pytestmark = pytest.mark.usefixtures("data_dir")
+
+
+def assert_agrees(table, reference, keys, columns, tolerance):
+    both = reference.astype({key: table[key].dtype for key in keys}).merge(table, on=keys, how="left", validate="1:1")
+    for column in columns:
+        assert (both[f"{column}_x"] - both[f"{column}_y"]).abs().le(tolerance).all(), column
+
+
+def assert_scores_agree(result, reference):
+    assert_agrees(result.table, reference, ["id", "span"], ["n_clean", "n_corrupt"], 0)
+    assert_agrees(result.table, reference, ["id", "span"], ["logp_clean", "logp_corrupt"], 2e-3)
+    means = [
+        t.eval("mean_clean = logp_clean / n_clean\nmean_corrupt = logp_corrupt / n_corrupt")
+        for t in (result.table, reference)
+    ]
+    assert_agrees(*means, ["id", "span"], ["mean_clean", "mean_corrupt"], 1e-4)
+
+
+def pooled_spearman(scores):
+    result = interp.agreement(interp.datasets.particle_ratings(), {"model": scores}, by="word")
+    return result, result.summary().query("word == 'all' and measure == 'delta'")["spearman"].item()
+
+
+def test_gpt2_scores_and_the_human_figures(shared):
+    scores = interp.score(load(GPT2), interp.datasets.particles())
+    assert_scores_agree(scores, pd.read_csv(shared / "reference/score_gpt2.csv"))
+    people, correlation = pooled_spearman(scores)
+    assert (correlation, people.icc["icc"][0]) == pytest.approx((0.383, 0.854), abs=5e-4)
+    means = people.summary().query("judge == 'people'").set_index("word")["mean"]
+    assert means[["not", "just", "only", "control"]].tolist() == pytest.approx([6.344, 5.661, 5.081, 6.874], abs=5e-4)
+    assert people.summary().query("judge == 'model' and word == 'just'")["positive"].tolist() == [50, 11, 24]
+
+
+@pytest.mark.parametrize(
+    ("paradigm", "accuracy"), [("anaphor_gender_agreement", 0.997), ("regular_plural_subject_verb_agreement_1", 0.966)]
+)
+def test_gpt2_on_blimp(data_dir, paradigm, accuracy):
+    result = interp.score(load(GPT2), data_dir / f"blimp/{paradigm}.jsonl")
+    assert result.summary().set_index("span").loc["full", "accuracy"] == pytest.approx(accuracy, abs=0.003)
+
+
+def test_gpt2_sweeps(shared):
+    table = pd.concat(
+        [interp.sweep(load(GPT2), IOI[:2], site, at=at).table for site, at in (("resid_pre", "each"), ("head", "all"))]
+    )
+    assert_agrees(
+        table,
+        pd.read_csv(shared / "reference/sweep_ioi_gpt2.csv"),
+        ["id", "site", "layer", "position", "unit"],
+        METRICS,
+        2e-3,
+    )
+
+
+def top_heads(result, count):
+    top = result.summary().sort_values("effect", key=abs, ascending=False)[:count]
+    return {f"{row.layer}.{row.unit}" for row in top.itertuples()}
+
+
+def test_gpt2_shows_the_published_circuit():
+    inhibitors = {"7.3", "7.9", "8.6", "8.10"}
+    published = inhibitors | {"9.9", "9.6", "10.0", "10.7", "11.10", "5.5", "5.8", "5.9", "6.9", "0.1", "0.10", "3.0"}
+    exact, estimated = (
+        interp.sweep(load(GPT2), IOI, "head", at="all", method=method) for method in ("exact", "integrated")
+    )
+    assert len(top_heads(exact, 10) & published) >= 8
+    effects = exact.summary()["effect"]
+    assert np.linalg.norm(estimated.summary()["effect"] - effects) / np.linalg.norm(effects) <= 0.12
+    assert top_heads(interp.path_patch(load(GPT2), IOI, ["q.9.9", "q.9.6", "q.10.0"], at="last"), 3) <= inhibitors
+    circuit = interp.circuit(load(GPT2), IOI, edges=649, controls=0).summary()
+    assert circuit["edges"].tolist() == [0, 649, 32_491]
+    assert circuit["recovery"].tolist() == [0, pytest.approx(1, abs=0.15), pytest.approx(1, abs=1e-4)]
+
+
+def test_gpt2_word_similarity(shared):
+    pairs = interp.datasets.polysemy()
+    joint = interp.similarity(load(GPT2), pairs, reading="joint")
+    reference = pd.read_csv(shared / "reference/similarity_gpt2.csv")
+    for column, rows in {
+        "resid_post_5": "layer == 5",
+        "final": "readout == 'final'",
+        "last4": "readout == 'last4'",
+    }.items():
+        assert_agrees(joint.table.query(rows), reference.assign(cosine=reference[column]), ["id"], ["cosine"], 1e-4)
+    echo = interp.similarity(load(GPT2), pairs, correction=["none", "standardise"]).summary()
+    finals = pd.concat([joint.summary(), echo]).query("readout == 'final'")["spearman"]
+    best = echo.query("correction == 'none'").nlargest(1, "spearman").iloc[0]
+    assert [*finals, best["spearman"], best["layer"]] == pytest.approx([0.064, 0.253, 0.441, 0.459, 3], abs=0.01)
+
+
+def test_chat_model_scores(shared):
+    scores = interp.score(load(CHAT), interp.datasets.particles())
+    assert_scores_agree(scores, pd.read_csv(shared / "reference/score_smollm2_instruct.csv"))
+    assert pooled_spearman(scores)[1] == pytest.approx(0.463, abs=5e-4)
+
+
+def test_chat_model_sweeps(shared):
+    reference = pd.read_csv(shared / "reference/sweep_dialogue_smollm2_instruct.csv")
+    pairs = interp.datasets.particles().filter(id=set(reference["id"]))
+    table = interp.sweep(load(CHAT), pairs, reference["site"].unique(), at="utterance:last").table
+    assert_agrees(table, reference, ["id", "site", "layer"], METRICS, 1e-4)
