@@ -24,3 +24,8 @@ def data_dir(shared, monkeypatch):
     """Named data sets are read from the shared folder, not downloaded."""
     monkeypatch.setenv("INTERP_DATA_DIR", str(shared / "data"))
     return shared / "data"
+
+
+def pytest_collection_modifyitems(items):
+    """The real models go first, so that a second process does all the rest meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_reference.py")

@@ -44,8 +44,8 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_help_answers_without_torch_or_pandas():
-    code = "import sys, interp.cli; sys.argv = ['interp', '--help']\ntry: interp.cli.main()\nfinally: print({'torch', 'pandas'} & set(sys.modules))"
-    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    code = "import sys, interp.cli\ntry: interp.cli.main()\nfinally: print({'torch', 'pandas'} & set(sys.modules))"
+    output = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
     assert "sweep" in output
     assert output.endswith("set()\n")
 
@@ -59,7 +59,8 @@ def test_flags_are_named_like_the_arguments(name):
 
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
     status, output, _ = run(
-        "sweep prompts.csv --model MODEL --site head --site mlp_out --layer 0-1 --at last --direction necessity --out here"
+        "sweep prompts.csv --model MODEL --site head --site mlp_out --layer 0-1 --at last "
+        "--direction necessity --out here"
     )
     expected = interp.sweep(
         tiny.model("llama"), PROMPTS, ["head", "mlp_out"], layers=[0, 1], at="last", direction="necessity"

@@ -8,24 +8,30 @@ import pytest
 import interp
 from experiments import greater_than, tracing
 from experiments.particles import __main__ as particles
-from experiments.particles.settings import family
+from experiments.particles.runs import SENSES
+from experiments.particles.settings import Setting, family
 from experiments.polysemy import __main__ as polysemy
 from tests import tiny
 
 pytestmark = [pytest.mark.usefixtures("data_dir"), pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
 
-def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path):
+def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypatch):
     def checkpoints(name, **shape):
         for kind, seed in (("base", 0), ("tuned", 1)):
             (tmp_path / f"{name}-{kind}").symlink_to(tiny.folder(name, seed, **shape))
         return family(str(tmp_path / f"{name}-base"), str(tmp_path / f"{name}-tuned"))
 
     families = (checkpoints("llama", num_hidden_layers=10), *map(checkpoints, ("olmo2", "qwen3_5", "gemma2")))
-    # Fewer items and shorter, fewer responses; all else is as published.
-    setting = replace(
-        particles.SETTINGS["paper"], families=families, every=10, responses=3, max_tokens=2, out=tmp_path / "out"
-    )
+    # Fewer items and fewer, shorter responses; all else is as published.
+    kinds = [{"word": "not"}, {"word": "only"}, *({"word": "just", "sense": sense} for sense in SENSES)]
+    items = interp.datasets.particles()
+    shortest = [sorted(items.filter(**kind), key=lambda pair: len(str(pair.record())))[:2] for kind in kinds]
+    monkeypatch.setattr(Setting, "pairs", lambda _: interp.Pairs(pair for own in shortest for pair in own))
+    sizes = {"every": 200, "responses": 7, "max_tokens": 2}
+    setting = replace(particles.SETTINGS["paper"], families=families, out=tmp_path / "out", **sizes)
+    # Writing some eighty figures is not what is tested here.
+    monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
     particles.run(setting, list(particles.PARTS))
     header, _, *rows = (setting.tables / "3-effects-times-100.md").read_text().splitlines()
     assert (len(rows), header.count("|")) == (12, 13)

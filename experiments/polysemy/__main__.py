@@ -49,14 +49,14 @@ def _rescaled(values: pd.Series) -> pd.Series:
 
 
 def embeddings(setting: Setting, name: str, folder: Path) -> None:
-    readings, blend, anisotropy = (run(setting, name) for run in (runs.readings, runs.blend, runs.anisotropy))
-    cells = readings.summary().dropna(subset="spearman")
-    best = cells.loc[cells.groupby(["reading", "correction"], sort=False)["spearman"].idxmax()]
-    publish(folder, "readings", pd.concat([cells.query("readout in ('final', 'last4')"), best]), readings.figure())
+    echo, blend, anisotropy = (run(setting, name) for run in (runs.echo, runs.blend, runs.anisotropy))
+    cells = echo.summary().dropna(subset="spearman")
+    best = cells.loc[cells.groupby("correction", sort=False)["spearman"].idxmax()]
+    publish(folder, "echo", pd.concat([cells.query("readout in ('final', 'last4')"), best]), echo.figure())
     publish(
         folder,
         "held-out",
-        pd.concat([readings.held_out().query("reading in ('plain', 'joint')"), blend.held_out()]),
+        blend.held_out(),
     )
     publish(folder, "blend", blend.summary().query("readout == 'upper'"), blend.scatter())
     publish(folder, "anisotropy", anisotropy.summary().query("readout in ('final', 'last4')"), anisotropy.figure())

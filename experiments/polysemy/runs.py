@@ -6,8 +6,6 @@ from pathlib import Path
 
 import interp
 
-READINGS = ("plain", "echo", "joint", "recall")
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -51,9 +49,9 @@ def as_published(setting: Setting, name: str) -> interp.Result:
     return interp.similarity(load(name), setting.pairs(controls=True), **options, out=setting.folder(name, "generated"))
 
 
-def readings(setting: Setting, name: str) -> interp.Result:
-    out = setting.folder(name, "readings")
-    return interp.similarity(load(name), setting.pairs(), reading=READINGS, correction=["none", "standardise"], out=out)
+def echo(setting: Setting, name: str) -> interp.Result:
+    out = setting.folder(name, "echo")
+    return interp.similarity(load(name), setting.pairs(), reading="echo", correction=["none", "standardise"], out=out)
 
 
 def blend(setting: Setting, name: str) -> interp.Result:

@@ -160,7 +160,7 @@ class SimilarityResult(Result):
     def _finding(self) -> str:
         row = self._one_cell()[CELL][:1].merge(self._cells, on=CELL).iloc[0]
         if pd.isna(row[self._statistic]):
-            return f"Too few pairs have both a cosine and a judgement ({_cell_name(row)})."
+            return f"The cosines ({_cell_name(row)}) are too few, or all equal, to compare with people."
         claim = {
             "spearman": "follow people's ratings with a Spearman correlation of",
             "auc": "tell same from different senses with an AUC of",

@@ -28,13 +28,13 @@ class WordVectors:
     def cosines(
         self, reading: str, correction: str, fitting: Bool[np.ndarray, " pair"] | None = None
     ) -> Float[np.ndarray, "readout pair"]:
-        """The correction is fitted on the distinct vectors of the pairs `fitting`: by default, of all."""
+        """The correction is fitted on both vectors of the pairs `fitting`: by default, of all."""
         if reading == BLEND:
             return np.mean([self.cosines(name, correction, fitting) for name in BLENDED], axis=0)
         found = np.full((len(self.readouts), self.pairs), np.nan)
         links = self.links[self.links["reading"] == reading]
         rows, sides = np.unique(links[["first", "second"]].to_numpy(int), return_inverse=True)
-        fitted = np.unique(sides if fitting is None else sides[fitting[links["index"]]])
+        fitted = (sides if fitting is None else sides[fitting[links["index"]]]).ravel()
         if len(fitted):
             vectors = geometry.from_cells(self.cells[rows].tolist(), self.d_model)
             for readout, raw in enumerate(vectors.transpose(1, 0, 2)):

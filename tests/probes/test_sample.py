@@ -69,7 +69,7 @@ def test_turns_end_at_a_newline_lose_their_label_and_are_distinct_and_a_shortfal
 
     with (
         mock.patch("interp.probes.sample.generate", scripted),
-        pytest.warns(interp.InterpWarning, match="Fewer than 4 .* with 2"),
+        pytest.warns(interp.InterpWarning, match=r"Fewer than 4 .* with 2"),
     ):
         table = drawn("gpt2", DIALOGUES[:1], max_draws=4).table
     assert table["response"].tolist() == ["Yes, sir.", "Maybe."] * 2

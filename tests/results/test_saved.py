@@ -50,7 +50,8 @@ def test_format_version_1_opens_whole(probe):
 
 
 def test_opening_a_result_needs_no_torch():
-    code = f"import sys, interp; interp.open_result({str(VERSION_1 / 'sweep')!r}).figure(); sys.exit('torch' in sys.modules)"
+    opening = f"interp.open_result({str(VERSION_1 / 'sweep')!r}).figure()"
+    code = f"import sys, interp; {opening}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
