@@ -77,7 +77,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "every_step": (bool, "Also edit every token after the prompt.", "--every-step"),
     "reading": (
         list[str],
-        "echo, blend (the closest to people), plain, joint, recall, generated, … Repeats.",
+        "echo, blend (recommended), plain, joint, recall, generated, … Repeats.",
     ),
     "correction": (list[str], "none, centre, standardise or remove_top. Repeats."),
     "multi_token": (str, "For words of several tokens: mean or drop."),

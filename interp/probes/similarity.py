@@ -39,7 +39,7 @@ def similarity(
     """The cosine between a word's two vectors, at every read-out.
 
     Args:
-        reading: how the word gets its vector. "blend", which follows people best, averages eight readings.
+        reading: how the word gets its vector. "blend", which is recommended, averages eight readings.
             A template with `{s}` and `{word}` is read at its last token.
         correction: "none", "centre", "standardise" or "remove_top". By default none, but "centre" for the blend.
         multi_token: a word of several tokens is their "mean", or its pairs are left out with "drop".
