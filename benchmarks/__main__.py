@@ -3,12 +3,11 @@
 import argparse
 import os
 from functools import partial
-from importlib import import_module
 from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import Contender, Work
+from benchmarks.harness import Contender, set_up
 
 # workload: (how far values may differ, {peer: (its module, its function, arguments)})
 WORKLOADS = {
@@ -38,10 +37,6 @@ WORKLOADS = {
     "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
 }
-
-
-def set_up(module: str, function: str, *arguments: object) -> Work:
-    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 def compare(workload: str, repeats: int) -> None:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib import import_module
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class Measured:
     seconds: float
     peak_gb: float
     values: np.ndarray
+
+
+def set_up(module: str, function: str, *arguments: object) -> Work:
+    """Imported by name, so that a process holds only its own contender's libraries."""
+    return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 def _set_up(setup: Setup) -> None:

@@ -1,6 +1,7 @@
 """Every model run of the study. Each is saved, so asking for it again only reads it back."""
 
 from dataclasses import replace
+from functools import cache
 
 import interp
 from experiments.particles.settings import Checkpoint, Setting
@@ -11,13 +12,18 @@ SITES = ("attn_out", "mlp_out", "resid_post")
 EXCLUDED = ("not only", "only if", "if only", "just as", "not just")
 
 
+@cache
+def mined() -> interp.Pairs:
+    return interp.mine(interp.datasets.dailydialog(), WORDS, exclude=EXCLUDED)
+
+
 def scores(setting: Setting, checkpoint: Checkpoint, stimuli: str = "items") -> interp.Result:
     """Scores of the study's "items", of their "controls", which delete another word, or of "mined" pairs."""
     pairs = setting.pairs()
     if stimuli == "controls":
         pairs = interp.controls(pairs, "other_word")
     if stimuli == "mined":
-        pairs = interp.mine(interp.datasets.dailydialog(), WORDS, exclude=EXCLUDED)[:: setting.every]
+        pairs = mined()[:: setting.every]
     rendering = "labels" if checkpoint.chat is False else "own"
     out = setting.out / "1-removal" / f"{checkpoint.label}-{rendering}-{stimuli}"
     return interp.score(setting.load(checkpoint), pairs, out=out)

@@ -138,7 +138,7 @@ class Block:
 class Stack:
     """A network as replay runs it. Raises NotImplementedError, with the reason, where it cannot."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, pack: bool = True) -> None:
         bridge, config = network.bridge, network.config
         if config.model_type not in FAMILIES:
             raise NotImplementedError(f"replay does not cover the {config.model_type} family")
@@ -150,7 +150,7 @@ class Stack:
             raise NotImplementedError("it is spread over several devices")
         if network.has_foreign_hooks():
             raise NotImplementedError("the bridge has hooks of its own, which replay would skip")
-        pack = worth_packing(bridge.original_model)
+        pack = pack and worth_packing(bridge.original_model)
         self.blocks = [Block(network, layer, pack) for layer in range(network.n_layers)]
         self.final_norm = _norm(bridge, "ln_final")
         self.unembed = Unembedding(bridge.unembed, getattr(config, "final_logit_softcapping", None), pack)

@@ -19,6 +19,9 @@ class Plain:
         self.network = network
         self.rows = 1
 
+    def unpacked(self) -> "Plain":
+        return self
+
     def passes(self, trees: Sequence[Tree], sites: Collection[str]) -> list[Pass]:
         return [self.edited_pass(tree, sites, ()) for tree in trees]
 

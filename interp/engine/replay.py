@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from functools import partial
 from itertools import pairwise
 from typing import TypeVar
@@ -48,6 +49,12 @@ class Replay:
         self.network = network
         self.stack = Stack(network)
         self.rows = rows_that_fit(network)
+
+    def unpacked(self) -> "Replay":
+        """The same without oneDNN, whose sums round a few times worse. GPT-2's final cosines would show that."""
+        other = copy(self)
+        other.stack = Stack(self.network, pack=False)
+        return other
 
     def _tensor(self, numbers: Sequence[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.network.device)

@@ -41,6 +41,8 @@ def kill_and_rerun(probe, folder, root):
     """Twenty times: fork the job, kill it at a random moment, and finish it. Returns how many kills cut it short."""
     # With one thread, torch survives a fork.
     torch.set_num_threads(1)
+    # Otherwise most moments would fall while the figure is being written.
+    mock.patch("plotly.graph_objects.Figure.to_html", return_value="").start()
     model, moments = interp.load(folder), random.Random(0)
     JOBS[probe](model, out=root / "warm")
     start = time.perf_counter()
