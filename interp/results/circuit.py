@@ -71,9 +71,9 @@ class CircuitResult(Result):
                 hoverinfo="text",
             )
             shown.add(name)
-        for node, (x, y) in places.items():
+        for node, (across, row) in places.items():
             figure.add_annotation(
-                x=x, y=y, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11
+                x=across, y=row, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11
             )
         ticks = [str(int(height)) if 0 <= height < self.meta["layers"] else "" for height in rows]
         return figure.update_xaxes(visible=False).update_yaxes(

@@ -99,5 +99,5 @@ def test_responses_become_pairs_in_their_items_groups(tmp_path):
 
 
 def test_only_dialogues_are_sampled():
-    with pytest.raises(interp.InputError, match="id longer.*dialogues"):
+    with pytest.raises(interp.InputError, match=r"id longer.*dialogues"):
         drawn("gpt2", PROMPTS)
