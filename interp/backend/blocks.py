@@ -1,22 +1,19 @@
 """One block's step on a flat list of tokens, from the bridge's own weights, norms and activations."""
 
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
 import torch
 from einops import einsum
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.linear import Linear, Unembedding, worth_packing
+from interp.backend.linear import Linear
 from interp.backend.network import Network
 from interp.backend.sites import Taps, apply_taps
 
-FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "gemma", "gemma2", "olmo2", "qwen2", "qwen3")
-# transformers spells this one out in eight steps. Fusing it into oneDNN's multiply measured slower still.
-ONE_KERNEL = {"NewGELUActivation": torch.nn.GELU(approximate="tanh")}
-
+TANH_GELUS = ("NewGELUActivation", "GELUTanh")
 Rotation = tuple[Float[Tensor, "row 1 rotary"], Float[Tensor, "row 1 rotary"]] | None
 
 
@@ -26,7 +23,7 @@ class Attention(Protocol):
     def __call__(self, block: "Block", q: Tensor, k: Tensor, v: Tensor, taps: Taps) -> Tensor: ...
 
 
-def _norm(owner: Any, name: str) -> Callable[[Tensor], Tensor]:
+def norm_of(owner: Any, name: str) -> Callable[[Tensor], Tensor]:
     return owner._modules[name].original_component if name in owner._modules else torch.nn.Identity()
 
 
@@ -45,6 +42,14 @@ def through_frozen_norm(
     return parts * gain * (whole.square().mean() + epsilon).rsqrt()
 
 
+def tanh_gelu(x: Tensor) -> Tensor:
+    """On a CPU, torch's tanh is slow. Half of 1 + tanh(u) is sigmoid(2u), which takes half the time."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return torch.nn.functional.gelu(x, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+
+
 def _rotate(x: Float[Tensor, "row *head d_head"], rotation: Rotation) -> Float[Tensor, "row *head d_head"]:
     if rotation is None:
         return x
@@ -55,28 +60,28 @@ def _rotate(x: Float[Tensor, "row *head d_head"], rotation: Rotation) -> Float[T
 
 
 class Block:
-    def __init__(self, network: Network, layer: int, pack: bool) -> None:
+    def __init__(self, network: Network, layer: int) -> None:
         block = network.bridge.blocks[layer]
         attention, mlp = block.attn.original_component, block.mlp.original_component
         self.layer = layer
         self.parallel = network.parallel
         self.has_post_norms = "ln1_post" in block._modules
         self.ln1, self.ln1_post, self.ln2, self.ln2_post = (
-            _norm(block, name) for name in ("ln1", "ln1_post", "ln2", "ln2_post")
+            norm_of(block, name) for name in ("ln1", "ln1_post", "ln2", "ln2_post")
         )
-        self.q, self.k, self.v, self.o = (Linear.of(block.attn._modules[name], pack) for name in "qkvo")
+        self.q, self.k, self.v, self.o = (Linear.of(block.attn._modules[name]) for name in "qkvo")
         self.d_head: int = network.bridge.cfg.d_head
-        self.q_norm, self.k_norm = _norm(block.attn, "q_norm"), _norm(block.attn, "k_norm")
+        self.q_norm, self.k_norm = norm_of(block.attn, "q_norm"), norm_of(block.attn, "k_norm")
         self.norms_across_heads = network.config.model_type == "olmo2"
         self.scale: float = attention.scaling
         self.cap: float | None = getattr(attention, "attn_logit_softcapping", None)
         self.window: int | None = getattr(attention, "sliding_window", getattr(network.config, "sliding_window", None))
         activation = mlp.act_fn if hasattr(mlp, "act_fn") else mlp.act
-        self.activation = ONE_KERNEL.get(type(activation).__name__, activation)
+        self.activation = tanh_gelu if type(activation).__name__ in TANH_GELUS else activation
         parts = block.mlp._modules
-        self.up = Linear.of(parts["gate" if "gate" in parts else "in"], pack)
-        self.multiplier = Linear.of(parts["in"], pack) if "gate" in parts else None
-        self.down = Linear.of(parts["out"], pack)
+        self.up = Linear.of(parts["gate" if "gate" in parts else "in"])
+        self.multiplier = Linear.of(parts["in"]) if "gate" in parts else None
+        self.down = Linear.of(parts["out"])
 
     def project(self, name: str, normed: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row head d_head"]:
         return getattr(self, name)(normed).unflatten(-1, (-1, self.d_head))
@@ -133,54 +138,3 @@ class Block:
         mid = tap("resid_mid", x + attn_out)
         mlp_out = tap("mlp_out", self.mlp_out(tap("neuron", self.neurons(x if self.parallel else mid))))
         return tap("resid_post", tap("around_mlp", mid) + mlp_out)
-
-
-class Stack:
-    """A network as replay runs it. Raises NotImplementedError, with the reason, where it cannot."""
-
-    def __init__(self, network: Network, pack: bool = True) -> None:
-        bridge, config = network.bridge, network.config
-        if config.model_type not in FAMILIES:
-            raise NotImplementedError(f"replay does not cover the {config.model_type} family")
-        if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-            raise NotImplementedError("its rotary positions depend on the text's length")
-        if bridge.compatibility_mode:
-            raise NotImplementedError("the bridge is in compatibility mode")
-        if len({weight.device for weight in bridge.original_model.parameters()}) > 1:
-            raise NotImplementedError("it is spread over several devices")
-        if network.has_foreign_hooks():
-            raise NotImplementedError("the bridge has hooks of its own, which replay would skip")
-        pack = pack and worth_packing(bridge.original_model)
-        self.blocks = [Block(network, layer, pack) for layer in range(network.n_layers)]
-        self.final_norm = _norm(bridge, "ln_final")
-        self.unembed = Unembedding(bridge.unembed, getattr(config, "final_logit_softcapping", None), pack)
-        self._tokens = bridge.embed.original_component
-        self._positions = bridge.pos_embed.original_component if "pos_embed" in bridge._modules else None
-        self._rotary = None
-        if "rotary_emb" in bridge._modules:
-            self._rotary = partial(bridge.rotary_emb.original_component, self.unembed.whole.weight)
-
-    def embed(self, tokens: Int[Tensor, " row"], positions: Int[Tensor, " row"]) -> Float[Tensor, "row d_model"]:
-        x = self._tokens(tokens)
-        return (x if self._positions is None else x + self._positions(positions)).detach()
-
-    def rotation(self, positions: Int[Tensor, " row"]) -> Rotation:
-        if self._rotary is None:
-            return None
-        cos, sin = (part[0, :, None] for part in self._rotary(positions[None]))
-        first, second = sin.chunk(2, dim=-1)
-        # With the sign folded in here, rotating is one roll and one multiply-add.
-        return cos, torch.cat([-first, second], dim=-1)
-
-    def forward(
-        self,
-        x: Float[Tensor, "row d_model"],
-        positions: Int[Tensor, " row"],
-        attend: Attention,
-        taps: Taps,
-        first_layer: int = 0,
-    ) -> Float[Tensor, "read d_model"]:
-        rotation = self.rotation(positions)
-        for block in self.blocks[first_layer:]:
-            x = block.step(x, rotation, attend, taps)
-        return self.final_norm(x)

@@ -91,10 +91,6 @@ class Network:
         weights = [(weight.data_ptr(), weight._version) for weight in self.bridge.original_model.parameters()]
         return *weights, *(id(hook) for point in self.points.values() for hook in point.fwd_hooks)
 
-    def weight_sums(self) -> list[float]:
-        weights = (weight.detach() for weight in self.bridge.original_model.parameters() if not weight.is_meta)
-        return [weight.sum().nan_to_num().item() for weight in weights]
-
     def fingerprint(self) -> str:
         """Tells checkpoints apart by a thousand evenly spaced values from each weight."""
         digest = hashlib.sha256()

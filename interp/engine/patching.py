@@ -44,8 +44,8 @@ class Swap(NamedTuple):
         return [Edit(self.site, self.layer, unit, self.nodes, values, add, self.keys)]
 
     def at(self, position: int) -> "Swap":
-        rows = [self.nodes.index(position)] if position in self.nodes else []
-        return self._replace(nodes=[position] * len(rows), values=self.values[rows])
+        row = self.nodes.index(position) if position in self.nodes else len(self.nodes)
+        return self._replace(nodes=self.nodes[row : row + 1], values=self.values[row : row + 1])
 
     def current(self, base: Pass) -> Float[Tensor, "node ..."]:
         """What these values replace."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.engine.cells import Activations, Cell, Edit, Pass, path_taps
+from interp.engine.decoders import PlainDecoder
 from interp.engine.trees import Tree
 
 
@@ -17,10 +18,7 @@ class Plain:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.rows = 1
-
-    def unpacked(self) -> "Plain":
-        return self
+        self.rows = self.lanes = 1
 
     def passes(self, trees: Sequence[Tree], sites: Collection[str]) -> list[Pass]:
         return [self.edited_pass(tree, sites, ()) for tree in trees]
@@ -87,34 +85,5 @@ class Plain:
         most_steps: int,
         edits: Sequence[Edit] = (),
         step_edits: Sequence[Edit] = (),
-    ) -> "PlainDecoder":
+    ) -> PlainDecoder:
         return PlainDecoder(self.network, [prompts[owner] for owner in owners], edits, step_edits)
-
-
-class PlainDecoder:
-    """Runs every row's whole text again at each step."""
-
-    def __init__(
-        self,
-        network: Network,
-        prompts: Sequence[Sequence[int]],
-        edits: Sequence[Edit],
-        step_edits: Sequence[Edit],
-    ) -> None:
-        self._network = network
-        self._texts = [tuple(prompt) for prompt in prompts]
-        self._edits, self._step_edits = edits, step_edits
-        self._steps = 0
-
-    def first(self) -> Float[Tensor, "row vocab"]:
-        found = {}
-        for text in dict.fromkeys(self._texts):
-            generated = range(len(text) - self._steps, len(text))
-            edits = [*self._edits, *(edit.repeated(generated) for edit in self._step_edits)]
-            found[text] = self._network.logits(text, path_taps(edits, range(len(text))))[-1].clone()
-        return torch.stack([found[text] for text in self._texts])
-
-    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
-        self._steps += 1
-        return self.first()

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.blocks import Stack
 from interp.backend.network import Network
+from interp.backend.stack import Stack
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
 from interp.engine.cells import Cell, Edit, Metric, Pass
@@ -39,30 +39,24 @@ class Runner:
         self.recipe = recipe
         self._route: Replay | Plain | None = None
         self._stamp = network.stamp()
-        self._sums: list[float] = []
         self._fingerprint: str | None = None
 
     def notice_changes(self) -> None:
         """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
         if (stamp := self.network.stamp()) != self._stamp:
             self._stamp = stamp
-            self._forget()
+            self._route = None
+            self.clear()
 
     def clear(self) -> None:
+        """The fingerprint goes too, since an edit of the weights through `.data` shows in no stamp."""
         self.cache.clear()
-        # An edit through `.data` leaves no trace but the values.
-        if self._route is not None and self.network.weight_sums() != self._sums:
-            self._forget()
-
-    def _forget(self) -> None:
-        self.cache.clear()
-        self._route = self._fingerprint = None
+        self._fingerprint = None
 
     @property
     def route(self) -> Replay | Plain:
         if self._route is None:
             self._route = Plain(self.network) if self.engine == "plain" else self._checked_replay()
-            self._sums = self.network.weight_sums()
         return self._route
 
     @torch.no_grad()

@@ -57,14 +57,17 @@ class TreeBuilder:
         return Tree(tokens, parents)
 
 
-def merged(trees: Sequence[Tree], most_nodes: int) -> Iterable[tuple[Tree, dict[int, list[int]]]]:
-    """Batches of about `most_nodes`: each a merged tree, and the nodes in it of `trees[i]`, by i."""
-    builder, members = TreeBuilder(), {}
-    # Sorting puts texts that start alike in the same batch.
-    for index in sorted(range(len(trees)), key=lambda i: trees[i].tokens):
-        members[index] = builder.add(trees[index])
-        if len(builder) >= most_nodes:
-            yield builder.build(), members
-            builder, members = TreeBuilder(), {}
-    if members:
-        yield builder.build(), members
+def merged(trees: Iterable[Tree]) -> tuple[Tree, list[list[int]]]:
+    """One tree that holds them all, and each one's nodes in it."""
+    builder = TreeBuilder()
+    members = [builder.add(tree) for tree in trees]
+    return builder.build(), members
+
+
+def overlaps(trees: Sequence[Tree]) -> list[int]:
+    """How many of each tree's nodes the trees before it have too."""
+    builder, counts = TreeBuilder(), []
+    for tree in trees:
+        before = len(builder)
+        counts.append(sum(node < before for node in builder.add(tree)))
+    return counts

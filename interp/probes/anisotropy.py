@@ -10,6 +10,7 @@ import pandas as pd
 
 from interp.backend.rendering import render_request
 from interp.engine import decoding
+from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
@@ -136,11 +137,11 @@ def _draw(lengths: list[int], pairs: int, seed: int) -> tuple[pd.DataFrame, list
 
 def _read(runner: Runner, texts: Sequence[_Text], generate: int, seed: int) -> Tables:
     if generate:
-        draws = [decoding.Draw(text.ids, stream(seed, text.ids)) for text in texts]
+        draws = [Draw(text.ids, stream(seed, text.ids)) for text in texts]
         decoding.generate(
             runner,
             draws,
-            decoding.Decoding(generate),
+            Decoding(generate),
             lambda tokens: tokens[-1] in runner.tokenizer.end_markers,
         )
         texts = [_Text((*t.ids, *draw.tokens), len(t.ids), t.picks) for t, draw in zip(texts, draws, strict=True)]

@@ -9,7 +9,7 @@ import pandas as pd
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.alignment import Aligned, At
-from interp.engine.batch import stays_at_its_token
+from interp.engine.layout import stays_at_its_token
 from interp.engine.metrics import read_nodes
 from interp.engine.patching import Patching
 from interp.engine.runner import Runner

@@ -10,7 +10,8 @@ from scipy.special import logsumexp, softmax
 
 from interp.backend.rendering import render_request
 from interp.engine.alignment import common_ends
-from interp.engine.decoding import Decoding, Draw, generate
+from interp.engine.decoding import generate
+from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn

@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.blocks import Stack, through_frozen_norm
+from interp.backend.blocks import through_frozen_norm
 from interp.backend.sites import Site
+from interp.backend.stack import Stack
 from interp.engine.alignment import SIDES, Aligned, tokenise
 from interp.engine.cells import Pass
 from interp.engine.metrics import tree_and_chains
@@ -178,7 +179,7 @@ def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
         frame: dict[str, object] = {"index": index}
         for side in SIDES:
             text, run, last = target.item.texts[side], target.passes[side], target.item.last(side)
-            rows = stack.unembed.whole.weight[[tokens[0] for tokens in text.answers + text.foils]].float()
+            rows = stack.unembed.linear.weight[[tokens[0] for tokens in text.answers + text.foils]].float()
             direction = rows[0] - rows[1:].sum(0)
             frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
             frame[f"logit_{side}"] = (_parts_of_final(stack, run, last) @ direction).tolist()

@@ -11,7 +11,8 @@ import pandas as pd
 
 from interp.backend.rendering import render
 from interp.engine.alignment import SIDES, naming, other
-from interp.engine.decoding import Decoding, Draw, generate
+from interp.engine.decoding import generate
+from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn

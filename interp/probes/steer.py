@@ -9,7 +9,7 @@ import pandas as pd
 from interp.backend.sites import Site
 from interp.engine import decoding
 from interp.engine.alignment import Aligned, At, tokenise
-from interp.engine.decoding import Decoding, Draw
+from interp.engine.draws import Decoding, Draw
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner

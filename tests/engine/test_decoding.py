@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from interp.engine.decoding import Decoding, Draw, choose, generate
+from interp.engine.decoding import generate
+from interp.engine.draws import Decoding, Draw, choose
 from interp.seeds import stream
 from tests import loops, tiny
 

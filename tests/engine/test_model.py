@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import interp
-from interp.backend.blocks import Block, Stack
+from interp.backend.blocks import Block
 from interp.backend.sites import SITES
+from interp.backend.stack import Stack
 from tests import loops, tiny
 from tests.items import IOI, PROMPTS
 

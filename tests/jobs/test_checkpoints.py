@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import interp
-from interp.backend.blocks import Stack
+from interp.backend.stack import Stack
 from tests import tiny
 from tests.items import DIALOGUES, IOI, PROMPTS
 

@@ -16,8 +16,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.attention import TreeAttention
-from interp.backend.blocks import Stack
 from interp.backend.sites import SITES
+from interp.backend.stack import Stack
 from interp.engine.cells import Cell, Edit, Pass, TapLists, write
 
 ORDER = {site: rank for rank, site in enumerate(SITES)}
@@ -68,7 +68,7 @@ def plan(index: int, cell: Cell, n_layers: int) -> Plan | None:
     return Plan(index, cell, edits, layer, site, range(start, reads[-1] + 1))
 
 
-def replay(stack: Stack, plans: Sequence[Plan]) -> Float[Tensor, "read d_model"]:
+def run_plans(stack: Stack, plans: Sequence[Plan]) -> Float[Tensor, "read d_model"]:
     """The final norm's output at each plan's reads, in order. `plans` are sorted by where they join."""
     sample = plans[0].cell.base.final
     last = len(stack.blocks) - 1

@@ -1,0 +1,49 @@
+"""Logits from the final norm's output, in float32, computing only as many as are needed."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.backend.linear import Linear
+
+# On a CPU, logits are made a slice of the vocabulary at a time, so that they stay in its cache.
+VOCABULARY_SLICE = 2048
+
+
+def log_normaliser(logits: Float[Tensor, "row vocab"]) -> Float[Tensor, " row"]:
+    """`logsumexp`, from the one fused kernel of `log_softmax`."""
+    return logits[:, 0] - logits.log_softmax(-1)[:, 0]
+
+
+class Unembedding:
+    def __init__(self, linear: Linear, cap: float | None) -> None:
+        self.linear = linear
+        self.cap = cap
+        vocabulary = len(linear.weight)
+        self._size = VOCABULARY_SLICE if linear.weight.is_cpu else vocabulary
+        self._slices = [linear.outputs(start, start + self._size) for start in range(0, vocabulary, self._size)]
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.cap is None else torch.tanh(logits.float() / self.cap) * self.cap
+
+    def logits(self, final: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row vocab"]:
+        return self._capped(self.linear(final))
+
+    def pick_logits(
+        self, final: Float[Tensor, "row d_model"], rows: Int[Tensor, " pick"], tokens: Int[Tensor, " pick"]
+    ) -> Float[Tensor, " pick"]:
+        logits = torch.linalg.vecdot(final[rows].float(), self.linear.weight[tokens].float())
+        return self._capped(logits if self.linear.bias is None else logits + self.linear.bias[tokens])
+
+    def pick_logprobs(
+        self, final: Float[Tensor, "row d_model"], rows: Int[Tensor, " pick"], tokens: Int[Tensor, " pick"]
+    ) -> Float[Tensor, " pick"]:
+        picked = torch.zeros(len(rows), device=final.device)
+        totals = []
+        for index, part in enumerate(self._slices):
+            logits = self._capped(part(final))
+            local = tokens - index * self._size
+            # Later slices overwrite the tokens that lie beyond this one.
+            picked = torch.where(local >= 0, logits[rows, local.clamp(0, logits.shape[1] - 1)], picked)
+            totals.append(log_normaliser(logits))
+        return picked - torch.stack(totals).logsumexp(0)[rows]

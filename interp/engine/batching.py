@@ -1,0 +1,67 @@
+"""How many rows a batch may hold, and cutting work into batches of even size."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import psutil
+import torch
+
+from interp.backend.network import Network
+
+# On a CPU, larger batches fall out of the caches and run no faster.
+MOST_CPU_ROWS = 768
+MOST_GPU_ROWS = 16_384
+# With fewer rows, a lane would spend its time reading the weights.
+FEWEST_LANE_ROWS = 24
+# Work that fits one batch is halved only if neither half is more than this share of it.
+MOST_LANE_SHARE = 0.6
+
+Thing = TypeVar("Thing")
+
+
+def rows_that_fit(network: Network) -> int:
+    """From a quarter of the free memory."""
+    on_gpu = network.device.type == "cuda"
+    free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
+    logits = network.bridge.cfg.d_vocab if on_gpu else 0
+    row = 4 * (3 * network.d_mlp + 16 * network.d_model + 3 * logits)
+    return min(max(free // 4 // row, 16), MOST_GPU_ROWS if on_gpu else MOST_CPU_ROWS)
+
+
+def batches(
+    things: Sequence[Thing], sizes: Sequence[int], most: int, lanes: int = 1, shared: Sequence[int] = ()
+) -> list[Sequence[Thing]]:
+    """Consecutive runs of `things`, as even as can be, of at most `most` rows unless one thing has more.
+
+    `shared[i]` of a thing's `sizes[i]` rows cost nothing in a batch that holds the thing before it.
+    """
+    shared = shared or [0] * len(sizes)
+    ends = list(accumulate((size - free for size, free in zip(sizes, shared, strict=True)), initial=0))
+
+    def cut(limit: int) -> list[Sequence[Thing]]:
+        found, start = [], 0
+        while start < len(things):
+            stop = max(bisect_right(ends, ends[start] - shared[start] + limit) - 1, start + 1)
+            found.append(things[start:stop])
+            start = stop
+        return found
+
+    fewest = len(cut(most))
+    wanted = fewest + -fewest % lanes
+    limit = bisect_left(range(most), True, key=lambda limit: len(cut(limit)) <= wanted)
+    if fewest == 1 and not FEWEST_LANE_ROWS <= max(limit, *sizes) <= MOST_LANE_SHARE * ends[-1]:
+        return [things]
+    return cut(limit)
+
+
+def dealt(things: Sequence[Thing], costs: Iterable[int], lanes: int) -> list[list[Thing]]:
+    """A share for each lane, about equal in cost, each in the order of `things`."""
+    shares: list[list[Thing]] = [[] for _ in range(lanes)]
+    loads = [0] * lanes
+    for thing, cost in zip(things, costs, strict=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(thing)
+        loads[lightest] += cost
+    return shares
