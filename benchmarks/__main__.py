@@ -68,10 +68,7 @@ def compare(workload: str, repeats: int) -> None:
             flush=True,
         )
     if "multiply" in runs:
-        best, needed = (
-            max(float(run.values) for run in runs["multiply"]),
-            set_up("multiply", "head_sweep_gflop"),
-        )
+        best, needed = (max(float(run.values) for run in runs["multiply"]), set_up("multiply", "head_sweep_gflop"))
         print(
             f"| heads | {needed:.0f} GFLOP at {best:.0f} GFLOP/s | | {needed / best:.2f} "
             f"| {needed / best / seconds['interp']:.0%} | | |",
@@ -84,11 +81,7 @@ def main() -> None:
     flags.add_argument("--workload", action="append", choices=list(WORKLOADS), help="by default all; repeats")
     flags.add_argument("--repeats", type=int, default=3)
     given = flags.parse_args()
-    os.environ |= {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "TQDM_DISABLE": "1",
-    }
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
     print("| workload | peer | interp (s) | peer (s) | speed-up | interp (GB) | peer (GB) |\n" + "| --- " * 7 + "|")
     for workload in given.workload or WORKLOADS:
         compare(workload, given.repeats)

@@ -33,12 +33,7 @@ def many(probe: str, count: int) -> Work:
 def long_text() -> Work:
     model = interp.load(inputs.GPT2)
     rows = [
-        {
-            "clean": "Anna" + " ran" * length,
-            "corrupt": "John" + " ran" * length,
-            "answer": "her",
-            "foil": "his",
-        }
+        {"clean": "Anna" + " ran" * length, "corrupt": "John" + " ran" * length, "answer": "her", "foil": "his"}
         for length in (2, 998)
     ]
     return lambda little: np.array(

@@ -14,16 +14,19 @@ _NAMES = {
     "explorer.app": ["explore"],
     "jobs.estimate": ["estimate"],
     "probes.anisotropy": ["anisotropy"],
+    "probes.attention": ["attention"],
     "probes.circuit": ["circuit"],
+    "probes.generate": ["generate"],
     "probes.localize": ["localize"],
+    "probes.logit_attribution": ["logit_attribution"],
+    "probes.logit_lens": ["logit_lens"],
     "probes.patch": ["patch"],
     "probes.path_patch": ["path_patch"],
     "probes.rate": ["rate"],
-    "probes.reading": ["attention", "logit_attribution", "logit_lens"],
     "probes.sample": ["sample"],
     "probes.score": ["score"],
     "probes.similarity": ["similarity"],
-    "probes.steer": ["generate", "steer"],
+    "probes.steer": ["steer"],
     "probes.sweep": ["sweep"],
     "probes.tokens": ["tokens"],
     "probes.trace": ["trace"],
@@ -54,18 +57,18 @@ if TYPE_CHECKING:
     from interp.explorer.app import explore as explore
     from interp.jobs.estimate import estimate as estimate
     from interp.probes.anisotropy import anisotropy as anisotropy
+    from interp.probes.attention import attention as attention
     from interp.probes.circuit import circuit as circuit
+    from interp.probes.generate import generate as generate
     from interp.probes.localize import localize as localize
+    from interp.probes.logit_attribution import logit_attribution as logit_attribution
+    from interp.probes.logit_lens import logit_lens as logit_lens
     from interp.probes.patch import patch as patch
     from interp.probes.path_patch import path_patch as path_patch
     from interp.probes.rate import rate as rate
-    from interp.probes.reading import attention as attention
-    from interp.probes.reading import logit_attribution as logit_attribution
-    from interp.probes.reading import logit_lens as logit_lens
     from interp.probes.sample import sample as sample
     from interp.probes.score import score as score
     from interp.probes.similarity import similarity as similarity
-    from interp.probes.steer import generate as generate
     from interp.probes.steer import steer as steer
     from interp.probes.sweep import sweep as sweep
     from interp.probes.tokens import tokens as tokens

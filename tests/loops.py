@@ -93,10 +93,7 @@ def logits(family, ids, changes=None):
                 return change("head")(x.unflatten(1, (4, 8))).flatten(1)
 
             hooks = [_on_input(block, enter), _on_output(own["attn_out"], add), _on_input(own["head"], heads)]
-            hooks += [
-                _on_input(own["neuron"], change("neuron")),
-                _on_output(own["mlp_out"], change("mlp_out")),
-            ]
+            hooks += [_on_input(own["neuron"], change("neuron")), _on_output(own["mlp_out"], change("mlp_out"))]
             hooks += [_on_output(block, change("resid_post"))]
             hooks += [
                 _on_projection(own["attention"], site, change(site)) for site in "qkv" if (site, layer) in changes

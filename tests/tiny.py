@@ -16,12 +16,7 @@ import interp
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
-LINEAR = {
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 CONFIGS = {
     "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_inner": 48}),
     "neox": (hf.GPTNeoXConfig, SHAPE),
@@ -57,8 +52,7 @@ _USER_FIRST = "{% if messages[0].role != 'user' %}{{ raise_exception('A user mus
 # Like Qwen3's: thoughts are cut from earlier turns, and the last gets an empty one when thinking is off.
 _THOUGHT = "('<think></think>' if enable_thinking is false else '<think>')"
 _THINKING = _TURNS.replace(
-    "CONTENT",
-    f"({_THOUGHT} if loop.last and m.role == 'assistant' else '') + m.content.split('</think>')[-1]",
+    "CONTENT", f"({_THOUGHT} if loop.last and m.role == 'assistant' else '') + m.content.split('</think>')[-1]"
 ) + _PROMPT.replace("{% endif %}", f"{{{{ {_THOUGHT} }}}}{{% endif %}}")
 TEMPLATES = dict.fromkeys(("llama", "olmo2"), _PLAIN) | dict.fromkeys(("mistral", "gemma", "gemma2"), _USER_FIRST)
 TEMPLATES |= dict.fromkeys(("qwen3", "qwen3_5"), _THINKING)
@@ -84,10 +78,7 @@ def _tokenizer(family):
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     else:
         core = Tokenizer(models.BPE())
-        core.pre_tokenizer, core.decoder = (
-            pre_tokenizers.ByteLevel(add_prefix_space=False),
-            decoders.ByteLevel(),
-        )
+        core.pre_tokenizer, core.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         core.train_from_iterator(
             texts,
@@ -95,11 +86,7 @@ def _tokenizer(family):
         )
     bos = None if family.startswith("qwen") else "<s>"
     return hf.PreTrainedTokenizerFast(
-        tokenizer_object=core,
-        bos_token=bos,
-        eos_token="</s>",
-        pad_token=bos,
-        chat_template=TEMPLATES.get(family),
+        tokenizer_object=core, bos_token=bos, eos_token="</s>", pad_token=bos, chat_template=TEMPLATES.get(family)
     )
 
 

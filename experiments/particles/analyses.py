@@ -12,19 +12,10 @@ from experiments.particles.settings import Setting
 
 
 def _bars(table: pd.DataFrame, value: str, unit: str, **layout: str) -> go.Figure:
-    whiskers = {
-        "error_y": table[f"{value}_high"] - table[value],
-        "error_y_minus": table[value] - table[f"{value}_low"],
-    }
+    whiskers = {"error_y": table[f"{value}_high"] - table[value], "error_y_minus": table[value] - table[f"{value}_low"]}
     colours = px.colors.qualitative.Safe
     figure = px.bar(
-        table,
-        y=value,
-        barmode="group",
-        template="simple_white",
-        color_discrete_sequence=colours,
-        **whiskers,
-        **layout,
+        table, y=value, barmode="group", template="simple_white", color_discrete_sequence=colours, **whiskers, **layout
     )
     return figure.update_yaxes(title=unit, col=1).update_xaxes(type="category")
 
@@ -113,10 +104,7 @@ def transfer(setting: Setting) -> None:
         result = runs.transferred(setting, sources, targets)
         publish(setting.tables, f"3b-{name.replace('→', '-to-')}", result.contrast(), result.figure())
         contrast = result.contrast().query("direction == 'necessity'").set_index(["site", "k"])
-        columns |= {
-            name: 100 * contrast["difference"],
-            f"{name} p": (contrast["p"] * len(contrast)).clip(upper=1),
-        }
+        columns |= {name: 100 * contrast["difference"], f"{name} p": (contrast["p"] * len(contrast)).clip(upper=1)}
     publish(setting.tables, "3-effects-times-100", pd.DataFrame(columns).reset_index())
 
 

@@ -28,8 +28,7 @@ def as_published(setting: Setting, name: str, folder: Path) -> None:
     }
     values["cosine"] = cosines.table.query("readout == 'final'").rename(columns={"cosine": "value"})
     table = stacked(
-        "judge",
-        {judge: rows[["class"]].assign(value=_rescaled(rows["value"])) for judge, rows in values.items()},
+        "judge", {judge: rows[["class"]].assign(value=_rescaled(rows["value"])) for judge, rows in values.items()}
     )
     figure = px.box(
         table,
@@ -53,11 +52,7 @@ def embeddings(setting: Setting, name: str, folder: Path) -> None:
     cells = echo.summary().dropna(subset="spearman")
     best = cells.loc[cells.groupby("correction", sort=False)["spearman"].idxmax()]
     publish(folder, "echo", pd.concat([cells.query("readout in ('final', 'last4')"), best]), echo.figure())
-    publish(
-        folder,
-        "held-out",
-        blend.held_out(),
-    )
+    publish(folder, "held-out", blend.held_out())
     publish(folder, "blend", blend.summary().query("readout == 'upper'"), blend.scatter())
     publish(folder, "anisotropy", anisotropy.summary().query("readout in ('final', 'last4')"), anisotropy.figure())
     interp.save_figure(blend.class_figure(), folder / "blend-by-class.html")

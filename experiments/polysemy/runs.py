@@ -27,12 +27,7 @@ class Setting:
 SETTINGS = {
     "small": Setting(("HuggingFaceTB/SmolLM2-360M-Instruct",), ("openai-community/gpt2",)),
     "paper": Setting(
-        (
-            "meta-llama/Meta-Llama-3-8B-Instruct",
-            "google/gemma-1.1-7b-it",
-            "mistralai/Mistral-7B-Instruct-v0.2",
-        ),
-        (),
+        ("meta-llama/Meta-Llama-3-8B-Instruct", "google/gemma-1.1-7b-it", "mistralai/Mistral-7B-Instruct-v0.2"), ()
     ),
 }
 load = lru_cache(maxsize=1)(interp.load)

@@ -122,10 +122,7 @@ class Network:
         places = {place for place in taps if place[0] != "resid_mid"}
         places |= {(s, layer) for site, layer in taps if site == "resid_mid" for s in ("resid_pre", "attn_out")}
         hooks = [
-            (
-                site if site in self.points else self.hook_name(site, layer),
-                partial(hook, site=site, layer=layer),
-            )
+            (site if site in self.points else self.hook_name(site, layer), partial(hook, site=site, layer=layer))
             for site, layer in sorted(places)
         ]
         with self._evaluating():

@@ -15,11 +15,7 @@ STEERING = "sites at direction replace_with scale every_step seed"
 # name: (its reader, its help, its own flags)
 PROBES = {
     "score": ("read_pairs", "Does the model notice the difference?", "surprisal"),
-    "sweep": (
-        "read_pairs",
-        "Patch one cell at a time.",
-        f"sites layers {PATCHING} method steps verify window",
-    ),
+    "sweep": ("read_pairs", "Patch one cell at a time.", f"sites layers {PATCHING} method steps verify window"),
     "patch": ("read_pairs", "Patch several sites together.", f"sites {PATCHING} next_tokens"),
     "sample": (
         "read_pairs",
@@ -31,11 +27,7 @@ PROBES = {
         "Choose sites on some pairs, and test them on the others.",
         f"sites layers {PATCHING} k controls folds rank_by rank_on method",
     ),
-    "path_patch": (
-        "read_pairs",
-        "Patch the direct paths into some receivers.",
-        f"receivers senders {PATCHING}",
-    ),
+    "path_patch": ("read_pairs", "Patch the direct paths into some receivers.", f"receivers senders {PATCHING}"),
     "circuit": ("read_pairs", "Find the edges that the task needs.", "edges steps controls metric seed"),
     "logit_attribution": ("read_pairs", "What each head and MLP adds to the answer's logit.", ""),
     "trace": (
@@ -55,11 +47,7 @@ PROBES = {
         "reading correction multi_token seed",
     ),
     "rate": ("read_word_pairs", "Ask the model how alike two senses are.", "method prompt max_tokens seed"),
-    "anisotropy": (
-        "read_texts",
-        "The mean cosine of random tokens, by layer.",
-        "pairs correction generate seed",
-    ),
+    "anisotropy": ("read_texts", "The mean cosine of random tokens, by layer.", "pairs correction generate seed"),
 }
 READER_FLAGS = {
     "read_pairs": (*FILE, "join"),
@@ -91,8 +79,7 @@ def run(probe: Callable[..., Any], *inputs: Any, **flags: Any) -> None:
         show(probe(*inputs, **flags), flags.get("out"))
     except KeyboardInterrupt as stop:
         typer.echo(
-            getattr(stop, "__notes__", ["Stopped. With --out, finished work would have been kept."])[0],
-            err=True,
+            getattr(stop, "__notes__", ["Stopped. With --out, finished work would have been kept."])[0], err=True
         )
         raise
 

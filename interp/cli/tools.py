@@ -40,12 +40,7 @@ def mine(
     """Make dialogue pairs from a corpus by deleting a word."""
     if out.exists():
         raise InputError(f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it.")
-    options: dict[str, Any] = {
-        "exclude": exclude or (),
-        "repeated": repeated,
-        "context": context,
-        "control": control,
-    }
+    options: dict[str, Any] = {"exclude": exclude or (), "repeated": repeated, "context": context, "control": control}
     pairs = interp.mine(corpus, word, out=out, **options, **take(flags))
     typer.echo(f"Wrote {len(pairs):,} pairs to {out}.")
     for reason, count in pairs.left_out.items():

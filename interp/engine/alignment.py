@@ -8,9 +8,8 @@ from functools import cached_property
 from interp.backend.rendering import Text, render
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
-from interp.stimuli.pairs import Pair
+from interp.stimuli.pairs import SIDES, Pair
 
-SIDES = ("clean", "corrupt")
 At = str | int
 
 

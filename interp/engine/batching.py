@@ -17,6 +17,8 @@ MOST_GPU_ROWS = 16_384
 FEWEST_LANE_ROWS = 24
 # Work that fits one batch is halved only if neither half is more than this share of it.
 MOST_LANE_SHARE = 0.6
+# The passes of so many pairs are held at once.
+MOST_PAIRS = 16
 
 Thing = TypeVar("Thing")
 
@@ -65,3 +67,7 @@ def dealt(things: Sequence[Thing], costs: Iterable[int], lanes: int) -> list[lis
         shares[lightest].append(thing)
         loads[lightest] += cost
     return shares
+
+
+def a_few_at_a_time(pairs: Sequence[Thing]) -> list[Sequence[Thing]]:
+    return [pairs[start : start + MOST_PAIRS] for start in range(0, len(pairs), MOST_PAIRS)]

@@ -48,11 +48,7 @@ def search(decoder: Decoder, draws: list[Draw], decoding: Decoding, finished: Ca
 
 
 def _candidates(
-    beams: list[_Beam],
-    logprobs: np.ndarray,
-    tokens: np.ndarray,
-    random: np.random.Generator,
-    decoding: Decoding,
+    beams: list[_Beam], logprobs: np.ndarray, tokens: np.ndarray, random: np.random.Generator, decoding: Decoding
 ) -> Iterator[_Beam]:
     """Twice as many extensions as there are beams, drawn without replacement, the best first."""
     own = logprobs[[beam.row for beam in beams]] / (decoding.temperature or 1)

@@ -19,12 +19,7 @@ class CachedDecoder:
     """Runs each prompt once and each new token once."""
 
     def __init__(
-        self,
-        stack: Stack,
-        prompts: list[Pass],
-        owners: Sequence[int],
-        most_steps: int,
-        step_edits: Sequence[Edit],
+        self, stack: Stack, prompts: list[Pass], owners: Sequence[int], most_steps: int, step_edits: Sequence[Edit]
     ) -> None:
         self._stack = stack
         self._step_edits = step_edits
@@ -49,11 +44,7 @@ class PlainDecoder:
     """Runs every row's whole text again at each step."""
 
     def __init__(
-        self,
-        network: Network,
-        prompts: Sequence[Sequence[int]],
-        edits: Sequence[Edit],
-        step_edits: Sequence[Edit],
+        self, network: Network, prompts: Sequence[Sequence[int]], edits: Sequence[Edit], step_edits: Sequence[Edit]
     ) -> None:
         self._network = network
         self._texts = [tuple(prompt) for prompt in prompts]

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.alignment import SIDES, Aligned
+from interp.engine.alignment import Aligned
 from interp.engine.cells import Metric
 from interp.engine.trees import Tree, TreeBuilder
 from interp.errors import InputError, require_choice
-from interp.stimuli.pairs import Pair
+from interp.stimuli.pairs import SIDES, Pair
 
 METRICS = ("logp", "prob", "prob_diff", "kl")
 MetricChoice = str | Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]] | None
@@ -81,11 +81,7 @@ def build_metric(
     rows = {node: row for row, node in enumerate(reads)}
     picks = [pick for chain in chains for pick in chain]
     return Metric(
-        reads,
-        "logits" if cancels else "logprobs",
-        combine,
-        [rows[n] for n, _ in picks],
-        [t for _, t in picks],
+        reads, "logits" if cancels else "logprobs", combine, [rows[n] for n, _ in picks], [t for _, t in picks]
     )
 
 

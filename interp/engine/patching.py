@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, product
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.alignment import SIDES, Aligned, At, naming, other, warn_about
+from interp.engine.ablations import draw_donors, mean_activations, slots_of
+from interp.engine.alignment import Aligned, At, naming, other, warn_about
 from interp.engine.cells import Cell, Edit, Metric, Pass
 from interp.engine.metrics import (
     MetricChoice,
@@ -22,7 +23,7 @@ from interp.engine.metrics import (
 )
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.seeds import stream
+from interp.stimuli.pairs import SIDES
 
 DIRECTIONS = ("sufficiency", "necessity")
 REPLACEMENTS = ("pair", "zero", "mean", "resample")
@@ -51,12 +52,6 @@ class Swap(NamedTuple):
         """What these values replace."""
         own = base[self.site, self.layer][self.nodes]
         return own[..., list(self.keys)] if self.site == "pattern" else own
-
-
-def _slots(item: Aligned, at: At) -> dict[int, int]:
-    """Matches positions across corrupt texts: the first token is slot 0, and others count from the end."""
-    positions = item.positions(item.all_partners("clean")[at] if isinstance(at, int) else at, "corrupt")
-    return {position: position and len(positions) - entry for entry, position in enumerate(positions)}
 
 
 @dataclass(frozen=True)
@@ -107,8 +102,8 @@ class Patching:
     ) -> "Patching":
         """With what the ablations need from the other pairs."""
         if self.replace_with == "resample":
-            return replace(self, donors=_draw_donors(items, self.seed))
-        return replace(self, means=_means(runner, items, sites, ats)) if self.replace_with == "mean" else self
+            return replace(self, donors=draw_donors(items, self.seed))
+        return replace(self, means=mean_activations(runner, items, sites, ats)) if self.replace_with == "mean" else self
 
     def targets(self, runner: Runner, items: Sequence[Aligned], sites: Collection[str]) -> list["Target"]:
         trees = [tree_and_chains(item, side)[0] for item in items for side in SIDES]
@@ -170,49 +165,13 @@ class Target:
                 return Swap(site, layer, list(partners), values)
             keys = item.all_partners(into)
             return Swap(site, layer, list(partners), values[..., list(keys.values())], list(keys))
-        slots = _slots(item, at)
+        slots = slots_of(item, at)
         if self.donor is None:
             source = self.patching.means[site, layer, at].to(self.base.final.device)
             rows = {target: slots[partner] for target, partner in partners.items()}
         else:
             source = self.donor[site, layer]
-            places = {slot: p for p, slot in _slots(self.patching.donors[item.pair.id], at).items()}
+            places = {slot: p for p, slot in slots_of(self.patching.donors[item.pair.id], at).items()}
             rows = {t: places[slots[partner]] for t, partner in partners.items() if slots[partner] in places}
         values = source[list(rows.values())]
         return Swap(site, layer, list(rows), values[..., : len(every_key)] if site == "pattern" else values, every_key)
-
-
-def _draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
-    groups: dict[str, list[Aligned]] = {}
-    for item in sorted(items, key=lambda item: (item.pair.group, item.pair.id)):
-        groups.setdefault(item.pair.group, []).append(item)
-    members = list(groups.values())
-    donors = {}
-    for index, group in enumerate(members):
-        for item in group:
-            random = stream(seed, "resample", item.pair.id)
-            chosen = members[(index + random.integers(1, len(members))) % len(members)]
-            donors[item.pair.id] = chosen[random.integers(len(chosen))]
-    return donors
-
-
-def _means(
-    runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
-) -> dict[tuple[str, int, At], Tensor]:
-    sums: dict[tuple[str, int, At], Tensor] = {}
-    counts = {at: torch.zeros(1 + max(max(_slots(item, at).values()) for item in items)) for at in ats}
-    for start in range(0, len(items), 16):
-        some = items[start : start + 16]
-        passes = runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites)
-        for (item, corrupt), at in product(zip(some, passes, strict=True), ats):
-            positions, slots = map(list, zip(*_slots(item, at).items(), strict=True))
-            counts[at][slots] += 1
-            for site in sites:
-                for layer, activation in corrupt.activations[site].items():
-                    values = activation[positions].float().cpu()
-                    if site == "pattern":
-                        values = values[..., : len(item.texts["corrupt"].ids)]
-                    if (site, layer, at) not in sums:
-                        sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
-                    sums[site, layer, at][slots] += values
-    return {key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0) for key, total in sums.items()}

@@ -24,12 +24,7 @@ MOST_TOKENS = 16_384
 
 class Runner:
     def __init__(
-        self,
-        network: Network,
-        tokenizer: Tokenizer,
-        engine: str,
-        cache_bytes: int,
-        recipe: dict[str, Any] | None,
+        self, network: Network, tokenizer: Tokenizer, engine: str, cache_bytes: int, recipe: dict[str, Any] | None
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer

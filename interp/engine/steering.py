@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.alignment import SIDES, Aligned, At
+from interp.engine.alignment import Aligned, At
+from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
 from interp.engine.metrics import MetricChoice
 from interp.engine.patching import REPLACEMENTS, Patching, Swap, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.stimuli.pairs import SIDES
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class Steering:
         if self.replace_with != "shift":
             return replace(self, ready=self.patching.prepared(runner, sources, self.kinds, self.ats))
         shifts: dict[Site, Tensor] = {}
-        for start in range(0, len(sources), 16):
-            for target in self.patching.targets(runner, sources[start : start + 16], self.kinds):
+        for some in a_few_at_a_time(sources):
+            for target in self.patching.targets(runner, some, self.kinds):
                 for site in self.sites:
                     partners = target.item.partners(self._at(site), "corrupt")
                     clean, corrupt = (target.passes[side][site.name, site.layer].float() for side in SIDES)

@@ -32,11 +32,7 @@ def attach(app: Dash, root: Path) -> None:
 def _view(root: Path, name: str) -> list[Any]:
     saved = section(root, name)
     kind = {"": "finding", "partial": "caution", "unreadable": "mistake"}[saved.state]
-    view: list[Any] = [
-        html.H2(saved.name),
-        html.P(saved.subject, className="note"),
-        parts.message(saved.finding, kind),
-    ]
+    view: list[Any] = [html.H2(saved.name), html.P(saved.subject, className="note"), parts.message(saved.finding, kind)]
     if saved.figure is not None:
         graph = dcc.Graph(figure=saved.figure, config=theme.CONFIG, style={"height": saved.figure.layout.height})
         view.append(html.Div(graph, className="figure", key=name))

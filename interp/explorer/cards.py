@@ -29,12 +29,7 @@ SHOWN = {
     "pick": ("pick", "data"),
     "polls": ("timer", "max_intervals"),
 }
-BLANK = dict.fromkeys(SHOWN) | {
-    "state": "empty",
-    "figure": no_update,
-    "size": {"display": "none"},
-    "polls": no_update,
-}
+BLANK = dict.fromkeys(SHOWN) | {"state": "empty", "figure": no_update, "size": {"display": "none"}, "polls": no_update}
 
 
 def card(name: str) -> html.Section:
@@ -81,11 +76,7 @@ def attach(app: Dash, model: "interp.Model", records: Callable[[Request], Sequen
     for name in CARDS:
         app.callback(
             output={key: Output(f"{name}-{part}", prop) for key, (part, prop) in SHOWN.items()},
-            inputs=[
-                Input(f"{name}-request", "data"),
-                Input(f"{name}-timer", "n_intervals"),
-                State("tab", "data"),
-            ],
+            inputs=[Input(f"{name}-request", "data"), Input(f"{name}-timer", "n_intervals"), State("tab", "data")],
             prevent_initial_call=True,
         )(update_wrapper(partial(follow, name), follow))
         app.clientside_callback(
@@ -113,10 +104,7 @@ def _outcome(ticket: Ticket) -> dict[str, Any]:
         text = str(error) if isinstance(error, InputError) else f"This failed with {error!r}."
         return {"state": "failed", "status": parts.message(text, "mistake")}
     view, code = ticket.future.result()
-    status = [
-        parts.message(view.finding, "finding"),
-        *(parts.message(text, "caution") for text in ticket.cautions),
-    ]
+    status = [parts.message(view.finding, "finding"), *(parts.message(text, "caution") for text in ticket.cautions)]
     shown = {"state": "done", "status": status, "body": [*view.body, parts.python(code)], "pick": view.pick}
     if view.figure is None:
         return shown

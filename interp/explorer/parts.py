@@ -25,8 +25,7 @@ def table(shown: Table) -> html.Div:
 
 def python(code: str) -> html.Details:
     return html.Details(
-        [html.Summary("Python"), dcc.Clipboard(content=code, title="Copy"), html.Pre(code)],
-        className="python",
+        [html.Summary("Python"), dcc.Clipboard(content=code, title="Copy"), html.Pre(code)], className="python"
     )
 
 

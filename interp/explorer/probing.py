@@ -34,7 +34,7 @@ def attach(app: Dash, model: "interp.Model", pairs: Sequence["interp.Pair"]) -> 
             return [request["pair"]]
         return _unseen(pairs, request["pair"], request["seen"])
 
-    # A model's first calls import, check and pack things for seconds, which no click should wait for.
+    # A model's first calls import modules and check replay for seconds, which no click should wait for.
     interp.score(model, WARM_UP, progress=False)
     interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
     app.layout = layout

@@ -14,13 +14,13 @@ from interp.results import theme
 from interp.results.patch import effect_unit
 from interp.results.report import Table, extremes
 from interp.results.text import number
+from interp.stimuli.pairs import SIDES
 
 Request = Mapping[str, Any]
 TOP_NEURONS = 12
 NEXT_TOKENS = 5
 # A token with so many bits of surprisal, or more, gets the darkest shade.
 DARKEST_BITS = 20
-SIDES = ("clean", "corrupt")
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def tokens(calls: Calls, request: Request) -> View:
         html.Table(html.Tbody([*rows, html.Tr([html.Th(), *spans])]), className="tokens"), className="figure"
     )
     key = html.P(
-        "A column holds two partners, with the position above and the surprisal in bits below.",
-        className="note",
+        "A column holds two partners, with the position above and the surprisal in bits below.", className="note"
     )
     gaps = scored.table[scored.table["span"].isin(["answer", "foil", "followup", "full"])]
     listed = ", ".join(f"{span} {number(gap)}" for span, gap in zip(gaps["span"], gaps["delta_sum"], strict=True))
@@ -69,10 +68,7 @@ def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
     ]
     shade = theme.colour(4, 0 if pd.isna(bits) else round(0.8 * min(bits / DARKEST_BITS, 1), 3))
     return html.Td(
-        lines,
-        style={"background": shade},
-        className="edit" * ("edit" in spans.split(", ")),
-        title=repr(token),
+        lines, style={"background": shade}, className="edit" * ("edit" in spans.split(", ")), title=repr(token)
     )
 
 
@@ -99,14 +95,11 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
     site, effects = rows["site"].iloc[0], rows["effect"]
     value = f"{value} ({effect_unit(result.meta['arguments'])})"
     bars = go.Bar(
-        x=list(map(str, rows["unit"])),
-        y=list(effects),
-        hovertemplate=f"{site} %{{x}}: %{{y:.4g}}<extra></extra>",
+        x=list(map(str, rows["unit"])), y=list(effects), hovertemplate=f"{site} %{{x}}: %{{y:.4g}}<extra></extra>"
     )
     bars.update(marker_color=[theme.colour(int(effect < 0)) for effect in effects])
     figure = go.Figure(
-        bars,
-        {"template": theme.TEMPLATE, "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}},
+        bars, {"template": theme.TEMPLATE, "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}}
     )
     figure.update_xaxes(title=f"{site} of layer {request['layer']}", type="category").update_yaxes(title=value)
     unit = rows["unit"][effects.abs().idxmax()] if request["unit"] is None else request["unit"]
@@ -128,11 +121,7 @@ def joint(calls: Calls, request: Request) -> View:
     row = result.table.iloc[0]
     runs = [
         html.Div(
-            [
-                html.H3(run),
-                html.B(number(row[f"metric_{run}"])),
-                *map(_next_token, own["token"], own["probability"]),
-            ],
+            [html.H3(run), html.B(number(row[f"metric_{run}"])), *map(_next_token, own["token"], own["probability"])],
             className=run,
         )
         for run, own in result.next_tokens.groupby("run", sort=False)

@@ -69,10 +69,7 @@ class Workers:
         self._count, self._address = count, address
         self._identity = runner.identity()
         folder = Path(runner.recipe["source"])
-        self._recipe = runner.recipe | {
-            "dtype": self._identity["dtype"],
-            "revision": self._identity["revision"],
-        }
+        self._recipe = runner.recipe | {"dtype": self._identity["dtype"], "revision": self._identity["revision"]}
         self._recipe |= {"source": str(folder.resolve())} if folder.is_dir() else {}
         self._on_cpu = str(self._recipe["device"]) == "cpu"
         # Ray shows each worker its own GPU as the first.

@@ -138,12 +138,7 @@ def _draw(lengths: list[int], pairs: int, seed: int) -> tuple[pd.DataFrame, list
 def _read(runner: Runner, texts: Sequence[_Text], generate: int, seed: int) -> Tables:
     if generate:
         draws = [Draw(text.ids, stream(seed, text.ids)) for text in texts]
-        decoding.generate(
-            runner,
-            draws,
-            Decoding(generate),
-            lambda tokens: tokens[-1] in runner.tokenizer.end_markers,
-        )
+        decoding.generate(runner, draws, Decoding(generate), lambda tokens: tokens[-1] in runner.tokenizer.end_markers)
         texts = [_Text((*t.ids, *draw.tokens), len(t.ids), t.picks) for t, draw in zip(texts, draws, strict=True)]
     picks = [(text, number, along) for text in texts for number, along in text.picks]
     places = [(text.ids, (text.start + int(along * (len(text.ids) - text.start)),)) for text, _, along in picks]

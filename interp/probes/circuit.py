@@ -69,20 +69,14 @@ def circuit(
         scores = parts["scores"]["score"].to_numpy().reshape(-1, total).sum(0)
         order = np.argsort(-np.abs(scores), kind="stable")
         senders, receivers = (part[order] for part in np.nonzero(graph.edges))
-        ranked = {
-            "sender": np.array(graph.senders)[senders],
-            "receiver": np.array(graph.receivers)[receivers],
-        }
+        ranked = {"sender": np.array(graph.senders)[senders], "receiver": np.array(graph.receivers)[receivers]}
         testing = partial(_test, patching=patching, order=order, sizes=sizes, controls=controls)
         tables = job.map("table", testing, chunked(test, (lambda item: 1, 4)))
         return tables | {"edges": pd.DataFrame(ranked | {"estimated_effect": scores[order]})}
 
     arguments = {"edges": sizes, "steps": steps, "controls": controls, "metric": metric, "seed": seed}
     arguments["held_out"] = len(test)
-    shape = {
-        "layers": runner.network.n_layers,
-        "shared_keys": runner.network.n_kv_heads < runner.network.n_heads,
-    }
+    shape = {"layers": runner.network.n_layers, "shared_keys": runner.network.n_kv_heads < runner.network.n_heads}
     return run_job(CircuitResult, "circuit", runner, records(train + test), arguments, cells, work, job, **shape)
 
 
@@ -111,12 +105,7 @@ def _score(
 
 
 def _test(
-    runner: Runner,
-    items: Sequence[Aligned],
-    patching: Patching,
-    order: np.ndarray,
-    sizes: list[int],
-    controls: int,
+    runner: Runner, items: Sequence[Aligned], patching: Patching, order: np.ndarray, sizes: list[int], controls: int
 ) -> Tables:
     graph = Graph(runner)
     frames = []

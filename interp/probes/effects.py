@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 
 from interp.engine.alignment import Aligned
+from interp.engine.batching import MOST_PAIRS
 from interp.engine.cells import Cell, Edit
 from interp.engine.patching import Target
 from interp.engine.runner import Runner
@@ -15,7 +16,7 @@ from interp.jobs.chunks import chunked
 
 def patching_chunks(items: Sequence[Aligned], cells: Callable[[Aligned], int]) -> list[list[Aligned]]:
     """Large enough to fill batches, and small enough to hold every run and to lose little in a crash."""
-    return chunked(items, (lambda item: 1, 16), (lambda item: item.size, 1024), (cells, 4096))
+    return chunked(items, (lambda item: 1, MOST_PAIRS), (lambda item: item.size, 1024), (cells, 4096))
 
 
 def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cell]]) -> pd.DataFrame:

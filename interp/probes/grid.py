@@ -131,12 +131,13 @@ class Grid:
 
     def cells(self, runner: Runner, target: Target) -> list[Cell]:
         cells: list[Cell] = []
+        positions = self.positions(target.item)
         for place in self.places:
             near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
             layers = [layer for layer in near if layer in target.base.activations[place.name]]
             swaps = [target.swap(place.name, layer, self.at) for layer in layers]
             width = runner.network.units(place.name)
-            for position in self.positions(target.item):
+            for position in positions:
                 here = swaps if position is None else [swap.at(position) for swap in swaps]
                 for unit in range(width) if width else [None]:
                     cells.append(target.cell([edit for swap in here for edit in swap.edits(unit)]))
@@ -151,8 +152,7 @@ class Grid:
                 rows = {position: row for row, position in enumerate(self.positions(target.item))}
                 parts = [
                     part.new_zeros(len(rows), part.shape[1]).index_put_(
-                        (torch.tensor([rows[node] for node in swap.nodes], dtype=torch.long, device=part.device),),
-                        part,
+                        (torch.tensor([rows[node] for node in swap.nodes], dtype=torch.long, device=part.device),), part
                     )
                     for swap, part in zip(own, parts, strict=True)
                 ]

@@ -1,6 +1,7 @@
 """What all probes do with their arguments and their items' columns."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -12,9 +13,9 @@ from interp.backend.sites import Site
 from interp.engine.alignment import Aligned, At, tokenise
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
-from interp.errors import InputError
+from interp.errors import InputError, require_choice
 from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.pairs import SIDES, Pair, Pairs
 from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
@@ -49,6 +50,23 @@ def as_pairs(source: PairSource) -> Pairs:
 def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
     runner = runner_of(model)
     return runner, tokenise(runner, as_pairs(source))
+
+
+def text_as_pair(text: str, id: str, where: str) -> Pair:
+    return Pair(id, text, text, id, "sentence", where=where)
+
+
+def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = None) -> Aligned:
+    require_choice("side", side, SIDES)
+    if isinstance(text, str) and text.strip():
+        text = text_as_pair(text, "1", "The text")
+    if not isinstance(text, Pair):
+        raise InputError("Give a text that is not empty, or one pair, such as pairs[0].")
+    if answer is not None:
+        if text.kind == "dialogue":
+            raise InputError("A dialogue has a follow-up, and takes no answer.")
+        text = replace(text, kind="prompt", answers=(answer.strip() if text.join == " " else answer,))
+    return tokenise(runner, [text])[0]
 
 
 def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
@@ -116,8 +134,6 @@ def with_word_columns(table: pd.DataFrame, pairs: Sequence[WordPair]) -> pd.Data
     """As `with_columns`, and with the word and people's judgements: `same` is 1, 0 or null."""
     for place, (name, kind) in enumerate((("word", "str"), ("human", float), ("same", float))):
         table.insert(
-            place,
-            name,
-            pd.Series([getattr(pair, name) for pair in pairs], dtype=kind).array.take(table["index"]),
+            place, name, pd.Series([getattr(pair, name) for pair in pairs], dtype=kind).array.take(table["index"])
         )
     return with_columns(table, pairs)

@@ -64,8 +64,10 @@ def localize(
     require_choice("rank_on", rank_on, ("all", "first"))
     require_count("controls", controls, least=0)
     require_count("folds", folds, least=2)
-    for each in dict.fromkeys(["sufficiency", *directions] if isinstance(grid.at, int) else ["sufficiency"]):
-        replace(patching, direction=each).check(items, grid.kinds, [grid.at])
+    patching.check(items, grid.kinds, [grid.at])
+    if isinstance(grid.at, int) and "necessity" in directions:
+        # A number indexes the patched run, which is then the clean one.
+        replace(patching, direction="necessity").check(items, grid.kinds, [grid.at])
     fold_of = stable_folds((item.pair.group for item in items), folds, seed)
     rankers = _first_of_each(items) if rank_on == "first" else items
     ranking_cells = sum(grid.size(network, item) for item in rankers)

@@ -10,7 +10,7 @@ from typing import Unpack
 import pandas as pd
 
 from interp.backend.rendering import render
-from interp.engine.alignment import SIDES, naming, other
+from interp.engine.alignment import naming, other
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
@@ -22,7 +22,7 @@ from interp.probes.inputs import PairSource, as_pairs, with_columns
 from interp.results.files import Tables
 from interp.results.sample import SampleResult
 from interp.seeds import stream
-from interp.stimuli.pairs import Pair
+from interp.stimuli.pairs import SIDES, Pair
 
 SPEAKER_LABEL = re.compile(r"^\s*(speaker\s*\d+\s*:\s*)+", re.IGNORECASE)
 # Room in the context for what a template puts after a turn.
@@ -150,13 +150,6 @@ def _rescore(runner: Runner, sources: list[_Source]) -> pd.DataFrame:
     found = runner.logprobs([ids for _, _, ids, _ in wanted], [start for *_, start in wanted])
     for (row, column, _, _), logprobs in zip(wanted, found, strict=True):
         row[column] = fmean(logprobs)
-    types = {
-        "index": int,
-        "side": "str",
-        "draw": int,
-        "response": "str",
-        "logp_own": float,
-        "logp_other": float,
-    }
+    types = {"index": int, "side": "str", "draw": int, "response": "str", "logp_own": float, "logp_other": float}
     table = pd.DataFrame(rows, columns=list(types)).astype(types)
     return table.assign(advantage=table["logp_own"] - table["logp_other"])

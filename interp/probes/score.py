@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from interp.backend.rendering import Text
-from interp.engine.alignment import SIDES, Aligned
+from interp.engine.alignment import Aligned
 from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model
 from interp.engine.runner import Runner
@@ -21,6 +21,7 @@ from interp.jobs.job import JobOptions, run_job
 from interp.probes.inputs import PairSource, prepare, records, with_columns
 from interp.results.files import Tables
 from interp.results.score import ScoreResult
+from interp.stimuli.pairs import SIDES
 
 # A text's log-probabilities, NaN for the first token, and then those of each answer and each foil.
 Logprobs = list[list[float]]
@@ -111,10 +112,7 @@ def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tupl
     for name, positions in item.spans[side].items():
         scored = [tokens[position] for position in positions if position]
         totals[name] = (math.fsum(scored) if scored or not positions else math.nan), len(scored)
-    for name, options in (
-        ("answer", continuations[: len(text.answers)]),
-        ("foil", continuations[len(text.answers) :]),
-    ):
+    for name, options in (("answer", continuations[: len(text.answers)]), ("foil", continuations[len(text.answers) :])):
         if options:
             totals[name] = float(logsumexp([math.fsum(option) for option in options])), len(options[0])
     return {name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))}

@@ -21,7 +21,7 @@ from interp.results.files import Tables
 from interp.results.meta import digest
 from interp.results.rate import RateResult
 from interp.results.similarity import SimilarityResult
-from interp.results.word_vectors import BLEND, BLENDED, WordVectors
+from interp.results.word_vectors import BLEND, WordVectors, single_readings
 from interp.stimuli.words import WordPairs
 
 
@@ -58,7 +58,7 @@ def similarity(
         folder = None if (out := job.get("out")) is None else Path(out) / "rate"
         replies = rate(model, pairs, seed=seed, **job | JobOptions(out=folder))
     exchanges = _exchanges(replies, pairs) if "generated" in readings and replies else {}
-    single = dict.fromkeys(part for name in readings for part in (BLENDED if name == BLEND else [name]))
+    single = single_readings(readings)
     read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
     _warn_of_blind_spots(read, len(pairs))
 

@@ -7,11 +7,12 @@ from itertools import zip_longest
 
 import pandas as pd
 
-from interp.engine.alignment import SIDES, Aligned
+from interp.engine.alignment import Aligned
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import printable
 from interp.probes.inputs import PairSource, prepare
+from interp.stimuli.pairs import SIDES
 
 MOST_SHOWN = 10
 
@@ -64,9 +65,6 @@ def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
             spans |= {name: None for name, own in item.spans[side].items() if name != "full" and position in own}
         yield *row, ", ".join(spans)
     clean, corrupt = (item.texts[side] for side in SIDES)
-    for name, first, second in (
-        ("answer", clean.answers, corrupt.answers),
-        ("foil", clean.foils, corrupt.foils),
-    ):
+    for name, first, second in (("answer", clean.answers, corrupt.answers), ("foil", clean.foils, corrupt.foils)):
         for both in zip_longest(sum(first[:1], ()), sum(second[:1], ())):
             yield *(cell for token in both for cell in (None, None if token is None else label(token))), name

@@ -54,10 +54,7 @@ def trace(
     if not noise > 0:
         raise InputError(f"noise must be above 0, not {noise}.")
     grid = Grid(
-        places(runner.network, sites, layers),
-        "each",
-        Patching("sufficiency", metric=metric, seed=seed),
-        window=window,
+        places(runner.network, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window
     )
     items = [_noised_in(item, span) for item in items]
     grid.patching.check(items, grid.kinds, ["each"])
@@ -90,10 +87,7 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
         positions = item.positions(span, "clean")
     text = item.texts["clean"]
     return replace(
-        item,
-        texts={"clean": text, "corrupt": text},
-        prefix=positions[0],
-        suffix=len(text.ids) - 1 - positions[-1],
+        item, texts={"clean": text, "corrupt": text}, prefix=positions[0], suffix=len(text.ids) - 1 - positions[-1]
     )
 
 

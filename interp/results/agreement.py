@@ -82,11 +82,7 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
         return {"n": n, "raters": k, "icc": np.nan}
     between_items, between_raters = k * x.mean(1).var(ddof=1), n * x.mean(0).var(ddof=1)
     error = np.square(x - x.mean(0) - x.mean(1, keepdims=True) + x.mean()).sum() / (n - 1) / (k - 1)
-    return {
-        "n": n,
-        "raters": k,
-        "icc": (between_items - error) / (between_items + (between_raters - error) / n),
-    }
+    return {"n": n, "raters": k, "icc": (between_items - error) / (between_items + (between_raters - error) / n)}
 
 
 class AgreementResult(Result):
@@ -119,10 +115,7 @@ class AgreementResult(Result):
             row |= dict(zip(("mean", "mean_low", "mean_high"), means, strict=True))
             row |= {"positive": int((values > neutral).sum()), "z": own["z"].mean(), "z_se": own["z"].sem()}
             groups = group_means(own, [], ["value", "z"]).dropna()
-            row |= {
-                "p": wilcoxon_p(groups["value"] - neutral, "greater"),
-                "p_z": wilcoxon_p(groups["z"], "greater"),
-            }
+            row |= {"p": wilcoxon_p(groups["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
             if not is_people and len(rated := own.dropna(subset="human")) > 2:
                 found = with_interval(spearman, rated["value"].to_numpy(), rated["human"].to_numpy(), rated["group"])
                 row |= dict(zip(("spearman", "spearman_low", "spearman_high"), found, strict=True))
@@ -130,9 +123,7 @@ class AgreementResult(Result):
         cells = pd.DataFrame(rows)
         for name in ("p", "p_z"):
             cells.insert(
-                cells.columns.get_loc(name),
-                f"{name}_corrected",
-                cells.groupby(keys[:2])[name].transform(bonferroni),
+                cells.columns.get_loc(name), f"{name}_corrected", cells.groupby(keys[:2])[name].transform(bonferroni)
             )
         return cells.drop(columns="p_z")
 

@@ -94,10 +94,7 @@ class CircuitResult(Result):
             row = dict(zip(keys, key, strict=True))
             row |= {"share": row["edges"] / self._arguments["edges"][-1], "n": len(groups)}
             found = with_interval(
-                _ratio_of_means,
-                groups[["effect", "random"]].to_numpy().T,
-                groups["gap"].to_numpy(),
-                groups["group"],
+                _ratio_of_means, groups[["effect", "random"]].to_numpy().T, groups["gap"].to_numpy(), groups["group"]
             )
             for name, values in zip(("recovery", "random_recovery"), found.T, strict=True):
                 row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

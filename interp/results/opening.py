@@ -26,8 +26,8 @@ KINDS = {
     "rate": "rate.RateResult",
     "anisotropy": "anisotropy.AnisotropyResult",
     "circuit": "circuit.CircuitResult",
-    "logit_lens": "reading.LensResult",
-    "attention": "reading.AttentionResult",
+    "logit_lens": "logit_lens.LensResult",
+    "attention": "attention.AttentionResult",
     "compare": "compare.CompareResult",
     "agreement": "agreement.AgreementResult",
 }

@@ -104,10 +104,7 @@ def _section(name: str, result: Result) -> Section:
 def extremes(items: pd.DataFrame) -> list[Table]:
     if len(items) <= 2 * EXTREME_ITEMS:
         return [Table.of("Items, the strongest first", items)] if len(items) else []
-    return [
-        Table.of("Strongest items", items[:EXTREME_ITEMS]),
-        Table.of("Weakest items", items[::-1][:EXTREME_ITEMS]),
-    ]
+    return [Table.of("Strongest items", items[:EXTREME_ITEMS]), Table.of("Weakest items", items[::-1][:EXTREME_ITEMS])]
 
 
 def _method(meta: Mapping[str, Any]) -> dict[str, dict[str, str]]:

@@ -18,12 +18,7 @@ class SampleResult(Result):
     _measure = "advantage"
 
     def to_pairs(
-        self,
-        side: str = "clean",
-        top: int | None = None,
-        *,
-        per_item: int | None = None,
-        **column_equals: object,
+        self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object
     ) -> Pairs:
         """Dialogue pairs with the responses sampled from `side` as their follow-ups, in their items' groups.
 

@@ -40,11 +40,7 @@ class SimilarityResult(Result):
         """Spearman between each two of people, a result of `rate`, and the cosines."""
         rows = self._one_cell(**cell).set_index("id")
         rated = ratings.table.set_index("id")["rating"]
-        values = {
-            "people": rows["human"],
-            "model rating": rated.reindex(rows.index),
-            "cosine": rows["cosine"],
-        }
+        values = {"people": rows["human"], "model rating": rated.reindex(rows.index), "cosine": rows["cosine"]}
         found = []
         for first, second in (("model rating", "people"), ("cosine", "people"), ("cosine", "model rating")):
             both = values[first].notna() & values[second].notna()
@@ -52,10 +48,7 @@ class SimilarityResult(Result):
             if both.sum() > 2:
                 ends = list(
                     with_interval(
-                        spearman,
-                        values[first][both].to_numpy(),
-                        values[second][both].to_numpy(),
-                        rows["group"][both],
+                        spearman, values[first][both].to_numpy(), values[second][both].to_numpy(), rows["group"][both]
                     )
                 )
             found.append((f"{first} with {second}", both.sum(), *ends))
@@ -71,11 +64,7 @@ class SimilarityResult(Result):
         column = "human" if rows["human"].notna().any() else "same"
         figure = self._panels(f"Cosines against people ({_cell_name(rows.iloc[0])})")
         figure.add_scatter(
-            x=rows[column],
-            y=rows["cosine"],
-            hovertext=hover,
-            mode="markers",
-            marker_color=theme.colour(0, 0.6),
+            x=rows[column], y=rows["cosine"], hovertext=hover, mode="markers", marker_color=theme.colour(0, 0.6)
         )
         return figure.update_xaxes(title="people's rating" if column == "human" else "same sense").update_yaxes(
             title="cosine"
@@ -100,10 +89,7 @@ class SimilarityResult(Result):
             rows = rows.assign(**{f"{side}_sense": rows["id"].map(texts[side]) for side in ("first", "second")})
         shown = {"cosine": "cosine"} | ({"human": "people's rating"} if rows["human"].notna().any() else {})
         figure = self._panels(
-            f'The senses of "{word}" ({_cell_name(rows.iloc[0])})',
-            list(shown.values()),
-            across=True,
-            shared_yaxes=True,
+            f'The senses of "{word}" ({_cell_name(rows.iloc[0])})', list(shown.values()), across=True, shared_yaxes=True
         )
         for col, value in enumerate(shown, 1):
             grid = rows.pivot_table(value, "first_sense", "second_sense").rename(
@@ -111,12 +97,7 @@ class SimilarityResult(Result):
             )
             theme.add_heatmap(figure, grid, "second sentence", "first sentence", "similarity", col=col)
         # Cosines and ratings have different ranges, so each panel has its own scale and prints its values.
-        own_scale = {
-            "coloraxis": None,
-            "colorscale": theme.SEQUENTIAL,
-            "showscale": False,
-            "texttemplate": "%{z:.2f}",
-        }
+        own_scale = {"coloraxis": None, "colorscale": theme.SEQUENTIAL, "showscale": False, "texttemplate": "%{z:.2f}"}
         return figure.update_traces(**own_scale).update_yaxes(title=None, col=2)
 
     def _one_cell(self, **cell: object) -> pd.DataFrame:
@@ -169,19 +150,13 @@ class SimilarityResult(Result):
         return f"The cosines ({_cell_name(row)}) {claim} {interval(row, self._statistic)}."
 
     def _figure(self) -> go.Figure:
-        title = {
-            "spearman": "Spearman with people",
-            "auc": "AUC for same against different",
-            "cosine": "mean cosine",
-        }[self._statistic]
+        title = {"spearman": "Spearman with people", "auc": "AUC for same against different", "cosine": "mean cosine"}[
+            self._statistic
+        ]
         figure = self._panels("Word similarity by layer")
         for index, ((reading, correction), rows) in enumerate(self._cells.groupby(SERIES, sort=False)):
             theme.add_by_readout(
-                figure,
-                rows,
-                self._statistic,
-                reading[:40] + ("" if correction == "none" else f", {correction}"),
-                index,
+                figure, rows, self._statistic, reading[:40] + ("" if correction == "none" else f", {correction}"), index
             )
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
 

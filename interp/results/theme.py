@@ -82,10 +82,7 @@ def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: st
     # Hairlines lead the eye from a cell to its labels, while cells are large enough to spare them.
     gap = int(max(grid.shape) <= MOST_LARGE_LABELS)
     figure.add_trace(trace.update(hovertemplate=hover, hoverongaps=False, xgap=gap, ygap=gap), row, col)
-    for update, labels, title in (
-        (figure.update_xaxes, grid.columns, x),
-        (figure.update_yaxes, grid.index, y),
-    ):
+    for update, labels, title in ((figure.update_xaxes, grid.columns, x), (figure.update_yaxes, grid.index, y)):
         numbers = pd.api.types.is_numeric_dtype(labels)
         ticks = {"dtick": -(-len(labels) // (16 if numbers else MOST_LABELS))}
         ticks["tickfont_size"] = 12 if numbers or len(labels) <= MOST_LARGE_LABELS else 10
@@ -133,10 +130,7 @@ def add_points(
     col: int = 1,
 ) -> None:
     """Means with whiskers from `y`_low to `y`_high, side by side with the panel's other series."""
-    whiskers = {
-        "array": list(frame[f"{y}_high"] - frame[y]),
-        "arrayminus": list(frame[y] - frame[f"{y}_low"]),
-    }
+    whiskers = {"array": list(frame[f"{y}_high"] - frame[y]), "arrayminus": list(frame[y] - frame[f"{y}_low"])}
     points = go.Scatter(
         x=[literal(label) for label in labels], y=list(frame[y]), mode="markers", offsetgroup=str(index)
     )
@@ -160,3 +154,8 @@ def _named(figure: go.Figure, trace: go.Scatter, name: str) -> go.Scatter:
     """One legend entry per name, however many panels show it."""
     new = all(other.name != literal(name) for other in figure.data)
     return trace.update(name=literal(name), legendgroup=literal(name), showlegend=new and bool(name))
+
+
+def from_zero_to_one(figure: go.Figure) -> go.Figure:
+    """Colour the heatmaps as probabilities."""
+    return figure.update_layout(coloraxis={"colorscale": SEQUENTIAL, "cmid": None, "cmin": 0, "cmax": 1})

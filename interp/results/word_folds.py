@@ -11,7 +11,7 @@ from interp.errors import InputError
 from interp.results.folds import even_folds
 from interp.results.geometry import CORRECTIONS
 from interp.results.statistics import Statistic, auc, resampled_rows, spearman
-from interp.results.word_vectors import BANDS, BLEND, BLENDED, WordVectors
+from interp.results.word_vectors import BANDS, BLEND, BLENDED, WordVectors, single_readings
 
 FOLDS = 5
 # One fold's test: the values, the judgements, and the words that they belong to.
@@ -59,7 +59,7 @@ def held_out(vectors: WordVectors, pairs: pd.DataFrame, readings: Sequence[str],
 def _candidates(vectors: WordVectors, readings: Sequence[str], fitting: np.ndarray) -> dict[str, Candidates]:
     """What each row may choose among. The row "any" also chooses the reading."""
     names = [name if pd.isna(layer) else f"layer {layer}" for name, layer in vectors.readouts.to_numpy()]
-    singles = dict.fromkeys(part for name in readings for part in (BLENDED if name == BLEND else [name]))
+    singles = single_readings(readings)
     cosines = {name: [vectors.cosines(name, correction, fitting) for correction in CORRECTIONS] for name in singles}
     settings = [f"{name}, {correction}" for correction in CORRECTIONS for name in names]
     found = {name: (settings, np.concatenate(own)) for name, own in cosines.items()}

@@ -16,6 +16,11 @@ BLENDED = ("echo", "recall", "anaphor", "define", "kind", "category", "substitut
 BANDS = {"upper": (0.25, 1.0), "middle": (0.25, 0.75), "late": (0.5, 1.0)}
 
 
+def single_readings(readings: Sequence[str]) -> list[str]:
+    """The readings that need vectors: the blend stands for its parts."""
+    return list(dict.fromkeys(part for name in readings for part in (BLENDED if name == BLEND else [name])))
+
+
 class WordVectors:
     """`links` names, for each pair and reading, two rows of `vectors`."""
 

@@ -8,16 +8,9 @@ from os import PathLike
 from typing import Any
 
 from interp.errors import InputError, warn
-from interp.stimuli.formats import (
-    FilePath,
-    existing_file,
-    json_values,
-    looks_like_json,
-    read_text,
-    require_text,
-)
+from interp.stimuli.formats import FilePath, existing_file, json_values, looks_like_json, read_text, require_text
 from interp.stimuli.pairs import END_OF_TURN
-from interp.stimuli.tables import column_key
+from interp.stimuli.schema import column_key
 
 Corpus = FilePath | Iterable[Mapping[str, Any] | Sequence[Any]]
 

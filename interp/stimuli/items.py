@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from interp.errors import InputError
-from interp.stimuli.formats import FilePath, writable_path, write_records
-from interp.stimuli.tables import column_key
+from interp.stimuli.formats import FilePath
+from interp.stimuli.schema import column_key
+from interp.stimuli.writing import writable_path, write_records
 
 
 class Item(Protocol):

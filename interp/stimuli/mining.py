@@ -12,10 +12,11 @@ from typing import Literal
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
 from interp.stimuli.edits import WORD, delete, find_word
-from interp.stimuli.formats import FilePath, writable_path
+from interp.stimuli.formats import FilePath
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.tables import Source
+from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]
 Repeated = Literal["skip", "first", "last"]

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from interp.errors import InputError, warn
 from interp.stimuli.pairs import END_OF_TURN, Kind, Pair, Pairs, locate, occurrences
-from interp.stimuli.tables import Row, Schema, Source, column_key, read_rows, with_ids
+from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.tables import Row, Source, read_rows, with_ids
 
 _PAIRS = Schema(
     required={"clean": ("w_word", "sentence_good"), "corrupt": ("corrupted", "wo_word", "sentence_bad")},
@@ -34,11 +35,7 @@ _POSITIONS = ("each", "all", "last")
 
 
 def read_pairs(
-    source: Source | Pairs,
-    *,
-    columns: Mapping[str, str] | None = None,
-    join: str = " ",
-    encoding: str = "utf-8",
+    source: Source | Pairs, *, columns: Mapping[str, str] | None = None, join: str = " ", encoding: str = "utf-8"
 ) -> Pairs:
     """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
 
@@ -54,11 +51,7 @@ def read_pairs(
 
 
 def read_prompts(
-    source: Source | Pairs,
-    *,
-    columns: Mapping[str, str] | None = None,
-    join: str = " ",
-    encoding: str = "utf-8",
+    source: Source | Pairs, *, columns: Mapping[str, str] | None = None, join: str = " ", encoding: str = "utf-8"
 ) -> Pairs:
     """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`."""
     if isinstance(source, Pairs):

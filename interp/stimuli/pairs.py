@@ -9,6 +9,7 @@ from interp.errors import InputError
 from interp.stimuli.items import Items
 
 Kind = Literal["prompt", "dialogue", "sentence"]
+SIDES = ("clean", "corrupt")
 END_OF_TURN = "__eou__"
 STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
 

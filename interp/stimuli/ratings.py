@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import pandas as pd
 
 from interp.errors import warn
-from interp.stimuli.tables import Schema, Source, numbers, read_rows
+from interp.stimuli.schema import Schema
+from interp.stimuli.tables import Source, numbers, read_rows
 
 _RATINGS = Schema(
     required={

@@ -9,7 +9,8 @@ import pandas as pd
 from interp.errors import InputError
 from interp.stimuli.formats import existing_file, read_text, require_text
 from interp.stimuli.pairs import Pair
-from interp.stimuli.tables import Schema, Source, read_rows
+from interp.stimuli.schema import Schema
+from interp.stimuli.tables import Source, read_rows
 from interp.stimuli.words import WordPair
 
 TextSource = Source | Iterable[str | Pair | WordPair]

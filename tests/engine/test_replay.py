@@ -80,13 +80,7 @@ def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_sites_patched_together_equal_hooks_on_transformers(family):
-    sites = [
-        Site("attn_out", 0),
-        Site("head", 1, 2),
-        Site("k", 1, 0),
-        Site("neuron", 1, 5),
-        Site("mlp_out", 2),
-    ]
+    sites = [Site("attn_out", 0), Site("head", 1, 2), Site("k", 1, 0), Site("neuron", 1, 5), Site("mlp_out", 2)]
     for engine in ("auto", "plain"):
         table = interp.patch(tiny.model(family, engine), PROMPTS, sites).table
         assert_close(table[METRICS], [by_hooks(family, pair, "corrupt", sites) for pair in PROMPTS])

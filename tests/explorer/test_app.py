@@ -21,10 +21,7 @@ def test_the_server_listens_on_this_machine_alone_and_under_its_own_name():
 
 
 def test_a_taken_port_is_refused():
-    with (
-        socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(interp.InputError, match="another port"),
-    ):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(interp.InputError, match="another port"):
         interp.explore(tiny.model(), port=taken.getsockname()[1])
 
 

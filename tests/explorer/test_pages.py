@@ -17,10 +17,7 @@ pytest.importorskip("dash")
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 PAIRS = interp.datasets.ioi()[:4]
-TYPED = {
-    "clean": "When Kevin and Laura went, Kevin gave to",
-    "corrupt": "When Kevin and Laura went, Laura gave to",
-}
+TYPED = {"clean": "When Kevin and Laura went, Kevin gave to", "corrupt": "When Kevin and Laura went, Laura gave to"}
 TYPED |= {"answer": "Laura", "foil": "Kevin"}
 
 
@@ -67,8 +64,7 @@ def plot(page, name):
 
 def drawn(page, name, axis):
     return np.array(
-        plot(page, name).evaluate(f"p => Array.from(p._fullData[0].{axis}, v => v.length ? [...v] : v)"),
-        float,
+        plot(page, name).evaluate(f"p => Array.from(p._fullData[0].{axis}, v => v.length ? [...v] : v)"), float
     )
 
 

@@ -77,11 +77,7 @@ def test_particle_ratings_have_the_published_means(data_dir):
 
 def test_blimp_is_read_by_paradigm(data_dir):
     pairs = datasets.blimp("anaphor_gender_agreement")
-    assert (len(pairs), pairs[0].kind, pairs[0].extra["UID"]) == (
-        1000,
-        "sentence",
-        "anaphor_gender_agreement",
-    )
+    assert (len(pairs), pairs[0].kind, pairs[0].extra["UID"]) == (1000, "sentence", "anaphor_gender_agreement")
     with pytest.raises(InputError, match="Choose from: anaphor_gender_agreement"):
         datasets.blimp("unknown")
 

@@ -36,12 +36,7 @@ def test_dailydialog_spacing_is_undone(turn, expected):
 
 
 def test_chat_messages_of_one_speaker_merge(tmp_path):
-    said = [
-        ("system", "Be kind."),
-        ("user", "Hi."),
-        ("User", [{"text": "It's me."}]),
-        ("assistant", " Oh . "),
-    ]
+    said = [("system", "Be kind."), ("user", "Hi."), ("User", [{"text": "It's me."}]), ("assistant", " Oh . ")]
     record = {"id": 7, "messages": [{"role": role, "content": content} for role, content in said]}
     for name, content in (("chat.jsonl", record), ("chat.json", [record])):
         (tmp_path / name).write_text(json.dumps(content))
@@ -102,11 +97,7 @@ def test_the_rule_says_which_of_a_repeated_word_goes(corpus, rule, corrupt):
 def test_several_words_are_mined_together(corpus):
     with pytest.warns(InterpWarning, match='"never"'):
         pairs = mine(corpus, ["just", "good", "never"], context=0)
-    assert [(pair.id, pair.context) for pair in pairs] == [
-        ("just_1_5", ()),
-        ("just_2_2", ()),
-        ("good_2_2", ()),
-    ]
+    assert [(pair.id, pair.context) for pair in pairs] == [("just_1_5", ()), ("just_2_2", ()), ("good_2_2", ())]
 
 
 @pytest.mark.parametrize(

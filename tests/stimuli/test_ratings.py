@@ -16,8 +16,7 @@ def test_semicolons_and_decimal_commas_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
-    [("1,250", "could be 1.250 or 1250"), ("inf", "not a number"), ("4 pts", "not a number")],
+    ("value", "message"), [("1,250", "could be 1.250 or 1250"), ("inf", "not a number"), ("4 pts", "not a number")]
 )
 def test_an_unclear_number_is_refused(value, message):
     with pytest.raises(InputError, match=f"row 2: .*{message}"):

@@ -8,8 +8,8 @@ import pytest
 
 from interp.errors import InputError, InterpWarning
 from interp.stimuli import formats
+from interp.stimuli.formats import spreadsheet_safe
 from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.tables import spreadsheet_safe
 
 ROWS = [{"id": "007", "clean": "Zoë, too", "corrupt": "NA"}, {"id": "2", "clean": "None", "corrupt": "1.50"}]
 CSV = 'id,clean,corrupt\n007,"Zoë, too",NA\n2,None,1.50\n'

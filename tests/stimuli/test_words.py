@@ -71,10 +71,7 @@ def test_wic_reads_as_published_with_the_labels_beside_it(tmp_path):
     assert [pair.same for pair in read_word_pairs(tmp_path / "dev.data.txt")] == [None, None]
     (tmp_path / "dev.gold.txt").write_text("F\nT\n")
     pairs = read_word_pairs(tmp_path / "dev.data.txt")
-    assert [(*forms(pair), pair.same) for pair in pairs] == [
-        ("carry", "carries", False),
-        ("went", "go", True),
-    ]
+    assert [(*forms(pair), pair.same) for pair in pairs] == [("carry", "carries", False), ("went", "go", True)]
     (tmp_path / "short.txt").write_text("F\n")
     with pytest.raises(InputError, match="1 labels for 2 pairs"):
         read_word_pairs(tmp_path / "dev.data.txt", labels=tmp_path / "short.txt")

@@ -1,0 +1,54 @@
+"""What ablations take from the other pairs: a donor each, or their mean."""
+
+from collections.abc import Collection, Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from interp.engine.alignment import Aligned, At
+from interp.engine.batching import a_few_at_a_time
+from interp.engine.metrics import tree_and_chains
+from interp.engine.runner import Runner
+from interp.seeds import stream
+
+
+def slots_of(item: Aligned, at: At) -> dict[int, int]:
+    """Matches positions across corrupt texts: the first token is slot 0, and others count from the end."""
+    positions = item.positions(item.all_partners("clean")[at] if isinstance(at, int) else at, "corrupt")
+    return {position: position and len(positions) - entry for entry, position in enumerate(positions)}
+
+
+def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
+    groups: dict[str, list[Aligned]] = {}
+    for item in sorted(items, key=lambda item: (item.pair.group, item.pair.id)):
+        groups.setdefault(item.pair.group, []).append(item)
+    members = list(groups.values())
+    donors = {}
+    for index, group in enumerate(members):
+        for item in group:
+            random = stream(seed, "resample", item.pair.id)
+            chosen = members[(index + random.integers(1, len(members))) % len(members)]
+            donors[item.pair.id] = chosen[random.integers(len(chosen))]
+    return donors
+
+
+def mean_activations(
+    runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
+) -> dict[tuple[str, int, At], Tensor]:
+    sums: dict[tuple[str, int, At], Tensor] = {}
+    counts = {at: torch.zeros(1 + max(max(slots_of(item, at).values()) for item in items)) for at in ats}
+    for some in a_few_at_a_time(items):
+        passes = runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites)
+        for (item, corrupt), at in product(zip(some, passes, strict=True), ats):
+            positions, slots = map(list, zip(*slots_of(item, at).items(), strict=True))
+            counts[at][slots] += 1
+            for site in sites:
+                for layer, activation in corrupt.activations[site].items():
+                    values = activation[positions].float().cpu()
+                    if site == "pattern":
+                        values = values[..., : len(item.texts["corrupt"].ids)]
+                    if (site, layer, at) not in sums:
+                        sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
+                    sums[site, layer, at][slots] += values
+    return {key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0) for key, total in sums.items()}

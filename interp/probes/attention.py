@@ -1,0 +1,67 @@
+"""Where do a layer's heads look?"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from interp.backend.sites import Site
+from interp.engine.alignment import Aligned
+from interp.engine.metrics import tree_and_chains
+from interp.engine.model import Model, runner_of
+from interp.engine.runner import Runner
+from interp.jobs.job import JobOptions, run_job
+from interp.probes.inputs import as_sites, listed, one_text, records, with_columns
+from interp.results.attention import AttentionResult
+from interp.results.files import Tables
+from interp.stimuli.pairs import Pair
+
+
+def attention(
+    model: Model,
+    text: str | Pair,
+    layer: int,
+    heads: int | Iterable[int] | None = None,
+    *,
+    side: str = "clean",
+    **job: Unpack[JobOptions],
+) -> AttentionResult:
+    """The attention patterns of a layer's heads: by default, of all."""
+    runner = runner_of(model)
+    item = one_text(runner, text, side)
+    units: list[int] = listed("heads", range(runner.network.n_heads) if heads is None else heads)
+    as_sites(runner.network, [Site("pattern", layer, unit) for unit in units])
+    cells = len(units) * len(item.texts[side].ids) ** 2 // 2
+    task = partial(_patterns, layer=layer, heads=units, side=side)
+    arguments = {"layer": layer, "heads": units, "side": side}
+    return run_job(
+        AttentionResult,
+        "attention",
+        runner,
+        records([item]),
+        arguments,
+        cells,
+        lambda job: job.map("table", task, [[item]]),
+        job,
+    )
+
+
+def _patterns(runner: Runner, items: Sequence[Aligned], layer: int, heads: list[int], side: str) -> Tables:
+    labels = np.array(runner.tokenizer.labels(items[0].texts[side].encoded), dtype=object)
+    pattern = (
+        runner.passes([tree_and_chains(items[0], side)[0]], ["pattern"])[0]["pattern", layer].float().cpu().numpy()
+    )
+    query, key = np.tile(np.tril_indices(len(labels)), len(heads))
+    unit = np.repeat(heads, len(query) // len(heads))
+    columns = {
+        "layer": layer,
+        "unit": unit,
+        "query": query,
+        "key": key,
+        "query_token": labels[query],
+        "key_token": labels[key],
+    }
+    table = pd.DataFrame({"index": 0, **columns, "weight": pattern[query, unit, key].astype(float)})
+    return {"table": with_columns(table, [items[0].pair])}

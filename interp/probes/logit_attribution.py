@@ -1,0 +1,84 @@
+"""Which heads and MLPs write the answer?"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Unpack
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.backend.blocks import through_frozen_norm
+from interp.backend.stack import Stack
+from interp.engine.alignment import Aligned
+from interp.engine.cells import Pass
+from interp.engine.model import Model
+from interp.engine.patching import Patching
+from interp.engine.runner import Runner
+from interp.errors import InputError
+from interp.jobs.job import JobOptions, run_job
+from interp.probes.effects import patching_chunks
+from interp.probes.grid import Grid
+from interp.probes.inputs import PairSource, places, prepare, records, with_columns
+from interp.results.files import Tables
+from interp.results.sweep import SweepResult
+from interp.stimuli.pairs import SIDES
+
+
+def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]) -> SweepResult:
+    """What each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
+
+    Norms are held at their scale in each run. `effect` is the clean run's part minus the corrupt run's.
+    """
+    runner, items = prepare(model, pairs)
+    runner.stack("Direct logit attribution")
+    for item in items:
+        if any(
+            len(t.answers) != 1 or len(t.foils) > 1 or len(sum(t.answers + t.foils, ())) > 1 + len(t.foils)
+            for t in item.texts.values()
+        ):
+            raise InputError(
+                f"{item.pair.where}: direct attribution needs one answer of one token, and at most one such foil."
+            )
+    grid = Grid(places(runner.network, ["head", "mlp_out"], None), "last", Patching("sufficiency"))
+    task, chunks = partial(_attribute, grid=grid), patching_chunks(items, lambda item: 1)
+    cells = sum(grid.size(runner.network, item) for item in items)
+    return run_job(
+        SweepResult,
+        "logit_attribution",
+        runner,
+        records(items),
+        {},
+        cells,
+        lambda job: job.map("table", task, chunks),
+        job,
+    )
+
+
+@torch.no_grad()
+def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
+    stack = runner.stack("Direct logit attribution")
+    frames = []
+    for index, target in enumerate(grid.patching.targets(runner, items, {"head", "mlp_out", "resid_post"})):
+        frame: dict[str, object] = {"index": index}
+        for side in SIDES:
+            text, run, last = target.item.texts[side], target.passes[side], target.item.last(side)
+            rows = stack.unembed.linear.weight[[tokens[0] for tokens in text.answers + text.foils]].float()
+            direction = rows[0] - rows[1:].sum(0)
+            frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
+            frame[f"logit_{side}"] = (_parts_of_final(stack, run, last) @ direction).tolist()
+        frames.append(pd.DataFrame(frame))
+    table = pd.concat([grid.labels(runner, items), pd.concat(frames, ignore_index=True)], axis=1)
+    table["effect"] = table["logit_clean"] - table["logit_corrupt"]
+    return {"table": with_columns(table, [item.pair for item in items])}
+
+
+def _parts_of_final(stack: Stack, run: Pass, node: int) -> Float[Tensor, "part d_model"]:
+    """Every head's and then every MLP's part of the final norm's output."""
+    parts = []
+    for block in stack.blocks:
+        z = run["head", block.layer][node : node + 1]
+        parts.append(through_frozen_norm(block.ln1_post, block.o(z.flatten(1))[0], block.by_head(z)[0]))
+    parts += [run["mlp_out", block.layer][node : node + 1].float() for block in stack.blocks]
+    return through_frozen_norm(stack.final_norm, run["resid_post", len(stack.blocks) - 1][node], torch.cat(parts))

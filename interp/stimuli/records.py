@@ -1,0 +1,154 @@
+"""The records that a file, a DataFrame or a list holds, under its own column names."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from interp.errors import InputError, warn
+from interp.stimuli import formats
+from interp.stimuli.formats import Grid, require_within
+from interp.stimuli.schema import Schema
+
+Cell = str | list[Any]
+Records = list[dict[str, Cell]]
+_HEADER_WITHIN = 100
+_SEPARATORS = (",", "\t", ";", "|")
+
+
+def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str) -> Records:
+    name, suffix = path.name, path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        return given_records(name, formats.parquet_frame(path))
+    if suffix in (".xlsx", ".xlsm"):
+        return _grid_records(name, _best_sheet(path, schema, columns), ragged=True)
+    if suffix not in (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ""):
+        raise InputError(f"Cannot read {name}. Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
+    text = formats.read_text(path, encoding)
+    if formats.looks_like_json(path, text):
+        values = [value for _, value in formats.json_values(name, text)]
+        return given_records(name, _unwrapped(values[0], schema, columns) if len(values) == 1 else values)
+    lines = io.StringIO(text).readlines()
+    # The header is the first line that names most of what we need, and it shows the separator.
+    candidates = [
+        (start, separator, next(csv.reader([line[:10_000]], delimiter=separator)))
+        for start, line in enumerate(lines[:_HEADER_WITHIN])
+        for separator in _SEPARATORS
+        if line.strip()
+    ]
+    if not candidates:
+        return []
+    start, separator, cells = max(candidates, key=lambda found: schema.likeness(columns, found[2]))
+    if not schema.likeness(columns, cells)[1]:
+        start, separator, _ = max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))
+    return _grid_records(name, formats.delimited_rows(name, lines, start, separator), ragged=False)
+
+
+def given_records(name: str, source: Any) -> Records:
+    if isinstance(source, Mapping):
+        try:
+            source = pd.DataFrame(dict(source), dtype=object)
+        except ValueError as error:
+            raise InputError(f"{name} must be a list of rows, or columns of equal length ({error}).") from None
+    if isinstance(source, pd.DataFrame):
+        require_within(name, len(source), formats.MAX_ROWS, "rows")
+        named = [level for level in source.index.names if level is not None and level not in source.columns]
+        frame = source.reset_index(named) if named else source
+        header = [str(column).strip() for column in frame.columns]
+        _require_distinct(name, header)
+        source = (dict(zip(header, row, strict=True)) for row in frame.itertuples(index=False, name=None))
+    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
+        raise InputError(f"Expected a file's path, a DataFrame or a list of dicts, not {type(source).__name__}.")
+    records = []
+    for number, record in enumerate(source, 1):
+        require_within(name, number, formats.MAX_ROWS, "rows")
+        record = record.record() if hasattr(record, "record") else record
+        if not isinstance(record, Mapping):
+            raise InputError(f"{name}, row {number}: expected a dict of column names, not {record!r:.60}.")
+        records.append(dict(_flattened(record)))
+    return records
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    # pandas turns a column of whole numbers into floats as soon as one is missing.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _best_sheet(path: Path, schema: Schema, columns: Mapping[str, str]) -> Grid:
+    found = []
+    for title, rows in formats.workbook_sheets(path).items():
+        if rows := [row for row in rows if any(row[1])]:
+            scores = [schema.likeness(columns, cells) for _, cells in rows[:_HEADER_WITHIN]]
+            found.append((max(scores)[0], title, rows[scores.index(max(scores)) :]))
+    if not found:
+        raise InputError(f"{path.name} has no rows of data.")
+    _, title, rows = max(found, key=lambda sheet: sheet[0])
+    if others := [other for score, other, _ in found if score == len(schema.required) and other != title]:
+        warn(f'{path.name}: read only the sheet "{title}". To read {", ".join(others)}, save each as a file.')
+    return iter(rows)
+
+
+def _grid_records(name: str, grid: Grid, ragged: bool) -> Records:
+    _, typed = next(grid)
+    header = [cell.strip() for cell in typed]
+    header[0] = header[0] or "Unnamed: 0"
+    _require_distinct(name, [column for column in header if column])
+    width = max(place for place, column in enumerate(header, 1) if column)
+    records: Records = []
+    for place, cells in grid:
+        if not any(cell.strip() for cell in cells):
+            continue
+        if cells == typed:
+            warn(f"{name}, {place}: passed over a repeat of the header.")
+            continue
+        stray = [cell for i, cell in enumerate(cells) if cell.strip() and not (i < width and header[i])]
+        if stray:
+            raise InputError(
+                f'{name}, {place}: "{stray[0][:40]}" stands under no column name. Name that column, or put '
+                'straight quotes (") around a cell that holds the separator.'
+            )
+        if len(cells) < width and not ragged:
+            raise InputError(
+                f'{name}, {place}: the row that starts "{cells[0][:40]}" has {len(cells)} of the header\'s '
+                f"{width} cells. Add the missing separators, or remove the line if it is not data."
+            )
+        cells = [*cells, *[""] * (width - len(cells))]
+        records.append({column: cell for column, cell in zip(header, cells, strict=False) if column})
+        require_within(name, len(records), formats.MAX_ROWS, "rows")
+    return records
+
+
+def _require_distinct(name: str, header: Sequence[str]) -> None:
+    if len(set(header)) < len(header):
+        twice = next(column for column in header if header.count(column) > 1)
+        raise InputError(f'{name} has two columns named "{twice}". Rename or remove one.')
+
+
+def _unwrapped(value: Any, schema: Schema, columns: Mapping[str, str]) -> Any:
+    """The rows of a JSON document: a list, a list under one key, pandas' columns, or a single row."""
+    if not isinstance(value, dict):
+        return value
+    if schema.likeness(columns, list(value))[0] < len(schema.required):
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        return lists[0] if len(lists) == 1 else [value]
+    return value if all(isinstance(item, dict | list) for item in value.values()) else [value]
+
+
+def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Cell]]:
+    for key, value in record.items():
+        name = prefix + str(key).strip()
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{name}.")
+        else:
+            yield name, list(value) if pd.api.types.is_list_like(value) else as_text(value)
