@@ -1,12 +1,16 @@
 """The machine's best float32 matrix-multiply rate, and the arithmetic that replaying the head sweep needs."""
 
 import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
 
 from benchmarks.harness import Work
+
+CALLS = 4
 
 
 def head_sweep_gflop(
@@ -19,14 +23,31 @@ def head_sweep_gflop(
 
 
 def rate() -> Work:
-    """GFLOP/s: the best of twenty tries with each of two libraries and three shapes."""
+    """GFLOP/s: the best of MKL and oneDNN, packed or not, on three shapes, with shared threads or a stream each."""
     calls = []
     for rows, inner, outer in ((384, 768, 3072), (768, 3072, 768), (768, 768, 768)):
-        x, weight = torch.randn(rows, inner), torch.randn(outer, inner)
-        calls.append((2 * rows * inner * outer, partial(torch.nn.functional.linear, x, weight)))
+        x, weight, flop = torch.randn(rows, inner), torch.randn(outer, inner), 2 * rows * inner * outer
+        layouts = [weight, weight.T.contiguous().T]
+        calls += [(flop, partial(torch.nn.functional.linear, x, own)) for own in layouts]
         if torch.backends.mkldnn.is_available():
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-            calls.append((calls[-1][0], partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")))
-    return lambda little: np.array(
-        max(flop / min(timeit.repeat(call, number=1, repeat=20)) / 1e9 for flop, call in calls)
-    )
+            layouts.append(torch.ops.mkldnn._reorder_linear_weight(weight, rows))
+            multiply = torch.ops.mkldnn._linear_pointwise
+            calls += [(flop, partial(multiply, x, own, None, "none", [], "")) for own in layouts]
+    threads = torch.get_num_threads()
+
+    def best(streams: int) -> float:
+        with ThreadPoolExecutor(streams, initializer=_use_threads, initargs=[threads // streams]) as pool:
+
+            def seconds(call: Callable[[], object]) -> float:
+                together = partial(pool.map, lambda _: timeit.timeit(call, number=CALLS), range(streams))
+                return min(timeit.repeat(lambda: list(together()), number=1, repeat=4))
+
+            return max(flop * CALLS * streams / seconds(call) / 1e9 for flop, call in calls)
+
+    return lambda little: np.array(max(best(1), best(threads)))
+
+
+def _use_threads(count: int) -> None:
+    # A thread takes torch's default when it first asks, which would undo the next line.
+    torch.get_num_threads()
+    torch.set_num_threads(count)

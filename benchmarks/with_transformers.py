@@ -51,9 +51,9 @@ def sample() -> Work:
 
     def work(little: bool) -> np.ndarray:
         torch.manual_seed(0)
-        for sides in pairs[: 0 if little else None]:
+        for sides in pairs[:1] if little else pairs:
             for source in sides:
-                replies = distinct(source.prompt, inputs.TURNS)
+                replies = distinct(source.prompt, 2 if little else inputs.TURNS)
                 for side in sides:
                     rescore(side.prompt, replies)
         return np.array(deltas)

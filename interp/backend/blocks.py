@@ -1,7 +1,7 @@
 """One block's step on a flat list of tokens, from the bridge's own weights, norms and activations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -59,6 +59,15 @@ def _rotate(x: Float[Tensor, "row *head d_head"], rotation: Rotation) -> Float[T
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], dim=-1)
 
 
+def _joint_projection(attention: Any, parts: Sequence[Linear]) -> Linear | None:
+    """GPT-2's one matrix for q, k and v, as long as the three are still views of it."""
+    if "qkv" not in attention._modules:
+        return None
+    joint, width = Linear.of(attention.qkv), len(parts[0].weight)
+    thirds = [joint.outputs(start, start + width) for start in range(0, 3 * width, width)]
+    return joint if all(map(Linear.is_view_of, parts, thirds)) else None
+
+
 class Block:
     def __init__(self, network: Network, layer: int) -> None:
         block = network.bridge.blocks[layer]
@@ -70,6 +79,7 @@ class Block:
             norm_of(block, name) for name in ("ln1", "ln1_post", "ln2", "ln2_post")
         )
         self.q, self.k, self.v, self.o = (Linear.of(block.attn._modules[name]) for name in "qkvo")
+        self.qkv = _joint_projection(block.attn, [self.q, self.k, self.v])
         self.d_head: int = network.bridge.cfg.d_head
         self.q_norm, self.k_norm = norm_of(block.attn, "q_norm"), norm_of(block.attn, "k_norm")
         self.norms_across_heads = network.config.model_type == "olmo2"
@@ -85,6 +95,11 @@ class Block:
 
     def project(self, name: str, normed: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row head d_head"]:
         return getattr(self, name)(normed).unflatten(-1, (-1, self.d_head))
+
+    def project_all(self, normed: Float[Tensor, "row d_model"]) -> Sequence[Float[Tensor, "row head d_head"]]:
+        if self.qkv is None:
+            return [self.project(name, normed) for name in "qkv"]
+        return self.project("qkv", normed).chunk(3, dim=1)
 
     def position(self, q: Tensor, k: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Queries and keys as attention compares them: normed where the family does so, and rotated."""
@@ -126,8 +141,7 @@ class Block:
             return apply_taps(taps, site, self.layer, activation)
 
         x = tap("resid_pre", x)
-        normed = self.ln1(x)
-        q, k, v = (tap(name, self.project(name, normed)) for name in "qkv")
+        q, k, v = map(tap, "qkv", self.project_all(self.ln1(x)))
         if len(x):
             q, k = self.position(q, k, rotation)
             z = attend(self, q, tap("keys", k), tap("values", v), taps)

@@ -22,6 +22,10 @@ class Unembedding:
         vocabulary = len(linear.weight)
         self._size = VOCABULARY_SLICE if linear.weight.is_cpu else vocabulary
         self._slices = [linear.outputs(start, start + self._size) for start in range(0, vocabulary, self._size)]
+        # GPT-2's logits share an offset near -100, which costs their sums two of float32's digits. The softmax
+        # ignores an offset, so log-probabilities come from weights less their mean row.
+        centring = cap is None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
+        self._centre = linear.weight.mean(0) if centring else None
 
     def _capped(self, logits: Tensor) -> Tensor:
         return logits.float() if self.cap is None else torch.tanh(logits.float() / self.cap) * self.cap
@@ -41,7 +45,8 @@ class Unembedding:
         picked = torch.zeros(len(rows), device=final.device)
         totals = []
         for index, part in enumerate(self._slices):
-            logits = self._capped(part(final))
+            centred = part if self._centre is None else Linear(part.weight - self._centre, part.bias)
+            logits = self._capped(centred(final))
             local = tokens - index * self._size
             # Later slices overwrite the tokens that lie beyond this one.
             picked = torch.where(local >= 0, logits[rows, local.clamp(0, logits.shape[1] - 1)], picked)

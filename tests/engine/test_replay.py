@@ -220,3 +220,18 @@ def test_a_linear_attention_layer_says_why_it_has_no_heads():
     assert set(interp.sweep(tiny.model("qwen3_5"), PROMPTS[:1], "head", at="last").table["layer"]) == {1}
     with pytest.raises(interp.InputError, match=r"linear attention.*\[1\]"):
         interp.patch(tiny.model("qwen3_5"), PROMPTS, "head.0.1")
+
+
+def test_more_cells_bring_no_more_reads_of_values_on_the_host(monkeypatch):
+    """On a GPU, each of these calls would wait for it."""
+    model, calls, counts = tiny.model("llama"), [], []
+    interp.score(model, IOI[:1])
+    for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda *a, call=original, **k: calls.append(call) or call(*a, **k))
+    for site in ("mlp_out", "neuron"):
+        calls.clear()
+        counts.append((len(interp.sweep(model, IOI[:2], site, at="last").table), len(calls)))
+    (few_cells, few), (many_cells, many) = counts
+    assert many_cells > 20 * few_cells
+    assert 0 < many <= few
