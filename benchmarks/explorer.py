@@ -10,6 +10,7 @@ import subprocess
 import sys
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 from playwright.sync_api import Page, sync_playwright
 
@@ -32,7 +33,7 @@ def seconds_until_drawn(page: Page, start: float, cards: list[str]) -> dict[str,
     return seconds
 
 
-def one_pair(page: Page, pair: interp.Pair) -> dict[str, float]:
+def one_pair(page: Page, pair: Any) -> dict[str, float]:
     """A pair that the model has not seen: its residual heatmap, and then a cell at its last token."""
     page.reload()
     for name in ("clean", "corrupt", "answer", "foil"):

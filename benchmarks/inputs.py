@@ -43,7 +43,7 @@ class Dialogue:
     last: int
 
 
-def dialogue_tokens(tokenizer: Any, pair: interp.Pair, side: str) -> Dialogue:
+def dialogue_tokens(tokenizer: Any, pair: Any, side: str) -> Dialogue:
     utterance = getattr(pair, side)
     turns = [*pair.context, utterance[0].upper() + utterance[1:]]
     messages = [

@@ -40,10 +40,10 @@ _NAMES = {
     "results.text": ["to_latex", "to_markdown"],
     "stimuli.mining": ["controls", "mine"],
     "stimuli.pair_files": ["read_pairs", "read_prompts"],
-    "stimuli.pairs": ["Pair", "Pairs"],
+    "stimuli.pairs": ["Pairs"],
     "stimuli.ratings": ["read_ratings"],
     "stimuli.texts": ["read_texts"],
-    "stimuli.words": ["WordPairs", "read_word_pairs"],
+    "stimuli.words": ["read_word_pairs"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted([*_HOMES, "datasets"])
@@ -87,11 +87,9 @@ if TYPE_CHECKING:
     from interp.stimuli.mining import mine as mine
     from interp.stimuli.pair_files import read_pairs as read_pairs
     from interp.stimuli.pair_files import read_prompts as read_prompts
-    from interp.stimuli.pairs import Pair as Pair
     from interp.stimuli.pairs import Pairs as Pairs
     from interp.stimuli.ratings import read_ratings as read_ratings
     from interp.stimuli.texts import read_texts as read_texts
-    from interp.stimuli.words import WordPairs as WordPairs
     from interp.stimuli.words import read_word_pairs as read_word_pairs
 else:
 

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import interp
+from interp.stimuli.words import WordPairs
 from tests import tiny
 from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
 
-RATED = interp.WordPairs(replace(pair, human=float(n % 5)) for n, pair in enumerate(WORDS[:10]))
+RATED = WordPairs(replace(pair, human=float(n % 5)) for n, pair in enumerate(WORDS[:10]))
 RATINGS = [
     {"rater": rater, "item": pair.id, "value": 1 + (n * (rater + 1)) % 7}
     for n, pair in enumerate(DIALOGUES[:4])

@@ -1,8 +1,10 @@
 """The sizes of the lexical-ambiguity study, and its model runs. Each is saved, and only read back when asked again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import interp
 
@@ -17,7 +19,7 @@ class Setting:
     every: int = 1
     out: Path = Path("runs/polysemy")
 
-    def pairs(self, controls: bool = False) -> interp.WordPairs:
+    def pairs(self, controls: bool = False) -> Sequence[Any]:
         return interp.datasets.polysemy(controls)[:: self.every]
 
     def folder(self, name: str, run: str) -> Path:

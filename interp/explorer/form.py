@@ -8,6 +8,7 @@ from dash import dcc, html
 
 import interp
 from interp.explorer.calls import Record
+from interp.stimuli.pairs import Pair
 
 FIELDS = {
     "context": "Earlier turns, one a line",
@@ -31,13 +32,13 @@ CHOICES = {
 }
 
 
-def texts_of(pair: "interp.Pair") -> dict[str, str]:
+def texts_of(pair: Pair) -> dict[str, str]:
     record = pair.record() | {"context": "\n".join(pair.context)}
     cells = {name: record.get(name, "") for name in FIELDS}
     return {name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()}
 
 
-def record_of(kind: str, texts: Mapping[str, str], picked: "interp.Pair | None") -> Record:
+def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Record:
     """A picked pair keeps its id and its named spans until it is edited."""
     if picked and picked.kind == kind and texts_of(picked) == texts:
         return picked.record()
@@ -47,7 +48,7 @@ def record_of(kind: str, texts: Mapping[str, str], picked: "interp.Pair | None")
     return record | ({"join": picked.join} if picked and picked.join != " " and kind == "prompt" else {})
 
 
-def side_bar(model: "interp.Model", pairs: Sequence["interp.Pair"]) -> html.Aside:
+def side_bar(model: "interp.Model", pairs: Sequence[Pair]) -> html.Aside:
     listed = [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
     picker = dcc.Dropdown(listed, 0 if pairs else None, id="picked", placeholder="Pick a pair from the file")
     texts = [

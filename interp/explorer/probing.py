@@ -13,13 +13,14 @@ from interp.explorer import cards, form
 from interp.explorer.calls import Record
 from interp.explorer.cards import PICKABLE
 from interp.explorer.views import CARDS, Request
+from interp.stimuli.pairs import Pair
 
 ASKED_BY_BUTTON = ("tokens", "sweep", "joint", "rest")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
 WELCOME = "Type two texts that differ in one respect, and what should follow the clean one. Then press Sweep."
 
 
-def attach(app: Dash, model: "interp.Model", pairs: Sequence["interp.Pair"]) -> None:
+def attach(app: Dash, model: "interp.Model", pairs: Sequence[Pair]) -> None:
     def layout() -> html.Div:
         main = html.Main([html.P(WELCOME, className="welcome"), *map(cards.card, CARDS)])
         stores = [dcc.Store("tab", data=uuid4().hex), dcc.Store("filled")]
@@ -44,7 +45,7 @@ def attach(app: Dash, model: "interp.Model", pairs: Sequence["interp.Pair"]) -> 
     _attach_drilling(app)
 
 
-def _unseen(pairs: Sequence["interp.Pair"], record: Record, group: str | None) -> list[Record]:
+def _unseen(pairs: Sequence[Pair], record: Record, group: str | None) -> list[Record]:
     """The pairs outside the group that was picked, and outside any that has the explored texts."""
     seen = {group} | {
         pair.group for pair in pairs if {pair.clean, pair.corrupt} == {record["clean"], record["corrupt"]}
@@ -54,7 +55,7 @@ def _unseen(pairs: Sequence["interp.Pair"], record: Record, group: str | None) -
     return list(others)
 
 
-def _attach_form(app: Dash, pairs: Sequence["interp.Pair"]) -> None:
+def _attach_form(app: Dash, pairs: Sequence[Pair]) -> None:
     app.clientside_callback("kind => kind + '-kind'", Output("texts", "className"), Input("kind", "value"))
 
     @app.callback(

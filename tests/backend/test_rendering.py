@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import interp
 from interp.backend.rendering import render
 from interp.engine.alignment import SIDES, align, tokenise
+from interp.stimuli.pairs import Pair
 from tests import loops, tiny
 from tests.items import DIALOGUES, one_pair
 
@@ -130,7 +131,7 @@ TEXTS = st.text(st.characters(codec="utf-8"), min_size=1, max_size=12).map(str.s
 @given(family=st.sampled_from(["gpt2", "mistral", "llama"]), before=TEXTS, words=st.tuples(TEXTS, TEXTS), after=TEXTS)
 def test_for_any_unicode_spans_cover_their_text_and_partners_are_one_to_one_and_in_order(family, before, words, after):
     clean, corrupt = (f"A {before} {word}" for word in words)
-    pair = interp.Pair("1", clean, corrupt, "1", "dialogue", context=(before,), followup=after)
+    pair = Pair("1", clean, corrupt, "1", "dialogue", context=(before,), followup=after)
     (item,) = tokenise(tiny.model(family)._runner, [pair])
     tokenizer = tiny.model(family)._runner.tokenizer
     for side in SIDES:

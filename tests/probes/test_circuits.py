@@ -12,6 +12,7 @@ from interp.engine.alignment import tokenise
 from interp.engine.graph import SITES, Graph
 from interp.engine.patching import Patching
 from interp.seeds import stream
+from interp.stimuli.pairs import Pair
 from tests import loops, tiny
 from tests.items import DIALOGUES, PROMPTS
 
@@ -171,9 +172,7 @@ def test_tracing_keeps_only_what_the_model_gets_right():
         run = model.run(f"{subject} went")
         top = model.bridge.tokenizer.decode(run.logits[-1].argsort(descending=True)[int(number == 1)])
         prompts.append(
-            interp.Pair(
-                subject, run.text, run.text, subject, "prompt", (top,), join="", spans={"subject": (subject, subject)}
-            )
+            Pair(subject, run.text, run.text, subject, "prompt", (top,), join="", spans={"subject": (subject, subject)})
         )
     with pytest.warns(interp.InterpWarning, match="1 of 3 prompts are left out"):
         assert set(interp.trace(model, prompts, draws=1).table["id"]) == {"Dan", "Laura"}

@@ -11,6 +11,7 @@ from interp.probes import rating_prompt
 from interp.results import geometry
 from interp.results.word_folds import held_out
 from interp.results.word_vectors import BLENDED, WordVectors
+from interp.stimuli.words import WordPairs
 from tests import loops, tiny
 from tests.items import WORDS
 
@@ -156,9 +157,7 @@ def test_the_blend_is_the_mean_of_its_readings_over_the_upper_layers():
 
 
 def test_figures_show_the_sentences_the_classes_and_the_senses():
-    pairs = interp.WordPairs(
-        replace(pair, human=float(n), extra={"class": "ab"[n % 2]}) for n, pair in enumerate(WORDS)
-    )
+    pairs = WordPairs(replace(pair, human=float(n), extra={"class": "ab"[n % 2]}) for n, pair in enumerate(WORDS))
     result = interp.similarity(tiny.model(), pairs)
     final = result.table.query("readout == 'final'")
     assert pairs[0].first in result.scatter().data[0].hovertext[0]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.results.opening import KINDS
+from interp.stimuli.pairs import Pair
 from tests import tiny
 from tests.every_probe import PROBES
 
@@ -82,7 +83,7 @@ TEXTS = st.text(st.characters(codec="utf-8"), min_size=1, max_size=10).filter(st
 @settings(max_examples=12)
 @given(name=TEXTS, clean=TEXTS, corrupt=TEXTS, note=TEXTS)
 def test_for_any_unicode_a_saved_result_reads_back_equal(name, clean, corrupt, note):
-    pair = interp.Pair(name, clean, corrupt, name, "sentence", extra={"note": note})
+    pair = Pair(name, clean, corrupt, name, "sentence", extra={"note": note})
     with tempfile.TemporaryDirectory() as folder:
         made = interp.score(tiny.model(), [pair], surprisal=True, out=folder)
         for table, kept in interp.open_result(folder)._tables.items():
