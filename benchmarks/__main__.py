@@ -47,11 +47,11 @@ def compare(workload: str, repeats: int) -> None:
     contenders = {name: Contender(partial(set_up, *setup)) for name, setup in setups.items()}
     for contender in contenders.values():
         contender.ready.result()
-    for contender in contenders.values():
-        contender.run(little=True)
     runs = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
+            # Before every run, as the system may page out a process's weights while the others run.
+            contender.run(little=True)
             runs[name].append(contender.run())
             if name in peers:
                 np.testing.assert_allclose(

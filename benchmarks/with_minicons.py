@@ -23,8 +23,8 @@ def blimp() -> Work:
         ]
 
     def work(little: bool) -> np.ndarray:
-        if little:
-            # Warming up finds its best batch size.
+        if not best:
+            # The first warm-up finds its best batch size.
             score(sentences[:8], 8)
             best.append(
                 min(

@@ -44,8 +44,10 @@ class Unembedding:
     ) -> Float[Tensor, " pick"]:
         picked = torch.zeros(len(rows), device=final.device)
         totals = []
+        # A backward pass would keep every centred slice, which is a copy of the weights.
+        centre = None if final.requires_grad else self._centre
         for index, part in enumerate(self._slices):
-            centred = part if self._centre is None else Linear(part.weight - self._centre, part.bias)
+            centred = part if centre is None else Linear(part.weight - centre, part.bias)
             logits = self._capped(centred(final))
             local = tokens - index * self._size
             # Later slices overwrite the tokens that lie beyond this one.
