@@ -42,14 +42,14 @@ def long_text() -> Work:
 
 
 def pool() -> Work:
-    """500 responses to 20 items, in the last four layers: a batch's size does not depend on the layers."""
+    """500 responses to 20 items, with the outputs of all layers ranked."""
     model, items = interp.load("HuggingFaceTB/SmolLM2-135M", chat=False), interp.datasets.particles()
     rows = [
         pair.record() | {"id": f"{pair.id}/{n}", "followup": other.followup}
         for pair in items[::9]
         for n, other in enumerate(items[:25])
     ]
-    options = {"at": "utterance:last", "layers": range(26, 30), "k": 1, "controls": 1, "progress": False}
+    options = {"at": "utterance:last", "sites": "resid_post", "k": 1, "controls": 1, "progress": False}
     return lambda little: np.array(0 if little else len(interp.localize(model, rows, **options).table))
 
 
