@@ -1,5 +1,6 @@
 """Matrix multiplies with a bridge's own weights, of which no copy is kept."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,8 +9,16 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-# torch's own multiply is MKL's, which leaves AVX-512 unused on AMD. There, oneDNN's is twice as fast.
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
+    """torch's own multiply is MKL's, which is the faster on Intel but leaves AVX-512 unused on AMD.
+
+    Only AMD's processors have SSE4a.
+    """
+    return bool(cpu.get("avx512_f") and cpu.get("sse4a"))
+
+
+ONEDNN = torch.backends.mkldnn.is_available() and prefers_onednn(torch.cpu.get_capabilities())
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,19 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        pytest.param({"avx512_f": True, "sse4a": True}, True, id="AMD with AVX-512"),
+        pytest.param({"avx512_f": False, "sse4a": True}, False, id="AMD without"),
+        pytest.param({"avx512_f": True, "sse4a": False}, False, id="Intel"),
+        pytest.param({"neon": True}, False, id="ARM"),
+    ],
+)
+def test_onednn_is_chosen_only_where_it_is_faster(cpu, expected):
+    assert linear.prefers_onednn(cpu) is expected
+
+
 @needs_onednn
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("rows", [(0,), (1,), (8,), (131,), (3, 5)])
