@@ -32,6 +32,14 @@ def rows_that_fit(network: Network) -> int:
     return min(max(free // 4 // row, 16), MOST_GPU_ROWS if on_gpu else MOST_CPU_ROWS)
 
 
+def keep_freed_memory() -> None:
+    """Let a batch reuse the last one's memory, where a CPU would spend a tenth of a sweep on faulting it in again.
+
+    glibc keeps free memory up to twice the largest block under 32 MiB that it has freed: see mallopt(3).
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def batches(
     things: Sequence[Thing], sizes: Sequence[int], most: int, lanes: int = 1, shared: Sequence[int] = ()
 ) -> list[Sequence[Thing]]:

@@ -15,7 +15,7 @@ from interp.backend.lanes import lanes_on, side_by_side
 from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.backend.stack import Stack
-from interp.engine.batching import batches, rows_that_fit
+from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
 from interp.engine.cells import Activations, Cell, Edit, Pass, path_taps
 from interp.engine.decoders import CachedDecoder
 from interp.engine.measuring import measure
@@ -36,6 +36,7 @@ class Replay:
         self.network = network
         self.stack = Stack(network)
         self.rows = rows_that_fit(network)
+        keep_freed_memory()
 
     @property
     def lanes(self) -> int:
