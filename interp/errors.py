@@ -12,6 +12,10 @@ class InputError(ValueError):
     """A mistake in a file, an argument or a model's name. The message says where, why and what to do."""
 
 
+class ArgumentError(InputError, TypeError):
+    """An argument of the wrong type or name."""
+
+
 class InterpWarning(UserWarning):
     """The work went on, but something about it could mislead."""
 
@@ -29,10 +33,12 @@ def printable(text: str) -> str:
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise InputError(f'Unknown {name} "{value}". Choose from: {", ".join(choices)}.')
 
 
-def require_count(name: str, value: object, least: int = 1) -> None:
+def require_count(name: str, value: object, least: int = 1, most: int = 2**62) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if int(value) > most:
+        raise InputError(f"{name} is {int(value):,}, which is more than the limit of {most:,}.")

@@ -24,6 +24,9 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     require_choice("device", kind, available)
     if not available[kind]:
         raise InputError(f"This machine has no {kind} device. Leave the device out to get the best one.")
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if str(device) not in (kind, *(f"{kind}:{index}" for index in range(count))):
+        raise InputError(f'This machine has no device "{device}". Choose "{kind}", or number it from 0 to {count - 1}.')
     return torch.device(device)
 
 
@@ -41,7 +44,7 @@ def boot(
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
     revision: str | None,
-    device_map: str | dict[str, Any] | None,
+    device_map: Any,
     trust_remote_code: bool,
 ) -> TransformerBridge:
     if device is not None and device_map is not None:

@@ -1,10 +1,12 @@
 """The places inside a block that can be read or patched."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from interp.arguments import require_type
 from interp.errors import InputError, require_choice, require_count
 
 # In the order that a block computes them.
@@ -22,6 +24,7 @@ HOOKS = {
     "resid_post": "hook_resid_post",
 }
 SITES = tuple(HOOKS)
+NUMBER = re.compile(r"\d{1,9}")
 WITH_UNITS = ("q", "k", "v", "pattern", "head", "neuron")
 
 # Functions to apply, in order, at (site, layer). Each gets and returns an activation whose
@@ -33,6 +36,11 @@ def apply_taps(taps: Taps, site: str, layer: int, activation: Tensor) -> Tensor:
     for tap in taps.get((site, layer), ()):
         activation = tap(activation)
     return activation
+
+
+def as_at(at: str | int) -> str | int:
+    """A position is a number, also where it was typed as text."""
+    return int(at) if not isinstance(at, str) or NUMBER.fullmatch(at) else at
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,9 @@ class Site:
                 raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}.")
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
+        require_type("at", self.at, str | int | None)
+        if self.at is not None:
+            object.__setattr__(self, "at", as_at(self.at))
 
     def __str__(self) -> str:
         unit = "" if self.unit is None else f".{self.unit}"
@@ -69,7 +80,7 @@ class Site:
             return site
         place, _, at = str(site).partition("@")
         name, *numbers = place.split(".")
-        if len(numbers) not in (1, 2) or not all(number.isdecimal() for number in numbers):
+        if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None
-        return cls(name, int(numbers[0]), unit, int(at) if at.isdecimal() else at or None)
+        return cls(name, int(numbers[0]), unit, at or None)

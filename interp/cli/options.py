@@ -121,10 +121,16 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
 def named(entries: list[str], usage: str) -> dict[str, str]:
     if wrong := [entry for entry in entries if "=" not in entry]:
         raise InputError(f'"{wrong[0]}" has no "=". Write {usage}.')
+    names = [entry.partition("=")[0] for entry in dict.fromkeys(entries)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f'"{twice[0]}" is given twice. Write {usage} once for each.')
     return dict(entry.split("=", 1) for entry in entries)
 
 
 def _range(text: str) -> range:
     if not (match := re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", text)):
         raise InputError(f'"{text}" is not a layer. Write a number from 0, or a range such as 3-7.')
-    return range(int(match[1]), int(match[2] or match[1]) + 1)
+    first, last = int(match[1]), int(match[2] or match[1])
+    if last < first:
+        raise InputError(f'The layers "{text}" run backwards. Write {last}-{first}.')
+    return range(first, last + 1)

@@ -63,7 +63,7 @@ def read(reader: str, file: str, options: dict[str, Any]) -> Any:
     if not file.startswith("dataset:"):
         return getattr(interp, reader)(file, **options)
     require_choice("data set", name := file.removeprefix("dataset:"), DATASETS)
-    return getattr(interp, reader)(getattr(interp.datasets, name)())
+    return getattr(interp, reader)(getattr(interp.datasets, name)(), **options)
 
 
 def load(flags: dict[str, Any]) -> Any:

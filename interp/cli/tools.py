@@ -8,7 +8,7 @@ import typer
 import interp
 from interp.cli.options import FILE, MODEL, named, take, with_flags
 from interp.cli.probes import READER_FLAGS, load, read, show
-from interp.errors import InputError
+from interp.errors import InputError, warn
 
 Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
 
@@ -81,6 +81,8 @@ def explore(
 ) -> None:
     """Explore a model, or saved results, in the browser."""
     if source is not None and Path(source).is_dir():
+        if given := take(flags | {"model": model}):
+            warn(f"--{next(iter(given)).replace('_', '-')} does nothing here: saved results need no model or file.")
         interp.explore(source, port=port)
         return
     if model is None:

@@ -1,10 +1,13 @@
 """The model that users hold."""
 
+from collections.abc import Mapping
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from interp.arguments import Idle, checked
 from interp.backend.loading import boot, is_bridge
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
@@ -34,6 +37,7 @@ class Model:
     def n_layers(self) -> int:
         return self._runner.network.n_layers
 
+    @checked()
     def run(self, text: str) -> Run:
         """The cached forward pass of a plain text."""
         return Run(runner_of(self), text)
@@ -54,6 +58,10 @@ def runner_of(model: Model) -> Runner:
     return model._runner
 
 
+@checked(
+    trust_remote_code=Idle(lambda call: not isinstance(call["source"], str | PathLike), "the model is loaded already"),
+    revision=Idle(lambda call: Path(str(call["source"])).is_dir(), "a folder has no revisions"),
+)
 def load(
     source: str | PathLike[str] | Any,
     *,
@@ -63,7 +71,7 @@ def load(
     chat: bool | None = None,
     bos: bool | None = None,
     engine: str = "auto",
-    device_map: str | dict[str, Any] | None = None,
+    device_map: str | Mapping[str, Any] | int | torch.device | None = None,
     cache_bytes: int | None = None,
     trust_remote_code: bool = False,
 ) -> Model:

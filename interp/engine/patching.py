@@ -26,7 +26,8 @@ from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES
 
 DIRECTIONS = ("sufficiency", "necessity")
-REPLACEMENTS = ("pair", "zero", "mean", "resample")
+ABLATIONS = ("zero", "mean", "resample")
+REPLACEMENTS = ("pair", *ABLATIONS)
 
 
 class Swap(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from interp.backend.sites import SITES, Site
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
-from interp.errors import InputError
+from interp.errors import ArgumentError, InputError, warn
 
 
 class Run:
@@ -59,7 +59,11 @@ class Run:
 
             network.logits(self.ids, {(key, 0): [keep]})
             return seen[0]
+        if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
+            raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
         site = key if isinstance(key, Site) else Site(*key)
+        if site.at is not None:
+            warn("at= does nothing here: a run gives every token.")
         network.require(site)
         if site.name not in self._pass.activations:
             self._pass.activations |= self._runner.passes([self._tree], [site.name])[0].activations

@@ -32,6 +32,8 @@ class Steering:
     def __post_init__(self) -> None:
         require_choice("replace_with", self.replace_with, ("shift", *REPLACEMENTS))
         require_choice("steps", self.steps, ("prompt", "every"))
+        if self.scale != 1 and self.replace_with != "shift":
+            raise InputError(f'scale multiplies a shift, and "{self.replace_with}" has none. Leave it out.')
         if "pattern" in self.kinds:
             raise InputError('A pattern has no fixed size, so it cannot steer. Use "head", "q" or "k".')
         if "each" in self.ats:

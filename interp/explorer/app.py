@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 import interp
+from interp.arguments import checked
 from interp.errors import InputError, require_count
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ HOST = "127.0.0.1"
 _IN_NOTEBOOK: dict[int, "BaseWSGIServer"] = {}
 
 
+@checked()
 def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = None, *, port: int = 8050) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from interp.arguments import checked
 from interp.errors import InputError
 
 DRY_RUN: ContextVar[bool] = ContextVar("dry_run", default=False)
@@ -38,6 +39,7 @@ class _Estimated(Exception):
         self.estimate = estimate
 
 
+@checked()
 def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> Estimate:
     """Check the input of `probe(*arguments, **options)` and time a little of its work. Nothing is saved."""
     token = DRY_RUN.set(True)
@@ -47,7 +49,7 @@ def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> E
         return stop.estimate
     finally:
         DRY_RUN.reset(token)
-    raise InputError(f"{probe.__name__} runs no model, so there is nothing to estimate.")
+    raise InputError(f"{getattr(probe, '__name__', 'This')} runs no model, so there is nothing to estimate.")
 
 
 def stop_after_trial(trial: Callable[[], object], share: float, cells: int, still_to_cache: int) -> NoReturn:

@@ -19,6 +19,7 @@ from interp.results.files import Tables
 from interp.results.opening import open_result
 
 MOST_CELLS = 50_000_000
+MOST_WORKERS = 4096
 Kind = TypeVar("Kind", bound=base.Result)
 
 
@@ -81,9 +82,7 @@ def run_job(
     **facts: Any,
 ) -> Kind:
     """Do `work` on the items `records`, or as much of it as the folder `out` does not hold yet."""
-    if unknown := set(options) - set(JobOptions.__annotations__):
-        raise TypeError(f"{probe}() got an unexpected keyword argument {sorted(unknown)[0]!r}")
-    require_count("workers", count := options.get("workers", 1))
+    require_count("workers", count := options.get("workers", 1), most=MOST_WORKERS)
     if cells > MOST_CELLS:
         raise InputError(
             f"{cells:,} cells are more than the limit of {MOST_CELLS:,}. Use fewer items, layers or positions."

@@ -8,6 +8,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from interp.arguments import checked
 from interp.backend.rendering import render_request
 from interp.engine import decoding
 from interp.engine.draws import Decoding, Draw
@@ -24,7 +25,8 @@ from interp.results.anisotropy import AnisotropyResult
 from interp.results.files import Tables
 from interp.results.rate import RateResult
 from interp.seeds import stream
-from interp.stimuli.texts import TextSource, read_texts
+from interp.stimuli.tables import Source
+from interp.stimuli.texts import read_texts
 
 MOST_PAIRS = 100_000
 
@@ -38,9 +40,10 @@ class _Text:
     picks: tuple[tuple[int, float], ...] = ()
 
 
+@checked()
 def anisotropy(
     model: Model,
-    texts: TextSource | RateResult,
+    texts: Source | RateResult,
     *,
     pairs: int = 1000,
     correction: str | Iterable[str] = geometry.CORRECTIONS,
@@ -98,7 +101,7 @@ def anisotropy(
     return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job)
 
 
-def _encoded(runner: Runner, texts: TextSource | RateResult) -> Iterable[tuple[str, _Text]]:
+def _encoded(runner: Runner, texts: Source | RateResult) -> Iterable[tuple[str, _Text]]:
     if not isinstance(texts, RateResult):
         return [(text, _Text(runner.tokenizer.encode(text).ids, 1)) for text in read_texts(texts)]
     if "reply" not in texts.table:

@@ -7,18 +7,20 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from interp.arguments import checked
 from interp.backend.sites import Site
 from interp.engine.alignment import Aligned
 from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import as_sites, listed, one_text, records, with_columns
+from interp.probes.inputs import SIDE_IDLE, as_sites, listed, one_text, records, with_columns
 from interp.results.attention import AttentionResult
 from interp.results.files import Tables
 from interp.stimuli.pairs import Pair
 
 
+@checked(side=SIDE_IDLE)
 def attention(
     model: Model,
     text: str | Pair,

@@ -8,6 +8,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from interp.arguments import checked
 from interp.engine.alignment import Aligned, tokenise
 from interp.engine.graph import SITES, Graph
 from interp.engine.metrics import MetricChoice
@@ -17,15 +18,18 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.probes.grid import MOST_STEPS
 from interp.probes.inputs import PairSource, as_pairs, listed, prepare, records, with_columns
 from interp.results.circuit import CircuitResult
 from interp.results.files import Tables
 from interp.results.folds import even_folds
 from interp.seeds import stream
 
+MOST_CONTROLS = 10_000
 SHARES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2)
 
 
+@checked()
 def circuit(
     model: Model,
     pairs: PairSource,
@@ -46,8 +50,8 @@ def circuit(
         controls: how many random circuits of each size each group is also run with.
     """
     runner, items = prepare(model, pairs)
-    require_count("steps", steps)
-    require_count("controls", controls, least=0)
+    require_count("steps", steps, most=MOST_STEPS)
+    require_count("controls", controls, least=0, most=MOST_CONTROLS)
     train, test = _split(runner, items, held_out, seed)
     patching = Patching("necessity", metric=metric, seed=seed)
     patching.check(train + test, SITES, ["all"])

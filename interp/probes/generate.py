@@ -6,7 +6,8 @@ from typing import Unpack
 
 import pandas as pd
 
-from interp.backend.sites import Site
+from interp.arguments import Idle, checked
+from interp.backend.sites import Site, as_at
 from interp.engine import decoding
 from interp.engine.alignment import Aligned, At, tokenise
 from interp.engine.draws import Decoding, Draw
@@ -15,7 +16,17 @@ from interp.engine.runner import Runner
 from interp.engine.steering import Steering
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.inputs import PairSource, as_at, as_pairs, as_sites, records, text_as_pair, with_columns
+from interp.probes.inputs import (
+    AT_IDLE,
+    GREEDY,
+    PATCHING_IDLE,
+    PairSource,
+    as_pairs,
+    as_sites,
+    records,
+    text_as_pair,
+    with_columns,
+)
 from interp.results.files import Tables
 from interp.results.generate import GenerateResult
 from interp.results.meta import digest
@@ -23,12 +34,18 @@ from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 
 
+@checked(
+    direction=PATCHING_IDLE["direction"],
+    at=AT_IDLE,
+    top_p=GREEDY,
+    seed=Idle(lambda call: GREEDY.when(call) and call["replace_with"] != "resample", GREEDY.reason),
+)
 def generate(
     model: Model,
     pairs: PairSource,
     sites: Site | str | Iterable[Site | str],
     *,
-    on: PairSource | str | Sequence[str] | None = None,
+    on: PairSource | None = None,
     at: At = "last",
     direction: str = "sufficiency",
     replace_with: str = "shift",
@@ -65,7 +82,7 @@ def generate(
     return run_job(GenerateResult, "generate", runner, records(items), arguments, len(items), work, job)
 
 
-def _as_prompts(on: PairSource | str | Sequence[str]) -> Sequence[Pair]:
+def _as_prompts(on: PairSource) -> Sequence[Pair]:
     texts = [on] if isinstance(on, str) else on
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         return [text_as_pair(text, str(n), f"text {n}") for n, text in enumerate(texts, 1)]

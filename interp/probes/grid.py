@@ -26,6 +26,7 @@ from interp.results.files import Tables
 
 METHODS = ("exact", "attribution", "integrated")
 TRIAL_CELLS = 400
+MOST_STEPS = MOST_WINDOW = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Grid:
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
-        require_count("steps", self.steps)
-        require_count("window", self.window)
+        require_count("steps", self.steps, most=MOST_STEPS)
+        require_count("window", self.window, most=MOST_WINDOW)
         if self.window > 1 and self.method != "exact":
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
 

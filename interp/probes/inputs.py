@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from interp.arguments import Idle, only_with
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, At, tokenise
+from interp.engine.alignment import Aligned, tokenise
 from interp.engine.model import Model, runner_of
+from interp.engine.patching import ABLATIONS
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pair_files import read_pairs
@@ -19,8 +20,18 @@ from interp.stimuli.pairs import SIDES, Pair, Pairs
 from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
-PairSource = Pairs | Pair | Sequence[Pair] | Source
-WordPairSource = WordPairs | Source
+PairSource = Pair | Source
+# Of the probes that patch. An ablation is always of the clean run, and only resampling draws anything.
+PATCHING_IDLE = {
+    "direction": Idle(lambda call: call["replace_with"] in ABLATIONS, "an ablation is of the clean run", "necessity"),
+    "seed": only_with("replace_with", "resample"),
+}
+SIDE_IDLE = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
+GREEDY = Idle(lambda call: call["temperature"] == 0, "at temperature=0 nothing is drawn")
+AT_IDLE = Idle(
+    lambda call: all(Site.parse(site).at is not None for site in listed("sites", call["sites"])),
+    "every site has positions of its own",
+)
 # Columns whose mere presence a result reads a meaning into.
 RESERVED = (
     "found_on",
@@ -76,13 +87,9 @@ def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
 def listed(name: str, value: object) -> list[Any]:
     """One value or several, as a list without repeats."""
     several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not (values := list(dict.fromkeys(several))):
+    if not (values := list(dict.fromkeys(own.item() if hasattr(own, "item") else own for own in several))):
         raise InputError(f"{name} is empty. Give at least one.")
     return values
-
-
-def as_at(at: At) -> At:
-    return int(at) if isinstance(at, Integral) or str(at).isdecimal() else str(at)
 
 
 def as_sites(network: Network, sites: Site | str | Iterable[Site | str]) -> list[Site]:
@@ -124,7 +131,7 @@ def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]
     return table
 
 
-def as_word_pairs(source: WordPairSource) -> WordPairs:
+def as_word_pairs(source: Source) -> WordPairs:
     if not (pairs := read_word_pairs(source)):
         raise InputError("There are no word pairs.")
     return pairs

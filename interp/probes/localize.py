@@ -6,17 +6,19 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.backend.network import Network
+from interp.backend.sites import as_at
 from interp.engine.alignment import Aligned, At
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
 from interp.engine.patching import DIRECTIONS, Patching
-from interp.errors import InputError, require_choice, require_count
+from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import patching_chunks
 from interp.probes.grid import Grid
 from interp.probes.held_out import HeldOut, warn_of_missing_controls
-from interp.probes.inputs import PairSource, as_at, listed, places, prepare, records
+from interp.probes.inputs import PATCHING_IDLE, PairSource, listed, places, prepare, records
 from interp.results.files import Tables
 from interp.results.folds import stable_folds
 from interp.results.localize import LocalizeResult
@@ -26,6 +28,7 @@ from interp.results.statistics import group_means
 PLACE = ["site", "layer", "unit"]
 
 
+@checked(direction=PATCHING_IDLE["direction"])
 def localize(
     model: Model,
     pairs: PairSource,
@@ -64,6 +67,9 @@ def localize(
     require_choice("rank_on", rank_on, ("all", "first"))
     require_count("controls", controls, least=0)
     require_count("folds", folds, least=2)
+    require_count("seed", seed, least=0)
+    if rank_on == "first" and not any("item" in item.pair.extra for item in items):
+        warn('rank_on= does nothing here: the pairs have no column "item".')
     patching.check(items, grid.kinds, [grid.at])
     if isinstance(grid.at, int) and "necessity" in directions:
         # A number indexes the patched run, which is then the clean one.

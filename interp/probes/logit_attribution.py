@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.arguments import checked
 from interp.backend.blocks import through_frozen_norm
 from interp.backend.stack import Stack
 from interp.engine.alignment import Aligned
@@ -26,6 +27,7 @@ from interp.results.sweep import SweepResult
 from interp.stimuli.pairs import SIDES
 
 
+@checked()
 def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]) -> SweepResult:
     """What each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
 

@@ -8,17 +8,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from interp.arguments import checked
 from interp.engine.alignment import Aligned
 from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import one_text, records, with_columns
+from interp.probes.inputs import SIDE_IDLE, one_text, records, with_columns
 from interp.results.files import Tables
 from interp.results.logit_lens import LensResult
 from interp.stimuli.pairs import Pair
 
 
+@checked(side=SIDE_IDLE)
 def logit_lens(
     model: Model, text: str | Pair, *, answer: str | None = None, side: str = "clean", **job: Unpack[JobOptions]
 ) -> LensResult:

@@ -6,7 +6,8 @@ from typing import Unpack
 
 import pandas as pd
 
-from interp.backend.sites import Site
+from interp.arguments import checked
+from interp.backend.sites import Site, as_at
 from interp.engine.alignment import Aligned, At
 from interp.engine.cells import Cell
 from interp.engine.metrics import MetricChoice
@@ -16,11 +17,12 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.inputs import PairSource, as_at, as_sites, prepare, records, with_columns
+from interp.probes.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, prepare, records, with_columns
 from interp.results.files import Tables
 from interp.results.patch import PatchResult
 
 
+@checked(**PATCHING_IDLE, at=AT_IDLE)
 def patch(
     model: Model,
     pairs: PairSource,

@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.arguments import checked
 from interp.backend.blocks import Block
-from interp.backend.sites import Site
+from interp.backend.sites import Site, as_at
 from interp.engine.alignment import At
 from interp.engine.cells import Cell, Edit, Pass
 from interp.engine.metrics import MetricChoice
@@ -19,10 +20,11 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.jobs.job import JobOptions, run_job
 from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, as_at, as_sites, listed, places, prepare, records
+from interp.probes.inputs import PATCHING_IDLE, PairSource, as_sites, listed, places, prepare, records
 from interp.results.sweep import SweepResult
 
 
+@checked(**PATCHING_IDLE)
 def path_patch(
     model: Model,
     pairs: PairSource,

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp, softmax
 
+from interp.arguments import Idle, checked
 from interp.backend.rendering import render_request
 from interp.engine.alignment import common_ends
 from interp.engine.decoding import generate
@@ -18,16 +19,20 @@ from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
 from interp.probes import rating_prompt as prompts
-from interp.probes.inputs import WordPairSource, as_word_pairs, with_word_columns
+from interp.probes.inputs import as_word_pairs, with_word_columns
 from interp.results.files import Tables
 from interp.results.rate import RateResult
 from interp.seeds import stream
+from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPair
 
 
+@checked(
+    **dict.fromkeys(("max_tokens", "seed"), Idle(lambda call: call["method"] == "expectation", "nothing is written"))
+)
 def rate(
     model: Model,
-    pairs: WordPairSource,
+    pairs: Source,
     *,
     method: str = "beams",
     prompt: str | None = None,
@@ -49,6 +54,8 @@ def rate(
     template = prompt or (prompts.REASON_THEN_NUMBER if writes else prompts.NUMBER_ONLY)
     if "{first}" not in template or "{second}" not in template:
         raise InputError("The prompt must hold {first} and {second}, for the sentences, and may hold {word}.")
+    if unknown := prompts.unknown_fields(template, ("word", "first", "second")):
+        warn(f"The prompt's {unknown[0]} is not filled in, so the model reads it as it stands.")
     decoding = Decoding(max_tokens, top_p=0.95, top_k=50, beams=2 if method == "beams" else 1)
     for pair in pairs:
         asked = render_request(runner.tokenizer, prompts.request(template, pair), prompts.NUMBER_OPENING)

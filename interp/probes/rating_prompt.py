@@ -1,6 +1,7 @@
 """The prompts that ask a model to rate two senses, and what counts as an answer."""
 
 import re
+from collections.abc import Collection
 
 from interp.stimuli.pairs import STRAIGHT_QUOTES
 from interp.stimuli.words import WordPair
@@ -28,6 +29,7 @@ Sentence2: {second}"""
 REPLY_OPENING = "Sentence1:"
 NUMBER_OPENING = "Rating score:"
 SCALE = range(1, 8)
+FIELD = re.compile(r"\{(\w+)\}")
 RATING_LINE = re.compile(r"rating score\W*?:[ \t*\n]*(.*)", re.IGNORECASE)
 # A number by itself, out of 100 if of anything; not the start of a range or of a longer number.
 NUMBER = re.compile(
@@ -37,7 +39,11 @@ NUMBER = re.compile(
 
 def fill(template: str, **fields: str) -> str:
     """Other braces, in the template and in the values, stay as they are."""
-    return re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), template)
+    return FIELD.sub(lambda match: fields.get(match[1], match[0]), template)
+
+
+def unknown_fields(template: str, known: Collection[str]) -> list[str]:
+    return [match[0] for match in FIELD.finditer(template) if match[1] not in known]
 
 
 def request(template: str, pair: WordPair) -> str:

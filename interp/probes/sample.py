@@ -9,6 +9,7 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.backend.rendering import render
 from interp.engine.alignment import naming, other
 from interp.engine.decoding import generate
@@ -18,7 +19,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import PairSource, as_pairs, with_columns
+from interp.probes.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.results.files import Tables
 from interp.results.sample import SampleResult
 from interp.seeds import stream
@@ -27,8 +28,10 @@ from interp.stimuli.pairs import SIDES, Pair
 SPEAKER_LABEL = re.compile(r"^\s*(speaker\s*\d+\s*:\s*)+", re.IGNORECASE)
 # Room in the context for what a template puts after a turn.
 CLOSING_TOKENS = 8
+MOST_DRAWS = 10_000_000
 
 
+@checked(top_p=GREEDY, top_k=GREEDY, seed=GREEDY)
 def sample(
     model: Model,
     pairs: PairSource,
@@ -48,9 +51,9 @@ def sample(
     default 10n with a chat template, and 4n without.
     """
     runner, pairs = runner_of(model), as_pairs(pairs)
-    require_count("n", n)
+    require_count("n", n, most=MOST_DRAWS // 10)
     max_draws = n * (10 if runner.tokenizer.chat else 4) if max_draws is None else max_draws
-    require_count("max_draws", max_draws, least=n)
+    require_count("max_draws", max_draws, least=n, most=MOST_DRAWS)
     decoding = Decoding(max_tokens, temperature, top_p, top_k)
     for pair in pairs:
         if pair.kind != "dialogue":

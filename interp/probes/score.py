@@ -11,6 +11,7 @@ from typing import Unpack
 import pandas as pd
 from scipy.special import logsumexp
 
+from interp.arguments import checked
 from interp.backend.rendering import Text
 from interp.engine.alignment import Aligned
 from interp.engine.metrics import tree_and_chains
@@ -27,6 +28,7 @@ from interp.stimuli.pairs import SIDES
 Logprobs = list[list[float]]
 
 
+@checked()
 def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
     """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
     runner, items = prepare(model, pairs)

@@ -7,6 +7,7 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.arguments import Idle, checked
 from interp.engine.model import Model, runner_of
 from interp.engine.readouts import Place, read_vectors
 from interp.engine.runner import Runner
@@ -14,7 +15,7 @@ from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes import word_readings
-from interp.probes.inputs import WordPairSource, as_word_pairs, listed, with_word_columns
+from interp.probes.inputs import as_word_pairs, listed, with_word_columns
 from interp.probes.rate import rate
 from interp.results import geometry
 from interp.results.files import Tables
@@ -22,12 +23,16 @@ from interp.results.meta import digest
 from interp.results.rate import RateResult
 from interp.results.similarity import SimilarityResult
 from interp.results.word_vectors import BLEND, WordVectors, single_readings
+from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPairs
 
 
+@checked(
+    replies=Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"')
+)
 def similarity(
     model: Model,
-    pairs: WordPairSource,
+    pairs: Source,
     *,
     reading: str | Iterable[str] = "echo",
     correction: str | Iterable[str] | None = None,

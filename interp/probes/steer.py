@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
 
-from interp.backend.sites import Site
+from interp.arguments import checked
+from interp.backend.sites import Site, as_at
 from interp.engine.alignment import Aligned, At, tokenise
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
@@ -12,12 +13,22 @@ from interp.engine.runner import Runner
 from interp.engine.steering import Steering
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.inputs import PairSource, as_at, as_pairs, as_sites, prepare, records, with_columns
+from interp.probes.inputs import (
+    AT_IDLE,
+    PATCHING_IDLE,
+    PairSource,
+    as_pairs,
+    as_sites,
+    prepare,
+    records,
+    with_columns,
+)
 from interp.results.files import Tables
 from interp.results.meta import digest
 from interp.results.patch import PatchResult
 
 
+@checked(**PATCHING_IDLE, at=AT_IDLE)
 def steer(
     model: Model,
     pairs: PairSource,

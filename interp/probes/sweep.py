@@ -6,6 +6,8 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.arguments import checked, only_with
+from interp.backend.sites import as_at
 from interp.engine.alignment import Aligned, At
 from interp.engine.cells import Cell
 from interp.engine.metrics import MetricChoice
@@ -16,7 +18,7 @@ from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
 from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, as_at, places, prepare, records
+from interp.probes.inputs import PATCHING_IDLE, PairSource, places, prepare, records
 from interp.results.files import Tables
 from interp.results.statistics import means
 from interp.results.sweep import SweepResult, cell_keys
@@ -24,6 +26,7 @@ from interp.results.sweep import SweepResult, cell_keys
 CELL = ["id", "site", "layer", "position", "unit"]
 
 
+@checked(**PATCHING_IDLE, steps=only_with("method", "integrated"))
 def sweep(
     model: Model,
     pairs: PairSource,

@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.engine.alignment import Aligned
 from interp.engine.model import Model
 from interp.engine.runner import Runner
@@ -43,6 +44,7 @@ class Tokens:
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{tables}{more}</div>'
 
 
+@checked()
 def tokens(model: Model, pairs: PairSource) -> Tokens:
     """Each pair's tokens side by side, as patching aligns them, with the spans that they lie in."""
     runner, items = prepare(model, pairs)

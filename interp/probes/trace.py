@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from interp.arguments import checked
 from interp.engine.alignment import Aligned, naming
 from interp.engine.cells import Edit
 from interp.engine.metrics import MetricChoice, tree_and_chains
@@ -26,6 +27,7 @@ from interp.results.sweep import SweepResult
 from interp.seeds import stream
 
 
+@checked()
 def trace(
     model: Model,
     prompts: PairSource,

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.engine.alignment import Aligned, tokenise
 from interp.engine.metrics import METRICS, MetricChoice
 from interp.engine.model import Model, runner_of
@@ -25,6 +26,7 @@ from interp.results.transfer import TransferResult
 SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
 
 
+@checked()
 def transfer(
     model: Model,
     found: Mapping[str, LocalizeResult],

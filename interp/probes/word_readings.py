@@ -8,7 +8,7 @@ from interp.backend.tokenizer import Encoded, Range
 from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.probes.rating_prompt import copy_starts, fill
+from interp.probes.rating_prompt import copy_starts, fill, unknown_fields
 from interp.results.word_vectors import BLEND
 from interp.stimuli.words import WordPair
 
@@ -51,6 +51,8 @@ class Reading:
 def require_reading(name: str) -> None:
     if "{s}" not in name and "{blanked}" not in name:
         require_choice("reading", name, READINGS)
+    if unknown := unknown_fields(name, ("s", "word", "blanked")):
+        raise InputError(f"The reading has {unknown[0]}, which is none of {{s}}, {{word}} and {{blanked}}.")
 
 
 def read(runner: Runner, pair: WordPair, name: str, exchange: tuple[str, str] | None = None) -> Reading:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived
@@ -21,6 +22,7 @@ PEOPLE = "people"
 MEASURES = {"delta": ("full", "delta"), "delta_sum": ("full", "delta_sum"), "followup": ("followup", "delta")}
 
 
+@checked()
 def agreement(
     ratings: Source,
     scores: Mapping[str, Result] | None = None,
@@ -87,6 +89,7 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
 
 class AgreementResult(Result):
     _measure = "value"
+    _averaged = ("value", "z")
 
     @property
     def icc(self) -> pd.DataFrame:

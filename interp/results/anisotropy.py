@@ -14,6 +14,7 @@ CELL = ["correction", "readout", "layer"]
 
 class AnisotropyResult(Result):
     _measure = "cosine"
+    _averaged = ("cosine", "cosine_in_top")
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         summary = means(self.table, merged_keys(by, CELL, always=CELL), ["cosine", "cosine_in_top"])

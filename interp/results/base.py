@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from html import escape
 from os import PathLike
@@ -12,12 +12,13 @@ from typing import Any, ClassVar, TypeVar
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.results import files, theme
 from interp.results.meta import describe, item_table
 from interp.results.text import compact
 
-By = str | Sequence[str] | None
+By = str | Iterable[str] | None
 SHOWN_ROWS = 20
 Kind = TypeVar("Kind", bound="Result")
 
@@ -27,6 +28,7 @@ class Result(ABC):
 
     # The column of `table` that says how strongly an item shows the finding.
     _measure: ClassVar[str]
+    _averaged: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, tables: files.Tables, meta: dict[str, Any]) -> None:
         self._tables = tables
@@ -45,13 +47,22 @@ class Result(ABC):
     def _arguments(self) -> dict[str, Any]:
         return self.meta["arguments"]
 
+    @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
         """Means over groups with 95% intervals, split further by the columns `by`."""
         self._require_rows()
-        columns = [by] if isinstance(by, str) else list(by or ())
-        if unknown := [name for name in columns if name not in self.table]:
-            raise InputError(f'There is no column "{unknown[0]}". Choose from: {", ".join(self.table.columns)}.')
+        columns = [by] if isinstance(by, str) else list(dict.fromkeys(() if by is None else by))
+        for name in columns:
+            if name not in self.table:
+                raise InputError(f'There is no column "{name}". Choose from: {", ".join(self._labels())}.')
+            if name not in self._labels():
+                raise InputError(f'A summary cannot go by "{name}". Choose from: {", ".join(self._labels())}.')
         return self._summary(columns) if columns else self._cells.copy()
+
+    def _labels(self) -> list[str]:
+        """The columns that can split a summary: not those that it averages, nor those that hold lists."""
+        first = self.table.iloc[0]
+        return [name for name in self.table if name not in self._averaged and not isinstance(first[name], list)]
 
     @cached_property
     def _cells(self) -> pd.DataFrame:
@@ -81,6 +92,7 @@ class Result(ABC):
         ranked = shown.join(values, how="inner").sort_values(self._measure, ascending=False, kind="stable")
         return ranked.reset_index()
 
+    @checked()
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the result into a folder that does not hold one yet."""
         folder = Path(folder)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import require_count
 from interp.results import theme
 from interp.results.base import Result, merged_keys
@@ -23,13 +24,16 @@ def _ratio_of_means(effects: np.ndarray, gaps: np.ndarray) -> np.ndarray:
 
 class CircuitResult(Result):
     _measure = "effect"
+    _averaged = ("effect",)
 
+    @checked()
     def edges(self, count: int | None = None) -> pd.DataFrame:
         """The top `count` edges by the size of their estimated effect on the training pairs."""
         if count is not None:
             require_count("count", count, least=0)
         return self._extra("edges", "")[:count]
 
+    @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
         """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
         edges = self.edges(self._smallest()["edges"] if count is None else count)
@@ -38,6 +42,7 @@ class CircuitResult(Result):
         Path(path).write_text(json.dumps(described, indent=1), "utf-8")
         return Path(path)
 
+    @checked()
     def graph(self, count: int = 60) -> go.Figure:
         """The top `count` edges, by layer. Width shows an edge's estimated effect, and colour its sign."""
         edges = self.edges(count).assign(node=lambda table: table["receiver"].map(self._node))

@@ -5,6 +5,7 @@ from os import PathLike
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived, merged_keys
@@ -22,6 +23,7 @@ COMPARED = {
 }
 
 
+@checked()
 def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = None) -> "CompareResult":
     """Item by item, `second` minus `first`."""
     probe = first.meta["probe"]
@@ -57,6 +59,7 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
 
 class CompareResult(Result):
     _measure = "difference"
+    _averaged = ("first", "second", "difference")
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, [*self._arguments["keys"], "measure"], always=["measure"])

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count
 from interp.results import files, theme
 from interp.results.base import Result
 
 FORMATS = (".png", ".svg", ".pdf", ".html")
 WIDTH, HEIGHT = 900, 500
+MOST_PIXELS = 20_000
 # At the default width, 300 dots an inch or more on any page.
 PNG_SCALE = 3
 
 
+@checked()
 def save_figure(
     figure_or_result: go.Figure | Result,
     path: str | PathLike[str],
@@ -26,12 +29,10 @@ def save_figure(
     """Write a figure, or a result's figure, as .png, .svg, .pdf or .html. Sizes are in CSS pixels."""
     path = Path(path)
     require_choice("figure format", suffix := path.suffix.lower(), FORMATS)
-    if not isinstance(figure_or_result, go.Figure | Result):
-        raise InputError(f"Expected a result or a plotly figure, not a {type(figure_or_result).__name__}.")
     figure = figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
     for name, size in (("width", width), ("height", height)):
         if size is not None:
-            require_count(name, size, least=10)
+            require_count(name, size, least=10, most=MOST_PIXELS)
             figure.update_layout({name: size})
     if suffix == ".html":
         content = figure.to_html(include_plotlyjs=True, config=theme.CONFIG).encode()

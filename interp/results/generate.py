@@ -11,6 +11,7 @@ from interp.results.text import interval
 
 class GenerateResult(Result):
     _measure = "changed"
+    _averaged = ("changed",)
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         summary = means(self.table, by, ["changed"])

@@ -14,6 +14,7 @@ VALUES = ["effect", "random_effect"]
 
 class HeldOutResult(Result):
     _measure = "effect"
+    _averaged = ("effect", "random_effect")
     _natural: tuple[str, ...] = ("site", "k", "direction")
 
     def _by_group(self, keys: list[str]) -> pd.DataFrame:

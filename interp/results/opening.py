@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import files
 from interp.results.base import Result
@@ -40,6 +41,7 @@ def kind_of(probe: str) -> type[Result]:
     return getattr(import_module(f"interp.results.{module}"), name)
 
 
+@checked()
 def open_result(folder: str | PathLike[str]) -> Result:
     """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
     folder = Path(folder)

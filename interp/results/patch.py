@@ -27,6 +27,7 @@ def effect_sign(arguments: Mapping[str, Any]) -> int:
 
 class EffectResult(Result):
     _measure = "effect"
+    _averaged = ("effect", "noise_floor")
 
     @property
     def _unit(self) -> str:

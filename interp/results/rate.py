@@ -12,6 +12,7 @@ from interp.results.text import interval
 
 class RateResult(Result):
     _measure = "rating"
+    _averaged = ("rating",)
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         rows = []

@@ -15,6 +15,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
 from interp.results import files, theme
 from interp.results.base import Result
@@ -57,6 +58,7 @@ class Section:
     method: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
+@checked()
 def report(folder: str | PathLike[str]) -> Path:
     """Write `report.html` into a folder, with every saved result under it."""
     root = Path(folder)

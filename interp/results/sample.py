@@ -5,6 +5,7 @@ from dataclasses import replace
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.results import theme
 from interp.results.base import Result, merged_keys
@@ -16,7 +17,9 @@ from interp.stimuli.pairs import Pairs
 
 class SampleResult(Result):
     _measure = "advantage"
+    _averaged = ("advantage",)
 
+    @checked()
     def to_pairs(
         self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object
     ) -> Pairs:

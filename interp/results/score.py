@@ -11,6 +11,7 @@ from interp.results.text import interval
 
 class ScoreResult(Result):
     _measure = "delta_sum"
+    _averaged = ("delta", "delta_sum")
 
     @property
     def tokens(self) -> pd.DataFrame:

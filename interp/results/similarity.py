@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
 from interp.results import theme, word_folds
 from interp.results.base import Result, merged_keys
@@ -23,7 +24,9 @@ class SimilarityResult(Result):
     """
 
     _measure = "cosine"
+    _averaged = ("cosine",)
 
+    @checked()
     def held_out(self, seed: int | None = None) -> pd.DataFrame:
         """Agreement with people where the read-out and correction are chosen and fitted on other words.
 
@@ -36,8 +39,11 @@ class SimilarityResult(Result):
             vectors, pairs, self._arguments["reading"], self._arguments["seed"] if seed is None else seed
         )
 
+    @checked()
     def three_way(self, ratings: Result, **cell: object) -> pd.DataFrame:
         """Spearman between each two of people, a result of `rate`, and the cosines."""
+        if ratings.meta["probe"] != "rate" or ratings.table.empty:
+            raise InputError("three_way needs a result of rate that has rows.")
         rows = self._one_cell(**cell).set_index("id")
         rated = ratings.table.set_index("id")["rating"]
         values = {"people": rows["human"], "model rating": rated.reindex(rows.index), "cosine": rows["cosine"]}
@@ -54,6 +60,7 @@ class SimilarityResult(Result):
             found.append((f"{first} with {second}", both.sum(), *ends))
         return pd.DataFrame(found, columns=["between", "n", "spearman", "spearman_low", "spearman_high"])
 
+    @checked()
     def scatter(self, **cell: object) -> go.Figure:
         """People's ratings against the cosines, with the sentences on hover."""
         rows = self._one_cell(**cell)
@@ -70,6 +77,7 @@ class SimilarityResult(Result):
             title="cosine"
         )
 
+    @checked()
     def class_figure(self, by: str = "class", **cell: object) -> go.Figure:
         """The cosines' distribution for each value of a column, in the order of their means."""
         rows = self._one_cell(**cell)
@@ -79,6 +87,7 @@ class SimilarityResult(Result):
             theme.add_box(figure, own["cosine"], own["id"], str(name), 0)
         return figure.update_xaxes(title=theme.literal(by)).update_yaxes(title="cosine")
 
+    @checked()
     def sense_figure(self, word: str, **cell: object) -> go.Figure:
         """A word's senses against each other: by `first_sense` and `second_sense`, or else by sentence."""
         rows = self._one_cell(**cell)
@@ -105,6 +114,7 @@ class SimilarityResult(Result):
         rows = self.table
         for name, value in cell.items():
             require_choice("argument", name, CELL)
+            require_type(name, value, int if name == "layer" else str)
             if not (rows[name] == value).any():
                 raise InputError(
                     f"No cosine has {name}={value!r}. There are: {', '.join(map(str, rows[name].dropna().unique()))}."

@@ -4,6 +4,9 @@ import re
 
 import pandas as pd
 
+from interp.arguments import checked
+from interp.errors import InputError
+
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
@@ -22,6 +25,9 @@ def interval(row: pd.Series, name: str) -> str:
 
 def compact(table: pd.DataFrame) -> pd.DataFrame:
     """Every cell as text, each interval beside its mean."""
+    table = table.set_axis(list(map(str, table.columns)), axis=1)
+    if table.columns.has_duplicates:
+        raise InputError(f'The table has two columns named "{table.columns[table.columns.duplicated()][0]}".')
     shown = {}
     for name, column in table.items():
         if name.endswith(("_low", "_high")) and name.rpartition("_")[0] in table:
@@ -43,6 +49,7 @@ def _rows(table: pd.DataFrame) -> list[list[str]]:
     return [list(shown.columns), *shown.to_numpy().tolist()]
 
 
+@checked()
 def to_markdown(table: pd.DataFrame) -> str:
     """A summary as a Markdown table, each interval beside its mean."""
     special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
@@ -50,9 +57,11 @@ def to_markdown(table: pd.DataFrame) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
+@checked()
 def to_latex(table: pd.DataFrame) -> str:
     """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
     header, *rows = (" & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in _rows(table))
-    columns = "".join("r" if pd.api.types.is_numeric_dtype(table[name]) else "l" for name in compact(table[:0]))
+    numeric = {str(name) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}
+    columns = "".join("r" if name in numeric else "l" for name in compact(table[:0]))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])

@@ -1,7 +1,7 @@
 """Read a corpus of conversations: DailyDialog's text format, or JSON Lines of chat messages."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from os import PathLike
@@ -12,7 +12,7 @@ from interp.stimuli.formats import FilePath, existing_file, json_values, looks_l
 from interp.stimuli.pairs import END_OF_TURN
 from interp.stimuli.schema import column_key
 
-Corpus = FilePath | Iterable[Mapping[str, Any] | Sequence[Any]]
+Corpus = FilePath | Iterable[Any]
 
 _NOT_SPEAKERS = ("system", "developer", "tool", "function")
 _DETOKENISE = [

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from interp.arguments import checked
 from interp.errors import require_choice
 from interp.stimuli.downloads import Release, fetch
 from interp.stimuli.pair_files import read_pairs, read_prompts
@@ -147,6 +148,7 @@ def particle_ratings() -> pd.DataFrame:
     return read_ratings(fetch(_PARTICLE_RATINGS, *_PARTICLE_RATINGS.files))
 
 
+@checked()
 def blimp(paradigm: str) -> Pairs:
     """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
     require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in _BLIMP.files])
@@ -158,6 +160,7 @@ def dailydialog() -> Path:
     return fetch(_DAILYDIALOG, *_DAILYDIALOG.files)
 
 
+@checked()
 def polysemy(controls: bool = False) -> WordPairs:
     """254 word pairs with the mean of people's sense-similarity ratings (Haber and Poesio 2021; MIT).
 

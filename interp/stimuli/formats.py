@@ -15,6 +15,8 @@ MAX_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
 MAX_CHARACTERS = 100_000
 
+PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
+
 FilePath = str | PathLike[str]
 Grid = Iterator[tuple[str, list[str]]]  # Each row's place, such as "line 3", and its cells.
 
@@ -41,6 +43,10 @@ def require_text(name: str, text: str) -> None:
     require_within(name, len(text), MAX_CHARACTERS, "characters")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise InputError(f"{name} holds half of a character (a lone surrogate). Remove or retype it.")
+
+
+def is_text_file(source: object) -> bool:
+    return isinstance(source, str | PathLike) and Path(source).suffix.lower() not in (*PARQUET, *WORKBOOKS)
 
 
 def existing_file(source: FilePath) -> Path:

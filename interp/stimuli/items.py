@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload
 import numpy as np
 import pandas as pd
 
-from interp.errors import InputError
+from interp.arguments import checked
+from interp.errors import ArgumentError, InputError
 from interp.stimuli.formats import FilePath
 from interp.stimuli.schema import column_key
 from interp.stimuli.writing import writable_path, write_records
@@ -54,7 +55,7 @@ class Items(Sequence[T], Generic[T]):
         if isinstance(index, Integral):
             return self._items[int(index)]
         if isinstance(index, str) or not isinstance(index, Iterable):
-            raise TypeError(f"Index by position, not by {index!r}. To select by a column, use .filter(id=...).")
+            raise ArgumentError(f"Index by position, not by {index!r}. To select by a column, use .filter(id=...).")
         chosen = list(index)
         if chosen and all(isinstance(value, bool | np.bool_) for value in chosen):
             if len(chosen) != len(self):
@@ -70,6 +71,7 @@ class Items(Sequence[T], Generic[T]):
         blank = {name: "" for item in (*self, *other) for name in item.extra}
         return type(self)(replace(item, extra={**blank, **item.extra}) for item in (*self, *other))
 
+    @checked()
     def filter(self, predicate: Callable[[T], object] | None = None, **column_equals: Any) -> Self:
         """The items that pass `predicate` and have each column's value, or one of a list of values."""
         kept = [item for item in self if predicate is None or predicate(item)]
@@ -99,6 +101,7 @@ class Items(Sequence[T], Generic[T]):
         """A row an item, in the columns of the file format."""
         return pd.DataFrame([item.record() for item in self])
 
+    @checked()
     def save(self, path: FilePath) -> Path:
         """Write a .csv, .tsv, .jsonl or .xlsx file that reads back equal."""
         target = writable_path(path)

@@ -9,13 +9,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from interp.arguments import Idle, checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
 from interp.stimuli.edits import WORD, delete, find_word
-from interp.stimuli.formats import FilePath
+from interp.stimuli.formats import FilePath, is_text_file
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import ENCODING_IDLE, Source
 from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]
@@ -30,11 +31,15 @@ class MinedPairs(Pairs):
         self.left_out = dict(left_out or {})
 
 
+@checked(
+    seed=Idle(lambda call: call["control"] is None, "only a control is drawn"),
+    encoding=Idle(lambda call: not is_text_file(call["corpus"]), ENCODING_IDLE.reason),
+)
 def mine(
     corpus: Corpus,
-    word: str | Sequence[str],
+    word: str | Iterable[str],
     *,
-    exclude: str | Sequence[str] = (),
+    exclude: str | Iterable[str] = (),
     repeated: Repeated = "skip",
     context: int = 3,
     control: Control | None = None,
@@ -52,6 +57,7 @@ def mine(
     require_count("context", context, least=0)
     if control is not None:
         require_choice("control", control, ("other_word", "shuffle"))
+        require_count("seed", seed, least=0)
     if out is not None:
         _require_other_file(corpus, writable_path(out))
     conversations = read_corpus(corpus, encoding)
@@ -81,6 +87,7 @@ def mine(
     return pairs
 
 
+@checked()
 def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPairs:
     """The same items with a control as the corrupt side: another word deleted, or the words shuffled.
 
@@ -153,14 +160,14 @@ def _shuffled(pair: Pair, draw: random.Random) -> str | None:
     return " ".join(order)
 
 
-def _words(word: str | Sequence[str]) -> list[str]:
-    given = list(word) if isinstance(word, Iterable) and not isinstance(word, str) else [word]
-    if not given or not all(isinstance(text, str) and WORD.search(text) for text in given):
+def _words(word: str | Iterable[str]) -> list[str]:
+    given = [word] if isinstance(word, str) else list(word)
+    if not given or not all(map(WORD.search, given)):
         raise InputError(f'Give a word to delete, or a list of them, such as "just"; not {word!r}.')
     return list(dict.fromkeys(" ".join(text.lower().split()) for text in given))
 
 
-def _patterns(exclude: str | Sequence[str]) -> dict[str, re.Pattern[str]]:
+def _patterns(exclude: str | Iterable[str]) -> dict[str, re.Pattern[str]]:
     patterns = {}
     for text in filter(None, [exclude] if isinstance(exclude, str) else exclude):
         body = text.replace("’", "'")

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.stimuli.pairs import END_OF_TURN, Kind, Pair, Pairs, locate, occurrences
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import Row, Source, read_rows, with_ids
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows, with_ids
 
 _PAIRS = Schema(
     required={"clean": ("w_word", "sentence_good"), "corrupt": ("corrupted", "wo_word", "sentence_bad")},
@@ -34,8 +36,9 @@ _BUILT_IN_SPANS = ("full", "answer", "foil", "context", "utterance", "followup",
 _POSITIONS = ("each", "all", "last")
 
 
+@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
 def read_pairs(
-    source: Source | Pairs, *, columns: Mapping[str, str] | None = None, join: str = " ", encoding: str = "utf-8"
+    source: Source | Pairs, *, columns: Mapping[str, Any] | None = None, join: str = " ", encoding: str = "utf-8"
 ) -> Pairs:
     """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
 
@@ -50,8 +53,9 @@ def read_pairs(
     return pairs
 
 
+@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
 def read_prompts(
-    source: Source | Pairs, *, columns: Mapping[str, str] | None = None, join: str = " ", encoding: str = "utf-8"
+    source: Source | Pairs, *, columns: Mapping[str, Any] | None = None, join: str = " ", encoding: str = "utf-8"
 ) -> Pairs:
     """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`."""
     if isinstance(source, Pairs):

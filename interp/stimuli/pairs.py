@@ -1,10 +1,11 @@
 """A minimal pair, and a sequence of them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from interp.arguments import checked
 from interp.errors import InputError
 from interp.stimuli.items import Items
 
@@ -60,6 +61,10 @@ class Pair:
 
 class Pairs(Items[Pair]):
     """Minimal pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
+
+    @checked()
+    def __init__(self, items: Iterable[Pair] = ()) -> None:
+        super().__init__(items)
 
     def _file_records(self) -> list[dict[str, Any]]:
         def shape(pair: Pair) -> tuple[object, ...]:

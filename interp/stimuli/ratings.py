@@ -1,12 +1,14 @@
 """Read people's ratings: a row for each rater and item."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 
+from interp.arguments import checked
 from interp.errors import warn
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import Source, numbers, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, Source, numbers, read_rows
 
 _RATINGS = Schema(
     required={
@@ -18,7 +20,8 @@ _RATINGS = Schema(
 )
 
 
-def read_ratings(source: Source, *, columns: Mapping[str, str] | None = None, encoding: str = "utf-8") -> pd.DataFrame:
+@checked(encoding=ENCODING_IDLE)
+def read_ratings(source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8") -> pd.DataFrame:
     """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
     rows = read_rows(source, _RATINGS, columns, encoding)
     records, unrated, seen = [], [], dict[tuple[str, str], int]()

@@ -23,9 +23,9 @@ _SEPARATORS = (",", "\t", ";", "|")
 
 def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str) -> Records:
     name, suffix = path.name, path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
+    if suffix in formats.PARQUET:
         return given_records(name, formats.parquet_frame(path))
-    if suffix in (".xlsx", ".xlsm"):
+    if suffix in formats.WORKBOOKS:
         return _grid_records(name, _best_sheet(path, schema, columns), ragged=True)
     if suffix not in (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ""):
         raise InputError(f"Cannot read {name}. Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")

@@ -11,13 +11,18 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from interp.arguments import Idle
 from interp.errors import InputError, warn
 from interp.stimuli import formats
 from interp.stimuli.formats import FilePath
+from interp.stimuli.items import Items
 from interp.stimuli.records import Cell, Records, as_text, file_records, given_records
 from interp.stimuli.schema import Schema, column_key
 
-Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Mapping[str, Any]]
+Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
+
+ALREADY_READ = Idle(lambda call: isinstance(call["source"], Items), "these items have been read already")
+ENCODING_IDLE = Idle(lambda call: not formats.is_text_file(call["source"]), "only a text file has an encoding")
 
 _SPREADSHEET_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _NO_NUMBER = ("", "na", "n/a", "nan", "none", "null")
@@ -66,8 +71,7 @@ class Row:
 
 def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None, encoding: str) -> list[Row]:
     """Every row that is not empty, numbered from 1. All have the same columns."""
-    if not isinstance(columns := columns or {}, Mapping):
-        raise InputError('columns= takes a dict from our name to the file\'s, such as {"clean": "good"}.')
+    columns = columns or {}
     if isinstance(source, str | PathLike):
         path = formats.existing_file(source)
         name, records = path.name, file_records(path, schema, columns, encoding)

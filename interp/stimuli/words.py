@@ -8,11 +8,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from interp.arguments import checked
 from interp.errors import InputError
 from interp.stimuli.formats import FilePath, existing_file, read_text
 from interp.stimuli.items import Items
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import Row, Source, numbers, read_rows, with_ids
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, numbers, read_rows, with_ids
 from interp.stimuli.word_places import places_of, word_span
 
 _WORD_PAIRS = Schema(
@@ -69,10 +70,11 @@ class WordPairs(Items[WordPair]):
     """Word pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
 
 
+@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "labels"), ALREADY_READ))
 def read_word_pairs(
     source: Source | WordPairs,
     *,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
     labels: FilePath | None = None,
 ) -> WordPairs:
