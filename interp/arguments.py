@@ -5,7 +5,7 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from itertools import islice
@@ -78,7 +78,8 @@ def require_type(name: str, value: object, hint: Any) -> None:
 
 def _hints(signature: inspect.Signature) -> tuple[dict[str, Any], bool]:
     """Each argument's annotation, those of `**job: Unpack[...]` among them, and whether other names are taken."""
-    hints, takes_any_name = {}, False
+    hints: dict[str, Any] = {}
+    takes_any_name = False
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             takes_any_name = not get_args(parameter.annotation)
@@ -94,12 +95,17 @@ def _options(hint: Any) -> tuple[Any, ...]:
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
+def _allows(hint: Any, kind: type) -> bool:
+    return any(get_origin(option) is kind for option in _options(hint))
+
+
 def _plain(value: Any, hint: Any = None) -> Any:
     """numpy's and torch's numbers count as Python's. A generator is kept as a list, since checking uses it up."""
     if getattr(value, "shape", None) == () and not isinstance(value, type):
         return value.item()
-    if isinstance(value, Iterator) and any(get_origin(option) is Iterable for option in _options(hint)):
-        if len(value := list(islice(value, MOST_VALUES + 1))) > MOST_VALUES:
+    if isinstance(value, Iterator) and _allows(hint, Iterable):
+        value = list(islice(value, MOST_VALUES + 1))
+        if len(value) > MOST_VALUES:
             raise InputError(f"A generator gave more than the limit of {MOST_VALUES:,} values.")
     return value
 
@@ -116,7 +122,7 @@ def _is_several(value: object) -> bool:
 
 def _fits(value: Any, hint: Any) -> bool:
     if len(options := _options(hint)) > 1:
-        if os.PathLike in map(get_origin, options) and isinstance(value, str | os.PathLike):
+        if _allows(hint, os.PathLike) and isinstance(value, str | os.PathLike):
             path = str(value)
             return len(path) <= LONGEST_PATH and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path)
         return any(_fits(value, option) for option in options)
@@ -137,13 +143,13 @@ def _fits(value: Any, hint: Any) -> bool:
     if kind is not Callable and isinstance(kind, type) and issubclass(kind, Iterable) and parts:
         if not _is_several(value) or (isinstance(value, range) and value[MOST_VALUES:]):
             return False
-        return parts[0] is Any or (isinstance(value, Sized) and all(_fits(_plain(own), parts[0]) for own in value))
+        return parts[0] is Any or all(_fits(_plain(own), parts[0]) for own in value)
     return isinstance(value, kind)
 
 
 def _in_words(hint: Any) -> str:
     options = _options(hint)
-    if os.PathLike in map(get_origin, options):
+    if _allows(hint, os.PathLike):
         options = tuple(option for option in options if option is not str)
     return " or ".join(dict.fromkeys(map(_option_in_words, options)))
 

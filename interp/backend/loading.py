@@ -1,11 +1,13 @@
 """From a hub id or a folder to a TransformerBridge."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
+from transformers.utils.hub import extract_commit_hash
 
 from interp.errors import InputError, require_choice
 
@@ -46,7 +48,8 @@ def boot(
     revision: str | None,
     device_map: Any,
     trust_remote_code: bool,
-) -> TransformerBridge:
+) -> tuple[TransformerBridge, str | None]:
+    """The bridge, and for a hub id the commit that was loaded."""
     if device is not None and device_map is not None:
         raise InputError("Give device or device_map, not both.")
     place = choose_device(device)
@@ -55,18 +58,20 @@ def boot(
         config = AutoConfig.from_pretrained(name, **source)
         precision = choose_dtype(dtype, place, config.dtype)
         files = ("model.safetensors", "model.safetensors.index.json")
-        if not any(
+        found = (
             cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) for file in files
-        ):
+        )
+        if not (weights := next(filter(None, found), None)):
             raise InputError(f"{name} has no safetensors weights. Pickled weights are never loaded.")
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        return TransformerBridge.boot_transformers(
+        bridge = TransformerBridge.boot_transformers(
             name,
             dtype=precision,
             tokenizer=tokenizer,
             **({"device": place} if device_map is None else {"device_map": device_map}),
             **source,
         )
+        return bridge, None if Path(name).is_dir() else extract_commit_hash(weights, None) or revision
     except InputError:
         raise
     except (OSError, ValueError) as error:

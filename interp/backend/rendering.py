@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from interp.backend.tokenizer import Encoded, Range, Tokenizer
+from interp.backend.chat import Range, Turn
+from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
 from interp.stimuli.pairs import Pair, locate
 
@@ -13,13 +14,17 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Text:
-    """`ids` stop before any answer. `split` names the answers that had to be tokenised apart."""
+    """`ids` stop before any answer. `continued` is the whole text with its first "answer", and its first "foil".
+
+    `changes` tells each way in which the model does not read the text just as it was typed.
+    """
 
     encoded: Encoded
     spans: Mapping[str, tuple[int, ...]]
-    answers: tuple[Ids, ...] = ()
-    foils: tuple[Ids, ...] = ()
-    split: tuple[str, ...] = ()
+    answers: tuple[Ids, ...]
+    foils: tuple[Ids, ...]
+    continued: Mapping[str, Encoded]
+    changes: Sequence[str]
 
     @property
     def ids(self) -> Ids:
@@ -28,21 +33,17 @@ class Text:
 
 def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = False) -> Text:
     """An `open_ended` text is one to go on from: it stops where the answer or the next turn's text starts."""
-    if open_ended:
-        pair = replace(pair, followup="", answers=(), foils=())
     typed: str = getattr(pair, side)
-    ranges: dict[str, list[Range]] = {}
+    changes: list[str] = []
     if pair.kind == "dialogue":
-        turns = [*pair.context, capitalise(typed), *filter(None, [pair.followup])]
-        encoded, found = _dialogue(tokenizer, turns, replied=bool(pair.followup), prompt=open_ended)
-        count = len(pair.context)
-        if [encoded.string[start:end] for start, end in found[count:]] != turns[count:]:
-            raise InputError("the chat template rewrites the utterance or the follow-up. Use chat=False.")
-        ranges = {"context": found[:count], "utterance": [found[count]], "followup": found[count + 1 :]}
-        shift = found[count][0] - (len(typed) - len(typed.lstrip()))
+        encoded, ranges = _dialogue(
+            tokenizer, replace(pair, followup="") if open_ended else pair, typed, open_ended, changes
+        )
+        shift = ranges["utterance"][0][0] - (len(typed) - len(typed.lstrip()))
     else:
-        encoded = tokenizer.encode(typed.rstrip() if (pair.answers or open_ended) and pair.join == " " else typed)
-        shift = 0
+        encoded, ranges, shift = tokenizer.encode(_prompt(pair, typed, open_ended)), {}, 0
+        if encoded.string != typed and not pair.answers:
+            changes.append("the closing space is left to the next token, as a word's token starts with its space.")
     for name, parts in pair.spans.items():
         part = parts[side == "corrupt"]
         place = locate(typed, part) if part else (0, 0)
@@ -51,20 +52,31 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         ranges[name] = [(place[0] + shift, place[1] + shift)]
     spans = {"full": tuple(range(1, len(encoded.ids)))}
     spans |= {name: encoded.covering(*places) for name, places in ranges.items()}
+    if not encoded.ids:
+        raise InputError(f"the {side} text has no token.")
 
-    split: list[str] = []
-
-    def continuations(options: Sequence[str]) -> tuple[Ids, ...]:
-        return tuple(dict.fromkeys(_continuation(tokenizer, encoded, pair.join + o, split) for o in options))
-
-    return Text(encoded, spans, continuations(pair.answers), continuations(pair.foils), tuple(split))
+    wholes = {
+        name: [
+            _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes)
+            for option in options
+        ]
+        for name, options in (("answer", pair.answers), ("foil", pair.foils))
+        if options and not open_ended
+    }
+    if any(map(tokenizer.unread, [encoded, *(whole for own in wholes.values() for whole in own)])):
+        changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
+    answers, foils = (
+        tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))
+        for name in ("answer", "foil")
+    )
+    return Text(encoded, spans, answers, foils, {name: own[0] for name, own in wholes.items()}, changes)
 
 
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:
     """An instruction to the model, followed by the `opening` of its reply."""
     if not tokenizer.chat:
         return tokenizer.encode(f"{request}\n\n{opening}")
-    string, _ = tokenizer.render_chat([request], user_last=True, prompt=True)
+    string, _ = tokenizer.template.up_to_reply([("user", request)])
     return tokenizer.encode(string + opening, templated=True)
 
 
@@ -73,26 +85,60 @@ def capitalise(utterance: str) -> str:
     return re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
 
 
-def _dialogue(tokenizer: Tokenizer, turns: list[str], replied: bool, prompt: bool) -> tuple[Encoded, list[Range]]:
-    if tokenizer.chat:
-        string, ranges = tokenizer.render_chat(turns, user_last=not replied, prompt=prompt)
-        return tokenizer.encode(string, templated=True), ranges
-    string, ranges = "", []
-    for index, turn in enumerate(turns):
-        string += "\n" * bool(index) + f"Speaker {index % 2 + 1}: {turn}"
-        ranges.append((len(string) - len(turn), len(string)))
-    if prompt:
-        # Ending at the colon leaves the space to the reply's first token, as in a whole dialogue.
-        string += f"\nSpeaker {len(turns) % 2 + 1}:"
-    return tokenizer.encode(string), ranges
+def _prompt(pair: Pair, typed: str, open_ended: bool) -> str:
+    """A closing space goes with the word that follows, whose token starts with it."""
+    goes_on = any(not option[:1].isspace() for option in pair.answers + pair.foils) if pair.answers else open_ended
+    return typed.removesuffix(" ") if goes_on and pair.join == " " else typed
 
 
-def _continuation(tokenizer: Tokenizer, prompt: Encoded, answer: str, split: list[str]) -> Ids:
-    ids = tokenizer.encode(prompt.string + answer).ids
-    if ids[: len(prompt.ids)] == prompt.ids and len(ids) > len(prompt.ids):
-        return ids[len(prompt.ids) :]
-    apart = tokenizer.inside_word(answer)
-    if apart is None:
+def _joined(pair: Pair, typed: str, answer: str) -> str:
+    """No space is added beside a space or a line break that is there already."""
+    apart = pair.join == " " and (typed[-1:].isspace() or answer[:1].isspace())
+    return typed + ("" if apart else pair.join) + answer
+
+
+def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list[str]) -> Encoded:
+    whole = tokenizer.encode(prompt.string + answer)
+    if whole.ids[: len(prompt.ids)] == prompt.ids and len(whole.ids) > len(prompt.ids):
+        return whole
+    if (apart := tokenizer.continued_apart(prompt, answer)) is None:
         raise InputError(f'one token holds both the end of the prompt and the start of "{answer}". Move the cut.')
-    split.append(answer)
+    changes.append(
+        "a token would hold both the end of the prompt and the start of an answer, "
+        "so the prompt keeps its own tokens and that answer is tokenised apart."
+    )
     return apart
+
+
+def _dialogue(
+    tokenizer: Tokenizer, pair: Pair, utterance: str, open_ended: bool, changes: list[str]
+) -> tuple[Encoded, dict[str, list[Range]]]:
+    count = len(before := pair.turns_before)
+    turns = [*before, ("user", capitalise(utterance)), *[("assistant", pair.followup)] * bool(pair.followup)]
+    if not tokenizer.chat:
+        string, ranges = _with_speakers(turns, open_ended)
+    elif open_ended:
+        string, ranges = tokenizer.template.up_to_reply(turns)
+    else:
+        string, ranges = tokenizer.template.render(turns)
+    kept = [string[start:end] == text for (start, end), (_, text) in zip(ranges, turns, strict=True)]
+    if not all(kept[count:]):
+        raise InputError("the chat template rewrites the utterance or the follow-up. Use chat=False.")
+    if not all(kept):
+        changes.append("the chat template rewrites an earlier turn, so the model does not read it as typed.")
+    if markers := tokenizer.markers_in("\n".join(text for _, text in turns)):
+        changes.append(f"a turn holds {markers[0]}, which the model reads as its special token and not as text.")
+    # The space before a reply belongs to its first token, as in a whole dialogue.
+    encoded = tokenizer.encode(string.removesuffix(" ") if open_ended else string, templated=tokenizer.chat)
+    return encoded, {"context": ranges[:count], "utterance": [ranges[count]], "followup": ranges[count + 1 :]}
+
+
+def _with_speakers(turns: Sequence[Turn], open_ended: bool) -> tuple[str, list[Range]]:
+    """A line a turn, in which whoever speaks first is Speaker 1."""
+    speakers = dict.fromkeys([*(role for role, _ in turns if role != "system"), "assistant"])
+    names = {"system": "System"} | {role: f"Speaker {number}" for number, role in enumerate(speakers, 1)}
+    string, ranges = "", []
+    for index, (role, text) in enumerate(turns):
+        string += "\n" * bool(index) + f"{names[role]}: {text}"
+        ranges.append((len(string) - len(text), len(string)))
+    return string + f"\n{names['assistant']}: " * open_ended, ranges

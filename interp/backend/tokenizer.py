@@ -1,24 +1,25 @@
 """Text to tokens, with the characters that each token covers."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
-from jinja2 import TemplateError
+from interp.backend.chat import ChatTemplate, Range
+from interp.errors import InputError, warn
 
-from interp.errors import InputError
-
-Range = tuple[int, int]
+# Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
+ANCHORS = ("\n", ".", "a")
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A BOS covers no character. Where it was typed, the text proper begins after it, at `start`."""
+
     string: str
     ids: tuple[int, ...]
     offsets: tuple[Range, ...]
+    start: int = 0
 
     def covering(self, *ranges: Range) -> tuple[int, ...]:
         """The positions of the tokens that overlap any of these character ranges."""
@@ -30,22 +31,45 @@ class Encoded:
 
 
 class Tokenizer:
-    def __init__(self, bridge: Any, chat: bool | None, bos: bool | None) -> None:
+    def __init__(self, bridge: Any, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = bridge.tokenizer
         if hf is None or not hf.is_fast:
             raise InputError("The model needs a fast tokenizer, which tells what characters each token covers.")
         # TransformerLens lends the end token to a tokenizer that defines no BOS.
-        self._defines_bos = hf.bos_token is not None and (
+        defines_bos = hf.bos_token is not None and (
             hf.bos_token != hf.eos_token or hf.init_kwargs.get("bos_token") is not None
         )
-        if bos and not self._defines_bos:
-            raise InputError("bos=True, but this tokenizer defines no BOS token. Leave bos out.")
+        if bos and not isinstance(bos, str) and not defines_bos:
+            raise InputError("bos=True, but this tokenizer defines no BOS token. Leave bos out, or name a token.")
         if chat and not hf.chat_template:
             raise InputError("chat=True, but this tokenizer has no chat template. Leave chat out.")
-        self.bos = self._defines_bos if bos is None else bos
-        self.chat = bool(hf.chat_template) if chat is None else chat
+        self.chat = bool(hf.chat_template if chat is None else chat)
+        self.template = ChatTemplate(hf, defines_bos)
+        self._vocabulary: int = len(bridge.original_model.get_input_embeddings().weight)
         self._ends = getattr(bridge.original_model.generation_config, "eos_token_id", None)
-        self._frames: dict[tuple[int, bool, bool], tuple[bool, list[str]]] = {}
+        # As `load` would take it again.
+        self.bos: bool | str = bos if isinstance(bos, str) else bool(defines_bos if bos is None else bos)
+        self.bos_token: str | None = bos if isinstance(bos, str) else hf.bos_token if self.bos else None
+        self._bos_id = None if self.bos_token is None else self._id_of_bos(self.bos_token)
+        self._bos_chosen = bos is not None
+        self._reminded = False
+
+    def _id_of_bos(self, token: str) -> int:
+        ids = self._hf.encode(token, add_special_tokens=False)
+        if len(ids) != 1 or self.decode(ids).strip(" ") != token.strip(" "):
+            raise InputError(
+                f"bos={token!r} is not one token of this tokenizer. Name one, such as {self._hf.eos_token!r}."
+            )
+        if ids[0] >= self._vocabulary:
+            raise InputError(f"The BOS {self._beyond(ids[0])} Load with bos=False, or name another token.")
+        return ids[0]
+
+    def _beyond(self, token: int) -> str:
+        return f"{self.decode([token])!r} has the id {token:,}, but the model embeds only {self._vocabulary:,} tokens."
+
+    def new_call(self) -> None:
+        """A doubtful BOS is warned of once a call."""
+        self._reminded = False
 
     def encode(self, string: str, *, templated: bool = False) -> Encoded:
         try:
@@ -53,20 +77,55 @@ class Tokenizer:
         except TypeError as error:
             raise InputError(f"{string!r} is not valid Unicode text.") from error
         ids, offsets = tuple(found["input_ids"]), tuple(found["offset_mapping"])
-        if self.bos and not templated and ids[:1] != (self._hf.bos_token_id,):
-            ids, offsets = (self._hf.bos_token_id, *ids), ((0, 0), *offsets)
-        return Encoded(string, ids, offsets)
+        if max(ids, default=0) >= self._vocabulary:
+            raise InputError(f"the token {self._beyond(max(ids))} Is this the model's own tokenizer?")
+        if templated:
+            return Encoded(string, ids, offsets)
+        if ids[:1] == (self._hf.bos_token_id if self._bos_id is None else self._bos_id,):
+            return Encoded(string, ids, ((0, 0), *offsets[1:]), start=offsets[0][1])
+        if self._bos_id is None:
+            return Encoded(string, ids, offsets)
+        self._warn_of_chat_marker()
+        return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets))
+
+    def _warn_of_chat_marker(self) -> None:
+        if self._bos_chosen or self._reminded or not self.template.source:
+            return
+        self._reminded = True
+        if self.template.starts_every_turn_with(str(self.bos_token)):
+            warn(
+                f"Plain text starts with the BOS {self.bos_token}, which in this model is a chat marker: it opens a "
+                "turn. To score as its base model does, load with bos= that model's token; to keep it, with bos=True."
+            )
+
+    def unread(self, text: Encoded) -> str:
+        """The characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
+        unknown = self._hf.unk_token_id
+        pieces, reached = [], text.start
+        for token, (start, end) in zip(text.ids, text.offsets, strict=True):
+            is_unknown = token == unknown and text.string[start:end].strip() != self._hf.unk_token
+            pieces.append(text.string[reached : end if is_unknown else start])
+            reached = max(reached, end)
+        return "".join("".join([*pieces, text.string[reached:]]).split())
+
+    def markers_in(self, string: str) -> list[str]:
+        """The special tokens that are typed in a text, and that the model would read as such."""
+        return [marker for marker in self._markers if marker in string]
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        return {added.content: token for token, added in self._hf.added_tokens_decoder.items() if added.special}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._hf.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
-        """The text that `ids` add. Decoded alone, SentencePiece would drop their leading space."""
-        head, whole = self.decode(before[-4:]), self.decode([*before[-4:], *ids])
+    def decode_after(self, ids: Sequence[int]) -> str:
+        """What `ids` add to a text. Decoded alone, SentencePiece would drop their leading space."""
+        head, whole = self.decode(self._anchor), self.decode([*self._anchor, *ids])
         return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
 
     def label(self, token: int) -> str:
-        return self.decode_after(self._anchor, [token])
+        return self.decode_after([token])
 
     def labels(self, text: Encoded) -> list[str]:
         """Of tokens that each hold part of a character, the first shows the character and the others "⋯"."""
@@ -77,66 +136,22 @@ class Tokenizer:
             shown = max(shown, end)
         return labels
 
-    def inside_word(self, string: str) -> tuple[int, ...] | None:
-        """`string` as tokens that start no new word, or None if it has no such spelling."""
-        ids = self.encode("\n" + string, templated=True).ids[len(self._anchor) :]
-        return ids if ids and self.decode_after(self._anchor, ids) == string else None
+    def continued_apart(self, text: Encoded, string: str) -> Encoded | None:
+        """`text` with its own tokens, then `string` as tokens that start no new word. None if it has no such."""
+        for anchor in ANCHORS:
+            before, whole = (self.encode(own, templated=True) for own in (anchor, anchor + string))
+            ids, shift = whole.ids[len(before.ids) :], len(text.string) - len(anchor)
+            if ids and self.decode_after(ids) == string:
+                offsets = ((start + shift, end + shift) for start, end in whole.offsets[len(before.ids) :])
+                return Encoded(text.string + string, text.ids + ids, (*text.offsets, *offsets), text.start)
+        return None
 
     @cached_property
     def _anchor(self) -> tuple[int, ...]:
-        return self.encode("\n", templated=True).ids
+        return self.encode(ANCHORS[0], templated=True).ids
 
     @cached_property
     def end_markers(self) -> frozenset[int]:
         """Tokens that end a reply: the special ones, and those that the model's generation settings name."""
         ends = self._ends if isinstance(self._ends, list) else [self._ends]
-        special = [token for token, added in self._hf.added_tokens_decoder.items() if added.special]
-        return frozenset({*ends, *special, *self._hf.all_special_ids} - {None})
-
-    def render_chat(self, turns: Sequence[str], *, user_last: bool, prompt: bool) -> tuple[str, list[Range]]:
-        """The template's text for alternating turns, and where each turn stands in it.
-
-        The turns are found from the frame that the template puts around placeholders, never by
-        searching for their text, which may repeat or read like a header.
-        """
-        key = (len(turns), user_last, prompt)
-        if key not in self._frames:
-            self._frames[key] = self._frame(*key)
-        opener, frame = self._frames[key]
-        string = self._apply_template(turns, user_last, prompt, opener)
-        framed = list(zip(turns, frame[1:], strict=True))
-        if string == frame[0] + "".join(turn + after for turn, after in framed):
-            starts = accumulate((len(turn + after) for turn, after in framed), initial=len(frame[0]))
-            return string, [(start, start + len(turn)) for start, turn in zip(starts, turns, strict=False)]
-        # The template rewrote a turn. Each is matched as typed if it can be, and otherwise as rewritten.
-        inner = "".join(f"({re.escape(turn)}|.*?){re.escape(after)}" for turn, after in framed)
-        match = re.fullmatch(re.escape(frame[0]) + inner, string, re.DOTALL)
-        if match is None:
-            raise InputError("the chat template changes shape for these turns. Load the model with chat=False.")
-        return string, [match.span(index + 1) for index in range(len(turns))]
-
-    def _frame(self, count: int, user_last: bool, prompt: bool) -> tuple[bool, list[str]]:
-        marks = [f"\ue000{index}\ue001" for index in range(count)]
-        problem = "it does not show each turn once, in order"
-        for opener in (False, True):
-            try:
-                string = self._apply_template(marks, user_last, prompt, opener)
-            except TemplateError as error:
-                problem = str(error)
-                continue
-            if re.findall("\ue000\\d+\ue001", string) == marks:
-                return opener, re.split("\ue000\\d+\ue001", string)
-        raise InputError(f"the chat template cannot render this dialogue: {problem}. Use chat=False.")
-
-    def _apply_template(self, turns: Sequence[str], user_last: bool, prompt: bool, opener: bool) -> str:
-        messages = [
-            {"role": "user" if (len(turns) - index) % 2 == user_last else "assistant", "content": turn}
-            for index, turn in enumerate(turns)
-        ]
-        return self._hf.apply_chat_template(
-            [{"role": "user", "content": ""}] * opener + messages,
-            tokenize=False,
-            add_generation_prompt=prompt,
-            enable_thinking=False,
-            **({} if self._defines_bos else {"bos_token": ""}),
-        )
+        return frozenset({*ends, *self._markers.values(), *self._hf.all_special_ids} - {None})

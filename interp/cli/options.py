@@ -10,7 +10,18 @@ import typer
 
 from interp.errors import InputError
 
-MODEL = ("model", "device", "dtype", "revision", "chat", "bos", "engine", "device_map", "trust_remote_code")
+MODEL = (
+    "model",
+    "device",
+    "dtype",
+    "revision",
+    "chat",
+    "bos",
+    "bos_token",
+    "engine",
+    "device_map",
+    "trust_remote_code",
+)
 FILE = ("columns", "encoding")
 JOB = ("out", "workers", "address", "dry_run")
 
@@ -22,6 +33,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "revision": (str, "A branch, tag or commit of the model."),
     "chat": (bool, "Render dialogues with the chat template. By default, if there is one.", "--chat/--no-chat"),
     "bos": (bool, "Start plain text with a BOS. By default, if there is one.", "--bos/--no-bos"),
+    "bos_token": (str, "The token to start plain text with, in place of the tokenizer's BOS."),
     "engine": (str, "auto, replay or plain."),
     "device_map": (str, "Spread the model over devices: auto."),
     "trust_remote_code": (bool, "Run the model's own code from the hub.", "--trust-remote-code"),
@@ -113,6 +125,10 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
         given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
     if "layers" in given:
         given["layers"] = [layer for text in given["layers"] for part in text.split(",") for layer in _range(part)]
+    if "bos_token" in given:
+        if given.get("bos") is False:
+            raise InputError("Give --bos-token or --no-bos, not both.")
+        given["bos"] = given.pop("bos_token")
     if given.pop("every_step", False):
         given["steps"] = "every"
     return given

@@ -165,9 +165,14 @@ def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False)
         [item for item in items if item.prefix == 0 and not open_ended],
         "the texts differ in their first token, which has no score because no BOS comes before it.",
     )
+    changed: dict[str, list[Aligned]] = {}
+    for item in items:
+        for change in dict.fromkeys(change for text in item.texts.values() for change in text.changes):
+            changed.setdefault(change, []).append(item)
+    for change, own in changed.items():
+        warn_about(own, change)
     warn_about(
-        [item for item in items if any(text.split for text in item.texts.values())],
-        "a token would hold both the end of the prompt and the start of an answer, "
-        "so the prompt keeps its own tokens and that answer is tokenised apart.",
+        [i for i in items if i.pair.clean != i.pair.corrupt and i.texts["clean"].ids == i.texts["corrupt"].ids],
+        "clean and corrupt are typed differently, but the model reads the same tokens.",
     )
     return items

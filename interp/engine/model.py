@@ -69,7 +69,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     chat: bool | None = None,
-    bos: bool | None = None,
+    bos: bool | str | None = None,
     engine: str = "auto",
     device_map: str | Mapping[str, Any] | int | torch.device | None = None,
     cache_bytes: int | None = None,
@@ -81,7 +81,7 @@ def load(
         device: by default the first there is of CUDA, MPS and the CPU.
         dtype: by default float32, but on CUDA the precision that the checkpoint was saved in.
         chat: whether dialogues use the chat template. By default, if there is one.
-        bos: whether plain text starts with a BOS. By default, if the tokenizer defines one.
+        bos: whether plain text starts with a BOS, or the token to start it with. By default, the tokenizer's.
         engine: "replay", "plain" for whole passes, or "auto" for replay wherever it is exact.
         device_map: spreads the model over devices, as in transformers.
         cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
@@ -95,7 +95,7 @@ def load(
             raise InputError(f"A bridge is used as it is. Set {given[0]} when you boot it.")
         bridge, recipe = source, None
     elif isinstance(source, str | PathLike):
-        bridge = boot(str(source), device, dtype, revision, device_map, trust_remote_code)
+        bridge, loading["revision"] = boot(str(source), device, dtype, revision, device_map, trust_remote_code)
         recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
         recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code}
     else:

@@ -38,6 +38,7 @@ class Runner:
 
     def notice_changes(self) -> None:
         """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
+        self.tokenizer.new_call()
         if (stamp := self.network.stamp()) != self._stamp:
             self._stamp = stamp
             self._route = None
@@ -93,12 +94,13 @@ class Runner:
         self._fingerprint = self._fingerprint or self.network.fingerprint()
         return {
             "model": self.network.name,
-            "revision": getattr(self.network.bridge.original_model.config, "_commit_hash", None)
-            or (self.recipe or {}).get("revision"),
+            "revision": (self.recipe or {}).get("revision"),
             "weights": self._fingerprint,
             "dtype": str(self.network.dtype).removeprefix("torch."),
             "bos": self.tokenizer.bos,
+            "bos_token": self.tokenizer.bos_token,
             "chat": self.tokenizer.chat,
+            "date": self.tokenizer.template.date if self.tokenizer.chat else None,
             "engine": self.route.name,
         }
 

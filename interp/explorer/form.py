@@ -45,6 +45,10 @@ def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Recor
     record: dict[str, Any] = {name: texts[name] for name in KINDS[kind] if texts[name] or name != "foil"}
     if kind == "dialogue":
         record["context"] = texts["context"].splitlines()
+        if picked and picked.kind == kind:
+            # The form shows no roles, so turns that are as they were keep theirs.
+            kept = ["system_message", *["context"] * (texts_of(picked)["context"] == texts["context"])]
+            record |= {name: cell for name, cell in picked.record().items() if name in kept}
     return record | ({"join": picked.join} if picked and picked.join != " " and kind == "prompt" else {})
 
 

@@ -98,7 +98,7 @@ def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how:
         for edits in (([], []), steering.edits(target)):
             draw = Draw(prompt.ids, stream(steering.seed, prompt.ids))
             decoding.generate(runner, [draw], how, lambda tokens: tokens[-1] in ends, *edits)
-            row.append(runner.tokenizer.decode_after(prompt.ids, [token for token in draw.tokens if token not in ends]))
+            row.append(runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]))
         rows.append(row)
     table = pd.DataFrame(rows, columns=["index", "prompt", "unsteered", "steered"])
     table["changed"] = (table["steered"] != table["unsteered"]).astype(float)

@@ -16,7 +16,7 @@ from interp.engine.patching import ABLATIONS
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import SIDES, Pair, Pairs
+from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
 from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
@@ -64,7 +64,7 @@ def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
 
 
 def text_as_pair(text: str, id: str, where: str) -> Pair:
-    return Pair(id, text, text, id, "sentence", where=where)
+    return Pair(id, text, text, id, "sentence", where=where, numbered=True)
 
 
 def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = None) -> Aligned:
@@ -74,9 +74,11 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
     if not isinstance(text, Pair):
         raise InputError("Give a text that is not empty, or one pair, such as pairs[0].")
     if answer is not None:
+        if not answer:
+            raise InputError("The answer is empty. Give a text, or leave it out.")
         if text.kind == "dialogue":
             raise InputError("A dialogue has a follow-up, and takes no answer.")
-        text = replace(text, kind="prompt", answers=(answer.strip() if text.join == " " else answer,))
+        text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
     return tokenise(runner, [text])[0]
 
 

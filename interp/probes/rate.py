@@ -91,7 +91,7 @@ def _written(runner: Runner, pairs: Sequence[WordPair], template: str, decoding:
     rows = []
     for index, (pair, text, draw) in enumerate(zip(pairs, requests, draws, strict=True)):
         written = [token for token in draw.tokens if token not in tokenizer.end_markers]
-        reply = prompts.REPLY_OPENING + tokenizer.decode_after(draw.prompt, written)
+        reply = prompts.REPLY_OPENING + tokenizer.decode_after(written)
         rows.append((index, *prompts.parse(reply, pair, cut_off=not finished(draw.tokens)), reply, text))
     table = pd.DataFrame(rows, columns=["index", "rating", "status", "reply", "prompt"]).astype({"rating": float})
     return {"table": with_word_columns(table, pairs)}

@@ -11,7 +11,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.rendering import render
-from interp.engine.alignment import naming, other
+from interp.engine.alignment import naming, other, tokenise
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
@@ -60,9 +60,9 @@ def sample(
             raise InputError(
                 f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
             )
-        with naming(pair.where):
-            longest = max(len(render(runner.tokenizer, pair, side, open_ended=True).ids) for side in SIDES)
-        runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{pair.where}, with room for a response")
+    for item in tokenise(runner, pairs, open_ended=True):
+        longest = max(len(text.ids) for text in item.texts.values())
+        runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{item.pair.where}, with room for a response")
     task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws)
     chunks = chunked(pairs, (lambda pair: 2 * n, 200))
     arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
@@ -126,7 +126,7 @@ def _draw_distinct(
             source.drawn = numbers.stop
         generate(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
         for source, number, draw in batch:
-            text = tokenizer.decode_after(draw.prompt, [t for t in draw.tokens if t not in tokenizer.end_markers])
+            text = tokenizer.decode_after([t for t in draw.tokens if t not in tokenizer.end_markers])
             turn = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
             if turn and len(source.turns) < n:
                 source.turns.setdefault("".join(turn.casefold().split()), (number, turn, draw))

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from interp.arguments import checked
-from interp.backend.rendering import Text
+from interp.backend.tokenizer import Encoded
 from interp.engine.alignment import Aligned
 from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model
@@ -26,6 +26,8 @@ from interp.stimuli.pairs import SIDES
 
 # A text's log-probabilities, NaN for the first token, and then those of each answer and each foil.
 Logprobs = list[list[float]]
+# No-break spaces join. Spaces that end a text have no word to count for, and stand for themselves.
+WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 
 
 @checked()
@@ -61,10 +63,11 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
         rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
         for side in SIDES if surprisal else ():
             text = item.texts[side]
-            labels = [*runner.tokenizer.labels(text.encoded), *map(runner.tokenizer.label, sum(text.answers[:1], ()))]
+            whole = text.continued.get("answer", text.encoded)
+            labels = runner.tokenizer.labels(whole)
             values = [value for part in logprobs[side][: 1 + bool(text.answers)] for value in part]
             tokens += [(index, side, *entry) for entry in zip(range(len(labels)), labels, values, strict=True)]
-            words += [(index, side, *entry) for entry in _words(runner, text, values)]
+            words += [(index, side, *entry) for entry in _words(whole, values)]
     table = pd.DataFrame(rows, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"])
     per_token = [table[f"logp_{side}"] / table[f"n_{side}"].where(table[f"n_{side}"] > 0) for side in SIDES]
     tables = {
@@ -120,19 +123,12 @@ def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tupl
     return {name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))}
 
 
-def _words(runner: Runner, text: Text, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
+def _words(text: Encoded, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
     """A token counts for the word that it ends in, or, if it ends in a space, for the next one."""
-    string = text.encoded.string
-    ends = [end for _, end in text.encoded.offsets]
-    for answer in text.answers[:1]:
-        ends += [len(string + runner.tokenizer.decode_after(text.ids, answer[: n + 1])) for n in range(len(answer))]
-        string += runner.tokenizer.decode_after(text.ids, answer)
-    found = list(re.finditer(r"\S+", string))
+    found = list(WORD.finditer(text.string, text.start))
     word_ends = [word.end() for word in found]
-    tokens = [
-        (min(bisect_left(word_ends, end), len(found) - 1), value)
-        for end, value in zip(ends, logprobs, strict=True)
-        if end
-    ]
+    # Some tokenizers leave spaces out of a token's characters, so its end may lie before an earlier token's.
+    ends = accumulate((end for _, end in text.offsets), max)
+    tokens = [(bisect_left(word_ends, end), value) for end, value in zip(ends, logprobs, strict=True) if end]
     for word, own in groupby(tokens, lambda token: token[0]):
         yield word, found[word][0], math.fsum(value for _, value in own)

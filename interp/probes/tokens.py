@@ -54,7 +54,6 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
 
 
 def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
-    label = runner.tokenizer.label
     labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
     partners = item.all_partners("clean")
     lone = [(None, p) for p in sorted(set(range(len(item.texts["corrupt"].ids))) - set(partners.values()))]
@@ -66,7 +65,7 @@ def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
             row += [position, None if position is None else labels[side][position]]
             spans |= {name: None for name, own in item.spans[side].items() if name != "full" and position in own}
         yield *row, ", ".join(spans)
-    clean, corrupt = (item.texts[side] for side in SIDES)
-    for name, first, second in (("answer", clean.answers, corrupt.answers), ("foil", clean.foils, corrupt.foils)):
-        for both in zip_longest(sum(first[:1], ()), sum(second[:1], ())):
-            yield *(cell for token in both for cell in (None, None if token is None else label(token))), name
+    for name in item.texts["clean"].continued:
+        sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in item.texts.values())
+        for clean, corrupt in zip_longest(*sides):
+            yield None, clean, None, corrupt, name

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from interp.backend.chat import Range
 from interp.backend.rendering import render_request
-from interp.backend.tokenizer import Encoded, Range
+from interp.backend.tokenizer import Encoded
 from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice

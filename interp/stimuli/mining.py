@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from interp.arguments import Idle, checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
@@ -64,12 +66,15 @@ def mine(
 
     kept: dict[tuple[object, ...], Pair] = {}
     left_out: Counter[str] = Counter()
+    candidates = []
     for target in words:
         for conversation in conversations:
             for found in _candidates(conversation, target, patterns, repeated, context):
                 if isinstance(found, str):
                     left_out[found] += 1
-                elif kept.setdefault((target, found.context, found.clean, found.followup), found) is not found:
+                    continue
+                candidates.append(found)
+                if kept.setdefault((target, found.context, found.clean, found.followup), found) is not found:
                     left_out["same as an earlier pair"] += 1
     if not kept:
         raise InputError(
@@ -78,7 +83,8 @@ def mine(
         )
     if absent := [target for target in words if all(key[0] != target for key in kept)]:
         warn(f"Found no usable utterance with {_quoted(absent)}.")
-    pairs = MinedPairs(kept.values(), left_out)
+    groups = _merged_groups([conversation.id for conversation in conversations], candidates)
+    pairs = MinedPairs((replace(pair, group=groups[pair.group]) for pair in kept.values()), left_out)
     if control is not None:
         controlled = controls(pairs, control, seed=seed)
         pairs = MinedPairs(controlled, {**left_out, **controlled.left_out})
@@ -140,6 +146,16 @@ def _candidates(
                 extra={"word": word},
                 where=f"{conversation.where}, turn {turn + 1} (id {id})",
             )
+
+
+def _merged_groups(conversations: Sequence[str], pairs: Iterable[Pair]) -> dict[str, str]:
+    """Conversations that share an utterance and its follow-up, word for word, go under the first one's id."""
+    linked, sources = DisjointSet(conversations), dict[object, str]()
+    for pair in pairs:
+        exchange = tuple(tuple(WORD.findall(text.casefold().replace("’", "'"))) for text in (pair.clean, pair.followup))
+        linked.merge(sources.setdefault(exchange, pair.group), pair.group)
+    firsts: dict[str, str] = {}
+    return {name: firsts.setdefault(linked[name], name) for name in conversations}
 
 
 def _without_other_word(pair: Pair, draw: random.Random) -> str | None:

@@ -6,9 +6,10 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.stimuli.pairs import END_OF_TURN, Kind, Pair, Pairs, locate, occurrences
+from interp.stimuli.pairs import Kind, Pair, Pairs, locate, occurrences, trimmed
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows, with_ids
+from interp.stimuli.turns import read_turns
 
 _PAIRS = Schema(
     required={"clean": ("w_word", "sentence_good"), "corrupt": ("corrupted", "wo_word", "sentence_bad")},
@@ -20,6 +21,7 @@ _PAIRS = Schema(
         "join": (),
         "context": (),
         "followup": (),
+        "system_message": (),
     },
     endings=(".clean", ".corrupt"),
 )
@@ -49,6 +51,16 @@ def read_pairs(
     rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding))]
     kind, spans = _kind(rows[0]), _span_columns(rows[0])
     pairs = Pairs(_pair(row, kind, spans, join) for row in rows)
+    if any("system_message" in pair.extra for pair in pairs):
+        pairs = Pairs(
+            replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
+            for pair in pairs
+        )
+    if kind != "dialogue":
+        unused = [pair for pair in pairs if pair.extra.get("system_message")]
+        _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
+    if join != " " and (kind != "prompt" or "join" in rows[0].cells):
+        warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
     _warn_about([pair for pair in pairs if pair.clean == pair.corrupt], "clean and corrupt are identical")
     return pairs
 
@@ -133,9 +145,7 @@ def _prompt(row: Row, join: str) -> Pair:
 
 def _assembled(row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str) -> Pair:
     id, join = row.label("id"), str(row.cells.get("join", join))
-    turns = row.items("context")
-    if turns is None:
-        turns = row.label("context").split(END_OF_TURN)
+    system, turns, roles = read_turns(row)
     return Pair(
         id=id,
         clean=clean,
@@ -145,11 +155,13 @@ def _assembled(row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[st
         answers=_answers(row, "answer", join),
         foils=_answers(row, "foil", join),
         join=join,
-        context=tuple(turn.strip() for turn in turns if turn.strip()),
+        context=turns,
         followup=row.text("followup").strip() if "followup" in row.cells else "",
         spans=spans,
-        extra=row.extra,
+        extra={**row.extra, "system_message": system} if system or "system_message" in row.cells else row.extra,
         where=row.where,
+        roles=roles,
+        numbered=row.numbered,
     )
 
 
@@ -159,8 +171,10 @@ def _answers(row: Row, name: str, join: str) -> tuple[str, ...]:
     texts = row.items(name)
     if texts is None:
         texts = [str(row.cells[name])]
+        if join == " " and texts[0] and not texts[0].strip(" \u00a0"):
+            raise row.error(f'"{name}" is empty but for spaces. Fill it in, or write [" "] if a space is meant.')
     if join == " ":
-        texts = [text.strip() for text in texts]
+        texts = list(map(trimmed, texts))
     if not texts or not all(texts):
         raise row.error(f'"{name}" is empty, or lists an empty text. Fill it in or remove the row.')
     if len(set(texts)) < len(texts):

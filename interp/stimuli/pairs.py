@@ -32,6 +32,20 @@ class Pair:
     spans: Mapping[str, tuple[str, str]] = field(default_factory=dict, hash=False)
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     where: str = field(default="", compare=False, repr=False)
+    # Of the context's turns, where they do not simply alternate.
+    roles: tuple[str, ...] = ()
+    # Whether the id is only a row's number, which does not say what item this is.
+    numbered: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def system_message(self) -> str:
+        return self.extra.get("system_message", "") if self.kind == "dialogue" else ""
+
+    @property
+    def turns_before(self) -> list[tuple[str, str]]:
+        """Each role and text before the utterance, from the system message on."""
+        turns = zip(self.roles or alternating_roles(len(self.context)), self.context, strict=True)
+        return [*[("system", self.system_message)] * bool(self.system_message), *turns]
 
     @property
     def answer(self) -> str | None:
@@ -45,13 +59,15 @@ class Pair:
         """The pair as a row of a pair file."""
         row: dict[str, Any] = {"id": self.id, "group": self.group}
         if self.kind == "dialogue":
-            row["context"] = list(self.context)
+            messages = [{"role": role, "content": text} for role, text in zip(self.roles, self.context, strict=False)]
+            row["context"] = messages or list(self.context)
         row |= {"clean": self.clean, "corrupt": self.corrupt}
         if self.followup:
             row["followup"] = self.followup
         for name, texts in (("answer", self.answers), ("foil", self.foils)):
             if texts:
-                row[name] = texts[0] if len(texts) == 1 and not _reads_as_list(texts[0]) else list(texts)
+                is_bare = len(texts) == 1 and not _reads_as_list(texts[0]) and (self.join != " " or texts[0].strip())
+                row[name] = texts[0] if is_bare else list(texts)
         if self.join != " ":
             row["join"] = self.join
         for name, (clean, corrupt) in self.spans.items():
@@ -77,9 +93,20 @@ class Pairs(Items[Pair]):
         records = super()._file_records()
         for pair, record in zip(self, records, strict=True):
             # Running text is easier to edit in a spreadsheet than a JSON array.
-            if pair.kind == "dialogue" and not any(END_OF_TURN in t or _reads_as_list(t) for t in pair.context):
+            plain = not pair.roles and not any(END_OF_TURN in turn or _reads_as_list(turn) for turn in pair.context)
+            if pair.kind == "dialogue" and plain:
                 record["context"] = f" {END_OF_TURN} ".join(pair.context)
         return records
+
+
+def alternating_roles(count: int) -> tuple[str, ...]:
+    """The utterance is the user's, and the turns before it alternate backwards."""
+    return tuple("assistant" if (count - index) % 2 else "user" for index in range(count))
+
+
+def trimmed(answer: str) -> str:
+    """An answer without its outer spaces, unless it is nothing else. Line breaks stay."""
+    return answer if answer.isspace() else re.sub(r"\A[^\S\n]+|[^\S\n]+\Z", "", answer)
 
 
 def _reads_as_list(text: str) -> bool:

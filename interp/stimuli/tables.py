@@ -25,6 +25,7 @@ ALREADY_READ = Idle(lambda call: isinstance(call["source"], Items), "these items
 ENCODING_IDLE = Idle(lambda call: not formats.is_text_file(call["source"]), "only a text file has an encoding")
 
 _SPREADSHEET_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
+_BROKEN_LIST = re.compile(r"""\s*\[\s*["'“‘{].""")
 _NO_NUMBER = ("", "na", "n/a", "nan", "none", "null")
 
 
@@ -36,6 +37,7 @@ class Row:
     where: str
     cells: Mapping[str, Cell]
     extra: Mapping[str, str]
+    numbered: bool = False
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -56,12 +58,18 @@ class Row:
     def required_label(self, name: str) -> str:
         return _label(self.text(name))
 
-    def items(self, name: str) -> list[str] | None:
+    def members(self, name: str) -> list[Any] | None:
         """The cell's members if it is a list, real or written out as JSON or by pandas."""
         cell: Any = self.cells.get(name, "")
         if isinstance(cell, str) and cell.strip().startswith("["):
             cell = _written_list(cell.strip())
-        if not isinstance(cell, list):
+        return cell if isinstance(cell, list) else None
+
+    def items(self, name: str) -> list[str] | None:
+        """The members as texts. Of a message, that is its content."""
+        if (cell := self.members(name)) is None:
+            if _BROKEN_LIST.match(str(self.cells.get(name, ""))):
+                warn(f'{self.where}: "{name}" starts like a list but is not a valid one, so it is read as one text.')
             return None
         members = [item.get("content", item) if isinstance(item, Mapping) else item for item in cell]
         if any(isinstance(item, Mapping | list) for item in members):
@@ -110,7 +118,9 @@ def with_ids(rows: Sequence[Row]) -> list[Row]:
         id = row.required_label("id") if "id" in row.cells else str(row.number)
         if id in named:
             raise row.error(f'duplicate id "{id}", which row {named[id].number} has too. Give each row its own.')
-        named[id] = replace(row, where=f"{row.where} (id {id})", cells={**row.cells, "id": id})
+        named[id] = replace(
+            row, where=f"{row.where} (id {id})", cells={**row.cells, "id": id}, numbered="id" not in row.cells
+        )
     return list(named.values())
 
 

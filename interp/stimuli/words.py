@@ -49,6 +49,8 @@ class WordPair:
     group: str = ""
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     where: str = field(default="", compare=False, repr=False)
+    # Whether the id is only a row's number, which does not say what item this is.
+    numbered: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "group", self.group or self.word.casefold())
@@ -102,6 +104,7 @@ def read_word_pairs(
             group=row.label("group"),
             extra=row.extra,
             where=row.where,
+            numbered=row.numbered,
         )
         for row, human in zip(rows, numbers(rows, "human"), strict=True)
     )

@@ -1,0 +1,101 @@
+"""A tokenizer's chat template: the text that it makes of a dialogue, and where each turn stands in it."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import accumulate
+from typing import Any
+
+from jinja2 import TemplateError
+
+from interp.errors import InputError
+
+Range = tuple[int, int]
+# A role, and what it says.
+Turn = tuple[str, str]
+# What templates are told that today is, so that a score is the same on any day. Llama 3's fall back on it too.
+TODAY = datetime(2024, 7, 26)
+MARK = re.compile("\ue000\\d+\ue001")
+
+
+def _mark(index: int) -> str:
+    return f"\ue000{index}\ue001"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, defines_bos: bool) -> None:
+        self._hf = tokenizer
+        self._variables = {"enable_thinking": False, "strftime_now": TODAY.strftime}
+        self._variables |= {} if defines_bos else {"bos_token": ""}
+        self._frames: dict[tuple[str, ...], tuple[bool, list[str]]] = {}
+
+    @property
+    def source(self) -> str:
+        return str(self._hf.chat_template or "")
+
+    @property
+    def date(self) -> str | None:
+        """The day that the template is given, if it asks for one."""
+        return TODAY.date().isoformat() if "strftime_now" in self.source else None
+
+    def render(self, turns: Sequence[Turn]) -> tuple[str, list[Range]]:
+        """The turns are found from the frame that the template puts around placeholders.
+
+        Searching for their text would not do, as it may repeat or read like a header.
+        """
+        opener, frame = self._frame([role for role, _ in turns])
+        try:
+            string = self._apply(turns, opener)
+        except TemplateError as error:
+            raise InputError(f"the chat template cannot render this dialogue: {error}. Use chat=False.") from None
+        framed = [(text, after) for (_, text), after in zip(turns, frame[1:], strict=True)]
+        if string == frame[0] + "".join(text + after for text, after in framed):
+            starts = accumulate((len(text + after) for text, after in framed), initial=len(frame[0]))
+            return string, [(start, start + len(text)) for start, (text, _) in zip(starts, framed, strict=False)]
+        # The template rewrote a turn. Each is matched as typed if it can be, and otherwise as rewritten.
+        inner = "".join(f"({re.escape(text)}|.*?){re.escape(after)}" for text, after in framed)
+        match = re.fullmatch(re.escape(frame[0]) + inner, string, re.DOTALL)
+        if match is None:
+            raise InputError("the chat template changes shape for these turns. Load the model with chat=False.")
+        return string, [match.span(index + 1) for index in range(len(turns))]
+
+    def up_to_reply(self, turns: Sequence[Turn]) -> tuple[str, list[Range]]:
+        """The same, as far as where the text of a finished reply would start.
+
+        A template's own generation prompt may open the model's reasoning there instead.
+        """
+        string, (*ranges, (start, _)) = self.render([*turns, ("assistant", _mark(len(turns)))])
+        return string[:start], ranges
+
+    def starts_every_turn_with(self, token: str) -> bool:
+        try:
+            _, frame = self._frame(["user", "assistant"])
+        except InputError:
+            return False
+        return token in frame[0] and token in frame[1]
+
+    def _frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
+        """Whether an empty user's turn must come first, and the text before, between and after the turns."""
+        if (key := (self.source, *roles)) not in self._frames:
+            self._frames[key] = self._find_frame(roles)
+        return self._frames[key]
+
+    def _find_frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
+        marks = list(map(_mark, range(len(roles))))
+        problem = "it does not show each turn once, in order"
+        for opener in (False, True):
+            try:
+                string = self._apply(list(zip(roles, marks, strict=True)), opener)
+            except TemplateError as error:
+                problem = str(error)
+                continue
+            if MARK.findall(string) == marks:
+                return opener, MARK.split(string)
+        remedy = "Leave out the system message, or use" if "system" in roles else "Use"
+        raise InputError(f"the chat template cannot render this dialogue: {problem}. {remedy} chat=False.")
+
+    def _apply(self, turns: Sequence[Turn], opener: bool) -> str:
+        messages = [{"role": role, "content": text} for role, text in turns]
+        if opener:
+            messages.insert(int(turns[0][0] == "system"), {"role": "user", "content": ""})
+        return self._hf.apply_chat_template(messages, tokenize=False, **self._variables)
