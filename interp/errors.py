@@ -16,6 +16,10 @@ class ArgumentError(InputError, TypeError):
     """An argument of the wrong type or name."""
 
 
+class NotFinite(InputError):
+    """The model gave an infinity or a NaN. Whoever knows the item adds its name."""
+
+
 class InterpWarning(UserWarning):
     """The work went on, but something about it could mislead."""
 

@@ -83,12 +83,34 @@ class Network:
             .item()
         )
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def require_gradients(self) -> None:
+        """A layer that passes no gradient back would leave part of every estimate out, and raise nothing."""
+        layers = [module for module in self.bridge.original_model.modules() if isinstance(module, torch.nn.Linear)]
+        if any(layer.weight.is_inference() for layer in layers):
+            raise InputError(
+                "This model was made under torch.inference_mode(), so it has no gradients. Load it outside."
+            )
+        for kind, layer in {type(layer): layer for layer in layers if type(layer) is not torch.nn.Linear}.items():
+            x = torch.ones(1, 2, layer.in_features, dtype=self.dtype, device=layer.weight.device, requires_grad=True)
+            out = layer(x)
+            if (
+                not out.requires_grad
+                or (back := torch.autograd.grad(out.sum(), x, allow_unused=True)[0]) is None
+                or not back.any()
+            ):
+                raise InputError(f'This model\'s {kind.__name__} layers give no gradients here. Use method="exact".')
+
     def has_foreign_hooks(self) -> bool:
         return any(point.fwd_hooks for point in self.points.values())
 
     def stamp(self) -> tuple[object, ...]:
         """Changes when a weight is replaced or edited in place, or a hook is added or removed."""
-        weights = [(weight.data_ptr(), weight._version) for weight in self.bridge.original_model.parameters()]
+        weights = [
+            (weight.data_ptr(), weight.is_inference() or weight._version)
+            for weight in self.bridge.original_model.parameters()
+        ]
         return *weights, *(id(hook) for point in self.points.values() for hook in point.fwd_hooks)
 
     def fingerprint(self) -> str:

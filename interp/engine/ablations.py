@@ -8,7 +8,9 @@ from torch import Tensor
 
 from interp.engine.alignment import Aligned, At
 from interp.engine.batching import a_few_at_a_time
+from interp.engine.cells import Pass
 from interp.engine.metrics import tree_and_chains
+from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.seeds import stream
 
@@ -38,9 +40,14 @@ def mean_activations(
 ) -> dict[tuple[str, int, At], Tensor]:
     sums: dict[tuple[str, int, At], Tensor] = {}
     counts = {at: torch.zeros(1 + max(max(slots_of(item, at).values()) for item in items)) for at in ats}
-    for some in a_few_at_a_time(items):
-        passes = runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites)
-        for (item, corrupt), at in product(zip(some, passes, strict=True), ats):
+
+    def run(some: Sequence[Aligned]) -> list[tuple[Aligned, Pass]]:
+        return list(
+            zip(some, runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites), strict=True)
+        )
+
+    for passes in (part for some in a_few_at_a_time(items) for part in in_parts(run, runner, some)):
+        for (item, corrupt), at in product(passes, ats):
             positions, slots = map(list, zip(*slots_of(item, at).items(), strict=True))
             counts[at][slots] += 1
             for site in sites:

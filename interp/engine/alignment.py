@@ -51,6 +51,14 @@ class Aligned:
     open_ended: bool = False
 
     @property
+    def id(self) -> str:
+        return self.pair.id
+
+    @property
+    def where(self) -> str:
+        return self.pair.where or f"The pair {self.pair.id}"
+
+    @property
     def size(self) -> int:
         return sum(len(text.ids) + sum(map(len, text.answers + text.foils)) for text in self.texts.values())
 

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from jaxtyping import Float
@@ -13,6 +14,12 @@ from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.step_attention import StepAttention
 from interp.engine.cells import Edit, Pass, path_taps
+
+
+class Decoder(Protocol):
+    def first(self) -> Float[Tensor, "row vocab"]: ...
+
+    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]: ...
 
 
 class CachedDecoder:
@@ -63,6 +70,3 @@ class PlainDecoder:
         self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
         self._steps += 1
         return self.first()
-
-
-Decoder = CachedDecoder | PlainDecoder

@@ -1,8 +1,11 @@
 """Continuing many prompts at once, until each continuation is finished."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
@@ -29,10 +32,28 @@ def generate(
         prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(draw.prompt for draw in some))}
         owners = [prompts[draw.prompt] for draw in some for _ in range(decoding.beams)]
         decoder = route.decoder(list(prompts), owners, decoding.max_tokens, edits, step_edits)
-        (_sample if decoding.beams == 1 else search)(decoder, list(some), decoding, finished)
+        (_sample if decoding.beams == 1 else search)(_Checked(decoder, runner), list(some), decoding, finished)
 
     parts = batches(draws, [decoding.beams] * len(draws), max(route.rows // 3, 1), route.lanes)
     side_by_side(run, parts, route.lanes)
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """Among logits that are not numbers, the first token would seem the likeliest."""
+
+    decoder: Decoder
+    runner: Runner
+
+    def first(self) -> Float[Tensor, "row vocab"]:
+        return self._finite(self.decoder.first())
+
+    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        return self._finite(self.decoder.step(parents, tokens))
+
+    def _finite(self, logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
+        self.runner.require_finite(logits.amax(-1))
+        return logits
 
 
 def _sample(decoder: Decoder, rows: list[Draw], decoding: Decoding, finished: Callable[[list[int]], bool]) -> None:

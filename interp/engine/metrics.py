@@ -1,8 +1,12 @@
 """What a patch is measured by."""
 
+import inspect
+import re
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -41,7 +45,12 @@ def read_nodes(item: Aligned, side: str) -> list[int]:
 
 
 def require_metric(choice: MetricChoice) -> None:
-    if choice is not None and not callable(choice):
+    if callable(choice):
+        try:
+            inspect.signature(choice).bind("logits", "pair")
+        except (TypeError, ValueError):
+            raise InputError("A metric is called with the logits and the pair: write lambda logits, pair: ….") from None
+    elif choice is not None:
         require_choice("metric", choice, METRICS)
 
 
@@ -90,7 +99,24 @@ def _divergence(clean: Float[Tensor, "read vocab"], logits: Float[Tensor, "cell 
 
 
 def _custom(function: Callable[[Tensor, Pair], Tensor], pair: Pair, logits: Tensor) -> Tensor:
-    values = [torch.as_tensor(function(cell, pair), device=logits.device) for cell in logits]
-    if values[0].numel() != 1:
-        raise InputError(f"The metric must return one number, not a tensor of shape {list(values[0].shape)}.")
-    return torch.stack(values).flatten()
+    values = torch.stack([_one_number(function, cell, pair) for cell in logits])
+    if not values.isfinite().all() and not logits.isnan().any():
+        raise InputError(
+            f"{pair.where or pair.id}: the metric gave {values[~values.isfinite()][0].item()}, which is not finite. "
+            "Look in it for a division by zero, or the logarithm or root of a value that is not positive."
+        )
+    return values
+
+
+def _one_number(function: Callable[[Tensor, Pair], Tensor], logits: Tensor, pair: Pair) -> Float[Tensor, ""]:
+    try:
+        value: object = function(logits, pair)
+    except RuntimeError as error:
+        if logits.requires_grad and re.search("requires grad|Inference tensors|in-place", str(error)):
+            raise InputError(f'The metric has no gradient: {error} Or use method="exact".') from error
+        raise
+    if not isinstance(value, Tensor | np.ndarray | np.generic | Real | list):
+        raise InputError(f"{pair.where or pair.id}: the metric must return one number, not {value!r:.60}.")
+    if (number := torch.as_tensor(value)).numel() != 1:
+        raise InputError(f"The metric must return one number, not a tensor of shape {list(number.shape)}.")
+    return number.reshape(()).float().to(logits.device)

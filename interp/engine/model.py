@@ -38,6 +38,7 @@ class Model:
         return self._runner.network.n_layers
 
     @checked()
+    @torch.inference_mode(False)
     def run(self, text: str) -> Run:
         """The cached forward pass of a plain text."""
         return Run(runner_of(self), text)
@@ -62,6 +63,7 @@ def runner_of(model: Model) -> Runner:
     trust_remote_code=Idle(lambda call: not isinstance(call["source"], str | PathLike), "the model is loaded already"),
     revision=Idle(lambda call: Path(str(call["source"])).is_dir(), "a folder has no revisions"),
 )
+@torch.inference_mode(False)
 def load(
     source: str | PathLike[str] | Any,
     *,

@@ -29,6 +29,7 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
     trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
     found |= zip(rest, map(_streams, runner.route.excerpts(trees, [nodes[ids] for ids in rest])), strict=True)
     read = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
+    runner.require_finite(read)
     # As transformers' hidden states do, the last four have `final` in place of the last block's output.
     last4 = torch.cat([read[:, :-2], read[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
     return torch.cat([read, last4], dim=1).cpu().numpy()

@@ -44,6 +44,7 @@ class Run:
     def logits(self) -> Float[Tensor, "token vocab"]:
         return self._runner.logits(self._pass, range(len(self.ids)))
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:
         network = self._runner.network

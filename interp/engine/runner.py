@@ -15,7 +15,7 @@ from interp.engine.cells import Cell, Edit, Metric, Pass
 from interp.engine.plain import Plain
 from interp.engine.replay import Replay
 from interp.engine.trees import Tree
-from interp.errors import InputError, warn
+from interp.errors import InputError, NotFinite, warn
 
 # Kept by passes that are made for another purpose, so that the usual sweeps find them in the cache.
 USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "resid_mid")
@@ -33,12 +33,15 @@ class Runner:
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
         self._route: Replay | Plain | None = None
+        self._most_rows = 1
         self._stamp = network.stamp()
         self._fingerprint: str | None = None
 
     def notice_changes(self) -> None:
         """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
         self.tokenizer.new_call()
+        if self._route is not None:
+            self._route.rows = self._most_rows
         if (stamp := self.network.stamp()) != self._stamp:
             self._stamp = stamp
             self._route = None
@@ -53,8 +56,10 @@ class Runner:
     def route(self) -> Replay | Plain:
         if self._route is None:
             self._route = Plain(self.network) if self.engine == "plain" else self._checked_replay()
+            self._most_rows = self._route.rows
         return self._route
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _checked_replay(self) -> Replay | Plain:
         plain = Plain(self.network)
@@ -81,7 +86,7 @@ class Runner:
             raise InputError(f"{purpose} is not available for this model: {reason}.") from None
 
     def shrink(self) -> bool:
-        """Free memory and halve the batches. False if they were already as small as they get."""
+        """Free memory, and halve the batches for the rest of this call. False if they can get no smaller."""
         self.cache.clear()
         torch.cuda.empty_cache()
         if self.route.rows == 1:
@@ -110,11 +115,22 @@ class Runner:
             name = "the model's context" if limit == self.network.context else "the limit"
             raise InputError(f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text.")
 
+    def require_finite(self, *values: Tensor) -> None:
+        if values and not torch.cat([own.isfinite().all()[None] for own in values]).all():
+            raise self.not_finite()
+
+    def not_finite(self) -> NotFinite:
+        cause = "Look for one in its weights, a hook or an edit, or for an edit that is too large."
+        if self.network.dtype == torch.float16:
+            cause = 'It probably overflows float16. Load it with dtype="float32" or "bfloat16".'
+        return NotFinite(f"the model gave a value that is not finite. {cause}")
+
     @torch.no_grad()
     def passes(self, trees: Sequence[Tree], sites: Collection[str] = ()) -> list[Pass]:
         found = {tree: self.cache.get(tree, sites) for tree in trees}
         missing = [tree for tree, cached in found.items() if cached is None]
         made = dict(zip(missing, self.route.passes(missing, sites), strict=True))
+        self.require_finite(*(new.final for new in made.values()))
         for new in made.values():
             self.cache.put(new)
         return [found[tree] or made[tree] for tree in trees]
@@ -132,19 +148,23 @@ class Runner:
     def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[float]]:
         """For each text, the log-probability of every token from its start on. Nothing is cached."""
         found = self.route.logprobs(texts, starts)
+        self.require_finite(*found)
         flat = iter(torch.cat(found).tolist() if found else [])
         return [[next(flat) for _ in range(len(part))] for part in found]
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
         """For each pass, the log-probability of each (node, next token)."""
-        return [part.tolist() for part in self.route.pick_logprobs(passes, picks)]
+        found = self.route.pick_logprobs(passes, picks)
+        self.require_finite(*found)
+        return [part.tolist() for part in found]
 
     @torch.no_grad()
     def measure(self, cells: Sequence[Cell]) -> list[float]:
         values = torch.empty(len(cells), device=self.network.device)
         for indices, found in self.route.measure(cells):
             values[indices] = found
+        self.require_finite(values)
         return values.tolist()
 
     @torch.no_grad()
@@ -154,7 +174,9 @@ class Runner:
     @torch.enable_grad()
     def backpropagate(self, cells: Sequence[Cell], leaves: Sequence[Sequence[Tensor]]) -> None:
         """Add to each of `leaves[i]` the gradient of the metric of `cells[i]`. No weight gets one."""
+        self.network.require_gradients()
         for indices, found in self.route.measure(cells):
+            self.require_finite(found)
             inputs = [leaf for index in indices for leaf in leaves[index]]
             if found.requires_grad and inputs:
                 found.sum().backward(inputs=inputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
 from interp.engine.metrics import MetricChoice
 from interp.engine.patching import REPLACEMENTS, Patching, Swap, Target
+from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES
@@ -74,8 +76,9 @@ class Steering:
         if self.replace_with != "shift":
             return replace(self, ready=self.patching.prepared(runner, sources, self.kinds, self.ats))
         shifts: dict[Site, Tensor] = {}
-        for some in a_few_at_a_time(sources):
-            for target in self.patching.targets(runner, some, self.kinds):
+        run = partial(self.patching.targets, runner, sites=self.kinds)
+        for targets in (part for some in a_few_at_a_time(sources) for part in in_parts(run, runner, some)):
+            for target in targets:
                 for site in self.sites:
                     partners = target.item.partners(self._at(site), "corrupt")
                     clean, corrupt = (target.passes[side][site.name, site.layer].float() for side in SIDES)

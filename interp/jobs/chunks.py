@@ -1,10 +1,10 @@
 """Cutting items into chunks, and doing one chunk within the memory there is."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
+from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.results.files import Tables, joined
 
@@ -29,19 +29,5 @@ def chunked(items: Sequence[Item], *limits: tuple[Callable[[Item], int], int]) -
     return chunks
 
 
-def _out_of_memory(error: Exception) -> bool:
-    # On the CPU and on MPS, torch raises a plain RuntimeError.
-    words = ("can't allocate memory", "out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
-
-
 def do_chunk(task: Task, runner: Runner, chunk: Sequence[Any]) -> Tables:
-    """On running out of memory, halve the batches and the chunk, and go on."""
-    try:
-        return task(runner, chunk)
-    except (MemoryError, RuntimeError) as error:
-        if not _out_of_memory(error) or not (runner.shrink() or len(chunk) > 1):
-            raise
-    # Outside the handler, so that the failed attempt's tensors are freed.
-    half = len(chunk) // 2
-    return joined([do_chunk(task, runner, part) for part in (chunk[:half], chunk[half:]) if part], ())
+    return joined(in_parts(partial(task, runner), runner, chunk), ())

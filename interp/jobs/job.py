@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
+import torch
+
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs.checkpoints import claimed
@@ -70,6 +72,8 @@ class Job:
         return files.joined([parts.pop(index) for index in range(len(chunks))], self.ids)
 
 
+# Tensors made in inference mode take no gradient, in this job or in a later one that finds them in the cache.
+@torch.inference_mode(False)
 def run_job(
     kind: type[Kind],
     probe: str,

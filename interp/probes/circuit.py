@@ -10,6 +10,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.engine.alignment import Aligned, tokenise
+from interp.engine.gradients import require_slope
 from interp.engine.graph import SITES, Graph
 from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
@@ -56,6 +57,7 @@ def circuit(
     patching = Patching("necessity", metric=metric, seed=seed)
     patching.check(train + test, SITES, ["all"])
     graph = Graph(runner)
+    runner.network.require_gradients()
     total = int(graph.edges.sum())
     sizes = [int(total * share) for share in SHARES] if edges is None else listed("edges", edges)
     for size in sizes:
@@ -104,7 +106,9 @@ def _score(
     graph = Graph(runner)
     total = np.zeros(graph.edges.shape)
     for target in patching.targets(runner, items, SITES):
-        total += graph.scores(target, steps).cpu().numpy() * weights[target.item.pair.group]
+        require_slope(runner, target, along_the_way=True)
+        runner.require_finite(scores := graph.scores(target, steps))
+        total += scores.cpu().numpy() * weights[target.item.pair.group]
     return {"scores": pd.DataFrame({"score": total[graph.edges]})}
 
 
@@ -120,7 +124,9 @@ def _test(
         circuits = np.zeros((len(chosen), *graph.edges.shape), dtype=bool)
         for mask, edges in zip(circuits, chosen, strict=True):
             mask.flat[np.flatnonzero(graph.edges)[edges]] = True
-        own, others = np.split(graph.measure(target, circuits), [len(sizes)])
+        own, others = np.split(values := np.array(graph.measure(target, circuits)), [len(sizes)])
+        if not np.isfinite(values).all():
+            raise runner.not_finite()
         between = others.reshape(-1, controls).mean(1) if controls else np.full(len(sizes) - 2, np.nan)
         clean, corrupt = runner.measure(target.baselines())
         frame = {

@@ -46,6 +46,11 @@ class Grid:
         require_choice("method", self.method, METHODS)
         require_count("steps", self.steps, most=MOST_STEPS)
         require_count("window", self.window, most=MOST_WINDOW)
+        if self.method == "attribution" and self.patching.metric == "kl" and self.patching.into == "clean":
+            raise InputError(
+                "In the clean run the divergence from it is at its minimum, so its gradient is zero and attribution "
+                'estimates nothing. Use method="integrated" or "exact".'
+            )
         if self.window > 1 and self.method != "exact":
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
 

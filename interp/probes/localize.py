@@ -26,6 +26,7 @@ from interp.results.patch import effect_sign
 from interp.results.statistics import group_means
 
 PLACE = ["site", "layer", "unit"]
+SMALLEST_GAP = 1e-6
 
 
 @checked(direction=PATCHING_IDLE["direction"])
@@ -83,6 +84,7 @@ def localize(
         ready = grid.prepared(runner, items)
         swept = ready.run(job, rankers, "rank")["table"]
         ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
+        _require_effects(ranking, min(ks))
         held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)
         tables = job.map("table", held_out, patching_chunks(items, lambda item: held_out.cells_per_item))
         return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
@@ -107,13 +109,27 @@ def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -
             raise InputError(f"k = {max(ks)} is more than the {count} {kind} sites there are.")
 
 
+def _require_effects(ranking: pd.DataFrame, k: int) -> None:
+    for (_, site), scores in ranking.groupby(["fold", "site"])["score"]:
+        if len(scores) > k and not scores.any():
+            raise InputError(
+                f"On one fold no {site} site has any effect, so there is nothing to rank. Do the texts differ "
+                "at or before the patched tokens, and can these layers reach the tokens that are scored?"
+            )
+
+
 def _first_of_each(items: Sequence[Aligned]) -> list[Aligned]:
     return list({item.pair.extra.get("item", item.pair.id): item for item in reversed(items)}.values())[::-1]
 
 
 def _rank(swept: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, sign: int) -> pd.DataFrame:
     """For each fold, the sites by their mean score over the other folds' groups. Ties go to the lower layer."""
-    gap = (sign * (swept["metric_clean"] - swept["metric_corrupt"])).clip(lower=1e-6)
+    gap = (sign * (swept["metric_clean"] - swept["metric_corrupt"])).clip(lower=SMALLEST_GAP)
+    if rank_by == "recovery" and len(flat := swept["id"][gap == SMALLEST_GAP].unique()):
+        warn(
+            f"{len(flat)} pairs, such as {flat[0]}, have no gap in favour of the clean side. Their effects are divided "
+            f'by {SMALLEST_GAP:g}, as published, and so decide the ranking. rank_by="effect" does not have this fault.'
+        )
     scores = group_means(
         swept.assign(score=sign * swept["effect"] / (gap if rank_by == "recovery" else 1)), PLACE, ["score"]
     )
