@@ -8,7 +8,7 @@ demo: .venv/.core
 	$(BIN)/interp demo
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(CI),,-m 'not slow')
 
 lint: .venv/.dev
 	$(BIN)/ruff check

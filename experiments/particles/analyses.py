@@ -29,8 +29,8 @@ def removal(setting: Setting) -> None:
             tables[checkpoint.label] = (
                 runs.scores(setting, checkpoint, stimuli).summary(by="word").query("span in ('full', 'followup')")
             )
-    for _, tuned in setting.tuned_families:
-        scores[f"{tuned.label}, no template"] = runs.scores(setting, runs.unchatted(tuned))
+    for base, tuned in setting.tuned_families:
+        scores[f"{tuned.label}, no template"] = runs.scores(setting, runs.as_its_base(tuned, scores[base.label]))
     folder = setting.out / "1-removal"
     people = interp.agreement(interp.datasets.particle_ratings(), scores, by="word", out=folder / "people")
     publish(setting.tables, "1-raters", people.icc)

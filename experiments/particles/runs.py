@@ -24,13 +24,14 @@ def scores(setting: Setting, checkpoint: Checkpoint, stimuli: str = "items") -> 
         pairs = interp.controls(pairs, "other_word")
     if stimuli == "mined":
         pairs = mined()[:: setting.every]
-    rendering = "labels" if checkpoint.chat is False else "own"
+    rendering = "as-base" if checkpoint.bos is not None else "labels" if checkpoint.chat is False else "own"
     out = setting.out / "1-removal" / f"{checkpoint.label}-{rendering}-{stimuli}"
     return interp.score(setting.load(checkpoint), pairs, out=out)
 
 
-def unchatted(checkpoint: Checkpoint) -> Checkpoint:
-    return replace(checkpoint, chat=False)
+def as_its_base(checkpoint: Checkpoint, base_scores: interp.Result) -> Checkpoint:
+    """A tuned checkpoint that reads the same tokens as its base, whose BOS may be another."""
+    return replace(checkpoint, chat=False, bos=base_scores.meta["bos_token"] or False)
 
 
 def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
@@ -61,6 +62,7 @@ def found(setting: Setting, name: str, ranking: str) -> interp.Result:
         controls=setting.controls if name in WORDS else 0,
         rank_by=ranking,
         rank_on="first" if ranking == "recovery" else "all",
+        interval=setting.interval,
         out=setting.out / "3a-localisation" / f"{name}-{setting.pool}-by-{ranking}",
     )
 

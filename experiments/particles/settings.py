@@ -11,6 +11,7 @@ import interp
 class Checkpoint:
     name: str
     chat: bool | None
+    bos: bool | str | None = None
 
     @property
     def label(self) -> str:
@@ -33,6 +34,7 @@ class Setting:
     controls: int
     # The first is the one in the main table and in experiment 3b.
     rankings: tuple[str, ...]
+    interval: str = "t"
     every: int = 1
     out: Path = Path("runs/particles")
 
@@ -61,7 +63,7 @@ class Setting:
 
 @lru_cache(maxsize=1)
 def _load(checkpoint: Checkpoint, dtype: str | None) -> interp.Model:
-    return interp.load(checkpoint.name, chat=checkpoint.chat, dtype=dtype)
+    return interp.load(checkpoint.name, chat=checkpoint.chat, bos=checkpoint.bos, dtype=dtype)
 
 
 def family(base: str, tuned: str) -> tuple[Checkpoint, Checkpoint]:
@@ -98,5 +100,6 @@ SETTINGS = {
         directions=("necessity", "sufficiency"),
         controls=4,
         rankings=("recovery", "effect"),
+        interval="bootstrap",
     ),
 }

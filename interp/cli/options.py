@@ -74,6 +74,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "folds": (int, "How many folds."),
     "rank_by": (str, "effect or recovery."),
     "rank_on": (str, "all pairs, or the first of each item."),
+    "interval": (str, "t, or the particle study's bootstrap."),
     "receivers": (list[str], "logits, or a site such as q.9.9. Repeats.", "--receiver"),
     "senders": (list[str], "head, attn_out or mlp_out. Repeats.", "--sender"),
     "span": (str, "The span that gets the noise."),

@@ -25,7 +25,7 @@ PROBES = {
     "localize": (
         "read_pairs",
         "Choose sites on some pairs, and test them on the others.",
-        f"sites layers {PATCHING} k controls folds rank_by rank_on method",
+        f"sites layers {PATCHING} k controls folds rank_by rank_on method interval",
     ),
     "path_patch": ("read_pairs", "Patch the direct paths into some receivers.", f"receivers senders {PATCHING}"),
     "circuit": ("read_pairs", "Find the edges that the task needs.", "edges steps controls metric seed"),

@@ -47,6 +47,7 @@ def localize(
     rank_on: str = "all",
     method: str = "exact",
     seed: int = 0,
+    interval: str = "t",
     **job: Unpack[JobOptions],
 ) -> LocalizeResult:
     """Rank each kind of site on some groups, and patch the top `k` together on the others.
@@ -58,6 +59,7 @@ def localize(
         rank_by: the mean "effect", or the mean of each pair's own "recovery", which tiny gaps dominate.
         rank_on: "all" pairs, or the "first" of those that share an `item` column, as responses do.
         method: how to rank, as in `sweep`. The held-out patch is always exact.
+        interval: "t", or the percentile "bootstrap" of the particle study, which is too narrow for few groups.
     """
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
@@ -66,6 +68,7 @@ def localize(
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
     require_choice("rank_on", rank_on, ("all", "first"))
+    require_choice("interval", interval, ("t", "bootstrap"))
     require_count("controls", controls, least=0)
     require_count("folds", folds, least=2)
     require_count("seed", seed, least=0)
@@ -90,7 +93,7 @@ def localize(
         return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
-    arguments |= {"rank_by": rank_by, "rank_on": rank_on}
+    arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
     result = run_job(LocalizeResult, "localize", runner, records(items), arguments, cells, work, job)
     warn_of_missing_controls(result.table, controls)
     return result

@@ -84,6 +84,7 @@ def transfer(
 
     per_item = len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
     arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
+    arguments["interval"] = settings.get("interval", "t")
     arguments["found"] = {
         name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
     }

@@ -11,6 +11,7 @@ from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived
+from interp.results.intervals import jackknife_margin
 from interp.results.meta import digest
 from interp.results.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.results.text import interval, number
@@ -73,6 +74,11 @@ def _standardised(values: pd.Series) -> pd.Series:
     return (values - values.mean()) / values.std()
 
 
+def _mean_of_items(values: np.ndarray, groups: pd.Series) -> dict[str, float]:
+    margin = float(jackknife_margin(lambda kept: values[kept].mean(), groups))
+    return {"mean": values.mean(), "mean_low": values.mean() - margin, "mean_high": values.mean() + margin}
+
+
 def _icc(ratings: pd.DataFrame) -> dict[str, float]:
     """ICC(A,k) of McGraw and Wong: how far the mean of these raters would agree with that of others."""
     grid = ratings.pivot(index="item", columns="rater", values="value")
@@ -114,11 +120,11 @@ class AgreementResult(Result):
             is_people = row["judge"] == PEOPLE
             neutral = self._arguments["neutral"] if is_people else 0
             values = own["value"].to_numpy()
-            means = with_interval(lambda x, _: x.mean(), values, values, own["group"])
-            row |= dict(zip(("mean", "mean_low", "mean_high"), means, strict=True))
+            row |= _mean_of_items(values, own["group"])
             row |= {"positive": int((values > neutral).sum()), "z": own["z"].mean(), "z_se": own["z"].sem()}
-            groups = group_means(own, [], ["value", "z"]).dropna()
-            row |= {"p": wilcoxon_p(groups["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
+            groups = group_means(own, [], ["value", "z"])
+            tested = groups.dropna() if is_people and self.table["z"].notna().any() else groups
+            row |= {"p": wilcoxon_p(tested["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
             if not is_people and len(rated := own.dropna(subset="human")) > 2:
                 found = with_interval(spearman, rated["value"].to_numpy(), rated["human"].to_numpy(), rated["group"])
                 row |= dict(zip(("spearman", "spearman_low", "spearman_high"), found, strict=True))

@@ -9,17 +9,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import require_count
-from interp.results import theme
-from interp.results.base import Result, merged_keys
-from interp.results.statistics import group_means, with_interval
+from interp.errors import InputError, require_count, warn
+from interp.results import files, intervals, theme
+from interp.results.base import By, Result, merged_keys
+from interp.results.patch import NO_GAP, effect_unit, gap_is_clear
+from interp.results.statistics import group_means, means
 from interp.results.text import interval
 
 FAITHFUL = 0.85
-
-
-def _ratio_of_means(effects: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-    return effects.mean(-1) / (gaps.mean() or np.nan)
 
 
 class CircuitResult(Result):
@@ -31,16 +28,23 @@ class CircuitResult(Result):
         """The top `count` edges by the size of their estimated effect on the training pairs."""
         if count is not None:
             require_count("count", count, least=0)
-        return self._extra("edges", "")[:count]
+        edges = self._extra("edges", "")
+        if not edges["estimated_effect"].any():
+            raise InputError(
+                "No edge has any effect on the training pairs, so there is no ranking. Do their texts differ?"
+            )
+        return edges[:count]
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
         """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
+        self._require_rows()
+        if count is None and self._value == "effect":
+            raise InputError(f"{self.finding()} To write the top edges anyway, give their count.")
         edges = self.edges(self._smallest()["edges"] if count is None else count)
         nodes = sorted({*edges["sender"], *edges["receiver"].map(self._node)})
         described = {"model": self.meta["model"], "nodes": nodes, "edges": edges.to_dict("records")}
-        Path(path).write_text(json.dumps(described, indent=1), "utf-8")
-        return Path(path)
+        return files.write_file(Path(path), json.dumps(described, indent=1).encode())
 
     @checked()
     def graph(self, count: int = 60) -> go.Figure:
@@ -90,44 +94,63 @@ class CircuitResult(Result):
         kind, _, place = receiver.partition(".")
         return f"head.{place}" if kind == "q" or (kind in ("k", "v") and not self.meta["shared_keys"]) else receiver
 
+    @checked()
+    def summary(self, by: By = None) -> pd.DataFrame:
+        summary = super().summary(by)
+        if summary["recovery"].isna().all():
+            warn(NO_GAP)
+        return summary
+
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, ["edges"])
+        keys = merged_keys(by, ["edges"], always=["edges"])
         table = self.table.assign(gap=self.table["metric_clean"] - self.table["metric_empty"])
-        table["random"] = table["metric_random"] - table["metric_empty"]
-        rows = []
-        for key, groups in group_means(table, keys, ["effect", "random", "gap"]).groupby(keys, sort=False):
-            row = dict(zip(keys, key, strict=True))
-            row |= {"share": row["edges"] / self._arguments["edges"][-1], "n": len(groups)}
-            found = with_interval(
-                _ratio_of_means, groups[["effect", "random"]].to_numpy().T, groups["gap"].to_numpy(), groups["group"]
-            )
-            for name, values in zip(("recovery", "random_recovery"), found.T, strict=True):
-                row |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
-            rows.append(row)
-        return pd.DataFrame(rows)
+        table["random_effect"] = table["metric_random"] - table["metric_empty"]
+        values = ["effect", "random_effect", "gap"]
+        effects = means(table, keys, values)
+        cells = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
+        summary = effects[keys].assign(share=effects["edges"] / self._arguments["edges"][-1], n=effects["n"])
+        clear = gap_is_clear(effects)
+        for name, value in (("recovery", "effect"), ("random_recovery", "random_effect")):
+            summary[name] = (effects[value] / effects["gap"]).where(clear)
+            summary[[f"{name}_low", f"{name}_high"]] = [
+                intervals.of_ratio(groups[value].to_numpy(), groups["gap"].to_numpy()) if usable else intervals.NONE
+                for (_, groups), usable in zip(cells, clear, strict=True)
+            ]
+        shown = [f"{value}{end}" for value in values[:2] for end in ("", "_low", "_high")]
+        return summary.join(effects[shown])
+
+    @property
+    def _value(self) -> str:
+        return "recovery" if self._cells["recovery"].notna().any() else "effect"
 
     def _smallest(self) -> pd.Series:
-        summary = self.summary().astype(object)
-        return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).iloc[0]
+        summary = self._cells
+        return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).astype(object).iloc[0]
 
     def _headline_rows(self) -> pd.DataFrame:
         return self.table[self.table["edges"] == self._smallest()["edges"]]
 
     def _finding(self) -> str:
+        if self._value == "effect":
+            return (
+                f"The held-out gap between clean and corrupt, {interval(self._cells.iloc[-1], 'effect')}, may be zero, "
+                "so no circuit can be said to recover it."
+            )
         row = self._smallest()
         if row["share"] == 1:
-            row = self.summary().astype(object).iloc[-2]
-        return (
-            f"A circuit of {row['edges']:,} edges, {row['share']:.1%} of all, recovers {interval(row, 'recovery')} "
-            f"of the held-out gap; random circuits of that size recover {interval(row, 'random_recovery')}."
-        )
+            row = self._cells.astype(object).iloc[-2]
+        found = f"A circuit of {row['edges']:,} edges, {row['share']:.1%} of all, recovers {interval(row, 'recovery')}"
+        if pd.isna(row["random_recovery"]):
+            return f"{found} of the held-out gap."
+        return f"{found} of the held-out gap; random circuits of that size recover {interval(row, 'random_recovery')}."
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Faithfulness on held-out pairs")
-        summary = self.summary().query("edges > 0")
-        theme.add_line(figure, summary, "edges", "recovery", "circuit", 0)
-        theme.add_line(figure, summary, "edges", "random_recovery", "random circuits", 7)
-        return figure.update_xaxes(title="edges", type="log", dtick=1).update_yaxes(title="recovery (share of the gap)")
+        summary = self._cells.query("edges > 0")
+        theme.add_line(figure, summary, "edges", self._value, "circuit", 0)
+        theme.add_line(figure, summary, "edges", f"random_{self._value}", "random circuits", 7)
+        unit = "share of the gap" if self._value == "recovery" else effect_unit(self._arguments)
+        return figure.update_xaxes(title="edges", type="log", dtick=1).update_yaxes(title=f"{self._value} ({unit})")
 
 
 def _height(node: str, layers: int) -> float:

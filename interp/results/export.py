@@ -38,12 +38,7 @@ def save_figure(
         content = figure.to_html(include_plotlyjs=True, config=theme.CONFIG).encode()
     else:
         content = _drawn(figure, suffix[1:])
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_atomically(path, lambda draft: draft.write_bytes(content))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+    return files.write_file(path, content)
 
 
 def _drawn(figure: go.Figure, kind: str) -> bytes:

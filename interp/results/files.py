@@ -35,6 +35,18 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         _remove(draft)
 
 
+def write_file(path: Path, content: bytes) -> Path:
+    """To a path that the user named, in place of what is there."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file in it.")
+        write_atomically(path, lambda draft: draft.write_bytes(content))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

@@ -14,8 +14,7 @@ class GenerateResult(Result):
     _averaged = ("changed",)
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        summary = means(self.table, by, ["changed"])
-        return summary.assign(**{end: summary[end].clip(0, 1) for end in ("changed_low", "changed_high")})
+        return means(self.table, by, ["changed"], shares=["changed"])
 
     def _overview(self) -> pd.DataFrame:
         return self.table[["id", "prompt", "unsteered", "steered"]]

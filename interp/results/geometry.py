@@ -53,7 +53,7 @@ def unit(vectors: Vectors) -> Vectors:
 
 
 def cosine_parts(first: Vectors, second: Vectors) -> Vectors:
-    """Each dimension's part of each pair's cosine."""
+    """Each dimension's part of each pair's cosine. A vector of zeros has no direction, and gives NaN."""
     return unit(first) * unit(second)
 
 
@@ -61,6 +61,6 @@ def anisotropy_of(vectors: Float[np.ndarray, "pair 2 d_model"], correction: str)
     """Each pair's `cosine`, and the part of it in the dimensions that add most to the mean cosine."""
     flat = vectors.reshape(-1, vectors.shape[-1])
     flat = corrected(flat, correction, flat)
-    parts = np.nan_to_num(cosine_parts(flat[::2], flat[1::2])).astype(float)
-    top = np.argsort(-parts.mean(0))[:TOP_DIMENSIONS]
+    parts = cosine_parts(flat[::2], flat[1::2]).astype(float)
+    top = np.argsort(-np.nansum(parts, 0))[:TOP_DIMENSIONS]
     return pd.DataFrame({"cosine": parts.sum(1), "cosine_in_top": parts[:, top].sum(1)})

@@ -13,9 +13,17 @@ STATISTICS: dict[str, dict[str, Statistic]] = {
 
 
 def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
-    """A row per series, with intervals that resample words. Pairs that lack a value or a judgement are left out."""
-    has_value = ~np.isnan(values).all(0)
-    found: dict[str, object] = {"n": np.full(len(values), has_value.sum())}
+    """A row per series, with intervals that go by word. `n` counts the pairs that have a value and a judgement."""
+    present = pd.Series([own.tobytes() for own in ~np.isnan(values)])
+    alike = present.groupby(present, sort=False).indices.values()
+    return pd.concat([_correlations(values[series], pairs).set_axis(series) for series in alike]).sort_index()
+
+
+def _correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
+    """Of series that lack the same pairs."""
+    has_value = ~np.isnan(values[0])
+    found: dict[str, object] = {"n": has_value.sum()}
+    counts = {}
     for column, statistics in reversed(STATISTICS.items()):
         usable = has_value & pairs[column].notna().to_numpy()
         if usable.sum() > 2:
@@ -25,4 +33,6 @@ def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) 
                     statistic, values[:, usable], pairs[column].to_numpy()[usable], pairs["group"][usable]
                 )
                 found |= dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
+                counts[f"{name}_n"] = usable.sum()
+    found |= {name: count for name, count in counts.items() if count != found["n"]}
     return pd.DataFrame(found, index=range(len(values)))

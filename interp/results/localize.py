@@ -1,15 +1,33 @@
 """Whether sites chosen on some items work on others, and better than random ones."""
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results import theme
+from interp.results import intervals, theme
 from interp.results.base import Result, merged_keys
 from interp.results.patch import effect_sign, effect_unit
-from interp.results.statistics import bonferroni, bootstrap_interval, sign_flip_p
+from interp.results.statistics import bonferroni, sign_flip_p, with_counts
 from interp.results.text import interval, number
 
 VALUES = ["effect", "random_effect"]
+
+
+def _fold_weights(folds: pd.Series) -> np.ndarray:
+    """Every fold counts alike, as each tests a choice of its own."""
+    return len(folds) / max(folds.nunique(), 1) / folds.map(folds.value_counts()).to_numpy(float)
+
+
+def _tests(differences: pd.Series, folds: pd.Series, seed: int) -> dict[str, float]:
+    """Neither calls it an effect where the mean that is shown is none, nor `p_by_fold` where any fold has none."""
+    weighted = differences * _fold_weights(folds)
+    pooled = differences if weighted.mean() > 0 or differences.mean() <= 0 else weighted
+    by_fold = pd.Series([sign_flip_p(own.to_numpy(), seed) for _, own in differences.groupby(folds)], dtype=float)
+    agree = (differences.groupby(folds).mean() > 0).all()
+    return {
+        "p": sign_flip_p(pooled.to_numpy(), seed),
+        "p_by_fold": bonferroni(by_fold).min() if agree else bonferroni(by_fold).max(),
+    }
 
 
 class HeldOutResult(Result):
@@ -24,30 +42,29 @@ class HeldOutResult(Result):
         items = table.groupby(list(dict.fromkeys([*outer, "item"])), sort=False, dropna=False)[VALUES].mean()
         return items.groupby(outer, sort=False, dropna=False).mean().reset_index()
 
+    def _interval(self, values: np.ndarray, weights: np.ndarray | None, seed: int) -> tuple[float, float]:
+        if self._arguments.get("interval") == "bootstrap":
+            return intervals.by_bootstrap(values, weights, seed)
+        return intervals.of_mean(values, weights)
+
     def _summary(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, list(self._natural), always=self._natural)
         seed, sign = self._arguments["seed"], effect_sign(self._arguments)
-        rows = []
+        rows, counts = [], []
         for key, groups in self._by_group(keys).groupby(keys, sort=False, dropna=False):
             row = dict(zip(keys, key, strict=True)) | {"n": len(groups)}
             groups = groups.assign(over_random=groups["effect"] - groups["random_effect"])
-            # Weighted so that every fold counts alike, as each tests a choice of its own.
-            weights = len(groups) / groups["fold"].nunique() / groups.groupby("fold")["fold"].transform("size")
+            counts.append(groups[[*VALUES, "over_random"]].count())
             for value in (*VALUES, "over_random"):
-                mean = (groups[value] * weights).mean()
-                spread = (groups[value] - mean) * weights + mean
-                row[value], (row[f"{value}_low"], row[f"{value}_high"]) = (
-                    mean,
-                    bootstrap_interval(spread.to_numpy(), seed),
-                )
-            differences = sign * groups["over_random"]
-            row["p"] = sign_flip_p(differences.to_numpy(), seed)
-            folds = pd.Series([sign_flip_p(own.to_numpy(), seed) for _, own in differences.groupby(groups["fold"])])
-            row["p_by_fold"] = bonferroni(folds).min()
-            rows.append(row)
+                own = groups.dropna(subset=value)
+                weights = _fold_weights(own["fold"])
+                row[value] = (own[value] * weights).mean()
+                row[f"{value}_low"], row[f"{value}_high"] = self._interval(own[value].to_numpy(), weights, seed)
+            tested = groups.dropna(subset="over_random")
+            rows.append(row | _tests(sign * tested["over_random"], tested["fold"], seed))
         summary = pd.DataFrame(rows)
         summary.insert(len(summary.columns) - 1, "p_corrected", bonferroni(summary["p"]))
-        return summary
+        return with_counts(summary, pd.DataFrame(counts))
 
     def _best(self) -> pd.Series:
         summary = self.summary()

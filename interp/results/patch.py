@@ -25,6 +25,11 @@ def effect_sign(arguments: Mapping[str, Any]) -> int:
     return -1 if arguments.get("metric") == "kl" else 1
 
 
+def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
+    """Whether the mean `gap` is far enough from zero to divide by."""
+    return ~((summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)) & (summary["gap"].abs() > 1e-6)
+
+
 class EffectResult(Result):
     _measure = "effect"
     _averaged = ("effect", "noise_floor")
@@ -37,7 +42,7 @@ class EffectResult(Result):
         """Mean effects, and recovery as a ratio of means wherever the sides clearly differ."""
         table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
         summary = means(table, keys, ["effect", "gap"])
-        clear = ~((summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)) & (summary["gap"].abs() > 1e-6)
+        clear = gap_is_clear(summary)
         if clear.any():
             summary["recovery"] = (summary["effect"] / summary["gap"]).where(clear)
         if "noise_floor" in table:

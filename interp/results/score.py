@@ -27,9 +27,12 @@ class ScoreResult(Result):
         keys = merged_keys(by, ["span"])
         if self.meta["kinds"] != ["sentence"]:
             return means(self.table, keys, ["delta", "delta_sum"])
-        right = (self.table["delta_sum"] > 0).astype(float).where(self.table["span"] == "full")
-        summary = means(self.table.assign(accuracy=right), keys, ["delta", "delta_sum", "accuracy"])
-        return summary.assign(**{end: summary[end].clip(0, 1) for end in ("accuracy_low", "accuracy_high")})
+        right = (
+            (self.table["delta_sum"] > 0)
+            .astype(float)
+            .where((self.table["span"] == "full") & self.table["delta_sum"].notna())
+        )
+        return means(self.table.assign(accuracy=right), keys, ["delta", "delta_sum", "accuracy"], shares=["accuracy"])
 
     def _main_span(self) -> str:
         return next(span for span in ("answer", "followup", "full") if (self.table["span"] == span).any())

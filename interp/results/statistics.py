@@ -1,14 +1,15 @@
-"""Means, intervals and tests. The unit is always the group, since its rows are not independent."""
+"""Means, correlations and tests. The unit is always the group, since its rows are not independent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
+from interp.results import intervals
+
 FLIPS = 20_000
-BOOTSTRAPS = 5_000
 
 Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -18,25 +19,31 @@ def group_means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str])
     return table.groupby(by, dropna=False, sort=False)[list(values)].mean().reset_index()
 
 
-def means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
-    """By `keys`: the number of groups `n`, and each value's mean over groups with its 95% t interval."""
-    groups = group_means(table, keys, values).assign(everything=0)
-    cells = groups.groupby(list(keys) or "everything", dropna=False, sort=False)
-    summary = pd.DataFrame({"n": cells.size()})
+def means(
+    table: pd.DataFrame, keys: Sequence[str], values: Sequence[str], shares: Collection[str] = ()
+) -> pd.DataFrame:
+    """By `keys`: each value's mean over groups with its interval, and `n`, the groups that have a value.
+
+    Where one value `x` is a mean of fewer groups than `n`, the column `x_n` counts those.
+    """
+    groups = group_means(table, keys, values)
+    cells = groups.groupby(list(keys) or np.zeros(len(groups)), dropna=False, sort=False)
+    counts = cells[list(values)].count()
+    summary = pd.DataFrame({"n": counts.max(axis=1)})
     for value in values:
-        mean, counts = cells[value].mean(), cells[value].count()
-        margin = cells[value].sem() * counts.map({n: stats.t.ppf(0.975, n - 1) for n in counts.unique()})
-        summary[value], summary[f"{value}_low"], summary[f"{value}_high"] = mean, mean - margin, mean + margin
-    return summary.reset_index(drop=not keys)
+        summary[value] = mean = cells[value].mean()
+        if value in shares:
+            ends = intervals.of_share(mean.where(counts[value] > 1).to_numpy(), counts[value].to_numpy())
+        else:
+            margin = cells[value].sem() * intervals.student(counts[value])
+            ends = mean - margin, mean + margin
+        summary[f"{value}_low"], summary[f"{value}_high"] = ends
+    return with_counts(summary, counts).reset_index(drop=not keys)
 
 
-def bootstrap_interval(values: Float[np.ndarray, " group"], seed: int = 0) -> tuple[float, float]:
-    """The 95% percentile interval of the mean."""
-    values = values[~np.isnan(values)]
-    if len(values) < 2:
-        return np.nan, np.nan
-    found = stats.bootstrap((values,), np.mean, n_resamples=BOOTSTRAPS, batch=250, method="percentile", rng=seed)
-    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+def with_counts(summary: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
+    fewer = [name for name, own in counts.items() if ((own > 0) & (own < summary["n"])).any()]
+    return summary.assign(**{f"{name}_n": counts[name] for name in fewer})
 
 
 def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> float:
@@ -64,13 +71,6 @@ def bonferroni(p: pd.Series) -> pd.Series:
     return (p * p.count()).clip(upper=1)
 
 
-def resampled_rows(groups: pd.Series, count: int, seed: int = 0) -> list[np.ndarray]:
-    """Row numbers of `count` bootstrap samples, each drawing whole groups."""
-    members = list(pd.Series(range(len(groups))).groupby(groups.to_numpy()).indices.values())
-    draws = np.random.default_rng(seed).integers(len(members), size=(count, len(members)))
-    return [np.concatenate([members[group] for group in draw]) for draw in draws]
-
-
 def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
     """NaN, without a warning, where either side is constant."""
     x, y = x - x.mean(-1, keepdims=True), y - y.mean()
@@ -81,7 +81,7 @@ def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -
 def _ranks(x: Float[np.ndarray, "*series row"]) -> Float[np.ndarray, "*series row"]:
     if x.ndim > 1:
         return stats.rankdata(x, axis=-1)
-    # The same, without scipy's overhead, which a bootstrap would pay thousands of times.
+    # The same, without scipy's overhead, which a jackknife would pay hundreds of times.
     ordered = np.sort(x)
     return (np.searchsorted(ordered, x, "left") + np.searchsorted(ordered, x, "right") + 1) / 2
 
@@ -96,11 +96,27 @@ def auc(x: Float[np.ndarray, "*series row"], labels: Float[np.ndarray, " row"]) 
     return (_ranks(x) @ labels - ones * (ones + 1) / 2) / (ones * zeros or np.nan)
 
 
-def with_interval(statistic: Statistic, x: np.ndarray, y: np.ndarray, groups: pd.Series) -> np.ndarray:
-    """The statistic and the ends of its 95% interval from 1,000 resamples of groups, on the first axis."""
-    value = statistic(x, y)
-    if groups.nunique() < 2:
-        return np.stack([value, value * np.nan, value * np.nan])
-    draws = np.stack([statistic(x[..., rows], y[rows]) for rows in resampled_rows(groups, 1000)])
-    ends = pd.DataFrame(draws.reshape(len(draws), -1)).quantile([0.025, 0.975]).to_numpy()
-    return np.stack([value, *ends.reshape(2, *np.shape(value))])
+def accuracy(calls: Float[np.ndarray, " row"], labels: Float[np.ndarray, " row"]) -> Float[np.ndarray, ""]:
+    return (calls == labels).mean()
+
+
+def with_interval(
+    statistic: Statistic, x: np.ndarray, y: np.ndarray, groups: pd.Series, folds: np.ndarray | None = None
+) -> np.ndarray:
+    """A correlation, an AUC or an accuracy, and the ends of its interval, on the first axis.
+
+    With `folds`, it is taken in each fold that has one, and these are averaged.
+    """
+    parts = [np.ones(len(y), bool)] if folds is None else [folds == fold for fold in np.unique(folds)]
+
+    def of_rows(kept: np.ndarray) -> np.ndarray:
+        found = np.array([statistic(x[..., rows], y[rows]) for part in parts if (rows := part & kept).any()])
+        counts = (~np.isnan(found)).sum(0)
+        return np.nansum(found, 0) / np.where(counts, counts, np.nan)
+
+    if statistic in (spearman, pearson):
+        ends = intervals.of_correlation(of_rows, groups, len(parts))
+    else:
+        trials = 2 * min(y.sum(), len(y) - y.sum()) if statistic is auc else len(y)
+        ends = intervals.of_clustered_share(of_rows, groups, trials)
+    return np.stack([of_rows(np.ones(len(y), bool)), *ends])

@@ -11,7 +11,7 @@ from interp.errors import InputError
 from interp.results import theme
 from interp.results.localize import HeldOutResult
 from interp.results.patch import effect_unit
-from interp.results.statistics import bonferroni, bootstrap_interval, wilcoxon_p
+from interp.results.statistics import bonferroni, wilcoxon_p
 
 CELL = ["site", "k", "direction"]
 
@@ -25,13 +25,14 @@ class TransferResult(HeldOutResult):
         Two sources on one target share their items, and get a paired Wilcoxon test. One source on two
         targets gets Welch's t test.
         """
+        self._require_rows()
         groups = self._by_group(list(self._natural))
         rows = []
         for fixed, varied in (("tried_on", "found_on"), ("found_on", "tried_on")):
             for key, cell in groups.groupby([fixed, *CELL], sort=False):
                 effects = {name: own.set_index("group")["effect"] for name, own in cell.groupby(varied, sort=False)}
                 for first, second in combinations(effects, 2):
-                    test = _paired if varied == "found_on" else _welch
+                    test = self._paired if varied == "found_on" else _welch
                     place = dict(zip([fixed, *CELL], key, strict=True)) | {varied: f"{first} − {second}"}
                     rows.append(place | test(effects[first], effects[second]))
         if not rows:
@@ -39,6 +40,12 @@ class TransferResult(HeldOutResult):
         columns = [*self._natural, "difference", "difference_low", "difference_high", "test", "p"]
         table = pd.DataFrame(rows)[columns]
         return table.assign(p_corrected=table.groupby(["found_on", "tried_on"])["p"].transform(bonferroni))
+
+    def _paired(self, first: pd.Series, second: pd.Series) -> dict[str, object]:
+        differences = (first - second).dropna()
+        low, high = self._interval(differences.to_numpy(), None, seed=0)
+        ends = {"difference_low": low, "difference_high": high}
+        return {"difference": differences.mean(), **ends, "test": "Wilcoxon", "p": wilcoxon_p(differences)}
 
     def _figure(self) -> go.Figure:
         summary = self.summary()
@@ -52,19 +59,6 @@ class TransferResult(HeldOutResult):
             theme.add_heatmap(figure, grid, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", col=col)
             figure.update_yaxes(title=None if col > 1 else "found on", col=col)
         return figure.update_traces(texttemplate="%{z:.3f}")
-
-
-def _paired(first: pd.Series, second: pd.Series) -> dict[str, object]:
-    differences = (first - second).dropna().to_numpy()
-    low, high = bootstrap_interval(differences)
-    p = wilcoxon_p(first - second)
-    return {
-        "difference": differences.mean(),
-        "difference_low": low,
-        "difference_high": high,
-        "test": "Wilcoxon",
-        "p": p,
-    }
 
 
 def _welch(first: pd.Series, second: pd.Series) -> dict[str, object]:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from interp.errors import InputError
 from interp.results.folds import even_folds
 from interp.results.geometry import CORRECTIONS
-from interp.results.statistics import Statistic, auc, resampled_rows, spearman
+from interp.results.statistics import Statistic, accuracy, auc, spearman, with_interval
 from interp.results.word_vectors import BANDS, BLEND, BLENDED, WordVectors, single_readings
 
 FOLDS = 5
@@ -31,10 +31,14 @@ def held_out(vectors: WordVectors, pairs: pd.DataFrame, readings: Sequence[str],
     trials: dict[str, list[tuple[str, Trial, Trial]]] = {}
     for fold in range(FOLDS):
         for reading, (settings, cosines) in _candidates(vectors, readings, folds != fold).items():
-            usable = judged & ~np.isnan(cosines).any(0)
+            usable = judged & ~np.isnan(cosines).all(0)
             train, test = usable & (folds != fold), usable & (folds == fold)
             if train.sum() > 2 and test.any():
-                best = np.nan_to_num(statistic(cosines[:, train], judgements[train]), nan=-1).argmax()
+                # A setting under which some pair has no cosine is not chosen.
+                whole = np.flatnonzero(~np.isnan(cosines[:, usable]).any(1))
+                if not len(whole):
+                    continue
+                best = whole[np.nan_to_num(statistic(cosines[whole][:, train], judgements[train]), nan=-1).argmax()]
                 values = cosines[best]
                 calls = (
                     values[test] > _threshold(values[train], judgements[train]) if column == "same" else values[test]
@@ -44,11 +48,9 @@ def held_out(vectors: WordVectors, pairs: pd.DataFrame, readings: Sequence[str],
     rows = []
     for reading, own in trials.items():
         chosen, ranked, called = zip(*own, strict=True)
-        row = {"reading": reading, "n": sum(len(trial[0]) for trial in ranked)} | _over_folds(
-            name, statistic, ranked, seed
-        )
+        row = {"reading": reading, "n": sum(len(trial[0]) for trial in ranked)} | _over_folds(name, statistic, ranked)
         if column == "same":
-            row |= _over_folds("accuracy", lambda calls, labels: (calls == labels).mean(), called, seed)
+            row |= _over_folds("accuracy", accuracy, called)
         rows.append(
             row
             | {"chosen": "; ".join(f"{setting} ({count}×)" for setting, count in Counter[str](chosen).most_common())}
@@ -83,12 +85,9 @@ def _threshold(values: np.ndarray, labels: np.ndarray) -> float:
     return float(edges[best] + edges[best + 1]) / 2
 
 
-def _over_folds(name: str, statistic: Statistic, trials: Sequence[Trial], seed: int) -> dict[str, float]:
-    """The mean over folds, with an interval that resamples the words within each."""
-    mean = pd.Series([float(statistic(values, judged)) for values, judged, _ in trials]).mean()
-    draws = [
-        [float(statistic(values[rows], judged[rows])) for rows in resampled_rows(words, 1000, seed + fold)]
-        for fold, (values, judged, words) in enumerate(trials)
-    ]
-    low, high = pd.DataFrame(draws).mean().quantile([0.025, 0.975])
-    return {name: mean, f"{name}_low": low, f"{name}_high": high}
+def _over_folds(name: str, statistic: Statistic, trials: Sequence[Trial]) -> dict[str, float]:
+    """The mean over the folds that have the statistic, with an interval that goes by word."""
+    values, judgements, words = map(np.concatenate, zip(*trials, strict=True))
+    folds = np.repeat(range(len(trials)), [len(own) for own, _, _ in trials])
+    found = with_interval(statistic, values, judgements, pd.Series(words), folds)
+    return dict(zip((name, f"{name}_low", f"{name}_high"), found.tolist(), strict=True))

@@ -46,7 +46,7 @@ class WordVectors:
                 own = geometry.corrected(raw, correction, raw[fitted]).astype(float)
                 parts = geometry.cosine_parts(own[sides[:, 0]], own[sides[:, 1]])
                 # Equal vectors must tie at 1. Their rounding errors differ by word, and would correlate.
-                found[readout, links["index"]] = np.nan_to_num(parts.sum(1)).round(9)
+                found[readout, links["index"]] = parts.sum(1).round(9)
         return found
 
     def bands(self, cosines: Float[np.ndarray, "readout pair"]) -> Float[np.ndarray, "band pair"]:

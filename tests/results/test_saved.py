@@ -43,6 +43,15 @@ def test_format_version_1_opens_whole(probe):
     assert result.meta["format_version"] == 1
     assert set(result._tables) == {path.stem for path in (VERSION_1 / probe).glob("*.parquet")}
     saved = pd.read_csv(VERSION_1 / probe / "summary.csv").select_dtypes("number")
+    # Only the intervals of plain means were right for few groups, and the circuit's gap may be zero.
+    corrected = {
+        "localize": "_low|_high",
+        "transfer": "_low|_high",
+        "generate": "_low|_high",
+        "agreement": "_low|_high",
+        "circuit": "recovery",
+    }
+    saved = saved.drop(columns=saved.filter(regex=corrected.get(probe, "(auc|spearman|pearson)_(low|high)")))
     pd.testing.assert_frame_equal(result.summary()[saved.columns].astype(float), saved.astype(float))
     assert result.figure().data
     assert result.finding().endswith(".")

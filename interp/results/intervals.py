@@ -1,0 +1,116 @@
+"""95% intervals that keep their coverage with few groups. Each gives its low and its high end."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+from scipy import stats
+
+BOOTSTRAPS = 5_000
+# More groups than this are left out of a jackknife several at a time.
+MOST_BLOCKS = 200
+# With fewer groups, no interval of a correlation or an AUC holds.
+FEWEST_GROUPS = 4
+# Their jackknives vary more than a mean's: with all its degrees of freedom, 8 groups of 7 rows cover only 92%.
+FREEDOM = 2 / 3
+NORMAL = stats.norm.ppf(0.975)
+NONE = (np.nan, np.nan)
+
+Groups = Float[np.ndarray, " group"]
+Series = Float[np.ndarray, "*series"]
+# A statistic of the rows that are kept.
+OfRows = Callable[[Bool[np.ndarray, " row"]], Series]
+
+
+def student(groups: int | pd.Series) -> float | np.ndarray:
+    """How many standard errors lie between a mean of so many groups and each end."""
+    if isinstance(groups, pd.Series):
+        return groups.map({count: student(count) for count in groups.unique()}).to_numpy(float)
+    return stats.t.ppf(0.975, groups - 1)
+
+
+def of_mean(values: Groups, weights: Groups | None = None) -> tuple[float, float]:
+    """A t interval. `weights` average 1, and the groups are taken to vary alike unless they show otherwise."""
+    if (count := len(values)) < 2:
+        return NONE
+    weights = np.ones(count) if weights is None else weights
+    mean = (values * weights).mean()
+    variance = max(values.var(ddof=1) * np.square(weights).mean(), ((values - mean) * weights).var(ddof=1))
+    margin = student(count) * np.sqrt(variance / count)
+    return mean - margin, mean + margin
+
+
+def by_bootstrap(values: Groups, weights: Groups | None = None, seed: int = 0) -> tuple[float, float]:
+    """The percentile interval of the mean, which is too narrow for few groups. It is here to reproduce others'."""
+    if len(values) < 2:
+        return NONE
+    if weights is not None:
+        values = (values - (mean := (values * weights).mean())) * weights + mean
+    found = stats.bootstrap((values,), np.mean, n_resamples=BOOTSTRAPS, batch=250, method="percentile", rng=seed)
+    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+
+
+def of_share(share: Series, count: Series) -> tuple[Series, Series]:
+    """Clopper and Pearson's, for `share` of `count` independent trials. Neither need make a whole number."""
+    hits, misses = share * count, (1 - share) * count
+    low = np.where(hits == 0, 0, stats.beta.ppf(0.025, hits, misses + 1))
+    return low, np.where(misses == 0, 1, stats.beta.ppf(0.975, hits + 1, misses))
+
+
+def of_ratio(above: Groups, below: Groups) -> tuple[float, float]:
+    """Fieller's, for the ratio of two means. It has no ends where the mean `below` may be zero."""
+    if (count := len(above)) < 2:
+        return NONE
+    ratio = above.mean() / below.mean()
+    # Taken about the ratio, so that nothing cancels where it is all but exact.
+    (rest, both), (_, own) = np.cov(above - ratio * below, below) * student(count) ** 2 / count
+    if (clear := below.mean() ** 2 - own) <= 0:
+        return NONE
+    root = np.sqrt(both**2 + clear * rest)
+    return ratio + (-both - root) / clear, ratio + (-both + root) / clear
+
+
+def jackknife_margin(statistic: OfRows, groups: pd.Series, freedom: float = 1) -> Series:
+    """Half the width of a t interval, from how the statistic moves as each group is left out.
+
+    `freedom` is the share of a mean's degrees of freedom that the statistic is given.
+    """
+    blocks = pd.factorize(groups, sort=True)[0] % MOST_BLOCKS
+    if (count := blocks.max() + 1) < 2:
+        return statistic(blocks == 0) * np.nan
+    found = np.stack([statistic(blocks != block) for block in range(count)])
+    return stats.t.ppf(0.975, freedom * (count - 1)) * np.sqrt((count - 1) * found.var(0))
+
+
+def of_correlation(statistic: OfRows, groups: pd.Series, parts: int = 1) -> tuple[Series, Series]:
+    """A jackknife on Fisher's z, and no narrower than independent rows would give.
+
+    The statistic may be a mean over several `parts` of the rows.
+    """
+    value, rows = statistic(np.ones(len(groups), bool)), len(groups)
+    if groups.nunique() < FEWEST_GROUPS:
+        return value * np.nan, value * np.nan
+    # A few rows often agree perfectly, which would lie at infinity.
+    most = 1 - 1 / rows**2
+
+    def fisher(correlation: Series) -> Series:
+        return np.arctanh(np.clip(correlation, -most, most))
+
+    # Bonett and Wright's (2000) variance for Spearman's, which is a little above that for Pearson's.
+    least = NORMAL * np.sqrt((1 + value**2 / 2) / max(rows - 3 * parts, 1))
+    margin = np.maximum(jackknife_margin(lambda kept: fisher(statistic(kept)), groups, FREEDOM), least)
+    low, high = np.tanh(fisher(value) - margin), np.tanh(fisher(value) + margin)
+    return np.where(value <= -most, -1 + 0 * low, low), np.where(value >= most, 1 + 0 * high, high)
+
+
+def of_clustered_share(statistic: OfRows, groups: pd.Series, most_trials: float) -> tuple[Series, Series]:
+    """Korn and Graubard's (1998): that of a share of as many trials as its jackknife implies."""
+    share = statistic(np.ones(len(groups), bool))
+    if groups.nunique() < FEWEST_GROUPS:
+        return share * np.nan, share * np.nan
+    variance = np.square(jackknife_margin(statistic, groups, FREEDOM) / NORMAL)
+    # The nearer a share is to an end, the less its spread shows; the added term is that of one odd group in all.
+    trials = (share * (1 - share) + 1 / groups.nunique() ** 2) / (variance + 1 / groups.nunique() ** 3)
+    low, high = of_share(share, np.minimum(trials, most_trials))
+    return low, high
