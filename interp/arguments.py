@@ -16,8 +16,8 @@ from interp.errors import ArgumentError, InputError, warn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_VALUES = 1_000_000
-# Longer than any system's paths.
-LONGEST_PATH = 4096
+# No common file system takes longer ones.
+LONGEST_PATH, LONGEST_NAME = 4096, 255
 WORDS = {int: "a whole number", float: "a finite number", str: "a text", bool: "True or False", type(None): "None"}
 
 
@@ -76,6 +76,17 @@ def require_type(name: str, value: object, hint: Any) -> None:
         raise ArgumentError(f"{name} must be {_in_words(hint)}, not {shown}.")
 
 
+def takes(function: Callable[..., object], *arguments: object, **options: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError:
+        return False
+    except ValueError:
+        # Some built-in functions do not say what they take.
+        return True
+    return True
+
+
 def _hints(signature: inspect.Signature) -> tuple[dict[str, Any], bool]:
     """Each argument's annotation, those of `**job: Unpack[...]` among them, and whether other names are taken."""
     hints: dict[str, Any] = {}
@@ -124,7 +135,8 @@ def _fits(value: Any, hint: Any) -> bool:
     if len(options := _options(hint)) > 1:
         if _allows(hint, os.PathLike) and isinstance(value, str | os.PathLike):
             path = str(value)
-            return len(path) <= LONGEST_PATH and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path)
+            short = len(path) < LONGEST_PATH and max(map(len, re.split(r"[/\\]", path))) <= LONGEST_NAME
+            return short and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path)
         return any(_fits(value, option) for option in options)
     kind, parts = get_origin(hint) or hint, get_args(hint)
     if kind is Any:
@@ -134,16 +146,21 @@ def _fits(value: Any, hint: Any) -> bool:
     if kind is bool:
         return value is None or (isinstance(value, int) and value in (0, 1))
     if kind in (int, float):
-        whole = isinstance(value, int) and not isinstance(value, bool) and abs(value) < 2**128
+        whole = (
+            isinstance(value, int) and not isinstance(value, bool) and abs(value) < (2**128 if kind is int else 2**63)
+        )
         return whole or (kind is float and isinstance(value, float) and math.isfinite(value))
     if kind is str:
         return isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value))
     if kind is Mapping:
         return isinstance(value, Mapping) and all(_fits(own, parts[1]) for own in value.values())
-    if kind is not Callable and isinstance(kind, type) and issubclass(kind, Iterable) and parts:
+    if kind is Callable:
+        return callable(value) and (parts[0] is ... or takes(value, *parts[0]))
+    if isinstance(kind, type) and issubclass(kind, Iterable) and parts:
         if not _is_several(value) or (isinstance(value, range) and value[MOST_VALUES:]):
             return False
-        return parts[0] is Any or all(_fits(_plain(own), parts[0]) for own in value)
+        is_table = len(getattr(value, "shape", ())) > 1
+        return parts[0] is Any or (not is_table and all(_fits(_plain(own), parts[0]) for own in value))
     return isinstance(value, kind)
 
 
@@ -160,7 +177,9 @@ def _option_in_words(hint: Any) -> str:
         return " or ".join(f'"{choice}"' for choice in parts)
     if kind is Mapping:
         return "a dict" if parts[1] is Any else f"a dict in which each value is {_in_words(parts[1])}"
-    if kind is not Callable and kind is not os.PathLike and parts:
+    if kind is Callable:
+        return "a function" if parts[0] is ... else f"a function of {len(parts[0])} argument{'s' * (len(parts[0]) > 1)}"
+    if kind is not os.PathLike and parts:
         return "a list" if parts[0] is Any else f"a list in which each is {_in_words(parts[0])}"
-    names: dict[Any, str] = {Callable: "a function", os.PathLike: "a path", **WORDS}
+    names: dict[Any, str] = {os.PathLike: "a path", **WORDS}
     return names.get(kind, f"a {kind.__name__}")

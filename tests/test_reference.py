@@ -1,5 +1,6 @@
 """Real models on real data, against values from plain transformers and from the literature."""
 
+import re
 from functools import lru_cache
 
 import numpy as np
@@ -111,3 +112,15 @@ def test_chat_model_sweeps(shared):
     pairs = interp.datasets.particles().filter(id=set(reference["id"]))
     table = interp.sweep(load(CHAT), pairs, reference["site"].unique(), at="utterance:last").table
     assert_agrees(table, reference, ["id", "site", "layer"], METRICS, 1e-4)
+
+
+def test_a_chat_prompt_keeps_its_closing_newline_and_the_loaded_commit_is_saved():
+    messages = [{"role": "system", "content": "Answer with one word."}, {"role": "user", "content": "Is snow cold?"}]
+    prompt = load(CHAT).bridge.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    typed = interp.score(load(CHAT), [{"clean": prompt, "corrupt": prompt.replace("cold", "hot"), "answer": "Yes"}])
+    dialogue = {"context": messages[:1], "clean": "Is snow cold?", "corrupt": "Is snow hot?", "followup": "Yes"}
+    for result, span in ((typed, "answer"), (interp.score(load(CHAT), [dialogue]), "followup")):
+        assert result.table.set_index("span").loc[span, "logp_clean"] == pytest.approx(-2.15, abs=0.005)
+    assert re.fullmatch("[0-9a-f]{40}", typed.meta["revision"])
+    with pytest.warns(interp.InterpWarning, match="chat marker"):
+        load(CHAT).run("Plain text")

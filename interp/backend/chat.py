@@ -15,6 +15,14 @@ Range = tuple[int, int]
 Turn = tuple[str, str]
 # What templates are told that today is, so that a score is the same on any day. Llama 3's fall back on it too.
 TODAY = datetime(2024, 7, 26)
+# transformers passes only data to a template, so its clock is replaced by a macro of the same name.
+_FIELDS = {f"%{code}": TODAY.strftime(f"%{code}") for code in "YymdBbAaHIMSjpFD"} | {
+    "%-d": "26",
+    "%e": "26",
+    "%-m": "7",
+}
+_FILLED = "".join(f"|replace({field!r}, {text!r})" for field, text in _FIELDS.items())
+CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED + " }}{% endmacro %}{{ '' }}"
 MARK = re.compile("\ue000\\d+\ue001")
 
 
@@ -25,7 +33,7 @@ def _mark(index: int) -> str:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, defines_bos: bool) -> None:
         self._hf = tokenizer
-        self._variables = {"enable_thinking": False, "strftime_now": TODAY.strftime}
+        self._variables: dict[str, object] = {"enable_thinking": False}
         self._variables |= {} if defines_bos else {"bos_token": ""}
         self._frames: dict[tuple[str, ...], tuple[bool, list[str]]] = {}
 
@@ -98,4 +106,5 @@ class ChatTemplate:
         messages = [{"role": role, "content": text} for role, text in turns]
         if opener:
             messages.insert(int(turns[0][0] == "system"), {"role": "user", "content": ""})
-        return self._hf.apply_chat_template(messages, tokenize=False, **self._variables)
+        dated = CLOCK + self._hf.get_chat_template() if self.date else None
+        return self._hf.apply_chat_template(messages, chat_template=dated, tokenize=False, **self._variables)

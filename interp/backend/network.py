@@ -14,6 +14,8 @@ from transformer_lens.tools.analysis.logit_lens import logit_readout
 from interp.backend.sites import HOOKS, WITH_UNITS, Site, Taps, apply_taps
 from interp.errors import InputError
 
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Network:
     def __init__(self, bridge: Any) -> None:
@@ -121,6 +123,25 @@ class Network:
                 flat = (weight if weight.is_contiguous() else weight.mT).detach().reshape(-1)
                 digest.update(flat[:: len(flat) // 1000 + 1].float().cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def checksum(self) -> str:
+        """From the exact sums of every weight's bits along each axis, which are the same on any device."""
+        digest = hashlib.sha256()
+        for weight in self.bridge.original_model.parameters():
+            if not weight.is_meta:
+                bits = torch.atleast_2d(weight.data.view(INTEGERS[weight.element_size()]))
+                for axis in (-1, -2):
+                    digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @contextmanager
+    def jittered(self, seed: int) -> Iterator[None]:
+        """Move each coordinate of the token embeddings up or down by its last digit."""
+        embedding = self.bridge.embed.original_component
+        signs = torch.randint(2, embedding.weight.shape[1:], generator=torch.Generator().manual_seed(seed)) * 2 - 1
+        factors = 1 + signs * torch.finfo(self.dtype).eps
+        with embedding.register_forward_hook(lambda module, inputs, x: x * factors.to(x)):
+            yield
 
     def logits(self, tokens: Sequence[int], taps: Taps) -> Float[Tensor, "token vocab"]:
         """One whole pass over one text. A tap's key may also be (a hook's own name, 0)."""

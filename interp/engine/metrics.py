@@ -1,6 +1,5 @@
 """What a patch is measured by."""
 
-import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -45,12 +44,7 @@ def read_nodes(item: Aligned, side: str) -> list[int]:
 
 
 def require_metric(choice: MetricChoice) -> None:
-    if callable(choice):
-        try:
-            inspect.signature(choice).bind("logits", "pair")
-        except (TypeError, ValueError):
-            raise InputError("A metric is called with the logits and the pair: write lambda logits, pair: ….") from None
-    elif choice is not None:
+    if choice is not None and not callable(choice):
         require_choice("metric", choice, METRICS)
 
 

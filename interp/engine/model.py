@@ -61,7 +61,10 @@ def runner_of(model: Model) -> Runner:
 
 @checked(
     trust_remote_code=Idle(lambda call: not isinstance(call["source"], str | PathLike), "the model is loaded already"),
-    revision=Idle(lambda call: Path(str(call["source"])).is_dir(), "a folder has no revisions"),
+    revision=Idle(
+        lambda call: isinstance(call["source"], str | PathLike) and Path(call["source"]).is_dir(),
+        "a folder has no revisions",
+    ),
 )
 @torch.inference_mode(False)
 def load(

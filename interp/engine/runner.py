@@ -1,6 +1,7 @@
 """Everything that probes ask of a model, on whichever path suits it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,15 +34,13 @@ class Runner:
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
         self._route: Replay | Plain | None = None
-        self._most_rows = 1
         self._stamp = network.stamp()
         self._fingerprint: str | None = None
+        self._checksum: str | None = None
 
     def notice_changes(self) -> None:
         """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
         self.tokenizer.new_call()
-        if self._route is not None:
-            self._route.rows = self._most_rows
         if (stamp := self.network.stamp()) != self._stamp:
             self._stamp = stamp
             self._route = None
@@ -56,7 +55,6 @@ class Runner:
     def route(self) -> Replay | Plain:
         if self._route is None:
             self._route = Plain(self.network) if self.engine == "plain" else self._checked_replay()
-            self._most_rows = self._route.rows
         return self._route
 
     @torch.inference_mode(False)
@@ -85,14 +83,40 @@ class Runner:
         except NotImplementedError as reason:
             raise InputError(f"{purpose} is not available for this model: {reason}.") from None
 
+    @contextmanager
+    def restoring_batches(self) -> Iterator[None]:
+        """Batches that are halved in this block get their size back after it."""
+        route, rows = self.route, self.route.rows
+        try:
+            yield
+        finally:
+            route.rows = rows
+
     def shrink(self) -> bool:
-        """Free memory, and halve the batches for the rest of this call. False if they can get no smaller."""
+        """Free memory, and halve the batches. False if they can get no smaller."""
         self.cache.clear()
         torch.cuda.empty_cache()
         if self.route.rows == 1:
             return False
         self.route.rows //= 2
         return True
+
+    def checksum(self) -> str:
+        """Of every weight. It also finds an edit through `.data`, after which nothing cached is kept."""
+        if (checksum := self.network.checksum()) != self._checksum:
+            self.clear()
+        self._checksum = checksum
+        return checksum
+
+    @contextmanager
+    def jittered(self, seed: int) -> Iterator[None]:
+        """With the embeddings moved in their last digit, whatever moves in a result is rounding."""
+        self.cache.clear()
+        try:
+            with self.network.jittered(seed):
+                yield
+        finally:
+            self.cache.clear()
 
     def identity(self) -> dict[str, Any]:
         """What a saved result records of the model, and a resumed job compares."""

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 import interp
-from interp.arguments import checked
+from interp.arguments import checked, require_type
 from interp.errors import InputError, require_count
+from interp.stimuli.formats import FilePath
 
 if TYPE_CHECKING:
     from werkzeug.serving import BaseWSGIServer
@@ -33,6 +34,8 @@ def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = 
         port: on 127.0.0.1. With 0, any that is free.
     """
     require_count("port", port, least=0)
+    if isinstance(model_or_folder, str | PathLike):
+        require_type("the folder", model_or_folder, FilePath)
     app = build(model_or_folder, pairs)
     if earlier := _IN_NOTEBOOK.pop(port, None):
         earlier.shutdown()

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
-from interp.arguments import checked
-from interp.errors import InputError
+from interp.arguments import checked, takes
+from interp.errors import ArgumentError, InputError
 
 DRY_RUN: ContextVar[bool] = ContextVar("dry_run", default=False)
 # A row of a table, with the copies that joining and saving it make.
@@ -42,6 +42,8 @@ class _Estimated(Exception):
 @checked()
 def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> Estimate:
     """Check the input of `probe(*arguments, **options)` and time a little of its work. Nothing is saved."""
+    if not takes(probe, *arguments, **options):
+        raise ArgumentError(f"{getattr(probe, '__name__', 'The probe')} cannot be called with these arguments.")
     token = DRY_RUN.set(True)
     try:
         probe(*arguments, **options)

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import torch
 
+from interp.engine.batching import a_few_at_a_time
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
+from interp.jobs import recheck
 from interp.jobs.checkpoints import claimed
 from interp.jobs.chunks import Task, do_chunk
 from interp.jobs.estimate import DRY_RUN, stop_after_trial
@@ -38,18 +41,28 @@ class JobOptions(TypedDict, total=False):
 class Job:
     probe: str
     runner: Runner
-    ids: list[str]
+    records: Mapping[str, Mapping[str, Any]]
     cells: int
     folder: Path | None = None
     workers: Workers | None = None
     progress: bool | Report = True
+    # The tables of a job that was finished before. Its work is then only to check them, from its last stage.
+    finished: Tables | None = None
+    # Whether something that may bear on only some items has changed, so that each stored one is checked.
+    doubted: bool = False
 
     def map(
-        self, stage: str, task: Task, chunks: Sequence[Sequence[Any]], trial: tuple[Task, float] | None = None
+        self,
+        stage: str,
+        task: Task,
+        chunks: Sequence[Sequence[Any]],
+        trial: tuple[Task, float] | None = None,
+        check: Task | None = None,
     ) -> Tables:
         """The tables of every chunk. Those of the stage "table" are what a partial result shows.
 
         For a dry run, `trial` is a task that does a share of each item's work, and that share.
+        `check` is a task that gives a few of each item's rows, to compare with those that are stored.
         """
         total = sum(map(len, chunks))
         if DRY_RUN.get():
@@ -57,9 +70,17 @@ class Job:
             thinner, share = trial or (task, 1.0)
             self.runner.clear()
             room = self.runner.cache.budget * (len(chunks) > 1)
-            stop_after_trial(lambda: thinner(self.runner, chunk), share * len(chunk) / total, self.cells, room)
+            stop_after_trial(
+                partial(do_chunk, thinner, self.runner, chunk), share * len(chunk) / total, self.cells, room
+            )
+        if self.finished is not None:
+            self._recheck(check or task, chunks, [self.finished])
+            return self.finished
         paths = {index: files.part_path(self.folder, stage, index) for index in range(len(chunks)) if self.folder}
-        parts = {index: files.read_part(path) for index, path in paths.items() if path.exists()}
+        stored = [index for index, path in paths.items() if path.exists()]
+        parts = dict(zip(stored, files.read_parts([paths[index] for index in stored]), strict=True))
+        if parts:
+            self._recheck(check or task, [chunks[index] for index in stored], list(parts.values()))
         todo = {index: chunk for index, chunk in enumerate(chunks) if index not in parts}
         alone = ((index, do_chunk(task, self.runner, chunk)) for index, chunk in todo.items())
         with reporting(self.progress, self.probe if stage == "table" else f"{self.probe}: {stage}") as report:
@@ -69,7 +90,24 @@ class Job:
                     files.write_part(paths[index], tables)
                 parts[index] = tables
                 report(done := done + len(chunks[index]), total)
-        return files.joined([parts.pop(index) for index in range(len(chunks))], self.ids)
+        return files.joined([parts.pop(index) for index in range(len(chunks))], self.records)
+
+    def require_same(self, measure: Callable[[], Tables], stored: Tables) -> None:
+        recheck.require_same(self.runner, measure, stored, self.folder)
+
+    def _recheck(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
+        if not hasattr(chunks[0][0], "id") or not any("id" in table for table in parts[0].values()):
+            # These rows do not say whose they are, so they are known only by their place in a chunk.
+            self.require_same(partial(do_chunk, task, self.runner, chunks[0]), parts[0])
+            return
+        items = [item for chunk in chunks for item in chunk]
+        chosen = items if self.doubted else recheck.a_few(items, self.records)
+        ids = {item.id for item in chosen}
+        own = ({name: t[t["id"].isin(ids)] for name, t in part.items() if "id" in t} for part in parts)
+        self.require_same(
+            lambda: files.joined((do_chunk(task, self.runner, some) for some in a_few_at_a_time(chosen)), ()),
+            files.joined(own, ()),
+        )
 
 
 # Tensors made in inference mode take no gradient, in this job or in a later one that finds them in the cache.
@@ -78,33 +116,58 @@ def run_job(
     kind: type[Kind],
     probe: str,
     runner: Runner,
-    records: Sequence[Mapping[str, Any]],
+    inputs: Sequence[meta.Recorded],
     arguments: Mapping[str, Any],
     cells: int,
     work: Callable[[Job], Tables],
     options: JobOptions,
+    tables: Sequence[str] = (),
     **facts: Any,
 ) -> Kind:
-    """Do `work` on the items `records`, or as much of it as the folder `out` does not hold yet."""
+    """Do `work` on the items `inputs`, or as much of it as the folder `out` does not hold yet.
+
+    `tables` names those that the work gives besides "table".
+    """
     require_count("workers", count := options.get("workers", 1), most=MOST_WORKERS)
     if cells > MOST_CELLS:
         raise InputError(
             f"{cells:,} cells are more than the limit of {MOST_CELLS:,}. Use fewer items, layers or positions."
         )
-    items = meta.item_table(records)
+    items = meta.item_table(inputs)
     if items["id"].duplicated().any():
         raise InputError(f'The id "{items["id"][items["id"].duplicated()].iloc[0]}" is given to more than one item.')
+    folder = None if (out := options.get("out")) is None or DRY_RUN.get() else Path(out)
+    if folder:
+        facts["weights_checksum"] = runner.checksum()
+    facts["setting"] = {
+        "template": meta.digest(runner.tokenizer.template.source),
+        "hooks": runner.network.has_foreign_hooks(),
+    }
+    facts["setting"] |= {name: meta.all_held_by(value) for name, value in arguments.items() if callable(value)}
     described = meta.describe(probe, runner.identity() | facts, arguments, items)
-    job = Job(probe, runner, list(items["id"]), cells, progress=options.get("progress", True))
-    with ExitStack() as stack:
+    job = Job(
+        probe,
+        runner,
+        {item.id: item.record() for item in inputs},
+        cells,
+        folder,
+        progress=options.get("progress", True),
+    )
+    with runner.restoring_batches(), ExitStack() as stack:
         if count > 1 or options.get("address"):
             job.workers = stack.enter_context(Workers(runner, count, options.get("address")))
-        if (out := options.get("out")) is not None and not DRY_RUN.get():
-            job.folder = Path(out)
-            if stack.enter_context(claimed(job.folder, described, items)):
-                saved = open_result(job.folder)
-                return kind(saved._tables, saved.meta)
+        if folder and (saved := stack.enter_context(claimed(folder, described, items, ["table", *tables]))):
+            job.doubted = facts["setting"]["hooks"] or saved.get("setting", facts["setting"]) != facts["setting"]
+            # What is checked must be computed now.
+            runner.cache.clear()
+            if saved["complete"]:
+                opened = open_result(folder)
+                job.finished = opened._tables
+                work(job)
+                # What an earlier release did not record is now known to be as it is in this call.
+                merged = described | opened.meta | {"arguments": described["arguments"] | opened.meta["arguments"]}
+                return kind(opened._tables | {"items": items}, merged)
         result = kind(work(job) | {"items": items}, described)
-        if job.folder:
-            base.write(result, job.folder)
+        if folder:
+            base.write(result, folder)
         return result

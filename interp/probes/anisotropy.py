@@ -16,13 +16,14 @@ from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
-from interp.jobs.chunks import chunked
+from interp.jobs.chunks import chunked, do_chunk
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.recheck import FEW_ITEMS
 from interp.probes.inputs import listed
 from interp.probes.rating_prompt import REPLY_OPENING
 from interp.results import geometry
 from interp.results.anisotropy import AnisotropyResult
-from interp.results.files import Tables
+from interp.results.files import Tables, joined
 from interp.results.rate import RateResult
 from interp.seeds import stream
 from interp.stimuli.tables import Source
@@ -38,6 +39,16 @@ class _Text:
     ids: tuple[int, ...]
     start: int
     picks: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    id: str
+    text: str
+    numbered = True
+
+    def record(self) -> dict[str, str]:
+        return {"id": self.id, "text": self.text}
 
 
 @checked()
@@ -78,24 +89,37 @@ def anisotropy(
     read = [replace(encoded[number], picks=tuple(own)) for number, own in zip(usable, picks, strict=True) if own]
     drawn["id"] = [str(usable[text] + 1) for text in drawn.pop("text")]
 
-    def work(job: Job) -> Tables:
-        chunks = chunked(read, (lambda text: len(text.ids) + generate, 4096))
-        found = job.map("vectors", partial(_read, generate=generate, seed=seed), chunks)["vectors"].sort_values(
-            "number"
-        )
-        vectors = geometry.from_cells(found["vector"].tolist(), runner.network.d_model)
-        names = geometry.readouts(vectors.shape[1])
+    def cosines(found: pd.DataFrame, chosen: Sequence[str]) -> pd.DataFrame:
+        vectors = geometry.from_cells(found.sort_values("number")["vector"].tolist(), runner.network.d_model)
+        names, count = geometry.readouts(vectors.shape[1]), len(vectors) // 2
         frames = [
-            drawn.join(geometry.anisotropy_of(vectors[:, index].reshape(pairs, 2, -1), name)).assign(
-                correction=name, cell=index
-            )
-            for name in corrections
+            drawn[:count]
+            .join(geometry.anisotropy_of(vectors[:, index].reshape(count, 2, -1), name))
+            .assign(correction=name, cell=index)
+            for name in chosen
             for index in range(len(names))
         ]
         table = pd.concat(frames, ignore_index=True).join(names, on="cell")
-        return {"table": table[["id", "pair", "correction", "readout", "layer", "cosine", "cosine_in_top", "group"]]}
+        return table[["id", "pair", "correction", "readout", "layer", "cosine", "cosine_in_top", "group"]]
 
-    records = [{"id": str(number), "text": string} for number, string in enumerate(strings, 1)]
+    def measure_again() -> Tables:
+        # A correction is fitted on every vector, so only uncorrected cosines can be checked on a few.
+        count, name = (FEW_ITEMS, "none") if "none" in corrections else (pairs, corrections[0])
+        own = (replace(text, picks=tuple(pick for pick in text.picks if pick[0] < 2 * count)) for text in read)
+        parts = [do_chunk(task, runner, chunk) for chunk in chunks_of([text for text in own if text.picks])]
+        return {"table": cosines(joined(parts, ())["vectors"], [name]).drop(columns="cosine_in_top")}
+
+    def chunks_of(texts: Sequence[_Text]) -> list[list[_Text]]:
+        return chunked(texts, (lambda text: len(text.ids) + generate, 4096))
+
+    def work(job: Job) -> Tables:
+        if job.finished:
+            job.require_same(measure_again, job.finished)
+            return job.finished
+        return {"table": cosines(job.map("vectors", task, chunks_of(read))["vectors"], corrections)}
+
+    task = partial(_read, generate=generate, seed=seed)
+    records = [_Numbered(str(number), string) for number, string in enumerate(strings, 1)]
     arguments = {"pairs": pairs, "correction": corrections, "generate": generate, "seed": seed}
     cells = pairs * len(corrections) * (runner.network.n_layers + 3)
     return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job)

@@ -14,7 +14,7 @@ from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import SIDE_IDLE, as_sites, listed, one_text, records, with_columns
+from interp.probes.inputs import SIDE_IDLE, as_sites, listed, one_text, pairs_of, with_columns
 from interp.results.attention import AttentionResult
 from interp.results.files import Tables
 from interp.stimuli.pairs import Pair
@@ -42,7 +42,7 @@ def attention(
         AttentionResult,
         "attention",
         runner,
-        records([item]),
+        pairs_of([item]),
         arguments,
         cells,
         lambda job: job.map("table", task, [[item]]),

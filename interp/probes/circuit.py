@@ -20,10 +20,12 @@ from interp.errors import InputError, require_count
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.grid import MOST_STEPS
-from interp.probes.inputs import PairSource, as_pairs, listed, prepare, records, with_columns
+from interp.probes.held_out import warn_of_twins
+from interp.probes.inputs import PairSource, as_pairs, listed, pairs_of, prepare, with_columns
 from interp.results.circuit import CircuitResult
 from interp.results.files import Tables
 from interp.results.folds import even_folds
+from interp.results.matching import stimulus_of
 from interp.seeds import stream
 
 MOST_CONTROLS = 10_000
@@ -67,23 +69,31 @@ def circuit(
     sizes = sorted({0, *sizes, total})
     cells = len(train) * steps * 2 + len(test) * len(sizes) * (1 + controls)
 
-    def work(job: Job) -> Tables:
+    senders, receivers = np.nonzero(graph.edges)
+    names = pd.DataFrame({"sender": np.array(graph.senders)[senders], "receiver": np.array(graph.receivers)[receivers]})
+
+    def rank(job: Job) -> pd.DataFrame:
         members = Counter(item.pair.group for item in train)
         weights = {group: 1 / count / len(members) for group, count in members.items()}
         task = partial(_score, patching=patching, steps=steps, weights=weights)
         parts = job.map("edges", task, chunked(train, (lambda item: 1, 8)), (task, len(train) * steps * 2 / cells))
         scores = parts["scores"]["score"].to_numpy().reshape(-1, total).sum(0)
-        order = np.argsort(-np.abs(scores), kind="stable")
-        senders, receivers = (part[order] for part in np.nonzero(graph.edges))
-        ranked = {"sender": np.array(graph.senders)[senders], "receiver": np.array(graph.receivers)[receivers]}
+        return names.assign(estimated_effect=scores).sort_values(
+            "estimated_effect", key=abs, ascending=False, kind="stable", ignore_index=True
+        )
+
+    def work(job: Job) -> Tables:
+        ranked = job.finished["edges"] if job.finished else rank(job)
+        order = pd.MultiIndex.from_frame(names).get_indexer(pd.MultiIndex.from_frame(ranked[list(names)]))
         testing = partial(_test, patching=patching, order=order, sizes=sizes, controls=controls)
-        tables = job.map("table", testing, chunked(test, (lambda item: 1, 4)))
-        return tables | {"edges": pd.DataFrame(ranked | {"estimated_effect": scores[order]})}
+        return job.map("table", testing, chunked(test, (lambda item: 1, 4))) | {"edges": ranked}
 
     arguments = {"edges": sizes, "steps": steps, "controls": controls, "metric": metric, "seed": seed}
     arguments["held_out"] = len(test)
     shape = {"layers": runner.network.n_layers, "shared_keys": runner.network.n_kv_heads < runner.network.n_heads}
-    return run_job(CircuitResult, "circuit", runner, records(train + test), arguments, cells, work, job, **shape)
+    return run_job(
+        CircuitResult, "circuit", runner, pairs_of(train + test), arguments, cells, work, job, ["edges"], **shape
+    )
 
 
 def _split(
@@ -91,12 +101,16 @@ def _split(
 ) -> tuple[list[Aligned], list[Aligned]]:
     if held_out is None:
         folds = even_folds((item.pair.group for item in items), 2, seed)
+        warn_of_twins(items, folds)
         return [i for i in items if folds[i.pair.group] == 0], [i for i in items if folds[i.pair.group] == 1]
     test = tokenise(runner, as_pairs(held_out))
     if both := sorted({item.pair.group for item in items} & {item.pair.group for item in test}):
         raise InputError(
             f'The group "{both[0]}" is among both the training and the held-out pairs. Give them ids of their own.'
         )
+    trained = {stimulus_of(item.pair.record()) for item in items}
+    if seen := [item for item in test if stimulus_of(item.pair.record()) in trained]:
+        raise InputError(f"{seen[0].where}: these texts are among the training pairs too, so they are not held out.")
     return items, test
 
 

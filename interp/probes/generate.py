@@ -23,6 +23,7 @@ from interp.probes.inputs import (
     PairSource,
     as_pairs,
     as_sites,
+    pairs_of,
     records,
     text_as_pair,
     with_columns,
@@ -79,7 +80,7 @@ def generate(
 
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
-    return run_job(GenerateResult, "generate", runner, records(items), arguments, len(items), work, job)
+    return run_job(GenerateResult, "generate", runner, pairs_of(items), arguments, len(items), work, job)
 
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:

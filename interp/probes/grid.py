@@ -26,6 +26,7 @@ from interp.results.files import Tables
 
 METHODS = ("exact", "attribution", "integrated")
 TRIAL_CELLS = 400
+CHECKED_CELLS = 6
 MOST_STEPS = MOST_WINDOW = 10_000
 
 
@@ -39,7 +40,7 @@ class Grid:
     method: str = "exact"
     steps: int = 5
     window: int = 1
-    # For a dry run: only every so-manyth cell is patched.
+    # For a dry run or a check: only every so-manyth of a pair's cells is measured.
     stride: int = 1
 
     def __post_init__(self) -> None:
@@ -82,10 +83,20 @@ class Grid:
         network = job.runner.network
         chunks = self.chunks(network, items)
         wanted = sum(self.size(network, item) for item in chunks[0]) // TRIAL_CELLS
-        # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
-        stride = next(s for s in count(wanted or 1) if gcd(s, 30) == 1) if self.method == "exact" else 1
+        stride = self._stride(wanted)
         share = sum(self.size(network, item) for item in items) / job.cells
-        return job.map(stage, self, chunks, (replace(self, stride=stride), share / stride))
+        return job.map(
+            stage, self, chunks, (replace(self, stride=stride), share / stride), self.thinned(network, items[0])
+        )
+
+    def thinned(self, network: Network, item: Aligned) -> Self:
+        """A few of the same cells, for pairs like this one."""
+        some = replace(self, places=self.places[:: len(self.places) // 2 or 1])
+        return replace(some, stride=self._stride(some.size(network, item) // CHECKED_CELLS))
+
+    def _stride(self, least: int) -> int:
+        # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
+        return next(stride for stride in count(least or 1) if gcd(stride, 30) == 1) if self.method == "exact" else 1
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
         table = self.effects(runner, self.patching.targets(runner, items, self.kinds))
@@ -93,12 +104,16 @@ class Grid:
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         if self.method == "exact":
-            cells = [self.cells(runner, target) for target in targets]
-            thinned = ([replace(c, edits=()) if i % self.stride else c for i, c in enumerate(own)] for own in cells)
-            values = measure_effects(runner, targets, thinned)
+            values = measure_effects(
+                runner, targets, (self.cells(runner, target)[:: self.stride] for target in targets)
+            )
         else:
             values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(estimate=self.method)
-        return pd.concat([self.labels(runner, [target.item for target in targets]), values], axis=1)
+        labels = self.labels(runner, [target.item for target in targets])
+        if self.stride > 1:
+            numbers = np.concatenate([np.arange(self.size(runner.network, target.item)) for target in targets])
+            labels = labels[numbers % self.stride == 0].reset_index(drop=True)
+        return pd.concat([labels, values], axis=1)
 
     def positions(self, item: Aligned) -> Sequence[int | None]:
         return self.patching.positions(item, "each") if self.at == "each" else [None]

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, At
+from interp.engine.alignment import Aligned, At, warn_about
 from interp.engine.layout import stays_at_its_token
 from interp.engine.metrics import read_nodes
 from interp.engine.patching import Patching
@@ -17,6 +18,7 @@ from interp.errors import warn
 from interp.probes.effects import measure_effects
 from interp.probes.inputs import with_columns
 from interp.results.files import Tables
+from interp.results.matching import stimulus_of
 from interp.seeds import stream
 
 
@@ -49,6 +51,10 @@ class HeldOut:
     @property
     def cells_per_item(self) -> int:
         return len(self.kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
+
+    def thinned(self) -> Self:
+        """A few of the same rows."""
+        return replace(self, ks=self.ks[:1], directions=self.directions[:1])
 
     def _sets(self, network: Network, item: Aligned, patching: Patching, kind: str, k: int) -> list[list[Site]]:
         """The top k, and then the group's own random sets of as many others that can reach the metric."""
@@ -103,3 +109,11 @@ def warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
     if controls and len(missing := table[table["random_effect"].isna()]):
         site, k = missing.iloc[0][["site", "k"]]
         warn(f"Fewer than {k} other {site} sites can reach the metric, so random_effect is null for k = {k}.")
+
+
+def warn_of_twins(items: Sequence[Aligned], folds: Mapping[str, int]) -> None:
+    firsts: dict[str, int] = {}
+    twins = [
+        i for i in items if firsts.setdefault(stimulus_of(i.pair.record()), folds[i.pair.group]) != folds[i.pair.group]
+    ]
+    warn_about(twins, "the same texts are in another fold too, so they are not held out. Give such rows one group.")

@@ -82,6 +82,10 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
     return tokenise(runner, [text])[0]
 
 
+def pairs_of(items: Iterable[Aligned]) -> list[Pair]:
+    return [item.pair for item in items]
+
+
 def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
     return [item.pair.record() for item in items]
 

@@ -17,8 +17,8 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import patching_chunks
 from interp.probes.grid import Grid
-from interp.probes.held_out import HeldOut, warn_of_missing_controls
-from interp.probes.inputs import PATCHING_IDLE, PairSource, listed, places, prepare, records
+from interp.probes.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
+from interp.probes.inputs import PATCHING_IDLE, PairSource, listed, pairs_of, places, prepare
 from interp.results.files import Tables
 from interp.results.folds import stable_folds
 from interp.results.localize import LocalizeResult
@@ -79,22 +79,27 @@ def localize(
         # A number indexes the patched run, which is then the clean one.
         replace(patching, direction="necessity").check(items, grid.kinds, [grid.at])
     fold_of = stable_folds((item.pair.group for item in items), folds, seed)
+    warn_of_twins(items, fold_of)
     rankers = _first_of_each(items) if rank_on == "first" else items
     ranking_cells = sum(grid.size(network, item) for item in rankers)
     cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
 
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
-        swept = ready.run(job, rankers, "rank")["table"]
-        ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
+        if job.finished:
+            ranking = job.finished["ranking"]
+        else:
+            swept = ready.run(job, rankers, "rank")["table"]
+            ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
         _require_effects(ranking, min(ks))
         held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)
-        tables = job.map("table", held_out, patching_chunks(items, lambda item: held_out.cells_per_item))
+        chunks = patching_chunks(items, lambda item: held_out.cells_per_item)
+        tables = job.map("table", held_out, chunks, check=held_out.thinned())
         return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
     arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
-    result = run_job(LocalizeResult, "localize", runner, records(items), arguments, cells, work, job)
+    result = run_job(LocalizeResult, "localize", runner, pairs_of(items), arguments, cells, work, job, ["ranking"])
     warn_of_missing_controls(result.table, controls)
     return result
 

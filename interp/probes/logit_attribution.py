@@ -21,7 +21,7 @@ from interp.errors import InputError
 from interp.jobs.job import JobOptions, run_job
 from interp.probes.effects import patching_chunks
 from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, places, prepare, records, with_columns
+from interp.probes.inputs import PairSource, pairs_of, places, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.stimuli.pairs import SIDES
@@ -50,7 +50,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
         SweepResult,
         "logit_attribution",
         runner,
-        records(items),
+        pairs_of(items),
         {},
         cells,
         lambda job: job.map("table", task, chunks),

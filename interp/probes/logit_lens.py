@@ -14,7 +14,7 @@ from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import SIDE_IDLE, one_text, records, with_columns
+from interp.probes.inputs import SIDE_IDLE, one_text, pairs_of, with_columns
 from interp.results.files import Tables
 from interp.results.logit_lens import LensResult
 from interp.stimuli.pairs import Pair
@@ -36,7 +36,7 @@ def logit_lens(
         LensResult,
         "logit_lens",
         runner,
-        records([item]),
+        pairs_of([item]),
         {"side": side},
         cells,
         lambda job: job.map("table", task, [[item]]),

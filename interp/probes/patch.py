@@ -17,7 +17,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, prepare, records, with_columns
+from interp.probes.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, pairs_of, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.patch import PatchResult
 
@@ -55,7 +55,17 @@ def patch(
         return job.map("table", task, patching_chunks(items, lambda item: 1))
 
     arguments = {"sites": chosen, "at": at, "next_tokens": next_tokens} | patching.arguments
-    return run_job(PatchResult, "patch", runner, records(items), arguments, len(items), work, job)
+    return run_job(
+        PatchResult,
+        "patch",
+        runner,
+        pairs_of(items),
+        arguments,
+        len(items),
+        work,
+        job,
+        ["next_tokens"] if next_tokens else [],
+    )
 
 
 def _patch(

@@ -20,7 +20,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.jobs.job import JobOptions, run_job
 from interp.probes.grid import Grid
-from interp.probes.inputs import PATCHING_IDLE, PairSource, as_sites, listed, places, prepare, records
+from interp.probes.inputs import PATCHING_IDLE, PairSource, as_sites, listed, pairs_of, places, prepare
 from interp.results.sweep import SweepResult
 
 
@@ -49,7 +49,7 @@ def path_patch(
     runner, items = prepare(model, pairs)
     network = runner.network
     runner.stack("Path patching")
-    heads = [] if receivers in ("logits", ["logits"], ("logits",)) else as_sites(network, receivers)
+    heads = [] if listed("receivers", receivers) == ["logits"] else as_sites(network, receivers)
     for head in heads:
         require_choice("kind of receiver", head.name, ("q", "k", "v"))
         if head.at is not None:
@@ -68,7 +68,7 @@ def path_patch(
         SweepResult,
         "path_patch",
         runner,
-        records(items),
+        pairs_of(items),
         arguments,
         cells,
         lambda job: grid.prepared(runner, items).run(job, items),

@@ -67,9 +67,8 @@ def rate(
     )
     chunks = chunked(pairs, (lambda pair: 1, 48))
     arguments = {"method": method, "prompt": template, "max_tokens": max_tokens, "seed": seed}
-    records = [pair.record() for pair in pairs]
     result = run_job(
-        RateResult, "rate", runner, records, arguments, len(pairs), lambda job: job.map("table", task, chunks), job
+        RateResult, "rate", runner, pairs, arguments, len(pairs), lambda job: job.map("table", task, chunks), job
     )
     if missing := result.table["rating"].isna().sum():
         warn(f'{missing} of {len(pairs)} replies are unusable, and their ratings are missing. See the column "status".')

@@ -67,15 +67,14 @@ def sample(
     chunks = chunked(pairs, (lambda pair: 2 * n, 200))
     arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     arguments |= {"max_tokens": max_tokens, "max_draws": max_draws}
-    records = [pair.record() for pair in pairs]
     result = run_job(
         SampleResult,
         "sample",
         runner,
-        records,
+        pairs,
         arguments,
         2 * n * len(pairs),
-        lambda job: job.map("table", task, chunks),
+        lambda job: job.map("table", task, chunks, check=partial(task, n=min(n, 2))),
         job,
     )
     counts = result.table.groupby(["id", "side"]).size().to_dict()

@@ -19,7 +19,7 @@ from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import PairSource, prepare, records, with_columns
+from interp.probes.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.score import ScoreResult
 from interp.stimuli.pairs import SIDES
@@ -43,11 +43,12 @@ def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Un
         ScoreResult,
         "score",
         runner,
-        records(items),
+        pairs_of(items),
         {"surprisal": surprisal},
         len(items),
         lambda job: job.map("table", task, chunks),
         job,
+        tables=("tokens", "words") if surprisal else (),
         kinds=sorted({item.pair.kind for item in items}),
     )
 

@@ -19,7 +19,8 @@ from interp.probes.inputs import as_word_pairs, listed, with_word_columns
 from interp.probes.rate import rate
 from interp.results import geometry
 from interp.results.files import Tables
-from interp.results.meta import digest
+from interp.results.matching import matched
+from interp.results.meta import digest, item_table
 from interp.results.rate import RateResult
 from interp.results.similarity import SimilarityResult
 from interp.results.word_vectors import BLEND, WordVectors, single_readings
@@ -78,6 +79,8 @@ def similarity(
         tables = {"vectors": pd.DataFrame({"vector": []}, dtype=object), "links": links}
         if texts:
             tables |= job.map("vectors", _vectors, chunked(texts, (lambda text: 1, 128)))
+        if job.finished:
+            return job.finished
         vectors = WordVectors(tables, [pair.id for pair in pairs], **shape)
         frames = [
             vectors.table(name, how)
@@ -90,16 +93,16 @@ def similarity(
     shape = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
     arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
     arguments["replies"] = digest(repr(exchanges)) if exchanges else None
-    records = [pair.record() for pair in pairs]
     return run_job(
         SimilarityResult,
         "similarity",
         runner,
-        records,
+        pairs,
         arguments,
         len(read) * (shape["layers"] + 3),
         work,
         job,
+        ["vectors", "links"],
         **shape,
     )
 
@@ -121,7 +124,13 @@ def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
 def _exchanges(replies: RateResult, pairs: WordPairs) -> dict[str, tuple[str, str]]:
     if not isinstance(replies, RateResult) or "reply" not in replies.table:
         raise InputError('replies must be a result of rate, with method="beams" or "sampling".')
-    found = {name: (prompt, reply) for name, prompt, reply in replies.table[["id", "prompt", "reply"]].to_numpy()}
+    names = matched(item_table(pairs), replies._tables["items"])
+    rows = replies.table[["id", "prompt", "reply"]].to_numpy()
+    # Replies to other pairs stay, under their own ids where those are free: a saved job has a digest of them all.
+    taken = {pair.id for pair in pairs}
+    found = {
+        names.get(name, name): (prompt, reply) for name, prompt, reply in rows if name in names or name not in taken
+    }
     if missing := [pair for pair in pairs if pair.id not in found]:
         raise InputError(f"{missing[0].where}: the replies have none for this pair. Rate the same pairs.")
     return found

@@ -19,6 +19,7 @@ from interp.probes.inputs import (
     PairSource,
     as_pairs,
     as_sites,
+    pairs_of,
     prepare,
     records,
     with_columns,
@@ -62,7 +63,7 @@ def steer(
         return job.map("table", task, patching_chunks(items, lambda item: 1))
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
-    return run_job(PatchResult, "steer", runner, records(items), arguments, len(items), work, job)
+    return run_job(PatchResult, "steer", runner, pairs_of(items), arguments, len(items), work, job)
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:

@@ -18,7 +18,7 @@ from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import measure_effects, patching_chunks
 from interp.probes.grid import Grid
-from interp.probes.inputs import PATCHING_IDLE, PairSource, places, prepare, records
+from interp.probes.inputs import PATCHING_IDLE, PairSource, pairs_of, places, prepare
 from interp.results.files import Tables
 from interp.results.statistics import means
 from interp.results.sweep import SweepResult, cell_keys
@@ -67,11 +67,11 @@ def sweep(
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
         table = ready.run(job, items)["table"]
-        return {"table": _verified(job, ready, items, table, verify) if verify else table}
+        return {"table": _verified(job, ready, items, table, verify) if verify and not job.finished else table}
 
     arguments = grid.arguments | {"verify": verify}
     cells = sum(grid.size(network, item) for item in items)
-    return run_job(SweepResult, "sweep", runner, records(items), arguments, cells, work, job)
+    return run_job(SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job)
 
 
 def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:

@@ -21,7 +21,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.estimate import DRY_RUN
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, places, prepare, records, with_columns
+from interp.probes.inputs import PairSource, pairs_of, places, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.seeds import stream
@@ -63,7 +63,10 @@ def trace(
 
     def work(job: Job) -> Tables:
         kept = items
-        if only_correct and not DRY_RUN.get():
+        if job.finished:
+            traced = set(job.finished["table"]["id"])
+            kept = [item for item in items if item.id in traced]
+        elif only_correct and not DRY_RUN.get():
             right = job.map("filter", _is_correct, chunked(items, (lambda item: item.size, 2048)))["correct"]
             kept = [item for item, correct in zip(items, right["correct"], strict=True) if correct]
             if not kept:
@@ -71,11 +74,12 @@ def trace(
                     "The model gets none of the prompts right. Pass only_correct=False to trace them anyway."
                 )
         task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws)
-        return job.map("table", task, chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096)))
+        chunks = chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
+        return job.map("table", task, chunks, check=partial(task, grid=grid.thinned(runner.network, kept[0])))
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)
-    result = run_job(SweepResult, "trace", runner, records(items), arguments, cells, work, job)
+    result = run_job(SweepResult, "trace", runner, pairs_of(items), arguments, cells, work, job)
     if wrong := len(items) - result.table["id"].nunique():
         warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
     return result

@@ -1,6 +1,6 @@
 """Do sites found on one set of pairs work on another?"""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -16,11 +16,12 @@ from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.effects import patching_chunks
 from interp.probes.held_out import HeldOut, warn_of_missing_controls
-from interp.probes.inputs import PairSource, as_pairs, as_sites, records
+from interp.probes.inputs import PairSource, as_pairs, as_sites, pairs_of, records
 from interp.results.files import Tables
 from interp.results.folds import fold_by_name
 from interp.results.localize import LocalizeResult
-from interp.results.meta import digest
+from interp.results.matching import records_of, stimulus_of
+from interp.results.meta import digest, item_table
 from interp.results.transfer import TransferResult
 
 SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
@@ -60,6 +61,7 @@ def transfer(
             [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()],
         )
     total = sum(map(len, sets.values()))
+    folds = {(source, name): _folds(found[source], sets[name]) for source in found for name in sets}
 
     def work(job: Job) -> Tables:
         tables = []
@@ -68,7 +70,7 @@ def transfer(
             sources = {
                 source: HeldOut(
                     HeldOut.ranks(result.ranking),
-                    _folds(result, items),
+                    folds[source, name],
                     settings["k"],
                     at,
                     ready,
@@ -79,8 +81,12 @@ def transfer(
             }
             task = partial(_try, sources=sources, name=name)
             chunks = patching_chunks(items, lambda item: per_item)
-            tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total))["table"])
-        return {"table": pd.concat(tables, ignore_index=True)}
+            check = partial(task, sources={source: own.thinned() for source, own in sources.items()})
+            tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total), check)["table"])
+        targets = pd.concat(
+            [item_table(pairs_of(items)).assign(tried_on=name) for name, items in sets.items()], ignore_index=True
+        )
+        return job.finished or {"table": pd.concat(tables, ignore_index=True), "targets": targets}
 
     per_item = len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
     arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
@@ -89,9 +95,9 @@ def transfer(
         name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
     }
     arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
-    # Sets may share ids; the first pair of each stands for it in a report.
-    listing = list({record["id"]: record for items in reversed(sets.values()) for record in records(items)}.values())
-    tried = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job)
+    # Sets may share ids, and the table "targets" tells their pairs apart.
+    listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
+    tried = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job, ["targets"])
     warn_of_missing_controls(tried.table, controls)
     return tried
 
@@ -108,10 +114,25 @@ def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, Pa
     return first
 
 
-def _folds(source: LocalizeResult, items: Iterable[Aligned]) -> dict[str, int]:
+def _folds(source: LocalizeResult, items: Sequence[Aligned]) -> dict[str, int]:
     arguments = source.meta["arguments"]
     new = {item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"]) for item in items}
-    return new | dict(zip(source.table["group"], source.table["fold"], strict=True))
+    folds = new | dict(zip(source.table["group"], source.table["fold"], strict=True))
+    held_out_in = dict(zip(source.table["id"], source.table["fold"], strict=True))
+    seen: dict[str, set[int]] = {}
+    for name, record in records_of(source._tables["items"]).items():
+        seen.setdefault(stimulus_of(record), set()).add(held_out_in[name])
+    # Texts that the source has seen decide, whatever their group is called here.
+    allowed: dict[str, set[int]] = {}
+    for item in items:
+        if own := seen.get(stimulus_of(item.pair.record())):
+            allowed[item.pair.group] = allowed.get(item.pair.group, own) & own
+            if not allowed[item.pair.group]:
+                raise InputError(
+                    f'{item.where}: the group "{item.pair.group}" has texts from several of the source\'s folds, so '
+                    "no choice of sites was made without it. Group the pairs as they were for localize."
+                )
+    return folds | {group: min(own) for group, own in allowed.items() if folds[group] not in own}
 
 
 def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOut], name: str) -> Tables:

@@ -12,6 +12,7 @@ from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived
 from interp.results.intervals import jackknife_margin
+from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
 from interp.results.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.results.text import interval, number
@@ -42,6 +43,8 @@ def agreement(
     for name, result in scores.items():
         if name == PEOPLE or result.meta["probe"] != "score":
             raise InputError(f'"{name}" must name a result of score, and cannot be "{PEOPLE}".')
+        result._require_rows()
+    _require_same_numbering(scores)
     scored = pd.concat([r.table for r in scores.values()] or [table.assign(id=table["item"], group=table["item"])])
     facts = scored.drop_duplicates("id").set_index("id")
     targets = table[table["item"].isin(facts.index)]
@@ -68,6 +71,21 @@ def agreement(
     icc = pd.DataFrame([{"items": name, **_icc(subset)} for name, subset in subsets.items()])
     arguments = {"by": by, "neutral": neutral, "ratings": digest(table.to_csv())}
     return derived(AgreementResult, "agreement", {"table": rows, "icc": icc}, scores, arguments, out)
+
+
+def _require_same_numbering(scores: Mapping[str, Result]) -> None:
+    """A rating that names a row's number must mean the same item in every result."""
+    seen: dict[str, tuple[str, str]] = {}
+    for name, result in scores.items():
+        items = result._tables["items"]
+        records = records_of(items)
+        for row in sorted(numbered_in(items)):
+            other, text = seen.setdefault(row, (name, records[row]["clean"]))
+            if text != records[row]["clean"]:
+                raise InputError(
+                    f'Row {row} has one text in "{other}" and another in "{name}", so its ratings could be of '
+                    "either. Give the pairs an id column."
+                )
 
 
 def _standardised(values: pd.Series) -> pd.Series:

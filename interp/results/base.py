@@ -1,6 +1,7 @@
 """What every result has."""
 
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -14,8 +15,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, printable
-from interp.results import files, theme
-from interp.results.meta import describe, item_table
+from interp.results import files, folders, theme
+from interp.results.meta import describe
 from interp.results.text import compact
 
 By = str | Iterable[str] | None
@@ -96,10 +97,11 @@ class Result(ABC):
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the result into a folder that does not hold one yet."""
         folder = Path(folder)
-        if (folder / "meta.json").exists() or folder.is_file():
-            raise InputError(f"{folder} already holds something. Choose another folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        write(self, folder)
+        with files.writing_to(folder):
+            if os.path.lexists(folder / "meta.json") or folder.is_file():
+                raise InputError(f"{folder} already holds something. Choose another folder.")
+            folder.mkdir(parents=True, exist_ok=True)
+            write(self, folder)
         return folder
 
     @abstractmethod
@@ -165,20 +167,35 @@ def derived(
     out: str | PathLike[str] | None,
 ) -> Kind:
     """A result that is worked out from other results. It replaces only an earlier one of its kind."""
-    known = {record["id"]: record for source in sources.values() for record in source._records()}
-    items = item_table([known.get(name, {"id": name}) for name in tables["table"]["id"].unique()])
+    known = pd.concat(
+        [source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=["id", "record"])]
+    )
+    items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(
+        known.drop_duplicates("id")[["id", "record"]], how="left"
+    )
+    items["record"] = (
+        items["record"].fillna(items["id"].map(lambda name: json.dumps({"id": name}, ensure_ascii=False))).astype("str")
+    )
     models = {"model": ", ".join(dict.fromkeys(source.meta["model"] for source in sources.values())) or "no model"}
     meta = describe(probe, models, arguments, items) | {"sources": {name: s.meta for name, s in sources.items()}}
     result = kind(tables | {"items": items}, meta | {"complete": not any(s.partial for s in sources.values())})
     if out is not None:
-        if (Path(out) / "meta.json").exists() and files.read_meta(Path(out))["probe"] == probe:
-            write(result, Path(out))
-        else:
-            result.save(out)
+        with files.writing_to(folder := Path(out)):
+            if (folder / "meta.json").exists() and files.read_meta(folder)["probe"] == probe:
+                write(result, folder)
+            else:
+                result.save(folder)
     return result
 
 
 def write(result: Result, folder: Path) -> None:
+    """In place of the result that the folder holds, if any, and of nothing else."""
+    saved = files.read_meta(folder) if (folder / "meta.json").exists() else None
+    names = folders.names_of(result._tables)
+    folders.require_ours(folder, names, saved)
+    if saved:
+        # After a crash from here on, these are still known to be ours.
+        files.write_meta(folder, saved | {"files": dict.fromkeys(names)})
     for name, table in result._tables.items():
         files.write_table(folder, name, table)
     files.write_csv(folder / "table.csv", result.table)
@@ -186,4 +203,5 @@ def write(result: Result, folder: Path) -> None:
         files.write_csv(folder / "summary.csv", result._cells)
         page = result.figure().to_html(include_plotlyjs=True, config=theme.CONFIG)
         files.write_atomically(folder / "figure.html", lambda path: path.write_text(page, "utf-8"))
-    files.write_meta(folder, result.meta | {"tables": list(result._tables)})
+    written = folders.digests(folder, (name for name in names if (folder / name).exists()))
+    files.write_meta(folder, result.meta | {"tables": list(result._tables), "files": written})

@@ -1,6 +1,8 @@
 """Two results of one probe on the same items, such as a base and a tuned checkpoint's."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -9,6 +11,7 @@ from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived, merged_keys
+from interp.results.matching import require_matched
 from interp.results.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.results.text import interval
 
@@ -30,17 +33,23 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     if probe != second.meta["probe"] or probe not in COMPARED:
         raise InputError(f"Compare two results of the same probe, one of: {', '.join(COMPARED)}.")
     keys, values = COMPARED[probe]
+    first._require_rows()
+    second._require_rows()
+    names = require_matched(first._tables["items"], second._tables["items"])
+    tables = first.table, second.table.assign(id=second.table["id"].map(names).astype("str"))
+    _require_same_measure(first, second, tables)
+    _warn_of_another_start(first, second)
     sides = [
-        r.table.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack()
-        for r in (first, second)
+        own.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for own in tables
     ]
     table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
     if probe == "score":
         # Both sides of a pair share these spans, so their delta is always zero.
         table = table[~table["span"].isin(["context", "prefix"])].reset_index(drop=True)
     if table.empty:
-        raise InputError("The two results have no item in common.")
-    if lone := len({*first.table["id"], *second.table["id"]} - set(table["id"])):
+        raise InputError("The two results have no item in common with a value in both.")
+    unmatched = set(second.table["id"]) - set(names)
+    if lone := len({*first.table["id"], *tables[1]["id"].dropna()} - set(table["id"])) + len(unmatched):
         warn(f"{lone} items have a value in only one of the results, and are left out.")
     table["difference"] = table["second"] - table["first"]
     # The input's columns follow `group` in every table.
@@ -55,6 +64,42 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
         arguments,
         out,
     )
+
+
+def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
+    measures = [_measure_of(result.meta) for result in (first, second)]
+    if measures[0] != measures[1]:
+        raise InputError(
+            f"The first result is measured by {measures[0]} and the second by {measures[1]}. Use one for both."
+        )
+    held = {result.meta.get("setting", {}).get("metric") for result in (first, second)} - {None}
+    if len(held) < 2:
+        return
+    if all(first.meta.get(key) == second.meta.get(key) for key in ("weights", "dtype", "bos", "chat", "input_hash")):
+        ours, theirs = (own.groupby("id")["metric_clean"].first() for own in tables)
+        if (ours - theirs).abs().max() > 1e-2 * ours.abs().max():
+            raise InputError("The two metrics give different values for the same run. Use one metric for both.")
+    warn("The two metrics have the same code but hold different values. Make sure that they measure the same.")
+
+
+def _measure_of(meta: Mapping[str, Any]) -> str:
+    if meta["probe"] == "rate":
+        return f"ratings from 1 to {7 if meta['arguments']['method'] == 'expectation' else 100}"
+    return f"the metric {meta['arguments'].get('metric') or 'logp'}"
+
+
+def _warn_of_another_start(first: Result, second: Result) -> None:
+    # A chat template brings its own first token.
+    templated = any(result.meta["chat"] for result in (first, second))
+    if templated and all("context" in record or "first" in record for record in first._records()):
+        return
+    key = "bos_token" if all("bos_token" in result.meta for result in (first, second)) else "bos"
+    ours, theirs = ({True: "a BOS"}.get(result.meta[key], result.meta[key] or "no BOS") for result in (first, second))
+    if ours != theirs:
+        warn(
+            f"The first result's texts start with {ours} and the second's with {theirs}, so some of the difference "
+            "is that token's. Load both models with the same bos=."
+        )
 
 
 class CompareResult(Result):

@@ -6,8 +6,10 @@ of a job is a folder of tables under `parts/`.
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from interp.errors import InputError
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
+PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors)-\d{6}")
 Tables = dict[str, pd.DataFrame]
 
 
@@ -37,14 +40,20 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_file(path: Path, content: bytes) -> Path:
     """To a path that the user named, in place of what is there."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing_to(path):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file in it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, lambda draft: draft.write_bytes(content))
+    return path
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
 
 
 def _remove(path: Path) -> None:
@@ -68,6 +77,8 @@ def read_meta(folder: Path) -> dict[str, Any]:
             f"{folder} is in format version {version}, and this interp reads up to version {FORMAT_VERSION}. "
             "Upgrade interp."
         )
+    if not isinstance(meta.get("arguments"), dict) or "complete" not in meta:
+        raise InputError(f"{folder} holds no saved result: its meta.json is damaged.")
     return meta
 
 
@@ -111,8 +122,29 @@ def write_part(path: Path, tables: Tables) -> None:
     write_atomically(path, write)
 
 
-def read_part(path: Path) -> Tables:
-    return {file.stem: read_table(file) for file in sorted(path.glob("*.parquet"))}
+def parts_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("parts/*") if PART.fullmatch(path.name) and path.is_dir())
+
+
+def read_parts(paths: Sequence[Path]) -> list[Tables]:
+    """The parts of one stage, which all have the same tables."""
+    parts = [{file.stem: read_table(file) for file in sorted(path.glob("*.parquet"))} for path in paths]
+    names = {name for part in parts for name in part}
+    for path, part in zip(paths, parts, strict=True):
+        if not part or len(part) < len(names):
+            raise InputError(f"{path} has lost a table. Delete that folder, and run the job again to go on.")
+    return parts
+
+
+def remove_parts(folder: Path) -> None:
+    """Anything else that was put among them stays."""
+    for path in [*parts_in(folder), *folder.glob("parts/.*.draft")]:
+        for table in path.glob("*.parquet"):
+            table.unlink()
+        with suppress(OSError):
+            path.rmdir()
+    with suppress(OSError):
+        (folder / "parts").rmdir()
 
 
 def joined(parts: Iterable[Tables], ids: Iterable[str]) -> Tables:

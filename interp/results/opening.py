@@ -47,8 +47,11 @@ def open_result(folder: str | PathLike[str]) -> Result:
     folder = Path(folder)
     meta = files.read_meta(folder)
     kind = kind_of(meta["probe"])
+    meta.pop("files", None)
     if names := meta.pop("tables", None):
         return kind({name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}, meta)
     items = files.read_table(folder / "items.parquet")
-    parts = files.joined(map(files.read_part, sorted(folder.glob("parts/table-*"))), items["id"])
+    parts = files.joined(
+        files.read_parts([path for path in files.parts_in(folder) if path.name.startswith("table-")]), items["id"]
+    )
     return kind({"table": pd.DataFrame({"id": []})} | parts | {"items": items}, meta)

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.resources import files as package_files
 from os import PathLike
@@ -17,14 +18,14 @@ from plotly.offline import get_plotlyjs
 
 from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
-from interp.results import files, theme
+from interp.results import files, folders, theme
 from interp.results.base import Result
 from interp.results.opening import open_result
 from interp.results.text import compact
 
 MOST_ROWS = 50
 EXTREME_ITEMS = 3
-NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources")
+NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources", "setting")
 
 
 @dataclass(frozen=True)
@@ -62,22 +63,30 @@ class Section:
 def report(folder: str | PathLike[str]) -> Path:
     """Write `report.html` into a folder, with every saved result under it."""
     root = Path(folder)
-    sections = [section(root, name) for name in saved_under(root)]
+    names, path = saved_under(root), root / "report.html"
+    if not _is_a_report(path):
+        folders.require_ours(root, [path.name], None)
+    sections = [section(root, name) for name in names]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["plain"] = lambda figure: json.loads(figure.to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
     page = template.render(title=root.resolve().name, sections=sections, plotly=get_plotlyjs(), config=theme.CONFIG)
-    path = root / "report.html"
-    try:
-        files.write_atomically(path, lambda draft: draft.write_text(page, "utf-8", errors="replace"))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+    return files.write_file(path, page.encode(errors="replace"))
+
+
+def _is_a_report(path: Path) -> bool:
+    """Ours are known by how they start."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.match(r"(?s)\s*<!doctype html>.* · interp report</title>".encode(), file.read(4096)))
+    return False
 
 
 def saved_under(root: Path) -> list[str]:
     """The results' folders, relative to `root`, with "2-x" before "10-x"."""
-    names = [meta.parent.relative_to(root).as_posix() for meta in root.rglob("meta.json")]
+    try:
+        names = [meta.parent.relative_to(root).as_posix() for meta in root.rglob("meta.json")]
+    except OSError as error:
+        raise InputError(f"Cannot read {root}: {error.strerror}.") from None
     if not names:
         raise InputError(f"There is no saved result under {root}. Run a probe with out= or --out first.")
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name).split("/"))

@@ -9,6 +9,7 @@ from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.results import theme
 from interp.results.base import Result, merged_keys
+from interp.results.matching import numbered_in
 from interp.results.statistics import means
 from interp.results.text import interval
 from interp.stimuli.pair_files import read_pairs
@@ -43,6 +44,7 @@ class SampleResult(Result):
             raise InputError(f"No response from the {side} side qualifies.")
         if top is not None and len(rows) < top:
             warn(f"Only {len(rows)} responses have a positive advantage, so the pool is smaller than {top}.")
+        numbered = numbered_in(self._tables["items"])
         return Pairs(
             replace(
                 pair := items[row.id],
@@ -50,6 +52,7 @@ class SampleResult(Result):
                 followup=row.response,
                 extra={**pair.extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
                 where=f"response {row.draw} to {row.id}",
+                numbered=row.id in numbered,
             )
             for row in rows[:top][["id", "draw", "response", "advantage"]].itertuples()
         )

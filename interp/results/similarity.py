@@ -9,6 +9,7 @@ from interp.errors import InputError, require_choice
 from interp.results import theme, word_folds
 from interp.results.base import Result, merged_keys
 from interp.results.judgements import correlations
+from interp.results.matching import require_matched
 from interp.results.statistics import means, spearman, with_interval
 from interp.results.text import interval
 from interp.results.word_vectors import BANDS, WordVectors
@@ -45,7 +46,8 @@ class SimilarityResult(Result):
         if ratings.meta["probe"] != "rate" or ratings.table.empty:
             raise InputError("three_way needs a result of rate that has rows.")
         rows = self._one_cell(**cell).set_index("id")
-        rated = ratings.table.set_index("id")["rating"]
+        names = require_matched(self._tables["items"], ratings._tables["items"])
+        rated = ratings.table.assign(id=ratings.table["id"].map(names)).dropna(subset="id").set_index("id")["rating"]
         values = {"people": rows["human"], "model rating": rated.reindex(rows.index), "cosine": rows["cosine"]}
         found = []
         for first, second in (("model rating", "people"), ("cosine", "people"), ("cosine", "model rating")):

@@ -1,6 +1,8 @@
 """Whether sites found on one set of pairs work on another."""
 
+import json
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,6 +42,12 @@ class TransferResult(HeldOutResult):
         columns = [*self._natural, "difference", "difference_low", "difference_high", "test", "p"]
         table = pd.DataFrame(rows)[columns]
         return table.assign(p_corrected=table.groupby(["found_on", "tried_on"])["p"].transform(bonferroni))
+
+    def _records(self) -> list[dict[str, Any]]:
+        if "targets" not in self._tables:
+            return super()._records()
+        targets = self._tables["targets"]
+        return list(map(json.loads, targets["record"][targets["tried_on"] == self._best()["tried_on"]]))
 
     def _paired(self, first: pd.Series, second: pd.Series) -> dict[str, object]:
         differences = (first - second).dropna()

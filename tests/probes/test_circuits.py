@@ -118,7 +118,9 @@ def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(tmp_path):
     np.testing.assert_allclose(
         *table.query("edges == @total")[["metric_circuit", "metric_clean"]].T.to_numpy(), atol=1e-4
     )
-    assert result.summary()["recovery"].iloc[[0, -1]].tolist() == pytest.approx([0, 1], abs=1e-3)
+    # Two groups leave the mean gap in doubt, but each alone has its own.
+    recovery = result.summary(by="group").query("edges in (0, @total)").sort_values("edges")["recovery"]
+    assert recovery.tolist() == pytest.approx([0, 0, 1, 1], abs=1e-3)
     assert table["group"].nunique() == 2
     assert result.edges()["estimated_effect"].abs().is_monotonic_decreasing
     assert json.loads(result.to_json(tmp_path / "c.json", 20).read_text())["edges"] == result.edges(20).to_dict(

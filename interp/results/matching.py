@@ -1,0 +1,72 @@
+"""Which items of two results are the same item. An id says so only if someone gave it."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from interp.errors import InputError, warn
+
+Record = Mapping[str, Any]
+# The columns that the model reads.
+READ = ("system_message", "context", "clean", "corrupt", "followup", "answer", "foil", "join", "first", "second")
+
+
+def records_of(items: pd.DataFrame) -> dict[str, Record]:
+    return dict(zip(items["id"], map(json.loads, items["record"]), strict=True))
+
+
+def numbered_in(items: pd.DataFrame) -> set[str]:
+    """The ids that are only rows' numbers. Results from before this was recorded count all that look like one."""
+    return set(items["id"][items["numbered"] if "numbered" in items else items["id"].str.match(r"[1-9]\d*($|/)")])
+
+
+def texts_of(record: Record, names: tuple[str, ...] = READ) -> str:
+    word = record.get("word") if "first" in record else None
+    return json.dumps([word, *(record.get(name) or None for name in names)])
+
+
+def stimulus_of(record: Record) -> str:
+    """What a pair's activations come from, whatever is read after it. A choice made on one has seen the other."""
+    return texts_of(record, ("system_message", "context", "clean", "corrupt"))
+
+
+def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:
+    """From ids in the item table `second` to those in `first`. Items with no match are not in it."""
+    ours, theirs = records_of(first), records_of(second)
+    numbered = numbered_in(first), numbered_in(second)
+    found = {name: name for name in theirs if name in ours and name not in numbered[0] and name not in numbered[1]}
+    if unlike := [name for name in found if _opening(ours[name]) != _opening(theirs[name])]:
+        warn(
+            f'{len(unlike)} items, such as "{unlike[0]}", are matched by their ids but have other texts in each result.'
+        )
+    # Of several items with the same texts, those with the same number go together first.
+    found |= {n: n for n in theirs if n in ours and n not in found and texts_of(ours[n]) == texts_of(theirs[n])}
+    free: dict[str, deque[str]] = defaultdict(deque)
+    for name in (name for name in ours if name not in found):
+        free[texts_of(ours[name])].append(name)
+    for name in (name for name in theirs if name not in found):
+        twins = free[texts_of(theirs[name])]
+        if twins and (name in numbered[1] or twins[0] in numbered[0]):
+            found[name] = twins.popleft()
+    # An item and its variant, such as its control, have the same row and the same clean text.
+    spare = {name for twins in free.values() for name in twins} - set(found)
+    variants = [name for name in theirs if name in spare and _opening(ours[name]) == _opening(theirs[name])]
+    if unasked := [name for name in variants if "control" not in {*ours[name], *theirs[name]}]:
+        warn(f"{len(unasked)} items, such as row {unasked[0]}, are matched by their row and clean text alone.")
+    return found | {name: name for name in variants}
+
+
+def require_matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:
+    if not (found := matched(first, second)):
+        raise InputError(
+            "The two results have no item in common. Rows without ids are matched by their texts: "
+            "to match different texts, give both files an id column."
+        )
+    return found
+
+
+def _opening(record: Record) -> str:
+    return texts_of(record, ("clean", "first", "second"))

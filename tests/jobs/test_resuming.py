@@ -1,0 +1,216 @@
+"""A folder gives its rows only to a call that would compute the same, and never costs a user a file."""
+
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import pytest
+import torch
+
+import interp
+from tests import tiny
+from tests.every_probe import PROBES
+from tests.items import DIALOGUES, IOI, PROMPTS
+from tests.jobs.test_checkpoints import JOBS, assert_same_table, stop_after_a_chunk
+
+VERSION_1 = Path(__file__).parents[1] / "results/format-1"
+RUN_A_MODEL = [probe for probe in PROBES if probe not in ("compare", "agreement")]
+pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+
+
+def as_first_released(folder):
+    """Without the records that later releases add, so that only the rows can show a change."""
+    meta = json.loads((folder / "meta.json").read_text())
+    later = ("files", "setting", "weights_checksum", "bos_token", "date")
+    (folder / "meta.json").write_text(json.dumps({key: meta[key] for key in meta if key not in later}))
+
+
+def stopped(job, *arguments, **options):
+    with pytest.raises(KeyboardInterrupt):
+        job(*arguments, **options, progress=stop_after_a_chunk(KeyboardInterrupt()))
+
+
+def holding(values):
+    return lambda logits, pair: logits[-1, values[0]] - logits[-1, values[1]]
+
+
+def probability_of(tokens):
+    return lambda logits, pair: 1e-9 * logits[-1].softmax(-1)[tokens].sum()
+
+
+@pytest.mark.parametrize("finish", [True, False])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda logits, pair: logits[-1, 5] - logits[-1, 6], lambda logits, pair: logits[-1, 8] - logits[-1, 9]),
+        (holding([5, 6]), holding([8, 9])),
+        (holding(torch.tensor([5, 6])), holding(torch.tensor([8, 9]))),
+        (probability_of([5]), probability_of([8])),
+    ],
+)
+def test_another_metric_is_refused(first, second, finish, tmp_path):
+    def run(metric, **job):
+        return interp.sweep(tiny.model(), IOI, "mlp_out", at="last", metric=metric, **job)
+
+    run(first, out=tmp_path) if finish else stopped(run, first, out=tmp_path)
+    with pytest.raises(interp.InputError, match="different job"):
+        run(second, out=tmp_path)
+    assert_same_table(run(first, out=tmp_path), run(first))
+
+
+def test_a_metric_that_changes_for_one_item_is_refused(tmp_path):
+    tokens = {pair.id: 5 for pair in IOI}
+
+    def run():
+        return interp.patch(tiny.model(), IOI, "mlp_out.0", metric=lambda x, pair: x[-1, tokens[pair.id]], out=tmp_path)
+
+    run()
+    tokens[IOI[7].id] = 6
+    with pytest.raises(interp.InputError, match="different job"):
+        run()
+
+
+def test_a_metric_that_only_keeps_a_log_resumes(tmp_path):
+    log = []
+
+    def run():
+        return interp.patch(
+            tiny.model(), IOI, "mlp_out.0", metric=lambda x, pair: log.append(1) or x[-1, 5], out=tmp_path
+        )
+
+    assert_same_table(run(), run())
+
+
+@pytest.mark.parametrize("probe", RUN_A_MODEL)
+def test_for_every_probe_a_change_that_no_digest_shows_is_found_in_the_rows(probe, tmp_path):
+    model = tiny.fresh("llama")
+    PROBES[probe](model, out=tmp_path)
+    as_first_released(tmp_path)
+    model.bridge.blocks[0].ln1.original_component.variance_epsilon = 1.0
+    model.clear_cache()
+    with pytest.raises(interp.InputError, match="different job"):
+        PROBES[probe](model, out=tmp_path)
+
+
+@pytest.mark.parametrize("probe", ["sweep", "localize"])
+def test_another_hook_is_refused_halfway(probe, tmp_path):
+    model, factor = tiny.fresh("llama"), [1.0]
+    model.bridge.add_hook("blocks.0.hook_mlp_out", lambda x, hook: x * factor[0])
+    job = JOBS[probe]
+    stopped(job, model, out=tmp_path)
+    factor[0] = 0.5
+    with pytest.raises(interp.InputError, match="different job"):
+        job(model, out=tmp_path)
+
+
+def test_another_template_is_refused_only_where_it_is_used(tmp_path):
+    model = tiny.fresh("llama")
+    before = interp.score(model, PROMPTS, out=tmp_path / "prompts")
+    interp.score(model, DIALOGUES, out=tmp_path / "dialogues")
+    model.bridge.tokenizer.chat_template = "Be brief. " + model.bridge.tokenizer.chat_template
+    assert_same_table(interp.score(model, PROMPTS, out=tmp_path / "prompts"), before)
+    with pytest.raises(interp.InputError, match="different job"):
+        interp.score(model, DIALOGUES, out=tmp_path / "dialogues")
+
+
+def test_one_edited_weight_is_refused_however_small_the_edit(tmp_path):
+    model = tiny.fresh("llama")
+    interp.score(model, PROMPTS, out=tmp_path)
+    model.bridge.blocks[1].mlp.out.original_component.weight.data[3, 1] += 1e-6
+    with pytest.raises(interp.InputError, match="weights changed"):
+        interp.score(model, PROMPTS, out=tmp_path)
+
+
+@pytest.mark.parametrize("probe", RUN_A_MODEL)
+def test_a_folder_of_the_first_release_gives_its_result_for_the_same_call(probe, tmp_path):
+    folder = Path(shutil.copytree(VERSION_1 / probe, tmp_path / probe))
+    model = tiny.model("llama")
+    if model._runner.identity()["weights"] != json.loads((folder / "meta.json").read_text())["weights"]:
+        pytest.skip("this torch draws other random weights than those that the folder was made with")
+    found = PROBES[probe](model, out=folder)
+    pd.testing.assert_frame_equal(found.table, interp.open_result(VERSION_1 / probe).table)
+    assert (folder / "meta.json").read_bytes() == (VERSION_1 / probe / "meta.json").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rounding_on_another_engine_is_no_difference(dtype, tmp_path):
+    model = tiny.fresh("llama", dtype=dtype)
+    stopped(JOBS["sweep"], interp.load(model.bridge, engine="plain"), out=tmp_path)
+    as_first_released(tmp_path)
+    kept = interp.open_result(tmp_path).table
+    pd.testing.assert_frame_equal(JOBS["sweep"](model, out=tmp_path).table[: len(kept)], kept)
+
+
+def test_a_stale_row_of_an_unusual_text_is_found_among_many(tmp_path):
+    pairs = [{"clean": f"Dan went {n}" + "\n" * (n == 11), "corrupt": "Dan", "answer": "to"} for n in range(40)]
+    table = interp.score(tiny.model(), pairs, out=tmp_path).table
+    table.loc[table["id"] == "12", "logp_clean"] -= 20
+    table.to_parquet(tmp_path / "table.parquet")
+    with pytest.raises(interp.InputError, match="different job"):
+        interp.score(tiny.model(), pairs, out=tmp_path)
+
+
+def test_a_part_without_its_table_is_named(tmp_path):
+    stopped(JOBS["sweep"], tiny.model("llama"), out=tmp_path)
+    (tmp_path / "parts/table-000000/table.parquet").unlink()
+    for call in (lambda: interp.open_result(tmp_path), lambda: JOBS["sweep"](tiny.model("llama"), out=tmp_path)):
+        with pytest.raises(interp.InputError, match="table-000000 has lost a table"):
+            call()
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_no_probe_replaces_a_file_that_it_did_not_write(probe, tmp_path):
+    result = PROBES[probe](tiny.model("llama"))
+    with mock.patch("plotly.graph_objects.Figure.to_html", return_value=""):
+        names = [path.name for path in result.save(tmp_path / "ours").iterdir()]
+    for name in names:
+        (folder := tmp_path / f"with {name}").mkdir()
+        (folder / name).write_text("mine")
+        for write in (
+            lambda folder=folder: PROBES[probe](tiny.model("llama"), out=folder),
+            lambda folder=folder: result.save(folder),
+        ):
+            with pytest.raises(interp.InputError):
+                write()
+            assert {path.name for path in folder.iterdir()} <= {name, ".lock"}
+            assert (folder / name).read_text() == "mine"
+
+
+def test_the_input_is_never_replaced_and_may_lie_beside_the_result(tmp_path):
+    for name in ("items.parquet", "words.parquet"):
+        PROMPTS.to_frame().to_parquet(tmp_path / name)
+    with pytest.raises(interp.InputError, match=r"items\.parquet that interp did not write"):
+        interp.score(tiny.model(), tmp_path / "items.parquet", out=tmp_path)
+    assert interp.read_pairs(tmp_path / "items.parquet") == PROMPTS
+    (tmp_path / "items.parquet").unlink()
+    assert not interp.score(tiny.model(), tmp_path / "words.parquet", out=tmp_path).partial
+    assert interp.read_pairs(tmp_path / "words.parquet") == PROMPTS
+
+
+def test_files_that_are_added_or_changed_later_are_kept(tmp_path):
+    job, model = JOBS["sweep"], tiny.model("llama")
+    stopped(job, model, out=tmp_path)
+    for name in ("table.csv", "parts/notes.txt"):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(interp.InputError, match=r"table\.csv"):
+        job(model, out=tmp_path)
+    (tmp_path / "table.csv").unlink()
+    job(model, out=tmp_path)
+    assert [path.name for path in (tmp_path / "parts").iterdir()] == ["notes.txt"]
+
+    for _ in range(2):
+        PROBES["compare"](model, out=tmp_path / "compared")
+    (tmp_path / "compared/summary.csv").write_text("with my notes")
+    with pytest.raises(interp.InputError, match=r"summary\.csv"):
+        PROBES["compare"](model, out=tmp_path / "compared")
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    shutil.copytree(VERSION_1 / "score", tmp_path / "score")
+    assert interp.report(tmp_path) == interp.report(tmp_path)
+    (tmp_path / "report.html").write_text("<!doctype html><title>Mine</title>")
+    with pytest.raises(interp.InputError, match=r"report\.html"):
+        interp.report(tmp_path)
+    assert "Mine" in (tmp_path / "report.html").read_text()

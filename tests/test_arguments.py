@@ -1,0 +1,275 @@
+"""A wrong argument gets one InputError before any work, and none is ignored silently."""
+
+import inspect
+import math
+import warnings
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import interp
+from tests import tiny
+from tests.every_probe import PROBES, RATED, RATINGS
+from tests.items import DIALOGUES, IOI, PROMPTS
+
+VERSION_1 = Path(__file__).parent / "results/format-1"
+
+
+@cache
+def made(probe):
+    return PROBES[probe](tiny.model("llama"))
+
+
+def calls():
+    """For each exported function, arguments that work."""
+    model = {"model": tiny.model("llama")}
+    prompts, talk, words = (model | {"pairs": pairs} for pairs in (PROMPTS[:1], DIALOGUES[:2], RATED[:2]))
+    rows = {"source": [{"clean": "a", "corrupt": "b", "prompt": "a", "subject": "a", "answer": "c"}]}
+    return {
+        "Pairs": {"items": list(PROMPTS)},
+        "Site": {"name": "head", "layer": 1},
+        "agreement": {"ratings": RATINGS, "scores": {"a": interp.score(**talk)}},
+        "anisotropy": model | {"texts": ["Dan went to", "the store"], "pairs": 2},
+        "attention": model | {"text": "Dan went", "layer": 1},
+        "circuit": talk | {"edges": 3, "steps": 1},
+        "compare": {"first": made("patch"), "second": made("patch")},
+        "controls": {"pairs": DIALOGUES, "kind": "shuffle"},
+        "estimate": {"probe": interp.score},
+        "explore": {"model_or_folder": VERSION_1},
+        "generate": prompts | {"sites": "mlp_out.1", "max_tokens": 2},
+        "load": {"source": tiny.model("llama").bridge},
+        "localize": talk | {"sites": "attn_out", "k": 1, "controls": 1},
+        "logit_attribution": prompts,
+        "logit_lens": model | {"text": "Dan went"},
+        "mine": {"corpus": [["Just go.", "Fine."]], "word": "just"},
+        "open_result": {"folder": VERSION_1 / "patch"},
+        "patch": prompts | {"sites": "head.1.1"},
+        "path_patch": prompts | {"receivers": "q.1.0"},
+        "rate": words | {"method": "sampling", "max_tokens": 2},
+        "read_pairs": rows,
+        "read_prompts": rows,
+        "read_ratings": {"source": RATINGS},
+        "read_texts": {"source": ["a"]},
+        "read_word_pairs": {"source": [RATED[0].record()]},
+        "report": {"folder": "nothing"},
+        "sample": talk | {"n": 1, "max_tokens": 2},
+        "save_figure": {"figure_or_result": made("patch"), "path": "figure.html"},
+        "score": prompts,
+        "similarity": words,
+        "steer": prompts | {"sites": "mlp_out.1"},
+        "sweep": prompts | {"sites": "mlp_out", "at": "last"},
+        "to_latex": {"table": made("score").summary()},
+        "to_markdown": {"table": made("score").summary()},
+        "tokens": prompts,
+        "trace": model | {"prompts": interp.datasets.facts()[:1], "layers": 0, "draws": 1, "only_correct": False},
+        "transfer": model | {"found": {"a": made("localize")}, "pairs": {"b": DIALOGUES[4:6]}},
+    }
+
+
+def wrong_values():
+    plain = [None, True, False, -1, 0, 2, 10**9, 10**30, 0.5, -0.5, 1e300, math.nan, math.inf, 1j, b"a", object(), ...]
+    texts = [
+        "",
+        " ",
+        "3",
+        "nothing",
+        "head",
+        "each",
+        "²",
+        "\0",
+        "\ud800",
+        "a" * 300,
+        "{s} {nope}",
+        "head.1.1@",
+        "edit:",
+    ]
+    several = [
+        [],
+        [None],
+        [[1]],
+        [1, "a"],
+        ["a", "b"],
+        [-1],
+        [1.5],
+        (),
+        {},
+        {"a": 1},
+        {1: None},
+        {"a": None},
+        {2},
+        [{}],
+        [{"a": 1}],
+    ]
+    arrays = [np.int64(1), np.float32(0.5), np.arange(2), np.eye(2), torch.ones(2), torch.tensor(1), range(10**12)]
+    frames = [pd.DataFrame(), pd.DataFrame({0: [1.5]}), pd.Series([1, 2])]
+    ours = [
+        len,
+        lambda: 0,
+        lambda logits, pair: None,
+        Path("nothing"),
+        PROMPTS,
+        PROMPTS[0],
+        RATED,
+        made("rate"),
+        interp.Site("q", 0),
+    ]
+    return plain + texts + several + arrays + frames + ours
+
+
+def options_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    names = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
+    return [
+        *names,
+        *["unknown"] * hasattr(function, "__wrapped__"),
+        *["out", "workers", "address", "progress"] * any(p.name == "job" for p in parameters),
+    ]
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Nothing is served, started or fetched, whatever the arguments turn out to mean."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("interp.jobs.job.Workers", mock.Mock(side_effect=interp.InputError("No workers here.")))
+    monkeypatch.setattr("interp.explorer.app.listen", mock.Mock(side_effect=interp.InputError("No server here.")))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
+    with warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def result_or_refusal(function, arguments):
+    try:
+        found = function(**arguments)
+    except interp.InputError:
+        return
+    repr(found)
+
+
+FUNCTIONS = [
+    name for name in interp.__all__ if name not in ("datasets", "InputError", "InterpWarning", "Model", "Result")
+]
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_any_arguments_give_a_result_or_an_input_error(name):
+    function, usual = getattr(interp, name), calls()[name]
+
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+    @given(
+        st.dictionaries(st.sampled_from(options_of(function)), st.sampled_from(wrong_values()), min_size=1, max_size=2)
+    )
+    def check(changes):
+        result_or_refusal(function, usual | changes)
+
+    check()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error(name):
+    function, usual, failures = getattr(interp, name), calls()[name], []
+    for option in options_of(function):
+        for value in wrong_values():
+            try:
+                result_or_refusal(function, usual | {option: value})
+            except Exception as error:
+                failures.append(f"{option}={value!r:.30}: {error!r:.100}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("probe", PROBES)
+def test_a_results_methods_give_a_result_or_an_input_error(probe):
+    result, failures = made(probe), []
+    methods = [
+        method for name, method in inspect.getmembers(type(result), inspect.isfunction) if not name.startswith("_")
+    ]
+    for method in methods:
+        for option in options_of(method)[1:]:
+            for value in [*wrong_values(), *result.table.columns] if option == "by" else wrong_values()[::3]:
+                try:
+                    result_or_refusal(method.__get__(result), {option: value})
+                except Exception as error:
+                    failures.append(f"{method.__name__}({option}={value!r:.30}): {error!r:.100}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("steer", {"replace_with": "zero", "scale": 0.5}, "scale multiplies a shift"),
+        ("steer", {"scale": math.nan}, "scale must be a finite number, not nan"),
+        ("steer", {"scale": [1, 2]}, r"not \[1, 2\]"),
+        ("sweep", {"at": True}, "at must be a text or a whole number"),
+        ("similarity", {"reading": "{s} {nope}"}, "has {nope}"),
+        ("logit_lens", {"answer": ["to"]}, "answer must be a text or None"),
+        ("generate", {"top_p": None}, "top_p must be"),
+        ("trace", {"noise": "3"}, "noise must be"),
+        ("compare", {"second": "dir"}, "second must be a Result"),
+        ("to_latex", {"table": "result"}, "table must be a DataFrame"),
+        ("localize", {"seed": -1}, "seed must be"),
+        ("score", {"suprisal": True}, "unexpected keyword argument 'suprisal'"),
+        ("patch", {"metric": lambda logits: 0}, "a function of 2 arguments"),
+        ("load", {"source": "a", "device": "cpu:x"}, 'no device "cpu:x"'),
+    ],
+)
+def test_a_wrong_argument_is_named_before_any_work(name, changes, message):
+    usual = calls()[name]
+    with (
+        mock.patch("interp.jobs.job.Job", side_effect=AssertionError("work")),
+        pytest.raises(interp.InputError, match=message),
+    ):
+        getattr(interp, name)(**usual | changes)
+
+
+def test_a_summary_cannot_go_by_a_column_of_lists():
+    with pytest.raises(interp.InputError, match='cannot go by "layers"'):
+        made("localize").summary(by="layers")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "idle"),
+    [
+        ("sweep", {}, {"steps": 9}),
+        ("sweep", {}, {"seed": 1}),
+        ("sweep", {"replace_with": "zero"}, {"direction": "sufficiency"}),
+        ("patch", {"sites": "head.1.1@last"}, {"at": 2}),
+        ("generate", {}, {"top_p": 0.5}),
+        ("rate", {"method": "expectation", "max_tokens": 160}, {"seed": 1}),
+        ("localize", {}, {"rank_on": "first"}),
+        ("logit_lens", {}, {"side": "corrupt"}),
+        ("read_pairs", {"source": PROMPTS}, {"join": ""}),
+        ("read_pairs", {}, {"encoding": "cp1252"}),
+        ("mine", {}, {"seed": 1}),
+    ],
+)
+def test_an_argument_that_does_nothing_warns_and_changes_nothing(name, changes, idle):
+    function, usual = getattr(interp, name), calls()[name] | changes
+    with warnings.catch_warnings(record=True) as caught:
+        expected = function(**usual)
+    assert not [warning for warning in caught if "does nothing" in str(warning.message)]
+    with pytest.warns(interp.InterpWarning, match=f"{next(iter(idle))}= does nothing"):
+        found = function(**usual | idle)
+    assert found.table.equals(expected.table) if isinstance(found, interp.Result) else found == expected
+
+
+def test_numpys_numbers_arrays_and_generators_are_taken_as_pythons():
+    expected = interp.sweep(tiny.model(), IOI[:2], "mlp_out", at=3, layers=[0, 1]).table
+    for layers in (np.arange(2), (layer for layer in range(2)), pd.Series([1, 0]), torch.arange(2)):
+        assert interp.sweep(
+            tiny.model(), iter(IOI[:2]), np.str_("mlp_out"), at=np.int64(3), layers=layers
+        ).table.equals(expected)
