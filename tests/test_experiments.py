@@ -43,7 +43,7 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
 
 def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp_path, monkeypatch):
     # The tiny vocabularies hold none of the study's words whole.
-    monkeypatch.setattr("interp.probes.word_readings.is_one_token", lambda *_: True)
+    monkeypatch.setattr("interp.interventions.word_readings.is_one_token", lambda *_: True)
     raters = tuple(str(tiny.folder(name)) for name in ("llama", "gemma", "mistral"))
     setting = replace(polysemy.SETTINGS["paper"], raters=raters, every=28, max_tokens=12, out=tmp_path)
     polysemy.run(setting)

@@ -8,6 +8,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from interp.analysis import geometry
 from interp.arguments import checked
 from interp.backend.rendering import render_request
 from interp.engine import decoding
@@ -16,12 +17,11 @@ from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
+from interp.interventions.inputs import listed
+from interp.interventions.rating_prompt import REPLY_OPENING
 from interp.jobs.chunks import chunked, do_chunk
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.recheck import FEW_ITEMS
-from interp.probes.inputs import listed
-from interp.probes.rating_prompt import REPLY_OPENING
-from interp.results import geometry
 from interp.results.anisotropy import AnisotropyResult
 from interp.results.files import Tables, joined
 from interp.results.rate import RateResult

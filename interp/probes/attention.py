@@ -9,12 +9,12 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned
-from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
+from interp.interventions.alignment import Aligned
+from interp.interventions.inputs import SIDE_IDLE, as_sites, listed, one_text, pairs_of, with_columns
+from interp.interventions.metrics import tree_and_chains
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import SIDE_IDLE, as_sites, listed, one_text, pairs_of, with_columns
 from interp.results.attention import AttentionResult
 from interp.results.files import Tables
 from interp.stimuli.pairs import Pair

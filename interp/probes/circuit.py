@@ -8,25 +8,25 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from interp.analysis.folds import even_folds
 from interp.arguments import checked
-from interp.engine.alignment import Aligned, tokenise
-from interp.engine.gradients import require_slope
-from interp.engine.graph import SITES, Graph
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
+from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.gradients import require_slope
+from interp.interventions.graph import SITES, Graph
+from interp.interventions.grid import MOST_STEPS
+from interp.interventions.held_out import warn_of_twins
+from interp.interventions.inputs import PairSource, as_pairs, listed, pairs_of, prepare, with_columns
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import Patching
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.grid import MOST_STEPS
-from interp.probes.held_out import warn_of_twins
-from interp.probes.inputs import PairSource, as_pairs, listed, pairs_of, prepare, with_columns
 from interp.results.circuit import CircuitResult
 from interp.results.files import Tables
-from interp.results.folds import even_folds
-from interp.results.matching import stimulus_of
 from interp.seeds import stream
+from interp.stimuli.identity import stimulus_of
 
 MOST_CONTROLS = 10_000
 SHARES = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2)

@@ -9,14 +9,11 @@ import pandas as pd
 from interp.arguments import Idle, checked
 from interp.backend.sites import Site, as_at
 from interp.engine import decoding
-from interp.engine.alignment import Aligned, At, tokenise
 from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
-from interp.engine.steering import Steering
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.inputs import (
+from interp.interventions.alignment import Aligned, At, tokenise
+from interp.interventions.inputs import (
     AT_IDLE,
     GREEDY,
     PATCHING_IDLE,
@@ -28,6 +25,9 @@ from interp.probes.inputs import (
     text_as_pair,
     with_columns,
 )
+from interp.interventions.steering import Steering
+from interp.jobs.chunks import chunked
+from interp.jobs.job import Job, JobOptions, run_job
 from interp.results.files import Tables
 from interp.results.generate import GenerateResult
 from interp.results.meta import digest

@@ -6,24 +6,24 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.analysis.folds import stable_folds
+from interp.analysis.statistics import group_means
 from interp.arguments import checked
 from interp.backend.network import Network
 from interp.backend.sites import as_at
-from interp.engine.alignment import Aligned, At
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
-from interp.engine.patching import DIRECTIONS, Patching
 from interp.errors import InputError, require_choice, require_count, warn
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.grid import Grid
+from interp.interventions.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, listed, pairs_of, places, prepare
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import DIRECTIONS, Patching
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.effects import patching_chunks
-from interp.probes.grid import Grid
-from interp.probes.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
-from interp.probes.inputs import PATCHING_IDLE, PairSource, listed, pairs_of, places, prepare
+from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
-from interp.results.folds import stable_folds
 from interp.results.localize import LocalizeResult
 from interp.results.patch import effect_sign
-from interp.results.statistics import group_means
 
 PLACE = ["site", "layer", "unit"]
 SMALLEST_GAP = 1e-6
@@ -89,7 +89,7 @@ def localize(
         if job.finished:
             ranking = job.finished["ranking"]
         else:
-            swept = ready.run(job, rankers, "rank")["table"]
+            swept = run_grid(job, ready, rankers, "rank")["table"]
             ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
         _require_effects(ranking, min(ks))
         held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)

@@ -12,16 +12,16 @@ from torch import Tensor
 from interp.arguments import checked
 from interp.backend.blocks import through_frozen_norm
 from interp.backend.stack import Stack
-from interp.engine.alignment import Aligned
 from interp.engine.cells import Pass
 from interp.engine.model import Model
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.interventions.alignment import Aligned
+from interp.interventions.grid import Grid
+from interp.interventions.inputs import PairSource, pairs_of, places, prepare, with_columns
+from interp.interventions.patching import Patching
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.effects import patching_chunks
-from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, pairs_of, places, prepare, with_columns
+from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.stimuli.pairs import SIDES

@@ -8,16 +8,17 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.engine.alignment import Aligned, At
 from interp.engine.cells import Cell
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.effects import measure_effects
+from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, pairs_of, prepare, with_columns
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import Patching
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, pairs_of, prepare, with_columns
+from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.patch import PatchResult
 

@@ -11,16 +11,17 @@ from torch import Tensor
 from interp.arguments import checked
 from interp.backend.blocks import Block
 from interp.backend.sites import Site, as_at
-from interp.engine.alignment import At
 from interp.engine.cells import Cell, Edit, Pass
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
-from interp.engine.patching import Patching, Swap, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.interventions.alignment import At
+from interp.interventions.grid import Grid
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, as_sites, listed, pairs_of, places, prepare
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import Patching, Swap, Target
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.grid import Grid
-from interp.probes.inputs import PATCHING_IDLE, PairSource, as_sites, listed, pairs_of, places, prepare
+from interp.jobs.sweeping import run_grid
 from interp.results.sweep import SweepResult
 
 
@@ -71,7 +72,7 @@ def path_patch(
         pairs_of(items),
         arguments,
         cells,
-        lambda job: grid.prepared(runner, items).run(job, items),
+        lambda job: run_grid(job, grid.prepared(runner, items), items),
         job,
     )
 

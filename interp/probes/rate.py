@@ -10,16 +10,16 @@ from scipy.special import logsumexp, softmax
 
 from interp.arguments import Idle, checked
 from interp.backend.rendering import render_request
-from interp.engine.alignment import common_ends
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
+from interp.interventions import rating_prompt as prompts
+from interp.interventions.alignment import common_ends
+from interp.interventions.inputs import as_word_pairs, with_word_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
-from interp.probes import rating_prompt as prompts
-from interp.probes.inputs import as_word_pairs, with_word_columns
 from interp.results.files import Tables
 from interp.results.rate import RateResult
 from interp.seeds import stream

@@ -11,15 +11,15 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.rendering import render
-from interp.engine.alignment import naming, other, tokenise
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
+from interp.interventions.alignment import naming, other, tokenise
+from interp.interventions.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.results.files import Tables
 from interp.results.sample import SampleResult
 from interp.seeds import stream

@@ -13,13 +13,13 @@ from scipy.special import logsumexp
 
 from interp.arguments import checked
 from interp.backend.tokenizer import Encoded
-from interp.engine.alignment import Aligned
-from interp.engine.metrics import tree_and_chains
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.interventions.alignment import Aligned
+from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
+from interp.interventions.metrics import tree_and_chains
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
-from interp.probes.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.score import ScoreResult
 from interp.stimuli.pairs import SIDES

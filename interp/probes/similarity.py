@@ -7,23 +7,23 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.analysis import geometry
+from interp.analysis.word_vectors import BLEND, WordVectors, single_readings
 from interp.arguments import Idle, checked
 from interp.engine.model import Model, runner_of
 from interp.engine.readouts import Place, read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
+from interp.interventions import word_readings
+from interp.interventions.inputs import as_word_pairs, listed, with_word_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes import word_readings
-from interp.probes.inputs import as_word_pairs, listed, with_word_columns
 from interp.probes.rate import rate
-from interp.results import geometry
 from interp.results.files import Tables
 from interp.results.matching import matched
 from interp.results.meta import digest, item_table
 from interp.results.rate import RateResult
 from interp.results.similarity import SimilarityResult
-from interp.results.word_vectors import BLEND, WordVectors, single_readings
 from interp.stimuli.tables import Source
 from interp.stimuli.words import WordPairs
 

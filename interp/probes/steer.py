@@ -6,14 +6,11 @@ from typing import Unpack
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.engine.alignment import Aligned, At, tokenise
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
 from interp.engine.runner import Runner
-from interp.engine.steering import Steering
-from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.inputs import (
+from interp.interventions.alignment import Aligned, At, tokenise
+from interp.interventions.effects import measure_effects
+from interp.interventions.inputs import (
     AT_IDLE,
     PATCHING_IDLE,
     PairSource,
@@ -24,6 +21,10 @@ from interp.probes.inputs import (
     records,
     with_columns,
 )
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.steering import Steering
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.meta import digest
 from interp.results.patch import PatchResult

@@ -6,21 +6,22 @@ from typing import Unpack
 
 import pandas as pd
 
+from interp.analysis.statistics import means
 from interp.arguments import checked, only_with
 from interp.backend.sites import as_at
-from interp.engine.alignment import Aligned, At
 from interp.engine.cells import Cell
-from interp.engine.metrics import MetricChoice
 from interp.engine.model import Model
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.effects import measure_effects
+from interp.interventions.grid import Grid
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, places, prepare
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import Patching
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.effects import measure_effects, patching_chunks
-from interp.probes.grid import Grid
-from interp.probes.inputs import PATCHING_IDLE, PairSource, pairs_of, places, prepare
+from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
-from interp.results.statistics import means
 from interp.results.sweep import SweepResult, cell_keys
 
 CELL = ["id", "site", "layer", "position", "unit"]
@@ -66,7 +67,7 @@ def sweep(
 
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
-        table = ready.run(job, items)["table"]
+        table = run_grid(job, ready, items)["table"]
         return {"table": _verified(job, ready, items, table, verify) if verify and not job.finished else table}
 
     arguments = grid.arguments | {"verify": verify}

@@ -8,11 +8,11 @@ from itertools import zip_longest
 import pandas as pd
 
 from interp.arguments import checked
-from interp.engine.alignment import Aligned
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import printable
-from interp.probes.inputs import PairSource, prepare
+from interp.interventions.alignment import Aligned
+from interp.interventions.inputs import PairSource, prepare
 from interp.stimuli.pairs import SIDES
 
 MOST_SHOWN = 10

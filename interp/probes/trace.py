@@ -10,18 +10,18 @@ import pandas as pd
 import torch
 
 from interp.arguments import checked
-from interp.engine.alignment import Aligned, naming
 from interp.engine.cells import Edit
-from interp.engine.metrics import MetricChoice, tree_and_chains
 from interp.engine.model import Model
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
+from interp.interventions.alignment import Aligned, naming
+from interp.interventions.grid import Grid
+from interp.interventions.inputs import PairSource, pairs_of, places, prepare, with_columns
+from interp.interventions.metrics import MetricChoice, tree_and_chains
+from interp.interventions.patching import Patching
 from interp.jobs.chunks import chunked
 from interp.jobs.estimate import DRY_RUN
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.grid import Grid
-from interp.probes.inputs import PairSource, pairs_of, places, prepare, with_columns
 from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.seeds import stream

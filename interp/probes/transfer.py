@@ -6,23 +6,24 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from interp.analysis.folds import fold_by_name
 from interp.arguments import checked
-from interp.engine.alignment import Aligned, tokenise
-from interp.engine.metrics import METRICS, MetricChoice
 from interp.engine.model import Model, runner_of
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
+from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.held_out import HeldOut, warn_of_missing_controls
+from interp.interventions.inputs import PairSource, as_pairs, as_sites, pairs_of, records
+from interp.interventions.metrics import METRICS, MetricChoice
+from interp.interventions.patching import Patching
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.probes.effects import patching_chunks
-from interp.probes.held_out import HeldOut, warn_of_missing_controls
-from interp.probes.inputs import PairSource, as_pairs, as_sites, pairs_of, records
+from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
-from interp.results.folds import fold_by_name
 from interp.results.localize import LocalizeResult
-from interp.results.matching import records_of, stimulus_of
+from interp.results.matching import records_of
 from interp.results.meta import digest, item_table
 from interp.results.transfer import TransferResult
+from interp.stimuli.identity import stimulus_of
 
 SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
 

@@ -1,1 +1,1 @@
-"""Result tables, statistics, figures and the saved format. Nothing here imports torch."""
+"""Result tables, sentences, figures, the report and the saved format. Nothing here imports torch."""

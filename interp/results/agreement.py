@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.intervals import jackknife_margin
+from interp.analysis.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived
-from interp.results.intervals import jackknife_margin
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
-from interp.results.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.results.text import interval, number
 from interp.stimuli.ratings import read_ratings
 from interp.stimuli.tables import Source

@@ -3,10 +3,10 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.geometry import TOP_DIMENSIONS
+from interp.analysis.statistics import means
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.geometry import TOP_DIMENSIONS
-from interp.results.statistics import means
 from interp.results.text import interval
 
 CELL = ["correction", "readout", "layer"]

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis import intervals
+from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
-from interp.results import files, intervals, theme
+from interp.results import files, theme
 from interp.results.base import By, Result, merged_keys
 from interp.results.patch import NO_GAP, effect_unit, gap_is_clear
-from interp.results.statistics import group_means, means
 from interp.results.text import interval
 
 FAITHFUL = 0.85

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived, merged_keys
 from interp.results.matching import require_matched
-from interp.results.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.results.text import interval
 
 # probe: (the columns that tell its rows apart, the values to compare)

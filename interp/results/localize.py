@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results import intervals, theme
+from interp.analysis import intervals
+from interp.analysis.statistics import bonferroni, sign_flip_p, with_counts
+from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.patch import effect_sign, effect_unit
-from interp.results.statistics import bonferroni, sign_flip_p, with_counts
 from interp.results.text import interval, number
 
 VALUES = ["effect", "random_effect"]

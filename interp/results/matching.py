@@ -2,16 +2,11 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Mapping
-from typing import Any
 
 import pandas as pd
 
 from interp.errors import InputError, warn
-
-Record = Mapping[str, Any]
-# The columns that the model reads.
-READ = ("system_message", "context", "clean", "corrupt", "followup", "answer", "foil", "join", "first", "second")
+from interp.stimuli.identity import Record, texts_of
 
 
 def records_of(items: pd.DataFrame) -> dict[str, Record]:
@@ -21,16 +16,6 @@ def records_of(items: pd.DataFrame) -> dict[str, Record]:
 def numbered_in(items: pd.DataFrame) -> set[str]:
     """The ids that are only rows' numbers. Results from before this was recorded count all that look like one."""
     return set(items["id"][items["numbered"] if "numbered" in items else items["id"].str.match(r"[1-9]\d*($|/)")])
-
-
-def texts_of(record: Record, names: tuple[str, ...] = READ) -> str:
-    word = record.get("word") if "first" in record else None
-    return json.dumps([word, *(record.get(name) or None for name in names)])
-
-
-def stimulus_of(record: Record) -> str:
-    """What a pair's activations come from, whatever is read after it. A choice made on one has seen the other."""
-    return texts_of(record, ("system_message", "context", "clean", "corrupt"))
 
 
 def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.statistics import means
 from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By, Result
-from interp.results.statistics import means
 from interp.results.text import interval, number
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.statistics import means
 from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import numbered_in
-from interp.results.statistics import means
 from interp.results.text import interval
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pairs

@@ -3,9 +3,9 @@
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.statistics import means
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.statistics import means
 from interp.results.text import interval
 
 

@@ -4,15 +4,16 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis import word_folds
+from interp.analysis.judgements import correlations
+from interp.analysis.statistics import means, spearman, with_interval
+from interp.analysis.word_vectors import BANDS, WordVectors
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
-from interp.results import theme, word_folds
+from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.judgements import correlations
 from interp.results.matching import require_matched
-from interp.results.statistics import means, spearman, with_interval
 from interp.results.text import interval
-from interp.results.word_vectors import BANDS, WordVectors
 
 SERIES = ["reading", "correction"]
 CELL = [*SERIES, "readout", "layer"]

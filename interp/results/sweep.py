@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.statistics import means, pearson
 from interp.errors import InputError
 from interp.results import theme
 from interp.results.base import merged_keys
 from interp.results.patch import EffectResult, effect_sign
-from interp.results.statistics import means, pearson
 from interp.results.text import number
 
 PLACE = ["site", "layer", "position", "span", "part", "unit"]

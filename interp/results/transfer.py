@@ -9,11 +9,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from scipy import stats
 
+from interp.analysis.statistics import bonferroni, wilcoxon_p
 from interp.errors import InputError
 from interp.results import theme
 from interp.results.localize import HeldOutResult
 from interp.results.patch import effect_unit
-from interp.results.statistics import bonferroni, wilcoxon_p
 
 CELL = ["site", "k", "direction"]
 

@@ -16,6 +16,8 @@ from interp.stimuli.schema import Schema
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, numbers, read_rows, with_ids
 from interp.stimuli.word_places import places_of, word_span
 
+# The reading of a word pair that averages several others.
+BLEND = "blend"
 _WORD_PAIRS = Schema(
     required={"word": ("lemma",), "first": ("sentence1",), "second": ("sentence2",)},
     optional={

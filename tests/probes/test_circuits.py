@@ -8,9 +8,9 @@ import torch
 
 import interp
 from interp import Site
-from interp.engine.alignment import tokenise
-from interp.engine.graph import SITES, Graph
-from interp.engine.patching import Patching
+from interp.interventions.alignment import tokenise
+from interp.interventions.graph import SITES, Graph
+from interp.interventions.patching import Patching
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import interp
-from interp.probes import rating_prompt
-from interp.results import geometry
-from interp.results.word_folds import held_out
-from interp.results.word_vectors import BLENDED, WordVectors
+from interp.analysis import geometry
+from interp.analysis.word_folds import held_out
+from interp.analysis.word_vectors import BLENDED, WordVectors
+from interp.interventions import rating_prompt
 from interp.stimuli.words import WordPairs
 from tests import loops, tiny
 from tests.items import WORDS

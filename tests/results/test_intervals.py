@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import interp
-from interp.results import intervals
-from interp.results.statistics import means
+from interp.analysis import intervals
+from interp.analysis.statistics import means
 from tests import tiny
 from tests.items import DIALOGUES, IOI, WORDS
 from tests.results import simulated

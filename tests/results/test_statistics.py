@@ -4,11 +4,11 @@ import pytest
 from scipy import stats
 
 import interp
-from interp.probes.held_out import HeldOut
+from interp.analysis.folds import stable_folds
+from interp.analysis.statistics import auc, means, sign_flip_p, spearman
+from interp.interventions.held_out import HeldOut
 from interp.probes.localize import _rank
-from interp.results.folds import stable_folds
 from interp.results.patch import PatchResult
-from interp.results.statistics import auc, means, sign_flip_p, spearman
 from tests import tiny
 from tests.items import DIALOGUES
 

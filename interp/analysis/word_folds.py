@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from interp.analysis.folds import even_folds
+from interp.analysis.geometry import CORRECTIONS
+from interp.analysis.statistics import Statistic, accuracy, auc, spearman, with_interval
+from interp.analysis.word_vectors import BANDS, BLEND, BLENDED, WordVectors, single_readings
 from interp.errors import InputError
-from interp.results.folds import even_folds
-from interp.results.geometry import CORRECTIONS
-from interp.results.statistics import Statistic, accuracy, auc, spearman, with_interval
-from interp.results.word_vectors import BANDS, BLEND, BLENDED, WordVectors, single_readings
 
 FOLDS = 5
 # One fold's test: the values, the judgements, and the words that they belong to.

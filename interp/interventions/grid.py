@@ -12,20 +12,16 @@ import torch
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, At
 from interp.engine.cells import Cell
-from interp.engine.gradients import estimated_changes
-from interp.engine.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job
-from interp.probes.effects import estimate_effects, measure_effects, patching_chunks
-from interp.probes.inputs import with_columns
-from interp.results.files import Tables
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.effects import estimate_effects, measure_effects
+from interp.interventions.gradients import estimated_changes
+from interp.interventions.inputs import with_columns
+from interp.interventions.patching import Patching, Target
 
 METHODS = ("exact", "attribution", "integrated")
-TRIAL_CELLS = 400
 CHECKED_CELLS = 6
 MOST_STEPS = MOST_WINDOW = 10_000
 
@@ -71,34 +67,20 @@ class Grid:
     def size(self, network: Network, item: Aligned) -> int:
         return len(self.positions(item)) * sum(network.units(place.name) or 1 for place in self.places)
 
-    def chunks(self, network: Network, items: Sequence[Aligned]) -> list[list[Aligned]]:
-        if self.method == "exact":
-            return patching_chunks(items, lambda item: self.size(network, item))
-        return chunked(items, (lambda item: item.size, 1024), (lambda item: self.size(network, item), 2_000_000))
-
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         return replace(self, patching=self.patching.prepared(runner, items, self.kinds, [self.at]))
-
-    def run(self, job: Job, items: Sequence[Aligned], stage: str = "table") -> Tables:
-        network = job.runner.network
-        chunks = self.chunks(network, items)
-        wanted = sum(self.size(network, item) for item in chunks[0]) // TRIAL_CELLS
-        stride = self._stride(wanted)
-        share = sum(self.size(network, item) for item in items) / job.cells
-        return job.map(
-            stage, self, chunks, (replace(self, stride=stride), share / stride), self.thinned(network, items[0])
-        )
 
     def thinned(self, network: Network, item: Aligned) -> Self:
         """A few of the same cells, for pairs like this one."""
         some = replace(self, places=self.places[:: len(self.places) // 2 or 1])
-        return replace(some, stride=self._stride(some.size(network, item) // CHECKED_CELLS))
+        return some.with_stride(some.size(network, item) // CHECKED_CELLS)
 
-    def _stride(self, least: int) -> int:
+    def with_stride(self, least: int) -> Self:
         # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
-        return next(stride for stride in count(least or 1) if gcd(stride, 30) == 1) if self.method == "exact" else 1
+        stride = next(stride for stride in count(least or 1) if gcd(stride, 30) == 1)
+        return replace(self, stride=stride) if self.method == "exact" else self
 
-    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
+    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
         table = self.effects(runner, self.patching.targets(runner, items, self.kinds))
         return {"table": with_columns(table, [item.pair for item in items])}
 

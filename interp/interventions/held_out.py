@@ -9,17 +9,16 @@ import pandas as pd
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, At, warn_about
 from interp.engine.layout import stays_at_its_token
-from interp.engine.metrics import read_nodes
-from interp.engine.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import warn
-from interp.probes.effects import measure_effects
-from interp.probes.inputs import with_columns
-from interp.results.files import Tables
-from interp.results.matching import stimulus_of
+from interp.interventions.alignment import Aligned, At, warn_about
+from interp.interventions.effects import measure_effects
+from interp.interventions.inputs import with_columns
+from interp.interventions.metrics import read_nodes
+from interp.interventions.patching import Patching
 from interp.seeds import stream
+from interp.stimuli.identity import stimulus_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class HeldOut:
             for chosen in (ranked[:k], *([others[i] for i in d] for d in draws))
         ]
 
-    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
+    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
         made = self.patching.targets(runner, items, self.kinds)
         frames = []
         for direction in self.directions:

@@ -1,22 +1,14 @@
 """Measuring cells against their pair's baselines, for every probe that patches."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 
-from interp.engine.alignment import Aligned
-from interp.engine.batching import MOST_PAIRS
 from interp.engine.cells import Cell, Edit
-from interp.engine.patching import Target
 from interp.engine.runner import Runner
-from interp.jobs.chunks import chunked
-
-
-def patching_chunks(items: Sequence[Aligned], cells: Callable[[Aligned], int]) -> list[list[Aligned]]:
-    """Large enough to fill batches, and small enough to hold every run and to lose little in a crash."""
-    return chunked(items, (lambda item: 1, MOST_PAIRS), (lambda item: item.size, 1024), (cells, 4096))
+from interp.interventions.patching import Target
 
 
 def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cell]]) -> pd.DataFrame:

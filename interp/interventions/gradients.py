@@ -7,10 +7,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import WITH_UNITS
-from interp.engine.alignment import other
-from interp.engine.patching import Swap, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.interventions.alignment import other
+from interp.interventions.patching import Swap, Target
 
 
 @torch.enable_grad()

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from interp.results import geometry
-from interp.results.files import Tables
+from interp.analysis import geometry
+from interp.stimuli.words import BLEND
 
-BLEND = "blend"
 BLENDED = ("echo", "recall", "anaphor", "define", "kind", "category", "substitute", "blank")
 # Stretches of layers that the blend can average, as shares of the depth. It reports the first.
 BANDS = {"upper": (0.25, 1.0), "middle": (0.25, 0.75), "late": (0.5, 1.0)}
@@ -24,7 +23,7 @@ def single_readings(readings: Sequence[str]) -> list[str]:
 class WordVectors:
     """`links` names, for each pair and reading, two rows of `vectors`."""
 
-    def __init__(self, tables: Tables, ids: Sequence[str], layers: int, d_model: int) -> None:
+    def __init__(self, tables: dict[str, pd.DataFrame], ids: Sequence[str], layers: int, d_model: int) -> None:
         self.links = tables["links"].assign(index=pd.Index(ids).get_indexer(tables["links"]["id"]))
         self.cells = tables["vectors"]["vector"].to_numpy()
         self.readouts = geometry.readouts(layers + 3)

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.engine.alignment import Aligned
 from interp.engine.cells import Metric
 from interp.engine.trees import Tree, TreeBuilder
 from interp.errors import InputError, require_choice
+from interp.interventions.alignment import Aligned
 from interp.stimuli.pairs import SIDES, Pair
 
 METRICS = ("logp", "prob", "prob_diff", "kl")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from interp.results.statistics import Statistic, auc, pearson, spearman, with_interval
+from interp.analysis.statistics import Statistic, auc, pearson, spearman, with_interval
 
 STATISTICS: dict[str, dict[str, Statistic]] = {
     "human": {"spearman": spearman, "pearson": pearson},

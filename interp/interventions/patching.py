@@ -10,10 +10,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.ablations import draw_donors, mean_activations, slots_of
-from interp.engine.alignment import Aligned, At, naming, other, warn_about
 from interp.engine.cells import Cell, Edit, Metric, Pass
-from interp.engine.metrics import (
+from interp.engine.runner import Runner
+from interp.errors import InputError, require_choice
+from interp.interventions.ablations import draw_donors, mean_activations, slots_of
+from interp.interventions.alignment import Aligned, At, naming, other, warn_about
+from interp.interventions.metrics import (
     MetricChoice,
     build_metric,
     read_nodes,
@@ -21,8 +23,6 @@ from interp.engine.metrics import (
     require_metric,
     tree_and_chains,
 )
-from interp.engine.runner import Runner
-from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES
 
 DIRECTIONS = ("sufficiency", "necessity")

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from interp.backend.attention import TreeAttention
 from interp.engine.cells import Pass
-from interp.engine.patching import Target
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.interventions.patching import Target
 
 SITES = ("resid_pre", "head", "mlp_out")
 BATCH_BYTES = 96 << 20

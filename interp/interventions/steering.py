@@ -7,14 +7,14 @@ from functools import partial
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, At
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
-from interp.engine.metrics import MetricChoice
-from interp.engine.patching import REPLACEMENTS, Patching, Swap, Target
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import REPLACEMENTS, Patching, Swap, Target
 from interp.stimuli.pairs import SIDES
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from interp.results import intervals
+from interp.analysis import intervals
 
 FLIPS = 20_000
 

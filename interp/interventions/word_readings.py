@@ -9,9 +9,8 @@ from interp.backend.tokenizer import Encoded
 from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.probes.rating_prompt import copy_starts, fill, unknown_fields
-from interp.results.word_vectors import BLEND
-from interp.stimuli.words import WordPair
+from interp.interventions.rating_prompt import copy_starts, fill, unknown_fields
+from interp.stimuli.words import BLEND, WordPair
 
 # The word is read where it last stands in the text, or, after a cue for its meaning, at the last token.
 IN_PLACE = {"plain": "{s}", "echo": "{s} {s}", "recall": "{s} In this sentence, the word {word}"}

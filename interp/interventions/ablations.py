@@ -6,12 +6,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from interp.engine.alignment import Aligned, At
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Pass
-from interp.engine.metrics import tree_and_chains
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.metrics import tree_and_chains
 from interp.seeds import stream
 
 

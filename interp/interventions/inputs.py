@@ -10,11 +10,11 @@ import pandas as pd
 from interp.arguments import Idle, only_with
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.alignment import Aligned, tokenise
 from interp.engine.model import Model, runner_of
-from interp.engine.patching import ABLATIONS
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.patching import ABLATIONS
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
 from interp.stimuli.tables import Source

@@ -1,0 +1,1 @@
+"""Intervals, tests, folds and vector geometry. Nothing here imports torch or plotly."""
