@@ -15,6 +15,7 @@ _NAMES = {
     "jobs.estimate": ["estimate"],
     "probes.anisotropy": ["anisotropy"],
     "probes.attention": ["attention"],
+    "probes.check": ["check"],
     "probes.circuit": ["circuit"],
     "probes.generate": ["generate"],
     "probes.localize": ["localize"],
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from interp.jobs.estimate import estimate as estimate
     from interp.probes.anisotropy import anisotropy as anisotropy
     from interp.probes.attention import attention as attention
+    from interp.probes.check import check as check
     from interp.probes.circuit import circuit as circuit
     from interp.probes.generate import generate as generate
     from interp.probes.localize import localize as localize

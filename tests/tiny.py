@@ -13,6 +13,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import interp
+from tests import families
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
@@ -90,13 +91,21 @@ def _tokenizer(family):
     )
 
 
+def config(family, **changes):
+    if family not in CONFIGS:
+        return families.config(family, **changes)
+    kind, shape = CONFIGS[family]
+    return kind(**shape | changes)
+
+
 @cache
 def folder(family="gpt2", seed=0, **changes):
-    kind, shape = CONFIGS[family]
     tokenizer = _tokenizer(family)
     tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
-    network = hf.AutoModelForCausalLM.from_config(kind(**shape | tokens | {"max_position_embeddings": 1024} | changes))
+    network = hf.AutoModelForCausalLM.from_config(
+        config(family, **tokens | {"max_position_embeddings": 1024} | changes)
+    )
     with torch.no_grad():
         # Far from their usual start, so that every weight, bias and gain matters to the output.
         for weight in network.parameters():

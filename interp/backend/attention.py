@@ -1,19 +1,58 @@
 """Attention for rows that belong to many texts and share keys and values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from interp.backend.blocks import Block
-from interp.backend.sites import Taps, apply_taps
+from interp.backend.sites import Tap
 
-# One earlier pass: its keys and values by layer, and how many of its tokens are used.
-Past = tuple[Mapping[int, Tensor], Mapping[int, Tensor], int]
+# One earlier pass: its activations by site and layer, and how many of its tokens are used.
+Past = tuple[Mapping[str, Mapping[int, Tensor]], int]
+# A recurrent mixer is given so many tokens at once, at most.
+MOST_MIXED = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """In place of transformers' mask, its rule, such as a sliding window. None lets a token see all before it."""
+
+    function: Callable[..., Tensor] | None
+    device: Any
+
+    def allows(self, queries: Int[Tensor, "*place"], keys: Int[Tensor, "*place"]) -> Bool[Tensor, "*place"]:
+        if self.function is None:
+            return keys <= queries
+        first = torch.zeros((), dtype=torch.long, device=self.device)
+        return self.function(first, first, queries.to(self.device), keys.to(self.device)).to(keys.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """How one layer turns queries and keys into a pattern. `tap` gets that by position: [row, head, key]."""
+
+    layer: int
+    mask: Mask
+    scale: float
+    cap: float | None
+    sinks: Float[Tensor, " head"] | None
+    tap: Tap | None
+
+    def scores(self, products: Tensor) -> Tensor:
+        scores = products.float() * self.scale
+        return scores if self.cap is None else torch.tanh(scores / self.cap) * self.cap
+
+    def pattern(self, scores: Float[Tensor, "row head key"]) -> Float[Tensor, "row head key"]:
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.detach().float()[:, None].expand(len(scores), -1, 1)
+        return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
 
 
 class TreeAttention:
@@ -24,57 +63,99 @@ class TreeAttention:
     part of the rows may be passed.
     """
 
-    def __init__(self, parents: Int[np.ndarray, " pool"], pasts: Sequence[Past], device: torch.device) -> None:
+    def __init__(self, parents: Int[np.ndarray, " pool"], pasts: Sequence[Past], on_cpu: bool) -> None:
         self.pasts = pasts
-        self.device = device
-        lineage = [np.arange(sum(length for _, _, length in pasts), len(parents))]
+        self.first_row = sum(length for _, length in pasts)
+        lineage = [np.arange(self.first_row, len(parents))]
         step = np.append(parents, -1)
         while ((older := step[lineage[-1]]) >= 0).any():
             lineage.append(older)
-        ancestors = np.stack(lineage, axis=1)
-        self.tile = int(np.clip(len(lineage) // 3, 16 if device.type == "cpu" else 128, 256))
+        # ancestors[row, n]: the row's nth ancestor in the pool, or -1.
+        self.ancestors = np.stack(lineage, axis=1)
+        self.tile = int(np.clip(len(lineage) // 3, 16 if on_cpu else 128, 256))
         # Rows that fill the last tile repeat the last row, so that no row is wholly masked.
-        ancestors = np.pad(ancestors, ((0, -len(ancestors) % self.tile), (0, 0)), mode="edge")
+        ancestors = np.pad(self.ancestors, ((0, -len(self.ancestors) % self.tile), (0, 0)), mode="edge")
+        self.positions = (ancestors >= 0).sum(1) - 1
         tiles = ancestors.reshape(-1, self.tile, len(lineage))
         seen = [np.unique(tile[tile >= 0]) for tile in tiles]
         self.widths = np.maximum.accumulate([len(keys) for keys in seen])
-        width = self.widths[-1]
-        self.keys = torch.as_tensor(np.stack([np.pad(keys, (0, width - len(keys))) for keys in seen]), device=device)
-        # columns[row, n]: where the row's nth ancestor stands among its tile's keys.
+        self.keys = np.zeros((len(seen), self.widths[-1]), dtype=int)
+        for padded, keys in zip(self.keys, seen, strict=True):
+            padded[: len(keys)] = keys
+        # columns[row, n]: where the row's nth ancestor stands among its tile's keys, or one past them all.
         self.columns = np.concatenate(
-            [np.where(tile >= 0, np.searchsorted(keys, tile), width) for keys, tile in zip(seen, tiles, strict=True)]
+            [
+                np.where(tile >= 0, np.searchsorted(keys, tile), self.widths[-1])
+                for keys, tile in zip(seen, tiles, strict=True)
+            ]
         )
-        self._masks: dict[int | None, Tensor] = {}
+        self._kept: dict[tuple[object, ...], Any] = {}
 
-    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> Float[Tensor, "tile 1 row key"]:
-        if window not in self._masks:
-            mask = torch.full((len(self.columns), self.widths[-1] + 1), -torch.inf, dtype=dtype)
-            mask.scatter_(1, torch.as_tensor(self.columns[:, :window]), 0.0)
-            mask = mask[:, :-1].to(self.device).repeat_interleave(group, dim=0)
-            self._masks[window] = mask.unflatten(0, (-1, 1, self.tile * group))
-        return self._masks[window]
+    def _once(self, key: tuple[object, ...], make: Callable[[], Any]) -> Any:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
 
-    def __call__(self, block: Block, q: Tensor, k: Tensor, v: Tensor, taps: Taps) -> Tensor:
-        rows = len(q)
+    def _pool(self, site: str, layer: int, x: Tensor) -> Tensor:
+        return torch.cat([*(past[site][layer][:length] for past, length in self.pasts), x]) if self.pasts else x
+
+    def _mask(self, mask: Mask, group: int, like: Tensor) -> Float[Tensor, "tile 1 row key"]:
+        positions, beyond = torch.as_tensor(self.positions)[:, None], int(self.widths[-1])
+        allowed = mask.allows(positions, (positions - torch.arange(self.columns.shape[1])).clamp(min=0))
+        added = torch.full((len(self.columns), beyond + 1), -torch.inf, dtype=like.dtype)
+        added.scatter_(1, torch.as_tensor(self.columns).masked_fill(~allowed, beyond), 0.0)
+        return added[:, :-1].to(like.device).repeat_interleave(group, dim=0).unflatten(0, (-1, 1, self.tile * group))
+
+    def __call__(self, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]:
+        rows, group = len(q), q.shape[1] // k.shape[1]
         tiles = -(-rows // self.tile)
-        width = self.widths[tiles - 1]
-        if self.pasts:
-            k = torch.cat([*(keys[block.layer][:length] for keys, _, length in self.pasts), k])
-            v = torch.cat([*(values[block.layer][:length] for _, values, length in self.pasts), v])
+        width = int(self.widths[tiles - 1])
+        k, v = self._pool("keys", rule.layer, k), self._pool("values", rule.layer, v)
+        keys = self._once(("keys", q.device), lambda: torch.as_tensor(self.keys, device=q.device))
         # Keys of rows that have not joined yet are masked for all that have.
-        gather = self.keys[:tiles, :width].clamp(max=len(k) - 1).flatten()
+        gather = keys[:tiles, :width].clamp(max=len(k) - 1).flatten()
         if rows % self.tile:
             q = functional.pad(q, (0, 0, 0, 0, 0, -rows % self.tile))
         # The query heads that share a key head count as more rows of it, so no key is repeated.
         sizes = {"t": tiles, "kv": k.shape[1], "row": self.tile}
         q = rearrange(q, "(t row) (kv g) d -> t kv (row g) d", **sizes)
         k, v = (x.index_select(0, gather).unflatten(0, (tiles, -1)).transpose(1, 2) for x in (k, v))
-        mask = self._mask(block.window, q.shape[2] // self.tile, q.dtype)[:tiles, :, :, :width]
-        if block.cap is None and ("pattern", block.layer) not in taps:
-            z = functional.scaled_dot_product_attention(q, k, v, mask, scale=block.scale)
+        mask = self._once((rule.mask, group, q.device), lambda: self._mask(rule.mask, group, q))[:tiles, :, :, :width]
+        if rule.cap is None and rule.sinks is None and rule.tap is None:
+            z = functional.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale)
         else:
-            pattern = (block.scores(q @ k.mT) + mask).softmax(-1).to(q.dtype)
-            pattern = rearrange(pattern, "t kv (row g) key -> (t row) (kv g) key", **sizes)
-            pattern = apply_taps(taps, "pattern", block.layer, pattern)
+            scores = rearrange(rule.scores(q @ k.mT) + mask, "t kv (row g) key -> (t row) (kv g) key", **sizes)
+            pattern = rule.pattern(scores).to(q.dtype)
+            pattern = pattern if rule.tap is None else self._tapped(pattern, rule.tap, rows)
             z = rearrange(pattern, "(t row) (kv g) key -> t kv (row g) key", **sizes) @ v
         return rearrange(z, "t kv (row g) d -> (t row) (kv g) d", **sizes)[:rows]
+
+    def _tapped(
+        self, pattern: Float[Tensor, "row head column"], tap: Tap, rows: int
+    ) -> Float[Tensor, "row head column"]:
+        """The tap sees keys by their position. Those after a row's own have a column that is thrown away."""
+        width = pattern.shape[-1]
+        back = self.positions[:rows, None] - np.arange(self.columns.shape[1])
+        columns = np.where(back >= 0, np.take_along_axis(self.columns[:rows], back.clip(min=0), axis=1), width)
+        index = torch.as_tensor(columns, device=pattern.device)[:, None].expand(-1, pattern.shape[1], -1)
+        padded = functional.pad(pattern[:rows], (0, 1))
+        if (new := tap(own := padded.gather(2, index))) is own:
+            return pattern
+        return functional.pad(padded.scatter(2, index, new)[..., :width], (0, 0, 0, 0, 0, len(pattern) - rows))
+
+    def mix(self, layer: int, mixer: Callable[[Tensor], Tensor], x: Float[Tensor, "row d_model"]) -> Tensor:
+        """Each text is run whole, behind its prefix's cached inputs. Padding follows it, and so cannot reach it."""
+        texts, places = self._once(("texts", len(x), x.device), lambda: self._texts(len(x), x.device))
+        pool = self._pool("mixed", layer, x)
+        parts = [mixer(pool[some]).flatten(0, 1) for some in texts.split(MOST_MIXED // texts.shape[1] or 1)]
+        return torch.cat(parts).index_select(0, places)
+
+    def _texts(self, rows: int, device: torch.device) -> tuple[Int[Tensor, "text token"], Int[Tensor, " row"]]:
+        """The pool's entries from a root to each leaf among these rows, and a place among them for each row."""
+        ancestors = self.ancestors[:rows]
+        leaves = np.flatnonzero(~np.isin(ancestors[:, 0], ancestors[:, 1:2]))
+        back = self.positions[leaves, None] - np.arange(self.positions[:rows].max() + 1)
+        texts = np.take_along_axis(ancestors[leaves], back.clip(min=0), axis=1)
+        places, own = np.empty(rows, dtype=int), np.flatnonzero((back >= 0) & (texts >= self.first_row))
+        places[texts.flat[own] - self.first_row] = own
+        return torch.as_tensor(texts, device=device), torch.as_tensor(places, device=device)

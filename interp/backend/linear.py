@@ -1,13 +1,15 @@
-"""Matrix multiplies with a bridge's own weights, of which no copy is kept."""
+"""Matrix multiplies with a model's own weights, of which no copy is kept."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 
 def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
@@ -21,6 +23,47 @@ def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
 ONEDNN = torch.backends.mkldnn.is_available() and prefers_onednn(torch.cpu.get_capabilities())
 
 
+TANH_GELUS = ("NewGELUActivation", "GELUTanh")
+
+
+def features(module: Any) -> Any:
+    """A projection's numbers of inputs and of outputs, or None for any other module."""
+    sizes = [getattr(module, name, None) for name in ("in_features", "out_features", "nx", "nf")]
+    return next((tuple(own) for own in (sizes[:2], sizes[2:]) if all(own)), None)
+
+
+def is_plain(module: Any) -> bool:
+    """Whether a projection is its weight and bias, and no more. PEFT's and others' classes have the same names."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def matrix_of(module: Any) -> Float[Tensor, "out in"]:
+    """The weight, without any adapter's."""
+    module = getattr(module, "base_layer", module)
+    return module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
+
+
+def speed_up(module: nn.Module) -> None:
+    """For a module of our own copy of a model: no gradient for its weights, and the fastest kernel that is exact."""
+    for name, weight in module._parameters.items():
+        if weight is not None and type(weight) is nn.Parameter and not weight.is_meta and not weight.is_inference():
+            module._parameters[name] = nn.Parameter(weight.detach(), requires_grad=False)
+    # accelerate has moved the module's own forward aside, if it sends the inputs to their device.
+    forward = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    if is_plain(module) and not matrix_of(module).is_meta:
+        vars(module)[forward] = Linear(matrix_of(module), module.bias)  # type: ignore[arg-type]
+    elif type(module).__name__ in TANH_GELUS:
+        vars(module)[forward] = tanh_gelu
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    """On a CPU, torch's tanh is slow. Half of 1 + tanh(u) is sigmoid(2u), which takes half the time."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(x.new_tensor(slope), x, x, value=0.044715 * slope).mul_(x).sigmoid_().mul_(x)
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """The weights are detached, so that no gradient is computed for them."""
@@ -29,31 +72,39 @@ class Linear:
     bias: Float[Tensor, " out"] | None
 
     @classmethod
-    def of(cls, component: Any) -> Self:
-        module = component.original_component
-        kind = type(module).__name__
-        if kind not in ("Linear", "Conv1D"):
-            raise NotImplementedError(f"its {kind} layers are not ordinary linear ones")
-        weight = module.weight.detach()
-        return cls(weight.T if kind == "Conv1D" else weight, None if module.bias is None else module.bias.detach())
+    @torch.no_grad()
+    def of(cls, module: Any, dtype: torch.dtype, device: torch.device) -> Self:
+        """A view of a plain projection. Any other, adapted or quantised, is read off its outputs."""
+        if is_plain(module) and not module.weight.is_meta:
+            return cls(matrix_of(module), None if module.bias is None else module.bias.detach())
+        weight = next(module.parameters())
+        inputs = torch.eye(features(module)[0], dtype=dtype, device=device if weight.is_meta else weight.device)
+        bias = module(torch.zeros_like(inputs[:1]))
+        return cls((module(inputs) - bias).T.contiguous(), bias[0])
 
     def __call__(self, x: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
-        if ONEDNN and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and len(x):
+        if (
+            ONEDNN
+            and x.is_cpu
+            and self.weight.is_cpu
+            and x.dtype == self.weight.dtype == torch.float32
+            and not x.requires_grad
+            and x.numel()
+            and x.ndim > 1
+        ):
             return _on_onednn(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
+        if x.device != self.weight.device:
+            return self(x.to(self.weight.device)).to(x.device)
         return functional.linear(x, self.weight, self.bias)
 
-    def outputs(self, start: int, stop: int) -> "Linear":
-        return Linear(self.weight[start:stop], None if self.bias is None else self.bias[start:stop])
-
-    def is_view_of(self, other: "Linear") -> bool:
-        both = ((self.weight, other.weight), (self.bias, other.bias))
-        return all(a is not None and b is not None and a.is_set_to(b) for a, b in both)
+    def outputs(self, chosen: slice | Tensor) -> "Linear":
+        return Linear(self.weight[chosen], None if self.bias is None else self.bias[chosen])
 
 
 def _on_onednn(
     x: Float[Tensor, "row in"], weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None
 ) -> Float[Tensor, "row out"]:
-    # GPT-2's q, k and v are columns of one matrix, and a view with gaps is hundreds of times slower.
+    # A view with gaps is hundreds of times slower.
     dense = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     # Each new shape compiles a kernel, in a millisecond, and keeps it, in a megabyte. So rows are rounded up
     # to one of eight sizes between two powers of two.

@@ -1,82 +1,177 @@
-"""From a hub id or a folder to a TransformerBridge."""
+"""From a hub id or a folder to a network. Nothing is ever installed, and no pickle is read."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+import transformers
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils import cached_file
 from transformers.utils.hub import extract_commit_hash
 
-from interp.errors import InputError, require_choice
+from interp.backend.bridging import architecture_of, bridged, is_multimodal
+from interp.backend.devices import choose_device, default_dtype, named_dtype
+from interp.backend.network import Network
+from interp.errors import InputError, warn
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def file(self, *names: str) -> str | None:
+        """The first of these files that it has."""
+        found = (
+            cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            for name in names
+        )
+        return next(filter(None, found), None)
+
+    def tokenizer(self) -> Any:
+        # With mistral-common installed, transformers would prefer its tokenizer, which does not give characters.
+        own = {"mistral_format": False} if find_spec("mistral_common") and self.file("tekken.json") else {}
+        return AutoTokenizer.from_pretrained(self.name, **self.options, **own)
+
+
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    """Say why a model cannot be loaded, in one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, NotImplementedError) as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        advice = (
+            "\nCheck the hub id or folder. For a gated model, "
+            "accept its licence on huggingface.co and run `hf auth login`."
+        )
+        raise InputError(f'Cannot load the model "{name}": {cause}{advice * isinstance(error, OSError)}') from error
+
+
+def boot(
+    source: Source,
+    device: str | torch.device | None,
+    dtype: str | torch.dtype | None,
+    device_map: Any,
+    tokenizer: Any = None,
+) -> tuple[Network, str | None]:
+    """The network, and for a hub id the commit that was loaded."""
+    if device is not None and device_map is not None:
+        raise InputError("Give device or device_map, not both.")
+    place, precision = choose_device(device), None if dtype is None else named_dtype(dtype)
+    with explaining(source.name):
+        adapter = _adapter_of(source)
+        base = adapter[0] if adapter else source
+        config = AutoConfig.from_pretrained(base.name, **base.options)
+        if not (weights := base.file(*WEIGHTS)):
+            raise InputError(f"{base.name} has no safetensors weights. Pickled weights are never loaded.")
+        architecture = None if is_multimodal(config) else architecture_of(config, base.name)
+        precision = precision or _default_dtype(config, base, place, device_map is not None)
+        tokenizer = (
+            tokenizer or (source if source.file("tokenizer_config.json", "tokenizer.json") else base).tokenizer()
+        )
+
+        def load_on(place: torch.device) -> Network:
+            if adapter or architecture is None or getattr(config, "quantization_config", None):
+                kind = AutoModelForImageTextToText if architecture is None else AutoModelForCausalLM
+                options = {"dtype": precision, "device_map": device_map or {"": place}, "use_safetensors": True}
+                model = kind.from_pretrained(base.name, attn_implementation="eager", **options, **base.options)
+                return bridged(_adapted(model, source) if adapter else model, tokenizer, source.name, follow=False)
+            placing = {"device": place} if device_map is None else {"device_map": device_map}
+            # For a model that it takes for multimodal, TransformerLens would run pip.
+            with mock.patch("transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"):
+                overrides = {"architectures": [architecture]}
+                return Network(
+                    TransformerBridge.boot_transformers(
+                        source.name, overrides, dtype=precision, tokenizer=tokenizer, **placing, **source.options
+                    )
+                )
+
+        network = load_on(place)
+        if place.type == "mps" and device_map is None:
+            network = _if_it_agrees(network, load_on(torch.device("cpu")), asked=device is not None)
+        return network, None if Path(source.name).is_dir() else extract_commit_hash(
+            adapter[1] if adapter else weights, None
+        ) or source.revision
+
+
+def _adapter_of(source: Source) -> tuple[Source, str] | None:
+    """The base model, and the file of the adapter's weights."""
+    if not (config := source.file("adapter_config.json")):
+        return None
+    if not (weights := source.file("adapter_model.safetensors")):
+        raise InputError(f"{source.name} has no adapter in safetensors. Pickled weights are never loaded.")
+    if not find_spec("peft"):
+        raise InputError(f"{source.name} is an adapter, which needs PEFT: pip install peft.")
+    described = json.loads(Path(config).read_text("utf-8"))
+    if not described.get("base_model_name_or_path"):
+        raise InputError(f"{source.name} does not name its base model. Load it with PEFT, and pass that model.")
+    return Source(described["base_model_name_or_path"], described.get("revision"), source.trust_remote_code), weights
+
+
+def _adapted(model: Any, source: Source) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, source.name, revision=source.revision, torch_device="cpu")
+
+
+def _default_dtype(config: Any, source: Source, place: torch.device, spread: bool) -> torch.dtype:
+    if place.type == "cpu":
+        return torch.float32
+    kind = AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+    saved = config.get_text_config().dtype or config.dtype
+    with torch.device("meta"):
+        parameters = kind.from_config(config, trust_remote_code=source.trust_remote_code).num_parameters()
+    return default_dtype(parameters, saved, place, spread)
+
+
+@torch.no_grad()
+def _if_it_agrees(network: Network, on_cpu: Network, asked: bool) -> Network:
+    """MPS has given wrong numbers for some kernels, with no error. So it is compared with the CPU."""
+    ids = network.bridge.tokenizer("When the shop closed, the two of them walked home.", return_tensors="pt")[
+        "input_ids"
+    ]
+    found, expected = (own.bridge(ids.to(own.device)).float().log_softmax(-1).cpu() for own in (network, on_cpu))
+    if (found - expected).abs().max() <= expected.abs().max() * (0.05 if network.is_coarse else 1e-3):
+        return network
+    if asked:
+        raise InputError(f'On {network.device.type} this model gives other numbers than on the CPU. Use device="cpu".')
+    warn(f"Using the CPU, because on {network.device.type} this model gives other numbers.")
+    return on_cpu
 
 
 def is_bridge(source: object) -> bool:
     return isinstance(source, TransformerBridge)
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if device is None:
-        return torch.device(next(kind for kind, present in available.items() if present))
-    kind = str(device).partition(":")[0]
-    require_choice("device", kind, available)
-    if not available[kind]:
-        raise InputError(f"This machine has no {kind} device. Leave the device out to get the best one.")
-    count = torch.cuda.device_count() if kind == "cuda" else 1
-    if str(device) not in (kind, *(f"{kind}:{index}" for index in range(count))):
-        raise InputError(f'This machine has no device "{device}". Choose "{kind}", or number it from 0 to {count - 1}.')
-    return torch.device(device)
+def is_in_memory(source: object) -> bool:
+    """Whether it is a model of transformers or of PEFT."""
+    is_peft = (
+        isinstance(source, torch.nn.Module) and hasattr(source, "peft_config") and hasattr(source, "get_base_model")
+    )
+    return is_peft or isinstance(source, transformers.PreTrainedModel)
 
 
-def choose_dtype(dtype: str | torch.dtype | None, device: torch.device, saved: object) -> torch.dtype:
-    """By default float32, but on CUDA the half precision that the checkpoint was `saved` in."""
-    if dtype is None:
-        dtype = saved if device.type == "cuda" and isinstance(saved, torch.dtype) else torch.float32
-    name = str(dtype).removeprefix("torch.")
-    require_choice("dtype", name, DTYPES)
-    return DTYPES[name]
-
-
-def boot(
-    name: str,
-    device: str | torch.device | None,
-    dtype: str | torch.dtype | None,
-    revision: str | None,
-    device_map: Any,
-    trust_remote_code: bool,
-) -> tuple[TransformerBridge, str | None]:
-    """The bridge, and for a hub id the commit that was loaded."""
-    if device is not None and device_map is not None:
-        raise InputError("Give device or device_map, not both.")
-    place = choose_device(device)
-    source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(name, **source)
-        precision = choose_dtype(dtype, place, config.dtype)
-        files = ("model.safetensors", "model.safetensors.index.json")
-        found = (
-            cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False) for file in files
-        )
-        if not (weights := next(filter(None, found), None)):
-            raise InputError(f"{name} has no safetensors weights. Pickled weights are never loaded.")
-        tokenizer = AutoTokenizer.from_pretrained(name, **source)
-        bridge = TransformerBridge.boot_transformers(
-            name,
-            dtype=precision,
-            tokenizer=tokenizer,
-            **({"device": place} if device_map is None else {"device_map": device_map}),
-            **source,
-        )
-        return bridge, None if Path(name).is_dir() else extract_commit_hash(weights, None) or revision
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(
-            f'Cannot load the model "{name}": {cause}\nCheck the hub id or folder. For a gated model, '
-            "accept its licence on huggingface.co and run `hf auth login`."
-        ) from error
+def adopt(model: Any, tokenizer: Any, trust_remote_code: bool) -> Network:
+    """From a model in memory, which is left as it is."""
+    name = model.name_or_path or type(model).__name__
+    if tokenizer is None and not model.name_or_path:
+        raise InputError("This model does not say where it came from, so its tokenizer is unknown. Pass tokenizer=.")
+    with explaining(name):
+        return bridged(model, tokenizer or Source(name, None, trust_remote_code).tokenizer(), name, follow=True)

@@ -1,60 +1,108 @@
-"""A bridge seen as sites: which ones it has, and whole passes through its hook points."""
+"""A bridge seen as sites: which ones it has, and whether anything about it has changed."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
-from transformer_lens.tools.analysis.logit_lens import logit_readout
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
-from interp.backend.sites import HOOKS, WITH_UNITS, Site, Taps, apply_taps
+from interp.backend import modules
+from interp.backend.anatomy import Layer, layer_of
+from interp.backend.joints import Joint
+from interp.backend.mirror import Mirror
+from interp.backend.sites import WITH_UNITS, Site
 from interp.errors import InputError
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Network:
-    def __init__(self, bridge: Any) -> None:
-        self.bridge = bridge
-        self.config = bridge.original_model.config.get_text_config()
-        self.points = dict(bridge.hook_dict)
-        if "blocks.0.hook_resid_pre" not in self.points or not bridge.original_model.can_generate():
-            raise InputError(f"{bridge.cfg.model_name} is not a decoder-only language model.")
+    """`mirror` follows the model in memory that the bridge was made from, if there is one."""
+
+    def __init__(self, bridge: Any, mirror: Mirror | None = None) -> None:
+        self.bridge, self.model, self._mirror = bridge, bridge.original_model, mirror
+        self.config = self.model.config.get_text_config()
         self.name: str = bridge.cfg.model_name
-        self.n_layers: int = bridge.cfg.n_layers
-        self.n_heads: int = bridge.cfg.n_heads
-        self.n_kv_heads: int = bridge.cfg.n_key_value_heads or self.n_heads
+        if "blocks.0.hook_resid_pre" not in bridge.hook_dict or not self.model.can_generate():
+            raise InputError(f"{self.name} is not a decoder-only language model.")
+        self.n_layers = len(bridge.blocks)
         self.d_model: int = bridge.cfg.d_model
-        self.d_mlp: int = bridge.cfg.d_mlp
         self.context: int = bridge.cfg.n_ctx
         self.parallel = bool(bridge.cfg.parallel_attn_mlp)
+        self.modules: list[nn.Module] = []
+        self._values: list[object] = []
+        self.jitter_seed: int | None = None
+        self.look()
+
+    def look(self) -> tuple[bool, bool]:
+        """Whether the modules are others than at the last look, and whether anything that they compute with is."""
+        if self._mirror:
+            self._mirror.follow()
+        found = list(dict.fromkeys([*self.bridge.modules(), *self.model.modules()]))
+        if rebuilt := found != self.modules:
+            self._survey(found)
+        self.is_hooked = modules.has_global_hooks() or any(map(modules.is_altered, found))
+        values: list[object] = [
+            self.is_hooked,
+            self.bridge.compatibility_mode,
+            modules.settings_of(self.config),
+            *map(modules.settings_of, self.own_modules),
+        ]
+        for module in self.own_modules:
+            tensors = (*module._parameters.values(), *module._buffers.values())
+            values += [_state_of(tensor) for tensor in tensors if tensor is not None]
+        if changed := rebuilt or values != self._values:
+            self._columns: dict[Joint, Sequence[Tensor] | None] = {}
+        self._values = values
+        return rebuilt, changed
+
+    def _survey(self, found: list[nn.Module]) -> None:
+        self.modules = found
+        self.own_modules = [
+            m for m in found if not modules.is_component(m) and not isinstance(m, HookPoint) and m is not self.bridge
+        ]
+        self.points = dict(self.bridge.hook_dict)
+        self.layers: list[Layer] = [layer_of(self.bridge, i, self.points, self.parallel) for i in range(self.n_layers)]
+        joints = {joint.module for layer in self.layers for joint in layer.joints}
+        # By each of the model's modules, the component that is called in its place.
+        self.wrappers = {
+            own: m for m in found if modules.is_component(m) and (own := modules.unwrapped(m)) not in joints
+        }
+        self.is_quantised = any(not weight.is_floating_point() for weight in self.model.parameters())
+        self.is_offloaded = any(weight.is_meta for weight in self.model.parameters())
+
+    @property
+    def embedding(self) -> nn.Module:
+        return modules.unwrapped(self.bridge.embed)
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.bridge.cfg.device)
+        """Where the tokens go in, and where activations are kept."""
+        weight = next(self.embedding.parameters())
+        return torch.device(self.bridge.cfg.device) if weight.is_meta else weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.bridge.embed.original_component.weight.dtype
+        return next(self.embedding.parameters()).dtype
 
-    def units(self, site: str) -> int | None:
-        counts = {"k": self.n_kv_heads, "v": self.n_kv_heads, "neuron": self.d_mlp}
-        return counts.get(site, self.n_heads) if site in WITH_UNITS else None
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it rounds so coarsely that effects can be mere rounding."""
+        return self.dtype != torch.float32 or self.is_quantised
 
-    def hook_name(self, site: str, layer: int) -> str | None:
-        if site == "final":
-            return "unembed.hook_in"
-        names = [f"blocks.{layer}.{HOOKS[site]}"]
-        if site == "attn_out":
-            names.append(f"blocks.{layer}.linear_attn.hook_out")
-        return next((name for name in names if name in self.points), None)
+    @property
+    def last_digit(self) -> float:
+        """The relative size of one step of its rounding."""
+        return torch.finfo(torch.bfloat16 if self.is_quantised else self.dtype).eps
+
+    def units(self, site: str, layer: int) -> int | None:
+        return self.layers[layer].shapes.get(site, (0,))[0] if site in WITH_UNITS else None
 
     def layers_with(self, site: str) -> list[int]:
-        return [layer for layer in range(self.n_layers) if self.hook_name(site, layer)]
+        return [index for index, layer in enumerate(self.layers) if site in layer.shapes]
 
     def require(self, site: Site) -> None:
         if site.layer >= self.n_layers:
@@ -64,148 +112,122 @@ class Network:
                 "This model has no resid_mid: its attention and MLP read the same input in parallel. "
                 "Use resid_pre or resid_post."
             )
-        if not self.hook_name(site.name, site.layer):
-            linear = f"blocks.{site.layer}.linear_attn.hook_out" in self.points
+        if site.name not in self.layers[site.layer].shapes:
             raise InputError(
-                f"Layer {site.layer} has no {site.name}{', as it uses linear attention' if linear else ''}. "
+                f"Layer {site.layer} has no {site.name}{self.why_not(site.name, site.layer)}. "
                 f"Layers that have it: {self.layers_with(site.name) or 'none'}."
             )
-        units = self.units(site.name) or 0
+        units = self.units(site.name, site.layer) or 0
         if site.unit is not None and site.unit >= units:
             raise InputError(f"Unit {site.unit} is out of range: {site.name} has units 0 to {units - 1}.")
+
+    def why_not(self, site: str, index: int) -> str:
+        layer = self.layers[index]
+        if site in ("router", "expert"):
+            return (
+                ", as its experts are not run apart" if layer.router is not None else ", as it is no mixture of experts"
+            )
+        if site == "neuron":
+            return ', as it is a mixture of experts: use "expert" or "router"' * (layer.router is not None)
+        if layer.mixers and layer.part("attn") is None:
+            return ", as it uses linear attention or another recurrent mixer"
+        return ", as no one projection gives it" * (site in ("q", "k", "v"))
+
+    def columns(self, joint: Joint) -> Sequence[Tensor] | None:
+        if joint not in self._columns:
+            self._columns[joint] = joint.columns()
+        return self._columns[joint]
+
+    def bypassed_joints(self) -> Iterator[tuple[Joint, Sequence[Tensor]]]:
+        for joint in (joint for layer in self.layers for joint in layer.joints if joint.is_bypassed):
+            if (columns := self.columns(joint)) is None:
+                raise InputError(
+                    "A joint projection has an adapter or a hook, and the bridge's parts of it have other weights."
+                )
+            yield joint, columns
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in self.modules:
+                if module.training:
+                    stack.enter_context(modules.swapped(vars(module), "training", False))
+            yield
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        """For trials on other texts than the user's, whose hooks may not fit those."""
+        with ExitStack() as stack:
+            for context in list(modules.without_users_hooks(self.modules if self.is_hooked else ())):
+                stack.enter_context(context)
+            stack.enter_context(modules.swapped(vars(self), "is_hooked", False))
+            yield
 
     @torch.no_grad()
     def embedding_spread(self) -> float:
         """The standard deviation of the token embeddings, over about 4,000 evenly spaced tokens."""
         size = self.bridge.cfg.d_vocab
-        return (
-            self.bridge.embed.original_component(torch.arange(0, size, size // 4096 + 1, device=self.device))
-            .float()
-            .std()
-            .item()
-        )
+        with self.unhooked():
+            return self.embedding(torch.arange(0, size, size // 4096 + 1, device=self.device)).float().std().item()
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def require_gradients(self) -> None:
         """A layer that passes no gradient back would leave part of every estimate out, and raise nothing."""
-        layers = [module for module in self.bridge.original_model.modules() if isinstance(module, torch.nn.Linear)]
+        layers = [module for module in self.own_modules if isinstance(module, nn.Linear)]
         if any(layer.weight.is_inference() for layer in layers):
             raise InputError(
                 "This model was made under torch.inference_mode(), so it has no gradients. Load it outside."
             )
-        for kind, layer in {type(layer): layer for layer in layers if type(layer) is not torch.nn.Linear}.items():
+        special = {type(own): own for own in layers if not type(own).__module__.startswith(("torch.", "transformers."))}
+        for kind, layer in special.items():
             x = torch.ones(1, 2, layer.in_features, dtype=self.dtype, device=layer.weight.device, requires_grad=True)
-            out = layer(x)
-            if (
-                not out.requires_grad
-                or (back := torch.autograd.grad(out.sum(), x, allow_unused=True)[0]) is None
-                or not back.any()
-            ):
+            with self.unhooked():
+                out = layer(x)
+            back = torch.autograd.grad(out.sum(), x, allow_unused=True)[0] if out.requires_grad else None
+            if back is None or not back.any():
                 raise InputError(f'This model\'s {kind.__name__} layers give no gradients here. Use method="exact".')
-
-    def has_foreign_hooks(self) -> bool:
-        return any(point.fwd_hooks for point in self.points.values())
-
-    def stamp(self) -> tuple[object, ...]:
-        """Changes when a weight is replaced or edited in place, or a hook is added or removed."""
-        weights = [
-            (weight.data_ptr(), weight.is_inference() or weight._version)
-            for weight in self.bridge.original_model.parameters()
-        ]
-        return *weights, *(id(hook) for point in self.points.values() for hook in point.fwd_hooks)
 
     def fingerprint(self) -> str:
         """Tells checkpoints apart by a thousand evenly spaced values from each weight."""
         digest = hashlib.sha256()
-        for weight in self.bridge.original_model.parameters():
-            if not weight.is_meta:
-                flat = (weight if weight.is_contiguous() else weight.mT).detach().reshape(-1)
-                digest.update(flat[:: len(flat) // 1000 + 1].float().cpu().numpy().tobytes())
+        for weight in self._comparable_weights():
+            flat = (weight if weight.is_contiguous() else weight.mT).reshape(-1)
+            digest.update(flat[:: len(flat) // 1000 + 1].float().cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def checksum(self) -> str:
         """From the exact sums of every weight's bits along each axis, which are the same on any device."""
         digest = hashlib.sha256()
-        for weight in self.bridge.original_model.parameters():
-            if not weight.is_meta:
-                bits = torch.atleast_2d(weight.data.view(INTEGERS[weight.element_size()]))
-                for axis in (-1, -2):
-                    digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+        for weight in self._comparable_weights():
+            bits = torch.atleast_2d(weight.view(INTEGERS[weight.element_size()]))
+            for axis in (-1, -2):
+                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def _comparable_weights(self) -> Iterator[Tensor]:
+        # Weights of 4 bits are repacked at their first use, so that their bytes say nothing.
+        return (w.data for w in self.model.parameters() if not w.is_meta and not hasattr(w, "quant_state"))
+
+    def jitter(self, seed: int) -> Tensor:
+        """For each coordinate of the stream, one step of rounding up or down, as a share of its value."""
+        signs = torch.randint(2, [self.d_model], generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
+        return signs * self.last_digit
 
     @contextmanager
     def jittered(self, seed: int) -> Iterator[None]:
-        """Move each coordinate of the token embeddings up or down by its last digit."""
-        embedding = self.bridge.embed.original_component
-        signs = torch.randint(2, embedding.weight.shape[1:], generator=torch.Generator().manual_seed(seed)) * 2 - 1
-        factors = 1 + signs * torch.finfo(self.dtype).eps
-        with embedding.register_forward_hook(lambda module, inputs, x: x * factors.to(x)):
+        """In this block, both routes move the embeddings by their last digit."""
+        with modules.swapped(vars(self), "jitter_seed", seed):
             yield
 
-    def logits(self, tokens: Sequence[int], taps: Taps) -> Float[Tensor, "token vocab"]:
-        """One whole pass over one text. A tap's key may also be (a hook's own name, 0)."""
-        streams: dict[int, Tensor] = {}
-        fired = set()
-
-        def tap(site: str, layer: int, activation: Tensor) -> Tensor:
-            fired.add((site, layer))
-            return apply_taps(taps, site, layer, activation)
-
-        def hook(activation: Tensor, hook: object, site: str, layer: int) -> Tensor:
-            out = self._in_site_layout(site, activation[0], partial(tap, site, layer))
-            if site == "resid_pre":
-                streams[layer] = out
-            if site == "attn_out" and ("resid_mid", layer) in taps:
-                # hook_resid_mid only feeds the MLP, so the stream is changed through what attention adds.
-                mid = streams[layer] + out
-                out = out + (tap("resid_mid", layer, mid) - mid)
-            return out[None]
-
-        places = {place for place in taps if place[0] != "resid_mid"}
-        places |= {(s, layer) for site, layer in taps if site == "resid_mid" for s in ("resid_pre", "attn_out")}
-        hooks = [
-            (site if site in self.points else self.hook_name(site, layer), partial(hook, site=site, layer=layer))
-            for site, layer in sorted(places)
-        ]
-        with self._evaluating():
-            logits = self.bridge.run_with_hooks(torch.tensor([tokens], device=self.device), fwd_hooks=hooks)
-        if silent := set(taps) - fired:
-            raise InputError(f"This model never ran the hook at {sorted(silent)[0]}, so it has no effect.")
-        return logits[0].float().to(self.device)
-
-    def lens(self, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
-        """TransformerLens's logit lens: the top token, its probability, and then `token`'s and its rank."""
-        with self._evaluating():
-            parts = [
-                _top_and_own(logit_readout(self.bridge, some, return_type="probs", chunk_size=len(some)).values, token)
-                for some in residuals.flatten(0, -2).split(128)
-            ]
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-    def _in_site_layout(self, site: str, activation: Tensor, tap: Callable[[Tensor], Tensor]) -> Tensor:
-        if site == "pattern":
-            return tap(activation.transpose(0, 1)).transpose(0, 1)
-        if site == "q" and activation.shape[1] == 2 * self.n_heads:
-            # Gated attention puts each head's gate after its query.
-            return torch.stack([tap(activation[:, ::2]), activation[:, 1::2]], dim=2).flatten(1, 2)
-        return tap(activation)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        training = {m for root in (self.bridge, self.bridge.original_model) for m in root.modules() if m.training}
-        for module in training:
-            module.training = False
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    def jittering(self, embeddings: Tensor) -> Tensor:
+        return (
+            embeddings if self.jitter_seed is None else embeddings * (1 + self.jitter(self.jitter_seed)).to(embeddings)
+        )
 
 
-def _top_and_own(probabilities: Float[Tensor, "place vocab"], token: int | None) -> tuple[Tensor, ...]:
-    highest, top = probabilities.max(-1)
-    if token is None:
-        return top, highest
-    own = probabilities[:, token].clone()
-    return top, highest, own, (probabilities > own[:, None]).sum(-1) + 1
+def _state_of(tensor: Tensor) -> tuple[int, int, int]:
+    """Changes when a weight is replaced or edited in place. One that is kept on disk is new at each use."""
+    if tensor.is_meta:
+        return 0, 0, 0
+    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version

@@ -1,15 +1,24 @@
 """The places inside a block that can be read or patched."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import require_type
 from interp.errors import InputError, require_choice, require_count
 
 # In the order that a block computes them.
+SITES = (
+    *("resid_pre", "q", "k", "v", "pattern", "head", "attn_out"),
+    *("resid_mid", "router", "expert", "neuron", "mlp_out", "resid_post"),
+)
+WITH_UNITS = ("q", "k", "v", "pattern", "head", "router", "expert", "neuron")
+# TransformerLens's names for those that are one of its hook points.
 HOOKS = {
     "resid_pre": "hook_resid_pre",
     "q": "attn.hook_q",
@@ -18,24 +27,44 @@ HOOKS = {
     "pattern": "attn.hook_pattern",
     "head": "attn.hook_z",
     "attn_out": "hook_attn_out",
-    "resid_mid": "hook_resid_mid",
     "neuron": "mlp.hook_post",
     "mlp_out": "hook_mlp_out",
     "resid_post": "hook_resid_post",
 }
-SITES = tuple(HOOKS)
 NUMBER = re.compile(r"\d{1,9}")
-WITH_UNITS = ("q", "k", "v", "pattern", "head", "neuron")
 
-# Functions to apply, in order, at (site, layer). Each gets and returns an activation whose
-# first axis is the token, and whose second is the unit at sites that have units.
-Taps = Mapping[tuple[str, int], Sequence[Callable[[Tensor], Tensor]]]
+# Gets and returns an activation whose first axis is the row, and whose second is the unit at sites that have units.
+# One that changes nothing returns the tensor that it got.
+Tap = Callable[[Tensor], Tensor]
+# The taps to apply, in order, at each (site, layer).
+Taps = Mapping[tuple[str, int], Sequence[Tap]]
+
+
+class Misshapen(ValueError):
+    """An activation does not have its site's width."""
 
 
 def apply_taps(taps: Taps, site: str, layer: int, activation: Tensor) -> Tensor:
     for tap in taps.get((site, layer), ()):
         activation = tap(activation)
     return activation
+
+
+def tap_features(tap: Tap, rows: Float[Tensor, "row feature"], shape: tuple[int, ...]) -> Float[Tensor, "row feature"]:
+    """Give a tap a module's features in its site's `shape`."""
+    if len(shape) == 2 and rows.shape[1] == 2 * math.prod(shape):
+        # Gated attention puts each head's gate after its query.
+        own, gates = rows.unflatten(1, (shape[0], 2, -1)).unbind(2)
+        return rows if (new := tap(own)) is own else torch.stack([new, gates], dim=2).flatten(1)
+    if rows.shape[1] != math.prod(shape):
+        raise Misshapen(f"{rows.shape[1]} features do not have the shape {list(shape)}")
+    return rows if (new := tap(own := rows.unflatten(1, shape))) is own else new.flatten(1)
+
+
+def with_stream(added_tap: Tap, stream_tap: Tap, stream: Tensor, added: Tensor) -> Tensor:
+    """Tap what is `added` to the stream, and then the sum, which is changed through what is added."""
+    added = added_tap(added)
+    return added if (new := stream_tap(total := stream.to(added.device) + added)) is total else added + (new - total)
 
 
 def as_at(at: str | int) -> str | int:

@@ -33,7 +33,7 @@ class Encoded:
 class Tokenizer:
     def __init__(self, bridge: Any, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = bridge.tokenizer
-        if hf is None or not hf.is_fast:
+        if hf is None or not getattr(hf, "is_fast", False):
             raise InputError("The model needs a fast tokenizer, which tells what characters each token covers.")
         # TransformerLens lends the end token to a tokenizer that defines no BOS.
         defines_bos = hf.bos_token is not None and (
@@ -45,7 +45,7 @@ class Tokenizer:
             raise InputError("chat=True, but this tokenizer has no chat template. Leave chat out.")
         self.chat = bool(hf.chat_template if chat is None else chat)
         self.template = ChatTemplate(hf, defines_bos)
-        self._vocabulary: int = len(bridge.original_model.get_input_embeddings().weight)
+        self._vocabulary: int = len(bridge.embed.original_component.weight)
         self._ends = getattr(bridge.original_model.generation_config, "eos_token_id", None)
         # As `load` would take it again.
         self.bos: bool | str = bos if isinstance(bos, str) else bool(defines_bos if bos is None else bos)
@@ -87,6 +87,11 @@ class Tokenizer:
             return Encoded(string, ids, offsets)
         self._warn_of_chat_marker()
         return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets))
+
+    def plainly(self, string: str) -> tuple[int, ...]:
+        """A text of our own, with the BOS and with no warning about it."""
+        ids = self.encode(string, templated=True).ids
+        return ids if self._bos_id is None else (self._bos_id, *ids)
 
     def _warn_of_chat_marker(self) -> None:
         if self._bos_chosen or self._reminded or not self.template.source:

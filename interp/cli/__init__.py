@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(tools.demo)
+app.command()(tools.check)
 app.command()(probes.tokens)
 for name in probes.PROBES:
     app.command(name.replace("_", "-"))(probes.command(name))

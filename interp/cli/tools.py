@@ -24,6 +24,14 @@ def demo(
         typer.echo(paragraph + "\n")
 
 
+@with_flags(*MODEL[1:])
+def check(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)], **flags: Any
+) -> None:
+    """Say which route a model takes and why, which sites it has, and how far each is from whole passes."""
+    typer.echo(repr(interp.check(load(flags | {"model": model}))))
+
+
 @with_flags("seed", "encoding")
 def mine(
     corpus: Annotated[Path, typer.Argument(help="DailyDialog's format, or JSON Lines with messages.")],

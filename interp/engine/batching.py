@@ -1,13 +1,14 @@
 """How many rows a batch may hold, and cutting work into batches of even size."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import psutil
+import numpy as np
 import torch
 
+from interp.backend.devices import free_memory
 from interp.backend.network import Network
 
 # On a CPU, larger batches fall out of the caches and run no faster.
@@ -24,12 +25,11 @@ Thing = TypeVar("Thing")
 
 
 def rows_that_fit(network: Network) -> int:
-    """From a quarter of the free memory."""
-    on_gpu = network.device.type == "cuda"
-    free = torch.cuda.mem_get_info(network.device)[0] if on_gpu else psutil.virtual_memory().available
-    logits = network.bridge.cfg.d_vocab if on_gpu else 0
-    row = 4 * (3 * network.d_mlp + 16 * network.d_model + 3 * logits)
-    return min(max(free // 4 // row, 16), MOST_GPU_ROWS if on_gpu else MOST_CPU_ROWS)
+    """How many tokens a batch may hold, in a quarter of the free memory."""
+    on_cpu = network.device.type == "cpu"
+    widest = max(math.prod(shape) for layer in network.layers for shape in layer.shapes.values())
+    row = 4 * (3 * widest + 16 * network.d_model + (0 if on_cpu else 3 * network.bridge.cfg.d_vocab))
+    return min(max(free_memory(network.device) // 4 // row, 16), MOST_CPU_ROWS if on_cpu else MOST_GPU_ROWS)
 
 
 def keep_freed_memory() -> None:
@@ -41,19 +41,23 @@ def keep_freed_memory() -> None:
 
 
 def batches(
-    things: Sequence[Thing], sizes: Sequence[int], most: int, lanes: int = 1, shared: Sequence[int] = ()
-) -> list[Sequence[Thing]]:
+    things: Sequence[Thing] | np.ndarray,
+    sizes: Sequence[int] | np.ndarray,
+    most: int,
+    lanes: int = 1,
+    shared: Sequence[int] = (),
+) -> list[Any]:
     """Consecutive runs of `things`, as even as can be, of at most `most` rows unless one thing has more.
 
     `shared[i]` of a thing's `sizes[i]` rows cost nothing in a batch that holds the thing before it.
     """
-    shared = shared or [0] * len(sizes)
-    ends = list(accumulate((size - free for size, free in zip(sizes, shared, strict=True)), initial=0))
+    free = np.array(shared) if shared else np.zeros(len(sizes), dtype=int)
+    ends = [0, *np.cumsum(np.asarray(sizes, dtype=int) - free).tolist()]
 
-    def cut(limit: int) -> list[Sequence[Thing]]:
+    def cut(limit: int) -> list[Any]:
         found, start = [], 0
         while start < len(things):
-            stop = max(bisect_right(ends, ends[start] - shared[start] + limit) - 1, start + 1)
+            stop = max(bisect_right(ends, ends[start] - free[start] + limit) - 1, start + 1)
             found.append(things[start:stop])
             start = stop
         return found
@@ -61,7 +65,7 @@ def batches(
     fewest = len(cut(most))
     wanted = fewest + -fewest % lanes
     limit = bisect_left(range(most), True, key=lambda limit: len(cut(limit)) <= wanted)
-    if fewest == 1 and not FEWEST_LANE_ROWS <= max(limit, *sizes) <= MOST_LANE_SHARE * ends[-1]:
+    if fewest == 1 and not FEWEST_LANE_ROWS <= max(limit, np.max(sizes)) <= MOST_LANE_SHARE * ends[-1]:
         return [things]
     return cut(limit)
 

@@ -1,40 +1,66 @@
-"""What a probe asks of the engine: a cached pass, edits to it, and a number to read."""
+"""What is asked of the engine: a cached pass, edits to it, and a number to read. Cells come as arrays."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.backend.sites import Tap
 from interp.engine.trees import Tree
 
 Activations = dict[str, dict[int, Tensor]]
-TapLists = defaultdict[tuple[str, int], list[Callable[[Tensor], Tensor]]]
+TapLists = defaultdict[tuple[str, int], list[Tap]]
+# The activations that a pass must keep: a site in every layer that has it, or a (site, layer).
+Wanted = Collection[str | tuple[str, int]]
+Entries = Int[np.ndarray, " entry"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Edit:
-    """Replace an activation at some nodes with `values`, or `add` them to it.
+    """Replace an activation with `values`, or `add` them to it, in any number of cells.
 
-    `values` has a row per node, without the unit axis if a `unit` is given. For `pattern`, which
-    always has a unit, its last axis stands for the positions `keys`.
+    Entry i puts row `rows[i]` of the values at node `nodes[i]` of cell `cells[i]`, and of that row only unit
+    `units[i]` if there are units. For `pattern`, the values' last axis stands for the positions `keys`.
     """
 
     site: str
     layer: int
-    unit: int | None
-    nodes: Sequence[int]
-    values: Float[Tensor, "node ..."]
+    values: Float[Tensor, "row ..."]
+    cells: Entries
+    nodes: Entries
+    rows: Entries
+    units: Entries | None = None
     add: bool = False
     keys: Sequence[int] = ()
 
-    def repeated(self, nodes: Sequence[int]) -> "Edit":
-        """This edit's last row of values, at each of `nodes`."""
-        return replace(self, nodes=nodes, values=self.values[[-1] * len(nodes)])
+    @classmethod
+    def of(
+        cls,
+        site: str,
+        layer: int,
+        nodes: Sequence[int],
+        values: Tensor,
+        unit: int | None = None,
+        add: bool = False,
+        keys: Sequence[int] = (),
+    ) -> Self:
+        """The edit of one cell, with a row of `values` for each node."""
+        rows = np.arange(len(nodes))
+        units = None if unit is None else np.full_like(rows, unit)
+        return cls(site, layer, values, np.zeros_like(rows), np.array(nodes, dtype=int), rows, units, add, keys)
+
+    def take(self, entries: np.ndarray) -> Self:
+        units = None if self.units is None else self.units[entries]
+        return replace(self, cells=self.cells[entries], nodes=self.nodes[entries], rows=self.rows[entries], units=units)
+
+    def repeated(self, nodes: Sequence[int]) -> Self:
+        """The last entry, at each of `nodes`."""
+        return replace(self.take(np.full(len(nodes), -1)), nodes=np.array(nodes, dtype=int))
 
 
 @dataclass(eq=False)
@@ -48,14 +74,20 @@ class Pass:
     def __getitem__(self, place: tuple[str, int]) -> Float[Tensor, "node ..."]:
         return self.activations[place[0]][place[1]]
 
+    def __contains__(self, place: tuple[str, int]) -> bool:
+        return place[1] in self.activations.get(place[0], ())
+
     @property
     def final(self) -> Float[Tensor, "node d_model"]:
         return self["final", 0]
 
     @property
     def nbytes(self) -> int:
-        storages = (x.untyped_storage() for layers in self.activations.values() for x in layers.values())
-        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return sum(
+            {
+                id(x): x.numel() * x.element_size() for layers in self.activations.values() for x in layers.values()
+            }.values()
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,40 +104,62 @@ class Metric:
     rows: Sequence[int] = ()
     tokens: Sequence[int] = ()
 
-    def of_logits(self, logits: Float[Tensor, "read vocab"]) -> Float[Tensor, ""]:
-        if self.needs != "vocabulary":
+    def of_logits(self, logits: Float[Tensor, "cell read vocab"]) -> Float[Tensor, " cell"]:
+        if self.needs == "logprobs":
             logits = logits.double().log_softmax(-1) if logits.is_cpu else logits.log_softmax(-1)
-            logits = logits[list(self.rows), list(self.tokens)]
-        return self.combine(logits[None])[0].float()
+        return self.combine(
+            logits if self.needs == "vocabulary" else logits[:, list(self.rows), list(self.tokens)]
+        ).float()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Cell:
+class Cells:
+    """So many cells on one pass, with one metric. A cell has those entries of the edits that name it, in order."""
+
     base: Pass
     metric: Metric
     edits: Sequence[Edit] = ()
+    count: int = 1
+
+    def only(self, chosen: Int[np.ndarray, " cell"]) -> Self:
+        numbers = np.full(self.count, -1)
+        numbers[chosen] = np.arange(len(chosen))
+        edits = (edit.take(numbers[edit.cells] >= 0) for edit in self.edits)
+        return replace(self, edits=[replace(edit, cells=numbers[edit.cells]) for edit in edits], count=len(chosen))
 
 
-def write(activation: Tensor, index: tuple[Tensor, ...], values: Tensor, add: bool) -> Tensor:
-    index = tuple(part.to(activation.device) for part in index)
-    return activation.index_put(index, values.to(activation), accumulate=add)
-
-
-def path_taps(edits: Iterable[Edit], path: Sequence[int]) -> TapLists:
-    """Taps that make `edits` in a pass over the nodes `path` alone."""
-    rows = {node: row for row, node in enumerate(path)}
-    taps: TapLists = defaultdict(list)
+def writing(edits: Iterable[Edit]) -> TapLists:
+    """Taps that make edits whose `nodes` are rows of the batch."""
+    places: dict[tuple[str, int], list[Edit]] = defaultdict(list)
     for edit in edits:
-        taken = [entry for entry, node in enumerate(edit.nodes) if node in rows]
-        index = [torch.tensor([rows[edit.nodes[entry]] for entry in taken], dtype=torch.long)]
-        values = edit.values[taken]
+        if len(edit.nodes):
+            places[edit.site, edit.layer].append(edit)
+    return defaultdict(list, {place: [lambda x, own=own: _write(x, own)] for place, own in places.items()})  # type: ignore[misc]
+
+
+def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
+    """The edits of one cell, for a batch of `copies` of the nodes `path`."""
+    found, rows = [], np.asarray(path)
+    for edit in edits:
+        own = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
+        places = np.searchsorted(rows, own.nodes) + len(rows) * np.arange(copies)[:, None]
+        found.append(replace(own.take(np.tile(np.arange(len(own.nodes)), copies)), nodes=places.ravel()))
+    return found
+
+
+def _write(x: Tensor, edits: Sequence[Edit]) -> Tensor:
+    x = x.clone()
+    for edit in edits:
+        units = () if edit.units is None else (edit.units,)
+        values = edit.values[tuple(torch.as_tensor(np.stack([edit.rows, *units]), device=edit.values.device))].to(x)
+        index = [edit.nodes, *units]
         if edit.site == "pattern":
-            entry, key = torch.nonzero(torch.tensor(edit.keys) <= index[0][:, None], as_tuple=True)
+            # No row of this batch has the later keys.
+            keys = np.array([key for key in edit.keys if key < x.shape[-1]], dtype=int)
+            heads = np.arange(x.shape[1])[:, None] if edit.units is None else edit.units[:, None, None]
             index, values = (
-                [index[0][entry], torch.tensor(edit.unit), torch.tensor(edit.keys)[key]],
-                values[entry, key],
+                [edit.nodes[:, None, None], heads, keys],
+                values.view(len(values), -1, values.shape[-1])[..., : len(keys)],
             )
-        elif edit.unit is not None:
-            index.append(torch.tensor(edit.unit))
-        taps[edit.site, edit.layer].append(partial(write, index=tuple(index), values=values, add=edit.add))
-    return taps
+        x.index_put_(tuple(torch.as_tensor(part, device=x.device) for part in index), values, accumulate=edit.add)
+    return x

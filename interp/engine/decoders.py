@@ -1,11 +1,10 @@
-"""Next-token logits a step at a time, on either path.
+"""Next-token logits a step at a time, on either route."""
 
-`first` gives them after each row's prompt. In `step`, row i goes on from what row `parents[i]` was.
-"""
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-from collections.abc import Sequence
-from typing import Protocol
-
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -13,16 +12,34 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.step_attention import StepAttention
-from interp.engine.cells import Edit, Pass, path_taps
+from interp.backend.whole import next_logits
+from interp.engine.cells import Edit, Pass, along, writing
+from interp.errors import InputError
 
 
 class Decoder(Protocol):
-    def first(self) -> Float[Tensor, "row vocab"]: ...
+    def first(self) -> Float[Tensor, "row vocab"]:
+        """After each row's prompt."""
 
-    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]: ...
+    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        """Row i goes on from what row `parents[i]` was."""
+
+    def finish(self) -> None:
+        """Raises Uncacheable, as the other two may, if the decoding must be done again."""
 
 
-class CachedDecoder:
+class Uncacheable(Exception):
+    """Steps with a key-value cache do not give what whole passes do. The route's next decoder has none."""
+
+
+def agree(network: Network, found: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
+    """Whether two ways to the same logits differ by no more than rounding."""
+    spread = (expected - expected.mean(-1, keepdim=True)).abs().max()
+    error = (found.log_softmax(-1) - expected.log_softmax(-1)).abs().max()
+    return bool(error <= spread * (0.1 if network.is_coarse else 1e-4))
+
+
+class ReplayDecoder:
     """Runs each prompt once and each new token once."""
 
     def __init__(
@@ -31,42 +48,120 @@ class CachedDecoder:
         self._stack = stack
         self._step_edits = step_edits
         self._finals = torch.stack([prompt.final[-1] for prompt in prompts])
-        pasts = [(p.activations["keys"], p.activations["values"], len(p.tree)) for p in prompts]
-        self._attention = StepAttention(pasts, owners, most_steps)
+        self._attention = StepAttention([(p.activations, len(p.tree)) for p in prompts], owners, most_steps)
 
     def first(self) -> Float[Tensor, "row vocab"]:
-        return self._stack.unembed.logits(self._finals)[self._attention.owners]
+        return self._stack.unembed.logits(self._finals)[self._attention.owners.tolist()]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        attention = self._attention
-        attention.continue_from(parents)
-        positions = attention.lengths[attention.owners] + attention.steps - 1
-        x = self._stack.embed(torch.tensor(tokens, device=positions.device), positions)
-        rows = range(len(tokens))
-        taps = path_taps([edit.repeated(rows) for edit in self._step_edits], rows)
-        return self._stack.unembed.logits(self._stack.forward(x, positions, attention, taps))
+        self._attention.continue_from(parents)
+        taps = writing(edit.repeated(range(len(tokens))) for edit in self._step_edits)
+        final = self._stack.forward(
+            np.array(tokens), self._attention.positions, self._attention, taps, {}, embedded=True
+        )
+        return self._stack.unembed.logits(final)
+
+    def finish(self) -> None:
+        pass
 
 
-class PlainDecoder:
-    """Runs every row's whole text again at each step."""
+class UncachedDecoder:
+    """Runs every row's whole text again at each step. `last_logits` gets the texts and how many tokens are new."""
 
     def __init__(
-        self, network: Network, prompts: Sequence[Sequence[int]], edits: Sequence[Edit], step_edits: Sequence[Edit]
+        self, last_logits: Callable[[Sequence[Sequence[int]], int], Tensor], prompts: Sequence[Sequence[int]]
     ) -> None:
-        self._network = network
-        self._texts = [tuple(prompt) for prompt in prompts]
-        self._edits, self._step_edits = edits, step_edits
-        self._steps = 0
+        self.last_logits = last_logits
+        self.texts = [tuple(prompt) for prompt in prompts]
+        self.steps = 0
 
     def first(self) -> Float[Tensor, "row vocab"]:
-        found = {}
-        for text in dict.fromkeys(self._texts):
-            generated = range(len(text) - self._steps, len(text))
-            edits = [*self._edits, *(edit.repeated(generated) for edit in self._step_edits)]
-            found[text] = self._network.logits(text, path_taps(edits, range(len(text))))[-1].clone()
-        return torch.stack([found[text] for text in self._texts])
+        rows = {text: row for row, text in enumerate(dict.fromkeys(self.texts))}
+        return self.last_logits(list(rows), self.steps)[[rows[text] for text in self.texts]]
+
+    def extend(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
+        self.texts = [(*self.texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
+        self.steps += 1
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
-        self._steps += 1
+        self.extend(parents, tokens)
         return self.first()
+
+    def finish(self) -> None:
+        pass
+
+
+class CachedDecoder:
+    """Whole passes with transformers' key-value cache, one for the rows of each length.
+
+    A hook that indexes positions would see only the newest token, so the first step and the last are compared
+    with the `uncached` decoder's.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        uncached: UncachedDecoder,
+        edits: Sequence[Edit],
+        step_edits: Sequence[Edit],
+        give_up: Callable[[], None],
+    ) -> None:
+        self._network, self._uncached, self._give_up = network, uncached, give_up
+        self._edits, self._step_edits = edits, step_edits
+        # For each row: the length of its prompt, and its place in that length's cache.
+        self._lengths = np.array([len(text) for text in uncached.texts])
+        self._places = np.zeros_like(self._lengths)
+        self._pasts: dict[int, Any] = {}
+        self._latest = torch.empty(0)
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except (
+            Exception
+        ) as error:  # A hook or a family may fail in any way. A true error comes again without the cache.
+            self._give_up()
+            raise Uncacheable from error
+
+    def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
+        rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
+        with self._trying():
+            logits = torch.cat([run(int(self._lengths[own[0]]), own) for own in rows])
+        self._latest = logits[np.argsort(np.concatenate(rows)).tolist()]
+        return self._latest
+
+    def first(self) -> Float[Tensor, "row vocab"]:
+        def run(length: int, rows: np.ndarray) -> Tensor:
+            prompts, self._places[rows] = np.unique(
+                [self._uncached.texts[row] for row in rows], axis=0, return_inverse=True
+            )
+            taps = writing(along(range(length), self._edits, len(prompts)))
+            logits, self._pasts[length] = next_logits(self._network, prompts, taps, None)
+            return logits[self._places[rows].tolist()]
+
+        return self._by_length(run)
+
+    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        def run(length: int, rows: np.ndarray) -> Tensor:
+            self._pasts[length].reorder_cache(torch.as_tensor(self._places[rows]))
+            self._places[rows] = np.arange(len(rows))
+            taps = writing(edit.repeated(range(len(rows))) for edit in self._step_edits)
+            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._pasts[length])[0]
+
+        self._uncached.extend(parents, tokens)
+        self._lengths, self._places = self._lengths[list(parents)], self._places[list(parents)]
+        logits = self._by_length(run)
+        if self._uncached.steps == 1:
+            self.finish()
+        return logits
+
+    def finish(self) -> None:
+        texts = self._uncached.texts
+        ends = sorted({0, len(texts) - 1})
+        expected = self._uncached.last_logits([texts[row] for row in ends], self._uncached.steps)
+        if not agree(self._network, self._latest[ends], expected):
+            self._give_up()
+            raise Uncacheable

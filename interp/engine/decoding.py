@@ -11,7 +11,7 @@ from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
 from interp.engine.beams import search
 from interp.engine.cells import Edit
-from interp.engine.decoders import Decoder
+from interp.engine.decoders import Decoder, Uncacheable
 from interp.engine.draws import Decoding, Draw, choose
 from interp.engine.runner import Runner
 
@@ -28,14 +28,26 @@ def generate(
     """Fill in each draw, up to and including the token that makes it `finished`."""
     route = runner.route
 
-    def run(some: Sequence[Draw]) -> None:
+    def attempt(some: Sequence[Draw]) -> None:
         prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(draw.prompt for draw in some))}
         owners = [prompts[draw.prompt] for draw in some for _ in range(decoding.beams)]
-        decoder = route.decoder(list(prompts), owners, decoding.max_tokens, edits, step_edits)
-        (_sample if decoding.beams == 1 else search)(_Checked(decoder, runner), list(some), decoding, finished)
+        decoder = _Checked(route.decoder(list(prompts), owners, decoding.max_tokens, edits, step_edits), runner)
+        (_sample if decoding.beams == 1 else search)(decoder, list(some), decoding, finished)
+        decoder.finish()
 
-    parts = batches(draws, [decoding.beams] * len(draws), max(route.rows // 3, 1), route.lanes)
-    side_by_side(run, parts, route.lanes)
+    def run(some: Sequence[Draw]) -> None:
+        states = [draw.random.bit_generator.state for draw in some]
+        try:
+            attempt(some)
+        except Uncacheable:
+            for draw, state in zip(some, states, strict=True):
+                draw.random.bit_generator.state, draw.tokens, draw.logprobs = state, [], []
+            attempt(some)
+
+    # Whole passes, which a model with a recurrent mixer decodes by, share the bridge's hooks.
+    lanes = 1 if any(layer.mixers for layer in runner.network.layers) else route.lanes
+    parts = batches(draws, [decoding.beams] * len(draws), max(route.rows // 3, 1), lanes)
+    side_by_side(run, parts, lanes)
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,9 @@ class _Checked:
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         return self._finite(self.decoder.step(parents, tokens))
+
+    def finish(self) -> None:
+        self.decoder.finish()
 
     def _finite(self, logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
         self.runner.require_finite(logits.amax(-1))

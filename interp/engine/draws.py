@@ -77,6 +77,6 @@ def _race(weights: Float[Tensor, "row vocab"], randoms: Sequence[np.random.Gener
         weights = functional.pad(weights, (0, spare))
     buckets = weights.unflatten(1, (-1, BUCKET))
     times = np.stack([random.standard_exponential(buckets.shape[1] + BUCKET) for random in randoms])
-    between, within = torch.as_tensor(times + 1e-30).to(weights).split([buckets.shape[1], BUCKET], dim=1)
+    between, within = torch.as_tensor(times + 1e-30).float().to(weights).split([buckets.shape[1], BUCKET], dim=1)
     bucket = (buckets.sum(-1) / between).argmax(-1)
     return bucket * BUCKET + (buckets[range(len(weights)), bucket] / within).argmax(-1)

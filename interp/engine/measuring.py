@@ -12,72 +12,77 @@ from interp.backend.lanes import side_by_side
 from interp.backend.stack import Stack
 from interp.backend.unembedding import Unembedding
 from interp.engine.batching import FEWEST_LANE_ROWS, batches, dealt
-from interp.engine.cells import Cell, Metric
-from interp.engine.layout import ORDER, Plan, plan, run_plans
+from interp.engine.cells import Metric
+from interp.engine.layout import run_cells
+from interp.engine.plan import NEVER, STAGES, CellNumbers, Plan
 
 MOST_VOCABULARY_ROWS = 256
-# The indices of some cells, and their metrics.
-Measured = tuple[list[int], Float[Tensor, " cell"]]
+# Some cells, and their metrics.
+Measured = tuple[CellNumbers, Float[Tensor, " cell"]]
 
 
-def measure(stack: Stack, cells: Sequence[Cell], rows: int, lanes: int) -> Iterator[Measured]:
+def measure(stack: Stack, plan: Plan, rows: int, lanes: int) -> Iterator[Measured]:
     """A batch of at most `rows` at a time."""
-    n_layers = len(stack.blocks)
-    plans, unchanged = [], defaultdict(list)
-    for index, cell in enumerate(cells):
-        if planned := plan(index, cell, n_layers):
-            plans.append(planned)
-        else:
-            unchanged[cell.base, cell.metric].append(index)
-    for group in batches(list(unchanged), [len(metric.reads) for _, metric in unchanged], rows):
-        final = torch.cat([base.final[list(metric.reads)] for base, metric in group])
-        values = _read(stack.unembed, final, [metric for _, metric in group])
-        owners = [entry for entry, key in enumerate(group) for _ in unchanged[key]]
-        yield [index for key in group for index in unchanged[key]], values[owners]
+    unchanged = [(plan.groups[plan.group[cells[0]]], cells) for cells in plan.unchanged()]
+    for some in batches(unchanged, [len(group.metric.reads) for group, _ in unchanged], rows):
+        final = torch.cat([group.base.final[list(group.metric.reads)] for group, _ in some])
+        values = read(stack.unembed, final, [(group.metric, 1) for group, _ in some])
+        owners = np.repeat(np.arange(len(some)), [len(cells) for _, cells in some])
+        yield np.concatenate([cells for _, cells in some]), values[torch.as_tensor(owners, device=values.device)]
 
-    def run(batch: Sequence[Plan]) -> Measured:
-        return [p.index for p in batch], _read(stack.unembed, run_plans(stack, batch), [p.cell.metric for p in batch])
+    def run(cells: CellNumbers) -> Measured:
+        metrics = [(group.metric, own.stop - own.start) for group, own in plan.stretches(cells)]
+        return cells, read(stack.unembed, run_cells(stack, plan, cells), metrics)
 
-    plans.sort(key=lambda p: (p.layer, ORDER[p.site]))
+    n_layers = stack.network.n_layers
     if torch.is_grad_enabled():
         # A backward pass keeps every layer's activations, so it is done before the next batch starts.
-        yield from map(run, _batches(plans, n_layers, max(rows // 4, 1), lanes=1))
+        yield from map(run, _batches(plan, n_layers, max(rows // 4, 1), lanes=1))
     else:
         # A metric of the whole vocabulary may be the user's own function, which stays on the user's thread.
-        lanes = 1 if any(p.cell.metric.needs == "vocabulary" for p in plans) else lanes
-        yield from side_by_side(run, _batches(plans, n_layers, rows, lanes), lanes)
+        lanes = 1 if any(group.metric.needs == "vocabulary" for group in plan.groups) else lanes
+        yield from side_by_side(run, _batches(plan, n_layers, rows, lanes), lanes)
 
 
-def _batches(plans: list[Plan], n_layers: int, rows: int, lanes: int) -> list[Sequence[Plan]]:
+def _batches(plan: Plan, n_layers: int, rows: int, lanes: int) -> list[CellNumbers]:
     """The lanes get equal work, and the longest batches go first, so that the lanes end together."""
+    cells = np.argsort(plan.joins, kind="stable")[: np.count_nonzero(plan.joins != NEVER)]
+    sizes = plan.stop - plan.start
+    costs = sizes * (n_layers - np.minimum(plan.joins // STAGES, n_layers))
+    shares = [cells]
+    if lanes > 1 and len(cells) > 1:
+        # Neighbours share their cached tokens, so they are dealt out in stretches.
+        stretches = np.array_split(cells, min(len(cells), 64 * lanes))
+        dealings = [np.concatenate(own) for own in dealt(stretches, [costs[own].sum() for own in stretches], lanes)]
+        shares = dealings if min(sizes[own].sum() for own in dealings) >= FEWEST_LANE_ROWS else shares
+    found = [np.asarray(batch) for share in shares for batch in batches(share, sizes[share], rows)]
+    return sorted(found, key=lambda batch: costs[batch].sum(), reverse=True)
 
-    def cost(p: Plan) -> int:
-        return len(p.nodes) * (n_layers - p.layer)
 
-    shares = dealt(plans, map(cost, plans), lanes)
-    if min(sum(len(p.nodes) for p in share) for share in shares) < FEWEST_LANE_ROWS:
-        shares = [plans]
-    found = [batch for share in shares for batch in batches(share, [len(p.nodes) for p in share], rows)]
-    return sorted(found, key=lambda batch: sum(map(cost, batch)), reverse=True)
-
-
-def _read(unembed: Unembedding, final: Float[Tensor, "read d_model"], metrics: list[Metric]) -> Float[Tensor, " cell"]:
-    """`final` holds each cell's reads in turn. All the metrics of a kind share one unembedding."""
-    firsts = np.cumsum([0, *(len(metric.reads) for metric in metrics)])
-    members = defaultdict(list)
-    for index, metric in enumerate(metrics):
-        members[metric].append(index)
-    values = final.new_zeros(len(metrics), dtype=torch.float32)
+def read(
+    unembed: Unembedding, final: Float[Tensor, "read d_model"], metrics: Sequence[tuple[Metric, int]]
+) -> Float[Tensor, " cell"]:
+    """`final` holds the reads of so many cells of each metric in turn. All those of a kind share one unembedding."""
+    found: dict[Metric, list[np.ndarray]] = defaultdict(list)
+    cell = row = 0
+    for metric, count in metrics:
+        found[metric].append(np.stack([cell + np.arange(count), row + len(metric.reads) * np.arange(count)]))
+        cell, row = cell + count, row + count * len(metric.reads)
+    # By metric: its cells, and the row of each one's first read.
+    members = {metric: np.hstack(own) for metric, own in found.items()}
+    cells, values = [], []
     for needs, pick in (("logits", unembed.pick_logits), ("logprobs", unembed.pick_logprobs)):
-        if group := [metric for metric in members if metric.needs == needs]:
-            rows = [(firsts[members[metric], None] + np.array(metric.rows)).ravel() for metric in group]
-            tokens = [np.tile(metric.tokens, len(members[metric])) for metric in group]
+        if kind := [metric for metric in members if metric.needs == needs]:
+            rows = [(members[metric][1, :, None] + np.array(metric.rows)).ravel() for metric in kind]
+            tokens = [np.tile(metric.tokens, members[metric].shape[1]) for metric in kind]
             picked = pick(final, *(torch.as_tensor(np.concatenate(x), device=final.device) for x in (rows, tokens)))
-            for metric, part in zip(group, picked.split([len(r) for r in rows]), strict=True):
-                values[members[metric]] = metric.combine(part.view(len(members[metric]), -1)).float()
-    for metric, cells in members.items():
+            for metric, part in zip(kind, picked.split([len(own) for own in rows]), strict=True):
+                cells.append(members[metric][0])
+                values.append(metric.combine(part.view(len(cells[-1]), -1)).float())
+    for metric, (own, firsts) in members.items():
         if metric.needs == "vocabulary":
-            for some in batches(cells, [len(metric.reads)] * len(cells), MOST_VOCABULARY_ROWS):
-                reads = torch.as_tensor(firsts[some, None] + np.arange(len(metric.reads)))
-                values[some] = metric.combine(unembed.logits(final[reads])).float()
-    return values
+            cells.append(own)
+            reads = torch.as_tensor(firsts[:, None] + np.arange(len(metric.reads)), device=final.device)
+            for some in reads.split(MOST_VOCABULARY_ROWS // len(metric.reads) or 1):
+                values.append(metric.combine(unembed.logits(final[some])).float())
+    return torch.cat(values)[torch.as_tensor(np.argsort(np.concatenate(cells)), device=final.device)]

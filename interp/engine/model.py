@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from interp.arguments import Idle, checked
-from interp.backend.loading import boot, is_bridge
+from interp.backend.loading import Source, adopt, boot, is_bridge, is_in_memory
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.run import Run
@@ -60,7 +60,7 @@ def runner_of(model: Model) -> Runner:
 
 
 @checked(
-    trust_remote_code=Idle(lambda call: not isinstance(call["source"], str | PathLike), "the model is loaded already"),
+    trust_remote_code=Idle(lambda call: is_bridge(call["source"]), "the model is loaded already"),
     revision=Idle(
         lambda call: isinstance(call["source"], str | PathLike) and Path(call["source"]).is_dir(),
         "a folder has no revisions",
@@ -79,34 +79,44 @@ def load(
     device_map: str | Mapping[str, Any] | int | torch.device | None = None,
     cache_bytes: int | None = None,
     trust_remote_code: bool = False,
+    tokenizer: Any = None,
 ) -> Model:
-    """Load a hub id or a folder, or take over a TransformerBridge, which is left as it is.
+    """Load a hub id or a folder, of a model or of a PEFT adapter.
+
+    A TransformerBridge, or a model of transformers or PEFT that is in memory, is used as it is and left as it is.
 
     Args:
         device: by default the first there is of CUDA, MPS and the CPU.
-        dtype: by default float32, but on CUDA the precision that the checkpoint was saved in.
+        dtype: by default float32, or on a GPU that cannot hold that, the precision that the checkpoint was saved in.
         chat: whether dialogues use the chat template. By default, if there is one.
         bos: whether plain text starts with a BOS, or the token to start it with. By default, the tokenizer's.
         engine: "replay", "plain" for whole passes, or "auto" for replay wherever it is exact.
         device_map: spreads the model over devices, as in transformers.
         cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
+        tokenizer: one of transformers, in place of the one that is saved with the model.
     """
     require_choice("engine", engine, ("auto", "replay", "plain"))
     if cache_bytes is not None:
         require_count("cache_bytes", cache_bytes, least=0)
     loading: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
-    if is_bridge(source):
-        if given := [name for name, value in loading.items() if value is not None]:
-            raise InputError(f"A bridge is used as it is. Set {given[0]} when you boot it.")
-        bridge, recipe = source, None
-    elif isinstance(source, str | PathLike):
-        bridge, loading["revision"] = boot(str(source), device, dtype, revision, device_map, trust_remote_code)
+    if tokenizer is not None and (is_bridge(source) or not getattr(tokenizer, "is_fast", False)):
+        raise InputError("tokenizer= takes a fast tokenizer of transformers, for a model that is not yet in a bridge.")
+    recipe = None
+    if isinstance(source, str | PathLike):
+        network, loading["revision"] = boot(
+            Source(str(source), revision, trust_remote_code), device, dtype, device_map, tokenizer
+        )
         recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
-        recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code}
+        recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code, "tokenizer": tokenizer}
+    elif not is_bridge(source) and not is_in_memory(source):
+        raise InputError(
+            f"Expected a hub id, a folder, a transformers model or a TransformerBridge, not a {type(source).__name__}."
+        )
+    elif given := [name for name, value in loading.items() if value is not None]:
+        raise InputError(f"A model in memory is used as it is. Set {given[0]} when you make it.")
     else:
-        raise InputError(f"Expected a hub id, a folder or a TransformerBridge, not a {type(source).__name__}.")
-    network = Network(bridge)
+        network = Network(source) if is_bridge(source) else adopt(source, tokenizer, trust_remote_code)
     if cache_bytes is None:
         on_gpu = network.device.type == "cuda"
         cache_bytes = torch.cuda.mem_get_info(network.device)[1] // 10 if on_gpu else CPU_CACHE_BYTES
-    return Model(Runner(network, Tokenizer(bridge, chat, bos), engine, cache_bytes, recipe))
+    return Model(Runner(network, Tokenizer(network.bridge, chat, bos), engine, cache_bytes, recipe))

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.engine.cells import Activations
+from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 
@@ -22,12 +23,13 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
     for ids, positions in places:
         wanted.setdefault(ids, set()).update(positions)
     nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
-    cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), ["resid_pre", "resid_post"]))}
+    route, stream = runner.route, places_in(runner.network, ["resid_post"])
+    cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), stream))}
     found = {ids: _streams(run.activations)[:, nodes[ids]] for ids, run in cached.items()}
     rest = [ids for ids in nodes if ids not in cached]
     # Tokens after the last one read cannot change it.
     trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
-    found |= zip(rest, map(_streams, runner.route.excerpts(trees, [nodes[ids] for ids in rest])), strict=True)
+    found |= zip(rest, map(_streams, route.excerpts(trees, [nodes[ids] for ids in rest])), strict=True)
     read = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
     runner.require_finite(read)
     # As transformers' hidden states do, the last four have `final` in place of the last block's output.
@@ -37,5 +39,9 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
 
 def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
     return torch.stack(
-        [activations["resid_pre"][0], *activations["resid_post"].values(), activations["final"][0]]
+        [
+            activations["resid_pre"][0],
+            *(x for _, x in sorted(activations["resid_post"].items())),
+            activations["final"][0],
+        ]
     ).float()

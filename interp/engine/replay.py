@@ -1,4 +1,4 @@
-"""The replay path: only what an edit can change is computed, for many cells at once."""
+"""Replay: only what an edit can change is computed, for many cells at once."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.attention import TreeAttention
@@ -16,15 +16,17 @@ from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.backend.stack import Stack
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
-from interp.engine.cells import Activations, Cell, Edit, Pass, path_taps
-from interp.engine.decoders import CachedDecoder
-from interp.engine.measuring import measure
-from interp.engine.plain import Plain
+from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted, writing
+from interp.engine.decoders import Decoder, ReplayDecoder
+from interp.engine.layout import only_reads
+from interp.engine.measuring import Measured, measure, read
+from interp.engine.plan import Plan
+from interp.engine.route import places_in
 from interp.engine.trees import Tree, merged, overlaps
+from interp.engine.whole import Whole
 
-# What later tokens need of a pass, and what a replay does.
-ATTENDED = ("keys", "values")
-REPLAYED = ("resid_post", *ATTENDED)
+# What later tokens need of a pass. It stays on its layer's device.
+ATTENDED = ("keys", "values", "mixed")
 
 Done = TypeVar("Done")
 
@@ -35,20 +37,28 @@ class Replay:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.stack = Stack(network)
-        self.rows = rows_that_fit(network)
+        self.rows = int(min(rows_that_fit(network), self.stack.longest))
+        self._attended = {(site, layer) for site in ATTENDED for layer in range(network.n_layers)}
+        # A recurrent mixer's state is known only to transformers' own cache.
+        self._recurrent = Whole(network) if any(layer.mixers for layer in network.layers) else None
         keep_freed_memory()
 
     @property
     def lanes(self) -> int:
-        return lanes_on(self.network.device)
+        # Quantised and offloaded layers keep state while they run.
+        return 1 if self.network.is_quantised or self.network.is_offloaded else lanes_on(self.network.device)
 
-    def _tensor(self, numbers: Sequence[int]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=self.network.device)
+    def _tensor(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
+        return torch.as_tensor(np.asarray(numbers, dtype=int), device=self.network.device)
 
-    def _forward(self, tree: Tree, taps: Taps) -> Float[Tensor, "node d_model"]:
-        positions = self._tensor(tree.positions)
-        attention = TreeAttention(np.array(tree.parents), (), self.network.device)
-        return self.stack.forward(self.stack.embed(self._tensor(tree.tokens), positions), positions, attention, taps)
+    def _forward(
+        self, nodes: Int[np.ndarray, "3 node"], taps: Taps, reads: np.ndarray | None = None
+    ) -> Float[Tensor, "node d_model"]:
+        """`nodes` are tokens, positions and parents. With `reads`, the other rows of the answer mean nothing."""
+        tokens, positions, parents = nodes
+        attention = TreeAttention(parents, (), self.network.device.type == "cpu")
+        needed = {} if reads is None else only_reads(self.stack, reads, len(tokens))
+        return self.stack.forward(tokens, positions, attention, taps, needed, embedded=True)
 
     def _each_tree(
         self, trees: Sequence[Tree], run: Callable[[Tree, dict[int, list[int]]], Sequence[Done]]
@@ -66,62 +76,59 @@ class Replay:
         found = {index: done for part in side_by_side(run_merged, parts, self.lanes) for index, done in part.items()}
         return [found[index] for index in range(len(trees))]
 
-    def _record(
-        self, tree: Tree, members: Sequence[Sequence[int]], sites: Collection[str], edits: Sequence[Edit] = ()
+    def _kept(
+        self,
+        trees: Sequence[Tree],
+        nodes: Sequence[Sequence[int]],
+        places: Collection[tuple[str, int]],
+        edits: Sequence[Edit] = (),
     ) -> list[Activations]:
-        """Run `tree`, and keep for each member a copy of its own nodes, so that each can be freed alone."""
-        wanted = set(sites) - {"resid_pre", "pattern"}
-        if wanted & {"neuron", "mlp_out"}:
-            wanted.add("resid_mid")
-        kept: list[Activations] = [defaultdict(dict) for _ in members]
-        indices = [self._tensor(nodes) for nodes in members]
-
-        def record(activation: Tensor, site: str, layer: int) -> Tensor:
-            for own, nodes in zip(kept, indices, strict=True):
-                own[site][layer] = activation.index_select(0, nodes)
-            return activation
-
-        layers = range(self.network.n_layers)
-        taps = path_taps(edits, range(len(tree)))
-        for site, layer in [("resid_pre", 0), *((site, layer) for site in wanted for layer in layers)]:
-            taps[site, layer].append(partial(record, site=site, layer=layer))
-        record(self._forward(tree, taps), "final", 0)
-        for own in kept if "resid_post" in wanted else ():
-            own["resid_pre"] |= {layer: own["resid_post"][layer - 1] for layer in layers[1:]}
-        return [dict(own) for own in kept]
-
-    def passes(self, trees: Sequence[Tree], sites: Collection[str]) -> list[Pass]:
-        found = list(map(Pass, trees, self.excerpts(trees, [range(len(tree)) for tree in trees], [*sites, *REPLAYED])))
-        for run in found if "pattern" in sites else ():
-            # Fused attention never forms the patterns.
-            whole = Plain(self.network).edited_pass(run.tree, ["pattern"], ())
-            run.activations["pattern"] = whole.activations["pattern"]
-        return found
-
-    def excerpts(
-        self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], sites: Collection[str] = ("resid_post",)
-    ) -> list[Activations]:
-        """Some sites at some nodes of each tree, and nothing more: by default, the stream."""
+        """Each tree gets a copy of its own nodes, so that each can be freed alone."""
 
         def run(tree: Tree, members: dict[int, list[int]]) -> list[Activations]:
-            return self._record(tree, [[own[node] for node in nodes[index]] for index, own in members.items()], sites)
+            kept: list[Activations] = [defaultdict(dict) for _ in members]
+            rows = [self._tensor([own[node] for node in nodes[index]]) for index, own in members.items()]
+
+            def record(activation: Tensor, site: str, layer: int) -> Tensor:
+                for own, index, chosen in zip(kept, members, rows, strict=True):
+                    whole = activation[..., : max(trees[index].positions) + 1] if site == "pattern" else activation
+                    copy = whole.index_select(0, chosen.to(whole.device))
+                    own[site][layer] = copy if site in ATTENDED else copy.to(self.network.device)
+                return activation
+
+            taps = writing(edits)
+            for site, layer in places:
+                taps[site, layer].append(partial(record, site=site, layer=layer))
+            record(self._forward(tree.as_array, taps), "final", 0)
+            return [dict(own) for own in kept]
 
         return self._each_tree(trees, run)
 
-    def edited_pass(self, tree: Tree, sites: Collection[str], edits: Sequence[Edit]) -> Pass:
-        return Pass(tree, self._record(tree, [range(len(tree))], [*sites, *REPLAYED], edits)[0], edits)
+    def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
+        places = places_in(self.network, [*wanted, "resid_post"])
+        # A cell that joins in the MLP is spared attention, and takes its output from here.
+        spared = {layer for site, layer in places if site in ("resid_mid", "router", "expert", "neuron", "mlp_out")}
+        places |= {("attn_out", layer) for layer in spared.intersection(self.network.layers_with("attn_out"))}
+        places = {place for place in places if place[0] != "resid_pre"} | {("resid_pre", 0), *self._attended}
+        found = self._kept(trees, [range(len(tree)) for tree in trees], places, edits)
+        for own in found:
+            own["resid_pre"] |= {layer: own["resid_post"][layer - 1] for layer in range(1, self.network.n_layers)}
+        return [Pass(tree, own, edits) for tree, own in zip(trees, found, strict=True)]
+
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
+        return self._kept(trees, nodes, places_in(self.network, [("resid_pre", 0), "resid_post"]))
 
     def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
-        """For each text, the log-probability of every token from its start on. Nothing is cached."""
-        last = self.network.n_layers - 1
-
         def run(tree: Tree, members: dict[int, list[int]]) -> Sequence[Tensor]:
             reads = [nodes[starts[index] - 1 : len(texts[index]) - 1] for index, nodes in members.items()]
-            needed, rows = self._tensor([node for nodes in reads for node in nodes]).unique(return_inverse=True)
-            narrow = [partial(torch.index_select, dim=0, index=needed)]
-            final = self._forward(tree, {("head", last): narrow, ("around_attn", last): narrow})
+            needed, rows = np.unique(
+                np.array([node for nodes in reads for node in nodes], dtype=int), return_inverse=True
+            )
+            final = self._forward(tree.as_array, {}, needed if len(needed) else None)[self._tensor(needed)]
             tokens = self._tensor([token for index in members for token in texts[index][starts[index] :]])
-            return self.stack.unembed.pick_logprobs(final, rows, tokens).split([len(nodes) for nodes in reads])
+            return self.stack.unembed.pick_logprobs(final, self._tensor(rows), tokens).split(
+                [len(own) for own in reads]
+            )
 
         # A text's last token predicts nothing, so it is never run.
         return self._each_tree([Tree.line(text[:-1] or text) for text in texts], run)
@@ -140,8 +147,18 @@ class Replay:
         parts = batches(range(len(passes)), [len(p.tree) for p in passes], self.rows, self.lanes)
         return [logprobs for part in side_by_side(run, parts, self.lanes) for logprobs in part]
 
-    def measure(self, cells: Sequence[Cell]) -> Iterator[tuple[list[int], Float[Tensor, " cell"]]]:
-        return measure(self.stack, cells, self.rows, self.lanes)
+    def measure(self, plan: Plan) -> Iterator[Measured]:
+        return measure(self.stack, plan, self.rows, self.lanes)
+
+    def measure_copies(
+        self, tree: Tree, metric: Metric, copies: int, taps: Callable[[Int[np.ndarray, " node"]], Taps]
+    ) -> Float[Tensor, " copy"]:
+        nodes, firsts = np.tile(tree.as_array, copies), len(tree) * np.arange(copies)
+        nodes[2] = np.where(nodes[2] < 0, -1, nodes[2] + np.repeat(firsts, len(tree)))
+        final = self._forward(nodes, taps(np.arange(len(tree))))
+        return read(
+            self.stack.unembed, final[self._tensor((firsts[:, None] + metric.reads).ravel())], [(metric, copies)]
+        )
 
     def decoder(
         self,
@@ -150,10 +167,9 @@ class Replay:
         most_steps: int,
         edits: Sequence[Edit] = (),
         step_edits: Sequence[Edit] = (),
-    ) -> CachedDecoder:
+    ) -> Decoder:
+        if self._recurrent:
+            return self._recurrent.decoder(prompts, owners, most_steps, edits, step_edits)
         trees = [Tree.line(prompt) for prompt in prompts]
-        if edits:
-            passes = [self.edited_pass(tree, (), edits) for tree in trees]
-        else:
-            passes = list(map(Pass, trees, self.excerpts(trees, [range(len(tree)) for tree in trees], ATTENDED)))
-        return CachedDecoder(self.stack, passes, owners, most_steps, step_edits)
+        kept = self._kept(trees, [range(len(tree)) for tree in trees], self._attended, edits)
+        return ReplayDecoder(self.stack, list(map(Pass, trees, kept)), owners, most_steps, step_edits)

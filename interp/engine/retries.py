@@ -1,18 +1,21 @@
 """Work on some items that is done again on fewer: to fit the memory, or to find the item that is at fault."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
-from interp.engine.runner import Runner
 from interp.errors import InputError, NotFinite
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 
 
-def in_parts(work: Callable[[Sequence[Item]], Done], runner: Runner, items: Sequence[Item]) -> Iterator[Done]:
+class Shrinking(Protocol):
+    def shrink(self) -> bool: ...
+
+
+def in_parts(work: Callable[[Sequence[Item]], Done], runner: Shrinking, items: Sequence[Item]) -> Iterator[Done]:
     """What `work` gives for all the items at once, or else for consecutive parts of them."""
     try:
         done = work(items)
@@ -20,7 +23,7 @@ def in_parts(work: Callable[[Sequence[Item]], Done], runner: Runner, items: Sequ
         if len(items) == 1:
             raise InputError(f"{getattr(items[0], 'where', 'In one of the texts')}: {error}") from None
     except (MemoryError, RuntimeError) as error:
-        if not _out_of_memory(error) or not (runner.shrink() or len(items) > 1):
+        if not out_of_memory(error) or not (runner.shrink() or len(items) > 1):
             raise
     else:
         yield done
@@ -31,7 +34,7 @@ def in_parts(work: Callable[[Sequence[Item]], Done], runner: Runner, items: Sequ
         yield from in_parts(work, runner, part)
 
 
-def _out_of_memory(error: Exception) -> bool:
+def out_of_memory(error: Exception) -> bool:
     # On the CPU and on MPS, torch raises a plain RuntimeError.
     words = ("can't allocate memory", "out of memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)

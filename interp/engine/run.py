@@ -2,11 +2,15 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import SITES, Site
+from interp.backend.whole import whole_logits
+from interp.engine.cells import Pass
+from interp.engine.checks import logits_of
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
@@ -29,49 +33,81 @@ class Run:
         runner.require_fits(len(self.ids), "The text")
         self._tree = Tree.line(self.ids)
         self._pass = runner.passes([self._tree], runner.usual_sites())[0]
+        self._route, self._version = runner.route, runner.version
+        if self._route.name != "replay":
+            # A whole pass that was made later might meet other hooks or weights.
+            self._logits = runner.logits(self._pass, range(len(self.ids)))
+        runner.cache.release()
 
     @property
     def tokens(self) -> list[str]:
         return self._runner.tokenizer.labels(self._encoded)
 
     @cached_property
+    @torch.no_grad()
     def logprobs(self) -> Float[Tensor, " token"]:
         """Each token's log-probability. The first token has none, and is NaN."""
-        found = self._runner.cached_logprobs([self._pass], [list(enumerate(self.ids[1:]))])[0]
-        return torch.tensor([torch.nan, *found])
+        if self._route.name == "replay":
+            found = self._route.pick_logprobs([self._pass], [list(enumerate(self.ids[1:]))])[0]
+        else:
+            found = self._logits.log_softmax(-1)[range(len(self.ids) - 1), self.ids[1:]]
+        return torch.tensor([torch.nan, *found.tolist()])
 
     @property
+    @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
-        return self._runner.logits(self._pass, range(len(self.ids)))
+        if self._route.name != "replay":
+            return self._logits.clone()
+        return logits_of(self._route, self._runner.network, [(self._pass, range(len(self.ids)), ())])[0]
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:
-        network = self._runner.network
         if isinstance(key, str):
-            if key not in network.points:
-                hint = f'Give its layer too, as in run["{key}", 0].' if key in SITES else "See model.bridge.hook_dict."
-                raise InputError(f'There is no hook "{key}". {hint}')
-            seen: list[Tensor] = []
-
-            def keep(activation: Tensor) -> Tensor:
-                seen.append(activation.clone())
-                return activation
-
-            network.logits(self.ids, {(key, 0): [keep]})
-            return seen[0]
+            return self._at_hook(key)
         if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
             raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
         site = key if isinstance(key, Site) else Site(*key)
         if site.at is not None:
             warn("at= does nothing here: a run gives every token.")
-        network.require(site)
-        if site.name not in self._pass.activations:
-            self._pass.activations |= self._runner.passes([self._tree], [site.name])[0].activations
+        if is_new := (site.name, site.layer) not in self._pass:
+            self._require_the_same_model()
+        self._runner.routing.require(site)
+        if is_new:
+            more = self._runner.passes([self._tree], [site.name])[0]
+            self._runner.cache.release()
+            self._pass = Pass(self._tree, self._pass.activations | {site.name: more.activations[site.name]})
         activation = self._pass[site.name, site.layer].clone()
         if site.unit is not None:
             return activation[:, site.unit]
         return activation.transpose(0, 1) if site.name == "pattern" else activation
+
+    def _at_hook(self, name: str) -> Tensor:
+        if name not in self._runner.network.points:
+            hint = f'Give its layer too, as in run["{name}", 0].' if name in SITES else "See model.bridge.hook_dict."
+            raise InputError(f'There is no hook "{name}". {hint}')
+        self._require_the_same_model()
+        seen: list[Tensor] = []
+
+        def keep(activation: Tensor) -> Tensor:
+            seen.append(activation.clone())
+            return activation
+
+        whole_logits(self._runner.network, np.array([self.ids]), {(name, 0): [keep]})
+        return seen[0]
+
+    def _require_the_same_model(self) -> None:
+        """What is computed only now must belong to the same pass as what was computed at first."""
+        runner = self._runner
+        runner.notice_changes()
+        runner.require_fits(len(self.ids), "The text")
+        if runner.version == self._version:
+            return
+        now = runner.passes([self._tree])[0].final
+        if not torch.allclose(
+            now, self._pass.final, rtol=0, atol=min(1000 * runner.network.last_digit, 0.05) * now.abs().max().item()
+        ):
+            raise InputError("The model's weights or hooks have changed since this run was made. Run the text again.")
 
     def __repr__(self) -> str:
         return f"Run({self.tokens})"

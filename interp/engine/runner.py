@@ -1,25 +1,27 @@
-"""Everything that probes ask of a model, on whichever path suits it."""
+"""Everything that probes ask of a model, on whichever route suits it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.network import Network
-from interp.backend.stack import Stack
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
-from interp.engine.cells import Cell, Edit, Metric, Pass
-from interp.engine.plain import Plain
-from interp.engine.replay import Replay
+from interp.engine.cells import Cells, Edit, Pass, Wanted
+from interp.engine.checks import logits_of
+from interp.engine.plan import Plan
+from interp.engine.route import Route, places_in
+from interp.engine.routing import Routing
 from interp.engine.trees import Tree
-from interp.errors import InputError, NotFinite, warn
+from interp.errors import InputError, NotFinite
 
 # Kept by passes that are made for another purpose, so that the usual sweeps find them in the cache.
-USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "resid_mid")
+USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head")
 MOST_TOKENS = 16_384
 
 
@@ -29,68 +31,46 @@ class Runner:
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer
-        self.engine = engine
+        self.routing = Routing(network, tokenizer, engine)
         self.cache = PassCache(cache_bytes)
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
-        self._route: Replay | Plain | None = None
-        self._stamp = network.stamp()
+        # Rises whenever the model may compute something else than before.
+        self.version = 0
+        self._cached_by: Route | None = None
         self._fingerprint: str | None = None
         self._checksum: str | None = None
 
     def notice_changes(self) -> None:
-        """Forget all that was derived from the bridge, if the user has edited its weights or hooks."""
+        """At the start of a call. With a user's hook, whose closure may have changed, nothing cached is kept."""
         self.tokenizer.new_call()
-        if (stamp := self.network.stamp()) != self._stamp:
-            self._stamp = stamp
-            self._route = None
+        rebuilt, changed = self.network.look()
+        self.routing.new_call(rebuilt, changed)
+        if changed or self.network.is_hooked:
+            self.version += 1
             self.clear()
 
     def clear(self) -> None:
-        """The fingerprint goes too, since an edit of the weights through `.data` shows in no stamp."""
+        """The fingerprint goes too, since an edit of the weights through `.data` cannot be noticed."""
         self.cache.clear()
         self._fingerprint = None
 
     @property
-    def route(self) -> Replay | Plain:
-        if self._route is None:
-            self._route = Plain(self.network) if self.engine == "plain" else self._checked_replay()
-        return self._route
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _checked_replay(self) -> Replay | Plain:
-        plain = Plain(self.network)
-        try:
-            replay = Replay(self.network)
-            expected, found = _trial(plain), _trial(replay)
-            tolerance = 2e-3 if self.network.dtype == torch.float32 else 0.1
-            if not (found - expected).abs().max() <= tolerance * expected.abs().max():
-                raise NotImplementedError("replay and TransformerLens disagree on a trial text")
-        except NotImplementedError as reason:
-            if self.engine == "replay":
-                raise InputError(f'This model cannot be replayed: {reason}. Use engine="auto".') from None
-            warn(f"Using whole passes, which are slower, because {reason}.")
-            return plain
-        return replay
-
-    def stack(self, purpose: str) -> Stack:
-        """The blocks' parts, for methods that wire them up in another way."""
-        if isinstance(self.route, Replay):
-            return self.route.stack
-        try:
-            return Stack(self.network)
-        except NotImplementedError as reason:
-            raise InputError(f"{purpose} is not available for this model: {reason}.") from None
+    def route(self) -> Route:
+        if (route := self.routing.route) is not self._cached_by:
+            self.cache.clear()
+            self._cached_by = route
+        return route
 
     @contextmanager
-    def restoring_batches(self) -> Iterator[None]:
-        """Batches that are halved in this block get their size back after it."""
+    def working(self) -> Iterator[None]:
+        """After this block, batches that were halved get their size back, and the cache keeps to its budget."""
         route, rows = self.route, self.route.rows
         try:
             yield
         finally:
             route.rows = rows
+            self.cache.release()
 
     def shrink(self) -> bool:
         """Free memory, and halve the batches. False if they can get no smaller."""
@@ -138,6 +118,7 @@ class Runner:
         if count > limit:
             name = "the model's context" if limit == self.network.context else "the limit"
             raise InputError(f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text.")
+        self.routing.note_length(count)
 
     def require_finite(self, *values: Tensor) -> None:
         if values and not torch.cat([own.isfinite().all()[None] for own in values]).all():
@@ -150,78 +131,62 @@ class Runner:
         return NotFinite(f"the model gave a value that is not finite. {cause}")
 
     @torch.no_grad()
-    def passes(self, trees: Sequence[Tree], sites: Collection[str] = ()) -> list[Pass]:
-        found = {tree: self.cache.get(tree, sites) for tree in trees}
+    def passes(self, trees: Sequence[Tree], wanted: Wanted = ()) -> list[Pass]:
+        route, places = self.route, places_in(self.network, wanted)
+        found = {tree: self.cache.get(tree, places) for tree in trees}
+        self.cache.release()
         missing = [tree for tree, cached in found.items() if cached is None]
-        made = dict(zip(missing, self.route.passes(missing, sites), strict=True))
+        made = dict(zip(missing, route.passes(missing, wanted), strict=True))
         self.require_finite(*(new.final for new in made.values()))
         for new in made.values():
             self.cache.put(new)
-        return [found[tree] or made[tree] for tree in trees]
+        return self.cache.hold([found[tree] or made[tree] for tree in trees])
 
     def usual_sites(self) -> list[str]:
-        return [site for site in USUAL_SITES if self.network.layers_with(site)]
+        """None on whole passes, where a hook point that no one has asked for may not even work."""
+        return list(USUAL_SITES) if self.route.name == "replay" else []
 
     def could_cache(self, tokens: int) -> bool:
         """Whether passes over so many tokens fit together. If not, they would only evict each other."""
         network = self.network
-        width = network.d_model * (5 + 2 * network.n_kv_heads / network.n_heads)
-        return tokens * network.n_layers * width * network.dtype.itemsize <= self.cache.budget
+        width = sum(
+            4 * network.d_model + 2 * np.prod(layer.shapes.get("k", network.d_model)) for layer in network.layers
+        )
+        return tokens * int(width) * network.dtype.itemsize <= self.cache.budget
 
     @torch.no_grad()
     def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[float]]:
         """For each text, the log-probability of every token from its start on. Nothing is cached."""
-        found = self.route.logprobs(texts, starts)
-        self.require_finite(*found)
-        flat = iter(torch.cat(found).tolist() if found else [])
-        return [[next(flat) for _ in range(len(part))] for part in found]
+        return self._on_host(self.route.logprobs(texts, starts))
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
         """For each pass, the log-probability of each (node, next token)."""
-        found = self.route.pick_logprobs(passes, picks)
-        self.require_finite(*found)
-        return [part.tolist() for part in found]
+        return self._on_host(self.route.pick_logprobs(passes, picks))
+
+    def _on_host(self, parts: Sequence[Tensor]) -> list[list[float]]:
+        flat = torch.cat(list(parts)).cpu() if parts else torch.zeros(0)
+        self.require_finite(flat)
+        return [own.tolist() for own in flat.split([len(part) for part in parts])] if parts else []
 
     @torch.no_grad()
-    def measure(self, cells: Sequence[Cell]) -> list[float]:
-        values = torch.empty(len(cells), device=self.network.device)
-        for indices, found in self.route.measure(cells):
-            values[indices] = found
-        self.require_finite(values)
-        return values.tolist()
+    def measure(self, groups: Sequence[Cells]) -> Float[np.ndarray, " cell"]:
+        """The metric of each group's cells, end to end. They come to the host in one transfer."""
+        cells, values = zip(*self.route.measure(Plan(groups, self.network.n_layers)), strict=True)
+        self.require_finite(found := torch.cat(values).cpu())
+        return found.numpy().astype(float)[np.argsort(np.concatenate(cells))]
 
     @torch.no_grad()
     def logits(self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()) -> Float[Tensor, "read vocab"]:
-        return _logits(self.route, base, reads, edits)
+        return logits_of(self.route, self.network, [(base, reads, edits)])[0]
 
     @torch.enable_grad()
-    def backpropagate(self, cells: Sequence[Cell], leaves: Sequence[Sequence[Tensor]]) -> None:
-        """Add to each of `leaves[i]` the gradient of the metric of `cells[i]`. No weight gets one."""
+    def backpropagate(self, groups: Sequence[Cells], leaves: Sequence[Sequence[Tensor]]) -> None:
+        """Add to each of `leaves[i]` the gradient of the metrics of `groups[i]`. No weight gets one."""
         self.network.require_gradients()
-        for indices, found in self.route.measure(cells):
+        plan = Plan(groups, self.network.n_layers)
+        for cells, found in self.route.measure(plan):
             self.require_finite(found)
-            inputs = [leaf for index in indices for leaf in leaves[index]]
+            inputs = [leaf for group in np.unique(plan.group[cells]) for leaf in leaves[group]]
             if found.requires_grad and inputs:
                 found.sum().backward(inputs=inputs)
-
-
-def _logits(
-    route: Replay | Plain, base: Pass, reads: Sequence[int], edits: Sequence[Edit]
-) -> Float[Tensor, "read vocab"]:
-    seen: list[Tensor] = []
-
-    def keep(logits: Float[Tensor, "cell read vocab"]) -> Tensor:
-        seen.append(logits[0])
-        return logits[:, 0, 0]
-
-    list(route.measure([Cell(base, Metric(reads, "vocabulary", keep), edits)]))
-    return seen[0]
-
-
-def _trial(route: Replay | Plain) -> Float[Tensor, "read vocab"]:
-    """Centred logits of a few tokens, as they are and with one patch."""
-    base = route.passes([Tree.line([3, 1, 4, 1, 5, 9])], ["resid_pre"])[0]
-    edit = Edit("resid_pre", 0, None, [3], base["resid_pre", 0][2:3])
-    logits = torch.cat([_logits(route, base, [4, 5], edits) for edits in ([], [edit])])
-    return logits - logits.mean(-1, keepdim=True)

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from jaxtyping import Int
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -25,6 +28,11 @@ class Tree:
         for parent in self.parents:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         return tuple(depths)
+
+    @cached_property
+    def as_array(self) -> Int[np.ndarray, "3 node"]:
+        """The tokens, the positions and the parents."""
+        return np.array([self.tokens, self.positions, self.parents])
 
     @cached_property
     def paths(self) -> list[list[int]]:

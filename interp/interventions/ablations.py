@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from interp.engine.batching import a_few_at_a_time
-from interp.engine.cells import Pass
+from interp.engine.cells import Pass, Wanted
 from interp.engine.retries import in_parts
+from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.metrics import tree_and_chains
@@ -36,7 +37,7 @@ def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
 
 
 def mean_activations(
-    runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
+    runner: Runner, items: Sequence[Aligned], sites: Wanted, ats: Collection[At]
 ) -> dict[tuple[str, int, At], Tensor]:
     sums: dict[tuple[str, int, At], Tensor] = {}
     counts = {at: torch.zeros(1 + max(max(slots_of(item, at).values()) for item in items)) for at in ats}
@@ -50,12 +51,11 @@ def mean_activations(
         for (item, corrupt), at in product(passes, ats):
             positions, slots = map(list, zip(*slots_of(item, at).items(), strict=True))
             counts[at][slots] += 1
-            for site in sites:
-                for layer, activation in corrupt.activations[site].items():
-                    values = activation[positions].float().cpu()
-                    if site == "pattern":
-                        values = values[..., : len(item.texts["corrupt"].ids)]
-                    if (site, layer, at) not in sums:
-                        sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
-                    sums[site, layer, at][slots] += values
+            for site, layer in places_in(runner.network, sites):
+                values = corrupt[site, layer][positions].float().cpu()
+                if site == "pattern":
+                    values = values[..., : len(item.texts["corrupt"].ids)]
+                if (site, layer, at) not in sums:
+                    sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
+                sums[site, layer, at][slots] += values
     return {key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0) for key, total in sums.items()}

@@ -135,6 +135,15 @@ class Aligned:
 
     def partners(self, at: At, into: str) -> dict[int, int]:
         """The same, for the tokens that `at` selects."""
+        if (at, into) not in self._selected:
+            self._selected[at, into] = self._select(at, into)
+        return self._selected[at, into]
+
+    @cached_property
+    def _selected(self) -> dict[tuple[At, str], dict[int, int]]:
+        return {}
+
+    def _select(self, at: At, into: str) -> dict[int, int]:
         targets = self.positions(at, into)
         if isinstance(at, int):
             if at not in (everywhere := self.all_partners(into)):

@@ -31,13 +31,13 @@ def estimated_changes(
         found.append(list(zip(own, changes, nudges, strict=True)))
         if steps is None:
             nudged = (swap._replace(values=nudge) for swap, _, nudge in found[-1])
-            cells.append(target.cell([edit for swap in nudged for edit in swap.edits(add=True)]))
+            cells.append(target.cells([swap.edit(add=True) for swap in nudged]))
             leaves.append(nudges)
             continue
         for swap, change, nudge in found[-1]:
             for step in range(steps):
                 partway = swap._replace(values=change * (step + 0.5) / steps + nudge)
-                cells.append(target.cell(partway.edits(add=True)))
+                cells.append(target.cells([partway.edit(add=True)]))
                 leaves.append([nudge])
     runner.backpropagate(cells, leaves)
     totals = [[_total(swap, change, nudge.grad) / (steps or 1) for swap, change, nudge in own] for own in found]

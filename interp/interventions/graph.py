@@ -1,21 +1,27 @@
-"""The model as a graph: the embedding, heads and MLPs send to each later query, key, value, MLP and the logits."""
+"""The model as a graph: the embedding, heads and MLPs send to each later query, key, value, MLP and the logits.
 
+Where a layer has no heads, as a recurrent mixer has none, its whole attention sends as `attn`. Where no one
+projection gives its queries, keys and values, or where a gate reads the stream too, that is a receiver `attn`.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.backend.attention import TreeAttention
-from interp.engine.cells import Pass
+from interp.backend.sites import Site, Taps
+from interp.engine.cells import Pass, TapLists
 from interp.engine.runner import Runner
-from interp.errors import InputError
 from interp.interventions.patching import Target
 
-SITES = ("resid_pre", "head", "mlp_out")
+SITES = ("resid_pre", "head", "attn_out", "mlp_out")
 BATCH_BYTES = 96 << 20
+Nodes = Int[Tensor, " node"]
 # Given the stream and which receivers read it next, makes their inputs.
 Inputs = Callable[[Float[Tensor, "batch node d_model"], slice], Float[Tensor, "batch node receiver d_model"]]
 # Told what the next senders wrote.
@@ -26,28 +32,58 @@ class Graph:
     """Receiver r has an edge from each of the first `sees[r]` senders."""
 
     def __init__(self, runner: Runner) -> None:
-        self.network = network = runner.network
-        self.stack = runner.stack("Finding a circuit")
-        if self.stack.blocks[0].has_post_norms:
-            raise InputError(
-                "Finding a circuit is not available for this model: a norm follows its attention, so the "
-                "heads' outputs do not add up in the stream. Use sweep or path_patch."
-            )
+        self.runner, self.network = runner, runner.network
+        self.wiring = runner.routing.wiring("Finding a circuit")
         self.senders = ["embed"]
         receivers: list[tuple[str, int]] = []
-        for layer in range(network.n_layers):
+        # By (site, layer): the receivers that a tap there feeds.
+        self._fed: dict[tuple[str, int], slice] = {}
+
+        def receive(site: str, layer: int, names: list[str], seen: int) -> None:
+            self._fed[site, layer] = slice(len(receivers), len(receivers) + len(names))
+            receivers.extend((name, seen) for name in names)
+
+        for layer, wires in enumerate(self.wiring.layers):
             before = len(self.senders)
-            receivers += [(f"{n}.{layer}.{unit}", before) for n in "qkv" for unit in range(network.units(n) or 0)]
-            self.senders += [f"head.{layer}.{head}" for head in range(network.n_heads)]
-            receivers.append((f"mlp.{layer}", before if network.parallel else len(self.senders)))
-            self.senders.append(f"mlp.{layer}")
+            if "q" not in wires.projections or "gate" in wires.projections:
+                receive("attn_in", layer, [f"attn.{layer}"], before)
+            for site in "qkv" if "q" in wires.projections else ():
+                receive(
+                    site,
+                    layer,
+                    [f"{site}.{layer}.{unit}" for unit in range(self.network.units(site, layer) or 0)],
+                    before,
+                )
+            self.senders += [f"head.{layer}.{head}" for head in range(self.network.units("head", layer) or 0)] or [
+                f"attn.{layer}"
+            ]
+            if wires.before_mlp:
+                receive("mlp_in", layer, [f"mlp.{layer}"], len(self.senders) if wires.mlp_reads_attention else before)
+                self.senders.append(f"mlp.{layer}")
         self.receivers, self.sees = zip(*receivers, ("logits", len(self.senders)), strict=True)
         self.edges: Bool[np.ndarray, "sender receiver"] = np.arange(len(self.senders))[:, None] < self.sees
+        for site in (*"qkv", *SITES):
+            for layer in self.network.layers_with(site)[:1]:
+                runner.routing.require(Site(site, layer))
+
+    def _of_attention(
+        self, layer: int, z: Tensor | None, added: Float[Tensor, "row d_model"]
+    ) -> Float[Tensor, "row sender d_model"]:
+        if z is None:
+            return added[:, None]
+        heads = self.wiring.layers[layer].by_head(z)
+        # Behind a norm, even a bias varies with the text. The heads share it, so that they still make up the whole.
+        return (
+            heads + (added - heads.sum(1))[:, None] / heads.shape[1]
+            if self.wiring.layers[layer].is_normed_after
+            else heads
+        )
 
     def _written(self, run: Pass) -> Float[Tensor, "node sender d_model"]:
         parts = [run["resid_pre", 0][:, None]]
-        for block in self.stack.blocks:
-            parts += [block.by_head(run["head", block.layer]), run["mlp_out", block.layer][:, None]]
+        for layer, wires in enumerate(self.wiring.layers):
+            parts.append(self._of_attention(layer, run.activations.get("head", {}).get(layer), run["attn_out", layer]))
+            parts += [run["mlp_out", layer][:, None]] if wires.before_mlp else []
         return torch.cat(parts, dim=1)
 
     def _corrupt_on_clean(
@@ -58,7 +94,7 @@ class Graph:
         # After the last prompt token, both runs read the same scored tokens.
         ends = {side: metric.reads for side, metric in target.metrics.items()}
         if len(ends["clean"]) == len(ends["corrupt"]):
-            partners |= dict(zip(ends["clean"], ends["corrupt"], strict=True))
+            partners = partners | dict(zip(ends["clean"], ends["corrupt"], strict=True))
         written = self._written(target.passes["corrupt"])
         aligned = written.new_zeros(len(target.base.tree), *written.shape[1:])
         aligned[list(partners)] = written[list(partners.values())]
@@ -67,35 +103,62 @@ class Graph:
         return aligned, partnered
 
     def _run(
-        self, target: Target, x: Float[Tensor, "batch node d_model"], inputs: Inputs, outputs: Outputs
+        self,
+        target: Target,
+        x: Float[Tensor, "batch node d_model"],
+        rewire: Callable[[Nodes], tuple[Inputs, Outputs | None]],
     ) -> Float[Tensor, " batch"]:
-        tree, network, batch = target.base.tree, self.network, len(x)
-        parents = np.array(tree.parents)
-        copies = np.where(parents < 0, -1, parents + len(tree) * np.arange(batch)[:, None])
-        attend = TreeAttention(copies.ravel(), (), network.device)
-        rotation = self.stack.rotation(torch.tensor(tree.positions * batch, device=network.device))
-        widths = [network.n_heads, network.n_kv_heads, network.n_kv_heads]
-        outputs(x[:, :, None])
-        for block in self.stack.blocks:
-            first = block.layer * (sum(widths) + 1)
-            own = inputs(x, slice(first, mlp := first + sum(widths))).flatten(0, 1).split(widths, dim=1)
-            q, k, v = (block.project_each(name, part) for name, part in zip("qkv", own, strict=True))
-            heads = block.by_head(attend(block, *block.position(q, k, rotation), v, {})).unflatten(0, (batch, -1))
-            outputs(heads)
-            mid = x + heads.sum(2) + (0 if block.o.bias is None else block.o.bias)
-            mlp_out = block.mlp_out(block.neurons(inputs(x if block.parallel else mid, slice(mlp, mlp + 1))))
-            outputs(mlp_out)
-            x = mid + mlp_out[:, :, 0]
-        metric = target.metrics["clean"]
-        final = self.stack.final_norm(inputs(x, slice(len(self.sees) - 1, None))[:, list(metric.reads), 0])
-        if metric.needs != "logits":
-            return torch.stack([metric.of_logits(logits) for logits in self.stack.unembed.logits(final)])
-        rows, tokens = (torch.tensor(part, device=network.device) for part in (metric.rows, metric.tokens))
-        return metric.combine(torch.stack([self.stack.unembed.pick_logits(own, rows, tokens) for own in final]))
+        """The clean text from the embeddings `x`. `rewire` is called for each pass that this takes, with its nodes."""
+
+        def taps(nodes: np.ndarray) -> Taps:
+            own = torch.as_tensor(nodes, device=x.device)
+            return self._taps(x[:, own], *rewire(own))
+
+        return self.runner.route.measure_copies(target.base.tree, target.metrics["clean"], len(x), taps)
+
+    def _taps(self, x: Float[Tensor, "batch node d_model"], inputs: Inputs, outputs: Outputs | None) -> Taps:
+        seen: dict[str, Tensor] = {}
+
+        def note(activation: Tensor, site: str, layer: int) -> Tensor:
+            seen[site] = activation.to(x.device)
+            if site == "resid_pre":
+                seen.pop("head", None)
+            if outputs and (site in ("attn_out", "mlp_out") or (site, layer) == ("resid_pre", 0)):
+                is_attention = site == "attn_out"
+                written = (
+                    self._of_attention(layer, seen.get("head"), seen[site]) if is_attention else seen[site][:, None]
+                )
+                outputs(written.unflatten(0, x.shape[:2]))
+            return activation
+
+        def feed(activation: Tensor, site: str, layer: int) -> Tensor:
+            wires = self.wiring.layers[layer]
+            stream = (
+                seen["resid_pre"] + seen["attn_out"]
+                if site == "mlp_in" and wires.mlp_reads_attention
+                else seen["resid_pre"]
+            )
+            streams = inputs(stream.view(x.shape), self._fed[site, layer]).flatten(0, 1)
+            norm = wires.before_mlp if site == "mlp_in" and wires.before_mlp else wires.before_attention
+            return (wires.project_each(site, streams) if site in "qkv" else norm(streams[:, 0])).to(activation)
+
+        def to_logits(stream: Tensor) -> Tensor:
+            return (
+                inputs(stream.to(x.device).view(x.shape), slice(len(self.sees) - 1, None)).view(stream.shape).to(stream)
+            )
+
+        taps: TapLists = defaultdict(list, {("resid_pre", 0): [lambda own: x.reshape(own.shape).to(own)]})
+        for site in SITES:
+            for layer in self.network.layers_with(site):
+                taps[site, layer].append(partial(note, site=site, layer=layer))
+        for site, layer in self._fed:
+            taps[site, layer].append(partial(feed, site=site, layer=layer))
+        taps["resid_post", self.network.n_layers - 1].append(to_logits)
+        return taps
 
     def _batches(self, target: Target, things: Tensor) -> Iterator[Tensor]:
         each = len(target.base.tree) * len(self.senders) * self.network.d_model * 4
-        yield from things.split(max(BATCH_BYTES // each, 1))
+        yield from things.split(max(min(BATCH_BYTES // each, self.runner.route.rows // len(target.base.tree)), 1))
 
     @torch.no_grad()
     def scores(self, target: Target, steps: int) -> Float[Tensor, "sender receiver"]:
@@ -115,25 +178,28 @@ class Graph:
     def _gradients(
         self, target: Target, x: Float[Tensor, "batch node d_model"]
     ) -> Float[Tensor, "node receiver d_model"]:
-        nudges = []
+        fed = [*self._fed.values(), slice(len(self.sees) - 1, None)]
+        nudges = {own.start: x.new_zeros(x.shape[1], len(self.sees[own]), x.shape[2]).requires_grad_() for own in fed}
 
-        def inputs(stream: Tensor, receivers: slice) -> Tensor:
-            shape = (stream.shape[1], len(self.sees[receivers]), stream.shape[2])
-            nudges.append(stream.new_zeros(shape, requires_grad=True))
-            return stream[:, :, None] + nudges[-1]
+        def rewire(nodes: Nodes) -> tuple[Inputs, None]:
+            return lambda stream, receivers: stream[:, :, None] + nudges[receivers.start][nodes], None
 
-        return torch.cat(torch.autograd.grad(self._run(target, x, inputs, lambda _: None).sum(), nudges), dim=1)
+        return torch.cat(torch.autograd.grad(self._run(target, x, rewire).sum(), list(nudges.values())), dim=1)
 
     @torch.no_grad()
     def measure(self, target: Target, circuits: Bool[np.ndarray, "circuit sender receiver"]) -> list[float]:
         """The clean run's metric when every edge outside a circuit carries the corrupt run's value."""
         corrupt, partnered = self._corrupt_on_clean(target)
-        masks = self._batches(target, torch.as_tensor(circuits))
-        return [v for kept in masks for v in self._measure(target, (~kept).to(corrupt), corrupt, partnered).tolist()]
+        values = []
+        for kept in self._batches(target, torch.as_tensor(circuits)):
+            rewire = partial(self._cutting, (~kept).to(corrupt), corrupt, partnered)
+            values += self._run(target, target.base["resid_pre", 0].expand(len(kept), -1, -1), rewire).tolist()
+        return values
 
-    def _measure(
-        self, target: Target, cut: Float[Tensor, "batch sender receiver"], corrupt: Tensor, partnered: Tensor
-    ) -> Tensor:
+    def _cutting(
+        self, cut: Float[Tensor, "batch sender receiver"], corrupt: Tensor, partnered: Tensor, nodes: Nodes
+    ) -> tuple[Inputs, Outputs]:
+        corrupt, partnered = corrupt[nodes], partnered[nodes]
         excess = corrupt.new_empty(len(cut), corrupt.shape[1], len(corrupt), corrupt.shape[2])
         done = 0
 
@@ -148,4 +214,4 @@ class Graph:
             removed = cut[:, :seen, receivers].mT @ excess[:, :seen].flatten(2)
             return stream[:, :, None] - removed.unflatten(2, stream.shape[1:]).transpose(1, 2)
 
-        return self._run(target, target.base["resid_pre", 0].expand(len(cut), -1, -1), inputs, outputs)
+        return inputs, outputs

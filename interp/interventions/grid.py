@@ -12,14 +12,14 @@ import torch
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.cells import Cell
+from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.effects import estimate_effects, measure_effects
 from interp.interventions.gradients import estimated_changes
 from interp.interventions.inputs import with_columns
-from interp.interventions.patching import Patching, Target
+from interp.interventions.patching import Patching, Swap, Target, wanted_for
 
 METHODS = ("exact", "attribution", "integrated")
 CHECKED_CELLS = 6
@@ -36,7 +36,8 @@ class Grid:
     method: str = "exact"
     steps: int = 5
     window: int = 1
-    # For a dry run or a check: only every so-manyth of a pair's cells is measured.
+    # Of a pair's cells, only this one of so many equal stretches is measured, and in it only every so-manyth.
+    stretch: tuple[int, int] = (0, 1)
     stride: int = 1
 
     def __post_init__(self) -> None:
@@ -64,16 +65,32 @@ class Grid:
             **self.patching.arguments,
         }
 
+    def wanted(self, network: Network) -> Wanted:
+        return wanted_for(Site(place.name, layer) for place in self.places for layer in self._window(network, place))
+
+    def _window(self, network: Network, place: Site) -> list[int]:
+        near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
+        units = network.units(place.name, place.layer)
+        return [
+            layer
+            for layer in network.layers_with(place.name)
+            if layer in near and network.units(place.name, layer) == units
+        ]
+
+    def widths(self, network: Network) -> list[int]:
+        """How many cells each place has at one position."""
+        return [network.units(place.name, place.layer) or 1 for place in self.places]
+
     def size(self, network: Network, item: Aligned) -> int:
-        return len(self.positions(item)) * sum(network.units(place.name) or 1 for place in self.places)
+        return len(self.positions(item)) * sum(self.widths(network))
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
-        return replace(self, patching=self.patching.prepared(runner, items, self.kinds, [self.at]))
+        return replace(self, patching=self.patching.prepared(runner, items, self.wanted(runner.network), [self.at]))
 
     def thinned(self, network: Network, item: Aligned) -> Self:
         """A few of the same cells, for pairs like this one."""
         some = replace(self, places=self.places[:: len(self.places) // 2 or 1])
-        return some.with_stride(some.size(network, item) // CHECKED_CELLS)
+        return some.with_stride(some.size(network, item) // some.stretch[1] // CHECKED_CELLS)
 
     def with_stride(self, least: int) -> Self:
         # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
@@ -81,28 +98,34 @@ class Grid:
         return replace(self, stride=stride) if self.method == "exact" else self
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
-        table = self.effects(runner, self.patching.targets(runner, items, self.kinds))
+        table = self.effects(runner, self.patching.targets(runner, items, self.wanted(runner.network)))
         return {"table": with_columns(table, [item.pair for item in items])}
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
-        if self.method == "exact":
-            values = measure_effects(
-                runner, targets, (self.cells(runner, target)[:: self.stride] for target in targets)
-            )
-        else:
-            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(estimate=self.method)
         labels = self.labels(runner, [target.item for target in targets])
-        if self.stride > 1:
-            numbers = np.concatenate([np.arange(self.size(runner.network, target.item)) for target in targets])
-            labels = labels[numbers % self.stride == 0].reset_index(drop=True)
-        return pd.concat([labels, values], axis=1)
+        if self.method != "exact":
+            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(estimate=self.method)
+            return pd.concat([labels, values], axis=1)
+        cells = [self.cells(runner, target) for target in targets]
+        if (self.stretch[1], self.stride) != (1, 1):
+            kept = [self._kept(sum(group.count for group in own)) for own in cells]
+            labels = labels[np.concatenate(kept)].reset_index(drop=True)
+            for own, mask in zip(cells, kept, strict=True):
+                masks = np.split(mask, np.cumsum([group.count for group in own])[:-1])
+                own[:] = [group.only(np.flatnonzero(chosen)) for group, chosen in zip(own, masks, strict=True)]
+        return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)
+
+    def _kept(self, size: int) -> np.ndarray:
+        (number, stretches), kept = self.stretch, np.zeros(size, dtype=bool)
+        kept[size * number // stretches : size * (number + 1) // stretches : self.stride] = True
+        return kept
 
     def positions(self, item: Aligned) -> Sequence[int | None]:
         return self.patching.positions(item, "each") if self.at == "each" else [None]
 
     def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
         """The columns that say which cell each row is."""
-        units = np.array([runner.network.units(place.name) or 0 for place in self.places])
+        units = np.array([runner.network.units(place.name, place.layer) or 0 for place in self.places])
         blocks = []
         for item in items:
             positions = self.positions(item)
@@ -132,19 +155,40 @@ class Grid:
             labels[["token", "span", "part"]] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
         return labels
 
-    def cells(self, runner: Runner, target: Target) -> list[Cell]:
-        cells: list[Cell] = []
-        positions = self.positions(target.item)
-        for place in self.places:
-            near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
-            layers = [layer for layer in near if layer in target.base.activations[place.name]]
-            swaps = [target.swap(place.name, layer, self.at) for layer in layers]
-            width = runner.network.units(place.name)
-            for position in positions:
-                here = swaps if position is None else [swap.at(position) for swap in swaps]
-                for unit in range(width) if width else [None]:
-                    cells.append(target.cell([edit for swap in here for edit in swap.edits(unit)]))
-        return cells
+    def cells(self, runner: Runner, target: Target) -> list[Cells]:
+        """Those of each place."""
+        positions, found = self.positions(target.item), []
+        for place, width in zip(self.places, self.widths(runner.network), strict=True):
+            swaps = [target.swap(place.name, layer, self.at) for layer in self._window(runner.network, place)]
+            has_units = runner.network.units(place.name, place.layer) is not None
+            edits = []
+            for swap in swaps:
+                cells, nodes, rows, units = self.entries(swap, positions, width)
+                edits.append(
+                    Edit(
+                        swap.site,
+                        swap.layer,
+                        swap.values,
+                        cells,
+                        nodes,
+                        rows,
+                        units if has_units else None,
+                        keys=swap.keys,
+                    )
+                )
+            found.append(target.cells(edits, len(positions) * width))
+        return found
+
+    def entries(self, swap: Swap, positions: Sequence[int | None], width: int) -> tuple[np.ndarray, ...]:
+        """For each of a swap's nodes and each unit: the cell in this place, the node, its row of values, the unit."""
+        rows, units = np.divmod(np.arange(len(swap.nodes) * width), width)
+        nodes = np.array(swap.nodes, dtype=int)[rows]
+        return (
+            (np.searchsorted(np.array(positions), nodes) * width if self.at == "each" else 0) + units,
+            nodes,
+            rows,
+            units,
+        )
 
     def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
         swaps = [[target.swap(place.name, place.layer, self.at) for place in self.places] for target in targets]

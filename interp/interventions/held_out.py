@@ -9,7 +9,7 @@ import pandas as pd
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.layout import stays_at_its_token
+from interp.engine.plan import stays_at_its_token
 from interp.engine.runner import Runner
 from interp.errors import warn
 from interp.interventions.alignment import Aligned, At, warn_about

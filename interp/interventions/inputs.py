@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import Idle, only_with
-from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
@@ -98,23 +97,23 @@ def listed(name: str, value: object) -> list[Any]:
     return values
 
 
-def as_sites(network: Network, sites: Site | str | Iterable[Site | str]) -> list[Site]:
+def as_sites(runner: Runner, sites: Site | str | Iterable[Site | str]) -> list[Site]:
     found = listed("sites", [Site.parse(site) for site in listed("sites", sites)])
     for site in found:
-        network.require(site)
+        runner.routing.require(site)
     return found
 
 
-def places(network: Network, sites: str | Iterable[str], layers: int | Iterable[int] | None) -> list[Site]:
+def places(runner: Runner, sites: str | Iterable[str], layers: int | Iterable[int] | None) -> list[Site]:
     """Each kind of site in each layer: by default, in every layer that has it."""
     found = []
     for name in listed("sites", sites):
         if not isinstance(name, str):
             raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.')
         first = Site(name, 0)
-        chosen: list[int] = listed("layers", layers) if layers is not None else network.layers_with(name) or [0]
+        chosen: list[int] = listed("layers", layers) if layers is not None else runner.network.layers_with(name) or [0]
         found += [Site(first.name, layer) for layer in sorted(chosen)]
-    return as_sites(network, found)
+    return as_sites(runner, found)
 
 
 def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """From sites and positions to edits: which run is patched, and where the new values come from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.cells import Cell, Edit, Metric, Pass
+from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.interventions.ablations import draw_donors, mean_activations, slots_of
@@ -30,6 +30,11 @@ ABLATIONS = ("zero", "mean", "resample")
 REPLACEMENTS = ("pair", *ABLATIONS)
 
 
+def wanted_for(sites: Iterable[Site]) -> Wanted:
+    """Most sites are kept in every layer, for the next sweep. A pattern or every expert's output is too large."""
+    return {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
+
+
 class Swap(NamedTuple):
     """New values for every unit of one site, at some nodes of the patched run."""
 
@@ -39,11 +44,8 @@ class Swap(NamedTuple):
     values: Float[Tensor, "node ..."]
     keys: Sequence[int] = ()
 
-    def edits(self, unit: int | None = None, add: bool = False) -> list[Edit]:
-        if unit is None and self.site == "pattern":
-            return [edit for head in range(self.values.shape[1]) for edit in self.edits(head, add)]
-        values = self.values if unit is None else self.values[:, unit]
-        return [Edit(self.site, self.layer, unit, self.nodes, values, add, self.keys)]
+    def edit(self, unit: int | None = None, add: bool = False) -> Edit:
+        return Edit.of(self.site, self.layer, self.nodes, self.values, unit, add, self.keys)
 
     def at(self, position: int) -> "Swap":
         row = self.nodes.index(position) if position in self.nodes else len(self.nodes)
@@ -98,15 +100,13 @@ class Patching:
         if "pattern" in sites and self.replace_with in ("mean", "resample") and len(lengths) > 1:
             raise InputError(f"Patterns of texts of different lengths have no {self.replace_with}. Use pair or zero.")
 
-    def prepared(
-        self, runner: Runner, items: Sequence[Aligned], sites: Collection[str], ats: Collection[At]
-    ) -> "Patching":
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Wanted, ats: Collection[At]) -> "Patching":
         """With what the ablations need from the other pairs."""
         if self.replace_with == "resample":
             return replace(self, donors=draw_donors(items, self.seed))
         return replace(self, means=mean_activations(runner, items, sites, ats)) if self.replace_with == "mean" else self
 
-    def targets(self, runner: Runner, items: Sequence[Aligned], sites: Collection[str]) -> list["Target"]:
+    def targets(self, runner: Runner, items: Sequence[Aligned], sites: Wanted) -> list["Target"]:
         trees = [tree_and_chains(item, side)[0] for item in items for side in SIDES]
         trees += [tree_and_chains(self.donors[item.pair.id], "corrupt")[0] for item in items if self.donors]
         passes = runner.passes(trees, sites)
@@ -136,15 +136,15 @@ class Target:
     def base(self) -> Pass:
         return self.passes[self.patching.into]
 
-    def baselines(self) -> list[Cell]:
-        return [Cell(self.passes[side], self.metrics[side]) for side in SIDES]
+    def baselines(self) -> list[Cells]:
+        return [Cells(self.passes[side], self.metrics[side]) for side in SIDES]
 
-    def cell(self, edits: Sequence[Edit]) -> Cell:
-        return Cell(self.base, self.metrics[self.patching.into], edits)
+    def cells(self, edits: Sequence[Edit], count: int = 1) -> Cells:
+        return Cells(self.base, self.metrics[self.patching.into], edits, count)
 
-    def patched(self, sites: Sequence[Site], at: At) -> Cell:
-        swaps = ((self.swap(s.name, s.layer, at if s.at is None else s.at), s.unit) for s in sites)
-        return self.cell([edit for swap, unit in swaps for edit in swap.edits(unit)])
+    def patched(self, sites: Sequence[Site], at: At) -> Cells:
+        """One cell, in which all these sites are patched."""
+        return self.cells([self.swap(s.name, s.layer, at if s.at is None else s.at).edit(s.unit) for s in sites])
 
     def swap(self, site: str, layer: int, at: At) -> Swap:
         item, into, kind = self.item, self.patching.into, self.patching.replace_with

@@ -14,7 +14,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import REPLACEMENTS, Patching, Swap, Target
+from interp.interventions.patching import REPLACEMENTS, Patching, Target, wanted_for
 from interp.stimuli.pairs import SIDES
 
 
@@ -74,9 +74,9 @@ class Steering:
 
     def prepared(self, runner: Runner, sources: Sequence[Aligned]) -> "Steering":
         if self.replace_with != "shift":
-            return replace(self, ready=self.patching.prepared(runner, sources, self.kinds, self.ats))
+            return replace(self, ready=self.patching.prepared(runner, sources, wanted_for(self.sites), self.ats))
         shifts: dict[Site, Tensor] = {}
-        run = partial(self.patching.targets, runner, sites=self.kinds)
+        run = partial(self.patching.targets, runner, sites=wanted_for(self.sites))
         for targets in (part for some in a_few_at_a_time(sources) for part in in_parts(run, runner, some)):
             for target in targets:
                 for site in self.sites:
@@ -94,7 +94,7 @@ class Steering:
                 nodes = list(target.item.positions(self._at(site), self.patching.into))
                 shift = self.shifts[site] * self.scale * (1 if self.patching.into == "corrupt" else -1)
                 values = shift.to(target.base.final.device).expand(len(nodes), *shift.shape)
-                edits += Swap(site.name, site.layer, nodes, values).edits(site.unit, add=True)
+                edits.append(Edit.of(site.name, site.layer, nodes, values, site.unit, add=True))
             else:
-                edits += target.swap(site.name, site.layer, self._at(site)).edits(site.unit)
-        return edits, [edit for edit in edits if edit.nodes and self.steps == "every"]
+                edits.append(target.swap(site.name, site.layer, self._at(site)).edit(site.unit))
+        return edits, [edit for edit in edits if len(edit.nodes) and self.steps == "every"]

@@ -141,7 +141,7 @@ def run_job(
         facts["weights_checksum"] = runner.checksum()
     facts["setting"] = {
         "template": meta.digest(runner.tokenizer.template.source),
-        "hooks": runner.network.has_foreign_hooks(),
+        "hooks": runner.network.is_hooked,
     }
     facts["setting"] |= {name: meta.all_held_by(value) for name, value in arguments.items() if callable(value)}
     described = meta.describe(probe, runner.identity() | facts, arguments, items)
@@ -153,7 +153,7 @@ def run_job(
         folder,
         progress=options.get("progress", True),
     )
-    with runner.restoring_batches(), ExitStack() as stack:
+    with runner.working(), ExitStack() as stack:
         if count > 1 or options.get("address"):
             job.workers = stack.enter_context(Workers(runner, count, options.get("address")))
         if folder and (saved := stack.enter_context(claimed(folder, described, items, ["table", *tables]))):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from interp.engine.runner import Runner
 from interp.errors import InputError
@@ -43,7 +42,7 @@ def a_few(items: Sequence[Any], records: Mapping[str, Mapping[str, Any]]) -> lis
 def require_same(runner: Runner, measure: Callable[[], Tables], stored: Tables, folder: object) -> None:
     """Each row that `measure` gives must be among those `stored`, with the same numbers but for rounding."""
     fresh = measure()
-    in_half = runner.network.dtype != torch.float32
+    in_half = runner.network.is_coarse
     jittered: list[Tables] = []
     for name, table in fresh.items():
         if name in UNCHECKED or table.empty:

@@ -55,7 +55,7 @@ class Workers:
     """Starts Ray at the first chunk, and on leaving stops only what it started."""
 
     def __init__(self, runner: Runner, count: int, address: str | None) -> None:
-        if runner.recipe is None or runner.network.has_foreign_hooks():
+        if runner.recipe is None or runner.network.is_hooked:
             raise InputError(
                 "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
             )

@@ -33,8 +33,9 @@ def attention(
     """The attention patterns of a layer's heads: by default, of all."""
     runner = runner_of(model)
     item = one_text(runner, text, side)
-    units: list[int] = listed("heads", range(runner.network.n_heads) if heads is None else heads)
-    as_sites(runner.network, [Site("pattern", layer, unit) for unit in units])
+    as_sites(runner, Site("pattern", layer))
+    units: list[int] = listed("heads", range(runner.network.units("pattern", layer) or 0) if heads is None else heads)
+    as_sites(runner, [Site("pattern", layer, unit) for unit in units])
     cells = len(units) * len(item.texts[side].ids) ** 2 // 2
     task = partial(_patterns, layer=layer, heads=units, side=side)
     arguments = {"layer": layer, "heads": units, "side": side}
@@ -53,7 +54,10 @@ def attention(
 def _patterns(runner: Runner, items: Sequence[Aligned], layer: int, heads: list[int], side: str) -> Tables:
     labels = np.array(runner.tokenizer.labels(items[0].texts[side].encoded), dtype=object)
     pattern = (
-        runner.passes([tree_and_chains(items[0], side)[0]], ["pattern"])[0]["pattern", layer].float().cpu().numpy()
+        runner.passes([tree_and_chains(items[0], side)[0]], [("pattern", layer)])[0]["pattern", layer]
+        .float()
+        .cpu()
+        .numpy()
     )
     query, key = np.tile(np.tril_indices(len(labels)), len(heads))
     unit = np.repeat(heads, len(query) // len(heads))

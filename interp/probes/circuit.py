@@ -90,7 +90,8 @@ def circuit(
 
     arguments = {"edges": sizes, "steps": steps, "controls": controls, "metric": metric, "seed": seed}
     arguments["held_out"] = len(test)
-    shape = {"layers": runner.network.n_layers, "shared_keys": runner.network.n_kv_heads < runner.network.n_heads}
+    shared = any(layer.shapes.get("k") != layer.shapes.get("q") for layer in runner.network.layers)
+    shape = {"layers": runner.network.n_layers, "shared_keys": shared}
     return run_job(
         CircuitResult, "circuit", runner, pairs_of(train + test), arguments, cells, work, job, ["edges"], **shape
     )

@@ -25,6 +25,7 @@ from interp.interventions.inputs import (
     text_as_pair,
     with_columns,
 )
+from interp.interventions.patching import wanted_for
 from interp.interventions.steering import Steering
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
@@ -66,7 +67,7 @@ def generate(
     sources = items = tokenise(runner, as_pairs(pairs), open_ended=True)
     if on is not None:
         items = tokenise(runner, _as_prompts(on), open_ended=True)
-    steering = Steering(as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, None, seed)
+    steering = Steering(as_sites(runner, sites), as_at(at), direction, replace_with, scale, steps, None, seed)
     steering.check(sources, items)
     how = Decoding(max_tokens, temperature, top_p)
     for item in items:
@@ -93,7 +94,7 @@ def _as_prompts(on: PairSource) -> Sequence[Pair]:
 def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how: Decoding) -> Tables:
     ends = runner.tokenizer.end_markers
     rows = []
-    for index, target in enumerate(steering.patching.targets(runner, items, steering.kinds)):
+    for index, target in enumerate(steering.patching.targets(runner, items, wanted_for(steering.sites))):
         prompt = target.item.texts[steering.patching.into].encoded
         row: list[object] = [index, prompt.string]
         for edits in (([], []), steering.edits(target)):

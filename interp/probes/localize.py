@@ -64,7 +64,7 @@ def localize(
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
     patching = Patching("sufficiency", replace_with, metric, seed)
-    grid = Grid(places(network, sites, layers), as_at(at), patching, method)
+    grid = Grid(places(runner, sites, layers), as_at(at), patching, method)
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
     require_choice("rank_on", rank_on, ("all", "first"))
@@ -112,7 +112,7 @@ def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -
     for k in ks:
         require_count("k", k)
     for kind in sorted(grid.kinds):
-        count = sum(network.units(kind) or 1 for place in grid.places if place.name == kind)
+        count = sum(network.units(kind, place.layer) or 1 for place in grid.places if place.name == kind)
         if max(ks) > count:
             raise InputError(f"k = {max(ks)} is more than the {count} {kind} sites there are.")
 

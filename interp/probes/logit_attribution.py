@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import checked
-from interp.backend.blocks import through_frozen_norm
-from interp.backend.stack import Stack
+from interp.backend.sites import Site
+from interp.backend.wiring import Wiring, at_held_scale
 from interp.engine.cells import Pass
 from interp.engine.model import Model
 from interp.engine.runner import Runner
@@ -26,6 +26,8 @@ from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.stimuli.pairs import SIDES
 
+PURPOSE = "Direct logit attribution"
+
 
 @checked()
 def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]) -> SweepResult:
@@ -34,7 +36,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     Norms are held at their scale in each run. `effect` is the clean run's part minus the corrupt run's.
     """
     runner, items = prepare(model, pairs)
-    runner.stack("Direct logit attribution")
+    runner.routing.wiring(PURPOSE)
     for item in items:
         if any(
             len(t.answers) != 1 or len(t.foils) > 1 or len(sum(t.answers + t.foils, ())) > 1 + len(t.foils)
@@ -43,7 +45,14 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
             raise InputError(
                 f"{item.pair.where}: direct attribution needs one answer of one token, and at most one such foil."
             )
-    grid = Grid(places(runner.network, ["head", "mlp_out"], None), "last", Patching("sufficiency"))
+    network = runner.network
+    # A layer without heads, such as a recurrent mixer, counts as a whole.
+    headless = sorted(set(range(network.n_layers)) - set(network.layers_with("head")))
+    parts = [
+        *(places(runner, "head", None) if len(headless) < network.n_layers else []),
+        *(places(runner, "attn_out", headless) if headless else []),
+    ]
+    grid = Grid([*parts, *places(runner, "mlp_out", None)], "last", Patching("sufficiency"))
     task, chunks = partial(_attribute, grid=grid), patching_chunks(items, lambda item: 1)
     cells = sum(grid.size(runner.network, item) for item in items)
     return run_job(
@@ -60,27 +69,26 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
 
 @torch.no_grad()
 def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
-    stack = runner.stack("Direct logit attribution")
+    wiring = runner.routing.wiring(PURPOSE)
     frames = []
-    for index, target in enumerate(grid.patching.targets(runner, items, {"head", "mlp_out", "resid_post"})):
+    for index, target in enumerate(grid.patching.targets(runner, items, {*grid.kinds, "resid_post"})):
         frame: dict[str, object] = {"index": index}
         for side in SIDES:
             text, run, last = target.item.texts[side], target.passes[side], target.item.last(side)
-            rows = stack.unembed.linear.weight[[tokens[0] for tokens in text.answers + text.foils]].float()
+            rows = wiring.unembedding[[tokens[0] for tokens in text.answers + text.foils]].float().to(run.final.device)
             direction = rows[0] - rows[1:].sum(0)
             frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
-            frame[f"logit_{side}"] = (_parts_of_final(stack, run, last) @ direction).tolist()
+            frame[f"logit_{side}"] = (_parts_of_final(wiring, grid.places, run, last) @ direction).tolist()
         frames.append(pd.DataFrame(frame))
     table = pd.concat([grid.labels(runner, items), pd.concat(frames, ignore_index=True)], axis=1)
     table["effect"] = table["logit_clean"] - table["logit_corrupt"]
     return {"table": with_columns(table, [item.pair for item in items])}
 
 
-def _parts_of_final(stack: Stack, run: Pass, node: int) -> Float[Tensor, "part d_model"]:
-    """Every head's and then every MLP's part of the final norm's output."""
+def _parts_of_final(wiring: Wiring, sites: Sequence[Site], run: Pass, node: int) -> Float[Tensor, "part d_model"]:
+    """Each head's or other site's part of the final norm's output."""
     parts = []
-    for block in stack.blocks:
-        z = run["head", block.layer][node : node + 1]
-        parts.append(through_frozen_norm(block.ln1_post, block.o(z.flatten(1))[0], block.by_head(z)[0]))
-    parts += [run["mlp_out", block.layer][node : node + 1].float() for block in stack.blocks]
-    return through_frozen_norm(stack.final_norm, run["resid_post", len(stack.blocks) - 1][node], torch.cat(parts))
+    for site in sites:
+        own = run[site.name, site.layer][node : node + 1]
+        parts.append((wiring.layers[site.layer].by_head(own)[0] if site.name == "head" else own).float())
+    return at_held_scale(wiring.final_norm, run["resid_post", len(wiring.layers) - 1][node], torch.cat(parts))

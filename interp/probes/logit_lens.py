@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from interp.arguments import checked
+from interp.backend.lens import lens
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.interventions.alignment import Aligned
@@ -49,7 +50,8 @@ def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:
     run = runner.passes([tree_and_chains(items[0], side)[0]], ["resid_post"])[0]
     residuals = torch.stack([run["resid_post", layer][: len(text.ids)] for layer in range(runner.network.n_layers)])
     top, *values = (
-        part.flatten().tolist() for part in runner.network.lens(residuals, text.answers[0][0] if text.answers else None)
+        part.flatten().tolist()
+        for part in lens(runner.network, residuals, text.answers[0][0] if text.answers else None)
     )
     layer, position = np.indices(residuals.shape[:2]).reshape(2, -1)
     table = pd.DataFrame(

@@ -8,7 +8,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.engine.cells import Cell
+from interp.engine.cells import Cells
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
@@ -16,7 +16,7 @@ from interp.interventions.alignment import Aligned, At
 from interp.interventions.effects import measure_effects
 from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import Patching
+from interp.interventions.patching import Patching, wanted_for
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
@@ -43,7 +43,7 @@ def patch(
     """
     require_count("next_tokens", next_tokens, least=0)
     runner, items = prepare(model, pairs)
-    chosen, at = as_sites(runner.network, sites), as_at(at)
+    chosen, at = as_sites(runner, sites), as_at(at)
     kinds, ats = {site.name for site in chosen}, {at if site.at is None else site.at for site in chosen}
     if "each" in ats:
         raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
@@ -51,7 +51,7 @@ def patch(
     patching.check(items, kinds, ats)
 
     def work(job: Job) -> Tables:
-        ready = patching.prepared(runner, items, kinds, ats)
+        ready = patching.prepared(runner, items, wanted_for(chosen), ats)
         task = partial(_patch, patching=ready, sites=chosen, at=at, next_tokens=next_tokens)
         return job.map("table", task, patching_chunks(items, lambda item: 1))
 
@@ -72,7 +72,7 @@ def patch(
 def _patch(
     runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At, next_tokens: int
 ) -> Tables:
-    targets = patching.targets(runner, items, {site.name for site in sites})
+    targets = patching.targets(runner, items, wanted_for(sites))
     cells = [target.patched(sites, at) for target in targets]
     tables = {"table": measure_effects(runner, targets, ([cell] for cell in cells))}
     if next_tokens:
@@ -86,7 +86,7 @@ def _patch(
     return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
 
 
-def _likeliest(runner: Runner, cell: Cell, count: int) -> list[tuple[int, str, float]]:
+def _likeliest(runner: Runner, cell: Cells, count: int) -> list[tuple[int, str, float]]:
     """The top tokens at the first position that the cell's metric reads."""
     probabilities = runner.logits(cell.base, cell.metric.reads[:1], cell.edits)[0].softmax(-1)
     values, tokens = (part.tolist() for part in probabilities.topk(min(count, len(probabilities))))

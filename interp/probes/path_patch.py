@@ -4,14 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Unpack
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import checked
-from interp.backend.blocks import Block
+from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.engine.cells import Cell, Edit, Pass
+from interp.backend.wiring import Wires
+from interp.engine.cells import Cells, Edit, Pass, Wanted
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -23,6 +25,8 @@ from interp.interventions.patching import Patching, Swap, Target
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import run_grid
 from interp.results.sweep import SweepResult
+
+PURPOSE = "Path patching"
 
 
 @checked(**PATCHING_IDLE)
@@ -49,8 +53,8 @@ def path_patch(
     """
     runner, items = prepare(model, pairs)
     network = runner.network
-    runner.stack("Path patching")
-    heads = [] if listed("receivers", receivers) == ["logits"] else as_sites(network, receivers)
+    runner.routing.wiring(PURPOSE)
+    heads = [] if listed("receivers", receivers) == ["logits"] else as_sites(runner, receivers)
     for head in heads:
         require_choice("kind of receiver", head.name, ("q", "k", "v"))
         if head.at is not None:
@@ -61,7 +65,11 @@ def path_patch(
     if below == 0:
         raise InputError("No head or MLP comes before a receiver in layer 0.")
     patching = Patching(direction, replace_with, metric, seed)
-    grid = Paths(places(network, senders, range(below)), as_at(at), patching, receivers=tuple(heads))
+    earlier = {
+        kind: [layer for layer in network.layers_with(kind) if layer < below] for kind in listed("senders", senders)
+    }
+    chosen = [site for kind, layers in earlier.items() for site in places(runner, kind, layers or range(below))]
+    grid = Paths(chosen, as_at(at), patching, receivers=tuple(heads))
     patching.check(items, grid.kinds, [grid.at])
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
     cells = sum(grid.size(network, item) for item in items)
@@ -83,38 +91,35 @@ class Paths(Grid):
 
     receivers: tuple[Site, ...] = ()
 
+    def wanted(self, network: Network) -> Wanted:
+        return {*self.kinds, "resid_pre"}
+
     @torch.no_grad()
-    def cells(self, runner: Runner, target: Target) -> list[Cell]:
-        blocks = runner.stack("Path patching").blocks
-        cells = []
-        for place in self.places:
-            whole = target.swap(place.name, place.layer, self.at)
-            for position in self.positions(target.item):
-                swap = whole if position is None else whole.at(position)
-                changes = _stream_changes(blocks[place.layer], swap, target.base)
-                edits = [
-                    self._received(blocks, target.base, swap, changes, site)
-                    for site in self.receivers
-                    if site.layer > place.layer
-                ]
-                if not self.receivers:
-                    edits = [
-                        [Edit("resid_post", len(blocks) - 1, None, swap.nodes, change, add=True) for change in changes]
-                    ]
-                cells += [target.cell(own) for own in zip(*edits, strict=True)]
-        return cells
-
-    @staticmethod
-    def _received(blocks: list[Block], base: Pass, swap: Swap, changes: Tensor, receiver: Site) -> list[Edit]:
-        block = blocks[receiver.layer]
-        read = block.project(receiver.name, block.ln1(base["resid_pre", receiver.layer][swap.nodes] + changes))
-        return [Swap(receiver.name, receiver.layer, swap.nodes, values).edits(receiver.unit)[0] for values in read]
+    def cells(self, runner: Runner, target: Target) -> list[Cells]:
+        layers, positions, found = runner.routing.wiring(PURPOSE).layers, self.positions(target.item), []
+        for place, width in zip(self.places, self.widths(runner.network), strict=True):
+            swap = target.swap(place.name, place.layer, self.at)
+            cells, nodes, _, _ = self.entries(swap, positions, width)
+            rows, changes = np.arange(len(nodes)), _stream_changes(layers[place.layer], swap, target.base)
+            edits = (
+                [] if self.receivers else [Edit("resid_post", len(layers) - 1, changes, cells, nodes, rows, add=True)]
+            )
+            for site in (site for site in self.receivers if site.layer > place.layer):
+                read = layers[site.layer].project(
+                    site.name, target.base["resid_pre", site.layer][nodes.tolist()] + changes
+                )
+                units = None if site.unit is None else np.full_like(rows, site.unit)
+                edits.append(Edit(site.name, site.layer, read, cells, nodes, rows, units))
+            found.append(target.cells(edits, len(positions) * width))
+        return found
 
 
-def _stream_changes(block: Block, swap: Swap, base: Pass) -> Float[Tensor, "sender node d_model"]:
+def _stream_changes(wires: Wires, swap: Swap, base: Pass) -> Float[Tensor, "node*sender d_model"]:
     """How the stream would change if each of the site's units, alone, took its new value."""
     own = swap.current(base)
     if swap.site != "head":
-        return (swap.values - own).to(own)[None]
-    alone = torch.eye(own.shape[1], dtype=torch.bool, device=own.device)[:, None, :, None]
-    return block.attn_out(torch.where(alone, swap.values.to(own), own)) - block.attn_out(own)
+        return (swap.values - own).to(own)
+    alone = torch.eye(own.shape[1], dtype=torch.bool, device=own.device)[:, :, None]
+    return (
+        wires.attn_out(torch.where(alone, swap.values.to(own)[:, None], own[:, None])) - wires.attn_out(own)[:, None]
+    ).flatten(0, 1)

@@ -22,6 +22,7 @@ from interp.interventions.inputs import (
     with_columns,
 )
 from interp.interventions.metrics import MetricChoice
+from interp.interventions.patching import wanted_for
 from interp.interventions.steering import Steering
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
@@ -56,7 +57,7 @@ def steer(
     """
     runner, sources = prepare(model, pairs)
     items = sources if on is None else tokenise(runner, as_pairs(on))
-    steering = Steering(as_sites(runner.network, sites), as_at(at), direction, replace_with, scale, steps, metric, seed)
+    steering = Steering(as_sites(runner, sites), as_at(at), direction, replace_with, scale, steps, metric, seed)
     steering.check(sources, items)
 
     def work(job: Job) -> Tables:
@@ -68,11 +69,11 @@ def steer(
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
-    targets = steering.patching.targets(runner, items, steering.kinds)
+    targets = steering.patching.targets(runner, items, wanted_for(steering.sites))
     cells = []
     for target in targets:
         edits, repeating = steering.edits(target)
         later = range(target.item.last(steering.patching.into) + 1, len(target.base.tree))
         again = [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
-        cells.append([target.cell(edits + again)])
+        cells.append([target.cells(edits + again)])
     return {"table": with_columns(measure_effects(runner, targets, cells), [item.pair for item in items])}

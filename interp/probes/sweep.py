@@ -8,8 +8,8 @@ import pandas as pd
 
 from interp.analysis.statistics import means
 from interp.arguments import checked, only_with
-from interp.backend.sites import as_at
-from interp.engine.cells import Cell
+from interp.backend.sites import Site, as_at
+from interp.engine.cells import Cells
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
@@ -18,7 +18,7 @@ from interp.interventions.effects import measure_effects
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, places, prepare
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import Patching
+from interp.interventions.patching import Patching, wanted_for
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
@@ -59,7 +59,7 @@ def sweep(
     runner, items = prepare(model, pairs)
     network = runner.network
     patching = Patching(direction, replace_with, metric, seed)
-    grid = Grid(places(network, sites, layers), as_at(at), patching, method, steps, window)
+    grid = Grid(places(runner, sites, layers), as_at(at), patching, method, steps, window)
     require_count("verify", verify, least=0)
     if verify and method == "exact":
         raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
@@ -84,13 +84,14 @@ def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFram
 
 
 def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
-    targets = grid.patching.targets(runner, items, grid.kinds)
+    wanted = wanted_for(Site(*place) for place in set(zip(chosen["site"], chosen["layer"], strict=True)))
+    targets = grid.patching.targets(runner, items, wanted)
     rows = [chosen[chosen["id"] == item.pair.id] for item in items]
-    cells: list[list[Cell]] = [[] for _ in targets]
+    cells: list[list[Cells]] = [[] for _ in targets]
     for target, own, found in zip(targets, rows, cells, strict=True):
         for _, site, layer, position, unit in own.itertuples(index=False):
             swap = target.swap(site, layer, grid.at)
             swap = swap if pd.isna(position) else swap.at(position)
-            found.append(target.cell(swap.edits(None if pd.isna(unit) else int(unit))))
+            found.append(target.cells([swap.edit(None if pd.isna(unit) else int(unit))]))
     effects = measure_effects(runner, targets, cells)["effect"]
     return {"table": pd.concat(rows, ignore_index=True).assign(exact_effect=effects)}

@@ -55,9 +55,7 @@ def trace(
     require_count("draws", draws)
     if not noise > 0:
         raise InputError(f"noise must be above 0, not {noise}.")
-    grid = Grid(
-        places(runner.network, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window
-    )
+    grid = Grid(places(runner, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window)
     items = [_noised_in(item, span) for item in items]
     grid.patching.check(items, grid.kinds, ["each"])
 
@@ -108,20 +106,19 @@ def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
 
 @torch.no_grad()
 def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int) -> Tables:
-    tables = []
+    tables, wanted = [], grid.wanted(runner.network)
     for index, item in enumerate(items):
-        clean = runner.passes([tree_and_chains(item, "clean")[0]], grid.kinds)[0]
+        clean = runner.passes([tree_and_chains(item, "clean")[0]], wanted)[0]
         nodes = item.spans["clean"]["edit"]
         random = stream(grid.patching.seed, "noise", item.texts["clean"].ids)
         noises = torch.as_tensor(
             scale * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
         )
         noised = (
-            runner.route.edited_pass(clean.tree, grid.kinds, [Edit("resid_pre", 0, None, nodes, n, add=True)])
-            for n in noises
+            runner.route.passes([clean.tree], wanted, [Edit.of("resid_pre", 0, nodes, n, add=True)])[0] for n in noises
         )
         table = grid.effects(runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised])
         values = table.select_dtypes(float)
-        means = values.to_numpy().reshape(draws, -1, values.shape[1]).mean(0)
+        means = values.to_numpy().reshape(draws, len(values) // draws, values.shape[1]).mean(0)
         tables.append(table[: len(means)].assign(index=index, **dict(zip(values, means.T, strict=True))))
     return {"table": with_columns(pd.concat(tables, ignore_index=True), [item.pair for item in items])}

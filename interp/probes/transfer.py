@@ -58,7 +58,7 @@ def transfer(
     for result in found.values():
         last = result.ranking.sort_values(["layer", "unit"]).groupby("site").tail(1)
         as_sites(
-            runner.network,
+            runner,
             [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()],
         )
     total = sum(map(len, sets.values()))

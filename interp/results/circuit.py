@@ -158,4 +158,4 @@ def _height(node: str, layers: int) -> float:
     kind, *place = node.split(".")
     if not place:
         return -1 if kind == "embed" else layers
-    return int(place[0]) + {"head": 0.25, "mlp": 0.5}.get(kind, 0)
+    return int(place[0]) + {"head": 0.25, "attn": 0.25, "mlp": 0.5}.get(kind, 0)

@@ -1,0 +1,110 @@
+"""From a model of transformers, perhaps adapted, quantised or multimodal, to a bridge of its text model."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+from transformer_lens.model_bridge.sources import build_bridge_from_module
+from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.pytorch_utils import Conv1D
+
+from interp.backend.joints import Columns
+from interp.backend.linear import features, matrix_of
+from interp.backend.mirror import Mirror
+from interp.backend.modules import is_component
+from interp.backend.network import Network
+from interp.errors import InputError
+
+# transformers' names for a projection that TransformerLens splits.
+JOINTS = ("c_attn", "query_key_value", "qkv_proj", "Wqkv", "gate_up_proj")
+
+
+def is_multimodal(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+
+
+def architecture_of(config: Any, name: str) -> str:
+    """TransformerLens's name for it, which may be spelt in another case than transformers' is."""
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"{name} is not a decoder-only language model.")
+    known = {architecture.casefold(): architecture for architecture in SUPPORTED_ARCHITECTURES}
+    if found := [known[own.casefold()] for own in config.architectures or () if own.casefold() in known]:
+        return found[0]
+    try:
+        return determine_architecture_from_hf_config(config)
+    except ValueError:
+        kind = ", ".join(config.architectures or [config.model_type])
+        raise InputError(f"Cannot load {name}: TransformerLens has no adapter for its architecture, {kind}.") from None
+
+
+def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
+    """To `follow` a model is to leave it as it is, and to see what its owner does to it later."""
+    if hasattr(model, "get_base_model"):
+        _require_weights_alone(model, name)
+        model = model.get_base_model()
+    if any(map(is_component, model.modules())):
+        raise InputError("This model is inside a TransformerBridge already. Pass that bridge.")
+    if not model.can_generate():
+        raise InputError(f"A {type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+    mirror = Mirror(model) if follow else None
+    model = _text_model(mirror.copy if mirror else model)
+    model.set_attn_implementation("eager")
+    config = deepcopy(model.config)
+    config.architectures = [type(model).__name__, *(config.architectures or ())]
+    quantised = _stand_in_for_quantised_joints(model)
+    # TransformerLens gives a tokenizer a padding token, and may lend it a BOS.
+    bridge = build_bridge_from_module(
+        model, architecture_of(config, name), hf_config=config, tokenizer=deepcopy(tokenizer), model_name=name
+    )
+    network = Network(bridge, mirror)
+    # The bridge's parts of a joint projection are copies of its weights, which would miss an adapter or an edit.
+    for joint in (joint for layer in network.layers for joint in layer.joints):
+        for part, columns in zip(joint.parts, joint.columns() or (), strict=False):
+            part._modules["_original_component"] = Columns(quantised.get(joint.module, joint.module), columns)
+    for module in network.modules:
+        module._modules.update({key: quantised[child] for key, child in module._modules.items() if child in quantised})
+    network.look()
+    return network
+
+
+def _require_weights_alone(model: Any, name: str) -> None:
+    for config in model.peft_config.values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise InputError(
+                f"The adapter of {name} adds tokens or waits for some. Only those that act on weights are supported."
+            )
+
+
+def _text_model(model: Any) -> Any:
+    """A causal language model of the same decoder and head, where transformers has a class for one."""
+    config = model.config.get_text_config()
+    if not is_multimodal(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return model
+    with torch.device("meta"):
+        text = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    decoder = model.get_decoder()
+    setattr(text, text.base_model_prefix, decoder.base_model if decoder.can_generate() else decoder)
+    text.set_output_embeddings(model.get_output_embeddings())
+    text.generation_config = model.generation_config
+    return text.eval()
+
+
+def _stand_in_for_quantised_joints(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """TransformerLens cannot split packed weights, so it is shown a plain layer whose weights number its outputs."""
+    real = {}
+    for owner in list(model.modules()):
+        for name in JOINTS:
+            joint: Any = owner._modules.get(name)
+            if joint is not None and not matrix_of(joint).is_floating_point():
+                inputs, outputs = features(joint)
+                transposed = getattr(getattr(joint, "base_layer", joint), "source_cls", None) is Conv1D
+                with torch.device("meta"):
+                    plain = Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs)
+                numbers = torch.arange(outputs, dtype=torch.float32, device=matrix_of(joint).device)
+                weight = numbers[:, None].expand(outputs, inputs)
+                plain.weight, plain.bias = nn.Parameter(weight.T if transposed else weight), nn.Parameter(numbers)
+                owner._modules[name], real[plain] = plain, joint
+    return real

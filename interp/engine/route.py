@@ -1,0 +1,63 @@
+"""What replay and whole passes both do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.backend.network import Network
+from interp.backend.sites import Taps
+from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted
+from interp.engine.decoders import Decoder
+from interp.engine.plan import CellNumbers, Plan
+from interp.engine.trees import Tree
+
+
+class Route(Protocol):
+    name: str
+    # How many tokens a batch may hold.
+    rows: int
+
+    @property
+    def lanes(self) -> int: ...
+
+    def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
+        """With `edits`, there is one tree."""
+
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
+        """The stream at a few nodes of each tree, and nothing more."""
+
+    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
+        """For each text, the log-probability of every token from its start on. Nothing is cached."""
+
+    def pick_logprobs(
+        self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
+    ) -> list[Float[Tensor, " pick"]]:
+        """For each pass, the log-probability of each (node, next token)."""
+
+    def measure(self, plan: Plan) -> Iterator[tuple[CellNumbers, Float[Tensor, " cell"]]]:
+        """Every cell's metric, a batch at a time and in any order."""
+
+    def measure_copies(
+        self, tree: Tree, metric: Metric, copies: int, taps: Callable[[Int[np.ndarray, " node"]], Taps]
+    ) -> Float[Tensor, " copy"]:
+        """The metric of so many copies of a tree, under taps that are made for the nodes of a copy's rows."""
+
+    def decoder(
+        self,
+        prompts: Sequence[Sequence[int]],
+        owners: Sequence[int],
+        most_steps: int,
+        edits: Sequence[Edit] = (),
+        step_edits: Sequence[Edit] = (),
+    ) -> Decoder: ...
+
+
+def places_in(network: Network, wanted: Wanted) -> set[tuple[str, int]]:
+    return {
+        place
+        for own in wanted
+        for place in ([(own, layer) for layer in network.layers_with(own)] if isinstance(own, str) else [own])
+    }

@@ -1,0 +1,73 @@
+"""Which route does this model take, and can each of its sites be trusted?"""
+
+import warnings
+from dataclasses import dataclass
+
+import pandas as pd
+
+from interp.arguments import checked
+from interp.backend.sites import SITES
+from interp.engine.model import Model, runner_of
+from interp.engine.runner import Runner
+from interp.errors import InputError, InterpWarning, printable
+from interp.results.text import compact, number
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """`engine` is "replay" or "plain". `table` has a row for each site."""
+
+    model: str
+    engine: str
+    reason: str
+    circuits: str
+    table: pd.DataFrame
+
+    def __repr__(self) -> str:
+        table = compact(self.table).to_string(index=False, justify="left")
+        key = "distance: the most that an edit there moves a logit of the trial text away from that of whole passes."
+        return printable(f"{self.model}\n{self.reason}\n{self.circuits}\n\n{table}\n\n{key}")
+
+
+@checked()
+def check(model: Model) -> Check:
+    """Try the model on a short text: its route and why, its sites, and their distance from whole passes."""
+    runner = runner_of(model)
+    routing = runner.routing
+    replayed = not isinstance(routing.replay, str)
+    if replayed:
+        reason = f"It takes replay, whose trial logits are within {number(routing.distance or 0)} of whole passes'."
+    else:
+        reason = f"It takes whole passes, which are slower, because {routing.replay}."
+    try:
+        with warnings.catch_warnings(action="ignore", category=InterpWarning):
+            routing.wiring("Path patching or finding a circuit")
+        circuits = "Its heads and MLPs add up in the stream, so paths, circuits and direct attribution are available."
+    except InputError as error:
+        circuits = str(error)
+    table = pd.DataFrame([_row(runner, site, replayed) for site in SITES]).astype({"units": "Int64", "distance": float})
+    return Check(repr(model), "replay" if replayed else "plain", reason, circuits, table)
+
+
+def _row(runner: Runner, site: str, replayed: bool) -> dict[str, object]:
+    network = runner.network
+    if not (layers := network.layers_with(site)):
+        why = (
+            ", as attention and the MLP are parallel"
+            if site == "resid_mid" and network.parallel
+            else network.why_not(site, network.n_layers - 1)
+        )
+        return {"site": site, "layers": "none", "units": None, "distance": None, "status": f"absent{why}"}
+    verdict = runner.routing.verdict(site)
+    if verdict.plain is None:
+        status = f"on whole passes only: {verdict.replay}" if replayed and verdict.replay else "ok"
+    else:
+        status = f"refused: {verdict.plain}" if verdict.replay else f"on replay only: {verdict.plain}"
+    named = "all" if len(layers) == network.n_layers else ", ".join(map(str, layers))
+    return {
+        "site": site,
+        "layers": named,
+        "units": network.units(site, layers[-1]),
+        "distance": verdict.distance,
+        "status": status,
+    }
