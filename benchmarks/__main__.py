@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks import inputs
 from benchmarks.harness import Contender, set_up
 
 # workload: (how far values may differ, {peer: (its module, its function, arguments)})
@@ -38,11 +39,25 @@ WORKLOADS = {
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
 }
 
+# workload: (our function and its arguments), where that is not the function of its name
+OURS = {f"resid-{name}": ("resid", name) for name in inputs.RANDOM}
+WORKLOADS |= {
+    workload: (2e-3, {"TransformerLens": ("with_transformer_lens", "sweep", "get_act_patch_resid_pre", name)})
+    for workload, (_, name) in OURS.items()
+}
+for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():
+    tolerance, peers = WORKLOADS[name]
+    OURS[f"{name}-whole"] = (*ours, "plain")
+    WORKLOADS[f"{name}-whole"] = tolerance, {peer: own for peer, own in peers.items() if peer != "nnsight"}
 
-def compare(workload: str, repeats: int) -> None:
+
+def compare(workload: str, repeats: int, only: list[str] | None) -> None:
     tolerance, peers = WORKLOADS[workload]
+    peers = {name: setup for name, setup in peers.items() if not only or name.partition(",")[0] in only}
     setups = (
-        {"interp": ("ours", workload)} | ({"multiply": ("multiply", "rate")} if workload == "heads" else {}) | peers
+        {"interp": ("ours", *OURS.get(workload, [workload]))}
+        | ({"multiply": ("multiply", "rate")} if workload == "heads" else {})
+        | peers
     )
     contenders = {name: Contender(partial(set_up, *setup)) for name, setup in setups.items()}
     for contender in contenders.values():
@@ -79,12 +94,13 @@ def compare(workload: str, repeats: int) -> None:
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--workload", action="append", choices=list(WORKLOADS), help="by default all; repeats")
+    flags.add_argument("--peer", action="append", help="such as TransformerLens; by default all; repeats")
     flags.add_argument("--repeats", type=int, default=3)
     given = flags.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
     print("| workload | peer | interp (s) | peer (s) | speed-up | interp (GB) | peer (GB) |\n" + "| --- " * 7 + "|")
     for workload in given.workload or WORKLOADS:
-        compare(workload, given.repeats)
+        compare(workload, given.repeats, given.peer)
 
 
 if __name__ == "__main__":

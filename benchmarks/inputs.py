@@ -1,15 +1,53 @@
 """The benchmarks' items, and their tokens for the peers, made without interp's rendering."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 import interp
 
 GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TURNS = 50
+
+
+# Random models of 8 layers and width 512, with GPT-2's tokenizer and each family's usual proportions.
+SHAPE = {"num_hidden_layers": 8, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+RANDOM = {
+    "llama": {"intermediate_size": 1792},
+    "gemma3_text": {"intermediate_size": 2048},
+    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384},
+    "qwen3_5_text": {
+        "intermediate_size": 1792,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+    },
+}
+
+
+def folder_of(name: str) -> str:
+    """A hub id stays as it is. A family's random model is made at its first use, under `runs/`."""
+    if name not in RANDOM:
+        return name
+    folder = Path("runs/benchmarks") / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            import transformers
+
+            tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+            tokens = {"vocab_size": len(tokenizer), "pad_token_id": None}
+            tokens |= dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.bos_token_id)
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(name, **SHAPE, **RANDOM[name], **tokens)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def prompts() -> interp.Pairs:

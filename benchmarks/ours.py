@@ -7,12 +7,12 @@ from benchmarks import inputs
 from benchmarks.harness import Work
 
 
-def _loaded(name: str) -> "interp.Model":
-    return interp.load(name, device="cpu", dtype="float32")
+def _loaded(name: str, engine: str = "replay") -> "interp.Model":
+    return interp.load(inputs.folder_of(name), device="cpu", dtype="float32", engine=engine)
 
 
-def _sweep(name: str, pairs: "interp.Pairs", site: str, at: str, keys: list[str]) -> Work:
-    model = _loaded(name)
+def _sweep(name: str, pairs: "interp.Pairs", site: str, at: str, keys: list[str], engine: str = "replay") -> Work:
+    model = _loaded(name, engine)
 
     def work(little: bool) -> np.ndarray:
         model.clear_cache()
@@ -22,16 +22,16 @@ def _sweep(name: str, pairs: "interp.Pairs", site: str, at: str, keys: list[str]
     return work
 
 
-def resid() -> Work:
-    return _sweep(inputs.GPT2, inputs.prompts(), "resid_pre", "each", ["layer", "position"])
+def resid(name: str = inputs.GPT2, engine: str = "replay") -> Work:
+    return _sweep(name, inputs.prompts(), "resid_pre", "each", ["layer", "position"], engine)
 
 
-def heads() -> Work:
-    return _sweep(inputs.GPT2, inputs.prompts(), "head", "all", ["layer", "unit"])
+def heads(engine: str = "replay") -> Work:
+    return _sweep(inputs.GPT2, inputs.prompts(), "head", "all", ["layer", "unit"], engine)
 
 
-def dialogue() -> Work:
-    return _sweep(inputs.CHAT, inputs.dialogues(), "resid_post", "utterance:last", ["layer"])
+def dialogue(engine: str = "replay") -> Work:
+    return _sweep(inputs.CHAT, inputs.dialogues(), "resid_post", "utterance:last", ["layer"], engine)
 
 
 def blimp() -> Work:

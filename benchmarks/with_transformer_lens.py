@@ -13,11 +13,11 @@ from benchmarks.harness import Work
 
 def _bridge(name: str) -> TransformerBridge:
     torch.set_grad_enabled(False)
-    return TransformerBridge.boot_transformers(name, device="cpu")
+    return TransformerBridge.boot_transformers(inputs.folder_of(name), device="cpu")
 
 
-def sweep(function: str) -> Work:
-    bridge = _bridge(inputs.GPT2)
+def sweep(function: str, name: str = inputs.GPT2) -> Work:
+    bridge = _bridge(name)
     clean, corrupt, answer, foil = inputs.prompt_tokens(bridge.tokenizer)
 
     def metric(logits: torch.Tensor) -> torch.Tensor:

@@ -7,63 +7,97 @@ import torch
 
 from tests import tiny
 
+ATTENTIONS = ("attn", "attention", "self_attn", "self_attention", "linear_attn", "conv", "mamba")
+
 
 def _first(owner, *names):
-    return next(getattr(owner, name) for name in names if hasattr(owner, name))
+    return next((getattr(owner, name) for name in names if getattr(owner, name, None) is not None), None)
 
 
 def blocks(network):
-    return _first(network.base_model, "h", "layers")
+    return _first(_first(network.base_model, "decoder", "model") or network.base_model, "h", "layers", "blocks")
 
 
 def parts(network, layer):
     """A block's attention, its output projection, its MLP's last projection, and what adds to the stream."""
-    block = blocks(network)[layer]
-    attention = _first(block, "attn", "attention", "self_attn", "linear_attn")
-    post_norms = hasattr(block, "post_feedforward_layernorm")
-    return {
-        "attention": attention,
-        "head": _first(attention, "c_proj", "dense", "o_proj", "out_proj"),
-        "neuron": _first(block.mlp, "c_proj", "dense_4h_to_h", "down_proj"),
-        "attn_out": block.post_attention_layernorm if post_norms else attention,
-        "mlp_out": block.post_feedforward_layernorm if post_norms else block.mlp,
-    }
+    block, family = blocks(network)[layer], network.config.model_type
+    attention, mlp = (
+        _first(block, *ATTENTIONS),
+        _first(block, "mlp", "feed_forward", "block_sparse_moe", "ffn") or block,
+    )
+    inner = _first(attention, "attention") or attention
+    head = _first(inner, "c_proj", "dense", "o_proj", "out_proj")
+    neuron = _first(mlp, "c_proj", "dense_4h_to_h", "down_proj", "fc2", "fc_out", "w2")
+    if hasattr(block, "post_feedforward_layernorm"):
+        added = block.post_attention_layernorm, block.post_feedforward_layernorm
+    else:
+        # In these the modules add the stream themselves, or there is no module for the MLP.
+        added = head if family == "bloom" else attention, neuron if family in ("bloom", "mpt", "opt") else mlp
+    added = (block.post_self_attn_layernorm, block.post_mlp_layernorm) if family == "glm4" else added
+    mixture = {"router": _first(mlp, "gate", "router"), "expert": _first(mlp, "experts")}
+    return {"attention": inner, "head": head, "neuron": neuron, "attn_out": added[0], "mlp_out": added[1], **mixture}
+
+
+def _rows(change, x):
+    return change(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
 def _on_output(module, change):
     def hook(module, inputs, output):
-        return (change(output[0][0])[None], *output[1:]) if isinstance(output, tuple) else change(output[0])[None]
+        return (_rows(change, output[0]), *output[1:]) if isinstance(output, tuple) else _rows(change, output)
 
     return module.register_forward_hook(hook)
 
 
 def _on_input(module, change):
-    return module.register_forward_pre_hook(lambda module, inputs: (change(inputs[0][0])[None], *inputs[1:]))
+    return module.register_forward_pre_hook(lambda module, inputs: (_rows(change, inputs[0]), *inputs[1:]))
 
 
 def _on_projection(attention, site, change):
     """`change` gets [token, head, 8], wherever the family keeps that in its projection's output."""
-    which = "qkv".index(site)
-    if hasattr(attention, "c_attn"):
-        module, shape, index = attention.c_attn, (3, 4, 8), (slice(None), which)
-    elif hasattr(attention, "query_key_value"):
-        module, shape, index = attention.query_key_value, (4, 3, 8), (slice(None), slice(None), which)
-    else:
-        module = getattr(attention, f"{site}_proj")
-        shape, index = (4 if site == "q" else 2, -1), (..., slice(8))
+    which, joint = "qkv".index(site), _first(attention, "c_attn", "qkv_proj", "Wqkv", "query_key_value")
 
     def within(output):
-        split = output.unflatten(1, shape).clone()
-        split[index] = change(split[index].clone())
-        return split.flatten(1)
+        output = output.clone()
+        if joint is None:
+            own = output.unflatten(1, (4, -1))[..., :8] if site == "q" else output.unflatten(1, (-1, 8))
+        elif joint is getattr(attention, "query_key_value", None) and output.shape[1] == 96:
+            own = output.unflatten(1, (4, 3, 8))[:, :, which]
+        else:
+            shared = (output.shape[1] - 32) // 2
+            own = output.narrow(1, (0, 32, 32 + shared)[which], shared if which else 32).unflatten(1, (-1, 8))
+        own.copy_(change(own.clone()))
+        return output
 
-    return _on_output(module, within)
+    return _on_output(joint or getattr(attention, f"{site}_proj"), within)
+
+
+def _on_router(router, change):
+    """A router's only multiply gives its logits."""
+    forward, linear = router.forward, torch.nn.functional.linear
+
+    def changed(*arguments):
+        with mock.patch("torch.nn.functional.linear", lambda *own: _rows(change, linear(*own))):
+            return forward(*arguments)
+
+    return mock.patch.object(router, "forward", changed)
+
+
+def _on_experts(experts, change):
+    """An expert's output is that of them all with the others' weights at zero."""
+    forward = experts.forward
+
+    def changed(x, chosen, weights):
+        return change(torch.stack([forward(x, chosen, weights * (chosen == one)) for one in range(4)], dim=1)).sum(1)
+
+    return mock.patch.object(experts, "forward", changed)
 
 
 def logits(family, ids, changes=None):
     """`changes[site, layer]` maps an activation, [token, (unit,) ...], to its replacement."""
     network, _ = tiny.original(family)
     changes, streams, layer_now = changes or {}, {}, []
+    factor = getattr(network.config, "residual_multiplier", 1)
 
     def dropout(x, *args, **kwargs):
         # Eager attention's only dropout on four axes is that of its pattern.
@@ -72,6 +106,9 @@ def logits(family, ids, changes=None):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch("torch.nn.functional.dropout", dropout))
+        if family == "falcon":
+            # It has no dropout there.
+            stack.enter_context(mock.patch("torch.nn.functional.softmax", lambda x, dim, **_: dropout(x.softmax(dim))))
         for layer, block in enumerate(blocks(network)):
             own = parts(network, layer)
 
@@ -84,21 +121,23 @@ def logits(family, ids, changes=None):
                 return streams[layer]
 
             def add(x, layer=layer, change=change):
-                x = change("attn_out")(x)
-                return (
-                    change("resid_mid")(streams[layer] + x) - streams[layer] if ("resid_mid", layer) in changes else x
-                )
+                x = change("attn_out")(x * factor)
+                mid = ("resid_mid", layer) in changes
+                return (change("resid_mid")(streams[layer] + x) - streams[layer] if mid else x) / factor
 
-            def heads(x, change=change):
-                return change("head")(x.unflatten(1, (4, 8))).flatten(1)
-
-            hooks = [_on_input(block, enter), _on_output(own["attn_out"], add), _on_input(own["head"], heads)]
-            hooks += [_on_input(own["neuron"], change("neuron")), _on_output(own["mlp_out"], change("mlp_out"))]
-            hooks += [_on_output(block, change("resid_post"))]
-            hooks += [
-                _on_projection(own["attention"], site, change(site)) for site in "qkv" if (site, layer) in changes
-            ]
-            for hook in hooks:
+            hooks = {
+                "head": lambda own, change: _on_input(
+                    own["head"], lambda x: change(x.unflatten(1, (4, -1))).flatten(1)
+                ),
+                "neuron": lambda own, change: _on_input(own["neuron"], change),
+                "mlp_out": lambda own, change: _on_output(own["mlp_out"], lambda x: change(x * factor) / factor),
+                "router": lambda own, change: _on_router(own["router"], change),
+                "expert": lambda own, change: _on_experts(own["expert"], change),
+            }
+            made = [hook(own, change(site)) for site, hook in hooks.items() if (site, layer) in changes]
+            made += [_on_input(block, enter), _on_output(own["attn_out"], add), _on_output(block, change("resid_post"))]
+            made += [_on_projection(own["attention"], site, change(site)) for site in "qkv" if (site, layer) in changes]
+            for hook in made:
                 stack.enter_context(hook)
         return network(torch.tensor([ids]), use_cache=False).logits[0]
 

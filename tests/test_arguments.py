@@ -38,6 +38,7 @@ def calls():
         "agreement": {"ratings": RATINGS, "scores": {"a": interp.score(**talk)}},
         "anisotropy": model | {"texts": ["Dan went to", "the store"], "pairs": 2},
         "attention": model | {"text": "Dan went", "layer": 1},
+        "check": model,
         "circuit": talk | {"edges": 3, "steps": 1},
         "compare": {"first": made("patch"), "second": made("patch")},
         "controls": {"pairs": DIALOGUES, "kind": "shuffle"},

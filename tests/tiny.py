@@ -44,7 +44,6 @@ CONFIGS = {
     ),
 }
 FAMILIES = tuple(CONFIGS)
-REPLAYED = FAMILIES[:-1]
 
 _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
 _PROMPT = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -59,6 +58,7 @@ TEMPLATES = dict.fromkeys(("llama", "olmo2"), _PLAIN) | dict.fromkeys(("mistral"
 TEMPLATES |= dict.fromkeys(("qwen3", "qwen3_5"), _THINKING)
 
 
+@cache
 def _tokenizer(family):
     """Byte-level, or for Mistral and Gemma in SentencePiece's manner, which adds its own BOS and space."""
     texts = [f"{p.clean} {p.answer} Answer" for p in interp.datasets.ioi()]
@@ -98,10 +98,8 @@ def config(family, **changes):
     return kind(**shape | changes)
 
 
-@cache
-def folder(family="gpt2", seed=0, **changes):
-    tokenizer = _tokenizer(family)
-    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+def random_network(family="gpt2", seed=0, **changes):
+    tokens = {"vocab_size": len(_tokenizer(family)), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     torch.manual_seed(seed)
     network = hf.AutoModelForCausalLM.from_config(
         config(family, **tokens | {"max_position_embeddings": 1024} | changes)
@@ -110,6 +108,12 @@ def folder(family="gpt2", seed=0, **changes):
         # Far from their usual start, so that every weight, bias and gain matters to the output.
         for weight in network.parameters():
             weight += torch.randn_like(weight) * 0.15
+    return network.eval()
+
+
+@cache
+def folder(family="gpt2", seed=0, **changes):
+    network, tokenizer = random_network(family, seed, **changes), _tokenizer(family)
     root = Path(tempfile.mkdtemp(prefix="interp-tiny-"))
     atexit.register(shutil.rmtree, root, ignore_errors=True)
     network.save_pretrained(root / family)

@@ -14,7 +14,7 @@ from transformer_lens.model_bridge.generalized_components.base import Generalize
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # These hook their own modules, for ends that change no number.
-LIBRARIES = ("transformers", "transformer_lens", "accelerate")
+LIBRARIES = ("transformers.", "transformer_lens.", "accelerate.")
 SETTINGS = (bool, int, float, str, type(None))
 _OWN = frozenset(vars(nn.Module()))
 
@@ -71,12 +71,18 @@ def _is_setting(value: object) -> bool:
 
 
 def users_hooks(module: nn.Module) -> list[tuple[str, int]]:
-    """Each by its table and its key there. Every hook on a hook point is a user's."""
+    """Each by its table and its key there."""
+    # A hook point wraps whatever function it is given in one of its own.
+    given = (
+        {own.hook.id: own.user_hook for own in (*module.fwd_hooks, *module.bwd_hooks)}
+        if isinstance(module, HookPoint)
+        else {}
+    )
     return [
         (table, key)
         for table in HOOK_TABLES
         for key, hook in vars(module)[table].items()
-        if isinstance(module, HookPoint) or not _is_a_librarys(hook)
+        if not _is_a_librarys(given.get(key) or hook, "transformer_lens.model_bridge" if key in given else LIBRARIES)
     ]
 
 
@@ -93,11 +99,11 @@ def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
-def _is_a_librarys(function: Callable[..., object]) -> bool:
+def _is_a_librarys(function: Callable[..., object], modules: str | tuple[str, ...] = LIBRARIES) -> bool:
     while isinstance(function, partial):
         function = function.func
     names = getattr(function, "__globals__", {})
-    return names.get("__name__", "").partition(".")[0] in LIBRARIES
+    return names.get("__name__", "").startswith(modules)
 
 
 @contextmanager

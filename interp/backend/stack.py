@@ -29,6 +29,7 @@ from interp.backend.unembedding import Unembedding
 from interp.backend.whole import after_unembedding
 
 IMPLEMENTATION = "interp_replay"
+OUTSIDE_THE_INTERFACE = "its attention does not go through transformers' attention interface"
 # The steps of a block that a row may be spared, in order.
 ATTENTION, ATTENTION_OUTPUT, MLP, MLP_OUTPUT = range(STEPS := 4)
 # By layer and step: how many leading rows need it, or which ones. The others get zeros.
@@ -128,6 +129,10 @@ class Stack:
         try:
             # Without a mask, transformers would take every jump in the positions for the start of a text.
             self._model(input_ids=ids, position_ids=places, attention_mask=torch.ones_like(ids), use_cache=False)
+        except (TypeError, AttributeError) as error:
+            if Mask.__name__ in str(error):
+                raise NotImplementedError(OUTSIDE_THE_INTERFACE) from error
+            raise
         finally:
             _BATCH.reset(token)
         if batch.final is None:
@@ -157,7 +162,7 @@ class Stack:
             self._extras[index] = (None,) * (len(out) - 1) if isinstance(out, tuple) else None
             x = _first(out)[0]
             if index not in batch.attended and self.network.layers[index].part("attn") is not None:
-                raise NotImplementedError("its attention does not go through transformers' attention interface")
+                raise NotImplementedError(OUTSIDE_THE_INTERFACE)
         batch.stream = batch.tap("resid_post", x)
         out = batch.stream[None] if len(batch.stream) == batch.size else incoming
         return out if (extras := self._extras[index]) is None else (out, *extras)

@@ -12,7 +12,9 @@ OF_ONE_PAIR = ("attention", "logit_lens")
 class Calls:
     """`calls("sweep", ...)` is `interp.sweep(model, pairs, ...)`, with arguments that are plain values."""
 
-    def __init__(self, model: "interp.Model", records: Sequence[Record], progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, model: "interp.Model", records: Sequence[Record], progress: Callable[[float, int], None]
+    ) -> None:
         self._model, self._records, self._progress = model, records, progress
         self._pairs = interp.read_pairs(list(records))
         self._lines: list[str] = []

@@ -55,7 +55,7 @@ def attach(app: Dash, model: "interp.Model", records: Callable[[Request], Sequen
     desk = app.server.extensions["desk"] = Desk()
 
     def follow(name: str, request: Request | None, polls: int | None, tab: str) -> dict[str, Any]:
-        def work(progress: Callable[[int, int], None]) -> tuple[View, str]:
+        def work(progress: Callable[[float, int], None]) -> tuple[View, str]:
             calls = Calls(model, records(asked), progress)
             return CARDS[name][1](calls, asked), calls.python()
 
@@ -91,10 +91,11 @@ def _progress(ticket: Ticket) -> html.P:
     if ticket.started is None:
         return html.P([html.Progress(), "Waiting for the model"], className="progress")
     seconds = f"{monotonic() - ticket.started:.0f} s"
-    if ticket.total <= 1:
+    if ticket.total <= 1 and not ticket.done:
         return html.P([html.Progress(), seconds], className="progress")
     bar = html.Progress(value=str(ticket.done), max=ticket.total)
-    return html.P([bar, f"{ticket.done:,} of {ticket.total:,} pairs, {seconds}"], className="progress")
+    done = f"{ticket.done:.0%}" if ticket.total == 1 else f"{int(ticket.done):,} of {ticket.total:,} pairs"
+    return html.P([bar, f"{done}, {seconds}"], className="progress")
 
 
 def _outcome(ticket: Ticket) -> dict[str, Any]:

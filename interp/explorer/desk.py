@@ -10,7 +10,7 @@ from typing import Any
 
 from interp.errors import InterpWarning
 
-Work = Callable[[Callable[[int, int], None]], Any]
+Work = Callable[[Callable[[float, int], None]], Any]
 # Tabs that were closed never collect their answers.
 MOST_TICKETS = 256
 # One for the process, since two explorers in a notebook may share a model.
@@ -22,7 +22,7 @@ class Ticket:
     request: object
     future: Future[Any] = field(init=False)
     started: float | None = None
-    done: int = 0
+    done: float = 0
     total: int = 0
     stopped: bool = False
     cautions: list[str] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Ticket:
         self.cautions = list(dict.fromkeys(str(w.message) for w in caught if w.category is InterpWarning))
         return answer
 
-    def report(self, done: int, total: int) -> None:
+    def report(self, done: float, total: int) -> None:
         if self.stopped:
             raise CancelledError
         self.done, self.total = done, total

@@ -1,8 +1,9 @@
 """Cutting items into chunks, and doing one chunk within the memory there is."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
@@ -10,6 +11,16 @@ from interp.results.files import Tables, joined
 
 Item = TypeVar("Item")
 Task = Callable[[Runner, Sequence[Any]], Tables]
+
+
+class Piece(NamedTuple):
+    """What is done and stored at once: a chunk, or some of its cells. It counts as `share` items of progress."""
+
+    name: str
+    items: Sequence[Any]
+    task: Task
+    check: Task
+    share: Fraction
 
 
 def chunked(items: Sequence[Item], *limits: tuple[Callable[[Item], int], int]) -> list[list[Item]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -15,7 +16,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs import recheck
 from interp.jobs.checkpoints import claimed
-from interp.jobs.chunks import Task, do_chunk
+from interp.jobs.chunks import Piece, Task, do_chunk
 from interp.jobs.estimate import DRY_RUN, stop_after_trial
 from interp.jobs.progress import Report, reporting
 from interp.jobs.workers import Workers
@@ -35,6 +36,10 @@ class JobOptions(TypedDict, total=False):
     workers: int
     address: str | None
     progress: bool | Report
+
+
+def _number(done: Fraction) -> float:
+    return done.numerator if done.denominator == 1 else float(done)
 
 
 @dataclass
@@ -58,13 +63,16 @@ class Job:
         chunks: Sequence[Sequence[Any]],
         trial: tuple[Task, float] | None = None,
         check: Task | None = None,
+        cut: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None = None,
     ) -> Tables:
         """The tables of every chunk. Those of the stage "table" are what a partial result shows.
 
-        For a dry run, `trial` is a task that does a share of each item's work, and that share.
-        `check` is a task that gives a few of each item's rows, to compare with those that are stored.
+        Args:
+            trial: for a dry run, a task that does a share of each item's work, and that share.
+            check: a task that gives a few of each item's rows, to compare with those that are stored.
+            cut: for a chunk with many cells, the tasks that do them a piece at a time, each with its check.
         """
-        total = sum(map(len, chunks))
+        total, check = sum(map(len, chunks)), check or task
         if DRY_RUN.get():
             chunk = chunks[len(chunks) // 2]
             thinner, share = trial or (task, 1.0)
@@ -74,23 +82,64 @@ class Job:
                 partial(do_chunk, thinner, self.runner, chunk), share * len(chunk) / total, self.cells, room
             )
         if self.finished is not None:
-            self._recheck(check or task, chunks, [self.finished])
+            self._recheck(check, chunks, [self.finished])
             return self.finished
-        paths = {index: files.part_path(self.folder, stage, index) for index in range(len(chunks)) if self.folder}
-        stored = [index for index, path in paths.items() if path.exists()]
-        parts = dict(zip(stored, files.read_parts([paths[index] for index in stored]), strict=True))
-        if parts:
-            self._recheck(check or task, [chunks[index] for index in stored], list(parts.values()))
-        todo = {index: chunk for index, chunk in enumerate(chunks) if index not in parts}
-        alone = ((index, do_chunk(task, self.runner, chunk)) for index, chunk in todo.items())
+        pieces = [
+            piece
+            for number, chunk in enumerate(chunks)
+            for piece in self._pieces(stage, number, chunk, (task, check), cut)
+        ]
+        parts = self._stored(pieces)
+        todo = {number: (piece.task, piece.items) for number, piece in enumerate(pieces) if number not in parts}
+        alone = ((number, do_chunk(own, self.runner, items)) for number, (own, items) in todo.items())
+        done = sum((pieces[number].share for number in parts), Fraction())
         with reporting(self.progress, self.probe if stage == "table" else f"{self.probe}: {stage}") as report:
-            report(done := total - sum(map(len, todo.values())), total)
-            for index, tables in self.workers.map(task, todo) if self.workers and todo else alone:
-                if paths:
-                    files.write_part(paths[index], tables)
-                parts[index] = tables
-                report(done := done + len(chunks[index]), total)
-        return files.joined([parts.pop(index) for index in range(len(chunks))], self.records)
+            report(_number(done), total)
+            for number, tables in self.workers.map(todo) if self.workers and todo else alone:
+                if self.folder:
+                    files.write_part(self.folder / pieces[number].name, tables)
+                parts[number] = tables
+                report(_number(done := done + pieces[number].share), total)
+        return files.joined([parts.pop(number) for number in range(len(pieces))], self.records)
+
+    def _pieces(
+        self,
+        stage: str,
+        number: int,
+        chunk: Sequence[Any],
+        whole: tuple[Task, Task],
+        cut: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None,
+    ) -> list[Piece]:
+        name = files.part_name(stage, number)
+        # The first release stored every chunk whole.
+        is_stored = self.folder is not None and (self.folder / name).exists()
+        if cut is None or is_stored or len(tasks := cut(chunk)) == 1:
+            return [Piece(name, chunk, *whole, Fraction(len(chunk)))]
+        return [
+            Piece(files.part_name(stage, number, index), chunk, *own, Fraction(len(chunk), len(tasks)))
+            for index, own in enumerate(tasks)
+        ]
+
+    def _stored(self, pieces: Sequence[Piece]) -> dict[int, Tables]:
+        """By their numbers, the pieces that the folder holds, once some of their rows have been measured again."""
+        if self.folder is None:
+            return {}
+        numbers = [number for number, piece in enumerate(pieces) if (self.folder / piece.name).exists()]
+        parts = dict(zip(numbers, files.read_parts([self.folder / pieces[n].name for n in numbers]), strict=True))
+        whole = [number for number in numbers if pieces[number].share == len(pieces[number].items)]
+        if whole:
+            self._recheck(pieces[whole[0]].check, [pieces[n].items for n in whole], [parts[n] for n in whole])
+        # One piece of each chunk that was cut.
+        cut = list(
+            {
+                id(pieces[number].items): number
+                for number in numbers
+                if pieces[number].share < len(pieces[number].items)
+            }.values()
+        )
+        for number in cut if self.doubted else cut[:1]:
+            self._recheck(pieces[number].check, [pieces[number].items], [parts[number]])
+        return parts
 
     def require_same(self, measure: Callable[[], Tables], stored: Tables) -> None:
         recheck.require_same(self.runner, measure, stored, self.folder)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-# Called with the items done and the items in all.
-Report = Callable[[int, int], None]
+# Called with the items done and the items in all. While a long item is under way, the first is a fraction.
+Report = Callable[[float, int], None]
 
 
 @contextmanager

@@ -35,20 +35,34 @@ def on_loopback() -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(self, recipe: dict[str, Any], weights: str, threads: int | None) -> None:
-        self.recipe, self.weights, self.threads = recipe, weights, threads
+    def __init__(self, recipe: dict[str, Any], identity: dict[str, Any], threads: int | None) -> None:
+        self.recipe, self.identity, self.threads = recipe, identity, threads
         self.runner: Runner | None = None
 
     def do(self, task: Task, chunk: Sequence[Any]) -> Tables:
         if self.runner is None:
             if self.threads:
                 torch.set_num_threads(self.threads)
-            self.runner = runner_of(load(**self.recipe))
-        if self.runner.identity()["weights"] != self.weights:
-            raise InputError(
-                "The workers load the model anew, and its weights differ from this one's. Use one process."
-            )
+            runner = runner_of(load(**self.recipe))
+            self._require_same(_identity(runner))
+            self.runner = runner
         return do_chunk(task, self.runner, chunk)
+
+    def _require_same(self, own: dict[str, Any]) -> None:
+        if own["dtype"] != self.identity["dtype"]:
+            raise InputError(
+                f"A worker's GPU cannot hold this model in {self.identity['dtype']}, and all of a job is done in one "
+                f'precision. Load it with dtype="{own["dtype"]}".'
+            )
+        if any(own[key] != self.identity[key] for key in ("weights", "checksum", "template")):
+            raise InputError(
+                "The workers load the model anew, and its weights differ from this one's, or its chat template does. "
+                "Use one process."
+            )
+
+
+def _identity(runner: Runner) -> dict[str, Any]:
+    return runner.identity() | {"checksum": runner.checksum(), "template": runner.tokenizer.template.source}
 
 
 class Workers:
@@ -67,9 +81,12 @@ class Workers:
             ) from None
         self._ray: Any = ray
         self._count, self._address = count, address
-        self._identity = runner.identity()
+        self._identity = _identity(runner)
         folder = Path(runner.recipe["source"])
-        self._recipe = runner.recipe | {"dtype": self._identity["dtype"], "revision": self._identity["revision"]}
+        self._recipe = runner.recipe | ({"engine": "plain"} if self._identity["engine"] == "plain" else {})
+        if runner.network.device.type != "cpu":
+            # Otherwise a worker's GPU chooses, by what it can hold.
+            self._recipe["dtype"] = self._identity["dtype"]
         self._recipe |= {"source": str(folder.resolve())} if folder.is_dir() else {}
         self._on_cpu = str(self._recipe["device"]) == "cpu"
         # Ray shows each worker its own GPU as the first.
@@ -112,22 +129,27 @@ class Workers:
         else:
             cpus = resources.get("CPU", 1) // self._count
         actor = self._ray.remote(_Worker).options(num_cpus=0 if gpus else cpus, num_gpus=int(gpus > 0))
-        self._actors.append(actor.remote(self._recipe, self._identity["weights"], max(int(cpus), 1)))
+        self._actors.append(actor.remote(self._recipe, self._identity, max(int(cpus), 1)))
         return self._actors[-1]
 
-    def map(self, task: Task, chunks: Mapping[int, Sequence[Any]]) -> Iterator[tuple[int, Tables]]:
+    def map(self, chunks: Mapping[int, tuple[Task, Sequence[Any]]]) -> Iterator[tuple[int, Tables]]:
         """Each chunk's tables, as they finish. A dead worker is replaced, and its chunk done again."""
         ray = self._ray
         self._connect()
         while len(self._actors) < min(self._count, len(chunks)):
             self._new_actor()
-        shared, waiting, idle = ray.put(task), deque(chunks), list(self._actors)
+        waiting, idle = deque(chunks), list(self._actors)
+        # A task may hold much, such as every mean activation, so the one in use is sent once.
+        shared: dict[int, Any] = {}
         running: dict[Any, tuple[int, Any]] = {}
         deaths: Counter[int] = Counter()
         while waiting or running:
             while waiting and idle:
                 index, actor = waiting.popleft(), idle.pop()
-                running[actor.do.remote(shared, chunks[index])] = index, actor
+                task, chunk = chunks[index]
+                if id(task) not in shared:
+                    shared = {id(task): ray.put(task)}
+                running[actor.do.remote(shared[id(task)], chunk)] = index, actor
             (ready,), _ = ray.wait(list(running))
             index, actor = running.pop(ready)
             try:

@@ -19,9 +19,10 @@ from interp.interventions.grid import Grid
 from interp.interventions.inputs import PairSource, pairs_of, places, prepare, with_columns
 from interp.interventions.metrics import MetricChoice, tree_and_chains
 from interp.interventions.patching import Patching
-from interp.jobs.chunks import chunked
+from interp.jobs.chunks import Task, chunked
 from interp.jobs.estimate import DRY_RUN
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.sweeping import pieces
 from interp.results.files import Tables
 from interp.results.sweep import SweepResult
 from interp.seeds import stream
@@ -73,7 +74,15 @@ def trace(
                 )
         task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws)
         chunks = chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
-        return job.map("table", task, chunks, check=partial(task, grid=grid.thinned(runner.network, kept[0])))
+        check = partial(task, grid=grid.thinned(runner.network, kept[0]))
+
+        def cut(chunk: Sequence[Aligned]) -> list[tuple[Task, Task]]:
+            return [
+                (partial(task, grid=own), partial(task, grid=few))
+                for own, few in pieces(grid, runner.network, chunk, draws)
+            ]
+
+        return job.map("table", task, chunks, check=check, cut=cut)
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)

@@ -79,7 +79,11 @@ class Result(ABC):
         """The main finding in plain words."""
         if self.table.empty:
             return "Partial result: no item is finished yet." if self.partial else "The result has no rows."
-        done = f"Partial result, {self.table['id'].nunique()} of {self.meta['items']} items. " if self.partial else ""
+        done = (
+            f"Partial result, with rows of {self.table['id'].nunique()} of {self.meta['items']} items. "
+            if self.partial
+            else ""
+        )
         return done + self._finding()
 
     def items(self) -> pd.DataFrame:

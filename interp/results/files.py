@@ -20,7 +20,7 @@ from interp.errors import InputError
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
-PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors)-\d{6}")
+PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors)-\d{6}(\+\d{6})?")
 Tables = dict[str, pd.DataFrame]
 
 
@@ -109,8 +109,8 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_atomically(path, lambda draft: safe.to_csv(draft, index=False))
 
 
-def part_path(folder: Path, stage: str, index: int) -> Path:
-    return folder / "parts" / f"{stage}-{index:06}"
+def part_name(stage: str, chunk: int, piece: int | None = None) -> str:
+    return f"parts/{stage}-{chunk:06}" + ("" if piece is None else f"+{piece:06}")
 
 
 def write_part(path: Path, tables: Tables) -> None:

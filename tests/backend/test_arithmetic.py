@@ -6,8 +6,7 @@ from torch.nn import functional
 
 import interp
 from interp.backend import linear
-from interp.backend.blocks import tanh_gelu
-from interp.backend.linear import Linear
+from interp.backend.linear import Linear, tanh_gelu
 from interp.backend.unembedding import Unembedding
 from tests import tiny
 from tests.items import PROMPTS
@@ -83,15 +82,5 @@ def test_an_offset_that_all_logits_share_costs_no_digits():
     final, weight = torch.randn(40, 64).abs(), torch.randn(5000, 64) * 0.1 - 20
     rows, tokens = torch.arange(40), torch.randint(5000, [40])
     expected = (final.double() @ weight.double().T).log_softmax(-1)[rows, tokens]
-    found = Unembedding(Linear(weight, None), cap=None).pick_logprobs(final, rows, tokens)
+    found = Unembedding(Linear(weight, None)).pick_logprobs(final, rows, tokens)
     assert (found - expected).abs().max() < 1e-5 < ((final @ weight.T).log_softmax(-1)[rows, tokens] - expected).max()
-
-
-def test_gpt2s_joint_projection_is_dropped_when_a_part_is_replaced():
-    model = tiny.fresh("gpt2")
-    assert model._runner.route.stack.blocks[1].qkv is not None
-    values = model.bridge.blocks[1].attn.v.original_component
-    values.weight = torch.nn.Parameter(values.weight * 2)
-    replayed, plain = (interp.score(own, PROMPTS) for own in (model, interp.load(model.bridge, engine="plain")))
-    assert replayed.meta["engine"] == "replay"
-    assert (replayed.table["logp_clean"] - plain.table["logp_clean"]).abs().max() < 1e-4

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import interp
-from interp.backend.blocks import Block
+from interp.backend.attention import TreeAttention
 from interp.backend.sites import SITES
-from interp.backend.stack import Stack
+from interp.engine.replay import Replay
 from tests import loops, tiny
 from tests.items import IOI, PROMPTS
 
@@ -37,7 +37,8 @@ def test_changing_what_a_run_returned_leaves_the_cache_alone():
 def test_a_sweep_after_a_score_makes_no_pass_again():
     model = tiny.fresh()
     interp.score(model, PROMPTS)
-    with mock.patch.object(Stack, "embed", side_effect=AssertionError("a new pass")):
+    interp.check(model)
+    with mock.patch.object(Replay, "_forward", side_effect=AssertionError("a new pass")):
         assert len(interp.sweep(model, PROMPTS, ["resid_pre", "head", "mlp_out"], at="all").table) == 2 * 3 * 6
         model.clear_cache()
         with pytest.raises(AssertionError, match="a new pass"):
@@ -81,7 +82,7 @@ def test_a_hook_that_does_not_fire_raises():
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 def test_a_large_edit_at_each_site_moves_the_output(engine):
-    for name in SITES:
+    for name in (site for site in SITES if site not in ("router", "expert")):
         assert (
             interp.patch(tiny.model("olmo2", engine), PROMPTS[0], f"{name}.1", replace_with="zero")
             .table["effect"]
@@ -91,8 +92,8 @@ def test_a_large_edit_at_each_site_moves_the_output(engine):
 
 
 def test_on_a_mismatch_the_plain_path_runs_and_says_so():
-    bridge = tiny.model().bridge
-    with mock.patch.object(Block, "mlp_out", lambda self, neurons: 1.2 * self.down(neurons)):
+    bridge, attend = tiny.model().bridge, TreeAttention.__call__
+    with mock.patch.object(TreeAttention, "__call__", lambda *arguments: 1.01 * attend(*arguments)):
         with pytest.warns(interp.InterpWarning, match="disagree"):
             assert interp.score(interp.load(bridge), PROMPTS).meta["engine"] == "plain"
         with pytest.raises(interp.InputError, match="cannot be replayed"):
@@ -132,11 +133,13 @@ def test_half_precision_reports_its_noise_floor():
     assert "Rounding alone" in result.finding()
 
 
-def test_the_noise_floor_is_what_rounding_in_another_batch_moves():
-    half, step = tiny.fresh("llama", dtype="bfloat16"), Block.step
-    interp.score(half, PROMPTS)
-    with mock.patch.object(Block, "step", lambda *arguments: step(*arguments) + 0.05 * torch.arange(32).bfloat16()):
-        assert (interp.patch(half, PROMPTS, "resid_post.1").table["noise_floor"] > 1e-3).all()
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+def test_the_noise_floor_is_about_the_distance_from_float32(engine):
+    half = tiny.fresh("llama", dtype="bfloat16", engine=engine)
+    same_weights = interp.load(tiny.fresh("llama", dtype="bfloat16").bridge.to(torch.float32))
+    found, exact = (interp.sweep(model, IOI[:8], "attn_out", at="all").table for model in (half, same_weights))
+    errors = (found["effect"] - exact["effect"]).abs().groupby(found["id"]).max()
+    assert 1 / 3 < found["noise_floor"].mean() / errors.mean() < 3
 
 
 def test_a_device_map_gives_the_same_scores():

@@ -19,7 +19,7 @@ def assert_close(found, expected):
 
 
 def sites_of(family):
-    return [site for site in SITES if (family, site) != ("neox", "resid_mid")]
+    return [site for site in SITES if site not in ("router", "expert") and (family, site) != ("neox", "resid_mid")]
 
 
 def by_hooks(family, pair, into, sites, position=None):
@@ -46,8 +46,8 @@ def site_of(row):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_only_hybrid_models_take_the_plain_path(family):
-    assert interp.score(tiny.model(family), PROMPTS).meta["engine"] == ("plain" if family == "qwen3_5" else "replay")
+def test_each_takes_replay(family):
+    assert interp.score(tiny.model(family), PROMPTS).meta["engine"] == "replay"
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -66,7 +66,7 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
                 )
 
 
-@pytest.mark.parametrize("family", tiny.REPLAYED)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
     table = interp.sweep(tiny.model(family), PROMPTS, sites_of(family), at="each").table
     moved = table[table["effect"].abs() > 1e-3]
@@ -86,7 +86,7 @@ def test_sites_patched_together_equal_hooks_on_transformers(family):
         assert_close(table[METRICS], [by_hooks(family, pair, "corrupt", sites) for pair in PROMPTS])
 
 
-@pytest.mark.parametrize("family", tiny.REPLAYED)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_dialogue_sweeps_agree_between_the_paths(family):
     options = {"sites": ["attn_out", "resid_post"], "at": "utterance:last", "direction": "necessity"}
     replay, plain = (
@@ -225,7 +225,8 @@ def test_a_linear_attention_layer_says_why_it_has_no_heads():
 def test_more_cells_bring_no_more_reads_of_values_on_the_host(monkeypatch):
     """On a GPU, each of these calls would wait for it."""
     model, calls, counts = tiny.model("llama"), [], []
-    interp.score(model, IOI[:1])
+    # A site is tried at its first use.
+    interp.sweep(model, IOI[2:3], ["mlp_out", "neuron"], at="last")
     for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__"):
         original = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda *a, call=original, **k: calls.append(call) or call(*a, **k))

@@ -127,10 +127,10 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on():
     model, forward = tiny.fresh(), Stack.forward
     expected = interp.sweep(model, IOI[:8], "head", at="all")
 
-    def cramped(stack, x, positions, *rest):
+    def cramped(stack, tokens, positions, *rest, **options):
         if len(positions) > 100:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        return forward(stack, x, positions, *rest)
+        return forward(stack, tokens, positions, *rest, **options)
 
     with mock.patch.object(Stack, "forward", cramped):
         assert_same_table(interp.sweep(model, IOI[:8], "head", at="all"), expected)

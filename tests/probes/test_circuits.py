@@ -14,7 +14,7 @@ from interp.interventions.patching import Patching
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
-from tests.items import DIALOGUES, PROMPTS
+from tests.items import DIALOGUES, IOI, PROMPTS
 
 PAIR = PROMPTS[0]
 EQUAL = interp.read_pairs(
@@ -23,7 +23,7 @@ EQUAL = interp.read_pairs(
         for a, b in (("a", "the"), ("to", "and"), ("the", "to"), ("and", "a"))
     ]
 )
-ADDITIVE = [family for family in tiny.REPLAYED if family not in ("gemma2", "olmo2")]
+ADDITIVE = [family for family in tiny.FAMILIES if family not in ("gemma2", "olmo2")]
 
 
 def ids_of(family, pair=PAIR):
@@ -39,7 +39,7 @@ def frozen_but_for(family, layer, head):
     return {place: loops.putting(values, {p: p for p in range(len(corrupt))}) for place, values in held.items()}
 
 
-@pytest.mark.parametrize("family", tiny.REPLAYED)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_path_patching_equals_a_frozen_pass_and_then_a_free_one(family):
     _, corrupt = ids_of(family)
     receivers = [Site("q", 2, 3), Site("k", 1, 1), Site("v", 2, 0)]
@@ -66,18 +66,17 @@ def test_path_patching_equals_a_frozen_pass_and_then_a_free_one(family):
     )
 
 
-@pytest.mark.parametrize(
-    ("family", "probe", "reason"),
-    [
-        ("qwen3_5", interp.path_patch, "does not cover"),
-        ("qwen3_5", interp.circuit, "does not cover"),
-        ("gemma2", interp.circuit, "do not add up"),
-        ("olmo2", interp.circuit, "do not add up"),
-    ],
-)
-def test_what_a_family_cannot_do_is_refused_with_the_reason(family, probe, reason):
-    with pytest.raises(interp.InputError, match=reason):
-        probe(tiny.model(family), PROMPTS)
+@pytest.mark.parametrize("probe", [interp.path_patch, interp.circuit, interp.logit_attribution])
+def test_where_the_parts_do_not_add_up_that_is_the_reason(probe):
+    normed_after_the_sum = interp.load(tiny.folder("opt", do_layer_norm_before=False))
+    with pytest.raises(interp.InputError, match="do not simply add to the stream"):
+        probe(normed_after_the_sum, IOI[:4])
+
+
+def test_paths_on_whole_passes_with_an_empty_cache_equal_replay():
+    plain = interp.load(tiny.model("llama").bridge, engine="plain")
+    found, expected = (interp.path_patch(model, PROMPTS, "q.1.0").table for model in (plain, tiny.model("llama")))
+    np.testing.assert_allclose(found["metric_patched"], expected["metric_patched"], atol=1e-4)
 
 
 def graph_and_target(family, pair):

@@ -16,7 +16,7 @@ def test_scores_are_chain_rule_sums_with_and_without_the_cache(family):
     answer, foil = (loops.encode(family, f"{pair.clean} {word}")[len(ids) :] for word in (pair.answer, pair.foil))
     assert answer[0] == foil[0]
     expected = [loops.logprob(family, *parts).item() for parts in ((ids[:1], ids[1:]), (ids, answer), (ids, foil))]
-    for model in models[: 1 if family == "qwen3_5" else 3]:
+    for model in models:
         rows = (
             interp.score(model, PROMPTS)
             .table.query("id == 'shorter'")
