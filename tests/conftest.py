@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,14 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def _never_install(event, arguments):
+    if event == "subprocess.Popen" and {"pip", "install"} <= {Path(str(word)).name for word in arguments[1]}:
+        pytest.fail(f"Something tried to install a package: {arguments[1]}")
+
+
+sys.addaudithook(_never_install)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,10 @@ from interp.backend.network import Network
 
 def lens(network: Network, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
     """The top token, its probability, and then `token`'s and its rank."""
+    norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
+    # The bridge's norms do not send for their input, as the model's own modules do.
+    if (weight := next(norm.parameters(), None)) is not None and not weight.is_meta:
+        residuals = residuals.to(weight.device)
     with network.evaluating():
         parts = [
             _top_and_own(logit_readout(network.bridge, some, return_type="probs", chunk_size=len(some)).values, token)

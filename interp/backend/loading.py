@@ -44,8 +44,7 @@ class Source:
 
     def tokenizer(self) -> Any:
         # With mistral-common installed, transformers would prefer its tokenizer, which does not give characters.
-        own = {"mistral_format": False} if find_spec("mistral_common") and self.file("tekken.json") else {}
-        return AutoTokenizer.from_pretrained(self.name, **self.options, **own)
+        return AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self.options)
 
 
 @contextmanager

@@ -170,3 +170,37 @@ def test_a_dry_run_counts_the_cells_and_saves_nothing(tmp_path):
 def test_too_many_cells_are_refused_at_once():
     with mock.patch("interp.jobs.job.MOST_CELLS", 100), pytest.raises(interp.InputError, match="4,608 cells"):
         interp.sweep(tiny.model(), IOI, "neuron", at="all")
+
+
+def long_pair(words):
+    rest = " ".join(["went to the store and"] * (words // 5))
+    return interp.read_pairs([{"clean": f"Dan {rest}", "corrupt": f"Kevin {rest}", "answer": "to", "foil": "a"}])
+
+
+def test_one_long_pair_shows_progress_and_can_be_stopped_and_resumed(tmp_path):
+    def job(**options):
+        return interp.sweep(tiny.model(), long_pair(100), ["resid_pre", "attn_out"], **options)
+
+    steps, later = [], []
+    with mock.patch("interp.jobs.sweeping.PIECE_ROWS", 10**9):
+        whole = job()
+    assert_same_table(job(progress=lambda done, total: steps.append(done / total)), whole)
+    assert len(steps) > 3
+    assert steps == sorted(set(steps))
+    assert (steps[0], steps[-1]) == (0, 1)
+    with pytest.raises(KeyboardInterrupt):
+        job(out=tmp_path, progress=stop_after_a_chunk(KeyboardInterrupt))
+    assert 0 < len(interp.open_result(tmp_path).table) < len(whole.table)
+    assert_same_table(job(out=tmp_path, progress=lambda done, total: later.append(done)), whole)
+    assert later == steps[1:]
+
+
+def test_the_patterns_of_a_long_pair_are_estimated_a_layer_at_a_time():
+    def job(**options):
+        return interp.sweep(tiny.model(), long_pair(50), "pattern", at="last", method="attribution", **options)
+
+    steps = []
+    with mock.patch("interp.jobs.sweeping.PIECE_WEIGHTS", 100):
+        in_pieces = job(progress=lambda done, total: steps.append(done))
+    assert len(steps) == 1 + tiny.model().n_layers
+    assert_same_table(in_pieces, job())

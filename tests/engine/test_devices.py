@@ -1,0 +1,23 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "engine"),
+    [
+        ("llama", 2, "replay"),
+        pytest.param("gpt2", 1, "replay", marks=SLOW),
+        pytest.param("gpt2", 2, "plain", marks=SLOW),
+        pytest.param("qwen3_moe", 2, "replay", marks=SLOW),
+        pytest.param("qwen3_5", 1, "replay", marks=SLOW),
+    ],
+)
+def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, engine):
+    command = [sys.executable, "-m", "tests.on_accelerator", family, str(devices), engine]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]

@@ -1,0 +1,60 @@
+"""Every probe on simulated devices, compared with the CPU: `python -m tests.on_accelerator FAMILY DEVICES ENGINE`."""
+
+import sys
+import traceback
+import warnings
+
+import pandas as pd
+import torch
+
+import interp
+from tests import accelerator, tiny
+from tests.every_probe import PROBES
+from tests.items import PROMPTS
+
+MORE = {
+    "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
+    "sites": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last").table,
+    "estimates": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last", method="attribution").table,
+}
+
+
+def offered(model):
+    table = interp.check(model).table
+    return table["site"][~table["status"].str.match("absent|refused")].tolist()
+
+
+def load(family, devices, engine):
+    if devices == 1:
+        return interp.load(tiny.folder(family), device="sim", engine=engine)
+    network = tiny.random_network(family)
+    stem = network.base_model_prefix
+    places = {}
+    for name, child in network.base_model.named_children():
+        if isinstance(child, torch.nn.ModuleList):
+            places |= {f"{stem}.{name}.{layer}": f"sim:{min(layer, 1)}" for layer in range(len(child))}
+        else:
+            places[f"{stem}.{name}"] = "sim:1" if "norm" in name or "ln" in name else "sim:0"
+    places["lm_head"] = "sim:0" if network.config.tie_word_embeddings else "sim:1"
+    return interp.load(tiny.folder(family), device_map=places, engine=engine)
+
+
+def main(family, devices, engine):
+    model, on_cpu = load(family, int(devices), engine), interp.load(tiny.folder(family), device="cpu", engine=engine)
+    weights = list(model.bridge.original_model.parameters())
+    assert all(isinstance(weight, accelerator.Simulated) for weight in weights)
+    assert len({weight.device for weight in weights}) == int(devices)
+    failed = []
+    for name, probe in (PROBES | MORE).items():
+        try:
+            found, expected = (getattr(result, "table", result) for result in map(probe, (model, on_cpu)))
+            pd.testing.assert_frame_equal(found, expected, atol=1e-4, rtol=0)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    assert not failed, failed
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", interp.InterpWarning)
+    main(*sys.argv[1:])
