@@ -133,3 +133,10 @@ def test_the_demo_says_what_it_found_and_writes_figures(run):
     assert "The difference sits mostly at" in output
     assert len(list(Path("interp-demo").glob("*/figure.html"))) == 5
     assert Path("interp-demo/report.html").exists()
+
+
+def test_check_says_the_route_and_the_sites(run):
+    status, output = run("check MODEL")[:2]
+    assert status == 0
+    assert "It takes replay" in output
+    assert "no mixture of experts" in output

@@ -16,7 +16,7 @@ from interp.backend.sites import Tap
 # One earlier pass: its activations by site and layer, and how many of its tokens are used.
 Past = tuple[Mapping[str, Mapping[int, Tensor]], int]
 # A recurrent mixer is given so many tokens at once, at most.
-MOST_MIXED = 2048
+MOST_MIXED = 1024
 
 
 @dataclass(frozen=True, eq=False)

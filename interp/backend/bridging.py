@@ -55,11 +55,10 @@ def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
     config = deepcopy(model.config)
     config.architectures = [type(model).__name__, *(config.architectures or ())]
     quantised = _stand_in_for_quantised_joints(model)
-    # TransformerLens gives a tokenizer a padding token, and may lend it a BOS.
     bridge = build_bridge_from_module(
-        model, architecture_of(config, name), hf_config=config, tokenizer=deepcopy(tokenizer), model_name=name
+        model, architecture_of(config, name), hf_config=config, tokenizer=to_hand_over(tokenizer), model_name=name
     )
-    network = Network(bridge, mirror)
+    network = Network(without_empty_parts(bridge), mirror)
     # The bridge's parts of a joint projection are copies of its weights, which would miss an adapter or an edit.
     for joint in (joint for layer in network.layers for joint in layer.joints):
         for part, columns in zip(joint.parts, joint.columns() or (), strict=False):
@@ -68,6 +67,22 @@ def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
         module._modules.update({key: quantised[child] for key, child in module._modules.items() if child in quantised})
     network.look()
     return network
+
+
+def to_hand_over(tokenizer: Any) -> Any:
+    """TransformerLens changes a tokenizer, and reads one that has a name anew, without its options or later edits."""
+    own = deepcopy(tokenizer)
+    own.name_or_path = own.init_kwargs["name_or_path"] = ""
+    return own
+
+
+def without_empty_parts(bridge: Any) -> Any:
+    """Where a model has no last norm, as OPT-350m has not, TransformerLens puts one that fails when it is called."""
+    norm = getattr(bridge, "ln_final", None)
+    if norm is not None and norm.original_component is None:
+        for module in list(bridge.original_model.modules()):
+            module._modules.update({name: None for name, child in module._modules.items() if child is norm})
+    return bridge
 
 
 def _require_weights_alone(model: Any, name: str) -> None:

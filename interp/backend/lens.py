@@ -6,20 +6,27 @@ from torch import Tensor
 from transformer_lens.tools.analysis.logit_lens import logit_readout
 
 from interp.backend.network import Network
+from interp.errors import InputError
 
 
 def lens(network: Network, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
     """The top token, its probability, and then `token`'s and its rank."""
     norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
+    if norm.original_component is None:
+        raise InputError("The logit lens reads through a model's last norm, and this model has none.")
     # The bridge's norms do not send for their input, as the model's own modules do.
     if (weight := next(norm.parameters(), None)) is not None and not weight.is_meta:
         residuals = residuals.to(weight.device)
     with network.evaluating():
-        parts = [
-            _top_and_own(logit_readout(network.bridge, some, return_type="probs", chunk_size=len(some)).values, token)
-            for some in residuals.flatten(0, -2).split(128)
-        ]
+        parts = [_top_and_own(_probabilities(network, some), token) for some in residuals.flatten(0, -2).split(128)]
     return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _probabilities(network: Network, residuals: Float[Tensor, "place d_model"]) -> Float[Tensor, "place vocab"]:
+    try:
+        return logit_readout(network.bridge, residuals, return_type="probs", chunk_size=len(residuals)).values
+    except ValueError as error:
+        raise InputError(f"The logit lens is not available for this model: {error}") from error
 
 
 def _top_and_own(probabilities: Float[Tensor, "place vocab"], token: int | None) -> tuple[Tensor, ...]:

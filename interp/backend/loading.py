@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import cached_file
 from transformers.utils.hub import extract_commit_hash
 
-from interp.backend.bridging import architecture_of, bridged, is_multimodal
+from interp.backend.bridging import architecture_of, bridged, is_multimodal, to_hand_over, without_empty_parts
 from interp.backend.devices import choose_device, default_dtype, named_dtype
 from interp.backend.network import Network
 from interp.errors import InputError, warn
@@ -96,11 +96,15 @@ def boot(
             # For a model that it takes for multimodal, TransformerLens would run pip.
             with mock.patch("transformer_lens.model_bridge.sources.transformers.source.load_modality_processor"):
                 overrides = {"architectures": [architecture]}
-                return Network(
-                    TransformerBridge.boot_transformers(
-                        source.name, overrides, dtype=precision, tokenizer=tokenizer, **placing, **source.options
-                    )
+                bridge = TransformerBridge.boot_transformers(
+                    source.name,
+                    overrides,
+                    dtype=precision,
+                    tokenizer=to_hand_over(tokenizer),
+                    **placing,
+                    **source.options,
                 )
+            return Network(without_empty_parts(bridge))
 
         network = load_on(place)
         if place.type == "mps" and device_map is None:

@@ -1,5 +1,6 @@
 """Which route a call takes, and why; and which sites can be trusted on it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,7 +45,10 @@ class Routing:
     def _trying(self) -> Iterator[Trial]:
         with torch.inference_mode(False), torch.no_grad(), self.network.unhooked():
             self._trial = self._trial or Trial(self.network, self.tokenizer, Whole(self.network))
-            yield self._trial
+            with warnings.catch_warnings():
+                # TransformerLens warns of a hook that has no effect, which is what a trial is there to find.
+                warnings.filterwarnings("ignore", "A hook on ", module="transformer_lens")
+                yield self._trial
 
     @property
     def replay(self) -> Replay | str:

@@ -187,3 +187,19 @@ def test_a_device_that_disagrees_with_the_cpu_is_not_used():
         assert loading._if_it_agrees(wrong, right, asked=False) is right
     with pytest.raises(interp.InputError, match="other numbers"):
         loading._if_it_agrees(wrong, right, asked=True)
+
+
+def test_a_model_without_a_last_norm_runs_and_has_no_lens():
+    folder = tiny.folder("opt", do_layer_norm_before=False)
+    assert_replays(model := interp.load(folder), hf.AutoModelForCausalLM.from_pretrained(folder))
+    with pytest.raises(interp.InputError, match="has none"):
+        interp.logit_lens(model, TEXT)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_tokenizer_is_used_with_its_owners_edits_and_left_as_it_was(in_memory):
+    tokenizer = hf.AutoTokenizer.from_pretrained(tiny.folder("olmo2"))
+    tokenizer.chat_template, tokenizer.pad_token = "{% for m in messages %}[{{ m.content }}]{% endfor %}", None
+    model = interp.load(tiny.random_network("olmo2") if in_memory else tiny.folder("olmo2"), tokenizer=tokenizer)
+    assert model.bridge.tokenizer.chat_template == tokenizer.chat_template
+    assert tokenizer.pad_token is None

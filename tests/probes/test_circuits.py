@@ -23,7 +23,8 @@ EQUAL = interp.read_pairs(
         for a, b in (("a", "the"), ("to", "and"), ("the", "to"), ("and", "a"))
     ]
 )
-ADDITIVE = [family for family in tiny.FAMILIES if family not in ("gemma2", "olmo2")]
+WITH_HEADS_THROUGHOUT = [family for family in tiny.FAMILIES if family != "qwen3_5"]
+ADDITIVE = [family for family in WITH_HEADS_THROUGHOUT if family not in ("gemma2", "olmo2")]
 
 
 def ids_of(family, pair=PAIR):
@@ -39,7 +40,7 @@ def frozen_but_for(family, layer, head):
     return {place: loops.putting(values, {p: p for p in range(len(corrupt))}) for place, values in held.items()}
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", WITH_HEADS_THROUGHOUT)
 def test_path_patching_equals_a_frozen_pass_and_then_a_free_one(family):
     _, corrupt = ids_of(family)
     receivers = [Site("q", 2, 3), Site("k", 1, 1), Site("v", 2, 0)]

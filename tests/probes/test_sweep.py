@@ -145,9 +145,11 @@ def test_estimates_equal_gradients_taken_by_hooks(family, method, fractions):
         )
 
 
-def test_estimates_agree_between_the_paths_at_every_site_and_token():
+@pytest.mark.parametrize("family", ["mistral", "qwen3_moe"])
+def test_estimates_agree_between_the_paths_at_every_site_and_token(family):
+    sites = [site for site in SITES if tiny.model(family)._runner.network.layers_with(site)]
     replay, plain = (
-        interp.sweep(tiny.model("mistral", engine), PROMPTS, SITES, method="attribution").table
+        interp.sweep(tiny.model(family, engine), PROMPTS, sites, method="attribution").table
         for engine in ("auto", "plain")
     )
     assert (replay.groupby("site")["effect"].std() > 0).all()

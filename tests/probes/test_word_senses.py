@@ -66,7 +66,7 @@ def test_a_cached_run_gives_the_same_vectors():
     model = tiny.fresh()
     before = interp.similarity(model, BANK, reading="plain").table["cosine"]
     model.run(BANK[0].first), model.run(BANK[0].second)
-    with mock.patch("interp.backend.stack.Stack.embed", side_effect=AssertionError("a new pass")):
+    with mock.patch("interp.backend.stack.Stack.forward", side_effect=AssertionError("a new pass")):
         np.testing.assert_allclose(interp.similarity(model, BANK, reading="plain").table["cosine"], before, atol=1e-5)
 
 

@@ -55,7 +55,7 @@ def test_results_that_cannot_be_shown_say_why_and_leave_the_others_whole(tmp_pat
     assert "is damaged" in found["edited"]
     assert "format version 99" in found["newer"]
     assert "no item is finished" in found["unstarted"]
-    assert re.search(r"Partial result, \d+ of 32 items", found["stopped"])
+    assert re.search(r"Partial result, with rows of \d+ of 32 items", found["stopped"])
     assert whole.finding() in found["whole"]
 
 
