@@ -30,15 +30,29 @@ def many(probe: str, count: int) -> Work:
     return lambda little: np.array(len(run(model, rows[:2] if little else rows, progress=False).table))
 
 
+def _long_pair(little: bool) -> dict[str, str]:
+    rest = " ran" * (2 if little else 998)
+    return {"clean": f"Anna{rest}", "corrupt": f"John{rest}", "answer": "her", "foil": "his"}
+
+
 def long_text() -> Work:
     model = interp.load(inputs.GPT2)
-    rows = [
-        {"clean": "Anna" + " ran" * length, "corrupt": "John" + " ran" * length, "answer": "her", "foil": "his"}
-        for length in (2, 998)
-    ]
     return lambda little: np.array(
-        len(interp.sweep(model, [rows[not little]], "resid_post", at="last", progress=False).table)
+        len(interp.sweep(model, [_long_pair(little)], "resid_post", at="last", progress=False).table)
     )
+
+
+def long_patterns() -> Work:
+    model = interp.load(inputs.GPT2)
+    options = {"at": "all", "method": "attribution", "progress": False}
+    return lambda little: np.array(len(interp.sweep(model, [_long_pair(little)], "pattern", **options).table))
+
+
+def half_precision() -> Work:
+    model = interp.load("HuggingFaceTB/SmolLM2-1.7B-Instruct", dtype="bfloat16", engine="replay")
+    options = {"at": "utterance:last", "progress": False}
+    pair = interp.datasets.dialogues()[:1]
+    return lambda little: np.array(0 if little else len(interp.sweep(model, pair, "resid_post", **options).table))
 
 
 def pool() -> Work:
@@ -69,6 +83,8 @@ def units(site: str, method: str) -> Work:
 JOBS = {
     **{f"{probe}-{count}": partial(many, probe, count) for probe in ("score", "sweep") for count in (200, 2000)},
     "1000-tokens": long_text,
+    "1000-tokens-patterns": long_patterns,
+    "1.7B-bfloat16": half_precision,
     "pool-500": pool,
     "heads-exact": partial(units, "head", "exact"),
     "neurons-attribution": partial(units, "neuron", "attribution"),

@@ -124,3 +124,13 @@ def test_a_chat_prompt_keeps_its_closing_newline_and_the_loaded_commit_is_saved(
     assert re.fullmatch("[0-9a-f]{40}", typed.meta["revision"])
     with pytest.warns(interp.InterpWarning, match="chat marker"):
         load(CHAT).run("Plain text")
+
+
+def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
+    pairs = interp.datasets.dialogues()[:2]
+    half, full = (
+        interp.sweep(model, pairs, "attn_out", at="utterance:last", layers=range(0, 30, 6))
+        for model in (interp.load(CHAT, dtype="bfloat16"), load(CHAT))
+    )
+    assert half.meta["engine"] == "replay"
+    assert (half.table["effect"] - full.table["effect"]).abs().max() < 3 * half.table["noise_floor"].max() < 0.2
