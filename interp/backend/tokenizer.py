@@ -106,12 +106,18 @@ class Tokenizer:
     def unread(self, text: Encoded) -> str:
         """The characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
         unknown = self._hf.unk_token_id
-        pieces, reached = [], text.start
+        pieces, gaps, reached = [], [], text.start
         for token, (start, end) in zip(text.ids, text.offsets, strict=True):
-            is_unknown = token == unknown and text.string[start:end].strip() != self._hf.unk_token
-            pieces.append(text.string[reached : end if is_unknown else start])
+            if token == unknown and text.string[start:end].strip() != self._hf.unk_token:
+                pieces.append(text.string[start:end])
+            gaps.append((reached, start))
             reached = max(reached, end)
-        return "".join("".join([*pieces, text.string[reached:]]).split())
+        for start, end in (*gaps, (reached, len(text.string))):
+            # An accent that is merged into its letter lies in no token either, but the tokens change without it.
+            gap, before = text.string[start:end].strip(), text.string[max(start - 4, 0) : start]
+            if gap and self.plainly(before + gap) == self.plainly(before):
+                pieces.append(gap)
+        return "".join("".join(pieces).split())
 
     def markers_in(self, string: str) -> list[str]:
         """The special tokens that are typed in a text, and that the model would read as such."""

@@ -16,6 +16,9 @@ from interp.results.text import number
 PLACE = ["site", "layer", "position", "span", "part", "unit"]
 MOST_UNITS_IN_A_GRID = 128
 
+# What the units of a site are, where they are not heads.
+UNITS = {"neuron": "neuron", "router": "expert", "expert": "expert"}
+
 
 def cell_keys(table: pd.DataFrame, by_part: bool = False) -> list[str]:
     """The columns that tell cells apart. Items of one shape share positions, and others only spans."""
@@ -134,9 +137,7 @@ class SweepResult(EffectResult):
             )
         elif units:
             grid = cells.astype({"unit": int}).pivot(index="layer", columns="unit", values="effect")
-            theme.add_heatmap(
-                figure, grid, "neuron" if cells["site"].iloc[0] == "neuron" else "head", "layer", value, row
-            )
+            theme.add_heatmap(figure, grid, UNITS.get(cells["site"].iloc[0], "head"), "layer", value, row)
         elif "position" in cells:
             grid = cells.pivot(index="layer", columns="position", values="effect")
             tokens = cells.groupby("position")["token"].first()

@@ -185,3 +185,9 @@ def test_characters_that_the_tokenizer_drops_are_announced():
     model.bridge.tokenizer.backend_tokenizer.normalizer = normalizers.Replace("猫", "")
     with pytest.warns(interp.InterpWarning, match="no token for some of the characters"):
         interp.score(model, one_pair(clean="Dan 猫 went", corrupt="Kevin went"))
+
+
+def test_an_accent_that_is_merged_into_its_letter_is_not_taken_for_dropped():
+    tokenizer = tiny.fresh()._runner.tokenizer
+    tokenizer._hf.backend_tokenizer.normalizer = normalizers.NFC()
+    assert tokenizer.unread(tokenizer.encode("The cafe\u0301 is open")) == ""

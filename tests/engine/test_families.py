@@ -168,3 +168,8 @@ def test_a_window_that_only_the_mask_knows_of_holds_beyond_the_trial_text():
     run = interp.load(network, tokenizer=tiny.original("llama4_text")[1], engine="replay").run(IOI[0].clean * 2)
     assert len(run.ids) > 28
     np.testing.assert_allclose(run.logits, network(torch.tensor([run.ids])).logits[0].detach(), atol=1e-4)
+
+
+def test_a_figure_of_experts_says_so():
+    figure = interp.sweep(tiny.model("qwen3_moe"), PROMPTS, "router", at="last").figure()
+    assert figure.layout.xaxis.title.text == "expert"
