@@ -13,6 +13,9 @@ from tests.every_probe import PROBES
 from tests.items import PROMPTS
 
 MORE = {
+    # A hybrid has no heads before its first attention.
+    "path_patch": lambda model: interp.path_patch(model, PROMPTS, "q.1.0", senders="attn_out"),
+    "direct_paths": lambda model: interp.path_patch(model, PROMPTS),
     "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
     "sites": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last").table,
     "estimates": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last", method="attribution").table,

@@ -1,5 +1,7 @@
 """TransformerLens's logit lens."""
 
+from contextlib import ExitStack
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,10 +16,11 @@ def lens(network: Network, residuals: Float[Tensor, "*place d_model"], token: in
     norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
     if norm.original_component is None:
         raise InputError("The logit lens reads through a model's last norm, and this model has none.")
-    # The bridge's norms do not send for their input, as the model's own modules do.
-    if (weight := next(norm.parameters(), None)) is not None and not weight.is_meta:
-        residuals = residuals.to(weight.device)
-    with network.evaluating():
+    with network.evaluating(), ExitStack() as stack:
+        # The lens takes the norm and the unembedding to be on one device.
+        if (weight := next(norm.parameters(), None)) is not None and not weight.is_meta:
+            stack.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0].to(weight.device)))
+            stack.enter_context(norm.register_forward_hook(lambda _, __, out: out.to(network.bridge.W_U.device)))
         parts = [_top_and_own(_probabilities(network, some), token) for some in residuals.flatten(0, -2).split(128)]
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
