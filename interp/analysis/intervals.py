@@ -104,13 +104,19 @@ def of_correlation(statistic: OfRows, groups: pd.Series, parts: int = 1) -> tupl
     return np.where(value <= -most, -1 + 0 * low, low), np.where(value >= most, 1 + 0 * high, high)
 
 
-def of_clustered_share(statistic: OfRows, groups: pd.Series, most_trials: float) -> tuple[Series, Series]:
-    """Korn and Graubard's (1998): that of a share of as many trials as its jackknife implies."""
+def of_clustered_share(
+    statistic: OfRows, groups: pd.Series, most_trials: float, crossed: bool = False
+) -> tuple[Series, Series]:
+    """Korn and Graubard's (1998): that of a share of as many trials as its jackknife implies.
+
+    Rows are `crossed` where each was judged by a rule fitted on the others. Each two then bear on each other both
+    ways, which no jackknife of the verdicts sees, and which at most doubles the variance.
+    """
     share = statistic(np.ones(len(groups), bool))
     if groups.nunique() < FEWEST_GROUPS:
         return share * np.nan, share * np.nan
     variance = np.square(jackknife_margin(statistic, groups, FREEDOM) / NORMAL)
     # The nearer a share is to an end, the less its spread shows; the added term is that of one odd group in all.
     trials = (share * (1 - share) + 1 / groups.nunique() ** 2) / (variance + 1 / groups.nunique() ** 3)
-    low, high = of_share(share, np.minimum(trials, most_trials))
+    low, high = of_share(share, np.minimum(trials, most_trials) / (1 + crossed))
     return low, high

@@ -118,5 +118,5 @@ def with_interval(
         ends = intervals.of_correlation(of_rows, groups, len(parts))
     else:
         trials = 2 * min(y.sum(), len(y) - y.sum()) if statistic is auc else len(y)
-        ends = intervals.of_clustered_share(of_rows, groups, trials)
+        ends = intervals.of_clustered_share(of_rows, groups, trials, crossed=statistic is accuracy)
     return np.stack([of_rows(np.ones(len(y), bool)), *ends])
