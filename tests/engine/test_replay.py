@@ -1,4 +1,4 @@
-"""Replay, the plain path and hooks on plain transformers give the same numbers."""
+"""Replay, whole passes and hooks on plain transformers give the same numbers."""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,6 @@
 import ipaddress
+import time
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -11,16 +13,25 @@ from tests.jobs.test_checkpoints import JOBS
 ray = pytest.importorskip("ray")
 
 
+def once_both_workers_are_up():
+    """One may finish a chunk while the other is still importing, and does not yet bear its name."""
+    for _ in range(2400):
+        family, workers = psutil.Process().children(recursive=True), []
+        for child in family:
+            with suppress(psutil.NoSuchProcess):
+                workers += [child] * ("ray::_Worker" in " ".join(child.cmdline()))
+        if len(workers) == 2:
+            return family, workers
+        time.sleep(0.05)
+    pytest.fail("The second worker never started.")
+
+
 def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_killed():
     model, killed, addresses, commands = tiny.model("llama"), [], set(), []
 
     def kill_one(done, total):
-        family = psutil.Process().children(recursive=True)
-        workers = [
-            child for child in family if child.status() != "zombie" and "ray::_Worker" in " ".join(child.cmdline())
-        ]
         if done and not killed:
-            assert len(workers) == 2
+            family, workers = once_both_workers_are_up()
             for child in (child for child in family if child.status() != "zombie"):
                 commands.append(" ".join(child.cmdline()))
                 addresses.update(c.laddr.ip for c in child.net_connections("tcp") if c.status == "LISTEN")
