@@ -46,3 +46,8 @@ def require_count(name: str, value: object, least: int = 1, most: int = 2**62) -
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if int(value) > most:
         raise InputError(f"{name} is {int(value):,}, which is more than the limit of {most:,}.")
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's message, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

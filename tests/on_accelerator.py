@@ -17,14 +17,11 @@ MORE = {
     "path_patch": lambda model: interp.path_patch(model, PROMPTS, "q.1.0", senders="attn_out"),
     "direct_paths": lambda model: interp.path_patch(model, PROMPTS),
     "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
-    "sites": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last").table,
-    "estimates": lambda model: interp.sweep(model, PROMPTS[:2], offered(model), at="last", method="attribution").table,
+    "sites": lambda model: interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last").table,
+    "estimates": lambda model: (
+        interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last", method="attribution").table
+    ),
 }
-
-
-def offered(model):
-    table = interp.check(model).table
-    return table["site"][~table["status"].str.match("absent|refused")].tolist()
 
 
 def load(family, devices, engine):

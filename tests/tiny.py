@@ -142,3 +142,8 @@ def original(family="gpt2"):
     """The same model and its tokenizer in plain transformers."""
     network = hf.AutoModelForCausalLM.from_pretrained(folder(family), attn_implementation="eager")
     return network.eval().requires_grad_(False), hf.AutoTokenizer.from_pretrained(folder(family))
+
+
+def offered(model):
+    table = interp.check(model).table
+    return table["site"][~table["status"].str.match("absent|refused")].tolist()

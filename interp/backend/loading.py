@@ -19,7 +19,7 @@ from transformers.utils.hub import extract_commit_hash
 from interp.backend.bridging import architecture_of, bridged, is_multimodal, to_hand_over, without_empty_parts
 from interp.backend.devices import choose_device, default_dtype, named_dtype
 from interp.backend.network import Network
-from interp.errors import InputError, warn
+from interp.errors import InputError, first_line, warn
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
@@ -55,7 +55,7 @@ def explaining(name: str) -> Iterator[None]:
     except InputError:
         raise
     except (OSError, ValueError, ImportError, NotImplementedError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         advice = (
             "\nCheck the hub id or folder. For a gated model, "
             "accept its licence on huggingface.co and run `hf auth login`."

@@ -83,3 +83,8 @@ def dealt(things: Sequence[Thing], costs: Iterable[int], lanes: int) -> list[lis
 
 def a_few_at_a_time(pairs: Sequence[Thing]) -> list[Sequence[Thing]]:
     return [pairs[start : start + MOST_PAIRS] for start in range(0, len(pairs), MOST_PAIRS)]
+
+
+def texts_that_fit(rows: int, length: int = 1) -> int:
+    """A backward pass keeps every layer's activations, so with gradients a batch has a quarter of the `rows`."""
+    return max(rows // (4 if torch.is_grad_enabled() else 1) // length, 1)

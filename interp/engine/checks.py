@@ -14,6 +14,7 @@ from interp.engine.plan import Plan
 from interp.engine.retries import out_of_memory
 from interp.engine.route import Route
 from interp.engine.trees import Tree, merged
+from interp.errors import first_line
 
 # Model-written. Special tokens would not do: some give activations so large that rounding swamps the rest.
 TEXT = "When the shop closed, the two of them walked home along the river."
@@ -133,7 +134,7 @@ class Trial:
         except Exception as error:  # A family that no one has tried may fail in any way, in code that is not ours.
             if out_of_memory(error):
                 raise
-            return str(error).strip().partition("\n")[0] or type(error).__name__
+            return first_line(error)
         same, moved = logits.chunk(2)
         # A value that is not a number is refused later, with the pair's name.
         return [base[site, layer] for layer in layers], moved, not (moved - same).abs().max() <= 1e-6 * same.abs().max()

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.backend.lanes import side_by_side
 from interp.backend.stack import Stack
 from interp.backend.unembedding import Unembedding
-from interp.engine.batching import FEWEST_LANE_ROWS, batches, dealt
+from interp.engine.batching import FEWEST_LANE_ROWS, batches, dealt, texts_that_fit
 from interp.engine.cells import Metric
 from interp.engine.layout import run_cells
 from interp.engine.plan import NEVER, STAGES, CellNumbers, Plan
@@ -37,7 +37,7 @@ def measure(stack: Stack, plan: Plan, rows: int, lanes: int) -> Iterator[Measure
     n_layers = stack.network.n_layers
     if torch.is_grad_enabled():
         # A backward pass keeps every layer's activations, so it is done before the next batch starts.
-        yield from map(run, _batches(plan, n_layers, max(rows // 4, 1), lanes=1))
+        yield from map(run, _batches(plan, n_layers, texts_that_fit(rows), lanes=1))
     else:
         # A metric of the whole vocabulary may be the user's own function, which stays on the user's thread.
         lanes = 1 if any(group.metric.needs == "vocabulary" for group in plan.groups) else lanes

@@ -15,7 +15,7 @@ from interp.engine.replay import Replay
 from interp.engine.retries import out_of_memory
 from interp.engine.route import Route
 from interp.engine.whole import Whole
-from interp.errors import InputError, warn
+from interp.errors import InputError, first_line, warn
 
 HOOKED = "the model has hooks of its own, which may count on whole texts"
 
@@ -68,9 +68,7 @@ class Routing:
         except Exception as error:  # A family that no one has tried may fail in any way, in code that is not ours.
             if out_of_memory(error):
                 raise
-            return (
-                f"its layers do not run on flat rows ({type(error).__name__}: {str(error).partition(chr(10))[0][:100]})"
-            )
+            return f"its layers do not run on flat rows ({type(error).__name__}: {first_line(error)[:100]})"
         return replay
 
     @property

@@ -17,7 +17,7 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.backend.whole import whole_logits
-from interp.engine.batching import rows_that_fit
+from interp.engine.batching import rows_that_fit, texts_that_fit
 from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted, along, writing
 from interp.engine.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
 from interp.engine.plan import NEVER, CellNumbers, Plan
@@ -59,7 +59,7 @@ class Whole:
         for length, own in lengths.items():
             if self._batching is None and len(own) > 1:
                 self._batching = self._hooks_take_batches(texts[own[0]].tokens, texts[own[-1]].tokens)
-            most = max(self.rows // (4 if torch.is_grad_enabled() else 1) // length, 1) if self._batching else 1
+            most = texts_that_fit(self.rows, length) if self._batching else 1
             yield from (own[start : start + most] for start in range(0, len(own), most))
 
     @torch.no_grad()
@@ -159,12 +159,7 @@ class Whole:
         # Each is run as its first cell: a set of unchanged cells, or one cell that is edited.
         sets = [*plan.unchanged(), *np.flatnonzero(plan.joins != NEVER)[:, None]]
         sets.sort(key=lambda cells: len(plan.groups[plan.group[cells[0]]].base.tree))
-        most = max(
-            self.rows
-            // (4 if torch.is_grad_enabled() else 1)
-            // max((len(group.base.tree) for group in plan.groups), default=1),
-            1,
-        )
+        most = texts_that_fit(self.rows, max((len(group.base.tree) for group in plan.groups), default=1))
         for start in range(0, len(sets), most):
             some = sets[start : start + most]
             firsts = np.array([cells[0] for cells in some])

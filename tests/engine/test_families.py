@@ -18,15 +18,10 @@ EVERY = [
 pytestmark = pytest.mark.filterwarnings("ignore:Using whole passes")
 
 
-def offered(model):
-    table = interp.check(model).table
-    return table["site"][~table["status"].str.match("absent|refused")].tolist()
-
-
 @pytest.mark.parametrize("family", EVERY)
 def test_every_site_equals_hooks_on_transformers(family):
     model = tiny.model(family)
-    sites = offered(model)
+    sites = tiny.offered(model)
     assert {"resid_pre", "head", "attn_out", "mlp_out", "resid_post"} <= set(sites)
     assert {"neuron", "router"} & set(sites)
     result = interp.sweep(model, PROMPTS, sites, at="all")
@@ -140,7 +135,7 @@ def test_a_site_that_is_not_what_its_name_says_is_refused_by_name(family, site, 
 
 
 def test_a_site_whose_hook_point_does_nothing_is_offered_on_replay_alone():
-    assert "pattern" in offered(tiny.model("opt"))
+    assert "pattern" in tiny.offered(tiny.model("opt"))
     with pytest.raises(interp.InputError, match="no effect"):
         interp.patch(tiny.model("opt", "plain"), PROMPTS, "pattern.1")
 
