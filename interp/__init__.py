@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING
 
 _NAMES = {
     "backend.sites": ["Site"],
+    "engine.edits": ["Add", "Remove"],
     "engine.model": ["Model", "load"],
+    "engine.run": ["Run"],
     "errors": ["InputError", "InterpWarning"],
     "explorer.app": ["explore"],
+    "interventions.source": ["Source"],
     "jobs.estimate": ["estimate"],
     "probes.anisotropy": ["anisotropy"],
     "probes.attention": ["attention"],
     "probes.check": ["check"],
     "probes.circuit": ["circuit"],
+    "probes.collect": ["collect"],
     "probes.generate": ["generate"],
     "probes.localize": ["localize"],
     "probes.logit_attribution": ["logit_attribution"],
     "probes.logit_lens": ["logit_lens"],
+    "probes.own": ["run_probe"],
     "probes.patch": ["patch"],
     "probes.path_patch": ["path_patch"],
     "probes.rate": ["rate"],
@@ -41,7 +46,7 @@ _NAMES = {
     "results.text": ["to_latex", "to_markdown"],
     "stimuli.mining": ["controls", "mine"],
     "stimuli.pair_files": ["read_pairs", "read_prompts"],
-    "stimuli.pairs": ["Pairs"],
+    "stimuli.pairs": ["Pair", "Pairs"],
     "stimuli.ratings": ["read_ratings"],
     "stimuli.texts": ["read_texts"],
     "stimuli.words": ["read_word_pairs"],
@@ -51,20 +56,26 @@ __all__ = sorted([*_HOMES, "datasets"])
 
 if TYPE_CHECKING:
     from interp.backend.sites import Site as Site
+    from interp.engine.edits import Add as Add
+    from interp.engine.edits import Remove as Remove
     from interp.engine.model import Model as Model
     from interp.engine.model import load as load
+    from interp.engine.run import Run as Run
     from interp.errors import InputError as InputError
     from interp.errors import InterpWarning as InterpWarning
     from interp.explorer.app import explore as explore
+    from interp.interventions.source import Source as Source
     from interp.jobs.estimate import estimate as estimate
     from interp.probes.anisotropy import anisotropy as anisotropy
     from interp.probes.attention import attention as attention
     from interp.probes.check import check as check
     from interp.probes.circuit import circuit as circuit
+    from interp.probes.collect import collect as collect
     from interp.probes.generate import generate as generate
     from interp.probes.localize import localize as localize
     from interp.probes.logit_attribution import logit_attribution as logit_attribution
     from interp.probes.logit_lens import logit_lens as logit_lens
+    from interp.probes.own import run_probe as run_probe
     from interp.probes.patch import patch as patch
     from interp.probes.path_patch import path_patch as path_patch
     from interp.probes.rate import rate as rate
@@ -89,6 +100,7 @@ if TYPE_CHECKING:
     from interp.stimuli.mining import mine as mine
     from interp.stimuli.pair_files import read_pairs as read_pairs
     from interp.stimuli.pair_files import read_prompts as read_prompts
+    from interp.stimuli.pairs import Pair as Pair
     from interp.stimuli.pairs import Pairs as Pairs
     from interp.stimuli.ratings import read_ratings as read_ratings
     from interp.stimuli.texts import read_texts as read_texts

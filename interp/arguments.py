@@ -34,7 +34,11 @@ class Idle:
 
 
 def only_with(name: str, value: str, harmless: object = inspect.Parameter.empty) -> Idle:
-    return Idle(lambda call: call[name] != value, f'it is only for {name}="{value}"', harmless)
+    return Idle(
+        lambda call: not isinstance(call[name], str) or call[name] != value,
+        f'it is only for {name}="{value}"',
+        harmless,
+    )
 
 
 def checked(**idle: Idle) -> Callable[[Function], Function]:
@@ -74,6 +78,14 @@ def require_type(name: str, value: object, hint: Any) -> None:
     if not _fits(_plain(value, hint), hint):
         shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
         raise ArgumentError(f"{name} must be {_in_words(hint)}, not {shown}.")
+
+
+def listed(name: str, value: object) -> list[Any]:
+    """One value or several, as a list without repeats."""
+    several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not (values := list(dict.fromkeys(own.item() if hasattr(own, "item") else own for own in several))):
+        raise InputError(f"{name} is empty. Give at least one.")
+    return values
 
 
 def takes(function: Callable[..., object], *arguments: object, **options: object) -> bool:

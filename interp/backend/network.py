@@ -1,9 +1,9 @@
 """A bridge seen as sites: which ones it has, and whether anything about it has changed."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,28 @@ from interp.backend import modules
 from interp.backend.anatomy import Layer, layer_of
 from interp.backend.joints import Joint
 from interp.backend.mirror import Mirror
-from interp.backend.sites import WITH_UNITS, Site
+from interp.backend.sites import WITH_UNITS, Site, Tap, Taps
 from interp.errors import InputError
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Network:
-    """`mirror` follows the model in memory that the bridge was made from, if there is one."""
+class Standing(NamedTuple):
+    """An edit that belongs to a model. `described` is what a saved result records of it."""
 
-    def __init__(self, bridge: Any, mirror: Mirror | None = None) -> None:
+    site: Site
+    tap: Tap
+    described: Mapping[str, object]
+
+
+class Network:
+    """`mirror` follows the model in memory that the bridge was made from, if there is one.
+
+    The `standing` edits are made at every token of every pass, before any other.
+    """
+
+    def __init__(self, bridge: Any, mirror: Mirror | None = None, standing: Sequence[Standing] = ()) -> None:
+        self.standing = tuple(standing)
         self.bridge, self.model, self._mirror = bridge, bridge.original_model, mirror
         self.config = self.model.config.get_text_config()
         self.name: str = bridge.cfg.model_name
@@ -36,6 +48,16 @@ class Network:
         self._values: list[object] = []
         self.jitter_seed: int | None = None
         self.look()
+
+    def with_standing(self, more: Sequence[Standing]) -> "Network":
+        """Another view of the same weights."""
+        return Network(self.bridge, self._mirror, (*self.standing, *more))
+
+    def after_standing(self, taps: Taps) -> Taps:
+        found: dict[tuple[str, int], list[Tap]] = {}
+        for site, tap, _ in self.standing:
+            found.setdefault((site.name, site.layer), []).append(tap)
+        return {**taps, **{place: [*own, *taps.get(place, ())] for place, own in found.items()}}
 
     def look(self) -> tuple[bool, bool]:
         """Whether the modules are others than at the last look, and whether anything that they compute with is."""
@@ -72,6 +94,7 @@ class Network:
             own: m for m in found if modules.is_component(m) and (own := modules.unwrapped(m)) not in joints
         }
         self.is_quantised = any(not weight.is_floating_point() for weight in self.model.parameters())
+        self.has_sinks = any(isinstance(getattr(module, "sinks", None), Tensor) for module in self.own_modules)
         self.is_offloaded = any(weight.is_meta for weight in self.model.parameters())
 
     @property
@@ -100,6 +123,10 @@ class Network:
 
     def units(self, site: str, layer: int) -> int | None:
         return self.layers[layer].shapes.get(site, (0,))[0] if site in WITH_UNITS else None
+
+    def shape(self, site: Site) -> tuple[int, ...]:
+        """Of one token's activation, with every unit. A pattern has an axis of keys besides."""
+        return self.layers[site.layer].shapes[site.name]
 
     def layers_with(self, site: str) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if site in layer.shapes]
@@ -156,11 +183,12 @@ class Network:
 
     @contextmanager
     def unhooked(self) -> Iterator[None]:
-        """For trials on other texts than the user's, whose hooks may not fit those."""
+        """For trials on other texts than the user's, whose hooks may not fit those. Standing edits are off too."""
         with ExitStack() as stack:
             for context in list(modules.without_users_hooks(self.modules if self.is_hooked else ())):
                 stack.enter_context(context)
             stack.enter_context(modules.swapped(vars(self), "is_hooked", False))
+            stack.enter_context(modules.swapped(vars(self), "standing", ()))
             yield
 
     @torch.no_grad()

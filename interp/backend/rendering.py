@@ -30,16 +30,25 @@ class Text:
     def ids(self) -> Ids:
         return self.encoded.ids
 
+    @property
+    def longest(self) -> int:
+        """How many tokens it has with its longest answer or foil."""
+        return len(self.ids) + max(map(len, self.answers + self.foils), default=0)
+
 
 def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = False) -> Text:
     """An `open_ended` text is one to go on from: it stops where the answer or the next turn's text starts."""
     typed: str = getattr(pair, side)
+    given: Ids = getattr(pair, f"{side}_ids")
     changes: list[str] = []
     if pair.kind == "dialogue":
         encoded, ranges = _dialogue(
             tokenizer, replace(pair, followup="") if open_ended else pair, typed, open_ended, changes
         )
         shift = ranges["utterance"][0][0] - (len(typed) - len(typed.lstrip()))
+    elif given:
+        encoded, ranges, shift = tokenizer.spelt(given), {}, 0
+        typed = encoded.string
     else:
         encoded, ranges, shift = tokenizer.encode(_prompt(pair, typed, open_ended)), {}, 0
         if encoded.string != typed and not pair.answers:
@@ -56,8 +65,9 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         raise InputError(f"the {side} text has no token.")
 
     wholes = {
-        name: [
-            _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes)
+        name: [tokenizer.spelt(ids, encoded) for ids in getattr(pair, f"{name}_ids")]
+        or [
+            _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes, bool(given))
             for option in options
         ]
         for name, options in (("answer", pair.answers), ("foil", pair.foils))
@@ -87,6 +97,8 @@ def capitalise(utterance: str) -> str:
 
 def _prompt(pair: Pair, typed: str, open_ended: bool) -> str:
     """A closing space goes with the word that follows, whose token starts with it."""
+    if pair.answer_ids:
+        return typed
     goes_on = any(not option[:1].isspace() for option in pair.answers + pair.foils) if pair.answers else open_ended
     return typed.removesuffix(" ") if goes_on and pair.join == " " else typed
 
@@ -97,7 +109,9 @@ def _joined(pair: Pair, typed: str, answer: str) -> str:
     return typed + ("" if apart else pair.join) + answer
 
 
-def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list[str]) -> Encoded:
+def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list[str], is_ids: bool) -> Encoded:
+    if is_ids and (apart := tokenizer.continued_apart(prompt, answer)):
+        return apart
     whole = tokenizer.encode(prompt.string + answer)
     if whole.ids[: len(prompt.ids)] == prompt.ids and len(whole.ids) > len(prompt.ids):
         return whole

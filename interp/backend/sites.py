@@ -77,13 +77,15 @@ class Site:
     """One place in the model, such as `Site("head", layer=9, unit=9)`.
 
     Without a `unit`, a site that has units stands for all of them. `at` gives this site positions of
-    its own, in place of those of the call that it is passed to.
+    its own, in place of those of the call that it is passed to. `keys` narrows a pattern to the
+    weights on some tokens, which are named as in `at`.
     """
 
     name: str
     layer: int
     unit: int | None = None
     at: str | int | None = None
+    keys: str | int | None = None
 
     def __post_init__(self) -> None:
         require_choice("site", self.name, SITES)
@@ -94,22 +96,26 @@ class Site:
                 raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}.")
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
-        require_type("at", self.at, str | int | None)
-        if self.at is not None:
-            object.__setattr__(self, "at", as_at(self.at))
+        for name in ("at", "keys"):
+            require_type(name, positions := getattr(self, name), str | int | None)
+            object.__setattr__(self, name, None if positions is None else as_at(positions))
+        if self.keys is not None and self.name != "pattern":
+            raise InputError(f'{self.name} has no keys. Only the site "pattern" does.')
 
     def __str__(self) -> str:
         unit = "" if self.unit is None else f".{self.unit}"
-        return f"{self.name}.{self.layer}{unit}" + ("" if self.at is None else f"@{self.at}")
+        keys = "" if self.keys is None else f"[{self.keys}]"
+        return f"{self.name}.{self.layer}{unit}{keys}" + ("" if self.at is None else f"@{self.at}")
 
     @classmethod
     def parse(cls, site: "Site | str") -> "Site":
-        """Read `NAME.LAYER[.UNIT][@AT]`, as `str(site)` writes it."""
+        """Read a site as `str(site)` writes it: `head.9`, `head.9.9`, `head.9.9@last` or `pattern.6[subject]@last`."""
         if isinstance(site, Site):
             return site
         place, _, at = str(site).partition("@")
-        name, *numbers = place.split(".")
+        keys = re.fullmatch(r"(.*?)\[(.+)\]", place)
+        name, *numbers = (keys[1] if keys else place).split(".")
         if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None
-        return cls(name, int(numbers[0]), unit, at or None)
+        return cls(name, int(numbers[0]), unit, at or None, keys[2] if keys else None)

@@ -125,7 +125,7 @@ class Stack:
         network = self.network
         ids, places = torch.as_tensor(np.stack([tokens, positions])[:, None], device=network.device)
         empty = None if embedded else torch.empty(0, network.d_model, dtype=network.dtype, device=network.device)
-        token = _BATCH.set(batch := _Batch(len(tokens), attend, taps, needed, empty))
+        token = _BATCH.set(batch := _Batch(len(tokens), attend, network.after_standing(taps), needed, empty))
         try:
             # Without a mask, transformers would take every jump in the positions for the start of a text.
             self._model(input_ids=ids, position_ids=places, attention_mask=torch.ones_like(ids), use_cache=False)

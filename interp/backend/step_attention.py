@@ -75,7 +75,15 @@ class StepAttention:
         q = q.unflatten(1, (k.shape[1], -1))
         scores = rule.scores(torch.cat([self._with_prompt(q, shared_keys.mT), q @ keys.mT], dim=-1)).flatten(1, 2)
         scores.masked_fill_(self._hidden_keys(rule.mask, scores.shape[-1], q.device), -torch.inf)
-        pattern = rule.pattern(scores).to(q.dtype).unflatten(1, q.shape[1:3])
+        pattern = rule.pattern(scores).to(q.dtype)
+        if rule.tap:
+            # The tap sees keys by their position, so each row's padding is turned to its end, and back.
+            padding = torch.as_tensor(longest - self.lengths[self.owners], device=q.device)[:, None, None]
+            turned = ((torch.arange(pattern.shape[-1], device=q.device) + padding) % pattern.shape[-1]).expand_as(
+                pattern
+            )
+            pattern = pattern.scatter(2, turned, rule.tap(pattern.gather(2, turned)))
+        pattern = pattern.unflatten(1, q.shape[1:3])
         z = self._with_prompt(pattern[..., :longest], shared_values) + pattern[..., longest:] @ values
         return z.flatten(1, 2)
 

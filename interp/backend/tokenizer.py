@@ -1,8 +1,9 @@
 """Text to tokens, with the characters that each token covers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from interp.backend.chat import ChatTemplate, Range
@@ -88,6 +89,19 @@ class Tokenizer:
         self._warn_of_chat_marker()
         return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets))
 
+    def spelt(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
+        """Ids as they are, with the text that they spell; or, `after` a text, that text and then they."""
+        if max(ids) >= self._vocabulary:
+            raise InputError(f"there is no token {max(ids):,}: the model's ids go up to {self._vocabulary - 1:,}.")
+        after = after or Encoded("", (), ())
+        labels = [self.label(token) or f"<{token}>" for token in ids]
+        offsets = pairwise(accumulate(map(len, labels), initial=len(after.string)))
+        return Encoded(after.string + "".join(labels), (*after.ids, *ids), (*after.offsets, *offsets), after.start)
+
+    def pieces(self, ids: Sequence[int]) -> list[str | None]:
+        """What the vocabulary holds at these ids."""
+        return self._hf.convert_ids_to_tokens(list(ids))
+
     def plainly(self, string: str) -> tuple[int, ...]:
         """A text of our own, with the BOS and with no warning about it."""
         ids = self.encode(string, templated=True).ids
@@ -138,13 +152,13 @@ class Tokenizer:
     def label(self, token: int) -> str:
         return self.decode_after([token])
 
-    def labels(self, text: Encoded) -> list[str]:
+    def labels(self, text: Encoded, positions: Iterable[int] | None = None) -> list[str]:
         """Of tokens that each hold part of a character, the first shows the character and the others "⋯"."""
-        labels, shown = [], 0
-        for token, (start, end) in zip(text.ids, text.offsets, strict=True):
-            label = self.label(token)
-            labels.append((text.string[max(start, shown) : end] or "⋯") if "\ufffd" in label else label)
-            shown = max(shown, end)
+        shown = list(accumulate((end for _, end in text.offsets), max, initial=0))
+        labels = []
+        for position in range(len(text.ids)) if positions is None else positions:
+            label, (start, end) = self.label(text.ids[position]), text.offsets[position]
+            labels.append((text.string[max(start, shown[position]) : end] or "⋯") if "\ufffd" in label else label)
         return labels
 
     def continued_apart(self, text: Encoded, string: str) -> Encoded | None:

@@ -64,6 +64,7 @@ def after_unembedding(network: Network) -> tuple[float, float | None]:
 def _tapped(network: Network, shape: tuple[int, ...], taps: Taps, kept: Tensor | None) -> Iterator[None]:
     streams: dict[int, Tensor] = {}
     fired = set()
+    taps = network.after_standing(taps)
 
     def tap(site: str, layer: int, activation: Tensor) -> Tensor:
         fired.add((site, layer))
@@ -97,7 +98,7 @@ def _tapped(network: Network, shape: tuple[int, ...], taps: Taps, kept: Tensor |
     places |= {(own, layer) for site, layer in taps if site == "resid_mid" for own in ("resid_pre", "attn_out")}
     with ExitStack() as stack:
         hooks: list[tuple[str, Any]] = []
-        for site, layer in sorted(places):
+        for site, layer in sorted(places, key=lambda place: (place[0] in network.points, place)):
             if site in ("router", "expert"):
                 stack.enter_context(_in_mixture(network, site, layer, partial(tap, site, layer)))
             else:

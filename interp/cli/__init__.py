@@ -21,7 +21,15 @@ app.command()(tools.check)
 app.command()(probes.tokens)
 for name in probes.PROBES:
     app.command(name.replace("_", "-"))(probes.command(name))
-for other in (probes.transfer, tools.mine, tools.agreement, tools.compare, tools.report, tools.explore):
+for other in (
+    probes.run_probe,
+    probes.transfer,
+    tools.mine,
+    tools.agreement,
+    tools.compare,
+    tools.report,
+    tools.explore,
+):
     app.command()(other)
 
 

@@ -1,5 +1,6 @@
 """A command for each probe that reads a file and runs a model."""
 
+import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,15 +8,18 @@ from typing import Annotated, Any
 import typer
 
 import interp
+from interp.cli.edits import FROM_FILES, with_edit
 from interp.cli.options import FILE, JOB, MODEL, named, take, with_flags
 from interp.errors import InputError, require_choice
+from interp.stimuli.formats import existing_file
 
-PATCHING = "at direction replace_with metric seed"
-STEERING = "sites at direction replace_with scale every_step seed"
+EDIT = "replace_with add remove set scale source_model source_layer source_at"
+PATCHING = f"at direction {EDIT} metric seed"
+STEERING = f"sites at direction {EDIT} every_step seed"
 # name: (its reader, its help, its own flags)
 PROBES = {
     "score": ("read_pairs", "Does the model notice the difference?", "surprisal"),
-    "sweep": ("read_pairs", "Patch one cell at a time.", f"sites layers {PATCHING} method steps verify window"),
+    "sweep": ("read_pairs", "Patch one cell at a time.", f"sites layers {PATCHING} method steps verify window keys"),
     "patch": ("read_pairs", "Patch several sites together.", f"sites {PATCHING} next_tokens"),
     "sample": (
         "read_pairs",
@@ -25,7 +29,7 @@ PROBES = {
     "localize": (
         "read_pairs",
         "Choose sites on some pairs, and test them on the others.",
-        f"sites layers {PATCHING} k controls folds rank_by rank_on method interval",
+        f"sites layers {PATCHING} k controls folds rank_by rank_on method interval keys",
     ),
     "path_patch": ("read_pairs", "Patch the direct paths into some receivers.", f"receivers senders {PATCHING}"),
     "circuit": ("read_pairs", "Find the edges that the task needs.", "edges steps controls metric seed"),
@@ -38,9 +42,10 @@ PROBES = {
     "steer": ("read_pairs", "Score with sites shifted, patched or ablated.", f"{STEERING} metric"),
     "generate": (
         "read_pairs",
-        "Write with sites shifted, patched or ablated.",
+        "Write, with any sites shifted, patched or ablated.",
         f"{STEERING} max_tokens temperature top_p",
     ),
+    "collect": ("read_items", "Save activations.", "sites layers at pool side"),
     "similarity": (
         "read_word_pairs",
         "Cosines between a word's vectors in two sentences.",
@@ -51,6 +56,7 @@ PROBES = {
 }
 READER_FLAGS = {
     "read_pairs": (*FILE, "join"),
+    "read_items": (*FILE, "join"),
     "read_prompts": (*FILE, "join"),
     "read_word_pairs": (*FILE, "labels"),
     "read_texts": FILE,
@@ -60,6 +66,8 @@ File = Annotated[str, typer.Argument(help="A file, or a named data set such as d
 
 
 def read(reader: str, file: str, options: dict[str, Any]) -> Any:
+    if reader == "read_items":
+        reader = "read_texts" if file.lower().endswith(".txt") else "read_pairs"
     if not file.startswith("dataset:"):
         return getattr(interp, reader)(file, **options)
     require_choice("data set", name := file.removeprefix("dataset:"), DATASETS)
@@ -93,16 +101,37 @@ def command(name: str) -> Callable[..., None]:
 
     @with_flags(*own.split(), *READER_FLAGS[reader], *MODEL, *JOB)
     def probe(file: File, **flags: Any) -> None:
-        items = read(reader, file, take(flags, *READER_FLAGS[reader]))
-        if name in ("patch", "steer", "generate") and not flags["sites"]:
+        only_texts = name == "generate" and (not flags["sites"] or any(flags[own] for own in FROM_FILES))
+        items = read("read_items" if only_texts else reader, file, take(flags, *READER_FLAGS[reader]))
+        if name in ("patch", "steer") and not flags["sites"]:
             raise InputError("Name at least one site, as in --site head.9.9.")
-        run(getattr(interp, name), load(flags), items, **take(flags))
+        loading = {name: flags.pop(name) for name in MODEL}
+        given = with_edit(take(flags), take(dict(loading)))
+        if "scale" in given and name not in ("steer", "generate"):
+            raise InputError("--scale multiplies the vector of --add. Give that too, or leave it out.")
+        run(getattr(interp, name), load(loading), items, **given)
 
     probe.__doc__ = text
     return probe
 
 
-@with_flags("controls", *READER_FLAGS["read_pairs"], *MODEL, *JOB)
+@with_flags("values", "by", "chunk_size", *READER_FLAGS["read_items"], *MODEL, *JOB)
+def run_probe(
+    function: Annotated[str, typer.Argument(help="FILE.py:NAME, a function of yours. The file is run.")],
+    file: File,
+    **flags: Any,
+) -> None:
+    """Run a probe of your own."""
+    path, _, name = function.rpartition(":")
+    if not path or not flags["values"]:
+        raise InputError("Name the function as FILE.py:NAME, and a column of its rows with --value.")
+    items = read("read_items", file, take(flags, *READER_FLAGS["read_items"]))
+    if not callable(own := runpy.run_path(str(existing_file(path))).get(name)):
+        raise InputError(f'{path} has no function "{name}".')
+    run(interp.run_probe, own, load(flags), items, **take(flags))
+
+
+@with_flags("controls", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
 def transfer(
     found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize. Repeats.")],
     on: Annotated[list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")],
@@ -112,7 +141,9 @@ def transfer(
     reading = take(flags, *READER_FLAGS["read_pairs"])
     sources = {name: interp.open_result(folder) for name, folder in named(found, "--found NAME=DIR").items()}
     targets = {name: read("read_pairs", file, reading) for name, file in named(on, "--on NAME=FILE").items()}
-    run(interp.transfer, load(flags), sources, targets, **take(flags))
+    loading = {name: flags.pop(name) for name in MODEL}
+    given = with_edit(take(flags), take(dict(loading)))
+    run(interp.transfer, load(loading), sources, targets, **given)
 
 
 @with_flags(*READER_FLAGS["read_pairs"], *MODEL)

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from functools import partial
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -20,12 +21,33 @@ Wanted = Collection[str | tuple[str, int]]
 Entries = Int[np.ndarray, " entry"]
 
 
+class Change(NamedTuple):
+    """Gives new activations from those that arrive and an edit's values, both `[entry, ...]` and in float32.
+
+    The function gets any entries at once, or else only those of one cell, or of one token.
+    """
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    takes: Literal["any", "cell", "token"] = "any"
+
+    def apply(self, own: Tensor, values: Tensor, cells: Entries) -> Tensor:
+        arriving, values = own.float(), values.float()
+        if self.takes == "any":
+            return self.function(arriving, values).to(own)
+        owners = cells if self.takes == "cell" else np.arange(len(own))
+        order = np.argsort(owners, kind="stable")
+        parts = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+        new = torch.cat([self.function(arriving[part.tolist()], values[part.tolist()]) for part in parts])
+        return new[np.argsort(order).tolist()].to(own)
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Edit:
-    """Replace an activation with `values`, or `add` them to it, in any number of cells.
+    """Replace an activation with `values`, `add` them to it, or `change` it by them, in any number of cells.
 
     Entry i puts row `rows[i]` of the values at node `nodes[i]` of cell `cells[i]`, and of that row only unit
-    `units[i]` if there are units. For `pattern`, the values' last axis stands for the positions `keys`.
+    `units[i]` if there are units. For `pattern`, the values' last axis stands for the positions `keys`. Where
+    those are None, the change gets the weights on every key.
     """
 
     site: str
@@ -36,7 +58,8 @@ class Edit:
     rows: Entries
     units: Entries | None = None
     add: bool = False
-    keys: Sequence[int] = ()
+    keys: Sequence[int] | None = ()
+    change: Change | None = None
 
     @classmethod
     def of(
@@ -47,12 +70,18 @@ class Edit:
         values: Tensor,
         unit: int | None = None,
         add: bool = False,
-        keys: Sequence[int] = (),
+        keys: Sequence[int] | None = (),
+        change: Change | None = None,
     ) -> Self:
         """The edit of one cell, with a row of `values` for each node."""
         rows = np.arange(len(nodes))
         units = None if unit is None else np.full_like(rows, unit)
-        return cls(site, layer, values, np.zeros_like(rows), np.array(nodes, dtype=int), rows, units, add, keys)
+        return cls(site, layer, values, np.zeros_like(rows), np.array(nodes, dtype=int), rows, units, add, keys, change)
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether a token's new activation may depend on the cell's other tokens, so that none can be left out."""
+        return self.change is not None and self.change.takes == "cell"
 
     def take(self, entries: np.ndarray) -> Self:
         units = None if self.units is None else self.units[entries]
@@ -60,7 +89,8 @@ class Edit:
 
     def repeated(self, nodes: Sequence[int]) -> Self:
         """The last entry, at each of `nodes`."""
-        return replace(self.take(np.full(len(nodes), -1)), nodes=np.array(nodes, dtype=int))
+        change = self.change._replace(takes="token") if self.change and self.is_joint else self.change
+        return replace(self.take(np.full(len(nodes), -1)), nodes=np.array(nodes, dtype=int), change=change)
 
 
 @dataclass(eq=False)
@@ -134,7 +164,7 @@ def writing(edits: Iterable[Edit]) -> TapLists:
     for edit in edits:
         if len(edit.nodes):
             places[edit.site, edit.layer].append(edit)
-    return defaultdict(list, {place: [lambda x, own=own: _write(x, own)] for place, own in places.items()})  # type: ignore[misc]
+    return defaultdict(list, {place: [partial(written, edits=own)] for place, own in places.items()})
 
 
 def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
@@ -143,23 +173,28 @@ def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[E
     for edit in edits:
         own = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
         places = np.searchsorted(rows, own.nodes) + len(rows) * np.arange(copies)[:, None]
-        found.append(replace(own.take(np.tile(np.arange(len(own.nodes)), copies)), nodes=places.ravel()))
+        cells, entries = np.divmod(np.arange(places.size), max(len(own.nodes), 1))
+        found.append(replace(own.take(entries), cells=cells, nodes=places.ravel()))
     return found
 
 
-def _write(x: Tensor, edits: Sequence[Edit]) -> Tensor:
+def written(x: Tensor, edits: Sequence[Edit]) -> Tensor:
+    """A copy of the activation, with edits whose `nodes` are its rows."""
     x = x.clone()
     for edit in edits:
         units = () if edit.units is None else (edit.units,)
-        values = edit.values[tuple(torch.as_tensor(np.stack([edit.rows, *units]), device=edit.values.device))].to(x)
-        index = [edit.nodes, *units]
-        if edit.site == "pattern":
+        values = edit.values[tuple(torch.as_tensor(np.stack([edit.rows, *units]), device=edit.values.device))]
+        places = [edit.nodes, *units]
+        absent = 0
+        if edit.site == "pattern" and edit.keys is not None:
             # No row of this batch has the later keys.
             keys = np.array([key for key in edit.keys if key < x.shape[-1]], dtype=int)
-            heads = np.arange(x.shape[1])[:, None] if edit.units is None else edit.units[:, None, None]
-            index, values = (
-                [edit.nodes[:, None, None], heads, keys],
-                values.view(len(values), -1, values.shape[-1])[..., : len(keys)],
-            )
-        x.index_put_(tuple(torch.as_tensor(part, device=x.device) for part in index), values, accumulate=edit.add)
+            heads = [np.arange(x.shape[1])[:, None]] if edit.units is None else []
+            ends = (None,) * (1 + len(heads))
+            places, absent = [*(own[:, *ends] for own in places), *heads, keys], len(edit.keys) - len(keys)
+        index = tuple(torch.as_tensor(part, device=x.device) for part in places)
+        if edit.change:
+            own = torch.nn.functional.pad(x[index], (0, absent))
+            values = edit.change.apply(own, values.to(x.device), edit.cells)
+        x.index_put_(index, (values[..., :-absent] if absent else values).to(x), accumulate=edit.add)
     return x

@@ -56,7 +56,9 @@ def run_cells(stack: Stack, plan: Plan, cells: CellNumbers) -> Float[Tensor, "re
     taps = writing([*restoring, *edits])
     for place, parts in joining.items():
         taps[place].insert(0, partial(_join, parts=parts))
-    final = stack.forward(tokens, positions, attention, taps, _needed(stack, joins, firsts, reads))
+    seen = [edit.nodes for edit in edits if edit.is_joint and edit.layer == stack.network.n_layers - 1]
+    needed = _needed(stack, joins, firsts, np.unique(np.concatenate([reads, *seen])))
+    final = stack.forward(tokens, positions, attention, taps, needed)
     return final.index_select(0, torch.as_tensor(reads, device=final.device))
 
 

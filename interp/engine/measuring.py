@@ -39,8 +39,7 @@ def measure(stack: Stack, plan: Plan, rows: int, lanes: int) -> Iterator[Measure
         # A backward pass keeps every layer's activations, so it is done before the next batch starts.
         yield from map(run, _batches(plan, n_layers, texts_that_fit(rows), lanes=1))
     else:
-        # A metric of the whole vocabulary may be the user's own function, which stays on the user's thread.
-        lanes = 1 if any(group.metric.needs == "vocabulary" for group in plan.groups) else lanes
+        lanes = 1 if plan.calls_users_code else lanes
         yield from side_by_side(run, _batches(plan, n_layers, rows, lanes), lanes)
 
 

@@ -1,6 +1,6 @@
 """The model that users hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,11 @@ from interp.arguments import Idle, checked
 from interp.backend.loading import Source, adopt, boot, is_bridge, is_in_memory
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
+from interp.engine.edits import Replacing
 from interp.engine.run import Run
 from interp.engine.runner import Runner
+from interp.engine.selection import Sites, sites_or_kinds
+from interp.engine.standing import standing
 from interp.errors import InputError, require_choice, require_count
 
 CPU_CACHE_BYTES = 256 << 20
@@ -26,7 +29,7 @@ class Model:
 
     @property
     def bridge(self) -> Any:
-        """The TransformerBridge."""
+        """The TransformerBridge. It has none of the edits of `edited`."""
         return self._runner.network.bridge
 
     @property
@@ -39,16 +42,30 @@ class Model:
 
     @checked()
     @torch.inference_mode(False)
-    def run(self, text: str) -> Run:
-        """The cached forward pass of a plain text."""
+    def run(self, text: str | Iterable[int]) -> Run:
+        """The cached forward pass of a plain text, or of token ids as they are."""
         return Run(runner_of(self), text)
+
+    @checked()
+    @torch.inference_mode(False)
+    def edited(self, sites: Sites, replace_with: Replacing, layers: int | Iterable[int] | None = None) -> "Model":
+        """A model that shares these weights, and makes an edit at every token. This one stays as it is.
+
+        Args:
+            sites: such as "head.9.9", or kinds of site, such as "resid_post", in each of `layers`.
+            replace_with: `Add`, `Remove`, an array, "zero", or a function that treats each token by itself.
+        """
+        runner = runner_of(self)
+        edits = [standing(runner.network, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
+        return Model(runner.with_standing(edits))
 
     def clear_cache(self) -> None:
         self._runner.clear()
 
     def __repr__(self) -> str:
         network = self._runner.network
-        return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device})"
+        edits = f", edited at {len(network.standing)} sites" * bool(network.standing)
+        return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
 
 
 def runner_of(model: Model) -> Runner:

@@ -55,6 +55,8 @@ class Plan:
                 if len((own := _reaching(edit, group, n_layers)).cells):
                     self._edits.append(own := replace(own, cells=own.cells + first))
                     np.minimum.at(self.start, own.cells, own.nodes)
+                    if own.is_joint:
+                        np.maximum.at(self.stop, own.cells, own.nodes + 1)
                     self.joins[own.cells] = np.minimum(self.joins[own.cells], edit.layer * STAGES + _stage(edit, group))
         # All the edits' entries in the order of their cells, so that any cells' are found without a search.
         sizes = [len(edit.cells) for edit in self._edits]
@@ -62,6 +64,13 @@ class Plan:
         self._entries, self._firsts = np.argsort(cells, kind="stable"), np.cumsum([0, *sizes])
         self._counts = np.bincount(cells, minlength=len(self.group))
         self._starts = np.cumsum(self._counts) - self._counts
+
+    @property
+    def calls_users_code(self) -> bool:
+        """Whether a metric or an edit may be the user's own function, which stays on the user's thread."""
+        return any(group.metric.needs == "vocabulary" for group in self.groups) or any(
+            edit.change and edit.change.takes != "any" for edit in self._edits
+        )
 
     def edits_of(self, cells: CellNumbers) -> list[Edit]:
         """Their edits, in order, in which each cell is numbered by its place in `cells`."""
@@ -95,6 +104,8 @@ def _reaching(edit: Edit, group: Cells, n_layers: int) -> Edit:
     reads = group.metric.reads
     stays = stays_at_its_token(edit.site, edit.layer, n_layers)
     kept = np.isin(edit.nodes, reads) if stays else edit.nodes <= reads[-1]
+    if edit.is_joint:
+        kept = np.isin(edit.cells, edit.cells[kept])
     return edit if kept.all() else edit.take(kept)
 
 

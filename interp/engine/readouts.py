@@ -29,7 +29,8 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
     rest = [ids for ids in nodes if ids not in cached]
     # Tokens after the last one read cannot change it.
     trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
-    found |= zip(rest, map(_streams, route.excerpts(trees, [nodes[ids] for ids in rest])), strict=True)
+    excerpts = route.excerpts(trees, [nodes[ids] for ids in rest], [("resid_pre", 0), "resid_post", ("final", 0)])
+    found |= zip(rest, map(_streams, excerpts), strict=True)
     read = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
     runner.require_finite(read)
     # As transformers' hidden states do, the last four have `final` in place of the last block's output.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -31,6 +32,14 @@ ATTENDED = ("keys", "values", "mixed")
 Done = TypeVar("Done")
 
 
+class _Enough(Exception):
+    """Ends a pass whose later layers are not wanted."""
+
+
+def _enough(activation: Tensor) -> Tensor:
+    raise _Enough
+
+
 class Replay:
     name = "replay"
 
@@ -46,7 +55,10 @@ class Replay:
     @property
     def lanes(self) -> int:
         # Quantised and offloaded layers keep state while they run.
-        return 1 if self.network.is_quantised or self.network.is_offloaded else lanes_on(self.network.device)
+        stateful = self.network.is_quantised or self.network.is_offloaded
+        # So may a user's function, which stays on the user's thread.
+        stateful |= any("function" in own.described for own in self.network.standing)
+        return 1 if stateful else lanes_on(self.network.device)
 
     def _tensor(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
         return torch.as_tensor(np.asarray(numbers, dtype=int), device=self.network.device)
@@ -79,7 +91,6 @@ class Replay:
     def _kept(
         self,
         trees: Sequence[Tree],
-        nodes: Sequence[Sequence[int]],
         places: Collection[tuple[str, int]],
         edits: Sequence[Edit] = (),
     ) -> list[Activations]:
@@ -87,7 +98,7 @@ class Replay:
 
         def run(tree: Tree, members: dict[int, list[int]]) -> list[Activations]:
             kept: list[Activations] = [defaultdict(dict) for _ in members]
-            rows = [self._tensor([own[node] for node in nodes[index]]) for index, own in members.items()]
+            rows = list(map(self._tensor, members.values()))
 
             def record(activation: Tensor, site: str, layer: int) -> Tensor:
                 for own, index, chosen in zip(kept, members, rows, strict=True):
@@ -109,14 +120,40 @@ class Replay:
         # A cell that joins in the MLP is spared attention, and takes its output from here.
         spared = {layer for site, layer in places if site in ("resid_mid", "router", "expert", "neuron", "mlp_out")}
         places |= {("attn_out", layer) for layer in spared.intersection(self.network.layers_with("attn_out"))}
-        places = {place for place in places if place[0] != "resid_pre"} | {("resid_pre", 0), *self._attended}
-        found = self._kept(trees, [range(len(tree)) for tree in trees], places, edits)
+        # A block's input is the output of the one before, unless it is edited.
+        inputs = {0, *(own.site.layer for own in self.network.standing if own.site.name == "resid_pre")}
+        places = {place for place in places if place[0] != "resid_pre"} | self._attended
+        places |= {("resid_pre", layer) for layer in inputs}
+        found = self._kept(trees, places, edits)
         for own in found:
-            own["resid_pre"] |= {layer: own["resid_post"][layer - 1] for layer in range(1, self.network.n_layers)}
+            outputs = {layer: own["resid_post"][layer - 1] for layer in range(1, self.network.n_layers)}
+            own["resid_pre"] = dict(sorted((outputs | own["resid_pre"]).items()))
         return [Pass(tree, own, edits) for tree, own in zip(trees, found, strict=True)]
 
-    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
-        return self._kept(trees, nodes, places_in(self.network, [("resid_pre", 0), "resid_post"]))
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
+        places = places_in(self.network, wanted)
+        deepest = self.network.n_layers if ("final", 0) in places else max(layer for _, layer in places)
+
+        def run(tree: Tree, members: dict[int, list[int]]) -> list[Activations]:
+            rows = np.array([own[node] for index, own in members.items() for node in nodes[index]])
+            chosen, counts = self._tensor(rows), [len(nodes[index]) for index in members]
+            kept: list[Activations] = [{site: {} for site, _ in places} for _ in members]
+
+            def record(activation: Tensor, site: str, layer: int) -> Tensor:
+                copy = activation.index_select(0, chosen.to(activation.device)).to(self.network.device)
+                for own, part in zip(kept, copy.split(counts), strict=True):
+                    own[site][layer] = part
+                return activation
+
+            taps = writing(())
+            for site, layer in places:
+                taps[site, layer].append(partial(record, site=site, layer=layer))
+            taps["resid_post", deepest].append(_enough)
+            with suppress(_Enough):
+                record(self._forward(tree.as_array, taps, np.unique(rows)), "final", 0)
+            return kept
+
+        return self._each_tree(trees, run)
 
     def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
         def run(tree: Tree, members: dict[int, list[int]]) -> Sequence[Tensor]:
@@ -171,5 +208,5 @@ class Replay:
         if self._recurrent:
             return self._recurrent.decoder(prompts, owners, most_steps, edits, step_edits)
         trees = [Tree.line(prompt) for prompt in prompts]
-        kept = self._kept(trees, [range(len(tree)) for tree in trees], self._attended, edits)
+        kept = self._kept(trees, self._attended, edits)
         return ReplayDecoder(self.stack, list(map(Pass, trees, kept)), owners, most_steps, step_edits)

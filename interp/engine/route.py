@@ -26,8 +26,8 @@ class Route(Protocol):
     def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
         """With `edits`, there is one tree."""
 
-    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
-        """The stream at a few nodes of each tree, and nothing more."""
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
+        """Some activations at a few nodes of each tree. Nothing is cached."""
 
     def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
         """For each text, the log-probability of every token from its start on. Nothing is cached."""

@@ -18,6 +18,8 @@ from interp.engine.whole import Whole
 from interp.errors import InputError, first_line, warn
 
 HOOKED = "the model has hooks of its own, which may count on whole texts"
+# An edit of these changes what a head or an MLP sends, and not how that arrives.
+SENDERS_OWN = ("head", "neuron", "router", "expert", "mlp_out")
 
 
 class Routing:
@@ -114,6 +116,8 @@ class Routing:
                 raise NotImplementedError(
                     "it has hooks of its own" if self.network.is_hooked else "the bridge is in compatibility mode"
                 )
+            if edited := [own.site for own in self.network.standing if own.site.name not in SENDERS_OWN]:
+                raise NotImplementedError(f"with {edited[0].name} edited, its heads and MLPs no longer add up")
             if self._wiring is None:
                 route = self.route
                 with self._trying() as trial:

@@ -1,5 +1,6 @@
 """The forward pass of one text, as users read it."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from interp.engine.checks import logits_of
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
+from interp.stimuli.token_ids import as_ids
 
 
 class Run:
@@ -23,10 +25,11 @@ class Run:
     `pattern`, which is `[head, query, key]` as in TransformerLens.
     """
 
-    def __init__(self, runner: Runner, text: str) -> None:
+    def __init__(self, runner: Runner, text: str | Iterable[int]) -> None:
         self._runner = runner
-        self.text = text
-        self._encoded = runner.tokenizer.encode(text)
+        tokenizer = runner.tokenizer
+        self._encoded = tokenizer.encode(text) if isinstance(text, str) else tokenizer.spelt(as_ids(text))
+        self.text = self._encoded.string
         self.ids = list(self._encoded.ids)
         if not self.ids:
             raise InputError("The text is empty.")
@@ -68,8 +71,9 @@ class Run:
         if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
             raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
         site = key if isinstance(key, Site) else Site(*key)
-        if site.at is not None:
-            warn("at= does nothing here: a run gives every token.")
+        for name in ("at", "keys"):
+            if getattr(site, name) is not None:
+                warn(f"{name}= does nothing here: a run gives every token.")
         if is_new := (site.name, site.layer) not in self._pass:
             self._require_the_same_model()
         self._runner.routing.require(site)

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.network import Network
+from interp.backend.network import Network, Standing
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
 from interp.engine.cells import Cells, Edit, Pass, Wanted
@@ -42,13 +42,21 @@ class Runner:
         self._checksum: str | None = None
 
     def notice_changes(self) -> None:
-        """At the start of a call. With a user's hook, whose closure may have changed, nothing cached is kept."""
+        """At a call's start. With a user's hook or function, whose closure may change, nothing cached is kept."""
         self.tokenizer.new_call()
         rebuilt, changed = self.network.look()
         self.routing.new_call(rebuilt, changed)
-        if changed or self.network.is_hooked:
+        standing = self.network.standing
+        if changed or self.network.is_hooked or any("function" in own.described for own in standing):
             self.version += 1
             self.clear()
+        for own in standing:
+            self.routing.require(own.site)
+
+    def with_standing(self, more: Sequence[Standing]) -> "Runner":
+        """One that shares the weights, and has a cache of its own."""
+        network = self.network.with_standing(more)
+        return Runner(network, self.tokenizer, self.routing.engine, self.cache.budget, self.recipe)
 
     def clear(self) -> None:
         """The fingerprint goes too, since an edit of the weights through `.data` cannot be noticed."""
@@ -111,6 +119,7 @@ class Runner:
             "chat": self.tokenizer.chat,
             "date": self.tokenizer.template.date if self.tokenizer.chat else None,
             "engine": self.route.name,
+            "edits": [{"site": str(own.site), **own.described} for own in self.network.standing] or None,
         }
 
     def require_fits(self, count: int, where: str) -> None:

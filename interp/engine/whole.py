@@ -110,10 +110,10 @@ class Whole:
             self._logits([texts[index] for index in batch], taps)
         return [Pass(tree, own, edits) for tree, own in zip(trees, kept, strict=True)]
 
-    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]]) -> list[Activations]:
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
         found: dict[int, Activations] = {}
         for batch in self._batches([_Text.of(tree, tree.paths[0], (), ()) for tree in trees]):
-            for index, run in zip(batch, self.passes([trees[index] for index in batch], ["resid_post"]), strict=True):
+            for index, run in zip(batch, self.passes([trees[index] for index in batch], wanted), strict=True):
                 own = list(nodes[index])
                 found[index] = {
                     site: {layer: x[own] for layer, x in layers.items()} for site, layers in run.activations.items()
@@ -211,7 +211,9 @@ class Whole:
             self._caching = False
 
         uncached = UncachedDecoder(last_logits, [prompts[owner] for owner in owners])
-        return CachedDecoder(self.network, uncached, edits, step_edits, give_up) if self._caching else uncached
+        # With a cache, a pattern's hook has only the newest query.
+        caching = self._caching and all(edit.site != "pattern" for edit in step_edits)
+        return CachedDecoder(self.network, uncached, edits, step_edits, give_up) if caching else uncached
 
 
 def _covering(tree: Tree, reads: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:

@@ -1,6 +1,6 @@
 """A pair as tokens: its spans, which tokens are partners, and what `at` selects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -88,6 +88,8 @@ class Aligned:
             if not self.pair.followup:
                 raise InputError("there is no follow-up to measure a patch on. Add a followup column.")
             return self.spans[side]["followup"]
+        if self.pair.single:
+            raise InputError('a text alone has no token to score. Add an answer column, or use metric="kl".')
         suffix = self.spans[side]["suffix"]
         if not suffix or suffix[0] == 0:
             raise InputError(
@@ -96,8 +98,13 @@ class Aligned:
             )
         return suffix
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is one text with nothing to be read after it."""
+        return self.pair.single and self.pair.kind == "sentence"
+
     def last(self, side: str) -> int:
-        if self.pair.kind == "prompt" or self.open_ended:
+        if self.pair.kind == "prompt" or self.open_ended or self.is_bare:
             return len(self.texts[side].ids) - 1
         return self.scored(side)[0] - 1
 
@@ -149,9 +156,16 @@ class Aligned:
             if at not in (everywhere := self.all_partners(into)):
                 raise InputError(f"position {at} of the {into} text has no partner in the other text.")
             return {at: everywhere[at]}
-        sources = self.positions(at, other(into))
         if at in ("each", "all"):
+            sources = self.positions(at, other(into))
             return {t: s for t, s in self.all_partners(into).items() if t in targets and s in sources}
+        return self.partners_at(at, into, at)
+
+    def partners_at(self, at: At, into: str, source_at: At) -> dict[int, int]:
+        """From the tokens that `at` selects to those that `source_at` selects in the other text."""
+        targets, sources = self.positions(at, into), self.positions(source_at, other(into))
+        if isinstance(source_at, int) or source_at == "last" or ":" in source_at:
+            return dict.fromkeys(targets, sources[0])
         own, donor = self.texts[into].ids, self.texts[other(into)].ids
         return {targets[t]: sources[s] for t, s in align([own[p] for p in targets], [donor[p] for p in sources])}
 
@@ -169,17 +183,27 @@ def warn_about(items: Sequence[Aligned], problem: str) -> None:
         warn(f"{items[0].pair.where}{more}: {problem}")
 
 
-def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False) -> list[Aligned]:
+def require_both_sides(pairs: Iterable[Pair], purpose: str, remedy: str = "") -> None:
+    if single := next((pair for pair in pairs if pair.single), None):
+        raise InputError(
+            f"{single.where}: there is no corrupt text, which {purpose} needs. "
+            f'Add a column "corrupt", or map yours with columns={remedy}.'
+        )
+
+
+def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False, scored: bool = True) -> list[Aligned]:
     """Render and check every pair, so that a mistake shows before any long work."""
     items = []
     for pair in pairs:
         with naming(pair.where):
-            texts = {side: render(runner.tokenizer, pair, side, open_ended=open_ended) for side in SIDES}
+            clean = render(runner.tokenizer, pair, "clean", open_ended=open_ended)
+            corrupt = clean if pair.single else render(runner.tokenizer, pair, "corrupt", open_ended=open_ended)
+        texts = {"clean": clean, "corrupt": corrupt}
         for text in texts.values():
-            runner.require_fits(len(text.ids) + max(map(len, text.answers + text.foils), default=0), pair.where)
+            runner.require_fits(text.longest, pair.where)
         items.append(Aligned(pair, texts, *common_ends(texts["clean"].ids, texts["corrupt"].ids), open_ended))
     warn_about(
-        [item for item in items if item.prefix == 0 and not open_ended],
+        [item for item in items if item.prefix == 0 and scored and not open_ended],
         "the texts differ in their first token, which has no score because no BOS comes before it.",
     )
     changed: dict[str, list[Aligned]] = {}

@@ -10,7 +10,8 @@ from interp.backend.sites import WITH_UNITS
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.interventions.alignment import other
-from interp.interventions.patching import Swap, Target
+from interp.interventions.patching import Target
+from interp.interventions.swap import Swap
 
 
 @torch.enable_grad()
@@ -19,9 +20,9 @@ def estimated_changes(
 ) -> list[list[Float[Tensor, "node unit"]]]:
     """For each target's each swap, how far patching one node and unit alone would move the metric.
 
-    The estimate is the change of the activation times the metric's gradient. Without `steps`, one
-    backward pass gives the gradient at all the swaps. With `steps`, each swap is made by degrees, by
-    itself, and its gradient is the mean over the midpoints of that many equal stretches.
+    The swaps hold plain new values. The estimate is the change of the activation times the metric's gradient.
+    Without `steps`, one backward pass gives the gradient at all the swaps. With `steps`, each swap is made by
+    degrees, by itself, and its gradient is the mean over the midpoints of that many equal stretches.
     """
     cells, leaves, found = [], [], []
     for target, own in zip(targets, swaps, strict=True):
@@ -30,14 +31,13 @@ def estimated_changes(
         nudges = [torch.zeros_like(change, requires_grad=True) for change in changes]
         found.append(list(zip(own, changes, nudges, strict=True)))
         if steps is None:
-            nudged = (swap._replace(values=nudge) for swap, _, nudge in found[-1])
-            cells.append(target.cells([swap.edit(add=True) for swap in nudged]))
+            cells.append(target.cells([swap._replace(values=nudge, add=True).edit() for swap, _, nudge in found[-1]]))
             leaves.append(nudges)
             continue
         for swap, change, nudge in found[-1]:
             for step in range(steps):
-                partway = swap._replace(values=change * (step + 0.5) / steps + nudge)
-                cells.append(target.cells([partway.edit(add=True)]))
+                partway = swap._replace(values=change * (step + 0.5) / steps + nudge, add=True)
+                cells.append(target.cells([partway.edit()]))
                 leaves.append([nudge])
     runner.backpropagate(cells, leaves)
     totals = [[_total(swap, change, nudge.grad) / (steps or 1) for swap, change, nudge in own] for own in found]

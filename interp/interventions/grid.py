@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from math import gcd
 from typing import Self
@@ -12,14 +13,15 @@ import torch
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.engine.cells import Cells, Edit, Wanted
+from interp.engine.cells import Cells, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.effects import estimate_effects, measure_effects
 from interp.interventions.gradients import estimated_changes
 from interp.interventions.inputs import with_columns
-from interp.interventions.patching import Patching, Swap, Target, wanted_for
+from interp.interventions.patching import Patching, Target, at_each_dose, wanted_for
+from interp.interventions.swap import Swap
 
 METHODS = ("exact", "attribution", "integrated")
 CHECKED_CELLS = 6
@@ -84,6 +86,10 @@ class Grid:
     def size(self, network: Network, item: Aligned) -> int:
         return len(self.positions(item)) * sum(self.widths(network))
 
+    def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
+        layers = {(place.name, layer) for place in self.places for layer in self._window(runner.network, place)}
+        self.patching.check(runner, items, [Site(*place) for place in sorted(layers)], self.at, swept=True)
+
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         return replace(self, patching=self.patching.prepared(runner, items, self.wanted(runner.network), [self.at]))
 
@@ -98,7 +104,8 @@ class Grid:
         return replace(self, stride=stride) if self.method == "exact" else self
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
-        table = self.effects(runner, self.patching.targets(runner, items, self.wanted(runner.network)))
+        targets = self.patching.targets(runner, items, self.wanted(runner.network))
+        table = at_each_dose(targets, partial(self.effects, runner))
         return {"table": with_columns(table, [item.pair for item in items])}
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
@@ -157,41 +164,25 @@ class Grid:
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
         """Those of each place."""
-        positions, found = self.positions(target.item), []
-        for place, width in zip(self.places, self.widths(runner.network), strict=True):
-            swaps = [target.swap(place.name, layer, self.at) for layer in self._window(runner.network, place)]
-            has_units = runner.network.units(place.name, place.layer) is not None
-            edits = []
-            for swap in swaps:
-                cells, nodes, rows, units = self.entries(swap, positions, width)
-                edits.append(
-                    Edit(
-                        swap.site,
-                        swap.layer,
-                        swap.values,
-                        cells,
-                        nodes,
-                        rows,
-                        units if has_units else None,
-                        keys=swap.keys,
-                    )
-                )
-            found.append(target.cells(edits, len(positions) * width))
+        count, positions, found = len(self.positions(target.item)), self.swept(target.item), []
+        for place in self.places:
+            units = runner.network.units(place.name, place.layer)
+            sites = [place] if self.window == 1 else [Site(place.name, n) for n in self._window(runner.network, place)]
+            edits = [target.swap(site, self.at, swept=True).in_cells(positions, units) for site in sites]
+            found.append(target.cells(edits, count * (units or 1)))
         return found
 
-    def entries(self, swap: Swap, positions: Sequence[int | None], width: int) -> tuple[np.ndarray, ...]:
-        """For each of a swap's nodes and each unit: the cell in this place, the node, its row of values, the unit."""
-        rows, units = np.divmod(np.arange(len(swap.nodes) * width), width)
-        nodes = np.array(swap.nodes, dtype=int)[rows]
-        return (
-            (np.searchsorted(np.array(positions), nodes) * width if self.at == "each" else 0) + units,
-            nodes,
-            rows,
-            units,
-        )
+    def swept(self, item: Aligned) -> list[int] | None:
+        """The positions that each have cells of their own, if any do."""
+        return self.patching.positions(item, "each") if self.at == "each" else None
+
+    def settled(self, target: Target, place: Site) -> Swap:
+        """The plain new values that the cells of a place give."""
+        units = target.network.units(place.name, place.layer)
+        return target.swap(place, self.at, swept=True).settled(target.base, self.swept(target.item), units)
 
     def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
-        swaps = [[target.swap(place.name, place.layer, self.at) for place in self.places] for target in targets]
+        swaps = [[self.settled(target, place) for place in self.places] for target in targets]
         estimates = estimated_changes(runner, targets, swaps, self.steps if self.method == "integrated" else None)
         changes = []
         for target, own, parts in zip(targets, swaps, estimates, strict=True):

@@ -70,11 +70,10 @@ class HeldOut:
         ]
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
-        made = self.patching.targets(runner, items, self.kinds)
         frames = []
         for direction in self.directions:
             patching = replace(self.patching, direction=direction)
-            targets = [replace(target, patching=patching) for target in made]
+            targets = patching.targets(runner, items, self.kinds)
             rows, cells, counts = [], [], list[int]()
             for index, target in enumerate(targets):
                 own = [

@@ -1,28 +1,30 @@
 """What all probes do with their arguments and their items' columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from interp.arguments import Idle, only_with
+from interp.arguments import Idle, listed, only_with
 from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, tokenise
-from interp.interventions.patching import ABLATIONS
+from interp.interventions.replacements import ablates
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
 from interp.stimuli.tables import Source
+from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
 PairSource = Pair | Source
 # Of the probes that patch. An ablation is always of the clean run, and only resampling draws anything.
 PATCHING_IDLE = {
-    "direction": Idle(lambda call: call["replace_with"] in ABLATIONS, "an ablation is of the clean run", "necessity"),
+    "direction": Idle(lambda call: ablates(call["replace_with"]), "an ablation is of the clean run", "necessity"),
     "seed": only_with("replace_with", "resample"),
 }
 SIDE_IDLE = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
@@ -48,13 +50,32 @@ RESERVED = (
 
 
 def as_pairs(source: PairSource) -> Pairs:
+    """Each text or list of token ids in a list is a single item, with nothing to be read after it."""
     if isinstance(source, Pair):
         return Pairs([source])
+    if not isinstance(source, str | PathLike | pd.DataFrame | Pairs | Mapping):
+        source = list(source.tolist() if hasattr(source, "tolist") else source)
+        if source and all(isinstance(entry, str) for entry in source):
+            return _singles("clean", source)
+        if source and all(isinstance(entry, list | tuple) or hasattr(entry, "tolist") for entry in source):
+            return _singles("clean_ids", source)
     if isinstance(source, Pairs | list | tuple) and all(isinstance(pair, Pair) for pair in source):
         if not source:
             raise InputError("There are no pairs.")
         return Pairs(source)
     return read_pairs(source)
+
+
+def _singles(column: str, entries: Sequence[Any]) -> Pairs:
+    # With its number beside it, an empty entry is refused, where an empty row would be passed over.
+    pairs = read_pairs([{"id": number, column: entry} for number, entry in enumerate(entries, 1)])
+    return Pairs(replace(pair, numbered=True) for pair in pairs)
+
+
+def as_items(source: PairSource) -> Pairs:
+    """As `as_pairs`, but that a .txt file has a text on each line."""
+    is_lines = isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
+    return as_pairs(read_texts(source) if is_lines else source)
 
 
 def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
@@ -89,34 +110,7 @@ def records(items: Iterable[Aligned]) -> list[dict[str, Any]]:
     return [item.pair.record() for item in items]
 
 
-def listed(name: str, value: object) -> list[Any]:
-    """One value or several, as a list without repeats."""
-    several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not (values := list(dict.fromkeys(own.item() if hasattr(own, "item") else own for own in several))):
-        raise InputError(f"{name} is empty. Give at least one.")
-    return values
-
-
-def as_sites(runner: Runner, sites: Site | str | Iterable[Site | str]) -> list[Site]:
-    found = listed("sites", [Site.parse(site) for site in listed("sites", sites)])
-    for site in found:
-        runner.routing.require(site)
-    return found
-
-
-def places(runner: Runner, sites: str | Iterable[str], layers: int | Iterable[int] | None) -> list[Site]:
-    """Each kind of site in each layer: by default, in every layer that has it."""
-    found = []
-    for name in listed("sites", sites):
-        if not isinstance(name, str):
-            raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.')
-        first = Site(name, 0)
-        chosen: list[int] = listed("layers", layers) if layers is not None else runner.network.layers_with(name) or [0]
-        found += [Site(first.name, layer) for layer in sorted(chosen)]
-    return as_sites(runner, found)
-
-
-def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]) -> pd.DataFrame:
+def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair], extra: bool = True) -> pd.DataFrame:
     """Replace the column `index`, a place in `pairs`, by the pair's id, group and extra columns.
 
     An extra column that is named like one of the table's own is prefixed with `input_`.
@@ -128,7 +122,7 @@ def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]
 
     table.insert(0, "id", column([pair.id for pair in pairs]))
     table["group"] = column([pair.group for pair in pairs])
-    for name in dict.fromkeys(name for pair in pairs for name in pair.extra):
+    for name in dict.fromkeys(name for pair in pairs for name in pair.extra) if extra else ():
         free = name
         while free in table or (free == name and name in RESERVED):
             free = f"input_{free}"

@@ -40,6 +40,8 @@ def _chains(item: Aligned, side: str) -> list[Chain]:
 
 
 def read_nodes(item: Aligned, side: str) -> list[int]:
+    if item.is_bare:
+        return [item.last(side)]
     return sorted({node for chain in _chains(item, side) for node, _ in chain})
 
 
@@ -49,6 +51,8 @@ def require_metric(choice: MetricChoice) -> None:
 
 
 def require_measurable(item: Aligned, choice: MetricChoice) -> None:
+    if item.is_bare and choice != "kl" and not callable(choice):
+        item.scored("clean")
     counts = {len(read_nodes(item, side)) for side in SIDES}
     if choice == "kl" and len(counts) > 1:
         raise InputError("kl compares the two texts token by token, but the scored tokens differ in number.")
@@ -59,13 +63,12 @@ def require_measurable(item: Aligned, choice: MetricChoice) -> None:
 def build_metric(
     item: Aligned, side: str, choice: MetricChoice, clean_logits: Float[Tensor, "read vocab"] | None
 ) -> Metric:
-    chains = _chains(item, side)
-    reads = sorted({node for chain in chains for node, _ in chain})
     if callable(choice):
-        return Metric(reads, "vocabulary", partial(_custom, choice, item.pair))
+        return Metric(read_nodes(item, side), "vocabulary", partial(_custom, choice, item.pair))
     if choice == "kl" and clean_logits is not None:
-        return Metric(reads, "vocabulary", partial(_divergence, clean_logits.log_softmax(-1)))
-    text = item.texts[side]
+        return Metric(read_nodes(item, side), "vocabulary", partial(_divergence, clean_logits.log_softmax(-1)))
+    text, chains = item.texts[side], _chains(item, side)
+    reads = sorted({node for chain in chains for node, _ in chain})
 
     def combine(picked: Float[Tensor, "cell pick"]) -> Float[Tensor, " cell"]:
         if not text.answers and choice != "prob":

@@ -1,100 +1,131 @@
 """Edits that steer a text: on its prompt, and if asked at every token after it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
+import numpy as np
 from torch import Tensor
 
 from interp.backend.sites import Site
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
+from interp.engine.edits import Add, Replacing, Zero
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.interventions.alignment import Aligned, At
+from interp.interventions.alignment import Aligned, At, other
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import REPLACEMENTS, Patching, Target, wanted_for
-from interp.stimuli.pairs import SIDES
+from interp.interventions.patching import Patching, Target, ats_of, wanted_for
+from interp.interventions.replacements import NAMES, Fixed, FromRun, replacement_of
+from interp.interventions.source import Source
 
 
 @dataclass(frozen=True)
 class Steering:
+    """With a `shift`, the patching only says which differences to average, until it is `prepared`."""
+
     sites: Sequence[Site]
     at: At
-    direction: str
-    replace_with: str
+    patching: Patching
+    shift: bool
     scale: float
     steps: str
-    metric: MetricChoice
-    seed: int
-    ready: Patching | None = None
-    shifts: dict[Site, Tensor] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        require_choice("replace_with", self.replace_with, ("shift", *REPLACEMENTS))
-        require_choice("steps", self.steps, ("prompt", "every"))
-        if self.scale != 1 and self.replace_with != "shift":
-            raise InputError(f'scale multiplies a shift, and "{self.replace_with}" has none. Leave it out.')
-        if "pattern" in self.kinds:
-            raise InputError('A pattern has no fixed size, so it cannot steer. Use "head", "q" or "k".')
-        if "each" in self.ats:
+    @classmethod
+    def of(
+        cls,
+        runner: Runner,
+        sites: Sequence[Site],
+        at: At,
+        direction: str,
+        replace_with: Replacing,
+        source: Source | None,
+        scale: float,
+        steps: str,
+        metric: MetricChoice,
+        seed: int,
+    ) -> Self:
+        if isinstance(replace_with, str):
+            require_choice("replace_with", replace_with, ("shift", *NAMES))
+        require_choice("steps", steps, ("prompt", "every"))
+        shift = isinstance(replace_with, str) and replace_with == "shift"
+        replacement = replacement_of(runner, "pair" if shift else replace_with, source, seed)
+        if scale != 1 and not shift:
+            remedy = "Give it to Add" if isinstance(replace_with, Add) else "Leave it out"
+            raise InputError(
+                f'scale multiplies a shift, and "{replacement.arguments["replace_with"]}" has none. {remedy}.'
+            )
+        is_zero = isinstance(replacement, Fixed) and isinstance(replacement.edit, Zero)
+        if any(
+            site.name == "pattern" and (shift or (steps == "every" and not (is_zero and site.keys is not None)))
+            for site in sites
+        ):
+            raise InputError(
+                'A pattern has no fixed size, so it has no shift, and only "zero" on some keys can go on at every '
+                'step. Use "head", "q" or "k".'
+            )
+        if "each" in ats_of(sites, at):
             raise InputError('Steering edits its positions together, so it has no at="each". Use "all".')
+        return cls(sites, at, Patching(direction, replacement, metric, seed), shift, scale, steps)
 
     @property
     def arguments(self) -> dict[str, object]:
-        names = ("sites", "at", "direction", "replace_with", "scale", "steps", "metric", "seed")
-        return {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in ("sites", "at", "scale", "steps")}
+        return own | self.patching.arguments | ({"replace_with": "shift"} if self.shift else {})
 
-    @property
-    def kinds(self) -> set[str]:
-        return {site.name for site in self.sites}
-
-    @property
-    def ats(self) -> set[At]:
-        return set(map(self._at, self.sites))
-
-    @property
-    def patching(self) -> Patching:
-        kind = "pair" if self.replace_with == "shift" else self.replace_with
-        return self.ready or Patching(self.direction, kind, self.metric, self.seed)
-
-    def _at(self, site: Site) -> At:
-        return self.at if site.at is None else site.at
-
-    def check(self, sources: Sequence[Aligned], items: Sequence[Aligned]) -> None:
+    def check(self, runner: Runner, sources: Sequence[Aligned], items: Sequence[Aligned]) -> None:
         """Shifts come from the pairs `sources`, and `items` are steered."""
-        if items is not sources and self.replace_with not in ("shift", "zero"):
+        if items is not sources and not self.shift and not isinstance(self.patching.replacement, Fixed):
             raise InputError(
-                f'"{self.replace_with}" takes its values from the steered pairs, so it has no on=. Use "shift".'
+                f'"{self.patching.arguments["replace_with"]}" takes its values from the steered pairs, so it has no '
+                'on=. Use "shift".'
             )
-        self.patching.check(sources, self.kinds, self.ats)
-        if items is not sources:
-            self.patching.check(items, self.kinds, self.ats)
+        if self.shift:
+            self.patching.check(runner, sources, self.sites, self.at)
+        steered = replace(self.patching, replacement=Fixed(Add(self._zeros(runner)))) if self.shift else self.patching
+        steered.check(runner, items, self.sites, self.at)
 
-    def prepared(self, runner: Runner, sources: Sequence[Aligned]) -> "Steering":
-        if self.replace_with != "shift":
-            return replace(self, ready=self.patching.prepared(runner, sources, wanted_for(self.sites), self.ats))
+    def _zeros(self, runner: Runner) -> dict[Site, np.ndarray]:
+        return {self.patching.placed(site, self.at): np.zeros(runner.network.shape(site)) for site in self.sites}
+
+    def prepared(self, runner: Runner, sources: Sequence[Aligned]) -> Self:
+        patching = self.patching
+        if not self.shift:
+            ready = patching.prepared(runner, sources, wanted_for(self.sites), ats_of(self.sites, self.at))
+            return replace(self, patching=ready)
         shifts: dict[Site, Tensor] = {}
-        run = partial(self.patching.targets, runner, sites=wanted_for(self.sites))
+        run = partial(patching.targets, runner, sites=wanted_for(self.sites))
         for targets in (part for some in a_few_at_a_time(sources) for part in in_parts(run, runner, some)):
             for target in targets:
-                for site in self.sites:
-                    partners = target.item.partners(self._at(site), "corrupt")
-                    clean, corrupt = (target.passes[side][site.name, site.layer].float() for side in SIDES)
-                    change = (clean[list(partners.values())] - corrupt[list(partners)]).mean(0).cpu()
-                    shifts[site] = shifts.get(site, 0) + change / len(sources)
-        return replace(self, shifts=shifts)
+                for site in dict.fromkeys(patching.placed(site, self.at) for site in self.sites):
+                    shifts[site] = shifts.get(site, 0) + self._difference(target, site) / len(sources)
+        added = Add(shifts, self.scale if patching.into == "corrupt" else -self.scale)
+        return replace(self, patching=replace(patching, replacement=Fixed(added)))
+
+    def _difference(self, target: Target, site: Site) -> Tensor:
+        """The mean over the site's tokens of clean minus corrupt, where the source stands for the side not patched."""
+        replacement, into = self.patching.replacement, self.patching.into
+        assert isinstance(replacement, FromRun) and site.at is not None
+        partners = replacement.partners(target.item, site.at, into if replacement.source.at is not None else "corrupt")
+        own, theirs = list(partners), list(partners.values())
+        if into == "clean" and replacement.source.at is None:
+            own, theirs = theirs, own
+        given = (target.donor or target.passes[other(into)])[site.name, replacement.source.site_for(site).layer][theirs]
+        change = given.float().mean(0).cpu() - target.base[site.name, site.layer][own].float().mean(0).cpu()
+        change = change if site.unit is None else change[site.unit]
+        return change if into == "corrupt" else -change
+
+    @property
+    def vectors(self) -> dict[str, np.ndarray]:
+        """By site, what is added once it is prepared, before any scale."""
+        edit = self.patching.replacement.edit if isinstance(self.patching.replacement, Fixed) else None
+        if not isinstance(edit, Add):
+            return {}
+        return {str(site): edit.unscaled(self.patching.placed(site, self.at)).numpy() for site in self.sites}
 
     def edits(self, target: Target) -> tuple[list[Edit], list[Edit]]:
         """The edits of the prompt, and those to repeat at each later token: the prompt's last values."""
-        edits = []
-        for site in self.sites:
-            if self.replace_with == "shift":
-                nodes = list(target.item.positions(self._at(site), self.patching.into))
-                shift = self.shifts[site] * self.scale * (1 if self.patching.into == "corrupt" else -1)
-                values = shift.to(target.base.final.device).expand(len(nodes), *shift.shape)
-                edits.append(Edit.of(site.name, site.layer, nodes, values, site.unit, add=True))
-            else:
-                edits.append(target.swap(site.name, site.layer, self._at(site)).edit(site.unit))
+        edits = [target.swap(site, self.at).edit(site.unit) for site in self.sites]
         return edits, [edit for edit in edits if len(edit.nodes) and self.steps == "every"]

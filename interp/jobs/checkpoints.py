@@ -28,6 +28,12 @@ FREE = (
     "setting",
 )
 NAMES = {"input_hash": "the input", "weights": "the model's weights", "weights_checksum": "the model's weights"}
+NAMES |= {
+    "vector": "the edit's vector",
+    "function": "the function",
+    "edits": "the model's edits",
+    "source": "the source",
+}
 
 
 @contextmanager

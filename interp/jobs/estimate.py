@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
@@ -52,6 +53,16 @@ def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> E
     finally:
         DRY_RUN.reset(token)
     raise InputError(f"{getattr(probe, '__name__', 'This')} runs no model, so there is nothing to estimate.")
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    """Probes that a user's probe calls must run, also while it is being timed."""
+    token = DRY_RUN.set(False)
+    try:
+        yield
+    finally:
+        DRY_RUN.reset(token)
 
 
 def stop_after_trial(trial: Callable[[], object], share: float, cells: int, still_to_cache: int) -> NoReturn:

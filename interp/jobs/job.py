@@ -21,6 +21,7 @@ from interp.jobs.estimate import DRY_RUN, stop_after_trial
 from interp.jobs.progress import Report, reporting
 from interp.jobs.workers import Workers
 from interp.results import base, files, meta
+from interp.results.arrays import Arrays, Chunked, Saved
 from interp.results.files import Tables
 from interp.results.opening import open_result
 
@@ -55,6 +56,8 @@ class Job:
     finished: Tables | None = None
     # Whether something that may bear on only some items has changed, so that each stored one is checked.
     doubted: bool = False
+    # The result's arrays: those that its chunks give, or that the work puts here.
+    arrays: Arrays | None = None
 
     def map(
         self,
@@ -98,8 +101,13 @@ class Job:
             for number, tables in self.workers.map(todo) if self.workers and todo else alone:
                 if self.folder:
                     files.write_part(self.folder / pieces[number].name, tables)
+                    tables.pop(files.ARRAYS, None)
                 parts[number] = tables
                 report(_number(done := done + pieces[number].share), total)
+        if self.folder and (stored := files.arrays_in([self.folder / piece.name for piece in pieces])) is not None:
+            self.arrays = stored
+        elif held := [parts[number].pop(files.ARRAYS) for number in sorted(parts) if files.ARRAYS in parts[number]]:
+            self.arrays = Chunked(held.copy)
         return files.joined([parts.pop(number) for number in range(len(pieces))], self.records)
 
     def _pieces(
@@ -192,7 +200,10 @@ def run_job(
         "template": meta.digest(runner.tokenizer.template.source),
         "hooks": runner.network.is_hooked,
     }
-    facts["setting"] |= {name: meta.all_held_by(value) for name, value in arguments.items() if callable(value)}
+    standing = {f"edit {number}": own.described.get("function") for number, own in enumerate(runner.network.standing)}
+    facts["setting"] |= {
+        name: meta.all_held_by(own) for name, own in {**arguments, **standing}.items() if callable(own)
+    }
     described = meta.describe(probe, runner.identity() | facts, arguments, items)
     job = Job(
         probe,
@@ -215,8 +226,10 @@ def run_job(
                 work(job)
                 # What an earlier release did not record is now known to be as it is in this call.
                 merged = described | opened.meta | {"arguments": described["arguments"] | opened.meta["arguments"]}
-                return kind(opened._tables | {"items": items}, merged)
-        result = kind(work(job) | {"items": items}, described)
+                return kind(opened._tables | {"items": items}, merged, opened._arrays or job.arrays)
+        result = kind(work(job) | {"items": items}, described, job.arrays)
         if folder:
             base.write(result, folder)
+            if result._arrays:
+                result._arrays = Saved(folder / files.ARRAYS_FILE)
         return result

@@ -11,7 +11,7 @@ import pandas as pd
 
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.results.files import Tables
+from interp.results.files import ARRAYS, Tables
 
 FEW_ITEMS = 3
 # Of the largest value in a table. A difference under this is rounding, with no need to measure how much that is.
@@ -45,7 +45,7 @@ def require_same(runner: Runner, measure: Callable[[], Tables], stored: Tables, 
     in_half = runner.network.is_coarse
     jittered: list[Tables] = []
     for name, table in fresh.items():
-        if name in UNCHECKED or table.empty:
+        if name in (*UNCHECKED, ARRAYS) or table.empty:
             continue
         if name not in stored:
             raise InputError(
@@ -93,10 +93,14 @@ def _side_by_side(fresh: pd.DataFrame, stored: pd.DataFrame) -> tuple[np.ndarray
         count = min(len(fresh), len(stored))
         return _numbers(fresh[names][:count]), _numbers(stored[names][:count]), len(fresh) - count
     values = [name for name in names if pd.api.types.is_float_dtype(fresh[name])]
+    if "scale" in values:
+        values.remove("scale")
     keys = [name for name in names if name not in values]
     stored = stored[stored["id"].isin(fresh["id"].unique())]
     left, right = (table[keys].astype(str).fillna("").assign(row_=range(len(table))) for table in (fresh, stored))
-    rows = left.merge(right.drop_duplicates(keys), on=keys)
+    # Rows that are alike in all of that, as a user's probe may give, go by their order.
+    left["nth_"], right["nth_"] = (table.groupby(keys).cumcount() for table in (left, right))
+    rows = left.merge(right, on=[*keys, "nth_"])
     return (
         _numbers(fresh[values].take(rows["row__x"])),
         _numbers(stored[values].take(rows["row__y"])),

@@ -4,13 +4,12 @@ import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
 import torch
 
-from interp.engine.model import load, runner_of
+from interp.engine.recipe import Recipe
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.jobs.chunks import Task, do_chunk
@@ -35,44 +34,23 @@ def on_loopback() -> Iterator[None]:
 
 
 class _Worker:
-    def __init__(self, recipe: dict[str, Any], identity: dict[str, Any], threads: int | None) -> None:
-        self.recipe, self.identity, self.threads = recipe, identity, threads
+    def __init__(self, recipe: Recipe, threads: int | None) -> None:
+        self.recipe, self.threads = recipe, threads
         self.runner: Runner | None = None
 
     def do(self, task: Task, chunk: Sequence[Any]) -> Tables:
         if self.runner is None:
             if self.threads:
                 torch.set_num_threads(self.threads)
-            runner = runner_of(load(**self.recipe))
-            self._require_same(_identity(runner))
-            self.runner = runner
+            self.runner = self.recipe.made()
         return do_chunk(task, self.runner, chunk)
-
-    def _require_same(self, own: dict[str, Any]) -> None:
-        if own["dtype"] != self.identity["dtype"]:
-            raise InputError(
-                f"A worker's GPU cannot hold this model in {self.identity['dtype']}, and all of a job is done in one "
-                f'precision. Load it with dtype="{own["dtype"]}".'
-            )
-        if any(own[key] != self.identity[key] for key in ("weights", "checksum", "template")):
-            raise InputError(
-                "The workers load the model anew, and its weights differ from this one's, or its chat template does. "
-                "Use one process."
-            )
-
-
-def _identity(runner: Runner) -> dict[str, Any]:
-    return runner.identity() | {"checksum": runner.checksum(), "template": runner.tokenizer.template.source}
 
 
 class Workers:
     """Starts Ray at the first chunk, and on leaving stops only what it started."""
 
     def __init__(self, runner: Runner, count: int, address: str | None) -> None:
-        if runner.recipe is None or runner.network.is_hooked:
-            raise InputError(
-                "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
-            )
+        self._recipe = Recipe.of(runner)
         try:
             import ray
         except ImportError:
@@ -81,16 +59,7 @@ class Workers:
             ) from None
         self._ray: Any = ray
         self._count, self._address = count, address
-        self._identity = _identity(runner)
-        folder = Path(runner.recipe["source"])
-        self._recipe = runner.recipe | ({"engine": "plain"} if self._identity["engine"] == "plain" else {})
-        if runner.network.device.type != "cpu":
-            # Otherwise a worker's GPU chooses, by what it can hold.
-            self._recipe["dtype"] = self._identity["dtype"]
-        self._recipe |= {"source": str(folder.resolve())} if folder.is_dir() else {}
-        self._on_cpu = str(self._recipe["device"]) == "cpu"
-        # Ray shows each worker its own GPU as the first.
-        self._recipe["device"] = self._recipe["device"] and str(self._recipe["device"]).partition(":")[0]
+        self._on_cpu = self._recipe.loading["device"] == "cpu"
         self._actors: list[Any] = []
         self._started = False
 
@@ -129,7 +98,7 @@ class Workers:
         else:
             cpus = resources.get("CPU", 1) // self._count
         actor = self._ray.remote(_Worker).options(num_cpus=0 if gpus else cpus, num_gpus=int(gpus > 0))
-        self._actors.append(actor.remote(self._recipe, self._identity, max(int(cpus), 1)))
+        self._actors.append(actor.remote(self._recipe, max(int(cpus), 1)))
         return self._actors[-1]
 
     def map(self, chunks: Mapping[int, tuple[Task, Sequence[Any]]]) -> Iterator[tuple[int, Tables]]:

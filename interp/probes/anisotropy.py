@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from interp.analysis import geometry
-from interp.arguments import checked
+from interp.arguments import checked, listed
 from interp.backend.rendering import render_request
 from interp.engine import decoding
 from interp.engine.draws import Decoding, Draw
@@ -17,7 +17,6 @@ from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
-from interp.interventions.inputs import listed
 from interp.interventions.rating_prompt import REPLY_OPENING
 from interp.jobs.chunks import chunked, do_chunk
 from interp.jobs.job import Job, JobOptions, run_job

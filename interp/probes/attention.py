@@ -7,12 +7,13 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from interp.arguments import checked
+from interp.arguments import checked, listed
 from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
 from interp.interventions.alignment import Aligned
-from interp.interventions.inputs import SIDE_IDLE, as_sites, listed, one_text, pairs_of, with_columns
+from interp.interventions.inputs import SIDE_IDLE, one_text, pairs_of, with_columns
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.job import JobOptions, run_job
 from interp.results.attention import AttentionResult

@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from interp.analysis.folds import even_folds
-from interp.arguments import checked
+from interp.arguments import checked, listed
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
-from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.alignment import Aligned, require_both_sides, tokenise
 from interp.interventions.gradients import require_slope
 from interp.interventions.graph import SITES, Graph
 from interp.interventions.grid import MOST_STEPS
 from interp.interventions.held_out import warn_of_twins
-from interp.interventions.inputs import PairSource, as_pairs, listed, pairs_of, prepare, with_columns
+from interp.interventions.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching
 from interp.jobs.chunks import chunked
@@ -57,7 +57,8 @@ def circuit(
     require_count("controls", controls, least=0, most=MOST_CONTROLS)
     train, test = _split(runner, items, held_out, seed)
     patching = Patching("necessity", metric=metric, seed=seed)
-    patching.check(train + test, SITES, ["all"])
+    require_both_sides(pairs_of(train + test), "a circuit")
+    patching.check(runner, train + test, [], "all")
     graph = Graph(runner)
     runner.network.require_gradients()
     total = int(graph.edges.sum())

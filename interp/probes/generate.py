@@ -9,9 +9,13 @@ import pandas as pd
 from interp.arguments import Idle, checked
 from interp.backend.sites import Site, as_at
 from interp.engine import decoding
+from interp.engine.cells import Edit
 from interp.engine.draws import Decoding, Draw
+from interp.engine.edits import Replacing
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
+from interp.errors import InputError
 from interp.interventions.alignment import Aligned, At, tokenise
 from interp.interventions.inputs import (
     AT_IDLE,
@@ -19,47 +23,51 @@ from interp.interventions.inputs import (
     PATCHING_IDLE,
     PairSource,
     as_pairs,
-    as_sites,
     pairs_of,
     records,
     text_as_pair,
     with_columns,
 )
-from interp.interventions.patching import wanted_for
+from interp.interventions.patching import Target, at_each_dose, wanted_for
+from interp.interventions.source import Source
 from interp.interventions.steering import Steering
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.results.files import Tables
+from interp.results.files import ARRAYS, Tables
 from interp.results.generate import GenerateResult
 from interp.results.meta import digest
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 
+UNSTEERED = Idle(lambda call: call["sites"] is None, "no site is steered")
+
 
 @checked(
     direction=PATCHING_IDLE["direction"],
-    at=AT_IDLE,
+    at=Idle(lambda call: UNSTEERED.when(call) or AT_IDLE.when(call), "no site takes its positions from it"),
+    steps=UNSTEERED,
     top_p=GREEDY,
-    seed=Idle(lambda call: GREEDY.when(call) and call["replace_with"] != "resample", GREEDY.reason),
+    seed=Idle(lambda call: GREEDY.when(call) and PATCHING_IDLE["seed"].when(call), GREEDY.reason),
 )
 def generate(
     model: Model,
     pairs: PairSource,
-    sites: Site | str | Iterable[Site | str],
+    sites: Site | str | Iterable[Site | str] | None = None,
     *,
     on: PairSource | None = None,
     at: At = "last",
     direction: str = "sufficiency",
-    replace_with: str = "shift",
+    replace_with: Replacing = "shift",
     scale: float = 1.0,
     steps: str = "prompt",
     max_tokens: int = 20,
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    source: Source | None = None,
     **job: Unpack[JobOptions],
 ) -> GenerateResult:
-    """Continue each text as it is, and steered as in `steer`. `on` may also be plain texts.
+    """Continue each text as it is, and steered as in `steer`. Without `sites`, only write.
 
     With `steps="every"`, each generated token is edited too. The default temperature of 0 is greedy.
     """
@@ -67,8 +75,12 @@ def generate(
     sources = items = tokenise(runner, as_pairs(pairs), open_ended=True)
     if on is not None:
         items = tokenise(runner, _as_prompts(on), open_ended=True)
-    steering = Steering(as_sites(runner, sites), as_at(at), direction, replace_with, scale, steps, None, seed)
-    steering.check(sources, items)
+    if sites is None and (not isinstance(replace_with, str) or replace_with != "shift" or source or scale != 1):
+        raise InputError('There is an edit, but no site to make it at. Name one, such as "resid_post.6".')
+    chosen = [] if sites is None else as_sites(runner, sites)
+    steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, None, seed)
+    if chosen:
+        steering.check(runner, sources, items)
     how = Decoding(max_tokens, temperature, top_p)
     for item in items:
         runner.require_fits(
@@ -76,12 +88,15 @@ def generate(
         )
 
     def work(job: Job) -> Tables:
-        task = partial(_continue, steering=steering.prepared(runner, sources), how=how)
-        return job.map("table", task, chunked(items, (lambda item: 1, 4)))
+        ready = steering.prepared(runner, sources) if chosen else steering
+        job.arrays = ready.vectors
+        task = partial(_continue, steering=ready, how=how)
+        return job.map("table", task, chunked(items, (lambda item: 1, 4 if chosen else 32)))
 
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
-    return run_job(GenerateResult, "generate", runner, pairs_of(items), arguments, len(items), work, job)
+    cells = len(items) * (len(steering.patching.doses) or 1)
+    return run_job(GenerateResult, "generate", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS])
 
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:
@@ -92,16 +107,23 @@ def _as_prompts(on: PairSource) -> Sequence[Pair]:
 
 
 def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how: Decoding) -> Tables:
-    ends = runner.tokenizer.end_markers
-    rows = []
-    for index, target in enumerate(steering.patching.targets(runner, items, wanted_for(steering.sites))):
-        prompt = target.item.texts[steering.patching.into].encoded
-        row: list[object] = [index, prompt.string]
-        for edits in (([], []), steering.edits(target)):
-            draw = Draw(prompt.ids, stream(steering.seed, prompt.ids))
-            decoding.generate(runner, [draw], how, lambda tokens: tokens[-1] in ends, *edits)
-            row.append(runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]))
-        rows.append(row)
-    table = pd.DataFrame(rows, columns=["index", "prompt", "unsteered", "steered"])
+    ends, side = runner.tokenizer.end_markers, steering.patching.into
+
+    def write(some: Sequence[Aligned], *edits: Sequence[Edit]) -> list[str]:
+        draws = [Draw(ids := item.texts[side].ids, stream(steering.patching.seed, ids)) for item in some]
+        decoding.generate(runner, draws, how, lambda tokens: tokens[-1] in ends, *edits)
+        return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
+
+    def steered(targets: Sequence[Target]) -> pd.DataFrame:
+        return table.assign(steered=[write([target.item], *steering.edits(target))[0] for target in targets])
+
+    table = pd.DataFrame({"index": range(len(items)), "prompt": [item.texts[side].encoded.string for item in items]})
+    if steering.sites:
+        # One at a time, as the steered ones are, so that rounding cannot make the two differ.
+        table["unsteered"] = [write([item])[0] for item in items]
+        table = at_each_dose(steering.patching.targets(runner, items, wanted_for(steering.sites)), steered)
+    else:
+        table["steered"] = table["unsteered"] = write(items)
+        table = table[["index", "prompt", "unsteered", "steered"]]
     table["changed"] = (table["steered"] != table["unsteered"]).astype(float)
-    return {"table": with_columns(table, [item.pair for item in items])}
+    return {"table": with_columns(table, pairs_of(items))}

@@ -1,5 +1,6 @@
 """Do the sites that carry the difference on some items carry it on others?"""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Unpack
@@ -8,17 +9,21 @@ import pandas as pd
 
 from interp.analysis.folds import stable_folds
 from interp.analysis.statistics import group_means
-from interp.arguments import checked
+from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import as_at
+from interp.engine.edits import Replacing
 from interp.engine.model import Model
-from interp.errors import InputError, require_choice, require_count, warn
+from interp.engine.selection import places
+from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.grid import Grid
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
-from interp.interventions.inputs import PATCHING_IDLE, PairSource, listed, pairs_of, places, prepare
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import DIRECTIONS, Patching
+from interp.interventions.replacements import replacement_of
+from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
@@ -39,7 +44,7 @@ def localize(
     k: int | Iterable[int] = (1, 3),
     direction: str | Iterable[str] = "necessity",
     layers: int | Iterable[int] | None = None,
-    replace_with: str = "pair",
+    replace_with: Replacing = "pair",
     metric: MetricChoice = None,
     controls: int = 4,
     folds: int = 2,
@@ -48,6 +53,8 @@ def localize(
     method: str = "exact",
     seed: int = 0,
     interval: str = "t",
+    source: Source | None = None,
+    keys: At | None = None,
     **job: Unpack[JobOptions],
 ) -> LocalizeResult:
     """Rank each kind of site on some groups, and patch the top `k` together on the others.
@@ -63,7 +70,7 @@ def localize(
     """
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
-    patching = Patching("sufficiency", replace_with, metric, seed)
+    patching = Patching("sufficiency", replacement_of(runner, replace_with, source, seed), metric, seed, keys)
     grid = Grid(places(runner, sites, layers), as_at(at), patching, method)
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
@@ -74,10 +81,11 @@ def localize(
     require_count("seed", seed, least=0)
     if rank_on == "first" and not any("item" in item.pair.extra for item in items):
         warn('rank_on= does nothing here: the pairs have no column "item".')
-    patching.check(items, grid.kinds, [grid.at])
-    if isinstance(grid.at, int) and "necessity" in directions:
-        # A number indexes the patched run, which is then the clean one.
-        replace(patching, direction="necessity").check(items, grid.kinds, [grid.at])
+    grid.check(runner, items)
+    if "necessity" in directions:
+        # Positions are those of the patched run, which is then the clean one.
+        with warnings.catch_warnings(action="ignore", category=InterpWarning):
+            replace(grid, patching=replace(patching, direction="necessity")).check(runner, items)
     fold_of = stable_folds((item.pair.group for item in items), folds, seed)
     warn_of_twins(items, fold_of)
     rankers = _first_of_each(items) if rank_on == "first" else items
@@ -107,6 +115,8 @@ def localize(
 def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -> None:
     if grid.at == "each":
         raise InputError('Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.')
+    if grid.patching.doses:
+        raise InputError("Sites are ranked under one edit. Give Add one scale.")
     for direction in directions:
         require_choice("direction", direction, DIRECTIONS)
     for k in ks:

@@ -15,10 +15,11 @@ from interp.backend.wiring import Wiring, at_held_scale
 from interp.engine.cells import Pass
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import places
 from interp.errors import InputError
-from interp.interventions.alignment import Aligned
+from interp.interventions.alignment import Aligned, require_both_sides
 from interp.interventions.grid import Grid
-from interp.interventions.inputs import PairSource, pairs_of, places, prepare, with_columns
+from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.interventions.patching import Patching
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
@@ -36,6 +37,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     Norms are held at their scale in each run. `effect` is the clean run's part minus the corrupt run's.
     """
     runner, items = prepare(model, pairs)
+    require_both_sides(pairs_of(items), "a direct effect")
     runner.routing.wiring(PURPOSE)
     for item in items:
         if any(

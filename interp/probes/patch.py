@@ -9,18 +9,24 @@ import pandas as pd
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
 from interp.engine.cells import Cells
+from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.effects import measure_effects
-from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, as_sites, pairs_of, prepare, with_columns
+from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import Patching, wanted_for
+from interp.interventions.patching import Patching, Target, at_each_dose, ats_of, wanted_for
+from interp.interventions.replacements import replacement_of
+from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.patch import PatchResult
+
+RUNS = ("clean", "corrupt", "patched")
 
 
 @checked(**PATCHING_IDLE, at=AT_IDLE)
@@ -31,10 +37,11 @@ def patch(
     *,
     at: At = "all",
     direction: str = "sufficiency",
-    replace_with: str = "pair",
+    replace_with: Replacing = "pair",
     metric: MetricChoice = None,
     next_tokens: int = 0,
     seed: int = 0,
+    source: Source | None = None,
     **job: Unpack[JobOptions],
 ) -> PatchResult:
     """Patch all of `sites` at once. The options are those of `sweep`.
@@ -44,11 +51,11 @@ def patch(
     require_count("next_tokens", next_tokens, least=0)
     runner, items = prepare(model, pairs)
     chosen, at = as_sites(runner, sites), as_at(at)
-    kinds, ats = {site.name for site in chosen}, {at if site.at is None else site.at for site in chosen}
+    ats = ats_of(chosen, at)
     if "each" in ats:
         raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
-    patching = Patching(direction, replace_with, metric, seed)
-    patching.check(items, kinds, ats)
+    patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed)
+    patching.check(runner, items, chosen, at)
 
     def work(job: Job) -> Tables:
         ready = patching.prepared(runner, items, wanted_for(chosen), ats)
@@ -62,7 +69,7 @@ def patch(
         runner,
         pairs_of(items),
         arguments,
-        len(items),
+        len(items) * (len(patching.doses) or 1),
         work,
         job,
         ["next_tokens"] if next_tokens else [],
@@ -73,16 +80,22 @@ def _patch(
     runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At, next_tokens: int
 ) -> Tables:
     targets = patching.targets(runner, items, wanted_for(sites))
-    cells = [target.patched(sites, at) for target in targets]
-    tables = {"table": measure_effects(runner, targets, ([cell] for cell in cells))}
-    if next_tokens:
+
+    def effects(targets: Sequence[Target]) -> pd.DataFrame:
+        return measure_effects(runner, targets, ([target.patched(sites, at)] for target in targets))
+
+    def likeliest(targets: Sequence[Target]) -> pd.DataFrame:
         rows = [
             (index, run, *entry)
-            for index, (target, patched) in enumerate(zip(targets, cells, strict=True))
-            for run, cell in zip(("clean", "corrupt", "patched"), [*target.baselines(), patched], strict=True)
+            for index, target in enumerate(targets)
+            for run, cell in zip(RUNS, [*target.baselines(), target.patched(sites, at)], strict=True)
             for entry in _likeliest(runner, cell, next_tokens)
         ]
-        tables["next_tokens"] = pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
+        return pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
+
+    tables = {"table": at_each_dose(targets, effects)}
+    if next_tokens:
+        tables["next_tokens"] = at_each_dose(targets, likeliest)
     return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
 
 

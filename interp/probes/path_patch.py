@@ -9,19 +9,24 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.arguments import checked
+from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.backend.wiring import Wires
 from interp.engine.cells import Cells, Edit, Pass, Wanted
+from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites, places
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import At
 from interp.interventions.grid import Grid
-from interp.interventions.inputs import PATCHING_IDLE, PairSource, as_sites, listed, pairs_of, places, prepare
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import Patching, Swap, Target
+from interp.interventions.patching import Patching, Target
+from interp.interventions.replacements import replacement_of
+from interp.interventions.source import Source
+from interp.interventions.swap import Swap
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import run_grid
 from interp.results.sweep import SweepResult
@@ -38,9 +43,10 @@ def path_patch(
     senders: str | Iterable[str] = "head",
     at: At = "all",
     direction: str = "sufficiency",
-    replace_with: str = "pair",
+    replace_with: Replacing = "pair",
     metric: MetricChoice = None,
     seed: int = 0,
+    source: Source | None = None,
     **job: Unpack[JobOptions],
 ) -> SweepResult:
     """Patch one sender at a time, in what the receivers read and nowhere else.
@@ -64,15 +70,15 @@ def path_patch(
     below = max((head.layer for head in heads), default=network.n_layers)
     if below == 0:
         raise InputError("No head or MLP comes before a receiver in layer 0.")
-    patching = Patching(direction, replace_with, metric, seed)
+    patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed)
     earlier = {
         kind: [layer for layer in network.layers_with(kind) if layer < below] for kind in listed("senders", senders)
     }
     chosen = [site for kind, layers in earlier.items() for site in places(runner, kind, layers or range(below))]
     grid = Paths(chosen, as_at(at), patching, receivers=tuple(heads))
-    patching.check(items, grid.kinds, [grid.at])
+    grid.check(runner, items)
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
-    cells = sum(grid.size(network, item) for item in items)
+    cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
     return run_job(
         SweepResult,
         "path_patch",
@@ -98,8 +104,9 @@ class Paths(Grid):
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
         layers, positions, found = runner.routing.wiring(PURPOSE).layers, self.positions(target.item), []
         for place, width in zip(self.places, self.widths(runner.network), strict=True):
-            swap = target.swap(place.name, place.layer, self.at)
-            cells, nodes, _, _ = self.entries(swap, positions, width)
+            swap = self.settled(target, place)
+            entries = swap.in_cells(self.swept(target.item), width)
+            cells, nodes = entries.cells, entries.nodes
             rows, changes = np.arange(len(nodes)), _stream_changes(layers[place.layer], swap, target.base)
             edits = (
                 [] if self.receivers else [Edit("resid_post", len(layers) - 1, changes, cells, nodes, rows, add=True)]

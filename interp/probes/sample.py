@@ -16,7 +16,7 @@ from interp.engine.draws import Decoding, Draw
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
-from interp.interventions.alignment import naming, other, tokenise
+from interp.interventions.alignment import naming, other, require_both_sides, tokenise
 from interp.interventions.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
@@ -51,6 +51,7 @@ def sample(
     default 10n with a chat template, and 4n without.
     """
     runner, pairs = runner_of(model), as_pairs(pairs)
+    require_both_sides(pairs, "rescoring the responses")
     require_count("n", n, most=MOST_DRAWS // 10)
     max_draws = n * (10 if runner.tokenizer.chat else 4) if max_draws is None else max_draws
     require_count("max_draws", max_draws, least=n, most=MOST_DRAWS)

@@ -15,7 +15,7 @@ from interp.arguments import checked
 from interp.backend.tokenizer import Encoded
 from interp.engine.model import Model
 from interp.engine.runner import Runner
-from interp.interventions.alignment import Aligned
+from interp.interventions.alignment import Aligned, require_both_sides
 from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.chunks import chunked
@@ -34,6 +34,7 @@ WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
     """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
     runner, items = prepare(model, pairs)
+    require_both_sides((item.pair for item in items if item.is_bare), "a score with no answer")
     keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
     # In this order, pairs that start alike meet in a batch and share their first tokens.
     ordered = sorted(items, key=lambda item: item.texts["clean"].ids)
@@ -61,8 +62,10 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
         # The shared start is one computation, whichever batches the two sides were in.
         logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
         clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)
+        if item.pair.single:
+            corrupt = dict.fromkeys(clean, (math.nan, 0))
         rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
-        for side in SIDES if surprisal else ():
+        for side in SIDES[: 1 if item.pair.single else 2] if surprisal else ():
             text = item.texts[side]
             whole = text.continued.get("answer", text.encoded)
             labels = runner.tokenizer.labels(whole)
@@ -83,6 +86,8 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
 
 def _is_there(item: Aligned, name: str) -> bool:
     """Whether a span holds any text on either side. The BOS alone is no text."""
+    if item.pair.single and name == "prefix":
+        return False
     return name in ("full", "answer", "foil") or any(
         item.texts[side].encoded.offsets[position] != (0, 0) for side in SIDES for position in item.spans[side][name]
     )

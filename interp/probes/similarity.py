@@ -9,13 +9,13 @@ import pandas as pd
 
 from interp.analysis import geometry
 from interp.analysis.word_vectors import BLEND, WordVectors, single_readings
-from interp.arguments import Idle, checked
+from interp.arguments import Idle, checked, listed
 from interp.engine.model import Model, runner_of
 from interp.engine.readouts import Place, read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
 from interp.interventions import word_readings
-from interp.interventions.inputs import as_word_pairs, listed, with_word_columns
+from interp.interventions.inputs import as_word_pairs, with_word_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.rate import rate

@@ -4,10 +4,14 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
 
+import pandas as pd
+
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
+from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
 from interp.interventions.alignment import Aligned, At, tokenise
 from interp.interventions.effects import measure_effects
 from interp.interventions.inputs import (
@@ -15,18 +19,18 @@ from interp.interventions.inputs import (
     PATCHING_IDLE,
     PairSource,
     as_pairs,
-    as_sites,
     pairs_of,
     prepare,
     records,
     with_columns,
 )
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import wanted_for
+from interp.interventions.patching import Target, at_each_dose, wanted_for
+from interp.interventions.source import Source
 from interp.interventions.steering import Steering
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
-from interp.results.files import Tables
+from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 from interp.results.patch import PatchResult
 
@@ -40,11 +44,12 @@ def steer(
     on: PairSource | None = None,
     at: At = "last",
     direction: str = "sufficiency",
-    replace_with: str = "shift",
+    replace_with: Replacing = "shift",
     scale: float = 1.0,
     steps: str = "prompt",
     metric: MetricChoice = None,
     seed: int = 0,
+    source: Source | None = None,
     **job: Unpack[JobOptions],
 ) -> PatchResult:
     """Measure the pairs with `sites` shifted, patched or ablated.
@@ -57,23 +62,31 @@ def steer(
     """
     runner, sources = prepare(model, pairs)
     items = sources if on is None else tokenise(runner, as_pairs(on))
-    steering = Steering(as_sites(runner, sites), as_at(at), direction, replace_with, scale, steps, metric, seed)
-    steering.check(sources, items)
+    chosen = as_sites(runner, sites)
+    steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed)
+    steering.check(runner, sources, items)
 
     def work(job: Job) -> Tables:
-        task = partial(_measure, steering=steering.prepared(runner, sources))
-        return job.map("table", task, patching_chunks(items, lambda item: 1))
+        ready = steering.prepared(runner, sources)
+        job.arrays = ready.vectors
+        return job.map("table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1))
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
-    return run_job(PatchResult, "steer", runner, pairs_of(items), arguments, len(items), work, job)
+    cells = len(items) * (len(steering.patching.doses) or 1)
+    return run_job(PatchResult, "steer", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS])
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
     targets = steering.patching.targets(runner, items, wanted_for(steering.sites))
+    table = at_each_dose(targets, partial(_effects, runner, steering))
+    return {"table": with_columns(table, pairs_of(items))}
+
+
+def _effects(runner: Runner, steering: Steering, targets: Sequence[Target]) -> pd.DataFrame:
     cells = []
     for target in targets:
         edits, repeating = steering.edits(target)
         later = range(target.item.last(steering.patching.into) + 1, len(target.base.tree))
         again = [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
         cells.append([target.cells(edits + again)])
-    return {"table": with_columns(measure_effects(runner, targets, cells), [item.pair for item in items])}
+    return measure_effects(runner, targets, cells)

@@ -10,15 +10,19 @@ from interp.analysis.statistics import means
 from interp.arguments import checked, only_with
 from interp.backend.sites import Site, as_at
 from interp.engine.cells import Cells
+from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import places
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.effects import measure_effects
 from interp.interventions.grid import Grid
-from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, places, prepare
+from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, wanted_for
+from interp.interventions.replacements import replacement_of
+from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
@@ -36,13 +40,15 @@ def sweep(
     at: At = "each",
     layers: int | Iterable[int] | None = None,
     direction: str = "sufficiency",
-    replace_with: str = "pair",
+    replace_with: Replacing = "pair",
     metric: MetricChoice = None,
     method: str = "exact",
     steps: int = 5,
     verify: int = 0,
     window: int = 1,
     seed: int = 0,
+    source: Source | None = None,
+    keys: At | None = None,
     **job: Unpack[JobOptions],
 ) -> SweepResult:
     """Patch one cell at a time: every layer and unit of each kind of site.
@@ -50,20 +56,25 @@ def sweep(
     Args:
         at: "each" token by itself, "all" at once, "last", "SPAN", "SPAN:first", "SPAN:last" or a position.
         direction: "sufficiency" puts clean activations into the corrupt run; "necessity" is the reverse.
-        replace_with: "pair", or an ablation of the clean run: "zero", "mean" or "resample".
+        replace_with: "pair"; an ablation of the clean run: "zero", "mean", "resample" or `Remove`; `Add`; an array
+            to set; or a function of the activation and the source's.
         metric: "logp" (the default), "prob", "prob_diff", "kl", or a function of the logits read and the pair.
         method: "exact", or an estimate from gradients: "attribution", or "integrated" over `steps`.
         verify: how many of the largest estimated cells to measure exactly as well.
         window: how many neighbouring layers each cell patches together.
+        source: where the values come from, if not from the same place in the other run.
+        keys: for "pattern", the tokens whose weights are edited, named as in `at`.
     """
     runner, items = prepare(model, pairs)
     network = runner.network
-    patching = Patching(direction, replace_with, metric, seed)
+    patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed, keys)
     grid = Grid(places(runner, sites, layers), as_at(at), patching, method, steps, window)
     require_count("verify", verify, least=0)
     if verify and method == "exact":
         raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
-    patching.check(items, grid.kinds, [grid.at])
+    if verify and patching.doses:
+        raise InputError("verify ranks the cells of one edit. Give Add one scale.")
+    grid.check(runner, items)
 
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
@@ -71,7 +82,7 @@ def sweep(
         return {"table": _verified(job, ready, items, table, verify) if verify and not job.finished else table}
 
     arguments = grid.arguments | {"verify": verify}
-    cells = sum(grid.size(network, item) for item in items)
+    cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
     return run_job(SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job)
 
 
@@ -90,7 +101,7 @@ def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.Data
     cells: list[list[Cells]] = [[] for _ in targets]
     for target, own, found in zip(targets, rows, cells, strict=True):
         for _, site, layer, position, unit in own.itertuples(index=False):
-            swap = target.swap(site, layer, grid.at)
+            swap = target.swap(Site(site, layer), grid.at, swept=True)
             swap = swap if pd.isna(position) else swap.at(position)
             found.append(target.cells([swap.edit(None if pd.isna(unit) else int(unit))]))
     effects = measure_effects(runner, targets, cells)["effect"]

@@ -13,10 +13,11 @@ from interp.arguments import checked
 from interp.engine.cells import Edit
 from interp.engine.model import Model
 from interp.engine.runner import Runner
+from interp.engine.selection import places
 from interp.errors import InputError, require_count, warn
 from interp.interventions.alignment import Aligned, naming
 from interp.interventions.grid import Grid
-from interp.interventions.inputs import PairSource, pairs_of, places, prepare, with_columns
+from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice, tree_and_chains
 from interp.interventions.patching import Patching
 from interp.jobs.chunks import Task, chunked
@@ -57,8 +58,8 @@ def trace(
     if not noise > 0:
         raise InputError(f"noise must be above 0, not {noise}.")
     grid = Grid(places(runner, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window)
-    items = [_noised_in(item, span) for item in items]
-    grid.patching.check(items, grid.kinds, ["each"])
+    given, items = pairs_of(items), [_noised_in(item, span) for item in items]
+    grid.check(runner, items)
 
     def work(job: Job) -> Tables:
         kept = items
@@ -86,7 +87,7 @@ def trace(
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)
-    result = run_job(SweepResult, "trace", runner, pairs_of(items), arguments, cells, work, job)
+    result = run_job(SweepResult, "trace", runner, given, arguments, cells, work, job)
     if wrong := len(items) - result.table["id"].nunique():
         warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
     return result
@@ -100,7 +101,11 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
         positions = item.positions(span, "clean")
     text = item.texts["clean"]
     return replace(
-        item, texts={"clean": text, "corrupt": text}, prefix=positions[0], suffix=len(text.ids) - 1 - positions[-1]
+        item,
+        pair=replace(item.pair, single=False),
+        texts={"clean": text, "corrupt": text},
+        prefix=positions[0],
+        suffix=len(text.ids) - 1 - positions[-1],
     )
 
 

@@ -8,14 +8,19 @@ import pandas as pd
 
 from interp.analysis.folds import fold_by_name
 from interp.arguments import checked
+from interp.backend.sites import Site
+from interp.engine.edits import Replacing
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, tokenise
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls
-from interp.interventions.inputs import PairSource, as_pairs, as_sites, pairs_of, records
+from interp.interventions.inputs import PairSource, as_pairs, pairs_of, records
 from interp.interventions.metrics import METRICS, MetricChoice
 from interp.interventions.patching import Patching
+from interp.interventions.replacements import NAMES, Replacement, replacement_of
+from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
@@ -36,13 +41,15 @@ def transfer(
     *,
     controls: int | None = None,
     metric: MetricChoice = None,
+    replace_with: Replacing | None = None,
+    source: Source | None = None,
     **job: Unpack[JobOptions],
 ) -> TransferResult:
     """Try the sites of each `localize` result on each named set of pairs, with that result's settings.
 
     Only the sites' numbers carry over; activations come from the pair being patched. A group that a
-    source has seen gets the sites that were chosen without it. `metric` is needed only if the sources
-    were measured by a function.
+    source has seen gets the sites that were chosen without it. `metric`, `replace_with` and `source` are
+    needed only if `localize` was given a function, an edit of your own or a source, which no result holds.
     """
     runner = runner_of(model)
     settings = _shared_settings(found, pairs)
@@ -51,16 +58,22 @@ def transfer(
     controls = settings["controls"] if controls is None else controls
     require_count("controls", controls, least=0)
     at, seed = settings["at"], settings["seed"]
-    patching = Patching(settings["direction"][0], settings["replace_with"], metric or settings["metric"], seed)
+    replacement = _replacement(runner, settings, replace_with, source)
+    patching = Patching(settings["direction"][0], replacement, metric or settings["metric"], seed, settings.get("keys"))
     sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
-    for items in sets.values():
-        patching.check(items, settings["sites"], [at])
     for result in found.values():
         last = result.ranking.sort_values(["layer", "unit"]).groupby("site").tail(1)
         as_sites(
             runner,
             [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()],
         )
+    ranked = {
+        place
+        for result in found.values()
+        for place in zip(result.ranking["site"], result.ranking["layer"], strict=True)
+    }
+    for items in sets.values():
+        patching.check(runner, items, [Site(*place) for place in sorted(ranked)], at, swept=True)
     total = sum(map(len, sets.values()))
     folds = {(source, name): _folds(found[source], sets[name]) for source in found for name in sets}
 
@@ -91,6 +104,7 @@ def transfer(
 
     per_item = len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
     arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
+    arguments |= {"keys": patching.keys} | replacement.arguments
     arguments["interval"] = settings.get("interval", "t")
     arguments["found"] = {
         name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
@@ -103,6 +117,18 @@ def transfer(
     return tried
 
 
+def _replacement(
+    runner: Runner, settings: Mapping[str, Any], replace_with: Replacing | None, source: Source | None
+) -> Replacement:
+    if replace_with is None and settings["replace_with"] not in NAMES:
+        raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")
+    if source is None and settings.get("source"):
+        raise InputError("The sites were found with a source. Pass it again as source=.")
+    return replacement_of(
+        runner, settings["replace_with"] if replace_with is None else replace_with, source, settings["seed"]
+    )
+
+
 def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, PairSource]) -> dict[str, Any]:
     if not (isinstance(found, Mapping) and isinstance(pairs, Mapping) and found and pairs):
         raise InputError('Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).')
@@ -110,7 +136,7 @@ def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, Pa
         if not isinstance(result, LocalizeResult) or result.partial:
             raise InputError(f'The source "{name}" is not a finished result of localize.')
     first, *rest = (result.meta["arguments"] for result in found.values())
-    if differing := [name for name in SHARED if any(other[name] != first[name] for other in rest)]:
+    if differing := [name for name in (*SHARED, "keys") if any(other.get(name) != first.get(name) for other in rest)]:
         raise InputError(f"The sources were localised with different {differing[0]}, so they cannot be compared.")
     return first
 

@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, printable
-from interp.results import files, folders, theme
+from interp.results import arrays, files, folders, theme
 from interp.results.meta import describe
 from interp.results.text import compact
 
@@ -31,8 +31,9 @@ class Result(ABC):
     _measure: ClassVar[str]
     _averaged: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, tables: files.Tables, meta: dict[str, Any]) -> None:
+    def __init__(self, tables: files.Tables, meta: dict[str, Any], vectors: arrays.Arrays | None = None) -> None:
         self._tables = tables
+        self._arrays = {} if vectors is None else vectors
         self.meta = meta
 
     @property
@@ -54,7 +55,7 @@ class Result(ABC):
         self._require_rows()
         columns = [by] if isinstance(by, str) else list(dict.fromkeys(() if by is None else by))
         for name in columns:
-            if name not in self.table:
+            if name not in self.table and name not in self._labels():
                 raise InputError(f'There is no column "{name}". Choose from: {", ".join(self._labels())}.')
             if name not in self._labels():
                 raise InputError(f'A summary cannot go by "{name}". Choose from: {", ".join(self._labels())}.')
@@ -91,7 +92,13 @@ class Result(ABC):
         self._require_rows()
         values = self._headline_rows().groupby("id")[self._measure].mean().dropna()
         texts = pd.DataFrame(self._records()).set_index("id")
-        shown = texts[[name for name in ("word", "first", "second", "clean", "corrupt", "text") if name in texts]]
+        shown = texts[
+            [
+                name
+                for name in ("word", "first", "second", "clean", "corrupt", "text", "clean_ids", "corrupt_ids")
+                if name in texts
+            ]
+        ]
         if "corrupt" in shown and shown["corrupt"].equals(shown["clean"]):
             shown = shown.drop(columns="corrupt")
         ranked = shown.join(values, how="inner").sort_values(self._measure, ascending=False, kind="stable")
@@ -195,13 +202,15 @@ def derived(
 def write(result: Result, folder: Path) -> None:
     """In place of the result that the folder holds, if any, and of nothing else."""
     saved = files.read_meta(folder) if (folder / "meta.json").exists() else None
-    names = folders.names_of(result._tables)
+    names = folders.names_of([*result._tables, *[files.ARRAYS] * bool(result._arrays)])
     folders.require_ours(folder, names, saved)
     if saved:
         # After a crash from here on, these are still known to be ours.
         files.write_meta(folder, saved | {"files": dict.fromkeys(names)})
     for name, table in result._tables.items():
         files.write_table(folder, name, table)
+    if result._arrays:
+        files.write_atomically(folder / files.ARRAYS_FILE, lambda path: arrays.write(path, result._arrays))
     files.write_csv(folder / "table.csv", result.table)
     if not result.table.empty:
         files.write_csv(folder / "summary.csv", result._cells)

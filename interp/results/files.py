@@ -17,10 +17,13 @@ import numpy as np
 import pandas as pd
 
 from interp.errors import InputError
+from interp.results.arrays import Chunked
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
 PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors)-\d{6}(\+\d{6})?")
+# Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
+ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
 Tables = dict[str, pd.DataFrame]
 
 
@@ -117,7 +120,9 @@ def write_part(path: Path, tables: Tables) -> None:
     def write(draft: Path) -> None:
         draft.mkdir(parents=True)
         for name, table in tables.items():
-            table.to_parquet(draft / f"{name}.parquet", index=False)
+            # Activations do not compress, and trying would take as long as computing them.
+            raw = {"compression": None, "use_dictionary": False, "write_statistics": False} if name == ARRAYS else {}
+            table.to_parquet(draft / f"{name}.parquet", index=False, **raw)
 
     write_atomically(path, write)
 
@@ -127,13 +132,18 @@ def parts_in(folder: Path) -> list[Path]:
 
 
 def read_parts(paths: Sequence[Path]) -> list[Tables]:
-    """The parts of one stage, which all have the same tables."""
-    parts = [{file.stem: read_table(file) for file in sorted(path.glob("*.parquet"))} for path in paths]
+    """The parts of one stage, which all have the same tables. Their arrays stay on disk."""
+    parts = [{file.stem: file for file in sorted(path.glob("*.parquet"))} for path in paths]
     names = {name for part in parts for name in part}
     for path, part in zip(paths, parts, strict=True):
         if not part or len(part) < len(names):
             raise InputError(f"{path} has lost a table. Delete that folder, and run the job again to go on.")
-    return parts
+    return [{name: read_table(file) for name, file in part.items() if name != ARRAYS} for part in parts]
+
+
+def arrays_in(paths: Sequence[Path]) -> Chunked | None:
+    tables = [path / f"{ARRAYS}.parquet" for path in paths]
+    return Chunked(lambda: map(read_table, tables)) if any(table.exists() for table in tables) else None
 
 
 def remove_parts(folder: Path) -> None:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
+from interp.results.files import ARRAYS, ARRAYS_FILE
 
 FOR_PEOPLE = ("table.csv", "summary.csv", "figure.html")
 
 
 def names_of(tables: Iterable[str]) -> list[str]:
     """The files of a result that has these tables, besides its meta.json."""
-    return [*(f"{name}.parquet" for name in tables), *FOR_PEOPLE]
+    return [*(ARRAYS_FILE if name == ARRAYS else f"{name}.parquet" for name in tables), *FOR_PEOPLE]
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

@@ -5,11 +5,11 @@ import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
 from interp.results import theme
-from interp.results.base import Result
+from interp.results.shift import WithShift
 from interp.results.text import interval
 
 
-class GenerateResult(Result):
+class GenerateResult(WithShift):
     _measure = "changed"
     _averaged = ("changed",)
 

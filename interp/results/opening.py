@@ -8,7 +8,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import files
+from interp.results import arrays, files
 from interp.results.base import Result
 
 KINDS = {
@@ -29,6 +29,8 @@ KINDS = {
     "circuit": "circuit.CircuitResult",
     "logit_lens": "logit_lens.LensResult",
     "attention": "attention.AttentionResult",
+    "collect": "collect.CollectResult",
+    "run_probe": "own.OwnResult",
     "compare": "compare.CompareResult",
     "agreement": "agreement.AgreementResult",
 }
@@ -47,11 +49,11 @@ def open_result(folder: str | PathLike[str]) -> Result:
     folder = Path(folder)
     meta = files.read_meta(folder)
     kind = kind_of(meta["probe"])
-    meta.pop("files", None)
+    has_arrays = files.ARRAYS_FILE in (meta.pop("files", None) or ())
     if names := meta.pop("tables", None):
-        return kind({name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}, meta)
+        tables = {name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}
+        return kind(tables, meta, arrays.Saved(folder / files.ARRAYS_FILE) if has_arrays else None)
     items = files.read_table(folder / "items.parquet")
-    parts = files.joined(
-        files.read_parts([path for path in files.parts_in(folder) if path.name.startswith("table-")]), items["id"]
-    )
-    return kind({"table": pd.DataFrame({"id": []})} | parts | {"items": items}, meta)
+    paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
+    parts = files.joined(files.read_parts(paths), items["id"])
+    return kind({"table": pd.DataFrame({"id": []})} | parts | {"items": items}, meta, files.arrays_in(paths))

@@ -10,6 +10,7 @@ from interp.analysis.statistics import means
 from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By, Result
+from interp.results.shift import WithShift
 from interp.results.text import interval, number
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
@@ -63,7 +64,7 @@ class EffectResult(Result):
         return size + (f" Rounding alone gives {number(row['noise_floor'])}." if "noise_floor" in row else "")
 
 
-class PatchResult(EffectResult):
+class PatchResult(EffectResult, WithShift):
     @property
     def next_tokens(self) -> pd.DataFrame:
         """The likeliest next tokens in the clean, the corrupt and the patched run."""

@@ -11,7 +11,7 @@ READ = ("system_message", "context", "clean", "corrupt", "followup", "answer", "
 
 def texts_of(record: Record, names: tuple[str, ...] = READ) -> str:
     word = record.get("word") if "first" in record else None
-    return json.dumps([word, *(record.get(name) or None for name in names)])
+    return json.dumps([word, *(record.get(name) or record.get(f"{name}_ids") or None for name in names)])
 
 
 def stimulus_of(record: Record) -> str:

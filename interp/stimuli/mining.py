@@ -104,9 +104,11 @@ def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPai
     pairs = read_pairs(pairs)
     if prompt := next((pair for pair in pairs if pair.kind == "prompt"), None):
         raise InputError(f"{prompt.where}: controls are for dialogue and sentence pairs, and this is a prompt.")
+    if ids := next((pair for pair in pairs if pair.clean_ids or pair.corrupt_ids), None):
+        raise InputError(f"{ids.where}: controls change words, and this item has only token ids.")
     corrupted = _without_other_word if kind == "other_word" else _shuffled
     made = [
-        replace(pair, corrupt=text, spans={}, extra={**pair.extra, "control": kind})
+        replace(pair, corrupt=text, single=False, spans={}, extra={**pair.extra, "control": kind})
         for pair in pairs
         if (text := corrupted(pair, random.Random(f"{seed}:{pair.id}")))
     ]

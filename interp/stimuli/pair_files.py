@@ -6,13 +6,18 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.stimuli.pairs import Kind, Pair, Pairs, locate, occurrences, trimmed
+from interp.stimuli.pairs import SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows, with_ids
+from interp.stimuli.token_ids import answer_ids, text_ids, written
 from interp.stimuli.turns import read_turns
 
+_WITH_IDS = ("clean", "corrupt", "answer", "foil")
 _PAIRS = Schema(
-    required={"clean": ("w_word", "sentence_good"), "corrupt": ("corrupted", "wo_word", "sentence_bad")},
+    required={
+        "clean": ("w_word", "sentence_good", "text", "prompt", "sentence"),
+        "corrupt": ("corrupted", "wo_word", "sentence_bad"),
+    },
     optional={
         "id": (),
         "group": (),
@@ -22,8 +27,11 @@ _PAIRS = Schema(
         "context": (),
         "followup": (),
         "system_message": (),
+        **{f"{name}_ids": () for name in _WITH_IDS},
     },
     endings=(".clean", ".corrupt"),
+    instead={"clean": "clean_ids", "corrupt": "corrupt_ids"},
+    spared=("corrupt",),
 )
 _PROMPTS = Schema(
     required={
@@ -44,11 +52,14 @@ def read_pairs(
 ) -> Pairs:
     """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
 
+    Without a column `corrupt`, each item is a single text.
+
     `columns` maps our names to the file's, as in `{"clean": "good"}`. `join` goes before the answer.
     """
     if isinstance(source, Pairs):
         return source
     rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding))]
+    rows = _texts_or_ids(rows, {str(name) for both in (columns or {}).items() for name in both})
     kind, spans = _kind(rows[0]), _span_columns(rows[0])
     pairs = Pairs(_pair(row, kind, spans, join) for row in rows)
     if any("system_message" in pair.extra for pair in pairs):
@@ -61,7 +72,7 @@ def read_pairs(
         _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
     if join != " " and (kind != "prompt" or "join" in rows[0].cells):
         warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
-    _warn_about([pair for pair in pairs if pair.clean == pair.corrupt], "clean and corrupt are identical")
+    _warn_about([p for p in pairs if p.clean == p.corrupt and not p.single], "clean and corrupt are identical")
     return pairs
 
 
@@ -90,15 +101,45 @@ def _file_error(row: Row, message: str) -> InputError:
     return InputError(f"{row.where.partition(', row ')[0]} {message}")
 
 
+def _texts_or_ids(rows: list[Row], mapped: set[str]) -> list[Row]:
+    """Of a text and its ids, the text is read unless the ids were asked for. The other is an extra column."""
+    for name in _WITH_IDS:
+        if name in rows[0].cells and (ids := f"{name}_ids") in rows[0].cells:
+            if ids not in mapped:
+                warn(f'There are both "{name}" and "{ids}", and the text is read. For the ids, map them in columns=.')
+            unread, kept = (name, f"file_{name}") if ids in mapped else (ids, ids)
+            rows = [
+                replace(
+                    row,
+                    cells={column: cell for column, cell in row.cells.items() if column != unread},
+                    extra={**row.extra, kept: row.label(unread)},
+                )
+                for row in rows
+            ]
+    return rows
+
+
+def _has(row: Row, name: str) -> bool:
+    return name in row.cells or f"{name}_ids" in row.cells
+
+
+def _is_single(row: Row) -> bool:
+    """Whether the row has no corrupt text, or has the very column of the clean one as that."""
+    clean, corrupt = (row.sources.get(side if side in row.cells else f"{side}_ids") for side in SIDES)
+    return corrupt in (None, clean)
+
+
 def _kind(row: Row) -> Kind:
     dialogue = [name for name in ("context", "followup") if name in row.cells]
-    if "answer" in row.cells and dialogue:
+    if dialogue and {"clean_ids", "corrupt_ids"} & set(row.cells):
+        raise _file_error(row, f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
+    if _has(row, "answer") and dialogue:
         raise _file_error(
             row, f'has both "answer", for prompts, and "{dialogue[0]}", for dialogues. Rename or remove one.'
         )
-    if "foil" in row.cells and "answer" not in row.cells:
+    if _has(row, "foil") and not _has(row, "answer"):
         raise _file_error(row, 'has a "foil" column but no "answer". Add one, or map it with columns=.')
-    return "prompt" if "answer" in row.cells else "dialogue" if dialogue else "sentence"
+    return "prompt" if _has(row, "answer") else "dialogue" if dialogue else "sentence"
 
 
 def _with_span_cells(row: Row) -> Row:
@@ -118,18 +159,33 @@ def _span_columns(row: Row) -> list[str]:
     for name in names:
         if name in _BUILT_IN_SPANS + _POSITIONS or ":" in name or not name:
             raise _file_error(row, f'names a span "{name}", which already has a meaning in at=. Rename it.')
-        for column in (f"{name}.clean", f"{name}.corrupt"):
+        for column in (f"{name}.clean", f"{name}.corrupt")[: 1 if _is_single(row) else 2]:
             if column not in row.cells:
                 raise _file_error(row, f'has no column "{column}". A named span needs one for each side.')
     return names
 
 
 def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
-    clean, corrupt = row.text("clean"), row.text("corrupt")
+    single = _is_single(row)
+    sides = ("clean", "clean") if single else SIDES
+    ids = [text_ids(row, f"{side}_ids") for side in sides]
+    clean, corrupt = (written(own) if own else row.text(side) for side, own in zip(sides, ids, strict=True))
     if kind == "dialogue":
         clean, corrupt = clean.strip(), corrupt.strip()
-    named = {name: (_span(row, name, "clean", clean), _span(row, name, "corrupt", corrupt)) for name in spans}
-    return _assembled(row, kind, clean, corrupt, named, join)
+    other = {name: "corrupt" if f"{name}.corrupt" in row.cells else "clean" for name in spans}
+    named = {name: (_span(row, name, "clean", clean), _span(row, name, other[name], corrupt)) for name in spans}
+    pair = _assembled(row, kind, clean, corrupt, named, join)
+    answers, foils = answer_ids(row, "answer_ids"), answer_ids(row, "foil_ids")
+    return replace(
+        pair,
+        single=single and all(first == second for first, second in named.values()),
+        clean_ids=ids[0],
+        corrupt_ids=ids[1],
+        answers=tuple(map(written, answers)) or pair.answers,
+        answer_ids=answers,
+        foils=tuple(map(written, foils)) or pair.foils,
+        foil_ids=foils,
+    )
 
 
 def _prompt(row: Row, join: str) -> Pair:
@@ -184,6 +240,9 @@ def _answers(row: Row, name: str, join: str) -> tuple[str, ...]:
 
 def _span(row: Row, name: str, side: str, text: str) -> str:
     part = row.text(f"{name}.{side}").strip()
+    if f"{side}_ids" in row.cells:
+        # It is looked for once the ids are decoded.
+        return part
     places = len(occurrences(text, part))
     if places == 0:
         raise row.error(

@@ -17,7 +17,10 @@ STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
 
 @dataclass(frozen=True)
 class Pair:
-    """Two texts that differ in one respect, and what is read after them."""
+    """Two texts that differ in one respect, or a `single` text on both sides, and what is read after them.
+
+    Where token ids are given, the text that they replace is their list, written out.
+    """
 
     id: str
     clean: str
@@ -36,6 +39,11 @@ class Pair:
     roles: tuple[str, ...] = ()
     # Whether the id is only a row's number, which does not say what item this is.
     numbered: bool = field(default=False, compare=False, repr=False)
+    single: bool = False
+    clean_ids: tuple[int, ...] = ()
+    corrupt_ids: tuple[int, ...] = ()
+    answer_ids: tuple[tuple[int, ...], ...] = ()
+    foil_ids: tuple[tuple[int, ...], ...] = ()
 
     @property
     def system_message(self) -> str:
@@ -61,17 +69,22 @@ class Pair:
         if self.kind == "dialogue":
             messages = [{"role": role, "content": text} for role, text in zip(self.roles, self.context, strict=False)]
             row["context"] = messages or list(self.context)
-        row |= {"clean": self.clean, "corrupt": self.corrupt}
+        sides = SIDES[:1] if self.single else SIDES
+        for side in sides:
+            ids = getattr(self, f"{side}_ids")
+            row |= {f"{side}_ids": list(ids)} if ids else {side: getattr(self, side)}
         if self.followup:
             row["followup"] = self.followup
         for name, texts in (("answer", self.answers), ("foil", self.foils)):
-            if texts:
+            if options := getattr(self, f"{name}_ids"):
+                row[f"{name}_ids"] = [list(own) if max(map(len, options)) > 1 else own[0] for own in options]
+            elif texts:
                 is_bare = len(texts) == 1 and not _reads_as_list(texts[0]) and (self.join != " " or texts[0].strip())
                 row[name] = texts[0] if is_bare else list(texts)
         if self.join != " ":
             row["join"] = self.join
-        for name, (clean, corrupt) in self.spans.items():
-            row |= {f"{name}.clean": clean, f"{name}.corrupt": corrupt}
+        for name, parts in self.spans.items():
+            row |= {f"{name}.{side}": part for side, part in zip(sides, parts, strict=False)}
         return row | {name: text for name, text in self.extra.items() if name not in row}
 
 
@@ -84,7 +97,7 @@ class Pairs(Items[Pair]):
 
     def _file_records(self) -> list[dict[str, Any]]:
         def shape(pair: Pair) -> tuple[object, ...]:
-            return pair.kind, bool(pair.foils), bool(pair.followup), pair.join == " ", set(pair.spans)
+            return pair.kind, set(pair.record()) - set(pair.extra)
 
         if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
             raise InputError(

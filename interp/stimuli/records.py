@@ -78,11 +78,15 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return str(value)
     if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(value, ensure_ascii=False, default=_written)
     if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):
         return ""
     # pandas turns a column of whole numbers into floats as soon as one is missing.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _written(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _best_sheet(path: Path, schema: Schema, columns: Mapping[str, str]) -> Grid:
@@ -93,8 +97,9 @@ def _best_sheet(path: Path, schema: Schema, columns: Mapping[str, str]) -> Grid:
             found.append((max(scores)[0], title, rows[scores.index(max(scores)) :]))
     if not found:
         raise InputError(f"{path.name} has no rows of data.")
-    _, title, rows = max(found, key=lambda sheet: sheet[0])
-    if others := [other for score, other, _ in found if score == len(schema.required) and other != title]:
+    best, title, rows = max(found, key=lambda sheet: sheet[0])
+    is_usable = not schema.lacking(schema.matched(columns, rows[0][1]))
+    if others := [other for score, other, _ in found if is_usable and score == best and other != title]:
         warn(f'{path.name}: read only the sheet "{title}". To read {", ".join(others)}, save each as a file.')
     return iter(rows)
 
@@ -139,7 +144,7 @@ def _unwrapped(value: Any, schema: Schema, columns: Mapping[str, str]) -> Any:
     """The rows of a JSON document: a list, a list under one key, pandas' columns, or a single row."""
     if not isinstance(value, dict):
         return value
-    if schema.likeness(columns, list(value))[0] < len(schema.required):
+    if schema.lacking(schema.matched(columns, list(value))):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         return lists[0] if len(lists) == 1 else [value]
     return value if all(isinstance(item, dict | list) for item in value.values()) else [value]
@@ -151,4 +156,5 @@ def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{name}.")
         else:
+            value = value.tolist() if hasattr(value, "tolist") and hasattr(value, "__len__") else value
             yield name, list(value) if pd.api.types.is_list_like(value) else as_text(value)

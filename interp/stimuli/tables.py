@@ -5,7 +5,8 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from os import PathLike
 from typing import Any, TypeAlias
 
@@ -38,6 +39,8 @@ class Row:
     cells: Mapping[str, Cell]
     extra: Mapping[str, str]
     numbered: bool = False
+    # By our name, that of the column in the file.
+    sources: Mapping[str, str] = field(default_factory=dict)
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -98,6 +101,7 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
             f"{name}, row {number}",
             {ours: record.get(theirs, "") for ours, theirs in known.items()},
             {kept: _label(record.get(theirs, "")) for kept, theirs in others.items()},
+            sources=known,
         )
         for number, record in enumerate(records, 1)
     ]
@@ -148,10 +152,15 @@ def numbers(rows: Sequence[Row], name: str) -> list[float | None]:
 def _known_columns(name: str, header: list[str], schema: Schema, columns: Mapping[str, str]) -> dict[str, str]:
     known, choices = schema.matched(columns, header), schema.choices(columns, header)
     asked = {str(column) for names in columns.items() for column in names}
+    lacking = schema.lacking(known)
+    unknown = [column_key(column) for column in header if column not in known.values()]
+    # A column that may be left out is missing after all where another looks like a misspelling of it.
+    for ours in (ours for ours in schema.spared if schema.instead.get(ours) not in known):
+        lacking += [ours] * bool(get_close_matches(ours, unknown, cutoff=0.75))
     missing = [
         choices[ours][0] if choices[ours] else ours
         for ours in choices
-        if ours not in known and (ours in schema.required or (choices[ours] and {ours, *choices[ours]} <= asked))
+        if ours not in known and (ours in lacking or (choices[ours] and {ours, *choices[ours]} <= asked))
     ]
     if missing:
         quoted = " or ".join(f'"{column}"' for column in missing)

@@ -3,6 +3,7 @@ import json
 import pandas as pd
 import pytest
 
+import interp
 from interp.errors import InputError, InterpWarning
 from interp.stimuli.pair_files import read_pairs, read_prompts
 
@@ -134,3 +135,39 @@ def test_a_subject_must_be_found_at_its_place():
         read("Unlike New York, {} is in")
     with pytest.warns(InterpWarning, match="first place is used"):
         read("{}, unlike New York, is in")
+
+
+def test_a_misspelt_corrupt_column_is_not_taken_for_single_texts():
+    with pytest.raises(interp.InputError, match='no column "corrupt"'):
+        interp.read_pairs([{"clean": "a b", "corupt": "a c", "answer": "d"}])
+    assert interp.read_pairs([{"clean": "a b", "correct": "yes"}])[0].single
+
+
+def test_one_column_may_be_mapped_twice():
+    columns = {"clean": "line", "corrupt": "line", "who.clean": "name", "who.corrupt": "name"}
+    (pair,) = interp.read_pairs([{"line": "Ann ran", "name": "Ann"}], columns=columns)
+    assert (pair.clean, pair.corrupt, pair.spans, pair.single) == ("Ann ran", "Ann ran", {"who": ("Ann", "Ann")}, True)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl", ".xlsx"])
+def test_single_texts_and_ids_read_back_equal(tmp_path, suffix):
+    rows = [
+        {"clean_ids": [5, 6], "answer_ids": 7, "foil_ids": [[8, 9], [1]]},
+        {"clean_ids": "5,6, 7", "answer_ids": "[1 2]", "foil_ids": 3.0},
+    ]
+    pairs = interp.read_pairs(rows)
+    assert [(pair.clean_ids, pair.answer_ids) for pair in pairs] == [((5, 6), ((7,),)), ((5, 6, 7), ((1,), (2,)))]
+    assert interp.read_pairs(pairs.save(tmp_path / f"ids{suffix}")) == pairs
+
+
+@pytest.mark.parametrize("cell", ["", "1.5", "-3", "[1, 2, ...]", "12,345", "[4, 4]", "the"])
+def test_ids_that_could_be_misread_are_refused(cell):
+    with pytest.raises(interp.InputError, match="answer_ids"):
+        interp.read_pairs([{"clean": "a", "answer_ids": cell}])
+
+
+def test_a_text_is_read_in_place_of_its_ids_unless_those_are_asked_for():
+    rows = [{"clean": "a", "answer": "b", "answer_ids": 7}]
+    with pytest.warns(interp.InterpWarning, match="the text is read"):
+        assert interp.read_pairs(rows)[0].answer_ids == ()
+    assert interp.read_pairs(rows, columns={"answer_ids": "answer_ids"})[0].answer_ids == ((7,),)

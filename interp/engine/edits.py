@@ -1,0 +1,202 @@
+"""Edits as values. These need no other run, so each can say by itself what it does at a site."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.arguments import checked, listed
+from interp.backend.network import Network
+from interp.backend.sites import WITH_UNITS, Site
+from interp.engine.cells import Change
+from interp.engine.vectors import Vectors
+from interp.errors import InputError, require_count
+
+MOST_SCALES = 1000
+Shape = tuple[int, ...]
+UsersFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
+
+
+class Action(NamedTuple):
+    """What is done to one token's activation. `values` have every unit."""
+
+    values: Tensor
+    add: bool = False
+    change: Change | None = None
+
+
+class FixedEdit(ABC):
+    """The same for every token and item."""
+
+    name: str
+    # Whether it takes something away, and so is made in the clean run.
+    ablates = False
+
+    def __init__(self, vector: Any) -> None:
+        self._vectors = Vectors(vector)
+        self._actions: dict[tuple[Site, Shape, bool], Action] = {}
+
+    def action(self, site: Site, shape: Shape, swept: bool = False) -> Action:
+        """`shape` is that of the whole site. Where it is `swept`, each of its units is edited by itself."""
+        if site.name == "pattern":
+            raise InputError(f'{site} has no fixed size, so it takes no vector. Use "zero", a function, or "head".')
+        by_unit = site.unit is not None or (swept and site.name in WITH_UNITS)
+        if (key := (site, shape, by_unit)) not in self._actions:
+            self._actions[key] = self._action(site, shape, by_unit)
+        return self._actions[key]
+
+    @abstractmethod
+    def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action: ...
+
+    def _vector(self, site: Site, fits: Callable[[Shape], bool], expected: str) -> Tensor:
+        vector = self._vectors.of(site)
+        if not fits(tuple(vector.shape)):
+            raise InputError(f"{site} takes a vector of shape {expected}, not {list(vector.shape)}.")
+        if not vector.isfinite().all():
+            raise InputError(f"{site} takes finite numbers of shape {expected}, but a value is not finite.")
+        return vector
+
+    def _whole(self, site: Site, shape: Shape, by_unit: bool) -> Tensor:
+        shapes = [shape[1:], shape] if by_unit else [shape]
+        expected = " or ".join(str(list(own)) if own else "[] (one number)" for own in shapes)
+        return self._vector(site, lambda own: own in shapes or (own == (1,) and () in shapes), expected).expand(shape)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"replace_with": self.name, "vector": self._vectors.digest}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._vectors})"
+
+
+class Add(FixedEdit):
+    """Add `scale` times a vector to the activation. A list of scales measures each in turn.
+
+    The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
+    """
+
+    name = "add"
+
+    @checked()
+    def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
+        super().__init__(vector)
+        self.scale = [float(own) for own in listed("scale", scale)] if isinstance(scale, Iterable) else float(scale)
+        if isinstance(self.scale, list):
+            require_count("the number of scales", len(self.scale), most=MOST_SCALES)
+
+    def times(self, scale: float) -> Self:
+        """The same vector at one scale."""
+        scaled = copy(self)
+        scaled.scale, scaled._actions = scale, {}
+        return scaled
+
+    def unscaled(self, site: Site) -> Tensor:
+        return self._vectors.of(site)
+
+    def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
+        if isinstance(self.scale, list):
+            raise InputError("Several scales are for patch, steer, sweep and generate. Give Add one scale here.")
+        return Action(self._whole(site, shape, by_unit) * self.scale, add=True)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return super().arguments | {"times": self.scale}
+
+    def __repr__(self) -> str:
+        return f"Add({self._vectors}, scale={self.scale})"
+
+
+class Remove(FixedEdit):
+    """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
+
+    name, ablates = "remove", True
+
+    @checked()
+    def __init__(self, vector: Any) -> None:
+        super().__init__(vector)
+
+    def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
+        if by_unit and len(shape) == 1:
+            raise InputError(f'One {site.name} is one number, with no direction to remove from {site}. Use "zero".')
+        widths = {shape[-1]} if by_unit else {shape[-1], int(np.prod(shape))}
+        expected = " or ".join(f"[{width}] or [rank, {width}]" for width in sorted(widths))
+        vectors = self._vector(site, lambda own: len(own) in (1, 2) and own[-1] in widths, expected)
+        if not len(basis := orthonormal(torch.atleast_2d(vectors))):
+            raise InputError(f"The vector for {site} is zero, so it has no direction to remove.")
+        return Action(torch.zeros(()).expand(shape), change=Change(partial(_without, basis)))
+
+
+class Set(FixedEdit):
+    name = "set"
+
+    def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
+        return Action(self._whole(site, shape, by_unit))
+
+
+class Zero(FixedEdit):
+    name, ablates = "zero", True
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+    def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
+        return Action(torch.zeros(()).expand(shape))
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {"replace_with": self.name}
+
+
+Replacing = str | Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | UsersFunction
+
+
+def as_fixed(replace_with: Replacing) -> FixedEdit | None:
+    """None for what needs another run: a function, or any word but "zero"."""
+    if isinstance(replace_with, str):
+        return Zero() if replace_with == "zero" else None
+    if isinstance(replace_with, FixedEdit):
+        return replace_with
+    return None if callable(replace_with) else Set(replace_with)
+
+
+def orthonormal(vectors: Float[Tensor, "vector width"]) -> Float[Tensor, "rank width"]:
+    """A basis of their span. Each counts whatever its length, unless it is zero or repeats the others."""
+    units = torch.nn.functional.normalize(vectors.double(), dim=1, eps=1e-300)
+    _, sizes, directions = torch.linalg.svd(units, full_matrices=False)
+    return directions[sizes > 1e-5 * sizes[0]].float()
+
+
+def _without(basis: Float[Tensor, "rank width"], own: Tensor, values: Tensor) -> Tensor:
+    rows, basis = own.reshape(-1, basis.shape[1]), basis.to(own.device)
+    return (rows - rows @ basis.T @ basis).view(own.shape)
+
+
+def called(function: UsersFunction, site: Site, own: Tensor, source: Tensor) -> Tensor:
+    """What a user's function makes of an activation, if that has the activation's shape."""
+    new: Any = function(own.clone(), source.clone())
+    if not isinstance(new, Tensor | np.ndarray) or new.shape != own.shape:
+        found = list(new.shape) if hasattr(new, "shape") else f"{new!r:.60}"
+        raise InputError(f"At {site} the function must return a tensor of shape {list(own.shape)}, not {found}.")
+    return torch.as_tensor(new).to(own)
+
+
+def hiding(keys: list[int], network: Network) -> Change:
+    """Mask these keys before the softmax. Its values are 1 for a query that then sees no key at all."""
+    return Change(partial(_hidden, keys, network.has_sinks, torch.finfo(network.dtype).tiny))
+
+
+def _hidden(keys: list[int], has_sinks: bool, least: float, weights: Float[Tensor, "... key"], blind: Tensor) -> Tensor:
+    kept = weights.clone()
+    kept[..., [key for key in keys if key < kept.shape[-1]]] = 0
+    total = kept.sum(-1, keepdim=True)
+    if has_sinks:
+        total = total + (1 - weights.sum(-1, keepdim=True)).clamp(min=0)
+    # Where the other weights have all been rounded to nothing, their ratios are lost: that is refused as not finite.
+    lost = total < least
+    return torch.where(lost, torch.where(blind > 0, 0, torch.nan), kept / total.masked_fill(lost, 1))

@@ -1,0 +1,83 @@
+"""Activations that are read from items, with nothing edited."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.backend.sites import Site
+from interp.engine.runner import Runner
+from interp.engine.trees import Tree
+from interp.errors import InputError, require_choice
+from interp.interventions.alignment import Aligned, At, naming, require_both_sides, tokenise
+from interp.stimuli.pairs import SIDES, Pair
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A row for each token that `at` selects, or if `pooled` for their mean."""
+
+    sites: Sequence[Site]
+    at: At
+    side: str = "clean"
+    pooled: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("side", self.side, SIDES)
+        for site in self.sites:
+            if site.name == "pattern":
+                raise InputError(f"{site} has no fixed size, so it gives no vectors. Read it with attention.")
+            if site.at is not None:
+                raise InputError(f"All sites share one table of tokens, so {site} can have none of its own. Use at=.")
+
+    def items(self, runner: Runner, pairs: Sequence[Pair]) -> list[Aligned]:
+        """Tokenised and checked. Dialogues without a follow-up end where the reply would start."""
+        if self.side == "corrupt":
+            require_both_sides(pairs, 'side="corrupt"')
+        unanswered = all(pair.kind == "dialogue" and not pair.followup for pair in pairs)
+        items = tokenise(runner, pairs, open_ended=unanswered, scored=False)
+        for item in items:
+            with naming(item.where):
+                self.positions(item)
+        return items
+
+    def positions(self, item: Aligned) -> Sequence[int]:
+        ends_in_its_edit = item.pair.kind == "sentence" and not item.pair.single and not item.suffix
+        if ends_in_its_edit and self.at in ("last", "all", "each"):
+            raise InputError('no token follows the edit, so none is scored or is the "last" before. Use "full:last".')
+        return item.positions(self.at, self.side)
+
+    def rows(self, item: Aligned) -> int:
+        return 1 if self.pooled else len(self.positions(item))
+
+    def shape(self, runner: Runner, site: Site) -> tuple[int, ...]:
+        return runner.network.shape(site)[site.unit is not None :]
+
+    @torch.no_grad()
+    def vectors(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "row ..."]]:
+        nodes = list(map(self.positions, items))
+        # Tokens after the last one read cannot change it.
+        trees = [Tree.line(item.texts[self.side].ids[: own[-1] + 1]) for item, own in zip(items, nodes, strict=True)]
+        excerpts = runner.route.excerpts(trees, nodes, {(site.name, site.layer) for site in self.sites})
+        found = {}
+        for site in self.sites:
+            parts = [own[site.name][site.layer] for own in excerpts]
+            rows = torch.stack([part.float().mean(0) for part in parts]) if self.pooled else torch.cat(parts).float()
+            found[site] = rows if site.unit is None else rows[:, site.unit]
+        runner.require_finite(*found.values())
+        return found
+
+    def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
+        """Each row's item `index`, its position and its token. A mean has all its tokens, and no position."""
+        rows: list[tuple[int, int | None, str]] = []
+        for index, item in enumerate(items):
+            positions = self.positions(item)
+            labels = runner.tokenizer.labels(item.texts[self.side].encoded, positions)
+            if self.pooled:
+                rows.append((index, None, "".join(labels)))
+            else:
+                rows += [(index, *both) for both in zip(positions, labels, strict=True)]
+        return pd.DataFrame(rows, columns=["index", "position", "token"]).astype({"position": "Int64", "token": "str"})

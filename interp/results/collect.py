@@ -1,0 +1,60 @@
+"""Activations, with a table that says whose each row is."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.analysis.statistics import means
+from interp.errors import InputError
+from interp.results import theme
+from interp.results.arrays import name_of
+from interp.results.base import Result, merged_keys
+from interp.results.text import interval
+
+# The sites that have no units.
+STREAM = ("resid", "attn_out", "mlp_out")
+
+
+class CollectResult(Result):
+    """`result["resid_post", 6]` has a row for each row of `table`: `[row, width]`, or `[row, head, d_head]`."""
+
+    _measure = "norm"
+
+    def __getitem__(self, site: object) -> np.ndarray:
+        self._require_rows()
+        sites, name = self._arguments["sites"], name_of(site)
+        if name in sites:
+            return self._arrays[name]
+        whole, _, unit = name.rpartition(".")
+        has_units = whole in sites and whole.count(".") == 1 and not whole.startswith(STREAM)
+        if has_units and unit.isdecimal() and int(unit) < self._arrays[whole].shape[1]:
+            return self._arrays[whole][:, int(unit)]
+        listing = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
+        raise InputError(f"{name:.60} was not collected. These were: {listing}.")
+
+    @property
+    def _keys(self) -> list[str]:
+        return ["site", "layer", *["unit"] * bool(self._tables["norms"]["unit"].notna().any())]
+
+    def _labels(self) -> list[str]:
+        return [*self._keys, "id", *self.table.loc[:, "group":]]
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        columns = self.table.drop_duplicates("id").set_index("id")[[n for n in by if n not in self._tables["norms"]]]
+        return means(self._tables["norms"].join(columns, on="id"), merged_keys(by, self._keys, self._keys), ["norm"])
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self._tables["norms"].merge(self._cells[self._keys][:1])
+
+    def _finding(self) -> str:
+        sites, row = self._arguments["sites"], self._cells.iloc[0]
+        return (
+            f"Collected {len(self.table):,} vectors from {self.table['id'].nunique():,} items at each of {len(sites)} "
+            f"sites. At {sites[0]} their mean length is {interval(row, 'norm')}."
+        )
+
+    def _figure(self) -> go.Figure:
+        figure = self._panels("The length of the collected vectors")
+        for index, (site, rows) in enumerate(self._cells.groupby("site", sort=False)):
+            theme.add_line(figure, rows, "layer", "norm", site, index)
+        return figure.update_xaxes(title="layer").update_yaxes(title="mean length")

@@ -1,0 +1,16 @@
+"""What the results of steering share."""
+
+import numpy as np
+
+from interp.errors import InputError
+from interp.results.arrays import BySite
+from interp.results.base import Result
+
+
+class WithShift(Result):
+    @property
+    def shift(self) -> dict[str, np.ndarray]:
+        """By site, the vectors that were added, before any scale and sign."""
+        if not self._arrays:
+            raise InputError('This result holds no shift. It is kept by steer and generate, with "shift" or Add.')
+        return BySite({site: own.copy() for site, own in self._arrays.items()})

@@ -1,0 +1,58 @@
+"""Token ids in place of a text."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from interp.errors import InputError
+from interp.stimuli.records import as_text
+from interp.stimuli.tables import Row
+
+Ids = tuple[int, ...]
+
+
+def as_ids(values: Iterable[Any]) -> Ids:
+    texts = [as_text(value.tolist() if hasattr(value, "tolist") else value).strip() for value in values]
+    if wrong := [text for text in texts if not re.fullmatch(r"[0-9]{1,9}(\.0*)?", text)]:
+        raise InputError(f'"{wrong[0][:40]}" is not a token id. Give whole numbers from 0, as in [464, 3290].')
+    if not texts:
+        raise InputError("there are no token ids. Give whole numbers from 0, as in [464, 3290].")
+    return tuple(int(float(text)) for text in texts)
+
+
+def written(ids: Sequence[int]) -> str:
+    """What stands for the text where there are only ids."""
+    return json.dumps(list(ids))
+
+
+def text_ids(row: Row, name: str) -> Ids:
+    """The tokens of one text. There are none if the row has no such column."""
+    return _read(row, name, _members(row, name)) if name in row.cells else ()
+
+
+def answer_ids(row: Row, name: str) -> tuple[Ids, ...]:
+    """Alternatives, each one token or, as a list of its own, several."""
+    if name not in row.cells:
+        return ()
+    members = (own.tolist() if hasattr(own, "tolist") else own for own in _members(row, name) or [[]])
+    options = [_read(row, name, own if isinstance(own, list | tuple) else [own]) for own in members]
+    if len(set(options)) < len(options):
+        raise row.error(f'"{name}" lists an id twice, which would count its probability twice. Remove one.')
+    return tuple(options)
+
+
+def _members(row: Row, name: str) -> list[Any]:
+    if (members := row.members(name)) is not None:
+        return members
+    cell = row.label(name)
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", cell):
+        raise row.error(f'"{name}" is "{cell}", which could be one id or two. Write it in brackets, as in [{cell}].')
+    return re.findall(r"[^\s,;]+", cell.removeprefix("[").removesuffix("]") if cell.endswith("]") else cell)
+
+
+def _read(row: Row, name: str, values: Iterable[Any]) -> Ids:
+    try:
+        return as_ids(values)
+    except InputError as error:
+        raise row.error(f'in "{name}", {error}') from None
