@@ -37,6 +37,8 @@ WORKLOADS = {
     "blimp": (2e-3, {"minicons": ("with_minicons", "blimp")}),
     "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
+    "collect": (2e-3, {"TransformerLens": ("with_transformer_lens", "collect")}),
+    **{name: (1e-4, {"our plain sweep": ("ours", "edit", "pair")}) for name in ("add", "remove")},
 }
 
 # workload: (our function and its arguments), where that is not the function of its name
@@ -45,6 +47,7 @@ WORKLOADS |= {
     workload: (2e-3, {"TransformerLens": ("with_transformer_lens", "sweep", "get_act_patch_resid_pre", name)})
     for workload, (_, name) in OURS.items()
 }
+OURS |= {name: ("edit", name) for name in ("add", "remove")}
 for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():
     tolerance, peers = WORKLOADS[name]
     OURS[f"{name}-whole"] = (*ours, "plain")
@@ -77,7 +80,7 @@ def compare(workload: str, repeats: int, only: list[str] | None) -> None:
 
     seconds = {name: median(run.seconds for run in own) for name, own in runs.items()}
     for peer in peers:
-        times = f"{seconds['interp']:.2f} | {seconds[peer]:.1f} | {seconds[peer] / seconds['interp']:.1f}×"
+        times = f"{seconds['interp']:.2f} | {seconds[peer]:.3g} | {seconds[peer] / seconds['interp']:.3g}×"
         print(
             f"| {workload} | {peer} | {times} | {runs['interp'][-1].peak_gb:.2f} | {runs[peer][-1].peak_gb:.2f} |",
             flush=True,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -62,6 +63,13 @@ def blimp() -> list[interp.Pairs]:
     return [
         interp.datasets.blimp(name) for name in ("anaphor_gender_agreement", "regular_plural_subject_verb_agreement_1")
     ]
+
+
+def texts(count: int) -> list[str]:
+    """Distinct sentences of 6 to 18 words, drawn from those of the shipped dialogues, so that few start alike."""
+    words = sorted({word for pair in interp.datasets.dialogues() for word in f"{pair.clean} {pair.followup}".split()})
+    random = Random(0)
+    return [" ".join(random.choices(words, k=random.randint(6, 18))) for _ in range(count)]
 
 
 def prompt_tokens(tokenizer: Any) -> list[torch.Tensor]:

@@ -69,3 +69,28 @@ def similarity() -> Work:
         return table.query("readout == 'final' or (readout == 'resid_post' and layer < 11)")["cosine"].to_numpy()
 
     return work
+
+
+def edit(name: str) -> Work:
+    """A sweep of heads at the last token, under an edit or under none."""
+    model, pairs, vector = _loaded(inputs.GPT2), interp.datasets.ioi(), np.random.default_rng(0).normal(size=64)
+    replace_with = {"add": interp.Add(vector), "remove": interp.Remove(vector), "pair": "pair"}[name]
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        some = pairs[:1] if little else pairs
+        table = interp.sweep(model, some, "head", at="last", replace_with=replace_with, progress=False).table
+        # The edits differ, so the values that must agree are the baselines.
+        return table["metric_clean"].to_numpy()
+
+    return work
+
+
+def collect() -> Work:
+    model, texts = _loaded(inputs.GPT2), inputs.texts(2000)
+
+    def work(little: bool) -> np.ndarray:
+        found = interp.collect(model, texts[:8] if little else texts, "resid_post", at="last", progress=False)
+        return np.stack([found["resid_post", layer] for layer in range(model.n_layers)])
+
+    return work

@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 from itertools import islice, permutations
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -80,7 +81,19 @@ def units(site: str, method: str) -> Work:
     return work
 
 
+def collect(count: int) -> Work:
+    model, texts = interp.load(inputs.GPT2), inputs.texts(count)
+
+    def work(little: bool) -> np.ndarray:
+        with TemporaryDirectory() as folder:
+            found = interp.collect(model, texts[:8] if little else texts, out=folder, progress=False)
+            return np.array(len(found["resid_post", 6]))
+
+    return work
+
+
 JOBS = {
+    **{f"collect-{count}": partial(collect, count) for count in (2000, 20_000)},
     **{f"{probe}-{count}": partial(many, probe, count) for probe in ("score", "sweep") for count in (200, 2000)},
     "1000-tokens": long_text,
     "1000-tokens-patterns": long_patterns,

@@ -67,3 +67,22 @@ def dialogue(batched: bool) -> Work:
         return np.hstack([sweep_batch(batch, names[:1] if little else names) for batch in batches]).mean(1)
 
     return work
+
+
+def collect() -> Work:
+    """In batches of 32 texts of about one length, and with no logits."""
+    bridge, texts = _bridge(inputs.GPT2), inputs.texts(2000)
+    names = [f"blocks.{layer}.hook_resid_post" for layer in range(bridge.cfg.n_layers)]
+
+    def work(little: bool) -> np.ndarray:
+        some = [bridge.tokenizer.bos_token + text for text in (texts[:8] if little else texts)]
+        ids = bridge.tokenizer(some, add_special_tokens=False)["input_ids"]
+        order, found = np.argsort(list(map(len, ids))), np.empty((len(names), len(ids), bridge.cfg.d_model), np.float32)
+        for batch in np.split(order, range(32, len(order), 32)):
+            tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids[text]) for text in batch], batch_first=True)
+            _, cache = bridge.run_with_cache(tokens, names_filter=names, stop_at_layer=len(names))
+            lasts = [len(ids[text]) - 1 for text in batch]
+            found[:, batch] = torch.stack([cache[name][range(len(batch)), lasts] for name in names]).numpy()
+        return found
+
+    return work

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -45,7 +46,9 @@ class FixedEdit(ABC):
     def action(self, site: Site, shape: Shape, swept: bool = False) -> Action:
         """`shape` is that of the whole site. Where it is `swept`, each of its units is edited by itself."""
         if site.name == "pattern":
-            raise InputError(f'{site} has no fixed size, so it takes no vector. Use "zero", a function, or "head".')
+            raise InputError(
+                f'{_named(site)} has no fixed size, so it takes no vector. Use "zero", a function, or "head".'
+            )
         by_unit = site.unit is not None or (swept and site.name in WITH_UNITS)
         if (key := (site, shape, by_unit)) not in self._actions:
             self._actions[key] = self._action(site, shape, by_unit)
@@ -57,9 +60,9 @@ class FixedEdit(ABC):
     def _vector(self, site: Site, fits: Callable[[Shape], bool], expected: str) -> Tensor:
         vector = self._vectors.of(site)
         if not fits(tuple(vector.shape)):
-            raise InputError(f"{site} takes a vector of shape {expected}, not {list(vector.shape)}.")
+            raise InputError(f"{_named(site)} takes a vector of shape {expected}, not {list(vector.shape)}.")
         if not vector.isfinite().all():
-            raise InputError(f"{site} takes finite numbers of shape {expected}, but a value is not finite.")
+            raise InputError(f"{_named(site)} takes finite numbers of shape {expected}, but a value is not finite.")
         return vector
 
     def _whole(self, site: Site, shape: Shape, by_unit: bool) -> Tensor:
@@ -123,12 +126,14 @@ class Remove(FixedEdit):
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         if by_unit and len(shape) == 1:
-            raise InputError(f'One {site.name} is one number, with no direction to remove from {site}. Use "zero".')
+            raise InputError(
+                f'One {site.name} is one number, with no direction to remove from {_named(site)}. Use "zero".'
+            )
         widths = {shape[-1]} if by_unit else {shape[-1], int(np.prod(shape))}
         expected = " or ".join(f"[{width}] or [rank, {width}]" for width in sorted(widths))
         vectors = self._vector(site, lambda own: len(own) in (1, 2) and own[-1] in widths, expected)
         if not len(basis := orthonormal(torch.atleast_2d(vectors))):
-            raise InputError(f"The vector for {site} is zero, so it has no direction to remove.")
+            raise InputError(f"The vector for {_named(site)} is zero, so it has no direction to remove.")
         return Action(torch.zeros(()).expand(shape), change=Change(partial(_without, basis)))
 
 
@@ -165,6 +170,10 @@ def as_fixed(replace_with: Replacing) -> FixedEdit | None:
     return None if callable(replace_with) else Set(replace_with)
 
 
+def _named(site: Site) -> Site:
+    return replace(site, at=None)
+
+
 def orthonormal(vectors: Float[Tensor, "vector width"]) -> Float[Tensor, "rank width"]:
     """A basis of their span. Each counts whatever its length, unless it is zero or repeats the others."""
     units = torch.nn.functional.normalize(vectors.double(), dim=1, eps=1e-300)
@@ -182,7 +191,9 @@ def called(function: UsersFunction, site: Site, own: Tensor, source: Tensor) -> 
     new: Any = function(own.clone(), source.clone())
     if not isinstance(new, Tensor | np.ndarray) or new.shape != own.shape:
         found = list(new.shape) if hasattr(new, "shape") else f"{new!r:.60}"
-        raise InputError(f"At {site} the function must return a tensor of shape {list(own.shape)}, not {found}.")
+        raise InputError(
+            f"At {_named(site)} the function must return a tensor of shape {list(own.shape)}, not {found}."
+        )
     return torch.as_tensor(new).to(own)
 
 

@@ -35,7 +35,7 @@ class Vectors:
         anywhere = replace(site, at=None)
         names = (site, anywhere, replace(anywhere, unit=None), site.layer, None)
         if not (found := [self._named[name] for name in names if name in self._named]):
-            raise InputError(f"There is no vector for {site}, only for {', '.join(map(str, self._named))}.")
+            raise InputError(f"There is no vector for {anywhere}, only for {', '.join(map(str, self._named))}.")
         return found[0]
 
     @property

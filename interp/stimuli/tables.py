@@ -156,7 +156,7 @@ def _known_columns(name: str, header: list[str], schema: Schema, columns: Mappin
     unknown = [column_key(column) for column in header if column not in known.values()]
     # A column that may be left out is missing after all where another looks like a misspelling of it.
     for ours in (ours for ours in schema.spared if schema.instead.get(ours) not in known):
-        lacking += [ours] * bool(get_close_matches(ours, unknown, cutoff=0.75))
+        lacking += [ours] * bool(lacking or get_close_matches(ours, unknown, cutoff=0.75))
     missing = [
         choices[ours][0] if choices[ours] else ours
         for ours in choices

@@ -257,7 +257,7 @@ def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine)
     close(table["metric_patched"], expected)
     ids = ids_of(family, PROMPTS[0], "clean")
     close(model.run(ids).logits, loops.logits(family, ids, hooks))
-    close(interp.collect(model, [ids], "resid_post.1", at="all")["resid_post", 1] @ V, np.zeros(len(ids)))
+    close(interp.collect(model, [ids], "resid_post.1", at="all")["resid_post", 1] @ V.numpy(), np.zeros(len(ids)))
     close(interp.score(model_of(family, engine), PROMPTS).table["logp_clean"], before["logp_clean"])
 
 
@@ -282,11 +282,11 @@ def test_gradients_estimate_small_edits_also_on_an_edited_model(family, engine):
             for method in ("exact", "attribution")
         )
         assert np.linalg.norm(estimated - exact) < 0.05 * np.linalg.norm(exact)
-    exact, estimated = (
-        interp.sweep(model, SPANS, "pattern", at="last", keys="prefix:last", replace_with="zero", method=method)
-        for method in ("exact", "attribution")
-    )
-    assert np.corrcoef(exact.table["effect"], estimated.table["effect"])[0, 1] > 0.9
+    # Integrated along the way, a layer's heads add up to what hiding the keys from them all does.
+    options = {"at": "last", "replace_with": "zero"}
+    parts = interp.sweep(model, SPANS, "pattern", layers=1, keys="subject", method="integrated", steps=40, **options)
+    whole = interp.patch(model, SPANS, "pattern.1[subject]", **options).table["effect"]
+    np.testing.assert_allclose(parts.table.groupby("id", sort=False)["effect"].sum(), whole, atol=1e-4)
 
 
 @everywhere

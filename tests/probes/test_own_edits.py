@@ -155,7 +155,7 @@ def test_token_ids_are_used_as_they_are(model):
         answer = torch.logaddexp(*(loops.logprob("gpt2", ids, [token]) for token in (70, 12)))
         assert found[f"metric_{side}"] == pytest.approx(answer - loops.logprob("gpt2", ids, [40, 41]), abs=1e-4)
     assert model.run(torch.tensor([9, 70])).ids == [9, 70]
-    with pytest.raises(interp.InputError, match="row 1.*there is no token 99,999"):
+    with pytest.raises(interp.InputError, match=r"row 1.*there is no token 99,999"):
         interp.collect(model, [[3, 99_999]])
 
 
@@ -190,7 +190,7 @@ def test_collected_vectors_are_saved_as_safetensors_and_resume(model, tmp_path, 
     np.testing.assert_array_equal(
         load_file(tmp_path / "vectors.safetensors")["resid_post.0"], expected["resid_post", 0]
     )
-    with pytest.raises(interp.InputError, match="mlp_out.0 was not collected"):
+    with pytest.raises(interp.InputError, match=r"mlp_out\.0 was not collected"):
         expected["mlp_out", 0]
 
 
