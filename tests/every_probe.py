@@ -23,7 +23,13 @@ def _found(model, **job):
     return interp.localize(model, DIALOGUES[:4], "attn_out", at="last", k=1, **job)
 
 
+def lengths(model, chunk):
+    return [{"id": pair.id, "layer": layer, "letters": len(pair.clean) + layer} for pair in chunk for layer in range(2)]
+
+
 PROBES = {
+    "collect": lambda model, **job: interp.collect(model, PROMPTS, ["resid_post", "head"], layers=1, **job),
+    "run_probe": lambda model, **job: interp.run_probe(lengths, model, PROMPTS, values="letters", by="layer", **job),
     "score": lambda model, **job: interp.score(model, PROMPTS, surprisal=True, **job),
     "sweep": lambda model, **job: interp.sweep(
         model, PROMPTS, ["resid_pre", "head"], at="last", method="attribution", verify=2, **job

@@ -13,6 +13,22 @@ from tests.every_probe import PROBES
 from tests.items import PROMPTS
 
 MORE = {
+    "edited": lambda model: interp.sweep(
+        model.edited("resid_post", interp.Remove(torch.ones(32))).edited("mlp_out.1", lambda own, source: own / 2),
+        PROMPTS,
+        "mlp_out",
+        replace_with=interp.Add(torch.arange(32) / 32),
+    ),
+    "function": lambda model: interp.patch(
+        model,
+        PROMPTS,
+        "mlp_out.0",
+        replace_with=lambda own, source: own + source.mean(0),
+        source=interp.Source(layer=2),
+    ),
+    "knockout": lambda model: interp.generate(
+        model, PROMPTS, "pattern.1[prefix:last]", replace_with="zero", steps="every", max_tokens=3
+    ),
     # A hybrid has no heads before its first attention.
     "path_patch": lambda model: interp.path_patch(model, PROMPTS, "q.1.0", senders="attn_out"),
     "direct_paths": lambda model: interp.path_patch(model, PROMPTS),

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import interp
 from tests import tiny
-from tests.every_probe import PROBES, RATED, RATINGS
+from tests.every_probe import PROBES, RATED, RATINGS, lengths
 from tests.items import DIALOGUES, IOI, PROMPTS
 
 VERSION_1 = Path(__file__).parent / "results/format-1"
@@ -33,6 +33,11 @@ def calls():
     prompts, talk, words = (model | {"pairs": pairs} for pairs in (PROMPTS[:1], DIALOGUES[:2], RATED[:2]))
     rows = {"source": [{"clean": "a", "corrupt": "b", "prompt": "a", "subject": "a", "answer": "c"}]}
     return {
+        "Add": {"vector": [1.0]},
+        "Remove": {"vector": [1.0]},
+        "Source": {"layer": 1},
+        "collect": model | {"items": ["Dan went"]},
+        "run_probe": model | {"function": lengths, "items": ["Dan went"], "values": "letters"},
         "Pairs": {"items": list(PROMPTS)},
         "Site": {"name": "head", "layer": 1},
         "agreement": {"ratings": RATINGS, "scores": {"a": interp.score(**talk)}},
@@ -159,7 +164,9 @@ def result_or_refusal(function, arguments):
 
 
 FUNCTIONS = [
-    name for name in interp.__all__ if name not in ("datasets", "InputError", "InterpWarning", "Model", "Result")
+    name
+    for name in interp.__all__
+    if name not in ("datasets", "InputError", "InterpWarning", "Model", "Pair", "Result", "Run")
 ]
 
 

@@ -5,8 +5,10 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import save_file
 
 import interp
 from interp import cli
@@ -53,7 +55,9 @@ def test_help_answers_without_torch_or_pandas():
 @pytest.mark.parametrize("name", PROBES)
 def test_flags_are_named_like_the_arguments(name):
     arguments = list(inspect.signature(getattr(interp, name)).parameters)[2:-1]
-    flags = {"steps" if flag == "every_step" else flag for flag in PROBES[name][2].split()}
+    meant = {"every_step": "steps", **dict.fromkeys(("source_model", "source_layer", "source_at"), "source")}
+    meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
+    flags = {meant.get(flag, flag) for flag in PROBES[name][2].split()}
     assert flags == set(arguments) - {"on", "held_out", "replies"}
 
 
@@ -68,6 +72,34 @@ def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
     assert status == 0
     assert expected.finding() in output
     pd.testing.assert_frame_equal(pd.read_parquet("here/table.parquet"), expected.table, atol=1e-5)
+
+
+def test_vectors_come_from_files_and_a_probe_from_a_script(run):
+    vector = np.random.default_rng(0).normal(size=32).astype(np.float32)
+    np.save("v.npy", vector)
+    save_file({"any name": vector}, "v.safetensors")
+    model, site = tiny.model("llama"), "prompts.csv --model MODEL --site mlp_out.1"
+    edits = {
+        "--add v.npy --scale -1 --scale 2": {"replace_with": interp.Add(vector, [-1, 2])},
+        "--remove v.safetensors": {"replace_with": interp.Remove(vector)},
+        "--set v.npy": {"replace_with": vector},
+        "--source-layer 0 --source-at last": {"source": interp.Source(layer=0, at="last")},
+    }
+    for flags, options in edits.items():
+        assert interp.patch(model, PROMPTS, "mlp_out.1", **options).finding() in run(f"patch {site} {flags}")[1]
+    np.save("objects.npy", np.array([{}]), allow_pickle=True)
+    for flags, message in {
+        "--add objects.npy": "Cannot read",
+        "--add v.npy --set v.npy": "one edit",
+        "--scale 2": "--add",
+    }.items():
+        assert message in run(f"patch {site} {flags}")[2]
+    Path("texts.txt").write_text("Dan went\nLaura gave a ring\n")
+    Path("mine.py").write_text("def size(model, chunk): return [{'id': p.id, 'x': len(p.clean)} for p in chunk]")
+    assert "The mean of x is 12.5" in run("run-probe mine.py:size texts.txt --model MODEL --value x")[1]
+    assert "no site steered" in run("generate texts.txt --model MODEL --max-tokens 2")[1]
+    assert run("collect texts.txt --model MODEL --site head --layer 1 --out found")[0] == 0
+    assert interp.open_result("found")["head", 1].shape == (2, 4, 8)
 
 
 def test_every_other_command_runs(run):

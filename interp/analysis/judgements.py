@@ -36,3 +36,10 @@ def _correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame)
                 counts[f"{name}_n"] = usable.sum()
     found |= {name: count for name, count in counts.items() if count != found["n"]}
     return pd.DataFrame(found, index=range(len(values)))
+
+
+def agreement_by_item(values: pd.Series, pairs: pd.DataFrame, statistic: str, found: float) -> pd.Series:
+    """What each item adds to the `statistic` that was `found`: most where both sides put it far out, the same way."""
+    people = pairs.set_index("id")["same" if statistic == "auc" else "human"].reindex(values.index).dropna()
+    ours, theirs = (own.rank() - own.rank().mean() for own in (values[people.index], people))
+    return ours * theirs * (-1 if found < (0.5 if statistic == "auc" else 0) else 1)

@@ -36,7 +36,7 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
 
 def _journey(stream: "interp.Result") -> str:
     """The token of largest effect, layer by layer."""
-    best = stream.summary().sort_values("effect").groupby("layer").tail(1).sort_values("layer")
+    best = stream.summary().sort_values("effect", key=abs).groupby("layer").tail(1).sort_values("layer")
     places = []
     for _, rows in best.groupby((best["position"] != best["position"].shift()).cumsum()):
         first, last = rows.iloc[0], rows.iloc[-1]

@@ -11,7 +11,7 @@ from dash import html
 from interp.explorer import parts
 from interp.explorer.calls import Calls
 from interp.results import theme
-from interp.results.patch import effect_unit
+from interp.results.effects import effect_unit
 from interp.results.report import Table, extremes
 from interp.results.text import number
 from interp.stimuli.pairs import SIDES

@@ -1,7 +1,7 @@
 """A pair as tokens: its spans, which tokens are partners, and what `at` selects."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -82,6 +82,17 @@ class Aligned:
         name = next(n for n in (*self.pair.spans, *spans) if n != "full" and position in spans[n])
         return name, {spans[name][0]: "first", spans[name][-1]: "last"}.get(position, "middle")
 
+    def anchors(self, side: str) -> dict[int, list[str]]:
+        """By position, each `at` that selects that token alone, and so names the same place in any item."""
+        spans = self.spans[side]
+        named = (*self.pair.spans, *(name for name in ("utterance", "edit") if name in spans))
+        ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
+        found: dict[int, list[str]] = {}
+        for at in (*ats, *["context:last", "context:first"] * ("context" in spans)):
+            with suppress(InputError):
+                found.setdefault(self.positions(at, side)[0], []).append(at)
+        return found
+
     def scored(self, side: str) -> Sequence[int]:
         """The positions whose tokens the metric scores, for pairs without an answer."""
         if self.pair.kind == "dialogue":
@@ -104,7 +115,8 @@ class Aligned:
         return self.pair.single and self.pair.kind == "sentence"
 
     def last(self, side: str) -> int:
-        if self.pair.kind == "prompt" or self.open_ended or self.is_bare:
+        is_one_text = self.pair.kind == "sentence" and self.pair.clean == self.pair.corrupt and not self.suffix
+        if self.pair.kind == "prompt" or self.open_ended or is_one_text:
             return len(self.texts[side].ids) - 1
         return self.scored(side)[0] - 1
 

@@ -1,5 +1,6 @@
 """The cells of a sweep, and their effects on a chunk of pairs, exact or estimated."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -153,13 +154,16 @@ class Grid:
         if self.at == "each":
             side = self.patching.into
             tokens = [
-                (label, *item.place(side, at))
+                (label, *item.place(side, at), json.dumps(anchors.get(at, []), ensure_ascii=False))
                 for item in items
+                for anchors in [item.anchors(side)]
                 for at, label in enumerate(runner.tokenizer.labels(item.texts[side].encoded))
             ]
             firsts = np.cumsum([0, *(len(item.texts[side].ids) for item in items[:-1])])
             rows = np.repeat(firsts, [self.size(runner.network, item) for item in items]) + position
-            labels[["token", "span", "part"]] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
+            labels[["token", "span", "part", "anchors"]] = (
+                pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
+            )
         return labels
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import Idle, listed, only_with
-from interp.backend.sites import Site
+from interp.backend.sites import Site, as_at
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.alignment import Aligned, At, naming, tokenise
 from interp.interventions.replacements import ablates
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
@@ -39,6 +39,8 @@ RESERVED = (
     "tried_on",
     "span",
     "part",
+    "anchors",
+    "anchor",
     "token",
     "noise_floor",
     "exact_effect",
@@ -100,6 +102,14 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
             raise InputError("A dialogue has a follow-up, and takes no answer.")
         text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
     return tokenise(runner, [text])[0]
+
+
+def one_position(item: Aligned, at: At | None, side: str) -> int | None:
+    """The token that a finding about one text describes."""
+    with naming(item.where):
+        if at is not None and len(positions := item.positions(as_at(at), side)) != 1:
+            raise InputError(f'at="{at}" is {len(positions)} tokens. Name one, as "last" or "SPAN:last" does.')
+    return None if at is None else positions[0]
 
 
 def pairs_of(items: Iterable[Aligned]) -> list[Pair]:

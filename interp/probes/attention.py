@@ -12,8 +12,8 @@ from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.interventions.alignment import Aligned
-from interp.interventions.inputs import SIDE_IDLE, one_text, pairs_of, with_columns
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.job import JobOptions, run_job
 from interp.results.attention import AttentionResult
@@ -29,9 +29,13 @@ def attention(
     heads: int | Iterable[int] | None = None,
     *,
     side: str = "clean",
+    at: At | None = None,
     **job: Unpack[JobOptions],
 ) -> AttentionResult:
-    """The attention patterns of a layer's heads: by default, of all."""
+    """The attention patterns of a layer's heads: by default, of all.
+
+    The summary and the finding are of the query `at`: by default, the text's last token.
+    """
     runner = runner_of(model)
     item = one_text(runner, text, side)
     as_sites(runner, Site("pattern", layer))
@@ -39,7 +43,7 @@ def attention(
     as_sites(runner, [Site("pattern", layer, unit) for unit in units])
     cells = len(units) * len(item.texts[side].ids) ** 2 // 2
     task = partial(_patterns, layer=layer, heads=units, side=side)
-    arguments = {"layer": layer, "heads": units, "side": side}
+    arguments = {"layer": layer, "heads": units, "side": side, "at": one_position(item, at, side)}
     return run_job(
         AttentionResult,
         "attention",

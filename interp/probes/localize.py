@@ -26,9 +26,9 @@ from interp.interventions.replacements import replacement_of
 from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
+from interp.results.effects import effect_sign
 from interp.results.files import Tables
 from interp.results.localize import LocalizeResult
-from interp.results.patch import effect_sign
 
 PLACE = ["site", "layer", "unit"]
 SMALLEST_GAP = 1e-6

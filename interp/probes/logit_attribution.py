@@ -24,14 +24,14 @@ from interp.interventions.patching import Patching
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
-from interp.results.sweep import SweepResult
+from interp.results.sweep import AttributionResult
 from interp.stimuli.pairs import SIDES
 
 PURPOSE = "Direct logit attribution"
 
 
 @checked()
-def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]) -> SweepResult:
+def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]) -> AttributionResult:
     """What each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
 
     Norms are held at their scale in each run. `effect` is the clean run's part minus the corrupt run's.
@@ -58,7 +58,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     task, chunks = partial(_attribute, grid=grid), patching_chunks(items, lambda item: 1)
     cells = sum(grid.size(runner.network, item) for item in items)
     return run_job(
-        SweepResult,
+        AttributionResult,
         "logit_attribution",
         runner,
         pairs_of(items),

@@ -12,8 +12,8 @@ from interp.arguments import checked
 from interp.backend.lens import lens
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
-from interp.interventions.alignment import Aligned
-from interp.interventions.inputs import SIDE_IDLE, one_text, pairs_of, with_columns
+from interp.interventions.alignment import Aligned, At
+from interp.interventions.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.job import JobOptions, run_job
 from interp.results.files import Tables
@@ -23,11 +23,18 @@ from interp.stimuli.pairs import Pair
 
 @checked(side=SIDE_IDLE)
 def logit_lens(
-    model: Model, text: str | Pair, *, answer: str | None = None, side: str = "clean", **job: Unpack[JobOptions]
+    model: Model,
+    text: str | Pair,
+    *,
+    answer: str | None = None,
+    side: str = "clean",
+    at: At | None = None,
+    **job: Unpack[JobOptions],
 ) -> LensResult:
     """What each layer's output predicts at each token, when it is read through the final norm.
 
-    With an `answer`, or a pair that has one, also the probability and the rank of its first token.
+    With an `answer`, or a pair that has one, also the probability and the rank of its first token. The summary
+    and the finding are of the token `at`: by default, the text's last.
     """
     runner = runner_of(model)
     item = one_text(runner, text, side, answer)
@@ -38,7 +45,7 @@ def logit_lens(
         "logit_lens",
         runner,
         pairs_of([item]),
-        {"side": side},
+        {"side": side, "at": one_position(item, at, side)},
         cells,
         lambda job: job.map("table", task, [[item]]),
         job,

@@ -29,7 +29,7 @@ from interp.interventions.source import Source
 from interp.interventions.swap import Swap
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import run_grid
-from interp.results.sweep import SweepResult
+from interp.results.sweep import PathResult
 
 PURPOSE = "Path patching"
 
@@ -48,7 +48,7 @@ def path_patch(
     seed: int = 0,
     source: Source | None = None,
     **job: Unpack[JobOptions],
-) -> SweepResult:
+) -> PathResult:
     """Patch one sender at a time, in what the receivers read and nowhere else.
 
     Every head and MLP between them is frozen; what comes after the receivers is computed anew.
@@ -80,7 +80,7 @@ def path_patch(
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
     return run_job(
-        SweepResult,
+        PathResult,
         "path_patch",
         runner,
         pairs_of(items),

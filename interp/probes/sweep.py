@@ -26,7 +26,7 @@ from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.files import Tables
-from interp.results.sweep import SweepResult, cell_keys
+from interp.results.sweep import SweepResult, by_size, in_cells
 
 CELL = ["id", "site", "layer", "position", "unit"]
 
@@ -87,9 +87,9 @@ def sweep(
 
 
 def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:
-    keys = cell_keys(table)
-    top = means(table, keys, ["effect"]).sort_values("effect", key=abs, ascending=False, kind="stable")[:count]
-    chosen = table.merge(top[keys], on=keys)[CELL]
+    rows, keys = in_cells(table)
+    top = by_size(means(rows, keys, ["effect"]))[:count]
+    chosen = rows.merge(top[keys], on=keys)[CELL].drop_duplicates()
     exact = job.map("verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count))
     return table.merge(exact["table"], on=CELL, how="left")
 

@@ -25,7 +25,7 @@ from interp.jobs.estimate import DRY_RUN
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import pieces
 from interp.results.files import Tables
-from interp.results.sweep import SweepResult
+from interp.results.sweep import TraceResult
 from interp.seeds import stream
 
 
@@ -44,7 +44,7 @@ def trace(
     metric: MetricChoice = "prob",
     seed: int = 0,
     **job: Unpack[JobOptions],
-) -> SweepResult:
+) -> TraceResult:
     """Add Gaussian noise to a span's embeddings, then restore one cell at a time, averaging over `draws`.
 
     Args:
@@ -87,7 +87,7 @@ def trace(
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)
-    result = run_job(SweepResult, "trace", runner, given, arguments, cells, work, job)
+    result = run_job(TraceResult, "trace", runner, given, arguments, cells, work, job)
     if wrong := len(items) - result.table["id"].nunique():
         warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
     return result

@@ -1,6 +1,6 @@
 """People beside models: do they prefer the clean side, and on the same items?"""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from os import PathLike
 
 import numpy as np
@@ -8,14 +8,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.intervals import jackknife_margin
+from interp.analysis.judgements import agreement_by_item
 from interp.analysis.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
-from interp.results.base import Result, derived
+from interp.results.base import Result, derived, rows_of
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
-from interp.results.text import interval, number
+from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.ratings import read_ratings
 from interp.stimuli.tables import Source
 
@@ -112,6 +113,7 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
 
 
 class AgreementResult(Result):
+    _question = "Do people and models prefer the clean side, and on the same items?"
     _measure = "value"
     _averaged = ("value", "z")
 
@@ -154,16 +156,41 @@ class AgreementResult(Result):
             )
         return cells.drop(columns="p_z")
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return self.table[(self.table["judge"] == PEOPLE) & self.table["z"].notna()]
+    @property
+    def _pooled(self) -> pd.DataFrame:
+        """For the people and each model, the row of all items."""
+        return self._cells.query("measure in ('rating', 'delta')").groupby("judge", sort=False).tail(1)
 
-    def _finding(self) -> str:
-        pooled = self.summary().query("measure == 'delta'").groupby("judge", sort=False).tail(1)
-        models = "; ".join(
-            f"{row['judge']} {interval(row, 'spearman')}" for _, row in pooled.iterrows() if "spearman" in row
+    def _leading(self) -> Hashable:
+        """The first model that can be set beside people, or else the people."""
+        pooled = self._pooled
+        return pooled["spearman"].notna().idxmax() if "spearman" in pooled else pooled.index[0]
+
+    def _headline_rows(self) -> pd.DataFrame:
+        rows = rows_of(self.table, self._lead, ["judge", "measure"])
+        return rows[rows["z"].notna()] if rows["z"].notna().any() else rows
+
+    def _support(self, values: pd.Series) -> pd.Series:
+        if self._lead["judge"] == PEOPLE:
+            return values if self._lead["mean"] >= self._arguments["neutral"] else -values
+        return agreement_by_item(values, self._headline_rows(), "spearman", self._lead["spearman"])
+
+    def _finding(self, row: pd.Series) -> str:
+        raters = f"The raters agree with an ICC(A,k) of {number(self.icc['icc'][0])}."
+        if row["judge"] == PEOPLE:
+            return (
+                f"People's mean rating is {interval(row, 'mean')}, over {counted(row['items'], 'item')}, where "
+                f"{number(self._arguments['neutral'])} prefers neither "
+                f"side.{doubt(row, 'mean', self._arguments['neutral'])} {raters}"
+            )
+        others = self._pooled.dropna(subset="spearman").drop(row.name)
+        return (
+            f"The Spearman correlation of {row['judge']}'s delta with people's mean rating is "
+            f"{interval(row, 'spearman')}, "
+            f"over {counted(self._headline_rows()['human'].count(), 'item')}.{doubt(row, 'spearman')} "
+            + "".join(f"For {own['judge']} it is {interval(own, 'spearman')}. " for _, own in others.iterrows())
+            + raters
         )
-        finding = f"The raters agree with an ICC(A,k) of {number(self.icc['icc'][0])}."
-        return f"{finding} Spearman of their mean rating with delta: {models}." if models else finding
 
     def _figure(self) -> go.Figure:
         summary = self.summary().query("measure in ('rating', 'delta')").dropna(subset="z")
@@ -175,7 +202,7 @@ class AgreementResult(Result):
             labels = rows[by] if by else ["all"]
             theme.add_points(figure, rows[: -1 if by else None], labels[: -1 if by else None], "z", judge, index)
             if judge != PEOPLE and "spearman" in rows:
-                theme.add_points(figure, rows, labels, "spearman", judge, index, col=2)
+                theme.add_points(figure, rows, labels, "spearman", judge, index, col=2, lead=self._lead)
         figure.update_yaxes(title="mean z-score ± standard error", col=1).update_yaxes(
             title="Spearman, with 95% interval", col=2
         )

@@ -1,5 +1,7 @@
 """How far unrelated tokens' vectors point the same way."""
 
+from collections.abc import Hashable
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -7,12 +9,13 @@ from interp.analysis.geometry import TOP_DIMENSIONS
 from interp.analysis.statistics import means
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import interval
+from interp.results.text import counted, doubt, interval
 
 CELL = ["correction", "readout", "layer"]
 
 
 class AnisotropyResult(Result):
+    _question = "Do the vectors of unrelated tokens point the same way?"
     _measure = "cosine"
     _averaged = ("cosine", "cosine_in_top")
 
@@ -22,22 +25,29 @@ class AnisotropyResult(Result):
         share = (summary["cosine_in_top"] / summary["cosine"]).where(summary["cosine"] > 0.02)
         return summary.drop(columns=summary.filter(like="cosine_in_top").columns).assign(top_share=share)
 
-    def _overview(self) -> pd.DataFrame:
-        summary = self.summary()
-        return summary[summary["layer"].isna()]
+    @property
+    def _keys(self) -> list[str]:
+        return CELL
 
-    def _headline_rows(self) -> pd.DataFrame:
-        table = self.table
-        return table[(table["readout"] == "final") & (table["correction"] == table["correction"].iloc[0])]
+    def _leading(self) -> Hashable:
+        return self._cells.index[self._cells["readout"] == "final"][0]
 
-    def _finding(self) -> str:
-        row = self.summary().query("readout == 'final'").iloc[0]
+    def _shown_rows(self) -> pd.DataFrame:
+        return self._cells[self._cells["layer"].isna()]
+
+    def _finding(self, row: pd.Series) -> str:
         after = "" if row["correction"] == "none" else f", corrected by {row['correction']},"
         share = f" {TOP_DIMENSIONS} dimensions make {row['top_share']:.0%} of it." if pd.notna(row["top_share"]) else ""
-        return f"After the final norm{after} random tokens have a mean cosine of {interval(row, 'cosine')}.{share}"
+        pairs = counted(len(self._headline_rows()), "pair")
+        return (
+            f"After the final norm{after} random tokens have a mean cosine of {interval(row, 'cosine')}, over {pairs}."
+            f"{doubt(row, 'cosine')}{share}"
+        )
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Anisotropy by layer")
-        for index, (correction, rows) in enumerate(self.summary().groupby("correction", sort=False)):
-            theme.add_by_readout(figure, rows, "cosine", "uncorrected" if correction == "none" else correction, index)
+        for index, (correction, rows) in enumerate(self._cells.groupby("correction", sort=False)):
+            theme.add_by_readout(
+                figure, rows, "cosine", "uncorrected" if correction == "none" else correction, index, self._lead
+            )
         return figure.update_yaxes(title="mean cosine of random tokens")

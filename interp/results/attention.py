@@ -1,27 +1,58 @@
 """The attention patterns of one layer on one text."""
 
+from collections.abc import Hashable
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.results import theme
 from interp.results.base import Result
-from interp.results.text import number
+from interp.results.text import number, quoted
 
 
 class AttentionResult(Result):
+    _question = "Where do this layer's heads look?"
     _measure = "weight"
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        """For each head, the key that the last token attends to most. One text has no interval."""
-        last = self.table[self.table["query"] == self.table["query"].max()]
-        top = last.loc[last.groupby("unit", sort=False)["weight"].idxmax()]
-        return top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))].reset_index(drop=True)
+    @property
+    def _query(self) -> int:
+        at = self._arguments.get("at")
+        return int(self.table["query"].max()) if at is None else at
 
-    def _finding(self) -> str:
-        top = self.summary().sort_values("weight").iloc[-1]
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        """For each head, the key that the query attends to most, and the `other` that it does after the first token.
+
+        Heads rest on the first token, which says little. One text has no interval.
+        """
+        rows = self.table[self.table["query"] == self._query]
+        top, other = (
+            own.loc[own.groupby("unit", sort=False)["weight"].idxmax()].reset_index(drop=True)
+            for own in (rows, rows[rows["key"] > 0] if self._query else rows)
+        )
+        summary = top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))]
+        return summary.join(other[["key", "key_token", "weight"]].add_prefix("other_"))
+
+    def _leading(self) -> Hashable:
+        return self._cells["other_weight"].idxmax()
+
+    def _shown_rows(self) -> pd.DataFrame:
+        first = ["layer", "unit", "other_key", "other_key_token", "other_weight"]
+        return self._cells[list(dict.fromkeys([*first, *self._cells]))].sort_values("other_weight", ascending=False)
+
+    def _headline_rows(self) -> pd.DataFrame:
+        table, lead = self.table, self._lead
+        return table[
+            (table["query"] == self._query) & (table["unit"] == lead["unit"]) & (table["key"] == lead["other_key"])
+        ]
+
+    def _finding(self, row: pd.Series) -> str:
+        query = self._headline_rows()["query_token"].iloc[0]
+        rest = f" It rests on the first token with {number(row['weight'])}." * (row["key"] != row["other_key"])
+        among = f", the most of {len(self._cells)} heads on any token after the first" * (len(self._cells) > 1)
         return (
-            f"From the last token, head {top['layer']}.{top['unit']} puts {number(top['weight'])} of its attention "
-            f'on "{top["key_token"].strip()}" (position {top["key"]}).'
+            f"From {quoted(query)} (position {self._query}), head {row['layer']}.{row['unit']} puts "
+            f"{number(row['other_weight'])} of its attention on {quoted(row['other_key_token'])} "
+            f"(position {row['other_key']}){among}.{rest}"
         )
 
     def _figure(self) -> go.Figure:
@@ -29,8 +60,16 @@ class AttentionResult(Result):
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)
         names = [f"head {self._arguments['layer']}.{unit}" for unit in heads]
-        figure = self._panels("Attention", names, height=max(480, min(220 + 11 * len(labels), 1300)))
-        for row, rows in enumerate(heads.values(), 1):
+        height = max(480, min(220 + 11 * len(labels), 1300)) if len(heads) == 1 else 330
+        figure = self._panels("Attention", names, across=True, height=height, shared_yaxes=True)
+        for index, (unit, rows) in enumerate(heads.items()):
             grid = rows.pivot(index="query", columns="key", values="weight").set_axis(labels).set_axis(labels, axis=1)
-            theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", row)
+            place = theme.place_of(figure, index)
+            theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", **place)
+            figure.update_yaxes(title=None if place["col"] > 1 else "query (position)", **place)
+            if unit == self._lead["unit"]:
+                theme.mark_cell(figure, self._lead["other_key"], self._query, **place)
+        if len(heads) > 1:
+            ticks = {"dtick": -(-len(labels) // 14), "tickfont_size": 10}
+            figure.update_xaxes(tickangle=-90, **ticks).update_yaxes(**ticks).update_layout(width=None)
         return theme.from_zero_to_one(figure.update_yaxes(autorange="reversed"))

@@ -3,12 +3,12 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -17,19 +17,39 @@ from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.results import arrays, files, folders, theme
 from interp.results.meta import describe
-from interp.results.text import compact
+from interp.results.text import compact, counted, interval
 
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
+# What is shown of an item.
+TEXTS: tuple[str, ...] = (
+    "word",
+    "first",
+    "second",
+    "text",
+    "system_message",
+    "context",
+    "clean",
+    "corrupt",
+    "answer",
+    "foil",
+)
+TEXTS += ("followup", "clean_ids", "corrupt_ids", "answer_ids", "foil_ids")
 Kind = TypeVar("Kind", bound="Result")
 
 
 class Result(ABC):
-    """A probe's answer. `table` has a row per item and cell, and `meta` records how it was made."""
+    """A probe's answer. `table` has a row per item and cell, and `meta` records how it was made.
 
+    One row of the summary, `_lead`, is the source of the sentence, of the printed table's first row, of the mark in
+    the figure and of the items' order. A subclass chooses it in `_leading`, and says it in `_finding`.
+    """
+
+    # What the probe asks, for a reader who was not there.
+    _question: str
     # The column of `table` that says how strongly an item shows the finding.
-    _measure: ClassVar[str]
-    _averaged: ClassVar[tuple[str, ...]] = ()
+    _measure: str
+    _averaged: tuple[str, ...] = ()
 
     def __init__(self, tables: files.Tables, meta: dict[str, Any], vectors: arrays.Arrays | None = None) -> None:
         self._tables = tables
@@ -71,6 +91,10 @@ class Result(ABC):
         """The usual summary, which findings, figures and files all read."""
         return self._summary([])
 
+    @cached_property
+    def _lead(self) -> pd.Series:
+        return self._cells.loc[[self._leading()]].astype(object).iloc[0]
+
     def figure(self) -> go.Figure:
         self._require_rows()
         figure = self._figure()
@@ -85,24 +109,19 @@ class Result(ABC):
             if self.partial
             else ""
         )
-        return done + self._finding()
+        return done + self._finding(self._lead)
 
     def items(self) -> pd.DataFrame:
         """The items' texts, each with how strongly it shows the finding, the strongest first."""
         self._require_rows()
         values = self._headline_rows().groupby("id")[self._measure].mean().dropna()
         texts = pd.DataFrame(self._records()).set_index("id")
-        shown = texts[
-            [
-                name
-                for name in ("word", "first", "second", "clean", "corrupt", "text", "clean_ids", "corrupt_ids")
-                if name in texts
-            ]
-        ]
+        shown = texts[[name for name in TEXTS if name in texts and texts[name].map(bool).any()]]
         if "corrupt" in shown and shown["corrupt"].equals(shown["clean"]):
             shown = shown.drop(columns="corrupt")
-        ranked = shown.join(values, how="inner").sort_values(self._measure, ascending=False, kind="stable")
-        return ranked.reset_index()
+        joined = shown.drop(columns=self._measure, errors="ignore").join(values, how="inner")
+        support = self._support(joined[self._measure]).reindex(joined.index).dropna()
+        return joined.loc[support.sort_values(ascending=False, kind="stable").index].reset_index()
 
     @checked()
     def save(self, folder: str | PathLike[str]) -> Path:
@@ -122,15 +141,49 @@ class Result(ABC):
     def _figure(self) -> go.Figure: ...
 
     @abstractmethod
-    def _finding(self) -> str: ...
+    def _finding(self, row: pd.Series) -> str: ...
+
+    @property
+    def _keys(self) -> list[str]:
+        """The columns that tell the summary's rows apart."""
+        return []
+
+    def _leading(self) -> Hashable:
+        """The index of the summary's row that the finding is about."""
+        return self._cells.index[0]
+
+    def _shown_rows(self) -> pd.DataFrame:
+        """The summary's rows that matter most, in the order for a screen."""
+        return self._cells
+
+    def _overview(self) -> pd.DataFrame:
+        rows = self._shown_rows()
+        return pd.concat(
+            [self._cells.loc[[self._lead.name], rows.columns], rows.drop(self._lead.name, errors="ignore")]
+        )
 
     def _headline_rows(self) -> pd.DataFrame:
         """The rows of `table` that the finding is about."""
-        return self.table
+        return rows_of(self.table, self._lead, self._keys)
 
-    def _overview(self) -> pd.DataFrame:
-        """The summary's rows that matter most, for a screen."""
-        return self._cells
+    def _support(self, values: pd.Series) -> pd.Series:
+        """By id, how far each item bears the finding out, given its mean of the measure."""
+        return -values if self._lead.get(self._measure, 0) < 0 else values
+
+    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+        """By their titles, further figures and tables for the report."""
+        return {}
+
+    def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:
+        """Such as "0.42 nats (95% interval 0.31 to 0.53), over 8 items"."""
+        count = row["n"] if pd.isna(row.get(f"{name}_n")) else row[f"{name}_n"]
+        grouped = self.table["group"].nunique() < self.table["id"].nunique()
+        behind = f"{counted(count, 'group')} of items" if grouped else counted(count, "item")
+        return f"{interval(row, name, unit)}, over {behind}"
+
+    @property
+    def _model(self) -> str:
+        return self.meta["model"] + " (edited)" * bool(self.meta.get("edits"))
 
     def _extra(self, name: str, remedy: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -147,10 +200,10 @@ class Result(ABC):
             raise InputError(self.finding())
 
     def _panels(self, title: str, names: Sequence[str] = ("",), **options: Any) -> go.Figure:
-        return theme.panels(f"{title} · {self.meta['model'].rstrip('/').rpartition('/')[2]}", names, **options)
+        return theme.panels(f"{title} · {self._model.rstrip('/').rpartition('/')[2]}", names, **options)
 
     def __repr__(self) -> str:
-        heading = f"{self.meta['probe']} on {self.meta['model']}\n{self.finding()}"
+        heading = f"{self.meta['probe']} on {self._model}\n{self.finding()}"
         if self.table.empty:
             return printable(heading)
         overview = self._overview()
@@ -158,10 +211,17 @@ class Result(ABC):
         return printable(f"{heading}\n\n{compact(overview[:SHOWN_ROWS]).to_string(index=False)}{more}")
 
     def _repr_html_(self) -> str:
-        heading = f"<p><b>{self.meta['probe']}</b> on {escape(self.meta['model'])}. {escape(self.finding())}</p>"
+        heading = f"<p><b>{self.meta['probe']}</b> on {escape(self._model)}. {escape(self.finding())}</p>"
         table = "" if self.table.empty else compact(self._overview()[:SHOWN_ROWS]).to_html(index=False)
         # These classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>'
+
+
+def rows_of(table: pd.DataFrame, row: pd.Series, keys: Sequence[str]) -> pd.DataFrame:
+    """Those that have the row's value, or like it none, in each of `keys`."""
+    for key in keys:
+        table = table[table[key].isna() if pd.isna(row[key]) else (table[key] == row[key]).fillna(False)]
+    return table
 
 
 def merged_keys(by: list[str], natural: list[str], always: Sequence[str] = ()) -> list[str]:

@@ -1,10 +1,10 @@
 """A circuit's edges, and how faithful it is on held-out pairs."""
 
 import json
+from collections.abc import Hashable
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -14,13 +14,16 @@ from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
 from interp.results import files, theme
 from interp.results.base import By, Result, merged_keys
-from interp.results.patch import NO_GAP, effect_unit, gap_is_clear
-from interp.results.text import interval
+from interp.results.effects import NO_GAP, effect_sign, effect_unit, gap_is_clear, metric_in_words
+from interp.results.graph import draw_graph
+from interp.results.text import counted, doubt, interval
 
 FAITHFUL = 0.85
+MOST_DRAWN = 200
 
 
 class CircuitResult(Result):
+    _question = "How few edges does the model need for the task?"
     _measure = "effect"
     _averaged = ("effect",)
 
@@ -51,44 +54,8 @@ class CircuitResult(Result):
     def graph(self, count: int = 60) -> go.Figure:
         """The top `count` edges, by layer. Width shows an edge's estimated effect, and colour its sign."""
         edges = self.edges(count).assign(node=lambda table: table["receiver"].map(self._node))
-        heights = {node: _height(node, self.meta["layers"]) for node in sorted({*edges["sender"], *edges["node"]})}
-        rows = {height: row for row, height in enumerate(sorted(set(heights.values())))}
-        places: dict[str, tuple[float, int]] = {}
-        for height, row in rows.items():
-            level = [node for node in heights if heights[node] == height]
-            # Staggered, so that edges between lone nodes do not lie on one line.
-            places |= {node: (i - (len(level) - 1) / 2 + 0.9 * np.sin(2.4 * row), row) for i, node in enumerate(level)}
-        figure = self._panels(f"The top {len(edges)} edges, by estimated effect", height=max(420, 140 + 42 * len(rows)))
-        largest = edges["estimated_effect"].abs().max() or 1
-        shown = set()
-        for edge in edges[::-1].itertuples():
-            name = "raises the metric" if edge.estimated_effect > 0 else "lowers the metric"
-            line = {
-                "width": 0.6 + 6 * abs(edge.estimated_effect) / largest,
-                "color": theme.colour(edge.estimated_effect <= 0, 0.55),
-            }
-            x, y = (np.linspace(a, b, 3) for a, b in zip(places[edge.sender], places[edge.node], strict=True))
-            text = f"{edge.sender} → {edge.receiver}: {edge.estimated_effect:.3g} (estimate)"
-            figure.add_scatter(
-                x=x,
-                y=y,
-                mode="lines",
-                line=line,
-                name=name,
-                legendgroup=name,
-                showlegend=name not in shown,
-                hovertext=text,
-                hoverinfo="text",
-            )
-            shown.add(name)
-        for node, (across, row) in places.items():
-            figure.add_annotation(
-                x=across, y=row, text=node, showarrow=False, bgcolor="white", bordercolor=theme.GREY, font_size=11
-            )
-        ticks = [str(int(height)) if 0 <= height < self.meta["layers"] else "" for height in rows]
-        return figure.update_xaxes(visible=False).update_yaxes(
-            title="layer", tickvals=list(rows.values()), ticktext=ticks, zeroline=False
-        )
+        figure = self._panels(f"The top {len(edges)} edges, by estimated effect")
+        return draw_graph(figure, edges, self.meta["layers"])
 
     def _node(self, receiver: str) -> str:
         """The head that a query, key or value belongs to. One that heads share is a node of its own."""
@@ -128,34 +95,50 @@ class CircuitResult(Result):
         summary = self._cells
         return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).astype(object).iloc[0]
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return self.table[self.table["edges"] == self._smallest()["edges"]]
+    @property
+    def _keys(self) -> list[str]:
+        return ["edges"]
 
-    def _finding(self) -> str:
+    def _leading(self) -> Hashable:
+        """The smallest circuit that is faithful, or else the largest that is not the whole model."""
+        if self._value == "effect":
+            return self._cells.index[-1]
+        smallest = self._smallest()
+        return self._cells.index[-2] if smallest["share"] == 1 else smallest.name
+
+    def _shown_rows(self) -> pd.DataFrame:
+        return self._cells.dropna(axis=1, how="all")
+
+    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+        if self._value == "effect" or "edges" not in self._tables or not (count := self._lead["edges"]):
+            return {}
+        return {"The circuit": self.graph(min(count, MOST_DRAWN)), "Its edges, the largest first": self.edges(count)}
+
+    def _finding(self, row: pd.Series) -> str:
         if self._value == "effect":
             return (
-                f"The held-out gap between clean and corrupt, {interval(self._cells.iloc[-1], 'effect')}, may be zero, "
+                f"The held-out gap between clean and corrupt is {self._stated(row, 'effect')}. It may be zero, "
                 "so no circuit can be said to recover it."
             )
-        row = self._smallest()
-        if row["share"] == 1:
-            row = self._cells.astype(object).iloc[-2]
-        found = f"A circuit of {row['edges']:,} edges, {row['share']:.1%} of all, recovers {interval(row, 'recovery')}"
-        if pd.isna(row["random_recovery"]):
-            return f"{found} of the held-out gap."
-        return f"{found} of the held-out gap; random circuits of that size recover {interval(row, 'random_recovery')}."
+        metric = metric_in_words(self._arguments["metric"], self._records())
+        wrong_way = self._cells["effect"].iloc[-1] * effect_sign(self._arguments) < 0
+        finding = (
+            f"A circuit of {counted(row['edges'], 'edge')}, {row['share']:.1%} of all, recovers a share of the "
+            "held-out gap "
+            f"of {self._stated(row, 'recovery')}.{doubt(row, 'recovery')} The gap is in {metric}"
+            f"{', and is in favour of the corrupt side' * int(wrong_way)}."
+        )
+        if pd.notna(row["random_recovery"]):
+            finding += f" Random circuits of that size recover {interval(row, 'random_recovery')}."
+        if row["edges"] and "edges" in self._tables:
+            largest = self._tables["edges"][: min(row["edges"], 3)]
+            finding += f" Its largest edges are {', '.join(largest['sender'] + ' → ' + largest['receiver'])}."
+        return finding
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Faithfulness on held-out pairs")
         summary = self._cells.query("edges > 0")
-        theme.add_line(figure, summary, "edges", self._value, "circuit", 0)
+        theme.add_line(figure, summary, "edges", self._value, "circuit", 0, lead=self._lead)
         theme.add_line(figure, summary, "edges", f"random_{self._value}", "random circuits", 7)
         unit = "share of the gap" if self._value == "recovery" else effect_unit(self._arguments)
         return figure.update_xaxes(title="edges", type="log", dtick=1).update_yaxes(title=f"{self._value} ({unit})")
-
-
-def _height(node: str, layers: int) -> float:
-    kind, *place = node.split(".")
-    if not place:
-        return -1 if kind == "embed" else layers
-    return int(place[0]) + {"head": 0.25, "attn": 0.25, "mlp": 0.5}.get(kind, 0)

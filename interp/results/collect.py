@@ -8,8 +8,8 @@ from interp.analysis.statistics import means
 from interp.errors import InputError
 from interp.results import theme
 from interp.results.arrays import name_of
-from interp.results.base import Result, merged_keys
-from interp.results.text import interval
+from interp.results.base import Result, merged_keys, rows_of
+from interp.results.text import counted
 
 # The sites that have no units.
 STREAM = ("resid", "attn_out", "mlp_out")
@@ -18,6 +18,7 @@ STREAM = ("resid", "attn_out", "mlp_out")
 class CollectResult(Result):
     """`result["resid_post", 6]` has a row for each row of `table`: `[row, width]`, or `[row, head, d_head]`."""
 
+    _question = "What are the activations?"
     _measure = "norm"
 
     def __getitem__(self, site: object) -> np.ndarray:
@@ -44,17 +45,20 @@ class CollectResult(Result):
         return means(self._tables["norms"].join(columns, on="id"), merged_keys(by, self._keys, self._keys), ["norm"])
 
     def _headline_rows(self) -> pd.DataFrame:
-        return self._tables["norms"].merge(self._cells[self._keys][:1])
+        return rows_of(self._tables["norms"], self._lead, self._keys)
 
-    def _finding(self) -> str:
-        sites, row = self._arguments["sites"], self._cells.iloc[0]
+    def _finding(self, row: pd.Series) -> str:
+        sites = self._arguments["sites"]
         return (
-            f"Collected {len(self.table):,} vectors from {self.table['id'].nunique():,} items at each of {len(sites)} "
-            f"sites. At {sites[0]} their mean length is {interval(row, 'norm')}."
+            f"Collected {counted(len(self.table), 'vector')} at each of {counted(len(sites), 'site')}. "
+            f"At {sites[0]} their mean length is {self._stated(row, 'norm')}."
         )
 
     def _figure(self) -> go.Figure:
         figure = self._panels("The length of the collected vectors")
+        if "unit" in self._keys:
+            theme.add_points(figure, self._cells, self._arguments["sites"], "norm", "", 0, lead=self._lead)
+            return figure.update_yaxes(title="mean length")
         for index, (site, rows) in enumerate(self._cells.groupby("site", sort=False)):
-            theme.add_line(figure, rows, "layer", "norm", site, index)
-        return figure.update_xaxes(title="layer").update_yaxes(title="mean length")
+            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=self._lead)
+        return figure.update_xaxes(title="layer").update_yaxes(title="mean length").update_layout(showlegend=True)

@@ -1,6 +1,6 @@
 """Two results of one probe on the same items, such as a base and a tuned checkpoint's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -13,7 +13,8 @@ from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, derived, merged_keys
 from interp.results.matching import require_matched
-from interp.results.text import interval
+from interp.results.score import SUBJECTS, main_span, with_margins
+from interp.results.text import doubt, number
 
 # probe: (the columns that tell its rows apart, the values to compare)
 COMPARED = {
@@ -24,6 +25,13 @@ COMPARED = {
     "localize": (["site", "k", "direction"], ["effect"]),
     "rate": ([], ["rating"]),
 }
+# Of a score, from the most telling on.
+MEASURES = {
+    "margin": "the answer's log-probability minus the foil's",
+    "delta_sum": "the log-probability of {}, clean minus corrupt",
+    "logp": "the log-probability of {}",
+    "delta": "the log-probability per token of {}, clean minus corrupt",
+}
 
 
 @checked()
@@ -33,6 +41,9 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     if probe != second.meta["probe"] or probe not in COMPARED:
         raise InputError(f"Compare two results of the same probe, one of: {', '.join(COMPARED)}.")
     keys, values = COMPARED[probe]
+    keys = [*keys, *["scale"] * all(isinstance(own.meta["arguments"].get("times"), list) for own in (first, second))]
+    if "scale" not in keys and any(isinstance(own.meta["arguments"].get("times"), list) for own in (first, second)):
+        raise InputError("Only one of the results has several scales. Give both the same.")
     first._require_rows()
     second._require_rows()
     names = require_matched(first._tables["items"], second._tables["items"])
@@ -42,6 +53,8 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     sides = [
         own.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for own in tables
     ]
+    if probe == "score":
+        sides = [pd.concat([own, _headline_scores(rows)]) for own, rows in zip(sides, tables, strict=True)]
     table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
     if probe == "score":
         # Both sides of a pair share these spans, so their delta is always zero.
@@ -64,6 +77,13 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
         arguments,
         out,
     )
+
+
+def _headline_scores(table: pd.DataFrame) -> pd.Series:
+    """What a score's own finding is about, where that is not a difference of its two sides."""
+    rows = with_margins(table.dropna(subset="id"))
+    names = [name for name in (["margin"] if (rows["span"] == "foil").any() else ["logp"]) if name in rows]
+    return rows.set_index(["id", "span"])[names].rename_axis(columns="measure").stack().dropna().astype(float)
 
 
 def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
@@ -103,6 +123,7 @@ def _warn_of_another_start(first: Result, second: Result) -> None:
 
 
 class CompareResult(Result):
+    _question = "How do two results differ, item by item?"
     _measure = "difference"
     _averaged = ("first", "second", "difference")
 
@@ -111,26 +132,43 @@ class CompareResult(Result):
         summary = means(self.table, keys, ["first", "second", "difference"])
         cells = group_means(self.table, keys, ["difference"]).groupby(keys, sort=False, dropna=False)
         summary["p"] = cells["difference"].agg(wilcoxon_p).to_numpy()
-        return summary.assign(p_corrected=bonferroni(summary["p"]))
+        # A score's margin is one planned test, and not one of the many of its spans.
+        family = summary["measure"].isin(["margin", "logp"])
+        return summary.assign(p_corrected=summary["p"].groupby(family).transform(bonferroni))
 
-    def _headline_rows(self) -> pd.DataFrame:
-        keys = [*self._arguments["keys"], "measure"]
-        return self.table[(self.table[keys] == self.table[keys].iloc[0]).all(axis=1)]
+    @property
+    def _keys(self) -> list[str]:
+        return [*self._arguments["keys"], "measure"]
 
-    def _finding(self) -> str:
-        row = self.summary().iloc[0]
-        cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"])
+    def _leading(self) -> Hashable:
+        cells = self._cells
+        if self._arguments["probe"] != "score":
+            return cells["difference"].abs().idxmax()
+        own = cells[cells["span"] == main_span(cells)] if cells["span"].isin(SUBJECTS).any() else cells
+        return own["measure"].map(list(MEASURES).index).idxmin()
+
+    def _finding(self, row: pd.Series) -> str:
+        measure = MEASURES.get(row["measure"], "the " + row["measure"]).format(
+            SUBJECTS.get(row.get("span"), row.get("span"))
+        )
+        cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"] if key != "span")
+        among = f" (the largest change of {len(self._cells)})" * bool(cell and len(self._cells) > 1)
         first, second = self._names()
-        return f"For {row['measure']}{cell}, {second} minus {first} is {interval(row, 'difference')}."
+        return (
+            f"For {measure}{cell}{among}, {second} minus {first} is {self._stated(row, 'difference')}: "
+            f"{number(row['second'])} against {number(row['first'])}.{doubt(row, 'difference')}"
+        )
 
     def _names(self) -> list[str]:
-        models = [source["model"] for source in self.meta["sources"].values()]
+        models = [source["model"] + " (edited)" * bool(source.get("edits")) for source in self.meta["sources"].values()]
         return models if len(set(models)) == 2 else ["the first run", "the second run"]
 
     def _figure(self) -> go.Figure:
         rows = self._headline_rows()
         measure = rows["measure"].iloc[0]
-        figure = theme.panels(f"Item by item: {measure}", [""], height=480)
+        figure = theme.panels(
+            f"Item by item: {', '.join(str(self._lead[key]) for key in self._keys)}", [""], height=480
+        )
         ends = [rows[["first", "second"]].min().min(), rows[["first", "second"]].max().max()]
         figure.add_scatter(
             x=ends, y=ends, mode="lines", line={"color": theme.GREY, "dash": "dash"}, name="no difference"
@@ -143,5 +181,7 @@ class CompareResult(Result):
             name="item",
             marker_color=theme.colour(0, 0.6),
         )
-        first, second = (theme.literal(f"{measure}, {name}") for name in self._names())
+        mean = {"color": "black", "symbol": "diamond", "size": 9}
+        figure.add_scatter(x=[self._lead["first"]], y=[self._lead["second"]], mode="markers", marker=mean, name="mean")
+        first, second = (theme.literal(f"{measure}, {name.rstrip('/').rpartition('/')[2]}") for name in self._names())
         return figure.update_xaxes(title=first).update_yaxes(title=second)

@@ -10,9 +10,12 @@ from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count
 from interp.results import files, theme
 from interp.results.base import Result
+from interp.results.fitting import fitted, is_ours
+from interp.results.vector_cells import with_vector_cells
 
 FORMATS = (".png", ".svg", ".pdf", ".html")
 WIDTH, HEIGHT = 900, 500
+SIZES = {"column": 317, "page": 662}
 MOST_PIXELS = 20_000
 # At the default width, 300 dots an inch or more on any page.
 PNG_SCALE = 3
@@ -25,19 +28,32 @@ def save_figure(
     *,
     width: int | None = None,
     height: int | None = None,
+    size: str | None = None,
 ) -> Path:
-    """Write a figure, or a result's figure, as .png, .svg, .pdf or .html. Sizes are in CSS pixels."""
+    """Write a figure, or a result's figure, as .png, .svg, .pdf or .html.
+
+    Args:
+        width: in CSS pixels, as `height` is. One of our figures is laid out anew for it, with text of 7 points or more.
+        size: in place of a width, "column" (3.3 inches) or "page" (6.9 inches), for a paper in two columns.
+    """
     path = Path(path)
     require_choice("figure format", suffix := path.suffix.lower(), FORMATS)
+    if size is not None:
+        require_choice("size", size, SIZES)
+        if width is not None:
+            raise InputError("size sets the width. Give one of them.")
+        width = SIZES[size]
+    given = {name: own for name, own in (("width", width), ("height", height)) if own is not None}
+    for name, own in given.items():
+        require_count(name, own, least=10, most=MOST_PIXELS)
     figure = figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
-    for name, size in (("width", width), ("height", height)):
-        if size is not None:
-            require_count(name, size, least=10, most=MOST_PIXELS)
-            figure.update_layout({name: size})
+    if is_ours(figure) and (given or (isinstance(figure_or_result, Result) and suffix != ".html")):
+        figure = fitted(figure, width or figure.layout.width or WIDTH, height)
+    figure.update_layout(given)
     if suffix == ".html":
         content = figure.to_html(include_plotlyjs=True, config=theme.CONFIG).encode()
     else:
-        content = _drawn(figure, suffix[1:])
+        content = _drawn(with_vector_cells(figure) if is_ours(figure) else figure, suffix[1:])
     return files.write_file(path, content)
 
 

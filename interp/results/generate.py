@@ -1,34 +1,59 @@
 """Text that a model wrote with and without steering."""
 
+from collections.abc import Hashable
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
 from interp.results import theme
+from interp.results.base import merged_keys
+from interp.results.lettering import with_passages
 from interp.results.shift import WithShift
-from interp.results.text import interval
+from interp.results.text import counted, listing, number
+
+MOST_SHOWN, LONGEST_PROMPT = 20, 400
 
 
 class GenerateResult(WithShift):
+    _question = "What does the model write, and what do these sites do to it?"
     _measure = "changed"
     _averaged = ("changed",)
 
+    @property
+    def _keys(self) -> list[str]:
+        return ["scale"] * isinstance(self._arguments.get("times"), list)
+
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        return means(self.table, by, ["changed"], shares=["changed"])
+        return means(self.table, merged_keys(by, self._keys), ["changed"], shares=["changed"])
+
+    def _leading(self) -> Hashable:
+        return self._cells["changed"].idxmax()
 
     def _overview(self) -> pd.DataFrame:
-        return self.table[["id", "prompt", "unsteered", "steered"]]
+        """The texts themselves, which say more than their share."""
+        return self.table[["id", *self._keys, "prompt", "unsteered", *["steered"] * bool(self._arguments["sites"])]]
 
-    def _finding(self) -> str:
-        return f"The share of continuations that steering changed is {interval(self.summary().iloc[0], 'changed')}."
+    def _finding(self, row: pd.Series) -> str:
+        if not self._arguments["sites"]:
+            return f"The model went on from {counted(len(self.table), 'text')}, with no site steered."
+        dose = f" at scale {number(row['scale'])}" if self._keys else ""
+        return (
+            f"The share of continuations that steering {listing(self._arguments['sites'])}{dose} changed is "
+            f"{self._stated(row, 'changed')}."
+        )
 
     def _figure(self) -> go.Figure:
-        rows = self._overview()[:20]
-        cells = {
-            "values": [rows[name].map(theme.literal).tolist() for name in rows],
-            "align": "left",
-            "fill_color": "#F6F6F6",
-        }
-        table = go.Table(header={"values": list(rows), "align": "left"}, cells=cells, columnwidth=[1, 4, 4, 4])
-        layout = self._panels("Continuations, without and with steering", height=160 + 50 * len(rows)).layout
-        return go.Figure(table, layout).update_xaxes(visible=False).update_yaxes(visible=False)
+        items, passages = list(self.table.groupby("id", sort=False)), []
+        for name, rows in items[:MOST_SHOWN]:
+            prompt = rows["prompt"].iloc[0]
+            passages.append((name, "…" * (len(prompt) > LONGEST_PROMPT) + prompt[-LONGEST_PROMPT:], theme.MUTED))
+            passages.append(("unsteered", rows["unsteered"].iloc[0], "#222222"))
+            for row in rows.itertuples() if self._arguments["sites"] else ():
+                passages.append(
+                    (f"scale {number(row.scale)}" if self._keys else "steered", row.steered, theme.COLOURS[0])
+                )
+        if len(items) > MOST_SHOWN:
+            passages.append(("", f"The table has {counted(len(items) - MOST_SHOWN, 'more item')}.", theme.MUTED))
+        title = "Continuations" + ", without and with steering" * bool(self._arguments["sites"])
+        return with_passages(self._panels(title), passages)

@@ -1,5 +1,7 @@
 """Whether sites chosen on some items work on others, and better than random ones."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -8,8 +10,8 @@ from interp.analysis import intervals
 from interp.analysis.statistics import bonferroni, sign_flip_p, with_counts
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.patch import effect_sign, effect_unit
-from interp.results.text import interval, number
+from interp.results.effects import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
+from interp.results.text import counted, doubt, listing, number
 
 VALUES = ["effect", "random_effect"]
 
@@ -32,6 +34,7 @@ def _tests(differences: pd.Series, folds: pd.Series, seed: int) -> dict[str, flo
 
 
 class HeldOutResult(Result):
+    _question = "Do the sites that carry the difference on some items carry it on others?"
     _measure = "effect"
     _averaged = ("effect", "random_effect")
     _natural: tuple[str, ...] = ("site", "k", "direction")
@@ -67,29 +70,75 @@ class HeldOutResult(Result):
         summary.insert(len(summary.columns) - 1, "p_corrected", bonferroni(summary["p"]))
         return with_counts(summary, pd.DataFrame(counts))
 
-    def _best(self) -> pd.Series:
-        summary = self.summary()
-        strength = summary["over_random"] if summary["over_random"].notna().any() else summary["effect"]
-        return summary.loc[(strength * effect_sign(self._arguments)).idxmax()]
+    @property
+    def _keys(self) -> list[str]:
+        return list(self._natural)
 
-    def _headline_rows(self) -> pd.DataFrame:
-        best = self._best()[list(self._natural)]
-        return self.table[(self.table[best.index] == best).all(axis=1)]
+    def _leading(self) -> Hashable:
+        """The setting that beats random sites by most, in the direction that sites were ranked in."""
+        cells = self._cells
+        strength = cells["over_random"] if cells["over_random"].notna().any() else cells["effect"]
+        return (strength * effect_sign(self._arguments)).idxmax()
 
-    def _finding(self) -> str:
-        summary, best = self.summary(), self._best()
-        route = f", found on {best['found_on']} and tried on {best['tried_on']}," if "found_on" in best else ""
-        among = f" (the strongest of {len(summary)} settings)" if len(summary) > 1 else ""
+    def _chosen(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The sites that each fold was patched at."""
+        return rows.drop_duplicates([*self._keys, "fold"]).sort_values([*self._keys, "fold"])[
+            [*self._keys, "fold", "sites"]
+        ]
+
+    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+        chosen = self._chosen(self.table)
+        return {
+            "The sites of the finding": self._map_of_sites(),
+            "The sites that were chosen without each fold": chosen.assign(sites=chosen["sites"].map(", ".join)),
+        }
+
+    def _map_of_sites(self) -> go.Figure:
+        figure = self._panels(f"The top {self._lead['k']} of {self._lead['site']}", height=340)
+        for index, row in enumerate(self._chosen(self._headline_rows()).itertuples()):
+            places = [[*map(int, site.split(".")[1:]), row.fold][:2] for site in row.sites]
+            marker = {"color": theme.colour(index), "size": 9 + 6 * index, "symbol": "circle-open", "line_width": 2}
+            x, y = zip(*places, strict=True)
+            figure.add_scatter(x=x, y=y, mode="markers", marker=marker, name=f"fold {row.fold}", hovertext=row.sites)
+        has_units = self._headline_rows()["sites"].iloc[0][0].count(".") == 2
+        figure.update_yaxes(
+            title="unit" if has_units else "fold", tickformat="d", dtick=None if has_units else 1, zeroline=False
+        )
+        return figure.update_xaxes(title="layer", dtick=1, zeroline=False)
+
+    def _finding(self, row: pd.Series) -> str:
+        cells, records = self._cells, self._records()
+        route = f", found on {row['found_on']} and tried on {row['tried_on']}," if "found_on" in row else ""
+        among = f" (the strongest of {len(cells)} settings)" if len(cells) > 1 else ""
+        clean = patches_clean(self._arguments, row["direction"])
+        edit = edit_in_words(self._arguments, has_sides(records), row["direction"]).replace(" it", " each", 1)
+        change = "raises" if (row["effect"] > 0) != clean else "lowers"
         finding = (
-            f"On held-out items{among}, the top {best['k']} of {best['site']}{route} have a {best['direction']} effect "
-            f"of {interval(best, 'effect')} {effect_unit(self._arguments)}"
+            f"On held-out items{among}, the top {row['k']} of {row['site']}{route} have a "
+            f"{'necessity' if clean else 'sufficiency'} effect of "
+            f"{self._stated(row, 'effect', effect_unit(self._arguments))}."
+            f"{doubt(row, 'effect')}"
         )
-        if pd.isna(best["p"]):
-            return finding + "."
+        if row["effect"]:
+            finding += f" {edit} {change} {metric_in_words(self._arguments['metric'], records)}."
+        sets = list(
+            dict.fromkeys(listing(sorted(own, key=_in_order)) for own in self._chosen(self._headline_rows())["sites"])
+        )
+        finding += (
+            f" They are {sets[0]}."
+            if len(sets) == 1
+            else f" By fold, they are: {'; '.join(sets[:3])}{'; …' * (len(sets) > 3)}."
+        )
+        if pd.isna(row["p"]):
+            return finding
         return (
-            f"{finding}, against {number(best['random_effect'])} for random sites. The chosen sites beat random ones "
-            f"in {(summary['p_corrected'] < 0.05).sum()} of {summary['p'].count()} tests (corrected p < 0.05)."
+            f"{finding} Random sites give {number(row['random_effect'])}, and the chosen ones beat them in "
+            f"{(cells['p_corrected'] < 0.05).sum()} of {counted(cells['p'].count(), 'test')} (corrected p < 0.05)."
         )
+
+
+def _in_order(site: str) -> list[int]:
+    return list(map(int, site.split(".")[1:]))
 
 
 class LocalizeResult(HeldOutResult):
@@ -99,10 +148,11 @@ class LocalizeResult(HeldOutResult):
         return self._extra("ranking", "")
 
     def _figure(self) -> go.Figure:
-        cells = list(self.summary().groupby(["site", "direction"], sort=False))
+        cells = list(self._cells.groupby(["site", "direction"], sort=False))
         names = [f"{site}, {direction}" for (site, direction), _ in cells]
-        figure = self._panels("Held-out effect of the top k sites", names, across=True, shared_yaxes=True)
-        for col, (_, rows) in enumerate(cells, 1):
-            theme.add_points(figure, rows, rows["k"], "effect", "chosen", 0, col=col)
-            theme.add_points(figure, rows, rows["k"], "random_effect", "random", 7, col=col)
+        figure = self._panels("Held-out effect of the top k sites", names, across=3, shared_yaxes="all")
+        for index, (_, rows) in enumerate(cells):
+            place = theme.place_of(figure, index)
+            theme.add_points(figure, rows, rows["k"], "effect", "chosen", 0, lead=self._lead, **place)
+            theme.add_points(figure, rows, rows["k"], "random_effect", "random", 7, **place)
         return figure.update_xaxes(title="k").update_yaxes(title=f"effect ({effect_unit(self._arguments)})", col=1)

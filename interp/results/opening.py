@@ -14,9 +14,9 @@ from interp.results.base import Result
 KINDS = {
     "score": "score.ScoreResult",
     "sweep": "sweep.SweepResult",
-    "trace": "sweep.SweepResult",
-    "path_patch": "sweep.SweepResult",
-    "logit_attribution": "sweep.SweepResult",
+    "trace": "sweep.TraceResult",
+    "path_patch": "sweep.PathResult",
+    "logit_attribution": "sweep.AttributionResult",
     "patch": "patch.PatchResult",
     "steer": "patch.PatchResult",
     "sample": "sample.SampleResult",

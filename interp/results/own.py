@@ -1,28 +1,69 @@
 """The rows of a user's own probe. They open without its code."""
 
+from collections.abc import Hashable
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
+from interp.results import arrays, files, theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import interval
+from interp.results.text import doubt
+
+MOST_SERIES, MOST_POINTS = 8, 40
 
 
 class OwnResult(Result):
-    @property
-    def _measure(self) -> str:  # type: ignore[override]
-        return self._arguments["values"][0]
+    def __init__(self, tables: files.Tables, meta: dict[str, Any], vectors: arrays.Arrays | None = None) -> None:
+        super().__init__(tables, meta, vectors)
+        self._averaged = tuple(self._arguments["values"])
+        self._measure = self._averaged[0]
+        self._name = self._arguments["function"].rpartition(":")[0].rpartition(".")[2]
+        self._question = f"What does the function {self._name} give?"
 
     @property
-    def _averaged(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(self._arguments["values"])
+    def _keys(self) -> list[str]:
+        return self._arguments["by"]
+
+    @property
+    def _shares(self) -> list[str]:
+        return [name for name in self._averaged if self.table[name].isin([0, 1]).all()]
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        shares = [name for name in self._averaged if self.table[name].isin([0, 1]).all()]
-        return means(self.table, merged_keys(by, self._arguments["by"]), self._averaged, shares)
+        return means(self.table, merged_keys(by, self._keys), self._averaged, self._shares)
 
-    def _finding(self) -> str:
-        return f"The mean is {interval(self._cells.iloc[0], self._measure)}."
+    def _leading(self) -> Hashable:
+        return self._cells[self._measure].abs().idxmax()
+
+    def _finding(self, row: pd.Series) -> str:
+        place = ", ".join(f"{key} {row[key]}" for key in self._keys)
+        tied = (self._cells[self._measure].abs() == abs(row[self._measure])).sum() > 1
+        subject = f"The mean of {self._measure} is"
+        if len(self._cells) > 1:
+            subject = f"The mean of {self._measure} is farthest from zero {'first ' * int(tied)}at {place}:"
+        unsure = "" if self._measure in self._shares else doubt(row, self._measure)
+        return f"{subject} {self._stated(row, self._measure)}.{unsure}"
 
     def _figure(self) -> go.Figure:
-        return self._panels("own")
+        """A panel for each value, along the last of the columns `by`, with a series for each of the others."""
+        figure = self._panels(self._name, [""] * len(self._averaged))
+        *outer, along = self._keys or [""]
+        series = list(self._cells.groupby(outer, sort=False, dropna=False)) if outer else [((), self._cells)]
+        is_line = bool(along) and pd.api.types.is_numeric_dtype(self._cells[along]) and len(series) <= MOST_SERIES
+        for row, value in enumerate(self._averaged, 1):
+            lead = self._lead if row == 1 else None
+            if not along:
+                theme.add_box(figure, self.table[value], self.table["id"], "rows", 0, row)
+                theme.add_mean(figure, self._lead, value, "rows", row)
+            elif is_line:
+                for index, (key, rows) in enumerate(series):
+                    name = ", ".join(f"{name} {own}" for name, own in zip(outer, key, strict=True))
+                    theme.add_line(figure, rows.sort_values(along), along, value, name, index, row, lead=lead)
+            else:
+                top = self._cells.loc[self._cells[self._measure].abs().nlargest(MOST_POINTS).index.sort_values()]
+                labels = [", ".join(map(str, key)) for key in top[self._keys].itertuples(index=False)]
+                theme.add_points(figure, top, labels, value, "", 0, row, lead=lead)
+            figure.update_yaxes(title=theme.literal(value), row=row)
+        cut = f" (the {MOST_POINTS} largest)" * (not is_line and len(self._cells) > MOST_POINTS)
+        return figure.update_xaxes(title=theme.literal(along if is_line else ", ".join(self._keys) + cut))

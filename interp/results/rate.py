@@ -3,14 +3,15 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis.judgements import correlations
+from interp.analysis.judgements import agreement_by_item, correlations
 from interp.analysis.statistics import means
 from interp.results import theme
 from interp.results.base import Result
-from interp.results.text import interval
+from interp.results.text import doubt, interval
 
 
 class RateResult(Result):
+    _question = "How alike does the model say that two senses are?"
     _measure = "rating"
     _averaged = ("rating",)
 
@@ -24,20 +25,31 @@ class RateResult(Result):
             rows.append(row | correlations(own["rating"].to_numpy()[None], own).iloc[0].to_dict())
         return pd.DataFrame(rows)
 
-    def _finding(self) -> str:
-        row = self.summary().iloc[0]
+    def _support(self, values: pd.Series) -> pd.Series:
+        found = [name for name in ("spearman", "auc") if pd.notna(self._lead.get(name))]
+        return agreement_by_item(values, self.table, found[0], self._lead[found[0]]) if found else values
+
+    def _finding(self, row: pd.Series) -> str:
         finding = f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
         if pd.notna(row.get("spearman")):
-            return f"{finding} Their Spearman correlation with people's is {interval(row, 'spearman')}."
+            return (
+                f"{finding} Their Spearman correlation with people's is "
+                f"{interval(row, 'spearman')}.{doubt(row, 'spearman')}"
+            )
         if pd.notna(row.get("auc")):
-            return f"{finding} They tell same from different senses with an AUC of {interval(row, 'auc')}."
+            return (
+                f"{finding} Their AUC for same against different senses is "
+                f"{interval(row, 'auc')}.{doubt(row, 'auc', 0.5)}"
+            )
         return finding
 
     def _figure(self) -> go.Figure:
         ratings = self.table["rating"].dropna()
         figure = self._panels(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
         if ratings.empty:
-            figure.add_annotation(text="No reply had a usable rating.", showarrow=False, xref="paper", yref="paper")
+            figure.add_annotation(
+                text="No reply had a usable rating.", showarrow=False, xref="x domain", yref="y domain", x=0.5, y=0.5
+            )
         top, width = (7, 0.1) if self._arguments["method"] == "expectation" else (100, 1)
         figure.add_histogram(
             x=ratings,

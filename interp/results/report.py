@@ -20,10 +20,14 @@ from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
 from interp.results import files, folders, theme
 from interp.results.base import Result
+from interp.results.fitting import fitted
 from interp.results.opening import open_result
+from interp.results.terms import terms_in
 from interp.results.text import compact
 
 MOST_ROWS = 50
+# Printed at 7/10 of this, it fills the width of A4, with text of 7 points.
+FIGURE_WIDTH = 960
 EXTREME_ITEMS = 3
 NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources", "setting")
 
@@ -57,6 +61,10 @@ class Section:
     summary: Table | None = None
     items: list[Table] = field(default_factory=list)
     method: dict[str, dict[str, str]] = field(default_factory=dict)
+    question: str = ""
+    # By their titles, what the probe found besides.
+    more_figures: dict[str, go.Figure] = field(default_factory=dict)
+    more_tables: list[Table] = field(default_factory=list)
 
 
 @checked()
@@ -67,10 +75,13 @@ def report(folder: str | PathLike[str]) -> Path:
     if not _is_a_report(path):
         folders.require_ours(root, [path.name], None)
     sections = [section(root, name) for name in names]
+    terms = terms_in(" ".join([own.finding, *(own.summary.columns if own.summary else ())]) for own in sections)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters["plain"] = lambda figure: json.loads(figure.to_json())
+    environment.filters["plain"] = lambda figure: json.loads(fitted(figure, FIGURE_WIDTH).to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
-    page = template.render(title=root.resolve().name, sections=sections, plotly=get_plotlyjs(), config=theme.CONFIG)
+    page = template.render(
+        title=root.resolve().name, sections=sections, terms=terms, plotly=get_plotlyjs(), config=theme.CONFIG
+    )
     return files.write_file(path, page.encode(errors="replace"))
 
 
@@ -82,9 +93,16 @@ def _is_a_report(path: Path) -> bool:
 
 
 def saved_under(root: Path) -> list[str]:
-    """The results' folders, relative to `root`, with "2-x" before "10-x"."""
+    """The results' folders, relative to `root`, with "2-x" before "10-x". Links and remains count, to be explained."""
     try:
-        names = [meta.parent.relative_to(root).as_posix() for meta in root.rglob("meta.json")]
+        paths = list(root.rglob("*"))
+        found = {
+            path.parent
+            for path in paths
+            if path.name in ("meta.json", "items.parquet", "summary.csv") and _is_ours(path)
+        }
+        found |= {path for path in paths if path.is_symlink() and (path.is_dir() or not path.exists())}
+        names = [path.relative_to(root).as_posix() for path in found]
     except OSError as error:
         raise InputError(f"Cannot read {root}: {error.strerror}.") from None
     if not names:
@@ -92,8 +110,16 @@ def saved_under(root: Path) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name).split("/"))
 
 
+def _is_ours(path: Path) -> bool:
+    """Without a meta.json, a folder is one of ours only if it has our table too."""
+    return path.name == "meta.json" or path.with_name("table.parquet").exists()
+
+
 def section(root: Path, name: str) -> Section:
     title = root.resolve().name if name == "." else name
+    if name != "." and (root / name).is_symlink():
+        reason = "is a link, and links are not followed, so that a report shows nothing from outside its folder"
+        return Section(title, f"{title} {reason}. Copy the result here.", "unreadable")
     try:
         with warnings.catch_warnings(action="ignore", category=InterpWarning):  # The finding says the same.
             return _section(title, open_result(root / name))
@@ -105,11 +131,14 @@ def section(root: Path, name: str) -> Section:
 
 def _section(name: str, result: Result) -> Section:
     meta = result.meta
-    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {meta['model']}"
+    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {result._model}"
     if result.table.empty:
-        return Section(*heading, method=_method(meta))
-    summary = Table.of("Summary", result._overview())
-    return Section(*heading, result.figure(), summary, extremes(result.items()), _method(meta))
+        return Section(*heading, method=_method(meta), question=result._question)
+    summary, more = Table.of("Summary", result._overview()), result._more()
+    figures = {title: own for title, own in more.items() if isinstance(own, go.Figure)}
+    tables = [Table.of(title, own) for title, own in more.items() if title not in figures]
+    items = extremes(result.items())
+    return Section(*heading, result.figure(), summary, items, _method(meta), result._question, figures, tables)
 
 
 def extremes(items: pd.DataFrame) -> list[Table]:

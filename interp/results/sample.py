@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -11,12 +12,13 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import numbered_in
-from interp.results.text import interval
+from interp.results.text import doubt, interval
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pairs
 
 
 class SampleResult(Result):
+    _question = "Does the difference change what the model would say next?"
     _measure = "advantage"
     _averaged = ("advantage",)
 
@@ -64,11 +66,20 @@ class SampleResult(Result):
         summary.insert(len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy())
         return summary.drop(columns=["share_positive_low", "share_positive_high"])
 
-    def _finding(self) -> str:
-        row = means(self.table, [], ["advantage"]).iloc[0]
+    @property
+    def _keys(self) -> list[str]:
+        return ["side"]
+
+    def _finding(self, row: pd.Series) -> str:
+        likelier = {1: "likelier", -1: "less likely", 0: "no likelier"}[np.sign(row["advantage"])]
+        others = "".join(
+            f" For the {own['side']} side's it is {interval(own, 'advantage')}."
+            for _, own in self._cells[1:].iterrows()
+        )
         return (
-            f"Responses are likelier under their own prompt by {interval(row, 'advantage')} nats per token. "
-            "Any two different prompts give a positive value, so compare its size with a control's."
+            f"Responses to the {row['side']} side are {likelier} under their own prompt than under the other: their "
+            f"advantage is {self._stated(row, 'advantage', 'nats per token')}.{doubt(row, 'advantage')}{others} "
+            "Any two different prompts give a positive value on average, so compare its size with a control's."
         )
 
     def _figure(self) -> go.Figure:
@@ -76,4 +87,5 @@ class SampleResult(Result):
         items = self.table.groupby(["side", "id"], sort=False)["advantage"].mean().reset_index()
         for index, (side, rows) in enumerate(items.groupby("side")):
             theme.add_box(figure, rows["advantage"], rows["id"], side, index)
+        theme.add_mean(figure, self._lead, "advantage", self._lead["side"])
         return figure.update_xaxes(title="sampled from").update_yaxes(title="an item's mean (nats per token)")

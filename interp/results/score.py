@@ -1,16 +1,46 @@
 """Whether the model notices the difference."""
 
+from collections.abc import Hashable
+from functools import cached_property
+
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import interval
+from interp.results.text import doubt, interval
+
+ADDED = ("accuracy", "margin", "gap", "logp")
+SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}
+
+
+def main_span(table: pd.DataFrame) -> str:
+    return next(span for span in SUBJECTS if (table["span"] == span).any())
+
+
+def with_margins(table: pd.DataFrame) -> pd.DataFrame:
+    """On the rows of the span that is predicted: the `margin` by which the model is right, and whether it is.
+
+    With a foil that is the answer's log-probability minus the foil's on the clean side, and `gap` is how much of it
+    the corrupt side loses. Otherwise it is clean minus corrupt. A single text with no foil has only its `logp`.
+    """
+    table = table.drop(columns=list(ADDED), errors="ignore")
+    is_main, foils = table["span"] == main_span(table), table[table["span"] == "foil"].set_index("id")
+    if len(foils):
+        clean, corrupt = (
+            table[f"logp_{side}"] - table["id"].map(foils[f"logp_{side}"]) for side in ("clean", "corrupt")
+        )
+        added = {"margin": clean, "gap": clean - corrupt}
+    else:
+        added = {"margin": table["delta_sum"], "logp": table["logp_clean"].where(table["logp_corrupt"].isna())}
+    added["accuracy"] = (added["margin"] > 0).astype(float).where(added["margin"].notna())
+    return table.assign(**{name: own.where(is_main) for name, own in added.items() if own[is_main].notna().any()})
 
 
 class ScoreResult(Result):
-    _measure = "delta_sum"
+    _question = "Does the model notice the difference?"
     _averaged = ("delta", "delta_sum")
 
     @property
@@ -23,42 +53,109 @@ class ScoreResult(Result):
         """The same, summed over the tokens of each stretch between spaces."""
         return self._extra("words", "Score again with surprisal=True.")
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, ["span"])
-        if self.meta["kinds"] != ["sentence"]:
-            return means(self.table, keys, ["delta", "delta_sum"])
-        right = (
-            (self.table["delta_sum"] > 0)
-            .astype(float)
-            .where((self.table["span"] == "full") & self.table["delta_sum"].notna())
-        )
-        return means(self.table.assign(accuracy=right), keys, ["delta", "delta_sum", "accuracy"], shares=["accuracy"])
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        return with_margins(self.table)
 
-    def _main_span(self) -> str:
-        return next(span for span in ("answer", "followup", "full") if (self.table["span"] == span).any())
+    @property
+    def _has_foils(self) -> bool:
+        return bool((self.table["span"] == "foil").any())
+
+    @property
+    def _measure(self) -> str:  # type: ignore[override]
+        return (
+            "margin"
+            if self._has_foils
+            else "delta_sum"
+            if "margin" in self._rows or "logp" not in self._rows
+            else "logp"
+        )
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        # A column of the input may have the name of one that is added.
+        values = ["delta", "delta_sum", *(name for name in ADDED if name in self._rows and name not in by)]
+        return means(self._rows.assign(**self.table[by]), merged_keys(by, ["span"]), values, shares=["accuracy"])
+
+    def _leading(self) -> Hashable:
+        return self._cells.index[self._cells["span"] == main_span(self.table)][0]
+
+    def _shown_rows(self) -> pd.DataFrame:
+        cells = self._cells.dropna(axis=1, how="all")
+        # Without a foil the margin is delta_sum again.
+        repeated = [] if self._has_foils else cells.filter(regex="^margin").columns
+        return cells.drop(columns=repeated)[cells["n"] > 0]
 
     def _headline_rows(self) -> pd.DataFrame:
-        return self.table[self.table["span"] == self._main_span()]
+        return self._rows[self._rows["span"] == self._lead["span"]]
 
-    def _finding(self) -> str:
-        span = self._main_span()
-        row = self.summary().set_index("span").loc[span]
-        if "accuracy" in row:
-            return f"The model prefers the clean sentence with an accuracy of {interval(row, 'accuracy')}."
-        subject = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}[span]
-        low, high = row[["delta_sum_low", "delta_sum_high"]].fillna(row["delta_sum"])
+    def _support(self, values: pd.Series) -> pd.Series:
+        if self.meta["kinds"] == ["sentence"]:
+            return values if self._lead.get("accuracy", 1) >= 0.5 else -values
+        return values if self._measure == "logp" else super()._support(values)
+
+    def _finding(self, row: pd.Series) -> str:
+        subject = SUBJECTS[row["span"]]
+        if self._measure == "logp":
+            return f"The log-probability of {subject} is {self._stated(row, 'logp', 'nats')}."
+        if pd.isna(row.get("margin")):
+            return f"No item has a score of {subject} on both sides."
+        if self._has_foils:
+            return self._of_foils(row)
+        if self.meta["kinds"] == ["sentence"]:
+            margins = self._headline_rows()["margin"]
+            worse = (
+                (margins < 0).astype(float).where(margins.notna()).groupby(self._headline_rows()["group"]).mean().mean()
+            )
+            side = "the clean" if row["accuracy"] > 0.5 else "the corrupt" if worse > 0.5 else "neither"
+            return (
+                f"The model prefers {side} sentence in most pairs: its accuracy is {self._stated(row, 'accuracy')}."
+                f"{doubt(row, 'accuracy', 0.5)} Clean minus corrupt is {interval(row, 'delta_sum', 'nats')}."
+            )
+        low, high = (row["delta_sum"] if pd.isna(row[end]) else row[end] for end in ("delta_sum_low", "delta_sum_high"))
         verdict = "higher" if low > 0 else "lower" if high < 0 else "not clearly different"
         return (
-            f"The log-probability of {subject} is {verdict} on the clean side: "
-            f"clean minus corrupt is {interval(row, 'delta_sum')} nats."
+            f"The log-probability of {subject} is {verdict} on the clean side: clean minus corrupt is "
+            f"{self._stated(row, 'delta_sum', 'nats')}.{doubt(row, 'delta_sum')} The clean side wins with an accuracy "
+            f"of {interval(row, 'accuracy')}."
         )
+
+    def _of_foils(self, row: pd.Series) -> str:
+        prefers = {1: "the answer to the foil", -1: "the foil to the answer", 0: "neither answer nor foil"}
+        paired = pd.notna(row.get("gap"))
+        finding = (
+            f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[np.sign(row['margin'])]} on "
+            "average: "
+            f"the answer's log-probability minus the foil's is {self._stated(row, 'margin', 'nats')}."
+            f"{doubt(row, 'margin')} Its accuracy is {interval(row, 'accuracy')}."
+        )
+        if not paired:
+            return finding
+        way = ", in favour of the corrupt side" * (row["gap"] < 0)
+        unsure = ", and may be zero" * (row["gap_low"] <= 0 <= row["gap_high"])
+        return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}{unsure}."
 
     def _figure(self) -> go.Figure:
         """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
+        main = self._headline_rows()
+        if self._measure != "delta_sum":
+            title = (
+                "Log-probability, answer minus foil"
+                if self._has_foils
+                else f"Log-probability of {SUBJECTS[self._lead['span']]}"
+            )
+            figure, name = self._panels(title), "clean" if "gap" in main else "items"
+            theme.add_box(figure, main[self._measure], main["id"], name, 0)
+            if "gap" in main:
+                theme.add_box(figure, main["margin"] - main["gap"], main["id"], "corrupt", 1)
+                theme.add_box(figure, main["gap"], main["id"], "gap", 2)
+            theme.add_mean(figure, self._lead, self._measure, name)
+            return figure.update_yaxes(title="nats", rangemode="tozero")
         shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
-        spans = dict(list(shown.groupby("span", sort=False)))
+        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._lead["span"]))
         figure = self._panels("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
-        for col, rows in enumerate(spans.values(), 1):
-            theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, col=col)
-            theme.add_box(figure, rows["delta"], rows["id"], "per token", 1, col=col)
+        for index, rows in enumerate(spans.values()):
+            theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, **theme.place_of(figure, index))
+            theme.add_box(figure, rows["delta"], rows["id"], "per token", 1, **theme.place_of(figure, index))
+        if self._lead["span"] in spans:
+            theme.add_mean(figure, self._lead, "delta_sum", "summed")
         return figure.update_yaxes(rangemode="tozero").update_yaxes(title="nats", col=1)

@@ -1,19 +1,21 @@
 """Cosines between a word's vectors, beside people's judgements of its senses."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import word_folds
-from interp.analysis.judgements import correlations
+from interp.analysis.judgements import agreement_by_item, correlations
 from interp.analysis.statistics import means, spearman, with_interval
 from interp.analysis.word_vectors import BANDS, WordVectors
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
 from interp.results import theme
-from interp.results.base import Result, merged_keys
+from interp.results.base import Result, merged_keys, rows_of
 from interp.results.matching import require_matched
-from interp.results.text import interval
+from interp.results.text import counted, doubt, interval
 
 SERIES = ["reading", "correction"]
 CELL = [*SERIES, "readout", "layer"]
@@ -25,6 +27,7 @@ class SimilarityResult(Result):
     By default they show the blend's own read-out if there is one, and otherwise `final`.
     """
 
+    _question = "Does the model represent a word alike where people find its senses alike?"
     _measure = "cosine"
     _averaged = ("cosine",)
 
@@ -109,8 +112,8 @@ class SimilarityResult(Result):
             )
             theme.add_heatmap(figure, grid, "second sentence", "first sentence", "similarity", col=col)
         # Cosines and ratings have different ranges, so each panel has its own scale and prints its values.
-        own_scale = {"coloraxis": None, "colorscale": theme.SEQUENTIAL, "showscale": False, "texttemplate": "%{z:.2f}"}
-        return figure.update_traces(**own_scale).update_yaxes(title=None, col=2)
+        own_scale = {"coloraxis": None, "colorscale": theme.SEQUENTIAL, "showscale": False}
+        return theme.write_values(figure).update_traces(**own_scale).update_yaxes(title=None, col=2)
 
     def _one_cell(self, **cell: object) -> pd.DataFrame:
         self._require_rows()
@@ -142,7 +145,7 @@ class SimilarityResult(Result):
     def _statistic(self) -> str:
         return next(name for name in ("spearman", "auc", "cosine") if name in self._cells)
 
-    def _overview(self) -> pd.DataFrame:
+    def _shown_rows(self) -> pd.DataFrame:
         best = self._cells.sort_values(self._statistic, ascending=False).groupby(SERIES).head(1).index
         return self._cells[
             (self._cells["layer"].isna() & (self._cells["readout"] != "embed")) | self._cells.index.isin(best)
@@ -151,16 +154,29 @@ class SimilarityResult(Result):
     def _headline_rows(self) -> pd.DataFrame:
         return self._one_cell()
 
-    def _finding(self) -> str:
-        row = self._one_cell()[CELL][:1].merge(self._cells, on=CELL).iloc[0]
+    def _leading(self) -> Hashable:
+        """The usual read-out, and not the best, which would have been picked on these very pairs."""
+        return rows_of(self._cells, self._one_cell().iloc[0], CELL).index[0]
+
+    def _support(self, values: pd.Series) -> pd.Series:
+        if self._statistic == "cosine":
+            return values
+        return agreement_by_item(values, self._one_cell(), self._statistic, self._lead[self._statistic])
+
+    def _finding(self, row: pd.Series) -> str:
         if pd.isna(row[self._statistic]):
             return f"The cosines ({_cell_name(row)}) are too few, or all equal, to compare with people."
         claim = {
-            "spearman": "follow people's ratings with a Spearman correlation of",
-            "auc": "tell same from different senses with an AUC of",
+            "spearman": "have a Spearman correlation with people's ratings of",
+            "auc": "have an AUC for same against different senses of",
             "cosine": "have a mean of",
         }[self._statistic]
-        return f"The cosines ({_cell_name(row)}) {claim} {interval(row, self._statistic)}."
+        count = row.get(f"{self._statistic}_n", row["n"])
+        unsure = "" if self._statistic == "cosine" else doubt(row, self._statistic, 0.5 * (self._statistic == "auc"))
+        return (
+            f"The cosines ({_cell_name(row)}) {claim} {interval(row, self._statistic)}, over "
+            f"{counted(count, 'pair')}.{unsure}"
+        )
 
     def _figure(self) -> go.Figure:
         title = {"spearman": "Spearman with people", "auc": "AUC for same against different", "cosine": "mean cosine"}[
@@ -169,7 +185,12 @@ class SimilarityResult(Result):
         figure = self._panels("Word similarity by layer")
         for index, ((reading, correction), rows) in enumerate(self._cells.groupby(SERIES, sort=False)):
             theme.add_by_readout(
-                figure, rows, self._statistic, reading[:40] + ("" if correction == "none" else f", {correction}"), index
+                figure,
+                rows,
+                self._statistic,
+                reading[:40] + ("" if correction == "none" else f", {correction}"),
+                index,
+                self._lead,
             )
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
 

@@ -1,6 +1,7 @@
 """Tables and numbers as text for people: a terminal, Markdown or LaTeX."""
 
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 
@@ -16,11 +17,42 @@ def number(value: float) -> str:
     return "–" if pd.isna(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value + 0.0:.3g}"
 
 
-def interval(row: pd.Series, name: str) -> str:
-    """Such as "0.42 (95% interval 0.31 to 0.53)"."""
+def interval(row: pd.Series, name: str, unit: str = "") -> str:
+    """Such as "0.42 nats (95% interval 0.31 to 0.53)"."""
+    value = f"{number(row[name])} {unit}".strip()
     if pd.isna(row.get(f"{name}_low")):
-        return number(row[name])
-    return f"{number(row[name])} (95% interval {number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+        return value
+    return f"{value} (95% interval {number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+
+
+def doubt(row: pd.Series, name: str, chance: float = 0) -> str:
+    """A sentence to follow a value, where its interval does not tell it from nothing, or where it has none."""
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
+    if pd.isna(low):
+        return " That is too few for an interval."
+    if not low <= chance <= high:
+        return ""
+    return f" The interval covers {chance or 'zero'}, so this may be chance."
+
+
+def percent(share: float) -> str:
+    return "under 1%" if abs(share) < 0.005 else f"{share:.0%}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(token: str) -> str:
+    """A token in a sentence: without its spaces, and in words where it would show nothing."""
+    if token.strip():
+        mark = "'" if '"' in token else '"'
+        return mark + token.strip(" ").replace("\n", "↵") + mark
+    return "a line break" if "\n" in token else "a space" if token else "an empty token"
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def compact(table: pd.DataFrame) -> pd.DataFrame:
@@ -33,7 +65,7 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
         if name.endswith(("_low", "_high")) and name.rpartition("_")[0] in table:
             continue
         if not pd.api.types.is_float_dtype(column):
-            shown[name] = [cell.replace("\n", "↵") for cell in map(str, column.astype(object).fillna("–"))]
+            shown[name] = [_as_text(cell).replace("\n", "↵") for cell in column.astype(object).fillna("–")]
         elif f"{name}_low" in table:
             shown[name] = [
                 number(mean) + ("" if pd.isna(low) else f" [{number(low)}, {number(high)}]")
@@ -42,6 +74,13 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
         else:
             shown[name] = [number(value) for value in column]
     return pd.DataFrame(shown)
+
+
+def _as_text(cell: object) -> str:
+    """A list, such as a dialogue's turns, has its members side by side."""
+    if isinstance(cell, list) and any(isinstance(member, str | dict) for member in cell):
+        return " ‖ ".join(str(own.get("content", own) if isinstance(own, dict) else own) for own in cell)
+    return str(cell)
 
 
 def _rows(table: pd.DataFrame) -> list[list[str]]:

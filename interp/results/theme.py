@@ -11,12 +11,15 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
+from interp.results.text import number
+
 # Okabe and Ito's palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-GREY = "#999999"
+GREY, MUTED = "#999999", "#666666"
 DIVERGING = "RdBu"
 SEQUENTIAL = "Blues"
 MOST_LARGE_LABELS, MOST_LABELS = 45, 110
+MOST_ACROSS = 4
 # By default plotly offers a button that uploads the figure, with the texts in it.
 CONFIG: Any = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 _AXIS = {
@@ -66,13 +69,27 @@ def colour(index: int, opacity: float = 1.0) -> str:
     return f"rgba{(*hex_to_rgb(COLOURS[index % len(COLOURS)]), float(opacity))}"
 
 
-def panels(title: str, names: Sequence[str], *, across: bool = False, height: int = 420, **options: Any) -> go.Figure:
-    """A figure with a panel per name, one under the other or side by side. `height` is a row's."""
-    rows, cols = (1, len(names)) if across else (len(names), 1)
-    spacing = 150 / (height * rows) if rows > 1 else None
-    figure = make_subplots(rows, cols, subplot_titles=[literal(n) for n in names], vertical_spacing=spacing, **options)
-    figure.update_annotations(font_size=14)
-    return figure.update_layout(template=TEMPLATE, title=literal(title), height=height * rows + 40)
+def panels(
+    title: str, names: Sequence[str], *, across: bool | int = False, height: int = 420, **options: Any
+) -> go.Figure:
+    """A figure with a panel per name: one under the other, or side by side, so many `across`. `height` is a row's."""
+    cols = min(len(names), MOST_ACROSS if across is True else across or 1)
+    rows = -(-len(names) // cols)
+    specs: Any = [[{} if row * cols + col < len(names) else None for col in range(cols)] for row in range(rows)]
+    spacing = min(150, 0.4 * height) / (height * rows) if rows > 1 else None
+    titles = [literal(name) for name in names]
+    figure = make_subplots(rows, cols, specs=specs, subplot_titles=titles, vertical_spacing=spacing, **options)
+    for annotation, index in zip(figure.layout.annotations, (i for i, name in enumerate(names) if name), strict=True):
+        annotation.update(font_size=14, name=f"panel {index}")
+    return figure.update_layout(
+        template=TEMPLATE, title=literal(title), height=height * rows + 40, meta={"across": cols}
+    )
+
+
+def place_of(figure: go.Figure, index: int) -> dict[str, int]:
+    """The `row` and `col` of a figure's panel, counted from 0 in reading order."""
+    row, col = divmod(index, figure.layout.meta["across"])
+    return {"row": row + 1, "col": col + 1}
 
 
 def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: str, row: int = 1, col: int = 1) -> None:
@@ -96,8 +113,53 @@ def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: st
     figure.update_layout(coloraxis={"colorscale": DIVERGING, "cmid": 0, "colorbar": bar})
 
 
+def write_values(figure: go.Figure) -> go.Figure:
+    """Print each cell's value in it."""
+    for trace in figure.select_traces({"type": "heatmap"}):
+        words = [["" if np.isnan(value) else number(value) for value in line] for line in np.array(trace.z, float)]
+        trace.update(text=words, texttemplate="%{text}")
+    return figure
+
+
+def mark_cell(figure: go.Figure, x: int, y: int, row: int = 1, col: int = 1) -> None:
+    """Outline the cell of a heatmap that the finding is about, by its column's and its row's place."""
+    box = {"x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5}
+    figure.add_shape(type="rect", name="lead", line={"color": "black", "width": 1.5}, row=row, col=col, **box)
+
+
+def veil_column(figure: go.Figure, x: int, row: int = 1) -> None:
+    """Pale a column that few items stand behind."""
+    look = {"fillcolor": "rgba(255, 255, 255, 0.75)", "line": {"color": GREY, "width": 1, "dash": "dot"}}
+    figure.add_vrect(x - 0.5, x + 0.5, name="few items", row=row, col=1, **look)
+
+
+def bracket_columns(figure: go.Figure, first: int, after: int, row: int = 1) -> None:
+    """Dotted lines on both sides of the edit."""
+    for x in {first, after}:
+        figure.add_vline(x - 0.5, name="edit", line={"color": "#555555", "width": 1, "dash": "dot"}, row=row, col=1)
+
+
+def _marker(frame: pd.DataFrame, lead: pd.Series | None, size: int) -> dict[str, Any]:
+    """The point of the summary's row `lead` is larger, and ringed."""
+    if lead is None or not (marked := frame.index == lead.name).any():
+        return {"size": size}
+    return {
+        "size": (size + 4 * marked).tolist(),
+        "opacity": 1,
+        "line": {"color": "black", "width": (1.5 * marked).tolist()},
+    }
+
+
 def add_line(
-    figure: go.Figure, frame: pd.DataFrame, x: str, y: str, name: str, index: int, row: int = 1, col: int = 1
+    figure: go.Figure,
+    frame: pd.DataFrame,
+    x: str,
+    y: str,
+    name: str,
+    index: int,
+    row: int = 1,
+    col: int = 1,
+    lead: pd.Series | None = None,
 ) -> None:
     """A line with the band from `y`_low to `y`_high."""
     banded = frame.dropna(subset=[f"{y}_low"])
@@ -105,14 +167,24 @@ def add_line(
     band = go.Scatter(**outline, fill="toself", fillcolor=colour(index, 0.15), mode="none", hoverinfo="skip")
     figure.add_trace(band.update(showlegend=False, legendgroup=literal(name)), row, col)
     line = go.Scatter(x=list(frame[x]), y=list(frame[y]), mode="lines+markers", line_color=colour(index))
-    figure.add_trace(_named(figure, line, name).update(marker={"size": 6, "symbol": index % 5}), row, col)
+    figure.add_trace(
+        _named(figure, line, name).update(marker=_marker(frame, lead, 6) | {"symbol": index % 5}), row, col
+    )
+    if pd.api.types.is_integer_dtype(frame[x]) and frame[x].max() - frame[x].min() < 8:
+        figure.update_xaxes(dtick=1, row=row, col=col)
 
 
-def add_by_readout(figure: go.Figure, frame: pd.DataFrame, y: str, name: str, index: int) -> None:
+def add_by_readout(figure: go.Figure, frame: pd.DataFrame, y: str, name: str, index: int, lead: pd.Series) -> None:
     """A line from the embedding through the layers to the final norm."""
     rows = frame[frame["readout"].isin(["embed", "resid_post", "final"])]
     last = len(rows) - 2
-    add_line(figure, rows.assign(depth=range(-1, last + 1)), "depth", y, name, index)
+    add_line(figure, rows.assign(depth=range(-1, last + 1)), "depth", y, name, index, lead=lead)
+    if lead.name in frame.index and lead.name not in rows.index:
+        # A read-out of several layers has no place among them.
+        figure.add_hline(lead[y], name="lead", line={"color": "black", "width": 1, "dash": "dash"})
+        figure.add_scatter(
+            x=[last], y=[lead[y]], mode="lines", line={"color": "black", "dash": "dash"}, name=lead["readout"]
+        )
     layers = list(range(1, last - 1, -(-last // 12)))
     figure.update_xaxes(
         title="layer", tickvals=[-1, *layers, last], ticktext=["embed", *layers, "final"], zeroline=False
@@ -128,13 +200,15 @@ def add_points(
     index: int,
     row: int = 1,
     col: int = 1,
+    lead: pd.Series | None = None,
 ) -> None:
     """Means with whiskers from `y`_low to `y`_high, side by side with the panel's other series."""
     whiskers = {"array": list(frame[f"{y}_high"] - frame[y]), "arrayminus": list(frame[y] - frame[f"{y}_low"])}
     points = go.Scatter(
         x=[literal(label) for label in labels], y=list(frame[y]), mode="markers", offsetgroup=str(index)
     )
-    points.update(error_y=whiskers | {"thickness": 1.5, "width": 3}, marker={"color": colour(index), "size": 8})
+    points.update(error_y=whiskers | {"thickness": 1.5, "width": 3}, marker=_marker(frame, lead, 8))
+    points.update(marker_color=colour(index), error_y_color=colour(index))
     figure.add_trace(_named(figure, points, name).update(marker_symbol=index % 5), row, col)
     figure.update_xaxes(type="category", row=row, col=col).update_yaxes(rangemode="tozero", row=row, col=col)
     figure.update_layout(scattermode="group", scattergap=0.6)
@@ -148,6 +222,16 @@ def add_box(
     box.update(boxpoints="all" if len(values) <= 400 else "outliers", jitter=0.5, pointpos=0, showlegend=False)
     box.update(marker={"color": colour(index, 0.5), "size": 4}, line={"color": colour(index), "width": 1.5})
     figure.add_trace(box.update(fillcolor=colour(index, 0.1)), row, col).update_xaxes(type="category", row=row, col=col)
+
+
+def add_mean(figure: go.Figure, lead: pd.Series, value: str, box: str, row: int = 1, col: int = 1) -> None:
+    """On the box of that name, the mean that the finding is about, with its interval."""
+    above, below = (abs(lead[f"{value}_{end}"] - lead[value]) for end in ("high", "low"))
+    whiskers = {"array": [above], "arrayminus": [below], "color": "black", "thickness": 1.5, "width": 5}
+    mean = go.Scatter(
+        x=[literal(box)], y=[lead[value]], error_y=whiskers, mode="markers", name="mean", showlegend=False
+    )
+    figure.add_trace(mean.update(marker={"color": "black", "symbol": "diamond", "size": 8}), row, col)
 
 
 def _named(figure: go.Figure, trace: go.Scatter, name: str) -> go.Scatter:

@@ -12,13 +12,14 @@ from scipy import stats
 from interp.analysis.statistics import bonferroni, wilcoxon_p
 from interp.errors import InputError
 from interp.results import theme
+from interp.results.effects import effect_unit
 from interp.results.localize import HeldOutResult
-from interp.results.patch import effect_unit
 
 CELL = ["site", "k", "direction"]
 
 
 class TransferResult(HeldOutResult):
+    _question = "Do sites found on one set of items work on another?"
     _natural = ("found_on", "tried_on", *CELL)
 
     def contrast(self) -> pd.DataFrame:
@@ -47,7 +48,7 @@ class TransferResult(HeldOutResult):
         if "targets" not in self._tables:
             return super()._records()
         targets = self._tables["targets"]
-        return list(map(json.loads, targets["record"][targets["tried_on"] == self._best()["tried_on"]]))
+        return list(map(json.loads, targets["record"][targets["tried_on"] == self._lead["tried_on"]]))
 
     def _paired(self, first: pd.Series, second: pd.Series) -> dict[str, object]:
         differences = (first - second).dropna()
@@ -56,17 +57,23 @@ class TransferResult(HeldOutResult):
         return {"difference": differences.mean(), **ends, "test": "Wilcoxon", "p": wilcoxon_p(differences)}
 
     def _figure(self) -> go.Figure:
-        summary = self.summary()
-        shown = summary[summary["k"] == summary["k"].max()]
-        cells = list(shown.groupby(CELL, sort=False))
+        cells = list(self._cells[self._cells["k"] == self._lead["k"]].groupby(CELL, sort=False))
         names = [f"{site}, top {k}, {direction}" for (site, k, direction), _ in cells]
-        figure = self._panels("Sites found on one set, tried on another", names, across=True, shared_yaxes=True)
-        for col, (_, rows) in enumerate(cells, 1):
-            grid = rows.pivot(index="found_on", columns="tried_on", values="effect")
-            grid = grid.rename(index=theme.literal, columns=theme.literal)
-            theme.add_heatmap(figure, grid, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", col=col)
-            figure.update_yaxes(title=None if col > 1 else "found on", col=col)
-        return figure.update_traces(texttemplate="%{z:.3f}")
+        figure = self._panels("Sites found on one set, tried on another", names, across=3, shared_yaxes=True)
+        for index, (_, rows) in enumerate(cells):
+            grid, place = (
+                rows.pivot(index="found_on", columns="tried_on", values="effect"),
+                theme.place_of(figure, index),
+            )
+            shown = grid.rename(index=theme.literal, columns=theme.literal)
+            theme.add_heatmap(
+                figure, shown, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", **place
+            )
+            figure.update_yaxes(title=None if place["col"] > 1 else "found on", **place)
+            if self._lead.name in rows.index:
+                x, y = grid.columns.get_loc(self._lead["tried_on"]), grid.index.get_loc(self._lead["found_on"])
+                theme.mark_cell(figure, x, y, **place)
+        return theme.write_values(figure)
 
 
 def _welch(first: pd.Series, second: pd.Series) -> dict[str, object]:

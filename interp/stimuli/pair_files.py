@@ -73,6 +73,10 @@ def read_pairs(
     if join != " " and (kind != "prompt" or "join" in rows[0].cells):
         warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
     _warn_about([p for p in pairs if p.clean == p.corrupt and not p.single], "clean and corrupt are identical")
+    _warn_about(
+        [p for p in pairs if p.foils and set(p.answers) == set(p.foils)],
+        "the answer is the foil, so every margin is zero",
+    )
     return pairs
 
 

@@ -1,6 +1,7 @@
 """Adapters, quantised weights, vision towers and models in memory all take replay, and give their own numbers."""
 
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -174,8 +175,8 @@ def test_the_precision_of_a_multimodal_checkpoint_is_its_text_models():
 
 def test_a_driver_on_a_cpu_leaves_the_precision_to_its_workers_and_never_mixes_two():
     workers = Workers(interp.load(tiny.folder())._runner, 2, None)
-    assert workers._recipe["dtype"] is None
-    worker = _Worker(workers._recipe | {"dtype": "bfloat16"}, workers._identity, None)
+    assert workers._recipe.loading["dtype"] is None
+    worker = _Worker(replace(workers._recipe, loading=workers._recipe.loading | {"dtype": "bfloat16"}), None)
     with pytest.raises(interp.InputError, match='dtype="bfloat16"'):
         worker.do(SimpleNamespace(), [])
 

@@ -49,3 +49,18 @@ def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_ki
 def test_a_bridge_cannot_go_to_workers():
     with pytest.raises(interp.InputError, match="hub id or a folder"):
         JOBS["sweep"](interp.load(tiny.model("llama").bridge), workers=2)
+
+
+@pytest.mark.slow
+def test_workers_take_an_edited_model_a_source_and_a_users_probe():
+    model = tiny.model("llama").edited("mlp_out", lambda own, source: own / 2)
+    source, pairs = interp.Source(interp.load(tiny.folder("llama", seed=1), device="cpu")), interp.datasets.ioi()
+
+    def last_norm(model, chunk):
+        return [{"id": pair.id, "norm": model.run(pair.clean)["resid_post", 1][-1].norm()} for pair in chunk]
+
+    for call in (
+        lambda **job: interp.patch(model, pairs, "attn_out.1", source=source, **job),
+        lambda **job: interp.run_probe(last_norm, model, pairs, values="norm", **job),
+    ):
+        pd.testing.assert_frame_equal(call(workers=2).table, call().table, atol=1e-5)

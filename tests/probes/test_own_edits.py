@@ -28,7 +28,8 @@ def test_a_list_of_scales_gives_the_rows_of_each(model, probe):
         alone = probe(model, SINGLES, sites, at="last", replace_with=interp.Add(V, scale)).table
         np.testing.assert_allclose(rows["effect"], alone["effect"], atol=1e-5)
     assert set(result.summary()["scale"]) == {-1, 0, 2}
-    assert any(list(trace.x) == [-1, 0, 2] for trace in result.figure().data)
+    lines = [list(trace.x) for trace in result.figure().data if trace.mode == "lines+markers"]
+    assert lines == ([[0, 1, 2]] * 3 if probe is interp.sweep else [[-1, 0, 2]])
 
 
 def test_a_shift_is_a_vector_that_gives_the_same_result_again(model, tmp_path):

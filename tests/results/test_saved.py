@@ -18,11 +18,15 @@ from tests import tiny
 from tests.every_probe import PROBES
 
 VERSION_1 = Path(__file__).parent / "format-1"
+# Probes that came after the first release have theirs in a folder of their own.
+SAVED = {
+    folder.name: folder for root in (VERSION_1, VERSION_1.with_name("format-1-later")) for folder in root.iterdir()
+}
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def test_every_probe_has_a_sample_here():
-    assert set(PROBES) == set(KINDS) == {folder.name for folder in VERSION_1.iterdir()}
+    assert set(PROBES) == set(KINDS) == set(SAVED)
 
 
 @pytest.mark.parametrize("probe", PROBES)
@@ -39,10 +43,10 @@ def test_a_saved_result_reads_back_equal(probe, tmp_path):
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_format_version_1_opens_whole(probe):
-    result = interp.open_result(VERSION_1 / probe)
+    result = interp.open_result(SAVED[probe])
     assert result.meta["format_version"] == 1
-    assert set(result._tables) == {path.stem for path in (VERSION_1 / probe).glob("*.parquet")}
-    saved = pd.read_csv(VERSION_1 / probe / "summary.csv").select_dtypes("number")
+    assert set(result._tables) == {path.stem for path in SAVED[probe].glob("*.parquet")}
+    saved = pd.read_csv(SAVED[probe] / "summary.csv").select_dtypes("number")
     # Only the intervals of plain means were right for few groups, and the circuit's gap may be zero.
     corrected = {
         "localize": "_low|_high",
