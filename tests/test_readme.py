@@ -36,3 +36,29 @@ def test_links_between_pages_and_names_in_them_exist():
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
             assert (page.parent / target).exists(), (page.name, target)
         assert set(re.findall(r"\binterp\.(\w+)", text)) <= set(interp.__all__), page.name
+
+
+# By recipe: what its page says, which the recipe must print too.
+FINDINGS = [
+    ["6.8"],
+    ["5.04", "-10.4"],
+    ["head.7.11", "4.85"],
+    ["1.67", "0.38"],
+    ["12.3", "9.2"],
+    ["head.10.7", "1.74"],
+    ["layer 9"],
+    ["11.1"],
+]
+
+
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+def test_each_recipe_runs_on_the_public_api_and_finds_what_its_page_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    opening, *recipes = (ROOT / "docs/recipes.md").read_text("utf-8").split("```python\n")[1:]
+    exec(opening.partition("```")[0], names := {})
+    for recipe, findings in zip(recipes, FINDINGS, strict=True):
+        code, _, prose = recipe.partition("```")
+        assert not re.search(r"\.bridge|\._\w|from interp", code)
+        exec(code, names)
+        printed = capsys.readouterr().out
+        assert all(own in printed and own in prose for own in findings), printed

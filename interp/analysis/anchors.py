@@ -32,7 +32,7 @@ def _tokens(table: pd.DataFrame) -> pd.DataFrame:
             "first": (tokens["part"] != "middle") & (tokens["position"] == spans.transform("min")),
         }
         anchors = [
-            ["last"] * last
+            ["last"] * bool(last)
             + [f"{span}:{end}" for end, holds in zip(ends, both, strict=True) if holds and _is_anchor(span, end)]
             for last, span, *both in zip(lasts, tokens["span"], *ends.values(), strict=True)
         ]
@@ -81,10 +81,11 @@ def in_reading_order(rows: pd.DataFrame, key: str) -> list[str]:
 
     def compared(first: str, second: str) -> int:
         lead = (places[first] - places[second]).mean()
-        lead = shares[first] - shares[second] if pd.isna(lead) else lead
+        lead = shares[first] - shares[second] if pd.isna(lead) or not lead else lead
         return int(lead > 0) - int(lead < 0)
 
-    return sorted(places.columns, key=cmp_to_key(compared))
+    # The prefix's own tokens, such as a template's, lie all through the spans that it holds.
+    return sorted(sorted(places.columns, key=cmp_to_key(compared)), key=lambda name: not name.startswith("prefix:"))
 
 
 def spoken(span: str, part: str) -> str:

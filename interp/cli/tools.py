@@ -85,15 +85,17 @@ def explore(
     source: Annotated[str | None, typer.Argument(help="A pair file, or a folder of saved results.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")] = None,
     port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 8050,
+    out: Annotated[Path, typer.Option(help="Where the page saves views.")] = Path("interp-explorer"),
+    proxy: Annotated[str | None, typer.Option(help="The page's address behind a proxy.")] = None,
     **flags: Any,
 ) -> None:
     """Explore a model, or saved results, in the browser."""
     if source is not None and Path(source).is_dir():
         if given := take(flags | {"model": model}):
             warn(f"--{next(iter(given)).replace('_', '-')} does nothing here: saved results need no model or file.")
-        interp.explore(source, port=port)
+        interp.explore(source, port=port, proxy=proxy)
         return
     if model is None:
         raise InputError("Give --model to explore a model, or a folder of saved results to browse.")
     pairs = None if source is None else read("read_pairs", source, take(flags, *READER_FLAGS["read_pairs"]))
-    interp.explore(load(flags | {"model": model}), pairs, port=port)
+    interp.explore(load(flags | {"model": model}), pairs, port=port, out=out, proxy=proxy)

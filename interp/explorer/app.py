@@ -1,5 +1,6 @@
 """Serving the explorer, in a terminal or in a notebook."""
 
+import re
 import socket
 import sys
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from rich.console import Console
 
@@ -19,12 +21,21 @@ if TYPE_CHECKING:
     from werkzeug.serving import BaseWSGIServer
 
 HOST = "127.0.0.1"
+OUT = "interp-explorer"
+UNTRUSTED = "The explorer answers only on this machine. Behind a proxy, give its address as proxy= or --proxy."
 # By port. A notebook cell that is run again replaces its own explorer.
 _IN_NOTEBOOK: dict[int, "BaseWSGIServer"] = {}
 
 
 @checked()
-def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = None, *, port: int = 8050) -> None:
+def explore(
+    model_or_folder: "interp.Model | str | PathLike[str]",
+    pairs: Any = None,
+    *,
+    port: int = 8050,
+    out: FilePath = OUT,
+    proxy: str | None = None,
+) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
     In a terminal this serves until it is interrupted; in a notebook it shows the page and returns.
@@ -32,16 +43,19 @@ def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = 
     Args:
         pairs: what `read_pairs` takes, to pick from and to test a set of sites on.
         port: on 127.0.0.1. With 0, any that is free.
+        out: the folder in which the page saves views, as ordinary results.
+        proxy: the page's address behind a proxy, such as "https://hub.example/user/me/proxy/{port}/".
     """
     require_count("port", port, least=0)
     if isinstance(model_or_folder, str | PathLike):
         require_type("the folder", model_or_folder, FilePath)
-    app = build(model_or_folder, pairs)
+    proxy = proxy or _notebooks_proxy()
+    app = build(model_or_folder, pairs, out, proxy)
     if earlier := _IN_NOTEBOOK.pop(port, None):
         earlier.shutdown()
         earlier.server_close()
     server = listen(app, port)
-    url = f"http://{HOST}:{server.port}/"
+    url = (proxy or f"http://{HOST}:{{port}}").replace("{port}", str(server.port)).rstrip("/") + "/"
     if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython():
         from IPython.display import IFrame, display
 
@@ -55,16 +69,42 @@ def explore(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = 
             desk.close()
 
 
-def build(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = None) -> Any:
+def _notebooks_proxy() -> str | None:
+    """What Dash has learnt from the notebook, if `jupyter_dash.infer_jupyter_proxy_config()` was called."""
+    known = getattr(sys.modules.get("dash._jupyter"), "_jupyter_config", {})
+    if "server_url" not in known:
+        return None
+    return f"{known['server_url'].rstrip('/')}{known.get('base_subpath', '').rstrip('/')}/proxy/{{port}}/"
+
+
+def build(
+    model_or_folder: "interp.Model | str | PathLike[str]",
+    pairs: Any = None,
+    out: FilePath = OUT,
+    proxy: str | None = None,
+) -> Any:
     if find_spec("dash") is None:
         raise InputError('The explorer needs dash: pip install "interp[explore]".')
     from dash import Dash
+    from werkzeug.exceptions import SecurityError
 
-    from interp.explorer import browsing, probing
+    from interp.explorer import browsing
 
-    app = Dash(__name__, title="interp", update_title="", assets_folder=str(Path(__file__).with_name("assets")))
+    app = Dash(
+        __name__,
+        title="interp",
+        update_title="",
+        assets_folder=str(Path(__file__).with_name("assets")),
+        suppress_callback_exceptions=True,
+    )
+    if app.config.requests_pathname_prefix == "/":
+        # Relative to the page, its requests find their way through any proxy. Dash's own notebook mode sets it so too.
+        dict.__setitem__(app.config, "requests_pathname_prefix", "./")
+    if proxy is not None and not re.match(r"https?://[\w.-]+(:(\d+|\{port\}))?(/|$)", proxy):
+        raise InputError(f'proxy must be an address, such as "https://hub.example/proxy/{{port}}/", not {proxy!r:.60}.')
     # A site that points its own name at this machine must not get to read the page.
-    app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost"]
+    app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost", *([urlsplit(proxy).hostname] if proxy else [])]
+    app.server.register_error_handler(SecurityError, lambda error: (UNTRUSTED, 400, {"Content-Type": "text/plain"}))
     if isinstance(model_or_folder, str | PathLike):
         if not Path(model_or_folder).is_dir() or pairs is not None:
             raise InputError(
@@ -72,7 +112,10 @@ def build(model_or_folder: "interp.Model | str | PathLike[str]", pairs: Any = No
             )
         browsing.attach(app, Path(model_or_folder).resolve())
     elif isinstance(model_or_folder, interp.Model):
-        probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)))
+        # It loads torch, which saved results do not need.
+        from interp.explorer import probing
+
+        probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out))
     else:
         raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}.")
     return app

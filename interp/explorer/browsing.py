@@ -32,11 +32,15 @@ def attach(app: Dash, root: Path) -> None:
 def _view(root: Path, name: str) -> list[Any]:
     saved = section(root, name)
     kind = {"": "finding", "partial": "caution", "unreadable": "mistake"}[saved.state]
-    view: list[Any] = [html.H2(saved.name), html.P(saved.subject, className="note"), parts.message(saved.finding, kind)]
+    view: list[Any] = [html.H2(saved.name), html.P(saved.subject, className="note")]
+    view += [html.P(html.I(saved.question)), parts.message(saved.finding, kind)]
     if saved.figure is not None:
         graph = dcc.Graph(figure=saved.figure, config=theme.CONFIG, style={"height": saved.figure.layout.height})
         view.append(html.Div(graph, className="figure", key=name))
-    view += [parts.table(shown) for shown in (saved.summary, *saved.items) if shown]
+    for title, figure in saved.more_figures.items():
+        graph = dcc.Graph(figure=figure, config=theme.CONFIG, style={"height": figure.layout.height})
+        view += [html.H3(title), html.Div(graph, className="figure", key=name + title)]
+    view += [parts.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
     if saved.method:
         groups = [
             html.P([html.B(f"{title}. "), "; ".join(f"{key}: {value}" for key, value in group.items())])

@@ -1,9 +1,12 @@
 """Calls of the public API that write themselves down, so that the Python shown is the Python that ran."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import interp
+from interp.interventions.alignment import Aligned
+from interp.interventions.inputs import as_pairs, prepare
 
 Record = Mapping[str, Any]
 OF_ONE_PAIR = ("attention", "logit_lens")
@@ -15,29 +18,41 @@ class Calls:
     def __init__(
         self, model: "interp.Model", records: Sequence[Record], progress: Callable[[float, int], None]
     ) -> None:
-        self._model, self._records, self._progress = model, records, progress
-        self._pairs = interp.read_pairs(list(records))
+        self.model, self._records, self._progress = model, records, progress
+        self._pairs = as_pairs(list(records))
         self._lines: list[str] = []
         self._loading: dict[str, Any] = {}
+        # That of the last call.
+        self.result: Any = None
+
+    @cached_property
+    def items(self) -> list[Aligned]:
+        return self.aligned(self._records)
+
+    def aligned(self, records: Sequence[Record]) -> list[Aligned]:
+        return prepare(self.model, list(records))[1]
 
     def __call__(self, probe: str, *arguments: object, into: str = "result", **options: object) -> Any:
         name, pairs = ("pairs[0]", self._pairs[0]) if probe in OF_ONE_PAIR else ("pairs", self._pairs)
         self._lines.append(f"{into} = {_written(probe, ['model', name, *map(repr, arguments)], options)}")
         if probe == "tokens":
-            return interp.tokens(self._model, pairs)
-        result = getattr(interp, probe)(self._model, pairs, *arguments, **options, progress=self._progress)
+            return interp.tokens(self.model, pairs)
+        result = getattr(interp, probe)(self.model, pairs, *arguments, **options, progress=self._progress)
         self._loading = {key: result.meta[key] for key in ("revision", "dtype", "bos", "chat")}
+        self.result = result
         return result
 
     def python(self) -> str:
         """A script that stands alone."""
         lines = [
             "import interp\n",
-            f"model = {_written('load', [repr(self._model.name)], self._loading)}",
+            f"model = {_written('load', [repr(self.model.name)], self._loading)}",
             "pairs = interp.read_pairs([",
             *(f"    {record!r}," for record in self._records),
             "])",
         ]
+        if edits := self.result.meta.get("edits"):
+            lines.insert(2, f"# The explored model was edited at {len(edits)} sites. Edit this one likewise.")
         return "\n".join([*lines, *self._lines, "print(result)"])
 
 

@@ -1,17 +1,20 @@
 """A card shows the answer to the request in its store, and the progress until there is one."""
 
 import logging
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from functools import partial, update_wrapper
 from time import monotonic
 from typing import Any
 
+import flask
 from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
 from interp.errors import InputError
-from interp.explorer import parts
+from interp.explorer import keeping, parts
 from interp.explorer.calls import Calls, Record
 from interp.explorer.desk import Desk, Ticket
 from interp.explorer.views import CARDS, Request, View
@@ -23,6 +26,7 @@ PICKABLE = ("sweep", "heads", "neurons")
 SHOWN = {
     "state": ("card", "data-state"),
     "status": ("status", "children"),
+    "settings": ("settings", "children"),
     "figure": ("graph", "figure"),
     "size": ("graph", "style"),
     "body": ("body", "children"),
@@ -32,59 +36,99 @@ SHOWN = {
 BLANK = dict.fromkeys(SHOWN) | {"state": "empty", "figure": no_update, "size": {"display": "none"}, "polls": no_update}
 
 
-def card(name: str) -> html.Section:
-    buttons = [html.Button("Stop", id=f"{name}-stop", className="stop")]
+def card(name: str, request: Request | None, pick: str | None) -> html.Section:
+    """With a request, it asks for its answer as soon as it is shown."""
+    buttons = [html.Button("Stop", id=f"{name}-stop", className="stop"), *keeping.buttons(name)]
+    figure: dict[str, Any] = {}
     if name in PICKABLE:
         buttons.append(html.Button(id=f"{name}-add", className="add", hidden=True))
+        figure = {"tabIndex": "0", "role": "application", "aria-label": "Arrow keys pick a cell, and Enter adds it"}
     graph = dcc.Graph(id=f"{name}-graph", config=theme.CONFIG, style={"display": "none"}, responsive=True)
+    stale = html.Span("out of date", id=f"{name}-stale", className="stale", hidden=True)
     children = [
-        html.Header([html.H2(CARDS[name][0]), *buttons]),
+        html.Header([html.H2([CARDS[name][0], stale]), *buttons]),
+        html.P(id=f"{name}-settings", className="note settings"),
         html.Div(id=f"{name}-status"),
-        html.Div(graph, className="figure"),
+        html.Div(graph, className="figure", **figure),
         html.Div(id=f"{name}-body", className="body"),
-        dcc.Store(f"{name}-request"),
-        dcc.Store(f"{name}-pick"),
-        dcc.Interval(id=f"{name}-timer", interval=20, max_intervals=0),
+        dcc.Store(f"{name}-request", data=request),
+        dcc.Store(f"{name}-pick", data=pick),
+        dcc.Interval(id=f"{name}-timer", interval=20, max_intervals=int(request is not None)),
     ]
     state: dict[str, Any] = {"data-state": "empty"}
     return html.Section(children, id=f"{name}-card", **state)
 
 
-def attach(app: Dash, model: "interp.Model", records: Callable[[Request], Sequence[Record]]) -> None:
-    """`records` gives the pairs that a request is about."""
+def attach(
+    app: Dash, model: "interp.Model", shelf: keeping.Shelf, records: Callable[[Request, Any], Sequence[Record]]
+) -> None:
+    """`records` gives the pairs that a request is about, given those that were loaded in the page."""
     desk = app.server.extensions["desk"] = Desk()
 
-    def follow(name: str, request: Request | None, polls: int | None, tab: str) -> dict[str, Any]:
-        def work(progress: Callable[[float, int], None]) -> tuple[View, str]:
-            calls = Calls(model, records(asked), progress)
-            return CARDS[name][1](calls, asked), calls.python()
+    @app.server.post("/leave")
+    def leave() -> str:
+        """A tab that is closed or reloaded no longer waits for its work."""
+        desk.close(lambda asker: asker[0] == flask.request.get_data(as_text=True))
+        return ""
 
-        if request is None:
+    def follow(
+        name: str, request: Request | None, polls: int | None, tab: str, pick: str | None, loaded: Any
+    ) -> dict[str, Any]:
+        def work(progress: Callable[[float, int], None]) -> tuple[View, Calls]:
+            calls = Calls(model, records(asked, loaded), progress)
+            return CARDS[name][1](calls, asked), calls
+
+        if request is None or request.get("stopped") or request.get("mistake"):
             desk.forget((tab, name))
-            return BLANK
+            return BLANK if request is None else BLANK | _unanswered(request)
         ticket = desk.ask((tab, name), asked := request, work)
         wait([ticket.future], HELD)
+        is_new = f"{name}-request.data" in ctx.triggered_prop_ids
         if ticket.future.done() and not isinstance(ticket.future.exception(), CancelledError):
             desk.forget((tab, name), ticket)
-            return BLANK | _outcome(ticket)
+            shown = BLANK | _outcome(ticket) | {"settings": _settings(request)}
+            if shown["state"] == "done":
+                shelf.put((tab, name), ticket.future.result()[1].result)
+            # A pick that the address held stays.
+            return shown | ({"pick": pick} if pick and not is_new else {})
         # The timer is wound for one tick at a time, since Dash drops an answer that a newer poll overtakes.
         waiting = {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1}
-        waiting["pick"] = None if ctx.triggered_id == f"{name}-request" else no_update
+        waiting |= {"pick": None if is_new else no_update, "settings": _settings(request)}
         return dict.fromkeys(SHOWN, no_update) | waiting
 
     # A callback for each card: Dash takes a shared one, set off again by a card's answer, for a loop.
     for name in CARDS:
         app.callback(
             output={key: Output(f"{name}-{part}", prop) for key, (part, prop) in SHOWN.items()},
-            inputs=[Input(f"{name}-request", "data"), Input(f"{name}-timer", "n_intervals"), State("tab", "data")],
+            inputs=[
+                Input(f"{name}-request", "data"),
+                Input(f"{name}-timer", "n_intervals"),
+                *(State(store, "data") for store in ("tab", f"{name}-pick", "loaded")),
+            ],
             prevent_initial_call=True,
         )(update_wrapper(partial(follow, name), follow))
         app.clientside_callback(
-            "() => null",
+            "(_, request) => ({...request, stopped: true})",
             Output(f"{name}-request", "data", allow_duplicate=True),
             Input(f"{name}-stop", "n_clicks"),
+            State(f"{name}-request", "data"),
             prevent_initial_call=True,
         )
+
+
+def _unanswered(request: Request) -> dict[str, Any]:
+    if request.get("mistake"):
+        return {"state": "failed", "status": parts.message(request["mistake"], "mistake")}
+    stopped = parts.message("Stopped. The model is free once its current chunk ends.", "caution")
+    return {"state": "stopped", "status": stopped, "settings": _settings(request)}
+
+
+def _settings(request: Request) -> str:
+    form = request["form"]
+    named = [f"{name} {form[name]}" for name in ("site", "method", "direction", "metric", "positions") if name in form]
+    named += [f"{name} {request[name]}" for name in ("layer", "at") if request.get(name) is not None]
+    texts = [textwrap.shorten(form[side], 70, placeholder=" …") for side in ("clean", "corrupt") if side in form]
+    return " · ".join([" / ".join(texts), *named]).strip(" ·")
 
 
 def _progress(ticket: Ticket) -> html.P:
@@ -98,15 +142,24 @@ def _progress(ticket: Ticket) -> html.P:
     return html.P([bar, f"{done}, {seconds}"], className="progress")
 
 
+def _of_the_form(message: str) -> str:
+    """The page's pairs are in no list and no rows."""
+    text = re.sub(r"^the list, row \d+ \(id (.*?)\)", r"Pair \1", message.removeprefix("the list, row 1 (id 1): "))
+    return text[:1].upper() + text[1:]
+
+
 def _outcome(ticket: Ticket) -> dict[str, Any]:
     if error := ticket.future.exception():
         if not isinstance(error, InputError):
             logging.getLogger(__name__).error("A view failed.", exc_info=error)
-        text = str(error) if isinstance(error, InputError) else f"This failed with {error!r}."
+        text = _of_the_form(str(error)) if isinstance(error, InputError) else f"This failed with {error!r}."
         return {"state": "failed", "status": parts.message(text, "mistake")}
-    view, code = ticket.future.result()
-    status = [parts.message(view.finding, "finding"), *(parts.message(text, "caution") for text in ticket.cautions)]
-    shown = {"state": "done", "status": status, "body": [*view.body, parts.python(code)], "pick": view.pick}
+    view, calls = ticket.future.result()
+    status = [
+        parts.message(view.finding, "finding"),
+        *(parts.message(_of_the_form(text), "caution") for text in ticket.cautions),
+    ]
+    shown = {"state": "done", "status": status, "body": [*view.body, parts.python(calls.python())], "pick": view.pick}
     if view.figure is None:
         return shown
     layout = view.figure.layout

@@ -69,6 +69,7 @@ class Desk:
             if (ticket := self._tickets.get(asker)) and (only is None or only is ticket):
                 self._tickets.pop(asker).stopped = True
 
-    def close(self) -> None:
-        for asker in list(self._tickets):
+    def close(self, chosen: Callable[[Any], bool] = bool) -> None:
+        """Stop the work of the `chosen` askers: by default, of all."""
+        for asker in filter(chosen, list(self._tickets)):
             self.forget(asker)

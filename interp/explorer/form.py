@@ -1,6 +1,8 @@
 """The side bar: a pair to type or pick, the options of a patch, and the set of sites."""
 
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ from dash import dcc, html
 
 import interp
 from interp.explorer.calls import Record
+from interp.explorer.sets import AS_CLICKED
 from interp.stimuli.pairs import Pair
 
 FIELDS = {
@@ -23,17 +26,24 @@ KINDS = {
     "dialogue": ("context", "clean", "corrupt", "followup"),
     "sentence": ("clean", "corrupt"),
 }
-AS_CLICKED = "as clicked"
 CHOICES = {
     "site": ["resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "head"],
     "method": ["exact", "attribution"],
     "direction": ["sufficiency", "necessity"],
     "metric": ["logp", "prob", "prob_diff", "kl"],
 }
+# By card: what it depends on besides the pair.
+SETTINGS = {"sweep": tuple(CHOICES), **dict.fromkeys(("joint", "rest"), ("direction", "metric", "sites", "positions"))}
 
 
 def texts_of(pair: Pair) -> dict[str, str]:
-    record = pair.record() | {"context": "\n".join(pair.context)}
+    record: dict[str, Any] = {
+        "clean": pair.clean,
+        "corrupt": pair.corrupt,
+        "answer": pair.answer or "",
+        "foil": pair.foil or "",
+    }
+    record = record | pair.record() | {"context": "\n".join(pair.context)}
     cells = {name: record.get(name, "") for name in FIELDS}
     return {name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()}
 
@@ -52,43 +62,108 @@ def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Recor
     return record | ({"join": picked.join} if picked and picked.join != " " and kind == "prompt" else {})
 
 
-def side_bar(model: "interp.Model", pairs: Sequence[Pair]) -> html.Aside:
-    listed = [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
-    picker = dcc.Dropdown(listed, 0 if pairs else None, id="picked", placeholder="Pick a pair from the file")
-    texts = [
-        html.Label([label, dcc.Textarea(id=name, value="", rows=1, dir="auto", spellCheck=False)], className=name)
-        for name, label in FIELDS.items()
+def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
+    """In the form's own words, where a file's would name rows and columns."""
+    needed = [name for name in KINDS[kind] if name not in ("context", "foil") and not texts[name].strip(" ")]
+    if needed:
+        return f"Fill in: {', '.join(FIELDS[name].lower() for name in needed)}."
+    if kind != "prompt":
+        return None
+    lists = {}
+    for name in ("answer", "foil"):
+        try:
+            lists[name] = json.loads(texts[name]) if re.match(r"""\s*\[\s*["'“‘]""", texts[name]) else [texts[name]]
+        except ValueError:
+            return f'The {name} starts like a list, but is not one. Write ["he", "she"], or one text.'
+    if {str(own).strip() for own in lists["answer"]} == {str(own).strip() for own in lists["foil"]} != {""}:
+        return "The answer and the foil are the same, so every effect would be zero. Change the foil, or empty it."
+    return None
+
+
+def request(card: str, values: Mapping[str, Any], picked: Pair | None) -> dict[str, Any]:
+    """`form` holds the values that the card depends on, by which the page tells when it is out of date."""
+    texts = {name: values[name] for name in FIELDS}
+    settings = {name: values[name] for name in SETTINGS.get(card, ())}
+    asked: dict[str, Any] = {"pair": record_of(values["kind"], texts, picked), "form": settings}
+    if card != "rest":
+        asked["form"] = {name: values[name] for name in ("kind", *KINDS[values["kind"]])} | settings
+        asked |= {"mistake": mistake} if (mistake := _mistake_in(values["kind"], texts)) else {}
+    return asked
+
+
+def sighting(record: Record) -> dict[str, Any]:
+    """What is remembered of a pair that was looked at."""
+    return {name: record.get(name) for name in ("clean", "corrupt", "id")}
+
+
+def pairs_in(loaded: Sequence[Record] | None, served: Sequence[Pair]) -> Sequence[Pair]:
+    """Those that were loaded in the page, or else those that the explorer was started with."""
+    with warnings.catch_warnings(action="ignore"):
+        return interp.read_pairs(list(loaded)) if loaded else served
+
+
+def listed(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+    return [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
+
+
+def positions(pairs: Sequence[Pair]) -> list[str]:
+    spans = dict.fromkeys(["edit", "suffix", "utterance", *(name for pair in pairs for name in pair.spans)])
+    return [AS_CLICKED, "all", "last", *(span + end for span in spans for end in ("", ":first", ":last"))]
+
+
+def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, Any]) -> html.Aside:
+    def choice(name: str, values: list[str]) -> html.Div:
+        menu = dcc.Dropdown(values, state[name], id=name, clearable=False, searchable=False)
+        return html.Div([html.Label(name.capitalize(), htmlFor=name), menu])
+
+    def area(name: str, **options: Any) -> dcc.Textarea:
+        return dcc.Textarea(id=name, value=state.get(name, ""), rows=1, dir="auto", spellCheck=False, **options)
+
+    def buttons(*both: Any) -> html.Div:
+        return html.Div(both, className="halves")
+
+    picker = dcc.Dropdown(listed(pairs), state["picked"], id="picked", placeholder="Pick a pair from the file")
+    loading = [
+        html.Summary("Load or paste pairs"),
+        html.Label(["A table with its header, as in a file", area("pasted", placeholder="clean,corrupt,answer,foil")]),
+        buttons(html.Button("Use these", id="paste"), dcc.Upload(html.Button("Choose a file"), id="upload")),
     ]
-    spans = dict.fromkeys(["edit", "suffix", *["utterance"] * any(p.kind == "dialogue" for p in pairs)])
-    spans |= dict.fromkeys(name for pair in pairs for name in pair.spans)
-    ats = [AS_CLICKED, "all", "last", *(span + end for span in spans for end in ("", ":first", ":last"))]
+    texts = [html.Label([label, area(name)], className=name) for name, label in FIELDS.items()]
     return html.Aside(
         [
             html.H1("interp"),
             html.P(f"{model.name}, {model.n_layers} layers", className="note"),
             html.H2("Pair"),
-            html.Div(picker, hidden=not pairs),
-            dcc.RadioItems(list(KINDS), "prompt", id="kind", inline=True),
-            html.Div(texts, id="texts", className="prompt-kind"),
-            html.Div([_choice(name, values) for name, values in CHOICES.items()], className="halves"),
-            html.Div(
-                [html.Button("Show tokens", id="read"), html.Button("Sweep", id="sweep", className="main")],
-                className="halves",
+            html.Div(picker, id="picker", hidden=not pairs),
+            html.Details(loading),
+            html.Div(id="loading-status"),
+            dcc.RadioItems(list(KINDS), state["kind"], id="kind", inline=True),
+            html.Div(texts, id="texts", className=f"{state['kind']}-kind"),
+            buttons(*(choice(name, values) for name, values in CHOICES.items())),
+            buttons(
+                html.Button("Show tokens", id="read"),
+                html.Button("Sweep", id="sweep", className="main", title="Ctrl+Enter"),
             ),
-            html.H2(["Set of sites", html.Button("Clear", id="clear", className="link")]),
-            dcc.Checklist([], [], id="sites"),
-            _choice("positions", ats),
-            html.Div(
+            html.H2(
                 [
-                    html.Button("Patch together", id="joint", className="main"),
-                    html.Button("Test on the rest", id="rest", disabled=not pairs, title="The file's other groups"),
-                ],
-                className="halves",
+                    "Set of sites",
+                    html.Button("Copy", id="copy", className="link"),
+                    html.Button("Clear", id="clear", className="link"),
+                ]
             ),
+            dcc.Checklist(state["collected"], state["sites"], id="sites"),
+            html.Label(
+                ["Type or paste sites, then Enter", dcc.Input(id="typed", value="", placeholder="head.9.9@last")]
+            ),
+            html.Div(id="typed-status"),
+            choice("positions", positions(pairs)),
+            buttons(
+                html.Button("Patch together", id="joint", className="main"),
+                html.Button(
+                    "Test on the rest", id="rest", disabled=not pairs, title="The pairs that you have not seen"
+                ),
+            ),
+            html.H2(["Saved views", html.Button("Report", id="report", className="link")]),
+            html.Div(id="kept-status"),
         ]
     )
-
-
-def _choice(name: str, values: list[str]) -> html.Div:
-    menu = dcc.Dropdown(values, values[0], id=name, clearable=False, searchable=False)
-    return html.Div([html.Label(name.capitalize(), htmlFor=name), menu])

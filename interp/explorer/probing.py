@@ -1,7 +1,9 @@
-"""The page for a model: which click asks which card for what. A tab keeps all of its state in the browser."""
+"""The page for a model: which click asks which card for what. A tab keeps all of its state in its address."""
 
+import json
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -9,109 +11,105 @@ from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
 from interp.errors import InputError
-from interp.explorer import cards, form
+from interp.explorer import address, cards, form, keeping, parts, uploads
 from interp.explorer.calls import Record
 from interp.explorer.cards import PICKABLE
-from interp.explorer.views import CARDS, Request
+from interp.explorer.sets import unseen
+from interp.explorer.views import CARDS, INSIDE_A_CELL, Request
 from interp.stimuli.pairs import Pair
 
-ASKED_BY_BUTTON = ("tokens", "sweep", "joint", "rest")
+ASKED_BY = {"read": "tokens", "sweep": "sweep", "joint": "joint", "rest": "rest"}
+VALUES = (*form.FIELDS, *form.CHOICES, "kind", "picked", "sites", "positions")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
 WELCOME = "Type two texts that differ in one respect, and what should follow the clean one. Then press Sweep."
+UNREADABLE = "The work in this address could not be read, perhaps as its end was cut off. The page starts anew."
 
 
-def attach(app: Dash, model: "interp.Model", pairs: Sequence[Pair]) -> None:
-    def layout() -> html.Div:
-        main = html.Main([html.P(WELCOME, className="welcome"), *map(cards.card, CARDS)])
-        stores = [dcc.Store("tab", data=uuid4().hex), dcc.Store("filled")]
-        return html.Div([form.side_bar(model, pairs), main, *stores], className="page")
+def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path) -> None:
+    @app.callback(Output("root", "children"), Input("address", "hash"))
+    def page(fragment: str | None) -> html.Div:
+        state, was_read = address.state_in(fragment, served)
+        shown = [cards.card(name, state[f"{name}-request"], state[f"{name}-pick"]) for name in CARDS]
+        notes = [html.P(WELCOME, className="welcome"), *[parts.message(UNREADABLE, "mistake")] * (not was_read)]
+        stores = [dcc.Store(name, data=state[name]) for name in ("loaded", "origins", "seen")]
+        stores += [dcc.Store("tab", data=(tab := uuid4().hex)), dcc.Store("filled"), dcc.Download("download")]
+        # Dash calls nothing at the start whose inputs are other callbacks' outputs.
+        stores.append(dcc.Interval(id="started", interval=20, max_intervals=1))
+        side = form.side_bar(model, form.pairs_in(state["loaded"], served), state)
+        return html.Div([side, html.Main([*notes, *shown]), *stores], className="page", key=tab)
 
-    def records(request: Request) -> list[Record]:
-        if not (request["pair"]["clean"] + request["pair"]["corrupt"]).strip():
-            raise InputError("Type a clean and a corrupt text first.")
-        if request.get("sites") == []:
-            raise InputError("The set is empty. Click a cell, a head or a neuron, and add it.")
-        if "seen" not in request:
-            return [request["pair"]]
-        return _unseen(pairs, request["pair"], request["seen"])
+    def records(request: Request, loaded: Sequence[Record] | None) -> list[Record]:
+        return unseen(form.pairs_in(loaded, served), request["seen"]) if "seen" in request else [request["pair"]]
 
     # A model's first calls import modules and check replay for seconds, which no click should wait for.
     interp.score(model, WARM_UP, progress=False)
     interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
-    app.layout = layout
-    cards.attach(app, model, records)
-    _attach_form(app, pairs)
+    app.layout = html.Div([dcc.Location("address"), html.Div(id="root")])
+    cards.attach(app, model, shelf := keeping.Shelf(), records)
+    keeping.attach(app, shelf, out)
+    uploads.attach(app)
+    _attach_address(app)
+    _attach_form(app, served)
     _attach_picks(app)
+    _attach_set(app)
     _attach_drilling(app)
 
 
-def _unseen(pairs: Sequence[Pair], record: Record, group: str | None) -> list[Record]:
-    """The pairs outside the group that was picked, and outside any that has the explored texts."""
-    seen = {group} | {
-        pair.group for pair in pairs if {pair.clean, pair.corrupt} == {record["clean"], record["corrupt"]}
-    }
-    if not (others := [pair.record() for pair in pairs if pair.group not in seen]):
-        raise InputError("The file has no pair outside this pair's group, so there is nothing to test on.")
-    return list(others)
+def _attach_address(app: Dash) -> None:
+    app.clientside_callback(
+        f"(...values) => interp.remembered({json.dumps([*address.PARTS, 'tab'])}, {json.dumps(list(CARDS))}, values)",
+        [Output(f"{card}-stale", "hidden") for card in CARDS],
+        [*(Input(*part) for part in address.PARTS.values()), Input("tab", "data"), Input("started", "n_intervals")],
+    )
 
 
-def _attach_form(app: Dash, pairs: Sequence[Pair]) -> None:
+def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
     app.clientside_callback("kind => kind + '-kind'", Output("texts", "className"), Input("kind", "value"))
 
     @app.callback(
         [Output("filled", "data"), Output("kind", "value"), *(Output(name, "value") for name in form.FIELDS)],
-        Input("picked", "value"),
+        [Input("picked", "value"), Input("loaded", "data")],
+        prevent_initial_call=True,
     )
-    def fill(picked: int | None) -> Any:
-        return no_update if picked is None else [picked, pairs[picked].kind, *form.texts_of(pairs[picked]).values()]
+    def fill(picked: int | None, loaded: Sequence[Record] | None) -> Any:
+        if picked is None:
+            return no_update
+        pair = form.pairs_in(loaded, served)[picked]
+        return [uuid4().hex, pair.kind, *form.texts_of(pair).values()]
 
     @app.callback(
-        output={card: Output(f"{card}-request", "data") for card in ASKED_BY_BUTTON},
+        output={"seen": Output("seen", "data")}
+        | {card: Output(f"{card}-request", "data") for card in ASKED_BY.values()},
         inputs={
-            "_clicks": [
-                Input("filled", "data"),
-                *(Input(name, "n_clicks") for name in ("read", "sweep", "joint", "rest")),
-            ],
-            "texts": {name: State(name, "value") for name in form.FIELDS},
-            "chosen": {name: State(name, "value") for name in (*form.CHOICES, "kind", "picked", "sites", "positions")},
-            "shown": State("tokens-request", "data"),
+            "_clicks": [Input("filled", "data"), *(Input(name, "n_clicks") for name in ASKED_BY)],
+            "values": {name: State(name, "value") for name in VALUES},
+            "stored": {name: State(name, "data") for name in ("loaded", "origins", "seen", "tokens-request")},
         },
         prevent_initial_call=True,
     )
-    def ask(_clicks: object, texts: dict[str, str], chosen: dict[str, Any], shown: Request | None) -> dict[str, Any]:
-        picked = None if chosen["picked"] is None else pairs[chosen["picked"]]
-        about = {"pair": form.record_of(chosen["kind"], dict(texts), picked)}
-        patching = about | {"options": {name: chosen[name] for name in ("direction", "metric")}}
-        together = patching | {"sites": _placed(chosen["sites"], chosen["positions"])}
-        asked = {
-            "read": {"tokens": about},
-            "sweep": {"sweep": patching | {name: chosen[name] for name in ("site", "method")}},
-            "joint": {"joint": together},
-            "rest": {"rest": together | {"seen": picked and picked.group}},
-        }
-        # No card may go on showing an earlier pair.
-        others = (
-            dict.fromkeys(ASKED_BY_BUTTON, no_update)
-            if shown == about
-            else dict.fromkeys(ASKED_BY_BUTTON) | {"tokens": about}
-        )
-        return others | asked.get(ctx.triggered_id, {})
-
-
-def _placed(sites: list[str], at: str) -> list[str]:
-    if at == form.AS_CLICKED:
-        return sites
-    return list(dict.fromkeys(str(replace(interp.Site.parse(site), at=at)) for site in sites))
+    def ask(_clicks: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+        picked = None if values["picked"] is None else form.pairs_in(stored["loaded"], served)[values["picked"]]
+        card, tokens = ASKED_BY.get(ctx.triggered_id, "tokens"), form.request("tokens", values, picked)
+        request, seen = form.request(card, values, picked), stored["seen"]
+        sighted = form.sighting(tokens["pair"] | {"id": picked and picked.id})
+        if "mistake" not in tokens and sighted not in seen:
+            seen = [*seen, sighted]
+        if card in ("joint", "rest"):
+            request["origins"] = {site: own for site, own in stored["origins"].items() if site in values["sites"]}
+        if card == "rest":
+            request["seen"] = seen
+        is_shown = "mistake" in tokens or tokens == stored["tokens-request"]
+        unchanged = dict.fromkeys(ASKED_BY.values(), no_update)
+        return unchanged | {"seen": seen, "tokens": no_update if is_shown else tokens} | {card: request}
 
 
 def _attach_picks(app: Dash) -> None:
     for card in PICKABLE:
         app.clientside_callback(
-            "(click, request, pick) => interp.clicked(click.points[0], request, pick)",
+            "(click, figure) => interp.clicked(click.points[0], figure) ?? dash_clientside.no_update",
             Output(f"{card}-pick", "data", allow_duplicate=True),
             Input(f"{card}-graph", "clickData"),
-            State(f"{card}-request", "data"),
-            State(f"{card}-pick", "data"),
+            State(f"{card}-graph", "figure"),
             prevent_initial_call=True,
         )
         app.clientside_callback(
@@ -124,47 +122,64 @@ def _attach_picks(app: Dash) -> None:
             prevent_initial_call=True,
         )
 
+
+def _attach_set(app: Dash) -> None:
     @app.callback(
-        Output("sites", "options"),
-        Output("sites", "value"),
+        [Output("sites", "options"), Output("sites", "value"), Output("origins", "data")],
+        [Output("typed", "value"), Output("typed-status", "children")],
         inputs={
-            "_clicks": [*(Input(f"{card}-add", "n_clicks") for card in PICKABLE), Input("clear", "n_clicks")],
-            "picks": {card: State(f"{card}-pick", "data") for card in PICKABLE},
-            "lists": [State("sites", "options"), State("sites", "value")],
+            "_clicks": [
+                Input("typed", "n_submit"),
+                *(Input(name, "n_clicks") for name in ("clear", *(f"{own}-add" for own in PICKABLE))),
+            ],
+            "picks": {card: [State(f"{card}-pick", "data"), State(f"{card}-request", "data")] for card in PICKABLE},
+            "held": [State("sites", "options"), State("sites", "value"), State("origins", "data")],
+            "typed": [State("typed", "value"), State("tokens-request", "data"), State("direction", "value")],
         },
         prevent_initial_call=True,
     )
-    def collect(_clicks: object, picks: dict[str, str], lists: list[list[str]]) -> list[list[str]]:
+    def collect(_clicks: object, picks: dict[str, Any], held: list[Any], typed: list[Any]) -> Any:
         if ctx.triggered_id == "clear":
-            return [[], []]
-        pick = picks[ctx.triggered_id.removesuffix("-add")]
-        return [list(dict.fromkeys([*sites, pick])) for sites in lists]
+            return [], [], {}, no_update, None
+        if ctx.triggered_id == "typed":
+            text, request, direction = typed
+            try:
+                new = [str(interp.Site.parse(own)) for own in re.findall(r"""[^\s,;"']+""", _unlisted(text))]
+            except InputError as error:
+                return *[no_update] * 4, parts.message(str(error), "mistake")
+        else:
+            pick, request = picks[ctx.triggered_id.removesuffix("-add")]
+            new, direction = [pick], request["form"]["direction"]
+        origin = request and "mistake" not in request and {"pair": request["pair"], "direction": direction}
+        lists = (list(dict.fromkeys([*sites, *new])) for sites in held[:2])
+        return *lists, held[2] | dict.fromkeys(new, origin), "" if ctx.triggered_id == "typed" else no_update, None
+
+
+def _unlisted(text: str) -> str:
+    """Sites may be pasted as a list of Python's."""
+    return text.strip()[1:].removesuffix("]") if text.strip().startswith("[") else text
 
 
 def _attach_drilling(app: Dash) -> None:
-    @app.callback(
-        [Output(f"{card}-request", "data") for card in ("heads", "neurons", "lens")],
-        Input("sweep-pick", "data"),
-        State("sweep-request", "data"),
-        State("lens-request", "data"),
-        prevent_initial_call=True,
-    )
-    def look_into_cell(pick: str | None, swept: Request | None, lens: Request | None) -> list[Any]:
-        if pick is None or swept is None:
-            return [None if lens else no_update] * 3
-        inside, about = _inside(pick, swept) | {"options": swept["options"]}, {"pair": swept["pair"]}
-        return [inside, inside, no_update if lens == about else about]
+    for parent, inner in (("sweep", INSIDE_A_CELL), ("heads", ("attention",))):
 
-    @app.callback(
-        Output("attention-request", "data"),
-        Input("heads-pick", "data"),
-        State("heads-request", "data"),
-        prevent_initial_call=True,
-    )
-    def look_into_head(pick: str | None, heads: Request | None) -> Request | None:
-        return _inside(pick, heads) if pick and heads else None
+        @app.callback(
+            [Output(f"{card}-request", "data") for card in inner],
+            [Input(f"{parent}-pick", "data"), State(f"{parent}-request", "data")],
+            [State(f"{card}-request", "data") for card in inner],
+            prevent_initial_call=True,
+        )
+        def look_inside(
+            pick: str | None, outer: Request | None, *shown: Request | None, inner: Sequence[str] = inner
+        ) -> list[Any]:
+            asked = [_inside(card, pick, outer) if pick and outer else None for card in inner]
+            return [no_update if new == old else new for new, old in zip(asked, shown, strict=True)]
 
 
-def _inside(pick: str, request: Request) -> dict[str, Any]:
+def _inside(card: str, pick: str, outer: Request) -> dict[str, Any]:
     site = interp.Site.parse(pick)
-    return {"pair": request["pair"], "layer": site.layer, "unit": site.unit, "at": site.at}
+    # Attention and the lens patch nothing, but a position is one of the run that was patched.
+    unused = ("site", "method", *["direction", "metric"] * (card in ("attention", "lens")))
+    settings = {name: value for name, value in outer["form"].items() if name not in unused}
+    place = {"layer": site.layer, "unit": site.unit} if card != "lens" else {}
+    return {"pair": outer["pair"], "form": settings, "at": site.at, "patched": outer["form"]["direction"], **place}

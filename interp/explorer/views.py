@@ -8,17 +8,23 @@ import pandas as pd
 import plotly.graph_objects as go
 from dash import html
 
+from interp.engine.model import runner_of
 from interp.explorer import parts
 from interp.explorer.calls import Calls
+from interp.explorer.sets import patched_side, placed
+from interp.interventions.alignment import Aligned
 from interp.results import theme
 from interp.results.effects import effect_unit
 from interp.results.report import Table, extremes
+from interp.results.sweep_panels import KEPT_OF_START, LONGEST_START
 from interp.results.text import number
-from interp.stimuli.pairs import SIDES
 
 Request = Mapping[str, Any]
 TOP_NEURONS = 12
 NEXT_TOKENS = 5
+# The lens shows so many tokens around the one that was clicked.
+LENS_BEFORE, LENS_AFTER = 11, 2
+INSIDE_A_CELL = ("heads", "neurons", "lens")
 # A token with so many bits of surprisal, or more, gets the darkest shade.
 DARKEST_BITS = 20
 
@@ -36,26 +42,49 @@ class View:
 def tokens(calls: Calls, request: Request) -> View:
     aligned = calls("tokens", into="aligned").table
     scored = calls("score", surprisal=True)
-    rows = []
-    for side in SIDES:
+    rows, start = [], _folded(calls.items[0])
+    folded = [html.Td(f"{start} shared tokens", className="gap", title="".join(aligned["token_clean"][:start]))] * bool(
+        start
+    )
+    for side in dict.fromkeys(scored.tokens["side"]):
         bits = scored.tokens[scored.tokens["side"] == side].set_index("position")["surprisal"]
         positions = aligned[f"position_{side}"]
         # The answer's tokens have no position in the text, and are scored as those that follow it.
         answer = (aligned["spans"] == "answer") & aligned[f"token_{side}"].notna()
         values = positions.mask(answer, positions.max() + answer.cumsum()).map(bits)
         cells = map(_token, aligned[f"token_{side}"], positions, values, aligned["spans"])
-        rows.append(html.Tr([html.Th(side), *cells], className=side))
-    stretches = aligned["spans"].groupby((aligned["spans"] != aligned["spans"].shift()).cumsum())
-    spans = [html.Td(names.iloc[0], colSpan=len(names), className="span") for _, names in stretches]
+        rows.append(html.Tr([html.Th(side), *folded, *list(cells)[start:]], className=side))
+    names = aligned["spans"][start:]
+    stretches = names.groupby((names != names.shift()).cumsum())
+    spans = [
+        *[html.Td()] * bool(start),
+        *(html.Td(own.iloc[0], colSpan=len(own), className="span") for _, own in stretches),
+    ]
     strip = html.Div(
         html.Table(html.Tbody([*rows, html.Tr([html.Th(), *spans])]), className="tokens"), className="figure"
     )
     key = html.P(
         "A column holds two partners, with the position above and the surprisal in bits below.", className="note"
     )
-    gaps = scored.table[scored.table["span"].isin(["answer", "foil", "followup", "full"])]
-    listed = ", ".join(f"{span} {number(gap)}" for span, gap in zip(gaps["span"], gaps["delta_sum"], strict=True))
-    return View(f"Log-probability in nats, clean minus corrupt: {listed}.", body=[strip, key])
+    return View(scored.finding(), body=[strip, key])
+
+
+def _folded(item: Aligned) -> int:
+    """How many of the tokens before the edit are shown as one."""
+    has_edit = item.texts["clean"].ids != item.texts["corrupt"].ids
+    return item.prefix - KEPT_OF_START if has_edit and item.prefix > LONGEST_START else 0
+
+
+def _options(request: Request) -> dict[str, str]:
+    return {name: request["form"][name] for name in ("direction", "metric")}
+
+
+def _clicked(calls: Calls, request: Request) -> int:
+    """The position in the clean text of the token that was clicked. For all tokens at once, it is the last."""
+    item, at = calls.items[0], request["at"]
+    if not isinstance(at, int):
+        return item.last("clean")
+    return at if patched_side(request["patched"]) == "clean" else item.all_partners("corrupt")[at]
 
 
 def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
@@ -73,19 +102,21 @@ def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
 
 
 def sweep(calls: Calls, request: Request) -> View:
-    at = "all" if request["site"] == "head" else "each"
-    result = calls("sweep", request["site"], at=at, method=request["method"], **request["options"])
-    return View(result.finding(), _fitted(result.figure()))
+    site, method = request["form"]["site"], request["form"]["method"]
+    result = calls("sweep", site, at="all" if site == "head" else "each", method=method, **_options(request))
+    return View(result.finding(), _fitted(result._figure(fold=True)).update_layout(meta={"site": site}))
 
 
 def heads(calls: Calls, request: Request) -> View:
-    result = calls("sweep", "head", layers=request["layer"], at=request["at"], **request["options"])
+    result = calls("sweep", "head", layers=request["layer"], at=request["at"], **_options(request))
     return _units(result, result.table, "effect", request)
 
 
 def neurons(calls: Calls, request: Request) -> View:
-    options = {"method": "attribution", **request["options"]}
-    result = calls("sweep", "neuron", layers=request["layer"], at=request["at"], **options)
+    """In a mixture of experts, those stand in for the neurons."""
+    layer = request["layer"]
+    site = "expert" if layer in runner_of(calls.model).network.layers_with("expert") else "neuron"
+    result = calls("sweep", site, layers=layer, at=request["at"], method="attribution", **_options(request))
     top = result.table.sort_values("effect", key=abs, ascending=False, kind="stable")[:TOP_NEURONS]
     return _units(result, top, "estimated effect", {**request, "unit": None})
 
@@ -102,22 +133,25 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
         bars, {"template": theme.TEMPLATE, "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}}
     )
     figure.update_xaxes(title=f"{site} of layer {request['layer']}", type="category").update_yaxes(title=value)
+    figure.update_layout(meta={"site": site, "layer": request["layer"], "at": request["at"]})
     unit = rows["unit"][effects.abs().idxmax()] if request["unit"] is None else request["unit"]
     return View(result.finding(), figure, pick=f"{site}.{request['layer']}.{unit}@{request['at']}")
 
 
 def attention(calls: Calls, request: Request) -> View:
-    result = calls("attention", request["layer"], request["unit"])
-    return View(result.finding(), _fitted(result.figure()))
+    result = calls("attention", request["layer"], request["unit"], at=(at := _clicked(calls, request)))
+    return View(result.finding(), _fitted(result._figure(min(_folded(calls.items[0]), at))))
 
 
 def lens(calls: Calls, request: Request) -> View:
-    result = calls("logit_lens")
-    return View(result.finding(), _fitted(result.figure()))
+    result = calls("logit_lens", at=(at := _clicked(calls, request)))
+    return View(
+        result.finding(), _fitted(result._figure(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None)
+    )
 
 
 def joint(calls: Calls, request: Request) -> View:
-    result = calls("patch", request["sites"], next_tokens=NEXT_TOKENS, **request["options"])
+    result = calls("patch", placed(calls, request), next_tokens=NEXT_TOKENS, **_options(request))
     row = result.table.iloc[0]
     runs = [
         html.Div(
@@ -136,11 +170,9 @@ def _next_token(token: str, probability: float) -> html.P:
 
 
 def rest(calls: Calls, request: Request) -> View:
-    result = calls("patch", request["sites"], **request["options"])
+    result = calls("patch", placed(calls, request), **_options(request))
     body = [parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))]
-    if any(site.rpartition("@")[2].isdecimal() for site in request["sites"]):
-        caution = "A position means the same only in pairs of one shape. Otherwise, set Positions to a span."
-        body.insert(0, parts.message(caution, "caution"))
+    body.insert(0, html.P("Every pair that this tab has shown is left out, with its group.", className="note"))
     return View(result.finding(), _fitted(result.figure()), body)
 
 
@@ -154,7 +186,7 @@ CARDS: dict[str, tuple[str, Callable[[Calls, Request], View]]] = {
     "tokens": ("Tokens and surprisal", tokens),
     "sweep": ("Sweep: click a cell to look inside", sweep),
     "heads": ("The layer's heads", heads),
-    "neurons": ("Its top neurons, estimated", neurons),
+    "neurons": ("Its top neurons or experts, estimated", neurons),
     "attention": ("The head's attention in the clean text", attention),
     "lens": ("Logit lens on the clean text", lens),
     "joint": ("The set, patched together", joint),

@@ -55,20 +55,31 @@ class AttentionResult(Result):
             f"(position {row['other_key']}){among}.{rest}"
         )
 
-    def _figure(self) -> go.Figure:
+    def _figure(self, start: int = 0) -> go.Figure:
+        """The tokens before `start` are folded: left out as queries, and summed as one key."""
         heads = dict(list(self.table.groupby("unit", sort=False)))
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)
+        keys = [*[f"{start} shared tokens"] * bool(start), *labels[start:]]
         names = [f"head {self._arguments['layer']}.{unit}" for unit in heads]
-        height = max(480, min(220 + 11 * len(labels), 1300)) if len(heads) == 1 else 330
+        height = max(480, min(220 + 11 * len(keys), 1300)) if len(heads) == 1 else 330
         figure = self._panels("Attention", names, across=True, height=height, shared_yaxes=True)
         for index, (unit, rows) in enumerate(heads.items()):
-            grid = rows.pivot(index="query", columns="key", values="weight").set_axis(labels).set_axis(labels, axis=1)
+            folded = rows[rows["query"] >= start].assign(key=rows["key"].clip(lower=start - 1))
+            grid = (
+                folded.groupby(["query", "key"])["weight"]
+                .sum()
+                .unstack()
+                .set_axis(labels[start:])
+                .set_axis(keys, axis=1)
+            )
             place = theme.place_of(figure, index)
             theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", **place)
             figure.update_yaxes(title=None if place["col"] > 1 else "query (position)", **place)
             if unit == self._lead["unit"]:
-                theme.mark_cell(figure, self._lead["other_key"], self._query, **place)
+                theme.mark_cell(
+                    figure, max(self._lead["other_key"] - max(start - 1, 0), 0), self._query - start, **place
+                )
         if len(heads) > 1:
             ticks = {"dtick": -(-len(labels) // 14), "tickfont_size": 10}
             figure.update_xaxes(tickangle=-90, **ticks).update_yaxes(**ticks).update_layout(width=None)

@@ -86,7 +86,7 @@ def edit_in_words(arguments: Mapping[str, Any], sided: bool = True, direction: s
     forms = {"at": '"{}"', "layer": "layer {}", "model": "{}"}
     origin = " of ".join(form.format(source[key]) for key, form in forms.items() if source.get(key) is not None)
     value = f"its {other} value" if sided else "its value"
-    return f"Giving it {value}{f' from {origin}' if origin else ''}{',' * bool(origin and run)}{run}"
+    return f"Giving it {value}{f' (from {origin})' if origin else ''}{run}"
 
 
 class EffectResult(Result):

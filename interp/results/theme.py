@@ -124,7 +124,7 @@ def write_values(figure: go.Figure) -> go.Figure:
 def mark_cell(figure: go.Figure, x: int, y: int, row: int = 1, col: int = 1) -> None:
     """Outline the cell of a heatmap that the finding is about, by its column's and its row's place."""
     box = {"x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5}
-    figure.add_shape(type="rect", name="lead", line={"color": "black", "width": 1.5}, row=row, col=col, **box)
+    figure.add_shape(type="rect", name="lead", line={"color": COLOURS[4], "width": 2}, row=row, col=col, **box)
 
 
 def veil_column(figure: go.Figure, x: int, row: int = 1) -> None:

@@ -1,92 +1,20 @@
 """The explorer as a user meets it, in a browser."""
 
 import re
-from contextlib import contextmanager
-from threading import Event, Thread
+from threading import Event
 
-import numpy as np
 import pytest
 
 import interp
-from interp.explorer.app import build, listen
 from interp.results.text import number
 from tests import tiny
 from tests.explorer import chromium
+from tests.explorer.driving import add, choose, click, done, drawn, expect, fill, opened, rerun
 
-pytest.importorskip("dash")
-expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 PAIRS = interp.datasets.ioi()[:4]
 TYPED = {"clean": "When Kevin and Laura went, Kevin gave to", "corrupt": "When Kevin and Laura went, Laura gave to"}
 TYPED |= {"answer": "Laura", "foil": "Kevin"}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium.launched() as browser:
-        yield browser
-
-
-@contextmanager
-def opened(browser, *source):
-    server = listen(build(*source), 0)
-    Thread(target=server.serve_forever, daemon=True).start()
-    page, requests, faults = chromium.watched(browser)
-    try:
-        page.goto(url := f"http://127.0.0.1:{server.port}/")
-        yield page
-    finally:
-        page.close()
-        server.shutdown()
-    assert not faults
-    assert [asked for asked in requests if not asked.startswith((url, "data:", "blob:"))] == []
-
-
-def fill(page, texts):
-    for name, text in texts.items():
-        page.fill(f"#{name}", text)
-
-
-def choose(page, menu, value):
-    page.click(f"#{menu}")
-    page.get_by_role("option", name=value).first.click()
-
-
-def done(page, name):
-    expect(card := page.locator(f"#{name}-card")).to_have_attribute("data-state", "done")
-    return card
-
-
-def plot(page, name):
-    expect(done(page, name).locator(".hm image, .bars .point").first).to_be_attached()
-    return page.locator(f"#{name}-card .js-plotly-plot")
-
-
-def drawn(page, name, axis):
-    return np.array(
-        plot(page, name).evaluate(f"p => Array.from(p._fullData[0].{axis}, v => v.length ? [...v] : v)"), float
-    )
-
-
-def click(page, name, x, y):
-    (figure := plot(page, name)).scroll_into_view_if_needed()
-    place = """(p, [x, y]) => { const {xaxis: a, yaxis: b} = p._fullLayout;
-        return {x: a._offset + a.l2p(x), y: b._offset + b.l2p(y)} }"""
-    figure.hover(position=(position := figure.evaluate(place, [x, y])))
-    expect(figure.locator(".hovertext")).to_be_attached()
-    figure.click(position=position)
-
-
-def add(page, name, site):
-    expect(button := page.locator(f"#{name}-add")).to_have_text(f"Add {site}")
-    button.click()
-    expect(page.locator("#sites")).to_contain_text(site)
-
-
-def rerun(page, name):
-    """The result of the Python that a card shows."""
-    exec(done(page, name).locator("pre").text_content(), names := {})
-    return names["result"]
 
 
 def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_apis_numbers(browser):
@@ -128,8 +56,9 @@ def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_ap
 
         page.fill("#foil", "Peter")
         page.click("#read")
+        expect(page.locator("#tokens-stale")).to_be_hidden()
         for name in ("sweep", "heads", "attention", "lens", "joint"):
-            expect(page.locator(f"#{name}-card")).to_be_hidden()
+            expect(page.locator(f"#{name}-stale")).to_be_visible()
 
 
 def test_a_set_is_tested_on_the_other_groups_of_the_file(browser):
@@ -188,7 +117,7 @@ def test_long_work_shows_progress_and_a_second_tab_waits_for_its_own_answer(brow
             second.click("#sweep")
             expect(second.locator("#sweep-card .progress")).to_have_text("Waiting for the model")
             first.click("#sweep-stop")
-            expect(first.locator("#sweep-card")).to_be_hidden()
+            expect(first.locator("#sweep-card .caution")).to_contain_text("Stopped")
             expect(second.locator("#sweep-card .progress")).to_contain_text("3 of 8 pairs")
             first.click("#sweep")
         finally:

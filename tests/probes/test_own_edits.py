@@ -154,7 +154,8 @@ def test_token_ids_are_used_as_they_are(model):
     found = interp.patch(model, [row], "mlp_out.0").table.iloc[0]
     for side, ids in (("clean", [9, 70, 33, 9]), ("corrupt", [9, 71, 9])):
         answer = torch.logaddexp(*(loops.logprob("gpt2", ids, [token]) for token in (70, 12)))
-        assert found[f"metric_{side}"] == pytest.approx(answer - loops.logprob("gpt2", ids, [40, 41]), abs=1e-4)
+        expected = answer - loops.logprob("gpt2", ids, [40, 41])
+        assert found[f"metric_{side}"] == pytest.approx(expected.item(), abs=1e-4)
     assert model.run(torch.tensor([9, 70])).ids == [9, 70]
     with pytest.raises(interp.InputError, match=r"row 1.*there is no token 99,999"):
         interp.collect(model, [[3, 99_999]])

@@ -48,7 +48,7 @@ def test_html_needs_no_extra_and_the_other_formats_name_it(tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "kaleido", None)
     result = interp.score(tiny.model(), interp.datasets.ioi()[:2])
     page = interp.save_figure(result, tmp_path / "a.html").read_text("utf-8")
-    assert "Log-probability, clean minus corrupt" in page
+    assert "Log-probability, answer minus foil" in page
     assert '"showSendToCloud": false' in page
     with pytest.raises(interp.InputError, match=r"interp\[export\]"):
         interp.save_figure(result, tmp_path / "a.png")

@@ -24,7 +24,8 @@ def effects(gaps, values):
     table = pd.DataFrame({"metric_clean": gaps, "metric_corrupt": 0.0, "effect": values}).assign(
         group=lambda t: t.index
     )
-    return PatchResult({"table": table}, {"arguments": {}, "complete": True})
+    items = pd.DataFrame({"record": ['{"clean": "a", "corrupt": "b"}']})
+    return PatchResult({"table": table, "items": items}, {"probe": "patch", "arguments": {}, "complete": True})
 
 
 def test_a_pair_with_next_to_no_gap_cannot_dominate_recovery():

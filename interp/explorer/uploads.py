@@ -1,0 +1,73 @@
+"""Pairs that are pasted or chosen in the page."""
+
+import warnings
+from base64 import b64decode
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dash import Dash, Input, Output, State, ctx, no_update
+
+import interp
+from interp.errors import InputError, InterpWarning
+from interp.explorer import form, parts
+from interp.results.text import counted
+
+# They are kept in the page's address, which browsers limit.
+MOST_CHARACTERS = 300_000
+TOO_LARGE = "That is too much to keep in the page's address. Start the explorer with the file: interp explore FILE."
+
+
+def attach(app: Dash) -> None:
+    @app.callback(
+        output={
+            "status": Output("loading-status", "children"),
+            "records": Output("loaded", "data"),
+            "listed": Output("picked", "options"),
+            "picked": Output("picked", "value"),
+            "positions": Output("positions", "options"),
+            "hidden": Output("picker", "hidden"),
+            "disabled": Output("rest", "disabled"),
+        },
+        inputs=[
+            Input("paste", "n_clicks"),
+            Input("upload", "contents"),
+            State("upload", "filename"),
+            State("pasted", "value"),
+        ],
+        prevent_initial_call=True,
+    )
+    def load(_clicks: int, upload: str, name: str, pasted: str) -> dict[str, Any]:
+        try:
+            with warnings.catch_warnings(record=True, action="always", category=InterpWarning) as caught:
+                is_file = ctx.triggered_id == "upload"
+                pairs = (
+                    _read(name, b64decode(upload.partition(",")[2]))
+                    if is_file
+                    else _read("pasted.txt", pasted.encode(errors="replace"))
+                )
+        except InputError as error:
+            unchanged = dict.fromkeys(("records", "listed", "picked", "positions", "hidden", "disabled"), no_update)
+            return unchanged | {"status": parts.message(str(error), "mistake")}
+        cautions = [parts.message(str(own.message), "caution") for own in caught if own.category is InterpWarning]
+        return {
+            "status": [parts.message(f"Loaded {counted(len(pairs), 'pair')}.", "finding"), *cautions],
+            "records": [pair.record() for pair in pairs],
+            "listed": form.listed(pairs),
+            "picked": 0,
+            "positions": form.positions(pairs),
+            "hidden": False,
+            "disabled": False,
+        }
+
+
+def _read(name: str, content: bytes) -> "interp.Pairs":
+    if len(content) > 10 * MOST_CHARACTERS:
+        raise InputError(TOO_LARGE)
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / Path(name).name
+        path.write_bytes(content)
+        pairs = interp.read_pairs(path)
+    if sum(len(ascii(pair.record())) for pair in pairs) > MOST_CHARACTERS:
+        raise InputError(TOO_LARGE)
+    return pairs
