@@ -38,6 +38,7 @@ WORKLOADS = {
     "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
     "collect": (2e-3, {"TransformerLens": ("with_transformer_lens", "collect")}),
+    "das": (2e-3, {"TransformerLens": ("with_transformer_lens", "das")}),
     **{name: (1e-4, {"our plain sweep": ("ours", "edit", "pair")}) for name in ("add", "remove")},
 }
 

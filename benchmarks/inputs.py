@@ -72,9 +72,9 @@ def texts(count: int) -> list[str]:
     return [" ".join(random.choices(words, k=random.randint(6, 18))) for _ in range(count)]
 
 
-def prompt_tokens(tokenizer: Any) -> list[torch.Tensor]:
+def prompt_tokens(tokenizer: Any, pairs: interp.Pairs | None = None) -> list[torch.Tensor]:
     """The clean texts, the corrupt texts, the answers and the foils."""
-    pairs = prompts()
+    pairs = pairs or prompts()
     texts = [[tokenizer.bos_token + getattr(pair, side) for pair in pairs] for side in ("clean", "corrupt")]
     texts += [[" " + getattr(pair, word) for pair in pairs] for word in ("answer", "foil")]
     return [torch.tensor(tokenizer(own, add_special_tokens=False)["input_ids"]) for own in texts]
@@ -103,3 +103,24 @@ def dialogue_tokens(tokenizer: Any, pair: Any, side: str) -> Dialogue:
 def mean_logprob(logits: torch.Tensor, reply: list[int]) -> torch.Tensor:
     """`logits` are those that predict the reply, [..., token, vocab]."""
     return logits.log_softmax(-1)[..., range(len(reply)), reply].mean(-1)
+
+
+# Model-written. Each noun's plural adds an s, and both forms are one token of GPT-2.
+NOUNS = "author senator pilot farmer teacher doctor dancer lawyer officer student painter singer guard judge nurse chef"
+AGREEMENT_PLACES = {"subject:last": 2, "preposition:last": 3, "last": 5}
+DAS = {"epochs": 4, "batch_size": 16}
+
+
+def agreement(count: int) -> interp.Pairs:
+    """Such as "The author near the pilots" against "The authors near the pilots", grouped by the subject."""
+    random, nouns, rows = Random(0), NOUNS.split(), []
+    for index in range(count):
+        noun, plural = nouns[index % len(nouns)], (index + index // len(nouns)) % 2
+        preposition = random.choice(["near", "behind", "beside", "with"])
+        other = random.choice([own for own in nouns if own != noun]) + random.choice(["", "s"])
+        row = {"id": index, "group": noun, "answer": ("is", "are")[plural], "foil": ("are", "is")[plural]}
+        for side, subject in (("clean", noun + "s" * plural), ("corrupt", noun + "s" * (1 - plural))):
+            row[side] = f"The {subject} {preposition} the {other}"
+            row |= {f"subject.{side}": subject, f"preposition.{side}": preposition}
+        rows.append(row)
+    return interp.read_pairs(rows)

@@ -94,3 +94,16 @@ def collect() -> Work:
         return np.stack([found["resid_post", layer] for layer in range(model.n_layers)])
 
     return work
+
+
+def das() -> Work:
+    model, pairs = _loaded(inputs.GPT2), inputs.agreement(32)
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        options = inputs.DAS | ({"layers": 0, "epochs": 1} if little else {})
+        table = interp.subspace(model, pairs, at=list(inputs.AGREEMENT_PLACES), **options, progress=False).table
+        # The two start from different bases, so the values that must agree are the baselines.
+        return table.drop_duplicates("id")["metric_clean"].to_numpy()
+
+    return work

@@ -92,7 +92,26 @@ def collect(count: int) -> Work:
     return work
 
 
+def features() -> Work:
+    """The autoencoder has random weights, which cost the same as trained ones."""
+    from sae_lens import TopKSAE, TopKSAEConfig
+
+    model, pairs = interp.load(inputs.GPT2), interp.datasets.ioi()
+    options = {
+        "basis": {6: TopKSAE(TopKSAEConfig(d_in=768, d_sae=16_384, k=64))},
+        "method": "attribution",
+        "verify": 50,
+    }
+
+    def work(little: bool) -> np.ndarray:
+        found = interp.sweep(model, pairs[:2] if little else pairs, "resid_post", at="all", **options, progress=False)
+        return np.array(len(found.verification()))
+
+    return work
+
+
 JOBS = {
+    "features": features,
     **{f"collect-{count}": partial(collect, count) for count in (2000, 20_000)},
     **{f"{probe}-{count}": partial(many, probe, count) for probe in ("score", "sweep") for count in (200, 2000)},
     "1000-tokens": long_text,

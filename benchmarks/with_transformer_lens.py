@@ -1,12 +1,15 @@
 """The patching workloads, done with TransformerLens's own functions and hooks."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.tools.analysis.interchange import fit_das
 
+import interp
 from benchmarks import inputs
 from benchmarks.harness import Work
 
@@ -84,5 +87,39 @@ def collect() -> Work:
             lasts = [len(ids[text]) - 1 for text in batch]
             found[:, batch] = torch.stack([cache[name][range(len(batch)), lasts] for name in names]).numpy()
         return found
+
+    return work
+
+
+def fitted_by_das(
+    bridge: TransformerBridge, pairs: interp.Pairs, layer: int, position: int, unrelated: int = 0, **options: int
+) -> torch.Tensor:
+    """A rank-1 basis for "is" against "are", or for the tokens so many ids further on."""
+    clean, corrupt, answer, foil = inputs.prompt_tokens(bridge.tokenizer, pairs)
+    verbs, positions = torch.cat([answer[0], foil[0]]), torch.full([len(pairs)], position)
+
+    def task_logits(model: TransformerBridge, tokens: torch.Tensor) -> torch.Tensor:
+        return model(tokens)[:, -1, verbs + unrelated]
+
+    arguments = bridge.eval(), f"blocks.{layer}.hook_resid_post", corrupt, clean, (answer[:, 0] == verbs[1]).long()
+    with torch.enable_grad():
+        found = fit_das(
+            *arguments, task_logits, rank=1, base_positions=positions, source_positions=positions, **options
+        )
+    return found.subspace.basis.detach().T
+
+
+def das() -> Work:
+    """For each cell, the fits that `subspace` makes: on all pairs, and on each half for the task and its control."""
+    bridge, pairs = _bridge(inputs.GPT2), inputs.agreement(32)
+    fits = [(pairs, 0), *((half, unrelated) for half in (pairs[::2], pairs[1::2]) for unrelated in (0, 1000))]
+    clean, _, answer, foil = inputs.prompt_tokens(bridge.tokenizer, pairs)
+
+    def work(little: bool) -> np.ndarray:
+        cells = list(product(range(bridge.cfg.n_layers), inputs.AGREEMENT_PLACES.values(), fits))
+        for layer, position, (some, unrelated) in cells[:1] if little else cells:
+            fitted_by_das(bridge, some, layer, position, unrelated, **inputs.DAS)
+        logits = bridge(clean)[:, -1]
+        return (logits.gather(1, answer) - logits.gather(1, foil)).flatten().numpy()
 
     return work

@@ -22,6 +22,7 @@ _NAMES = {
     "probes.circuit": ["circuit"],
     "probes.collect": ["collect"],
     "probes.generate": ["generate"],
+    "probes.linear_probe": ["linear_probe"],
     "probes.localize": ["localize"],
     "probes.logit_attribution": ["logit_attribution"],
     "probes.logit_lens": ["logit_lens"],
@@ -33,6 +34,7 @@ _NAMES = {
     "probes.score": ["score"],
     "probes.similarity": ["similarity"],
     "probes.steer": ["steer"],
+    "probes.subspace": ["subspace"],
     "probes.sweep": ["sweep"],
     "probes.tokens": ["tokens"],
     "probes.trace": ["trace"],
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
     from interp.probes.circuit import circuit as circuit
     from interp.probes.collect import collect as collect
     from interp.probes.generate import generate as generate
+    from interp.probes.linear_probe import linear_probe as linear_probe
     from interp.probes.localize import localize as localize
     from interp.probes.logit_attribution import logit_attribution as logit_attribution
     from interp.probes.logit_lens import logit_lens as logit_lens
@@ -83,6 +86,7 @@ if TYPE_CHECKING:
     from interp.probes.score import score as score
     from interp.probes.similarity import similarity as similarity
     from interp.probes.steer import steer as steer
+    from interp.probes.subspace import subspace as subspace
     from interp.probes.sweep import sweep as sweep
     from interp.probes.tokens import tokens as tokens
     from interp.probes.trace import trace as trace

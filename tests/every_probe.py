@@ -24,12 +24,15 @@ def _found(model, **job):
 
 
 def lengths(model, chunk):
-    return [{"id": pair.id, "layer": layer, "letters": len(pair.clean) + layer} for pair in chunk for layer in range(2)]
+    runs = {pair.id: model.run(pair.clean) for pair in chunk}
+    return [{"id": name, "layer": n, "norm": run["resid_post", n].norm()} for name, run in runs.items() for n in (0, 1)]
 
 
 PROBES = {
+    "subspace": lambda model, **job: interp.subspace(model, IOI[:4], layers=[0, 1], epochs=2, **job),
+    "linear_probe": lambda model, **job: interp.linear_probe(model, IOI[:4], layers=[0, 1], **job),
     "collect": lambda model, **job: interp.collect(model, PROMPTS, ["resid_post", "head"], layers=1, **job),
-    "run_probe": lambda model, **job: interp.run_probe(lengths, model, PROMPTS, values="letters", by="layer", **job),
+    "run_probe": lambda model, **job: interp.run_probe(lengths, model, PROMPTS, values="norm", by="layer", **job),
     "score": lambda model, **job: interp.score(model, PROMPTS, surprisal=True, **job),
     "sweep": lambda model, **job: interp.sweep(
         model, PROMPTS, ["resid_pre", "head"], at="last", method="attribution", verify=2, **job

@@ -55,10 +55,14 @@ def test_help_answers_without_torch_or_pandas():
 @pytest.mark.parametrize("name", PROBES)
 def test_flags_are_named_like_the_arguments(name):
     arguments = list(inspect.signature(getattr(interp, name)).parameters)[2:-1]
-    meant = {"every_step": "steps", **dict.fromkeys(("source_model", "source_layer", "source_at"), "source")}
+    meant = {
+        "every_step": "steps",
+        "places": "at",
+        **dict.fromkeys(("source_model", "source_layer", "source_at"), "source"),
+    }
     meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
     flags = {meant.get(flag, flag) for flag in PROBES[name][2].split()}
-    assert flags == set(arguments) - {"on", "held_out", "replies"}
+    assert flags == set(arguments) - {"on", "held_out", "replies", "estimator"}
 
 
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):

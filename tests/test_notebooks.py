@@ -1,5 +1,6 @@
 """Every notebook runs from top to bottom, on a tiny model."""
 
+import json
 import re
 from pathlib import Path
 
@@ -47,6 +48,11 @@ def test_the_explorer_shows_inline_and_a_cell_run_again_takes_over_its_port(run)
     load = f"import interp\nmodel = interp.load({str(tiny.folder())!r})"
     frame = run(load, "interp.explore(model, port=0)")[-1].data["text/html"]
     url, port = re.search(r'src="(http://127.0.0.1:(\d+)/)"', frame).groups()
-    fetch = f"from urllib.request import urlopen\nprint(b'ioi_00' in urlopen('{url}_dash-layout').read())"
+    address = {"id": "address", "property": "hash", "value": ""}
+    page = {"output": "root.children", "outputs": {"id": "root", "property": "children"}, "inputs": [address]}
+    request = (
+        f"Request('{url}_dash-update-component', {json.dumps(page).encode()}, {{'Content-Type': 'application/json'}})"
+    )
+    fetch = f"from urllib.request import Request, urlopen\nprint(b'ioi_00' in urlopen({request}).read())"
     again = f"interp.explore(model, interp.datasets.ioi(), port={port})"
     assert run(load, again, fetch)[-1].text == "True\n"

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import interp
+from benchmarks import inputs
+from benchmarks.with_transformer_lens import fitted_by_das
 from tests.items import IOI
 
 GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -134,3 +136,19 @@ def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
     )
     assert half.meta["engine"] == "replay"
     assert (half.table["effect"] - full.table["effect"]).abs().max() < 3 * half.table["noise_floor"].max() < 0.2
+
+
+@pytest.mark.slow
+def test_das_on_agreement_has_nine_tenths_of_the_held_out_effect_of_transformer_lens():
+    model, pairs = interp.load(GPT2, device="cpu"), inputs.agreement(64)
+    found = interp.subspace(model, pairs, at=list(inputs.AGREEMENT_PLACES), layers=[1, 5, 8, 11])
+    best = found.summary().sort_values("effect").iloc[-1]
+    theirs = []
+    for _, rows in found.table.drop_duplicates("id").groupby("fold"):
+        held_out = np.isin([pair.id for pair in pairs], rows["id"])
+        cell = int(best["layer"]), inputs.AGREEMENT_PLACES[best["at"]]
+        basis = fitted_by_das(model.bridge, pairs[~held_out], *cell, epochs=50, batch_size=16)
+        theirs += list(
+            interp.patch(model, pairs[held_out], f"resid_post.{cell[0]}", at=best["at"], basis=basis).table["effect"]
+        )
+    assert best["effect"] >= 0.9 * np.mean(theirs) > 1

@@ -14,6 +14,7 @@ PARTS = {
     "3a": analyses.localisation,
     "3b": analyses.transfer,
     "units": analyses.units,
+    "direction": analyses.direction,
 }
 
 

@@ -117,3 +117,10 @@ def units(setting: Setting) -> None:
         table,
         _bars(table, "over_random", "chosen minus random (nats)", x="k", color="word", facet_col="site"),
     )
+
+
+def direction(setting: Setting) -> None:
+    """Past the paper: is there one direction for "only" that also moves exclusive "just"?"""
+    for method in ("mean", "das"):
+        result = runs.direction(setting, method)
+        publish(setting.tables, f"5-direction-by-{method}", result.summary(), result.figure())

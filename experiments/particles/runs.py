@@ -88,3 +88,19 @@ def found_units(setting: Setting, word: str) -> interp.Result:
         controls=setting.controls,
         out=setting.out / "4-units" / f"{word}-{setting.pool}",
     )
+
+
+def direction(setting: Setting, method: str) -> interp.Result:
+    """One direction for "only", tried on its held-out items and on both senses of "just", with all their responses."""
+    model, out = setting.load(setting.localised), setting.out / "5-direction" / f"{method}-{setting.pool}"
+    pools = {name: pool(replace(setting, per_item=None), name) for name in ("only", *SENSES)}
+    fitted = interp.subspace(
+        model,
+        pools["only"],
+        at=["suffix:first", "utterance:last"],
+        layers=[model.n_layers * quarter // 4 for quarter in (1, 2, 3)],
+        method=method,
+        epochs=1 if method == "das" else None,
+        out=out / "fitted",
+    )
+    return interp.transfer(model, {"only": fitted}, pools, out=out / "tried")

@@ -21,12 +21,17 @@ def single_readings(readings: Sequence[str]) -> list[str]:
 
 
 class WordVectors:
-    """`links` names, for each pair and reading, two rows of `vectors`."""
+    """`links` names, for each pair and reading, two rows of `vectors`. With `coded` layers, they hold features."""
 
-    def __init__(self, tables: dict[str, pd.DataFrame], ids: Sequence[str], layers: int, d_model: int) -> None:
+    def __init__(
+        self, tables: dict[str, pd.DataFrame], ids: Sequence[str], layers: int, d_model: int, coded: Sequence[int] = ()
+    ) -> None:
         self.links = tables["links"].assign(index=pd.Index(ids).get_indexer(tables["links"]["id"]))
         self.cells = tables["vectors"]["vector"].to_numpy()
         self.readouts = geometry.readouts(layers + 3)
+        self.coded = coded
+        if coded:
+            self.readouts = self.readouts.take([1 + layer for layer in coded]).reset_index(drop=True)
         self.pairs, self.layers, self.d_model = len(ids), layers, d_model
 
     def cosines(
@@ -59,4 +64,17 @@ class WordVectors:
             names = pd.concat([names, names[:1].assign(readout=next(iter(BANDS)))], ignore_index=True)
         readout, index = np.indices(cosines.shape).reshape(2, -1)
         rows = pd.DataFrame({"index": index, "reading": reading, "correction": correction})
-        return rows.join(names.take(readout).reset_index(drop=True)).assign(cosine=cosines.ravel())
+        return rows.join(names.take(readout).reset_index(drop=True)).assign(
+            cosine=cosines.ravel(), **self._overlaps(reading)
+        )
+
+    def _overlaps(self, reading: str) -> dict[str, np.ndarray]:
+        """Of features, the weight that the two vectors share, as a part of what either has."""
+        if not self.coded:
+            return {}
+        found, links = np.full((len(self.coded), self.pairs), np.nan), self.links[self.links["reading"] == reading]
+        for index, *rows in links[["index", "first", "second"]].to_numpy(int):
+            both = np.abs(geometry.from_cells(self.cells[rows].tolist(), self.d_model))
+            either = both.max(0).sum(-1)
+            found[:, index] = both.min(0).sum(-1) / np.where(either > 0, either, np.nan)
+        return {"overlap": found.ravel()}

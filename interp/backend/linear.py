@@ -88,17 +88,31 @@ class Linear:
             and x.is_cpu
             and self.weight.is_cpu
             and x.dtype == self.weight.dtype == torch.float32
-            and not x.requires_grad
             and x.numel()
             and x.ndim > 1
         ):
-            return _on_onednn(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
+            multiply = _WithGradient.apply if x.requires_grad else _on_onednn
+            return multiply(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
         if x.device != self.weight.device:
             return self(x.to(self.weight.device)).to(x.device)
         return functional.linear(x, self.weight, self.bias)
 
     def outputs(self, chosen: slice | Tensor) -> "Linear":
         return Linear(self.weight[chosen], None if self.bias is None else self.bias[chosen])
+
+
+class _WithGradient(torch.autograd.Function):
+    """The gradient at the input is one more multiply by the same weights."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        # A slice of the padded result could not be changed in place by the model.
+        return _on_onednn(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _on_onednn(gradient.contiguous(), context.weight.T, None), None, None
 
 
 def _on_onednn(

@@ -11,6 +11,7 @@ from transformer_lens.hook_points import HookPoint
 
 from interp.backend import modules
 from interp.backend.anatomy import Layer, layer_of
+from interp.backend.bases import Coder
 from interp.backend.joints import Joint
 from interp.backend.mirror import Mirror
 from interp.backend.sites import WITH_UNITS, Site, Tap, Taps
@@ -25,6 +26,10 @@ class Standing(NamedTuple):
     site: Site
     tap: Tap
     described: Mapping[str, object]
+
+    @property
+    def is_users_code(self) -> bool:
+        return "function" in self.described or isinstance(self.site.basis, Coder)
 
 
 class Network:
@@ -125,8 +130,8 @@ class Network:
         return self.layers[layer].shapes.get(site, (0,))[0] if site in WITH_UNITS else None
 
     def shape(self, site: Site) -> tuple[int, ...]:
-        """Of one token's activation, with every unit. A pattern has an axis of keys besides."""
-        return self.layers[site.layer].shapes[site.name]
+        """Of one token's activation, with every unit or feature. A pattern has an axis of keys besides."""
+        return self.layers[site.layer].shapes[site.name] if site.basis is None else (site.basis.size,)
 
     def layers_with(self, site: str) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if site in layer.shapes]
@@ -144,9 +149,16 @@ class Network:
                 f"Layer {site.layer} has no {site.name}{self.why_not(site.name, site.layer)}. "
                 f"Layers that have it: {self.layers_with(site.name) or 'none'}."
             )
-        units = self.units(site.name, site.layer) or 0
+        if site.basis is not None:
+            site.basis.fit(f"{site.name}.{site.layer}", self.layers[site.layer].shapes[site.name])
+            if site.basis.reads and site.basis.reads not in self.layers[site.layer].shapes:
+                raise InputError(f"The input of layer {site.layer}'s MLP cannot be read, and a transcoder needs it.")
+        units = self.shape(site)[0]
         if site.unit is not None and site.unit >= units:
-            raise InputError(f"Unit {site.unit} is out of range: {site.name} has units 0 to {units - 1}.")
+            raise InputError(
+                f"Unit {site.unit} is out of range: {site.name if site.basis is None else 'the basis'} has units 0 "
+                f"to {units - 1}."
+            )
 
     def why_not(self, site: str, index: int) -> str:
         layer = self.layers[index]

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import require_type
+from interp.backend.bases import Basis
 from interp.errors import InputError, require_choice, require_count
 
 # In the order that a block computes them.
@@ -78,7 +80,8 @@ class Site:
 
     Without a `unit`, a site that has units stands for all of them. `at` gives this site positions of
     its own, in place of those of the call that it is passed to. `keys` narrows a pattern to the
-    weights on some tokens, which are named as in `at`.
+    weights on some tokens, which are named as in `at`. With a `basis`, an array `[rank, width]` or anything that
+    has `encode` and `decode`, the site stands for its features, and `unit` for one of them.
     """
 
     name: str
@@ -86,14 +89,19 @@ class Site:
     unit: int | None = None
     at: str | int | None = None
     keys: str | int | None = None
+    basis: Any = None
 
     def __post_init__(self) -> None:
         require_choice("site", self.name, SITES)
         require_count("layer", self.layer, least=0)
         object.__setattr__(self, "layer", int(self.layer))
+        if self.basis is not None:
+            if self.name == "pattern":
+                raise InputError("A pattern has no fixed size, so it has no basis.")
+            object.__setattr__(self, "basis", Basis.of(self.basis))
         if self.unit is not None:
-            if self.name not in WITH_UNITS:
-                raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}.")
+            if self.name not in WITH_UNITS and self.basis is None:
+                raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}; or give a basis.")
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
         for name in ("at", "keys"):
@@ -108,7 +116,7 @@ class Site:
         return f"{self.name}.{self.layer}{unit}{keys}" + ("" if self.at is None else f"@{self.at}")
 
     @classmethod
-    def parse(cls, site: "Site | str") -> "Site":
+    def parse(cls, site: "Site | str", basis: Any = None) -> "Site":
         """Read a site as `str(site)` writes it: `head.9`, `head.9.9`, `head.9.9@last` or `pattern.6[subject]@last`."""
         if isinstance(site, Site):
             return site
@@ -118,4 +126,4 @@ class Site:
         if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None
-        return cls(name, int(numbers[0]), unit, at or None, keys[2] if keys else None)
+        return cls(name, int(numbers[0]), unit, at or None, keys[2] if keys else None, basis)

@@ -98,6 +98,11 @@ class Tokenizer:
         offsets = pairwise(accumulate(map(len, labels), initial=len(after.string)))
         return Encoded(after.string + "".join(labels), (*after.ids, *ids), (*after.offsets, *offsets), after.start)
 
+    @cached_property
+    def ordinary(self) -> list[int]:
+        """The ids of all tokens but the special ones."""
+        return sorted(set(range(min(len(self._hf), self._vocabulary))) - self.end_markers)
+
     def pieces(self, ids: Sequence[int]) -> list[str | None]:
         """What the vocabulary holds at these ids."""
         return self._hf.convert_ids_to_tokens(list(ids))

@@ -22,9 +22,9 @@ def with_edit(given: dict[str, Any], loading: dict[str, Any]) -> dict[str, Any]:
     if "remove" in given:
         given["replace_with"] = interp.Remove(given.pop("remove"))
     if "set" in given:
-        from interp.engine.vectors import read_vectors
+        from interp.backend.arrays import read_arrays
 
-        given["replace_with"] = read_vectors(given.pop("set"))
+        given["replace_with"] = read_arrays(given.pop("set"))
     if source := {name: given.pop(f"source_{name}") for name in ("model", "layer", "at") if f"source_{name}" in given}:
         if "model" in source:
             shared = {name: loading[name] for name in ("device", "dtype", "engine", "device_map") if name in loading}

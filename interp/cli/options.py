@@ -58,7 +58,11 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "direction": (str, "sufficiency (clean into corrupt) or necessity."),
     "replace_with": (str, "pair, zero, mean or resample; to steer, also shift."),
     "metric": (str, "logp, prob, prob_diff or kl."),
-    "method": (str, "exact, attribution or integrated; to rate, beams, sampling or expectation."),
+    "method": (
+        str,
+        "exact, attribution or integrated; to rate, beams, sampling or expectation; for a subspace, das, mean, "
+        "probe or pca.",
+    ),
     "steps": (int, "Steps of integrated gradients."),
     "verify": (int, "Measure this many of the largest estimates exactly."),
     "window": (int, "Layers that each cell patches together."),
@@ -90,6 +94,13 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "source_layer": (int, "Take the patch's values from this layer."),
     "source_at": (str, "Take the patch's values from these positions."),
     "keys": (str, "For the site pattern: the tokens whose weights are edited, named as in --at."),
+    "basis": (list[str], "An array's file, an SAELens folder or RELEASE:ID; or LAYER=that, which repeats."),
+    "rank": (int, "How many directions."),
+    "label": (str, "The column that holds each item's class."),
+    "epochs": (int, "Passes over the pairs. By default, until the loss settles."),
+    "batch_size": (int, "Pairs a step."),
+    "learning_rate": (float, "Adam's."),
+    "places": (list[str], "last, SPAN, SPAN:first, SPAN:last or a position. Repeats.", "--at"),
     "pool": (str, "mean gives one vector an item."),
     "side": (str, "clean or corrupt."),
     "values": (list[str], "A column of the function's rows to average. Repeats.", "--value"),
@@ -98,7 +109,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "every_step": (bool, "Also edit every token after the prompt.", "--every-step"),
     "reading": (list[str], "echo, blend (recommended), plain, joint, recall, generated, … Repeats."),
     "correction": (list[str], "none, centre, standardise or remove_top. Repeats."),
-    "multi_token": (str, "For words of several tokens: mean or drop."),
+    "multi_token": (str, "For words of several tokens: mean, first, last or drop."),
     "prompt": (str, "Your own wording, with {word}, {first} and {second}."),
     "pairs": (int, "Random pairs of tokens to draw."),
     "generate": (int, "Read this many generated tokens, not the texts' own."),
@@ -138,6 +149,13 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
         given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
     if "layers" in given:
         given["layers"] = [layer for text in given["layers"] for part in text.split(",") for layer in _range(part)]
+    if "places" in given:
+        given["at"] = given.pop("places")
+    if "basis" in given:
+        by_layer = [re.fullmatch(r"(\d{1,4})=(.+)", entry) for entry in given["basis"]]
+        if len(by_layer) > 1 and not all(by_layer):
+            raise InputError("Give one --basis, or each as --basis LAYER=NAME.")
+        given["basis"] = {int(own[1]): own[2] for own in by_layer if own} or given["basis"][0]
     if "bos_token" in given:
         if given.get("bos") is False:
             raise InputError("Give --bos-token or --no-bos, not both.")

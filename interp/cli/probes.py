@@ -15,12 +15,16 @@ from interp.stimuli.formats import existing_file
 
 EDIT = "replace_with add remove set scale source_model source_layer source_at"
 PATCHING = f"at direction {EDIT} metric seed"
-STEERING = f"sites at direction {EDIT} every_step seed"
+STEERING = f"sites at direction {EDIT} every_step seed basis"
 # name: (its reader, its help, its own flags)
 PROBES = {
     "score": ("read_pairs", "Does the model notice the difference?", "surprisal"),
-    "sweep": ("read_pairs", "Patch one cell at a time.", f"sites layers {PATCHING} method steps verify window keys"),
-    "patch": ("read_pairs", "Patch several sites together.", f"sites {PATCHING} next_tokens"),
+    "sweep": (
+        "read_pairs",
+        "Patch one cell at a time.",
+        f"sites layers {PATCHING} method steps verify window keys basis",
+    ),
+    "patch": ("read_pairs", "Patch several sites together.", f"sites {PATCHING} next_tokens basis"),
     "sample": (
         "read_pairs",
         "Draw next turns from both sides, and score them.",
@@ -29,7 +33,7 @@ PROBES = {
     "localize": (
         "read_pairs",
         "Choose sites on some pairs, and test them on the others.",
-        f"sites layers {PATCHING} k controls folds rank_by rank_on method interval keys",
+        f"sites layers {PATCHING} k controls folds rank_by rank_on method interval keys basis",
     ),
     "path_patch": ("read_pairs", "Patch the direct paths into some receivers.", f"receivers senders {PATCHING}"),
     "circuit": ("read_pairs", "Find the edges that the task needs.", "edges steps controls metric seed"),
@@ -45,11 +49,17 @@ PROBES = {
         "Write, with any sites shifted, patched or ablated.",
         f"{STEERING} max_tokens temperature top_p",
     ),
-    "collect": ("read_items", "Save activations.", "sites layers at pool side"),
+    "collect": ("read_items", "Save activations.", "sites layers at pool side basis"),
+    "subspace": (
+        "read_pairs",
+        "Fit a few directions of a site, and test them on held-out pairs.",
+        "sites layers places method rank label folds epochs batch_size learning_rate seed",
+    ),
+    "linear_probe": ("read_items", "Read a label off the activations.", "sites layers at label folds seed"),
     "similarity": (
         "read_word_pairs",
         "Cosines between a word's vectors in two sentences.",
-        "reading correction multi_token seed",
+        "reading correction multi_token seed basis layers",
     ),
     "rate": ("read_word_pairs", "Ask the model how alike two senses are.", "method prompt max_tokens seed"),
     "anisotropy": ("read_texts", "The mean cosine of random tokens, by layer.", "pairs correction generate seed"),
@@ -131,9 +141,9 @@ def run_probe(
     run(interp.run_probe, own, load(flags), items, **take(flags))
 
 
-@with_flags("controls", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
+@with_flags("controls", "basis", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
 def transfer(
-    found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize. Repeats.")],
+    found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize or subspace. Repeats.")],
     on: Annotated[list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")],
     **flags: Any,
 ) -> None:

@@ -80,7 +80,7 @@ def report(folder: Folder) -> None:
     typer.echo(f"Wrote {interp.report(folder)}.")
 
 
-@with_flags(*READER_FLAGS["read_pairs"], *MODEL[1:])
+@with_flags("basis", *READER_FLAGS["read_pairs"], *MODEL[1:])
 def explore(
     source: Annotated[str | None, typer.Argument(help="A pair file, or a folder of saved results.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")] = None,
@@ -98,4 +98,5 @@ def explore(
     if model is None:
         raise InputError("Give --model to explore a model, or a folder of saved results to browse.")
     pairs = None if source is None else read("read_pairs", source, take(flags, *READER_FLAGS["read_pairs"]))
-    interp.explore(load(flags | {"model": model}), pairs, port=port, out=out, proxy=proxy)
+    basis = take(flags, "basis")
+    interp.explore(load(flags | {"model": model}), pairs, **basis, port=port, out=out, proxy=proxy)

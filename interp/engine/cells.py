@@ -1,7 +1,7 @@
 """What is asked of the engine: a cached pass, edits to it, and a number to read. Cells come as arrays."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, Self
@@ -24,15 +24,18 @@ Entries = Int[np.ndarray, " entry"]
 class Change(NamedTuple):
     """Gives new activations from those that arrive and an edit's values, both `[entry, ...]` and in float32.
 
-    The function gets any entries at once, or else only those of one cell, or of one token.
+    The function gets any entries at once, or else only those of one cell, or of one token. "some" is any, for
+    a user's code, which stays on the user's thread. Where it `reads` another site of the layer, those activations
+    follow the values.
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
-    takes: Literal["any", "cell", "token"] = "any"
+    takes: Literal["any", "some", "cell", "token"] = "any"
+    reads: str | None = None
 
     def apply(self, own: Tensor, values: Tensor, cells: Entries) -> Tensor:
         arriving, values = own.float(), values.float()
-        if self.takes == "any":
+        if self.takes in ("any", "some"):
             return self.function(arriving, values).to(own)
         owners = cells if self.takes == "cell" else np.arange(len(own))
         order = np.argsort(owners, kind="stable")
@@ -164,7 +167,18 @@ def writing(edits: Iterable[Edit]) -> TapLists:
     for edit in edits:
         if len(edit.nodes):
             places[edit.site, edit.layer].append(edit)
-    return defaultdict(list, {place: [partial(written, edits=own)] for place, own in places.items()})
+    taps: TapLists = defaultdict(list)
+    for (site, layer), own in places.items():
+        inputs: dict[str, Tensor] = {}
+        taps[site, layer].append(partial(written, edits=own, inputs=inputs))
+        for name in {edit.change.reads for edit in own if edit.change and edit.change.reads}:
+            taps[name, layer].append(partial(_noted, inputs, name))
+    return taps
+
+
+def _noted(inputs: dict[str, Tensor], site: str, x: Tensor) -> Tensor:
+    inputs[site] = x
+    return x
 
 
 def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
@@ -178,7 +192,7 @@ def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[E
     return found
 
 
-def written(x: Tensor, edits: Sequence[Edit]) -> Tensor:
+def written(x: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> Tensor:
     """A copy of the activation, with edits whose `nodes` are its rows."""
     x = x.clone()
     for edit in edits:
@@ -193,6 +207,9 @@ def written(x: Tensor, edits: Sequence[Edit]) -> Tensor:
             ends = (None,) * (1 + len(heads))
             places, absent = [*(own[:, *ends] for own in places), *heads, keys], len(edit.keys) - len(keys)
         index = tuple(torch.as_tensor(part, device=x.device) for part in places)
+        if edit.change and edit.change.reads:
+            read = inputs[edit.change.reads].to(x.device)[index[0]]
+            values = torch.cat([values.to(x.device).float(), read.float()], dim=1)
         if edit.change:
             own = torch.nn.functional.pad(x[index], (0, absent))
             values = edit.change.apply(own, values.to(x.device), edit.cells)

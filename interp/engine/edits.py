@@ -49,7 +49,7 @@ class FixedEdit(ABC):
             raise InputError(
                 f'{_named(site)} has no fixed size, so it takes no vector. Use "zero", a function, or "head".'
             )
-        by_unit = site.unit is not None or (swept and site.name in WITH_UNITS)
+        by_unit = site.unit is not None or (swept and (site.name in WITH_UNITS or site.basis is not None))
         if (key := (site, shape, by_unit)) not in self._actions:
             self._actions[key] = self._action(site, shape, by_unit)
         return self._actions[key]
@@ -127,7 +127,8 @@ class Remove(FixedEdit):
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         if by_unit and len(shape) == 1:
             raise InputError(
-                f'One {site.name} is one number, with no direction to remove from {_named(site)}. Use "zero".'
+                f"One {'feature' if site.basis else site.name} is one number, with no direction to remove from "
+                f'{_named(site)}. Use "zero".'
             )
         widths = {shape[-1]} if by_unit else {shape[-1], int(np.prod(shape))}
         expected = " or ".join(f"[{width}] or [rank, {width}]" for width in sorted(widths))

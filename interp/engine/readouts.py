@@ -7,7 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.sites import Site
 from interp.engine.cells import Activations
+from interp.engine.features import read
 from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
@@ -31,11 +33,11 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
     trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
     excerpts = route.excerpts(trees, [nodes[ids] for ids in rest], [("resid_pre", 0), "resid_post", ("final", 0)])
     found |= zip(rest, map(_streams, excerpts), strict=True)
-    read = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
-    runner.require_finite(read)
+    means = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
+    runner.require_finite(means)
     # As transformers' hidden states do, the last four have `final` in place of the last block's output.
-    last4 = torch.cat([read[:, :-2], read[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
-    return torch.cat([read, last4], dim=1).cpu().numpy()
+    last4 = torch.cat([means[:, :-2], means[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
+    return torch.cat([means, last4], dim=1).cpu().numpy()
 
 
 def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
@@ -46,3 +48,17 @@ def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
             activations["final"][0],
         ]
     ).float()
+
+
+@torch.no_grad()
+def read_features(
+    runner: Runner, places: Sequence[Place], sites: Sequence[Site]
+) -> Float[np.ndarray, "place site feature"]:
+    """The mean of each place's tokens' features. A basis with fewer than the largest is padded with zeros."""
+    trees = [Tree.line(ids[: positions[-1] + 1]) for ids, positions in places]
+    excerpts = runner.route.excerpts(trees, [own for _, own in places], {(site.name, site.layer) for site in sites})
+    found = np.zeros((len(places), len(sites), max(site.basis.size for site in sites)), np.float32)
+    for index, site in enumerate(sites):
+        runner.require_finite(features := torch.stack([read(own, site).mean(0) for own in excerpts]))
+        found[:, index, : site.basis.size] = features.cpu().numpy()
+    return found

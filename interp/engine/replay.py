@@ -57,7 +57,7 @@ class Replay:
         # Quantised and offloaded layers keep state while they run.
         stateful = self.network.is_quantised or self.network.is_offloaded
         # So may a user's function, which stays on the user's thread.
-        stateful |= any("function" in own.described for own in self.network.standing)
+        stateful |= any(own.is_users_code for own in self.network.standing)
         return 1 if stateful else lanes_on(self.network.device)
 
     def _tensor(self, numbers: Sequence[int] | np.ndarray) -> Tensor:

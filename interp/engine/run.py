@@ -74,6 +74,8 @@ class Run:
         for name in ("at", "keys"):
             if getattr(site, name) is not None:
                 warn(f"{name}= does nothing here: a run gives every token.")
+        if site.basis is not None:
+            raise InputError("A run gives a site's own activations. For features, use collect.")
         if is_new := (site.name, site.layer) not in self._pass:
             self._require_the_same_model()
         self._runner.routing.require(site)

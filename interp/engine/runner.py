@@ -37,6 +37,7 @@ class Runner:
         self.recipe = recipe
         # Rises whenever the model may compute something else than before.
         self.version = 0
+        self._differentiable: int | None = None
         self._cached_by: Route | None = None
         self._fingerprint: str | None = None
         self._checksum: str | None = None
@@ -47,7 +48,7 @@ class Runner:
         rebuilt, changed = self.network.look()
         self.routing.new_call(rebuilt, changed)
         standing = self.network.standing
-        if changed or self.network.is_hooked or any("function" in own.described for own in standing):
+        if changed or self.network.is_hooked or any(own.is_users_code for own in standing):
             self.version += 1
             self.clear()
         for own in standing:
@@ -190,12 +191,17 @@ class Runner:
         return logits_of(self.route, self.network, [(base, reads, edits)])[0]
 
     @torch.enable_grad()
-    def backpropagate(self, groups: Sequence[Cells], leaves: Sequence[Sequence[Tensor]]) -> None:
-        """Add to each of `leaves[i]` the gradient of the metrics of `groups[i]`. No weight gets one."""
-        self.network.require_gradients()
+    def backpropagate(self, groups: Sequence[Cells], leaves: Sequence[Sequence[Tensor]]) -> Float[np.ndarray, " cell"]:
+        """Add to each of `leaves[i]` the gradient of the metrics of `groups[i]`, and give those. No weight gets one."""
+        if self._differentiable != self.version:
+            self.network.require_gradients()
+            self._differentiable = self.version
         plan = Plan(groups, self.network.n_layers)
+        values = np.zeros(len(plan.group))
         for cells, found in self.route.measure(plan):
             self.require_finite(found)
+            values[cells] = found.detach().cpu().numpy()
             inputs = [leaf for group in np.unique(plan.group[cells]) for leaf in leaves[group]]
             if found.requires_grad and inputs:
                 found.sum().backward(inputs=inputs)
+        return values

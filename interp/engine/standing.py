@@ -9,6 +9,7 @@ from interp.backend.network import Network, Standing
 from interp.backend.sites import Site
 from interp.engine.cells import Change
 from interp.engine.edits import Action, Replacing, UsersFunction, as_fixed, called
+from interp.engine.features import Part, through
 from interp.errors import InputError
 
 
@@ -17,23 +18,31 @@ def standing(network: Network, site: Site, replace_with: Replacing) -> Standing:
         raise InputError(f"An edited model edits every token, so {site} can have no positions. Use patch or steer.")
     if site.name == "pattern":
         raise InputError(f'{site} has no fixed size, so a model cannot be edited there. Use "head", or patch.')
+    if site.basis and site.basis.reads:
+        raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")
     shape = network.shape(site)
     if fixed := as_fixed(replace_with):
-        return Standing(site, partial(_tap, fixed.action(site, shape), site.unit), fixed.arguments)
-    if not callable(replace_with):
+        action, described = fixed.action(site, shape), fixed.arguments
+    elif callable(replace_with):
+        _require_token_by_token(replace_with, site, shape if site.unit is None else shape[1:], network.device)
+        action = Action(torch.full(shape, torch.nan), change=Change(partial(called, replace_with, site)))
+        described = {"replace_with": "function", "function": replace_with}
+    else:
         raise InputError(
             f'"{replace_with}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
         )
-    _require_token_by_token(replace_with, site, shape if site.unit is None else shape[1:], network.device)
-    action = Action(torch.full(shape, torch.nan), change=Change(partial(called, replace_with, site)))
-    return Standing(site, partial(_tap, action, site.unit), {"replace_with": "function", "function": replace_with})
+    if site.basis is None:
+        return Standing(site, partial(_tap, action, site.unit), described)
+    values = action.values if site.unit is None else action.values[site.unit, None]
+    action = Action(values, change=through(site.basis, [Part(site.unit, action.add, action.change)]))
+    return Standing(site, partial(_tap, action, None), described | {"basis": site.basis.digest})
 
 
 def _tap(action: Action, unit: int | None, x: Tensor) -> Tensor:
     if not len(x):
         return x
     own, values = (x, action.values) if unit is None else (x[:, unit], action.values[unit])
-    values = values.to(x.device).expand_as(own)
+    values = values.to(x.device).expand(len(own), *values.shape)
     if action.change:
         new = action.change.function(own.float(), values).to(x)
     else:

@@ -35,6 +35,7 @@ def explore(
     port: int = 8050,
     out: FilePath = OUT,
     proxy: str | None = None,
+    basis: Any = None,
 ) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
@@ -45,12 +46,13 @@ def explore(
         port: on 127.0.0.1. With 0, any that is free.
         out: the folder in which the page saves views, as ordinary results.
         proxy: the page's address behind a proxy, such as "https://hub.example/user/me/proxy/{port}/".
+        basis: as in `sweep`. A click on a cell then shows its features too.
     """
     require_count("port", port, least=0)
     if isinstance(model_or_folder, str | PathLike):
         require_type("the folder", model_or_folder, FilePath)
     proxy = proxy or _notebooks_proxy()
-    app = build(model_or_folder, pairs, out, proxy)
+    app = build(model_or_folder, pairs, out, proxy, basis)
     if earlier := _IN_NOTEBOOK.pop(port, None):
         earlier.shutdown()
         earlier.server_close()
@@ -82,6 +84,7 @@ def build(
     pairs: Any = None,
     out: FilePath = OUT,
     proxy: str | None = None,
+    basis: Any = None,
 ) -> Any:
     if find_spec("dash") is None:
         raise InputError('The explorer needs dash: pip install "interp[explore]".')
@@ -106,7 +109,7 @@ def build(
     app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost", *([urlsplit(proxy).hostname] if proxy else [])]
     app.server.register_error_handler(SecurityError, lambda error: (UNTRUSTED, 400, {"Content-Type": "text/plain"}))
     if isinstance(model_or_folder, str | PathLike):
-        if not Path(model_or_folder).is_dir() or pairs is not None:
+        if not Path(model_or_folder).is_dir() or pairs is not None or basis is not None:
             raise InputError(
                 f"Give a folder of results alone, or a model, as in interp.load({str(model_or_folder)!r})."
             )
@@ -115,7 +118,7 @@ def build(
         # It loads torch, which saved results do not need.
         from interp.explorer import probing
 
-        probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out))
+        probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out), basis)
     else:
         raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}.")
     return app

@@ -16,8 +16,13 @@ class Calls:
     """`calls("sweep", ...)` is `interp.sweep(model, pairs, ...)`, with arguments that are plain values."""
 
     def __init__(
-        self, model: "interp.Model", records: Sequence[Record], progress: Callable[[float, int], None]
+        self,
+        model: "interp.Model",
+        records: Sequence[Record],
+        progress: Callable[[float, int], None],
+        bases: Mapping[int | None, Any],
     ) -> None:
+        self.bases = bases
         self.model, self._records, self._progress = model, records, progress
         self._pairs = as_pairs(list(records))
         self._lines: list[str] = []
@@ -51,11 +56,15 @@ class Calls:
             *(f"    {record!r}," for record in self._records),
             "])",
         ]
+        if self.result.meta.get("bases"):
+            lines.insert(2, "basis = ...  # the one that the explorer was given")
         if edits := self.result.meta.get("edits"):
             lines.insert(2, f"# The explored model was edited at {len(edits)} sites. Edit this one likewise.")
         return "\n".join([*lines, *self._lines, "print(result)"])
 
 
 def _written(function: str, arguments: list[str], options: Mapping[str, object]) -> str:
-    named = [f"{name}={value!r}" for name, value in options.items() if value is not None]
+    named = [
+        f"{name}={name if name == 'basis' else repr(value)}" for name, value in options.items() if value is not None
+    ]
     return f"interp.{function}({', '.join([*arguments, *named])})"

@@ -3,7 +3,7 @@
 import logging
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, wait
 from functools import partial, update_wrapper
 from time import monotonic
@@ -60,7 +60,11 @@ def card(name: str, request: Request | None, pick: str | None) -> html.Section:
 
 
 def attach(
-    app: Dash, model: "interp.Model", shelf: keeping.Shelf, records: Callable[[Request, Any], Sequence[Record]]
+    app: Dash,
+    model: "interp.Model",
+    bases: Mapping[int | None, Any],
+    shelf: keeping.Shelf,
+    records: Callable[[Request, Any], Sequence[Record]],
 ) -> None:
     """`records` gives the pairs that a request is about, given those that were loaded in the page."""
     desk = app.server.extensions["desk"] = Desk()
@@ -75,7 +79,7 @@ def attach(
         name: str, request: Request | None, polls: int | None, tab: str, pick: str | None, loaded: Any
     ) -> dict[str, Any]:
         def work(progress: Callable[[float, int], None]) -> tuple[View, Calls]:
-            calls = Calls(model, records(asked, loaded), progress)
+            calls = Calls(model, records(asked, loaded), progress, bases)
             return CARDS[name][1](calls, asked), calls
 
         if request is None or request.get("stopped") or request.get("mistake"):

@@ -10,6 +10,7 @@ from uuid import uuid4
 from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
+from interp.engine.selection import bases_in
 from interp.errors import InputError
 from interp.explorer import address, cards, form, keeping, parts, uploads
 from interp.explorer.calls import Record
@@ -25,7 +26,9 @@ WELCOME = "Type two texts that differ in one respect, and what should follow the
 UNREADABLE = "The work in this address could not be read, perhaps as its end was cut off. The page starts anew."
 
 
-def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path) -> None:
+def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, basis: Any) -> None:
+    bases = bases_in(basis)
+
     @app.callback(Output("root", "children"), Input("address", "hash"))
     def page(fragment: str | None) -> html.Div:
         state, was_read = address.state_in(fragment, served)
@@ -45,14 +48,14 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path) 
     interp.score(model, WARM_UP, progress=False)
     interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
     app.layout = html.Div([dcc.Location("address"), html.Div(id="root")])
-    cards.attach(app, model, shelf := keeping.Shelf(), records)
+    cards.attach(app, model, bases, shelf := keeping.Shelf(), records)
     keeping.attach(app, shelf, out)
     uploads.attach(app)
     _attach_address(app)
     _attach_form(app, served)
     _attach_picks(app)
     _attach_set(app)
-    _attach_drilling(app)
+    _attach_drilling(app, bool(bases))
 
 
 def _attach_address(app: Dash) -> None:
@@ -68,10 +71,10 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
 
     @app.callback(
         [Output("filled", "data"), Output("kind", "value"), *(Output(name, "value") for name in form.FIELDS)],
-        [Input("picked", "value"), Input("loaded", "data")],
+        [Input("picked", "value"), Input("picked", "options"), State("loaded", "data")],
         prevent_initial_call=True,
     )
-    def fill(picked: int | None, loaded: Sequence[Record] | None) -> Any:
+    def fill(picked: int | None, _listed: object, loaded: Sequence[Record] | None) -> Any:
         if picked is None:
             return no_update
         pair = form.pairs_in(loaded, served)[picked]
@@ -160,8 +163,8 @@ def _unlisted(text: str) -> str:
     return text.strip()[1:].removesuffix("]") if text.strip().startswith("[") else text
 
 
-def _attach_drilling(app: Dash) -> None:
-    for parent, inner in (("sweep", INSIDE_A_CELL), ("heads", ("attention",))):
+def _attach_drilling(app: Dash, has_basis: bool) -> None:
+    for parent, inner in (("sweep", (*INSIDE_A_CELL, *["features"] * has_basis)), ("heads", ("attention",))):
 
         @app.callback(
             [Output(f"{card}-request", "data") for card in inner],
@@ -181,5 +184,6 @@ def _inside(card: str, pick: str, outer: Request) -> dict[str, Any]:
     # Attention and the lens patch nothing, but a position is one of the run that was patched.
     unused = ("site", "method", *["direction", "metric"] * (card in ("attention", "lens")))
     settings = {name: value for name, value in outer["form"].items() if name not in unused}
-    place = {"layer": site.layer, "unit": site.unit} if card != "lens" else {}
+    place: dict[str, Any] = {"layer": site.layer, "unit": site.unit} if card != "lens" else {}
+    place |= {"site": site.name} if card == "features" else {}
     return {"pair": outer["pair"], "form": settings, "at": site.at, "patched": outer["form"]["direction"], **place}

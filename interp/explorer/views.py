@@ -9,11 +9,13 @@ import plotly.graph_objects as go
 from dash import html
 
 from interp.engine.model import runner_of
+from interp.errors import InputError
 from interp.explorer import parts
 from interp.explorer.calls import Calls
 from interp.explorer.sets import patched_side, placed
 from interp.interventions.alignment import Aligned
 from interp.results import theme
+from interp.results.base import FEATURES
 from interp.results.effects import effect_unit
 from interp.results.report import Table, extremes
 from interp.results.sweep_panels import KEPT_OF_START, LONGEST_START
@@ -121,6 +123,24 @@ def neurons(calls: Calls, request: Request) -> View:
     return _units(result, top, "estimated effect", {**request, "unit": None})
 
 
+def features(calls: Calls, request: Request) -> View:
+    site, layer = request["site"], request["layer"]
+    # A layer's input is the output of the one before, and a basis may be for either name.
+    twins = {"resid_pre": ("resid_post", layer - 1), "resid_post": ("resid_pre", layer + 1)}
+    for name, own in ((site, layer), twins.get(site, (site, layer))):
+        basis = calls.bases.get(own, calls.bases.get(None))
+        if basis is not None and (None not in calls.bases or getattr(basis, "layer", None) in (None, own)):
+            options = {"method": "attribution", "verify": TOP_NEURONS, "basis": basis, **_options(request)}
+            result = calls("sweep", name, layers=own, at=request["at"], **options)
+            table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
+            return View(
+                result.finding(),
+                body=[parts.table(Table.of(FEATURES, table.sort_values("effect", key=abs, ascending=False)))],
+            )
+    known = (getattr(own, "hook", None) if at is None else f"layer {at}" for at, own in calls.bases.items())
+    raise InputError(f"There is no basis for {site}.{layer}. Click a cell of {', '.join(map(str, known))}.")
+
+
 def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:
     """A bar for each unit. The one that was asked for is selected, or else the largest."""
     site, effects = rows["site"].iloc[0], rows["effect"]
@@ -187,6 +207,7 @@ CARDS: dict[str, tuple[str, Callable[[Calls, Request], View]]] = {
     "sweep": ("Sweep: click a cell to look inside", sweep),
     "heads": ("The layer's heads", heads),
     "neurons": ("Its top neurons or experts, estimated", neurons),
+    "features": ("Its top features", features),
     "attention": ("The head's attention in the clean text", attention),
     "lens": ("Logit lens on the clean text", lens),
     "joint": ("The set, patched together", joint),

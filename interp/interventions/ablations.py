@@ -1,15 +1,16 @@
 """What ablations take from the other pairs: a donor each, or their mean."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from interp.backend.sites import Site
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Pass, Wanted
+from interp.engine.features import read
 from interp.engine.retries import in_parts
-from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.metrics import tree_and_chains
@@ -37,25 +38,29 @@ def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
 
 
 def mean_activations(
-    runner: Runner, items: Sequence[Aligned], sites: Wanted, ats: Collection[At]
-) -> dict[tuple[str, int, At], Tensor]:
-    sums: dict[tuple[str, int, At], Tensor] = {}
-    counts = {at: torch.zeros(1 + max(max(slots_of(item, at).values()) for item in items)) for at in ats}
+    runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted
+) -> dict[Site, Tensor]:
+    """For each site, with its positions and all of its units, a row for each slot."""
+    sums: dict[Site, Tensor] = {}
+    ats = {at: [site for site in sites if site.at == at] for at in {site.at for site in sites} if at is not None}
+    counts: dict[At | None, Tensor] = {
+        at: torch.zeros(1 + max(max(slots_of(item, at).values()) for item in items)) for at in ats
+    }
 
     def run(some: Sequence[Aligned]) -> list[tuple[Aligned, Pass]]:
         return list(
-            zip(some, runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], sites), strict=True)
+            zip(some, runner.passes([tree_and_chains(item, "corrupt")[0] for item in some], wanted), strict=True)
         )
 
     for passes in (part for some in a_few_at_a_time(items) for part in in_parts(run, runner, some)):
         for (item, corrupt), at in product(passes, ats):
             positions, slots = map(list, zip(*slots_of(item, at).items(), strict=True))
             counts[at][slots] += 1
-            for site, layer in places_in(runner.network, sites):
-                values = corrupt[site, layer][positions].float().cpu()
-                if site == "pattern":
+            for site in ats[at]:
+                values = read(corrupt.activations, site, positions).float().cpu()
+                if site.name == "pattern":
                     values = values[..., : len(item.texts["corrupt"].ids)]
-                if (site, layer, at) not in sums:
-                    sums[site, layer, at] = values.new_zeros(len(counts[at]), *values.shape[1:])
-                sums[site, layer, at][slots] += values
-    return {key: (total.movedim(0, -1) / counts[key[2]].clamp(min=1)).movedim(-1, 0) for key, total in sums.items()}
+                if site not in sums:
+                    sums[site] = values.new_zeros(len(counts[at]), *values.shape[1:])
+                sums[site][slots] += values
+    return {site: (total.movedim(0, -1) / counts[site.at].clamp(min=1)).movedim(-1, 0) for site, total in sums.items()}

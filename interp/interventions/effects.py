@@ -1,11 +1,12 @@
 """Measuring cells against their pair's baselines, for every probe that patches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 
+from interp.backend.sites import Site
 from interp.engine.cells import Cells, Edit
 from interp.engine.runner import Runner
 from interp.interventions.patching import Target
@@ -19,6 +20,16 @@ def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[S
     values = runner.measure([group for own in cells for group in own] + _baselines(targets))
     counts = [sum(group.count for group in own) for own in cells]
     return _effect_table(runner, targets, counts, *np.split(values, [sum(counts)]))
+
+
+def joint_effects(
+    runner: Runner, targets: Sequence[Target], sites: Sequence[Site], cell: Callable[[Target, Sequence[Site]], Cells]
+) -> pd.DataFrame:
+    """A row for each target's `cell` of these sites, with the effect of the same on what autoencoders leave out."""
+    table = measure_effects(runner, targets, ([cell(target, sites)] for target in targets))
+    if errors := targets[0].patching.left_out(sites):
+        table["error_effect"] = measure_effects(runner, targets, ([cell(own, errors)] for own in targets))["effect"]
+    return table
 
 
 def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]) -> pd.DataFrame:

@@ -14,35 +14,51 @@ from interp.interventions.patching import Target
 from interp.interventions.swap import Swap
 
 
-@torch.enable_grad()
 def estimated_changes(
     runner: Runner, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]], steps: int | None
 ) -> list[list[Float[Tensor, "node unit"]]]:
     """For each target's each swap, how far patching one node and unit alone would move the metric.
 
-    The swaps hold plain new values. The estimate is the change of the activation times the metric's gradient.
-    Without `steps`, one backward pass gives the gradient at all the swaps. With `steps`, each swap is made by
-    degrees, by itself, and its gradient is the mean over the midpoints of that many equal stretches.
+    The estimate is the change of the activation times the metric's gradient.
+    """
+    return [
+        [
+            _total(swap, (swap.values - swap.current(target.base)).float() * slope)
+            for swap, slope in zip(own, slopes, strict=True)
+        ]
+        for target, own, slopes in zip(targets, swaps, gradients(runner, targets, swaps, steps), strict=True)
+    ]
+
+
+@torch.enable_grad()
+def gradients(
+    runner: Runner, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]], steps: int | None
+) -> list[list[Float[Tensor, "node ..."]]]:
+    """For each target's each swap, which holds plain new values, the metric's gradient at its nodes.
+
+    Without `steps`, one backward pass gives it at all the swaps. With `steps`, each swap is made by degrees, by
+    itself, and its gradient is the mean over the midpoints of that many equal stretches.
     """
     cells, leaves, found = [], [], []
     for target, own in zip(targets, swaps, strict=True):
         require_slope(runner, target, along_the_way=steps is not None)
-        changes = [(swap.values - swap.current(target.base)).float() for swap in own]
-        nudges = [torch.zeros_like(change, requires_grad=True) for change in changes]
-        found.append(list(zip(own, changes, nudges, strict=True)))
+        found.append(nudges := [torch.zeros_like(swap.values, dtype=torch.float32, requires_grad=True) for swap in own])
         if steps is None:
-            cells.append(target.cells([swap._replace(values=nudge, add=True).edit() for swap, _, nudge in found[-1]]))
+            nudged = (swap._replace(values=nudge, add=True) for swap, nudge in zip(own, nudges, strict=True))
+            cells.append(target.cells([swap.edit() for swap in nudged]))
             leaves.append(nudges)
             continue
-        for swap, change, nudge in found[-1]:
+        for swap, nudge in zip(own, nudges, strict=True):
+            change = (swap.values - swap.current(target.base)).float()
             for step in range(steps):
                 partway = swap._replace(values=change * (step + 0.5) / steps + nudge, add=True)
                 cells.append(target.cells([partway.edit()]))
                 leaves.append([nudge])
     runner.backpropagate(cells, leaves)
-    totals = [[_total(swap, change, nudge.grad) / (steps or 1) for swap, change, nudge in own] for own in found]
-    runner.require_finite(*(total for own in totals for total in own))
-    return totals
+    # Only a swap that cannot reach the metric is left without a gradient.
+    slopes = [[nudge.detach() if nudge.grad is None else nudge.grad / (steps or 1) for nudge in own] for own in found]
+    runner.require_finite(*(slope for own in slopes for slope in own))
+    return slopes
 
 
 @torch.enable_grad()
@@ -75,9 +91,7 @@ def require_slope(runner: Runner, target: Target, along_the_way: bool) -> None:
         )
 
 
-def _total(swap: Swap, change: Tensor, gradient: Tensor | None) -> Float[Tensor, "node unit"]:
-    # Only a swap that cannot reach the metric is left without a gradient.
-    products = torch.zeros_like(change) if gradient is None else change * gradient
+def _total(swap: Swap, products: Tensor) -> Float[Tensor, "node unit"]:
     if swap.site not in WITH_UNITS:
         products = products[:, None]
     return products.sum(-1) if products.ndim == 3 else products

@@ -69,7 +69,17 @@ class Grid:
         }
 
     def wanted(self, network: Network) -> Wanted:
-        return wanted_for(Site(place.name, layer) for place in self.places for layer in self._window(network, place))
+        return wanted_for(self.sites(network))
+
+    def sites(self, network: Network) -> list[Site]:
+        """Every site that some cell edits."""
+        near = (replace(place, layer=layer) for place in self.places for layer in self._window(network, place))
+        return self.places if self.window == 1 else list(dict.fromkeys(near))
+
+    def cell(self, target: Target, name: str, layer: int, position: int | None, unit: int | None) -> Cells:
+        """One of its cells, by its labels."""
+        swap = target.swap(Site(name, layer), self.at, swept=True)
+        return target.cells([(swap if position is None else swap.at(position)).edit(unit)])
 
     def _window(self, network: Network, place: Site) -> list[int]:
         near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
@@ -88,11 +98,10 @@ class Grid:
         return len(self.positions(item)) * sum(self.widths(network))
 
     def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
-        layers = {(place.name, layer) for place in self.places for layer in self._window(runner.network, place)}
-        self.patching.check(runner, items, [Site(*place) for place in sorted(layers)], self.at, swept=True)
+        self.patching.check(runner, items, self.sites(runner.network), self.at, swept=True)
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
-        return replace(self, patching=self.patching.prepared(runner, items, self.wanted(runner.network), [self.at]))
+        return replace(self, patching=self.patching.prepared(runner, items, self.sites(runner.network), self.at))
 
     def thinned(self, network: Network, item: Aligned) -> Self:
         """A few of the same cells, for pairs like this one."""
@@ -151,6 +160,12 @@ class Grid:
                 "unit": pd.arrays.IntegerArray(unit, unit < 0),
             }
         )
+        return self.with_tokens(runner, items, labels, [self.size(runner.network, item) for item in items])
+
+    def with_tokens(
+        self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, counts: list[int]
+    ) -> pd.DataFrame:
+        """With what stands at each row's position. The items have so many rows each."""
         if self.at == "each":
             side = self.patching.into
             tokens = [
@@ -160,7 +175,7 @@ class Grid:
                 for at, label in enumerate(runner.tokenizer.labels(item.texts[side].encoded))
             ]
             firsts = np.cumsum([0, *(len(item.texts[side].ids) for item in items[:-1])])
-            rows = np.repeat(firsts, [self.size(runner.network, item) for item in items]) + position
+            rows = np.repeat(firsts, counts) + labels["position"].to_numpy(int)
             labels[["token", "span", "part", "anchors"]] = (
                 pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
             )

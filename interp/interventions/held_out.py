@@ -1,12 +1,13 @@
 """Patching chosen sites on items that they were not chosen on, beside random sites of the same kind."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from interp.backend.bases import Basis
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.plan import stays_at_its_token
@@ -32,6 +33,8 @@ class HeldOut:
     patching: Patching
     directions: Sequence[str]
     controls: int
+    # By kind and layer, the basis whose features are the units.
+    bases: Mapping[tuple[str, int], Basis] = field(default_factory=dict)
 
     @staticmethod
     def ranks(ranking: pd.DataFrame) -> dict[tuple[int, str], list[tuple[int, int | None]]]:
@@ -65,7 +68,7 @@ class HeldOut:
         random = stream(patching.seed, "controls", item.pair.group, kind, k)
         draws = [random.choice(len(others), k, replace=False) for _ in range(self.controls if len(others) >= k else 0)]
         return [
-            [Site(kind, *place) for place in chosen]
+            [Site(kind, layer, unit, basis=self.bases.get((kind, layer))) for layer, unit in chosen]
             for chosen in (ranked[:k], *([others[i] for i in d] for d in draws))
         ]
 
@@ -73,14 +76,17 @@ class HeldOut:
         frames = []
         for direction in self.directions:
             patching = replace(self.patching, direction=direction)
-            targets = patching.targets(runner, items, self.kinds)
-            rows, cells, counts = [], [], list[int]()
+            targets = patching.targets(
+                runner, items, {*self.kinds, *filter(None, (own.reads for own in self.bases.values()))}
+            )
+            rows, cells, counts, errors = [], [], list[int](), []
             for index, target in enumerate(targets):
                 own = [
                     self._sets(runner.network, target.item, patching, kind, k) for kind in self.kinds for k in self.ks
                 ]
                 cells.append([target.patched(sites, self.at) for sets in own for sites in sets])
                 counts += map(len, own)
+                errors.append([target.patched(left, self.at) for top, *_ in own if (left := patching.left_out(top))])
                 fold = self.folds[target.item.pair.group]
                 rows += [
                     (
@@ -98,6 +104,8 @@ class HeldOut:
             firsts = np.cumsum([0, *counts[:-1]])
             frame = pd.DataFrame(rows, columns=["index", "site", "k", "direction", "fold", "layers", "sites"])
             frame = frame.join(measured.drop(columns="index").take(firsts).reset_index(drop=True))
+            if sum(map(len, errors)) == len(frame):
+                frame["error_effect"] = measure_effects(runner, targets, errors)["effect"]
             effects = np.split(measured["effect"].to_numpy(), firsts[1:])
             frames.append(frame.assign(random_effect=[own[1:].mean() if len(own) > 1 else np.nan for own in effects]))
         return {"table": with_columns(pd.concat(frames, ignore_index=True), [item.pair for item in items])}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import Idle, listed, only_with
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import as_at
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -30,7 +30,7 @@ PATCHING_IDLE = {
 SIDE_IDLE = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
 GREEDY = Idle(lambda call: call["temperature"] == 0, "at temperature=0 nothing is drawn")
 AT_IDLE = Idle(
-    lambda call: all(Site.parse(site).at is not None for site in listed("sites", call["sites"])),
+    lambda call: all("@" in str(site) for site in listed("sites", call["sites"])),
     "every site has positions of its own",
 )
 # Columns whose mere presence a result reads a meaning into.
@@ -39,6 +39,7 @@ RESERVED = (
     "tried_on",
     "span",
     "part",
+    "error_effect",
     "anchors",
     "anchor",
     "token",
@@ -110,6 +111,14 @@ def one_position(item: Aligned, at: At | None, side: str) -> int | None:
         if at is not None and len(positions := item.positions(as_at(at), side)) != 1:
             raise InputError(f'at="{at}" is {len(positions)} tokens. Name one, as "last" or "SPAN:last" does.')
     return None if at is None else positions[0]
+
+
+def column_of(pairs: Sequence[Pair], name: str) -> list[str]:
+    """Each item's value, which must not be empty."""
+    values = [str(Pairs._value(pair, name)) for pair in pairs]
+    if "" in values:
+        raise InputError(f'{pairs[values.index("")].where}: "{name}" is empty. Fill it in or remove the row.')
+    return values
 
 
 def pairs_of(items: Iterable[Aligned]) -> list[Pair]:

@@ -1,15 +1,17 @@
 """From sites and positions to edits: which run is patched, and where the new values come from."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import pandas as pd
+import torch
 
+from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
 from interp.engine.edits import Add
+from interp.engine.features import Part, through
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At, naming, other
@@ -30,7 +32,9 @@ DIRECTIONS = ("sufficiency", "necessity")
 
 def wanted_for(sites: Iterable[Site]) -> Wanted:
     """Most sites are kept in every layer, for the next sweep. A pattern or every expert's output is too large."""
-    return {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
+    sites = list(sites)
+    read = {site.basis.reads for site in sites if site.basis and site.basis.reads}
+    return read | {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class Patching:
     def placed(self, site: Site, at: At) -> Site:
         """The site with the call's positions and keys, where it has none of its own."""
         keys = self.keys if site.name == "pattern" and site.keys is None else site.keys
-        return _placed(site, at, keys)
+        return replace(site, at=at if site.at is None else site.at, keys=keys)
 
     def check(
         self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At, swept: bool = False
@@ -90,8 +94,14 @@ class Patching:
                 for own in (*ats, *keys):
                     self.positions(item, own)
 
-    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Wanted, ats: Collection[At]) -> "Patching":
-        return replace(self, replacement=self.replacement.prepared(runner, items, sites, ats))
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At) -> "Patching":
+        placed = [self.placed(site, at) for site in (*sites, *self.left_out(sites))]
+        return replace(self, replacement=self.replacement.prepared(runner, items, placed, wanted_for(sites)))
+
+    def left_out(self, sites: Iterable[Site]) -> list[Site]:
+        """For each autoencoder among the sites, what it does not rebuild, if the same edit can be made there."""
+        coded = dict.fromkeys(replace(site, unit=None) for site in sites if isinstance(site.basis, Coder))
+        return [replace(site, basis=LeftOut(site.basis)) for site in coded if self.replacement.takes_any_shape]
 
     def targets(self, runner: Runner, items: Sequence[Aligned], sites: Wanted) -> list["Target"]:
         donors = self.replacement.donors(runner, items, other(self.into), sites)
@@ -105,11 +115,6 @@ class Patching:
         logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
         metrics = {side: build_metric(item, side, self.metric, logits) for side in SIDES if not item.open_ended}
         return Target(self, runner.network, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
-
-
-@lru_cache(maxsize=4096)
-def _placed(site: Site, at: At, keys: At | None) -> Site:
-    return replace(site, at=at if site.at is None else site.at, keys=keys)
 
 
 def ats_of(sites: Iterable[Site], at: At) -> list[At]:
@@ -150,10 +155,27 @@ class Target:
 
     def patched(self, sites: Sequence[Site], at: At) -> Cells:
         """One cell, in which all these sites are patched."""
-        return self.cells([self.swap(site, at).edit(site.unit) for site in sites])
+        return self.cells(self.edits(sites, at))
+
+    def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
+        """With `only`, at that one of the positions. The features of one basis at one place change together."""
+        alike: dict[Site, list[tuple[int | None, Swap]]] = {}
+        for site in sites:
+            swap = self.swap(site, at)
+            place = self.patching.placed(replace(site, unit=None), at) if site.basis else site
+            alike.setdefault(place, []).append((site.unit, swap if only is None else swap.at(only)))
+        return [
+            _of_features(site, swaps) if site.basis else swaps[0][1].edit(site.unit) for site, swaps in alike.items()
+        ]
 
     def swap(self, site: Site, at: At, swept: bool = False) -> Swap:
         into = self.patching.into
         runs = Runs(self.network, self.item, into, self.base, self.donor or self.passes[other(into)])
         site = self.patching.placed(site, at)
         return self.patching.replacement.swap(runs, site, at if site.at is None else site.at, swept)
+
+
+def _of_features(site: Site, swaps: Sequence[tuple[int | None, Swap]]) -> Edit:
+    values = torch.cat([swap.values if unit is None else swap.values[:, unit, None] for unit, swap in swaps], dim=1)
+    change = through(site.basis, [Part(unit, swap.add, swap.change) for unit, swap in swaps])
+    return Edit.of(site.name, site.layer, swaps[0][1].nodes, values, change=change)

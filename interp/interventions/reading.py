@@ -9,10 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
+from interp.engine.features import read
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At, naming, require_both_sides, tokenise
+from interp.interventions.coders import places_read
 from interp.stimuli.pairs import SIDES, Pair
 
 
@@ -61,11 +63,15 @@ class Reading:
         nodes = list(map(self.positions, items))
         # Tokens after the last one read cannot change it.
         trees = [Tree.line(item.texts[self.side].ids[: own[-1] + 1]) for item, own in zip(items, nodes, strict=True)]
-        excerpts = runner.route.excerpts(trees, nodes, {(site.name, site.layer) for site in self.sites})
+        excerpts = runner.route.excerpts(trees, nodes, places_read(self.sites))
         found = {}
         for site in self.sites:
-            parts = [own[site.name][site.layer] for own in excerpts]
-            rows = torch.stack([part.float().mean(0) for part in parts]) if self.pooled else torch.cat(parts).float()
+            names = {name for name, _ in places_read([site])}
+            joined = {name: {site.layer: torch.cat([own[name][site.layer] for own in excerpts])} for name in names}
+            parts = read(joined, site).split(list(map(len, nodes)))
+            rows = (
+                torch.stack([part.float().mean(0) for part in parts]) if self.pooled else torch.cat(list(parts)).float()
+            )
             found[site] = rows if site.unit is None else rows[:, site.unit]
         runner.require_finite(*found.values())
         return found

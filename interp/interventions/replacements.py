@@ -1,7 +1,7 @@
 """What takes an activation's place. Every form of `replace_with` becomes one of these values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -15,6 +15,7 @@ from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.cells import Change, Pass, Wanted
 from interp.engine.edits import FixedEdit, Replacing, UsersFunction, Zero, as_fixed, called, hiding
+from interp.engine.features import read
 from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -56,7 +57,7 @@ class Replacement(ABC):
     def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
         """Refuse before any work what could not be done. Each site has its positions."""
 
-    def prepared(self, runner: Runner, items: Sequence[Aligned], wanted: Wanted, ats: Collection[At]) -> Self:
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
         """With what it needs from the other items."""
         return self
 
@@ -64,8 +65,14 @@ class Replacement(ABC):
         """For each item the run that gives the values, unless that is its own run of this `side`."""
         return None
 
+    @property
+    def takes_any_shape(self) -> bool:
+        """Whether it has a meaning for features of any number, such as what an autoencoder leaves out."""
+        return self.arguments["replace_with"] in NAMES
+
     @abstractmethod
-    def swap(self, runs: Runs, site: Site, at: At, swept: bool) -> Swap: ...
+    def swap(self, runs: Runs, site: Site, at: At, swept: bool) -> Swap:
+        """For a site with a basis, it is an edit of the features."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +186,7 @@ class FromRun(Replacement):
         if self.spares_prefix:
             # Inside the shared prefix both runs are the same, so there is nothing to patch.
             partners = {t: s for t, s in partners.items() if not t == s < item.prefix}
-        values = runs.donor[site.name, self.source.site_for(site).layer][list(partners.values())]
+        values = read(runs.donor.activations, self.source.site_for(site), list(partners.values()))
         swap = Swap(site.name, site.layer, list(partners), values.to(runs.base.final.device))
         if site.name == "pattern":
             keys = item.all_partners(runs.into) if site.keys is None else item.partners(site.keys, runs.into)
@@ -188,7 +195,7 @@ class FromRun(Replacement):
             is_missing = item.pair.single and self.is_mirrored
             change = Change(partial(_by_function, self.function, site, item.where, is_missing), "cell")
             return swap._replace(values=swap.values + torch.nan if is_missing else swap.values, change=change)
-        if self.spares_prefix and (site.name, site.layer) == ("resid_pre", 0):
+        if self.spares_prefix and (site.name, site.layer, site.basis) == ("resid_pre", 0, None):
             # Nor is there where the embeddings are equal, as nothing comes before them.
             differs = (swap.values != swap.current(runs.base)).any(-1)
             return swap._replace(nodes=list(compress(partners, differs.tolist())), values=swap.values[differs])
@@ -239,16 +246,20 @@ class FromOthers(Replacement):
         return Swap(site.name, site.layer, list(chosen), values[..., list(keys)], keys)
 
 
+def _whole(site: Site) -> Site:
+    return replace(site, unit=None, keys=None)
+
+
 @dataclass(frozen=True)
 class Mean(FromOthers):
     name = "mean"
-    means: Mapping[tuple[str, int, At], Float[Tensor, "slot ..."]] = field(default_factory=dict, repr=False)
+    means: Mapping[Site, Float[Tensor, "slot ..."]] = field(default_factory=dict, repr=False)
 
-    def prepared(self, runner: Runner, items: Sequence[Aligned], wanted: Wanted, ats: Collection[At]) -> Self:
-        return replace(self, means=mean_activations(runner, items, wanted, ats))
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
+        return replace(self, means=mean_activations(runner, items, list(dict.fromkeys(map(_whole, sites))), wanted))
 
     def _by_slot(self, runs: Runs, site: Site, at: At) -> tuple[Tensor, Mapping[int, int]]:
-        means = self.means[site.name, site.layer, at]
+        means = self.means[_whole(site)]
         return means, {slot: slot for slot in range(len(means))}
 
 
@@ -263,7 +274,7 @@ class Resample(FromOthers):
             raise InputError("Resampling takes another group's text, so it needs at least two groups.")
         super().check(runner, items, sites, swept)
 
-    def prepared(self, runner: Runner, items: Sequence[Aligned], wanted: Wanted, ats: Collection[At]) -> Self:
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
         return replace(self, drawn=draw_donors(items, self.seed))
 
     def donors(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
@@ -271,7 +282,7 @@ class Resample(FromOthers):
 
     def _by_slot(self, runs: Runs, site: Site, at: At) -> tuple[Tensor, Mapping[int, int]]:
         slots = slots_of(self.drawn[runs.item.id], at)
-        return runs.donor[site.name, site.layer], {slot: position for position, slot in slots.items()}
+        return read(runs.donor.activations, site), {slot: position for position, slot in slots.items()}
 
 
 def replacement_of(runner: Runner, replace_with: Replacing, source: Source | None = None, seed: int = 0) -> Replacement:

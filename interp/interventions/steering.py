@@ -12,6 +12,7 @@ from interp.backend.sites import Site
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
 from interp.engine.edits import Add, Replacing, Zero
+from interp.engine.features import read
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -66,6 +67,8 @@ class Steering:
                 'A pattern has no fixed size, so it has no shift, and only "zero" on some keys can go on at every '
                 'step. Use "head", "q" or "k".'
             )
+        if len(set(map(str, sites))) < len(sites):
+            raise InputError("A site is steered in one basis. Join the bases, or steer with each by itself.")
         if "each" in ats_of(sites, at):
             raise InputError('Steering edits its positions together, so it has no at="each". Use "all".')
         return cls(sites, at, Patching(direction, replacement, metric, seed), shift, scale, steps)
@@ -93,7 +96,7 @@ class Steering:
     def prepared(self, runner: Runner, sources: Sequence[Aligned]) -> Self:
         patching = self.patching
         if not self.shift:
-            ready = patching.prepared(runner, sources, wanted_for(self.sites), ats_of(self.sites, self.at))
+            ready = patching.prepared(runner, sources, self.sites, self.at)
             return replace(self, patching=ready)
         shifts: dict[Site, Tensor] = {}
         run = partial(patching.targets, runner, sites=wanted_for(self.sites))
@@ -112,8 +115,10 @@ class Steering:
         own, theirs = list(partners), list(partners.values())
         if into == "clean" and replacement.source.at is None:
             own, theirs = theirs, own
-        given = (target.donor or target.passes[other(into)])[site.name, replacement.source.site_for(site).layer][theirs]
-        change = given.float().mean(0).cpu() - target.base[site.name, site.layer][own].float().mean(0).cpu()
+        given = read(
+            (target.donor or target.passes[other(into)]).activations, replacement.source.site_for(site), theirs
+        )
+        change = given.float().mean(0).cpu() - read(target.base.activations, site, own).float().mean(0).cpu()
         change = change if site.unit is None else change[site.unit]
         return change if into == "corrupt" else -change
 
@@ -125,7 +130,7 @@ class Steering:
             return {}
         return {str(site): edit.unscaled(self.patching.placed(site, self.at)).numpy() for site in self.sites}
 
-    def edits(self, target: Target) -> tuple[list[Edit], list[Edit]]:
+    def edits(self, target: Target, sites: Sequence[Site]) -> tuple[list[Edit], list[Edit]]:
         """The edits of the prompt, and those to repeat at each later token: the prompt's last values."""
-        edits = [target.swap(site, self.at).edit(site.unit) for site in self.sites]
+        edits = target.edits(sites, self.at)
         return edits, [edit for edit in edits if len(edit.nodes) and self.steps == "every"]

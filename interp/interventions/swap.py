@@ -41,11 +41,16 @@ class Swap(NamedTuple):
         own = base[self.site, self.layer][self.nodes]
         return own[..., list(self.keys)] if self.site == "pattern" and self.keys is not None else own
 
+    def applied(self, own: Tensor, positions: Sequence[int] | None, units: int | None) -> Tensor:
+        """What its cells make of the rows `own`, one for each node."""
+        edit = self.in_cells(positions, units)
+        return written(own, [replace(edit, nodes=edit.rows)] if self.nodes else [], {})
+
     def settled(self, base: Pass, positions: Sequence[int] | None, units: int | None) -> "Swap":
         """As plain new values: those that its cells give where nothing else is edited."""
         if not self.add and self.change is None:
             return self
-        own, edit = base[self.site, self.layer][self.nodes].float(), self.in_cells(positions, units)
-        new = written(own, [replace(edit, nodes=edit.rows)] if self.nodes else [])
+        own = base[self.site, self.layer][self.nodes].float()
+        new = self.applied(own, positions, units)
         keys = range(own.shape[-1]) if self.keys is None else self.keys
         return Swap(self.site, self.layer, self.nodes, new[..., list(keys)] if self.site == "pattern" else new, keys)

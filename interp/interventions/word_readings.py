@@ -1,7 +1,7 @@
 """How a word gets its vector: the text that the model reads, and where in it the word is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from interp.backend.chat import Range
 from interp.backend.rendering import render_request
@@ -89,6 +89,14 @@ def read(runner: Runner, pair: WordPair, name: str, exchange: tuple[str, str] | 
             raise InputError(f'{pair.where}: no token covers the word "{pair.word}".')
         places.append((text.ids, positions))
     return Reading(pair, name, (places[0], places[1]))
+
+
+def narrowed(reading: Reading, multi_token: str) -> Reading:
+    """With only the "first" or the "last" of a word's tokens, if it is one of those that is asked for."""
+    if reading.places is None or multi_token not in ("first", "last"):
+        return reading
+    first, second = ((ids, at[:1] if multi_token == "first" else at[-1:]) for ids, at in reading.places)
+    return replace(reading, places=(first, second))
 
 
 def is_one_token(runner: Runner, pair: WordPair) -> bool:

@@ -26,6 +26,7 @@ FREE = (
     "engine",
     "date",
     "setting",
+    "variance_explained",
 )
 NAMES = {"input_hash": "the input", "weights": "the model's weights", "weights_checksum": "the model's weights"}
 NAMES |= {
@@ -33,6 +34,7 @@ NAMES |= {
     "function": "the function",
     "edits": "the model's edits",
     "source": "the source",
+    "bases": "the basis",
 }
 
 

@@ -222,7 +222,7 @@ def run_job(
             runner.cache.clear()
             if saved["complete"]:
                 opened = open_result(folder)
-                job.finished = opened._tables
+                job.finished, job.arrays = opened._tables, opened._arrays
                 work(job)
                 # What an earlier release did not record is now known to be as it is in this call.
                 merged = described | opened.meta | {"arguments": described["arguments"] | opened.meta["arguments"]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -17,6 +17,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.interventions.alignment import Aligned, At, tokenise
+from interp.interventions.coders import facts_of, texts_of
 from interp.interventions.inputs import (
     AT_IDLE,
     GREEDY,
@@ -65,6 +66,7 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     source: Source | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
 ) -> GenerateResult:
     """Continue each text as it is, and steered as in `steer`. Without `sites`, only write.
@@ -75,9 +77,11 @@ def generate(
     sources = items = tokenise(runner, as_pairs(pairs), open_ended=True)
     if on is not None:
         items = tokenise(runner, _as_prompts(on), open_ended=True)
-    if sites is None and (not isinstance(replace_with, str) or replace_with != "shift" or source or scale != 1):
+    if sites is None and (
+        not isinstance(replace_with, str) or replace_with != "shift" or source or basis is not None or scale != 1
+    ):
         raise InputError('There is an edit, but no site to make it at. Name one, such as "resid_post.6".')
-    chosen = [] if sites is None else as_sites(runner, sites)
+    chosen = [] if sites is None else as_sites(runner, sites, basis)
     steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, None, seed)
     if chosen:
         steering.check(runner, sources, items)
@@ -96,7 +100,18 @@ def generate(
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
     cells = len(items) * (len(steering.patching.doses) or 1)
-    return run_job(GenerateResult, "generate", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS])
+    return run_job(
+        GenerateResult,
+        "generate",
+        runner,
+        pairs_of(items),
+        arguments,
+        cells,
+        work,
+        job,
+        [ARRAYS],
+        **facts_of(runner, texts_of(items), chosen),
+    )
 
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:
@@ -115,7 +130,9 @@ def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how:
         return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
 
     def steered(targets: Sequence[Target]) -> pd.DataFrame:
-        return table.assign(steered=[write([target.item], *steering.edits(target))[0] for target in targets])
+        return table.assign(
+            steered=[write([target.item], *steering.edits(target, steering.sites))[0] for target in targets]
+        )
 
     table = pd.DataFrame({"index": range(len(items)), "prompt": [item.texts[side].encoded.string for item in items]})
     if steering.sites:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -11,12 +11,14 @@ from interp.analysis.folds import stable_folds
 from interp.analysis.statistics import group_means
 from interp.arguments import checked, listed
 from interp.backend.network import Network
-from interp.backend.sites import as_at
+from interp.backend.sites import Site, as_at
 from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.selection import places
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
 from interp.interventions.alignment import Aligned, At
+from interp.interventions.coders import described, facts_of, texts_of
+from interp.interventions.feature_grid import grid_of
 from interp.interventions.grid import Grid
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
@@ -29,6 +31,7 @@ from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.effects import effect_sign
 from interp.results.files import Tables
 from interp.results.localize import LocalizeResult
+from interp.results.sweep import with_inactive
 
 PLACE = ["site", "layer", "unit"]
 SMALLEST_GAP = 1e-6
@@ -55,6 +58,7 @@ def localize(
     interval: str = "t",
     source: Source | None = None,
     keys: At | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
 ) -> LocalizeResult:
     """Rank each kind of site on some groups, and patch the top `k` together on the others.
@@ -71,7 +75,7 @@ def localize(
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
     patching = Patching("sufficiency", replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = Grid(places(runner, sites, layers), as_at(at), patching, method)
+    grid = grid_of(places(runner, sites, layers, basis), as_at(at), patching, method)
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
     require_choice("rank_on", rank_on, ("all", "first"))
@@ -92,22 +96,39 @@ def localize(
     ranking_cells = sum(grid.size(network, item) for item in rankers)
     cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
 
+    bases = {(place.name, place.layer): place.basis for place in grid.places if place.basis}
+
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
         if job.finished:
             ranking = job.finished["ranking"]
         else:
             swept = run_grid(job, ready, rankers, "rank")["table"]
+            swept = swept if basis is None else with_inactive(swept)
             ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
-        _require_effects(ranking, min(ks))
-        held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls)
+        _require_effects(ranking, min(ks), max(ks))
+        held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls, bases)
         chunks = patching_chunks(items, lambda item: held_out.cells_per_item)
         tables = job.map("table", held_out, chunks, check=held_out.thinned())
+        top = ranking[ranking["rank"] <= max(ks)].itertuples() if bases else ()
+        chosen = [Site(row.site, row.layer, row.unit, basis=bases[row.site, row.layer]) for row in top]
+        tables |= described(runner, texts_of(items), chosen)
         return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
     arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
-    result = run_job(LocalizeResult, "localize", runner, pairs_of(items), arguments, cells, work, job, ["ranking"])
+    result = run_job(
+        LocalizeResult,
+        "localize",
+        runner,
+        pairs_of(items),
+        arguments,
+        cells,
+        work,
+        job,
+        ["ranking", "features"],
+        **facts_of(runner, texts_of(items), grid.places),
+    )
     warn_of_missing_controls(result.table, controls)
     return result
 
@@ -122,13 +143,19 @@ def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -
     for k in ks:
         require_count("k", k)
     for kind in sorted(grid.kinds):
-        count = sum(network.units(kind, place.layer) or 1 for place in grid.places if place.name == kind)
+        count = sum(
+            network.shape(place)[0] if place.basis else network.units(kind, place.layer) or 1
+            for place in grid.places
+            if place.name == kind
+        )
         if max(ks) > count:
             raise InputError(f"k = {max(ks)} is more than the {count} {kind} sites there are.")
 
 
-def _require_effects(ranking: pd.DataFrame, k: int) -> None:
+def _require_effects(ranking: pd.DataFrame, k: int, most: int) -> None:
     for (_, site), scores in ranking.groupby(["fold", "site"])["score"]:
+        if len(scores) < most:
+            raise InputError(f"k = {most} is more than the {len(scores)} features of {site} that are active.")
         if len(scores) > k and not scores.any():
             raise InputError(
                 f"On one fold no {site} site has any effect, so there is nothing to rank. Do the texts differ "

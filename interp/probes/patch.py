@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -15,7 +15,8 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, At
-from interp.interventions.effects import measure_effects
+from interp.interventions.coders import described, facts_of, texts_of
+from interp.interventions.effects import joint_effects
 from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, Target, at_each_dose, ats_of, wanted_for
@@ -42,6 +43,7 @@ def patch(
     next_tokens: int = 0,
     seed: int = 0,
     source: Source | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
 ) -> PatchResult:
     """Patch all of `sites` at once. The options are those of `sweep`.
@@ -50,7 +52,7 @@ def patch(
     """
     require_count("next_tokens", next_tokens, least=0)
     runner, items = prepare(model, pairs)
-    chosen, at = as_sites(runner, sites), as_at(at)
+    chosen, at = as_sites(runner, sites, basis), as_at(at)
     ats = ats_of(chosen, at)
     if "each" in ats:
         raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
@@ -58,9 +60,11 @@ def patch(
     patching.check(runner, items, chosen, at)
 
     def work(job: Job) -> Tables:
-        ready = patching.prepared(runner, items, wanted_for(chosen), ats)
+        ready = patching.prepared(runner, items, chosen, at)
         task = partial(_patch, patching=ready, sites=chosen, at=at, next_tokens=next_tokens)
-        return job.map("table", task, patching_chunks(items, lambda item: 1))
+        return job.map("table", task, patching_chunks(items, lambda item: 1)) | described(
+            runner, texts_of(items), chosen
+        )
 
     arguments = {"sites": chosen, "at": at, "next_tokens": next_tokens} | patching.arguments
     return run_job(
@@ -72,7 +76,8 @@ def patch(
         len(items) * (len(patching.doses) or 1),
         work,
         job,
-        ["next_tokens"] if next_tokens else [],
+        ["features", *["next_tokens"] * bool(next_tokens)],
+        **facts_of(runner, texts_of(items), chosen),
     )
 
 
@@ -82,7 +87,7 @@ def _patch(
     targets = patching.targets(runner, items, wanted_for(sites))
 
     def effects(targets: Sequence[Target]) -> pd.DataFrame:
-        return measure_effects(runner, targets, ([target.patched(sites, at)] for target in targets))
+        return joint_effects(runner, targets, sites, lambda target, own: target.patched(own, at))
 
     def likeliest(targets: Sequence[Target]) -> pd.DataFrame:
         rows = [

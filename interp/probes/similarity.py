@@ -1,20 +1,24 @@
 """Does the model represent a word alike in two sentences where people find its senses alike?"""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
 from interp.analysis import geometry
 from interp.analysis.word_vectors import BLEND, WordVectors, single_readings
 from interp.arguments import Idle, checked, listed
+from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
-from interp.engine.readouts import Place, read_vectors
+from interp.engine.readouts import Place, read_features, read_vectors
 from interp.engine.runner import Runner
+from interp.engine.selection import places
 from interp.errors import InputError, require_choice, warn
 from interp.interventions import word_readings
+from interp.interventions.coders import facts_of
 from interp.interventions.inputs import as_word_pairs, with_word_columns
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
@@ -29,7 +33,8 @@ from interp.stimuli.words import WordPairs
 
 
 @checked(
-    replies=Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"')
+    layers=Idle(lambda call: call["basis"] is None, "without a basis every layer is read"),
+    replies=Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"'),
 )
 def similarity(
     model: Model,
@@ -40,6 +45,8 @@ def similarity(
     multi_token: str = "mean",
     replies: RateResult | None = None,
     seed: int = 0,
+    basis: Any = None,
+    layers: int | Iterable[int] | None = None,
     **job: Unpack[JobOptions],
 ) -> SimilarityResult:
     """The cosine between a word's two vectors, at every read-out.
@@ -48,8 +55,10 @@ def similarity(
         reading: how the word gets its vector. "blend", which is recommended, averages eight readings.
             A template with `{s}` and `{word}` is read at its last token.
         correction: "none", "centre", "standardise" or "remove_top". By default none, but "centre" for the blend.
-        multi_token: a word of several tokens is their "mean", or its pairs are left out with "drop".
+        multi_token: a word of several tokens is their "mean", its "first" or its "last" token; "drop" leaves its
+            pairs out.
         replies: for the reading "generated", a result of `rate`. By default, the model is asked now.
+        basis: compare the word's features at `resid_post` of its `layers`, as in `sweep`, and add their `overlap`.
     """
     runner, pairs, readings = runner_of(model), as_word_pairs(pairs), listed("reading", reading)
     corrections = None if correction is None else listed("correction", correction)
@@ -57,7 +66,10 @@ def similarity(
         require_choice("correction", name, geometry.CORRECTIONS)
     for name in readings:
         word_readings.require_reading(name)
-    require_choice("multi_token", multi_token, ("mean", "drop"))
+    require_choice("multi_token", multi_token, ("mean", "first", "last", "drop"))
+    coded = [] if basis is None else places(runner, "resid_post", layers, basis)
+    if coded and BLEND in readings:
+        raise InputError("The blend averages bands of layers, so it has no basis. Choose single readings.")
     if multi_token == "drop":
         pairs = _of_one_token(runner, pairs)
     if "generated" in readings and replies is None:
@@ -66,6 +78,7 @@ def similarity(
     exchanges = _exchanges(replies, pairs) if "generated" in readings and replies else {}
     single = single_readings(readings)
     read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
+    read = [word_readings.narrowed(own, multi_token) for own in read]
     _warn_of_blind_spots(read, len(pairs))
 
     numbers = {place: n for n, place in enumerate(sorted({place for r in read for place in r.places or ()}))}
@@ -78,7 +91,7 @@ def similarity(
     def work(job: Job) -> Tables:
         tables = {"vectors": pd.DataFrame({"vector": []}, dtype=object), "links": links}
         if texts:
-            tables |= job.map("vectors", _vectors, chunked(texts, (lambda text: 1, 128)))
+            tables |= job.map("vectors", partial(_vectors, coded=coded), chunked(texts, (lambda text: 1, 128)))
         if job.finished:
             return job.finished
         vectors = WordVectors(tables, [pair.id for pair in pairs], **shape)
@@ -90,7 +103,10 @@ def similarity(
         table = pd.concat(frames, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)
         return tables | {"table": with_word_columns(table, pairs)}
 
-    shape = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
+    shape: dict[str, Any] = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
+    if coded:
+        shape |= {"d_model": max(site.basis.size for site in coded), "coded": [site.layer for site in coded]}
+    facts = facts_of(runner, [runner.tokenizer.spelt(own[0][0]) for own in texts] if coded else [], coded)
     arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
     arguments["replies"] = digest(repr(exchanges)) if exchanges else None
     return run_job(
@@ -104,12 +120,14 @@ def similarity(
         job,
         ["vectors", "links"],
         **shape,
+        **facts,
     )
 
 
-def _vectors(runner: Runner, texts: Sequence[list[Place]]) -> Tables:
-    places = [place for text in texts for place in text]
-    return {"vectors": pd.DataFrame({"vector": geometry.to_cells(read_vectors(runner, places))})}
+def _vectors(runner: Runner, texts: Sequence[list[Place]], coded: Sequence[Site]) -> Tables:
+    wanted = [place for text in texts for place in text]
+    vectors = read_features(runner, wanted, coded) if coded else read_vectors(runner, wanted)
+    return {"vectors": pd.DataFrame({"vector": geometry.to_cells(vectors)})}
 
 
 def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
+from interp.engine.cells import Cells
 from interp.engine.edits import Replacing
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.interventions.alignment import Aligned, At, tokenise
-from interp.interventions.effects import measure_effects
+from interp.interventions.coders import described, facts_of, texts_of
+from interp.interventions.effects import joint_effects
 from interp.interventions.inputs import (
     AT_IDLE,
     PATCHING_IDLE,
@@ -50,6 +52,7 @@ def steer(
     metric: MetricChoice = None,
     seed: int = 0,
     source: Source | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
 ) -> PatchResult:
     """Measure the pairs with `sites` shifted, patched or ablated.
@@ -62,18 +65,31 @@ def steer(
     """
     runner, sources = prepare(model, pairs)
     items = sources if on is None else tokenise(runner, as_pairs(on))
-    chosen = as_sites(runner, sites)
+    chosen = as_sites(runner, sites, basis)
     steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed)
     steering.check(runner, sources, items)
 
     def work(job: Job) -> Tables:
         ready = steering.prepared(runner, sources)
         job.arrays = ready.vectors
-        return job.map("table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1))
+        return job.map("table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1)) | described(
+            runner, texts_of(items), chosen
+        )
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
     cells = len(items) * (len(steering.patching.doses) or 1)
-    return run_job(PatchResult, "steer", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS])
+    return run_job(
+        PatchResult,
+        "steer",
+        runner,
+        pairs_of(items),
+        arguments,
+        cells,
+        work,
+        job,
+        [ARRAYS, "features"],
+        **facts_of(runner, texts_of(items), chosen),
+    )
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
@@ -83,10 +99,11 @@ def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Ta
 
 
 def _effects(runner: Runner, steering: Steering, targets: Sequence[Target]) -> pd.DataFrame:
-    cells = []
-    for target in targets:
-        edits, repeating = steering.edits(target)
+    def cell(target: Target, sites: Sequence[Site]) -> Cells:
+        edits, repeating = steering.edits(target, sites)
         later = range(target.item.last(steering.patching.into) + 1, len(target.base.tree))
-        again = [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
-        cells.append([target.cells(edits + again)])
-    return measure_effects(runner, targets, cells)
+        return target.cells(
+            edits + [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
+        )
+
+    return joint_effects(runner, targets, steering.sites, cell)

@@ -1,8 +1,9 @@
 """Where inside the model is the difference carried?"""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -16,7 +17,9 @@ from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, At
+from interp.interventions.coders import described, facts_of, texts_of
 from interp.interventions.effects import measure_effects
+from interp.interventions.feature_grid import grid_of
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.interventions.metrics import MetricChoice
@@ -29,6 +32,8 @@ from interp.results.files import Tables
 from interp.results.sweep import SweepResult, by_size, in_cells
 
 CELL = ["id", "site", "layer", "position", "unit"]
+# So many of the largest features are described.
+DESCRIBED = 20
 
 
 @checked(**PATCHING_IDLE, steps=only_with("method", "integrated"))
@@ -49,6 +54,7 @@ def sweep(
     seed: int = 0,
     source: Source | None = None,
     keys: At | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
 ) -> SweepResult:
     """Patch one cell at a time: every layer and unit of each kind of site.
@@ -64,11 +70,13 @@ def sweep(
         window: how many neighbouring layers each cell patches together.
         source: where the values come from, if not from the same place in the other run.
         keys: for "pattern", the tokens whose weights are edited, named as in `at`.
+        basis: sweep its features in place of the site's units: an array `[rank, width]`, anything with `encode` and
+            `decode`, such as an autoencoder of SAELens, or a dict of them by layer.
     """
     runner, items = prepare(model, pairs)
     network = runner.network
     patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = Grid(places(runner, sites, layers), as_at(at), patching, method, steps, window)
+    grid = grid_of(places(runner, sites, layers, basis), as_at(at), patching, method, steps, window)
     require_count("verify", verify, least=0)
     if verify and method == "exact":
         raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
@@ -79,30 +87,44 @@ def sweep(
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
         table = run_grid(job, ready, items)["table"]
-        return {"table": _verified(job, ready, items, table, verify) if verify and not job.finished else table}
+        if job.finished:
+            return job.finished
+        top = _largest(table, grid, DESCRIBED) if basis is not None else []
+        return {"table": _verified(job, ready, items, table, verify) if verify else table} | described(
+            runner, texts_of(items), top
+        )
 
     arguments = grid.arguments | {"verify": verify}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
-    return run_job(SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job)
+    facts = facts_of(runner, texts_of(items), grid.places)
+    return run_job(SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job, ["features"], **facts)
+
+
+def _largest(table: pd.DataFrame, grid: Grid, count: int) -> list[Site]:
+    """The features of the largest cells."""
+    top = by_size(means(*in_cells(table, sparse=True), ["effect"])).drop_duplicates(["site", "layer", "unit"])[:count]
+    whole = {(place.name, place.layer): place for place in grid.places}
+    return [replace(whole[row.site, row.layer], unit=int(row.unit)) for row in top.itertuples()]
 
 
 def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:
-    rows, keys = in_cells(table)
+    rows, keys = in_cells(table, sparse=grid.places[0].basis is not None)
     top = by_size(means(rows, keys, ["effect"]))[:count]
-    chosen = rows.merge(top[keys], on=keys)[CELL].drop_duplicates()
+    chosen = rows.merge(top[keys], on=keys)[CELL].drop_duplicates().merge(table[CELL])
     exact = job.map("verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count))
     return table.merge(exact["table"], on=CELL, how="left")
 
 
 def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
-    wanted = wanted_for(Site(*place) for place in set(zip(chosen["site"], chosen["layer"], strict=True)))
+    named = set(zip(chosen["site"], chosen["layer"], strict=True))
+    wanted = wanted_for(place for place in grid.places if (place.name, place.layer) in named)
     targets = grid.patching.targets(runner, items, wanted)
     rows = [chosen[chosen["id"] == item.pair.id] for item in items]
     cells: list[list[Cells]] = [[] for _ in targets]
     for target, own, found in zip(targets, rows, cells, strict=True):
         for _, site, layer, position, unit in own.itertuples(index=False):
-            swap = target.swap(Site(site, layer), grid.at, swept=True)
-            swap = swap if pd.isna(position) else swap.at(position)
-            found.append(target.cells([swap.edit(None if pd.isna(unit) else int(unit))]))
+            found.append(
+                grid.cell(target, site, layer, *(None if pd.isna(own) else int(own) for own in (position, unit)))
+            )
     effects = measure_effects(runner, targets, cells)["effect"]
     return {"table": pd.concat(rows, ignore_index=True).assign(exact_effect=effects)}

@@ -15,6 +15,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.coders import facts_of, texts_of
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls
 from interp.interventions.inputs import PairSource, as_pairs, pairs_of, records
 from interp.interventions.metrics import METRICS, MetricChoice
@@ -22,13 +23,14 @@ from interp.interventions.patching import Patching
 from interp.interventions.replacements import NAMES, Replacement, replacement_of
 from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.sources import folds_seen
+from interp.jobs.subspaces import transfer_subspaces
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.localize import LocalizeResult
-from interp.results.matching import records_of
 from interp.results.meta import digest, item_table
+from interp.results.subspace import SubspaceResult
 from interp.results.transfer import TransferResult
-from interp.stimuli.identity import stimulus_of
 
 SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
 
@@ -36,22 +38,41 @@ SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
 @checked()
 def transfer(
     model: Model,
-    found: Mapping[str, LocalizeResult],
+    found: Mapping[str, LocalizeResult | SubspaceResult],
     pairs: Mapping[str, PairSource],
     *,
     controls: int | None = None,
     metric: MetricChoice = None,
     replace_with: Replacing | None = None,
     source: Source | None = None,
+    basis: Any = None,
     **job: Unpack[JobOptions],
-) -> TransferResult:
-    """Try the sites of each `localize` result on each named set of pairs, with that result's settings.
+) -> TransferResult | SubspaceResult:
+    """Try the sites of each `localize` result, or the bases of each `subspace` result, on each named set of pairs.
 
-    Only the sites' numbers carry over; activations come from the pair being patched. A group that a
-    source has seen gets the sites that were chosen without it. `metric`, `replace_with` and `source` are
-    needed only if `localize` was given a function, an edit of your own or a source, which no result holds.
+    Only those carry over, with their settings; activations come from the pair being patched. A group that a source
+    has seen gets what was chosen without it. `metric`, `replace_with`, `source` and `basis` are needed only if
+    `localize` was given a function, an edit of your own, a source or a basis, which no result holds.
     """
     runner = runner_of(model)
+    if subspaces := {name: own for name, own in found.items() if isinstance(own, SubspaceResult)}:
+        if len(subspaces) < len(found) or any(own is not None for own in (controls, replace_with, source, basis)):
+            raise InputError("Subspaces are tried by themselves, with no controls=, replace_with=, source= or basis=.")
+        return transfer_subspaces(runner, subspaces, pairs, metric, job)
+    return _of_sites(runner, found, pairs, controls, metric, replace_with, source, basis, job)
+
+
+def _of_sites(
+    runner: Runner,
+    found: Mapping[str, Any],
+    pairs: Mapping[str, PairSource],
+    controls: int | None,
+    metric: MetricChoice,
+    replace_with: Replacing | None,
+    source: Source | None,
+    basis: Any,
+    job: JobOptions,
+) -> TransferResult:
     settings = _shared_settings(found, pairs)
     if metric is None and settings["metric"] not in (None, *METRICS):
         raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
@@ -61,26 +82,31 @@ def transfer(
     replacement = _replacement(runner, settings, replace_with, source)
     patching = Patching(settings["direction"][0], replacement, metric or settings["metric"], seed, settings.get("keys"))
     sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
+    if basis is None and any(result.meta.get("bases") for result in found.values()):
+        raise InputError("The sites were found among the features of a basis. Pass it again as basis=.")
     for result in found.values():
         last = result.ranking.sort_values(["layer", "unit"]).groupby("site").tail(1)
-        as_sites(
-            runner,
-            [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()],
-        )
+        names = [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()]
+        as_sites(runner, names, basis)
     ranked = {
         place
         for result in found.values()
         for place in zip(result.ranking["site"], result.ranking["layer"], strict=True)
     }
+    sites = as_sites(runner, [Site(*place) for place in sorted(ranked)], basis)
+    bases = {(site.name, site.layer): site.basis for site in sites if site.basis}
+    facts = facts_of(runner, texts_of([item for items in sets.values() for item in items]), sites)
+    if any(result.meta.get("bases") != facts["bases"] for result in found.values()):
+        raise InputError("This is not the basis that the sites were found in, so their numbers mean other features.")
     for items in sets.values():
-        patching.check(runner, items, [Site(*place) for place in sorted(ranked)], at, swept=True)
+        patching.check(runner, items, sites, at, swept=True)
     total = sum(map(len, sets.values()))
     folds = {(source, name): _folds(found[source], sets[name]) for source in found for name in sets}
 
     def work(job: Job) -> Tables:
         tables = []
         for number, (name, items) in enumerate(sets.items()):
-            ready = patching.prepared(runner, items, settings["sites"], [at])
+            ready = patching.prepared(runner, items, sites, at)
             sources = {
                 source: HeldOut(
                     HeldOut.ranks(result.ranking),
@@ -90,6 +116,7 @@ def transfer(
                     ready,
                     settings["direction"],
                     controls,
+                    bases,
                 )
                 for source, result in found.items()
             }
@@ -112,7 +139,9 @@ def transfer(
     arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
     # Sets may share ids, and the table "targets" tells their pairs apart.
     listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
-    tried = run_job(TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job, ["targets"])
+    tried = run_job(
+        TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job, ["targets"], **facts
+    )
     warn_of_missing_controls(tried.table, controls)
     return tried
 
@@ -144,22 +173,7 @@ def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, Pa
 def _folds(source: LocalizeResult, items: Sequence[Aligned]) -> dict[str, int]:
     arguments = source.meta["arguments"]
     new = {item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"]) for item in items}
-    folds = new | dict(zip(source.table["group"], source.table["fold"], strict=True))
-    held_out_in = dict(zip(source.table["id"], source.table["fold"], strict=True))
-    seen: dict[str, set[int]] = {}
-    for name, record in records_of(source._tables["items"]).items():
-        seen.setdefault(stimulus_of(record), set()).add(held_out_in[name])
-    # Texts that the source has seen decide, whatever their group is called here.
-    allowed: dict[str, set[int]] = {}
-    for item in items:
-        if own := seen.get(stimulus_of(item.pair.record())):
-            allowed[item.pair.group] = allowed.get(item.pair.group, own) & own
-            if not allowed[item.pair.group]:
-                raise InputError(
-                    f'{item.where}: the group "{item.pair.group}" has texts from several of the source\'s folds, so '
-                    "no choice of sites was made without it. Group the pairs as they were for localize."
-                )
-    return folds | {group: min(own) for group, own in allowed.items() if folds[group] not in own}
+    return folds_seen(source, items, new)
 
 
 def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOut], name: str) -> Tables:

@@ -78,6 +78,14 @@ class Saved(Arrays):
         return len(self._header)
 
 
+def in_memory(arrays: Arrays) -> dict[str, np.ndarray]:
+    """Copies of them all, from one reading."""
+    blocks: dict[str, list[np.ndarray]] = {}
+    for name, block in arrays.blocks() if isinstance(arrays, Chunked) else arrays.items():
+        blocks.setdefault(name, []).append(block)
+    return {name: np.concatenate(own) for name, own in blocks.items()}
+
+
 def write(path: Path, arrays: Arrays) -> None:
     """A block at a time, which the safetensors library cannot do."""
     shapes = arrays.shapes if isinstance(arrays, Chunked) else {name: own.shape for name, own in arrays.items()}

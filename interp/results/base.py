@@ -21,6 +21,7 @@ from interp.results.text import compact, counted, interval
 
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
+FEATURES = "The features: their «strongest tokens» in these texts, and the tokens that they promote"
 # What is shown of an item.
 TEXTS: tuple[str, ...] = (
     "word",
@@ -109,7 +110,20 @@ class Result(ABC):
             if self.partial
             else ""
         )
-        return done + self._finding(self._lead)
+        return done + self._finding(self._lead) + self._of_autoencoders()
+
+    def _of_autoencoders(self) -> str:
+        shares = sorted(self.meta.get("variance_explained", {}).values())
+        if not shares:
+            return ""
+        span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
+        error = self._lead.get("error_effect")
+        left_out = (
+            ""
+            if pd.isna(error)
+            else f", and what it leaves out has an effect of {interval(self._lead, 'error_effect')}"
+        )
+        return f" The autoencoder explains {span} of the variance on these items{left_out}."
 
     def items(self) -> pd.DataFrame:
         """The items' texts, each with how strongly it shows the finding, the strongest first."""
@@ -172,7 +186,7 @@ class Result(ABC):
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
         """By their titles, further figures and tables for the report."""
-        return {}
+        return {FEATURES: self._tables["features"]} if "features" in self._tables else {}
 
     def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:
         """Such as "0.42 nats (95% interval 0.31 to 0.53), over 8 items"."""

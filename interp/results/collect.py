@@ -27,7 +27,11 @@ class CollectResult(Result):
         if name in sites:
             return self._arrays[name]
         whole, _, unit = name.rpartition(".")
-        has_units = whole in sites and whole.count(".") == 1 and not whole.startswith(STREAM)
+        has_units = (
+            whole in sites
+            and whole.count(".") == 1
+            and (whole in (self.meta.get("bases") or ()) or not whole.startswith(STREAM))
+        )
         if has_units and unit.isdecimal() and int(unit) < self._arrays[whole].shape[1]:
             return self._arrays[whole][:, int(unit)]
         listing = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])

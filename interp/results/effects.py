@@ -8,7 +8,8 @@ import pandas as pd
 
 from interp.analysis.statistics import means
 from interp.errors import warn
-from interp.results.base import By, Result
+from interp.results.base import By
+from interp.results.features import WithFeatures
 from interp.results.text import doubt, number, percent
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
@@ -89,9 +90,9 @@ def edit_in_words(arguments: Mapping[str, Any], sided: bool = True, direction: s
     return f"Giving it {value}{f' (from {origin})' if origin else ''}{run}"
 
 
-class EffectResult(Result):
+class EffectResult(WithFeatures):
     _measure = "effect"
-    _averaged: tuple[str, ...] = ("effect", "noise_floor")
+    _averaged: tuple[str, ...] = ("effect", "noise_floor", "error_effect")
 
     @property
     def _unit(self) -> str:
@@ -109,7 +110,7 @@ class EffectResult(Result):
     def _effects(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         """Mean effects, and recovery as a ratio of means wherever the sides clearly differ."""
         table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
-        summary = means(table, keys, ["effect", "gap"])
+        summary = means(table, keys, ["effect", "gap", *["error_effect"] * ("error_effect" in table)])
         clear = gap_is_clear(summary)
         if clear.any():
             summary["recovery"] = (summary["effect"] / summary["gap"]).where(clear)

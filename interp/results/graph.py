@@ -14,35 +14,19 @@ def draw_graph(figure: go.Figure, edges: pd.DataFrame, layers: int) -> go.Figure
     """`edges` go from a `sender` to a `receiver`, which belongs to a `node`, and have an `estimated_effect`."""
     places, rows = _laid_out(edges, layers)
     effects = edges["estimated_effect"]
-    # Edges of one sign and width are one trace, so that hundreds draw at once.
-    looks = pd.DataFrame(
-        {"width": np.ceil(WIDTHS * np.sqrt(effects.abs() / (effects.abs().max() or 1))), "lowers": effects <= 0}
-    )
-    for (width, lowers), own in edges.groupby([looks["width"], looks["lowers"]]):
-        points = [
-            (
-                *point,
-                f"{theme.literal(edge.sender)} → {theme.literal(edge.receiver)}: {edge.estimated_effect:.3g} "
-                "(estimate)",
-            )
-            for edge in own.itertuples()
-            for point in (*np.linspace(places[edge.sender], places[edge.node], 3), (None, None))
-        ]
-        x, y, texts = map(list, zip(*points, strict=True))
+    widths, shown = WIDTHS * np.sqrt(effects.abs() / (effects.abs().max() or 1)), set()
+    lines = []
+    for edge, width in zip(edges.itertuples(), widths, strict=True):
+        x, y = np.linspace(places[edge.sender], places[edge.node], 3).T.tolist()
+        lowers = edge.estimated_effect <= 0
         name = "lowers the metric" if lowers else "raises the metric"
-        line = {"width": 0.3 + 0.13 * width**2, "color": theme.colour(int(lowers), 0.15 + 0.09 * width)}
-        is_widest = width == looks["width"][looks["lowers"] == lowers].max()
-        figure.add_scatter(
-            x=x,
-            y=y,
-            mode="lines",
-            line=line,
-            name=name,
-            legendgroup=name,
-            showlegend=bool(is_widest),
-            hovertext=texts,
-            hoverinfo="text",
-        )
+        text = f"{theme.literal(edge.sender)} → {theme.literal(edge.receiver)}: {edge.estimated_effect:.3g} (estimate)"
+        line = {"width": 0.4 + 0.13 * width**2, "color": theme.colour(int(lowers), round(0.2 + 0.09 * width, 3))}
+        legend = {"name": name, "legendgroup": name, "showlegend": name not in shown}
+        lines.append(go.Scatter(x=x, y=y, mode="lines", line=line, hovertext=text, hoverinfo="text", **legend))
+        shown.add(name)
+    # The largest are drawn last, and so lie on top.
+    figure.add_traces(lines[::-1])
     box = {
         "showarrow": False,
         "bgcolor": "white",

@@ -7,10 +7,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import intervals
-from interp.analysis.statistics import bonferroni, sign_flip_p, with_counts
+from interp.analysis.statistics import bonferroni, means, sign_flip_p, with_counts
 from interp.results import theme
-from interp.results.base import Result, merged_keys
+from interp.results.base import merged_keys
 from interp.results.effects import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
+from interp.results.features import WithFeatures
 from interp.results.text import counted, doubt, listing, number
 
 VALUES = ["effect", "random_effect"]
@@ -33,7 +34,7 @@ def _tests(differences: pd.Series, folds: pd.Series, seed: int) -> dict[str, flo
     }
 
 
-class HeldOutResult(Result):
+class HeldOutResult(WithFeatures):
     _question = "Do the sites that carry the difference on some items carry it on others?"
     _measure = "effect"
     _averaged = ("effect", "random_effect")
@@ -68,6 +69,9 @@ class HeldOutResult(Result):
             rows.append(row | _tests(sign * tested["over_random"], tested["fold"], seed))
         summary = pd.DataFrame(rows)
         summary.insert(len(summary.columns) - 1, "p_corrected", bonferroni(summary["p"]))
+        if "error_effect" in self.table:
+            errors = means(self.table, keys, ["error_effect"]).drop(columns="n")
+            summary = summary.merge(errors, on=keys, how="left")
         return with_counts(summary, pd.DataFrame(counts))
 
     @property
@@ -88,7 +92,7 @@ class HeldOutResult(Result):
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
         chosen = self._chosen(self.table)
-        return {
+        return super()._more() | {
             "The sites of the finding": self._map_of_sites(),
             "The sites that were chosen without each fold": chosen.assign(sites=chosen["sites"].map(", ".join)),
         }

@@ -31,6 +31,8 @@ KINDS = {
     "attention": "attention.AttentionResult",
     "collect": "collect.CollectResult",
     "run_probe": "own.OwnResult",
+    "subspace": "subspace.SubspaceResult",
+    "linear_probe": "linear_probe.ProbeResult",
     "compare": "compare.CompareResult",
     "agreement": "agreement.AgreementResult",
 }
@@ -48,7 +50,7 @@ def open_result(folder: str | PathLike[str]) -> Result:
     """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
     folder = Path(folder)
     meta = files.read_meta(folder)
-    kind = kind_of(meta["probe"])
+    kind = kind_of("subspace" if "subspaces" in meta["arguments"] else meta["probe"])
     has_arrays = files.ARRAYS_FILE in (meta.pop("files", None) or ())
     if names := meta.pop("tables", None):
         tables = {name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}

@@ -39,7 +39,9 @@ class SimilarityResult(Result):
         """
         self._require_rows()
         pairs = self.table.drop_duplicates("id")
-        vectors = WordVectors(self._tables, list(pairs["id"]), self.meta["layers"], self.meta["d_model"])
+        vectors = WordVectors(
+            self._tables, list(pairs["id"]), self.meta["layers"], self.meta["d_model"], self.meta.get("coded", ())
+        )
         return word_folds.held_out(
             vectors, pairs, self._arguments["reading"], self._arguments["seed"] if seed is None else seed
         )
@@ -139,6 +141,13 @@ class SimilarityResult(Result):
             pairs = rows.drop_duplicates("id")
             cells = means(rows, keys, ["cosine"]).drop(columns="n")
             frames.append(cells.join(correlations(rows["cosine"].to_numpy().reshape(len(pairs), -1).T, pairs)))
+            if self.meta.get("coded"):
+                overlaps = correlations(rows["overlap"].to_numpy().reshape(len(pairs), -1).T, pairs).drop(columns="n")
+                frames[-1] = (
+                    frames[-1]
+                    .join(means(rows, keys, ["overlap"]).filter(like="overlap"))
+                    .join(overlaps.add_prefix("overlap_"))
+                )
         return pd.concat(frames, ignore_index=True)
 
     @property
@@ -148,7 +157,9 @@ class SimilarityResult(Result):
     def _shown_rows(self) -> pd.DataFrame:
         best = self._cells.sort_values(self._statistic, ascending=False).groupby(SERIES).head(1).index
         return self._cells[
-            (self._cells["layer"].isna() & (self._cells["readout"] != "embed")) | self._cells.index.isin(best)
+            (self._cells["layer"].isna() & (self._cells["readout"] != "embed"))
+            | self._cells.index.isin(best)
+            | bool(self.meta.get("coded"))
         ]
 
     def _headline_rows(self) -> pd.DataFrame:
@@ -174,7 +185,8 @@ class SimilarityResult(Result):
         count = row.get(f"{self._statistic}_n", row["n"])
         unsure = "" if self._statistic == "cosine" else doubt(row, self._statistic, 0.5 * (self._statistic == "auc"))
         return (
-            f"The cosines ({_cell_name(row)}) {claim} {interval(row, self._statistic)}, over "
+            f"The cosines{' of the features' * bool(self.meta.get('coded'))} ({_cell_name(row)}) {claim} "
+            f"{interval(row, self._statistic)}, over "
             f"{counted(count, 'pair')}.{unsure}"
         )
 
@@ -184,14 +196,13 @@ class SimilarityResult(Result):
         ]
         figure = self._panels("Word similarity by layer")
         for index, ((reading, correction), rows) in enumerate(self._cells.groupby(SERIES, sort=False)):
-            theme.add_by_readout(
-                figure,
-                rows,
-                self._statistic,
-                reading[:40] + ("" if correction == "none" else f", {correction}"),
-                index,
-                self._lead,
-            )
+            name = reading[:40] + ("" if correction == "none" else f", {correction}")
+            if self.meta.get("coded"):
+                theme.add_line(
+                    figure.update_xaxes(title="layer"), rows, "layer", self._statistic, name, index, lead=self._lead
+                )
+            else:
+                theme.add_by_readout(figure, rows, self._statistic, name, index, self._lead)
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
 
 

@@ -18,9 +18,26 @@ from interp.results.text import counted, listing, number, quoted
 PLACE = ["site", "layer", "position", "anchor", "span", "part", "unit"]
 
 
-def in_cells(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:
+def with_inactive(table: pd.DataFrame) -> pd.DataFrame:
+    """A sweep of features, with a row of no effect wherever an item lacks a feature that another has.
+
+    Without those, a mean would be of only the items in which the feature is active.
+    """
+    layer, token = ["site", "layer"], ["id", "position", *["scale"] * ("scale" in table.loc[:, :"group"])]
+    values = [name for name in ("effect", "exact_effect") if name in table]
+    every = (
+        table.drop_duplicates([*layer, *token])
+        .drop(columns=["unit", *values])
+        .merge(table[[*layer, "unit"]].drop_duplicates(), on=layer)
+    )
+    filled = every.merge(table[[*layer, *token, "unit", *values]], how="left", on=[*layer, *token, "unit"])
+    filled = filled.assign(**{name: filled[name].mask(filled["effect"].isna(), 0.0) for name in values})
+    return filled[table.columns]
+
+
+def in_cells(table: pd.DataFrame, by_part: bool = False, sparse: bool = False) -> tuple[pd.DataFrame, list[str]]:
     """The rows, and the columns that tell their cells apart. Items of one shape share positions, and others anchors."""
-    keys = ["site", "layer"]
+    table, keys = with_inactive(table) if sparse else table, ["site", "layer"]
     if "span" in table and by_part:
         keys += ["span", "part"]
     elif "span" in table and anchors.are_alike(table):
@@ -46,16 +63,23 @@ class SweepResult(EffectResult):
         if "exact_effect" not in self.table:
             raise InputError('Nothing was verified. Sweep with method="attribution" or "integrated", and verify=N.')
         rows = self._in_cells[0]
-        whole = rows["exact_effect"].notna().groupby([rows[key] for key in self._keys], dropna=False).transform("all")
+        cells = [rows[key] for key in self._keys]
+        whole = rows["exact_effect"].notna().groupby(cells, dropna=False).transform("all")
+        if self._is_sparse:
+            whole &= (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
         return means(rows[whole], self._keys, ["effect", "exact_effect"])
 
     @property
     def _estimated(self) -> bool:
         return self._arguments.get("method", "exact") != "exact"
 
+    @property
+    def _is_sparse(self) -> bool:
+        return bool(self.meta.get("bases"))
+
     @cached_property
     def _in_cells(self) -> tuple[pd.DataFrame, list[str]]:
-        return in_cells(self.table, self._by_part)
+        return in_cells(self.table, self._by_part, self._is_sparse)
 
     @property
     def _keys(self) -> list[str]:
@@ -66,7 +90,8 @@ class SweepResult(EffectResult):
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         if set(by) & set(PLACE):
-            table = anchors.anchored(self.table) if "anchor" in by else self.table
+            table = with_inactive(self.table) if self._is_sparse else self.table
+            table = anchors.anchored(table) if "anchor" in by else table
             keys = merged_keys(by, PLACE, always=["site", *self._doses])
         else:
             table, keys = self._in_cells[0], list(dict.fromkeys([*by, *self._keys]))
@@ -87,6 +112,7 @@ class SweepResult(EffectResult):
 
     def _place(self, row: pd.Series) -> str:
         place = f"{row['site']}.{row['layer']}" + ("" if pd.isna(row.get("unit")) else f".{row['unit']}")
+        place = f"the feature {place}" if self._is_sparse else place
         if "token" in row:
             tokens = self._headline_rows()["token"]
             first = ", in the first item" * (tokens.nunique() > 1)
@@ -129,7 +155,9 @@ class SweepResult(EffectResult):
 
     def _figure(self, fold: bool = False) -> go.Figure:
         """With `fold`, a long start of the text at which nothing has any effect takes one column."""
-        panels = SweepPanels(self._cells, self._in_cells[0], self._lead, f"{self._value} ({self._unit})", fold)
+        panels = SweepPanels(
+            self._cells, self._in_cells[0], self._lead, f"{self._value} ({self._unit})", fold, self._is_sparse
+        )
         height = max(440, 200 + 12 * self.table["layer"].nunique())
         return panels.drawn(self._panels(self._title(), panels.names, height=height))
 

@@ -32,6 +32,7 @@ class SweepPanels:
     lead: pd.Series
     value: str
     fold: bool
+    of_features: bool
 
     @cached_property
     def _by_name(self) -> tuple[dict[str, pd.DataFrame], dict[str, pd.DataFrame]]:
@@ -61,7 +62,7 @@ class SweepPanels:
 
     def _add_panel(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
         units = cells["unit"].nunique() if "unit" in cells else 0
-        if units > MOST_UNITS_IN_A_GRID or (units and "span" in self.rows):
+        if self.of_features or units > MOST_UNITS_IN_A_GRID or (units and "span" in self.rows):
             self._add_largest(figure, cells, row)
             return
         if units:

@@ -48,6 +48,15 @@ TERMS = {
     "Spearman": ("[Ss]pearman", "How far two measures rank the items alike, from -1 to 1."),
     "AUC": ("AUC|auc", "The chance that a same-sense pair is ranked above a different-sense one; 0.5 is guessing."),
     "ICC(A,k)": ("ICC", "How far the mean of these raters would agree with that of others, up to 1."),
+    "feature": (
+        "features?|autoencoder",
+        "One direction of a basis, such as a sparse autoencoder's. error_effect is that of what it leaves out.",
+    ),
+    "subspace": ("subspace", "A few directions of a site, fitted on other items than those it is tested on."),
+    "selectivity": (
+        "selectivity",
+        "The result less that of the same fitting on a control task, which has nothing to find.",
+    ),
     "noise_floor": ("noise_floor", "How far rounding alone moves what is measured."),
 }
 

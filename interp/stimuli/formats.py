@@ -59,6 +59,8 @@ def existing_file(source: FilePath) -> Path:
         raise InputError(f"There is no file {source} (looked for {path.absolute()}).") from None
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from None
+    except ValueError:
+        raise InputError(f"{source!r} is not the name of a file.") from None
     return path
 
 

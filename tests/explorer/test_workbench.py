@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -235,3 +236,18 @@ def test_in_a_notebook_it_shows_itself_and_works_through_a_forwarded_port_or_das
         assert len(columns(page)) > 5
         page.close()
     server.shutdown()
+
+
+def test_with_a_basis_a_cell_opens_its_features(browser):
+    basis = {0: np.eye(32)[:20]}
+    with opened(browser, tiny.fresh(), IOI[:2], basis=basis) as page:
+        done(page, "tokens")
+        page.click("#sweep")
+        click(page, "sweep", last := len(columns(page)) - 1, 1)
+        options = {"at": last, "method": "attribution", "verify": 12, "basis": basis}
+        expect(done(page, "features").locator(".finding")).to_have_text(
+            interp.sweep(tiny.model(), IOI[0], "resid_post", **options).finding()
+        )
+        expect(page.locator("#features-card tbody tr")).to_have_count(12)
+        click(page, "sweep", last, 2)
+        expect(page.locator("#features-card .mistake")).to_contain_text("no basis for resid_pre.2")

@@ -59,7 +59,7 @@ def test_sentences_are_measured_after_the_edit_and_patched_up_to_it():
     assert table["metric_corrupt"][0] == pytest.approx(loops.logprob("gpt2", ids[:-3], ids[-3:]).item() / 3, abs=1e-4)
 
 
-def test_items_of_one_shape_are_summarised_by_position_and_others_by_span():
+def test_items_of_one_shape_are_summarised_by_position_and_others_by_anchor():
     alike = interp.sweep(
         tiny.model(),
         [{"clean": f"When {a} went", "corrupt": "When to went", "answer": "a"} for a in ("a", "the")],
@@ -68,8 +68,9 @@ def test_items_of_one_shape_are_summarised_by_position_and_others_by_span():
     assert list(alike.summary()["token"]) == ["<s>", "When", " to", " went"]
     assert list(alike.figure().data[0].x) == ["&lt;s&gt; (0)", "When (1)", "to (2)", "went (3)"]
     mixed = interp.sweep(tiny.model("llama"), DIALOGUES[:3], layers=0)
-    assert set(mixed.summary()["span"]) == {"prefix", "context", "utterance", "suffix"}
-    assert list(mixed.figure().data[0].x) == ["prefix", "context", "utterance", "suffix"]
+    assert set(mixed.summary(by="span")["span"]) == {"prefix", "context", "utterance", "suffix"}
+    assert {"utterance:last", "suffix:first", "last"} <= set(mixed.summary()["anchor"])
+    assert mixed.figure().data[0].x[-1] == "last"
 
 
 def test_a_window_patches_neighbouring_layers_together():

@@ -143,7 +143,9 @@ VALUES = {
     "logit_lens": "probability",
     "attention": "other_weight",
     "collect": "norm",
-    "run_probe": "letters",
+    "run_probe": "norm",
+    "subspace": "effect",
+    "linear_probe": "accuracy",
 }
 
 

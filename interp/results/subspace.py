@@ -1,0 +1,110 @@
+"""Fitted subspaces, and their effects on held-out items beside the whole site and two controls."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.analysis.statistics import means
+from interp.arguments import checked
+from interp.errors import InputError
+from interp.results import theme
+from interp.results.base import Result, merged_keys
+from interp.results.effects import metric_in_words
+from interp.results.text import doubt, interval, listing, number
+
+SERIES = {
+    "effect": ("subspace", 0),
+    "whole_effect": ("whole site", 6),
+    "random_effect": ("random", 7),
+    "control_effect": ("control task", 1),
+}
+
+
+def basis_name(site: object, fold: int | None, control: bool = False) -> str:
+    return f"{site}{'' if fold is None else f' without fold {fold}'}{', control' * control}"
+
+
+def one_site(sites: list[str], layer: int | None, site: str | None, at: str | int | None) -> str:
+    """The one of `sites` that has what is given."""
+    wanted = (site, layer, at)
+    found = [
+        name
+        for name in sites
+        if all(
+            own is None or str(own) == part
+            for own, part in zip(wanted, [*name.partition("@")[0].split(".")[:2], name.partition("@")[2]], strict=True)
+        )
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"{'Several' if found else 'No'} sites have that. Name one by layer=, site= and at=: "
+            f"{listing(found or sites)}."
+        )
+    return found[0]
+
+
+class SubspaceResult(Result):
+    _question = "Do a few directions of a site carry the difference, on items that they were not fitted on?"
+    _measure = "effect"
+    _averaged = (*SERIES, "flipped")
+
+    @checked()
+    def basis(
+        self, layer: int | None = None, fold: int | None = None, *, site: str | None = None, at: str | int | None = None
+    ) -> np.ndarray:
+        """Orthonormal rows, `[rank, width]`: fitted without that `fold`, or else on all the items."""
+        if not self._arrays:
+            raise InputError("This result holds no basis. A finished result of subspace does.")
+        name = basis_name(one_site(self._arguments["sites"], layer, site, at), fold)
+        if name not in self._arrays:
+            raise InputError(f"There is no fold {fold}. The folds go from 0 to {self._arguments['folds'] - 1}.")
+        return np.array(self._arrays[name])
+
+    @property
+    def _keys(self) -> list[str]:
+        return [*["found_on", "tried_on"] * (self.meta["probe"] == "transfer"), "site", "at", "layer"]
+
+    def _records(self) -> list[dict[str, Any]]:
+        if (targets := self._tables.get("targets")) is None:
+            return super()._records()
+        return list(map(json.loads, targets["record"][targets["tried_on"] == self._lead["tried_on"]]))
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        table = self.table.assign(selectivity=self.table["effect"] - self.table["control_effect"])
+        values = [*SERIES, "selectivity", *["flipped"] * bool(table["flipped"].notna().any())]
+        return means(table, merged_keys(by, self._keys, self._keys), values, shares=["flipped"])
+
+    def _leading(self) -> Hashable:
+        """The largest effect towards the clean answer, which is what a subspace is fitted for."""
+        return self._cells["effect"].idxmax()
+
+    def _finding(self, row: pd.Series) -> str:
+        arguments, cells = self._arguments, len(self._cells)
+        route = f", found on {row['found_on']} and tried on {row['tried_on']}," if "found_on" in row else ""
+        among = f" (the strongest of {cells})" * (cells > 1)
+        finding = (
+            f"On held-out items{among}, the subspace of {row['site']}.{row['layer']} at {row['at']}{route} (rank "
+            f"{arguments['rank']}, by {arguments['method']}) has an effect of {self._stated(row, 'effect', 'nats')}, "
+            "on "
+            f"{metric_in_words(None, self._records())}.{doubt(row, 'effect')} The whole site gives "
+            f"{number(row['whole_effect'])}, a random subspace {number(row['random_effect'])} and the control task "
+            f"{number(row['control_effect'])}, so its selectivity is {interval(row, 'selectivity')}."
+        )
+        flipped = (
+            f" The patched run prefers the clean answer in {row['flipped']:.0%} of them." if "flipped" in row else ""
+        )
+        return finding + flipped
+
+    def _figure(self) -> go.Figure:
+        cells = list(self._cells.groupby(self._keys[:-1], sort=False))
+        names = [" → ".join(key[:-2]) + ", " * (len(key) > 2) + " at ".join(key[-2:]) for key, _ in cells]
+        figure = self._panels("Held-out effect of a subspace", names, across=3, shared_yaxes="all")
+        for index, (_, rows) in enumerate(cells):
+            for value, (name, colour) in SERIES.items():
+                lead = self._lead if value == "effect" else None
+                theme.add_line(figure, rows, "layer", value, name, colour, lead=lead, **theme.place_of(figure, index))
+        return figure.update_xaxes(title="layer", zeroline=False).update_yaxes(title="effect (nats)", col=1)
