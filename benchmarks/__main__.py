@@ -38,6 +38,9 @@ WORKLOADS = {
     "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
     "collect": (2e-3, {"TransformerLens": ("with_transformer_lens", "collect")}),
+    "suites": (2e-3, {"minicons": ("with_minicons", "suites")}),
+    "masked-word": (1e-3, {"minicons": ("with_minicons", "masked", "within_word_l2r")}),
+    "masked-token": (1e-3, {"minicons": ("with_minicons", "masked", "original")}),
     "das": (2e-3, {"TransformerLens": ("with_transformer_lens", "das")}),
     **{name: (1e-4, {"our plain sweep": ("ours", "edit", "pair")}) for name in ("add", "remove")},
 }
@@ -49,6 +52,7 @@ WORKLOADS |= {
     for workload, (_, name) in OURS.items()
 }
 OURS |= {name: ("edit", name) for name in ("add", "remove")}
+OURS |= {f"masked-{masking}": ("masked", masking) for masking in ("word", "token")}
 for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():
     tolerance, peers = WORKLOADS[name]
     OURS[f"{name}-whole"] = (*ours, "plain")

@@ -1,5 +1,7 @@
 """The benchmarks' items, and their tokens for the peers, made without interp's rendering."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -12,6 +14,7 @@ import interp
 
 GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 TURNS = 50
 
 
@@ -65,6 +68,18 @@ def blimp() -> list[interp.Pairs]:
     ]
 
 
+def suites() -> list[Sequence[Any]]:
+    """SyntaxGym's suites are not among the data sets, so they are read from the folder that holds those."""
+    paths = sorted(Path(os.environ.get("INTERP_DATA_DIR", "."), "syntaxgym").glob("*.json"))
+    if not paths:
+        raise SystemExit("Put SyntaxGym's JSON files in the folder syntaxgym of INTERP_DATA_DIR.")
+    return list(map(interp.read_regions, paths))
+
+
+def masked_pairs() -> interp.Pairs:
+    return blimp()[1][::5]
+
+
 def texts(count: int) -> list[str]:
     """Distinct sentences of 6 to 18 words, drawn from those of the shipped dialogues, so that few start alike."""
     words = sorted({word for pair in interp.datasets.dialogues() for word in f"{pair.clean} {pair.followup}".split()})
@@ -106,7 +121,7 @@ def mean_logprob(logits: torch.Tensor, reply: list[int]) -> torch.Tensor:
 
 
 # Model-written. Each noun's plural adds an s, and both forms are one token of GPT-2.
-NOUNS = "author senator pilot farmer teacher doctor dancer lawyer officer student painter singer guard judge nurse chef"
+NOUNS = "author senator pilot farmer teacher doctor dancer lawyer officer student writer singer guard judge nurse chef"
 AGREEMENT_PLACES = {"subject:last": 2, "preposition:last": 3, "last": 5}
 DAS = {"epochs": 4, "batch_size": 16}
 

@@ -107,3 +107,23 @@ def das() -> Work:
         return table.drop_duplicates("id")["metric_clean"].to_numpy()
 
     return work
+
+
+def suites() -> Work:
+    model, files = _loaded(inputs.GPT2), inputs.suites()
+
+    def work(little: bool) -> np.ndarray:
+        tables = (interp.surprisal(model, own, progress=False).table for own in (files[:1] if little else files))
+        return np.concatenate([table.groupby("id", sort=False)["surprisal"].sum() for table in tables])
+
+    return work
+
+
+def masked(masking: str, name: str = inputs.BERT) -> Work:
+    model, pairs = interp.load(name, device="cpu", masking=masking), inputs.masked_pairs()
+
+    def work(little: bool) -> np.ndarray:
+        table = interp.score(model, pairs[:8] if little else pairs, progress=False).table
+        return table.query("span == 'full'")[["logp_clean", "logp_corrupt"]].to_numpy().ravel()
+
+    return work

@@ -35,12 +35,14 @@ _NAMES = {
     "probes.similarity": ["similarity"],
     "probes.steer": ["steer"],
     "probes.subspace": ["subspace"],
+    "probes.surprisal": ["surprisal"],
     "probes.sweep": ["sweep"],
     "probes.tokens": ["tokens"],
     "probes.trace": ["trace"],
     "probes.transfer": ["transfer"],
     "results.agreement": ["agreement"],
     "results.base": ["Result"],
+    "results.combine": ["combine"],
     "results.compare": ["compare"],
     "results.export": ["save_figure"],
     "results.opening": ["open_result"],
@@ -50,6 +52,7 @@ _NAMES = {
     "stimuli.pair_files": ["read_pairs", "read_prompts"],
     "stimuli.pairs": ["Pair", "Pairs"],
     "stimuli.ratings": ["read_ratings"],
+    "stimuli.region_files": ["read_regions"],
     "stimuli.texts": ["read_texts"],
     "stimuli.words": ["read_word_pairs"],
 }
@@ -87,12 +90,14 @@ if TYPE_CHECKING:
     from interp.probes.similarity import similarity as similarity
     from interp.probes.steer import steer as steer
     from interp.probes.subspace import subspace as subspace
+    from interp.probes.surprisal import surprisal as surprisal
     from interp.probes.sweep import sweep as sweep
     from interp.probes.tokens import tokens as tokens
     from interp.probes.trace import trace as trace
     from interp.probes.transfer import transfer as transfer
     from interp.results.agreement import agreement as agreement
     from interp.results.base import Result as Result
+    from interp.results.combine import combine as combine
     from interp.results.compare import compare as compare
     from interp.results.export import save_figure as save_figure
     from interp.results.opening import open_result as open_result
@@ -107,6 +112,7 @@ if TYPE_CHECKING:
     from interp.stimuli.pairs import Pair as Pair
     from interp.stimuli.pairs import Pairs as Pairs
     from interp.stimuli.ratings import read_ratings as read_ratings
+    from interp.stimuli.region_files import read_regions as read_regions
     from interp.stimuli.texts import read_texts as read_texts
     from interp.stimuli.words import read_word_pairs as read_word_pairs
 else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import interp
 from interp.stimuli.words import WordPairs
 from tests import tiny
-from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
+from tests.items import DIALOGUES, GARDEN, IOI, PROMPTS, WORDS
 
 RATED = WordPairs(replace(pair, human=float(n % 5)) for n, pair in enumerate(WORDS[:10]))
 RATINGS = [
@@ -29,6 +29,7 @@ def lengths(model, chunk):
 
 
 PROBES = {
+    "surprisal": lambda model, **job: interp.surprisal(model, GARDEN[:12], correction="space", **job),
     "subspace": lambda model, **job: interp.subspace(model, IOI[:4], layers=[0, 1], epochs=2, **job),
     "linear_probe": lambda model, **job: interp.linear_probe(model, IOI[:4], layers=[0, 1], **job),
     "collect": lambda model, **job: interp.collect(model, PROMPTS, ["resid_post", "head"], layers=1, **job),
@@ -57,5 +58,6 @@ PROBES = {
     "rate": lambda model, **job: interp.rate(model, RATED[:4], method="expectation", **job),
     "anisotropy": lambda model, **job: interp.anisotropy(model, RATED, pairs=4, correction="none", **job),
     "agreement": lambda model, **job: interp.agreement(RATINGS, {"tiny": _scores("llama")}, **job),
+    "combine": lambda model, **job: interp.combine({name: _scores(name) for name in ("gpt2", "llama")}, **job),
     "compare": lambda model, **job: interp.compare(_scores("gpt2"), _scores("llama"), **job),
 }

@@ -23,6 +23,7 @@ PROMPTS = interp.read_pairs(
 )
 DIALOGUES = interp.datasets.dialogues()
 IOI = interp.datasets.ioi()
+GARDEN = interp.datasets.garden_paths()
 WORDS = interp.datasets.word_senses()
 
 

@@ -1,5 +1,6 @@
 """The slow, obvious way: hooks on plain transformers, one whole pass at a time. Nothing here uses interp."""
 
+import math
 from contextlib import ExitStack
 from unittest import mock
 
@@ -194,3 +195,31 @@ def putting(values, places, unit=None, keys=None):
         return x
 
     return change
+
+
+@torch.no_grad()
+def word_surprisals(network, tokenizer, words, window, stride, corrected):
+    """For each word its surprisal and the entropy before it, in bits, with a whole pass for each window."""
+    found = tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True)
+    ids, owners = found["input_ids"], [" ".join(words)[:end].count(" ") for _, end in found["offset_mapping"]]
+    anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
+    spaced = torch.tensor([tokenizer.decode([*anchor, own])[1:2].isspace() for own in range(len(tokenizer))])
+    ends = spaced.index_fill(0, torch.tensor(tokenizer.eos_token_id), True)
+    rows = []
+    for start in range(0, len(ids), stride):
+        held = ids[start : start + window - 1]
+        logits = network(torch.tensor([[tokenizer.bos_token_id, *held]])).logits[0]
+        for position in range(len(rows), start + len(held) + (start + len(held) == len(ids))):
+            logprobs = logits[position - start].double().log_softmax(-1)
+            masses = (logprobs[own].logsumexp(0) for own in (ends, ~spaced))
+            rows.append([logprobs[[*ids, 0][position]], -(logprobs.exp() * logprobs).sum(), *masses])
+        if len(rows) > len(ids):
+            break
+    values = []
+    for word in range(len(words)):
+        first, after = owners.index(word), owners.index(word) + owners.count(word)
+        logp = sum(row[0] for row in rows[first:after])
+        if corrected:
+            logp += rows[after][2] - rows[first][2 if spaced[ids[first]] else 3]
+        values.append([-logp, rows[first][1]])
+    return torch.tensor(values).numpy() / math.log(2)

@@ -2,6 +2,7 @@ import inspect
 import os
 import subprocess
 import sys
+import weakref
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import interp
 from interp import cli
 from interp.cli.probes import PROBES
 from tests import tiny
-from tests.every_probe import RATINGS
+from tests.every_probe import RATED, RATINGS
 from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
 
 
@@ -58,6 +59,7 @@ def test_flags_are_named_like_the_arguments(name):
     meant = {
         "every_step": "steps",
         "places": "at",
+        "space_correction": "correction",
         **dict.fromkeys(("source_model", "source_layer", "source_at"), "source"),
     }
     meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
@@ -132,6 +134,14 @@ def test_every_other_command_runs(run):
         "mine corpus.txt --word just --out mined.csv": "Wrote 1 pairs",
         "agreement ratings.csv --scores chat=chat": "ICC",
         "compare labels chat": "difference",
+        "score talk.csv --model MODEL --by word --where word=only --where word=not": "word      span",
+        "logit-lens prompts.csv --where id=longer --model MODEL": "logit_lens on",
+        "attention Quentin --layer 1 --head 0 --model MODEL": "attention on",
+        "mine corpus.txt --word just=only --out replaced.csv": "Wrote 1 pairs",
+        "similarity words.csv --model MODEL --reading joint --out senses": "Saved in senses",
+        "table chat words --csv words-out.csv": "rows to words-out.csv",
+        "table chat summary --by word": "followup",
+        "combine labels own=chat --by rendering": "By accuracy",
         "report .": "report.html",
     }
     for line, expected in lines.items():
@@ -147,13 +157,18 @@ def test_every_other_command_runs(run):
         ("sweep prompts.csv --model MODEL --site heads", "resid_pre"),
         ("sweep prompts.csv --model MODEL --layer two", "not a layer"),
         ("sweep prompts.csv --model MODEL --layer 2-1", "run backwards"),
-        ("localize ioi.csv --model MODEL --seed -1", "seed must be"),
+        ("localize ioi.csv --model MODEL --seed -1", "--seed must be"),
         ("score prompts.csv --model MODEL --device cpu:x", "no device"),
         ("score prompts.csv --model MODEL --bos-token nothing", "not one token"),
         ("patch prompts.csv --model MODEL", "--site"),
         ("score prompts.csv --model MODEL --columns clean", "OURS=THEIRS"),
         ("score prompts.csv --model MODEL --out talk.csv", "Cannot write"),
         ("score prompts.csv --model ./no/such/folder", "Cannot load"),
+        ("score words.csv --model MODEL", 'as in --columns "clean=its name in the file"'),
+        ("score talk.csv --model MODEL --top 3", "--top chooses among sampled responses"),
+        ("score talk.csv --model MODEL --where word", "COLUMN=VALUE"),
+        ("surprisal dataset:garden_paths --model MODEL --window 4 --stride 4", "--stride must be"),
+        ("logit-lens prompts.csv --model MODEL", "--where id=longer"),
         ("mine talk.csv --word just --out talk.csv", "already there"),
     ],
 )
@@ -176,3 +191,33 @@ def test_check_says_the_route_and_the_sites(run):
     assert status == 0
     assert "It takes replay" in output
     assert "no mixture of experts" in output
+
+
+def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(run, monkeypatch):
+    held = []
+
+    def load(name):
+        assert not any(own() for own in held)
+        held.append(weakref.ref(model := interp.engine.model.load(name)))
+        return model
+
+    monkeypatch.setattr(interp, "load", load)
+    line = f"score prompts.csv ioi.csv --model MODEL --model {tiny.folder('gpt2')} --out all"
+    status, output, errors = run(line)
+    assert status == 0, errors
+    table = interp.open_result("all").table
+    expected = interp.score(tiny.model("gpt2"), IOI[:4]).table
+    own = table.query("model == 'gpt2' and file == 'ioi'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(own[expected.columns], expected, atol=1e-4)
+    assert len(table.drop_duplicates(["model", "file"])) == len(interp.open_result("all").figure().data) * 2 == 4
+    assert run(line)[:2] == (0, output)
+
+
+def test_the_further_tables_of_word_senses_are_printed(run):
+    RATED.save("rated.csv")
+    assert run("similarity rated.csv --model MODEL --out cosines")[0] == 0
+    assert run("rate rated.csv --model MODEL --method expectation --out rated")[0] == 0
+    assert "model rating with people" in run("table cosines three_way --ratings rated --readout final")[1]
+    assert "echo" in run("table cosines held-out")[1]
+    assert "needs --ratings" in run("table cosines three_way")[2]
+    assert 'no table "contrast"' in run("table cosines contrast")[2]

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 
 import interp
-from experiments import greater_than, tracing
+from experiments import greater_than, reading_times, tracing
 from experiments.particles import __main__ as particles
 from experiments.particles.runs import SENSES
 from experiments.particles.settings import Setting, family
@@ -61,3 +62,18 @@ def test_the_short_scripts_run(tmp_path, monkeypatch):
     monkeypatch.setattr(interp, "trace", partial(interp.trace, only_correct=False), raising=False)
     tracing.run(tiny.model(), tmp_path, draws=1)
     assert set(interp.open_result(tmp_path / "mlp_out").summary()["part"]) == {"first", "middle", "last"}
+
+
+def test_reading_times_are_related_to_every_word_of_the_stories(tmp_path, data_dir):
+    found = reading_times.run(tiny.model(), data_dir / "naturalstories/processed_wordinfo.tsv", tmp_path)
+    assert found["stories"].tolist() == [10] * 4
+    assert np.isfinite(interp.open_result(tmp_path / "correction-space").table["surprisal"]).sum() == 10_256
+
+
+def test_an_autoencoder_is_trained_and_its_features_are_set_beside_the_stream(tmp_path):
+    pytest.importorskip("sae_lens")
+    from experiments.polysemy import features
+
+    features.run(tiny.model(), tmp_path, steps=100, every=25)
+    assert interp.open_result(tmp_path / "features").meta["variance_explained"]["resid_post.1"] > 0.2
+    assert "overlap_spearman" in (tmp_path / "features.md").read_text()

@@ -5,13 +5,47 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import interp
 from interp import cli
+from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text("utf-8")
+
+
+def run_commands(text, monkeypatch):
+    for line in re.findall(r"^interp .*", text.replace("\\\n", ""), re.MULTILINE):
+        monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        assert stop.value.code == 0, line
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    """The section of the page of commands that has this heading."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr(interp, "load", cache(interp.load), raising=False)
+    return lambda heading: (ROOT / "docs/commands.md").read_text("utf-8").split(f"## {heading}")[1].split("\n## ")[0]
+
+
+def test_a_garden_path_study_runs_by_commands_and_finds_what_its_page_says(study, monkeypatch, capsys):
+    run_commands(text := study("A garden-path study"), monkeypatch)
+    printed, figures = capsys.readouterr().out, re.findall(r"\*\*(.+?)\*\*", text)
+    assert figures
+    assert [own for own in figures if own not in printed] == []
+
+
+@pytest.mark.usefixtures("data_dir")
+def test_the_particle_pipeline_runs_by_commands(study, monkeypatch):
+    text = study("A new particle").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.folder("llama")))
+    run_commands(text, monkeypatch)
+    assert set(interp.open_result("runs/still").table["word"]) == {"still"}
+    assert pd.read_csv("contrast.csv")["tried_on"].tolist() == ["still − even"]
 
 
 def test_the_readmes_python_and_commands_run(tmp_path, monkeypatch, capsys):
@@ -21,11 +55,7 @@ def test_the_readmes_python_and_commands_run(tmp_path, monkeypatch, capsys):
     (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     exec(code, {})
     assert "held-out items" in capsys.readouterr().out
-    for line in re.findall(r"^interp .*", README, re.MULTILINE):
-        monkeypatch.setattr(sys, "argv", shlex.split(line))
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        assert stop.value.code == 0, line
+    run_commands(README, monkeypatch)
     assert Path("stream.html").exists()
     assert Path("runs/report.html").exists()
 

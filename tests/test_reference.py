@@ -6,10 +6,12 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import interp
 from benchmarks import inputs
 from benchmarks.with_transformer_lens import fitted_by_das
+from tests import loops
 from tests.items import IOI
 
 GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -152,3 +154,24 @@ def test_das_on_agreement_has_nine_tenths_of_the_held_out_effect_of_transformer_
             interp.patch(model, pairs[held_out], f"resid_post.{cell[0]}", at=best["at"], basis=basis).table["effect"]
         )
     assert best["effect"] >= 0.9 * np.mean(theirs) > 1
+
+
+@pytest.mark.parametrize("pattern", ["npz_ambig.json", pytest.param("*.json", marks=pytest.mark.slow)])
+def test_gpt2s_verdicts_on_syntaxgym_are_the_published_ones(pattern, data_dir):
+    model = interp.load(load(GPT2).bridge, bos=False)
+    published = pd.read_csv(data_dir / "syntaxgym/published_gpt2.csv").groupby("suite")["correct"].agg(list)
+    for path in sorted((data_dir / "syntaxgym").glob(pattern)):
+        with pytest.warns(interp.InterpWarning, match="No BOS"):
+            found = interp.surprisal(model, path).predictions()
+        assert found["correct"].tolist() == published[found["suite"][0]], path.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("correction", [None, "space"])
+def test_a_natural_story_equals_a_plain_windowed_loop(correction, data_dir):
+    story = interp.read_regions(data_dir / "naturalstories/all_stories.tok")[:1]
+    table = interp.surprisal(load(GPT2), story, correction=correction).table
+    plain = AutoModelForCausalLM.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
+    expected = loops.word_surprisals(*plain, list(table["word"]), 1024, 512, bool(correction))
+    assert table["n_tokens"].sum() > 1024
+    np.testing.assert_allclose(table[["surprisal", "entropy"]], expected, atol=1e-3, rtol=0)

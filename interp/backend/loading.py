@@ -12,12 +12,19 @@ from unittest import mock
 import torch
 import transformers
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 from transformers.utils.hub import extract_commit_hash
 
 from interp.backend.bridging import architecture_of, bridged, is_multimodal, to_hand_over, without_empty_parts
 from interp.backend.devices import choose_device, default_dtype, named_dtype
+from interp.backend.encoder import Encoder, is_masked
 from interp.backend.network import Network
 from interp.errors import InputError, first_line, warn
 
@@ -68,7 +75,8 @@ def boot(
     device: str | torch.device | None,
     dtype: str | torch.dtype | None,
     device_map: Any,
-    tokenizer: Any = None,
+    tokenizer: Any,
+    masking: str,
 ) -> tuple[Network, str | None]:
     """The network, and for a hub id the commit that was loaded."""
     if device is not None and device_map is not None:
@@ -80,17 +88,23 @@ def boot(
         config = AutoConfig.from_pretrained(base.name, **base.options)
         if not (weights := base.file(*WEIGHTS)):
             raise InputError(f"{base.name} has no safetensors weights. Pickled weights are never loaded.")
-        architecture = None if is_multimodal(config) else architecture_of(config, base.name)
+        architecture = None if is_multimodal(config) or is_masked(config) else architecture_of(config, base.name)
         precision = precision or _default_dtype(config, base, place, device_map is not None)
         tokenizer = (
             tokenizer or (source if source.file("tokenizer_config.json", "tokenizer.json") else base).tokenizer()
         )
 
         def load_on(place: torch.device) -> Network:
+            options = {"dtype": precision, "device_map": device_map or {"": place}, "use_safetensors": True}
+            if is_masked(config):
+                model = _with_its_head(base, options)
+                return Encoder(
+                    _adapted(model, source).get_base_model() if adapter else model, tokenizer, source.name, masking
+                )
             if adapter or architecture is None or getattr(config, "quantization_config", None):
-                kind = AutoModelForImageTextToText if architecture is None else AutoModelForCausalLM
-                options = {"dtype": precision, "device_map": device_map or {"": place}, "use_safetensors": True}
-                model = kind.from_pretrained(base.name, attn_implementation="eager", **options, **base.options)
+                model = _kind_of(config).from_pretrained(
+                    base.name, attn_implementation="eager", **options, **base.options
+                )
                 return bridged(_adapted(model, source) if adapter else model, tokenizer, source.name, follow=False)
             placing = {"device": place} if device_map is None else {"device_map": device_map}
             # For a model that it takes for multimodal, TransformerLens would run pip.
@@ -112,6 +126,30 @@ def boot(
         return network, None if Path(source.name).is_dir() else extract_commit_hash(
             adapter[1] if adapter else weights, None
         ) or source.revision
+
+
+def _kind_of(config: Any) -> Any:
+    if is_masked(config):
+        return AutoModelForMaskedLM
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def _with_its_head(source: Source, options: dict[str, Any]) -> Any:
+    """transformers would give random weights to a head that the checkpoint lacks."""
+    verbosity = transformers.logging.get_verbosity()
+    # It would list the heads for other tasks, which BERT's checkpoints have too.
+    transformers.logging.set_verbosity_error()
+    try:
+        model, found = AutoModelForMaskedLM.from_pretrained(
+            source.name, output_loading_info=True, **options, **source.options
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if found["missing_keys"]:
+        raise InputError(
+            f"{source.name} has no language-model head, or not all of it: it lacks {min(found['missing_keys'])}."
+        )
+    return model
 
 
 def _adapter_of(source: Source) -> tuple[Source, str] | None:
@@ -137,20 +175,17 @@ def _adapted(model: Any, source: Source) -> Any:
 def _default_dtype(config: Any, source: Source, place: torch.device, spread: bool) -> torch.dtype:
     if place.type == "cpu":
         return torch.float32
-    kind = AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
     saved = config.get_text_config().dtype or config.dtype
     with torch.device("meta"):
-        parameters = kind.from_config(config, trust_remote_code=source.trust_remote_code).num_parameters()
+        parameters = _kind_of(config).from_config(config, trust_remote_code=source.trust_remote_code).num_parameters()
     return default_dtype(parameters, saved, place, spread)
 
 
 @torch.no_grad()
 def _if_it_agrees(network: Network, on_cpu: Network, asked: bool) -> Network:
     """MPS has given wrong numbers for some kernels, with no error. So it is compared with the CPU."""
-    ids = network.bridge.tokenizer("When the shop closed, the two of them walked home.", return_tensors="pt")[
-        "input_ids"
-    ]
-    found, expected = (own.bridge(ids.to(own.device)).float().log_softmax(-1).cpu() for own in (network, on_cpu))
+    ids = network.tokenizer("When the shop closed, the two of them walked home.", return_tensors="pt")["input_ids"]
+    found, expected = (own.plain_logits(ids).float().log_softmax(-1).cpu() for own in (network, on_cpu))
     if (found - expected).abs().max() <= expected.abs().max() * (0.05 if network.is_coarse else 1e-3):
         return network
     if asked:
@@ -171,10 +206,13 @@ def is_in_memory(source: object) -> bool:
     return is_peft or isinstance(source, transformers.PreTrainedModel)
 
 
-def adopt(model: Any, tokenizer: Any, trust_remote_code: bool) -> Network:
+def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> Network:
     """From a model in memory, which is left as it is."""
     name = model.name_or_path or type(model).__name__
     if tokenizer is None and not model.name_or_path:
         raise InputError("This model does not say where it came from, so its tokenizer is unknown. Pass tokenizer=.")
     with explaining(name):
-        return bridged(model, tokenizer or Source(name, None, trust_remote_code).tokenizer(), name, follow=True)
+        tokenizer = tokenizer or Source(name, None, trust_remote_code).tokenizer()
+        if is_masked(model.config):
+            return Encoder(model.get_base_model() if hasattr(model, "peft_config") else model, tokenizer, name, masking)
+        return bridged(model, tokenizer, name, follow=True)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
@@ -38,13 +39,15 @@ class Network:
     The `standing` edits are made at every token of every pass, before any other.
     """
 
+    is_masked = False
+
     def __init__(self, bridge: Any, mirror: Mirror | None = None, standing: Sequence[Standing] = ()) -> None:
         self.standing = tuple(standing)
         self.bridge, self.model, self._mirror = bridge, bridge.original_model, mirror
         self.config = self.model.config.get_text_config()
         self.name: str = bridge.cfg.model_name
         if "blocks.0.hook_resid_pre" not in bridge.hook_dict or not self.model.can_generate():
-            raise InputError(f"{self.name} is not a decoder-only language model.")
+            raise InputError(f"{self.name} is not a decoder-only language model. Load a masked one by its name.")
         self.n_layers = len(bridge.blocks)
         self.d_model: int = bridge.cfg.d_model
         self.context: int = bridge.cfg.n_ctx
@@ -68,13 +71,13 @@ class Network:
         """Whether the modules are others than at the last look, and whether anything that they compute with is."""
         if self._mirror:
             self._mirror.follow()
-        found = list(dict.fromkeys([*self.bridge.modules(), *self.model.modules()]))
+        found = list(dict.fromkeys([*(() if self.is_masked else self.bridge.modules()), *self.model.modules()]))
         if rebuilt := found != self.modules:
             self._survey(found)
         self.is_hooked = modules.has_global_hooks() or any(map(modules.is_altered, found))
         values: list[object] = [
             self.is_hooked,
-            self.bridge.compatibility_mode,
+            self.is_masked or self.bridge.compatibility_mode,
             modules.settings_of(self.config),
             *map(modules.settings_of, self.own_modules),
         ]
@@ -98,9 +101,24 @@ class Network:
         self.wrappers = {
             own: m for m in found if modules.is_component(m) and (own := modules.unwrapped(m)) not in joints
         }
+        self._survey_weights()
+
+    def _survey_weights(self) -> None:
         self.is_quantised = any(not weight.is_floating_point() for weight in self.model.parameters())
         self.has_sinks = any(isinstance(getattr(module, "sinks", None), Tensor) for module in self.own_modules)
         self.is_offloaded = any(weight.is_meta for weight in self.model.parameters())
+
+    @property
+    def tokenizer(self) -> Any:
+        """That of transformers."""
+        return self.bridge.tokenizer
+
+    @property
+    def d_vocab(self) -> int:
+        return self.bridge.cfg.d_vocab
+
+    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
+        return self.bridge(ids.to(self.device))
 
     @property
     def embedding(self) -> nn.Module:
@@ -206,7 +224,7 @@ class Network:
     @torch.no_grad()
     def embedding_spread(self) -> float:
         """The standard deviation of the token embeddings, over about 4,000 evenly spaced tokens."""
-        size = self.bridge.cfg.d_vocab
+        size = self.d_vocab
         with self.unhooked():
             return self.embedding(torch.arange(0, size, size // 4096 + 1, device=self.device)).float().std().item()
 

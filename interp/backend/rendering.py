@@ -25,6 +25,8 @@ class Text:
     foils: tuple[Ids, ...]
     continued: Mapping[str, Encoded]
     changes: Sequence[str]
+    # By the ids of the text, alone or with an answer or foil: each token's word, if the tokenizer tells them.
+    words: Mapping[Ids, Sequence[int]]
 
     @property
     def ids(self) -> Ids:
@@ -56,6 +58,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     for name, parts in pair.spans.items():
         part = parts[side == "corrupt"]
         place = locate(typed, part) if part else (0, 0)
+        if name in pair.span_starts and typed.startswith(part, start := pair.span_starts[name][side == "corrupt"]):
+            place = start, start + len(part)
         if place is None:
             raise InputError(f'the span "{name}" is "{part}", which is not in the {side} text.')
         ranges[name] = [(place[0] + shift, place[1] + shift)]
@@ -79,7 +83,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))
         for name in ("answer", "foil")
     )
-    return Text(encoded, spans, answers, foils, {name: own[0] for name, own in wholes.items()}, changes)
+    words = {text.ids: text.words for own in ([encoded], *wholes.values()) for text in own}
+    return Text(encoded, spans, answers, foils, {name: own[0] for name, own in wholes.items()}, changes, words)
 
 
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:

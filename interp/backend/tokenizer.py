@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
 
 from interp.backend.chat import ChatTemplate, Range
+from interp.backend.encoder import Encoder
+from interp.backend.network import Network
 from interp.errors import InputError, warn
 
 # Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
@@ -15,12 +16,16 @@ ANCHORS = ("\n", ".", "a")
 
 @dataclass(frozen=True)
 class Encoded:
-    """A BOS covers no character. Where it was typed, the text proper begins after it, at `start`."""
+    """A BOS covers no character. Where it was typed, the text proper begins after it, at `start`.
+
+    For a masked model, `words` numbers the word that each token is of.
+    """
 
     string: str
     ids: tuple[int, ...]
     offsets: tuple[Range, ...]
     start: int = 0
+    words: tuple[int, ...] = ()
 
     def covering(self, *ranges: Range) -> tuple[int, ...]:
         """The positions of the tokens that overlap any of these character ranges."""
@@ -32,8 +37,15 @@ class Encoded:
 
 
 class Tokenizer:
-    def __init__(self, bridge: Any, chat: bool | None, bos: bool | str | None) -> None:
-        self._hf = hf = bridge.tokenizer
+    def __init__(self, network: Network, chat: bool | None, bos: bool | str | None) -> None:
+        self._hf = hf = network.tokenizer
+        self._tells_words = network.is_masked
+        if isinstance(network, Encoder):
+            if chat or bos not in (None, True, opening := hf.convert_ids_to_tokens(network.opening[0])):
+                raise InputError(
+                    "A masked model reads each text between its own special tokens. Leave bos and chat out."
+                )
+            chat, bos = False, opening
         if hf is None or not getattr(hf, "is_fast", False):
             raise InputError("The model needs a fast tokenizer, which tells what characters each token covers.")
         # TransformerLens lends the end token to a tokenizer that defines no BOS.
@@ -46,8 +58,8 @@ class Tokenizer:
             raise InputError("chat=True, but this tokenizer has no chat template. Leave chat out.")
         self.chat = bool(hf.chat_template if chat is None else chat)
         self.template = ChatTemplate(hf, defines_bos)
-        self._vocabulary: int = len(bridge.embed.original_component.weight)
-        self._ends = getattr(bridge.original_model.generation_config, "eos_token_id", None)
+        self._vocabulary: int = len(network.embedding.weight)  # type: ignore[arg-type]
+        self._ends = getattr(getattr(network.model, "generation_config", None), "eos_token_id", None)
         # As `load` would take it again.
         self.bos: bool | str = bos if isinstance(bos, str) else bool(defines_bos if bos is None else bos)
         self.bos_token: str | None = bos if isinstance(bos, str) else hf.bos_token if self.bos else None
@@ -82,12 +94,13 @@ class Tokenizer:
             raise InputError(f"the token {self._beyond(max(ids))} Is this the model's own tokenizer?")
         if templated:
             return Encoded(string, ids, offsets)
+        words = tuple(found.word_ids()) if self._tells_words else ()
         if ids[:1] == (self._hf.bos_token_id if self._bos_id is None else self._bos_id,):
-            return Encoded(string, ids, ((0, 0), *offsets[1:]), start=offsets[0][1])
+            return Encoded(string, ids, ((0, 0), *offsets[1:]), offsets[0][1], words)
         if self._bos_id is None:
             return Encoded(string, ids, offsets)
         self._warn_of_chat_marker()
-        return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets))
+        return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets), words=(-1, *words) if words else ())
 
     def spelt(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
         """Ids as they are, with the text that they spell; or, `after` a text, that text and then they."""
@@ -102,6 +115,21 @@ class Tokenizer:
     def ordinary(self) -> list[int]:
         """The ids of all tokens but the special ones."""
         return sorted(set(range(min(len(self._hf), self._vocabulary))) - self.end_markers)
+
+    @cached_property
+    def boundaries(self) -> tuple[frozenset[int], ...]:
+        """The tokens that end a word; of those, the ones that start with whitespace; and all that do not so start."""
+        tokens, head = range(min(len(self._hf), self._vocabulary)), len(self.decode(self._anchor))
+        texts = self._hf.backend_tokenizer.decode_batch([[*self._anchor, token] for token in tokens], False)
+        spaced = frozenset(token for token, text in zip(tokens, texts, strict=True) if text[head : head + 1].isspace())
+        return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary)) - spaced
+
+    def words_of(self, ids: Sequence[int]) -> list[int]:
+        """Numbers the words of ids that came without a text: a token of letters goes on with one that ends in any."""
+        labels = ["", *map(self.label, ids)]
+        return list(
+            accumulate(int(not (before[-1:] + own[:1]).isalnum() or not before) for before, own in pairwise(labels))
+        )
 
     def pieces(self, ids: Sequence[int]) -> list[str | None]:
         """What the vocabulary holds at these ids."""
@@ -178,7 +206,7 @@ class Tokenizer:
 
     @cached_property
     def _anchor(self) -> tuple[int, ...]:
-        return self.encode(ANCHORS[0], templated=True).ids
+        return next(filter(None, (self.encode(own, templated=True).ids for own in ANCHORS)), ())
 
     @cached_property
     def end_markers(self) -> frozenset[int]:

@@ -1,5 +1,7 @@
 """Logits from the final norm's output, in float32, computing only as many as are needed."""
 
+from collections.abc import Iterable
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -8,11 +10,6 @@ from interp.backend.linear import Linear
 
 # On a CPU, logits are made a slice of the vocabulary at a time, so that they stay in its cache.
 VOCABULARY_SLICE = 2048
-
-
-def log_normaliser(logits: Float[Tensor, "row vocab"]) -> Float[Tensor, " row"]:
-    """`logsumexp`, from the one fused kernel of `log_softmax`."""
-    return logits[:, 0] - logits.log_softmax(-1)[:, 0]
 
 
 class Unembedding:
@@ -42,19 +39,49 @@ class Unembedding:
         return self._capped(logits if self.linear.bias is None else logits + self.linear.bias[tokens]).to(final.device)
 
     def pick_logprobs(
-        self, final: Float[Tensor, "row d_model"], rows: Int[Tensor, " pick"], tokens: Int[Tensor, " pick"]
-    ) -> Float[Tensor, " pick"]:
+        self,
+        final: Float[Tensor, "row d_model"],
+        rows: Int[Tensor, " pick"],
+        tokens: Int[Tensor, " pick"],
+        sets: Float[Tensor, "vocab set"] | None = None,
+    ) -> Float[Tensor, " pick *value"]:
+        """As `described` gives them."""
         home = final.device
         final, rows, tokens = (x.to(self.linear.weight.device) for x in (final, rows, tokens))
-        picked = torch.zeros(len(rows), device=final.device)
-        totals = []
         # A backward pass would keep every centred slice, which is a copy of the weights.
         centre = None if final.requires_grad else self._centre
-        for index, part in enumerate(self._slices):
-            centred = part if centre is None else Linear(part.weight - centre, part.bias)
-            logits = self._capped(centred(final))
-            local = tokens - index * self._size
-            # Later slices overwrite the tokens that lie beyond this one.
-            picked = torch.where(local >= 0, logits[rows, local.clamp(0, logits.shape[1] - 1)], picked)
-            totals.append(log_normaliser(logits))
-        return (picked - torch.stack(totals).logsumexp(0)[rows]).to(home)
+        parts = (part if centre is None else Linear(part.weight - centre, part.bias) for part in self._slices)
+        return described((self._capped(part(final)) for part in parts), rows, tokens, sets).to(home)
+
+
+def described(
+    slices: Iterable[Float[Tensor, "row some"]],
+    rows: Int[Tensor, " pick"],
+    tokens: Int[Tensor, " pick"],
+    sets: Float[Tensor, "vocab set"] | None,
+) -> Float[Tensor, " pick *value"]:
+    """Each token's log-probability at its row, from logits that come a slice of the vocabulary at a time.
+
+    With `sets`, which mark some tokens each, the row's entropy and each set's probability follow on a second axis.
+    """
+    picked, start = torch.zeros(len(rows), device=rows.device), 0
+    totals, within = [], []
+    for logits in slices:
+        local, size = tokens - start, logits.shape[1]
+        # Later slices overwrite the tokens that lie beyond this one.
+        picked = torch.where(local >= 0, logits[rows, local.clamp(0, size - 1)], picked)
+        # The normaliser comes from this one fused kernel sooner than from `logsumexp`.
+        logprobs = logits.log_softmax(-1)
+        totals.append(logits[:, 0] - logprobs[:, 0])
+        if sets is not None:
+            marks = sets[start : start + size].to(logits.device)
+            chances = logprobs.exp()
+            entropy = -torch.linalg.vecdot(chances, logprobs.clamp_(min=-1e4))
+            within.append(torch.cat([entropy[:, None], chances[:, : len(marks)] @ marks], dim=1))
+        start += size
+    total = torch.stack(totals).logsumexp(0)
+    if sets is None:
+        return picked - total[rows]
+    shares, values = (torch.stack(totals) - total)[..., None], torch.stack(within)
+    values[..., :1] -= shares
+    return torch.cat([(picked - total[rows])[:, None], (shares.exp() * values).sum(0)[rows]], dim=1)

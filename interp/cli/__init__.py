@@ -3,11 +3,12 @@
 import os
 import sys
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
-from interp.cli import probes, tools
+from interp.cli import probes, tables, tools
+from interp.cli.messages import with_flags_named
 from interp.errors import InputError, InterpWarning, printable
 
 app = typer.Typer(
@@ -24,10 +25,15 @@ for name in probes.PROBES:
 for other in (
     probes.run_probe,
     probes.transfer,
+    probes.logit_lens,
+    probes.attention,
     tools.mine,
+    tables.to_pairs,
     tools.agreement,
-    tools.compare,
-    tools.report,
+    tables.compare,
+    tables.combine,
+    tables.table,
+    tables.report,
     tools.explore,
 ):
     app.command()(other)
@@ -39,7 +45,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("default", InterpWarning)
-        warnings.showwarning = lambda message, *_, **__: typer.echo(printable(f"Warning: {message}"), err=True)
+        warnings.showwarning = lambda message, *_, **__: typer.echo(_shown(f"{message}", "Warning"), err=True)
         try:
             app()
         except InputError as error:
@@ -48,6 +54,15 @@ def main() -> None:
             _fail(error, 1)
 
 
+def _shown(message: str, kind: str) -> str:
+    commands: Any = typer.main.get_command(app).commands  # type: ignore[attr-defined]
+    # Where commands spell an argument differently, the one that is running decides.
+    running = [commands[word] for word in sys.argv[1:2] if word in commands]
+    options = (own for command in (*commands.values(), *running) for own in command.params)
+    flags = {own.name: own.opts[0] for own in options if own.opts[0].startswith("--")}
+    return printable(f"{kind}: {with_flags_named(message, flags)}")
+
+
 def _fail(error: Exception, status: int) -> NoReturn:
-    typer.echo(printable("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])), err=True)
+    typer.echo(_shown("\n".join([str(error), *getattr(error, "__notes__", [])]), "Error"), err=True)
     sys.exit(status)

@@ -21,6 +21,7 @@ MODEL = (
     "engine",
     "device_map",
     "trust_remote_code",
+    "masking",
 )
 FILE = ("columns", "encoding")
 JOB = ("out", "workers", "address", "dry_run")
@@ -28,6 +29,8 @@ JOB = ("out", "workers", "address", "dry_run")
 # name: (type, help, and the flag where it is not the name)
 FLAGS: dict[str, tuple[Any, ...]] = {
     "model": (str, "A hub id or a folder."),
+    "models": (list[str], "A hub id or a folder. Several give one table.", "--model"),
+    "masking": (str, "What a masked model has hidden as a token is scored: the rest of its word, or only that token."),
     "device": (str, "cuda, mps or cpu. By default, the best there is."),
     "dtype": (str, "float32, bfloat16 or float16."),
     "revision": (str, "A branch, tag or commit of the model."),
@@ -39,7 +42,12 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "trust_remote_code": (bool, "Run the model's own code from the hub.", "--trust-remote-code"),
     "columns": (list[str], "OURS=THEIRS, for a column with another name. Repeats.", "--columns", "--column"),
     "encoding": (str, "The file's encoding, if it is not UTF-8."),
-    "join": (str, 'What joins a prompt and its answer: a space, or "".'),
+    "join": (str, 'What joins a prompt and its answer, or two pieces: a space, or "".'),
+    "where": (list[str], "COLUMN=VALUE: keep only those items. Repeats."),
+    "regions": (list[str], "In a table with a column a region: one of those columns. Repeats, in order.", "--region"),
+    "top": (int, "Of sampled responses: keep so many of the highest advantage."),
+    "per_item": (int, "Of sampled responses: keep so many of each item."),
+    "sampled_from": (str, "Of sampled responses: keep those to the clean side, as by default, or to the corrupt one."),
     "labels": (Path, "A file of T and F labels, like WiC's."),
     "out": (Path, "Save here, and resume from here."),
     "workers": (int, "Processes to share the items among, on Ray."),
@@ -65,7 +73,12 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "steps": (int, "Steps of integrated gradients."),
     "verify": (int, "Measure this many of the largest estimates exactly."),
-    "window": (int, "Layers that each cell patches together."),
+    "window": (int, "Layers that each cell patches together; for surprisal, tokens that are read at once."),
+    "stride": (int, "How far each window advances. By default, half of it."),
+    "space_correction": (str, "space: count the chance that a word ends for that word.", "--correction"),
+    "answer": (str, "Also follow this answer's first token."),
+    "layer": (int, "The layer whose heads to show."),
+    "heads": (list[int], "A head to show. Repeats. By default, all.", "--head"),
     "next_tokens": (int, "Also save this many of the likeliest next tokens."),
     "n": (int, "Distinct turns to draw from each side.", "--n", "-n"),
     "temperature": (float, "0 is greedy."),
@@ -104,7 +117,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "pool": (str, "mean gives one vector an item."),
     "side": (str, "clean or corrupt."),
     "values": (list[str], "A column of the function's rows to average. Repeats.", "--value"),
-    "by": (list[str], "A column that tells an item's rows apart. Repeats."),
+    "by": (list[str], "A column to split the summary by, such as word. Repeats."),
     "chunk_size": (int, "How many items the function gets at once."),
     "every_step": (bool, "Also edit every token after the prompt.", "--every-step"),
     "reading": (list[str], "echo, blend (recommended), plain, joint, recall, generated, … Repeats."),
@@ -114,7 +127,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "pairs": (int, "Random pairs of tokens to draw."),
     "generate": (int, "Read this many generated tokens, not the texts' own."),
 }
-REQUIRED = ("model",)
+REQUIRED = ("model", "models", "layer")
 
 
 def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -132,7 +145,7 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
 def _parameter(name: str) -> inspect.Parameter:
     kind, text, *spellings = FLAGS[name]
-    panel = "Model" if name in MODEL else "Running" if name in JOB else None
+    panel = "Model" if name in (*MODEL, "models") else "Running" if name in JOB else None
     option = typer.Option(
         *spellings or [f"--{name.replace('_', '-')}"], help=text, show_default=False, rich_help_panel=panel
     )
@@ -149,8 +162,9 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
         given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
     if "layers" in given:
         given["layers"] = [layer for text in given["layers"] for part in text.split(",") for layer in _range(part)]
-    if "places" in given:
-        given["at"] = given.pop("places")
+    for flag, argument in (("places", "at"), ("space_correction", "correction")):
+        if flag in given:
+            given[argument] = given.pop(flag)
     if "basis" in given:
         by_layer = [re.fullmatch(r"(\d{1,4})=(.+)", entry) for entry in given["basis"]]
         if len(by_layer) > 1 and not all(by_layer):

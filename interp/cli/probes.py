@@ -2,16 +2,17 @@
 
 import runpy
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import interp
 from interp.cli.edits import FROM_FILES, with_edit
-from interp.cli.options import FILE, JOB, MODEL, named, take, with_flags
-from interp.errors import InputError, require_choice
-from interp.stimuli.formats import existing_file
+from interp.cli.inputs import READER_FLAGS, File, Files, read
+from interp.cli.options import JOB, MODEL, named, take, with_flags
+from interp.cli.running import load, run, run_each, short_names, show
+from interp.errors import InputError
+from interp.stimuli.formats import existing_file, has_table_ending
 
 EDIT = "replace_with add remove set scale source_model source_layer source_at"
 PATCHING = f"at direction {EDIT} metric seed"
@@ -19,6 +20,7 @@ STEERING = f"sites at direction {EDIT} every_step seed basis"
 # name: (its reader, its help, its own flags)
 PROBES = {
     "score": ("read_pairs", "Does the model notice the difference?", "surprisal"),
+    "surprisal": ("read_regions", "How unexpected is each region or word?", "window stride space_correction"),
     "sweep": (
         "read_pairs",
         "Patch one cell at a time.",
@@ -64,62 +66,23 @@ PROBES = {
     "rate": ("read_word_pairs", "Ask the model how alike two senses are.", "method prompt max_tokens seed"),
     "anisotropy": ("read_texts", "The mean cosine of random tokens, by layer.", "pairs correction generate seed"),
 }
-READER_FLAGS = {
-    "read_pairs": (*FILE, "join"),
-    "read_items": (*FILE, "join"),
-    "read_prompts": (*FILE, "join"),
-    "read_word_pairs": (*FILE, "labels"),
-    "read_texts": FILE,
-}
-DATASETS = ("ioi", "dialogues", "facts", "word_senses", "particles", "polysemy")
-File = Annotated[str, typer.Argument(help="A file, or a named data set such as dataset:ioi.", show_default=False)]
-
-
-def read(reader: str, file: str, options: dict[str, Any]) -> Any:
-    if reader == "read_items":
-        reader = "read_texts" if file.lower().endswith(".txt") else "read_pairs"
-    if not file.startswith("dataset:"):
-        return getattr(interp, reader)(file, **options)
-    require_choice("data set", name := file.removeprefix("dataset:"), DATASETS)
-    return getattr(interp, reader)(getattr(interp.datasets, name)(), **options)
-
-
-def load(flags: dict[str, Any]) -> Any:
-    options = take(flags, *MODEL)
-    return interp.load(options.pop("model"), **options)
-
-
-def run(probe: Callable[..., Any], *inputs: Any, **flags: Any) -> None:
-    if flags.pop("dry_run", False):
-        typer.echo(interp.estimate(probe, *inputs, **flags))
-        return
-    try:
-        show(probe(*inputs, **flags), flags.get("out"))
-    except KeyboardInterrupt as stop:
-        typer.echo(
-            getattr(stop, "__notes__", ["Stopped. With --out, finished work would have been kept."])[0], err=True
-        )
-        raise
-
-
-def show(result: object, out: Path | None) -> None:
-    typer.echo(repr(result) + ("" if out is None else f"\n\nSaved in {out}."))
 
 
 def command(name: str) -> Callable[..., None]:
     reader, text, own = PROBES[name]
 
-    @with_flags(*own.split(), *READER_FLAGS[reader], *MODEL, *JOB)
-    def probe(file: File, **flags: Any) -> None:
+    @with_flags(*own.split(), "by", *READER_FLAGS[reader], "models", *MODEL[1:], *JOB)
+    def probe(files: Files, **flags: Any) -> None:
         only_texts = name == "generate" and (not flags["sites"] or any(flags[own] for own in FROM_FILES))
-        items = read("read_items" if only_texts else reader, file, take(flags, *READER_FLAGS[reader]))
+        reading, kind = take(flags, *READER_FLAGS[reader]), "read_items" if only_texts else reader
+        items = {short: read(kind, file, reading) for short, file in short_names(files).items()}
         if name in ("patch", "steer") and not flags["sites"]:
             raise InputError("Name at least one site, as in --site head.9.9.")
-        loading = {name: flags.pop(name) for name in MODEL}
+        models, by, loading = flags.pop("models"), flags.pop("by"), {name: flags.pop(name) for name in MODEL[1:]}
         given = with_edit(take(flags), take(dict(loading)))
         if "scale" in given and name not in ("steer", "generate"):
             raise InputError("--scale multiplies the vector of --add. Give that too, or leave it out.")
-        run(getattr(interp, name), load(loading), items, **given)
+        show(run_each(getattr(interp, name), models, loading, items, **given), given.get("out"), by)
 
     probe.__doc__ = text
     return probe
@@ -138,22 +101,27 @@ def run_probe(
     items = read("read_items", file, take(flags, *READER_FLAGS["read_items"]))
     if not callable(own := runpy.run_path(str(existing_file(path))).get(name)):
         raise InputError(f'{path} has no function "{name}".')
-    run(interp.run_probe, own, load(flags), items, **take(flags))
+    out = flags["out"]
+    show(run(interp.run_probe, own, load(flags), items, **take(flags)), out)
 
 
-@with_flags("controls", "basis", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
+@with_flags("controls", "basis", "by", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
 def transfer(
     found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize or subspace. Repeats.")],
     on: Annotated[list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")],
     **flags: Any,
 ) -> None:
-    """Try the sites found on one set of pairs on others."""
+    """Try the sites found on one set of pairs on others. --where NAME:COLUMN=VALUE narrows only that one of --on."""
+    by, where = flags.pop("by"), flags.pop("where") or []
     reading = take(flags, *READER_FLAGS["read_pairs"])
     sources = {name: interp.open_result(folder) for name, folder in named(found, "--found NAME=DIR").items()}
-    targets = {name: read("read_pairs", file, reading) for name, file in named(on, "--on NAME=FILE").items()}
+    files, targets = named(on, "--on NAME=FILE"), {}
+    for name, file in files.items():
+        own = [entry.removeprefix(f"{name}:") for entry in where if entry.partition(":")[0] not in set(files) - {name}]
+        targets[name] = read("read_pairs", file, reading | {"where": own})
     loading = {name: flags.pop(name) for name in MODEL}
     given = with_edit(take(flags), take(dict(loading)))
-    run(interp.transfer, load(loading), sources, targets, **given)
+    show(run(interp.transfer, load(loading), sources, targets, **given), given.get("out"), by)
 
 
 @with_flags(*READER_FLAGS["read_pairs"], *MODEL)
@@ -161,3 +129,32 @@ def tokens(file: File, **flags: Any) -> None:
     """Show the pairs' tokens, spans and alignment."""
     pairs = read("read_pairs", file, take(flags, *READER_FLAGS["read_pairs"]))
     typer.echo(repr(interp.tokens(load(flags), pairs)))
+
+
+Text = Annotated[str, typer.Argument(help="A text; or a pair file, of which --where chooses one.", show_default=False)]
+
+
+def _of_one_text(probe: Callable[..., Any], text: str, flags: dict[str, Any]) -> None:
+    reading, item = take(flags, *READER_FLAGS["read_items"]), text
+    if text.startswith("dataset:") or has_table_ending(text):
+        item, *others = read("read_items", text, reading)
+        if others:
+            raise InputError(
+                f"{text} has {len(others) + 1} items. Choose one, as in --where id={getattr(item, 'id', 1)}."
+            )
+    elif reading:
+        raise InputError(f"{next(iter(reading))}= is for a file, and this is a text.")
+    out = flags["out"]
+    show(run(probe, load(flags), item, **take(flags)), out)
+
+
+@with_flags("answer", "side", "at", *READER_FLAGS["read_items"], *MODEL, *JOB)
+def logit_lens(text: Text, **flags: Any) -> None:
+    """What would each layer predict?"""
+    _of_one_text(interp.logit_lens, text, flags)
+
+
+@with_flags("layer", "heads", "side", "at", *READER_FLAGS["read_items"], *MODEL, *JOB)
+def attention(text: Text, **flags: Any) -> None:
+    """Where do a layer's heads look?"""
+    _of_one_text(interp.attention, text, flags)

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import interp
+from interp.cli.inputs import READER_FLAGS, read, resolved
 from interp.cli.options import FILE, MODEL, named, take, with_flags
-from interp.cli.probes import READER_FLAGS, load, read, show
+from interp.cli.running import load, show
 from interp.errors import InputError, warn
-
-Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
 
 
 def demo(
@@ -34,8 +33,10 @@ def check(
 
 @with_flags("seed", "encoding")
 def mine(
-    corpus: Annotated[Path, typer.Argument(help="DailyDialog's format, or JSON Lines with messages.")],
-    word: Annotated[list[str], typer.Option(help="The word to delete. Repeats.")],
+    corpus: Annotated[
+        str, typer.Argument(help="DailyDialog's format, JSON Lines with messages, or dataset:dailydialog.")
+    ],
+    word: Annotated[list[str], typer.Option(help="The word to delete, or to replace, as in just=only. Repeats.")],
     out: Annotated[Path, typer.Option(help="The pair file to write: .csv, .tsv, .jsonl or .xlsx.")] = Path("pairs.csv"),
     exclude: Annotated[
         list[str] | None, typer.Option(help='Leave out utterances with this, such as "even if". Repeats.')
@@ -45,11 +46,11 @@ def mine(
     control: Annotated[str | None, typer.Option(help="Make controls instead: other_word or shuffle.")] = None,
     **flags: Any,
 ) -> None:
-    """Make dialogue pairs from a corpus by deleting a word."""
+    """Make dialogue pairs from a corpus by deleting or replacing a word."""
     if out.exists():
         raise InputError(f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it.")
     options: dict[str, Any] = {"exclude": exclude or (), "repeated": repeated, "context": context, "control": control}
-    pairs = interp.mine(corpus, word, out=out, **options, **take(flags))
+    pairs = interp.mine(resolved(corpus), word, out=out, **options, **take(flags))
     typer.echo(f"Wrote {len(pairs):,} pairs to {out}.")
     for reason, count in pairs.left_out.items():
         typer.echo(f"Left out {count:,}: {reason}")
@@ -57,7 +58,7 @@ def mine(
 
 @with_flags(*FILE, "out")
 def agreement(
-    ratings: Annotated[Path, typer.Argument(help="A file of rater, item and value.")],
+    ratings: Annotated[str, typer.Argument(help="A file of rater, item and value, or dataset:particle_ratings.")],
     scores: Annotated[list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")] = None,
     by: Annotated[str | None, typer.Option(help="A column of the ratings to test by, such as word.")] = None,
     neutral: Annotated[float, typer.Option(help="The rating that prefers neither side.")] = 4,
@@ -65,19 +66,8 @@ def agreement(
 ) -> None:
     """Set people's ratings beside models' scores."""
     models = {name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()}
-    table = interp.read_ratings(ratings, **take(flags, *FILE))
+    table = interp.read_ratings(resolved(ratings), **take(flags, *FILE))
     show(interp.agreement(table, models, by=by, neutral=neutral, out=flags["out"]), flags["out"])
-
-
-@with_flags("out")
-def compare(first: Folder, second: Folder, **flags: Any) -> None:
-    """Compare two saved results item by item, such as a base and a tuned checkpoint's."""
-    show(interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"]), flags["out"])
-
-
-def report(folder: Folder) -> None:
-    """Write one self-contained report.html from all the results under a folder."""
-    typer.echo(f"Wrote {interp.report(folder)}.")
 
 
 @with_flags("basis", *READER_FLAGS["read_pairs"], *MODEL[1:])

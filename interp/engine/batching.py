@@ -27,8 +27,8 @@ Thing = TypeVar("Thing")
 def rows_that_fit(network: Network) -> int:
     """How many tokens a batch may hold, in a quarter of the free memory."""
     on_cpu = network.device.type == "cpu"
-    widest = max(math.prod(shape) for layer in network.layers for shape in layer.shapes.values())
-    row = 4 * (3 * widest + 16 * network.d_model + (0 if on_cpu else 3 * network.bridge.cfg.d_vocab))
+    widest = max((math.prod(shape) for layer in network.layers for shape in layer.shapes.values()), default=0)
+    row = 4 * (3 * widest + 16 * network.d_model + (0 if on_cpu else 3 * network.d_vocab))
     return min(max(free_memory(network.device) // 4 // row, 16), MOST_CPU_ROWS if on_cpu else MOST_GPU_ROWS)
 
 

@@ -21,6 +21,22 @@ Wanted = Collection[str | tuple[str, int]]
 Entries = Int[np.ndarray, " entry"]
 
 
+class Scored(NamedTuple):
+    """A text whose tokens from `start` up to `stop` are scored. One past its end stands for whatever would come next.
+
+    For a masked model, `words` numbers the word that each token is of.
+    """
+
+    ids: Sequence[int]
+    start: int
+    stop: int
+    words: Sequence[int] = ()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.ids, 0][self.start : self.stop]
+
+
 class Change(NamedTuple):
     """Gives new activations from those that arrive and an edit's values, both `[entry, ...]` and in float32.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from interp.arguments import Idle, checked
+from interp.backend.encoder import MASKINGS
 from interp.backend.loading import Source, adopt, boot, is_bridge, is_in_memory
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
@@ -16,9 +17,10 @@ from interp.engine.run import Run
 from interp.engine.runner import Runner
 from interp.engine.selection import Sites, sites_or_kinds
 from interp.engine.standing import standing
-from interp.errors import InputError, require_choice, require_count
+from interp.errors import InputError, require_choice, require_count, warn
 
 CPU_CACHE_BYTES = 256 << 20
+FOR_MASKED = "score, surprisal, collect, linear_probe, similarity and anisotropy"
 
 
 class Model:
@@ -29,7 +31,7 @@ class Model:
 
     @property
     def bridge(self) -> Any:
-        """The TransformerBridge. It has none of the edits of `edited`."""
+        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none."""
         return self._runner.network.bridge
 
     @property
@@ -68,10 +70,12 @@ class Model:
         return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
 
 
-def runner_of(model: Model) -> Runner:
-    """The way in for probes."""
+def runner_of(model: Model, masked: bool = False) -> Runner:
+    """The way in for probes. Those that can read a `masked` model say so."""
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
+    if model._runner.network.is_masked and not masked:
+        raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
     model._runner.notice_changes()
     return model._runner
 
@@ -97,6 +101,7 @@ def load(
     cache_bytes: int | None = None,
     trust_remote_code: bool = False,
     tokenizer: Any = None,
+    masking: str | None = None,
 ) -> Model:
     """Load a hub id or a folder, of a model or of a PEFT adapter.
 
@@ -111,7 +116,10 @@ def load(
         device_map: spreads the model over devices, as in transformers.
         cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
         tokenizer: one of transformers, in place of the one that is saved with the model.
+        masking: what a masked model has hidden while a token is scored: the rest of its "word" too, as by default, or
+            only that "token".
     """
+    require_choice("masking", "word" if masking is None else masking, MASKINGS)
     require_choice("engine", engine, ("auto", "replay", "plain"))
     if cache_bytes is not None:
         require_count("cache_bytes", cache_bytes, least=0)
@@ -121,10 +129,11 @@ def load(
     recipe = None
     if isinstance(source, str | PathLike):
         network, loading["revision"] = boot(
-            Source(str(source), revision, trust_remote_code), device, dtype, device_map, tokenizer
+            Source(str(source), revision, trust_remote_code), device, dtype, device_map, tokenizer, masking or "word"
         )
         recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
         recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code, "tokenizer": tokenizer}
+        recipe["masking"] = masking
     elif not is_bridge(source) and not is_in_memory(source):
         raise InputError(
             f"Expected a hub id, a folder, a transformers model or a TransformerBridge, not a {type(source).__name__}."
@@ -132,8 +141,14 @@ def load(
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"A model in memory is used as it is. Set {given[0]} when you make it.")
     else:
-        network = Network(source) if is_bridge(source) else adopt(source, tokenizer, trust_remote_code)
+        network = (
+            Network(source) if is_bridge(source) else adopt(source, tokenizer, trust_remote_code, masking or "word")
+        )
+    if network.is_masked and engine == "replay":
+        raise InputError('A masked model cannot be replayed, as every token sees all others. Use engine="auto".')
+    if masking and not network.is_masked:
+        warn("masking= does nothing here: the model is a decoder.")
     if cache_bytes is None:
         on_gpu = network.device.type == "cuda"
         cache_bytes = torch.cuda.mem_get_info(network.device)[1] // 10 if on_gpu else CPU_CACHE_BYTES
-    return Model(Runner(network, Tokenizer(network.bridge, chat, bos), engine, cache_bytes, recipe))
+    return Model(Runner(network, Tokenizer(network, chat, bos), engine, cache_bytes, recipe))

@@ -29,8 +29,7 @@ def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "
     cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), stream))}
     found = {ids: _streams(run.activations)[:, nodes[ids]] for ids, run in cached.items()}
     rest = [ids for ids in nodes if ids not in cached]
-    # Tokens after the last one read cannot change it.
-    trees = [Tree.line(ids[: nodes[ids][-1] + 1]) for ids in rest]
+    trees = [runner.line_to(ids, nodes[ids][-1]) for ids in rest]
     excerpts = route.excerpts(trees, [nodes[ids] for ids in rest], [("resid_pre", 0), "resid_post", ("final", 0)])
     found |= zip(rest, map(_streams, excerpts), strict=True)
     means = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
@@ -55,7 +54,7 @@ def read_features(
     runner: Runner, places: Sequence[Place], sites: Sequence[Site]
 ) -> Float[np.ndarray, "place site feature"]:
     """The mean of each place's tokens' features. A basis with fewer than the largest is padded with zeros."""
-    trees = [Tree.line(ids[: positions[-1] + 1]) for ids, positions in places]
+    trees = [runner.line_to(ids, positions[-1]) for ids, positions in places]
     excerpts = runner.route.excerpts(trees, [own for _, own in places], {(site.name, site.layer) for site in sites})
     found = np.zeros((len(places), len(sites), max(site.basis.size for site in sites)), np.float32)
     for index, site in enumerate(sites):

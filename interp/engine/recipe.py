@@ -39,7 +39,7 @@ class Recipe:
 
     def made(self) -> Runner:
         model = load(**self.loading)
-        runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model)
+        runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model, masked=True)
         own = _identity(runner)
         if own["dtype"] != self.identity["dtype"]:
             raise InputError(

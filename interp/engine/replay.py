@@ -17,7 +17,7 @@ from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.backend.stack import Stack
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
-from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted, writing
+from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted, writing
 from interp.engine.decoders import Decoder, ReplayDecoder
 from interp.engine.layout import only_reads
 from interp.engine.measuring import Measured, measure, read
@@ -155,20 +155,19 @@ class Replay:
 
         return self._each_tree(trees, run)
 
-    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
+    def logprobs(self, texts: Sequence[Scored], sets: Float[Tensor, "vocab set"] | None = None) -> list[Tensor]:
         def run(tree: Tree, members: dict[int, list[int]]) -> Sequence[Tensor]:
-            reads = [nodes[starts[index] - 1 : len(texts[index]) - 1] for index, nodes in members.items()]
+            reads = [nodes[texts[index].start - 1 : texts[index].stop - 1] for index, nodes in members.items()]
             needed, rows = np.unique(
                 np.array([node for nodes in reads for node in nodes], dtype=int), return_inverse=True
             )
             final = self._forward(tree.as_array, {}, needed if len(needed) else None)[self._tensor(needed)]
-            tokens = self._tensor([token for index in members for token in texts[index][starts[index] :]])
-            return self.stack.unembed.pick_logprobs(final, self._tensor(rows), tokens).split(
-                [len(own) for own in reads]
-            )
+            tokens = self._tensor([token for index in members for token in texts[index].tokens])
+            found = self.stack.unembed.pick_logprobs(final, self._tensor(rows), tokens, sets)
+            return found.split([len(own) for own in reads])
 
-        # A text's last token predicts nothing, so it is never run.
-        return self._each_tree([Tree.line(text[:-1] or text) for text in texts], run)
+        # The last token that is scored predicts nothing, so it is never run.
+        return self._each_tree([Tree.line(text.ids[: max(text.stop - 1, 1)]) for text in texts], run)
 
     def pick_logprobs(
         self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.backend.sites import Taps
-from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted
+from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted
 from interp.engine.decoders import Decoder
 from interp.engine.plan import CellNumbers, Plan
 from interp.engine.trees import Tree
@@ -29,8 +29,8 @@ class Route(Protocol):
     def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
         """Some activations at a few nodes of each tree. Nothing is cached."""
 
-    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
-        """For each text, the log-probability of every token from its start on. Nothing is cached."""
+    def logprobs(self, texts: Sequence[Scored], sets: Float[Tensor, "vocab set"] | None = None) -> list[Tensor]:
+        """For each text, its scored tokens as `unembedding.described` gives them. Nothing is cached."""
 
     def pick_logprobs(
         self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]

@@ -1,6 +1,6 @@
 """Everything that probes ask of a model, on whichever route suits it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.encoder import Encoder
 from interp.backend.network import Network, Standing
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
-from interp.engine.cells import Cells, Edit, Pass, Wanted
+from interp.engine.cells import Cells, Edit, Pass, Scored, Wanted
 from interp.engine.checks import logits_of
+from interp.engine.masked import MaskedRouting
 from interp.engine.plan import Plan
 from interp.engine.route import Route, places_in
 from interp.engine.routing import Routing
@@ -31,7 +33,7 @@ class Runner:
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer
-        self.routing = Routing(network, tokenizer, engine)
+        self.routing = (MaskedRouting if network.is_masked else Routing)(network, tokenizer, engine)
         self.cache = PassCache(cache_bytes)
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
@@ -121,7 +123,7 @@ class Runner:
             "date": self.tokenizer.template.date if self.tokenizer.chat else None,
             "engine": self.route.name,
             "edits": [{"site": str(own.site), **own.described} for own in self.network.standing] or None,
-        }
+        } | ({"masking": self.network.masking} if isinstance(self.network, Encoder) else {})
 
     def require_fits(self, count: int, where: str) -> None:
         limit = min(self.network.context, MOST_TOKENS)
@@ -165,9 +167,27 @@ class Runner:
         return tokens * int(width) * network.dtype.itemsize <= self.cache.budget
 
     @torch.no_grad()
-    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[float]]:
+    def logprobs(
+        self, texts: Sequence[Sequence[int]], starts: Sequence[int], words: Sequence[Sequence[int]] = ()
+    ) -> list[list[float]]:
         """For each text, the log-probability of every token from its start on. Nothing is cached."""
-        return self._on_host(self.route.logprobs(texts, starts))
+        entries = zip(texts, starts, words or [()] * len(texts), strict=True)
+        return self._on_host(self.route.logprobs([Scored(ids, start, len(ids), own) for ids, start, own in entries]))
+
+    @torch.no_grad()
+    def predictions(
+        self, texts: Sequence[Scored], sets: Sequence[Collection[int]]
+    ) -> list[Float[np.ndarray, "token value"]]:
+        """For each scored token: its log-probability, its prediction's entropy, and the chance there of each set."""
+        marks = torch.zeros(self.network.d_vocab if sets else 0, len(sets), device="cpu")
+        for column, tokens in enumerate(sets):
+            marks[[token for token in tokens if token < len(marks)], column] = 1
+        found = self._on_host(self.route.logprobs(texts, marks.to(self.network.device)))
+        return [np.reshape(own, (-1, 2 + len(sets))) for own in found]
+
+    def line_to(self, ids: Sequence[int], last: int) -> Tree:
+        """What must be run to read a text up to a position. In a decoder, the later tokens cannot change that."""
+        return Tree.line(ids if self.network.is_masked else ids[: last + 1])
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.backend.sites import Taps
+from interp.backend.unembedding import described
 from interp.backend.whole import whole_logits
 from interp.engine.batching import rows_that_fit, texts_that_fit
-from interp.engine.cells import Activations, Edit, Metric, Pass, Wanted, along, writing
+from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted, along, writing
 from interp.engine.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
 from interp.engine.plan import NEVER, CellNumbers, Plan
 from interp.engine.route import places_in
@@ -120,15 +121,12 @@ class Whole:
                 }
         return [found[index] for index in range(len(trees))]
 
-    def logprobs(self, texts: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Float[Tensor, " token"]]:
-        wanted = [
-            _Text(np.array(text), (), np.arange(start - 1, len(text) - 1))
-            for text, start in zip(texts, starts, strict=True)
-        ]
-        found = {
-            index: _picked(logits, range(len(logits)), texts[index][starts[index] :])
-            for index, logits in self._each(wanted)
-        }
+    def logprobs(self, texts: Sequence[Scored], sets: Float[Tensor, "vocab set"] | None = None) -> list[Tensor]:
+        wanted = [_Text(np.array(text.ids), (), np.arange(text.start - 1, text.stop - 1)) for text in texts]
+        found = {}
+        for index, logits in self._each(wanted):
+            picks = torch.tensor([range(len(logits)), texts[index].tokens], dtype=torch.long, device=logits.device)
+            found[index] = described([logits - logits.amax(-1, keepdim=True)], picks[0], picks[1], sets)
         return [found[index] for index in range(len(texts))]
 
     def pick_logprobs(

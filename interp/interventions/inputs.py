@@ -17,6 +17,7 @@ from interp.interventions.alignment import Aligned, At, naming, tokenise
 from interp.interventions.replacements import ablates
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
+from interp.stimuli.regions import Regions
 from interp.stimuli.tables import Source
 from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
@@ -56,6 +57,8 @@ def as_pairs(source: PairSource) -> Pairs:
     """Each text or list of token ids in a list is a single item, with nothing to be read after it."""
     if isinstance(source, Pair):
         return Pairs([source])
+    if isinstance(source, Regions):
+        raise InputError("This needs pairs. Make them of two conditions, with to_pairs(clean=, corrupt=, measure=).")
     if not isinstance(source, str | PathLike | pd.DataFrame | Pairs | Mapping):
         source = list(source.tolist() if hasattr(source, "tolist") else source)
         if source and all(isinstance(entry, str) for entry in source):
@@ -76,13 +79,15 @@ def _singles(column: str, entries: Sequence[Any]) -> Pairs:
 
 
 def as_items(source: PairSource) -> Pairs:
-    """As `as_pairs`, but that a .txt file has a text on each line."""
+    """As `as_pairs`, but that a .txt file has a text on each line, and that regions are texts with spans."""
+    if isinstance(source, Regions):
+        return as_pairs(source._singles())
     is_lines = isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
     return as_pairs(read_texts(source) if is_lines else source)
 
 
-def prepare(model: Model, source: PairSource) -> tuple[Runner, list[Aligned]]:
-    runner = runner_of(model)
+def prepare(model: Model, source: PairSource, masked: bool = False) -> tuple[Runner, list[Aligned]]:
+    runner = runner_of(model, masked)
     return runner, tokenise(runner, as_pairs(source))
 
 

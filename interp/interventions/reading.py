@@ -11,7 +11,6 @@ from torch import Tensor
 from interp.backend.sites import Site
 from interp.engine.features import read
 from interp.engine.runner import Runner
-from interp.engine.trees import Tree
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At, naming, require_both_sides, tokenise
 from interp.interventions.coders import places_read
@@ -61,8 +60,7 @@ class Reading:
     @torch.no_grad()
     def vectors(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "row ..."]]:
         nodes = list(map(self.positions, items))
-        # Tokens after the last one read cannot change it.
-        trees = [Tree.line(item.texts[self.side].ids[: own[-1] + 1]) for item, own in zip(items, nodes, strict=True)]
+        trees = [runner.line_to(item.texts[self.side].ids, own[-1]) for item, own in zip(items, nodes, strict=True)]
         excerpts = runner.route.excerpts(trees, nodes, places_read(self.sites))
         found = {}
         for site in self.sites:

@@ -69,11 +69,13 @@ def anisotropy(
         texts: texts, a file of them, or a result of `rate`, whose replies are read after their prompts.
         generate: have the model go on from each text for so many tokens, and read those instead.
     """
-    runner, corrections = runner_of(model), listed("correction", correction)
+    runner, corrections = runner_of(model, masked=True), listed("correction", correction)
     for name in corrections:
         require_choice("correction", name, geometry.CORRECTIONS)
     require_count("pairs", pairs, least=2)
     require_count("generate", generate, least=0)
+    if generate and runner.network.is_masked:
+        raise InputError("A masked model writes nothing, so generate= needs a decoder.")
     if pairs > MOST_PAIRS:
         raise InputError(f"{pairs:,} pairs are more than the limit of {MOST_PAIRS:,}.")
     strings, encoded = zip(*_encoded(runner, texts), strict=True)

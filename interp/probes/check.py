@@ -1,13 +1,14 @@
 """Which route does this model take, and can each of its sites be trusted?"""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import SITES
-from interp.engine.model import Model, runner_of
+from interp.engine.model import FOR_MASKED, Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, InterpWarning, printable
 from interp.results.text import compact, number
@@ -15,7 +16,7 @@ from interp.results.text import compact, number
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """`engine` is "replay" or "plain". `table` has a row for each site."""
+    """`engine` is "replay", "plain" or "masked". `table` has a row for each site."""
 
     model: str
     engine: str
@@ -32,7 +33,21 @@ class Check:
 @checked()
 def check(model: Model) -> Check:
     """Try the model on a short text: its route and why, its sites, and their distance from whole passes."""
-    runner = runner_of(model)
+    runner = runner_of(model, masked=True)
+    if runner.network.is_masked:
+        rows = [
+            {
+                "site": site,
+                "layers": "all" if layers else "none",
+                "units": runner.network.units(site, 0) if layers else None,
+                "distance": None,
+                "status": "can be read" if layers else "absent",
+            }
+            for site in SITES
+            for layers in [runner.network.layers_with(site)]
+        ]
+        reason = f"It is a masked model, which works with {FOR_MASKED}."
+        return Check(repr(model), "masked", reason, "Patching, paths and circuits need a decoder.", _table(rows))
     routing = runner.routing
     replayed = not isinstance(routing.replay, str)
     if replayed:
@@ -45,8 +60,12 @@ def check(model: Model) -> Check:
         circuits = "Its heads and MLPs add up in the stream, so paths, circuits and direct attribution are available."
     except InputError as error:
         circuits = str(error)
-    table = pd.DataFrame([_row(runner, site, replayed) for site in SITES]).astype({"units": "Int64", "distance": float})
+    table = _table([_row(runner, site, replayed) for site in SITES])
     return Check(repr(model), "replay" if replayed else "plain", reason, circuits, table)
+
+
+def _table(rows: Sequence[Mapping[str, object]]) -> pd.DataFrame:
+    return pd.DataFrame(rows).astype({"units": "Int64", "distance": float})
 
 
 def _row(runner: Runner, site: str, replayed: bool) -> dict[str, object]:

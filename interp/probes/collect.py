@@ -41,7 +41,7 @@ def collect(
         pool: "mean" gives one row an item, in place of one a token.
         basis: collect its features, as in `sweep`.
     """
-    runner = runner_of(model)
+    runner = runner_of(model, masked=True)
     if pool is not None:
         require_choice("pool", pool, ("mean",))
     reading = Reading(sites_or_kinds(runner, sites, layers, basis), as_at(at), side, pool is not None)

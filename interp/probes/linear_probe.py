@@ -50,7 +50,7 @@ def linear_probe(
         estimator: a classifier of scikit-learn. By default a logistic regression, on activations scaled as a whole.
         folds: by default 5, or as many as there are groups.
     """
-    runner, pairs = runner_of(model), as_items(items)
+    runner, pairs = runner_of(model, masked=True), as_items(items)
     estimator = classifying.usual_estimator() if estimator is None else estimator
     if isinstance(estimator, type) or not hasattr(estimator, "__sklearn_tags__") or not is_classifier(estimator):
         raise InputError("estimator must be a classifier of scikit-learn, such as RidgeClassifier().")

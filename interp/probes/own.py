@@ -43,7 +43,7 @@ def run_probe(
         values: the columns to average. The first is the headline.
         by: the columns that tell an item's rows apart, such as "layer", or any of the input's.
     """
-    runner, pairs, values = runner_of(model), as_items(items), listed("values", values)
+    runner, pairs, values = runner_of(model, masked=True), as_items(items), listed("values", values)
     by = [by] if isinstance(by, str) else list(dict.fromkeys(by))
     require_count("chunk_size", chunk_size)
     if wrong := [name for name in values if name in (*by, "id", "group")]:

@@ -33,7 +33,7 @@ WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 @checked()
 def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
     """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
-    runner, items = prepare(model, pairs)
+    runner, items = prepare(model, pairs, masked=True)
     require_both_sides((item.pair for item in items if item.is_bare), "a score with no answer")
     keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
     # In this order, pairs that start alike meet in a batch and share their first tokens.
@@ -59,8 +59,9 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
     rows, tokens, words = [], [], []
     for index, item in enumerate(items):
         logprobs = {side: next(found) for side in SIDES}
-        # The shared start is one computation, whichever batches the two sides were in.
-        logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
+        if not runner.network.is_masked:
+            # The shared start is one computation, whichever batches the two sides were in.
+            logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
         clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)
         if item.pair.single:
             corrupt = dict.fromkeys(clean, (math.nan, 0))
@@ -96,9 +97,8 @@ def _is_there(item: Aligned, name: str) -> bool:
 def _uncached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
     texts = [item.texts[side] for item in items for side in SIDES]
     wanted = [[(t.ids, 1), *((t.ids + tokens, len(t.ids)) for tokens in t.answers + t.foils)] for t in texts]
-    found = iter(
-        runner.logprobs([ids for own in wanted for ids, _ in own], [start for own in wanted for _, start in own])
-    )
+    entries = [(ids, start, text.words[ids]) for text, own in zip(texts, wanted, strict=True) for ids, start in own]
+    found = iter(runner.logprobs(*zip(*entries, strict=True)))
     for own in wanted:
         yield [[math.nan, *next(found)], *(next(found) for _ in own[1:])]
 

@@ -60,7 +60,7 @@ def similarity(
         replies: for the reading "generated", a result of `rate`. By default, the model is asked now.
         basis: compare the word's features at `resid_post` of its `layers`, as in `sweep`, and add their `overlap`.
     """
-    runner, pairs, readings = runner_of(model), as_word_pairs(pairs), listed("reading", reading)
+    runner, pairs, readings = runner_of(model, masked=True), as_word_pairs(pairs), listed("reading", reading)
     corrections = None if correction is None else listed("correction", correction)
     for name in corrections or ():
         require_choice("correction", name, geometry.CORRECTIONS)
@@ -79,7 +79,7 @@ def similarity(
     single = single_readings(readings)
     read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
     read = [word_readings.narrowed(own, multi_token) for own in read]
-    _warn_of_blind_spots(read, len(pairs))
+    _warn_of_blind_spots(read, len(pairs), runner.network.is_masked)
 
     numbers = {place: n for n, place in enumerate(sorted({place for r in read for place in r.places or ()}))}
     links = pd.DataFrame(
@@ -154,13 +154,13 @@ def _exchanges(replies: RateResult, pairs: WordPairs) -> dict[str, tuple[str, st
     return found
 
 
-def _warn_of_blind_spots(read: list[word_readings.Reading], total: int) -> None:
+def _warn_of_blind_spots(read: list[word_readings.Reading], total: int, sees_ahead: bool) -> None:
     if uncopied := sum(r.places is None for r in read):
         warn(f"{uncopied} of {total} replies have no faithful copy of the sentences, so their cosines are missing.")
     alike = [
         r for r in read if r.name == "plain" and r.places and len({ids[: at[-1] + 1] for ids, at in r.places}) == 1
     ]
-    if alike:
+    if alike and not sees_ahead:
         warn(
             f"In {len(alike)} of {total} pairs, such as {alike[0].pair.where}, the sentences are the same up to "
             'the word, so under the reading "plain" its two vectors are equal. Use "echo".'

@@ -47,7 +47,7 @@ class Tokens:
 @checked()
 def tokens(model: Model, pairs: PairSource) -> Tokens:
     """Each pair's tokens side by side, as patching aligns them, with the spans that they lie in."""
-    runner, items = prepare(model, pairs)
+    runner, items = prepare(model, pairs, masked=True)
     columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
     table = pd.DataFrame([(item.pair.id, *row) for item in items for row in _rows(runner, item)], columns=columns)
     return Tokens(table.astype({"position_clean": "Int64", "position_corrupt": "Int64"}))

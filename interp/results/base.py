@@ -22,6 +22,7 @@ from interp.results.text import compact, counted, interval
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
 FEATURES = "The features: their «strongest tokens» in these texts, and the tokens that they promote"
+MASKED = " The model is a masked one, so these are pseudo-log-likelihoods, in which a token also sees those after it."
 # What is shown of an item.
 TEXTS: tuple[str, ...] = (
     "word",
@@ -51,6 +52,8 @@ class Result(ABC):
     # The column of `table` that says how strongly an item shows the finding.
     _measure: str
     _averaged: tuple[str, ...] = ()
+    # Whether its numbers are tokens' log-probabilities, which a masked model does not really have.
+    _scores_tokens = False
 
     def __init__(self, tables: files.Tables, meta: dict[str, Any], vectors: arrays.Arrays | None = None) -> None:
         self._tables = tables
@@ -110,7 +113,8 @@ class Result(ABC):
             if self.partial
             else ""
         )
-        return done + self._finding(self._lead) + self._of_autoencoders()
+        pseudo = MASKED if self._scores_tokens and "masking" in self.meta else ""
+        return done + self._finding(self._lead) + self._of_autoencoders() + pseudo
 
     def _of_autoencoders(self) -> str:
         shares = sorted(self.meta.get("variance_explained", {}).values())
@@ -166,6 +170,13 @@ class Result(ABC):
         """The index of the summary's row that the finding is about."""
         return self._cells.index[0]
 
+    def _headline(self) -> tuple[str, pd.Series]:
+        """The name of the one value that stands for this result beside others, and a row that has it."""
+        row = self._lead
+        preferred = ("accuracy", "spearman", "auc", "value", self._measure, "logp")
+        valued = [name for name in row.index if f"{name}_low" in row] or self._cells.select_dtypes(float).columns
+        return next((name for name in (*preferred, *valued) if pd.notna(row.get(name))), "n"), row
+
     def _shown_rows(self) -> pd.DataFrame:
         """The summary's rows that matter most, in the order for a screen."""
         return self._cells
@@ -191,9 +202,14 @@ class Result(ABC):
     def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:
         """Such as "0.42 nats (95% interval 0.31 to 0.53), over 8 items"."""
         count = row["n"] if pd.isna(row.get(f"{name}_n")) else row[f"{name}_n"]
-        grouped = self.table["group"].nunique() < self.table["id"].nunique()
+        grouped = self.table["group"].nunique() < self._count
         behind = f"{counted(count, 'group')} of items" if grouped else counted(count, "item")
         return f"{interval(row, name, unit)}, over {behind}"
+
+    @property
+    def _count(self) -> int:
+        """How many items the table has."""
+        return self.table["id"].nunique()
 
     @property
     def _model(self) -> str:

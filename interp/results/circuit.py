@@ -106,6 +106,9 @@ class CircuitResult(Result):
         smallest = self._smallest()
         return self._cells.index[-2] if smallest["share"] == 1 else smallest.name
 
+    def _headline(self) -> tuple[str, pd.Series]:
+        return self._value, self._lead
+
     def _shown_rows(self) -> pd.DataFrame:
         return self._cells.dropna(axis=1, how="all")
 

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.anchors import spoken
 from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.arguments import checked
 from interp.errors import InputError, warn
@@ -14,6 +15,8 @@ from interp.results import theme
 from interp.results.base import Result, derived, merged_keys
 from interp.results.matching import require_matched
 from interp.results.score import SUBJECTS, main_span, with_margins
+from interp.results.sweep import by_size, in_cells
+from interp.results.sweep_panels import SweepPanels
 from interp.results.text import doubt, number
 
 # probe: (the columns that tell its rows apart, the values to compare)
@@ -24,6 +27,7 @@ COMPARED = {
     "steer": ([], ["effect"]),
     "localize": (["site", "k", "direction"], ["effect"]),
     "rate": ([], ["rating"]),
+    "sweep": ([], ["effect"]),
 }
 # Of a score, from the most telling on.
 MEASURES = {
@@ -50,12 +54,10 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     tables = first.table, second.table.assign(id=second.table["id"].map(names).astype("str"))
     _require_same_measure(first, second, tables)
     _warn_of_another_start(first, second)
-    sides = [
-        own.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for own in tables
-    ]
-    if probe == "score":
-        sides = [pd.concat([own, _headline_scores(rows)]) for own, rows in zip(sides, tables, strict=True)]
-    table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
+    if probe == "sweep":
+        table, keys = _of_sweeps(first, second, tables, keys)
+    else:
+        table = _side_by_side(tables, keys, values, probe == "score")
     if probe == "score":
         # Both sides of a pair share these spans, so their delta is always zero.
         table = table[~table["span"].isin(["context", "prefix"])].reset_index(drop=True)
@@ -79,6 +81,44 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     )
 
 
+def _side_by_side(tables: Sequence[pd.DataFrame], keys: list[str], values: list[str], scores: bool) -> pd.DataFrame:
+    sides = [
+        own.groupby(["id", *keys], sort=False)[values].mean().rename_axis(columns="measure").stack() for own in tables
+    ]
+    if scores:
+        sides = [pd.concat([own, _headline_scores(rows)]) for own, rows in zip(sides, tables, strict=True)]
+    return pd.concat(sides, axis=1, keys=["first", "second"], join="inner").dropna().reset_index()
+
+
+def _of_sweeps(
+    first: Result, second: Result, tables: Sequence[pd.DataFrame], doses: list[str]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The cells that both have, and the columns that tell them apart. Texts of other shapes meet at their anchors."""
+    if ("span" in tables[0].loc[:, :"group"]) != ("span" in tables[1].loc[:, :"group"]):
+        raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
+    if first.meta.get("bases") != second.meta.get("bases"):
+        raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
+    if (ats := [own.meta["arguments"]["at"] for own in (first, second)])[0] != ats[1]:
+        warn(
+            f'The first sweep is at "{ats[0]}" and the second at "{ats[1]}", so some of the difference is that of '
+            f"the places."
+        )
+    own = (table.dropna(subset="id").loc[:, :"group"] for table in tables)
+    both = pd.concat([table.assign(id=f"{side}" + table["id"]) for side, table in enumerate(own)], ignore_index=True)
+    rows, keys = in_cells(both, sparse=bool(first.meta.get("bases")))
+    keys += doses
+    shown = {
+        name: "first"
+        for name in ("position", "token", "span", "part")
+        if name in rows and name not in keys and "span" in rows
+    }
+    cells = rows.groupby(["id", *keys], sort=False, dropna=False).agg({"effect": "mean", **shown}).reset_index()
+    ours, theirs = (cells[cells["id"].str[0] == side].assign(id=lambda own: own["id"].str[1:]) for side in "01")
+    table = ours.rename(columns={"effect": "first"}).assign(measure="effect")
+    table = table.merge(theirs[["id", *keys, "effect"]].rename(columns={"effect": "second"}), on=["id", *keys])
+    return table[["id", *keys, *shown, "measure", "first", "second"]].dropna(subset=["first", "second"]), keys
+
+
 def _headline_scores(table: pd.DataFrame) -> pd.Series:
     """What a score's own finding is about, where that is not a difference of its two sides."""
     rows = with_margins(table.dropna(subset="id"))
@@ -87,7 +127,7 @@ def _headline_scores(table: pd.DataFrame) -> pd.Series:
 
 
 def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
-    measures = [_measure_of(result.meta) for result in (first, second)]
+    measures = [measure_of(result.meta) for result in (first, second)]
     if measures[0] != measures[1]:
         raise InputError(
             f"The first result is measured by {measures[0]} and the second by {measures[1]}. Use one for both."
@@ -102,7 +142,7 @@ def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.Dat
     warn("The two metrics have the same code but hold different values. Make sure that they measure the same.")
 
 
-def _measure_of(meta: Mapping[str, Any]) -> str:
+def measure_of(meta: Mapping[str, Any]) -> str:
     if meta["probe"] == "rate":
         return f"ratings from 1 to {7 if meta['arguments']['method'] == 'expectation' else 100}"
     return f"the metric {meta['arguments'].get('metric') or 'logp'}"
@@ -142,6 +182,8 @@ class CompareResult(Result):
 
     def _leading(self) -> Hashable:
         cells = self._cells
+        if self._arguments["probe"] == "sweep":
+            return by_size(cells.assign(effect=cells["difference"])).index[0]
         if self._arguments["probe"] != "score":
             return cells["difference"].abs().idxmax()
         own = cells[cells["span"] == main_span(cells)] if cells["span"].isin(SUBJECTS).any() else cells
@@ -152,6 +194,9 @@ class CompareResult(Result):
             SUBJECTS.get(row.get("span"), row.get("span"))
         )
         cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"] if key != "span")
+        if self._arguments["probe"] == "sweep":
+            methods = {source["arguments"].get("method", "exact") for source in self.meta["sources"].values()}
+            measure, cell = "the effect" if methods == {"exact"} else "the estimated effect", f" of {self._place(row)}"
         among = f" (the largest change of {len(self._cells)})" * bool(cell and len(self._cells) > 1)
         first, second = self._names()
         return (
@@ -159,11 +204,36 @@ class CompareResult(Result):
             f"{number(row['second'])} against {number(row['first'])}.{doubt(row, 'difference')}"
         )
 
+    def _place(self, row: pd.Series) -> str:
+        place = ".".join(str(row[key]) for key in ("site", "layer", "unit") if pd.notna(row.get(key)))
+        if "position" in row or "part" in row:
+            place += (
+                f" at position {row['position']}" if "position" in row else f" at {spoken(row['span'], row['part'])}"
+            )
+        return place + (f", at scale {number(row['scale'])}" if "scale" in row else "")
+
+    def _shown_rows(self) -> pd.DataFrame:
+        if self._arguments["probe"] != "sweep":
+            return self._cells
+        cells = self._cells.loc[by_size(self._cells.assign(effect=self._cells["difference"])).index]
+        return cells.drop(columns=["measure", *["span", "part"] * ("anchor" in cells)])
+
+    def _of_cells(self) -> go.Figure:
+        cells = self._cells.assign(**{f"effect{end}": self._cells[f"difference{end}"] for end in ("", "_low", "_high")})
+        if "position" in cells:
+            cells["token"] = cells["position"].map(self.table.groupby("position")["token"].first())
+        of_features = any(source.get("bases") for source in self.meta["sources"].values())
+        panels = SweepPanels(cells, self.table, self._lead, "difference of effects", False, of_features)
+        first, second = (name.rstrip("/").rpartition("/")[2] for name in self._names())
+        return panels.drawn(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
+
     def _names(self) -> list[str]:
         models = [source["model"] + " (edited)" * bool(source.get("edits")) for source in self.meta["sources"].values()]
         return models if len(set(models)) == 2 else ["the first run", "the second run"]
 
     def _figure(self) -> go.Figure:
+        if self._arguments["probe"] == "sweep":
+            return self._of_cells()
         rows = self._headline_rows()
         measure = rows["measure"].iloc[0]
         figure = theme.panels(

@@ -23,7 +23,9 @@ def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:
     ours, theirs = records_of(first), records_of(second)
     numbered = numbered_in(first), numbered_in(second)
     found = {name: name for name in theirs if name in ours and name not in numbered[0] and name not in numbered[1]}
-    if unlike := [name for name in found if _opening(ours[name]) != _opening(theirs[name])]:
+    # An item's pairs in other conditions, whose spans are regions, are meant to have other texts.
+    plain = [name for name in found if not any(column.endswith(".clean_at") for column in ours[name])]
+    if unlike := [name for name in plain if _opening(ours[name]) != _opening(theirs[name])]:
         warn(
             f'{len(unlike)} items, such as "{unlike[0]}", are matched by their ids but have other texts in each result.'
         )

@@ -1,8 +1,10 @@
 """Reading a saved result back."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -33,12 +35,15 @@ KINDS = {
     "run_probe": "own.OwnResult",
     "subspace": "subspace.SubspaceResult",
     "linear_probe": "linear_probe.ProbeResult",
+    "surprisal": "surprisal.SurprisalResult",
+    "combine": "combine.CombinedResult",
     "compare": "compare.CompareResult",
     "agreement": "agreement.AgreementResult",
 }
 
 
-def kind_of(probe: str) -> type[Result]:
+def kind_of_saved(meta: Mapping[str, Any]) -> type[Result]:
+    probe = "subspace" if "subspaces" in meta["arguments"] else meta["probe"]
     if probe not in KINDS:
         raise InputError(f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.')
     module, name = KINDS[probe].split(".")
@@ -50,7 +55,7 @@ def open_result(folder: str | PathLike[str]) -> Result:
     """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
     folder = Path(folder)
     meta = files.read_meta(folder)
-    kind = kind_of("subspace" if "subspaces" in meta["arguments"] else meta["probe"])
+    kind = kind_of_saved(meta)
     has_arrays = files.ARRAYS_FILE in (meta.pop("files", None) or ())
     if names := meta.pop("tables", None):
         tables = {name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}

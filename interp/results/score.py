@@ -42,6 +42,7 @@ def with_margins(table: pd.DataFrame) -> pd.DataFrame:
 class ScoreResult(Result):
     _question = "Does the model notice the difference?"
     _averaged = ("delta", "delta_sum")
+    _scores_tokens = True
 
     @property
     def tokens(self) -> pd.DataFrame:

@@ -57,6 +57,11 @@ TERMS = {
         "selectivity",
         "The result less that of the same fitting on a control task, which has nothing to find.",
     ),
+    "surprisal": (
+        "[Ss]urprisal",
+        "How unexpected some words are where they stand, in bits. One more is half as likely.",
+    ),
+    "region, condition": ("region|condition", "A stretch of an item's text, and one of the versions of that text."),
     "noise_floor": ("noise_floor", "How far rounding alone moves what is measured."),
 }
 

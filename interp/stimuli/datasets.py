@@ -17,6 +17,8 @@ from interp.stimuli.downloads import Release, fetch
 from interp.stimuli.pair_files import read_pairs, read_prompts
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.ratings import read_ratings
+from interp.stimuli.region_files import read_regions
+from interp.stimuli.regions import Regions
 from interp.stimuli.words import WordPairs, read_word_pairs
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "dailydialog",
     "dialogues",
     "facts",
+    "garden_paths",
     "ioi",
     "licences",
     "particle_ratings",
@@ -202,6 +205,11 @@ def dialogues() -> Pairs:
 def facts() -> Pairs:
     """24 model-written prompts for well-known facts, with the span `subject`, for causal tracing."""
     return read_prompts(_SAMPLES / "facts.csv")
+
+
+def garden_paths() -> Regions:
+    """12 model-written items in four conditions: a first verb that may take an object or not, with a comma or not."""
+    return read_regions(_SAMPLES / "garden_paths.csv")
 
 
 def word_senses() -> WordPairs:

@@ -1,4 +1,4 @@
-"""Delete a word from English text, and leave no other trace that a model could notice."""
+"""Delete or replace a word in English text, and leave no other trace that a model could notice."""
 
 import re
 
@@ -44,6 +44,17 @@ def delete(text: str, span: tuple[int, int]) -> str:
     if not after or re.match(r"\s|[,.!?…;:)\]”\"'’—–]", after):
         before = before.rstrip(" \t\u00a0")
     return (_with_article(before, after) + after).strip()
+
+
+def substitute(text: str, span: tuple[int, int], other: str) -> str:
+    """The text with `other` in place of the span, in its letter case, and with a/an repaired."""
+    before, word = text[: span[0]], text[slice(*span)]
+    if word.isupper() and len(word) > 1:
+        other = other.upper()
+    elif word[0].isupper() and (word != "I" or _SENTENCE_START.search(before)):
+        other = _capitalised(other)
+    after = before[len(before.rstrip()) :] + other + text[span[1] :]
+    return _with_article(before.rstrip(), after) + after
 
 
 def _capitalised(text: str) -> str:

@@ -16,6 +16,7 @@ MAX_ROWS = 1_000_000
 MAX_CHARACTERS = 100_000
 
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
+TEXT_TABLES = (".csv", ".tsv", ".tab", ".tok", ".txt", ".json", ".jsonl", ".ndjson", "")
 
 FilePath = str | PathLike[str]
 Grid = Iterator[tuple[str, list[str]]]  # Each row's place, such as "line 3", and its cells.
@@ -47,6 +48,11 @@ def require_text(name: str, text: str) -> None:
 
 def is_text_file(source: object) -> bool:
     return isinstance(source, str | PathLike) and Path(source).suffix.lower() not in (*PARQUET, *WORKBOOKS)
+
+
+def has_table_ending(text: str) -> bool:
+    """Tells a file's name from a text, where either may be given."""
+    return text.lower().endswith(tuple(filter(None, (*TEXT_TABLES, *PARQUET, *WORKBOOKS))))
 
 
 def existing_file(source: FilePath) -> Path:

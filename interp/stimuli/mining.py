@@ -1,4 +1,4 @@
-"""Make dialogue pairs by deleting a word from the utterances of a corpus, and controls for them."""
+"""Make dialogue pairs by deleting or replacing a word in the utterances of a corpus, and controls for them."""
 
 import random
 import re
@@ -14,7 +14,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from interp.arguments import Idle, checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
-from interp.stimuli.edits import WORD, delete, find_word
+from interp.stimuli.edits import WORD, delete, find_word, substitute
 from interp.stimuli.formats import FilePath, is_text_file
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
@@ -51,6 +51,7 @@ def mine(
 ) -> MinedPairs:
     """A pair for each utterance that holds `word` and has a follow-up: as said, and without the word.
 
+    A word such as "just=only" is replaced by the other, in place of being deleted.
     An utterance that matches a phrase or regular expression of `exclude` is left out. `repeated` says what to
     do where the word stands more than once. With `control`, the corrupt side is that of `controls` instead.
     """
@@ -84,7 +85,10 @@ def mine(
     if absent := [target for target in words if all(key[0] != target for key in kept)]:
         warn(f"Found no usable utterance with {_quoted(absent)}.")
     groups = _merged_groups([conversation.id for conversation in conversations], candidates)
-    pairs = MinedPairs((replace(pair, group=groups[pair.group]) for pair in kept.values()), left_out)
+    blank = {"word": ""} | ({"substitute": ""} if any("=" in target for target in words) else {})
+    pairs = MinedPairs(
+        (replace(pair, group=groups[pair.group], extra=blank | dict(pair.extra)) for pair in kept.values()), left_out
+    )
     if control is not None:
         controlled = controls(pairs, control, seed=seed)
         pairs = MinedPairs(controlled, {**left_out, **controlled.left_out})
@@ -108,7 +112,7 @@ def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPai
         raise InputError(f"{ids.where}: controls change words, and this item has only token ids.")
     corrupted = _without_other_word if kind == "other_word" else _shuffled
     made = [
-        replace(pair, corrupt=text, single=False, spans={}, extra={**pair.extra, "control": kind})
+        replace(pair, corrupt=text, single=False, spans={}, span_starts={}, extra={**pair.extra, "control": kind})
         for pair in pairs
         if (text := corrupted(pair, random.Random(f"{seed}:{pair.id}")))
     ]
@@ -121,13 +125,14 @@ def _candidates(
     conversation: Conversation, word: str, exclude: Mapping[str, re.Pattern[str]], repeated: str, context: int
 ) -> Iterator[Pair | str]:
     """For each turn that holds the word: its pair, or the reason why it has none."""
-    turns = conversation.turns
+    turns, (word, _, other) = conversation.turns, word.partition("=")
     for turn, utterance in enumerate(turns):
         if not (places := find_word(utterance, word)):
             continue
         straight = utterance.replace("’", "'")
-        corrupt = delete(utterance, places[-1 if repeated == "last" else 0])
-        id = f"{word.replace(' ', '_')}_{conversation.id}_{turn + 1}"
+        place = places[-1 if repeated == "last" else 0]
+        corrupt = substitute(utterance, place, other) if other else delete(utterance, place)
+        id = f"{'_'.join(f'{word} {other}'.split())}_{conversation.id}_{turn + 1}"
         if turn + 1 == len(turns):
             yield "no follow-up"
         elif matched := [text for text, pattern in exclude.items() if pattern.search(straight)]:
@@ -145,7 +150,7 @@ def _candidates(
                 kind="dialogue",
                 context=turns[max(turn - context, 0) : turn],
                 followup=turns[turn + 1],
-                extra={"word": word},
+                extra={"word": word} | ({"substitute": other} if other else {}),
                 where=f"{conversation.where}, turn {turn + 1} (id {id})",
             )
 
@@ -180,9 +185,14 @@ def _shuffled(pair: Pair, draw: random.Random) -> str | None:
 
 def _words(word: str | Iterable[str]) -> list[str]:
     given = [word] if isinstance(word, str) else list(word)
-    if not given or not all(map(WORD.search, given)):
-        raise InputError(f'Give a word to delete, or a list of them, such as "just"; not {word!r}.')
-    return list(dict.fromkeys(" ".join(text.lower().split()) for text in given))
+    sides = [[" ".join(side.split()) for side in text.split("=")] for text in given]
+    if not given or not all(
+        len({*map(str.lower, own)}) == len(own) < 3 and all(map(WORD.search, own)) for own in sides
+    ):
+        raise InputError(
+            f'Give a word to delete, such as "just", one to replace, as in "just=only", or a list; not {word!r}.'
+        )
+    return list(dict.fromkeys("=".join([first.lower(), *other]) for first, *other in sides))
 
 
 def _patterns(exclude: str | Iterable[str]) -> dict[str, re.Pattern[str]]:

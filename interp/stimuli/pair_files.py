@@ -6,7 +6,7 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.stimuli.pairs import SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
+from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows, with_ids
 from interp.stimuli.token_ids import answer_ids, text_ids, written
@@ -42,8 +42,6 @@ _PROMPTS = Schema(
     optional={"id": ("case_id", "known_id"), "group": (), "foil": ("foils",), "join": ()},
     reserved=("clean", "corrupt", "context", "followup", "subject.clean", "subject.corrupt"),
 )
-_BUILT_IN_SPANS = ("full", "answer", "foil", "context", "utterance", "followup", "prefix", "suffix", "edit")
-_POSITIONS = ("each", "all", "last")
 
 
 @checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
@@ -153,6 +151,8 @@ def _with_span_cells(row: Row) -> Row:
         name, dot, side = column.rpartition(".")
         if dot and column_key(side) in ("clean", "corrupt", "corrupted"):
             cells.setdefault(f"{name.strip()}.{column_key(side).removesuffix('ed')}", text)
+        elif dot and column_key(side) in ("cleanat", "corruptat"):
+            cells[f"{name.strip()}.{column_key(side).removesuffix('at')}_at"] = text
         else:
             extra[column] = text
     return replace(row, cells=cells, extra=extra)
@@ -161,7 +161,7 @@ def _with_span_cells(row: Row) -> Row:
 def _span_columns(row: Row) -> list[str]:
     names = list(dict.fromkeys(column.rpartition(".")[0] for column in row.cells if "." in column))
     for name in names:
-        if name in _BUILT_IN_SPANS + _POSITIONS or ":" in name or not name:
+        if name in BUILT_IN_SPANS + POSITIONS or ":" in name or not name:
             raise _file_error(row, f'names a span "{name}", which already has a meaning in at=. Rename it.')
         for column in (f"{name}.clean", f"{name}.corrupt")[: 1 if _is_single(row) else 2]:
             if column not in row.cells:
@@ -178,6 +178,11 @@ def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
         clean, corrupt = clean.strip(), corrupt.strip()
     other = {name: "corrupt" if f"{name}.corrupt" in row.cells else "clean" for name in spans}
     named = {name: (_span(row, name, "clean", clean), _span(row, name, other[name], corrupt)) for name in spans}
+    starts = {
+        name: (_start(row, name, "clean", clean), _start(row, name, other[name], corrupt))
+        for name in spans
+        if any(f"{name}.{side}_at" in row.cells for side in SIDES)
+    }
     pair = _assembled(row, kind, clean, corrupt, named, join)
     answers, foils = answer_ids(row, "answer_ids"), answer_ids(row, "foil_ids")
     return replace(
@@ -189,6 +194,7 @@ def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
         answer_ids=answers,
         foils=tuple(map(written, foils)) or pair.foils,
         foil_ids=foils,
+        span_starts=starts,
     )
 
 
@@ -242,7 +248,16 @@ def _answers(row: Row, name: str, join: str) -> tuple[str, ...]:
     return tuple(texts)
 
 
+def _start(row: Row, name: str, side: str, text: str) -> int:
+    part, column = str(row.cells[f"{name}.{side}"]).strip(), f"{name}.{side}_at"
+    if not (at := row.label(column)).isdecimal() or len(at) > 9 or not text.startswith(part, int(at)):
+        raise row.error(f'"{column}" is "{at}", but "{part}" does not start at that character, counting from 0.')
+    return int(at)
+
+
 def _span(row: Row, name: str, side: str, text: str) -> str:
+    if f"{name}.{side}_at" in row.cells:
+        return str(row.cells[f"{name}.{side}"]).strip()
     part = row.text(f"{name}.{side}").strip()
     if f"{side}_ids" in row.cells:
         # It is looked for once the ids are decoded.

@@ -11,6 +11,8 @@ from interp.stimuli.items import Items
 
 Kind = Literal["prompt", "dialogue", "sentence"]
 SIDES = ("clean", "corrupt")
+BUILT_IN_SPANS = ("full", "answer", "foil", "context", "utterance", "followup", "prefix", "suffix", "edit")
+POSITIONS = ("each", "all", "last")
 END_OF_TURN = "__eou__"
 STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
 
@@ -44,6 +46,8 @@ class Pair:
     corrupt_ids: tuple[int, ...] = ()
     answer_ids: tuple[tuple[int, ...], ...] = ()
     foil_ids: tuple[tuple[int, ...], ...] = ()
+    # For spans that go by position: the character at which each starts, on each side.
+    span_starts: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
 
     @property
     def system_message(self) -> str:
@@ -85,6 +89,7 @@ class Pair:
             row["join"] = self.join
         for name, parts in self.spans.items():
             row |= {f"{name}.{side}": part for side, part in zip(sides, parts, strict=False)}
+            row |= {f"{name}.{side}_at": at for side, at in zip(sides, self.span_starts.get(name, ()), strict=False)}
         return row | {name: text for name, text in self.extra.items() if name not in row}
 
 

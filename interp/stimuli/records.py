@@ -27,7 +27,7 @@ def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encodin
         return given_records(name, formats.parquet_frame(path))
     if suffix in formats.WORKBOOKS:
         return _grid_records(name, _best_sheet(path, schema, columns), ragged=True)
-    if suffix not in (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ""):
+    if suffix not in formats.TEXT_TABLES:
         raise InputError(f"Cannot read {name}. Save it as CSV, TSV, JSON, JSON Lines, Parquet or xlsx.")
     text = formats.read_text(path, encoding)
     if formats.looks_like_json(path, text):
@@ -67,6 +67,8 @@ def given_records(name: str, source: Any) -> Records:
     records = []
     for number, record in enumerate(source, 1):
         require_within(name, number, formats.MAX_ROWS, "rows")
+        if hasattr(record, "pieces"):
+            raise InputError("These are texts in regions. Make pairs of two conditions first, with to_pairs.")
         record = record.record() if hasattr(record, "record") else record
         if not isinstance(record, Mapping):
             raise InputError(f"{name}, row {number}: expected a dict of column names, not {record!r:.60}.")

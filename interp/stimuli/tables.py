@@ -41,6 +41,8 @@ class Row:
     numbered: bool = False
     # By our name, that of the column in the file.
     sources: Mapping[str, str] = field(default_factory=dict)
+    # All its cells as they are in the file.
+    typed: Mapping[str, Cell] = field(default_factory=dict)
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
@@ -102,6 +104,7 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
             {ours: record.get(theirs, "") for ours, theirs in known.items()},
             {kept: _label(record.get(theirs, "")) for kept, theirs in others.items()},
             sources=known,
+            typed=record,
         )
         for number, record in enumerate(records, 1)
     ]

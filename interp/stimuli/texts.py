@@ -10,6 +10,7 @@ from interp.arguments import Idle, checked
 from interp.errors import InputError
 from interp.stimuli.formats import existing_file, read_text, require_text
 from interp.stimuli.pairs import Pair
+from interp.stimuli.regions import Regions
 from interp.stimuli.schema import Schema
 from interp.stimuli.tables import ENCODING_IDLE, Source, read_rows
 from interp.stimuli.words import WordPair
@@ -28,11 +29,11 @@ def _has_no_columns(source: Source) -> bool:
 )
 def read_texts(source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8") -> list[str]:
     """The lines of a `.txt` file, a table's `text` column, a list of texts, or the distinct sides of pairs."""
-    entries: Any = source
+    entries: Any = [text.text for text in source] if isinstance(source, Regions) else source
     if isinstance(source, str | PathLike) and str(source).lower().endswith(".txt"):
         entries = [line.strip() for line in read_text(existing_file(source), encoding).split("\n") if line.strip()]
     elif not isinstance(source, str | PathLike | pd.DataFrame):
-        entries = list(source)
+        entries = list(entries)
     if not isinstance(entries, list) or any(isinstance(entry, Mapping) for entry in entries):
         return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding)]
     if not entries:

@@ -16,7 +16,7 @@ from tests.items import DIALOGUES, IOI, PROMPTS
 from tests.jobs.test_checkpoints import JOBS, assert_same_table, stop_after_a_chunk
 
 VERSION_1 = Path(__file__).parents[1] / "results/format-1"
-RUN_A_MODEL = [probe for probe in PROBES if probe not in ("compare", "agreement")]
+RUN_A_MODEL = [probe for probe in PROBES if probe not in ("combine", "compare", "agreement")]
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 

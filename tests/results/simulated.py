@@ -9,14 +9,14 @@ import pandas as pd
 from scipy import stats
 
 from interp.analysis import geometry
-from interp.results.opening import kind_of
+from interp.results.opening import kind_of_saved
 
 MEAN = 0.7
 
 
 def result(probe, table, tables=(), facts=(), **arguments):
     meta = {"probe": probe, "complete": True, "arguments": {"seed": 0, "metric": None} | arguments, **dict(facts)}
-    return kind_of(probe)({"table": table, **dict(tables)}, meta)
+    return kind_of_saved(meta)({"table": table, **dict(tables)}, meta)
 
 
 class Design:

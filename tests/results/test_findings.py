@@ -146,6 +146,8 @@ VALUES = {
     "run_probe": "norm",
     "subspace": "effect",
     "linear_probe": "accuracy",
+    "surprisal": "surprisal",
+    "combine": "accuracy",
 }
 
 

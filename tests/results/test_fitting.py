@@ -9,7 +9,7 @@ import interp
 from tests import tiny
 from tests.every_probe import PROBES
 from tests.explorer import chromium
-from tests.items import DIALOGUES, IOI
+from tests.items import DIALOGUES, GARDEN, IOI
 from tests.results import boxes
 
 pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
@@ -29,6 +29,10 @@ CROWDED = {
     "heads": lambda model: interp.attention(model, IOI[0], 1),
     "six panels": lambda model: interp.transfer(
         model, {"a long name": found(model, IOI[:4])}, {"b": IOI[4:6], "c": IOI[6:8]}
+    ),
+    "shaded": lambda model: interp.surprisal(model, " ".join([*chromium.AWKWARD, *(own.clean for own in IOI)])),
+    "interaction": lambda model: interp.compare(
+        *(interp.sweep(model, GARDEN[:16].to_pairs(f"{own}_comma", own, "verb")) for own in ("plain", "ambiguous"))
     ),
     "graph": lambda model: interp.circuit(model, IOI[:4], edges=10, steps=1).graph(200),
 }

@@ -1,5 +1,6 @@
 import pytest
 
+import interp
 from interp.stimuli import datasets
 from interp.stimuli.edits import delete, find_word
 
@@ -45,3 +46,12 @@ def test_a_deletion_leaves_well_formed_text(text, word, expected):
 def test_deletions_equal_those_of_the_published_particle_pairs(data_dir):
     for pair in datasets.particles():
         assert pair.corrupt in [delete(pair.clean, span) for span in find_word(pair.clean, pair.extra["word"])]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("Just go.", "Only go."), ("It is a just cause", "It is an only cause"), ("I JUST left", "I ONLY left")],
+)
+def test_a_word_is_replaced_in_its_case_and_with_its_article(text, expected):
+    (pair,) = interp.mine([[text, "Why?"]], "just=only")
+    assert (pair.clean, pair.corrupt, pair.extra) == (text, expected, {"word": "just", "substitute": "only"})

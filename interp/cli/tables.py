@@ -1,0 +1,113 @@
+"""The commands that work on saved results and files, and need no model."""
+
+import inspect
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import interp
+from interp.cli.inputs import READER_FLAGS, File, read
+from interp.cli.options import named, take, with_flags
+from interp.cli.running import as_text, short_names, show
+from interp.errors import InputError, require_choice
+
+Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
+TABLES = (
+    *("summary", "table", "items", "contrast", "predictions", "held_out", "three_way"),
+    *("words", "tokens", "verification", "features", "edges", "members", "icc"),
+)
+
+
+@with_flags("by", "seed")
+def table(
+    folder: Folder,
+    name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TABLES)}.")] = "summary",
+    csv: Annotated[Path | None, typer.Option(help="Write it to this file, with every digit.")] = None,
+    weights: Annotated[
+        list[str] | None, typer.Option("--weight", help="CONDITION=NUMBER, for a contrast. Repeats.")
+    ] = None,
+    region: Annotated[list[str] | None, typer.Option(help="For a contrast. Several are added up.")] = None,
+    prediction: Annotated[str | None, typer.Option(help="Which of a suite's, from 0; or a formula.")] = None,
+    ratings: Annotated[Path | None, typer.Option(help="For three_way: a saved result of rate.")] = None,
+    readout: Annotated[str | None, typer.Option(help="For three_way: final or last4.")] = None,
+    **flags: Any,
+) -> None:
+    """Print one of a saved result's tables, or save it as CSV."""
+    from interp.results.files import write_csv, writing_to
+
+    require_choice("table", name := name.replace("-", "_"), TABLES)
+    result = interp.open_result(folder)
+    given = take(flags | {"region": region, "readout": readout})
+    given |= {} if weights is None else {"weights": _numbers(named(weights, "--weight CONDITION=NUMBER"))}
+    given |= {} if prediction is None else {"prediction": int(prediction) if prediction.isdecimal() else prediction}
+    given |= {} if ratings is None else {"ratings": interp.open_result(ratings)}
+    if (found := getattr(result, name, None)) is None:
+        raise InputError(f'A result of {result.meta["probe"]} has no table "{name}".')
+    takes = inspect.signature(found).parameters if callable(found) else {}
+    if idle := [option for option in given if option not in takes and (option, name) != ("readout", "three_way")]:
+        raise InputError(f'{idle[0]}= is not for the table "{name}".')
+    if needed := [own.name for own in takes.values() if own.default is own.empty and own.name not in (*given, "cell")]:
+        raise InputError(f'The table "{name}" needs {needed[0]}=.')
+    rows = found(**given) if callable(found) else found
+    if csv is None:
+        typer.echo(as_text(rows))
+        return
+    _require_new(csv)
+    with writing_to(csv):
+        csv.parent.mkdir(parents=True, exist_ok=True)
+        write_csv(csv, rows)
+    typer.echo(f"Wrote {len(rows):,} rows to {csv}.")
+
+
+def _numbers(texts: dict[str, str]) -> dict[str, float]:
+    try:
+        return {name: float(text) for name, text in texts.items()}
+    except ValueError:
+        raise InputError("Each --weight needs a number, as in --weight ambiguous=-1.") from None
+
+
+def _require_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"{path} is already there. Choose another name, or delete it.")
+
+
+@with_flags(*READER_FLAGS["read_regions"])
+def to_pairs(
+    file: File,
+    clean: Annotated[str, typer.Option(help="The condition of the clean side.")],
+    corrupt: Annotated[str, typer.Option(help="That of the corrupt side.")],
+    measure: Annotated[str, typer.Option(help="The region that is the answer.")],
+    out: Annotated[Path, typer.Option(help="The pair file to write: .csv, .tsv, .jsonl or .xlsx.")],
+    **flags: Any,
+) -> None:
+    """Make prompt pairs of two conditions, with the earlier regions as spans."""
+    _require_new(out)
+    pairs = interp.read_regions(read("read_regions", file, take(flags))).to_pairs(clean, corrupt, measure)
+    typer.echo(f"Wrote {len(pairs):,} pairs to {pairs.save(out)}.")
+
+
+@with_flags("by", "out")
+def compare(first: Folder, second: Folder, **flags: Any) -> None:
+    """Compare two saved results item by item, such as a base and a tuned checkpoint's."""
+    found = interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"])
+    show(found, flags["out"], flags["by"])
+
+
+@with_flags("out")
+def combine(
+    folders: Annotated[list[str], typer.Argument(help="Saved results of one probe, each as DIR or NAME=DIR.")],
+    by: Annotated[str, typer.Option(help="The column for their names.")] = "model",
+    **flags: Any,
+) -> None:
+    """Set saved results side by side, in one table and one figure."""
+    plain = short_names([folder for folder in folders if "=" not in folder or Path(folder).is_dir()], suffixes=True)
+    names = {folder: f"{name}={folder}" for name, folder in plain.items()}
+    sources = named([names.get(folder, folder) for folder in folders], "NAME=DIR")
+    results = {name: interp.open_result(folder) for name, folder in sources.items()}
+    show(interp.combine(results, by, out=flags["out"]), flags["out"])
+
+
+def report(folder: Folder) -> None:
+    """Write one self-contained report.html from all the results under a folder."""
+    typer.echo(f"Wrote {interp.report(folder)}.")

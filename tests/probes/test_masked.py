@@ -1,0 +1,144 @@
+"""Masked models, against plain transformers one masked text at a time."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+import interp
+from tests import tiny
+from tests.every_probe import PROBES
+from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
+
+SENTENCES = [{"clean": "Laura's ring is unbelievable.", "corrupt": "Laura's ring are quite unbelievable."}]
+FAMILIES = {
+    "bert": tiny.SHAPE,
+    "roberta": tiny.SHAPE,
+    "distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 3, "n_heads": 4},
+}
+
+
+@cache
+def original(family):
+    core = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
+    texts = [f"{pair.clean} {pair.followup} quiz jinx" for pair in (*IOI, *DIALOGUES)]
+    core.train_from_iterator(
+        texts, trainers.WordPieceTrainer(vocab_size=200, special_tokens=list(special.values()), show_progress=False)
+    )
+    core.decoder, core.post_processor = decoders.WordPiece(), processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(
+        family, vocab_size=len(tokenizer), max_position_embeddings=128, pad_token_id=1, **FAMILIES[family]
+    )
+    network = hf.AutoModelForMaskedLM.from_config(config).eval().requires_grad_(False)
+    for weight in network.parameters():
+        weight += torch.randn_like(weight) * 0.15
+    return network, tokenizer
+
+
+def loaded(family="bert", **options):
+    return interp.load(original(family)[0], tokenizer=original(family)[1], **options)
+
+
+def by_loop(family, text, masking="word"):
+    network, tokenizer = original(family)
+    found = tokenizer(text, return_tensors="pt")
+    ids, words, values = found["input_ids"], found.word_ids(), []
+    for position in range(1, ids.shape[1] - 1):
+        hidden = [n for n in range(position, len(words)) if words[n] == words[position]][
+            : None if masking == "word" else 1
+        ]
+        logits = network(ids.index_fill(1, torch.tensor(hidden), tokenizer.mask_token_id)).logits
+        values.append(logits[0, position].log_softmax(-1)[ids[0, position]].item())
+    return np.array(values)
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.parametrize("masking", ["word", "token"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_are_pseudo_log_likelihoods(family, masking, engine):
+    model = loaded(family, masking=masking, engine=engine)
+    result = interp.score(model, SENTENCES)
+    table = result.table.set_index("span")
+    for side, text in SENTENCES[0].items():
+        expected = by_loop(family, text, masking)
+        assert table.loc["full", f"logp_{side}"] == pytest.approx(expected.sum(), abs=1e-4)
+        assert table.loc["prefix", f"logp_{side}"] == pytest.approx(
+            expected[: table.loc["prefix", "n_clean"]].sum(), abs=1e-4
+        )
+    assert "pseudo-log-likelihoods" in result.finding()
+    foil = interp.score(model, PROMPTS[1:]).table.query("span == 'foil'").iloc[0]
+    expected = by_loop(family, f"{PROMPTS[1].clean} {PROMPTS[1].foil}", masking)[-foil["n_clean"] :]
+    assert foil["logp_clean"] == pytest.approx(expected.sum(), abs=1e-4)
+
+
+def test_surprisal_sums_a_words_masked_tokens_and_a_long_text_goes_in_windows():
+    text = SENTENCES[0]["clean"]
+    table = interp.surprisal(loaded(), text).table
+    sums = np.add.reduceat(by_loop("bert", text), table["n_tokens"].cumsum() - table["n_tokens"])
+    np.testing.assert_allclose(table["surprisal"], -sums / np.log(2), atol=1e-4)
+    assert interp.surprisal(loaded("roberta"), " ".join([text] * 12)).table["surprisal"].notna().sum() == 48
+    with pytest.raises(interp.InputError, match="more than the model's context"):
+        interp.score(loaded("roberta"), [{"clean": "a " * 125, "corrupt": "a"}])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_activations_see_the_whole_text(family):
+    network, tokenizer = original(family)
+    texts = [pair.clean for pair in PROMPTS]
+    found = interp.collect(loaded(family), texts, ["resid_pre", "resid_post", "neuron", "mlp_out", "head"], at=2)
+    for row, text in enumerate(texts):
+        states = network(tokenizer(text, return_tensors="pt")["input_ids"], output_hidden_states=True).hidden_states
+        np.testing.assert_allclose(found["resid_pre", 0][row], states[0][0, 2], atol=1e-5)
+        np.testing.assert_allclose(found["resid_post", 1][row], states[2][0, 2], atol=1e-5)
+    down = [own for own in network.base_model.modules() if getattr(own, "in_features", 0) == 48][1]
+    np.testing.assert_allclose(down(torch.tensor(found["neuron", 1])), found["mlp_out", 1], atol=1e-5)
+    assert found["head", 1].shape == (2, 4, 8)
+
+
+def test_a_word_is_read_with_what_follows_it():
+    pair = [{"word": "ring", "first": "The ring was given", "second": "The ring went home"}]
+    cosine = interp.similarity(loaded(), pair, reading="plain").table.query("readout == 'final'")["cosine"].item()
+    rows = [{"clean": text, "word.clean": "ring"} for text in (pair[0]["first"], pair[0]["second"])]
+    first, second = interp.collect(loaded(), rows, at="word", pool="mean")["resid_post", 2]
+    assert cosine == pytest.approx(first @ second / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-5)
+    assert cosine < 0.99999
+    assert "mean cosine" in interp.anisotropy(loaded(), WORDS, pairs=8).finding()
+
+
+@pytest.mark.parametrize(
+    "probe", ["sweep", "patch", "sample", "generate", "circuit", "trace", "logit_lens", "rate", "subspace"]
+)
+def test_a_probe_that_needs_a_decoder_says_so(probe):
+    with pytest.raises(interp.InputError, match="is a masked model, and this needs a decoder"):
+        PROBES[probe](loaded())
+
+
+def test_a_folder_loads_resumes_and_needs_its_head(tmp_path):
+    network, tokenizer = original("bert")
+    for name, own in (("whole", network), ("headless", network.base_model)):
+        own.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    for _ in range(2):
+        found = interp.score(interp.load(tmp_path / "whole"), SENTENCES, out=tmp_path / "out")
+        pd.testing.assert_frame_equal(found.table, interp.score(loaded(), SENTENCES).table, atol=1e-4)
+    with pytest.raises(interp.InputError, match="masking was 'word', not 'token'"):
+        interp.score(interp.load(tmp_path / "whole", masking="token"), SENTENCES, out=tmp_path / "out")
+    with pytest.raises(interp.InputError, match="no language-model head"):
+        interp.load(tmp_path / "headless")
+
+
+def test_a_users_hook_is_run():
+    network, model = original("bert")[0], loaded()
+    before = interp.score(model, SENTENCES).table["logp_clean"][0]
+    with network.bert.encoder.layer[1].output.dense.register_forward_hook(lambda module, x, out: out * 0):
+        expected = by_loop("bert", SENTENCES[0]["clean"]).sum()
+        assert interp.score(model, SENTENCES).table["logp_clean"][0] == pytest.approx(expected, abs=1e-4)
+    assert abs(before - expected) > 1e-3
