@@ -41,6 +41,7 @@ WORKLOADS = {
     "suites": (2e-3, {"minicons": ("with_minicons", "suites")}),
     "masked-word": (1e-3, {"minicons": ("with_minicons", "masked", "within_word_l2r")}),
     "masked-token": (1e-3, {"minicons": ("with_minicons", "masked", "original")}),
+    "edges": (0, {"TransformerLens": ("with_transformer_lens", "edges")}),
     "das": (2e-3, {"TransformerLens": ("with_transformer_lens", "das")}),
     **{name: (1e-4, {"our plain sweep": ("ours", "edit", "pair")}) for name in ("add", "remove")},
 }

@@ -127,3 +127,17 @@ def masked(masking: str, name: str = inputs.BERT) -> Work:
         return table.query("span == 'full'")[["logp_clean", "logp_corrupt"]].to_numpy().ravel()
 
     return work
+
+
+def edges() -> Work:
+    """The whole call, with its smallest test on one more pair."""
+    model, pairs = _loaded(inputs.GPT2), interp.datasets.ioi()
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        options = {"held_out": pairs[-1:], "edges": 0, "steps": 1, "controls": 0, "progress": False}
+        found = interp.circuit(model, pairs[:1] if little else inputs.prompts(), **options)
+        # The gradients are taken at different points, so the value that must agree is the number of edges.
+        return np.array(len(found.edges()))
+
+    return work

@@ -1,5 +1,6 @@
 """The patching workloads, done with TransformerLens's own functions and hooks."""
 
+from collections import Counter
 from functools import partial
 from itertools import product
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig, attribution_patch
 from transformer_lens.tools.analysis.interchange import fit_das
 
 import interp
@@ -121,5 +123,28 @@ def das() -> Work:
             fitted_by_das(bridge, some, layer, position, unrelated, **inputs.DAS)
         logits = bridge(clean)[:, -1]
         return (logits.gather(1, answer) - logits.gather(1, foil)).flatten().numpy()
+
+    return work
+
+
+def edges() -> Work:
+    """Its edges have positions, which are summed over here."""
+    bridge = _bridge(inputs.GPT2).eval()
+    clean, corrupt, answer, foil = inputs.prompt_tokens(bridge.tokenizer)
+
+    @torch.enable_grad()
+    def work(little: bool) -> np.ndarray:
+        totals: Counter[object] = Counter()
+        for n in range(1 if little else len(clean)):
+            found = attribution_patch(
+                bridge,
+                clean[n : n + 1],
+                corrupt[n : n + 1],
+                lambda logits, n=n: logits[0, -1, answer[n, 0]] - logits[0, -1, foil[n, 0]],
+                EdgeAttributionConfig("edge"),
+            )
+            for ends, score in found.edge_scores.items():
+                totals[tuple((end.kind, end.layer, end.head) for end in ends)] += score
+        return np.array(len(totals))
 
     return work

@@ -19,6 +19,7 @@ _NAMES = {
     "probes.anisotropy": ["anisotropy"],
     "probes.attention": ["attention"],
     "probes.check": ["check"],
+    "probes.check_circuit": ["check_circuit"],
     "probes.circuit": ["circuit"],
     "probes.collect": ["collect"],
     "probes.generate": ["generate"],
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from interp.probes.anisotropy import anisotropy as anisotropy
     from interp.probes.attention import attention as attention
     from interp.probes.check import check as check
+    from interp.probes.check_circuit import check_circuit as check_circuit
     from interp.probes.circuit import circuit as circuit
     from interp.probes.collect import collect as collect
     from interp.probes.generate import generate as generate

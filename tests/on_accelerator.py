@@ -10,7 +10,7 @@ import torch
 import interp
 from tests import accelerator, tiny
 from tests.every_probe import PROBES
-from tests.items import PROMPTS
+from tests.items import IOI, PROMPTS
 
 MORE = {
     "edited": lambda model: interp.sweep(
@@ -32,6 +32,7 @@ MORE = {
     # A hybrid has no heads before its first attention.
     "path_patch": lambda model: interp.path_patch(model, PROMPTS, "q.1.0", senders="attn_out"),
     "direct_paths": lambda model: interp.path_patch(model, PROMPTS),
+    "learned": lambda model: interp.circuit(model, IOI[:4], method="learned", at="last", edges=9, updates=2, steps=1),
     "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
     "sites": lambda model: interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last").table,
     "estimates": lambda model: (

@@ -50,6 +50,7 @@ def calls():
         "attention": model | {"text": "Dan went", "layer": 1},
         "check": model,
         "circuit": talk | {"edges": 3, "steps": 1},
+        "check_circuit": prompts | {"circuit": ["head.1.1"], "subsets": 1},
         "compare": {"first": made("patch"), "second": made("patch")},
         "controls": {"pairs": DIALOGUES, "kind": "shuffle"},
         "estimate": {"probe": interp.score},

@@ -64,7 +64,7 @@ def test_flags_are_named_like_the_arguments(name):
     }
     meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
     flags = {meant.get(flag, flag) for flag in PROBES[name][2].split()}
-    assert flags == set(arguments) - {"on", "held_out", "replies", "estimator"}
+    assert flags == set(arguments) - {"on", "replies", "estimator"}
 
 
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
@@ -123,7 +123,14 @@ def test_every_other_command_runs(run):
         "transfer --found a=found --on b=talk.csv --model MODEL": "tried on b",
         "path-patch prompts.csv --model MODEL --receiver q.2.0": "largest effect",
         "path-patch prompts.csv --model MODEL --receiver logits --sender mlp_out": "mlp_out",
-        "circuit ioi.csv --model MODEL --edges 10": "held-out gap",
+        "circuit ioi.csv --model MODEL --edges 10 --out circuit": "held-out gap",
+        "circuit ioi.csv --held-out prompts.csv --model MODEL --level node --nodes 3 --at last": "nodes",
+        "export-circuit circuit circuit.json --mib --size 5": "circuit.json",
+        "check-circuit one.csv --model MODEL --circuit circuit.json --out checked": "circuit of 5 edges",
+        "check-circuit one.csv --model MODEL --circuit circuit --size 2": "circuit of 2 edges",
+        "check-circuit one.csv --model MODEL --circuit head.1.1 --circuit mlp.0": "circuit of 2 nodes",
+        "table checked members": "receiver",
+        "table checked areas": "CMD",
         "logit-attribution one.csv --model MODEL": "direct effect",
         "trace dataset:facts --model MODEL --all-prompts --draws 1 --layer 0": "subject",
         "steer prompts.csv --model MODEL --site mlp_out.1 --every-step": "Steering",

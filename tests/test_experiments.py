@@ -8,6 +8,7 @@ import pytest
 
 import interp
 from experiments import greater_than, reading_times, tracing
+from experiments.ioi import __main__ as ioi
 from experiments.particles import __main__ as particles
 from experiments.particles.runs import SENSES
 from experiments.particles.settings import Setting, family
@@ -77,3 +78,12 @@ def test_an_autoencoder_is_trained_and_its_features_are_set_beside_the_stream(tm
     features.run(tiny.model(), tmp_path, steps=100, every=25)
     assert interp.open_result(tmp_path / "features").meta["variance_explained"]["resid_post.1"] > 0.2
     assert "overlap_spearman" in (tmp_path / "features.md").read_text()
+
+
+def test_the_indirect_object_study_goes_from_layers_to_checked_circuits(tmp_path, monkeypatch):
+    monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
+    setting = ioi.Setting(("2.0", "2.1", "1.3"), train=4, test=1, checked=1, edges=12, updates=3)
+    ioi.run(tiny.model(), tmp_path, setting)
+    learned, checked = (interp.open_result(tmp_path / name) for name in ("7-learned", "8-check-learned"))
+    assert checked.summary()["value"][0] == pytest.approx(learned.summary()["recovery"][1], abs=1e-3)
+    assert (tmp_path / "tables/8-checks.md").read_text().count("minimal") == 2

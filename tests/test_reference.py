@@ -175,3 +175,10 @@ def test_a_natural_story_equals_a_plain_windowed_loop(correction, data_dir):
     expected = loops.word_surprisals(*plain, list(table["word"]), 1024, 512, bool(correction))
     assert table["n_tokens"].sum() > 1024
     np.testing.assert_allclose(table[["surprisal", "entropy"]], expected, atol=1e-3, rtol=0)
+
+
+def test_a_published_circuit_in_mibs_format_reads_as_it_is(data_dir):
+    found = interp.check_circuit(load(GPT2), IOI[:1], data_dir / "mib/ioi-eap-ig.json", subsets=0, controls=0)
+    assert len(found.members) == 756
+    assert found.summary()["value"][0] == pytest.approx(1, abs=0.3)
+    assert found.areas()["value"].notna().all()

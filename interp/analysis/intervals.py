@@ -60,13 +60,23 @@ def of_share(share: Series, count: Series) -> tuple[Series, Series]:
 
 def of_ratio(above: Groups, below: Groups) -> tuple[float, float]:
     """Fieller's, for the ratio of two means. It has no ends where the mean `below` may be zero."""
-    if (count := len(above)) < 2:
+    if len(above) < 2:
         return NONE
-    ratio = above.mean() / below.mean()
+    low, high = of_ratios(above, below, student(len(above)))
+    return float(low), float(high)
+
+
+def of_ratios(
+    above: Float[np.ndarray, " group *series"], below: Groups, errors: float | np.ndarray
+) -> tuple[Series, Series]:
+    """The same for many at once, so many standard errors wide."""
+    count, ratio = len(below), above.mean(0) / below.mean()
+    scale, spread = errors**2 / count / (count - 1), below - below.mean()
     # Taken about the ratio, so that nothing cancels where it is all but exact.
-    (rest, both), (_, own) = np.cov(above - ratio * below, below) * student(count) ** 2 / count
-    if (clear := below.mean() ** 2 - own) <= 0:
-        return NONE
+    left = above - np.multiply.outer(below, ratio)
+    rest, both = np.square(left).sum(0) * scale, np.tensordot(spread, left, 1) * scale
+    if (clear := below.mean() ** 2 - spread @ spread * scale) <= 0:
+        return ratio * np.nan, ratio * np.nan
     root = np.sqrt(both**2 + clear * rest)
     return ratio + (-both - root) / clear, ratio + (-both + root) / clear
 

@@ -33,6 +33,7 @@ for other in (
     tables.compare,
     tables.combine,
     tables.table,
+    tables.export_circuit,
     tables.report,
     tools.explore,
 ):

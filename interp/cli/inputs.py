@@ -39,9 +39,11 @@ def resolved(file: str) -> Any:
     if not file.startswith("dataset:"):
         return Path(file)
     name, _, paradigm = file.removeprefix("dataset:").partition("/")
+    if name == "generated_ioi":
+        return interp.datasets.generated_ioi(split=paradigm or "train")
     if name == "blimp":
         return interp.datasets.blimp(paradigm)
-    require_choice("data set", file.removeprefix("dataset:"), (*DATASETS, "blimp/PARADIGM"))
+    require_choice("data set", file.removeprefix("dataset:"), (*DATASETS, "generated_ioi/SPLIT", "blimp/PARADIGM"))
     return getattr(interp.datasets, name)()
 
 

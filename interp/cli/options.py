@@ -69,7 +69,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "method": (
         str,
         "exact, attribution or integrated; to rate, beams, sampling or expectation; for a subspace, das, mean, "
-        "probe or pca.",
+        "probe or pca; for a circuit, integrated or learned.",
     ),
     "steps": (int, "Steps of integrated gradients."),
     "verify": (int, "Measure this many of the largest estimates exactly."),
@@ -99,6 +99,13 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "draws": (int, "Draws of the noise."),
     "only_correct": (bool, "Keep only prompts that the model gets right.", "--only-correct/--all-prompts"),
     "edges": (list[int], "A circuit size to test. Repeats."),
+    "nodes": (list[int], "The same, with --level node."),
+    "level": (str, "edge, or node for whole heads and MLPs."),
+    "updates": (int, "Of the masks of --method learned."),
+    "held_out": (str, "The pairs to test on. By default, half of the groups are set aside."),
+    "circuit": (list[str], "A saved circuit's folder or a JSON file; or a site or an edge, A->B, which repeats."),
+    "size": (int, "Take so many of the circuit's best members."),
+    "subsets": (int, "How many subsets to take out."),
     "scale": (list[float], "How many times the vector or the shift to add. With --add it repeats, for each dose."),
     "add": (Path, "Add the vector in this .npy or .safetensors file."),
     "remove": (Path, "Project out the directions in this file."),
@@ -127,7 +134,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "pairs": (int, "Random pairs of tokens to draw."),
     "generate": (int, "Read this many generated tokens, not the texts' own."),
 }
-REQUIRED = ("model", "models", "layer")
+REQUIRED = ("model", "models", "layer", "circuit")
 
 
 def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -38,7 +39,16 @@ PROBES = {
         f"sites layers {PATCHING} k controls folds rank_by rank_on method interval keys basis",
     ),
     "path_patch": ("read_pairs", "Patch the direct paths into some receivers.", f"receivers senders {PATCHING}"),
-    "circuit": ("read_pairs", "Find the edges that the task needs.", "edges steps controls metric seed"),
+    "circuit": (
+        "read_pairs",
+        "Find the edges that the task needs.",
+        "edges steps controls metric seed method level places nodes updates held_out",
+    ),
+    "check_circuit": (
+        "read_pairs",
+        "Is a given circuit faithful, complete and minimal?",
+        "circuit size places subsets controls metric seed",
+    ),
     "logit_attribution": ("read_pairs", "What each head and MLP adds to the answer's logit.", ""),
     "trace": (
         "read_prompts",
@@ -80,6 +90,15 @@ def command(name: str) -> Callable[..., None]:
             raise InputError("Name at least one site, as in --site head.9.9.")
         models, by, loading = flags.pop("models"), flags.pop("by"), {name: flags.pop(name) for name in MODEL[1:]}
         given = with_edit(take(flags), take(dict(loading)))
+        if "held_out" in given:
+            given["held_out"] = read(
+                reader, given["held_out"], {key: own for key, own in reading.items() if key != "where"}
+            )
+        if "circuit" in given:
+            first, *more = given["circuit"]
+            given["circuit"] = (
+                given["circuit"] if more else interp.open_result(first) if Path(first).is_dir() else first
+            )
         if "scale" in given and name not in ("steer", "generate"):
             raise InputError("--scale multiplies the vector of --add. Give that too, or leave it out.")
         show(run_each(getattr(interp, name), models, loading, items, **given), given.get("out"), by)

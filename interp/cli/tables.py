@@ -15,7 +15,7 @@ from interp.errors import InputError, require_choice
 Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
 TABLES = (
     *("summary", "table", "items", "contrast", "predictions", "held_out", "three_way"),
-    *("words", "tokens", "verification", "features", "edges", "members", "icc"),
+    *("words", "tokens", "verification", "features", "edges", "nodes", "members", "areas", "icc"),
 )
 
 
@@ -85,6 +85,21 @@ def to_pairs(
     _require_new(out)
     pairs = interp.read_regions(read("read_regions", file, take(flags))).to_pairs(clean, corrupt, measure)
     typer.echo(f"Wrote {len(pairs):,} pairs to {pairs.save(out)}.")
+
+
+@with_flags("size")
+def export_circuit(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(help="The JSON file to write.", show_default=False)],
+    mib: Annotated[bool, typer.Option("--mib", help="In the format of MIB and EAP-IG.")] = False,
+    **flags: Any,
+) -> None:
+    """Write a saved result of circuit as JSON."""
+    result: Any = interp.open_result(folder)
+    if result.meta["probe"] != "circuit":
+        raise InputError(f"{folder} holds a result of {result.meta['probe']}, not of circuit.")
+    _require_new(file)
+    typer.echo(f"Wrote {(result.to_mib if mib else result.to_json)(file, flags['size'])}.")
 
 
 @with_flags("by", "out")

@@ -161,6 +161,19 @@ class Metric:
         ).float()
 
 
+@dataclass(frozen=True, eq=False)
+class Tail:
+    """A tree whose nodes from `start` on are run under taps. `past` has what replay keeps of the nodes before."""
+
+    tree: Tree
+    start: int
+    past: Activations
+    metric: Metric
+
+    def __len__(self) -> int:
+        return len(self.tree) - self.start
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Cells:
     """So many cells on one pass, with one metric. A cell has those entries of the edits that name it, in order."""

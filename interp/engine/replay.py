@@ -17,7 +17,7 @@ from interp.backend.network import Network
 from interp.backend.sites import Taps
 from interp.backend.stack import Stack
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
-from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted, writing
+from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, writing
 from interp.engine.decoders import Decoder, ReplayDecoder
 from interp.engine.layout import only_reads
 from interp.engine.measuring import Measured, measure, read
@@ -186,15 +186,25 @@ class Replay:
     def measure(self, plan: Plan) -> Iterator[Measured]:
         return measure(self.stack, plan, self.rows, self.lanes)
 
-    def measure_copies(
-        self, tree: Tree, metric: Metric, copies: int, taps: Callable[[Int[np.ndarray, " node"]], Taps]
-    ) -> Float[Tensor, " copy"]:
-        nodes, firsts = np.tile(tree.as_array, copies), len(tree) * np.arange(copies)
-        nodes[2] = np.where(nodes[2] < 0, -1, nodes[2] + np.repeat(firsts, len(tree)))
-        final = self._forward(nodes, taps(np.arange(len(tree))))
-        return read(
-            self.stack.unembed, final[self._tensor((firsts[:, None] + metric.reads).ravel())], [(metric, copies)]
-        )
+    def measure_tails(
+        self, tails: Sequence[Tail], taps: Callable[[Int[np.ndarray, " row"]], Taps], with_logits: bool
+    ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
+        distinct = list(dict.fromkeys(tails))
+        *starts, first_row = np.cumsum([0, *(own.start for own in distinct)])
+        pasts, firsts = dict(zip(distinct, starts, strict=True)), np.cumsum([0, *map(len, tails)])
+        # Attention's pool has each distinct tail's past, and then the rows.
+        pool = [np.append(-1, pasts[own] + np.arange(own.start))[:-1] for own in distinct]
+        for own, first in zip(tails, firsts, strict=False):
+            entries = np.concatenate([pasts[own] + np.arange(own.start), first_row + first + np.arange(len(own)), [-1]])
+            pool.append(entries[own.tree.as_array[2, own.start :]])
+        on_cpu = self.network.device.type == "cpu"
+        attention = TreeAttention(np.concatenate(pool), [(own.past, own.start) for own in distinct], on_cpu)
+        tokens, positions, _ = np.hstack([own.tree.as_array[:, own.start :] for own in tails])
+        reads = [first - own.start + np.array(own.metric.reads) for own, first in zip(tails, firsts, strict=False)]
+        final = self.stack.forward(tokens, positions, attention, taps(np.arange(len(tokens))), {}, embedded=True)
+        final = final[self._tensor(np.concatenate(reads))]
+        logits = self.stack.unembed.logits(final).split(list(map(len, reads))) if with_logits else ()
+        return read(self.stack.unembed, final, [(own.metric, 1) for own in tails]), logits
 
     def decoder(
         self,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.backend.sites import Taps
-from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted
+from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted
 from interp.engine.decoders import Decoder
 from interp.engine.plan import CellNumbers, Plan
 from interp.engine.trees import Tree
@@ -40,10 +40,13 @@ class Route(Protocol):
     def measure(self, plan: Plan) -> Iterator[tuple[CellNumbers, Float[Tensor, " cell"]]]:
         """Every cell's metric, a batch at a time and in any order."""
 
-    def measure_copies(
-        self, tree: Tree, metric: Metric, copies: int, taps: Callable[[Int[np.ndarray, " node"]], Taps]
-    ) -> Float[Tensor, " copy"]:
-        """The metric of so many copies of a tree, under taps that are made for the nodes of a copy's rows."""
+    def measure_tails(
+        self, tails: Sequence[Tail], taps: Callable[[Int[np.ndarray, " row"]], Taps], with_logits: bool
+    ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
+        """Each one's metric, and perhaps its logits, under taps that are made for each pass that this takes.
+
+        They are told which rows it has, counted through the tails end to end. A node before its tail is -1.
+        """
 
     def decoder(
         self,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from interp.backend.sites import Taps
 from interp.backend.unembedding import described
 from interp.backend.whole import whole_logits
 from interp.engine.batching import rows_that_fit, texts_that_fit
-from interp.engine.cells import Activations, Edit, Metric, Pass, Scored, Wanted, along, writing
+from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, along, writing
 from interp.engine.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
 from interp.engine.plan import NEVER, CellNumbers, Plan
 from interp.engine.route import places_in
@@ -175,19 +176,20 @@ class Whole:
             ]
             yield np.concatenate(some), torch.cat(values)
 
-    def measure_copies(
-        self, tree: Tree, metric: Metric, copies: int, taps: Callable[[Int[np.ndarray, " node"]], Taps]
-    ) -> Float[Tensor, " copy"]:
-        parts = [
-            (
-                reads,
-                torch.stack(
-                    list(self._logits([_Text.of(tree, path, (), reads)] * copies, taps(np.array(path)))), dim=1
-                ),
-            )
-            for path, reads in _covering(tree, metric.reads)
-        ]
-        return metric.of_logits(_in_order(parts).transpose(0, 1))
+    def measure_tails(
+        self, tails: Sequence[Tail], taps: Callable[[Int[np.ndarray, " row"]], Taps], with_logits: bool
+    ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
+        logits: list[Tensor] = []
+        first = 0
+        for tail, alike in groupby(tails):
+            firsts, parts = first + len(tail) * np.arange(len(list(alike)))[:, None], []
+            for path, reads in _covering(tail.tree, tail.metric.reads):
+                rows = np.where(np.array(path) < tail.start, -1, firsts + path - tail.start).ravel()
+                found = self._logits([_Text.of(tail.tree, path, (), reads)] * len(firsts), taps(rows))
+                parts.append((reads, torch.stack(list(found), dim=1)))
+            logits += _in_order(parts).unbind(1)
+            first += len(tail) * len(firsts)
+        return torch.cat([tail.metric.of_logits(own[None]) for tail, own in zip(tails, logits, strict=True)]), logits
 
     def decoder(
         self,

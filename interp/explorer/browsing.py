@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from dash import Dash, Input, Output, dcc, html
+from dash import Dash, Input, Output, State, dcc, html
 
 from interp.explorer import parts
 from interp.results import theme
-from interp.results.report import saved_under, section
+from interp.results.circuit import GRAPH, CircuitResult
+from interp.results.opening import open_result
+from interp.results.report import Table, saved_under, section
 
 
 def attach(app: Dash, root: Path) -> None:
@@ -28,6 +30,34 @@ def attach(app: Dash, root: Path) -> None:
     def show(name: str) -> list[Any]:
         return _view(root, name) if name in offered else [parts.message("There is no such result.", "mistake")]
 
+    app.clientside_callback(
+        "click => click.annotation.name",
+        Output("node", "value"),
+        Input("circuit-graph", "clickAnnotationData"),
+        prevent_initial_call=True,
+    )
+
+    @app.callback(
+        Output("node-shown", "children"), Input("node", "value"), State("result", "value"), prevent_initial_call=True
+    )
+    def open_node(node: str | None, name: str) -> list[Any]:
+        if node is None or name not in offered or not isinstance(found := open_result(root / name), CircuitResult):
+            return []
+        effect, edges, attention = found._opened(node, found._count_drawn)
+        view = [parts.message(effect, "finding"), parts.table(Table.of(f"The edges of {node}", edges))]
+        return view if attention is None else [*view, _graph(attention, name + node)]
+
+
+def _graph(figure: Any, key: str, **named: Any) -> html.Div:
+    graph = dcc.Graph(figure=figure, config=theme.CONFIG, style={"height": figure.layout.height}, **named)
+    return html.Div(graph, className="figure", key=key)
+
+
+def _circuit(figure: Any, key: str) -> list[Any]:
+    nodes = list(dict.fromkeys(own.name for own in figure.layout.annotations))
+    menu = dcc.Dropdown(nodes, id="node", placeholder="Click a node, or choose it here")
+    return [_graph(figure, key, id="circuit-graph"), menu, html.Div(id="node-shown")]
+
 
 def _view(root: Path, name: str) -> list[Any]:
     saved = section(root, name)
@@ -35,11 +65,12 @@ def _view(root: Path, name: str) -> list[Any]:
     view: list[Any] = [html.H2(saved.name), html.P(saved.subject, className="note")]
     view += [html.P(html.I(saved.question)), parts.message(saved.finding, kind)]
     if saved.figure is not None:
-        graph = dcc.Graph(figure=saved.figure, config=theme.CONFIG, style={"height": saved.figure.layout.height})
-        view.append(html.Div(graph, className="figure", key=name))
+        view.append(_graph(saved.figure, name))
     for title, figure in saved.more_figures.items():
-        graph = dcc.Graph(figure=figure, config=theme.CONFIG, style={"height": figure.layout.height})
-        view += [html.H3(title), html.Div(graph, className="figure", key=name + title)]
+        view += [
+            html.H3(title),
+            *(_circuit(figure, name + title) if title == GRAPH else [_graph(figure, name + title)]),
+        ]
     view += [parts.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
     if saved.method:
         groups = [

@@ -5,33 +5,36 @@ projection gives its queries, keys and values, or where a gate reads the stream 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from einops import einsum
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.backend.sites import Site, Taps
 from interp.engine.cells import Pass, TapLists
 from interp.engine.runner import Runner
-from interp.interventions.patching import Target
+from interp.interventions.alignment import Aligned, At
 
+OTHER = "other"
 SITES = ("resid_pre", "head", "attn_out", "mlp_out")
-BATCH_BYTES = 96 << 20
-Nodes = Int[Tensor, " node"]
-# Given the stream and which receivers read it next, makes their inputs.
-Inputs = Callable[[Float[Tensor, "batch node d_model"], slice], Float[Tensor, "batch node receiver d_model"]]
+# Given how many senders some receivers read, and which receivers they are: what each gets besides the stream.
+Inputs = Callable[[int, slice], Float[Tensor, "row receiver d_model"]]
 # Told what the next senders wrote.
-Outputs = Callable[[Float[Tensor, "batch node sender d_model"]], None]
+Outputs = Callable[[Float[Tensor, "row sender d_model"]], None]
 
 
 class Graph:
-    """Receiver r has an edge from each of the first `sees[r]` senders."""
+    """Receiver r has an edge from each of the first `sees[r]` senders, at each place, and is an input of `feeds[r]`.
 
-    def __init__(self, runner: Runner) -> None:
+    The `places` are those of `at`, and last that of all other tokens.
+    """
+
+    def __init__(self, runner: Runner, at: Sequence[At] = ()) -> None:
+        self.at, self.places = at, [*map(str, at), OTHER]
         self.runner, self.network = runner, runner.network
         self.wiring = runner.routing.wiring("Finding a circuit")
         self.senders = ["embed"]
@@ -62,9 +65,38 @@ class Graph:
                 self.senders.append(f"mlp.{layer}")
         self.receivers, self.sees = zip(*receivers, ("logits", len(self.senders)), strict=True)
         self.edges: Bool[np.ndarray, "sender receiver"] = np.arange(len(self.senders))[:, None] < self.sees
+        self.feeds = list(map(self._fed_by, self.receivers))
         for site in (*"qkv", *SITES):
             for layer in self.network.layers_with(site)[:1]:
                 runner.routing.require(Site(site, layer))
+
+    def _fed_by(self, receiver: str) -> list[int]:
+        kind, *numbers = receiver.split(".")
+        if kind == "logits":
+            return []
+        if receiver in self.senders:
+            return [self.senders.index(receiver)]
+        layer, first = int(numbers[0]), self.senders.index(f"head.{numbers[0]}.0")
+        heads = list(range(first, first + (self.network.units("head", layer) or 0)))
+        group = len(heads) // (1 if kind == "attn" else self.network.units(kind, layer) or 1)
+        return heads if kind == "attn" else heads[int(numbers[1]) * group :][:group]
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """What a saved circuit records of the model."""
+        network = self.network
+        shared = any(layer.shapes.get("k") != layer.shapes.get("q") for layer in network.layers)
+        heads, keys = (network.units(site, network.n_layers - 1) for site in ("head", "k"))
+        sizes = {"layers": network.n_layers, "heads": heads, "key_heads": keys, "d_model": network.d_model}
+        return sizes | {"shared_keys": shared, "parallel": network.parallel}
+
+    def places_of(self, item: Aligned, nodes: int) -> Int[np.ndarray, " node"]:
+        """A token of the clean text is in the narrowest place that holds it."""
+        places = np.full(nodes, len(self.at))
+        spans = [list(item.positions(at, "clean")) for at in self.at]
+        for number in sorted(range(len(spans)), key=lambda number: (len(spans[number]), number), reverse=True):
+            places[spans[number]] = number
+        return places
 
     def _of_attention(
         self, layer: int, z: Tensor | None, added: Float[Tensor, "row d_model"]
@@ -79,75 +111,54 @@ class Graph:
             else heads
         )
 
-    def _written(self, run: Pass) -> Float[Tensor, "node sender d_model"]:
-        parts = [run["resid_pre", 0][:, None]]
+    def written(self, run: Pass, nodes: Sequence[int]) -> Float[Tensor, "node sender d_model"]:
+        own = list(nodes)
+        parts = [run["resid_pre", 0][own, None]]
         for layer, wires in enumerate(self.wiring.layers):
-            parts.append(self._of_attention(layer, run.activations.get("head", {}).get(layer), run["attn_out", layer]))
-            parts += [run["mlp_out", layer][:, None]] if wires.before_mlp else []
+            z = run["head", layer][own] if ("head", layer) in run else None
+            parts.append(self._of_attention(layer, z, run["attn_out", layer][own]))
+            parts += [run["mlp_out", layer][own, None]] if wires.before_mlp else []
         return torch.cat(parts, dim=1)
 
-    def _corrupt_on_clean(
-        self, target: Target
-    ) -> tuple[Float[Tensor, "node sender d_model"], Float[Tensor, "node 1 1"]]:
-        """What the senders wrote in the corrupt run, at the clean run's nodes; and 1 where a node has a partner."""
-        partners = target.item.partners("all", "clean")
-        # After the last prompt token, both runs read the same scored tokens.
-        ends = {side: metric.reads for side, metric in target.metrics.items()}
-        if len(ends["clean"]) == len(ends["corrupt"]):
-            partners = partners | dict(zip(ends["clean"], ends["corrupt"], strict=True))
-        written = self._written(target.passes["corrupt"])
-        aligned = written.new_zeros(len(target.base.tree), *written.shape[1:])
-        aligned[list(partners)] = written[list(partners.values())]
-        partnered = written.new_zeros(len(aligned), 1, 1)
-        partnered[list(partners)] = 1
-        return aligned, partnered
-
-    def _run(
-        self,
-        target: Target,
-        x: Float[Tensor, "batch node d_model"],
-        rewire: Callable[[Nodes], tuple[Inputs, Outputs | None]],
-    ) -> Float[Tensor, " batch"]:
-        """The clean text from the embeddings `x`. `rewire` is called for each pass that this takes, with its nodes."""
-
-        def taps(nodes: np.ndarray) -> Taps:
-            own = torch.as_tensor(nodes, device=x.device)
-            return self._taps(x[:, own], *rewire(own))
-
-        return self.runner.route.measure_copies(target.base.tree, target.metrics["clean"], len(x), taps)
-
-    def _taps(self, x: Float[Tensor, "batch node d_model"], inputs: Inputs, outputs: Outputs | None) -> Taps:
+    def taps(
+        self, inputs: Inputs, outputs: Outputs | None = None, shift: Float[Tensor, "row d_model"] | None = None
+    ) -> Taps:
+        """For one pass, in which every receiver reads a stream of its own. The embeddings are moved by `shift`."""
         seen: dict[str, Tensor] = {}
+        # A layer's queries, keys and values read the same senders, so their inputs are mixed at once.
+        mixed: dict[int, Tensor] = {}
 
         def note(activation: Tensor, site: str, layer: int) -> Tensor:
-            seen[site] = activation.to(x.device)
+            seen[site] = activation.to(self.network.device)
             if site == "resid_pre":
                 seen.pop("head", None)
-            if outputs and (site in ("attn_out", "mlp_out") or (site, layer) == ("resid_pre", 0)):
-                is_attention = site == "attn_out"
-                written = (
-                    self._of_attention(layer, seen.get("head"), seen[site]) if is_attention else seen[site][:, None]
-                )
-                outputs(written.unflatten(0, x.shape[:2]))
+                mixed.clear()
+            if outputs and site == "attn_out":
+                outputs(self._of_attention(layer, seen.get("head"), seen[site]))
+            elif outputs and (site == "mlp_out" or (site, layer) == ("resid_pre", 0)):
+                outputs(seen[site][:, None])
             return activation
 
         def feed(activation: Tensor, site: str, layer: int) -> Tensor:
-            wires = self.wiring.layers[layer]
-            stream = (
-                seen["resid_pre"] + seen["attn_out"]
-                if site == "mlp_in" and wires.mlp_reads_attention
-                else seen["resid_pre"]
-            )
-            streams = inputs(stream.view(x.shape), self._fed[site, layer]).flatten(0, 1)
+            wires, fed, stream = self.wiring.layers[layer], self._fed[site, layer], seen["resid_pre"]
+            if site in "qkv":
+                every = slice(self._fed["q", layer].start, self._fed["v", layer].stop)
+                if layer not in mixed:
+                    mixed[layer] = (stream[:, None] + inputs(self.sees[fed.start], every)).to(stream)
+                return wires.project_each(site, mixed[layer][:, fed.start - every.start : fed.stop - every.start]).to(
+                    activation
+                )
+            if site == "mlp_in" and wires.mlp_reads_attention:
+                stream = stream + seen["attn_out"]
             norm = wires.before_mlp if site == "mlp_in" and wires.before_mlp else wires.before_attention
-            return (wires.project_each(site, streams) if site in "qkv" else norm(streams[:, 0])).to(activation)
+            return norm((stream + inputs(self.sees[fed.start], fed)[:, 0]).to(stream)).to(activation)
 
         def to_logits(stream: Tensor) -> Tensor:
-            return (
-                inputs(stream.to(x.device).view(x.shape), slice(len(self.sees) - 1, None)).view(stream.shape).to(stream)
-            )
+            return stream + inputs(len(self.senders), slice(-1, None))[:, 0].to(stream)
 
-        taps: TapLists = defaultdict(list, {("resid_pre", 0): [lambda own: x.reshape(own.shape).to(own)]})
+        taps: TapLists = defaultdict(list)
+        if shift is not None:
+            taps["resid_pre", 0].append(lambda own: own + shift.to(own))
         for site in SITES:
             for layer in self.network.layers_with(site):
                 taps[site, layer].append(partial(note, site=site, layer=layer))
@@ -155,63 +166,3 @@ class Graph:
             taps[site, layer].append(partial(feed, site=site, layer=layer))
         taps["resid_post", self.network.n_layers - 1].append(to_logits)
         return taps
-
-    def _batches(self, target: Target, things: Tensor) -> Iterator[Tensor]:
-        each = len(target.base.tree) * len(self.senders) * self.network.d_model * 4
-        yield from things.split(max(min(BATCH_BYTES // each, self.runner.route.rows // len(target.base.tree)), 1))
-
-    @torch.no_grad()
-    def scores(self, target: Target, steps: int) -> Float[Tensor, "sender receiver"]:
-        """Each sender's clean-minus-corrupt output times the gradient at each receiver's input.
-
-        The gradient is the mean over `steps` runs whose embeddings lie between the corrupt and the clean.
-        """
-        corrupt, partnered = self._corrupt_on_clean(target)
-        change = (self._written(target.base) - corrupt) * partnered
-        total = torch.zeros(self.edges.shape, device=change.device)
-        for short in self._batches(target, (torch.arange(steps, device=change.device) + 0.5) / steps):
-            x = target.base["resid_pre", 0] - short[:, None, None].to(change) * change[:, 0]
-            total += einsum(change.float(), self._gradients(target, x).float(), "n s d, n r d -> s r")
-        return total / steps
-
-    @torch.enable_grad()
-    def _gradients(
-        self, target: Target, x: Float[Tensor, "batch node d_model"]
-    ) -> Float[Tensor, "node receiver d_model"]:
-        fed = [*self._fed.values(), slice(len(self.sees) - 1, None)]
-        nudges = {own.start: x.new_zeros(x.shape[1], len(self.sees[own]), x.shape[2]).requires_grad_() for own in fed}
-
-        def rewire(nodes: Nodes) -> tuple[Inputs, None]:
-            return lambda stream, receivers: stream[:, :, None] + nudges[receivers.start][nodes], None
-
-        return torch.cat(torch.autograd.grad(self._run(target, x, rewire).sum(), list(nudges.values())), dim=1)
-
-    @torch.no_grad()
-    def measure(self, target: Target, circuits: Bool[np.ndarray, "circuit sender receiver"]) -> list[float]:
-        """The clean run's metric when every edge outside a circuit carries the corrupt run's value."""
-        corrupt, partnered = self._corrupt_on_clean(target)
-        values = []
-        for kept in self._batches(target, torch.as_tensor(circuits)):
-            rewire = partial(self._cutting, (~kept).to(corrupt), corrupt, partnered)
-            values += self._run(target, target.base["resid_pre", 0].expand(len(kept), -1, -1), rewire).tolist()
-        return values
-
-    def _cutting(
-        self, cut: Float[Tensor, "batch sender receiver"], corrupt: Tensor, partnered: Tensor, nodes: Nodes
-    ) -> tuple[Inputs, Outputs]:
-        corrupt, partnered = corrupt[nodes], partnered[nodes]
-        excess = corrupt.new_empty(len(cut), corrupt.shape[1], len(corrupt), corrupt.shape[2])
-        done = 0
-
-        def outputs(written: Tensor) -> None:
-            nonlocal done
-            senders = slice(done, done + written.shape[2])
-            excess[:, senders] = ((written - corrupt[:, senders]) * partnered).transpose(1, 2)
-            done = senders.stop
-
-        def inputs(stream: Tensor, receivers: slice) -> Tensor:
-            seen = self.sees[receivers.start]
-            removed = cut[:, :seen, receivers].mT @ excess[:, :seen].flatten(2)
-            return stream[:, :, None] - removed.unflatten(2, stream.shape[1:]).transpose(1, 2)
-
-        return inputs, outputs

@@ -4,9 +4,6 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Unpack
 
-import numpy as np
-import pandas as pd
-
 from interp.arguments import checked, listed
 from interp.backend.sites import Site
 from interp.engine.model import Model, runner_of
@@ -14,7 +11,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
-from interp.interventions.metrics import tree_and_chains
+from interp.interventions.patterns import pattern_rows
 from interp.jobs.job import JobOptions, run_job
 from interp.results.attention import AttentionResult
 from interp.results.files import Tables
@@ -57,22 +54,5 @@ def attention(
 
 
 def _patterns(runner: Runner, items: Sequence[Aligned], layer: int, heads: list[int], side: str) -> Tables:
-    labels = np.array(runner.tokenizer.labels(items[0].texts[side].encoded), dtype=object)
-    pattern = (
-        runner.passes([tree_and_chains(items[0], side)[0]], [("pattern", layer)])[0]["pattern", layer]
-        .float()
-        .cpu()
-        .numpy()
-    )
-    query, key = np.tile(np.tril_indices(len(labels)), len(heads))
-    unit = np.repeat(heads, len(query) // len(heads))
-    columns = {
-        "layer": layer,
-        "unit": unit,
-        "query": query,
-        "key": key,
-        "query_token": labels[query],
-        "key_token": labels[key],
-    }
-    table = pd.DataFrame({"index": 0, **columns, "weight": pattern[query, unit, key].astype(float)})
+    table = pattern_rows(runner, items[0], side, {layer: heads}).assign(index=0)
     return {"table": with_columns(table, [items[0].pair])}

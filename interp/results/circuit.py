@@ -1,6 +1,5 @@
-"""A circuit's edges, and how faithful it is on held-out pairs."""
+"""A circuit's members, and how faithful it is on held-out pairs."""
 
-import json
 from collections.abc import Hashable
 from os import PathLike
 from pathlib import Path
@@ -12,55 +11,137 @@ from interp.analysis import intervals
 from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
-from interp.results import files, theme
-from interp.results.base import By, Result, merged_keys
+from interp.results import theme
+from interp.results.base import By, merged_keys
+from interp.results.circuits import WithCircuit, member_names
 from interp.results.effects import NO_GAP, effect_sign, effect_unit, gap_is_clear, metric_in_words
 from interp.results.graph import draw_graph
-from interp.results.text import counted, doubt, interval
+from interp.results.text import counted, doubt, interval, number
+from interp.stimuli import mib
+from interp.stimuli.circuits import Circuit
 
 FAITHFUL = 0.85
 MOST_DRAWN = 200
+GRAPH = "The circuit"
 
 
-class CircuitResult(Result):
-    _question = "How few edges does the model need for the task?"
+class CircuitResult(WithCircuit):
+    _question = "How little of the model does the task need?"
     _measure = "effect"
-    _averaged = ("effect",)
+    _averaged = ("effect", "kl", "random_kl")
 
-    @checked()
-    def edges(self, count: int | None = None) -> pd.DataFrame:
-        """The top `count` edges by the size of their estimated effect on the training pairs."""
+    @property
+    def _size(self) -> str:
+        """The column that holds a circuit's size."""
+        return f"{self._level}s"
+
+    def _ranked(self, name: str, count: int | None) -> pd.DataFrame:
         if count is not None:
             require_count("count", count, least=0)
-        edges = self._extra("edges", "")
-        if not edges["estimated_effect"].any():
+        ranked = self._extra(name, 'Find the circuit with level="node".')
+        if not ranked["estimated_effect"].any():
             raise InputError(
                 "No edge has any effect on the training pairs, so there is no ranking. Do their texts differ?"
             )
-        return edges[:count]
+        chosen = ranked[:count]
+        chosen.attrs["places"] = self._places
+        return chosen
+
+    @checked()
+    def edges(self, count: int | None = None) -> pd.DataFrame:
+        """The top `count` edges, each with its estimated effect on the training pairs.
+
+        They are ranked by the size of that, unless they were learned.
+        """
+        return self._ranked("edges", count)
+
+    @checked()
+    def nodes(self, count: int | None = None) -> pd.DataFrame:
+        """The same for the heads and MLPs, as `sender`, of a circuit that was found with `level="node"`."""
+        return self._ranked("nodes", count)
+
+    def _circuit(self, size: int | None) -> Circuit:
+        self._require_rows()
+        # Where no recovery can be given, the largest that was tested besides the whole model.
+        row = self._cells.iloc[-2] if self._value == "effect" else self._lead
+        ranking = self._ranked(self._size, None).drop(columns="estimated_effect")
+        return Circuit(ranking[: int(row[self._size])], ranking, self._places, self._shape).top(size)
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
         """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
         self._require_rows()
         if count is None and self._value == "effect":
-            raise InputError(f"{self.finding()} To write the top edges anyway, give their count.")
-        edges = self.edges(self._smallest()["edges"] if count is None else count)
-        nodes = sorted({*edges["sender"], *edges["receiver"].map(self._node)})
-        described = {"model": self.meta["model"], "nodes": nodes, "edges": edges.to_dict("records")}
-        return files.write_file(Path(path), json.dumps(described, indent=1).encode())
+            raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
+        members = self._ranked(self._size, self._smallest()[self._size] if count is None else count)
+        described = {"model": self.meta["model"], "level": self._level, "places": self._places, "shape": self._shape}
+        if self._level == "edge":
+            described["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node)})
+        return self._write(path, described | {self._size: members.to_dict("records")})
+
+    @checked()
+    def to_mib(self, path: str | PathLike[str], size: int | None = None) -> Path:
+        """Write every edge with its score in MIB's format, with those of the finding's circuit marked as in it.
+
+        A learned member's score is its rank, from 1 for the best down to near 0.
+        """
+        if self._places or "heads" not in self.meta:
+            cause = "has no places" if self._places else "needs the model's shape, which this older result lacks"
+            raise InputError(f"MIB's format {cause}. Use to_json.")
+        count, members = len(self._circuit(size).members), self._ranked(self._size, None)
+        is_learned = self._arguments["method"] == "learned"
+        scores = 1 - members.index / len(members) if is_learned else members["estimated_effect"]
+        members = members.assign(score=scores, kept=members.index < count)
+        if self._level == "edge":
+            return self._write(path, mib.written(members, None, self._shape))
+        return self._write(path, mib.written(self.edges().assign(score=0.0, kept=False), members, self._shape))
+
+    def _drawn(self, count: int) -> pd.DataFrame:
+        """The top edges; of a circuit of nodes, among the nodes of its finding."""
+        edges = self.edges().assign(node=lambda table: table["receiver"].map(self._node))
+        if self._level == "node":
+            nodes = self._circuit(None).members
+            sends = member_names(edges.drop(columns="receiver")).isin(member_names(nodes)) | (
+                edges["sender"] == "embed"
+            )
+            receives = edges["node"].isin(["logits", *nodes["sender"]]) | edges["node"].str.match(r"[kv]\.")
+            edges = edges[sends & receives]
+        return edges[:count]
 
     @checked()
     def graph(self, count: int = 60) -> go.Figure:
-        """The top `count` edges, by layer. Width shows an edge's estimated effect, and colour its sign."""
-        edges = self.edges(count).assign(node=lambda table: table["receiver"].map(self._node))
-        figure = self._panels(f"The top {len(edges)} edges, by estimated effect")
-        return draw_graph(figure, edges, self.meta["layers"])
+        """The top `count` edges, by layer and place. Width shows an edge's estimated effect, and colour its sign."""
+        require_count("count", count, least=0)
+        edges = self._drawn(count)
+        ranked = (
+            "as learned"
+            if (self._arguments.get("method"), self._level) == ("learned", "edge")
+            else "by estimated effect"
+        )
+        among = f" among {counted(len(self._circuit(None).members), 'node')}" if self._level == "node" else ""
+        figure = self._panels(f"The top {len(edges)} edges{among}, {ranked}")
+        return draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
 
-    def _node(self, receiver: str) -> str:
-        """The head that a query, key or value belongs to. One that heads share is a node of its own."""
-        kind, _, place = receiver.partition(".")
-        return f"head.{place}" if kind == "q" or (kind in ("k", "v") and not self.meta["shared_keys"]) else receiver
+    def _opened(self, node: str, count: int) -> tuple[str, pd.DataFrame, go.Figure | None]:
+        """For a node of the graph of `count` edges: its effect in words, its edges there, and its attention."""
+        drawn, sent = self._drawn(count), self.edges().query("sender == @node")
+        own = drawn[(drawn["sender"] == node) | (drawn["node"] == node)].drop(columns="node")
+        effect = f"{node} sends nothing."
+        if len(sent):
+            effect = (
+                f"The estimated effect of {node} on the training pairs, through all its edges, is "
+                f"{number(sent['estimated_effect'].sum())} {effect_unit(self._arguments)}."
+            )
+        rows = self._tables.get("attention", pd.DataFrame({"layer": [], "unit": []}))
+        rows = rows["head." + rows["layer"].astype(str) + "." + rows["unit"].astype(str) == node]
+        if rows.empty:
+            return effect, own, None
+        tokens = rows.drop_duplicates("key")
+        labels = dict(zip(tokens["key"], theme.token_labels(tokens["key_token"], tokens["key"]), strict=True))
+        figure = self._panels(f"Attention of {node} in the first held-out text", height=520)
+        grid = rows.pivot(index="query", columns="key", values="weight").rename(index=labels, columns=labels)
+        theme.add_heatmap(figure, grid, "key", "query", "weight")
+        return effect, own, theme.from_zero_to_one(figure).update_yaxes(autorange="reversed")
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
@@ -70,13 +151,13 @@ class CircuitResult(Result):
         return summary
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, ["edges"], always=["edges"])
+        keys = merged_keys(by, self._keys, always=self._keys)
         table = self.table.assign(gap=self.table["metric_clean"] - self.table["metric_empty"])
         table["random_effect"] = table["metric_random"] - table["metric_empty"]
         values = ["effect", "random_effect", "gap"]
         effects = means(table, keys, values)
         cells = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
-        summary = effects[keys].assign(share=effects["edges"] / self._arguments["edges"][-1], n=effects["n"])
+        summary = effects[keys].assign(share=effects[self._size] / self._arguments[self._size][-1], n=effects["n"])
         clear = gap_is_clear(effects)
         for name, value in (("recovery", "effect"), ("random_recovery", "random_effect")):
             summary[name] = (effects[value] / effects["gap"]).where(clear)
@@ -85,7 +166,10 @@ class CircuitResult(Result):
                 for (_, groups), usable in zip(cells, clear, strict=True)
             ]
         shown = [f"{value}{end}" for value in values[:2] for end in ("", "_low", "_high")]
-        return summary.join(effects[shown])
+        summary = summary.join(effects[shown])
+        if "kl" not in self.table.loc[:, :"group"]:
+            return summary
+        return summary.join(means(table, keys, ["kl", "random_kl"]).drop(columns=[*keys, "n"]))
 
     @property
     def _value(self) -> str:
@@ -97,7 +181,7 @@ class CircuitResult(Result):
 
     @property
     def _keys(self) -> list[str]:
-        return ["edges"]
+        return [self._size]
 
     def _leading(self) -> Hashable:
         """The smallest circuit that is faithful, or else the largest that is not the whole model."""
@@ -110,12 +194,20 @@ class CircuitResult(Result):
         return self._value, self._lead
 
     def _shown_rows(self) -> pd.DataFrame:
-        return self._cells.dropna(axis=1, how="all")
+        return self._cells.dropna(axis=1, how="all").drop(
+            columns=self._cells.filter(regex="^random_(effect|kl)"), errors="ignore"
+        )
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        if self._value == "effect" or "edges" not in self._tables or not (count := self._lead["edges"]):
+        if self._value == "effect" or "edges" not in self._tables or not (count := self._lead[self._size]):
             return {}
-        return {"The circuit": self.graph(min(count, MOST_DRAWN)), "Its edges, the largest first": self.edges(count)}
+        areas = {"MIB's areas": self.areas()} if "curve" in self._tables else {}
+        members = {f"Its {self._size}, the best first": self._ranked(self._size, count)}
+        return {GRAPH: self.graph(self._count_drawn), **members, **areas}
+
+    @property
+    def _count_drawn(self) -> int:
+        return min(self._lead["edges"] or 60, MOST_DRAWN) if self._level == "edge" else 60
 
     def _finding(self, row: pd.Series) -> str:
         if self._value == "effect":
@@ -126,22 +218,26 @@ class CircuitResult(Result):
         metric = metric_in_words(self._arguments["metric"], self._records())
         wrong_way = self._cells["effect"].iloc[-1] * effect_sign(self._arguments) < 0
         finding = (
-            f"A circuit of {counted(row['edges'], 'edge')}, {row['share']:.1%} of all, recovers a share of the "
+            f"A {'learned ' * (self._arguments.get('method') == 'learned')}circuit of "
+            f"{counted(row[self._size], self._level)}, {row['share']:.1%} of all, recovers a share of the "
             "held-out gap "
             f"of {self._stated(row, 'recovery')}.{doubt(row, 'recovery')} The gap is in {metric}"
             f"{', and is in favour of the corrupt side' * int(wrong_way)}."
         )
         if pd.notna(row["random_recovery"]):
             finding += f" Random circuits of that size recover {interval(row, 'random_recovery')}."
-        if row["edges"] and "edges" in self._tables:
-            largest = self._tables["edges"][: min(row["edges"], 3)]
-            finding += f" Its largest edges are {', '.join(largest['sender'] + ' → ' + largest['receiver'])}."
+        if pd.notna(row.get("kl")):
+            finding += f" Its KL from the model is {interval(row, 'kl', 'nats')}."
+        if row[self._size] and self._size in self._tables:
+            members = self._tables[self._size][: row[self._size]]
+            largest = members.sort_values("estimated_effect", key=abs, ascending=False, kind="stable")[:3]
+            finding += f" Its largest {self._size} are {', '.join(member_names(largest))}."
         return finding
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Faithfulness on held-out pairs")
-        summary = self._cells.query("edges > 0")
-        theme.add_line(figure, summary, "edges", self._value, "circuit", 0, lead=self._lead)
-        theme.add_line(figure, summary, "edges", f"random_{self._value}", "random circuits", 7)
+        summary = self._cells[self._cells[self._size] > 0]
+        theme.add_line(figure, summary, self._size, self._value, "circuit", 0, lead=self._lead)
+        theme.add_line(figure, summary, self._size, f"random_{self._value}", "random circuits", 7)
         unit = "share of the gap" if self._value == "recovery" else effect_unit(self._arguments)
-        return figure.update_xaxes(title="edges", type="log", dtick=1).update_yaxes(title=f"{self._value} ({unit})")
+        return figure.update_xaxes(title=self._size, type="log", dtick=1).update_yaxes(title=f"{self._value} ({unit})")

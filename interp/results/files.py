@@ -21,7 +21,7 @@ from interp.results.arrays import Chunked
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
-PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit)-\d{6}(\+\d{6})?")
+PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit|curve)-\d{6}(\+\d{6})?")
 # Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
 ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
 Tables = dict[str, pd.DataFrame]

@@ -29,6 +29,7 @@ KINDS = {
     "rate": "rate.RateResult",
     "anisotropy": "anisotropy.AnisotropyResult",
     "circuit": "circuit.CircuitResult",
+    "check_circuit": "check_circuit.CheckResult",
     "logit_lens": "logit_lens.LensResult",
     "attention": "attention.AttentionResult",
     "collect": "collect.CollectResult",

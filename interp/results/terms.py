@@ -39,6 +39,12 @@ TERMS = {
         "circuit",
         "An edge carries one part's output to a later part's input; a circuit is a set of edges.",
     ),
+    "KL": ("KL|kl", "How far a circuit's whole prediction is from the model's, in nats; 0 is the same."),
+    "complete, minimal": (
+        "complete|minimal",
+        "A circuit is complete if it breaks as the model does when parts are taken out, and minimal if each part "
+        "matters.",
+    ),
     "p": (
         "p|p_corrected",
         "The chance of so large a value if there were no effect; corrected, for the number of tests.",

@@ -14,6 +14,7 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import require_choice
 from interp.stimuli.downloads import Release, fetch
+from interp.stimuli.ioi import generated
 from interp.stimuli.pair_files import read_pairs, read_prompts
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.ratings import read_ratings
@@ -27,6 +28,7 @@ __all__ = [
     "dialogues",
     "facts",
     "garden_paths",
+    "generated_ioi",
     "ioi",
     "licences",
     "particle_ratings",
@@ -195,6 +197,12 @@ def _sense_row(id: str, word: str, sample: list[Any], name: str, synthetic: str)
 def ioi() -> Pairs:
     """32 indirect-object prompts, generated from a template."""
     return read_pairs(_SAMPLES / "ioi.csv")
+
+
+@checked()
+def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
+    """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
+    return generated(count, seed, split)
 
 
 def dialogues() -> Pairs:

@@ -10,6 +10,7 @@ from interp.results.text import number
 from tests import tiny
 from tests.explorer import chromium
 from tests.explorer.driving import add, choose, click, done, drawn, expect, fill, opened, rerun
+from tests.items import IOI
 
 pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 PAIRS = interp.datasets.ioi()[:4]
@@ -139,3 +140,16 @@ def test_saved_results_are_browsed_and_a_damaged_one_says_so(browser, tmp_path):
         assert names["result"].table.equals(scored.table)
         page.get_by_text("broken").click()
         expect(page.locator("#shown .mistake")).to_have_text(re.compile("^broken holds no saved result"))
+
+
+def test_a_saved_circuits_node_opens_its_effect_its_edges_and_its_attention(browser, tmp_path):
+    found = interp.circuit(tiny.model(), IOI[1:3], held_out=IOI[:1], edges=60, steps=1, out=tmp_path / "circuit")
+    head = next(own for own in found.edges(60)["sender"] if own.startswith("head"))
+    with opened(browser, tmp_path) as page:
+        page.locator("#circuit-graph .annotation", has_text=head.removeprefix("head.")).last.locator("g").last.click()
+        total = found.edges().query("sender == @head")["estimated_effect"].sum()
+        expect(shown := page.locator("#node-shown")).to_contain_text(
+            f"{head} on the training pairs, through all its edges, is {total:.3g}"
+        )
+        expect(shown.locator("tbody tr").first).to_contain_text(head.removeprefix("head"))
+        expect(shown.locator(".hm image")).to_be_attached()

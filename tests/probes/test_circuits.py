@@ -11,6 +11,7 @@ from interp import Site
 from interp.interventions.alignment import tokenise
 from interp.interventions.graph import SITES, Graph
 from interp.interventions.patching import Patching
+from interp.interventions.rewiring import Wired, edge_scores, measured
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
@@ -97,7 +98,7 @@ def test_cutting_edges_equals_patching_what_they_connect(family):
         for site in ("head.1.2", "k.1.1")
     ]
     path = interp.path_patch(model, PAIR, "q.1.3", direction="necessity").table["metric_patched"][1]
-    assert graph.measure(target, circuits) == pytest.approx(
+    assert measured(graph, Wired.of(graph, target), circuits[:, None], np.asarray)[:, 0] == pytest.approx(
         [loops.difference(family, PAIR, "clean").item(), *patched, path], abs=1e-4
     )
 
@@ -106,7 +107,7 @@ def test_cutting_edges_equals_patching_what_they_connect(family):
 def test_the_embeddings_edges_add_up_to_the_whole_gap(family):
     graph, target = graph_and_target(family, EQUAL[0 if family != "qwen3" else 1])
     clean, corrupt = tiny.model(family)._runner.measure(target.baselines())
-    scores = graph.scores(target, steps=200).numpy()
+    scores = edge_scores(graph, [target], [1], steps=200)[0]
     assert scores[0].sum() == pytest.approx(clean - corrupt, abs=2e-3)
 
 

@@ -160,7 +160,8 @@ def test_every_probe_asks_a_question_and_quotes_its_leading_row(probe):
         assert_quotes(result, result.summary().iloc[0], "changed")
     else:
         row = leading(result)
-        assert_quotes(result, row, VALUES.get(probe) or ("recovery" if pd.notna(row.get("recovery")) else "effect"))
+        stated = (name for name in ("recovery", "value", "effect", "kl") if pd.notna(row.get(name)))
+        assert_quotes(result, row, VALUES.get(probe) or next(stated))
 
 
 def test_a_sweep_that_moves_nothing_names_no_cell():

@@ -34,6 +34,7 @@ CROWDED = {
     "interaction": lambda model: interp.compare(
         *(interp.sweep(model, GARDEN[:16].to_pairs(f"{own}_comma", own, "verb")) for own in ("plain", "ambiguous"))
     ),
+    "places": lambda model: interp.circuit(model, IOI[:4], edges=10, steps=1, at=["edit", "last"]).graph(200),
     "graph": lambda model: interp.circuit(model, IOI[:4], edges=10, steps=1).graph(200),
 }
 

@@ -1,0 +1,58 @@
+"""What finding a circuit and checking one share: their pairs, places and the stage that gives MIB's areas."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from interp.analysis.faithfulness import MIB_SHARES
+from interp.arguments import listed
+from interp.backend.sites import as_at
+from interp.engine.runner import Runner
+from interp.errors import InputError
+from interp.interventions.alignment import Aligned, At, naming, require_both_sides
+from interp.interventions.graph import OTHER, Graph
+from interp.interventions.inputs import pairs_of, with_columns
+from interp.interventions.members import Members
+from interp.interventions.patching import Patching
+from interp.interventions.rewiring import each_wired, measured
+from interp.jobs.chunks import chunked
+from interp.jobs.job import Job
+from interp.results.files import Tables
+
+MOST_PLACES, MOST_CONTROLS = 32, 10_000
+
+
+def checked_graph(runner: Runner, items: Sequence[Aligned], patching: Patching, at: At | Iterable[At] | None) -> Graph:
+    places = [] if at is None else listed("at", list(map(as_at, listed("at", at))))
+    if {"each", "all", OTHER} & set(places) or len(places) > MOST_PLACES:
+        raise InputError(
+            f'A circuit has up to {MOST_PLACES} places, each a span, "last" or a position, as in at=["edit", "last"]. '
+            f'The remaining tokens are the place "{OTHER}".'
+        )
+    require_both_sides(pairs_of(items), "a circuit")
+    patching.check(runner, items, [], "all")
+    graph = Graph(runner, places)
+    for item in items:
+        with naming(item.where):
+            graph.places_of(item, len(item.texts["clean"].ids))
+    return graph
+
+
+def curve(job: Job, graph: Graph, patching: Patching, items: Sequence[Aligned], ranked: Members) -> Tables:
+    """The table "curve": each item's effect for the first members at each of MIB's shares. It is a job's last stage."""
+    if job.finished:
+        return {}
+    task = partial(_curve, at=graph.at, patching=patching, ranked=ranked)
+    return job.map("curve", task, chunked(items, (lambda item: 1, 8)))
+
+
+def _curve(runner: Runner, items: Sequence[Aligned], at: Sequence[At], patching: Patching, ranked: Members) -> Tables:
+    graph, frames = Graph(runner, at), []
+    sizes = sorted({0, *(int(len(ranked) * share) for share in MIB_SHARES)})
+    for index, (_, pair) in enumerate(each_wired(graph, patching, items)):
+        values = measured(graph, pair, list(map(np.arange, sizes)), ranked.alone)[:, 0]
+        effects = [values[sizes.index(int(len(ranked) * share))] - values[0] for share in MIB_SHARES]
+        frames.append(pd.DataFrame({"index": index, "share": MIB_SHARES, "effect": effects, "gap": effects[-1]}))
+    return {"curve": with_columns(pd.concat(frames, ignore_index=True), pairs_of(items), extra=False)}

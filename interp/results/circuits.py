@@ -1,0 +1,88 @@
+"""What the results that hold a circuit share: MIB's areas, the overlap with another, and files."""
+
+import json
+from abc import abstractmethod
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from interp.analysis import faithfulness
+from interp.arguments import checked
+from interp.errors import InputError, warn
+from interp.results import files
+from interp.results.base import Result
+from interp.results.effects import NO_GAP
+from interp.stimuli.circuits import Circuit, as_circuit
+
+SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
+
+
+def member_names(members: pd.DataFrame) -> pd.Series:
+    """Such as "head.9.9 → logits@last", as `check_circuit` takes them."""
+    names = members["sender"] + (" → " + members["receiver"] if "receiver" in members else "")
+    return names + ("@" + members["at"]).where(members["at"] != "", "") if "at" in members else names
+
+
+class WithCircuit(Result):
+    @abstractmethod
+    def _circuit(self, size: int | None) -> Circuit: ...
+
+    @property
+    def _shape(self) -> dict[str, Any]:
+        return {key: self.meta[key] for key in SHAPE if key in self.meta}
+
+    @property
+    def _level(self) -> str:
+        return self._arguments.get("level", "edge")
+
+    @property
+    def _places(self) -> list[str | int]:
+        return self._arguments.get("at", [])
+
+    def areas(self) -> pd.DataFrame:
+        """MIB's CPR, the area under faithfulness from 0.1% of the members to all; and CMD, that between it and 1."""
+        found = faithfulness.areas(self._extra("curve", "That needs a score for every member: run circuit again."))
+        if found["value"].isna().all():
+            warn(NO_GAP)
+        return found
+
+    @checked()
+    def overlap(self, other: Any, size: int | None = None) -> pd.DataFrame:
+        """The edges and the nodes that this circuit shares with another, as `check_circuit` takes it.
+
+        `iou` is the shared ones over those in either. With `size`, both are cut to so many members.
+        """
+        both = self._circuit(size), as_circuit(other, self._shape, size)
+        levels = {"node": [self._nodes_in(own.members) for own in both]}
+        if all("receiver" in own.members for own in both):
+            levels = {"edge": [set(member_names(own.members[["sender", "receiver"]])) for own in both]} | levels
+        if all("at" in own.members for own in both) and len({tuple(own.members) for own in both}) == 1:
+            levels[f"{self._level} at a place"] = [set(member_names(own.members)) for own in both]
+        rows = [
+            (
+                level,
+                len(first),
+                len(second),
+                len(first & second),
+                len(first & second) / (len(first | second) or float("nan")),
+            )
+            for level, (first, second) in levels.items()
+        ]
+        return pd.DataFrame(rows, columns=["level", "first", "second", "shared", "iou"])
+
+    def _nodes_in(self, members: pd.DataFrame) -> set[str]:
+        receivers = (self._node(name) for name in members.get("receiver", ()))
+        return {name for name in (*members["sender"], *receivers) if name.startswith(("head.", "mlp.", "attn."))}
+
+    def _node(self, receiver: str) -> str:
+        """The head that a query, key or value belongs to. One that heads share is a node of its own."""
+        kind, _, place = receiver.partition(".")
+        return f"head.{place}" if kind == "q" or (kind in ("k", "v") and not self.meta["shared_keys"]) else receiver
+
+    def _write(self, path: str | PathLike[str], described: dict[str, Any]) -> Path:
+        try:
+            return files.write_file(Path(path), json.dumps(described, indent=1, allow_nan=False).encode())
+        except ValueError as error:
+            raise InputError(f"Cannot write {path}: {error}") from None

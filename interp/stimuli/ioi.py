@@ -1,0 +1,95 @@
+"""Indirect-object pairs from model-written templates, in any number."""
+
+from random import Random
+
+from interp.errors import require_choice, require_count
+from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.pairs import Pairs
+
+MOST_PAIRS = 10_000
+# Every third of each is held out. Each name is one token of GPT-2.
+NAMES = [
+    "Aaron",
+    "Adam",
+    "Alice",
+    "Amy",
+    "Andrew",
+    "Anna",
+    "Ben",
+    "Brian",
+    "Chris",
+    "Claire",
+    "Daniel",
+    "David",
+    "Emily",
+    "Emma",
+    "Eric",
+    "Frank",
+    "George",
+    "Grace",
+    "Hannah",
+    "Helen",
+    "Henry",
+    "Jack",
+    "James",
+    "Jane",
+    "Jason",
+    "Julia",
+    "Karen",
+    "Kate",
+    "Kevin",
+    "Laura",
+    "Linda",
+    "Lisa",
+    "Lucy",
+    "Mark",
+    "Martin",
+    "Mary",
+    "Michael",
+    "Nancy",
+    "Paul",
+    "Peter",
+    "Rachel",
+    "Robert",
+    "Ruth",
+    "Sam",
+    "Sarah",
+    "Simon",
+    "Susan",
+    "Tom",
+]
+TEMPLATES = (
+    "When {a} and {b} went to the {place}, {s} gave a {thing} to",
+    "After {a} and {b} left the {place}, {s} handed a {thing} to",
+    "While {a} and {b} were waiting at the {place}, {s} passed a {thing} to",
+    "{a} and {b} met outside the {place}, and {s} offered a {thing} to",
+    "Once {a} and {b} had reached the {place}, {s} decided to give a {thing} to",
+    "As {a} and {b} walked past the {place}, {s} gave a {thing} to",
+    "Yesterday {a} and {b} visited the {place}. {s} brought a {thing} to",
+    "Because {a} and {b} were early at the {place}, {s} lent a {thing} to",
+    "Later, {a} and {b} stopped by the {place}. {s} wanted to give a {thing} to",
+    "Before {a} and {b} entered the {place}, {s} showed a {thing} to",
+    "That day {a} and {b} worked in the {place}, where {s} sold a {thing} to",
+    "Since {a} and {b} were both at the {place}, {s} handed the {thing} to",
+)
+PLACES = ("store", "garden", "school", "station", "office", "library", "market", "hospital")
+THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack")
+
+
+def generated(count: int, seed: int, split: str) -> Pairs:
+    require_count("count", count, most=MOST_PAIRS)
+    require_count("seed", seed, least=0)
+    require_choice("split", split, ("train", "test"))
+    names, templates = (
+        [own for n, own in enumerate(all_) if (n % 3 == 2) == (split == "test")] for all_ in (NAMES, TEMPLATES)
+    )
+    random, rows = Random(f"{seed}:{split}"), dict[str, dict[str, str]]()
+    while len(rows) < count:
+        template, (first, second) = templates[len(rows) % len(templates)], random.sample(names, 2)
+        subject, other = random.sample([first, second], 2)
+        words = {"a": first, "b": second, "place": random.choice(PLACES), "thing": random.choice(THINGS)}
+        clean, corrupt = (template.format(**words, s=name) for name in (subject, other))
+        row = {"id": f"{split}_{len(rows)}", "clean": clean, "corrupt": corrupt, "answer": other, "foil": subject}
+        # A pair and its mirror image are the same two texts.
+        rows.setdefault(min(clean, corrupt), row | {"template": str(TEMPLATES.index(template))})
+    return read_pairs(list(rows.values()))
