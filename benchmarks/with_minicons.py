@@ -53,6 +53,8 @@ def suites() -> Work:
 
 def masked(variant: str, name: str = inputs.BERT) -> Work:
     model = scorer.MaskedLMScorer(name, "cpu")
+    # minicons calls it by a name that transformers 5 has dropped.
+    model.tokenizer.batch_encode_plus = model.tokenizer
     return _in_batches(
         _sides(inputs.masked_pairs()),
         lambda batch: model.sequence_score(batch, lambda x: x.sum(0).item(), PLL_metric=variant),

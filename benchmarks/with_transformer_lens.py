@@ -100,8 +100,8 @@ def fitted_by_das(
     clean, corrupt, answer, foil = inputs.prompt_tokens(bridge.tokenizer, pairs)
     verbs, positions = torch.cat([answer[0], foil[0]]), torch.full([len(pairs)], position)
 
-    def task_logits(model: TransformerBridge, tokens: torch.Tensor) -> torch.Tensor:
-        return model(tokens)[:, -1, verbs + unrelated]
+    def task_logits(tokens: torch.Tensor) -> torch.Tensor:
+        return bridge(tokens)[:, -1, verbs + unrelated]
 
     arguments = bridge.eval(), f"blocks.{layer}.hook_resid_post", corrupt, clean, (answer[:, 0] == verbs[1]).long()
     with torch.enable_grad():

@@ -17,7 +17,7 @@ from interp.interventions.patching import Patching
 from interp.interventions.rewiring import Wired, each_wired, measured, rewired, rows_at_once
 from interp.seeds import stream
 
-BATCH, RATE = 16, 0.3
+BATCH, RATE = 16, 0.15
 # Of the squared error of the metric, as a share of the gap, beside the divergence as a share of the empty circuit's.
 METRIC_WEIGHT = 2.0
 # The expected size starts at so many times the one that is wanted, and gets there after this share of the updates.

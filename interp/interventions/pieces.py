@@ -83,24 +83,25 @@ class Windows:
                 break
         return found
 
-    def tables(self, runner: Runner, texts: Sequence[Tokenised]) -> list[pd.DataFrame]:
-        """For each text, a row a piece."""
+    def table(self, runner: Runner, texts: Sequence[Tokenised]) -> pd.DataFrame:
+        """A row for each piece of each text."""
         windows = list(map(self.of, texts))
         sets = runner.tokenizer.boundaries if self.corrected else ()
         found = iter(runner.predictions([window for own in windows for window in own], sets))
         unscored = np.full((1, 2 + len(sets)), np.nan)
         spaced = sets[1] if sets else frozenset()
-        return [
+        rows = [
             self._summed(text, np.concatenate([unscored, *(next(found) for _ in own)]), spaced)
             for text, own in zip(texts, windows, strict=True)
         ]
+        table = pd.DataFrame(np.concatenate(rows), columns=["surprisal", "n_tokens", "entropy"])
+        return table.astype({"n_tokens": int})
 
     def _summed(
         self, text: Tokenised, values: Float[np.ndarray, "token value"], spaced: frozenset[int]
-    ) -> pd.DataFrame:
+    ) -> Float[np.ndarray, "piece 3"]:
         """A token's values are its log-probability, its prediction's entropy, and the chance of each boundary set."""
-        ids, count = text.encoded.ids, len(text.passage.pieces)
-        owned = np.flatnonzero(text.owners >= 0)
+        ids, owned = text.encoded.ids, np.flatnonzero(text.owners >= 0)
         pieces, starts, sizes = np.unique(text.owners[owned], return_index=True, return_counts=True)
         firsts = owned[starts]
         logp = np.add.reduceat(values[owned, 0], starts)
@@ -110,9 +111,7 @@ class Windows:
                 boundary, unspaced = np.log(values[:, 2]), np.log(values[:, 4])
             logp += np.where([*opens[1:], True], boundary[firsts + sizes], 0) - np.where(opens, boundary[firsts], 0)
             logp[0] -= 0 if opens[0] else unspaced[firsts[0]]
-        table = pd.DataFrame({"surprisal": -logp / math.log(2), "n_tokens": sizes}, index=pieces)
-        table = table.assign(entropy=values[firsts, 1] / math.log(2)).reindex(range(count))
-        is_empty = [not piece.text for piece in text.passage.pieces]
-        return table.assign(
-            surprisal=table["surprisal"].mask(is_empty, 0.0), n_tokens=table["n_tokens"].fillna(0).astype(int)
-        )
+        rows = np.tile([np.nan, 0, np.nan], (len(text.passage.pieces), 1))
+        rows[pieces] = np.column_stack([-logp / math.log(2), sizes, values[firsts, 1] / math.log(2)])
+        rows[[not piece.text for piece in text.passage.pieces], 0] = 0
+        return rows

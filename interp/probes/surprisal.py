@@ -100,7 +100,7 @@ def _require_spaces(runner: Runner, passages: Regions) -> None:
 
 
 def _surprisal(runner: Runner, texts: Sequence[Tokenised], windows: Windows, names: Sequence[str]) -> Tables:
-    values = pd.concat(windows.tables(runner, texts), ignore_index=True)
+    values = windows.table(runner, texts)
     pieces = [(text.passage, number, own) for text in texts for number, own in enumerate(text.passage.pieces)]
 
     def column(name: str) -> pd.Series:

@@ -71,7 +71,9 @@ def _legend_height(figure: go.Figure, width: int, size: float) -> float:
 
 
 def _bar_title(figure: go.Figure, width: int, size: float) -> list[str] | None:
-    if not any(own.type == "heatmap" and own.coloraxis for own in figure.data):
+    if not any(
+        (own.type == "heatmap" and own.coloraxis) or (own.type == "bar" and own.marker.coloraxis) for own in figure.data
+    ):
         return None
     return wrapped(plain(figure.layout.coloraxis.colorbar.title.text or ""), width - 2 * EDGE, size)
 

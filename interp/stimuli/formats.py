@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from interp.arguments import require_type
 from interp.errors import InputError, warn
 
 MAX_BYTES = 256 * 2**20
@@ -56,6 +57,7 @@ def has_table_ending(text: str) -> bool:
 
 
 def existing_file(source: FilePath) -> Path:
+    require_type("The file", source, FilePath)
     path = Path(source).expanduser()
     try:
         if path.is_dir():
@@ -65,8 +67,6 @@ def existing_file(source: FilePath) -> Path:
         raise InputError(f"There is no file {source} (looked for {path.absolute()}).") from None
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from None
-    except ValueError:
-        raise InputError(f"{source!r} is not the name of a file.") from None
     return path
 
 

@@ -60,12 +60,14 @@ EQUAL = interp.read_pairs(
 @pytest.mark.parametrize("family", [*EVERY, "gemma2", "olmo2", "qwen3_5"])
 def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family):
     model = tiny.model(family)
-    found = interp.circuit(model, EQUAL, edges=20, steps=2, controls=0)
+    # Between this Qwen3.5's embeddings, a change in their last digit moves a score by 4e-4.
+    options = {"edges": 20, "steps": 1 if family == "qwen3_5" else 2, "controls": 0}
+    found = interp.circuit(model, EQUAL, **options)
     table = found.table
     assert (table["metric_clean"] - table["metric_corrupt"]).abs().max() > 1e-4
     assert_close(table["metric_empty"], table["metric_corrupt"])
     assert_close(*table[table["edges"] == table["edges"].max()][["metric_circuit", "metric_clean"]].T.to_numpy())
-    plain = interp.circuit(interp.load(model.bridge, engine="plain"), EQUAL, edges=20, steps=2, controls=0)
+    plain = interp.circuit(interp.load(model.bridge, engine="plain"), EQUAL, **options)
     both = found.edges().merge(plain.edges(), on=["sender", "receiver"])
     assert_close(both["estimated_effect_x"], both["estimated_effect_y"])
 

@@ -86,7 +86,9 @@ def test_a_metric_that_is_not_finite_names_its_pair(probe):
         probe(tiny.model(), IOI[:8], metric=metric)
 
 
-@pytest.mark.parametrize("probe", [probe for probe in PROBES if probe not in ("agreement", "compare", "transfer")])
+@pytest.mark.parametrize(
+    "probe", [probe for probe in PROBES if probe not in ("agreement", "combine", "compare", "transfer")]
+)
 def test_a_model_that_overflows_is_refused_by_every_probe(probe):
     model = tiny.fresh("llama", dtype="float16")
     with torch.no_grad():

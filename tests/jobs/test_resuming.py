@@ -23,7 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 def as_first_released(folder):
     """Without the records that later releases add, so that only the rows can show a change."""
     meta = json.loads((folder / "meta.json").read_text())
-    later = ("files", "setting", "weights_checksum", "bos_token", "date")
+    later = ["setting", "weights_checksum", "bos_token", "date"]
+    # Arrays came later too, and are known by the list of files.
+    later += ["files"] * ("vectors.safetensors" not in meta["files"])
     (folder / "meta.json").write_text(json.dumps({key: meta[key] for key in meta if key not in later}))
 
 

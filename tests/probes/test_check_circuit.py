@@ -127,7 +127,7 @@ def test_an_idle_member_fails_minimality_and_a_missing_backup_completeness(whole
     assert values == [[1, 0, 1], [1, 0, 0], [1, 1, 1]]
     assert results[1].members["sender"][0] == (idle if isinstance(idle, str) else idle[0])
     assert results[1].members["sender"][0] in results[1].finding()
-    assert results[0].summary()["random_value"][0] < 0.5
+    assert results[0].summary()["random_value"][2] == 0
 
 
 def test_learning_drops_a_backup_and_keeps_nothing_that_leads_nowhere():
