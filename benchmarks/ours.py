@@ -110,11 +110,11 @@ def das() -> Work:
 
 
 def suites() -> Work:
-    model, files = _loaded(inputs.GPT2), inputs.suites()
+    model, (first, *others) = _loaded(inputs.GPT2), inputs.suites()
 
     def work(little: bool) -> np.ndarray:
-        tables = (interp.surprisal(model, own, progress=False).table for own in (files[:1] if little else files))
-        return np.concatenate([table.groupby("id", sort=False)["surprisal"].sum() for table in tables])
+        table = interp.surprisal(model, first[:8] if little else sum(others, first), progress=False).table
+        return table.groupby("id", sort=False)["surprisal"].sum().to_numpy()
 
     return work
 

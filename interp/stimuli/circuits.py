@@ -93,7 +93,7 @@ def _from_json(held: Mapping[str, Any], name: str, shape: Shape) -> Circuit:
         return Circuit(*mib.members_and_ranking(held, shape), shape=own)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else "a value is not of its kind"
         raise InputError(f"{name} is not a circuit of EAP-IG, of MIB or of to_json: {cause}.") from None
 

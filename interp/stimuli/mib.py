@@ -40,8 +40,8 @@ def _group(shape: Shape) -> int:
 
 def shape_in(held: Mapping[str, Any]) -> dict[str, Any]:
     config = held["cfg"]
-    sizes = {"layers": int(config["n_layers"]), "heads": int(config["n_heads"])}
-    width = {} if config.get("d_model") is None else {"d_model": int(config["d_model"])}
+    sizes = {"layers": int(float(config["n_layers"])), "heads": int(float(config["n_heads"]))}
+    width = {} if config.get("d_model") is None else {"d_model": int(float(config["d_model"]))}
     return sizes | width | {"parallel": config.get("parallel_attn_mlp")}
 
 

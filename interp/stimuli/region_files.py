@@ -1,6 +1,7 @@
 """Read texts in pieces: long tables, wide ones and SyntaxGym's suites."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,7 @@ _PIECES = Schema(
 )
 # Conditions are often named after these, which are words of the text all the same.
 _COMPLEMENTISERS = {"that", "what", "who", "which", "whether", "if"}
+_NO_REGIONS = {"note", "notes", "comment", "comments", "remark", "remarks", "list", "experiment", "source", "question"}
 _LABELS = ("suite", "item", "condition")
 
 
@@ -116,9 +118,9 @@ def _lengthened(name: str, rows: Sequence[Row], chosen: list[str] | None) -> lis
 
 
 def _is_a_label(rows: Sequence[Row], column: str) -> bool:
-    """Whether a column holds only numbers, or the levels of a factor that the condition's name spells, or it all."""
+    """Whether a column holds notes, numbers, the levels of a factor that the condition's name spells, or it all."""
     cells = [as_text(row.typed.get(column, "")).strip() for row in rows]
-    if all(re.fullmatch(r"[-+\d.]*\d", cell) for cell in cells):
+    if (column_key(column) in _NO_REGIONS and any(cells)) or all(re.fullmatch(r"[-+\d.]*\d", own) for own in cells):
         return True
     levels = [re.split(r"[\W_]+", row.label("condition").casefold()) for row in rows]
     if len(set(cells)) > 1 and all(cell.casefold() in own for cell, own in zip(cells, levels, strict=True) if cell):
@@ -217,4 +219,19 @@ def _check_design(name: str, texts: Regions) -> None:
         if missing := [condition for condition in conditions[suite] if condition not in own]:
             lacking.append(f"item {item} has no condition {' or '.join(missing)}")
     if lacking:
+        _require_one_spelling(name, texts)
         warn(f"{name}: {'; '.join(lacking[:5])}{f'; and {len(lacking) - 5} more items lack one' * (len(lacking) > 5)}.")
+
+
+def _require_one_spelling(name: str, texts: Regions) -> None:
+    """A slip in one row's label would split its text in two. Names that always come together are meant to differ."""
+    for label in ("item", "condition"):
+        spellings: dict[tuple[str, str], str] = {}
+        others: dict[tuple[str, str], set[str]] = {}
+        for text in texts:
+            own, other = (text.item, text.condition) if label == "item" else (text.condition, text.item)
+            others.setdefault((text.suite, own), set()).add(other)
+        for (suite, own), beside in others.items():
+            first = spellings.setdefault((suite, unicodedata.normalize("NFKC", own).casefold().rstrip(".")), own)
+            if others[suite, first] != beside:
+                raise InputError(f'{name} has both the {label} "{first}" and "{own}". Spell it in one way.')

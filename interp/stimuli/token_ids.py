@@ -46,8 +46,10 @@ def _members(row: Row, name: str) -> list[Any]:
     if (members := row.members(name)) is not None:
         return members
     cell = row.label(name)
-    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", cell):
-        raise row.error(f'"{name}" is "{cell}", which could be one id or two. Write it in brackets, as in [{cell}].')
+    # A spreadsheet divides thousands by a comma, or by a space that does not break.
+    if parts := re.fullmatch(r"([1-9][0-9]{0,2})[,\xa0\u202f\u2009]([0-9]{3})", cell):
+        one, two = "".join(parts.groups()), ", ".join(parts.groups())
+        raise row.error(f'"{name}" is "{cell}", which could be one id or two. Write {one} or [{two}].')
     return re.findall(r"[^\s,;]+", cell.removeprefix("[").removesuffix("]") if cell.endswith("]") else cell)
 
 

@@ -160,7 +160,7 @@ def test_single_texts_and_ids_read_back_equal(tmp_path, suffix):
     assert interp.read_pairs(pairs.save(tmp_path / f"ids{suffix}")) == pairs
 
 
-@pytest.mark.parametrize("cell", ["", "1.5", "-3", "[1, 2, ...]", "12,345", "[4, 4]", "the"])
+@pytest.mark.parametrize("cell", ["", "1.5", "-3", "[1, 2, ...]", "12,345", "12\xa0345", "[4, 4]", "the"])
 def test_ids_that_could_be_misread_are_refused(cell):
     with pytest.raises(interp.InputError, match="answer_ids"):
         interp.read_pairs([{"clean": "a", "answer_ids": cell}])
