@@ -21,6 +21,8 @@ MOST_NUMBERS = 1 << 28
 def as_tensor(given: Any) -> Tensor:
     if isinstance(given, np.ndarray | Tensor) and math.prod(given.shape) > MOST_NUMBERS:
         raise InputError(f"An array of shape {list(given.shape)} has more than the limit of {MOST_NUMBERS:,} numbers.")
+    if isinstance(given, range) and given[MOST_NUMBERS:]:
+        raise InputError(f"{given} has more than the limit of {MOST_NUMBERS:,} numbers.")
     tensor = given.detach() if isinstance(given, Tensor) else None
     with suppress(ValueError, TypeError, RuntimeError):
         if tensor is None and (array := np.asarray(given)).dtype.kind in "fiu":

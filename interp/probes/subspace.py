@@ -77,11 +77,10 @@ def subspace(
     require_count("folds", folds, least=2)
     require_count("epochs", 1 if epochs is None else epochs, most=MOST_EPOCHS)
     require_count("batch_size", batch_size)
-    if "each" in ats or any(site.name == "pattern" for site in chosen) or not learning_rate > 0:
-        raise InputError(
-            'A subspace needs a site of fixed size, places such as at=["subject:last", "last"], and a learning_rate '
-            "above 0."
-        )
+    if "each" in ats or any(site.name == "pattern" for site in chosen):
+        raise InputError('A subspace needs a site of fixed size, and places such as at=["subject:last", "last"].')
+    if not 0 < learning_rate <= 1:
+        raise InputError(f"learning_rate must be above 0 and at most 1, not {learning_rate}.")
     interchanges = Interchanges(chosen, Patching("sufficiency"), rank, seed)
     interchanges.patching.check(runner, items, chosen, "last")
     fold_of = stable_folds((item.pair.group for item in items), folds, seed)
