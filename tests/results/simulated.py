@@ -45,7 +45,7 @@ def by_replicate(*arguments, **options):
 def score(design):
     table = design.rows("delta", "delta_sum", span="full", logp_clean=-1.0, logp_corrupt=-2.0)
     summary = by_replicate("score", table, facts={"kinds": ["sentence"]})
-    return summary, {"delta": MEAN, "delta_sum": MEAN, "accuracy": stats.norm.cdf(MEAN)}
+    return summary, {"delta": MEAN, "delta_sum": MEAN, "margin": MEAN, "accuracy": stats.norm.cdf(MEAN)}
 
 
 def patch(design):
