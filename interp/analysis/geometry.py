@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.linalg import eigh
 
 CORRECTIONS = ("none", "centre", "standardise", "remove_top")
@@ -29,22 +29,36 @@ def from_cells(cells: Sequence[bytes], d_model: int) -> Float[np.ndarray, "vecto
     return np.frombuffer(b"".join(cells), "<f4").reshape(len(cells), -1, d_model)
 
 
-def corrected(vectors: Vectors, correction: str, fitted_on: Vectors) -> Vectors:
+def corrected(
+    vectors: Vectors, correction: str, fitted_on: Vectors, counts: Int[np.ndarray, " vector"] | None = None
+) -> Vectors:
+    """`counts` says how often each vector of `fitted_on` is in the sample, which is quicker than repeating it."""
     if correction == "none":
         return vectors
-    mean = fitted_on.mean(0, dtype=float).astype(vectors.dtype)
-    vectors, sample = vectors - mean, fitted_on - mean
+    counts = np.ones(len(fitted_on), int) if counts is None else counts
+    # In float64 the mean of equal vectors is exactly that vector, so that they become zeros.
+    mean = (counts @ fitted_on.astype(float) / counts.sum()).astype(vectors.dtype)
+    if correction == "centre":
+        return vectors - mean
+    vectors, sample = vectors - mean, (fitted_on - mean) * np.sqrt(counts / counts.sum(), dtype=vectors.dtype)[:, None]
     if correction == "standardise":
-        spread = sample.std(0)
+        spread = np.linalg.norm(sample, axis=0)
         return vectors / np.where(spread > 0, spread, 1)
-    if correction == "remove_top" and (count := min(TOP_COMPONENTS, min(sample.shape) - 2)) > 0:
+    if (count := min(TOP_COMPONENTS, min(sample.shape) - 2)) > 0:
         # The smaller of the two Gram matrices has the same leading components.
         wide = len(sample) < sample.shape[1]
         gram = sample @ sample.T if wide else sample.T @ sample
         top = eigh(gram, subset_by_index=(len(gram) - count, len(gram) - 1))[1].T
-        top = unit(top @ sample) if wide else top
-        return vectors - vectors @ np.nan_to_num(top).T @ np.nan_to_num(top)
+        top = np.nan_to_num(unit(top @ sample) if wide else top)
+        return vectors - vectors @ top.T @ top
     return vectors
+
+
+def cosines(vectors: Vectors, sides: Int[np.ndarray, "pair 2"]) -> Float[np.ndarray, " pair"]:
+    """Of the two rows that each pair names. A vector of zeros has no direction, and gives NaN."""
+    vectors = vectors.astype(float)
+    norms = np.sqrt(np.einsum("vd,vd->v", vectors, vectors))[sides].prod(1)
+    return np.einsum("pd,pd->p", vectors[sides[:, 0]], vectors[sides[:, 1]]) / np.where(norms > 0, norms, np.nan)
 
 
 def unit(vectors: Vectors) -> Vectors:

@@ -43,14 +43,13 @@ class WordVectors:
         found = np.full((len(self.readouts), self.pairs), np.nan)
         links = self.links[self.links["reading"] == reading]
         rows, sides = np.unique(links[["first", "second"]].to_numpy(int), return_inverse=True)
-        fitted = (sides if fitting is None else sides[fitting[links["index"]]]).ravel()
+        fitted, counts = np.unique(sides if fitting is None else sides[fitting[links["index"]]], return_counts=True)
         if len(fitted):
             vectors = geometry.from_cells(self.cells[rows].tolist(), self.d_model)
             for readout, raw in enumerate(vectors.transpose(1, 0, 2)):
-                own = geometry.corrected(raw, correction, raw[fitted]).astype(float)
-                parts = geometry.cosine_parts(own[sides[:, 0]], own[sides[:, 1]])
+                own = geometry.corrected(raw, correction, raw[fitted], counts)
                 # Equal vectors must tie at 1. Their rounding errors differ by word, and would correlate.
-                found[readout, links["index"]] = parts.sum(1).round(9)
+                found[readout, links["index"]] = geometry.cosines(own, sides).round(9)
         return found
 
     def bands(self, cosines: Float[np.ndarray, "readout pair"]) -> Float[np.ndarray, "band pair"]:

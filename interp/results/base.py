@@ -14,7 +14,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import InputError, printable
+from interp.errors import InputError, printable, warn
 from interp.results import arrays, files, folders, theme
 from interp.results.meta import describe
 from interp.results.text import compact, counted, interval
@@ -308,3 +308,8 @@ def write(result: Result, folder: Path) -> None:
         files.write_atomically(folder / "figure.html", lambda path: path.write_text(page, "utf-8"))
     written = folders.digests(folder, (name for name in names if (folder / name).exists()))
     files.write_meta(folder, result.meta | {"tables": list(result._tables), "files": written})
+    if len(result.table) >= files.SPREADSHEET_ROWS:
+        warn(
+            f"{folder / 'table.csv'} takes {(folder / 'table.csv').stat().st_size / 1e6:,.0f} MB, and its "
+            f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: table.parquet holds the same."
+        )

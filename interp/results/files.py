@@ -15,12 +15,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 from interp.errors import InputError
 from interp.results.arrays import Chunked
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
+SPREADSHEET_ROWS = 1 << 20
 PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit|curve)-\d{6}(\+\d{6})?")
 # Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
 ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
@@ -102,14 +105,18 @@ def read_table(path: Path) -> pd.DataFrame:
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """For spreadsheets: no text cell can be taken for a formula, and lists are JSON."""
 
-    def cell(value: object) -> object:
-        if isinstance(value, list):
-            return json.dumps(value, ensure_ascii=False)
-        return spreadsheet_safe(value) if isinstance(value, str) else value
+    def cell(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else spreadsheet_safe(str(value))
 
-    texts = {name: table[name].map(cell) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
-    safe = table.assign(**texts).rename(columns=cell)
-    write_atomically(path, lambda draft: safe.to_csv(draft, index=False))
+    def column(values: pd.Series) -> pd.Series:
+        if pd.api.types.is_numeric_dtype(values):
+            return values
+        # A long table repeats few texts, and a category's are each mapped once.
+        values = values.astype("category") if isinstance(values.dtype, pd.StringDtype) else values
+        return values.map(cell, na_action="ignore")
+
+    safe = pa.table([pa.array(column(values)) for _, values in table.items()], names=list(map(cell, table.columns)))
+    write_atomically(path, lambda draft: pyarrow.csv.write_csv(safe, draft))
 
 
 def part_name(stage: str, chunk: int, piece: int | None = None) -> str:

@@ -228,6 +228,27 @@ def test_anisotropy_is_near_zero_on_isotropic_vectors_and_has_the_closed_form_on
         assert geometry.anisotropy_of(vectors, correction)["cosine"].mean() == pytest.approx(0, abs=0.005)
 
 
+@pytest.mark.parametrize("correction", geometry.CORRECTIONS)
+@pytest.mark.parametrize("count", [20, 200])
+def test_counted_vectors_give_the_cosines_of_repeated_ones(count, correction):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(count, 50)) * np.linspace(5, 1, 50) + 3
+    counts, sides = random.integers(1, 6, count), random.integers(0, count, (30, 2))
+    repeated = vectors.repeat(counts, 0)
+    centred, top = vectors - repeated.mean(0), np.linalg.svd(repeated - repeated.mean(0))[2][:3]
+    plain = {
+        "none": vectors,
+        "centre": centred,
+        "standardise": centred / repeated.std(0),
+        "remove_top": centred - centred @ top.T @ top,
+    }[correction]
+    np.testing.assert_allclose(
+        geometry.cosines(geometry.corrected(vectors, correction, vectors, counts), sides),
+        geometry.cosine_parts(plain[sides[:, 0]], plain[sides[:, 1]]).sum(1),
+        atol=1e-8,
+    )
+
+
 @pytest.mark.parametrize("count", [20, 200])
 def test_removing_top_components_equals_doing_so_by_svd(count):
     vectors = np.random.default_rng(0).normal(size=(count, 50)) * np.linspace(5, 1, 50) + 3

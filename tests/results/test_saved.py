@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import interp
+from interp.results.files import write_csv
 from interp.results.opening import KINDS
 from interp.stimuli.pairs import Pair
 from tests import tiny
@@ -88,6 +89,38 @@ def test_no_cell_of_an_exported_csv_is_a_formula(tmp_path):
         cells = [cell for row in csv.reader(file) for cell in row]
     assert any("=1+1" in cell for cell in cells)
     assert not any(cell.startswith(("=", "@")) for cell in cells)
+
+
+def test_a_csv_holds_every_kind_of_cell_and_every_digit(tmp_path):
+    table = pd.DataFrame(
+        {
+            "text": ['a "b",\nc', None, "-x"],
+            "no text": pd.Series([None] * 3, dtype="str"),
+            "mixed": [["é", 1], 2.5, None],
+            "whole": pd.array([2**60, None, -1], dtype="Int64"),
+            "real": [1 / 3, float("nan"), -1e-300],
+            "truth": [True, False, True],
+        }
+    )
+    write_csv(tmp_path / "all.csv", table)
+    with (tmp_path / "all.csv").open(newline="", encoding="utf-8") as file:
+        assert list(csv.reader(file)) == [
+            list(table),
+            ['a "b",\nc', "", '["é", 1]', str(2**60), repr(1 / 3), "true"],
+            ["", "", "2.5", "", "", "false"],
+            ["'-x", "", "", "-1", "-1e-300", "true"],
+        ]
+    write_csv(tmp_path / "none.csv", table[:0])
+    assert list(pd.read_csv(tmp_path / "none.csv")) == list(table)
+
+
+def test_a_csv_too_long_for_a_spreadsheet_is_announced_and_may_be_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr("interp.results.files.SPREADSHEET_ROWS", 6)
+    pairs = [{"clean": "Dan went", "corrupt": "Kevin went", "answer": word} for word in ("to", "a")]
+    with pytest.warns(interp.InterpWarning, match="6 rows are more than a spreadsheet opens"):
+        found = interp.sweep(tiny.model(), pairs, "mlp_out", at="last", out=tmp_path)
+    (tmp_path / "table.csv").unlink()
+    assert interp.sweep(tiny.model(), pairs, "mlp_out", at="last", out=tmp_path).table.equals(found.table)
 
 
 TEXTS = st.text(st.characters(codec="utf-8"), min_size=1, max_size=10).filter(str.strip)
