@@ -311,5 +311,6 @@ def write(result: Result, folder: Path) -> None:
     if len(result.table) >= files.SPREADSHEET_ROWS:
         warn(
             f"{folder / 'table.csv'} takes {(folder / 'table.csv').stat().st_size / 1e6:,.0f} MB, and its "
-            f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: table.parquet holds the same."
+            f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: "
+            "table.parquet holds the same."
         )
