@@ -94,10 +94,11 @@ class SubspaceResult(Result):
             f"{number(row['whole_effect'])}, a random subspace {number(row['random_effect'])} and the control task "
             f"{number(row['control_effect'])}, so its selectivity is {interval(row, 'selectivity')}."
         )
-        flipped = (
-            f" The patched run prefers the clean answer in {row['flipped']:.0%} of them." if "flipped" in row else ""
-        )
-        return finding + flipped
+        if row["effect"] > 0 and (row["selectivity"] <= 0 or row["selectivity_low"] <= 0):
+            finding += " That is not clearly above 0, so the effect may come from the fitting alone."
+        if "flipped" in row:
+            finding += f" The patched run prefers the clean answer in {row['flipped']:.0%} of the items."
+        return finding
 
     def _figure(self) -> go.Figure:
         cells = list(self._cells.groupby(self._keys[:-1], sort=False))

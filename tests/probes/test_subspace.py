@@ -135,6 +135,13 @@ def test_a_probe_reads_a_planted_label_and_its_control_does_not(estimator):
     assert found.table.groupby("group")["fold"].nunique().max() == 1
 
 
+@pytest.mark.parametrize(("control", "is_doubted"), [(0.0, False), (2.0, True), (5.0, True)])
+def test_a_subspace_that_does_no_better_than_its_control_task_is_doubted(control, is_doubted):
+    found = interp.subspace(tiny.model(), IOI[:4], layers=1, method="pca")
+    found.table["effect"], found.table["control_effect"] = [2.0, 2.1, 2.2, 1.9], control
+    assert ("from the fitting alone" in found.finding()) == is_doubted
+
+
 def test_on_shuffled_labels_a_probe_is_at_chance():
     found = interp.linear_probe(*labelled(shuffle=True), label="truth")
     assert (found.summary()["accuracy_low"] < 0.5).all()
