@@ -18,6 +18,7 @@ from tests import tiny
 pytestmark = [pytest.mark.usefixtures("data_dir"), pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
 
+@pytest.mark.slow
 def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypatch):
     def checkpoints(name, **shape):
         for kind, seed in (("base", 0), ("tuned", 1)):
@@ -43,6 +44,7 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     assert (setting.out / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp_path, monkeypatch):
     # The tiny vocabularies hold none of the study's words whole.
     monkeypatch.setattr("interp.interventions.word_readings.is_one_token", lambda *_: True)
@@ -65,6 +67,7 @@ def test_the_short_scripts_run(tmp_path, monkeypatch):
     assert set(interp.open_result(tmp_path / "mlp_out").summary()["part"]) == {"first", "middle", "last"}
 
 
+@pytest.mark.slow
 def test_reading_times_are_related_to_every_word_of_the_stories(tmp_path, data_dir):
     found = reading_times.run(tiny.model(), data_dir / "naturalstories/processed_wordinfo.tsv", tmp_path)
     assert found["stories"].tolist() == [10] * 4

@@ -82,6 +82,7 @@ FINDINGS = [
 
 
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+@pytest.mark.slow
 def test_each_recipe_runs_on_the_public_api_and_finds_what_its_page_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     opening, *recipes = (ROOT / "docs/recipes.md").read_text("utf-8").split("```python\n")[1:]

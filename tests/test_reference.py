@@ -36,6 +36,7 @@ def assert_scores_agree(result, reference):
     assert_agrees(*means, ["id", "span"], ["mean_clean", "mean_corrupt"], 1e-4)
 
 
+@pytest.mark.slow
 def test_gpt2_scores_and_the_human_figures(shared):
     scores = interp.score(load(GPT2), interp.datasets.particles())
     assert_scores_agree(scores, pd.read_csv(shared / "reference/score_gpt2.csv"))
@@ -50,6 +51,7 @@ def test_gpt2_scores_and_the_human_figures(shared):
 @pytest.mark.parametrize(
     ("paradigm", "accuracy"), [("anaphor_gender_agreement", 0.997), ("regular_plural_subject_verb_agreement_1", 0.966)]
 )
+@pytest.mark.slow
 def test_gpt2_on_blimp(data_dir, paradigm, accuracy):
     result = interp.score(load(GPT2), data_dir / f"blimp/{paradigm}.jsonl")
     assert result.summary().set_index("span").loc["full", "accuracy"] == pytest.approx(accuracy, abs=0.003)
@@ -73,6 +75,7 @@ def top_heads(result, count):
     return {f"{row.layer}.{row.unit}" for row in top.itertuples()}
 
 
+@pytest.mark.slow
 def test_gpt2_shows_the_published_circuit():
     inhibitors = {"7.3", "7.9", "8.6", "8.10"}
     published = inhibitors | {"9.9", "9.6", "10.0", "10.7", "11.10", "5.5", "5.8", "5.9", "6.9", "0.1", "0.10", "3.0"}
@@ -88,6 +91,7 @@ def test_gpt2_shows_the_published_circuit():
     assert circuit["recovery"].tolist() == [0, pytest.approx(1, abs=0.15), pytest.approx(1, abs=1e-4)]
 
 
+@pytest.mark.slow
 def test_gpt2_word_similarity(shared):
     pairs = interp.datasets.polysemy()
     joint = interp.similarity(load(GPT2), pairs, reading="joint")
@@ -104,6 +108,7 @@ def test_gpt2_word_similarity(shared):
     assert [*finals, best["spearman"], best["layer"]] == pytest.approx([0.064, 0.253, 0.441, 0.459, 3], abs=0.01)
 
 
+@pytest.mark.slow
 def test_chat_model_scores(shared):
     """Every fourth item, for time."""
     scores = interp.score(load(CHAT), interp.datasets.particles()[::4])
@@ -130,6 +135,7 @@ def test_a_chat_prompt_keeps_its_closing_newline_and_the_loaded_commit_is_saved(
         load(CHAT).run("Plain text")
 
 
+@pytest.mark.slow
 def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
     pairs = interp.datasets.dialogues()[:2]
     half, full = (
@@ -177,6 +183,7 @@ def test_a_natural_story_equals_a_plain_windowed_loop(correction, data_dir):
     np.testing.assert_allclose(table[["surprisal", "entropy"]], expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_published_circuit_in_mibs_format_reads_as_it_is(data_dir):
     found = interp.check_circuit(load(GPT2), IOI[:1], data_dir / "mib/ioi-eap-ig.json", subsets=0, controls=0)
     assert len(found.members) == 756
