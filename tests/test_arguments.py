@@ -207,6 +207,7 @@ def test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error(name)
 
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.slow
 def test_a_results_methods_give_a_result_or_an_input_error(probe):
     result, failures = made(probe), []
     methods = [

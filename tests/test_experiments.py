@@ -59,6 +59,7 @@ def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp
         )
 
 
+@pytest.mark.slow
 def test_the_short_scripts_run(tmp_path, monkeypatch):
     greater_than.run(tiny.model(), tmp_path)
     assert interp.open_result(tmp_path / "sweep").table["metric_clean"].between(-1, 1).all()

@@ -32,6 +32,7 @@ def run():
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_is_stored_clean_and_draws_its_figures(path, run):
     family, sizes, finding = SMALL[path.stem]
     parameters, *cells = (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")

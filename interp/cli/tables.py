@@ -35,6 +35,7 @@ def table(
 ) -> None:
     """Print one of a saved result's tables, or save it as CSV."""
     from interp.results.files import write_csv, writing_to
+    from interp.results.text import counted
 
     require_choice("table", name := name.replace("-", "_"), TABLES)
     result = interp.open_result(folder)
@@ -57,7 +58,7 @@ def table(
     with writing_to(csv):
         csv.parent.mkdir(parents=True, exist_ok=True)
         write_csv(csv, rows)
-    typer.echo(f"Wrote {len(rows):,} rows to {csv}.")
+    typer.echo(f"Wrote {counted(len(rows), 'row')} to {csv}.")
 
 
 def _numbers(texts: dict[str, str]) -> dict[str, float]:

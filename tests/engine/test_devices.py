@@ -4,17 +4,17 @@ from pathlib import Path
 
 import pytest
 
-SLOW = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("family", "devices", "engine"),
     [
         ("llama", 2, "replay"),
-        pytest.param("gpt2", 1, "replay", marks=SLOW),
-        pytest.param("gpt2", 2, "plain", marks=SLOW),
-        pytest.param("qwen3_moe", 2, "replay", marks=SLOW),
-        pytest.param("qwen3_5", 1, "replay", marks=SLOW),
+        ("gpt2", 1, "replay"),
+        ("gpt2", 2, "plain"),
+        ("qwen3_moe", 2, "replay"),
+        ("qwen3_5", 1, "replay"),
     ],
 )
 def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, engine):
@@ -23,7 +23,6 @@ def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, 
     assert done.returncode == 0, done.stderr[-4000:]
 
 
-@SLOW
 def test_the_command_for_a_gpu_runs_small_on_the_simulated_device():
     program = "import tests.accelerator, benchmarks.gpu; benchmarks.gpu.main()"
     command = [sys.executable, "-c", program, "--device", "sim", "--small", "--layers", "2", "--repeats", "1"]

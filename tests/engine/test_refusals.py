@@ -89,6 +89,7 @@ def test_a_metric_that_is_not_finite_names_its_pair(probe):
 @pytest.mark.parametrize(
     "probe", [probe for probe in PROBES if probe not in ("agreement", "combine", "compare", "transfer")]
 )
+@pytest.mark.slow
 def test_a_model_that_overflows_is_refused_by_every_probe(probe):
     model = tiny.fresh("llama", dtype="float16")
     with torch.no_grad():

@@ -62,6 +62,7 @@ def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_ap
             expect(page.locator(f"#{name}-stale")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_set_is_tested_on_the_other_groups_of_the_file(browser):
     records = [pair.record() | {"group": group} for pair, group in zip(PAIRS, "aabc", strict=True)]
     with opened(browser, tiny.fresh(), records) as page:
@@ -97,6 +98,7 @@ def test_a_mistake_is_a_message_and_awkward_text_stays_text(browser):
         assert rerun(page, "tokens").items()["clean"][0] == f"{text} a"
 
 
+@pytest.mark.slow
 def test_long_work_shows_progress_and_a_second_tab_waits_for_its_own_answer(browser, monkeypatch):
     sweep, release = interp.sweep, Event()
 

@@ -19,7 +19,7 @@ from tests.explorer import chromium
 from tests.explorer.driving import add, choose, click, done, expect, fill, opened, plot, rerun
 from tests.items import DIALOGUES, IOI
 
-pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
+pytestmark = [chromium.needed, pytest.mark.slow, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
 
 def type_sites(page, text):

@@ -66,6 +66,7 @@ def kill_and_rerun(probe, folder, root):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
+@pytest.mark.slow
 def test_a_job_killed_at_any_moment_resumes_to_the_unbroken_table(tmp_path):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for probe in JOBS:

@@ -86,6 +86,7 @@ def test_a_metric_that_only_keeps_a_log_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("probe", RUN_A_MODEL)
+@pytest.mark.slow
 def test_for_every_probe_a_change_that_no_digest_shows_is_found_in_the_rows(probe, tmp_path):
     model = tiny.fresh("llama")
     PROBES[probe](model, out=tmp_path)

@@ -26,6 +26,7 @@ def once_both_workers_are_up():
     pytest.fail("The second worker never started.")
 
 
+@pytest.mark.slow
 def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_killed():
     model, killed, addresses, commands = tiny.model("llama"), [], set(), []
 
