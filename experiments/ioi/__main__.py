@@ -27,7 +27,7 @@ class Setting:
     # Of the test pairs, so many are used for the checks, which take a run for each member and subset.
     checked: int = 16
     edges: int = 200
-    updates: int = 400
+    updates: int = 200
 
 
 def heads_and_paths(model: interp.Model, setting: Setting, out: Path) -> None:
