@@ -240,4 +240,6 @@ class CircuitResult(WithCircuit):
         theme.add_line(figure, summary, self._size, self._value, "circuit", 0, lead=self._lead)
         theme.add_line(figure, summary, self._size, f"random_{self._value}", "random circuits", 7)
         unit = "share of the gap" if self._value == "recovery" else effect_unit(self._arguments)
-        return figure.update_xaxes(title=self._size, type="log", dtick=1).update_yaxes(title=f"{self._value} ({unit})")
+        # Powers of ten would leave a size that was asked for alone without its number.
+        ticks = {"tickvals": summary[self._size].tolist(), "tickformat": ","} if len(summary) <= 2 else {"dtick": 1}
+        return figure.update_xaxes(title=self._size, type="log", **ticks).update_yaxes(title=f"{self._value} ({unit})")

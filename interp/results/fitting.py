@@ -81,7 +81,8 @@ def _bar_title(figure: go.Figure, width: int, size: float) -> list[str] | None:
 def _place_bar(bar: Any, width: int, size: float, y: float) -> None:
     length = min(0.6 * width, 24 * size)
     bar.update(orientation="h", x=0.5, xanchor="center", xpad=0, y=y, yanchor="top", ypad=0, title_text=None)
-    bar.update(len=length, thickness=0.8 * size, tickfont_size=size, nticks=max(int(length / size / 4), 2), tickangle=0)
+    bar.update(len=length, lenmode="pixels", thickness=0.8 * size)
+    bar.update(tickfont_size=size, nticks=max(int(length / size / 4), 2), tickangle=0)
 
 
 @dataclass

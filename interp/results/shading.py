@@ -37,7 +37,7 @@ def shaded(figure: go.Figure, pieces: Sequence[str], values: np.ndarray, width: 
     figure.update_yaxes(visible=False, range=[max(line, 4) + 0.5, -0.5])
     return figure.update_layout(
         barmode="overlay",
-        coloraxis={"colorscale": SHADES, "cmin": 0, "colorbar": bar},
+        coloraxis={"colorscale": SHADES, "cmin": 0, "cmax": np.nanmax([*shown, 1]), "colorbar": bar},
         height=140 + LINE_PIXELS * (max(line, 4) + 1),
         meta={**figure.layout.meta, "keeps_height": True},
     )

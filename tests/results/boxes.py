@@ -19,8 +19,9 @@ MEASURE = """async (figure) => {
         const size = parseFloat(getComputedStyle(text).fontSize);
         return [text.textContent, size, left - frame.left, top - frame.top, right - frame.left, bottom - frame.top];
     });
+    const scales = [...plot.querySelectorAll(".cbfills")].map((bar) => bar.getBoundingClientRect().width);
     plot.remove();
-    return [frame.width, frame.height, texts];
+    return [frame.width, frame.height, texts, scales];
 }"""
 
 
@@ -33,11 +34,13 @@ def page_for_figures(browser):
 def faults(page, figure, width, height=None):
     """Each text that is too small, is cut by the edge, or lies over another, as `save_figure` draws it."""
     figure = figure.figure() if isinstance(figure, interp.Result) else figure
-    across, down, texts = page.evaluate(MEASURE, json.loads(with_vector_cells(fitted(figure, width, height)).to_json()))
+    drawn = json.loads(with_vector_cells(fitted(figure, width, height)).to_json())
+    across, down, texts, scales = page.evaluate(MEASURE, drawn)
     assert texts
     texts = [own for own in texts if own[4] > own[2]]
     found = [f"small: {text}" for text, size, *_ in texts if size < SMALLEST]
     found += [f"cut: {text}" for text, _, a, b, c, d in texts if min(a, b) < -0.5 or c > across + 0.5 or d > down + 0.5]
+    found += ["cut: a colour bar" for length in scales if length > across]
     # A box holds the room above and below a line's letters too.
     return found + [
         f"overlap: {first[0]} / {second[0]}"
