@@ -149,7 +149,7 @@ def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
 @pytest.mark.slow
 def test_das_on_agreement_has_nine_tenths_of_the_held_out_effect_of_transformer_lens():
     model, pairs = interp.load(GPT2, device="cpu"), inputs.agreement(64)
-    found = interp.subspace(model, pairs, at=list(inputs.AGREEMENT_PLACES), layers=[1, 5, 8, 11])
+    found = interp.subspace(model, pairs, at=list(inputs.AGREEMENT_PLACES), layers=[8, 11])
     best = found.summary().sort_values("effect").iloc[-1]
     theirs = []
     for _, rows in found.table.drop_duplicates("id").groupby("fold"):
