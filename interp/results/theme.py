@@ -208,7 +208,7 @@ def add_points(
         x=[literal(label) for label in labels], y=list(frame[y]), mode="markers", offsetgroup=str(index)
     )
     points.update(error_y=whiskers | {"thickness": 1.5, "width": 3}, marker=_marker(frame, lead, 8))
-    points.update(marker_color=colour(index), error_y_color=colour(index))
+    points.update(marker_color=colour(index), error_y_color=colour(index), cliponaxis=False)
     figure.add_trace(_named(figure, points, name).update(marker_symbol=index % 5), row, col)
     figure.update_xaxes(type="category", row=row, col=col).update_yaxes(rangemode="tozero", row=row, col=col)
     figure.update_layout(scattermode="group", scattergap=0.6)
