@@ -108,6 +108,7 @@ def test_vectors_come_from_files_and_a_probe_from_a_script(run):
     assert interp.open_result("found")["head", 1].shape == (2, 4, 8)
 
 
+@pytest.mark.slow
 def test_every_other_command_runs(run):
     pd.DataFrame(RATINGS).to_csv("ratings.csv", index=False)
     Path("texts.txt").write_text("Dan went to the store\n\nLaura gave a ring\n")

@@ -84,6 +84,7 @@ def test_an_autoencoder_is_trained_and_its_features_are_set_beside_the_stream(tm
     assert "overlap_spearman" in (tmp_path / "features.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_indirect_object_study_goes_from_layers_to_checked_circuits(tmp_path, monkeypatch):
     monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
     setting = ioi.Setting(("2.0", "2.1", "1.3"), train=4, test=1, checked=1, edges=12, updates=3)

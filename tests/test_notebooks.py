@@ -44,6 +44,7 @@ def test_a_notebook_is_stored_clean_and_draws_its_figures(path, run):
     assert finding in "".join(out.get("text", "") for out in outputs)
 
 
+@pytest.mark.slow
 def test_the_explorer_shows_inline_and_a_cell_run_again_takes_over_its_port(run):
     pytest.importorskip("dash")
     load = f"import interp\nmodel = interp.load({str(tiny.folder())!r})"

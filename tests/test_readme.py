@@ -33,6 +33,7 @@ def study(tmp_path, monkeypatch):
     return lambda heading: (ROOT / "docs/commands.md").read_text("utf-8").split(f"## {heading}")[1].split("\n## ")[0]
 
 
+@pytest.mark.slow
 def test_a_garden_path_study_runs_by_commands_and_finds_what_its_page_says(study, monkeypatch, capsys):
     run_commands(text := study("A garden-path study"), monkeypatch)
     printed, figures = capsys.readouterr().out, re.findall(r"\*\*(.+?)\*\*", text)
@@ -41,6 +42,7 @@ def test_a_garden_path_study_runs_by_commands_and_finds_what_its_page_says(study
 
 
 @pytest.mark.usefixtures("data_dir")
+@pytest.mark.slow
 def test_the_particle_pipeline_runs_by_commands(study, monkeypatch):
     text = study("A new particle").replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny.folder("llama")))
     run_commands(text, monkeypatch)

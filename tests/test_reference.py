@@ -116,6 +116,7 @@ def test_chat_model_scores(shared):
     assert_scores_agree(scores, reference[reference["id"].isin(scores.table["id"])])
 
 
+@pytest.mark.slow
 def test_chat_model_sweeps(shared):
     reference = pd.read_csv(shared / "reference/sweep_dialogue_smollm2_instruct.csv")
     pairs = interp.datasets.particles().filter(id=set(reference["id"]))

@@ -58,6 +58,7 @@ EQUAL = interp.read_pairs(
 
 @pytest.mark.filterwarnings("ignore:The mean gap")
 @pytest.mark.parametrize("family", [*EVERY, "gemma2", "olmo2", "qwen3_5"])
+@pytest.mark.slow
 def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(family):
     model = tiny.model(family)
     # Between this Qwen3.5's embeddings, a change in their last digit moves a score by 4e-4.

@@ -77,6 +77,7 @@ def test_an_adapter_that_adds_tokens_is_refused():
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.slow
 def test_quantised_weights_take_replay_with_a_noise_floor(family, bits, tmp_path):
     sizes = {"n_embd": 64, "n_inner": 128} if family == "gpt2" else {"hidden_size": 64, "intermediate_size": 128}
     folder = tiny.folder(family, **sizes | ({} if family == "gpt2" else {"head_dim": 16}))

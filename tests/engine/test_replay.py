@@ -67,6 +67,7 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.slow
 def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
     table = interp.sweep(tiny.model(family), PROMPTS, sites_of(family), at="each").table
     moved = table[table["effect"].abs() > 1e-3]

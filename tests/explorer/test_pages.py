@@ -18,6 +18,7 @@ TYPED = {"clean": "When Kevin and Laura went, Kevin gave to", "corrupt": "When K
 TYPED |= {"answer": "Laura", "foil": "Kevin"}
 
 
+@pytest.mark.slow
 def test_from_typing_a_pair_to_a_joint_patch_the_page_and_its_python_give_the_apis_numbers(browser):
     model, pairs = tiny.model(), interp.read_pairs([TYPED])
     with opened(browser, tiny.fresh()) as page:

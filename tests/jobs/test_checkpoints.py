@@ -74,6 +74,7 @@ def test_a_job_killed_at_any_moment_resumes_to_the_unbroken_table(tmp_path):
 
 
 @pytest.mark.parametrize("probe", JOBS)
+@pytest.mark.slow
 def test_ctrl_c_says_how_to_go_on_and_leaves_a_partial_result(probe, tmp_path):
     model = tiny.model("llama")
     with pytest.raises(KeyboardInterrupt) as stop:

@@ -52,6 +52,7 @@ def probability_of(tokens):
         (probability_of([5]), probability_of([8])),
     ],
 )
+@pytest.mark.slow
 def test_another_metric_is_refused(first, second, finish, tmp_path):
     def run(metric, **job):
         return interp.sweep(tiny.model(), IOI, "mlp_out", at="last", metric=metric, **job)

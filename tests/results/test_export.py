@@ -36,6 +36,7 @@ def test_a_large_heatmap_labels_every_token_literally_and_loads_no_remote_script
 
 
 @chromium.needed
+@pytest.mark.slow
 def test_png_and_pdf_have_the_size_asked_for_and_leave_the_figure_alone(tmp_path, kaleido):
     figure = go.Figure(go.Bar(y=[1, 2]))
     png = interp.save_figure(figure, tmp_path / "a.PNG", width=300, height=200).read_bytes()

@@ -51,6 +51,7 @@ def page(browser):
 
 
 @pytest.mark.parametrize("name", PROBES | CROWDED)
+@pytest.mark.slow
 def test_no_text_overlaps_is_cut_or_is_too_small(page, name):
     result = (PROBES | CROWDED)[name](tiny.model("llama"))
     for width in (317, 662):
@@ -82,6 +83,7 @@ def test_a_column_is_vector_art_of_its_width_with_text_of_seven_points(tmp_path)
     assert float(box[1]) == pytest.approx(3.3 * 72, abs=2)
 
 
+@pytest.mark.slow
 def test_the_report_prints_on_a4_with_nothing_cut(browser, tmp_path):
     for name in ("tokens", "six panels", "texts"):
         CROWDED[name](tiny.model("llama")).save(tmp_path / name)

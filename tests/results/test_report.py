@@ -66,6 +66,7 @@ def test_a_folder_without_results_is_refused(tmp_path):
 
 
 @chromium.needed
+@pytest.mark.slow
 def test_the_report_draws_with_no_request_and_shows_awkward_text_as_it_is(tmp_path):
     texts = ["</script><!--", *chromium.AWKWARD]
     for index in range(2):

@@ -70,6 +70,7 @@ def null_trial(random, groups=40, layers=30, k=3):
     return sign_flip_p(differences), 2 * min(sign_flip_p(differences[fold::2]) for fold in (0, 1))
 
 
+@pytest.mark.slow
 def test_on_null_effects_false_positives_stay_near_the_nominal_rate():
     random = np.random.default_rng(0)
     pooled, by_fold = (np.array([null_trial(random) for _ in range(300)]) < 0.05).mean(0)
