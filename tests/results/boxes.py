@@ -32,7 +32,7 @@ def page_for_figures(browser):
 
 
 def faults(page, figure, width, height=None):
-    """Each text that is too small, is cut by the edge, or lies over another, as `save_figure` draws it."""
+    """As `save_figure` draws it: each text that is too small, cut or over another, and each colour bar that is cut."""
     figure = figure.figure() if isinstance(figure, interp.Result) else figure
     drawn = json.loads(with_vector_cells(fitted(figure, width, height)).to_json())
     across, down, texts, scales = page.evaluate(MEASURE, drawn)
