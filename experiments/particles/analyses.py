@@ -1,5 +1,7 @@
 """The paper's tables and figures, from the runs."""
 
+from dataclasses import replace
+
 import pandas as pd
 import plotly.express as px
 import plotly.graph_objects as go
@@ -88,7 +90,14 @@ def localisation(setting: Setting) -> None:
             facet_col="site",
             facet_row="direction",
         )
-        publish(setting.tables, f"3a-localisation-by-{ranking}", table, figure)
+        publish(setting.tables, f"3a-localisation-by-{ranking}{'-other-word' * setting.other_word}", table, figure)
+
+
+def control(setting: Setting) -> None:
+    """Past the paper: do experiments 2 and 3a find as much where any other word is deleted?"""
+    advantages = runs.rescored(setting).summary(by="word").query("span == 'followup'")
+    publish(setting.tables, "2-generation-other-word", advantages)
+    localisation(replace(setting, other_word=True))
 
 
 def transfer(setting: Setting) -> None:

@@ -41,13 +41,34 @@ def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
     )
 
 
+def _without_other_word(setting: Setting, pairs: interp.Pairs) -> interp.Pairs:
+    """All of an item's follow-ups get the same control."""
+    texts = {pair.id: pair.corrupt for pair in interp.controls(setting.pairs(), "other_word")}
+    items = ((pair, pair.extra.get("item", pair.id)) for pair in pairs)
+    return interp.read_pairs([pair.record() | {"corrupt": texts[item]} for pair, item in items if item in texts])
+
+
+def rescored(setting: Setting) -> interp.Result:
+    """The responses to the clean side, under it and under the control. Their `delta` is the control's advantage."""
+    pairs = _without_other_word(setting, responses(setting, setting.localised).to_pairs("clean"))
+    out = setting.out / "2-generation" / f"{setting.localised.label}-other-word"
+    return interp.score(setting.load(setting.localised), pairs, out=out)
+
+
 def pool(setting: Setting, name: str) -> interp.Pairs:
     """The pairs of one word, or of one sense of "just", with the follow-ups that patches are measured on."""
     which = {"word": name} if name in WORDS else {"word": "just", "sense": name}
     if setting.pool == "real":
-        return setting.pairs().filter(**which)
-    top = 500 if setting.pool == "top" else None
-    return responses(setting, setting.localised).to_pairs("clean", top, per_item=setting.per_item, **which)
+        pairs = setting.pairs().filter(**which)
+    elif setting.other_word and setting.top:
+        every = {pair.id: pair for pair in responses(setting, setting.localised).to_pairs("clean", **which)}
+        rows = rescored(setting).table.query("span == 'followup' and delta > 0")
+        best = rows[rows["id"].isin(every)].sort_values("delta", ascending=False, kind="stable")
+        best = best.groupby("item").head(setting.per_item or setting.top)[: setting.top]
+        pairs = interp.Pairs(every[id] for id in best["id"])
+    else:
+        pairs = responses(setting, setting.localised).to_pairs("clean", setting.top, per_item=setting.per_item, **which)
+    return _without_other_word(setting, pairs) if setting.other_word else pairs
 
 
 def found(setting: Setting, name: str, ranking: str) -> interp.Result:
@@ -63,7 +84,7 @@ def found(setting: Setting, name: str, ranking: str) -> interp.Result:
         rank_by=ranking,
         rank_on="first" if ranking == "recovery" else "all",
         interval=setting.interval,
-        out=setting.out / "3a-localisation" / f"{name}-{setting.pool}-by-{ranking}",
+        out=setting.out / "3a-localisation" / f"{name}-{setting.pool_label}-by-{ranking}",
     )
 
 
@@ -73,7 +94,7 @@ def transferred(setting: Setting, sources: tuple[str, ...], targets: tuple[str, 
         {name: found(setting, name, setting.rankings[0]) for name in sources},
         {name: pool(setting, name) for name in targets},
         controls=0,
-        out=setting.out / "3b-transfer" / f"{'-'.join(sources)}-to-{'-'.join(targets)}-{setting.pool}",
+        out=setting.out / "3b-transfer" / f"{'-'.join(sources)}-to-{'-'.join(targets)}-{setting.pool_label}",
     )
 
 
@@ -86,13 +107,13 @@ def found_units(setting: Setting, word: str) -> interp.Result:
         k=setting.k[-1],
         method="attribution",
         controls=setting.controls,
-        out=setting.out / "4-units" / f"{word}-{setting.pool}",
+        out=setting.out / "4-units" / f"{word}-{setting.pool_label}",
     )
 
 
 def direction(setting: Setting, method: str) -> interp.Result:
     """One direction for "only", tried on its held-out items and on both senses of "just", with all their responses."""
-    model, out = setting.load(setting.localised), setting.out / "5-direction" / f"{method}-{setting.pool}"
+    model, out = setting.load(setting.localised), setting.out / "5-direction" / f"{method}-{setting.pool_label}"
     pools = {name: pool(replace(setting, per_item=None), name) for name in ("only", *SENSES)}
     fitted = interp.subspace(
         model,

@@ -1,6 +1,6 @@
 """The sizes of the particle study, and where its results go."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -35,6 +35,8 @@ class Setting:
     # The first is the one in the main table and in experiment 3b.
     rankings: tuple[str, ...]
     interval: str = "t"
+    # Whether experiment 3 deletes another word of each utterance, and leaves the particle in.
+    other_word: bool = False
     every: int = 1
     out: Path = Path("runs/particles")
 
@@ -53,6 +55,15 @@ class Setting:
     @property
     def tables(self) -> Path:
         return self.out / "tables"
+
+    @property
+    def top(self) -> int | None:
+        """A pool is as large a share of the responses with every nth item as with all."""
+        return round(500 / self.every) if self.pool == "top" else None
+
+    @property
+    def pool_label(self) -> str:
+        return f"{self.pool}-other-word" if self.other_word else self.pool
 
     def pairs(self) -> interp.Pairs:
         return interp.datasets.particles()[:: self.every]
@@ -103,3 +114,10 @@ SETTINGS = {
         interval="bootstrap",
     ),
 }
+SETTINGS["protocol"] = replace(
+    SETTINGS["paper"],
+    families=((Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", chat=True),),),
+    dtype=None,
+    directions=("necessity",),
+    rankings=("recovery",),
+)
