@@ -76,19 +76,18 @@ class TreeAttention:
         # Rows that fill the last tile repeat the last row, so that no row is wholly masked.
         ancestors = np.pad(self.ancestors, ((0, -len(self.ancestors) % self.tile), (0, 0)), mode="edge")
         self.positions = (ancestors >= 0).sum(1) - 1
-        tiles = ancestors.reshape(-1, self.tile, len(lineage))
-        seen = [np.unique(tile[tile >= 0]) for tile in tiles]
-        self.widths = np.maximum.accumulate([len(keys) for keys in seen])
-        self.keys = np.zeros((len(seen), self.widths[-1]), dtype=int)
-        for padded, keys in zip(self.keys, seen, strict=True):
-            padded[: len(keys)] = keys
+        # Each tile's entries are numbered apart from the others', so that one sort serves them all.
+        tiles, seen, pool = np.arange(len(ancestors)) // self.tile, ancestors >= 0, len(parents)
+        distinct, places = np.unique((ancestors + pool * tiles[:, None])[seen], return_inverse=True)
+        owners, keys = np.divmod(distinct, pool)
+        counts = np.bincount(owners)
+        columns = np.arange(len(distinct)) - (np.cumsum(counts) - counts)[owners]
+        self.widths = np.maximum.accumulate(counts)
+        self.keys = np.zeros((len(counts), self.widths[-1]), dtype=int)
+        self.keys[owners, columns] = keys
         # columns[row, n]: where the row's nth ancestor stands among its tile's keys, or one past them all.
-        self.columns = np.concatenate(
-            [
-                np.where(tile >= 0, np.searchsorted(keys, tile), self.widths[-1])
-                for keys, tile in zip(seen, tiles, strict=True)
-            ]
-        )
+        self.columns = np.full_like(ancestors, self.widths[-1])
+        self.columns[seen] = columns[places]
         self._kept: dict[tuple[object, ...], Any] = {}
 
     def _once(self, key: tuple[object, ...], make: Callable[[], Any]) -> Any:

@@ -1,7 +1,6 @@
-"""Matrix multiplies with a model's own weights, of which no copy is kept."""
+"""Matrix multiplies with a model's own weights."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,17 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-
-def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
-    """torch's own multiply is MKL's, which is the faster on Intel but leaves AVX-512 unused on AMD.
-
-    Only AMD's processors have SSE4a.
-    """
-    return bool(cpu.get("avx512_f") and cpu.get("sse4a"))
-
-
-ONEDNN = torch.backends.mkldnn.is_available() and prefers_onednn(torch.cpu.get_capabilities())
-
+from interp.backend.multiplying import MULTIPLIES, PACKS, on_onednn
 
 TANH_GELUS = ("NewGELUActivation", "GELUTanh")
 
@@ -83,16 +72,10 @@ class Linear:
         return cls((module(inputs) - bias).T.contiguous(), bias[0])
 
     def __call__(self, x: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
-        if (
-            ONEDNN
-            and x.is_cpu
-            and self.weight.is_cpu
-            and x.dtype == self.weight.dtype == torch.float32
-            and x.numel()
-            and x.ndim > 1
-        ):
-            multiply = _WithGradient.apply if x.requires_grad else _on_onednn
-            return multiply(x.flatten(0, -2), self.weight, self.bias).unflatten(0, x.shape[:-1])
+        fits = x.is_cpu and self.weight.is_cpu and x.dtype == self.weight.dtype and x.ndim > 1
+        if fits and x.dtype in MULTIPLIES and x.numel():
+            multiply = _WithGradient.apply if x.requires_grad else _on_cpu
+            return multiply(x.flatten(0, -2), self).unflatten(0, x.shape[:-1])
         if x.device != self.weight.device:
             return self(x.to(self.weight.device)).to(x.device)
         return functional.linear(x, self.weight, self.bias)
@@ -105,23 +88,16 @@ class _WithGradient(torch.autograd.Function):
     """The gradient at the input is one more multiply by the same weights."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+    def forward(context: Any, x: Tensor, linear: Linear) -> Tensor:
+        context.weight = linear.weight
         # A slice of the padded result could not be changed in place by the model.
-        return _on_onednn(x, weight, bias).detach()
+        return _on_cpu(x, linear).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _on_onednn(gradient.contiguous(), context.weight.T, None), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return MULTIPLIES[gradient.dtype](gradient.contiguous(), context.weight.T, None), None
 
 
-def _on_onednn(
-    x: Float[Tensor, "row in"], weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None
-) -> Float[Tensor, "row out"]:
-    # A view with gaps is hundreds of times slower.
-    dense = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-    # Each new shape compiles a kernel, in a millisecond, and keeps it, in a megabyte. So rows are rounded up
-    # to one of eight sizes between two powers of two.
-    spare = -len(x) % max(8, 2 ** len(x).bit_length() // 16)
-    padded = torch.cat([x, x.new_zeros(spare, x.shape[1])]) if spare else x
-    return torch.ops.mkldnn._linear_pointwise(padded, dense, bias, "none", [], "")[: len(x)]
+def _on_cpu(x: Float[Tensor, "row in"], linear: Linear) -> Float[Tensor, "row out"]:
+    multiply = MULTIPLIES[x.dtype]
+    return multiply(x, PACKS.of(linear, linear.weight) if multiply is on_onednn else linear.weight, linear.bias)

@@ -105,8 +105,9 @@ class Site:
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
         for name in ("at", "keys"):
-            require_type(name, positions := getattr(self, name), str | int | None)
-            object.__setattr__(self, name, None if positions is None else as_at(positions))
+            if (positions := getattr(self, name)) is not None:
+                require_type(name, positions, str | int | None)
+                object.__setattr__(self, name, as_at(positions))
         if self.keys is not None and self.name != "pattern":
             raise InputError(f'{self.name} has no keys. Only the site "pattern" does.')
 

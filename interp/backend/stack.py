@@ -61,12 +61,12 @@ class _Batch:
     def tap(self, site: str, x: Tensor) -> Tensor:
         return apply_taps(self.taps, site, self.layer, x)
 
-    def has(self, *sites: str) -> bool:
-        return any((site, self.layer) in self.taps for site in sites)
+    def has(self, site: str) -> bool:
+        return (site, self.layer) in self.taps
 
     @property
     def rows(self) -> int:
-        return self.size if self.stream is None else len(self.stream)
+        return self.size if self.stream is None else self.stream.shape[0]
 
 
 _BATCH: ContextVar[_Batch] = ContextVar("batch")
@@ -262,7 +262,7 @@ def _where_needed(step: int, forward: Forward, x: Float[Tensor, "*text row in"],
 
 
 def _mlp(forward: Forward, *arguments: Any, **named: Any) -> Any:
-    if not arguments or _BATCH.get().has("neuron", "router", "expert"):
+    if not arguments or any(map(_BATCH.get().has, ("neuron", "router", "expert"))):
         return forward(*arguments, **named)
     return _where_needed(MLP_OUTPUT, forward, *arguments, **named)
 

@@ -102,11 +102,18 @@ class Edit:
         """Whether a token's new activation may depend on the cell's other tokens, so that none can be left out."""
         return self.change is not None and self.change.takes == "cell"
 
-    def take(self, entries: np.ndarray) -> Self:
+    def take(self, entries: np.ndarray) -> "Edit":
         units = None if self.units is None else self.units[entries]
-        return replace(self, cells=self.cells[entries], nodes=self.nodes[entries], rows=self.rows[entries], units=units)
+        cells, nodes, rows = self.cells[entries], self.nodes[entries], self.rows[entries]
+        return Edit(self.site, self.layer, self.values, cells, nodes, rows, units, self.add, self.keys, self.change)
 
-    def repeated(self, nodes: Sequence[int]) -> Self:
+    def moved(self, cells: Entries, nodes: Entries) -> "Edit":
+        """The same entries, in other cells or at other nodes."""
+        return Edit(
+            self.site, self.layer, self.values, cells, nodes, self.rows, self.units, self.add, self.keys, self.change
+        )
+
+    def repeated(self, nodes: Sequence[int]) -> "Edit":
         """The last entry, at each of `nodes`."""
         change = self.change._replace(takes="token") if self.change and self.is_joint else self.change
         return replace(self.take(np.full(len(nodes), -1)), nodes=np.array(nodes, dtype=int), change=change)
@@ -132,11 +139,8 @@ class Pass:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            {
-                id(x): x.numel() * x.element_size() for layers in self.activations.values() for x in layers.values()
-            }.values()
-        )
+        distinct = {id(x): x for layers in self.activations.values() for x in layers.values()}
+        return sum([x.nbytes for x in distinct.values()])
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +191,7 @@ class Cells:
         numbers = np.full(self.count, -1)
         numbers[chosen] = np.arange(len(chosen))
         edits = (edit.take(numbers[edit.cells] >= 0) for edit in self.edits)
-        return replace(self, edits=[replace(edit, cells=numbers[edit.cells]) for edit in edits], count=len(chosen))
+        return replace(self, edits=[edit.moved(numbers[edit.cells], edit.nodes) for edit in edits], count=len(chosen))
 
 
 def writing(edits: Iterable[Edit]) -> TapLists:
@@ -217,7 +221,7 @@ def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[E
         own = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
         places = np.searchsorted(rows, own.nodes) + len(rows) * np.arange(copies)[:, None]
         cells, entries = np.divmod(np.arange(places.size), max(len(own.nodes), 1))
-        found.append(replace(own.take(entries), cells=cells, nodes=places.ravel()))
+        found.append(own.take(entries).moved(cells, places.ravel()))
     return found
 
 
@@ -226,7 +230,7 @@ def written(x: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> T
     x = x.clone()
     for edit in edits:
         units = () if edit.units is None else (edit.units,)
-        values = edit.values[tuple(torch.as_tensor(np.stack([edit.rows, *units]), device=edit.values.device))]
+        values = edit.values[torch.as_tensor(np.array([edit.rows, *units]), device=edit.values.device).unbind()]
         places = [edit.nodes, *units]
         absent = 0
         if edit.site == "pattern" and edit.keys is not None:

@@ -5,7 +5,6 @@ come from its cached pass.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -52,7 +51,7 @@ def run_cells(stack: Stack, plan: Plan, cells: CellNumbers) -> Float[Tensor, "re
         restoring += [
             Edit(site, layer, base[site, layer], owners[rows], rows, nodes[rows]) for site in RESTORED.get(stage, ())
         ]
-    edits = [replace(edit, nodes=edit.nodes + shifts[edit.cells]) for edit in plan.edits_of(cells)]
+    edits = [edit.moved(edit.cells, edit.nodes + shifts[edit.cells]) for edit in plan.edits_of(cells)]
     taps = writing([*restoring, *edits])
     for place, parts in joining.items():
         taps[place].insert(0, partial(_join, parts=parts))

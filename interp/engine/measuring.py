@@ -65,7 +65,7 @@ def read(
     found: dict[Metric, list[np.ndarray]] = defaultdict(list)
     cell = row = 0
     for metric, count in metrics:
-        found[metric].append(np.stack([cell + np.arange(count), row + len(metric.reads) * np.arange(count)]))
+        found[metric].append(np.array([cell + np.arange(count), row + len(metric.reads) * np.arange(count)]))
         cell, row = cell + count, row + count * len(metric.reads)
     # By metric: its cells, and the row of each one's first read.
     members = {metric: np.hstack(own) for metric, own in found.items()}

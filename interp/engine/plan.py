@@ -1,7 +1,6 @@
 """Which part of its pass each cell must run again: from its first edit to its last read, for all cells at once."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -53,7 +52,7 @@ class Plan:
         for group, first in zip(groups, np.cumsum([0, *counts]), strict=False):
             for edit in group.edits:
                 if len((own := _reaching(edit, group, n_layers)).cells):
-                    self._edits.append(own := replace(own, cells=own.cells + first))
+                    self._edits.append(own := own.moved(own.cells + first, own.nodes))
                     np.minimum.at(self.start, own.cells, own.nodes)
                     if own.is_joint:
                         np.maximum.at(self.stop, own.cells, own.nodes + 1)
@@ -82,7 +81,8 @@ class Plan:
         found = []
         for number in np.flatnonzero(np.diff(cuts)):
             own = slice(cuts[number], cuts[number + 1])
-            found.append(replace(self._edits[number].take(entries[own] - self._firsts[number]), cells=owners[own]))
+            taken = self._edits[number].take(entries[own] - self._firsts[number])
+            found.append(taken.moved(owners[own], taken.nodes))
         return found
 
     def stretches(self, cells: CellNumbers) -> list[tuple[Cells, slice]]:

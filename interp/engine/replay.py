@@ -98,13 +98,13 @@ class Replay:
 
         def run(tree: Tree, members: dict[int, list[int]]) -> list[Activations]:
             kept: list[Activations] = [defaultdict(dict) for _ in members]
-            rows = list(map(self._tensor, members.values()))
+            rows, home = list(map(self._tensor, members.values())), self.network.device
 
             def record(activation: Tensor, site: str, layer: int) -> Tensor:
                 for own, index, chosen in zip(kept, members, rows, strict=True):
                     whole = activation[..., : max(trees[index].positions) + 1] if site == "pattern" else activation
                     copy = whole.index_select(0, chosen.to(whole.device))
-                    own[site][layer] = copy if site in ATTENDED else copy.to(self.network.device)
+                    own[site][layer] = copy if site in ATTENDED else copy.to(home)
                 return activation
 
             taps = writing(edits)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.encoder import Encoder
+from interp.backend.multiplying import PACKS
 from interp.backend.network import Network, Standing
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
@@ -78,7 +79,8 @@ class Runner:
         """After this block, batches that were halved get their size back, and the cache keeps to its budget."""
         route, rows = self.route, self.route.rows
         try:
-            yield
+            with PACKS.for_a_job():
+                yield
         finally:
             route.rows = rows
             self.cache.release()
@@ -86,6 +88,7 @@ class Runner:
     def shrink(self) -> bool:
         """Free memory, and halve the batches. False if they can get no smaller."""
         self.cache.clear()
+        PACKS.drop()
         torch.cuda.empty_cache()
         if self.route.rows == 1:
             return False

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from math import gcd
 from typing import Self
@@ -15,6 +15,7 @@ import torch
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.cells import Cells, Wanted
+from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
 from interp.interventions.alignment import Aligned, At
@@ -67,6 +68,11 @@ class Grid:
             **{name: getattr(self, name) for name in ("at", "method", "steps", "window")},
             **self.patching.arguments,
         }
+
+    @cached_property
+    def placed(self) -> list[Site]:
+        """The places with the call's positions and keys."""
+        return [self.patching.placed(place, self.at) for place in self.places]
 
     def wanted(self, network: Network) -> Wanted:
         return wanted_for(self.sites(network))
@@ -143,14 +149,14 @@ class Grid:
     def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
         """The columns that say which cell each row is."""
         units = np.array([runner.network.units(place.name, place.layer) or 0 for place in self.places])
-        blocks = []
+        widths, blocks = units.clip(min=1), []
         for item in items:
-            positions = self.positions(item)
             # -1 stands for null.
-            numbers = np.array([-1 if position is None else position for position in positions], dtype=int)
-            for place, width in enumerate(units):
-                position, unit = np.meshgrid(numbers, np.arange(width) if width else -1, indexing="ij")
-                blocks.append(np.stack([np.full(unit.size, place), position.ravel(), unit.ravel()]))
+            numbers = np.array([-1 if position is None else position for position in self.positions(item)], dtype=int)
+            counts = len(numbers) * widths
+            place = np.repeat(np.arange(len(units)), counts)
+            row, unit = np.divmod(ranges(np.zeros_like(counts), counts), widths[place])
+            blocks.append([place, numbers[row], np.where(units[place], unit, -1)])
         place, position, unit = np.concatenate(blocks, axis=1)
         labels = pd.DataFrame(
             {
@@ -184,7 +190,7 @@ class Grid:
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
         """Those of each place."""
         count, positions, found = len(self.positions(target.item)), self.swept(target.item), []
-        for place in self.places:
+        for place in self.placed:
             units = runner.network.units(place.name, place.layer)
             sites = [place] if self.window == 1 else [Site(place.name, n) for n in self._window(runner.network, place)]
             edits = [target.swap(site, self.at, swept=True).in_cells(positions, units) for site in sites]
@@ -201,7 +207,7 @@ class Grid:
         return target.swap(place, self.at, swept=True).settled(target.base, self.swept(target.item), units)
 
     def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
-        swaps = [[self.settled(target, place) for place in self.places] for target in targets]
+        swaps = [[self.settled(target, place) for place in self.placed] for target in targets]
         estimates = estimated_changes(runner, targets, swaps, self.steps if self.method == "integrated" else None)
         changes = []
         for target, own, parts in zip(targets, swaps, estimates, strict=True):

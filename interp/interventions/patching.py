@@ -76,6 +76,8 @@ class Patching:
     def placed(self, site: Site, at: At) -> Site:
         """The site with the call's positions and keys, where it has none of its own."""
         keys = self.keys if site.name == "pattern" and site.keys is None else site.keys
+        if site.at is not None and keys == site.keys:
+            return site
         return replace(site, at=at if site.at is None else site.at, keys=keys)
 
     def check(

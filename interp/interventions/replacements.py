@@ -126,7 +126,7 @@ class FromRun(Replacement):
     @property
     def is_mirrored(self) -> bool:
         """Whether the values come from the same place in the same model."""
-        return self.source == Source() and self.model is None
+        return self.source.layer is None and self.source.at is None and self.model is None
 
     @property
     def spares_prefix(self) -> bool:  # type: ignore[override]

@@ -1,7 +1,6 @@
 """One site's edit in one run, before it is dealt out to cells."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +29,8 @@ class Swap(NamedTuple):
         rows, unit = np.divmod(np.arange(len(self.nodes) * (units or 1)), units or 1)
         nodes = np.array(self.nodes, dtype=int)[rows]
         cells = unit + (0 if positions is None else np.searchsorted(np.array(positions), nodes) * (units or 1))
-        return replace(self.edit(), cells=cells, nodes=nodes, rows=rows, units=unit if units else None)
+        chosen = unit if units else None
+        return Edit(self.site, self.layer, self.values, cells, nodes, rows, chosen, self.add, self.keys, self.change)
 
     def at(self, position: int) -> "Swap":
         row = self.nodes.index(position) if position in self.nodes else len(self.nodes)
@@ -44,7 +44,7 @@ class Swap(NamedTuple):
     def applied(self, own: Tensor, positions: Sequence[int] | None, units: int | None) -> Tensor:
         """What its cells make of the rows `own`, one for each node."""
         edit = self.in_cells(positions, units)
-        return written(own, [replace(edit, nodes=edit.rows)] if self.nodes else [], {})
+        return written(own, [edit.moved(edit.cells, edit.rows)] if self.nodes else [], {})
 
     def settled(self, base: Pass, positions: Sequence[int] | None, units: int | None) -> "Swap":
         """As plain new values: those that its cells give where nothing else is edited."""
