@@ -1,4 +1,4 @@
-"""Time each workload beside its peers: in turn, in float32 on the CPU, once their values agree."""
+"""Time each workload beside its peers: in turn, on the CPU, once their values agree."""
 
 import argparse
 import os
@@ -34,6 +34,9 @@ WORKLOADS = {
             "nnsight": ("with_nnsight", "dialogue"),
         },
     ),
+    "few-shot": (2e-3, {"TransformerLens": ("with_transformer_lens", "few_shot")}),
+    # The tolerance is a few times the noise floor of bfloat16.
+    "bfloat16": (0.1, {"our float32": ("ours", "large_dialogue", "float32")}),
     "blimp": (2e-3, {"minicons": ("with_minicons", "blimp")}),
     "similarity": (1e-4, {"transformers": ("with_transformers", "similarity")}),
     "sample": (1e-4, {"transformers": ("with_transformers", "sample")}),
@@ -52,6 +55,7 @@ WORKLOADS |= {
     workload: (2e-3, {"TransformerLens": ("with_transformer_lens", "sweep", "get_act_patch_resid_pre", name)})
     for workload, (_, name) in OURS.items()
 }
+OURS |= {"few-shot": ("few_shot",), "bfloat16": ("large_dialogue", "bfloat16")}
 OURS |= {name: ("edit", name) for name in ("add", "remove")}
 OURS |= {f"masked-{masking}": ("masked", masking) for masking in ("word", "token")}
 for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():

@@ -14,6 +14,7 @@ import interp
 
 GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_CHAT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BERT = "google-bert/bert-base-uncased"
 TURNS = 50
 
@@ -56,6 +57,18 @@ def folder_of(name: str) -> str:
 
 def prompts() -> interp.Pairs:
     return interp.datasets.ioi()[:8]
+
+
+def few_shot() -> interp.Pairs:
+    """Two pairs of about 200 tokens: the same twelve solved examples, and then the prompt."""
+    pairs = interp.datasets.ioi()
+    shots = "".join(f"{pair.clean} {pair.answer}.\n" for pair in pairs[-12:])
+    return interp.read_pairs(
+        [
+            {"clean": shots + pair.clean, "corrupt": shots + pair.corrupt, "answer": pair.answer, "foil": pair.foil}
+            for pair in pairs[:2]
+        ]
+    )
 
 
 def dialogues() -> interp.Pairs:

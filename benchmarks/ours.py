@@ -34,6 +34,22 @@ def dialogue(engine: str = "replay") -> Work:
     return _sweep(inputs.CHAT, inputs.dialogues(), "resid_post", "utterance:last", ["layer"], engine)
 
 
+def few_shot() -> Work:
+    return _sweep(inputs.GPT2, inputs.few_shot(), "head", "last", ["layer", "unit"])
+
+
+def large_dialogue(dtype: str) -> Work:
+    model = interp.load(inputs.LARGE_CHAT, device="cpu", dtype=dtype, engine="replay")
+
+    def work(little: bool) -> np.ndarray:
+        model.clear_cache()
+        options = {"at": "utterance:last", "layers": 22 if little else None, "progress": False}
+        table = interp.sweep(model, inputs.dialogues()[:1], "resid_post", **options).table
+        return table["metric_patched"].to_numpy()
+
+    return work
+
+
 def blimp() -> Work:
     model, files = _loaded(inputs.GPT2), inputs.blimp()
 

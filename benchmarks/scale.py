@@ -49,13 +49,6 @@ def long_patterns() -> Work:
     return lambda little: np.array(len(interp.sweep(model, [_long_pair(little)], "pattern", **options).table))
 
 
-def half_precision() -> Work:
-    model = interp.load("HuggingFaceTB/SmolLM2-1.7B-Instruct", dtype="bfloat16", engine="replay")
-    options = {"at": "utterance:last", "progress": False}
-    pair = interp.datasets.dialogues()[:1]
-    return lambda little: np.array(0 if little else len(interp.sweep(model, pair, "resid_post", **options).table))
-
-
 def pool() -> Work:
     """500 responses to 20 items, with the outputs of all layers ranked."""
     model, items = interp.load("HuggingFaceTB/SmolLM2-135M", chat=False), interp.datasets.particles()
@@ -116,7 +109,6 @@ JOBS = {
     **{f"{probe}-{count}": partial(many, probe, count) for probe in ("score", "sweep") for count in (200, 2000)},
     "1000-tokens": long_text,
     "1000-tokens-patterns": long_patterns,
-    "1.7B-bfloat16": half_precision,
     "pool-500": pool,
     "heads-exact": partial(units, "head", "exact"),
     "neurons-attribution": partial(units, "neuron", "attribution"),

@@ -35,6 +35,29 @@ def sweep(function: str, name: str = inputs.GPT2) -> Work:
     return work
 
 
+def few_shot() -> Work:
+    """A pass for each head, with logits at the last token alone."""
+    bridge = _bridge(inputs.GPT2)
+    clean, corrupt, answer, foil = inputs.prompt_tokens(bridge.tokenizer, inputs.few_shot())
+    names = [f"blocks.{layer}.attn.hook_z" for layer in range(bridge.cfg.n_layers)]
+
+    def put(z: torch.Tensor, hook: object, source: torch.Tensor, head: int) -> torch.Tensor:
+        z[:, -1, head] = source[:, -1, head]
+        return z
+
+    def work(little: bool) -> np.ndarray:
+        _, cache = bridge.run_with_cache(clean, names_filter=names, stop_at_layer=len(names))
+        values = []
+        for name, head in list(product(names, range(bridge.cfg.n_heads)))[: 1 if little else None]:
+            hooks = [(name, partial(put, source=cache[name], head=head))]
+            stream = bridge.run_with_hooks(corrupt, fwd_hooks=hooks, stop_at_layer=len(names))
+            logits = bridge.unembed(bridge.ln_final(stream[:, -1:]))[:, 0]
+            values.append((logits.gather(1, answer) - logits.gather(1, foil)).mean().item())
+        return np.array(values)
+
+    return work
+
+
 def dialogue(batched: bool) -> Work:
     bridge = _bridge(inputs.CHAT)
     pairs = [

@@ -7,17 +7,26 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from timeit import timeit
 from typing import Any, NoReturn
 
+import numpy as np
+import plotly.graph_objects as go
 import psutil
 import torch
 
 from interp.arguments import checked, takes
 from interp.errors import ArgumentError, InputError
+from interp.results import files, folders
+from interp.results.files import Tables
 
 DRY_RUN: ContextVar[bool] = ContextVar("dry_run", default=False)
 # A row of a table, with the copies that joining and saving it make.
 ROW_BYTES = 400
+# Saving is timed on a table of up to this size.
+TRIAL_BYTES = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,10 @@ class _Estimated(Exception):
 
 @checked()
 def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> Estimate:
-    """Check the input of `probe(*arguments, **options)` and time a little of its work. Nothing is saved."""
+    """Check the input of `probe(*arguments, **options)` and time a little of its work. Nothing is saved.
+
+    With `out=`, the time includes that of saving.
+    """
     if not takes(probe, *arguments, **options):
         raise ArgumentError(f"{getattr(probe, '__name__', 'The probe')} cannot be called with these arguments.")
     token = DRY_RUN.set(True)
@@ -65,8 +77,13 @@ def for_real() -> Iterator[None]:
         DRY_RUN.reset(token)
 
 
-def stop_after_trial(trial: Callable[[], object], share: float, cells: int, still_to_cache: int) -> NoReturn:
-    """Time `trial`, which is this `share` of the work, and end the probe with the estimate."""
+def stop_after_trial(
+    trial: Callable[[], Tables], items: float, thinned: float, cells: int, still_to_cache: int, saves: bool
+) -> NoReturn:
+    """Time `trial` and end the probe with the estimate.
+
+    The trial takes the share `items` of the items, and does the share `thinned` of the work on each.
+    """
     process, done = psutil.Process(), threading.Event()
     peaks = [process.memory_info().rss]
 
@@ -75,12 +92,37 @@ def stop_after_trial(trial: Callable[[], object], share: float, cells: int, stil
             peaks.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
     try:
-        trial()
+        start = time.perf_counter()
+        tables = trial()
+        first = time.perf_counter() - start
+        # The items' own passes are made once however many cells they have. A second trial finds them in the cache.
+        again = min(first, timeit(trial, number=1)) if thinned < 1 else first
     finally:
         done.set()
-    seconds = (time.perf_counter() - start) / share
+    seconds = (first - again + again / thinned) / items + (_saving_seconds(tables, items * thinned) if saves else 0)
     gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     memory = max(peaks) + cells * ROW_BYTES + (0 if gpu else still_to_cache)
     raise _Estimated(Estimate(cells, seconds, memory, gpu and gpu + still_to_cache))
+
+
+def _saving_seconds(tables: Tables, share: float) -> float:
+    """Write a figure, and each table as a job does: as a part, again at the end, and as a CSV if it gets one."""
+    start = time.perf_counter()
+    go.Figure(go.Heatmap()).to_html(include_plotlyjs=True)
+    seconds = time.perf_counter() - start
+    for name, table in tables.items():
+        if table.empty:
+            continue
+        rows = len(table) / share
+        fitting = TRIAL_BYTES * len(table) / table.memory_usage(deep=True).sum()
+        some = table.take(np.arange(max(min(rows, fitting), 1), dtype=int) % len(table))
+        with TemporaryDirectory() as temporary:
+            folder, start = Path(temporary), time.perf_counter()
+            files.write_part(folder / "part", {name: some})
+            files.write_part(whole := folder / "whole", {name: some})
+            if name == "table":
+                files.write_csv(whole / "table.csv", some)
+            folders.digests(whole, [path.name for path in whole.iterdir()])
+            seconds += (time.perf_counter() - start) * rows / len(some)
+    return seconds

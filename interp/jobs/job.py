@@ -52,6 +52,8 @@ class Job:
     folder: Path | None = None
     workers: Workers | None = None
     progress: bool | Report = True
+    # In a dry run, which has no folder: whether the real one has.
+    would_save: bool = False
     # The tables of a job that was finished before. Its work is then only to check them, from its last stage.
     finished: Tables | None = None
     # Whether something that may bear on only some items has changed, so that each stored one is checked.
@@ -81,9 +83,8 @@ class Job:
             thinner, share = trial or (task, 1.0)
             self.runner.clear()
             room = self.runner.cache.budget * (len(chunks) > 1)
-            stop_after_trial(
-                partial(do_chunk, thinner, self.runner, chunk), share * len(chunk) / total, self.cells, room
-            )
+            work = partial(do_chunk, thinner, self.runner, chunk)
+            stop_after_trial(work, len(chunk) / total, share, self.cells, room, self.would_save)
         if self.finished is not None:
             self._recheck(check, chunks, [self.finished])
             return self.finished
@@ -212,6 +213,7 @@ def run_job(
         cells,
         folder,
         progress=options.get("progress", True),
+        would_save=out is not None,
     )
     with runner.working(), ExitStack() as stack:
         if count > 1 or options.get("address"):

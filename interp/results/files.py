@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
 SPREADSHEET_ROWS = 1 << 20
+# Writing numbers as text is most of saving, so threads share it, so many rows at a time.
+CSV_ROWS = 1 << 14
 PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit|curve)-\d{6}(\+\d{6})?")
 # Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
 ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
@@ -116,7 +119,19 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         return values.map(cell, na_action="ignore")
 
     safe = pa.table([pa.array(column(values)) for _, values in table.items()], names=list(map(cell, table.columns)))
-    write_atomically(path, lambda draft: pyarrow.csv.write_csv(safe, draft))
+
+    def formatted(start: int) -> pa.Buffer:
+        text = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(safe.slice(start, CSV_ROWS), text, pyarrow.csv.WriteOptions(include_header=start == 0))
+        return text.getvalue()
+
+    def write(draft: Path) -> None:
+        starts, threads = range(0, max(len(safe), 1), CSV_ROWS), min(pa.cpu_count(), 8)
+        with draft.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+            for first in range(0, len(starts), 2 * threads):
+                file.writelines(pool.map(formatted, starts[first : first + 2 * threads]))
+
+    write_atomically(path, write)
 
 
 def part_name(stage: str, chunk: int, piece: int | None = None) -> str:
