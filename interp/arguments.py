@@ -81,7 +81,7 @@ def require_type(name: str, value: object, hint: Any) -> None:
 
 
 def listed(name: str, value: object) -> list[Any]:
-    """One value or several, as a list without repeats."""
+    """Turn one value or several into a list without repeats."""
     several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not (values := list(dict.fromkeys(own.item() if hasattr(own, "item") else own for own in several))):
         raise InputError(f"{name} is empty. Give at least one.")

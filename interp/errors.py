@@ -49,5 +49,5 @@ def require_count(name: str, value: object, least: int = 1, most: int = 2**62) -
 
 
 def first_line(error: Exception) -> str:
-    """Of a library's message, to quote in one of ours."""
+    """Take the first line of a library's message, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -288,3 +288,9 @@ def test_numpys_numbers_arrays_and_generators_are_taken_as_pythons():
         assert interp.sweep(
             tiny.model(), iter(IOI[:2]), np.str_("mlp_out"), at=np.int64(3), layers=layers
         ).table.equals(expected)
+
+
+def test_the_values_that_users_make_show_only_what_they_were_given():
+    values = interp.Add([1.0]), interp.Remove([1.0]), interp.Source()
+    shown = [{name for name in dir(value) if not name.startswith("_")} for value in values]
+    assert shown == [{"scale"}, set(), {"model", "layer", "at"}]

@@ -10,8 +10,8 @@ import interp
 from experiments import greater_than, reading_times, tracing
 from experiments.ioi import __main__ as ioi
 from experiments.particles import __main__ as particles
-from experiments.particles.runs import SENSES
-from experiments.particles.settings import Setting, family
+from experiments.particles.runs import SENSES, pool
+from experiments.particles.settings import Checkpoint, Setting, family
 from experiments.polysemy import __main__ as polysemy
 from tests import tiny
 
@@ -42,6 +42,18 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     found = interp.open_result(setting.out / "3a-localisation" / "only-top-by-recovery")
     assert (found.meta["dtype"], found.meta["chat"]) == ("float16", True)
     assert (setting.out / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_controls_pool_is_that_of_sampling_with_another_word_deleted(tmp_path):
+    families = ((Checkpoint(str(tiny.folder("llama")), chat=True),),)
+    setting = replace(particles.SETTINGS["protocol"], families=families, every=50, responses=16, max_tokens=3)
+    setting = replace(setting, out=tmp_path, other_word=True)
+    controls = interp.controls(setting.pairs(), "other_word")
+    sampled = interp.sample(setting.load(setting.localised), controls, 16, max_tokens=3)
+    found, expected = pool(setting, "just"), sampled.to_pairs("clean", top=10, word="just")
+    assert len(found) == 10
+    assert [(p.id, p.corrupt, p.followup) for p in found] == [(p.id, p.corrupt, p.followup) for p in expected]
 
 
 @pytest.mark.slow

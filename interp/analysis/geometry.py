@@ -55,7 +55,7 @@ def corrected(
 
 
 def cosines(vectors: Vectors, sides: Int[np.ndarray, "pair 2"]) -> Float[np.ndarray, " pair"]:
-    """Of the two rows that each pair names. A vector of zeros has no direction, and gives NaN."""
+    """Give the cosine of the two rows that each pair names. A vector of zeros has no direction, and gives NaN."""
     vectors = vectors.astype(float)
     norms = np.sqrt(np.einsum("vd,vd->v", vectors, vectors))[sides].prod(1)
     return np.einsum("pd,pd->p", vectors[sides[:, 0]], vectors[sides[:, 1]]) / np.where(norms > 0, norms, np.nan)

@@ -69,7 +69,7 @@ def of_ratio(above: Groups, below: Groups) -> tuple[float, float]:
 def of_ratios(
     above: Float[np.ndarray, " group *series"], below: Groups, errors: float | np.ndarray
 ) -> tuple[Series, Series]:
-    """The same for many at once, so many standard errors wide."""
+    """Give the intervals of many ratios at once, so many standard errors wide."""
     count, ratio = len(below), above.mean(0) / below.mean()
     scale, spread = errors**2 / count / (count - 1), below - below.mean()
     # Taken about the ratio, so that nothing cancels where it is all but exact.

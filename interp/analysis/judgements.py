@@ -20,7 +20,7 @@ def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) 
 
 
 def _correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
-    """Of series that lack the same pairs."""
+    """Correlate series that all lack the same pairs."""
     has_value = ~np.isnan(values[0])
     found: dict[str, object] = {"n": has_value.sum()}
     counts = {}

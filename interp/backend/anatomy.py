@@ -29,7 +29,9 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One block. `hooks`, `places` and `shapes` go by site; a shape is that of one token's activation.
+    """The parts and sites of one block.
+
+    `hooks`, `places` and `shapes` go by site; a shape is that of one token's activation.
 
     Besides users' sites there are `attn_in` and `mlp_in`: what attention and the MLP read, after any norm.
     """

@@ -21,7 +21,10 @@ MOST_MIXED = 1024
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """In place of transformers' mask, its rule, such as a sliding window. None lets a token see all before it."""
+    """The rule behind transformers' mask, such as a sliding window, which stands in for that mask.
+
+    None lets a token see all before it.
+    """
 
     function: Callable[..., Tensor] | None
     device: Any

@@ -116,7 +116,7 @@ class Coder(Basis):
 
     @property
     def layer(self) -> int | None:
-        """That which it was trained on, if it says."""
+        """Give the layer that it was trained on, if it says."""
         return int(found[1]) if (found := re.match(r"blocks\.(\d+)\.", self.hook or "")) else None
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ WEIGHTS_SHARE = 0.6
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. Accelerators other than CUDA's share the host's memory, or do not say."""
+    """Give the device's free memory in bytes. Accelerators other than CUDA's share the host's memory, or do not say."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 

@@ -145,7 +145,10 @@ class Passes:
             _TAPS.reset(token)
 
     def logits(self, tokens: Int[np.ndarray, "text token"], reads: Sequence[int]) -> Float[Tensor, "text vocab"]:
-        """At one position of each text. Only that is unembedded, unless a user's hook may be waiting for all."""
+        """Give the logits at one position of each text.
+
+        Only that is unembedded, unless a user's hook may be waiting for all.
+        """
         taps = {} if self.encoder.is_hooked else {("logits", 0): lambda x: x[range(len(x)), list(reads)][:, None]}
         logits = self._run(self._model, tokens, taps)
         return (

@@ -44,7 +44,7 @@ class Joint:
 
     @classmethod
     def find(cls, owner: Any, names: Sequence[str], groups: int = 1) -> "Joint | None":
-        """Among the children of the component `owner`, if the model's own module lacks the parts `names`."""
+        """Look among the children of the component `owner`, if the model's own module lacks the parts `names`."""
         parts = [owner._modules.get(name) for name in names] if owner is not None else [None]
         if any(part is None or part.original_component is None for part in parts):
             return None

@@ -71,7 +71,7 @@ def _is_setting(value: object) -> bool:
 
 
 def users_hooks(module: nn.Module) -> list[tuple[str, int]]:
-    """Each by its table and its key there."""
+    """List the hooks that a user added, each by its table and its key there."""
     # A hook point wraps whatever function it is given in one of its own.
     given = (
         {own.hook.id: own.user_hook for own in (*module.fwd_hooks, *module.bwd_hooks)}

@@ -110,7 +110,7 @@ class Network:
 
     @property
     def tokenizer(self) -> Any:
-        """That of transformers."""
+        """Give transformers' own tokenizer."""
         return self.bridge.tokenizer
 
     @property
@@ -148,7 +148,10 @@ class Network:
         return self.layers[layer].shapes.get(site, (0,))[0] if site in WITH_UNITS else None
 
     def shape(self, site: Site) -> tuple[int, ...]:
-        """Of one token's activation, with every unit or feature. A pattern has an axis of keys besides."""
+        """Give the shape of one token's activation, with every unit or feature.
+
+        A pattern has an axis of keys besides.
+        """
         return self.layers[site.layer].shapes[site.name] if site.basis is None else (site.basis.size,)
 
     def layers_with(self, site: str) -> list[int]:
@@ -268,7 +271,7 @@ class Network:
         return (w.data for w in self.model.parameters() if not w.is_meta and not hasattr(w, "quant_state"))
 
     def jitter(self, seed: int) -> Tensor:
-        """For each coordinate of the stream, one step of rounding up or down, as a share of its value."""
+        """Draw a step of rounding, up or down, for each coordinate of the stream, as a share of its value."""
         signs = torch.randint(2, [self.d_model], generator=torch.Generator().manual_seed(seed), device="cpu") * 2 - 1
         return signs * self.last_digit
 

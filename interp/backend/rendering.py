@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from interp.backend.chat import Range, Turn
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
-from interp.stimuli.pairs import Pair, locate
+from interp.stimuli.pairs import Pair, locate, turns_before
 
 Ids = tuple[int, ...]
 
@@ -132,7 +132,7 @@ def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list
 def _dialogue(
     tokenizer: Tokenizer, pair: Pair, utterance: str, open_ended: bool, changes: list[str]
 ) -> tuple[Encoded, dict[str, list[Range]]]:
-    count = len(before := pair.turns_before)
+    count = len(before := turns_before(pair))
     turns = [*before, ("user", capitalise(utterance)), *[("assistant", pair.followup)] * bool(pair.followup)]
     if not tokenizer.chat:
         string, ranges = _with_speakers(turns, open_ended)

@@ -41,7 +41,10 @@ def at_held_scale(
 
 @dataclass(frozen=True, eq=False)
 class Wires:
-    """One block. `after_attention` takes the output projection to what is added: a norm, a factor or nothing."""
+    """How one block's heads and MLP are joined to the stream.
+
+    `after_attention` takes the output projection to what is added: a norm, a factor or nothing.
+    """
 
     before_attention: Norm
     before_mlp: Norm | None
@@ -88,7 +91,7 @@ class Wiring:
 
     @cached_property
     def unembedding(self) -> Float[Tensor, "vocab d_model"]:
-        """Before any soft cap."""
+        """Give the unembedding's weights, which apply before any soft cap."""
         weight, factor = self._linear(self.network.bridge.unembed).weight, after_unembedding(self.network)[0]
         return weight if factor == 1 else weight * factor
 

@@ -18,7 +18,8 @@ from interp.stimuli.formats import existing_file, has_table_ending
 EDIT = "replace_with add remove set scale source_model source_layer source_at"
 PATCHING = f"at direction {EDIT} metric seed"
 STEERING = f"sites at direction {EDIT} every_step seed basis"
-# name: (its reader, its help, its own flags)
+# name: (its reader, its help, its own flags). Importing the probes for their signatures would load torch for `--help`,
+# so a test holds these lists to them.
 PROBES = {
     "score": ("read_pairs", "Does the model notice the difference?", "surprisal"),
     "surprisal": ("read_regions", "How unexpected is each region or word?", "window stride space_correction"),

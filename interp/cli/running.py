@@ -46,7 +46,7 @@ def as_text(table: Any) -> str:
 
 
 def short_names(names: Sequence[str], suffixes: bool = False) -> dict[str, str]:
-    """By a short name for each model or file, its whole one. That is the last part, if those tell them apart."""
+    """Map a short name for each model or file to its whole one. That is the last part, if those tell them apart."""
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f'"{twice[0]}" is given twice.')
     paths = [Path(name.removeprefix("dataset:")) for name in names]

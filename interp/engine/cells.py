@@ -108,7 +108,7 @@ class Edit:
         return Edit(self.site, self.layer, self.values, cells, nodes, rows, units, self.add, self.keys, self.change)
 
     def moved(self, cells: Entries, nodes: Entries) -> "Edit":
-        """The same entries, in other cells or at other nodes."""
+        """Put the same entries in other cells or at other nodes."""
         return Edit(
             self.site, self.layer, self.values, cells, nodes, self.rows, self.units, self.add, self.keys, self.change
         )

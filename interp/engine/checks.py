@@ -33,7 +33,7 @@ class Verdict:
 def logits_of(
     route: Route, network: Network, cells: Sequence[tuple[Pass, Sequence[int], Sequence[Edit]]]
 ) -> list[Float[Tensor, "read vocab"]]:
-    """Of each pass at some reads, with some edits."""
+    """Give each pass's logits at some reads, under some edits."""
     seen: dict[int, Tensor] = {}
 
     def keeping(number: int) -> Callable[[Tensor], Tensor]:
@@ -125,7 +125,9 @@ class Trial:
         return Verdict(None, None, distance)
 
     def _tried(self, route: Route, site: str, layers: Sequence[int]) -> tuple[list[Tensor], Tensor, bool] | str:
-        """Its activations, the logits after an edit in each layer, and whether any had an effect; or what failed."""
+        """Give the site's activations, the logits after an edit in each layer, and whether any had an effect; or what
+        failed.
+        """
         try:
             base = self.run(route, [(site, layer) for layer in layers] if site in ("pattern", "expert") else [site])
             logits = self._logits(

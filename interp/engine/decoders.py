@@ -19,7 +19,7 @@ from interp.errors import InputError
 
 class Decoder(Protocol):
     def first(self) -> Float[Tensor, "row vocab"]:
-        """After each row's prompt."""
+        """Give the logits after each row's prompt."""
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         """Row i goes on from what row `parents[i]` was."""

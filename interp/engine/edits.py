@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,26 +33,15 @@ class Action(NamedTuple):
 
 
 class FixedEdit(ABC):
-    """The same for every token and item."""
+    """An edit that is the same for every token and item."""
 
-    name: str
+    _name: str
     # Whether it takes something away, and so is made in the clean run.
-    ablates = False
+    _ablates = False
 
     def __init__(self, vector: Any) -> None:
         self._vectors = Vectors(vector)
         self._actions: dict[tuple[Site, Shape, bool], Action] = {}
-
-    def action(self, site: Site, shape: Shape, swept: bool = False) -> Action:
-        """`shape` is that of the whole site. Where it is `swept`, each of its units is edited by itself."""
-        if site.name == "pattern":
-            raise InputError(
-                f'{_named(site)} has no fixed size, so it takes no vector. Use "zero", a function, or "head".'
-            )
-        by_unit = site.unit is not None or (swept and (site.name in WITH_UNITS or site.basis is not None))
-        if (key := (site, shape, by_unit)) not in self._actions:
-            self._actions[key] = self._action(site, shape, by_unit)
-        return self._actions[key]
 
     @abstractmethod
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action: ...
@@ -71,8 +60,8 @@ class FixedEdit(ABC):
         return self._vector(site, lambda own: own in shapes or (own == (1,) and () in shapes), expected).expand(shape)
 
     @property
-    def arguments(self) -> dict[str, object]:
-        return {"replace_with": self.name, "vector": self._vectors.digest}
+    def _arguments(self) -> dict[str, object]:
+        return {"replace_with": self._name, "vector": self._vectors.digest}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._vectors})"
@@ -84,7 +73,7 @@ class Add(FixedEdit):
     The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
     """
 
-    name = "add"
+    _name = "add"
 
     @checked()
     def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
@@ -93,23 +82,14 @@ class Add(FixedEdit):
         if isinstance(self.scale, list):
             require_count("the number of scales", len(self.scale), most=MOST_SCALES)
 
-    def times(self, scale: float) -> Self:
-        """The same vector at one scale."""
-        scaled = copy(self)
-        scaled.scale, scaled._actions = scale, {}
-        return scaled
-
-    def unscaled(self, site: Site) -> Tensor:
-        return self._vectors.of(site)
-
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         if isinstance(self.scale, list):
             raise InputError("Several scales are for patch, steer, sweep and generate. Give Add one scale here.")
         return Action(self._whole(site, shape, by_unit) * self.scale, add=True)
 
     @property
-    def arguments(self) -> dict[str, object]:
-        return super().arguments | {"times": self.scale}
+    def _arguments(self) -> dict[str, object]:
+        return super()._arguments | {"times": self.scale}
 
     def __repr__(self) -> str:
         return f"Add({self._vectors}, scale={self.scale})"
@@ -118,7 +98,7 @@ class Add(FixedEdit):
 class Remove(FixedEdit):
     """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
 
-    name, ablates = "remove", True
+    _name, _ablates = "remove", True
 
     @checked()
     def __init__(self, vector: Any) -> None:
@@ -139,14 +119,14 @@ class Remove(FixedEdit):
 
 
 class Set(FixedEdit):
-    name = "set"
+    _name = "set"
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         return Action(self._whole(site, shape, by_unit))
 
 
 class Zero(FixedEdit):
-    name, ablates = "zero", True
+    _name, _ablates = "zero", True
 
     def __init__(self) -> None:
         super().__init__(0.0)
@@ -155,20 +135,40 @@ class Zero(FixedEdit):
         return Action(torch.zeros(()).expand(shape))
 
     @property
-    def arguments(self) -> dict[str, object]:
-        return {"replace_with": self.name}
+    def _arguments(self) -> dict[str, object]:
+        return {"replace_with": self._name}
 
 
 Replacing = str | Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | UsersFunction
 
 
 def as_fixed(replace_with: Replacing) -> FixedEdit | None:
-    """None for what needs another run: a function, or any word but "zero"."""
+    """Give the edit, or None where it needs another run, as a function does and any word but "zero"."""
     if isinstance(replace_with, str):
         return Zero() if replace_with == "zero" else None
     if isinstance(replace_with, FixedEdit):
         return replace_with
     return None if callable(replace_with) else Set(replace_with)
+
+
+def action_at(edit: FixedEdit, site: Site, shape: Shape, swept: bool = False) -> Action:
+    """Say what the edit does at a site of this whole `shape`. Where it is `swept`, each unit is edited by itself."""
+    if site.name == "pattern":
+        raise InputError(f'{_named(site)} has no fixed size, so it takes no vector. Use "zero", a function, or "head".')
+    by_unit = site.unit is not None or (swept and (site.name in WITH_UNITS or site.basis is not None))
+    if (key := (site, shape, by_unit)) not in edit._actions:
+        edit._actions[key] = edit._action(site, shape, by_unit)
+    return edit._actions[key]
+
+
+def at_scale(edit: Add, scale: float) -> Add:
+    scaled = copy(edit)
+    scaled.scale, scaled._actions = scale, {}
+    return scaled
+
+
+def unscaled(edit: Add, site: Site) -> Tensor:
+    return edit._vectors.of(site)
 
 
 def _named(site: Site) -> Site:

@@ -28,7 +28,7 @@ def sides_of(activations: Activations, site: Site, rows: Sequence[int] | slice) 
 
 
 def read(activations: Activations, site: Site, rows: Sequence[int] | slice = slice(None)) -> Float[Tensor, "row ..."]:
-    """With every unit: a site's activations, or with a basis its features."""
+    """Give a site's activations with every unit, or with a basis all its features."""
     own, inputs = sides_of(activations, site, rows)
     if site.basis is None:
         return own

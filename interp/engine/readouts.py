@@ -20,7 +20,7 @@ Place = tuple[tuple[int, ...], tuple[int, ...]]
 
 @torch.no_grad()
 def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "place readout d_model"]:
-    """At `embed`, each layer's `resid_post`, `final` and `last4`, from one pass per distinct text."""
+    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass per distinct text."""
     wanted: dict[tuple[int, ...], set[int]] = {}
     for ids, positions in places:
         wanted.setdefault(ids, set()).update(positions)

@@ -35,7 +35,7 @@ class Route(Protocol):
     def pick_logprobs(
         self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
     ) -> list[Float[Tensor, " pick"]]:
-        """For each pass, the log-probability of each (node, next token)."""
+        """Give, for each pass, the log-probability of each (node, next token)."""
 
     def measure(self, plan: Plan) -> Iterator[tuple[CellNumbers, Float[Tensor, " cell"]]]:
         """Every cell's metric, a batch at a time and in any order."""

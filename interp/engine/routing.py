@@ -54,7 +54,7 @@ class Routing:
 
     @property
     def replay(self) -> Replay | str:
-        """Or why the model cannot be replayed."""
+        """Give the replay, or say why the model cannot be replayed."""
         if self.engine == "plain" or self.network.is_hooked:
             return 'it was loaded with engine="plain"' if self.engine == "plain" else HOOKED
         if self._replay is None:

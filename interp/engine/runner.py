@@ -46,7 +46,10 @@ class Runner:
         self._checksum: str | None = None
 
     def notice_changes(self) -> None:
-        """At a call's start. With a user's hook or function, whose closure may change, nothing cached is kept."""
+        """Look for changes to the model, as each call does at its start.
+
+        With a user's hook or function, whose closure may change, nothing cached is kept.
+        """
         self.tokenizer.new_call()
         rebuilt, changed = self.network.look()
         self.routing.new_call(rebuilt, changed)
@@ -96,7 +99,10 @@ class Runner:
         return True
 
     def checksum(self) -> str:
-        """Of every weight. It also finds an edit through `.data`, after which nothing cached is kept."""
+        """Give a checksum of every weight.
+
+        It also finds an edit through `.data`, after which nothing cached is kept.
+        """
         if (checksum := self.network.checksum()) != self._checksum:
             self.clear()
         self._checksum = checksum
@@ -173,7 +179,7 @@ class Runner:
     def logprobs(
         self, texts: Sequence[Sequence[int]], starts: Sequence[int], words: Sequence[Sequence[int]] = ()
     ) -> list[list[float]]:
-        """For each text, the log-probability of every token from its start on. Nothing is cached."""
+        """Give, for each text, the log-probability of every token from its start on. Nothing is cached."""
         entries = zip(texts, starts, words or [()] * len(texts), strict=True)
         return self._on_host(self.route.logprobs([Scored(ids, start, len(ids), own) for ids, start, own in entries]))
 
@@ -181,7 +187,7 @@ class Runner:
     def predictions(
         self, texts: Sequence[Scored], sets: Sequence[Collection[int]]
     ) -> list[Float[np.ndarray, "token value"]]:
-        """For each scored token: its log-probability, its prediction's entropy, and the chance there of each set."""
+        """Give each scored token's log-probability, its prediction's entropy, and the chance there of each set."""
         marks = torch.zeros(self.network.d_vocab if sets else 0, len(sets), device="cpu")
         for column, tokens in enumerate(sets):
             marks[[token for token in tokens if token < len(marks)], column] = 1
@@ -194,7 +200,7 @@ class Runner:
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
-        """For each pass, the log-probability of each (node, next token)."""
+        """Give, for each pass, the log-probability of each (node, next token)."""
         return self._on_host(self.route.pick_logprobs(passes, picks))
 
     def _on_host(self, parts: Sequence[Tensor]) -> list[list[float]]:

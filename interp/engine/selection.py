@@ -30,7 +30,7 @@ def as_sites(runner: Runner, sites: Sites, basis: Any = None) -> list[Site]:
 
 
 def bases_in(basis: Any) -> dict[int | None, Basis]:
-    """By layer, or under None for any."""
+    """Give the bases by layer. One that serves any layer is under None."""
     if not isinstance(basis, Mapping):
         return {} if basis is None else {None: Basis.of(basis)}
     if not basis:

@@ -8,7 +8,7 @@ from torch import Tensor
 from interp.backend.network import Network, Standing
 from interp.backend.sites import Site
 from interp.engine.cells import Change
-from interp.engine.edits import Action, Replacing, UsersFunction, as_fixed, called
+from interp.engine.edits import Action, Replacing, UsersFunction, action_at, as_fixed, called
 from interp.engine.features import Part, through
 from interp.errors import InputError
 
@@ -22,7 +22,7 @@ def standing(network: Network, site: Site, replace_with: Replacing) -> Standing:
         raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")
     shape = network.shape(site)
     if fixed := as_fixed(replace_with):
-        action, described = fixed.action(site, shape), fixed.arguments
+        action, described = action_at(fixed, site, shape), fixed._arguments
     elif callable(replace_with):
         _require_token_by_token(replace_with, site, shape if site.unit is None else shape[1:], network.device)
         action = Action(torch.full(shape, torch.nan), change=Change(partial(called, replace_with, site)))

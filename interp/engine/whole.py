@@ -72,7 +72,7 @@ class Whole:
         return False
 
     def _logits(self, texts: Sequence[_Text], taps: Taps | None = None) -> Sequence[Float[Tensor, "read vocab"]]:
-        """Of texts of one length, in one batch."""
+        """Run texts of one length in one batch, and give the logits at their reads."""
         firsts = len(texts[0].tokens) * np.arange(len(texts))
         own = writing(
             replace(edit, nodes=edit.nodes + first)
@@ -142,7 +142,7 @@ class Whole:
     def _at_reads(
         self, cells: Sequence[tuple[Tree, Sequence[Edit], Sequence[int]]]
     ) -> list[Float[Tensor, "read vocab"]]:
-        """Of each tree with its edits, the logits at its reads, from the first path that each lies on."""
+        """Give each edited tree's logits at its reads, from the first path that each lies on."""
         paths = [
             (number, path, own) for number, (tree, _, reads) in enumerate(cells) for path, own in _covering(tree, reads)
         ]

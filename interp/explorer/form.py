@@ -97,7 +97,7 @@ def sighting(record: Record) -> dict[str, Any]:
 
 
 def pairs_in(loaded: Sequence[Record] | None, served: Sequence[Pair]) -> Sequence[Pair]:
-    """Those that were loaded in the page, or else those that the explorer was started with."""
+    """Give the pairs that were loaded in the page, or else those that the explorer was started with."""
     with warnings.catch_warnings(action="ignore"):
         return interp.read_pairs(list(loaded)) if loaded else served
 

@@ -115,7 +115,7 @@ def heads(calls: Calls, request: Request) -> View:
 
 
 def neurons(calls: Calls, request: Request) -> View:
-    """In a mixture of experts, those stand in for the neurons."""
+    """Show a layer's neurons, or in a mixture its experts."""
     layer = request["layer"]
     site = "expert" if layer in runner_of(calls.model).network.layers_with("expert") else "neuron"
     result = calls("sweep", site, layers=layer, at=request["at"], method="attribution", **_options(request))

@@ -18,9 +18,10 @@ from interp.seeds import stream
 
 
 def slots_of(item: Aligned, at: At) -> dict[int, int]:
-    """Matches positions across corrupt texts: the first token is slot 0, and others count from the end."""
+    """Match positions across corrupt texts: the first token is slot 0, and others count from the end."""
     positions = item.positions(item.all_partners("clean")[at] if isinstance(at, int) else at, "corrupt")
-    return {position: position and len(positions) - entry for entry, position in enumerate(positions)}
+    from_the_end = range(len(positions), 0, -1)
+    return {position: 0 if position == 0 else slot for position, slot in zip(positions, from_the_end, strict=True)}
 
 
 def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
@@ -40,7 +41,7 @@ def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
 def mean_activations(
     runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted
 ) -> dict[Site, Tensor]:
-    """For each site, with its positions and all of its units, a row for each slot."""
+    """Give each site's mean over the items, with all of its units and a row for each slot."""
     sums: dict[Site, Tensor] = {}
     ats = {at: [site for site in sites if site.at == at] for at in {site.at for site in sites} if at is not None}
     counts: dict[At | None, Tensor] = {

@@ -64,7 +64,10 @@ class Aligned:
 
     @cached_property
     def spans(self) -> dict[str, dict[str, Sequence[int]]]:
-        """By side and then by name. The answer and the foil, which follow the text, are not among them."""
+        """Give the spans' positions, by side and then by name.
+
+        The answer and the foil, which follow the text, are not among them.
+        """
         found = {}
         for side, text in self.texts.items():
             end = len(text.ids)
@@ -83,7 +86,7 @@ class Aligned:
         return name, {spans[name][0]: "first", spans[name][-1]: "last"}.get(position, "middle")
 
     def anchors(self, side: str) -> dict[int, list[str]]:
-        """By position, each `at` that selects that token alone, and so names the same place in any item."""
+        """List, by position, each `at` that selects that token alone, and so names the same place in any item."""
         spans = self.spans[side]
         named = (*self.pair.spans, *(name for name in ("utterance", "edit") if name in spans))
         ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
@@ -149,11 +152,11 @@ class Aligned:
         return align(self.texts["clean"].ids, self.texts["corrupt"].ids)
 
     def all_partners(self, into: str) -> dict[int, int]:
-        """From positions in the text `into` to their partners in the other."""
+        """Map positions in the text `into` to their partners in the other."""
         return dict(self._partners) if into == "clean" else {b: a for a, b in self._partners}
 
     def partners(self, at: At, into: str) -> dict[int, int]:
-        """The same, for the tokens that `at` selects."""
+        """Map the positions that `at` selects in the text `into` to their partners."""
         if (at, into) not in self._selected:
             self._selected[at, into] = self._select(at, into)
         return self._selected[at, into]
@@ -174,7 +177,7 @@ class Aligned:
         return self.partners_at(at, into, at)
 
     def partners_at(self, at: At, into: str, source_at: At) -> dict[int, int]:
-        """From the tokens that `at` selects to those that `source_at` selects in the other text."""
+        """Map the tokens that `at` selects to those that `source_at` selects in the other text."""
         targets, sources = self.positions(at, into), self.positions(source_at, other(into))
         if isinstance(source_at, int) or source_at == "last" or ":" in source_at:
             return dict.fromkeys(targets, sources[0])

@@ -33,7 +33,7 @@ def joint_effects(
 
 
 def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]) -> pd.DataFrame:
-    """The same, from each target's expected changes to the metric of the patched run."""
+    """Make the table of effects from each target's expected changes to the metric of the patched run."""
     baselines = runner.measure(_baselines(targets))
     clean, corrupt = baselines.reshape(-1, 2).T
     starts = clean if targets[0].patching.into == "clean" else corrupt

@@ -29,7 +29,10 @@ DECODED_AT_ONCE = 256
 
 
 class _Features(NamedTuple):
-    """One item at one place. Row i of the features is at `nodes[i]`, and belongs to the cells of `rows[i]`."""
+    """The features of one item at one place.
+
+    Row i of the features is at `nodes[i]`, and belongs to the cells of `rows[i]`.
+    """
 
     place: Site
     nodes: list[int]

@@ -123,7 +123,10 @@ class Graph:
     def taps(
         self, inputs: Inputs, outputs: Outputs | None = None, shift: Float[Tensor, "row d_model"] | None = None
     ) -> Taps:
-        """For one pass, in which every receiver reads a stream of its own. The embeddings are moved by `shift`."""
+        """Make the taps of one pass, in which every receiver reads a stream of its own.
+
+        The embeddings are moved by `shift`.
+        """
         seen: dict[str, Tensor] = {}
         # A layer's queries, keys and values read the same senders, so their inputs are mixed at once.
         mixed: dict[int, Tensor] = {}

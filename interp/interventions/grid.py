@@ -83,7 +83,7 @@ class Grid:
         return self.places if self.window == 1 else list(dict.fromkeys(near))
 
     def cell(self, target: Target, name: str, layer: int, position: int | None, unit: int | None) -> Cells:
-        """One of its cells, by its labels."""
+        """Make the one cell that has these labels."""
         swap = target.swap(Site(name, layer), self.at, swept=True)
         return target.cells([(swap if position is None else swap.at(position)).edit(unit)])
 
@@ -171,7 +171,7 @@ class Grid:
     def with_tokens(
         self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, counts: list[int]
     ) -> pd.DataFrame:
-        """With what stands at each row's position. The items have so many rows each."""
+        """Add what stands at each row's position. The items have so many rows each."""
         if self.at == "each":
             side = self.patching.into
             tokens = [
@@ -188,7 +188,7 @@ class Grid:
         return labels
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
-        """Those of each place."""
+        """Make the cells of each place."""
         count, positions, found = len(self.positions(target.item)), self.swept(target.item), []
         for place in self.placed:
             units = runner.network.units(place.name, place.layer)

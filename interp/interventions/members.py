@@ -73,7 +73,7 @@ class Members:
         return self.edges(self.only(chosen)) & bool(len(chosen))
 
     def random(self, graph: Graph, random: np.random.Generator) -> "Members":
-        """As many of the model's edges or nodes, at the same places."""
+        """Draw as many of the model's edges or nodes, at the same places."""
         free = Members.every(Graph(graph.runner), "edge" if "receiver" in self.names else "node").names
         ats, parts = self.names.get("at", pd.Series("", self.names.index)), []
         for at, count in ats.value_counts().sort_index().items():
@@ -82,11 +82,11 @@ class Members:
         return Members.named(graph, pd.concat(parts)[self.names.columns])
 
     def summed(self, scores: np.ndarray) -> np.ndarray:
-        """For each member, the sum of its edges' scores."""
+        """Give each member the sum of its edges' scores."""
         return np.bincount(self.owners[self.owners >= 0], scores[self.owners >= 0], len(self))
 
     def leading_somewhere(self, graph: Graph, kept: Kept) -> Kept:
-        """Those from which kept edges lead on to the logits. The others change nothing."""
+        """Mark the members from which kept edges lead on to the logits. The others change nothing."""
         edges = self.edges(kept)
         useful = np.zeros((len(graph.places), len(graph.receivers)), dtype=bool)
         useful[:, -1] = True

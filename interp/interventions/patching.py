@@ -10,7 +10,7 @@ from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
-from interp.engine.edits import Add
+from interp.engine.edits import Add, at_scale
 from interp.engine.features import Part, through
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -63,11 +63,11 @@ class Patching:
 
     @property
     def doses(self) -> dict[float, "Patching"]:
-        """For an `Add` with a list of scales, the same patching at each. Otherwise there are none."""
+        """Give the same patching at each scale of an `Add` that has a list of them. Otherwise there are none."""
         edit = self.replacement.edit if isinstance(self.replacement, Fixed) else None
         if not isinstance(edit, Add) or not isinstance(edit.scale, list):
             return {}
-        return {scale: replace(self, replacement=Fixed(edit.times(scale))) for scale in edit.scale}
+        return {scale: replace(self, replacement=Fixed(at_scale(edit, scale))) for scale in edit.scale}
 
     def positions(self, item: Aligned, at: At) -> list[int]:
         """The positions of the patched run that `at` selects."""
@@ -160,7 +160,10 @@ class Target:
         return self.cells(self.edits(sites, at))
 
     def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
-        """With `only`, at that one of the positions. The features of one basis at one place change together."""
+        """Make the sites' edits, with `only` at that one of the positions.
+
+        The features of one basis at one place change together.
+        """
         alike: dict[Site, list[tuple[int | None, Swap]]] = {}
         for site in sites:
             swap = self.swap(site, at)

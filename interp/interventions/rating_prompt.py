@@ -51,7 +51,7 @@ def request(template: str, pair: WordPair) -> str:
 
 
 def copy_starts(reply: str, pair: WordPair) -> tuple[int, int] | None:
-    """Where the reply's copy of each sentence starts, if both stand whole after their labels."""
+    """Find where the reply's copy of each sentence starts, if both stand whole after their labels."""
     found = [
         re.search(
             rf"(?i:sentence ?{number})\**:[ *\"]*?({re.escape(sentence.strip().translate(STRAIGHT_QUOTES))})[ *\"]*$",

@@ -14,7 +14,7 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.cells import Change, Pass, Wanted
-from interp.engine.edits import FixedEdit, Replacing, UsersFunction, Zero, as_fixed, called, hiding
+from interp.engine.edits import FixedEdit, Replacing, UsersFunction, Zero, action_at, as_fixed, called, hiding
 from interp.engine.features import read
 from interp.engine.route import places_in
 from interp.engine.runner import Runner
@@ -22,7 +22,7 @@ from interp.errors import InputError, require_choice
 from interp.interventions.ablations import draw_donors, mean_activations, slots_of
 from interp.interventions.alignment import Aligned, At, naming, require_both_sides, warn_about
 from interp.interventions.metrics import tree_and_chains
-from interp.interventions.source import OtherModel, Source
+from interp.interventions.source import OtherModel, Source, origin_of
 from interp.interventions.swap import Swap
 
 NAMES = ("pair", "zero", "mean", "resample")
@@ -50,7 +50,7 @@ class Replacement(ABC):
         """What a saved result records of it."""
 
     def positions(self, item: Aligned, at: At, into: str) -> list[int]:
-        """Those of the patched run that `at` selects."""
+        """List the positions of the patched run that `at` selects."""
         return list(item.partners(at, into))
 
     @abstractmethod
@@ -58,7 +58,7 @@ class Replacement(ABC):
         """Refuse before any work what could not be done. Each site has its positions."""
 
     def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
-        """With what it needs from the other items."""
+        """Give a copy that holds what it needs from the other items."""
         return self
 
     def donors(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
@@ -83,11 +83,11 @@ class Fixed(Replacement):
 
     @property
     def ablates(self) -> bool:  # type: ignore[override]
-        return self.edit.ablates
+        return self.edit._ablates
 
     @property
     def arguments(self) -> dict[str, object]:
-        return self.edit.arguments
+        return self.edit._arguments
 
     def positions(self, item: Aligned, at: At, into: str) -> list[int]:
         return list(item.positions(at, into))
@@ -95,13 +95,13 @@ class Fixed(Replacement):
     def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
         for site in sites:
             if site.name != "pattern" or not isinstance(self.edit, Zero):
-                self.edit.action(site, runner.network.shape(site), swept)
+                action_at(self.edit, site, runner.network.shape(site), swept)
 
     def swap(self, runs: Runs, site: Site, at: At, swept: bool) -> Swap:
         nodes, shape = self.positions(runs.item, at, runs.into), runs.network.shape(site)
         device = runs.base.final.device
         if site.name != "pattern":
-            values, add, change = self.edit.action(site, shape, swept)
+            values, add, change = action_at(self.edit, site, shape, swept)
             return Swap(site.name, site.layer, nodes, values.to(device).expand(len(nodes), *shape), (), add, change)
         if site.keys is None:
             keys = range(len(runs.item.texts[runs.into].ids))
@@ -166,7 +166,7 @@ class FromRun(Replacement):
         giver = self.model.runner if self.model else runner
         for site in sites:
             with naming("In the source"):
-                giver.routing.require(origin := self.source.site_for(site))
+                giver.routing.require(origin := origin_of(site, self.source))
             if (theirs := giver.network.shape(origin)) != (ours := runner.network.shape(site)):
                 raise InputError(f"{site} takes values of shape {list(ours)}, but the source has {list(theirs)}.")
 
@@ -186,7 +186,7 @@ class FromRun(Replacement):
         if self.spares_prefix:
             # Inside the shared prefix both runs are the same, so there is nothing to patch.
             partners = {t: s for t, s in partners.items() if not t == s < item.prefix}
-        values = read(runs.donor.activations, self.source.site_for(site), list(partners.values()))
+        values = read(runs.donor.activations, origin_of(site, self.source), list(partners.values()))
         swap = Swap(site.name, site.layer, list(partners), values.to(runs.base.final.device))
         if site.name == "pattern":
             keys = item.all_partners(runs.into) if site.keys is None else item.partners(site.keys, runs.into)
@@ -301,4 +301,4 @@ def replacement_of(runner: Runner, replace_with: Replacing, source: Source | Non
 
 
 def ablates(replace_with: Replacing) -> bool:
-    return replace_with in NAMES[1:] if isinstance(replace_with, str) else getattr(replace_with, "ablates", False)
+    return replace_with in NAMES[1:] if isinstance(replace_with, str) else getattr(replace_with, "_ablates", False)

@@ -26,7 +26,9 @@ BATCH_BYTES = 192 << 20
 
 @dataclass(frozen=True, eq=False)
 class Wired:
-    """One pair. Only the tail of its clean text is held, as no edge changes the start that both texts share.
+    """One pair, ready to be run with some of its edges cut.
+
+    Only the tail of its clean text is held, as no edge changes the start that both texts share.
 
     `corrupt` is what the senders wrote in the corrupt run, at the nodes that are `partnered` there.
     """
@@ -69,7 +71,7 @@ def each_wired(graph: Graph, patching: Patching, items: Sequence[Aligned]) -> It
 
 
 def rows_at_once(graph: Graph) -> int:
-    """With gradients, fewer."""
+    """Say how many rows a batch may hold, which is fewer with gradients."""
     fitting = BATCH_BYTES // (4 * len(graph.senders) * graph.network.d_model)
     return max(min(fitting, texts_that_fit(graph.runner.route.rows)), 1)
 
@@ -126,7 +128,10 @@ def measured(
     circuits: Sequence[Any],
     edges: Callable[[Any], Bool[np.ndarray, "place sender receiver"]],
 ) -> Float[np.ndarray, "circuit 2"]:
-    """As `rewired`, for many circuits. The `edges` of each are made only when its batch is run."""
+    """Measure one pair as `rewired` does, under many circuits.
+
+    The `edges` of each are made only when its batch is run.
+    """
 
     def run(some: Sequence[Any]) -> Tensor:
         return rewired(graph, [pair] * len(some), torch.as_tensor(np.stack(list(map(edges, some)))))

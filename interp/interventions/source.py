@@ -40,8 +40,10 @@ class Source:
         if self.at == "each":
             raise InputError('A source has no at="each". Leave it out, and each token takes its partner\'s values.')
 
-    def site_for(self, site: Site) -> Site:
-        return site if self.layer is None else replace(site, layer=self.layer)
+
+def origin_of(site: Site, source: Source) -> Site:
+    """Give the site of the source whose values go to this one."""
+    return site if source.layer is None else replace(site, layer=source.layer)
 
 
 class OtherModel:

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.backend.sites import Site
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
-from interp.engine.edits import Add, Replacing, Zero
+from interp.engine.edits import Add, Replacing, Zero, unscaled
 from interp.engine.features import read
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
@@ -20,7 +20,7 @@ from interp.interventions.alignment import Aligned, At, other
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, Target, ats_of, wanted_for
 from interp.interventions.replacements import NAMES, Fixed, FromRun, replacement_of
-from interp.interventions.source import Source
+from interp.interventions.source import Source, origin_of
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Steering:
         if into == "clean" and replacement.source.at is None:
             own, theirs = theirs, own
         given = read(
-            (target.donor or target.passes[other(into)]).activations, replacement.source.site_for(site), theirs
+            (target.donor or target.passes[other(into)]).activations, origin_of(site, replacement.source), theirs
         )
         change = given.float().mean(0).cpu() - read(target.base.activations, site, own).float().mean(0).cpu()
         change = change if site.unit is None else change[site.unit]
@@ -128,7 +128,7 @@ class Steering:
         edit = self.patching.replacement.edit if isinstance(self.patching.replacement, Fixed) else None
         if not isinstance(edit, Add):
             return {}
-        return {str(site): edit.unscaled(self.patching.placed(site, self.at)).numpy() for site in self.sites}
+        return {str(site): unscaled(edit, self.patching.placed(site, self.at)).numpy() for site in self.sites}
 
     def edits(self, target: Target, sites: Sequence[Site]) -> tuple[list[Edit], list[Edit]]:
         """The edits of the prompt, and those to repeat at each later token: the prompt's last values."""

@@ -100,7 +100,7 @@ def narrowed(reading: Reading, multi_token: str) -> Reading:
 
 
 def is_one_token(runner: Runner, pair: WordPair) -> bool:
-    """As the word stands in both sentences, after a space."""
+    """Say whether the word is one token as it stands in both sentences, after a space."""
     sides = ((pair.first, pair.first_span), (pair.second, pair.second_span))
     return all(
         len(runner.tokenizer.encode(". " + text).covering((start + 2, end + 2))) == 1 for text, (start, end) in sides

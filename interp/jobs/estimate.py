@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from timeit import timeit
 from typing import Any, NoReturn
 
 import numpy as np
@@ -93,17 +92,20 @@ def stop_after_trial(
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        start = time.perf_counter()
-        tables = trial()
-        first = time.perf_counter() - start
+        tables, first = _timed(trial)
         # The items' own passes are made once however many cells they have. A second trial finds them in the cache.
-        again = min(first, timeit(trial, number=1)) if thinned < 1 else first
+        again = min(first, _timed(trial)[1]) if thinned < 1 else first
     finally:
         done.set()
     seconds = (first - again + again / thinned) / items + (_saving_seconds(tables, items * thinned) if saves else 0)
     gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     memory = max(peaks) + cells * ROW_BYTES + (0 if gpu else still_to_cache)
     raise _Estimated(Estimate(cells, seconds, memory, gpu and gpu + still_to_cache))
+
+
+def _timed(trial: Callable[[], Tables]) -> tuple[Tables, float]:
+    start = time.perf_counter()
+    return trial(), time.perf_counter() - start
 
 
 def _saving_seconds(tables: Tables, share: float) -> float:

@@ -158,7 +158,7 @@ class AgreementResult(Result):
 
     @property
     def _pooled(self) -> pd.DataFrame:
-        """For the people and each model, the row of all items."""
+        """Give the row of all items, for the people and for each model."""
         return self._cells.query("measure in ('rating', 'delta')").groupby("judge", sort=False).tail(1)
 
     def _leading(self) -> Hashable:

@@ -196,7 +196,7 @@ class Result(ABC):
         return -values if self._lead.get(self._measure, 0) < 0 else values
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        """By their titles, further figures and tables for the report."""
+        """Give the report further figures and tables, by their titles."""
         return {FEATURES: self._tables["features"]} if "features" in self._tables else {}
 
     def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:

@@ -31,7 +31,7 @@ def _by_member(rows: pd.DataFrame) -> Ends:
 
 
 def _value(check: str, rows: pd.DataFrame) -> Ends:
-    """Of one circuit."""
+    """Give one circuit's value in one check, with its interval."""
     if check == "minimal":
         return _by_member(rows).min(1)
     effects, gaps = by_group(rows, ["subset"])

@@ -57,7 +57,7 @@ class CircuitResult(WithCircuit):
 
     @checked()
     def nodes(self, count: int | None = None) -> pd.DataFrame:
-        """The same for the heads and MLPs, as `sender`, of a circuit that was found with `level="node"`."""
+        """List the heads and MLPs, as `sender`, of a circuit that was found with `level="node"`."""
         return self._ranked("nodes", count)
 
     def _circuit(self, size: int | None) -> Circuit:

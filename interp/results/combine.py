@@ -128,7 +128,7 @@ class CombinedResult(Result):
 
     @cached_property
     def _leads(self) -> list[int]:
-        """In the summary, each result's own leading row."""
+        """Find each result's own leading row in the summary."""
         starts = [0, *pd.Series([len(own._cells) for _, own in self._parts]).cumsum()]
         return [
             start + own._cells.index.get_loc(own._lead.name)

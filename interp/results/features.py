@@ -8,5 +8,5 @@ from interp.results.base import Result
 class WithFeatures(Result):
     @property
     def features(self) -> pd.DataFrame:
-        """For the largest or the chosen features: their `strongest` tokens in the items, and what each `promotes`."""
+        """List the largest or chosen features, their `strongest` tokens in the items, and what each `promotes`."""
         return self._extra("features", "Give a basis, and for a patch the features' numbers as units.")

@@ -148,7 +148,7 @@ def _in_order(site: str) -> list[int]:
 class LocalizeResult(HeldOutResult):
     @property
     def ranking(self) -> pd.DataFrame:
-        """For each `fold`, every site's `score` and `rank` on the items of the other folds."""
+        """List, for each `fold`, every site's `score` and `rank` on the items of the other folds."""
         return self._extra("ranking", "")
 
     def _figure(self) -> go.Figure:

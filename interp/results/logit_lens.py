@@ -25,7 +25,7 @@ class LensResult(Result):
         return int(self.table["position"].max()) if at is None else at
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
-        """One token, layer by layer. One text has no interval."""
+        """Follow one token, layer by layer. One text has no interval."""
         rows = self.table[self.table["position"] == self._position]
         names = ("layer", "prediction", "probability", "answer_probability", "answer_rank")
         return rows[list(dict.fromkeys([*by, *(name for name in names if name in rows)]))].reset_index(drop=True)
@@ -48,7 +48,7 @@ class LensResult(Result):
         )
 
     def _figure(self, first: int = 0, last: int | None = None) -> go.Figure:
-        """Of the positions from `first` to `last`."""
+        """Draw the positions from `first` to `last`."""
         table = self.table[self.table["position"].between(first, len(self.table) if last is None else last)]
         grid = table.pivot(index="layer", columns="position", values="probability")
         tokens = table.groupby("position")["token"].first()

@@ -19,7 +19,7 @@ def numbered_in(items: pd.DataFrame) -> set[str]:
 
 
 def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:
-    """From ids in the item table `second` to those in `first`. Items with no match are not in it."""
+    """Map ids in the item table `second` to those in `first`. Items with no match are not in it."""
     ours, theirs = records_of(first), records_of(second)
     numbered = numbered_in(first), numbered_in(second)
     found = {name: name for name in theirs if name in ours and name not in numbered[0] and name not in numbered[1]}

@@ -51,7 +51,7 @@ class ScoreResult(Result):
 
     @property
     def words(self) -> pd.DataFrame:
-        """The same, summed over the tokens of each stretch between spaces."""
+        """Give the surprisal of each stretch between spaces, summed over its tokens."""
         return self._extra("words", "Score again with surprisal=True.")
 
     @cached_property

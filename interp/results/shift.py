@@ -10,7 +10,7 @@ from interp.results.base import Result
 class WithShift(Result):
     @property
     def shift(self) -> dict[str, np.ndarray]:
-        """By site, the vectors that were added, before any scale and sign."""
+        """Give the vectors that were added, by site, before any scale and sign."""
         if not self._arrays:
             raise InputError('This result holds no shift. It is kept by steer and generate, with "shift" or Add.')
         return BySite({site: own.copy() for site, own in self._arrays.items()})

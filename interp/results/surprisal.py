@@ -157,7 +157,7 @@ class SurprisalResult(Result):
 
     @checked()
     def text_figure(self, item: str | int | None = None, condition: str | None = None) -> go.Figure:
-        """One text, with each piece shaded by its surprisal. By default, the first."""
+        """Draw one text, with each piece shaded by its surprisal. By default, the first."""
         self._require_rows()
         wanted = {"item": None if item is None else str(item), "condition": condition}
         for text in self._passages.values():

@@ -53,7 +53,10 @@ def by_size(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 class SweepResult(EffectResult):
-    """Of `sweep`. The other probes that give an effect for every cell differ from it only in their words."""
+    """The effect of each cell of a sweep on each item.
+
+    The other probes that give an effect for every cell differ from it only in their words.
+    """
 
     _question = "Where inside the model is the difference carried?"
     _by_part = False

@@ -235,7 +235,7 @@ def add_mean(figure: go.Figure, lead: pd.Series, value: str, box: str, row: int 
 
 
 def _named(figure: go.Figure, trace: go.Scatter, name: str) -> go.Scatter:
-    """One legend entry per name, however many panels show it."""
+    """Give a name one legend entry, however many panels show it."""
     new = all(other.name != literal(name) for other in figure.data)
     return trace.update(name=literal(name), legendgroup=literal(name), showlegend=new and bool(name))
 

@@ -50,7 +50,7 @@ class Circuit:
 
 
 def as_circuit(given: Any, shape: Shape, size: int | None = None) -> Circuit:
-    """For a model of this shape; with `size`, only so many of its best members."""
+    """Read a circuit for a model of this shape; with `size`, only so many of its best members."""
     if hasattr(given, "_circuit"):
         circuit, size = given._circuit(size), None
     elif hasattr(given, "meta"):

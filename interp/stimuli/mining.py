@@ -99,7 +99,7 @@ def mine(
 
 @checked()
 def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPairs:
-    """The same items with a control as the corrupt side: another word deleted, or the words shuffled.
+    """Give the same items with a control as the corrupt side: another word deleted, or the words shuffled.
 
     The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.
     """

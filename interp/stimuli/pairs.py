@@ -54,12 +54,6 @@ class Pair:
         return self.extra.get("system_message", "") if self.kind == "dialogue" else ""
 
     @property
-    def turns_before(self) -> list[tuple[str, str]]:
-        """Each role and text before the utterance, from the system message on."""
-        turns = zip(self.roles or alternating_roles(len(self.context)), self.context, strict=True)
-        return [*[("system", self.system_message)] * bool(self.system_message), *turns]
-
-    @property
     def answer(self) -> str | None:
         return self.answers[0] if self.answers else None
 
@@ -115,6 +109,12 @@ class Pairs(Items[Pair]):
             if pair.kind == "dialogue" and plain:
                 record["context"] = f" {END_OF_TURN} ".join(pair.context)
         return records
+
+
+def turns_before(pair: Pair) -> list[tuple[str, str]]:
+    """List each role and text before the utterance, from the system message on."""
+    turns = zip(pair.roles or alternating_roles(len(pair.context)), pair.context, strict=True)
+    return [*[("system", pair.system_message)] * bool(pair.system_message), *turns]
 
 
 def alternating_roles(count: int) -> tuple[str, ...]:

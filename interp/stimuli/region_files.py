@@ -138,7 +138,7 @@ def _whole_number(row: Row, name: str) -> int:
 
 
 def _in_order(members: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
-    """By the columns that number the pieces, and otherwise as in the file."""
+    """Sort the pieces by the columns that number them, and otherwise as in the file."""
     rows = [row for _, row in members]
     order = [name for name in ("region_number", "position") if name in rows[0].cells]
     regions = [name for name, _ in groupby((row.label("region"), row.label("region_number")) for row in rows)]
@@ -192,7 +192,7 @@ def _passage(
 
 
 def _columns(row: Row, region: str) -> dict[str, str]:
-    """Under our names first, and then the input's others under their own."""
+    """Give a row's columns, under our names first, and then the input's others under their own."""
     ours = {name: row.label(name) for name in _LABELS if name in row.cells}
     if "region" in row.cells or "region_number" in row.cells:
         ours["region"] = region

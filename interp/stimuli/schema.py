@@ -24,7 +24,7 @@ class Schema:
     spared: tuple[str, ...] = ()  # Required columns that show which row is the header, but may be left out.
 
     def choices(self, columns: Mapping[str, str], header: Iterable[str]) -> dict[str, tuple[str, ...]]:
-        """For each of our names, the file's names to look for, best first."""
+        """List, for each of our names, the file's names to look for, best first."""
         choices = {ours: (ours, *others) for ours, others in {**self.required, **self.optional}.items()}
         present = set(map(column_key, header))
 

@@ -36,7 +36,7 @@ def word_span(row: Row, side: str) -> tuple[int, int]:
 
 
 def places_of(sentence: str, form: str) -> list[tuple[int, int]]:
-    """Where a form stands as a whole word, in any letter case."""
+    """Find where a form stands as a whole word, in any letter case."""
     pattern = _spellings(form)
     before = f"(?<!{_LETTER})" if re.match(_LETTER, form[:1]) else ""
     after = f"(?!{_LETTER})" if re.match(_LETTER, form[-1:]) else ""

@@ -14,6 +14,7 @@ import torch
 
 import interp
 from interp.backend.stack import Stack
+from interp.jobs.estimate import stop_after_trial
 from tests import tiny
 from tests.items import DIALOGUES, IOI, PROMPTS
 
@@ -167,6 +168,28 @@ def test_a_dry_run_counts_the_cells_and_saves_nothing(tmp_path):
     assert found.seconds > 0
     assert found.memory_bytes > 1e8
     assert not (tmp_path / "none").exists()
+
+
+def test_a_dry_run_counts_saving_only_where_there_is_a_folder(tmp_path, monkeypatch):
+    rows = []
+    monkeypatch.setattr(
+        "interp.jobs.estimate._saving_seconds", lambda tables, share: rows.append(len(tables["table"]) / share) or 1e6
+    )
+    call = interp.sweep, tiny.model(), IOI, "neuron"
+    assert interp.estimate(*call, at="all").seconds < 1e6 < interp.estimate(*call, at="all", out=tmp_path).seconds
+    assert rows == [pytest.approx(32 * 3 * 48, rel=0.05)]
+
+
+def test_a_dry_run_counts_the_items_own_passes_once(monkeypatch):
+    clock, costs = [0.0], iter([10 + 1, 1])
+
+    def trial():
+        clock[0] += next(costs)
+        return {}
+
+    monkeypatch.setattr("interp.jobs.estimate.time", mock.Mock(perf_counter=lambda: clock[0]))
+    found = interp.estimate(lambda: stop_after_trial(trial, 1 / 2, 1 / 5, cells=1, still_to_cache=0, saves=False))
+    assert found.seconds == pytest.approx(2 * (10 + 5 * 1))
 
 
 def test_too_many_cells_are_refused_at_once():

@@ -114,6 +114,13 @@ def test_a_csv_holds_every_kind_of_cell_and_every_digit(tmp_path):
     assert list(pd.read_csv(tmp_path / "none.csv")) == list(table)
 
 
+@pytest.mark.parametrize("rows", [0, 3, 100])
+def test_a_csv_that_threads_share_has_one_header_and_its_rows_in_order(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("interp.results.files.CSV_ROWS", 3)
+    write_csv(tmp_path / "all.csv", pd.DataFrame({"n": range(rows)}))
+    assert (tmp_path / "all.csv").read_text().split() == ['"n"', *map(str, range(rows))]
+
+
 def test_a_csv_too_long_for_a_spreadsheet_is_announced_and_may_be_deleted(tmp_path, monkeypatch):
     monkeypatch.setattr("interp.results.files.SPREADSHEET_ROWS", 6)
     pairs = [{"clean": "Dan went", "corrupt": "Kevin went", "answer": word} for word in ("to", "a")]
