@@ -48,7 +48,7 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
 def test_the_controls_pool_is_that_of_sampling_with_another_word_deleted(tmp_path):
     families = ((Checkpoint(str(tiny.folder("llama")), chat=True),),)
     setting = replace(particles.SETTINGS["protocol"], families=families, every=50, responses=16, max_tokens=3)
-    setting = replace(setting, out=tmp_path, other_word=True)
+    setting = replace(setting, top=10, out=tmp_path, other_word=True)
     controls = interp.controls(setting.pairs(), "other_word")
     sampled = interp.sample(setting.load(setting.localised), controls, 16, max_tokens=3)
     found, expected = pool(setting, "just"), sampled.to_pairs("clean", top=10, word="just")

@@ -29,9 +29,10 @@ def main() -> None:
     flags = parser(__doc__, SETTINGS, Setting.out)
     flags.add_argument("--part", action="append", choices=list(PARTS), help="by default 1, 2, 3a and 3b; repeats")
     flags.add_argument("--pool", choices=["top", "unselected", "real"], help="the follow-ups of experiment 3")
+    flags.add_argument("--top", type=int, default=Setting.top, help="the responses in a top pool")
     flags.add_argument("--controls", type=int, help="the random sets of experiment 3a")
     given = flags.parse_args()
-    setting = replace(SETTINGS[given.setting], every=given.every, out=given.out)
+    setting = replace(SETTINGS[given.setting], every=given.every, top=given.top, out=given.out)
     if given.model:
         setting = replace(setting, families=tuple((Checkpoint(name, chat=None),) for name in given.model))
     if given.controls is not None:

@@ -60,14 +60,15 @@ def pool(setting: Setting, name: str) -> interp.Pairs:
     which = {"word": name} if name in WORDS else {"word": "just", "sense": name}
     if setting.pool == "real":
         pairs = setting.pairs().filter(**which)
-    elif setting.other_word and setting.top:
+    elif setting.other_word and setting.pool == "top":
         every = {pair.id: pair for pair in responses(setting, setting.localised).to_pairs("clean", **which)}
         rows = rescored(setting).table.query("span == 'followup' and delta > 0")
         best = rows[rows["id"].isin(every)].sort_values("delta", ascending=False, kind="stable")
         best = best.groupby("item").head(setting.per_item or setting.top)[: setting.top]
         pairs = interp.Pairs(every[id] for id in best["id"])
     else:
-        pairs = responses(setting, setting.localised).to_pairs("clean", setting.top, per_item=setting.per_item, **which)
+        top = setting.top if setting.pool == "top" else None
+        pairs = responses(setting, setting.localised).to_pairs("clean", top, per_item=setting.per_item, **which)
     return _without_other_word(setting, pairs) if setting.other_word else pairs
 
 

@@ -35,6 +35,8 @@ class Setting:
     # The first is the one in the main table and in experiment 3b.
     rankings: tuple[str, ...]
     interval: str = "t"
+    # The size of a "top" pool.
+    top: int = 500
     # Whether experiment 3 deletes another word of each utterance, and leaves the particle in.
     other_word: bool = False
     every: int = 1
@@ -55,11 +57,6 @@ class Setting:
     @property
     def tables(self) -> Path:
         return self.out / "tables"
-
-    @property
-    def top(self) -> int | None:
-        """A pool is as large a share of the responses with every nth item as with all."""
-        return round(500 / self.every) if self.pool == "top" else None
 
     @property
     def pool_label(self) -> str:
