@@ -20,7 +20,7 @@ from interp.jobs.chunks import Piece, Task, do_chunk
 from interp.jobs.estimate import DRY_RUN, stop_after_trial
 from interp.jobs.progress import Report, reporting
 from interp.jobs.workers import Workers
-from interp.results import base, files, meta
+from interp.results import base, files, meta, saving
 from interp.results.arrays import Arrays, Chunked, Saved
 from interp.results.files import Tables
 from interp.results.opening import open_result
@@ -231,7 +231,7 @@ def run_job(
                 return kind(opened._tables | {"items": items}, merged, opened._arrays or job.arrays)
         result = kind(work(job) | {"items": items}, described, job.arrays)
         if folder:
-            base.write(result, folder)
+            saving.write(result, folder)
             if result._arrays:
                 result._arrays = Saved(folder / files.ARRAYS_FILE)
         return result

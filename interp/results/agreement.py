@@ -13,9 +13,10 @@ from interp.analysis.statistics import bonferroni, group_means, spearman, wilcox
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
-from interp.results.base import Result, derived, rows_of
+from interp.results.base import Result, rows_of
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
+from interp.results.saving import derived
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.ratings import read_ratings
 from interp.stimuli.tables import Source

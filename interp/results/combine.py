@@ -11,9 +11,10 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import theme
-from interp.results.base import Result, derived
+from interp.results.base import Result
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved
+from interp.results.saving import derived
 from interp.results.text import interval
 
 Part = tuple[dict[str, str], Result]

@@ -12,8 +12,9 @@ from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import theme
-from interp.results.base import Result, derived, merged_keys
+from interp.results.base import Result, merged_keys
 from interp.results.matching import require_matched
+from interp.results.saving import derived
 from interp.results.score import SUBJECTS, main_span, with_margins
 from interp.results.sweep import by_size, in_cells
 from interp.results.sweep_panels import SweepPanels
