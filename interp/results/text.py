@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from interp.analysis.picking import LEVEL, Pick
 from interp.arguments import checked
 from interp.errors import InputError
 
@@ -29,10 +30,25 @@ def doubt(row: pd.Series, name: str, chance: float = 0) -> str:
     """A sentence to follow a value, where its interval does not tell it from nothing, or where it has none."""
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
     if pd.isna(low):
-        return " That is too few for an interval."
+        return " That is too few for an interval, so this may be chance."
     if not low <= chance <= high:
         return ""
-    return f" The interval covers {chance or 'zero'}, so this may be chance."
+    return f" The interval covers {number(chance) if chance else 'zero'}, so this may be chance."
+
+
+def picked_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chance: float = 0) -> str:
+    """A sentence to follow a value that was picked from several: whether it stands, allowing for the picking."""
+    if pick.among < 2 or pd.isna(row.get(f"{name}_low")):
+        return doubt(row, name, chance)
+    picked = f"picked from {counted(pick.among, noun)}"
+    if not pick.p < LEVEL:
+        return f" As it was {picked}, this may be chance{'' if pd.isna(pick.p) else f' ({p_value(pick.p)})'}."
+    return doubt(row, name, chance) or f" It holds up after allowing for being {picked} ({p_value(pick.p)})."
+
+
+def p_value(p: float) -> str:
+    """Such as "p = 0.031". A p that was simulated is not known to more digits."""
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}" if p < 0.1 else f"p = {p:.2f}"
 
 
 def percent(share: float) -> str:
