@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from interp.arguments import require_type
 from interp.errors import InputError, warn
@@ -20,11 +20,16 @@ PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".tok", ".txt", ".json", ".jsonl", ".ndjson", "")
 
 FilePath = str | PathLike[str]
+# In a CSV or TSV file, a " at the start of a cell either opens a quoted cell ("csv") or is part of the text ("text").
+Quotes = Literal["csv", "text"]
 Grid = Iterator[tuple[str, list[str]]]  # Each row's place, such as "line 3", and its cells.
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SIGNED_NUMBER = re.compile(r"[+-][0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
-_QUOTING = 'Put a cell that starts with " in quotes, and double the quotes inside it: """Hi,"" she said."'
+_QUOTING = (
+    'If the quotes in this file are part of its texts, pass quotes="text". Otherwise put a cell that starts with " '
+    'in quotes, and double the quotes inside it: """Hi,"" she said."'
+)
 
 
 def spreadsheet_safe(text: str) -> str:
@@ -49,6 +54,10 @@ def require_text(name: str, text: str) -> None:
 
 def is_text_file(source: object) -> bool:
     return isinstance(source, str | PathLike) and Path(source).suffix.lower() not in (*PARQUET, *WORKBOOKS)
+
+
+def is_delimited(source: object) -> bool:
+    return is_text_file(source) and "json" not in Path(str(source)).suffix.lower()
 
 
 def has_table_ending(text: str) -> bool:
@@ -85,10 +94,11 @@ def read_text(path: Path, encoding: str) -> str:
     return text.removeprefix("\ufeff")
 
 
-def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str) -> Grid:
+def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str, quotes: Quotes) -> Grid:
     """The rows from the header at `lines[start]` on. A stray quote never runs into later rows unseen."""
     padded = separator != "\t" and lines[start].count(f"{separator} ") == lines[start].count(separator)
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True)
+    quoting = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True, quoting=quoting)
     first, width = start, 0
     try:
         for cells in reader:

@@ -6,9 +6,19 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
+from interp.stimuli.formats import Quotes
 from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows, with_ids
+from interp.stimuli.tables import (
+    ALREADY_READ,
+    ENCODING_IDLE,
+    QUOTES_IDLE,
+    Row,
+    Source,
+    read_rows,
+    roles_of_columns,
+    with_ids,
+)
 from interp.stimuli.token_ids import answer_ids, text_ids, written
 from interp.stimuli.turns import read_turns
 
@@ -44,9 +54,14 @@ _PROMPTS = Schema(
 )
 
 
-@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
 def read_pairs(
-    source: Source | Pairs, *, columns: Mapping[str, Any] | None = None, join: str = " ", encoding: str = "utf-8"
+    source: Source | Pairs,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    join: str = " ",
+    encoding: str = "utf-8",
+    quotes: Quotes = "csv",
 ) -> Pairs:
     """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
 
@@ -56,10 +71,11 @@ def read_pairs(
     """
     if isinstance(source, Pairs):
         return source
-    rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding))]
+    rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding, quotes))]
     rows = _texts_or_ids(rows, {str(name) for both in (columns or {}).items() for name in both})
     kind, spans = _kind(rows[0]), _span_columns(rows[0])
-    pairs = Pairs(_pair(row, kind, spans, join) for row in rows)
+    read_as = roles_of_columns(rows[0].sources)
+    pairs = Pairs(replace(_pair(row, kind, spans, join), read_as=read_as) for row in rows)
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
@@ -78,14 +94,21 @@ def read_pairs(
     return pairs
 
 
-@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
 def read_prompts(
-    source: Source | Pairs, *, columns: Mapping[str, Any] | None = None, join: str = " ", encoding: str = "utf-8"
+    source: Source | Pairs,
+    *,
+    columns: Mapping[str, Any] | None = None,
+    join: str = " ",
+    encoding: str = "utf-8",
+    quotes: Quotes = "csv",
 ) -> Pairs:
     """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`."""
     if isinstance(source, Pairs):
         return source
-    pairs = Pairs(_prompt(row, join) for row in with_ids(read_rows(source, _PROMPTS, columns, encoding)))
+    rows = with_ids(read_rows(source, _PROMPTS, columns, encoding, quotes))
+    read_as = roles_of_columns(rows[0].sources)
+    pairs = Pairs(replace(_prompt(row, join), read_as=read_as) for row in rows)
     _warn_about(
         [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1],
         "the subject stands in the prompt more than once, and its first place is used",
@@ -115,6 +138,7 @@ def _texts_or_ids(rows: list[Row], mapped: set[str]) -> list[Row]:
                     row,
                     cells={column: cell for column, cell in row.cells.items() if column != unread},
                     extra={**row.extra, kept: row.label(unread)},
+                    sources={role: header for role, header in row.sources.items() if role != unread},
                 )
                 for row in rows
             ]
@@ -146,16 +170,19 @@ def _kind(row: Row) -> Kind:
 
 def _with_span_cells(row: Row) -> Row:
     """Move the columns `NAME.clean` and `NAME.corrupt` from the extra columns to the known ones."""
-    cells, extra = dict(row.cells), {}
+    cells, extra, sources = dict(row.cells), {}, dict(row.sources)
     for column, text in row.extra.items():
         name, dot, side = column.rpartition(".")
         if dot and column_key(side) in ("clean", "corrupt", "corrupted"):
-            cells.setdefault(f"{name.strip()}.{column_key(side).removesuffix('ed')}", text)
+            role = f"{name.strip()}.{column_key(side).removesuffix('ed')}"
         elif dot and column_key(side) in ("cleanat", "corruptat"):
-            cells[f"{name.strip()}.{column_key(side).removesuffix('at')}_at"] = text
+            role = f"{name.strip()}.{column_key(side).removesuffix('at')}_at"
         else:
             extra[column] = text
-    return replace(row, cells=cells, extra=extra)
+            continue
+        cells.setdefault(role, text)
+        sources.setdefault(role, column)
+    return replace(row, cells=cells, extra=extra, sources=sources)
 
 
 def _span_columns(row: Row) -> list[str]:

@@ -48,6 +48,8 @@ class Pair:
     foil_ids: tuple[tuple[int, ...], ...] = ()
     # For spans that go by position: the character at which each starts, on each side.
     span_starts: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
+    # From each header that was read, as the user spelt it, to its role, as in {"sentence_good": "clean"}.
+    read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def system_message(self) -> str:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from interp.errors import InputError, warn
 from interp.stimuli import formats
-from interp.stimuli.formats import Grid, require_within
+from interp.stimuli.formats import Grid, Quotes, require_within
 from interp.stimuli.schema import Schema
 
 Cell = str | list[Any]
@@ -21,7 +21,7 @@ _HEADER_WITHIN = 100
 _SEPARATORS = (",", "\t", ";", "|")
 
 
-def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str) -> Records:
+def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str, quotes: Quotes) -> Records:
     name, suffix = path.name, path.suffix.lower()
     if suffix in formats.PARQUET:
         return given_records(name, formats.parquet_frame(path))
@@ -46,7 +46,7 @@ def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encodin
     start, separator, cells = max(candidates, key=lambda found: schema.likeness(columns, found[2]))
     if not schema.likeness(columns, cells)[1]:
         start, separator, _ = max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))
-    return _grid_records(name, formats.delimited_rows(name, lines, start, separator), ragged=False)
+    return _grid_records(name, formats.delimited_rows(name, lines, start, separator, quotes), ragged=False)
 
 
 def given_records(name: str, source: Any) -> Records:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import pandas as pd
 
 from interp.arguments import Idle
-from interp.errors import InputError, warn
+from interp.errors import InputError, require_choice, warn
 from interp.stimuli import formats
-from interp.stimuli.formats import FilePath
+from interp.stimuli.formats import FilePath, Quotes
 from interp.stimuli.items import Items
 from interp.stimuli.records import Cell, Records, as_text, file_records, given_records
 from interp.stimuli.schema import Schema, column_key
@@ -24,6 +24,7 @@ Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 
 ALREADY_READ = Idle(lambda call: isinstance(call["source"], Items), "these items have been read already")
 ENCODING_IDLE = Idle(lambda call: not formats.is_text_file(call["source"]), "only a text file has an encoding")
+QUOTES_IDLE = Idle(lambda call: not formats.is_delimited(call["source"]), "it is only for CSV and TSV files")
 
 _SPREADSHEET_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _BROKEN_LIST = re.compile(r"""\s*\[\s*["'“‘{].""")
@@ -82,12 +83,15 @@ class Row:
         return [as_text(item) for item in members]
 
 
-def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None, encoding: str) -> list[Row]:
+def read_rows(
+    source: Source, schema: Schema, columns: Mapping[str, str] | None, encoding: str, quotes: Quotes = "csv"
+) -> list[Row]:
     """Every row that is not empty, numbered from 1. All have the same columns."""
+    require_choice("way to read quotes", quotes, get_args(Quotes))
     columns = columns or {}
     if isinstance(source, str | PathLike):
         path = formats.existing_file(source)
-        name, records = path.name, file_records(path, schema, columns, encoding)
+        name, records = path.name, file_records(path, schema, columns, encoding, quotes)
     else:
         name = "the DataFrame" if isinstance(source, pd.DataFrame) else "the list"
         records = given_records(name, source)
@@ -116,6 +120,17 @@ def read_rows(source: Source, schema: Schema, columns: Mapping[str, str] | None,
     for column in ("group", "rater", "item"):
         _warn_about_labels(rows, column)
     return rows
+
+
+def roles_of_columns(sources: Mapping[str, str]) -> dict[str, str]:
+    """Turn a row's `sources` around: from each header, as the user spelt it, to the role that it was read as.
+
+    A column that was mapped twice has both roles, as in "clean and corrupt".
+    """
+    roles: dict[str, list[str]] = {}
+    for role, header in sources.items():
+        roles.setdefault(header, []).append(role)
+    return {header: " and ".join(names) for header, names in roles.items()}
 
 
 def with_ids(rows: Sequence[Row]) -> list[Row]:

@@ -8,11 +8,11 @@ import pandas as pd
 
 from interp.arguments import Idle, checked
 from interp.errors import InputError
-from interp.stimuli.formats import existing_file, read_text, require_text
+from interp.stimuli.formats import Quotes, existing_file, read_text, require_text
 from interp.stimuli.pairs import Pair
 from interp.stimuli.regions import Regions
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import ENCODING_IDLE, Source, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Source, read_rows
 from interp.stimuli.words import WordPair
 
 _TEXTS = Schema(required={"text": ("sentence",)}, optional={})
@@ -25,9 +25,13 @@ def _has_no_columns(source: Source) -> bool:
 
 
 @checked(
-    encoding=ENCODING_IDLE, columns=Idle(lambda call: _has_no_columns(call["source"]), "these texts are not in columns")
+    encoding=ENCODING_IDLE,
+    quotes=QUOTES_IDLE,
+    columns=Idle(lambda call: _has_no_columns(call["source"]), "these texts are not in columns"),
 )
-def read_texts(source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8") -> list[str]:
+def read_texts(
+    source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
+) -> list[str]:
     """The lines of a `.txt` file, a table's `text` column, a list of texts, or the distinct sides of pairs."""
     entries: Any = [text.text for text in source] if isinstance(source, Regions) else source
     if isinstance(source, str | PathLike) and str(source).lower().endswith(".txt"):
@@ -35,7 +39,7 @@ def read_texts(source: Source, *, columns: Mapping[str, Any] | None = None, enco
     elif not isinstance(source, str | PathLike | pd.DataFrame):
         entries = list(entries)
     if not isinstance(entries, list) or any(isinstance(entry, Mapping) for entry in entries):
-        return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding)]
+        return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding, quotes)]
     if not entries:
         raise InputError("There are no texts.")
     if not all(isinstance(entry, str) for entry in entries):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
+from interp.stimuli.atomic import require_replaceable, write_file, writing_to
 from interp.stimuli.formats import FilePath, spreadsheet_safe
 
 
@@ -15,6 +16,8 @@ def writable_path(target: FilePath) -> Path:
     path = Path(target).expanduser()
     if path.suffix.lower() not in (".csv", ".tsv", ".jsonl", ".xlsx"):
         raise InputError(f"Cannot save as {path.name}. End the name in .csv, .tsv, .jsonl or .xlsx.")
+    with writing_to(path):
+        require_replaceable(path)
     return path
 
 
@@ -25,12 +28,10 @@ def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
         content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
     else:
         rows = [list(records[0]), *([_written(value) for value in record.values()] for record in records)]
-        content = _workbook(rows) if suffix == ".xlsx" else _delimited(rows, "\t" if suffix == ".tsv" else ",")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        # openpyxl keeps each sheet in a temporary file, so making a workbook can fail on a full disk too.
+        with writing_to(path):
+            content = _workbook(rows) if suffix == ".xlsx" else _delimited(rows, "\t" if suffix == ".tsv" else ",")
+    write_file(path, content)
 
 
 def _written(value: Any) -> str:
