@@ -27,6 +27,9 @@ FREE = (
     "date",
     "setting",
     "variance_explained",
+    "format_revision",
+    "shown",
+    "columns",
 )
 NAMES = {"input_hash": "the input", "weights": "the model's weights", "weights_checksum": "the model's weights"}
 NAMES |= {

@@ -180,11 +180,14 @@ def run_job(
     work: Callable[[Job], Tables],
     options: JobOptions,
     tables: Sequence[str] = (),
+    *,
+    shown: Mapping[str, Any] | None = None,
     **facts: Any,
 ) -> Kind:
     """Do `work` on the items `inputs`, or as much of it as the folder `out` does not hold yet.
 
-    `tables` names those that the work gives besides "table".
+    `tables` names those that the work gives besides "table". `shown` is what the result needs to say what was run,
+    such as the marked first item. It is kept in `meta["shown"]`, and is never a reason to refuse a folder.
     """
     require_count("workers", count := options.get("workers", 1), most=MOST_WORKERS)
     if cells > MOST_CELLS:
@@ -205,7 +208,8 @@ def run_job(
     facts["setting"] |= {
         name: meta.all_held_by(own) for name, own in {**arguments, **standing}.items() if callable(own)
     }
-    described = meta.describe(probe, runner.identity() | facts, arguments, items)
+    for_people = {"columns": meta.columns_of(inputs)} | ({} if shown is None else {"shown": shown})
+    described = meta.describe(probe, runner.identity() | facts | for_people, arguments, items)
     job = Job(
         probe,
         runner,
@@ -228,6 +232,7 @@ def run_job(
                 work(job)
                 # What an earlier release did not record is now known to be as it is in this call.
                 merged = described | opened.meta | {"arguments": described["arguments"] | opened.meta["arguments"]}
+                merged |= {name: described[name] for name in for_people}
                 return kind(opened._tables | {"items": items}, merged, opened._arrays or job.arrays)
         result = kind(work(job) | {"items": items}, described, job.arrays)
         if folder:

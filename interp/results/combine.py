@@ -15,6 +15,7 @@ from interp.results.base import Result
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
+from interp.results.stacking import gathered, of_part, stacked
 from interp.results.text import interval
 
 Part = tuple[dict[str, str], Result]
@@ -57,16 +58,10 @@ def combine(
     ):
         if len(kinds) > 1:
             raise InputError(f"The results are {what}: {', '.join(sorted(kinds))}. Combine those of one kind.")
-    tables = {f"{number}-{name}": table for number, (_, own) in enumerate(parts) for name, table in own._tables.items()}
-    tables["table"] = _stacked([(labels, own.table) for labels, own in parts])
+    tables = gathered([(labels, part._tables) for labels, part in parts])
     sources = {f"{number}: {_named(labels)}": own for number, (labels, own) in enumerate(parts)}
     arguments = {"probe": parts[0][1].meta["probe"], "parts": [labels for labels, _ in parts]}
     return derived(CombinedResult, "combine", tables, sources, arguments, out)
-
-
-def _stacked(tables: list[tuple[dict[str, str], pd.DataFrame]]) -> pd.DataFrame:
-    frames = [pd.concat([pd.DataFrame(labels, own.index, dtype="str"), own], axis=1) for labels, own in tables]
-    return pd.concat(frames, ignore_index=True)
 
 
 def _named(labels: Mapping[str, str]) -> str:
@@ -82,9 +77,7 @@ class CombinedResult(Result):
         for number, (labels, meta) in enumerate(
             zip(self._arguments["parts"], self.meta["sources"].values(), strict=True)
         ):
-            prefix = f"{number}-"
-            tables = {name.removeprefix(prefix): own for name, own in self._tables.items() if name.startswith(prefix)}
-            parts.append((labels, kind_of_saved(meta)(tables, meta)))
+            parts.append((labels, kind_of_saved(meta)(of_part(self._tables, number), meta)))
         return parts
 
     def __getattr__(self, name: str) -> Any:
@@ -92,9 +85,9 @@ class CombinedResult(Result):
             raise AttributeError(f"A combined result has no attribute {name!r}")
         found = [(labels, getattr(own, name)) for labels, own in self._parts]
         if not callable(found[0][1]):
-            return _stacked(found)
+            return stacked(found)
         return wraps(found[0][1])(
-            lambda *given, **named: _stacked([(labels, own(*given, **named)) for labels, own in found])
+            lambda *given, **named: stacked([(labels, own(*given, **named)) for labels, own in found])
         )
 
     @property
@@ -111,14 +104,14 @@ class CombinedResult(Result):
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         columns = [name for name in by if name not in self._keys]
-        return _stacked([(labels, own._summary(columns) if columns else own._cells) for labels, own in self._parts])
+        return stacked([(labels, own._summary(columns) if columns else own._cells) for labels, own in self._parts])
 
     @cached_property
     def _headlines(self) -> tuple[str, pd.DataFrame]:
         """The value that all the results state, and a row of it for each."""
         names, rows = zip(*(own._headline() for _, own in self._parts), strict=True)
         shared = [name for name in (*names, *rows[0].index) if all(f"{name}_low" in row for row in rows)]
-        table = _stacked([(labels, row.to_frame().T) for (labels, _), row in zip(self._parts, rows, strict=True)])
+        table = stacked([(labels, row.to_frame().T) for (labels, _), row in zip(self._parts, rows, strict=True)])
         return (names[0] if len(set(names)) == 1 or not shared else shared[0]), table.infer_objects()
 
     @cached_property
@@ -153,7 +146,7 @@ class CombinedResult(Result):
     def items(self) -> pd.DataFrame:
         """The items of the result that comes first."""
         labels, first = self._parts[self._ranked[0]]
-        return _stacked([(labels, first.items())])
+        return stacked([(labels, first.items())])
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
         return {_named(labels): own.figure() for labels, own in self._parts[:12]}

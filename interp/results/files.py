@@ -24,6 +24,8 @@ from interp.results.arrays import Chunked
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
+# It rises when a saved column or argument changes its meaning. `upgrade.py` brings results with a lower one up to date.
+FORMAT_REVISION = 1
 SPREADSHEET_ROWS = 1 << 20
 # Writing numbers as text is most of saving, so threads share it, so many rows at a time.
 CSV_ROWS = 1 << 14

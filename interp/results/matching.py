@@ -14,8 +14,8 @@ def records_of(items: pd.DataFrame) -> dict[str, Record]:
 
 
 def numbered_in(items: pd.DataFrame) -> set[str]:
-    """The ids that are only rows' numbers. Results from before this was recorded count all that look like one."""
-    return set(items["id"][items["numbered"] if "numbered" in items else items["id"].str.match(r"[1-9]\d*($|/)")])
+    """The ids that are only rows' numbers."""
+    return set(items["id"][items["numbered"]])
 
 
 def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import pandas as pd
 
-from interp.results.files import FORMAT_VERSION
+from interp.results.files import FORMAT_REVISION, FORMAT_VERSION
 
 LIBRARIES = ("interp", "torch", "transformer-lens", "transformers", "numpy", "scipy", "pandas")
 # How far into a function's closure its values are followed, and how many of them in each place.
@@ -38,9 +38,20 @@ def item_table(items: Sequence[Recorded]) -> pd.DataFrame:
     )
 
 
+def columns_of(items: Sequence[Recorded]) -> dict[str, Any]:
+    """Say which of the input's columns were read in which role, and which were only carried along."""
+    read: dict[str, str] = {}
+    carried: dict[str, None] = {}
+    for item in items:
+        read |= getattr(item, "read_as", {})
+        carried |= dict.fromkeys(getattr(item, "extra", {}))
+    return {"read": read, "unused": [name for name in carried if name not in read]}
+
+
 def describe(probe: str, model: Mapping[str, Any], arguments: Mapping[str, Any], items: pd.DataFrame) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
+        "format_revision": FORMAT_REVISION,
         "probe": probe,
         "complete": True,
         **_plain(model),

@@ -12,6 +12,7 @@ from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import arrays, files
 from interp.results.base import Result
+from interp.results.upgrade import upgraded
 
 KINDS = {
     "score": "score.ScoreResult",
@@ -60,8 +61,9 @@ def open_result(folder: str | PathLike[str]) -> Result:
     has_arrays = files.ARRAYS_FILE in (meta.pop("files", None) or ())
     if names := meta.pop("tables", None):
         tables = {name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}
-        return kind(tables, meta, arrays.Saved(folder / files.ARRAYS_FILE) if has_arrays else None)
+        return kind(*upgraded(tables, meta), arrays.Saved(folder / files.ARRAYS_FILE) if has_arrays else None)
     items = files.read_table(folder / "items.parquet")
     paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
     parts = files.joined(files.read_parts(paths), items["id"])
-    return kind({"table": pd.DataFrame({"id": []})} | parts | {"items": items}, meta, files.arrays_in(paths))
+    tables = {"table": pd.DataFrame({"id": []})} | parts | {"items": items}
+    return kind(*upgraded(tables, meta), files.arrays_in(paths))

@@ -39,11 +39,12 @@ def derived(
 ) -> Kind:
     """A result that is worked out from other results. It replaces only an earlier one of its kind."""
     known = pd.concat(
-        [source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=["id", "record"])]
+        [source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=["id", "record", "numbered"])]
     )
     items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(
-        known.drop_duplicates("id")[["id", "record"]], how="left"
+        known.drop_duplicates("id")[["id", "record", "numbered"]], how="left"
     )
+    items["numbered"] = items["numbered"].fillna(False).astype(bool)
     items["record"] = (
         items["record"].fillna(items["id"].map(lambda name: json.dumps({"id": name}, ensure_ascii=False))).astype("str")
     )

@@ -18,10 +18,11 @@ ROWS = without_ids(DIALOGUES)
 
 
 @pytest.mark.parametrize("recorded", [True, False])
-def test_rows_in_another_order_are_matched_by_their_texts(recorded):
+def test_rows_in_another_order_are_matched_by_their_texts(recorded, tmp_path):
     first, second = (interp.score(tiny.model(), rows) for rows in (ROWS, ROWS[::-1]))
-    for result in () if recorded else (first, second):
-        del result._tables["items"]["numbered"]
+    if not recorded:
+        del second._tables["items"]["numbered"], second.meta["format_revision"]
+        second = interp.open_result(second.save(tmp_path))
     table = interp.compare(first, second).table
     assert table["id"].nunique() == 12
     assert table["difference"].abs().max() < 1e-4
