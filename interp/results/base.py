@@ -14,7 +14,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, printable
-from interp.results import arrays, files, saving, theme
+from interp.results import arrays, description, files, saving, theme
+from interp.results.marked import MarkedItem
 from interp.results.text import compact, counted, interval
 
 By = str | Iterable[str] | None
@@ -112,6 +113,41 @@ class Result(ABC):
         )
         pseudo = MASKED if self._scores_tokens and "masking" in self.meta else ""
         return done + self._finding(self._lead) + self._of_autoencoders() + pseudo
+
+    def describe(self) -> str:
+        """Say what was run, in a paragraph for a paper's methods.
+
+        It names the model, the items, the columns that were read and those that were not, the edit, the metric with
+        its unit, and the test. It ends with the first item as the model saw it, with the edited or read tokens in
+        ⟦these brackets⟧ and the scored ones in ⟨these⟩. It needs no model, so it works on a result that was opened.
+        """
+        stopped = "The job was stopped before it had done every item." if self.partial else ""
+        paragraph = " ".join(filter(None, [*self._setting(), self._procedure(), self._test(), stopped]))
+        if self._marked is None:
+            return f"{paragraph} The release that saved this result did not record the first item's tokens."
+        return f"{paragraph}\n\n{self._marked.text()}"
+
+    def _setting(self) -> list[str]:
+        """The sentences on the model, the items and their columns."""
+        records = self._records()
+        return [
+            description.model_in_words(self.meta, records),
+            description.items_in_words(records),
+            description.columns_in_words(self.meta),
+        ]
+
+    def _procedure(self) -> str:
+        """What was done to which tokens, and what was measured. It must not need the table, which may be empty."""
+        return ""
+
+    def _test(self) -> str:
+        """How the items' values were summarised and tested."""
+        return description.MEAN_INTERVALS
+
+    @property
+    def _marked(self) -> MarkedItem | None:
+        """The first item with its marks. The first two releases did not record it."""
+        return MarkedItem.from_record(self.meta["shown"]) if self.meta.get("shown") else None
 
     def _of_autoencoders(self) -> str:
         shares = sorted(self.meta.get("variance_explained", {}).values())
@@ -225,6 +261,8 @@ class Result(ABC):
 
     def __repr__(self) -> str:
         heading = f"{self.meta['probe']} on {self._model}\n{self.finding()}"
+        if self._marked:
+            heading += f"\n\n{self._marked.text()}"
         if self.table.empty:
             return printable(heading)
         overview = self._overview()
@@ -233,6 +271,8 @@ class Result(ABC):
 
     def _repr_html_(self) -> str:
         heading = f"<p><b>{self.meta['probe']}</b> on {escape(self._model)}. {escape(self.finding())}</p>"
+        if self._marked:
+            heading += self._marked.html()
         table = "" if self.table.empty else compact(self._overview()[:SHOWN_ROWS]).to_html(index=False)
         # These classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>'

@@ -1,0 +1,102 @@
+"""The first item as the model saw it, with the tokens marked that were edited, read or scored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+# In plain text, what opens and closes a stretch of marked tokens. Stimuli hardly ever hold these brackets.
+BRACKETS = {"edited": "⟦⟧", "read": "⟦⟧", "scored": "⟨⟩"}
+# In a page. The styles are inline, because a notebook has no style sheet of ours.
+STYLES = {
+    "edited": "background:#fbe3cf;color:#1f2328",
+    "read": "background:#fbe3cf;color:#1f2328",
+    "scored": "border-bottom:3px solid #0072b2;font-weight:bold",
+}
+
+
+class Piece(NamedTuple):
+    """One token, or the words that stand for the tokens that are left out of a long text."""
+
+    text: str
+    marks: tuple[str, ...]
+
+
+class Line(NamedTuple):
+    """One text of an item, with a label such as "clean" or "foil"."""
+
+    label: str
+    pieces: Sequence[Piece]
+
+
+@dataclass(frozen=True)
+class MarkedItem:
+    """What `interventions/marking.py` recorded of an item, ready to be shown."""
+
+    id: str
+    lines: Sequence[Line]
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        lines = [
+            Line(line["label"], [Piece(text, tuple(marks)) for text, *marks in line["tokens"]])
+            for line in record["lines"]
+        ]
+        return cls(record["id"], lines)
+
+    @property
+    def marks(self) -> list[str]:
+        """The kinds of mark that occur."""
+        used = {mark for line in self.lines for piece in line.pieces for mark in piece.marks}
+        return [mark for mark in BRACKETS if mark in used]
+
+    @property
+    def key(self) -> str:
+        """The heading in plain text, which says what the brackets mean."""
+        return self._heading(f'"{_visible(self.id)}"', [_bracketed(mark, [mark]) for mark in self.marks])
+
+    def text(self) -> str:
+        """The heading, and under it a line for each text."""
+        width = max(len(line.label) for line in self.lines) + 1
+        rows = [f"  {_visible(line.label) + ':':<{width}} {_in_brackets(line.pieces)}" for line in self.lines]
+        return "\n".join([self.key, *rows])
+
+    def html(self) -> str:
+        """The same as `text`, with colours for brackets and a hairline between tokens."""
+        heading = self._heading(escape(f'"{self.id}"'), [_styled(Piece(mark, (mark,))) for mark in self.marks])
+        rows = "".join(
+            f'<span style="opacity:.7">{escape(line.label)}</span>'
+            f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, line.pieces))}</bdi>'
+            for line in self.lines
+        )
+        grid = "display:grid;grid-template-columns:max-content 1fr;gap:3px 10px;margin-top:3px;font-family:monospace"
+        return (
+            f'<div class="marked" style="font-size:13px;margin:8px 0">{heading}<div style="{grid}">{rows}</div></div>'
+        )
+
+    @staticmethod
+    def _heading(name: str, marks: Sequence[str]) -> str:
+        legend = f", with the {' and '.join(marks)} tokens marked" if marks else ""
+        return f"The first item ({name}) as the model saw it{legend}:"
+
+
+def _visible(text: str) -> str:
+    return text.replace("\n", "↵").replace("\t", "⇥")
+
+
+def _bracketed(text: str, marks: Sequence[str]) -> str:
+    for mark in marks:
+        text = BRACKETS[mark][0] + text + BRACKETS[mark][1]
+    return text
+
+
+def _in_brackets(pieces: Sequence[Piece]) -> str:
+    stretches = groupby(pieces, key=lambda piece: piece.marks)
+    return "".join(_bracketed(_visible("".join(piece.text for piece in run)), marks) for marks, run in stretches)
+
+
+def _styled(piece: Piece) -> str:
+    style = ";".join(["box-shadow:inset -1px 0 #8884", *(STYLES[mark] for mark in piece.marks)])
+    title = f' title="{" and ".join(piece.marks)}"' if piece.marks else ""
+    return f'<span style="{style}"{title}>{escape(_visible(piece.text))}</span>'
