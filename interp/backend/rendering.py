@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from interp.backend import blanks
 from interp.backend.chat import Range, Turn
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
@@ -27,6 +28,10 @@ class Text:
     changes: Sequence[str]
     # By the ids of the text, alone or with an answer or foil: each token's word, if the tokenizer tells them.
     words: Mapping[Ids, Sequence[int]]
+    # Whether it holds the mask of a masked model. The span "blank" then has the masks.
+    has_blank: bool = False
+    # Where the answers and foils fill a blank and do not follow the text: how each does so, by its tokens.
+    fillings: Mapping[Ids, blanks.Filling] = field(default_factory=dict)
 
     @property
     def ids(self) -> Ids:
@@ -35,6 +40,8 @@ class Text:
     @property
     def longest(self) -> int:
         """How many tokens it has with its longest answer or foil."""
+        if self.fillings:
+            return max(len(filling.masked.ids) for filling in self.fillings.values())
         return len(self.ids) + max(map(len, self.answers + self.foils), default=0)
 
 
@@ -43,18 +50,74 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     typed: str = getattr(pair, side)
     given: Ids = getattr(pair, f"{side}_ids")
     changes: list[str] = []
+    options = {} if open_ended else _options(pair)
+    ranges: dict[str, list[Range]] = {}
+    shift = 0
     if pair.kind == "dialogue":
         encoded, ranges = _dialogue(
             tokenizer, replace(pair, followup="") if open_ended else pair, typed, open_ended, changes
         )
         shift = ranges["utterance"][0][0] - (len(typed) - len(typed.lstrip()))
     elif given:
-        encoded, ranges, shift = tokenizer.spelt(given), {}, 0
+        encoded = tokenizer.spelt(given)
         typed = encoded.string
+    elif blanks.blanks_in(tokenizer, typed):
+        encoded = blanks.with_masks(tokenizer, typed)
     else:
-        encoded, ranges, shift = tokenizer.encode(_prompt(pair, typed, open_ended)), {}, 0
+        encoded = _prompt(tokenizer, pair, typed, open_ended)
         if encoded.string != typed and not pair.answers:
             changes.append("the closing space is left to the next token, as a word's token starts with its space.")
+    if not encoded.ids:
+        raise InputError(f"the {side} text has no token.")
+
+    def followed_by(option: str | Ids) -> Encoded:
+        if not isinstance(option, str):
+            return tokenizer.spelt(option, encoded)
+        return _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes, bool(given))
+
+    fillings: dict[str, list[blanks.Filling]] = {}
+    if options and tokenizer.mask in encoded.ids:
+        for name, some in options.items():
+            fillings[name] = [blanks.fill(tokenizer, encoded, option, changes, is_ids=bool(given)) for option in some]
+        encoded = fillings["answer"][0].masked
+        # In tables of tokens, what fills the blank is listed after the text, like any other answer.
+        options = {name: [filling.tokens for filling in some] for name, some in fillings.items()}
+    wholes = {name: list(map(followed_by, some)) for name, some in options.items()}
+    every = [encoded, *(whole for some in wholes.values() for whole in some)]
+    if any(map(tokenizer.unread, every)):
+        changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
+    answers, foils = (
+        tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))
+        for name in ("answer", "foil")
+    )
+
+    ranges |= {name: [(start + shift, end + shift)] for name, (start, end) in _named_spans(pair, side, typed).items()}
+    spans = {"full": tuple(range(1, len(encoded.ids)))}
+    spans |= {name: encoded.covering(*places) for name, places in ranges.items()}
+    if tokenizer.mask in encoded.ids:
+        spans["blank"] = tuple(position for position, token in enumerate(encoded.ids) if token == tokenizer.mask)
+    return Text(
+        encoded,
+        spans,
+        answers,
+        foils,
+        {name: some[0] for name, some in wholes.items()},
+        changes,
+        {text.ids: text.words for text in every},
+        tokenizer.mask in encoded.ids,
+        {filling.tokens: filling for some in fillings.values() for filling in some},
+    )
+
+
+def _options(pair: Pair) -> dict[str, Sequence[str | Ids]]:
+    """The pair's answers and foils, as token ids where it has those."""
+    both = {"answer": pair.answer_ids or pair.answers, "foil": pair.foil_ids or pair.foils}
+    return {name: some for name, some in both.items() if some}
+
+
+def _named_spans(pair: Pair, side: str, typed: str) -> dict[str, Range]:
+    """Find the characters of each span that the user named."""
+    found = {}
     for name, parts in pair.spans.items():
         part = parts[side == "corrupt"]
         place = locate(typed, part) if part else (0, 0)
@@ -62,29 +125,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
             place = start, start + len(part)
         if place is None:
             raise InputError(f'the span "{name}" is "{part}", which is not in the {side} text.')
-        ranges[name] = [(place[0] + shift, place[1] + shift)]
-    spans = {"full": tuple(range(1, len(encoded.ids)))}
-    spans |= {name: encoded.covering(*places) for name, places in ranges.items()}
-    if not encoded.ids:
-        raise InputError(f"the {side} text has no token.")
-
-    wholes = {
-        name: [tokenizer.spelt(ids, encoded) for ids in getattr(pair, f"{name}_ids")]
-        or [
-            _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes, bool(given))
-            for option in options
-        ]
-        for name, options in (("answer", pair.answers), ("foil", pair.foils))
-        if options and not open_ended
-    }
-    if any(map(tokenizer.unread, [encoded, *(whole for own in wholes.values() for whole in own)])):
-        changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
-    answers, foils = (
-        tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))
-        for name in ("answer", "foil")
-    )
-    words = {text.ids: text.words for own in ([encoded], *wholes.values()) for text in own}
-    return Text(encoded, spans, answers, foils, {name: own[0] for name, own in wholes.items()}, changes, words)
+        found[name] = place
+    return found
 
 
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:
@@ -100,12 +142,33 @@ def capitalise(utterance: str) -> str:
     return re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
 
 
-def _prompt(pair: Pair, typed: str, open_ended: bool) -> str:
-    """A closing space goes with the word that follows, whose token starts with it."""
+def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> Encoded:
+    """Give the text the tokens that it has with its answer after it.
+
+    These can differ from those that it has alone: GPT-2 makes one token of two closing newlines, but two before a word.
+    """
+    if pair.answers and not open_ended and tokenizer.mask is None:
+        blanks.refuse_blank_for_decoder(typed)
     if pair.answer_ids:
-        return typed
+        return tokenizer.encode(typed)
     goes_on = any(not option[:1].isspace() for option in pair.answers + pair.foils) if pair.answers else open_ended
-    return typed.removesuffix(" ") if goes_on and pair.join == " " else typed
+    # A closing space goes with the word that follows, whose token starts with it.
+    alone = tokenizer.encode(typed.removesuffix(" ") if goes_on and pair.join == " " else typed)
+    for option in () if open_ended else pair.answers + (() if pair.foil_ids else pair.foils):
+        whole = tokenizer.encode(_joined(pair, typed, option))
+        if whole.ids[: len(alone.ids)] == alone.ids:
+            return alone
+        if head := _head(tokenizer, whole, alone):
+            return head
+    return alone
+
+
+def _head(tokenizer: Tokenizer, whole: Encoded, prompt: Encoded) -> Encoded | None:
+    """The first tokens of `whole`, which spell the prompt. None if one token holds its end and more."""
+    count = sum(end <= len(prompt.string) for _, end in whole.offsets)
+    if tokenizer.decode(whole.ids[:count]) != tokenizer.decode(prompt.ids):
+        return None
+    return Encoded(prompt.string, whole.ids[:count], whole.offsets[:count], whole.start, whole.words[:count])
 
 
 def _joined(pair: Pair, typed: str, answer: str) -> str:
@@ -122,10 +185,11 @@ def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list
         return whole
     if (apart := tokenizer.continued_apart(prompt, answer)) is None:
         raise InputError(f'one token holds both the end of the prompt and the start of "{answer}". Move the cut.')
-    changes.append(
-        "a token would hold both the end of the prompt and the start of an answer, "
-        "so the prompt keeps its own tokens and that answer is tokenised apart."
-    )
+    if _head(tokenizer, whole, prompt):
+        cause = "the prompt's end would get other tokens before one answer or foil than before another"
+    else:
+        cause = "a token would hold both the end of the prompt and the start of an answer"
+    changes.append(f"{cause}, so the prompt keeps its tokens and that answer is tokenised apart.")
     return apart
 
 

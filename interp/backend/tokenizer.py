@@ -1,5 +1,6 @@
 """Text to tokens, with the characters that each token covers."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,12 @@ from interp.errors import InputError, warn
 
 # Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
 ANCHORS = ("\n", ".", "a")
+# Scripts that put no spaces between words: Thai, Lao and Tibetan; Myanmar; Khmer; Tai scripts and Balinese; Chinese
+# and Japanese with their punctuation, up to Yi; Javanese; more Chinese; full-width forms; and rare Chinese.
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u1950-\u1b7f\u2e80-\u312f\u3190-\ua4cf\ua980-\ua9ff\uf900-\ufaff"
+    "\uff00-\uff9f\U00020000-\U0003ffff]"
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Tokenizer:
     def __init__(self, network: Network, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = network.tokenizer
         self._tells_words = network.is_masked
+        # The id of the mask, which only a masked model has.
+        self.mask: int | None = network.mask if isinstance(network, Encoder) else None
         if isinstance(network, Encoder):
             if chat or bos not in (None, True, opening := hf.convert_ids_to_tokens(network.opening[0])):
                 raise InputError(
@@ -66,6 +75,15 @@ class Tokenizer:
         self._bos_id = None if self.bos_token is None else self._id_of_bos(self.bos_token)
         self._bos_chosen = bos is not None
         self._reminded = False
+
+    @property
+    def mask_token(self) -> str:
+        return self._hf.mask_token
+
+    @property
+    def unknown(self) -> int | None:
+        """The id that stands for characters which the tokenizer has no token for."""
+        return self._hf.unk_token_id
 
     def _id_of_bos(self, token: str) -> int:
         ids = self._hf.encode(token, add_special_tokens=False)
@@ -94,7 +112,7 @@ class Tokenizer:
             raise InputError(f"the token {self._beyond(max(ids))} Is this the model's own tokenizer?")
         if templated:
             return Encoded(string, ids, offsets)
-        words = tuple(found.word_ids()) if self._tells_words else ()
+        words = _words(string, offsets, found.word_ids()) if self._tells_words else ()
         if ids[:1] == (self._hf.bos_token_id if self._bos_id is None else self._bos_id,):
             return Encoded(string, ids, ((0, 0), *offsets[1:]), offsets[0][1], words)
         if self._bos_id is None:
@@ -127,9 +145,8 @@ class Tokenizer:
     def words_of(self, ids: Sequence[int]) -> list[int]:
         """Numbers the words of ids that came without a text: a token of letters goes on with one that ends in any."""
         labels = ["", *map(self.label, ids)]
-        return list(
-            accumulate(int(not (before[-1:] + own[:1]).isalnum() or not before) for before, own in pairwise(labels))
-        )
+        joints = (before[-1:] + label[:1] if before else "" for before, label in pairwise(labels))
+        return list(accumulate(int(not joint.isalnum() or bool(UNSPACED.search(joint))) for joint in joints))
 
     def pieces(self, ids: Sequence[int]) -> list[str | None]:
         """What the vocabulary holds at these ids."""
@@ -152,10 +169,9 @@ class Tokenizer:
 
     def unread(self, text: Encoded) -> str:
         """The characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
-        unknown = self._hf.unk_token_id
         pieces, gaps, reached = [], [], text.start
         for token, (start, end) in zip(text.ids, text.offsets, strict=True):
-            if token == unknown and text.string[start:end].strip() != self._hf.unk_token:
+            if token == self.unknown and text.string[start:end].strip() != self._hf.unk_token:
                 pieces.append(text.string[start:end])
             gaps.append((reached, start))
             reached = max(reached, end)
@@ -213,3 +229,18 @@ class Tokenizer:
         """Tokens that end a reply: the special ones, and those that the model's generation settings name."""
         ends = self._ends if isinstance(self._ends, list) else [self._ends]
         return frozenset({*ends, *self._markers.values(), *self._hf.all_special_ids} - {None})
+
+
+def _words(string: str, offsets: Sequence[Range], between_spaces: Sequence[int]) -> tuple[int, ...]:
+    """Number each token's word. Where a script has no spaces to go by, each token is a word.
+
+    `between_spaces` are the tokenizer's own numbers, which make one word of a whole Chinese sentence.
+    """
+    numbers = [0] if offsets else []
+    for index in range(1, len(offsets)):
+        (earlier, reached), start = offsets[index - 1], offsets[index][0]
+        # A lone space, or some of the bytes of a character, is not yet a word.
+        is_whole = start >= reached and bool(string[earlier:reached].strip())
+        breaks = is_whole and bool(UNSPACED.search(string[reached - 1] + string[start : start + 1]))
+        numbers.append(numbers[-1] + (breaks or between_spaces[index] != between_spaces[index - 1]))
+    return tuple(numbers)

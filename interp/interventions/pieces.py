@@ -41,6 +41,11 @@ def tokenised(runner: Runner, passages: Sequence[Passage]) -> list[Tokenised]:
     for passage in passages:
         with naming(passage.where):
             encoded = runner.tokenizer.encode(passage.text)
+        if runner.tokenizer.mask in encoded.ids:
+            raise InputError(
+                f"{passage.where}: the text holds the model's mask, which has no surprisal. Put a word in its place, "
+                "or use score with an answer to fill the blank."
+            )
         ends = [end for _, end in passage.ranges]
         reached = accumulate((end for _, end in encoded.offsets), max)
         owners = np.array([bisect_left(ends, end) if end else -1 for end in reached], dtype=int)

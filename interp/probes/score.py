@@ -12,10 +12,13 @@ import pandas as pd
 from scipy.special import logsumexp
 
 from interp.arguments import checked
+from interp.backend.rendering import Text
 from interp.backend.tokenizer import Encoded
+from interp.engine.cells import Scored
 from interp.engine.model import Model
 from interp.engine.runner import Runner
-from interp.interventions.alignment import Aligned, require_both_sides
+from interp.errors import InputError
+from interp.interventions.alignment import Aligned, naming
 from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.chunks import chunked
@@ -32,9 +35,14 @@ WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 
 @checked()
 def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
-    """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`."""
+    """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`.
+
+    On a masked model, the answer and the foil fill the text's blank, `[MASK]` or `___`, if it has one.
+    """
     runner, items = prepare(model, pairs, masked=True)
-    require_both_sides((item.pair for item in items if item.is_bare), "a score with no answer")
+    for item in items:
+        with naming(item.where):
+            _require_scorable(item)
     keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
     # In this order, pairs that start alike meet in a batch and share their first tokens.
     ordered = sorted(items, key=lambda item: item.texts["clean"].ids)
@@ -52,6 +60,19 @@ def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Un
         tables=("tokens", "words") if surprisal else (),
         kinds=sorted({item.pair.kind for item in items}),
     )
+
+
+def _require_scorable(item: Aligned) -> None:
+    blanked = [side for side, text in item.texts.items() if text.has_blank]
+    if blanked and not item.pair.answers:
+        raise InputError('the text has a blank, but nothing to fill it with. Add a column "answer", and maybe "foil".')
+    if len(blanked) == 1:
+        raise InputError(f"only the {blanked[0]} text has a blank. Give both texts one, or neither.")
+    if item.is_bare and item.pair.extra:
+        raise InputError(
+            f'there is no corrupt text and no answer, and the column "{next(iter(item.pair.extra))}" was not read. '
+            "If a column holds one of them, map it with columns=. To score each text alone, pass a list of the texts."
+        )
 
 
 def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool) -> Tables:
@@ -87,7 +108,7 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
 
 def _is_there(item: Aligned, name: str) -> bool:
     """Whether a span holds any text on either side. The BOS alone is no text."""
-    if item.pair.single and name == "prefix":
+    if (item.pair.single and name == "prefix") or (name == "blank" and item.texts["clean"].has_blank):
         return False
     return name in ("full", "answer", "foil") or any(
         item.texts[side].encoded.offsets[position] != (0, 0) for side in SIDES for position in item.spans[side][name]
@@ -96,11 +117,26 @@ def _is_there(item: Aligned, name: str) -> bool:
 
 def _uncached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
     texts = [item.texts[side] for item in items for side in SIDES]
-    wanted = [[(t.ids, 1), *((t.ids + tokens, len(t.ids)) for tokens in t.answers + t.foils)] for t in texts]
-    entries = [(ids, start, text.words[ids]) for text, own in zip(texts, wanted, strict=True) for ids, start in own]
-    found = iter(runner.logprobs(*zip(*entries, strict=True)))
-    for own in wanted:
-        yield [[math.nan, *next(found)], *(next(found) for _ in own[1:])]
+    wanted = []
+    for text in texts:
+        following = () if text.has_blank else text.answers + text.foils
+        wanted.append([(text.ids, 1), *((text.ids + tokens, len(text.ids)) for tokens in following)])
+    entries = [(ids, start, text.words[ids]) for text, parts in zip(texts, wanted, strict=True) for ids, start in parts]
+    found, filled = iter(runner.logprobs(*zip(*entries, strict=True))), _in_blanks(runner, texts)
+    for text, parts in zip(texts, wanted, strict=True):
+        tokens, answers = [math.nan, *next(found)], [next(found) for _ in parts[1:]]
+        if text.has_blank:
+            tokens = [math.nan if at in text.spans["blank"] else value for at, value in enumerate(tokens)]
+            answers = [[next(filled) for _ in option] for option in text.answers + text.foils]
+        yield [tokens, *answers]
+
+
+def _in_blanks(runner: Runner, texts: Sequence[Text]) -> Iterator[float]:
+    """The log-probability of each token of each answer and foil that fills a blank, from left to right."""
+    fillings = [text.fillings[option] for text in texts if text.has_blank for option in text.answers + text.foils]
+    # Each token is given as a word by itself, since the masks after it are in place already.
+    steps = [Scored(ids, at, at + 1, range(len(ids))) for filling in fillings for ids, at in filling.steps()]
+    return iter([float(values[0, 0]) for values in runner.predictions(steps, ())] if steps else [])
 
 
 def _cached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
@@ -119,8 +155,9 @@ def _cached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
 
 def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tuple[float, int]]:
     text, (tokens, *continuations) = item.texts[side], logprobs
-    totals = {}
+    totals, blank = {}, text.spans["blank"] if text.has_blank else ()
     for name, positions in item.spans[side].items():
+        positions = [position for position in positions if position not in blank]
         scored = [tokens[position] for position in positions if position]
         totals[name] = (math.fsum(scored) if scored or not positions else math.nan), len(scored)
     for name, options in (("answer", continuations[: len(text.answers)]), ("foil", continuations[len(text.answers) :])):
