@@ -12,6 +12,12 @@ from interp.errors import InputError
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+# A star that starts a row would join the line break before it, and pdfLaTeX has no letter for our arrow.
+_LATEX |= {"*": "{*}", "`": r"\textasciigrave{}", "↵": r"\ensuremath{\hookleftarrow}", "‖": r"\textbardbl{}"}
+# The first of two characters that LaTeX would merge into a dash, a quotation mark or the like.
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+_LINE_BREAK = re.compile(r"\r\n|[\n\r\v\f\x85\u2028\u2029]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def number(value: float) -> str:
@@ -46,6 +52,22 @@ def picked_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chan
     return doubt(row, name, chance) or f" It holds up after allowing for being {picked} ({p_value(pick.p)})."
 
 
+def held_out_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chance: float = 0) -> str:
+    """The same for a value that was measured on folds, whose test allows for more than its interval does."""
+    if sentence := picked_doubt(row, name, pick, noun, chance):
+        return sentence
+    if pick.p < LEVEL:
+        return ""
+    if row[name] < chance:
+        return f" That is worse than {number(chance) if chance else 'no effect'}, which may be chance."
+    return f" As each fold was tested on what the others taught, this may be chance ({p_value(pick.p)})."
+
+
+def is_clear(row: pd.Series, name: str, chance: float = 0) -> bool:
+    """Whether a value has an interval that lies wholly on one side of `chance`."""
+    return not doubt(row, name, chance)
+
+
 def p_value(p: float) -> str:
     """Such as "p = 0.031". A p that was simulated is not known to more digits."""
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}" if p < 0.1 else f"p = {p:.2f}"
@@ -63,8 +85,13 @@ def quoted(token: str) -> str:
     """A token in a sentence: without its spaces, and in words where it would show nothing."""
     if token.strip():
         mark = "'" if '"' in token else '"'
-        return mark + token.strip(" ").replace("\n", "↵") + mark
+        return mark + one_line(token.strip(" ")) + mark
     return "a line break" if "\n" in token else "a space" if token else "an empty token"
+
+
+def one_line(text: str) -> str:
+    """Show each line break as an arrow, and any other control character by its code."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], _LINE_BREAK.sub("↵", text))
 
 
 def listing(names: Sequence[str], most: int = 6) -> str:
@@ -73,16 +100,17 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 def compact(table: pd.DataFrame) -> pd.DataFrame:
     """Every cell as text, each interval beside its mean."""
-    table = table.set_axis(list(map(str, table.columns)), axis=1)
+    table = table.set_axis([one_line(str(name)) for name in table.columns], axis=1)
     if table.columns.has_duplicates:
         raise InputError(f'The table has two columns named "{table.columns[table.columns.duplicated()][0]}".')
+    floats = {name for name, column in table.items() if pd.api.types.is_float_dtype(column)}
+    with_interval = {name for name in floats if {f"{name}_low", f"{name}_high"} <= floats}
+    ends = {f"{name}_{end}" for name in with_interval for end in ("low", "high")}
     shown = {}
-    for name, column in table.items():
-        if name.endswith(("_low", "_high")) and name.rpartition("_")[0] in table:
-            continue
-        if not pd.api.types.is_float_dtype(column):
-            shown[name] = [_as_text(cell).replace("\n", "↵") for cell in column.astype(object).fillna("–")]
-        elif f"{name}_low" in table:
+    for name, column in table.drop(columns=list(ends - with_interval)).items():
+        if name not in floats:
+            shown[name] = [one_line(_as_text(cell)) for cell in column.astype(object).fillna("–")]
+        elif name in with_interval:
             shown[name] = [
                 number(mean) + ("" if pd.isna(low) else f" [{number(low)}, {number(high)}]")
                 for mean, low, high in zip(column, table[f"{name}_low"], table[f"{name}_high"], strict=True)
@@ -95,8 +123,14 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
 def _as_text(cell: object) -> str:
     """A list, such as a dialogue's turns, has its members side by side."""
     if isinstance(cell, list) and any(isinstance(member, str | dict) for member in cell):
-        return " ‖ ".join(str(own.get("content", own) if isinstance(own, dict) else own) for own in cell)
+        return " ‖ ".join(str(turn.get("content", turn) if isinstance(turn, dict) else turn) for turn in cell)
     return str(cell)
+
+
+def _with_labels(table: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name, as after `groupby`, holds the rows' labels."""
+    named = [name for name in table.index.names if name is not None and name not in table]
+    return table.reset_index(named) if named else table
 
 
 def _rows(table: pd.DataFrame) -> list[list[str]]:
@@ -108,15 +142,20 @@ def _rows(table: pd.DataFrame) -> list[list[str]]:
 def to_markdown(table: pd.DataFrame) -> str:
     """A summary as a Markdown table, each interval beside its mean."""
     special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
-    header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(table))
+    header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(_with_labels(table)))
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def _in_latex(text: str) -> str:
+    return _LIGATURE.sub(r"\1{}", text.translate(str.maketrans(_LATEX)))
 
 
 @checked()
 def to_latex(table: pd.DataFrame) -> str:
     """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
-    header, *rows = (" & ".join(c.translate(str.maketrans(_LATEX)) for c in row) + r" \\" for row in _rows(table))
-    numeric = {str(name) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}
+    table = _with_labels(table)
+    header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in _rows(table))
+    numeric = {one_line(str(name)) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}
     columns = "".join("r" if name in numeric else "l" for name in compact(table[:0]))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
