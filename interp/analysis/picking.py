@@ -34,7 +34,13 @@ class Pick:
 
 
 def largest_mean(
-    rows: pd.DataFrame, keys: Sequence[str], value: str, *, sign: int = 0, among: pd.DataFrame | None = None
+    rows: pd.DataFrame,
+    keys: Sequence[str],
+    value: str,
+    *,
+    sign: int = 0,
+    among: pd.DataFrame | None = None,
+    inflation: float = 1,
 ) -> Pick:
     """Test the largest of the cells' means against zero.
 
@@ -44,11 +50,29 @@ def largest_mean(
         value: The column that is averaged.
         sign: 0 if the mean was picked by its size, 1 if as the highest, and -1 if as the lowest.
         among: The rows of a summary that could have been picked, where that is not all of them.
+        inflation: How many times the variance of a mean exceeds what independent groups would give.
     """
     keys = list(keys)
     if among is not None and keys:
         rows = rows.merge(among[keys].drop_duplicates(), on=keys)
-    return largest_column(by_group_and_cell(rows, keys, value), sign)
+    return largest_column(by_group_and_cell(rows, keys, value), sign, inflation)
+
+
+def inflation_by_folds(groups: int) -> float:
+    """Give the `inflation` of a mean effect where each fold was patched with what was fitted on the others.
+
+    Two groups that happen to agree then flatter each other, so their agreement counts twice, which at worst doubles
+    the variance. The folds' means also lie closer together than independent ones, which costs a degree of freedom.
+    """
+    return 2 * (groups - 1) / (groups - 2) if groups > 2 else np.inf
+
+
+def highest_of_shares(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Pick:
+    """Test whether the highest of the cells' means is above the others. It is for shares, where zero is no baseline."""
+    values = by_group_and_cell(rows, keys, value)
+    if not np.isnan(values).any():
+        return largest_column(values - values.mean(1, keepdims=True), sign=1)
+    return largest_column(values - np.nanmean(values), sign=1)
 
 
 def by_group_and_cell(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Cells:
@@ -65,7 +89,7 @@ def by_group_and_cell(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Ce
     return (sums / np.where(counts, counts, np.nan)).reshape(shape)
 
 
-def largest_column(values: Cells, sign: int = 0) -> Pick:
+def largest_column(values: Cells, sign: int = 0, inflation: float = 1) -> Pick:
     """Do the same as `largest_mean`, for an array with a row for each group and a column for each cell.
 
     For one cell this is Student's t test. For several, the mean has to pass two tests. Random rotations of the groups
@@ -78,6 +102,10 @@ def largest_column(values: Cells, sign: int = 0) -> Pick:
     present = ~np.isnan(values)
     values, counts = np.where(present, values, 0), present.sum(0)
     means = values.sum(0) / counts
+    if inflation != 1:
+        # Shrinking the means, and not the spread around them, gives them the variance that the spread implies.
+        shrunk = means / np.sqrt(inflation)
+        values, means = np.where(present, values - means + shrunk, 0), shrunk
     sizes = means if sign else np.abs(means)
     picked = np.lexsort([counts, sizes])[-1]
     if counts[picked] < 2:

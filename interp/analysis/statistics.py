@@ -1,5 +1,6 @@
 """Means, correlations and tests. The unit is always the group, since its rows are not independent."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxtyping import Float
 from scipy import stats
 
 from interp.analysis import intervals
+from interp.errors import InputError
 
 FLIPS = 20_000
 
@@ -19,6 +21,19 @@ def group_means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str])
     return table.groupby(by, dropna=False, sort=False)[list(values)].mean().reset_index()
 
 
+def columns_of_means(values: Sequence[str]) -> list[str]:
+    """List the columns that a summary of these values may have, besides its keys."""
+    return ["n", *(f"{value}{ending}" for value in values for ending in ("", "_low", "_high", "_n"))]
+
+
+def require_distinct(columns: Sequence[str]) -> None:
+    """Refuse a summary in which one column would overwrite another of the same name."""
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise InputError(
+            f'A summary has a column "{repeated[0]}" of its own, so it cannot also show yours. Rename that column.'
+        )
+
+
 def means(
     table: pd.DataFrame, keys: Sequence[str], values: Sequence[str], shares: Collection[str] = ()
 ) -> pd.DataFrame:
@@ -26,6 +41,7 @@ def means(
 
     Where one value `x` is a mean of fewer groups than `n`, the column `x_n` counts those.
     """
+    require_distinct([*keys, *columns_of_means(values)])
     groups = group_means(table, keys, values)
     cells = groups.groupby(list(keys) or np.zeros(len(groups)), dropna=False, sort=False)
     counts = cells[list(values)].count()
@@ -42,7 +58,7 @@ def means(
 
 
 def with_counts(summary: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
-    fewer = [name for name, own in counts.items() if ((own > 0) & (own < summary["n"])).any()]
+    fewer = [name for name, count in counts.items() if ((count > 0) & (count < summary["n"])).any()]
     return summary.assign(**{f"{name}_n": counts[name] for name in fewer})
 
 

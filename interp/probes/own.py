@@ -1,6 +1,6 @@
 """A probe of one's own, with the chunks, workers, intervals and report of ours."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, Unpack
 
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from interp.analysis.statistics import columns_of_means, require_distinct
 from interp.arguments import checked, listed
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
@@ -42,12 +43,16 @@ def run_probe(
     Args:
         values: the columns to average. The first is the headline.
         by: the columns that tell an item's rows apart, such as "layer", or any of the input's.
+
+    The summary has the columns `n`, and `x_low`, `x_high` and `x_n` for each value `x`. Those names are refused in
+    `values` and `by`.
     """
     runner, pairs, values = runner_of(model, masked=True), as_items(items), listed("values", values)
     by = [by] if isinstance(by, str) else list(dict.fromkeys(by))
     require_count("chunk_size", chunk_size)
     if wrong := [name for name in values if name in (*by, "id", "group")]:
         raise InputError(f'"{wrong[0]}" says what a row is, so it cannot be among the values.')
+    require_distinct([*by, *columns_of_means(values)])
     task = partial(_rows, function=function, values=values, by=by)
     chunks = chunked(pairs, (lambda pair: 1, chunk_size))
     arguments = {"function": function, "values": values, "by": by, "chunk_size": chunk_size}
@@ -87,7 +92,14 @@ def _rows(
         elif name == "group":
             raise InputError("The function's \"group\" is not its items'. Give the items their groups, or rename it.")
     table = with_columns(table.rename(columns={"index": "index "}).assign(index=ids.map(places)), pairs)
-    return {"table": table.rename(columns={"index ": "index"})}
+    table = table.rename(columns={"index ": "index"})
+    for name in by:
+        if name not in table:
+            # An input column with a name that other probes keep for themselves, such as "token", has been prefixed.
+            table[name] = pd.array([pair.extra.get(name, "") for pair in owners], dtype="str")
+        elif not all(isinstance(cell, Hashable) for cell in table[name]):
+            raise InputError(f'The column "{name}" holds lists, so a summary cannot go by it. Give a row for each.')
+    return {"table": table}
 
 
 def _as_table(rows: Any) -> pd.DataFrame:

@@ -1,15 +1,17 @@
 """The rows of a user's own probe. They open without its code."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.picking import Pick, highest_of_shares, largest_mean
 from interp.analysis.statistics import means
 from interp.results import arrays, files, theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import doubt
+from interp.results.text import counted, doubt, one_line, picked_doubt
 
 MOST_SERIES, MOST_POINTS = 8, 40
 
@@ -36,14 +38,25 @@ class OwnResult(Result):
     def _leading(self) -> Hashable:
         return self._cells[self._measure].abs().idxmax()
 
+    @cached_property
+    def _pick(self) -> Pick:
+        if self._measure in self._shares:
+            return highest_of_shares(self.table, self._keys, self._measure)
+        return largest_mean(self.table, self._keys, self._measure)
+
     def _finding(self, row: pd.Series) -> str:
-        place = ", ".join(f"{key} {row[key]}" for key in self._keys)
-        tied = (self._cells[self._measure].abs() == abs(row[self._measure])).sum() > 1
-        subject = f"The mean of {self._measure} is"
-        if len(self._cells) > 1:
-            subject = f"The mean of {self._measure} is farthest from zero {'first ' * int(tied)}at {place}:"
-        unsure = "" if self._measure in self._shares else doubt(row, self._measure)
-        return f"{subject} {self._stated(row, self._measure)}.{unsure}"
+        is_share, cells = self._measure in self._shares, self._cells[self._measure]
+        subject, stated = f"The mean of {self._measure}", self._stated(row, self._measure)
+        if len(cells) == 1 or cells.nunique() == 1:
+            everywhere = f" in each of the summary's {counted(len(cells), 'row')}" if len(cells) > 1 else ""
+            # A share has no baseline to be told from.
+            is_doubted = not is_share or pd.isna(row[f"{self._measure}_low"])
+            return f"{subject}{everywhere} is {stated}.{doubt(row, self._measure) if is_doubted else ''}"
+        place = one_line(", ".join(f"{key} {row[key]}" for key in self._keys))
+        if (ties := (cells.abs() == abs(row[self._measure])).sum() - 1) > 0:
+            place += f", level with {counted(ties, 'other')}"
+        extreme = "highest" if is_share else "farthest from zero"
+        return f"{subject} is {extreme} at {place}: {stated}.{picked_doubt(row, self._measure, self._pick, 'row')}"
 
     def _figure(self) -> go.Figure:
         """A panel for each value, along the last of the columns `by`, with a series for each of the others."""
@@ -58,7 +71,7 @@ class OwnResult(Result):
                 theme.add_mean(figure, self._lead, value, "rows", row)
             elif is_line:
                 for index, (key, rows) in enumerate(series):
-                    name = ", ".join(f"{name} {own}" for name, own in zip(outer, key, strict=True))
+                    name = ", ".join(f"{column} {label}" for column, label in zip(outer, key, strict=True))
                     theme.add_line(figure, rows.sort_values(along), along, value, name, index, row, lead=lead)
             else:
                 top = self._cells.loc[self._cells[self._measure].abs().nlargest(MOST_POINTS).index.sort_values()]
