@@ -14,6 +14,9 @@ MOST_BLOCKS = 200
 FEWEST_GROUPS = 4
 # Their jackknives vary more than a mean's: with all its degrees of freedom, 8 groups of 7 rows cover only 92%.
 FREEDOM = 2 / 3
+# Each fold's classifier is fitted on the other folds, so the folds' verdicts are not independent. On random labels,
+# the accuracy's variance is about this many times what independent verdicts would give.
+CROSS_VALIDATED = 1.5
 NORMAL = stats.norm.ppf(0.975)
 NONE = (np.nan, np.nan)
 
@@ -23,7 +26,7 @@ Series = Float[np.ndarray, "*series"]
 OfRows = Callable[[Bool[np.ndarray, " row"]], Series]
 
 
-def student(groups: int | pd.Series) -> float | np.ndarray:
+def student(groups: int | np.ndarray | pd.Series) -> float | np.ndarray:
     """How many standard errors lie between a mean of so many groups and each end."""
     if isinstance(groups, pd.Series):
         return groups.map({count: student(count) for count in groups.unique()}).to_numpy(float)
@@ -56,6 +59,21 @@ def of_share(share: Series, count: Series) -> tuple[Series, Series]:
     hits, misses = share * count, (1 - share) * count
     low = np.where(hits == 0, 0, stats.beta.ppf(0.025, hits, misses + 1))
     return low, np.where(misses == 0, 1, stats.beta.ppf(0.975, hits + 1, misses))
+
+
+def of_cross_validated_share(share: Series, error: Series, groups: Series, rows: Series) -> tuple[Series, Series]:
+    """Give the interval of a classifier's held-out accuracy, from its standard `error` over the groups.
+
+    It counts as many trials as that error implies: at least one for each group, and at most one for each row.
+    """
+    variance = np.square(error * student(groups) / NORMAL)
+    trials = np.clip(_implied_trials(share, variance, groups), groups, rows)
+    return of_share(np.where(groups > 1, share, np.nan), trials / CROSS_VALIDATED)
+
+
+def _implied_trials(share: Series, variance: Series, groups: int | Series) -> Series:
+    # The nearer a share is to an end, the less its spread shows; the added term is that of one odd group in all.
+    return (share * (1 - share) + 1 / groups**2) / (variance + 1 / groups**3)
 
 
 def of_ratio(above: Groups, below: Groups) -> tuple[float, float]:
@@ -126,7 +144,6 @@ def of_clustered_share(
     if groups.nunique() < FEWEST_GROUPS:
         return share * np.nan, share * np.nan
     variance = np.square(jackknife_margin(statistic, groups, FREEDOM) / NORMAL)
-    # The nearer a share is to an end, the less its spread shows; the added term is that of one odd group in all.
-    trials = (share * (1 - share) + 1 / groups.nunique() ** 2) / (variance + 1 / groups.nunique() ** 3)
+    trials = _implied_trials(share, variance, groups.nunique())
     low, high = of_share(share, np.minimum(trials, most_trials) / (1 + crossed))
     return low, high

@@ -1,18 +1,25 @@
 """How well a label is read off the activations of held-out items."""
 
 from collections.abc import Hashable
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis.statistics import means
+from interp.analysis import intervals
+from interp.analysis.picking import Pick, largest_mean
+from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.subspace import one_site
-from interp.results.text import doubt, interval, number
+from interp.results.text import held_out_doubt, interval, number
+
+# The best of many sites lies far out in the tail of what random labels give, which is heavier than its middle.
+BEST_SITE_INFLATION = 1.7
+SHARES = ["accuracy", "control_accuracy"]
 
 
 class ProbeResult(Result):
@@ -32,27 +39,45 @@ class ProbeResult(Result):
         return ["site", "layer"]
 
     @property
-    def _chance(self) -> float:
+    def _baseline(self) -> float:
         """The accuracy of always giving the commonest label, with each group counting once."""
-        return round(float(pd.crosstab(self.table["group"], self.table["label"], normalize="index").mean().max()), 3)
+        return float(pd.crosstab(self.table["group"], self.table["label"], normalize="index").mean().max())
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
+        """The intervals are wider than those of independent groups, as each fold is tested on what the others teach."""
         table = self.table.assign(accuracy=self.table["correct"], control_accuracy=self.table["control_correct"])
         table["selectivity"] = table["accuracy"] - table["control_accuracy"]
-        shares = ["accuracy", "control_accuracy"]
-        return means(table, merged_keys(by, self._keys, self._keys), [*shares, "selectivity"], shares)
+        keys = merged_keys(by, self._keys, self._keys)
+        summary = means(table, keys, [*SHARES, "selectivity"])
+        errors = group_means(table, keys, SHARES).groupby(keys, dropna=False, sort=False)[SHARES].sem()
+        rows = table.groupby(keys, dropna=False, sort=False).size().to_numpy()
+        for name in SHARES:
+            summary[f"{name}_low"], summary[f"{name}_high"] = intervals.of_cross_validated_share(
+                summary[name].to_numpy(), errors[name].to_numpy(), summary["n"].to_numpy(), rows
+            )
+        middle = summary["selectivity"]
+        margin = (summary["selectivity_high"] - middle) * np.sqrt(intervals.CROSS_VALIDATED)
+        return summary.assign(selectivity_low=middle - margin, selectivity_high=middle + margin)
 
     def _leading(self) -> Hashable:
         return self._cells["accuracy"].idxmax()
 
+    @cached_property
+    def _pick(self) -> Pick:
+        rows = self.table.assign(gain=self.table["correct"] - self._baseline)
+        return largest_mean(rows, self._keys, "gain", sign=1, inflation=BEST_SITE_INFLATION)
+
     def _finding(self, row: pd.Series) -> str:
-        label = self._arguments["label"]
-        among = f" (the best of {len(self._cells)})" * (len(self._cells) > 1)
+        label, baseline = self._arguments["label"], self._baseline
+        task = "tell clean from corrupt" if label is None else f'predict the column "{label}"'
+        site = f"{row['site']}.{row['layer']}"
+        subject = f"It does best at {site}, where its" if len(self._cells) > 1 else f"At {site}, its"
         return (
-            f"On held-out items{among}, a probe at {row['site']}.{row['layer']} "
-            f"{'tells clean from corrupt' if label is None else f'reads {label}'} with an accuracy of "
-            f"{self._stated(row, 'accuracy')}.{doubt(row, 'accuracy', self._chance)} The commonest label alone gives "
-            f"{number(self._chance)}, and shuffled labels {interval(row, 'control_accuracy')}."
+            f"A classifier was trained to {task} from the activations at {self._arguments['at']}. "
+            f"{subject} accuracy on held-out items is {self._stated(row, 'accuracy')}."
+            f"{held_out_doubt(row, 'accuracy', self._pick, 'site', baseline)} Always giving the commonest label "
+            f"scores {number(baseline)}, and a classifier trained on shuffled labels "
+            f"{interval(row, 'control_accuracy')}."
         )
 
     def _figure(self) -> go.Figure:
