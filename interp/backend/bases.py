@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-import re
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from functools import cached_property
@@ -15,16 +15,20 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from interp.arguments import require_type
+from interp.backend import sparsify
 from interp.backend.arrays import as_tensor, read_arrays
+from interp.backend.coder_configs import ROWS_DEPEND, training_of
+from interp.backend.coder_inputs import Preparation
 from interp.errors import InputError, first_line
 from interp.stimuli.formats import FilePath
 
 Features = Float[Tensor, "row feature"]
 Rows = Float[Tensor, "row ..."]
+TRIAL_ROWS = 8
 
 
 class Basis(ABC):
-    """`inputs` are the activations of the site that it `reads`, where that is not its own."""
+    """`rows` are a site's activations. `inputs` are those of the site that it `reads`, where that is another."""
 
     reads: str | None = None
     # How many features it has. It is known once it has been fitted to a site.
@@ -33,7 +37,7 @@ class Basis(ABC):
     @staticmethod
     def of(given: Any) -> "Basis":
         if isinstance(given, str | PathLike):
-            given = read_basis(given)
+            return read_basis(given)
         if isinstance(given, Basis):
             return given
         return Coder(given) if hasattr(given, "encode") and hasattr(given, "decode") else Subspace(given)
@@ -43,11 +47,11 @@ class Basis(ABC):
         """Refuse a site of this shape, unless it has features there."""
 
     @abstractmethod
-    def encode(self, own: Rows, inputs: Rows | None) -> Features: ...
+    def encode(self, rows: Rows, inputs: Rows | None) -> Features: ...
 
     @abstractmethod
-    def shift(self, own: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
-        """decode(new) − decode(old), in the shape of `own`."""
+    def shift(self, rows: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
+        """decode(new) − decode(old), in the shape of `rows`."""
 
     @property
     @abstractmethod
@@ -68,111 +72,147 @@ class Basis(ABC):
 
 
 class Subspace(Basis):
-    """A feature is the weight of one row, in the sum of rows that is nearest to the activation."""
+    """A feature is the weight of one direction, in the sum of directions that is nearest to the activation."""
 
-    def __init__(self, rows: Any) -> None:
-        self.rows = torch.atleast_2d(as_tensor(rows))
-        self.size = len(self.rows)
+    def __init__(self, directions: Any) -> None:
+        self.directions = torch.atleast_2d(as_tensor(directions))
+        self.size = len(self.directions)
 
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
-        if self.rows.shape[1:] != (width := math.prod(shape),):
-            raise InputError(f"{site} takes a basis of shape [rank, {width}], not {list(self.rows.shape)}.")
-        if not self.rows.isfinite().all() or not self.rows.any():
+        if self.directions.shape[1:] != (width := math.prod(shape),):
+            raise InputError(f"{site} takes a basis of shape [rank, {width}], not {list(self.directions.shape)}.")
+        if not self.directions.isfinite().all() or not self.directions.any():
             raise InputError(
                 f"{site} takes a basis of finite numbers, of shape [rank, {width}], that are not all zero."
             )
 
     @cached_property
     def _dual(self) -> Float[Tensor, "width feature"]:
-        return torch.linalg.pinv(self.rows.double(), rtol=1e-6).float()
+        return torch.linalg.pinv(self.directions.double(), rtol=1e-6).float()
 
-    def encode(self, own: Rows, inputs: Rows | None) -> Features:
-        return own.flatten(1).float() @ self._dual.to(own.device)
+    def encode(self, rows: Rows, inputs: Rows | None) -> Features:
+        return rows.flatten(1).float() @ self._dual.to(rows.device)
 
-    def shift(self, own: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
-        return ((new - old) @ self.rows.to(own.device)).view(own.shape)
+    def shift(self, rows: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
+        return ((new - old) @ self.directions.to(rows.device)).view(rows.shape)
 
     @cached_property
     def digest(self) -> str:
-        return _digest([self.rows])
+        return _digest([self.directions])
 
 
 class Coder(Basis):
-    """An autoencoder or a transcoder. Those of SAELens are used as their configs say."""
+    """An autoencoder or a transcoder. Those of SAELens and of sparsify are used as their configs say.
 
-    def __init__(self, coder: Any) -> None:
-        self.coder = coder
-        config = getattr(coder, "cfg", None)
-        self.reads = "mlp_in" if hasattr(config, "d_out") else None
-        metadata = getattr(config, "metadata", None)
-        self.hook: str | None = getattr(metadata, "hook_name", None)
-        self.has_bos: bool | None = getattr(metadata, "prepend_bos", None)
-        # TransformerLens's processing centres all that is written to the stream.
-        self._centres = bool(
-            (getattr(metadata, "model_from_pretrained_kwargs", None) or {}).get("center_writing_weights")
-        )
-        # One that scales each activation keeps the scale from an encoding for one decoding.
-        self._remembers = getattr(config, "normalize_activations", None) in ("constant_norm_rescale", "layer_norm")
+    What a config means depends on the model, so `prepared` makes a copy for each site. `name` is the folder or the
+    release that it was loaded from.
+    """
+
+    def __init__(self, coder: Any, name: str | None = None) -> None:
+        self.coder, self.name = coder, name
+        self._lists_top = sparsify.lists_its_top_features(coder)
+        self.training = sparsify.training_of(coder) if self._lists_top else training_of(coder)
+        self.preparation = Preparation()
+        self._fitted: tuple[int, ...] | None = None
+
+    def prepared(self, preparation: Preparation, device: torch.device) -> "Coder":
+        """Make the copy for one site. Weights that were loaded here move to the model's device, and a user's stay."""
+        copy = Coder(self.coder if self.name is None else self.coder.to(device), self.name)
+        copy.preparation, copy.reads = preparation, preparation.reads
+        return copy
+
+    @property
+    def hook(self) -> str | None:
+        """Give the name of the place that it was trained on, if it says."""
+        return self.training.reads.name if self.training.reads else None
 
     @property
     def layer(self) -> int | None:
         """Give the layer that it was trained on, if it says."""
-        return int(found[1]) if (found := re.match(r"blocks\.(\d+)\.", self.hook or "")) else None
+        return self.training.reads.layer if self.training.reads else None
 
     @torch.no_grad()
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
-        if self.reads and not site.startswith("mlp_out"):
-            raise InputError(f"A transcoder reads an MLP's input and writes its output. Use mlp_out, not {site}.")
-        self._centres &= site.startswith(("resid", "attn_out", "mlp_out")) and not self.reads
+        if self._fitted == shape:
+            return
         self.width = math.prod(shape)
-        rows = torch.linspace(-1, 1, 2 * math.prod(shape), device="cpu").view(2, *shape)
+        rows = torch.randn(2 * TRIAL_ROWS, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
         try:
             features = self.encode(rows, rows)
-            self.size = features.shape[1]
-            fits = features.ndim == 2 and self.rebuilt(rows, rows).shape == rows.shape
-        except (RuntimeError, ValueError, IndexError) as error:
+            fits = features.ndim == 2 and len(features) == len(rows) and self.rebuilt(rows, rows).shape == rows.shape
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise InputError(
-                f"{site} has the width {math.prod(shape)}, which the basis does not take: {first_line(error)}"
+                f"{site} has the width {self.width}, which the basis does not take: {first_line(error)}"
             ) from None
         if not fits:
-            raise InputError(f"At {site} the basis must encode [row, {math.prod(shape)}] as [row, feature].")
+            raise InputError(f"At {site} the basis must encode [row, {self.width}] as [row, feature].")
+        self._require_independent_rows(rows)
+        self.size, self._fitted = features.shape[1], shape
+
+    def _require_independent_rows(self, rows: Rows) -> None:
+        """Encode the same rows between others that are zero, and then between others that are large."""
+        before, tried, after = rows.split([TRIAL_ROWS // 2, TRIAL_ROWS, TRIAL_ROWS // 2])
+        tried = torch.stack([row * 2.0**power for power, row in enumerate(tried)])
+        found = []
+        for factor in (0, 1000):
+            batch = torch.cat([before * factor, tried, after * factor])
+            found.append(self.encode(batch, batch)[len(before) : -len(after)])
+        if not torch.allclose(*found, rtol=1e-3, atol=1e-4, equal_nan=True):
+            raise InputError(ROWS_DEPEND)
 
     def _as_it_takes(self, x: Tensor) -> Tensor:
         weights = self.coder.parameters() if isinstance(self.coder, nn.Module) else vars(self.coder).values()
-        like = next((own for own in weights if isinstance(own, Tensor) and own.is_floating_point()), None)
+        like = next((weight for weight in weights if isinstance(weight, Tensor) and weight.is_floating_point()), None)
         return x.float() if like is None else x.to(like.device, like.dtype)
 
-    def encode(self, own: Rows, inputs: Rows | None) -> Features:
-        x = inputs if self.reads and inputs is not None else own
-        x = x if getattr(self.coder, "hook_z_reshaping_mode", False) else x.flatten(1)
-        x = x - x.mean(-1, keepdim=True) if self._centres else x
+    def _input(self, rows: Rows, inputs: Rows | None) -> Float[Tensor, "row width"]:
+        return self.preparation.prepared((inputs if self.reads and inputs is not None else rows).flatten(1))
+
+    def encode(self, rows: Rows, inputs: Rows | None) -> Features:
+        x = self._input(rows, inputs)
+        if getattr(self.coder, "hook_z_reshaping_mode", False):
+            x = x.view(rows.shape)
         with torch.set_grad_enabled(x.requires_grad):
-            return self.coder.encode(self._as_it_takes(x)).float().to(own.device)
+            features = self.coder.encode(self._as_it_takes(x))
+            if self._lists_top:
+                features = sparsify.with_every_feature(self.coder, features)
+            if not isinstance(features, Tensor):
+                raise TypeError(f"its encode gives a {type(features).__name__}, and not one tensor")
+            return features.to_dense().float().to(rows.device)
 
-    def _decode(self, own: Rows, inputs: Rows | None, features: Features) -> Rows:
-        if self._remembers:
-            self.encode(own, inputs)
+    def _decode(self, rows: Rows, inputs: Rows | None, features: Features) -> Float[Tensor, "row width"]:
+        if self.training.scales_each_row:
+            self.encode(rows, inputs)
         with torch.set_grad_enabled(features.requires_grad):
-            return self.coder.decode(self._as_it_takes(features)).float().to(own.device).reshape(own.shape)
+            features = self._as_it_takes(features)
+            decoded = sparsify.decoded(self.coder, features) if self._lists_top else self.coder.decode(features)
+            return decoded.float().to(rows.device).reshape(rows.flatten(1).shape)
 
-    def shift(self, own: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
-        return self._decode(own, inputs, new) - self._decode(own, inputs, old)
+    def shift(self, rows: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
+        change = self._decode(rows, inputs, new) - self._decode(rows, inputs, old)
+        return self.preparation.in_the_sites_scale(change, rows.flatten(1)).view(rows.shape)
 
-    def rebuilt(self, own: Rows, inputs: Rows | None) -> Rows:
-        """What it makes of the activation."""
-        made = self._decode(own, inputs, self.encode(own, inputs))
-        if (skip := getattr(self.coder, "W_skip", None)) is not None and inputs is not None:
-            made = made + (inputs.to(skip) @ skip.detach().T).to(made)
-        return made + own.float().mean(-1, keepdim=True) if self._centres else made
+    def rebuilt(self, rows: Rows, inputs: Rows | None) -> Rows:
+        """Give what it makes of the site's activations, with whatever was taken out of them for it put back."""
+        flat, given = rows.flatten(1).float(), self._input(rows, inputs)
+        made = self._decode(rows, inputs, self.encode(rows, inputs))
+        if (skip := getattr(self.coder, "W_skip", None)) is not None:
+            made = made + (given.to(skip) @ skip.detach().T).to(made)
+        if not self.reads:
+            made = flat + self.preparation.in_the_sites_scale(made - given, flat)
+        elif self.preparation.centres_output:
+            made = made + flat.mean(-1, keepdim=True)
+        return made.view(rows.shape)
 
     @property
     def _key(self) -> Hashable:
-        return id(self.coder)
+        return self.name or id(self.coder)
 
     @cached_property
     def digest(self) -> str:
         held = self.coder.state_dict() if isinstance(self.coder, nn.Module) else vars(self.coder)
-        return f"{type(self.coder).__name__}:{_digest([own for own in held.values() if isinstance(own, Tensor)])}"
+        weights = [weight for weight in held.values() if isinstance(weight, Tensor)]
+        return f"{type(self.coder).__name__}:{_digest(weights)}{self.preparation.described}"
 
 
 class LeftOut(Basis):
@@ -184,11 +224,11 @@ class LeftOut(Basis):
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
         self.coder.fit(site, shape)
 
-    def encode(self, own: Rows, inputs: Rows | None) -> Features:
-        return (own.float() - self.coder.rebuilt(own, inputs)).flatten(1)
+    def encode(self, rows: Rows, inputs: Rows | None) -> Features:
+        return (rows.float() - self.coder.rebuilt(rows, inputs)).flatten(1)
 
-    def shift(self, own: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
-        return (new - old).view(own.shape)
+    def shift(self, rows: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
+        return (new - old).view(rows.shape)
 
     @property
     def digest(self) -> str:
@@ -206,17 +246,31 @@ def _digest(tensors: list[Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_basis(name: str | PathLike[str]) -> Any:
-    """A .npy or .safetensors file; or, through SAELens, a folder or RELEASE:ID."""
+def read_basis(name: str | PathLike[str]) -> Basis:
+    """Read a .npy or .safetensors file, a folder of sparsify or of SAELens, or SAELens's RELEASE:ID."""
     require_type("basis", name, FilePath)
     is_folder = (path := Path(name).expanduser()).is_dir()
-    if path.suffix.lower() in (".npy", ".safetensors") or not (is_folder or ":" in str(name)):
-        return read_arrays(path)
+    if not is_folder and (path.suffix.lower() in (".npy", ".safetensors") or ":" not in str(name)):
+        return Subspace(read_arrays(path))
+    if not is_folder:
+        return Coder(_of_saelens(name), str(name))
+    if not (path / sparsify.CONFIG).exists() and (inner := sorted(path.glob(f"*/{sparsify.CONFIG}"))):
+        raise InputError(f"{name} holds a folder for each autoencoder. Give one of them, such as {inner[0].parent}.")
+    coder = sparsify.read_folder(path) if (path / sparsify.WEIGHTS).exists() else _of_saelens(path)
+    return Coder(coder, str(path.resolve()))
+
+
+def _of_saelens(name: str | PathLike[str]) -> Any:
     try:
         from sae_lens import SAE
     except ImportError:
         raise InputError('Loading an autoencoder needs SAELens: pip install "interp[sae]".') from None
     try:
-        return SAE.load_from_disk(path) if is_folder else SAE.from_pretrained(*str(name).split(":", 1))
+        with warnings.catch_warnings():
+            # SAELens advises loading the model with processed weights. Their activations are worked out here.
+            warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained_kwargs")
+            if Path(name).is_dir():
+                return SAE.load_from_disk(name)
+            return SAE.from_pretrained(*str(name).split(":", 1))
     except Exception as error:  # Its loaders fail in many ways, in code that is not ours.
         raise InputError(f"SAELens cannot load {name}: {first_line(error)}") from None

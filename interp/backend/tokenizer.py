@@ -66,6 +66,7 @@ class Tokenizer:
         if chat and not hf.chat_template:
             raise InputError("chat=True, but this tokenizer has no chat template. Leave chat out.")
         self.chat = bool(hf.chat_template if chat is None else chat)
+        self.defines_bos: bool = defines_bos
         self.template = ChatTemplate(hf, defines_bos)
         self._vocabulary: int = len(network.embedding.weight)  # type: ignore[arg-type]
         self._ends = getattr(getattr(network.model, "generation_config", None), "eos_token_id", None)

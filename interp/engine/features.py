@@ -29,10 +29,10 @@ def sides_of(activations: Activations, site: Site, rows: Sequence[int] | slice) 
 
 def read(activations: Activations, site: Site, rows: Sequence[int] | slice = slice(None)) -> Float[Tensor, "row ..."]:
     """Give a site's activations with every unit, or with a basis all its features."""
-    own, inputs = sides_of(activations, site, rows)
+    site_rows, inputs = sides_of(activations, site, rows)
     if site.basis is None:
-        return own
-    return site.basis.encode(own, inputs) if len(own) else own.new_zeros(0, site.basis.size).float()
+        return site_rows
+    return site.basis.encode(site_rows, inputs) if len(site_rows) else site_rows.new_zeros(0, site.basis.size).float()
 
 
 def through(basis: Basis, parts: Sequence[Part]) -> Change:
@@ -45,13 +45,13 @@ def through(basis: Basis, parts: Sequence[Part]) -> Change:
     )
 
 
-def _edited(basis: Basis, parts: Sequence[Part], own: Tensor, values: Tensor) -> Tensor:
+def _edited(basis: Basis, parts: Sequence[Part], site_rows: Tensor, values: Tensor) -> Tensor:
     widths = [basis.size if part.unit is None else 1 for part in parts]
     *given, inputs = values.split([*widths, values.shape[1] - sum(widths)], dim=1)
-    old = basis.encode(own, inputs)
+    old = basis.encode(site_rows, inputs)
     new = old.clone()
     for (unit, add, change), value in zip(parts, given, strict=True):
         chosen, value = (slice(None), value) if unit is None else (unit, value[:, 0])
         now = new[:, chosen].clone()
         new[:, chosen] = change.function(now, value) if change else now + value if add else value
-    return own + basis.shift(own, inputs, old, new)
+    return site_rows + basis.shift(site_rows, inputs, old, new)

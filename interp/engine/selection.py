@@ -5,31 +5,64 @@ from dataclasses import replace
 from typing import Any
 
 from interp.arguments import listed
-from interp.backend.bases import Basis
-from interp.backend.sites import Site
+from interp.backend.bases import Basis, Coder
+from interp.backend.coder_hooks import preparation_at, site_trained_at
+from interp.backend.sites import SITES, Site
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_count, warn
+from interp.errors import InputError, require_choice, require_count, warn
 
 Sites = Site | str | Iterable[Site | str]
+Bases = dict[int | None, Basis]
 
 
 def as_sites(runner: Runner, sites: Sites, basis: Any = None) -> list[Site]:
-    """`basis` is that of every site that has none of its own: one for all, or a dict of them by layer."""
+    """Check the sites against the model.
+
+    `basis` is that of every site that has none of its own: one for all, or a dict of them by layer.
+    """
     bases, found = bases_in(basis), []
     for site in listed("sites", sites):
         if bases and not getattr(site, "basis", None):
             site = Site.parse(str(site), next(iter(bases.values())))
-            if (own := bases.get(site.layer, bases.get(None))) is None:
+            if (for_layer := bases.get(site.layer, bases.get(None))) is None:
                 raise InputError(f"There is no basis for layer {site.layer}, only for {', '.join(map(str, bases))}.")
-            site = replace(site, basis=own)
+            site = replace(site, basis=for_layer)
         found.append(Site.parse(site))
-    found = listed("sites", found)
+    found = _with_coders_prepared(runner, listed("sites", found))
+    _require_one_basis_each(found)
     for site in found:
         runner.routing.require(site)
     return found
 
 
-def bases_in(basis: Any) -> dict[int | None, Basis]:
+def _with_coders_prepared(runner: Runner, sites: list[Site]) -> list[Site]:
+    """Tell each autoencoder how it gets, at its site of this model, the input that it was trained on."""
+    prepared: dict[Site, Coder] = {}
+    found = []
+    for site in sites:
+        if isinstance(site.basis, Coder):
+            if (whole := Site(site.name, site.layer, basis=site.basis)) not in prepared:
+                runner.routing.require(Site(site.name, site.layer))
+                preparation = preparation_at(runner.network, site, site.basis.training)
+                if preparation.reads in SITES:
+                    runner.routing.require(Site(preparation.reads, site.layer))
+                prepared[whole] = site.basis.prepared(preparation, runner.network.device)
+            site = replace(site, basis=prepared[whole])
+        found.append(site)
+    return found
+
+
+def _require_one_basis_each(sites: Iterable[Site]) -> None:
+    """Results name a site without its basis, and of two edits at one place the second would overwrite the first."""
+    bases: dict[Site, Basis | None] = {}
+    for site in sites:
+        place = Site(site.name, site.layer, at=site.at)
+        if (first := bases.setdefault(place, site.basis)) != site.basis:
+            both = "with a basis and without one" if first is None or site.basis is None else "with two bases"
+            raise InputError(f"{place} is given {both}, and one would overwrite the other. Make a call for each.")
+
+
+def bases_in(basis: Any) -> Bases:
     """Give the bases by layer. One that serves any layer is under None."""
     if not isinstance(basis, Mapping):
         return {} if basis is None else {None: Basis.of(basis)}
@@ -37,31 +70,48 @@ def bases_in(basis: Any) -> dict[int | None, Basis]:
         raise InputError("basis is empty. Give one for each layer, as in {6: basis}.")
     for layer in (layer for layer in basis if layer is not None):
         require_count("a basis's layer", layer, least=0)
-    return {layer if layer is None else int(layer): Basis.of(own) for layer, own in basis.items()}
+    return {layer if layer is None else int(layer): Basis.of(given) for layer, given in basis.items()}
 
 
 def places(
     runner: Runner, sites: str | Iterable[str], layers: int | Iterable[int] | None, basis: Any = None
 ) -> list[Site]:
     """Each kind of site in each layer: by default, in every layer that has it, or that the basis is for."""
-    found, bases = [], bases_in(basis)
-    if layers is None and bases:
-        own = [getattr(own, "layer", None) if layer is None else layer for layer, own in bases.items()]
-        layers = None if None in own else own  # type: ignore[assignment]
-    for name in listed("sites", sites):
-        if not isinstance(name, str):
-            raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {name!r}.')
-        first = Site(name, 0)
-        chosen: list[int] = listed("layers", layers) if layers is not None else runner.network.layers_with(name) or [0]
-        found += [Site(first.name, layer) for layer in sorted(chosen)]
+    bases = bases_in(basis)
+    found = [site for kind in listed("sites", sites) for site in _in_layers(runner, kind, layers, bases)]
     return as_sites(runner, found, bases or None)
 
 
+def _in_layers(runner: Runner, kind: object, layers: int | Iterable[int] | None, bases: Bases) -> list[Site]:
+    if not isinstance(kind, str):
+        raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {kind!r}.')
+    require_choice("site", kind, SITES)
+    of_bases = [getattr(basis, "layer", None) if layer is None else layer for layer, basis in bases.items()]
+    if layers is not None:
+        chosen = listed("layers", layers)
+    elif of_bases and None not in of_bases:
+        chosen = of_bases
+    else:
+        chosen = runner.network.layers_with(kind) or [0]
+    return [Site(kind, layer) for layer in sorted(chosen)]
+
+
 def sites_or_kinds(runner: Runner, sites: Sites, layers: int | Iterable[int] | None, basis: Any = None) -> list[Site]:
-    """Sites as they are, and each kind among them in `layers`."""
-    named, basis = listed("sites", sites), bases_in(basis) or None
+    """Give single sites as they are, and each kind among them in `layers`."""
+    named, bases = listed("sites", sites), bases_in(basis) or None
     kinds = [site for site in named if isinstance(site, str) and "." not in site]
     if layers is not None and not kinds:
         warn("layers= does nothing here: every site has a layer of its own.")
-    chosen = (places(runner, own, layers, basis) if own in kinds else as_sites(runner, own, basis) for own in named)
-    return list(dict.fromkeys(site for own in chosen for site in own))
+    found: list[Site | str] = []
+    for site in named:
+        found += _in_layers(runner, site, layers, bases or {}) if site in kinds else [site]
+    return as_sites(runner, found, bases)
+
+
+def kind_trained_on(runner: Runner, basis: Any) -> str | None:
+    """Give the kind of site that the configs of these autoencoders name, if they name one."""
+    coders = [coder for coder in bases_in(basis).values() if isinstance(coder, Coder)]
+    kinds = {kind for coder in coders if (kind := site_trained_at(runner.network, coder.training))}
+    if len(kinds) > 1:
+        raise InputError(f"The autoencoders are for {' and '.join(sorted(kinds))}. Give each as a Site with its basis.")
+    return kinds.pop() if kinds else None

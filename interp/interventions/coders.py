@@ -10,7 +10,7 @@ import torch
 
 from interp.backend.bases import Coder
 from interp.backend.lens import promoted
-from interp.backend.sites import HOOKS, Site
+from interp.backend.sites import Site
 from interp.backend.tokenizer import Encoded
 from interp.engine.cells import Activations
 from interp.engine.features import read, sides_of
@@ -46,40 +46,53 @@ def _each_text(
 
 @torch.no_grad()
 def facts_of(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, Any]:
-    """What a result records of its bases. It warns of an autoencoder that does not suit them."""
-    whole = list(dict.fromkeys(replace(site, unit=None, at=None) for site in sites if site.basis))
-    facts: dict[str, Any] = {"bases": {str(site): site.basis.digest for site in whole} or None}
-    if not (coded := [site for site in whole if isinstance(site.basis, Coder)]):
+    """Give what a result records of its bases, and warn of an autoencoder that does not suit the texts."""
+    names = _names_of_bases(sites)
+    facts: dict[str, Any] = {"bases": {name: site.basis.digest for site, name in names.items()} or None}
+    if not (coded := [site for site in names if isinstance(site.basis, Coder)]):
         return facts
     # For each site: the count of tokens, their sum, their sum of squares, and that of the errors.
     totals: dict[Site, list[Any]] = {site: [0, 0, 0, 0] for site in coded}
     for _, activations in _each_text(runner, texts, coded):
         for site in coded:
-            own, inputs = sides_of(activations, site, slice(None))
-            x, error = (y.flatten(1).cpu().double() for y in (own, own - site.basis.rebuilt(own, inputs)))
+            rows, inputs = sides_of(activations, site, slice(None))
+            x, error = (y.flatten(1).cpu().double() for y in (rows, rows - site.basis.rebuilt(rows, inputs)))
             parts = (len(x), x.sum(0), x.square().sum(), error.square().sum())
             totals[site] = [total + part for total, part in zip(totals[site], parts, strict=True)]
     explained = {
-        str(site): round(float(1 - errors / (squares - total.square().sum() / count)), 4)
+        names[site]: round(float(1 - errors / (squares - total.square().sum() / count)), 4)
         for site, (count, total, squares, errors) in totals.items()
         if count > 1
     }
     for site in coded:
-        _warn_of_misfit(runner, site, explained.get(str(site), 1))
+        _warn_of_misfit(runner, site, explained.get(names[site], 1))
     return facts | {"variance_explained": explained}
 
 
+def _names_of_bases(sites: Sequence[Site]) -> dict[Site, str]:
+    """Name each basis by its site. A second basis on that site, which is at other positions, is named with those."""
+    names: dict[Site, str] = {}
+    for site in sites:
+        if site.basis and (whole := replace(site, unit=None, at=None)) not in names:
+            names[whole] = f"{whole}@{site.at}" if str(whole) in names.values() else str(whole)
+    return names
+
+
+def _is_where_it_was_trained(site: Site) -> bool:
+    trained = site.basis.preparation.trained_at, site.basis.layer
+    # A layer's output is the next one's input.
+    twins = {"resid_pre": ("resid_post", site.layer - 1), "resid_post": ("resid_pre", site.layer + 1)}
+    return None in trained or trained in ((site.name, site.layer), twins.get(site.name))
+
+
 def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
-    coder = site.basis
-    same = {"resid_pre": ("resid_post", -1), "resid_post": ("resid_pre", 1)}.get(site.name, (site.name, 0))
-    names = {f"blocks.{site.layer + step}.{HOOKS.get(name, f'hook_{name}')}" for name, step in ((site.name, 0), same)}
-    if coder.layer is not None and (coder.layer != site.layer if coder.reads else coder.hook not in names):
-        warn(f"The basis was trained on {coder.hook}, and is used at {site}.")
-    if coder.has_bos is not None and coder.has_bos != bool(runner.tokenizer.bos):
-        warn(
-            f"The basis was trained {'with' if coder.has_bos else 'without'} a BOS. Load the model with "
-            f"bos={coder.has_bos}."
-        )
+    if not _is_where_it_was_trained(site):
+        warn(f"The basis was trained on {site.basis.hook}, and is used at {site}.")
+    wanted = site.basis.training.has_bos
+    # Configs say that a BOS was put first even for models that have none.
+    can_follow = not runner.network.is_masked and (not wanted or runner.tokenizer.defines_bos)
+    if wanted is not None and can_follow and wanted != bool(runner.tokenizer.bos):
+        warn(f"The basis was trained {'with' if wanted else 'without'} a BOS. Load the model with bos={wanted}.")
     if not explained >= POOR:
         warn(
             f"At {site} the autoencoder explains only {explained:.0%} of the variance on these items, so its features "
@@ -98,11 +111,10 @@ def described(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -
         labels = runner.tokenizer.labels(text)
         values = {whole: read(activations, whole).cpu().numpy() for whole in {replace(s, unit=None) for s in features}}
         for site in features:
-            own = values[replace(site, unit=None)][:, site.unit]
-            if own[at := int(np.abs(own).argmax())]:
-                seen[site][f"{''.join(labels[max(at + 1 - CONTEXT, 1) : at + 1])}«{labels[at + 1]}»".strip()] = float(
-                    own[at]
-                )
+            by_token = values[replace(site, unit=None)][:, site.unit]
+            if by_token[at := int(np.abs(by_token).argmax())]:
+                context = "".join(labels[max(at + 1 - CONTEXT, 1) : at + 1])
+                seen[site][f"{context}«{labels[at + 1]}»".strip()] = float(by_token[at])
             if site not in directions:
                 directions[site] = _direction(site, activations)
     rows = [
@@ -120,10 +132,10 @@ def described(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -
 
 
 def _direction(site: Site, activations: Activations) -> torch.Tensor:
-    own, inputs = sides_of(activations, site, [0])
-    new = (old := site.basis.encode(own, inputs)).clone()
+    rows, inputs = sides_of(activations, site, [0])
+    new = (old := site.basis.encode(rows, inputs)).clone()
     new[0, site.unit] += 1
-    return site.basis.shift(own.float(), inputs, old, new)
+    return site.basis.shift(rows.float(), inputs, old, new)
 
 
 def _words(runner: Runner, site: Site, direction: torch.Tensor | None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from interp.arguments import checked
 from interp.backend.sites import as_at
 from interp.engine.model import Model, runner_of
-from interp.engine.selection import Sites, sites_or_kinds
+from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import require_choice
 from interp.interventions.alignment import At
 from interp.interventions.coders import facts_of, texts_of
@@ -23,7 +23,7 @@ from interp.results.files import ARRAYS, Tables
 def collect(
     model: Model,
     items: PairSource,
-    sites: Sites = "resid_post",
+    sites: Sites | None = None,
     *,
     at: At = "last",
     layers: int | Iterable[int] | None = None,
@@ -36,7 +36,8 @@ def collect(
 
     Args:
         items: texts, lists of token ids, pairs or prompts, or a file of them.
-        sites: kinds of site, in each of `layers`, or single ones, such as "head.9.9".
+        sites: kinds of site, in each of `layers`, or single ones, such as "head.9.9". The default is "resid_post",
+            or the site that the config of an autoencoder names.
         at: the tokens, as in `sweep`. The "last" of a bare text is its last token.
         pool: "mean" gives one row an item, in place of one a token.
         basis: collect its features, as in `sweep`.
@@ -44,7 +45,10 @@ def collect(
     runner = runner_of(model, masked=True)
     if pool is not None:
         require_choice("pool", pool, ("mean",))
-    reading = Reading(sites_or_kinds(runner, sites, layers, basis), as_at(at), side, pool is not None)
+    bases = bases_in(basis) or None
+    if sites is None:
+        sites = kind_trained_on(runner, bases) or "resid_post"
+    reading = Reading(sites_or_kinds(runner, sites, layers, bases), as_at(at), side, pool is not None)
     read = reading.items(runner, as_items(items))
 
     def work(job: Job) -> Tables:

@@ -1,0 +1,113 @@
+"""What an autoencoder's config says about the activations that it was trained on."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from interp.errors import InputError
+
+# TransformerLens's ways to process a model's weights. They change some activations, and no prediction.
+PROCESSING = ("fold_ln", "center_writing_weights", "fold_value_biases", "refactor_factored_attn_matrices")
+# These options of loading change no activation inside a block.
+HARMLESS = (
+    *("center_unembed", "dtype", "torch_dtype", "device", "device_map", "n_devices", "move_to_device", "n_ctx"),
+    *("first_n_layers", "revision", "checkpoint_index", "checkpoint_value", "attn_implementation", "token"),
+    *("cache_dir", "local_files_only", "low_cpu_mem_usage", "trust_remote_code", "default_padding_side"),
+    "default_prepend_bos",
+)
+# With these scalings, `encode` keeps each row's scale for the next `decode`.
+SCALED_BY_ROW = ("constant_norm_rescale", "layer_norm")
+ROWS_DEPEND = (
+    "The autoencoder gives a token other features beside other tokens, as a batch top-k one does in training, so the "
+    "results would depend on the batch. Use the form that it has for inference: in SAELens, save_inference_model "
+    "writes a folder that basis= takes. A module with dropout or a batch norm needs .eval()."
+)
+
+
+class Hook(NamedTuple):
+    """A place in a model, as a config `names` it.
+
+    `part` is the place within the block: one of TransformerLens's hook points, or the path of one of the block's
+    modules. The path of the block itself is empty.
+    """
+
+    name: str
+    layer: int | None
+    part: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Hook":
+        if name in ("hook_embed", "embed.hook_out") or name.rpartition(".")[2] in ("embed_tokens", "embed_in", "wte"):
+            return cls(name, 0, "hook_embed")
+        found = re.fullmatch(r"(?:.*\.)?(?:blocks|layers|layer|h)\.(\d{1,4})(?:\.(.+))?", name)
+        if not found:
+            raise InputError(
+                f'The autoencoder was trained on "{name}", which is not in a block of the model, so no site gives '
+                "its input. Use one that was trained on the residual stream, attention or an MLP."
+            )
+        return cls(name, int(found[1]), found[2] or "")
+
+
+@dataclass(frozen=True)
+class Training:
+    """The activations that a coder was trained on, as far as it says.
+
+    It `reads` one hook, and a transcoder `writes` another. `processing` names what TransformerLens had done to the
+    model's weights.
+    """
+
+    is_transcoder: bool = False
+    reads: Hook | None = None
+    writes: Hook | None = None
+    has_bos: bool | None = None
+    processing: frozenset[str] = frozenset()
+    scales_each_row: bool = False
+
+
+def training_of(coder: Any) -> Training:
+    """Read the config of one of SAELens's coders. A coder without a config says nothing."""
+    config = getattr(coder, "cfg", None)
+    metadata = getattr(config, "metadata", None)
+
+    def said(key: str) -> Any:
+        return getattr(metadata, key, None)
+
+    if callable(architecture := getattr(config, "architecture", None)) and architecture() == "temporal":
+        raise InputError("A temporal autoencoder reads whole texts, and a basis must encode each token by itself.")
+    for key in ("hook_head_index", "hook_head_index_out"):
+        if said(key) is not None:
+            raise InputError(
+                f"The autoencoder was trained on one head ({key}={said(key)}), and a basis covers all the heads of "
+                "a layer. Collect that head's activations, and encode them yourself."
+            )
+    reads, writes = said("hook_name"), said("hook_name_out")
+    # Gemma Scope 2's transcoders read the norm's output. Only their name for transformers says so.
+    if str(reads).endswith(".hook_mlp_in") and said("hf_hook_name"):
+        reads = said("hf_hook_name")
+    return Training(
+        is_transcoder=hasattr(config, "d_out"),
+        reads=Hook.parse(reads) if reads else None,
+        writes=Hook.parse(writes) if writes else None,
+        has_bos=said("prepend_bos"),
+        processing=_processing(said("model_from_pretrained_kwargs") or {}),
+        scales_each_row=_scales_each_row(getattr(config, "normalize_activations", None)),
+    )
+
+
+def _processing(options: dict[str, Any]) -> frozenset[str]:
+    for name in options:
+        if name not in (*PROCESSING, *HARMLESS):
+            raise InputError(
+                f'The autoencoder\'s model was loaded with the option "{name}", and it is not known what that does to '
+                "the activations. If it does nothing, delete it from cfg.metadata.model_from_pretrained_kwargs."
+            )
+    return frozenset(name for name in PROCESSING if options.get(name))
+
+
+def _scales_each_row(scaling: str | None) -> bool:
+    if scaling not in (None, "none", *SCALED_BY_ROW):
+        raise InputError(
+            f'The autoencoder was trained on rescaled activations (normalize_activations="{scaling}"), and does not '
+            "hold the scale. Fold the scale into its weights first, as with fold_activation_norm_scaling_factor."
+        )
+    return scaling in SCALED_BY_ROW
