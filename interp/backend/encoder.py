@@ -16,6 +16,7 @@ from interp.backend.anatomy import Layer
 from interp.backend.linear import features, speed_up
 from interp.backend.modules import copied
 from interp.backend.network import Network
+from interp.backend.weights import Weights
 from interp.errors import InputError
 
 MASKINGS = ("word", "token")
@@ -62,6 +63,7 @@ class Encoder(Network):
         longest = min(tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 512) - unused)
         self.context = longest - len(self.closing)
         self.modules, self._values, self.jitter_seed = [], [], None
+        self.weights = Weights()
         self.look()
 
     @property

@@ -18,16 +18,40 @@ class Columns(nn.Module):
     def __init__(self, joint: nn.Module, columns: Int[Tensor, " out"]) -> None:
         super().__init__()
         # Not as a child, since the model has it already.
-        vars(self).update(joint=joint, columns=columns, in_features=features(joint)[0], out_features=len(columns))
+        vars(self).update(joint=joint, columns=columns, copies={})
+        self.in_features, self.out_features = features(joint)[0], len(columns)
 
     @property
     def weight(self) -> Float[Tensor, "out in"]:
-        return matrix_of(vars(self)["joint"])[vars(self)["columns"]]
+        return self._shown("weight", matrix_of(vars(self)["joint"]))
 
     @property
     def bias(self) -> Float[Tensor, " out"] | None:
         bias = vars(self)["joint"].bias
-        return None if bias is None else bias[vars(self)["columns"]]
+        return None if bias is None else self._shown("bias", bias.detach())
+
+    @torch.inference_mode(False)
+    def _shown(self, name: str, whole: Tensor) -> Tensor:
+        """A view of the outputs if they lie side by side. Otherwise a copy, whose edits `settle` passes on."""
+        columns, copies = vars(self)["columns"], vars(self)["copies"]
+        if int(columns[-1] - columns[0]) + 1 == len(columns):
+            return whole[int(columns[0]) : int(columns[-1]) + 1]
+        if whole.is_meta:
+            return whole[columns]
+        shown, before = copies.get(name, (None, None))
+        if shown is None or (shown.dtype, shown.device) != (whole.dtype, whole.device):
+            shown = whole[columns]
+        else:
+            if not torch.equal(shown, before):
+                whole[columns] = torch.where(shown == before, whole[columns], shown)
+            shown.copy_(whole[columns])
+        copies[name] = shown, shown.clone()
+        return shown
+
+    def settle(self) -> None:
+        """Write what has been edited in the copies of the weight and the bias into the joint projection."""
+        for name in list(vars(self)["copies"]):
+            getattr(self, name)
 
     def forward(self, x: Float[Tensor, "*row in"]) -> Float[Tensor, "*row out"]:
         out = vars(self)["joint"](x)
@@ -80,11 +104,32 @@ class Joint:
         )
 
     @property
+    def has_copies(self) -> bool:
+        """Whether the bridge's parts have weights of their own."""
+        return not isinstance(unwrapped(self.parts[0]), Columns)
+
+    def part_weights(self) -> list[Tensor]:
+        return [weight for part in self.parts for weight in unwrapped(part).parameters()]
+
+    def views(self) -> list[Tensor]:
+        """Those weights of the parts that lie in the module's own memory."""
+        spans = [(weight.data_ptr(), weight.data_ptr() + weight.nbytes) for weight in self.module.parameters()]
+        return [
+            weight for weight in self.part_weights() if any(start <= weight.data_ptr() < end for start, end in spans)
+        ]
+
+    def renew_parts(self, columns: Sequence[Int[Tensor, " out"]]) -> None:
+        """Give the parts the module's weights as they are."""
+        for part, outputs in zip(map(unwrapped, self.parts), columns, strict=True):
+            whole = Columns(self.module, outputs)
+            part.weight.data = whole.weight
+            if (bias := whole.bias) is not None and part.bias is not None:
+                part.bias.data = bias
+
+    @property
     def is_bypassed(self) -> bool:
         """Whether the bridge's parts leave out something that the module does, such as an adapter or a hook."""
-        return not isinstance(unwrapped(self.parts[0]), Columns) and (
-            not is_plain(self.module) or is_altered(self.module)
-        )
+        return self.has_copies and (not is_plain(self.module) or is_altered(self.module))
 
     def rejoined(self, columns: Sequence[Int[Tensor, " out"]]) -> Iterator[Any]:
         """Contexts in which the bridge's parts call the module."""

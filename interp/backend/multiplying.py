@@ -70,7 +70,8 @@ MULTIPLIES = multiplies_for(torch.cpu.get_capabilities(), torch.backends.mkldnn.
 class Packs:
     """Copies of weights in oneDNN's own layout, which it would otherwise make again for each multiply.
 
-    None outlives its job, since an edit of a weight through `.data` cannot be noticed.
+    None outlives its job, so they take no memory between calls. After an edit, a weight has a new owner and is packed
+    anew.
     """
 
     def __init__(self) -> None:

@@ -13,12 +13,11 @@ from transformer_lens.hook_points import HookPoint
 from interp.backend import modules
 from interp.backend.anatomy import Layer, layer_of
 from interp.backend.bases import Coder
-from interp.backend.joints import Joint
+from interp.backend.joints import Columns, Joint
 from interp.backend.mirror import Mirror
 from interp.backend.sites import WITH_UNITS, Site, Tap, Taps
+from interp.backend.weights import Memory, Weights, tensors_of
 from interp.errors import InputError
-
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Standing(NamedTuple):
@@ -41,8 +40,14 @@ class Network:
 
     is_masked = False
 
-    def __init__(self, bridge: Any, mirror: Mirror | None = None, standing: Sequence[Standing] = ()) -> None:
-        self.standing = tuple(standing)
+    def __init__(
+        self,
+        bridge: Any,
+        mirror: Mirror | None = None,
+        standing: Sequence[Standing] = (),
+        weights: Weights | None = None,
+    ) -> None:
+        self.standing, self.weights = tuple(standing), weights or Weights()
         self.bridge, self.model, self._mirror = bridge, bridge.original_model, mirror
         self.config = self.model.config.get_text_config()
         self.name: str = bridge.cfg.model_name
@@ -55,11 +60,11 @@ class Network:
         self.modules: list[nn.Module] = []
         self._values: list[object] = []
         self.jitter_seed: int | None = None
-        self.look()
+        self.look(read_weights=False)
 
     def with_standing(self, more: Sequence[Standing]) -> "Network":
         """Another view of the same weights."""
-        return Network(self.bridge, self._mirror, (*self.standing, *more))
+        return Network(self.bridge, self._mirror, (*self.standing, *more), self.weights)
 
     def after_standing(self, taps: Taps) -> Taps:
         found: dict[tuple[str, int], list[Tap]] = {}
@@ -67,23 +72,61 @@ class Network:
             found.setdefault((site.name, site.layer), []).append(tap)
         return {**taps, **{place: [*own, *taps.get(place, ())] for place, own in found.items()}}
 
-    def look(self) -> tuple[bool, bool]:
-        """Whether the modules are others than at the last look, and whether anything that they compute with is."""
+    def hand_out(self) -> None:
+        """Note that the user can hold the weights, so that they are read at each look."""
+        if self.weights.first_setup is None:
+            self.weights.are_held = True
+            self._read_weights()
+            self.weights.first_setup = self._setup()
+
+    @property
+    def is_set_up_as_loaded(self) -> bool:
+        """Whether its modules, their settings and the buffers that no checkpoint holds are still the same."""
+        return self.weights.first_setup is None or self.weights.first_setup == self._setup()
+
+    def _setup(self) -> list[object]:
+        setup: list[object] = [modules.settings_of(self.config)]
+        for module in self.own_modules:
+            # Quantised layers, and parts of joint projections, keep notes of their own use among their settings.
+            keeps_notes = isinstance(module, Columns) or (self.is_quantised and isinstance(module, nn.Linear))
+            setup += [type(module), None if keeps_notes else modules.settings_of(module)]
+            setup += [self.weights.digests.get(Memory.of(buffer)) for buffer in module.buffers(recurse=False)]
+        return setup
+
+    def _read_weights(self) -> None:
+        for module in self.own_modules:
+            if isinstance(module, Columns):
+                module.settle()
+        # Compatibility mode gives the bridge's parts other weights than the model's, on purpose.
+        is_processed = not self.is_masked and self.bridge.compatibility_mode
+        self.weights.read(self.own_modules, [] if is_processed else self._copied_joints())
+
+    def _copied_joints(self) -> list[Joint]:
+        return [joint for layer in self.layers for joint in layer.joints if joint.has_copies]
+
+    def look(self, read_weights: bool = True) -> tuple[bool, bool]:
+        """Whether the modules are others than at the last look, and whether anything that they compute with is.
+
+        Without `read_weights`, the weights are taken to hold what they held when they were last read.
+        """
         if self._mirror:
             self._mirror.follow()
         found = list(dict.fromkeys([*(() if self.is_masked else self.bridge.modules()), *self.model.modules()]))
         if rebuilt := found != self.modules:
             self._survey(found)
         self.is_hooked = modules.has_global_hooks() or any(map(modules.is_altered, found))
+        # A hook is handed its module, and with that its weights.
+        self.weights.are_held |= self.is_hooked
+        if read_weights and self.weights.are_held:
+            self._read_weights()
         values: list[object] = [
+            self.weights.version,
             self.is_hooked,
             self.is_masked or self.bridge.compatibility_mode,
             modules.settings_of(self.config),
             *map(modules.settings_of, self.own_modules),
         ]
-        for module in self.own_modules:
-            tensors = (*module._parameters.values(), *module._buffers.values())
-            values += [_state_of(tensor) for tensor in tensors if tensor is not None]
+        values += [_state_of(tensor) for module in self.own_modules for tensor in tensors_of(module)]
         if changed := rebuilt or values != self._values:
             self._columns: dict[Joint, Sequence[Tensor] | None] = {}
         self._values = values
@@ -188,10 +231,10 @@ class Network:
                 ", as its experts are not run apart" if layer.router is not None else ", as it is no mixture of experts"
             )
         if site == "neuron":
-            return ', as it is a mixture of experts: use "expert" or "router"' * (layer.router is not None)
+            return "" if layer.router is None else ', as it is a mixture of experts: use "expert" or "router"'
         if layer.mixers and layer.part("attn") is None:
             return ", as it uses linear attention or another recurrent mixer"
-        return ", as no one projection gives it" * (site in ("q", "k", "v"))
+        return ", as no one projection gives it" if site in ("q", "k", "v") else ""
 
     def columns(self, joint: Joint) -> Sequence[Tensor] | None:
         if joint not in self._columns:
@@ -252,23 +295,28 @@ class Network:
     def fingerprint(self) -> str:
         """Tells checkpoints apart by a thousand evenly spaced values from each weight."""
         digest = hashlib.sha256()
-        for weight in self._comparable_weights():
+        for weight in (parameter.data for parameter in self._comparable_weights()):
             flat = (weight if weight.is_contiguous() else weight.mT).reshape(-1)
             digest.update(flat[:: len(flat) // 1000 + 1].float().cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def checksum(self) -> str:
-        """From the exact sums of every weight's bits along each axis, which are the same on any device."""
-        digest = hashlib.sha256()
-        for weight in self._comparable_weights():
-            bits = torch.atleast_2d(weight.view(INTEGERS[weight.element_size()]))
-            for axis in (-1, -2):
-                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        """Tells checkpoints apart by every bit of every weight."""
+        # The bridge's parts of a joint projection say nothing new while they agree with it.
+        agreeing = (joint for joint in self._copied_joints() if self.columns(joint) is not None)
+        repeats = {id(weight) for joint in agreeing for weight in joint.part_weights()}
+        saved_buffers = [
+            buffer
+            for module in self.own_modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+        weights = (weight for weight in self._comparable_weights() if id(weight) not in repeats)
+        return self.weights.checksum([*weights, *saved_buffers])
 
     def _comparable_weights(self) -> Iterator[Tensor]:
         # Weights of 4 bits are repacked at their first use, so that their bytes say nothing.
-        return (w.data for w in self.model.parameters() if not w.is_meta and not hasattr(w, "quant_state"))
+        return (w for w in self.model.parameters() if not w.is_meta and not hasattr(w, "quant_state"))
 
     def jitter(self, seed: int) -> Tensor:
         """Draw a step of rounding, up or down, for each coordinate of the stream, as a share of its value."""
@@ -287,8 +335,8 @@ class Network:
         )
 
 
-def _state_of(tensor: Tensor) -> tuple[int, int, int]:
-    """Changes when a weight is replaced or edited in place. One that is kept on disk is new at each use."""
+def _state_of(tensor: Tensor) -> tuple[object, ...]:
+    """Changes when a weight is replaced, or edited in a way that torch records. One on disk is new at each use."""
     if tensor.is_meta:
-        return 0, 0, 0
-    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+        return ()
+    return id(tensor), tensor.data_ptr(), tensor.stride(), 0 if tensor.is_inference() else tensor._version

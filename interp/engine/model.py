@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from interp.arguments import Idle, checked
+from interp.backend.checkpoint import Checkpoint
 from interp.backend.encoder import MASKINGS
-from interp.backend.loading import Source, adopt, boot, is_bridge, is_in_memory
-from interp.backend.network import Network
+from interp.backend.loading import adopt, boot, is_bridge, is_in_memory
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.edits import Replacing
 from interp.engine.run import Run
@@ -31,8 +30,14 @@ class Model:
 
     @property
     def bridge(self) -> Any:
-        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none."""
-        return self._runner.network.bridge
+        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none.
+
+        You may edit its weights in any way. To notice that, every later call reads them once.
+        """
+        network = self._runner.network
+        if network.bridge is not None:
+            network.hand_out()
+        return network.bridge
 
     @property
     def name(self) -> str:
@@ -62,30 +67,31 @@ class Model:
         return Model(runner.with_standing(edits))
 
     def clear_cache(self) -> None:
+        """Free the memory that the cached runs take. No result depends on this."""
         self._runner.clear()
 
     def __repr__(self) -> str:
         network = self._runner.network
-        edits = f", edited at {len(network.standing)} sites" * bool(network.standing)
+        edits = f", edited at {len(network.standing)} sites" if network.standing else ""
         return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
 
 
-def runner_of(model: Model, masked: bool = False) -> Runner:
-    """The way in for probes. Those that can read a `masked` model say so."""
+def runner_of(model: Model, masked: bool = False, beside: Runner | None = None) -> Runner:
+    """The way in for probes. Those that can read a `masked` model say so.
+
+    A call's second model is got `beside` its first, so that weights that they share are read only once.
+    """
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
     if model._runner.network.is_masked and not masked:
         raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
-    model._runner.notice_changes()
+    is_read = beside is not None and beside.network.weights is model._runner.network.weights
+    model._runner.notice_changes(read_weights=not is_read)
     return model._runner
 
 
 @checked(
     trust_remote_code=Idle(lambda call: is_bridge(call["source"]), "the model is loaded already"),
-    revision=Idle(
-        lambda call: isinstance(call["source"], str | PathLike) and Path(call["source"]).is_dir(),
-        "a folder has no revisions",
-    ),
 )
 @torch.inference_mode(False)
 def load(
@@ -105,16 +111,20 @@ def load(
 ) -> Model:
     """Load a hub id or a folder, of a model or of a PEFT adapter.
 
-    A TransformerBridge, or a model of transformers or PEFT that is in memory, is used as it is and left as it is.
+    A name is taken for a folder if there is one. A checkpoint that lacks weights, or whose weights do not fit its
+    config, is refused. A TransformerBridge, or a model of transformers or PEFT that is in memory, is used as it is and
+    left as it is.
 
     Args:
         device: by default the first there is of CUDA, MPS and the CPU.
         dtype: by default float32, or on a GPU that cannot hold that, the precision that the checkpoint was saved in.
+        revision: a branch, tag or commit of a model on the hub. By default, the main branch.
         chat: whether dialogues use the chat template. By default, if there is one.
         bos: whether plain text starts with a BOS, or the token to start it with. By default, the tokenizer's.
         engine: "replay", "plain" for whole passes, or "auto" for replay wherever it is exact.
         device_map: spreads the model over devices, as in transformers.
         cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
+        trust_remote_code: whether code that is saved with the model may run.
         tokenizer: one of transformers, in place of the one that is saved with the model.
         masking: what a masked model has hidden while a token is scored: the rest of its "word" too, as by default, or
             only that "token".
@@ -128,10 +138,9 @@ def load(
         raise InputError("tokenizer= takes a fast tokenizer of transformers, for a model that is not yet in a bridge.")
     recipe = None
     if isinstance(source, str | PathLike):
-        network, loading["revision"] = boot(
-            Source(str(source), revision, trust_remote_code), device, dtype, device_map, tokenizer, masking or "word"
-        )
-        recipe = loading | {"source": str(source), "chat": chat, "bos": bos, "engine": engine}
+        checkpoint = Checkpoint.named(source, revision, trust_remote_code)
+        network, loading["revision"] = boot(checkpoint, device, dtype, device_map, tokenizer, masking or "word")
+        recipe = loading | {"source": checkpoint.location, "chat": chat, "bos": bos, "engine": engine}
         recipe |= {"cache_bytes": cache_bytes, "trust_remote_code": trust_remote_code, "tokenizer": tokenizer}
         recipe["masking"] = masking
     elif not is_bridge(source) and not is_in_memory(source):
@@ -141,9 +150,8 @@ def load(
     elif given := [name for name, value in loading.items() if value is not None]:
         raise InputError(f"A model in memory is used as it is. Set {given[0]} when you make it.")
     else:
-        network = (
-            Network(source) if is_bridge(source) else adopt(source, tokenizer, trust_remote_code, masking or "word")
-        )
+        network = adopt(source, tokenizer, trust_remote_code, masking or "word")
+        network.hand_out()
     if network.is_masked and engine == "replay":
         raise InputError('A masked model cannot be replayed, as every token sees all others. Use engine="auto".')
     if masking and not network.is_masked:

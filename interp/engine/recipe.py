@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from interp.backend.network import Standing
@@ -25,14 +24,17 @@ class Recipe:
             raise InputError(
                 "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
             )
+        if not runner.network.is_set_up_as_loaded:
+            raise InputError(
+                "The workers load the model anew, and would miss the changes that were made to its modules or their "
+                "settings. Use one process."
+            )
         identity, loading = _identity(runner), dict(runner.recipe)
         if identity["engine"] == "plain":
             loading["engine"] = "plain"
         if runner.network.device.type != "cpu":
             # Otherwise a worker's GPU chooses, by what it can hold.
             loading["dtype"] = identity["dtype"]
-        if (folder := Path(loading["source"])).is_dir():
-            loading["source"] = str(folder.resolve())
         # Ray shows each worker its own GPU as the first.
         loading["device"] = loading["device"] and str(loading["device"]).partition(":")[0]
         return cls(loading, runner.network.standing, identity)
@@ -40,13 +42,13 @@ class Recipe:
     def made(self) -> Runner:
         model = load(**self.loading)
         runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model, masked=True)
-        own = _identity(runner)
-        if own["dtype"] != self.identity["dtype"]:
+        loaded = _identity(runner)
+        if loaded["dtype"] != self.identity["dtype"]:
             raise InputError(
                 f"A worker's GPU cannot hold this model in {self.identity['dtype']}, and all of a job is done in one "
-                f'precision. Load it with dtype="{own["dtype"]}".'
+                f'precision. Load it with dtype="{loaded["dtype"]}".'
             )
-        if any(own[key] != self.identity[key] for key in ("weights", "checksum", "template")):
+        if any(loaded[key] != self.identity[key] for key in ("weights", "checksum", "template")):
             raise InputError(
                 "The workers load the model anew, and its weights differ from this one's, or its chat template does. "
                 "Use one process."

@@ -9,13 +9,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import SITES, Site
+from interp.backend.weights import are_as_they_were
 from interp.backend.whole import whole_logits
 from interp.engine.cells import Pass
 from interp.engine.checks import logits_of
+from interp.engine.replay import Replay
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
 from interp.stimuli.token_ids import as_ids
+
+CHANGED = "The model's weights or hooks have changed since this run was made. Run the text again."
 
 
 class Run:
@@ -37,6 +41,7 @@ class Run:
         self._tree = Tree.line(self.ids)
         self._pass = runner.passes([self._tree], runner.usual_sites())[0]
         self._route, self._version = runner.route, runner.version
+        self._digests = runner.network.weights.digests
         if self._route.name != "replay":
             # A whole pass that was made later might meet other hooks or weights.
             self._logits = runner.logits(self._pass, range(len(self.ids)))
@@ -51,6 +56,7 @@ class Run:
     def logprobs(self) -> Float[Tensor, " token"]:
         """Each token's log-probability. The first token has none, and is NaN."""
         if self._route.name == "replay":
+            self._require_the_same_unembedding()
             found = self._route.pick_logprobs([self._pass], [list(enumerate(self.ids[1:]))])[0]
         else:
             found = self._logits.log_softmax(-1)[range(len(self.ids) - 1), self.ids[1:]]
@@ -61,6 +67,7 @@ class Run:
     def logits(self) -> Float[Tensor, "token vocab"]:
         if self._route.name != "replay":
             return self._logits.clone()
+        self._require_the_same_unembedding()
         return logits_of(self._route, self._runner.network, [(self._pass, range(len(self.ids)), ())])[0]
 
     @torch.inference_mode(False)
@@ -113,7 +120,14 @@ class Run:
         if not torch.allclose(
             now, self._pass.final, rtol=0, atol=min(1000 * runner.network.last_digit, 0.05) * now.abs().max().item()
         ):
-            raise InputError("The model's weights or hooks have changed since this run was made. Run the text again.")
+            raise InputError(CHANGED)
+
+    def _require_the_same_unembedding(self) -> None:
+        """Logits are made when they are asked for, from this run's last activations and the model's weights."""
+        if isinstance(self._route, Replay):
+            head = self._route.stack.unembed.linear
+            if not are_as_they_were([x for x in (head.weight, head.bias) if x is not None], self._digests):
+                raise InputError(CHANGED)
 
     def __repr__(self) -> str:
         return f"Run({self.tokens})"

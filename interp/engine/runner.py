@@ -45,20 +45,22 @@ class Runner:
         self._fingerprint: str | None = None
         self._checksum: str | None = None
 
-    def notice_changes(self) -> None:
+    def notice_changes(self, read_weights: bool = True) -> None:
         """Look for changes to the model, as each call does at its start.
 
         With a user's hook or function, whose closure may change, nothing cached is kept.
         """
         self.tokenizer.new_call()
-        rebuilt, changed = self.network.look()
+        rebuilt, changed = self.network.look(read_weights)
         self.routing.new_call(rebuilt, changed)
         standing = self.network.standing
-        if changed or self.network.is_hooked or any(own.is_users_code for own in standing):
+        if changed:
+            self._fingerprint = self._checksum = None
+        if changed or self.network.is_hooked or any(edit.is_users_code for edit in standing):
             self.version += 1
             self.clear()
-        for own in standing:
-            self.routing.require(own.site)
+        for edit in standing:
+            self.routing.require(edit.site)
 
     def with_standing(self, more: Sequence[Standing]) -> "Runner":
         """One that shares the weights, and has a cache of its own."""
@@ -66,9 +68,7 @@ class Runner:
         return Runner(network, self.tokenizer, self.routing.engine, self.cache.budget, self.recipe)
 
     def clear(self) -> None:
-        """The fingerprint goes too, since an edit of the weights through `.data` cannot be noticed."""
         self.cache.clear()
-        self._fingerprint = None
 
     @property
     def route(self) -> Route:
@@ -99,14 +99,9 @@ class Runner:
         return True
 
     def checksum(self) -> str:
-        """Give a checksum of every weight.
-
-        It also finds an edit through `.data`, after which nothing cached is kept.
-        """
-        if (checksum := self.network.checksum()) != self._checksum:
-            self.clear()
-        self._checksum = checksum
-        return checksum
+        """Give a checksum of every weight, as they were at the start of this call."""
+        self._checksum = self._checksum or self.network.checksum()
+        return self._checksum
 
     @contextmanager
     def jittered(self, seed: int) -> Iterator[None]:

@@ -143,6 +143,9 @@ class FromRun(Replacement):
         if self.model:
             identity = self.model.runner.identity()
             source |= {key: identity[key] for key in ("model", "weights", "dtype", "edits")}
+            # The identity only samples the weights, and says nothing of hooks.
+            found["source_checksum"] = self.model.runner.checksum()
+            found["source_hooks"] = self.model.runner.network.is_hooked
         return found | {"source": source}
 
     def partners(self, item: Aligned, at: At, into: str) -> dict[int, int]:

@@ -66,8 +66,9 @@ class OtherModel:
 
     @classmethod
     def of(cls, source: Source, runner: Runner) -> "OtherModel | None":
-        own = None if source.model is None else runner_of(source.model)
-        return None if own is None or own is runner else cls(own)
+        if source.model is None or source.model._runner is runner:
+            return None
+        return cls(runner_of(source.model, beside=runner))
 
     def require_reads(self, runner: Runner, items: Sequence[Aligned]) -> None:
         """Each id must mean to it what it means to the model that is patched."""

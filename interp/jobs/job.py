@@ -202,7 +202,7 @@ def run_job(
         facts["weights_checksum"] = runner.checksum()
     facts["setting"] = {
         "template": meta.digest(runner.tokenizer.template.source),
-        "hooks": runner.network.is_hooked,
+        "hooks": runner.network.is_hooked or bool(arguments.get("source_hooks")),
     }
     standing = {f"edit {number}": own.described.get("function") for number, own in enumerate(runner.network.standing)}
     facts["setting"] |= {

@@ -169,7 +169,7 @@ def test_the_precision_of_a_multimodal_checkpoint_is_its_text_models():
     config = hf.Gemma3Config(text_config={"dtype": "bfloat16"})
     with mock.patch("torch.cuda.mem_get_info", return_value=(8e9, 8e9)):
         assert (
-            loading._default_dtype(config, loading.Source("", None, False), torch.device("cuda"), False)
+            loading._default_dtype(config, loading.Checkpoint("", None, None, False), torch.device("cuda"), False)
             == torch.bfloat16
         )
 

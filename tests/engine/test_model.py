@@ -114,7 +114,6 @@ def test_edited_weights_and_added_hooks_are_noticed():
         weight *= 2
     logits = assert_follows_the_bridge(logits)
     weight.data[3] = 0
-    model.clear_cache()
     logits = assert_follows_the_bridge(logits)
     model.bridge.add_hook("blocks.0.hook_mlp_out", lambda x, hook: 0 * x)
     with pytest.warns(interp.InterpWarning, match="hooks of its own"):

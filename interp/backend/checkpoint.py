@@ -1,0 +1,121 @@
+"""What a model's name stands for: a folder or a repository on the hub, with its tokenizer and an adapter's base."""
+
+import json
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+from interp.errors import InputError
+
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# PEFT's names for the tasks whose head gives labels or scores, and no tokens.
+LABELLING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`name` is what the user wrote. If that is a folder, `folder` is its full path, which no hub id can equal."""
+
+    name: str
+    folder: Path | None
+    revision: str | None
+    trust_remote_code: bool
+
+    @classmethod
+    def named(cls, source: str | os.PathLike[str], revision: str | None, trust_remote_code: bool) -> Self:
+        """A text is a folder if there is one of that name, and otherwise a hub id. A path is always a folder."""
+        name = os.fspath(source)
+        if not name.strip():
+            raise InputError("The model's name is empty. Give a hub id or a folder.")
+        path = Path(name)
+        if path.is_dir():
+            return cls(name, path.resolve(), revision, trust_remote_code)
+        if path.is_symlink() or not isinstance(source, str):
+            raise InputError(
+                f'Cannot load the model "{name}": there is no folder {path.resolve()}. Give a hub id as a text, and '
+                "a folder by a path that exists."
+            )
+        return cls(name, None, revision, trust_remote_code)
+
+    @property
+    def location(self) -> str:
+        """What transformers is given."""
+        return str(self.folder or self.name)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def file(self, *names: str) -> str | None:
+        """The first of these files that it has."""
+        found = (
+            cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            for name in names
+        )
+        return next(filter(None, found), None)
+
+    def require_its_revision(self) -> None:
+        if self.folder and self.revision not in (None, "main"):
+            raise InputError(
+                f'{self.name} is a folder, which has no revision "{self.revision}". For the model in {self.folder}, '
+                "leave the revision out. For a model on the hub, give a hub id that is no folder here."
+            )
+
+    def require_a_config(self) -> None:
+        if self.folder and not self.file("config.json"):
+            raise InputError(
+                f'Cannot load the model "{self.name}": the folder {self.folder} has no config.json. If you meant a '
+                "model on the hub, rename that folder or work in another."
+            )
+
+    def tokenizer(self) -> Any:
+        # With mistral-common installed, transformers would prefer its tokenizer, which does not give characters.
+        tokenizer = AutoTokenizer.from_pretrained(self.location, mistral_format=False, **self.options)
+        # Where the files are missing, transformers makes a tokenizer that knows little but its special tokens.
+        if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1:
+            raise InputError(
+                f"{self.name} has no tokenizer. Save the model's tokenizer there with save_pretrained, or pass "
+                "tokenizer=."
+            )
+        return tokenizer
+
+    def adapters_base(self) -> "Checkpoint | None":
+        """The model that this adapter is for, or None if this is no adapter."""
+        if not (config := self.file(ADAPTER_CONFIG)):
+            return None
+        if not self.file(ADAPTER_WEIGHTS):
+            raise InputError(f"{self.name} has no adapter in safetensors. Pickled weights are never loaded.")
+        if not find_spec("peft"):
+            raise InputError(f"{self.name} is an adapter, which needs PEFT: pip install peft.")
+        described = json.loads(Path(config).read_text("utf-8"))
+        if not described.get("base_model_name_or_path"):
+            raise InputError(f"{self.name} does not name its base model. Load it with PEFT, and pass that model.")
+        if described.get("task_type") in LABELLING_TASKS:
+            raise InputError(
+                f"{self.name} is an adapter for the task {described['task_type']}, whose head gives labels or scores "
+                "and no tokens. Load an adapter of a language model."
+            )
+        base = Checkpoint.named(described["base_model_name_or_path"], described.get("revision"), self.trust_remote_code)
+        if rival := self._other_reading_of(base):
+            raise InputError(
+                f'The adapter {self.name} names its base model "{base.name}", which may mean {rival} or '
+                f"{base.folder or 'the model on the hub'}. Load the one that you mean with PEFT, and pass that model."
+            )
+        return base
+
+    def _other_reading_of(self, base: "Checkpoint") -> Path | str | None:
+        """An adapter's base is named as it was where the adapter was trained, which may have been elsewhere."""
+        if self.folder is None:
+            return "the model on the hub" if base.folder and not Path(base.name).is_absolute() else None
+        if self.file("config.json") and self.file(*WEIGHTS) and base.folder != self.folder:
+            return "the weights that are saved with it"
+        if base.folder:
+            return None
+        nearby = (parent / base.name for parent in self.folder.parents)
+        return next((folder for folder in nearby if (folder / "config.json").is_file()), None)

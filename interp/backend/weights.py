@@ -1,0 +1,181 @@
+"""Digests of a model's weights. Only they show an edit through `.data` or numpy, of which torch keeps no record."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import xxhash
+from jaxtyping import Int, UInt8
+from torch import Tensor, nn
+
+from interp.backend.joints import Joint
+from interp.backend.modules import unwrapped
+from interp.errors import InputError
+
+# Fewer bytes than this do not repay the start of threads.
+FEWEST_SHARED_BYTES = 16 << 20
+# On an accelerator, a weight is read as rows of so many 32-bit words, and so many rows at a time.
+WORDS_IN_A_ROW, ROWS_AT_ONCE = 2048, 2048
+
+
+class Memory(NamedTuple):
+    """Where a tensor's values lie. Tied weights have the same, as do a matrix and its transpose."""
+
+    device: torch.device
+    address: int
+    size: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Memory":
+        return cls(tensor.device, tensor.data_ptr(), tensor.nbytes)
+
+
+Digests = dict[Memory, bytes]
+
+
+class Weights:
+    """What a model's weights held when they were last read. A model shares this with its edited models.
+
+    The weights are read at each call, but only once the user can hold them and so edit them.
+    """
+
+    def __init__(self) -> None:
+        self.are_held = False
+        # Rises with every change that a reading finds.
+        self.version = 0
+        # The first reading fills this dict, and each later one that finds a change makes a new one.
+        self.digests: Digests = {}
+        # All else that the model computed with when the user could first hold it.
+        self.first_setup: list[object] | None = None
+        self._agreed: dict[nn.Module, _Agreement] = {}
+
+    def read(self, modules: Sequence[nn.Module], joints: Sequence[Joint]) -> None:
+        """Make one pass over the modules' weights, and bring the bridge's copies of the `joints` up to date."""
+        views = [weight for joint in joints for weight in joint.views()]
+        digests = digests_of(_without((tensor for module in modules for tensor in tensors_of(module)), views))
+        if digests == self.digests:
+            return
+        for joint in joints:
+            self._follow(joint, digests)
+        if self.digests:
+            self.digests = digests
+            self.version += 1
+        else:
+            self.digests.update(digests)
+
+    def _follow(self, joint: Joint, digests: Digests) -> None:
+        """The bridge computes with its parts of a joint projection, which would miss an edit of the projection."""
+        parts = [unwrapped(part) for part in joint.parts]
+        if (columns := joint.columns()) is None:
+            agreed = self._agreed.get(joint.module)
+            if agreed is None or agreed.whole == _state([joint.module], digests):
+                return
+            if agreed.parts != _state(parts, digests):
+                raise InputError(
+                    "A joint projection, such as that of q, k and v, has been edited both in the model and in the "
+                    "bridge's copy of its parts, and the two differ. Make all its edits in one of them."
+                )
+            for weight in _without(joint.part_weights(), joint.views()):
+                digests.pop(Memory.of(weight), None)
+            joint.renew_parts(columns := agreed.columns)
+            digests |= digests_of(_without(joint.part_weights(), joint.views()))
+        self._agreed[joint.module] = _Agreement(columns, _state([joint.module], digests), _state(parts, digests))
+
+    def checksum(self, tensors: Iterable[Tensor]) -> str:
+        """One digest of every bit of these tensors, which is the same on any device."""
+        checksum = xxhash.xxh3_128()
+        for tensor in _plain(tensors):
+            known = self.digests.get(Memory.of(tensor)) if tensor.is_cpu else None
+            checksum.update(known or _digest_on_the_host(tensor))
+            # A square matrix and its transpose can share their bytes.
+            checksum.update(bytes(_axes_in_memory(tensor.squeeze())))
+        return checksum.hexdigest()
+
+
+class _Agreement(NamedTuple):
+    """A joint projection and the bridge's parts of it, as they were when they last held the same values."""
+
+    columns: Sequence[Int[Tensor, " out"]]
+    whole: list[tuple[Memory, bytes | None]]
+    parts: list[tuple[Memory, bytes | None]]
+
+
+def _state(modules: Iterable[nn.Module], digests: Digests) -> list[tuple[Memory, bytes | None]]:
+    memories = (Memory.of(weight) for module in modules for weight in module.parameters())
+    return [(memory, digests.get(memory)) for memory in memories]
+
+
+def _without(tensors: Iterable[Tensor], unwanted: Iterable[Tensor]) -> list[Tensor]:
+    identities = set(map(id, unwanted))
+    return [tensor for tensor in tensors if id(tensor) not in identities]
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """The module's parameters and buffers, without those of its children."""
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def are_as_they_were(tensors: Iterable[Tensor], earlier: Digests) -> bool:
+    """Whether those of the tensors that have an `earlier` digest still have it."""
+    now = digests_of(tensor for tensor in tensors if Memory.of(tensor) in earlier)
+    return now.items() <= earlier.items()
+
+
+def digests_of(tensors: Iterable[Tensor]) -> Digests:
+    """Read each piece of memory once, on the device that holds it."""
+    distinct = {Memory.of(tensor): tensor for tensor in _plain(tensors)}
+    on_host = {memory: tensor for memory, tensor in distinct.items() if tensor.is_cpu}
+    threads = torch.get_num_threads()
+    if threads > 1 and sum(memory.size for memory in on_host) >= FEWEST_SHARED_BYTES:
+        with ThreadPoolExecutor(threads) as pool:
+            found = list(pool.map(_digest_on_the_host, on_host.values()))
+    else:
+        found = list(map(_digest_on_the_host, on_host.values()))
+    # All of an accelerator's work is queued before any of it is waited for.
+    sums = {memory: weighted_sums(tensor) for memory, tensor in distinct.items() if not tensor.is_cpu}
+    return dict(zip(on_host, found, strict=True)) | {memory: _digest_on_the_host(sums[memory]) for memory in sums}
+
+
+def _plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The tensors that have values. Some quantised weights only wrap the tensors that hold theirs."""
+    for tensor in tensors:
+        if flatten := getattr(tensor, "__tensor_flatten__", None):
+            yield from _plain(getattr(tensor, name) for name in flatten()[0])
+        elif not tensor.is_meta and tensor.numel():
+            yield tensor.data
+
+
+def _axes_in_memory(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def _bytes_of(tensor: Tensor) -> UInt8[Tensor, " byte"]:
+    """The bytes in the order in which they lie in memory, so that a transposed matrix is not copied."""
+    in_order = tensor.permute(_axes_in_memory(tensor)).contiguous()
+    return in_order.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _digest_on_the_host(tensor: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(_bytes_of(tensor).cpu().numpy().data)
+
+
+def weighted_sums(tensor: Tensor) -> Int[Tensor, " row"]:
+    """A digest for an accelerator: each row of the tensor's words is summed with fixed random factors, in 64 bits.
+
+    The factors are odd, so a change to one word always changes its row's sum.
+    """
+    values, row_bytes = _bytes_of(tensor), 4 * WORDS_IN_A_ROW
+    factors, sums = _factors(values.device), []
+    for piece in values.split(row_bytes * ROWS_AT_ONCE):
+        if len(piece) % row_bytes or piece.storage_offset() % 4:
+            piece = torch.cat([piece, piece.new_zeros(-len(piece) % row_bytes)])
+        sums.append((piece.view(torch.int32).view(-1, WORDS_IN_A_ROW) * factors).sum(1))
+    return torch.cat(sums)
+
+
+@cache
+def _factors(device: torch.device) -> Int[Tensor, " word"]:
+    halves = torch.randint(2**62, [WORDS_IN_A_ROW], generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * halves + 1).to(device)
