@@ -5,14 +5,17 @@ import sys
 import weakref
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 from safetensors.numpy import save_file
 
 import interp
 from interp import cli
+from interp.cli.demo import _journey
 from interp.cli.probes import PROBES
 from tests import tiny
 from tests.every_probe import RATED, RATINGS
@@ -119,7 +122,7 @@ def test_every_other_command_runs(run):
         "score talk.csv --model MODEL --surprisal --out chat": "Saved in chat",
         "score dataset:ioi --model MODEL --dry-run": "32 cells",
         "patch prompts.csv --model MODEL --site head.1.2 --site mlp_out.0@last": "Patching head.1.2, mlp_out.0@last",
-        "sample talk.csv --model MODEL --n 2 --max-tokens 3": "advantage",
+        "sample talk.csv --model MODEL -n 2 --max-tokens 3": "advantage",
         "localize talk.csv --model MODEL --site attn_out --k 1 --out found": "held-out",
         "transfer --found a=found --on b=talk.csv --model MODEL": "tried on b",
         "path-patch prompts.csv --model MODEL --receiver q.2.0": "largest effect",
@@ -178,12 +181,38 @@ def test_every_other_command_runs(run):
         ("surprisal dataset:garden_paths --model MODEL --window 4 --stride 4", "--stride must be"),
         ("logit-lens prompts.csv --model MODEL", "--where id=longer"),
         ("mine talk.csv --word just --out talk.csv", "already there"),
+        ("score prompts.csv --model MODEL --revision a --revision=b", "--revision is given 2 times"),
+        ("score prompts.csv --model MODEL --chat --no-chat", "--chat or --no-chat is given 2 times"),
+        ("sweep prompts.csv --model MODEL --basis 1=a.npy --basis 01=b.npy", "twice for layer 1"),
+        ("explore --model MODEL --where word=only", "--where is for a pair file"),
     ],
 )
 def test_a_mistake_exits_2_with_one_message(run, line, message):
     status, output, errors = run(line)
     assert (status, output, errors.count("Error: ")) == (2, "", 1)
     assert message in errors
+
+
+def test_every_flag_that_takes_one_value_is_refused_a_second():
+    tried = set()
+    for command in typer.main.get_command(cli.app).commands.values():
+        for option in command.params:
+            if option.opts[0].startswith("-") and not option.multiple:
+                flag = option.opts[0]
+                words = [flag, flag] if option.is_flag else [flag, "1", option.opts[-1], "2"]
+                with pytest.raises(interp.InputError, match=f"{flag} .*is given 2 times"):
+                    command.make_context(command.name, words)
+                tried.add(flag)
+    assert {"--revision", "--model", "--at", "--out", "--port", "--csv"} <= tried
+
+
+def test_the_demo_names_every_layer_from_the_first():
+    effects = {(0, 3): 2, (0, 5): 0, (1, 3): -2, (1, 5): 1, (2, 3): 0, (2, 5): 1}
+    rows = [(layer, position, f" t{position}", effect) for (layer, position), effect in effects.items()]
+    summary = pd.DataFrame(rows, columns=["layer", "position", "token", "effect"]).convert_dtypes()
+    assert _journey(SimpleNamespace(summary=lambda: summary)).endswith(
+        '"t3" (position 3) in layers 0 to 1, then at "t5" (position 5) in layer 2.'
+    )
 
 
 def test_the_demo_says_what_it_found_and_writes_figures(run):

@@ -9,6 +9,7 @@ import typer
 
 from interp.cli import probes, tables, tools
 from interp.cli.messages import with_flags_named
+from interp.cli.repeats import CommandRefusingRepeats
 from interp.errors import InputError, InterpWarning, printable
 
 app = typer.Typer(
@@ -17,12 +18,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(tools.demo)
-app.command()(tools.check)
-app.command()(probes.tokens)
-for name in probes.PROBES:
-    app.command(name.replace("_", "-"))(probes.command(name))
-for other in (
+for function in (
+    tools.demo,
+    tools.check,
+    probes.tokens,
+    *map(probes.command, probes.PROBES),
     probes.run_probe,
     probes.transfer,
     probes.logit_lens,
@@ -37,7 +37,7 @@ for other in (
     tables.report,
     tools.explore,
 ):
-    app.command()(other)
+    app.command(cls=CommandRefusingRepeats)(function)
 
 
 def main() -> None:
@@ -59,8 +59,8 @@ def _shown(message: str, kind: str) -> str:
     commands: Any = typer.main.get_command(app).commands  # type: ignore[attr-defined]
     # Where commands spell an argument differently, the one that is running decides.
     running = [commands[word] for word in sys.argv[1:2] if word in commands]
-    options = (own for command in (*commands.values(), *running) for own in command.params)
-    flags = {own.name: own.opts[0] for own in options if own.opts[0].startswith("--")}
+    options = (option for command in (*commands.values(), *running) for option in command.params)
+    flags = {option.name: option.opts[0] for option in options if option.opts[0].startswith("--")}
     return printable(f"{kind}: {with_flags_named(message, flags)}")
 
 

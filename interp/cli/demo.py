@@ -1,6 +1,7 @@
 """A first look, on the samples that ship with the package."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 import interp
@@ -35,10 +36,12 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
 
 
 def _journey(stream: "interp.Result") -> str:
-    """The token of largest effect, layer by layer."""
-    best = stream.summary().sort_values("effect", key=abs).groupby("layer").tail(1).sort_values("layer")
+    """Say which token has the largest effect, layer by layer."""
+    summary = stream.summary()
+    largest = summary.loc[summary["effect"].abs().groupby(summary["layer"]).idxmax()]
     places = []
-    for _, rows in best.groupby((best["position"] != best["position"].shift()).cumsum()):
-        first, last = rows.iloc[0], rows.iloc[-1]
-        places.append(f'"{first.token.strip()}" (position {first.position}) in layers {first.layer} to {last.layer}')
+    for position, stretch in groupby(largest.itertuples(), key=lambda row: row.position):
+        first, *later = stretch
+        layers = f"layers {first.layer} to {later[-1].layer}" if later else f"layer {first.layer}"
+        places.append(f'"{first.token.strip()}" (position {position}) in {layers}')
     return f"The difference sits mostly at {', then at '.join(places)}."

@@ -40,7 +40,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "engine": (str, "auto, replay or plain."),
     "device_map": (str, "Spread the model over devices: auto."),
     "trust_remote_code": (bool, "Run the model's own code from the hub.", "--trust-remote-code"),
-    "columns": (list[str], "OURS=THEIRS, for a column with another name. Repeats.", "--columns", "--column"),
+    "columns": (list[str], "OURS=THEIRS, for a column with another name. Repeats."),
     "encoding": (str, "The file's encoding, if it is not UTF-8."),
     "join": (str, 'What joins a prompt and its answer, or two pieces: a space, or "".'),
     "where": (list[str], "COLUMN=VALUE: keep only those items. Repeats."),
@@ -59,9 +59,8 @@ FLAGS: dict[str, tuple[Any, ...]] = {
         list[str],
         "A kind of site, such as head; to patch or steer, one site, such as head.9.9 or pattern.6[subject]. Repeats.",
         "--site",
-        "--sites",
     ),
-    "layers": (list[str], "A layer, or a range such as 3-7. Repeats.", "--layer", "--layers"),
+    "layers": (list[str], "A layer, or a range such as 3-7. Repeats.", "--layer"),
     "at": (str, "each, all, last, SPAN, SPAN:first, SPAN:last or a position."),
     "direction": (str, "sufficiency (clean into corrupt) or necessity."),
     "replace_with": (str, "pair, zero, mean or resample; to steer, also shift."),
@@ -114,7 +113,10 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "source_layer": (int, "Take the patch's values from this layer."),
     "source_at": (str, "Take the patch's values from these positions."),
     "keys": (str, "For the site pattern: the tokens whose weights are edited, named as in --at."),
-    "basis": (list[str], "An array's file, an SAELens folder or RELEASE:ID; or LAYER=that, which repeats."),
+    "basis": (
+        list[str],
+        "An array's file, a folder of SAELens or sparsify, or RELEASE:ID; or LAYER=that, which repeats.",
+    ),
     "rank": (int, "How many directions."),
     "label": (str, "The column that holds each item's class."),
     "epochs": (int, "Passes over the pairs. By default, until the loss settles."),
@@ -173,10 +175,7 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
         if flag in given:
             given[argument] = given.pop(flag)
     if "basis" in given:
-        by_layer = [re.fullmatch(r"(\d{1,4})=(.+)", entry) for entry in given["basis"]]
-        if len(by_layer) > 1 and not all(by_layer):
-            raise InputError("Give one --basis, or each as --basis LAYER=NAME.")
-        given["basis"] = {int(own[1]): own[2] for own in by_layer if own} or given["basis"][0]
+        given["basis"] = _bases(given["basis"])
     if "bos_token" in given:
         if given.get("bos") is False:
             raise InputError("Give --bos-token or --no-bos, not both.")
@@ -193,6 +192,21 @@ def named(entries: list[str], usage: str) -> dict[str, str]:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f'"{twice[0]}" is given twice. Write {usage} once for each.')
     return dict(entry.split("=", 1) for entry in entries)
+
+
+def _bases(entries: list[str]) -> str | dict[int, str]:
+    """Read the values of --basis, which are one name for all layers, or a LAYER=NAME for each layer."""
+    by_layer: dict[int, str] = {}
+    for entry in entries:
+        match = re.fullmatch(r"(\d{1,4})=(.+)", entry)
+        if match is None and len(entries) == 1:
+            return entry
+        if match is None:
+            raise InputError("Give one --basis, or each as --basis LAYER=NAME.")
+        if int(match[1]) in by_layer:
+            raise InputError(f"--basis is given twice for layer {int(match[1])}. Give each layer one basis.")
+        by_layer[int(match[1])] = match[2]
+    return by_layer
 
 
 def _range(text: str) -> range:

@@ -104,7 +104,7 @@ def command(name: str) -> Callable[..., None]:
             raise InputError("--scale multiplies the vector of --add. Give that too, or leave it out.")
         show(run_each(getattr(interp, name), models, loading, items, **given), given.get("out"), by)
 
-    probe.__doc__ = text
+    probe.__name__, probe.__doc__ = name, text
     return probe
 
 
@@ -128,7 +128,7 @@ def run_probe(
 @with_flags("controls", "basis", "by", *EDIT.split(), *READER_FLAGS["read_pairs"], *MODEL, *JOB)
 def transfer(
     found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize or subspace. Repeats.")],
-    on: Annotated[list[str], typer.Option("--on", "--pairs", help="NAME=FILE, pairs to try the sites on. Repeats.")],
+    on: Annotated[list[str], typer.Option(help="NAME=FILE, pairs to try the sites on. Repeats.")],
     **flags: Any,
 ) -> None:
     """Try the sites found on one set of pairs on others. --where NAME:COLUMN=VALUE narrows only that one of --on."""

@@ -87,6 +87,9 @@ def explore(
         return
     if model is None:
         raise InputError("Give --model to explore a model, or a folder of saved results to browse.")
-    pairs = None if source is None else read("read_pairs", source, take(flags, *READER_FLAGS["read_pairs"]))
+    reading = take(flags, *READER_FLAGS["read_pairs"])
+    if source is None and reading:
+        raise InputError(f"{next(iter(reading))}= is for a pair file, and none is given.")
+    pairs = None if source is None else read("read_pairs", source, reading)
     basis = take(flags, "basis")
     interp.explore(load(flags | {"model": model}), pairs, **basis, port=port, out=out, proxy=proxy)
