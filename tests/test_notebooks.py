@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -49,12 +50,12 @@ def test_the_explorer_shows_inline_and_a_cell_run_again_takes_over_its_port(run)
     pytest.importorskip("dash")
     load = f"import interp\nmodel = interp.load({str(tiny.folder())!r})"
     frame = run(load, "interp.explore(model, port=0)")[-1].data["text/html"]
-    url, port = re.search(r'src="(http://127.0.0.1:(\d+)/)"', frame).groups()
+    port = re.search(r'src="http://127.0.0.1:(\d+)/', frame)[1]
+    frame = run(load, f"interp.explore(model, interp.datasets.ioi(), port={port})")[-1].data["text/html"]
+    url, query = re.search(rf'src="(http://127.0.0.1:{port}/)(\?token=\w+)"', frame).groups()
     address = {"id": "address", "property": "hash", "value": ""}
     page = {"output": "root.children", "outputs": {"id": "root", "property": "children"}, "inputs": [address]}
-    request = (
-        f"Request('{url}_dash-update-component', {json.dumps(page).encode()}, {{'Content-Type': 'application/json'}})"
+    as_json = {"Content-Type": "application/json"}
+    assert (
+        b"ioi_00" in urlopen(Request(f"{url}_dash-update-component{query}", json.dumps(page).encode(), as_json)).read()
     )
-    fetch = f"from urllib.request import Request, urlopen\nprint(b'ioi_00' in urlopen({request}).read())"
-    again = f"interp.explore(model, interp.datasets.ioi(), port={port})"
-    assert run(load, again, fetch)[-1].text == "True\n"

@@ -11,7 +11,9 @@ from interp.explorer.views import CARDS
 from interp.stimuli.pairs import Pair
 
 State = dict[str, Any]
-STORES = ("loaded", "origins", "seen", *(f"{card}-{part}" for card in CARDS for part in ("request", "pick")))
+# The pairs that were loaded in the page, a mark of the pairs in use, where each site was clicked, and the pairs shown.
+TAB_STORES = ("loaded", "file", "origins", "seen")
+STORES = (*TAB_STORES, *(f"{card}-{part}" for card in CARDS for part in ("request", "pick")))
 # By its name in the address, the component and the property that hold each part.
 PARTS = {
     **{name: (name, "value") for name in (*form.FIELDS, *form.CHOICES, "kind", "picked", "positions", "sites")},
@@ -24,10 +26,11 @@ def first_state(pairs: Sequence[Pair]) -> State:
     state: State = dict.fromkeys(PARTS) | dict.fromkeys(form.FIELDS, "")
     state |= {name: values[0] for name, values in form.CHOICES.items()}
     state |= {"kind": "prompt", "positions": AS_CLICKED, "sites": [], "collected": [], "origins": {}, "seen": []}
+    state["file"] = form.file_mark(pairs)
     if pairs:
         state |= {"picked": 0, "kind": pairs[0].kind, **form.texts_of(pairs[0])}
         state["tokens-request"] = form.request("tokens", state, pairs[0])
-        state["seen"] = [form.sighting(pairs[0].record())]
+        state["seen"] = [form.sighting(pairs[0].kind, state)]
     return state
 
 
@@ -36,12 +39,16 @@ def state_in(fragment: str | None, pairs: Sequence[Pair]) -> tuple[State, bool]:
     state = first_state(pairs)
     try:
         given = json.loads(unquote(fragment[1:])) if fragment and len(fragment) > 1 else {}
-        found = {name: given.get(name, own) for name, own in state.items()}
-        if any(not isinstance(found[name], type(own)) for name, own in first_state([]).items() if own is not None):
+        found = {name: given.get(name, default) for name, default in state.items()}
+        types = {name: type(default) for name, default in first_state([]).items() if default is not None}
+        if any(not isinstance(found[name], kind) for name, kind in types.items()):
             return state, False
         listed = form.pairs_in(found["loaded"], pairs)
-        if found["picked"] not in range(len(listed)):
+        # The explorer may have been started with another file since, in which that number is another pair.
+        is_same_file = given.get("file", state["file"]) == form.file_mark(listed)
+        if found["picked"] not in range(len(listed)) or not is_same_file:
             found["picked"] = None
+        found["file"] = form.file_mark(listed)
     except (ValueError, AttributeError, TypeError, RecursionError):
         return state, False
     return found, True

@@ -39,7 +39,8 @@ def explore(
 ) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
-    In a terminal this serves until it is interrupted; in a notebook it shows the page and returns.
+    In a terminal this serves until it is interrupted; in a notebook it shows the page and returns. The address that
+    it prints holds a secret token, without which no request is answered.
 
     Args:
         pairs: what `read_pairs` takes, to pick from and to test a set of sites on.
@@ -57,18 +58,25 @@ def explore(
         earlier.shutdown()
         earlier.server_close()
     server = listen(app, port)
-    url = (proxy or f"http://{HOST}:{{port}}").replace("{port}", str(server.port)).rstrip("/") + "/"
+    url = address_of(app, server.port, proxy)
     if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython():
         from IPython.display import IFrame, display
 
         _IN_NOTEBOOK[server.port] = server
         Thread(target=server.serve_forever, daemon=True).start()
+        sys.stdout.write(f"The explorer is at {url}\n")
         display(IFrame(url, width="100%", height=860))
     else:
         Console().print(f"The explorer is at {url} (Ctrl+C stops it).", soft_wrap=True)
         server.serve_forever()
         if desk := app.server.extensions.get("desk"):
             desk.close()
+
+
+def address_of(app: Any, port: int, proxy: str | None = None) -> str:
+    """Give the address that opens the page, with its token."""
+    root = (proxy or f"http://{HOST}:{{port}}").replace("{port}", str(port)).rstrip("/")
+    return f"{root}/?token={app.server.wsgi_app.token}"
 
 
 def _notebooks_proxy() -> str | None:
@@ -92,6 +100,7 @@ def build(
     from werkzeug.exceptions import SecurityError
 
     from interp.explorer import browsing
+    from interp.explorer.access import TokenGate
 
     app = Dash(
         __name__,
@@ -100,9 +109,10 @@ def build(
         assets_folder=str(Path(__file__).with_name("assets")),
         suppress_callback_exceptions=True,
     )
-    if app.config.requests_pathname_prefix == "/":
-        # Relative to the page, its requests find their way through any proxy. Dash's own notebook mode sets it so too.
-        dict.__setitem__(app.config, "requests_pathname_prefix", "./")
+    gate = TokenGate(app.server.wsgi_app)
+    app.server.wsgi_app = gate
+    # The page's requests carry the token in their path. That path is relative, so it holds behind any proxy.
+    dict.__setitem__(app.config, "requests_pathname_prefix", f"./{gate.token}/")
     if proxy is not None and not re.match(r"https?://[\w.-]+(:(\d+|\{port\}))?(/|$)", proxy):
         raise InputError(f'proxy must be an address, such as "https://hub.example/proxy/{{port}}/", not {proxy!r:.60}.')
     # A site that points its own name at this machine must not get to read the page.

@@ -5,6 +5,7 @@ from typing import Any
 
 from dash import Dash, Input, Output, State, dcc, html
 
+from interp.errors import InputError
 from interp.explorer import parts
 from interp.results import theme
 from interp.results.circuit import GRAPH, CircuitResult
@@ -38,14 +39,35 @@ def attach(app: Dash, root: Path) -> None:
     )
 
     @app.callback(
-        Output("node-shown", "children"), Input("node", "value"), State("result", "value"), prevent_initial_call=True
+        Output("node-shown", "children"),
+        [Input("node", "value"), State("result", "value"), State("saved-at", "data")],
+        prevent_initial_call=True,
     )
-    def open_node(node: str | None, name: str) -> list[Any]:
-        if node is None or name not in offered or not isinstance(found := open_result(root / name), CircuitResult):
+    def open_node(node: str | None, name: str, saved_at: str | None) -> list[Any]:
+        if node is None or name not in offered:
             return []
-        effect, edges, attention = found._opened(node, found._count_drawn)
-        view = [parts.message(effect, "finding"), parts.table(Table.of(f"The edges of {node}", edges))]
-        return view if attention is None else [*view, _graph(attention, name + node)]
+        try:
+            return _node(root / name, node, saved_at)
+        except Exception as error:  # Whatever went wrong, the last node's numbers must not stay under this one's name.
+            return [parts.failure(error)]
+
+
+def _saved_at(folder: Path) -> str | None:
+    """Say when the folder's result was last written. It is a text, since JavaScript would round the number."""
+    try:
+        return str((folder / "meta.json").stat().st_mtime_ns)
+    except OSError:
+        return None
+
+
+def _node(folder: Path, node: str, saved_at: str | None) -> list[Any]:
+    """Show a node of the circuit that the folder held when its graph was drawn."""
+    found = open_result(folder)
+    if not isinstance(found, CircuitResult) or _saved_at(folder) != saved_at:
+        raise InputError(f"The result in {folder} has changed since this graph was drawn. Reload the page.")
+    effect, edges, attention = found._opened(node, found._count_drawn)
+    view = [parts.message(effect, "finding"), parts.table(Table.of(f"The edges of {node}", edges))]
+    return view if attention is None else [*view, _graph(attention, f"{folder}/{node}")]
 
 
 def _graph(figure: Any, key: str, **named: Any) -> html.Div:
@@ -54,15 +76,19 @@ def _graph(figure: Any, key: str, **named: Any) -> html.Div:
 
 
 def _circuit(figure: Any, key: str) -> list[Any]:
-    nodes = list(dict.fromkeys(own.name for own in figure.layout.annotations))
+    nodes = list(dict.fromkeys(label.name for label in figure.layout.annotations))
     menu = dcc.Dropdown(nodes, id="node", placeholder="Click a node, or choose it here")
     return [_graph(figure, key, id="circuit-graph"), menu, html.Div(id="node-shown")]
 
 
 def _view(root: Path, name: str) -> list[Any]:
-    saved = section(root, name)
+    saved_at, saved = _saved_at(root / name), section(root, name)
     kind = {"": "finding", "partial": "caution", "unreadable": "mistake"}[saved.state]
-    view: list[Any] = [html.H2(saved.name), html.P(saved.subject, className="note")]
+    view: list[Any] = [
+        dcc.Store("saved-at", data=saved_at),
+        html.H2(saved.name),
+        html.P(saved.subject, className="note"),
+    ]
     view += [html.P(html.I(saved.question)), parts.message(saved.finding, kind)]
     if saved.figure is not None:
         view.append(_graph(saved.figure, name))

@@ -1,6 +1,5 @@
 """A card shows the answer to the request in its store, and the progress until there is one."""
 
-import logging
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
@@ -154,10 +153,8 @@ def _of_the_form(message: str) -> str:
 
 def _outcome(ticket: Ticket) -> dict[str, Any]:
     if error := ticket.future.exception():
-        if not isinstance(error, InputError):
-            logging.getLogger(__name__).error("A view failed.", exc_info=error)
-        text = _of_the_form(str(error)) if isinstance(error, InputError) else f"This failed with {error!r}."
-        return {"state": "failed", "status": parts.message(text, "mistake")}
+        reworded = InputError(_of_the_form(str(error))) if isinstance(error, InputError) else error
+        return {"state": "failed", "status": parts.failure(reworded)}
     view, calls = ticket.future.result()
     status = [
         parts.message(view.finding, "finding"),

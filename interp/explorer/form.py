@@ -1,5 +1,6 @@
 """The side bar: a pair to type or pick, the options of a patch, and the set of sites."""
 
+import hashlib
 import json
 import re
 import warnings
@@ -9,9 +10,10 @@ from typing import Any
 from dash import dcc, html
 
 import interp
+from interp.errors import InputError
 from interp.explorer.calls import Record
 from interp.explorer.sets import AS_CLICKED
-from interp.stimuli.pairs import Pair
+from interp.stimuli.pairs import SIDES, Pair
 
 FIELDS = {
     "context": "Earlier turns, one a line",
@@ -75,25 +77,46 @@ def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
             lists[name] = json.loads(texts[name]) if re.match(r"""\s*\[\s*["'“‘]""", texts[name]) else [texts[name]]
         except ValueError:
             return f'The {name} starts like a list, but is not one. Write ["he", "she"], or one text.'
-    if {str(own).strip() for own in lists["answer"]} == {str(own).strip() for own in lists["foil"]} != {""}:
+    if {str(text).strip() for text in lists["answer"]} == {str(text).strip() for text in lists["foil"]} != {""}:
         return "The answer and the foil are the same, so every effect would be zero. Change the foil, or empty it."
     return None
 
 
 def request(card: str, values: Mapping[str, Any], picked: Pair | None) -> dict[str, Any]:
-    """`form` holds the values that the card depends on, by which the page tells when it is out of date."""
+    """Make a card's request. Its `form` holds all that the card depends on, so the page can tell if it is stale."""
     texts = {name: values[name] for name in FIELDS}
     settings = {name: values[name] for name in SETTINGS.get(card, ())}
-    asked: dict[str, Any] = {"pair": record_of(values["kind"], texts, picked), "form": settings}
-    if card != "rest":
-        asked["form"] = {name: values[name] for name in ("kind", *KINDS[values["kind"]])} | settings
-        asked |= {"mistake": mistake} if (mistake := _mistake_in(values["kind"], texts)) else {}
-    return asked
+    if card == "rest":
+        return {"form": {name: values[name] for name in ("file", "seen")} | settings}
+    # A picked pair has parts that the form does not show, such as its spans and its system message.
+    of_the_pair = {name: values[name] for name in ("file", "picked", "kind", *KINDS[values["kind"]])}
+    asked = {"pair": record_of(values["kind"], texts, picked), "form": of_the_pair | settings}
+    mistake = _mistake_in(values["kind"], texts)
+    return asked | {"mistake": mistake} if mistake else asked
 
 
-def sighting(record: Record) -> dict[str, Any]:
-    """What is remembered of a pair that was looked at."""
-    return {name: record.get(name) for name in ("clean", "corrupt", "id")}
+def sighting(kind: str, texts: Mapping[str, str]) -> Record:
+    """Give what is remembered of a pair that was looked at. Its id is not, since two files often have the same ids."""
+    return {side: texts[side] for side in SIDES} | {"context": texts["context"] if kind == "dialogue" else ""}
+
+
+def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
+    """Give the pairs of those groups in which no pair was looked at, with its sides either way round."""
+
+    def texts_read(sighted: Record) -> tuple[str, frozenset[str]]:
+        return sighted.get("context", "").strip(), frozenset(str(sighted[side]).strip() for side in SIDES)
+
+    shown = set(map(texts_read, seen))
+    groups = {pair.group for pair in pairs if texts_read(sighting(pair.kind, texts_of(pair))) in shown}
+    others: list[Record] = [pair.record() for pair in pairs if pair.group not in groups]
+    if not others:
+        raise InputError("You have looked at a pair of every group in the file, so none is left to test on.")
+    return others
+
+
+def file_mark(pairs: Sequence[Pair]) -> str:
+    """Give a short text that changes whenever the pairs do."""
+    return hashlib.sha256(json.dumps([pair.record() for pair in pairs], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def pairs_in(loaded: Sequence[Record] | None, served: Sequence[Pair]) -> Sequence[Pair]:
@@ -106,9 +129,11 @@ def listed(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
     return [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
 
 
-def positions(pairs: Sequence[Pair]) -> list[str]:
+def positions(pairs: Sequence[Pair], chosen: str) -> list[str]:
+    """List the choices of Positions. The chosen one stays among them, also where these pairs lack its span."""
     spans = dict.fromkeys(["edit", "suffix", "utterance", *(name for pair in pairs for name in pair.spans)])
-    return [AS_CLICKED, "all", "last", *(span + end for span in spans for end in ("", ":first", ":last"))]
+    choices = [AS_CLICKED, "all", "last", *(span + end for span in spans for end in ("", ":first", ":last"))]
+    return list(dict.fromkeys([*choices, chosen]))
 
 
 def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, Any]) -> html.Aside:
@@ -156,7 +181,7 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
                 ["Type or paste sites, then Enter", dcc.Input(id="typed", value="", placeholder="head.9.9@last")]
             ),
             html.Div(id="typed-status"),
-            choice("positions", positions(pairs)),
+            choice("positions", positions(pairs, state["positions"])),
             buttons(
                 html.Button("Patch together", id="joint", className="main"),
                 html.Button(

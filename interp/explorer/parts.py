@@ -1,14 +1,16 @@
 """Pieces that both pages show. Dash sets every string as text, never as markup."""
 
+import logging
 from typing import Any
 
 from dash import dcc, html
 
+from interp.errors import InputError
 from interp.results.report import Table
 
 
 def table(shown: Table) -> html.Div:
-    classes = ["number" * numeric for numeric in shown.numeric]
+    classes = ["number" if numeric else "" for numeric in shown.numeric]
     head = html.Tr([html.Th(name, className=kind) for name, kind in zip(shown.columns, classes, strict=True)])
     rows = [
         html.Tr([html.Td(html.Bdi(cell), className=kind) for cell, kind in zip(row, classes, strict=True)])
@@ -32,3 +34,11 @@ def python(code: str) -> html.Details:
 def message(text: str, kind: str) -> html.P:
     """`kind` is "finding", "caution" or "mistake"."""
     return html.P(text, className=kind, role="alert" if kind == "mistake" else "status")
+
+
+def failure(error: BaseException) -> html.P:
+    """Say why a view could not be made. An error that is not the user's mistake also goes to the log."""
+    if isinstance(error, InputError):
+        return message(str(error), "mistake")
+    logging.getLogger(__name__).error("A view failed.", exc_info=error)
+    return message(f"This failed with {error!r}.", "mistake")

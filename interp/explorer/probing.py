@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -15,7 +15,6 @@ from interp.errors import InputError
 from interp.explorer import address, cards, form, keeping, parts, uploads
 from interp.explorer.calls import Record
 from interp.explorer.cards import PICKABLE
-from interp.explorer.sets import unseen
 from interp.explorer.views import CARDS, INSIDE_A_CELL, Request
 from interp.stimuli.pairs import Pair
 
@@ -24,6 +23,7 @@ VALUES = (*form.FIELDS, *form.CHOICES, "kind", "picked", "sites", "positions")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
 WELCOME = "Type two texts that differ in one respect, and what should follow the clean one. Then press Sweep."
 UNREADABLE = "The work in this address could not be read, perhaps as its end was cut off. The page starts anew."
+OTHER_FILE = "This test was asked for on another file than the one that is loaded. Press Test on the rest."
 
 
 def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, basis: Any) -> None:
@@ -33,8 +33,10 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, 
     def page(fragment: str | None) -> html.Div:
         state, was_read = address.state_in(fragment, served)
         shown = [cards.card(name, state[f"{name}-request"], state[f"{name}-pick"]) for name in CARDS]
-        notes = [html.P(WELCOME, className="welcome"), *[parts.message(UNREADABLE, "mistake")] * (not was_read)]
-        stores = [dcc.Store(name, data=state[name]) for name in ("loaded", "origins", "seen")]
+        notes = [html.P(WELCOME, className="welcome")]
+        if not was_read:
+            notes.append(parts.message(UNREADABLE, "mistake"))
+        stores = [dcc.Store(name, data=state[name]) for name in address.TAB_STORES]
         stores += [dcc.Store("tab", data=(tab := uuid4().hex)), dcc.Store("filled"), dcc.Download("download")]
         # Dash calls nothing at the start whose inputs are other callbacks' outputs.
         stores.append(dcc.Interval(id="started", interval=20, max_intervals=1))
@@ -42,7 +44,13 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, 
         return html.Div([side, html.Main([*notes, *shown]), *stores], className="page", key=tab)
 
     def records(request: Request, loaded: Sequence[Record] | None) -> list[Record]:
-        return unseen(form.pairs_in(loaded, served), request["seen"]) if "seen" in request else [request["pair"]]
+        """Give the pairs that a request is about. Only the test on the rest is about no pair of its own."""
+        if "kind" in request["form"]:
+            return [request["pair"]]
+        pairs = form.pairs_in(loaded, served)
+        if request["form"].get("file") != form.file_mark(pairs):
+            raise InputError(OTHER_FILE)
+        return form.unseen(pairs, request["form"]["seen"])
 
     # A model's first calls import modules and check replay for seconds, which no click should wait for.
     interp.score(model, WARM_UP, progress=False)
@@ -86,24 +94,31 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
         inputs={
             "_clicks": [Input("filled", "data"), *(Input(name, "n_clicks") for name in ASKED_BY)],
             "values": {name: State(name, "value") for name in VALUES},
-            "stored": {name: State(name, "data") for name in ("loaded", "origins", "seen", "tokens-request")},
+            "stored": {name: State(name, "data") for name in (*address.TAB_STORES, "tokens-request")},
         },
         prevent_initial_call=True,
     )
     def ask(_clicks: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         picked = None if values["picked"] is None else form.pairs_in(stored["loaded"], served)[values["picked"]]
-        card, tokens = ASKED_BY.get(ctx.triggered_id, "tokens"), form.request("tokens", values, picked)
-        request, seen = form.request(card, values, picked), stored["seen"]
-        sighted = form.sighting(tokens["pair"] | {"id": picked and picked.id})
-        if "mistake" not in tokens and sighted not in seen:
-            seen = [*seen, sighted]
+        card, tokens = ASKED_BY.get(ctx.triggered_id, "tokens"), form.request("tokens", values | stored, picked)
+        seen = _with_sightings(stored["seen"], None if "mistake" in tokens else values, picked)
+        request = form.request(card, values | stored | {"seen": seen}, picked)
         if card in ("joint", "rest"):
-            request["origins"] = {site: own for site, own in stored["origins"].items() if site in values["sites"]}
-        if card == "rest":
-            request["seen"] = seen
+            request["origins"] = {site: stored["origins"].get(site) for site in values["sites"]}
         is_shown = "mistake" in tokens or tokens == stored["tokens-request"]
         unchanged = dict.fromkeys(ASKED_BY.values(), no_update)
         return unchanged | {"seen": seen, "tokens": no_update if is_shown else tokens} | {card: request}
+
+
+def _with_sightings(seen: list[Record], typed: Mapping[str, Any] | None, picked: Pair | None) -> list[Record]:
+    """Add the pair in the form to those that were seen, and the picked pair, of which it may be an edited copy."""
+    sightings = [form.sighting(typed["kind"], typed)] if typed else []
+    if picked:
+        sightings.append(form.sighting(picked.kind, form.texts_of(picked)))
+    for sighted in sightings:
+        if sighted not in seen:
+            seen = [*seen, sighted]
+    return seen
 
 
 def _attach_picks(app: Dash) -> None:
@@ -133,27 +148,27 @@ def _attach_set(app: Dash) -> None:
         inputs={
             "_clicks": [
                 Input("typed", "n_submit"),
-                *(Input(name, "n_clicks") for name in ("clear", *(f"{own}-add" for own in PICKABLE))),
+                *(Input(name, "n_clicks") for name in ("clear", *(f"{card}-add" for card in PICKABLE))),
             ],
             "picks": {card: [State(f"{card}-pick", "data"), State(f"{card}-request", "data")] for card in PICKABLE},
             "held": [State("sites", "options"), State("sites", "value"), State("origins", "data")],
-            "typed": [State("typed", "value"), State("tokens-request", "data"), State("direction", "value")],
+            "typed": State("typed", "value"),
         },
         prevent_initial_call=True,
     )
-    def collect(_clicks: object, picks: dict[str, Any], held: list[Any], typed: list[Any]) -> Any:
+    def collect(_clicks: object, picks: dict[str, Any], held: list[Any], typed: str) -> Any:
         if ctx.triggered_id == "clear":
             return [], [], {}, no_update, None
         if ctx.triggered_id == "typed":
-            text, request, direction = typed
+            # A typed position is a number in whichever text is patched, so it belongs to no pair.
+            origin = None
             try:
-                new = [str(interp.Site.parse(own)) for own in re.findall(r"""[^\s,;"']+""", _unlisted(text))]
+                new = [str(interp.Site.parse(site)) for site in re.findall(r"""[^\s,;"']+""", _unlisted(typed))]
             except InputError as error:
                 return *[no_update] * 4, parts.message(str(error), "mistake")
         else:
             pick, request = picks[ctx.triggered_id.removesuffix("-add")]
-            new, direction = [pick], request["form"]["direction"]
-        origin = request and "mistake" not in request and {"pair": request["pair"], "direction": direction}
+            new, origin = [pick], {"pair": request["pair"], "direction": request["form"]["direction"]}
         lists = (list(dict.fromkeys([*sites, *new])) for sites in held[:2])
         return *lists, held[2] | dict.fromkeys(new, origin), "" if ctx.triggered_id == "typed" else no_update, None
 
@@ -164,7 +179,8 @@ def _unlisted(text: str) -> str:
 
 
 def _attach_drilling(app: Dash, has_basis: bool) -> None:
-    for parent, inner in (("sweep", (*INSIDE_A_CELL, *["features"] * has_basis)), ("heads", ("attention",))):
+    inside_a_cell = (*INSIDE_A_CELL, "features") if has_basis else INSIDE_A_CELL
+    for parent, inner in (("sweep", inside_a_cell), ("heads", ("attention",))):
 
         @app.callback(
             [Output(f"{card}-request", "data") for card in inner],
@@ -182,7 +198,7 @@ def _attach_drilling(app: Dash, has_basis: bool) -> None:
 def _inside(card: str, pick: str, outer: Request) -> dict[str, Any]:
     site = interp.Site.parse(pick)
     # Attention and the lens patch nothing, but a position is one of the run that was patched.
-    unused = ("site", "method", *["direction", "metric"] * (card in ("attention", "lens")))
+    unused = ("site", "method", "direction", "metric") if card in ("attention", "lens") else ("site", "method")
     settings = {name: value for name, value in outer["form"].items() if name not in unused}
     place: dict[str, Any] = {"layer": site.layer, "unit": site.unit} if card != "lens" else {}
     place |= {"site": site.name} if card == "features" else {}

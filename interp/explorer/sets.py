@@ -7,9 +7,9 @@ from typing import Any
 
 import interp
 from interp.errors import InputError
-from interp.explorer.calls import Calls, Record
+from interp.explorer.calls import Calls
 from interp.interventions.alignment import Aligned
-from interp.stimuli.pairs import SIDES, Pair
+from interp.stimuli.pairs import SIDES
 
 AS_CLICKED = "as clicked"
 
@@ -18,21 +18,23 @@ def patched_side(direction: str) -> str:
     return "clean" if direction == "necessity" else "corrupt"
 
 
-def placed(calls: Calls, request: Mapping[str, Any]) -> list[str]:
-    """The sites, each at the place in the call's pairs that it had in the pair that it was collected on."""
-    settings, found = request["form"], []
+def placed(calls: Calls, request: Mapping[str, Any]) -> dict[str, str]:
+    """Map each site of the set to the site that is patched in the call's pairs.
+
+    A typed site is patched as it is written. A clicked one goes to the place that it had in the pair of the click.
+    """
+    settings, found = request["form"], {}
     if not settings["sites"]:
         raise InputError("The set is empty. Click a cell, a head or a neuron and add it, or type a site.")
     for name in settings["sites"]:
-        site = interp.Site.parse(name)
+        site, origin = interp.Site.parse(name), request["origins"].get(name)
         if settings["positions"] != AS_CLICKED:
             site = replace(site, at=settings["positions"])
-        elif isinstance(site.at, int):
-            origin = request["origins"].get(name) or {"pair": request["pair"], "direction": settings["direction"]}
+        elif origin and isinstance(site.at, int):
             sides = map(patched_side, (origin["direction"], settings["direction"]))
             site = replace(site, at=_carried(site, calls.aligned([origin["pair"]])[0], calls.items, *sides))
-        found.append(str(site))
-    return list(dict.fromkeys(found))
+        found[name] = str(site)
+    return found
 
 
 def _carried(site: "interp.Site", origin: Aligned, items: Sequence[Aligned], side: str, into: str) -> str | int:
@@ -54,13 +56,3 @@ def _shape(item: Aligned) -> list[object]:
     # A typed pair has no named spans, which do not change where its tokens lie.
     plain = replace(item, pair=replace(item.pair, spans={}))
     return [(len(item.texts[side].ids), plain.anchors(side)) for side in SIDES]
-
-
-def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
-    """The pairs outside the group of every pair that was looked at, as it is in the file or edited."""
-    texts = [{own["clean"], own["corrupt"]} for own in seen]
-    ids = {own["id"] for own in seen}
-    groups = {pair.group for pair in pairs if pair.id in ids or {pair.clean, pair.corrupt} in texts}
-    if not (others := [pair.record() for pair in pairs if pair.group not in groups]):
-        raise InputError("You have looked at a pair of every group in the file, so none is left to test on.")
-    return list(others)

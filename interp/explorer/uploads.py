@@ -23,6 +23,8 @@ def attach(app: Dash) -> None:
         output={
             "status": Output("loading-status", "children"),
             "records": Output("loaded", "data"),
+            "file": Output("file", "data"),
+            "upload": Output("upload", "contents"),
             "listed": Output("picked", "options"),
             "picked": Output("picked", "value"),
             "positions": Output("positions", "options"),
@@ -34,10 +36,12 @@ def attach(app: Dash) -> None:
             Input("upload", "contents"),
             State("upload", "filename"),
             State("pasted", "value"),
+            State("positions", "value"),
         ],
         prevent_initial_call=True,
     )
-    def load(_clicks: int, upload: str, name: str, pasted: str) -> dict[str, Any]:
+    def load(_clicks: int, upload: str, name: str, pasted: str, position: str) -> dict[str, Any]:
+        """Read the pairs. The upload is emptied afterwards, or choosing the same file again would do nothing."""
         try:
             with warnings.catch_warnings(record=True, action="always", category=InterpWarning) as caught:
                 is_file = ctx.triggered_id == "upload"
@@ -47,15 +51,18 @@ def attach(app: Dash) -> None:
                     else _read("pasted.txt", pasted.encode(errors="replace"))
                 )
         except InputError as error:
-            unchanged = dict.fromkeys(("records", "listed", "picked", "positions", "hidden", "disabled"), no_update)
-            return unchanged | {"status": parts.message(str(error), "mistake")}
-        cautions = [parts.message(str(own.message), "caution") for own in caught if own.category is InterpWarning]
+            unchanged = dict.fromkeys(ctx.outputs_grouping, no_update)
+            return unchanged | {"status": parts.message(str(error), "mistake"), "upload": None}
+        cautions = [parts.message(str(said.message), "caution") for said in caught if said.category is InterpWarning]
+        records = [pair.record() for pair in pairs]
         return {
             "status": [parts.message(f"Loaded {counted(len(pairs), 'pair')}.", "finding"), *cautions],
-            "records": [pair.record() for pair in pairs],
+            "records": records,
+            "file": form.file_mark(form.pairs_in(records, [])),
+            "upload": None,
             "listed": form.listed(pairs),
             "picked": 0,
-            "positions": form.positions(pairs),
+            "positions": form.positions(pairs, position),
             "hidden": False,
             "disabled": False,
         }

@@ -12,7 +12,7 @@ from interp.engine.model import runner_of
 from interp.errors import InputError
 from interp.explorer import parts
 from interp.explorer.calls import Calls
-from interp.explorer.sets import patched_side, placed
+from interp.explorer.sets import AS_CLICKED, patched_side, placed
 from interp.interventions.alignment import Aligned
 from interp.results import theme
 from interp.results.base import FEATURES
@@ -170,8 +170,20 @@ def lens(calls: Calls, request: Request) -> View:
     )
 
 
+def _patch_set(calls: Calls, request: Request, **options: int) -> tuple[Any, list[html.P]]:
+    """Patch the set. Give the result, and a note on each clicked site that lies elsewhere in these pairs."""
+    sites = placed(calls, request)
+    result = calls("patch", list(dict.fromkeys(sites.values())), **options, **_options(request))
+    notes = [
+        html.P(f"{name} is patched as {site}, which is the place of the token that you clicked.", className="note")
+        for name, site in sites.items()
+        if site != name and request["form"]["positions"] == AS_CLICKED
+    ]
+    return result, notes
+
+
 def joint(calls: Calls, request: Request) -> View:
-    result = calls("patch", placed(calls, request), next_tokens=NEXT_TOKENS, **_options(request))
+    result, notes = _patch_set(calls, request, next_tokens=NEXT_TOKENS)
     row = result.table.iloc[0]
     runs = [
         html.Div(
@@ -181,7 +193,7 @@ def joint(calls: Calls, request: Request) -> View:
         for run, own in result.next_tokens.groupby("run", sort=False)
     ]
     key = f"The metric in each run, in {effect_unit(result.meta['arguments'])}, and its likeliest next tokens."
-    return View(result.finding(), body=[html.Div(runs, className="runs"), html.P(key, className="note")])
+    return View(result.finding(), body=[*notes, html.Div(runs, className="runs"), html.P(key, className="note")])
 
 
 def _next_token(token: str, probability: float) -> html.P:
@@ -190,10 +202,10 @@ def _next_token(token: str, probability: float) -> html.P:
 
 
 def rest(calls: Calls, request: Request) -> View:
-    result = calls("patch", placed(calls, request), **_options(request))
-    body = [parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))]
-    body.insert(0, html.P("Every pair that this tab has shown is left out, with its group.", className="note"))
-    return View(result.finding(), _fitted(result.figure()), body)
+    result, notes = _patch_set(calls, request)
+    notes.append(html.P("Every pair that this tab has shown is left out, with its group.", className="note"))
+    tables = [parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))]
+    return View(result.finding(), _fitted(result.figure()), [*notes, *tables])
 
 
 def _fitted(figure: go.Figure) -> go.Figure:

@@ -6,7 +6,7 @@ from threading import Thread
 import numpy as np
 import pytest
 
-from interp.explorer.app import build, listen
+from interp.explorer.app import address_of, build, listen
 from tests.explorer import chromium
 
 pytest.importorskip("dash")
@@ -15,24 +15,30 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 @contextmanager
 def opened(browser, *source, **options):
-    server = listen(build(*source, **options), 0)
+    server = listen(app := build(*source, **options), 0)
     Thread(target=server.serve_forever, daemon=True).start()
     page, requests, faults = chromium.watched(browser)
     page.server = server
     try:
-        page.goto(url := f"http://127.0.0.1:{server.port}/")
+        page.goto(address_of(app, server.port))
         page.wait_for_selector("aside")
         yield page
     finally:
         page.close()
         server.shutdown()
     assert not faults
-    assert [asked for asked in requests if not asked.startswith((url, "data:", "blob:"))] == []
+    local = (f"http://127.0.0.1:{server.port}/", "data:", "blob:")
+    assert [asked for asked in requests if not asked.startswith(local)] == []
 
 
 def fill(page, texts):
     for name, text in texts.items():
         page.fill(f"#{name}", text)
+
+
+def type_sites(page, text):
+    page.fill("#typed", text)
+    page.press("#typed", "Enter")
 
 
 def choose(page, menu, value):

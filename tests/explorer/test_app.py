@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import interp
-from interp.explorer.app import build, listen
+from interp.explorer.app import address_of, build, listen
 from tests import tiny
 
 pytest.importorskip("dash")
@@ -15,9 +15,9 @@ def test_the_server_listens_on_this_machine_alone_and_under_its_own_name():
     app = build(tiny.model())
     with listen(app, 0) as server:
         assert server.socket.getsockname() == ("127.0.0.1", server.port)
-    client = app.server.test_client()
-    assert client.get("/", headers={"Host": "127.0.0.1:8050"}).status_code == 200
-    assert client.get("/", headers={"Host": "elsewhere.invalid"}).status_code == 400
+    client, page = app.server.test_client(), address_of(app, 8050).removeprefix("http://127.0.0.1:8050")
+    assert client.get(page, headers={"Host": "127.0.0.1:8050"}).status_code == 200
+    assert client.get(page, headers={"Host": "elsewhere.invalid"}).status_code == 400
 
 
 def test_a_taken_port_is_refused():

@@ -16,15 +16,10 @@ import interp
 from interp.explorer import app
 from tests import tiny
 from tests.explorer import chromium
-from tests.explorer.driving import add, choose, click, done, expect, fill, opened, plot, rerun
+from tests.explorer.driving import add, choose, click, done, expect, fill, opened, plot, rerun, type_sites
 from tests.items import DIALOGUES, IOI
 
 pytestmark = [chromium.needed, pytest.mark.slow, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
-
-
-def type_sites(page, text):
-    page.fill("#typed", text)
-    page.press("#typed", "Enter")
 
 
 def columns(page, name="sweep"):
@@ -123,8 +118,9 @@ def test_a_dialogues_cell_is_in_view_is_described_and_keeps_its_place_in_the_oth
         expected = interp.patch(model, pairs[3:], "resid_pre.1@suffix:first")
         expect(done(page, "rest").locator(".finding")).to_have_text(expected.finding())
         assert rerun(page, "rest").table["id"].tolist() == [pair.id for pair in pairs[3:]]
-        type_sites(page, "mlp_out.0@9")
-        expect(page.locator("#sites")).to_contain_text("mlp_out.0@9")
+        expect(page.locator("#rest-card")).to_contain_text("is patched as resid_pre.1@suffix:first")
+        click(page, "sweep", column + 1, 1)
+        add(page, "sweep", f"resid_pre.1@{after['position_corrupt'] + 1}")
         page.click("#rest")
         expect(page.locator("#rest-card .mistake")).to_contain_text("no such place")
 
@@ -227,10 +223,11 @@ def test_in_a_notebook_it_shows_itself_and_works_through_a_forwarded_port_or_das
     interp.explore(tiny.fresh(), IOI[:2], port=0)
     ((port, server),) = app._IN_NOTEBOOK.items()
     prefix = f"/user/me/proxy/{port}/" if host else "/"
-    assert frames[0].src == (f"https://{host}" if host else f"http://127.0.0.1:{port}") + prefix
+    address, _, query = frames[0].src.partition("?")
+    assert address == (f"https://{host}" if host else f"http://127.0.0.1:{port}") + prefix
     with proxied(port, prefix, host) as url:
         page = browser.new_page()
-        page.goto(url)
+        page.goto(f"{url}?{query}")
         done(page, "tokens")
         page.click("#sweep")
         assert len(columns(page)) > 5

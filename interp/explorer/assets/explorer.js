@@ -35,8 +35,12 @@ window.interp = {
       const { tab, ...state } = latest;
       history.replaceState(null, "", `#${encodeURIComponent(JSON.stringify(state))}`);
     }, 150);
-    const same = ([name, value]) => JSON.stringify(latest[name]) === JSON.stringify(value);
-    return cards.map((card) => Object.entries(latest[`${card}-request`]?.form ?? {}).every(same));
+    const agrees = (asked, current) =>
+      Object.entries(asked ?? {}).every(([name, value]) => JSON.stringify(current[name]) === JSON.stringify(value));
+    return cards.map((card) => {
+      const request = latest[`${card}-request`];
+      return agrees(request?.form, latest) && agrees(request?.origins, latest.origins);
+    });
   },
 };
 
@@ -73,20 +77,29 @@ document.addEventListener("click", ({ target }) => {
   card.scrollIntoView({ behavior: "smooth", block: "nearest" });
 });
 
-addEventListener("pagehide", () => latest.tab && navigator.sendBeacon("leave", latest.tab));
+addEventListener("pagehide", () => latest.tab && navigator.sendBeacon(`leave${location.search}`, latest.tab));
 
-// Dash would wait for a server that has gone away for ever. A proxy answers for one with a status from 502 to 504.
+const TROUBLES = {
+  gone: "The explorer's server does not answer. Start it again and reload this page: its address keeps your work.",
+  restarted: "The explorer was started again, with a new token. Reload this page, which asks for it and keeps your work.",
+  failed: "The explorer failed to answer, so what this page shows may be out of date. Reload it.",
+};
+
+// When a request fails, Dash leaves the page as it was, and its old numbers would pass for the answer.
 const fetched = window.fetch;
 window.fetch = async (address, ...rest) => {
-  const gone = () => {
-    if (!String(address).includes("_dash-") || document.querySelector("#gone")) return;
-    const text = "The explorer's server does not answer. Start it again and reload this page: its address keeps your work.";
+  const report = (text) => {
+    if (!String(address).includes("_dash-")) return;
+    document.querySelector("#gone")?.remove();
     document.body.prepend(Object.assign(document.createElement("p"), { id: "gone", className: "mistake", role: "alert", textContent: text }));
   };
   const response = await fetched(address, ...rest).catch((error) => {
-    gone();
+    report(TROUBLES.gone);
     throw error;
   });
-  if (response.status >= 502) gone();
+  // A proxy answers for a server that has gone with a status from 502 to 504.
+  if (response.status >= 502) report(TROUBLES.gone);
+  else if (response.status === 403) report(TROUBLES.restarted);
+  else if (response.status >= 400) report(TROUBLES.failed);
   return response;
 };
