@@ -231,6 +231,7 @@ def test_check_says_the_route_and_the_sites(run):
 
 
 def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(run, monkeypatch):
+    expected = interp.score(tiny.model("gpt2"), IOI[:4]).table
     held = []
 
     def load(name):
@@ -243,7 +244,6 @@ def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(r
     status, output, errors = run(line)
     assert status == 0, errors
     table = interp.open_result("all").table
-    expected = interp.score(tiny.model("gpt2"), IOI[:4]).table
     own = table.query("model == 'gpt2' and file == 'ioi'").reset_index(drop=True)
     pd.testing.assert_frame_equal(own[expected.columns], expected, atol=1e-4)
     assert len(table.drop_duplicates(["model", "file"])) == len(interp.open_result("all").figure().data) * 2 == 4
