@@ -17,7 +17,7 @@ MAX_ROWS = 1_000_000
 MAX_CHARACTERS = 100_000
 
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
-TEXT_TABLES = (".csv", ".tsv", ".tab", ".tok", ".txt", ".json", ".jsonl", ".ndjson", "")
+TEXT_TABLES = (".csv", ".tsv", ".tab", ".tok", ".data", ".txt", ".json", ".jsonl", ".ndjson", "")
 
 FilePath = str | PathLike[str]
 # In a CSV or TSV file, a " at the start of a cell either opens a quoted cell ("csv") or is part of the text ("text").

@@ -10,11 +10,22 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.stimuli.formats import FilePath, existing_file, read_text
+from interp.stimuli.formats import FilePath, Quotes, existing_file, json_values, looks_like_json, read_text
 from interp.stimuli.items import Items
+from interp.stimuli.records import as_text
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, numbers, read_rows, with_ids
-from interp.stimuli.word_places import places_of, word_span
+from interp.stimuli.tables import (
+    ALREADY_READ,
+    ENCODING_IDLE,
+    QUOTES_IDLE,
+    Row,
+    Source,
+    numbers,
+    read_rows,
+    roles_of_columns,
+    with_ids,
+)
+from interp.stimuli.word_places import places_of, require_pythons_count, word_span
 
 # The reading of a word pair that averages several others.
 BLEND = "blend"
@@ -26,7 +37,13 @@ _WORD_PAIRS = Schema(
         "human": ("mean_relatedness",),
         "same": (),
         "form": ("string",),
-        **{f"{side}_{part}": () for side in ("first", "second") for part in ("form", "index", "start")},
+        **{f"{side}_{part}": () for side in ("first", "second") for part in ("form", "index")},
+        "first_start": ("start1",),
+        "first_end": ("end1",),
+        "first_range": ("ranges1",),
+        "second_start": ("start2",),
+        "second_end": ("end2",),
+        "second_range": ("ranges2",),
     },
 )
 _LABELS = {
@@ -53,6 +70,8 @@ class WordPair:
     where: str = field(default="", compare=False, repr=False)
     # Whether the id is only a row's number, which does not say what item this is.
     numbered: bool = field(default=False, compare=False, repr=False)
+    # From each header of the input to the role that it was read as.
+    read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "group", self.group or self.word.casefold())
@@ -74,23 +93,33 @@ class WordPairs(Items[WordPair]):
     """Word pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
 
 
-@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "labels"), ALREADY_READ))
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "labels"), ALREADY_READ))
 def read_word_pairs(
     source: Source | WordPairs,
     *,
     columns: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
     labels: FilePath | None = None,
+    quotes: Quotes = "csv",
 ) -> WordPairs:
-    """Read `word, first, second` rows, or the files of RAW-C or WiC. `labels` is a file like WiC's gold."""
+    """Read `word, first, second` rows, or the files of RAW-C, WiC or MCL-WiC.
+
+    Args:
+        source: a file, a DataFrame or a list of dicts.
+        columns: maps our names to the file's, as in `{"word": "target"}`.
+        encoding: that of a text file.
+        labels: a file like WiC's or MCL-WiC's gold labels. By default, the one that lies beside their data.
+        quotes: "text" reads the quotes in a CSV or TSV file as part of its texts.
+    """
     if isinstance(source, WordPairs):
         return source
     path = existing_file(source) if isinstance(source, str | PathLike) else None
     rows = _wic_rows(path, encoding) if path else []
-    if rows and path and labels is None and path.name.endswith(".data.txt"):
-        gold = path.with_name(path.name.removesuffix("data.txt") + "gold.txt")
-        labels = gold if gold.exists() else None
-    rows = with_ids(rows or read_rows(source, _WORD_PAIRS, columns, encoding))
+    if path and labels is None and (rows or path.suffix == ".data"):
+        labels = _gold_beside(path)
+    rows = with_ids(rows or read_rows(source, _WORD_PAIRS, columns, encoding, quotes))
+    require_pythons_count(rows)
+    read_as = roles_of_columns(rows[0].sources)
     if labels is not None:
         rows = _labelled(rows, existing_file(labels), encoding)
     return WordPairs(
@@ -107,6 +136,7 @@ def read_word_pairs(
             extra=row.extra,
             where=row.where,
             numbered=row.numbered,
+            read_as=read_as,
         )
         for row, human in zip(rows, numbers(rows, "human"), strict=True)
     )
@@ -140,11 +170,31 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
+def _gold_beside(path: Path) -> Path | None:
+    """WiC keeps the labels of dev.data.txt in dev.gold.txt, and MCL-WiC those of dev.en-en.data in dev.en-en.gold."""
+    gold = path.with_name(re.sub(r"\.data(\.txt)?$", r".gold\1", path.name))
+    return gold if gold != path and gold.exists() else None
+
+
 def _labelled(rows: list[Row], path: Path, encoding: str) -> list[Row]:
-    labels = read_text(path, encoding).split()
+    text = read_text(path, encoding)
+    labels = _tags_by_id(rows, path.name, text) if looks_like_json(path, text) else text.split()
     if len(labels) != len(rows):
         raise InputError(f"{path.name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line.")
     return [replace(row, cells={**row.cells, "same": label}) for row, label in zip(rows, labels, strict=True)]
+
+
+def _tags_by_id(rows: list[Row], name: str, text: str) -> list[str]:
+    """Give each row its label from MCL-WiC's gold, which is a JSON list like [{"id": "dev.en-en.0", "tag": "T"}]."""
+    tags = {}
+    for _, value in json_values(name, text):
+        for entry in value if isinstance(value, list) else [value]:
+            if not isinstance(entry, dict) or not {"id", "tag"} <= set(entry):
+                raise InputError(f'{name}: a label in JSON needs an "id" and a "tag". Or give one T or F a line.')
+            tags[as_text(entry["id"])] = as_text(entry["tag"])
+    if unlabelled := [row for row in rows if row.label("id") not in tags]:
+        raise unlabelled[0].error(f"{name} has no label with this id. Give the labels of these pairs with labels=.")
+    return [tags[row.label("id")] for row in rows]
 
 
 def _same(row: Row) -> bool | None:

@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 
 from interp.errors import InputError
@@ -89,3 +92,67 @@ def test_saved_word_pairs_read_back_equal(tmp_path, suffix):
     pairs = read_word_pairs([ROW, ROW | twice])
     assert read_word_pairs(pairs.save(tmp_path / f"words.{suffix}")) == pairs
     assert read_word_pairs(pairs.to_frame()) == pairs
+
+
+@pytest.mark.parametrize(
+    ("word", "sentence", "place", "form"),
+    [
+        ("sand", "She sanded the door.", {"first_start": 4}, "sanded"),
+        ("carry", "She carries it.", {"first_start": 4}, "carries"),
+        ("run", "She ran home.", {"first_start": 4}, "ran"),
+        ("bank", "The bank's fee", {"first_start": 4}, "bank"),
+        ("银行", "这家银行关门了", {"first_start": 2}, "银行"),
+        ("sand", "She sanded the door.", {"first_start": 4, "first_form": "sand"}, "sand"),
+        ("go", "She went home.", {"first_start": 4, "first_end": 8}, "went"),
+        ("bank", "Two banks shut.", {"first_start": 4, "first_end": 8}, "bank"),
+        ("give up", "She gave up.", {"first_range": "4-8,9-11"}, "gave up"),
+    ],
+)
+def test_a_lemmas_start_stands_for_the_whole_word_and_an_end_or_a_form_is_exact(word, sentence, place, form):
+    pairs = read_word_pairs([{"word": word, "first": sentence, "second": word} | place])
+    assert forms(pairs[0])[0] == form
+    assert read_word_pairs(pairs.to_frame()) == pairs
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ({"first_start": 0}, "does not start at character 0"),
+        ({"first_start": 5}, "does not start at character 5"),
+        ({"first_end": 10}, "no first_start"),
+        ({"first_start": 4, "first_end": 9}, '"sande".*ends name the word\'s last character'),
+        ({"first_start": 5, "first_end": 11}, "starts and ends count from 1"),
+        ({"first_start": 5, "first_end": 10}, "starts count from 1, and"),
+        ({"first_start": 4, "first_end": 40}, "which has 20 characters"),
+        ({"first_start": 11, "first_end": 14, "first_form": "sanded"}, 'are "the", not "sanded"'),
+        ({"first_range": "4-10,15-19"}, "other words between them"),
+    ],
+)
+def test_characters_that_miss_the_word_are_refused(place, message):
+    with pytest.raises(InputError, match=message):
+        one(word="sand", first="She sanded the door.", second="Wet sand", **place)
+
+
+def test_mcl_wic_reads_with_the_labels_beside_it(tmp_path):
+    row = {"lemma": "go", "pos": "VERB", "sentence1": "She went home.", "sentence2": "Go on, go!"}
+    rows = [
+        row | {"id": "dev.0", "start1": "4", "end1": "8", "start2": "7", "end2": "9"},
+        row | {"id": "dev.1", "ranges1": "4-8", "ranges2": "0-2,3-5"},
+    ]
+    (tmp_path / "dev.en-en.data").write_text(json.dumps(rows, indent=4))
+    (tmp_path / "dev.en-en.gold").write_text(json.dumps([{"id": "dev.1", "tag": "F"}, {"id": "dev.0", "tag": "T"}]))
+    pairs = read_word_pairs(tmp_path / "dev.en-en.data")
+    assert [(*forms(pair), pair.same) for pair in pairs] == [("went", "go", True), ("went", "Go on", False)]
+    assert (pairs[0].read_as["lemma"], pairs[0].read_as["end1"]) == ("word", "first_end")
+    (tmp_path / "dev.en-en.gold").write_text(json.dumps([{"id": "dev.0", "tag": "T"}]))
+    with pytest.raises(InputError, match=r"id dev\.1.*no label with this id"):
+        read_word_pairs(tmp_path / "dev.en-en.data")
+
+
+def test_no_wide_range_of_letters_is_compiled_for_each_word(monkeypatch):
+    """To compile such a range in both letter cases takes some milliseconds, which thousands of words multiply."""
+    patterns, search = [], re.finditer
+    monkeypatch.setattr(re, "finditer", lambda pattern, *rest: patterns.append(pattern) or search(pattern, *rest))
+    read_word_pairs([{"word": f"w{n}", "first": f"A w{n}.", "second": f"The w{n}."} for n in range(5)]).to_frame()
+    assert patterns
+    assert not any("[" in pattern for pattern in patterns)
