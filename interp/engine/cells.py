@@ -43,21 +43,28 @@ class Change(NamedTuple):
     The function gets any entries at once, or else only those of one cell, or of one token. "some" is any, for
     a user's code, which stays on the user's thread. Where it `reads` another site of the layer, those activations
     follow the values.
+
+    Where it takes a cell's entries at once, those whose row of the values is `alone_from` or later still come one at
+    a time. They are tokens of answers, which must not reach back into the prompt or across into each other.
     """
 
     function: Callable[[Tensor, Tensor], Tensor]
     takes: Literal["any", "some", "cell", "token"] = "any"
     reads: str | None = None
+    alone_from: int | None = None
 
-    def apply(self, own: Tensor, values: Tensor, cells: Entries) -> Tensor:
-        arriving, values = own.float(), values.float()
+    def apply(self, activations: Tensor, values: Tensor, cells: Entries, rows: Entries) -> Tensor:
+        arriving, values = activations.float(), values.float()
         if self.takes in ("any", "some"):
-            return self.function(arriving, values).to(own)
-        owners = cells if self.takes == "cell" else np.arange(len(own))
+            return self.function(arriving, values).to(activations)
+        # Entries with the same owner go to the function together.
+        owners = cells if self.takes == "cell" else np.arange(len(cells))
+        if self.alone_from is not None:
+            owners = np.where(rows < self.alone_from, owners, -1 - np.arange(len(cells)))
         order = np.argsort(owners, kind="stable")
         parts = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
         new = torch.cat([self.function(arriving[part.tolist()], values[part.tolist()]) for part in parts])
-        return new[np.argsort(order).tolist()].to(own)
+        return new[np.argsort(order).tolist()].to(activations)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -244,7 +251,7 @@ def written(x: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> T
             read = inputs[edit.change.reads].to(x.device)[index[0]]
             values = torch.cat([values.to(x.device).float(), read.float()], dim=1)
         if edit.change:
-            own = torch.nn.functional.pad(x[index], (0, absent))
-            values = edit.change.apply(own, values.to(x.device), edit.cells)
+            arriving = torch.nn.functional.pad(x[index], (0, absent))
+            values = edit.change.apply(arriving, values.to(x.device), edit.cells, edit.rows)
         x.index_put_(index, (values[..., :-absent] if absent else values).to(x), accumulate=edit.add)
     return x

@@ -1,6 +1,7 @@
 """How a next token is drawn."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,6 +42,15 @@ class Draw:
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+
+def sharing_a_prompt(prompts: Mapping[str, Hashable]) -> frozenset[str]:
+    """Of items' prompts by id, give the ids whose prompt another item has too.
+
+    A draw is seeded by its prompt. These items need their id in the seed as well, or they would all draw one text.
+    """
+    counts = Counter(prompts.values())
+    return frozenset(name for name, prompt in prompts.items() if counts[prompt] > 1)
 
 
 def choose(

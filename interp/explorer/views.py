@@ -86,7 +86,7 @@ def _clicked(calls: Calls, request: Request) -> int:
     item, at = calls.items[0], request["at"]
     if not isinstance(at, int):
         return item.last("clean")
-    return at if patched_side(request["patched"]) == "clean" else item.all_partners("corrupt")[at]
+    return at if patched_side(request["patched"]) == "clean" else item.partners(at, "corrupt")[at]
 
 
 def _token(token: str, position: int, bits: float, spans: str) -> html.Td:

@@ -174,13 +174,13 @@ class Grid:
         """Add what stands at each row's position. The items have so many rows each."""
         if self.at == "each":
             side = self.patching.into
-            tokens = [
-                (label, *item.place(side, at), json.dumps(anchors.get(at, []), ensure_ascii=False))
-                for item in items
-                for anchors in [item.anchors(side)]
-                for at, label in enumerate(runner.tokenizer.labels(item.texts[side].encoded))
-            ]
-            firsts = np.cumsum([0, *(len(item.texts[side].ids) for item in items[:-1])])
+            tokens, firsts = [], []
+            for item in items:
+                firsts.append(len(tokens))
+                anchors = item.anchors(side)
+                for position, label in enumerate(_token_labels(runner, item, side)):
+                    named = json.dumps(anchors.get(position, []), ensure_ascii=False)
+                    tokens.append((label, *item.place(side, position), named))
             rows = np.repeat(firsts, counts) + labels["position"].to_numpy(int)
             labels[["token", "span", "part", "anchors"]] = (
                 pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
@@ -221,3 +221,9 @@ class Grid:
                 ]
             changes.append(torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy())
         return changes
+
+
+def _token_labels(runner: Runner, item: Aligned, side: str) -> list[str]:
+    """List the text's tokens, and the lone space after them if that is the last one."""
+    labels = list(runner.tokenizer.labels(item.texts[side].encoded))
+    return [*labels, " "] if side in item.lone_spaces else labels

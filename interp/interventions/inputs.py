@@ -14,6 +14,7 @@ from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At, naming, tokenise
+from interp.interventions.read_items import tokenise_to_read
 from interp.interventions.replacements import ablates
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
@@ -43,6 +44,7 @@ RESERVED = (
     "error_effect",
     "anchors",
     "anchor",
+    "paired_by",
     "token",
     "noise_floor",
     "exact_effect",
@@ -96,6 +98,7 @@ def text_as_pair(text: str, id: str, where: str) -> Pair:
 
 
 def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = None) -> Aligned:
+    """Tokenise the one text or pair that a probe reads."""
     require_choice("side", side, SIDES)
     if isinstance(text, str) and text.strip():
         text = text_as_pair(text, "1", "The text")
@@ -107,7 +110,7 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
         if text.kind == "dialogue":
             raise InputError("A dialogue has a follow-up, and takes no answer.")
         text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
-    return tokenise(runner, [text])[0]
+    return tokenise_to_read(runner, [text])[0]
 
 
 def one_position(item: Aligned, at: At | None, side: str) -> int | None:

@@ -89,12 +89,23 @@ class Patching:
         sites = [self.placed(site, at) for site in sites]
         next(iter(self.doses.values()), self).replacement.check(runner, items, sites, swept)
         ats, keys = ats_of(sites, at), {site.keys for site in sites if site.keys is not None}
+        if "each" in keys:
+            raise InputError(
+                'The keys of a pattern are edited together, so there is no keys="each". For all of them at once, use '
+                '"all". For one at a time, make a call for each, with keys=0, keys=1 and so on.'
+            )
         for item in items:
             with naming(item.pair.where):
                 if not item.open_ended:
                     require_measurable(item, self.metric)
-                for own in (*ats, *keys):
-                    self.positions(item, own)
+                for place in (*ats, *keys):
+                    self.positions(item, place)
+        for place in ("answer", "answer:first"):
+            if place in (*ats, *keys) and not any(item.positions(place, self.into) for item in items):
+                raise InputError(
+                    f'Every answer and foil is one token, after which nothing is scored, so "{place}" selects '
+                    'nothing. Use "last", the token that predicts the answer.'
+                )
 
     def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At) -> "Patching":
         placed = [self.placed(site, at) for site in (*sites, *self.left_out(sites))]
@@ -183,4 +194,7 @@ class Target:
 def _of_features(site: Site, swaps: Sequence[tuple[int | None, Swap]]) -> Edit:
     values = torch.cat([swap.values if unit is None else swap.values[:, unit, None] for unit, swap in swaps], dim=1)
     change = through(site.basis, [Part(unit, swap.add, swap.change) for unit, swap in swaps])
-    return Edit.of(site.name, site.layer, swaps[0][1].nodes, values, change=change)
+    first = swaps[0][1]
+    if first.change:
+        change = change._replace(alone_from=first.change.alone_from)
+    return Edit.of(site.name, site.layer, first.nodes, values, change=change)

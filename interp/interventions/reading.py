@@ -12,8 +12,9 @@ from interp.backend.sites import Site
 from interp.engine.features import read
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.interventions.alignment import Aligned, At, naming, require_both_sides, tokenise
+from interp.interventions.alignment import Aligned, At, naming, require_both_sides
 from interp.interventions.coders import places_read
+from interp.interventions.read_items import tokenise_to_read
 from interp.stimuli.pairs import SIDES, Pair
 
 
@@ -35,21 +36,18 @@ class Reading:
                 raise InputError(f"All sites share one table of tokens, so {site} can have none of its own. Use at=.")
 
     def items(self, runner: Runner, pairs: Sequence[Pair]) -> list[Aligned]:
-        """Tokenised and checked. Dialogues without a follow-up end where the reply would start."""
+        """Tokenise the pairs, and check that each has the tokens to be read."""
         if self.side == "corrupt":
             require_both_sides(pairs, 'side="corrupt"')
-        unanswered = all(pair.kind == "dialogue" and not pair.followup for pair in pairs)
-        items = tokenise(runner, pairs, open_ended=unanswered, scored=False)
+        items = tokenise_to_read(runner, pairs, self.at)
         for item in items:
             with naming(item.where):
                 self.positions(item)
         return items
 
     def positions(self, item: Aligned) -> Sequence[int]:
-        ends_in_its_edit = item.pair.kind == "sentence" and not item.pair.single and not item.suffix
-        if ends_in_its_edit and self.at in ("last", "all", "each"):
-            raise InputError('no token follows the edit, so none is scored or is the "last" before. Use "full:last".')
-        return item.positions(self.at, self.side)
+        """List the tokens that are read. An answer is not part of the text, so "all" stops at "last"."""
+        return item.positions("each" if self.at == "all" else self.at, self.side)
 
     def rows(self, item: Aligned) -> int:
         return 1 if self.pooled else len(self.positions(item))

@@ -19,7 +19,7 @@ from interp.engine.features import read
 from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.interventions.ablations import draw_donors, mean_activations, slots_of
+from interp.interventions.ablations import draw_donors, mean_activations, slots_of, stand_ins, with_keys
 from interp.interventions.alignment import Aligned, At, naming, require_both_sides, warn_about
 from interp.interventions.metrics import tree_and_chains
 from interp.interventions.source import OtherModel, Source, origin_of
@@ -103,13 +103,15 @@ class Fixed(Replacement):
         if site.name != "pattern":
             values, add, change = action_at(self.edit, site, shape, swept)
             return Swap(site.name, site.layer, nodes, values.to(device).expand(len(nodes), *shape), (), add, change)
+        branches = runs.item.branches[runs.into]
         if site.keys is None:
-            keys = range(len(runs.item.texts[runs.into].ids))
+            keys = branches.keys_seen_by(nodes)
             zeros = torch.zeros((), device=device).expand(len(nodes), *shape, len(keys))
             return Swap(site.name, site.layer, nodes, zeros, keys)
-        hidden = self.positions(runs.item, site.keys, runs.into)
+        hidden = branches.positions(self.positions(runs.item, site.keys, runs.into))
         first_seen = min(set(range(len(hidden) + 1)) - set(hidden))
-        blind = torch.tensor([float(node < first_seen) for node in nodes], device=device)[:, None, None]
+        blind = torch.tensor([float(branches.position(node) < first_seen) for node in nodes], device=device)
+        blind = blind[:, None, None]
         return Swap(
             site.name, site.layer, nodes, blind.expand(-1, *shape, 1), None, change=hiding(hidden, runs.network)
         )
@@ -192,11 +194,13 @@ class FromRun(Replacement):
         values = read(runs.donor.activations, origin_of(site, self.source), list(partners.values()))
         swap = Swap(site.name, site.layer, list(partners), values.to(runs.base.final.device))
         if site.name == "pattern":
-            keys = item.all_partners(runs.into) if site.keys is None else item.partners(site.keys, runs.into)
+            keys = item.key_partners(partners, site.keys, runs.into)
             swap = swap._replace(values=swap.values[..., list(keys.values())], keys=list(keys))
         if self.function:
             is_missing = item.pair.single and self.is_mirrored
-            change = Change(partial(_by_function, self.function, site, item.where, is_missing), "cell")
+            in_prompt = sum(not item.branches[runs.into].holds(node) for node in partners)
+            function = partial(_by_function, self.function, site, item.where, is_missing)
+            change = Change(function, "cell", alone_from=in_prompt)
             return swap._replace(values=swap.values + torch.nan if is_missing else swap.values, change=change)
         if self.spares_prefix and (site.name, site.layer, site.basis) == ("resid_pre", 0, None):
             # Nor is there where the embeddings are equal, as nothing comes before them.
@@ -206,14 +210,16 @@ class FromRun(Replacement):
 
 
 def _by_function(
-    function: UsersFunction, site: Site, where: str, is_missing: bool, own: Tensor, source: Tensor
+    function: UsersFunction, site: Site, where: str, is_missing: bool, current: Tensor, source: Tensor
 ) -> Tensor:
     site = replace(site, at=None)
-    new = called(function, site, own, source)
-    if not new.isfinite().all() and own.isfinite().all():
-        cause = " If it uses `source`: a single text has none. Add a corrupt column, or give source=." * is_missing
+    new = called(function, site, current, source)
+    if not new.isfinite().all() and current.isfinite().all():
+        cause = ""
+        if is_missing:
+            cause = " If it uses `source`: a single text has none. Add a corrupt column, or give source=."
         raise InputError(
-            f"{where}: at {site} the function must return finite numbers of shape {list(own.shape)}, "
+            f"{where}: at {site} the function must return finite numbers of shape {list(current.shape)}, "
             f"but a value is not finite.{cause}"
         )
     return new
@@ -230,8 +236,12 @@ class FromOthers(Replacement):
         return {"replace_with": self.name}
 
     def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
+        patterns = [site for site in sites if site.name == "pattern"]
         lengths = {len(text.ids) for item in items for text in item.texts.values()}
-        if any(site.name == "pattern" for site in sites) and len(lengths) > 1:
+        # A lone space after only some of the prompts puts their last tokens at different positions.
+        spaces = {side in item.lone_spaces for item in items for side in item.texts}
+        counts_from_last = any(site.at in ("last", "each") or str(site.at).startswith("-") for site in patterns)
+        if (patterns and len(lengths) > 1) or (counts_from_last and len(spaces) > 1):
             raise InputError(f"Patterns of texts of different lengths have no {self.name}. Use pair or zero.")
 
     @abstractmethod
@@ -245,7 +255,10 @@ class FromOthers(Replacement):
         values = values[list(chosen.values())].to(runs.base.final.device)
         if site.name != "pattern":
             return Swap(site.name, site.layer, list(chosen), values)
-        keys = range(len(item.texts[runs.into].ids)) if site.keys is None else item.positions(site.keys, runs.into)
+        branches = item.branches[runs.into]
+        seen = branches.keys_seen_by(chosen)
+        keys = seen if site.keys is None else branches.positions(item.positions(site.keys, runs.into))
+        values = with_keys(values, max([*keys, 0]) + 1)
         return Swap(site.name, site.layer, list(chosen), values[..., list(keys)], keys)
 
 
@@ -263,7 +276,7 @@ class Mean(FromOthers):
 
     def _by_slot(self, runs: Runs, site: Site, at: At) -> tuple[Tensor, Mapping[int, int]]:
         means = self.means[_whole(site)]
-        return means, {slot: slot for slot in range(len(means))}
+        return means, {slot: slot for slot in slots_of(runs.item, at).values()}
 
 
 @dataclass(frozen=True)
@@ -284,8 +297,8 @@ class Resample(FromOthers):
         return runner.passes([tree_and_chains(self.drawn[item.id], "corrupt")[0] for item in items], wanted)
 
     def _by_slot(self, runs: Runs, site: Site, at: At) -> tuple[Tensor, Mapping[int, int]]:
-        slots = slots_of(self.drawn[runs.item.id], at)
-        return read(runs.donor.activations, site), {slot: position for position, slot in slots.items()}
+        wanted = slots_of(runs.item, at).values()
+        return read(runs.donor.activations, site), stand_ins(self.drawn[runs.item.id], at, wanted)
 
 
 def replacement_of(runner: Runner, replace_with: Replacing, source: Source | None = None, seed: int = 0) -> Replacement:

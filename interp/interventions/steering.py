@@ -108,17 +108,23 @@ class Steering:
         return replace(self, patching=replace(patching, replacement=Fixed(added)))
 
     def _difference(self, target: Target, site: Site) -> Tensor:
-        """The mean over the site's tokens of clean minus corrupt, where the source stands for the side not patched."""
+        """Give the mean over the site's tokens of clean minus corrupt. A source stands for the side not patched.
+
+        A shift is read as `collect` reads, so its "all" stops at "last".
+        """
         replacement, into = self.patching.replacement, self.patching.into
         assert isinstance(replacement, FromRun) and site.at is not None
-        partners = replacement.partners(target.item, site.at, into if replacement.source.at is not None else "corrupt")
-        own, theirs = list(partners), list(partners.values())
+        at = "each" if site.at == "all" else site.at
+        partners = replacement.partners(target.item, at, into if replacement.source.at is not None else "corrupt")
+        if not partners:
+            raise InputError(f'{target.item.where}: "{at}" selects no token to take a shift from. Use "last".')
+        ours, theirs = list(partners), list(partners.values())
         if into == "clean" and replacement.source.at is None:
-            own, theirs = theirs, own
+            ours, theirs = theirs, ours
         given = read(
             (target.donor or target.passes[other(into)]).activations, origin_of(site, replacement.source), theirs
         )
-        change = given.float().mean(0).cpu() - read(target.base.activations, site, own).float().mean(0).cpu()
+        change = given.float().mean(0).cpu() - read(target.base.activations, site, ours).float().mean(0).cpu()
         change = change if site.unit is None else change[site.unit]
         return change if into == "corrupt" else -change
 

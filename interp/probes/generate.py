@@ -1,7 +1,9 @@
 """What do these sites do to what the model writes?"""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
@@ -10,7 +12,7 @@ from interp.arguments import Idle, checked
 from interp.backend.sites import Site, as_at
 from interp.engine import decoding
 from interp.engine.cells import Edit
-from interp.engine.draws import Decoding, Draw
+from interp.engine.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.edits import Replacing
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
@@ -38,8 +40,10 @@ from interp.results.files import ARRAYS, Tables
 from interp.results.generate import GenerateResult
 from interp.results.meta import digest
 from interp.seeds import stream
+from interp.stimuli.formats import PARQUET, TEXT_TABLES, WORKBOOKS
 from interp.stimuli.pairs import Pair
 
+FILE_ENDINGS = tuple(filter(None, (*TEXT_TABLES, *PARQUET, *WORKBOOKS)))
 UNSTEERED = Idle(lambda call: call["sites"] is None, "no site is steered")
 
 
@@ -71,7 +75,8 @@ def generate(
 ) -> GenerateResult:
     """Continue each text as it is, and steered as in `steer`. Without `sites`, only write.
 
-    With `steps="every"`, each generated token is edited too. The default temperature of 0 is greedy.
+    With `steps="every"`, each generated token is edited too. The default temperature of 0 is greedy. Above it, each
+    item gets a draw of its own, also where several items have the same prompt.
     """
     runner = runner_of(model)
     sources = items = tokenise(runner, as_pairs(pairs), open_ended=True)
@@ -94,7 +99,8 @@ def generate(
     def work(job: Job) -> Tables:
         ready = steering.prepared(runner, sources) if chosen else steering
         job.arrays = ready.vectors
-        task = partial(_continue, steering=ready, how=how)
+        repeated = sharing_a_prompt({item.id: item.texts[ready.patching.into].ids for item in items})
+        task = partial(_continue, steering=ready, how=how, repeated=repeated)
         return job.map("table", task, chunked(items, (lambda item: 1, 4 if chosen else 32)))
 
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
@@ -115,17 +121,36 @@ def generate(
 
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:
-    texts = [on] if isinstance(on, str) else on
+    """A string is a text, unless it is the name of a file of items."""
+    is_text = isinstance(on, str) and not _names_a_file(on)
+    texts = [on] if is_text else on
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         return [text_as_pair(text, str(n), f"text {n}") for n, text in enumerate(texts, 1)]
     return as_pairs(on)
 
 
-def _continue(runner: Runner, items: Sequence[Aligned], steering: Steering, how: Decoding) -> Tables:
+def _names_a_file(text: str) -> bool:
+    """A name without spaces counts even if there is no such file, so that a slip in it is refused."""
+    if not text.lower().endswith(FILE_ENDINGS):
+        return False
+    # A long text is no valid name, and asking for it fails.
+    with suppress(OSError):
+        return len(text.split()) == 1 or Path(text).is_file()
+    return False
+
+
+def _continue(
+    runner: Runner, items: Sequence[Aligned], steering: Steering, how: Decoding, repeated: frozenset[str]
+) -> Tables:
     ends, side = runner.tokenizer.end_markers, steering.patching.into
 
+    def new_draw(item: Aligned) -> Draw:
+        prompt = item.texts[side].ids
+        name = [item.id] if item.id in repeated else []
+        return Draw(prompt, stream(steering.patching.seed, prompt, *name))
+
     def write(some: Sequence[Aligned], *edits: Sequence[Edit]) -> list[str]:
-        draws = [Draw(ids := item.texts[side].ids, stream(steering.patching.seed, ids)) for item in some]
+        draws = list(map(new_draw, some))
         decoding.generate(runner, draws, how, lambda tokens: tokens[-1] in ends, *edits)
         return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
 

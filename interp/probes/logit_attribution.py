@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import checked
+from interp.backend.rendering import Ids
 from interp.backend.sites import Site
 from interp.backend.wiring import Wiring, at_held_scale
 from interp.engine.cells import Pass
@@ -40,13 +41,11 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     require_both_sides(pairs_of(items), "a direct effect")
     runner.routing.wiring(PURPOSE)
     for item in items:
-        if any(
-            len(t.answers) != 1 or len(t.foils) > 1 or len(sum(t.answers + t.foils, ())) > 1 + len(t.foils)
-            for t in item.texts.values()
-        ):
-            raise InputError(
-                f"{item.pair.where}: direct attribution needs one answer of one token, and at most one such foil."
-            )
+        for side, text in item.texts.items():
+            if len(text.answers) != 1 or len(text.foils) > 1 or any(len(ids) > 1 for ids in _predicted(item, side)):
+                raise InputError(
+                    f"{item.pair.where}: direct attribution needs one answer of one token, and at most one such foil."
+                )
     network = runner.network
     # A layer without heads, such as a recurrent mixer, counts as a whole.
     headless = sorted(set(range(network.n_layers)) - set(network.layers_with("head")))
@@ -69,6 +68,12 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     )
 
 
+def _predicted(item: Aligned, side: str) -> list[Ids]:
+    """Give the tokens of the answer, and of any foil, that follow "last". A lone space that starts both is left out."""
+    text, start = item.texts[side], 1 if side in item.lone_spaces else 0
+    return [tokens[start:] for tokens in text.answers + text.foils]
+
+
 @torch.no_grad()
 def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
     wiring = runner.routing.wiring(PURPOSE)
@@ -76,8 +81,9 @@ def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
     for index, target in enumerate(grid.patching.targets(runner, items, {*grid.kinds, "resid_post"})):
         frame: dict[str, object] = {"index": index}
         for side in SIDES:
-            text, run, last = target.item.texts[side], target.passes[side], target.item.last(side)
-            rows = wiring.unembedding[[tokens[0] for tokens in text.answers + text.foils]].float().to(run.final.device)
+            run, last = target.passes[side], target.item.last(side)
+            tokens = [ids[0] for ids in _predicted(target.item, side)]
+            rows = wiring.unembedding[tokens].float().to(run.final.device)
             direction = rows[0] - rows[1:].sum(0)
             frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
             frame[f"logit_{side}"] = (_parts_of_final(wiring, grid.places, run, last) @ direction).tolist()

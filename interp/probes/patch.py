@@ -26,6 +26,7 @@ from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
 from interp.results.files import Tables
 from interp.results.patch import PatchResult
+from interp.stimuli.pairs import SIDES
 
 RUNS = ("clean", "corrupt", "patched")
 
@@ -93,8 +94,10 @@ def _patch(
         rows = [
             (index, run, *entry)
             for index, target in enumerate(targets)
-            for run, cell in zip(RUNS, [*target.baselines(), target.patched(sites, at)], strict=True)
-            for entry in _likeliest(runner, cell, next_tokens)
+            for run, side, cell in zip(
+                RUNS, [*SIDES, patching.into], [*target.baselines(), target.patched(sites, at)], strict=True
+            )
+            for entry in _likeliest(runner, cell, target.item.last(side), next_tokens)
         ]
         return pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
 
@@ -104,8 +107,8 @@ def _patch(
     return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
 
 
-def _likeliest(runner: Runner, cell: Cells, count: int) -> list[tuple[int, str, float]]:
-    """The top tokens at the first position that the cell's metric reads."""
-    probabilities = runner.logits(cell.base, cell.metric.reads[:1], cell.edits)[0].softmax(-1)
+def _likeliest(runner: Runner, cell: Cells, node: int, count: int) -> list[tuple[int, str, float]]:
+    """List the likeliest tokens after this node of the cell's run."""
+    probabilities = runner.logits(cell.base, [node], cell.edits)[0].softmax(-1)
     values, tokens = (part.tolist() for part in probabilities.topk(min(count, len(probabilities))))
     return list(zip(range(1, count + 1), map(runner.tokenizer.label, tokens), values, strict=False))

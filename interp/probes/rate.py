@@ -11,7 +11,7 @@ from scipy.special import logsumexp, softmax
 from interp.arguments import Idle, checked
 from interp.backend.rendering import render_request
 from interp.engine.decoding import generate
-from interp.engine.draws import Decoding, Draw
+from interp.engine.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
@@ -60,8 +60,9 @@ def rate(
     for pair in pairs:
         asked = render_request(runner.tokenizer, prompts.request(template, pair), prompts.NUMBER_OPENING)
         runner.require_fits(len(asked.ids) + (max_tokens if writes else 2), f"{pair.where}, with the reply")
+    repeated = sharing_a_prompt({pair.id: prompts.request(template, pair) for pair in pairs})
     task = (
-        partial(_written, template=template, decoding=decoding, seed=seed)
+        partial(_written, template=template, decoding=decoding, seed=seed, repeated=repeated)
         if writes
         else partial(_expected, template=template)
     )
@@ -75,10 +76,15 @@ def rate(
     return result
 
 
-def _written(runner: Runner, pairs: Sequence[WordPair], template: str, decoding: Decoding, seed: int) -> Tables:
+def _written(
+    runner: Runner, pairs: Sequence[WordPair], template: str, decoding: Decoding, seed: int, repeated: frozenset[str]
+) -> Tables:
     tokenizer = runner.tokenizer
     requests = [prompts.request(template, pair) for pair in pairs]
-    draws = [Draw(render_request(tokenizer, text, prompts.REPLY_OPENING).ids, stream(seed, text)) for text in requests]
+    draws = []
+    for pair, text in zip(pairs, requests, strict=True):
+        name = [pair.id] if pair.id in repeated else []
+        draws.append(Draw(render_request(tokenizer, text, prompts.REPLY_OPENING).ids, stream(seed, text, *name)))
 
     def finished(tokens: list[int]) -> bool:
         if tokens[-1] in tokenizer.end_markers:

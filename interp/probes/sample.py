@@ -1,7 +1,7 @@
 """Does the difference change what the model would say next?"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from statistics import fmean
@@ -12,7 +12,7 @@ import pandas as pd
 from interp.arguments import checked
 from interp.backend.rendering import render
 from interp.engine.decoding import generate
-from interp.engine.draws import Decoding, Draw
+from interp.engine.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
@@ -61,10 +61,12 @@ def sample(
             raise InputError(
                 f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
             )
-    for item in tokenise(runner, pairs, open_ended=True):
+    items = tokenise(runner, pairs, open_ended=True)
+    for item in items:
         longest = max(len(text.ids) for text in item.texts.values())
         runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{item.pair.where}, with room for a response")
-    task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws)
+    repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in items}) for side in SIDES}
+    task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws, repeated=repeated)
     chunks = chunked(pairs, (lambda pair: 2 * n, 200))
     arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     arguments |= {"max_tokens": max_tokens, "max_draws": max_draws}
@@ -96,13 +98,27 @@ class _Source:
     pair: Pair
     side: str
     prompt: tuple[int, ...]
+    # Whether another pair has the same prompt on this side.
+    is_repeated: bool
     drawn: int = 0
     turns: dict[str, tuple[int, str, Draw]] = field(default_factory=dict)
 
+    def draw(self, seed: int, number: int) -> Draw:
+        name = [self.pair.id] if self.is_repeated else []
+        return Draw(self.prompt, stream(seed, self.side, self.prompt, number, *name))
 
-def _sample(runner: Runner, pairs: Sequence[Pair], n: int, seed: int, decoding: Decoding, max_draws: int) -> Tables:
+
+def _sample(
+    runner: Runner,
+    pairs: Sequence[Pair],
+    n: int,
+    seed: int,
+    decoding: Decoding,
+    max_draws: int,
+    repeated: Mapping[str, frozenset[str]],
+) -> Tables:
     sources = [
-        _Source(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids)
+        _Source(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids, pair.id in repeated[side])
         for index, pair in enumerate(pairs)
         for side in SIDES
     ]
@@ -122,7 +138,7 @@ def _draw_distinct(
             # A round takes as many steps as its longest turn, so ask for as many as repeats have made needful.
             needed = -(-(n - len(source.turns)) * (source.drawn + 1) // (len(source.turns) + 1))
             numbers = range(source.drawn, min(source.drawn + needed, max_draws))
-            batch += [(source, i, Draw(source.prompt, stream(seed, source.side, source.prompt, i))) for i in numbers]
+            batch += [(source, i, source.draw(seed, i)) for i in numbers]
             source.drawn = numbers.stop
         generate(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
         for source, number, draw in batch:

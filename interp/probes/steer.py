@@ -1,6 +1,7 @@
 """What does steering these sites do to the model's scores?"""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -65,6 +66,9 @@ def steer(
     """
     runner, sources = prepare(model, pairs)
     items = sources if on is None else tokenise(runner, as_pairs(on))
+    if on is not None and not any(map(_is_sentence_pair, items)):
+        # These sentences only give the shift. Nothing in them is scored, so they are read to their end.
+        sources = [replace(item, open_ended=True) if _is_sentence_pair(item) else item for item in sources]
     chosen = as_sites(runner, sites, basis)
     steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed)
     steering.check(runner, sources, items)
@@ -92,6 +96,10 @@ def steer(
     )
 
 
+def _is_sentence_pair(item: Aligned) -> bool:
+    return item.pair.kind == "sentence" and not item.pair.single
+
+
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
     targets = steering.patching.targets(runner, items, wanted_for(steering.sites))
     table = at_each_dose(targets, partial(_effects, runner, steering))
@@ -101,7 +109,10 @@ def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Ta
 def _effects(runner: Runner, steering: Steering, targets: Sequence[Target]) -> pd.DataFrame:
     def cell(target: Target, sites: Sequence[Site]) -> Cells:
         edits, repeating = steering.edits(target, sites)
-        later = range(target.item.last(steering.patching.into) + 1, len(target.base.tree))
+        side = steering.patching.into
+        # The lone space that "last" may stand on is a scored token too.
+        start = min(target.item.last(side) + 1, len(target.item.texts[side].ids))
+        later = range(start, len(target.base.tree))
         return target.cells(
             edits + [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
         )

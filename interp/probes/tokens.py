@@ -8,11 +8,11 @@ from itertools import zip_longest
 import pandas as pd
 
 from interp.arguments import checked
-from interp.engine.model import Model
+from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import printable
-from interp.interventions.alignment import Aligned
-from interp.interventions.inputs import PairSource, prepare
+from interp.interventions.alignment import Aligned, tokenise
+from interp.interventions.inputs import PairSource, as_pairs
 from interp.stimuli.pairs import SIDES
 
 MOST_SHOWN = 10
@@ -46,8 +46,12 @@ class Tokens:
 
 @checked()
 def tokens(model: Model, pairs: PairSource) -> Tokens:
-    """Each pair's tokens side by side, as patching aligns them, with the spans that they lie in."""
-    runner, items = prepare(model, pairs, masked=True)
+    """Show each pair's tokens side by side, as patching aligns them, with the spans that they lie in.
+
+    A dialogue without a follow-up is shown up to where the reply would start, as `collect` and `generate` read it.
+    """
+    runner = runner_of(model, masked=True)
+    items = tokenise(runner, as_pairs(pairs), scored=False)
     columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
     table = pd.DataFrame([(item.pair.id, *row) for item in items for row in _rows(runner, item)], columns=columns)
     return Tokens(table.astype({"position_clean": "Int64", "position_corrupt": "Int64"}))

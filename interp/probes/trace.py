@@ -1,6 +1,6 @@
 """Causal tracing (Meng et al. 2022): which clean activations restore a prompt that noise has corrupted?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Unpack
@@ -15,9 +15,9 @@ from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_count, warn
-from interp.interventions.alignment import Aligned, naming
+from interp.interventions.alignment import IN_ANSWERS, Aligned, naming
 from interp.interventions.grid import Grid
-from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
+from interp.interventions.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.interventions.metrics import MetricChoice, tree_and_chains
 from interp.interventions.patching import Patching
 from interp.jobs.chunks import Task, chunked
@@ -27,6 +27,8 @@ from interp.jobs.sweeping import pieces
 from interp.results.files import Tables
 from interp.results.sweep import TraceResult
 from interp.seeds import stream
+from interp.stimuli.pair_files import read_prompts
+from interp.stimuli.pairs import SIDES, Pair, Pairs
 
 
 @checked()
@@ -48,12 +50,13 @@ def trace(
     """Add Gaussian noise to a span's embeddings, then restore one cell at a time, averaging over `draws`.
 
     Args:
-        prompts: from `read_prompts`. Of other pairs, only the clean side is used.
+        prompts: a file or rows with `prompt`, `subject` and `answer`, or pairs, of which only the clean side is used.
+        span: the tokens that get the noise, named as in the `at` of `patch`.
         noise: the noise's standard deviation, in standard deviations of the model's token embeddings.
         window: how many neighbouring layers each cell restores together.
         only_correct: leave out prompts whose answer is not the model's top choice, token by token.
     """
-    runner, items = prepare(model, prompts)
+    runner, items = prepare(model, _as_prompts(prompts, span))
     require_count("draws", draws)
     if not noise > 0:
         raise InputError(f"noise must be above 0, not {noise}.")
@@ -73,7 +76,7 @@ def trace(
                 raise InputError(
                     "The model gets none of the prompts right. Pass only_correct=False to trace them anyway."
                 )
-        task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws)
+        task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws, span=span)
         chunks = chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
         check = partial(task, grid=grid.thinned(runner.network, kept[0]))
 
@@ -93,19 +96,42 @@ def trace(
     return result
 
 
+def _as_prompts(source: PairSource, span: str) -> Pairs:
+    """Read pairs that have the span, or else rows of a prompt, its subject and its answer."""
+    source = list(source) if isinstance(source, Iterator) else source
+    try:
+        pairs = as_pairs(source)
+    except InputError as not_pairs:
+        try:
+            return read_prompts(source)
+        except InputError as not_prompts:
+            if str(not_prompts) == str(not_pairs):
+                raise
+            raise InputError(f"{not_prompts} Nor can it be read as pairs: {not_pairs}") from None
+    has_column = any("subject" in pair.extra and "subject" not in pair.spans for pair in pairs)
+    is_read = isinstance(source, Pair | Pairs) or (isinstance(source, Sequence) and isinstance(source[0], Pair))
+    return read_prompts(source) if has_column and not is_read and span.startswith("subject") else pairs
+
+
 def _noised_in(item: Aligned, span: str) -> Aligned:
     """The clean text on both sides, with the span as its edit."""
     with naming(item.pair.where):
         if item.pair.kind != "prompt":
             raise InputError("causal tracing needs prompts with an answer. Read them with read_prompts.")
-        positions = item.positions(span, "clean")
+        if span == "each":
+            raise InputError('the noise goes on its tokens together, so there is no span="each". Use "prompt".')
+        if not (nodes := item.positions(span, "clean")):
+            raise InputError(f'"{span}" selects no token that a scored one follows. Name a span of the prompt.')
     text = item.texts["clean"]
+    # The edit is the part of the span that lies in the prompt.
+    start, stop = min(nodes[0], len(text.ids)), min(nodes[-1] + 1, len(text.ids))
     return replace(
         item,
         pair=replace(item.pair, single=False),
         texts={"clean": text, "corrupt": text},
-        prefix=positions[0],
-        suffix=len(text.ids) - 1 - positions[-1],
+        prefix=start,
+        suffix=len(text.ids) - stop,
+        lone_spaces=frozenset(SIDES if "clean" in item.lone_spaces else ()),
     )
 
 
@@ -119,11 +145,13 @@ def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
 
 
 @torch.no_grad()
-def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int) -> Tables:
+def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int, span: str) -> Tables:
     tables, wanted = [], grid.wanted(runner.network)
     for index, item in enumerate(items):
         clean = runner.passes([tree_and_chains(item, "clean")[0]], wanted)[0]
-        nodes = item.spans["clean"]["edit"]
+        nodes = list(item.spans["clean"]["edit"])
+        if span in ("last", *IN_ANSWERS):
+            nodes += filter(item.branches["clean"].holds, item.positions(span, "clean"))
         random = stream(grid.patching.seed, "noise", item.texts["clean"].ids)
         noises = torch.as_tensor(
             scale * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)

@@ -138,7 +138,7 @@ def estimate_by_hooks(family, pair, site, layer, fractions):
 @pytest.mark.parametrize(("method", "fractions"), [("attribution", [0]), ("integrated", [0.25, 0.75])])
 def test_estimates_equal_gradients_taken_by_hooks(family, method, fractions):
     table = interp.sweep(
-        tiny.model(family), PROMPTS, ["head", "neuron", "k"], at="all", layers=1, method=method, steps=2
+        tiny.model(family), PROMPTS, ["head", "neuron", "k"], at="prompt", layers=1, method=method, steps=2
     ).table
     for (name, site), rows in table.groupby(["id", "site"]):
         np.testing.assert_allclose(
