@@ -16,7 +16,7 @@ from interp.explorer.sets import AS_CLICKED, patched_side, placed
 from interp.interventions.alignment import Aligned
 from interp.results import theme
 from interp.results.base import FEATURES
-from interp.results.effects import effect_unit
+from interp.results.edit_words import effect_unit
 from interp.results.report import Table, extremes
 from interp.results.sweep_panels import KEPT_OF_START, LONGEST_START
 from interp.results.text import number

@@ -28,7 +28,7 @@ from interp.interventions.replacements import replacement_of
 from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks, run_grid
-from interp.results.effects import effect_sign
+from interp.results.edit_words import effect_sign
 from interp.results.files import Tables
 from interp.results.localize import LocalizeResult
 from interp.results.sweep import with_inactive

@@ -14,7 +14,8 @@ from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By
 from interp.results.circuits import WithCircuit, member_names
-from interp.results.effects import NO_GAP, effect_sign, metric_in_words
+from interp.results.edit_words import effect_sign, metric_in_words
+from interp.results.effects import NO_GAP
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.circuits import Circuit
 

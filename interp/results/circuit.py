@@ -14,7 +14,8 @@ from interp.errors import InputError, require_count, warn
 from interp.results import theme
 from interp.results.base import By, merged_keys
 from interp.results.circuits import WithCircuit, member_names
-from interp.results.effects import NO_GAP, effect_sign, effect_unit, gap_is_clear, metric_in_words
+from interp.results.edit_words import effect_sign, effect_unit, metric_in_words
+from interp.results.effects import NO_GAP, gap_is_clear
 from interp.results.graph import draw_graph
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli import mib

@@ -7,7 +7,9 @@ from interp.results.text import counted
 
 Meta = Mapping[str, Any]
 Records = Sequence[Mapping[str, Any]]
-MEAN_INTERVALS = "Values are averaged within each group of items and then over groups, with 95% intervals."
+MEAN_INTERVALS = (
+    "Values were averaged within each group of items and then over the groups, with 95% intervals by Student's t."
+)
 STANDING_EDITS = {
     "zero": "zeroed",
     "add": "given an added vector",
@@ -31,6 +33,14 @@ def layers_in_words(layers: Sequence[int]) -> str:
     if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
         return f"layers {layers[0]} to {layers[-1]}"
     return f"layer{'' if len(layers) == 1 else 's'} {and_list(layers, 12)}"
+
+
+def picking_in_words(candidate: str) -> str:
+    """The test of `analysis/picking.py`, for a finding that picks the largest of several means."""
+    return (
+        f"The largest {candidate} was tested against the largest in copies of the data with no effect, made by "
+        "rotating the groups' values and by flipping their signs at random."
+    )
 
 
 def function_name(recorded: object) -> str:

@@ -1,38 +1,18 @@
-"""What all results of patching share: effects beside the gap, and saying what was done and measured."""
+"""What all results of patching share: effects beside the gap, and the sentences that state one."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 
+from interp.analysis.picking import LEVEL, Pick, largest_mean
 from interp.analysis.statistics import means
 from interp.errors import warn
+from interp.results import description, edit_words
 from interp.results.base import By
 from interp.results.features import WithFeatures
-from interp.results.text import doubt, number, percent
+from interp.results.text import number, percent, picked_doubt
 
-UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
 NO_GAP = "The mean gap between clean and corrupt may be zero, so effects are shown without recovery."
-# By `replace_with`: what is done, and whether that is always in the clean run.
-EDITS = {
-    "zero": ("Zeroing it", True),
-    "mean": ("Replacing it with its mean", True),
-    "resample": ("Replacing it with another item's", True),
-    "remove": ("Projecting the direction out of it", True),
-    "add": ("Adding the vector to it", False),
-    "set": ("Setting it to the vector", False),
-    "function": ("Applying the function to it", False),
-}
-
-
-def effect_unit(arguments: Mapping[str, Any]) -> str:
-    return UNITS.get(arguments["metric"], "metric units") if "metric" in arguments else "logits"
-
-
-def effect_sign(arguments: Mapping[str, Any]) -> int:
-    """Moving towards the clean run lowers a divergence from it, and raises the other metrics."""
-    return -1 if arguments.get("metric") == "kl" else 1
 
 
 def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
@@ -40,77 +20,29 @@ def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
     return ~((summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)) & (summary["gap"].abs() > 1e-6)
 
 
-def metric_in_words(metric: str | None, records: Sequence[Mapping[str, Any]]) -> str:
-    if metric == "kl":
-        return "the divergence from the clean run"
-    if metric not in UNITS:
-        return f"the metric {str(metric).rpartition(':')[0].rpartition('.')[2]}"
-    kinds = {
-        next((name for name in ("foil", "answer", "followup") if name in own or f"{name}_ids" in own), "")
-        for own in records
-    }
-    if len(kinds) > 1:
-        return "each item's metric"
-    measure = "log-probability" if metric in (None, "logp") else "probability"
-    if (kind := kinds.pop()) == "foil" and metric != "prob":
-        return f"the answer's {measure} minus the foil's"
-    if kind in ("foil", "answer"):
-        return f"the answer's {measure}"
-    return f"the {'mean ' * (metric != 'prob')}{measure} of {'the follow-up' if kind else 'the tokens after the edit'}"
-
-
-def has_sides(records: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether any item is a pair, and not a single text or a prompt that was read for tracing."""
-    return any(
-        "corrupt_ids" in own
-        or ("corrupt" in own and (own["corrupt"] != own.get("clean") or "subject.clean" not in own))
-        for own in records
-    )
-
-
-def patches_clean(arguments: Mapping[str, Any], direction: str | None = None) -> bool:
-    ablates = EDITS.get(arguments.get("replace_with", "pair"), ("", False))[1]
-    return ablates or (direction or arguments.get("direction")) == "necessity"
-
-
-def edit_in_words(arguments: Mapping[str, Any], sided: bool = True, direction: str | None = None) -> str:
-    """Such as "Zeroing it in the clean run"."""
-    into, other = ("clean", "corrupt") if patches_clean(arguments, direction) else ("corrupt", "clean")
-    kind, run = arguments["replace_with"], f" in the {into} run" * sided
-    if kind == "zero" and (arguments.get("keys") is not None or all("[" in site for site in arguments["sites"])):
-        return f"Masking that attention{run}"
-    if kind == "shift":
-        return f"Shifting it towards {other}{run}"
-    if kind in EDITS:
-        return EDITS[kind][0] + run
-    source = arguments.get("source") or {}
-    forms = {"at": '"{}"', "layer": "layer {}", "model": "{}"}
-    origin = " of ".join(form.format(source[key]) for key, form in forms.items() if source.get(key) is not None)
-    value = f"its {other} value" if sided else "its value"
-    return f"Giving it {value}{f' (from {origin})' if origin else ''}{run}"
-
-
 class EffectResult(WithFeatures):
     _measure = "effect"
     _averaged: tuple[str, ...] = ("effect", "noise_floor", "error_effect")
+    # What a row of the summary is called, where the finding picks one of several.
+    _candidate = "cell"
 
     @property
     def _unit(self) -> str:
-        return effect_unit(self._arguments)
+        return edit_words.effect_unit(self._arguments)
 
     @property
     def _doses(self) -> list[str]:
         """The column of an `Add`'s several scales, where it had them."""
-        return ["scale"] * isinstance(self._arguments.get("times"), list)
+        return ["scale"] if isinstance(self._arguments.get("times"), list) else []
 
     @cached_property
     def _has_sides(self) -> bool:
-        return self.meta["probe"] == "trace" or has_sides(self._records())
+        return self.meta["probe"] == "trace" or edit_words.has_sides(self._records())
 
     def _effects(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         """Mean effects, and recovery as a ratio of means wherever the sides clearly differ."""
         table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
-        summary = means(table, keys, ["effect", "gap", *["error_effect"] * ("error_effect" in table)])
+        summary = means(table, keys, [name for name in ("effect", "gap", "error_effect") if name in table])
         clear = gap_is_clear(summary)
         if clear.any():
             summary["recovery"] = (summary["effect"] / summary["gap"]).where(clear)
@@ -124,23 +56,51 @@ class EffectResult(WithFeatures):
             warn(NO_GAP)
         return summary
 
-    def _size(self, row: pd.Series) -> str:
-        """From the number on: how large the effect is, what it does, and how it stands to the gap."""
-        unit = f"in {self._unit}" if self._unit == "probability" else self._unit
-        size = f"{self._stated(row, 'effect', unit)}.{doubt(row, 'effect')}"
-        if row["effect"]:
-            size += f" {self._action(row)}"
+    @cached_property
+    def _pick(self) -> Pick:
+        """The test of the leading effect, which allows for its being the largest."""
+        return largest_mean(self.table, self._keys, "effect") if self._keys else Pick(float("nan"), 1)
+
+    def _is_in_doubt(self, row: pd.Series) -> bool:
+        """Whether the items leave the effect's sign open. One item has no interval, but its own sign is certain."""
+        if pd.isna(row["effect_low"]):
+            return not row["effect"]
+        return row["effect_low"] <= 0 <= row["effect_high"] or (self._pick.among > 1 and not self._pick.p < LEVEL)
+
+    def _edit(self, target: str, times: float | None = None) -> str:
+        """Say what was done to the `target`, such as "Zeroing head.9.9 in the clean run"."""
+        return edit_words.edit_in_words(self._arguments, self._has_sides, target=target, times=times)
+
+    def _outcome(self, row: pd.Series, target: str) -> str:
+        """Say what the edit of the `target` does, how much, whether that may be chance, and its share of the gap."""
+        records = self._records()
+        sentences = f"{self._change(row, target)} {self._size(row)}"
+        sentences += picked_doubt(row, "effect", self._pick, self._candidate)
         if "noise_floor" in row:
-            size += f" Rounding alone gives {number(row['noise_floor'])}."
-        return size + self._beside_gap(row)
+            sentences += f" Rounding alone gives {number(row['noise_floor'])}."
+        return sentences + self._beside_gap(row) + edit_words.unedited_note(self._arguments, records)
 
-    def _action(self, row: pd.Series) -> str:
-        raises = (row["effect"] > 0) != patches_clean(self._arguments)
-        metric = metric_in_words(self._arguments["metric"], self._records())
-        return f"{self._edit()} {'raises' if raises else 'lowers'} {metric}."
+    def _change(self, row: pd.Series, target: str) -> str:
+        metric = edit_words.metric_in_words(self._arguments["metric"], self._records())
+        if self._is_in_doubt(row):
+            verb = "has no clear effect on" if row["effect"] else "has no mean effect on"
+        elif (row["effect"] > 0) == edit_words.patches_clean(self._arguments):
+            verb = "lowers"
+        else:
+            verb = "raises"
+        return f"{self._edit(target, row['scale'] if self._doses else None)} {verb} {metric}."
 
-    def _edit(self) -> str:
-        return edit_in_words(self._arguments, self._has_sides)
+    def _size(self, row: pd.Series) -> str:
+        unit = edit_words.unit_in_words(self._arguments, self._records())
+        if self._arguments.get("metric") != "kl":
+            return f"The mean effect is {self._stated(row, 'effect', unit)}."
+        in_table = ", which the table gives as a negative effect" if row["effect"] < 0 else ""
+        if edit_words.patches_clean(self._arguments):
+            # The clean run does not diverge from itself, so its effect is minus the edited run's divergence.
+            return f"The mean divergence is {self._stated(_negated(row).clip(lower=0), 'effect', unit)}{in_table}."
+        if row["effect"] < 0:
+            return f"Its mean fall is {self._stated(_negated(row), 'effect', unit)}{in_table}."
+        return f"Its mean rise is {self._stated(row, 'effect', unit)}."
 
     def _beside_gap(self, row: pd.Series) -> str:
         if not self._has_sides:
@@ -149,8 +109,23 @@ class EffectResult(WithFeatures):
             return " The gap between clean and corrupt may be zero, so no share of it is given."
         rows = self._headline_rows()
         gap = (rows["metric_clean"] - rows["metric_corrupt"]).groupby(rows["group"]).mean().mean()
-        wrong_way = ", which is in favour of the corrupt side" * bool(gap * effect_sign(self._arguments) < 0)
-        named = f"the gap between clean and corrupt ({number(gap)}){wrong_way}"
+        if self._arguments.get("metric") == "kl":
+            named = f"the corrupt run's divergence from the clean one ({number(abs(gap))})"
+        else:
+            named = f"the gap between clean and corrupt ({number(gap)})"
+            named += ", which is in favour of the corrupt side" if gap < 0 else ""
         if row["recovery"] < 0:
-            return f" That works against {named}, by {percent(-row['recovery'])} of it."
-        return f" That is {percent(row['recovery'])} of {named}."
+            return f" The effect works against {named}, by {percent(-row['recovery'])} of it."
+        return f" The effect is {percent(row['recovery'])} of {named}."
+
+    def _test(self) -> str:
+        recovery = " Recovery is the mean effect divided by the mean gap between clean and corrupt."
+        picks = not self.table.empty and len(self._cells) > 1
+        sentences = [description.MEAN_INTERVALS + (recovery if self._has_sides else "")]
+        return " ".join([*sentences, description.picking_in_words(self._candidate)] if picks else sentences)
+
+
+def _negated(row: pd.Series) -> pd.Series:
+    """The row's count, and its effect and interval with the other sign."""
+    ends = {"effect_low": -row["effect_high"], "effect_high": -row["effect_low"]}
+    return pd.Series({"n": row["n"], "effect": -row["effect"], **ends}, dtype=float)

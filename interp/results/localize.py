@@ -10,7 +10,7 @@ from interp.analysis import intervals
 from interp.analysis.statistics import bonferroni, means, sign_flip_p, with_counts
 from interp.results import theme
 from interp.results.base import merged_keys
-from interp.results.effects import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
+from interp.results.edit_words import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
 from interp.results.features import WithFeatures
 from interp.results.text import counted, doubt, listing, number
 

@@ -5,15 +5,16 @@ from collections.abc import Hashable
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results import theme
+from interp.results import edit_words, theme
 from interp.results.base import merged_keys
 from interp.results.effects import EffectResult
 from interp.results.shift import WithShift
-from interp.results.text import listing, number
+from interp.results.text import number
 
 
 class PatchResult(EffectResult, WithShift):
     _question = "What do these sites carry together?"
+    _candidate = "scale"
 
     @property
     def next_tokens(self) -> pd.DataFrame:
@@ -30,13 +31,14 @@ class PatchResult(EffectResult, WithShift):
     def _leading(self) -> Hashable:
         return self._cells["effect"].abs().idxmax()
 
-    def _edit(self) -> str:
-        return super()._edit().replace(" it", " it" if len(self._arguments["sites"]) == 1 else " each", 1)
-
     def _finding(self, row: pd.Series) -> str:
-        verb = "Steering" if self.meta["probe"] == "steer" else "Patching"
-        dose = f" at scale {number(row['scale'])}, the strongest of {len(self._cells)}," if self._doses else ""
-        return f"{verb} {listing(self._arguments['sites'])}{dose} has a mean effect of {self._size(row)}"
+        strongest = f"The strongest of the {len(self._cells)} scales is {number(row['scale'])}. " if self._doses else ""
+        return strongest + self._outcome(row, edit_words.sites_in_words(self._arguments, self._records()))
+
+    def _procedure(self) -> str:
+        records = self._records()
+        edit = self._edit(edit_words.sites_in_words(self._arguments, records))
+        return f"{edit_words.edit_as_sentence(edit)} {edit_words.effect_as_sentences(self._arguments, records)}"
 
     def _figure(self) -> go.Figure:
         if self._doses:

@@ -13,7 +13,7 @@ from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import theme
 from interp.results.base import Result, merged_keys
-from interp.results.effects import metric_in_words
+from interp.results.edit_words import metric_in_words
 from interp.results.text import doubt, interval, listing, number
 
 SERIES = {

@@ -8,10 +8,14 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import anchors
+from interp.analysis.picking import Pick, largest_mean
 from interp.analysis.statistics import means, pearson
 from interp.errors import InputError
+from interp.results import edit_words
 from interp.results.base import merged_keys, rows_of
-from interp.results.effects import EffectResult, patches_clean
+from interp.results.description import and_list, layers_in_words
+from interp.results.edit_words import patches_clean
+from interp.results.effects import EffectResult
 from interp.results.sweep_panels import SweepPanels, is_thin
 from interp.results.text import counted, listing, number, quoted
 
@@ -113,6 +117,10 @@ class SweepResult(EffectResult):
     def _headline_rows(self) -> pd.DataFrame:
         return rows_of(self._in_cells[0], self._lead, self._keys)
 
+    @cached_property
+    def _pick(self) -> Pick:
+        return largest_mean(self._in_cells[0], self._keys, "effect", among=self._cells[~is_thin(self._cells)])
+
     def _place(self, row: pd.Series) -> str:
         place = f"{row['site']}.{row['layer']}" + ("" if pd.isna(row.get("unit")) else f".{row['unit']}")
         place = f"the feature {place}" if self._is_sparse else place
@@ -122,13 +130,19 @@ class SweepResult(EffectResult):
             place += f" at {quoted(row['token'])} (position {row['position']}{first})"
         elif "part" in row:
             place += f" at {anchors.spoken(row['span'], row['part'])}"
+        else:
+            place += f" at {edit_words.at_in_words(self._arguments.get('at', 'last'), self._records())}"
+        if (window := self._arguments.get("window", 1)) > 1:
+            place += f", with the layers around it in a window of {window}"
         return place + (f", at scale {number(row['scale'])}" if self._doses else "")
 
     def _finding(self, row: pd.Series) -> str:
         if not self._cells["effect"].any():
-            return f"No cell has any {self._value}, over {counted(self.table['id'].nunique(), 'item')}."
-        among = " among the places that most items have" * bool(self._cells["effect"].abs().max() > abs(row["effect"]))
-        finding = f"The largest {self._value}{among} is that of {self._place(row)}: {self._size(row)}"
+            return self._nothing_found()
+        among = (
+            " among the places that most items have" if self._cells["effect"].abs().max() > abs(row["effect"]) else ""
+        )
+        finding = f"The largest {self._value}{among} is that of {self._place(row)}. {self._outcome(row, 'it')}"
         if "exact_effect" in self.table and len(cells := self.verification()):
             estimated, exact = cells["effect"].to_numpy(), cells["exact_effect"].to_numpy()
             error = np.linalg.norm(estimated - exact) / (np.linalg.norm(exact) or np.nan)
@@ -137,6 +151,35 @@ class SweepResult(EffectResult):
                 f"and a correlation of {number(float(pearson(estimated, exact)))}."
             )
         return finding
+
+    def _nothing_found(self) -> str:
+        items = counted(self._count, "item")
+        if self.table["effect"].any():
+            return f"In every cell the {self._value}s of the {items} cancel, so that their mean is zero."
+        return (
+            f"No cell has any {self._value}, over {items}.{edit_words.unedited_note(self._arguments, self._records())}"
+        )
+
+    def _procedure(self) -> str:
+        arguments, records = self._arguments, self._records()
+        kinds = ("the features of " if self._is_sparse else "") + and_list(arguments["sites"])
+        tokens = edit_words.at_in_words(arguments["at"], records)
+        sentences = [
+            f"The sweep went over {kinds} in {layers_in_words(arguments['layers'])}, one site at a time, at {tokens}.",
+            edit_words.edit_as_sentence(self._edit("the site")),
+        ]
+        if arguments.get("window", 1) > 1:
+            sentences.append(f"Each edit took in a window of {arguments['window']} neighbouring layers.")
+        sentences.append(edit_words.effect_as_sentences(arguments, records))
+        if arguments.get("method") == "attribution":
+            sentences.append("Effects were estimated from one gradient (attribution patching).")
+        elif arguments.get("method") == "integrated":
+            sentences.append(
+                f"Effects were estimated by integrated gradients, in {counted(arguments['steps'], 'step')}."
+            )
+        if arguments.get("verify"):
+            sentences.append(f"The top {counted(arguments['verify'], 'cell')} were then measured exactly.")
+        return " ".join(sentences) + edit_words.unedited_note(arguments, records)
 
     @property
     def _value(self) -> str:
@@ -169,8 +212,18 @@ class TraceResult(SweepResult):
     _question = "Which clean activations restore a prompt that noise has corrupted?"
     _by_part = True
 
-    def _edit(self) -> str:
-        return "Restoring it in the noised run"
+    def _edit(self, target: str, times: float | None = None) -> str:
+        return f"Restoring {target} to its clean value in the noised run"
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        noise = (
+            f"The corrupt run was the prompt with Gaussian noise of {number(arguments['noise'])} standard deviations "
+            f"on the embeddings of {edit_words.at_in_words(arguments['span'])}, and effects are means over "
+            f"{counted(arguments['draws'], 'draw')}."
+        )
+        left_out = " Prompts that the model got wrong were left out." if arguments["only_correct"] else ""
+        return f"{noise}{left_out} {super()._procedure()}"
 
     def _title(self) -> str:
         return f"Causal tracing, with noise on {self._arguments['span']}"
@@ -179,8 +232,8 @@ class TraceResult(SweepResult):
 class PathResult(SweepResult):
     _question = "Which parts matter through their direct path to the receivers?"
 
-    def _edit(self) -> str:
-        return f"{super()._edit()}, on its path to {listing(self._arguments['receivers'], 4)} alone,"
+    def _edit(self, target: str, times: float | None = None) -> str:
+        return super()._edit(f"{target}, on its path to {and_list(self._arguments['receivers'], 4)} alone,", times)
 
     def _title(self) -> str:
         return f"Paths to {listing(self._arguments['receivers'], 4)} ({self._how})"
@@ -193,10 +246,31 @@ class AttributionResult(SweepResult):
     def _value(self) -> str:
         return "direct effect"
 
-    def _action(self, row: pd.Series) -> str:
-        foil = ", less the foil's," * any("foil" in own or "foil_ids" in own for own in self._records())
+    @property
+    def _logit(self) -> str:
+        has_foil = "foil" in edit_words.what_is_scored(self._records())
+        return "the answer's logit minus the foil's" if has_foil else "the answer's logit"
+
+    def _change(self, row: pd.Series, target: str) -> str:
+        if self._is_in_doubt(row):
+            return f"What it adds to {self._logit} does not clearly differ between the clean and the corrupt run."
         more = "more" if row["effect"] > 0 else "less"
-        return f"It adds {more} to the answer's logit{foil} in the clean run than in the corrupt one."
+        return f"It adds {more} to {self._logit} in the clean run than in the corrupt one."
+
+    def _nothing_found(self) -> str:
+        if self.table["effect"].any():
+            return super()._nothing_found()
+        return (
+            "A direct effect is the clean run's part minus the corrupt run's, and here the two runs are the same. "
+            f"The column logit_clean of the table has what each head and MLP adds to {self._logit}."
+        )
+
+    def _procedure(self) -> str:
+        return (
+            f"Nothing was edited. Each head's and MLP's output at the last token was read for what it adds to "
+            f"{self._logit}, with the final norm held at its scale in that run. An effect is that part in the clean "
+            "run minus the same in the corrupt run, in logits."
+        )
 
     def _title(self) -> str:
         return "Direct logit attribution, clean minus corrupt"

@@ -12,7 +12,7 @@ from scipy import stats
 from interp.analysis.statistics import bonferroni, wilcoxon_p
 from interp.errors import InputError
 from interp.results import theme
-from interp.results.effects import effect_unit
+from interp.results.edit_words import effect_unit
 from interp.results.localize import HeldOutResult
 
 CELL = ["site", "k", "direction"]

@@ -52,7 +52,7 @@ def assert_quotes(result, row, value):
     assert re.search(stated, finding), finding
     if value == "effect":
         assert re.search(stated + rf", over {row['n']} (item|group)", finding), finding
-        assert bool(re.search("covers zero|It may be zero", finding)) == (low <= 0 <= high), finding
+        assert "chance" in finding or not low <= 0 <= high, finding
 
 
 PATCHING = {
@@ -80,16 +80,22 @@ OPTIONS = st.fixed_dictionaries(
 def test_a_patchs_sentence_names_and_quotes_the_leading_row(name, family, pairs, options):
     result = PATCHING[name](tiny.model(family), pairs, **options)
     row, summary, finding = leading(result), result.summary(), result.finding()
-    assert_quotes(result, row, "effect")
+    quoted = row.copy()
+    if options["metric"] == "kl" and row["effect"] < 0:
+        quoted[["effect", "effect_low", "effect_high"]] = -row[["effect", "effect_high", "effect_low"]].to_numpy(float)
+        if options["direction"] == "necessity":
+            quoted["effect_low"] = np.maximum(quoted["effect_low"], 0)
+    assert_quotes(result, quoted, "effect")
     assert abs(row["effect"]) >= summary["effect"][summary["n"] == summary["n"].max()].abs().max()
     if "site" in row:
         assert re.search(
-            re.escape(".".join(str(row[key]) for key in ("site", "layer", "unit") if key in row)) + "[: ]", finding
+            re.escape(".".join(str(row[key]) for key in ("site", "layer", "unit") if key in row)) + " ", finding
         )
     rows = result._headline_rows()
     unpatched = rows["metric_corrupt" if options["direction"] == "sufficiency" else "metric_clean"]
     moved = (rows["metric_patched"] - unpatched).groupby(rows["group"]).mean().mean()
-    assert (" raises " if moved > 0 else " lowers ") in finding
+    in_doubt = row["n"] > 1 and "chance" in finding
+    assert (" raises " in finding, " lowers " in finding) == (moved > 0 and not in_doubt, moved < 0 and not in_doubt)
     gap = (rows["metric_clean"] - rows["metric_corrupt"]).groupby(rows["group"]).mean().mean()
     if pd.notna(row.get("recovery")):
         assert ("in favour of the corrupt side" in finding) == (gap < 0 and options["metric"] is None)

@@ -1,0 +1,224 @@
+"""The words for an edit, its tokens and its metric, from the arguments and items that a result has saved."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from interp.results.description import and_list, function_name
+from interp.results.text import number
+
+Arguments = Mapping[str, Any]
+Records = Sequence[Mapping[str, Any]]
+
+UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
+# These values of `replace_with` take something away, and are always made in the clean run.
+ABLATIONS = ("zero", "mean", "resample", "remove")
+EDITS = {
+    "zero": "Zeroing {target}",
+    "mean": "Replacing {target} with the mean over the {others}",
+    "resample": "Replacing {target} with the values from another of the {others}",
+    "remove": "Projecting the direction out of {target}",
+    "set": "Setting {target} to the vector",
+}
+TOKENS = {
+    "each": "each token in turn",
+    "all": "all tokens",
+    "last": "the last token",
+    "prompt": "the prompt's tokens",
+    "answer": "the tokens of the answer and the foil",
+    "full": "all tokens but the first",
+    "edit": "the tokens that differ",
+    "suffix:first": "the first token after those that differ",
+}
+# Spans that we name, as a sentence calls them. A user's own span goes by its name.
+SPANS = {
+    "prefix": "the shared start",
+    "suffix": "the shared end",
+    "edit": "the part that differs",
+    "followup": "the follow-up",
+    **{name: f"the {name}" for name in ("context", "utterance", "prompt", "answer", "foil", "blank")},
+}
+
+
+def what_is_scored(records: Records) -> set[str]:
+    """Name what the items are measured on: "foil" (with an answer), "answer", "followup", "suffix" or "nothing"."""
+
+    def of_one(record: Mapping[str, Any]) -> str:
+        for name in ("foil", "answer", "followup"):
+            if name in record or f"{name}_ids" in record:
+                return name
+        is_pair = "corrupt" in record or "corrupt_ids" in record
+        return "suffix" if is_pair and "context" not in record else "nothing"
+
+    return set(map(of_one, records))
+
+
+def has_sides(records: Records) -> bool:
+    """Whether any item is a pair, and not a single text or a prompt that was read for tracing."""
+    return any(
+        "corrupt_ids" in record
+        or ("corrupt" in record and (record["corrupt"] != record.get("clean") or "subject.clean" not in record))
+        for record in records
+    )
+
+
+def patches_clean(arguments: Arguments, direction: str | None = None) -> bool:
+    """Whether the edit is made in the clean run."""
+    return arguments.get("replace_with") in ABLATIONS or (direction or arguments.get("direction")) == "necessity"
+
+
+def effect_sign(arguments: Arguments) -> int:
+    """Moving towards the clean run lowers a divergence from it, and raises the other metrics."""
+    return -1 if arguments.get("metric") == "kl" else 1
+
+
+def effect_unit(arguments: Arguments) -> str:
+    """The unit in short, for an axis."""
+    return UNITS.get(arguments["metric"], "metric units") if "metric" in arguments else "logits"
+
+
+def unit_in_words(arguments: Arguments, records: Records) -> str:
+    """The unit as it follows a number in a sentence, which says whether it is a sum or a mean over tokens."""
+    unit = effect_unit(arguments)
+    if unit == "probability":
+        return "in probability"
+    if unit == "nats of KL":
+        return "nats per token"
+    if unit != "nats":
+        return unit
+    scored = what_is_scored(records)
+    if scored <= {"answer", "foil"}:
+        return "nats summed over tokens"
+    if not scored & {"answer", "foil"}:
+        return "nats per token"
+    return "nats, summed over tokens for prompts and per token for the other items"
+
+
+def metric_in_words(metric: str | None, records: Records) -> str:
+    """Such as "the answer's log-probability minus the foil's"."""
+    if metric == "kl":
+        return f"the KL divergence from the clean run's prediction {where_predicted(records)}"
+    if metric not in UNITS:
+        return f"the metric {function_name(metric)}"
+    measure = "log-probability" if metric in (None, "logp") else "probability"
+    scored = what_is_scored(records)
+    if scored == {"foil"} and metric != "prob":
+        return f"the answer's {measure} minus the foil's"
+    if scored == {"answer"} or (scored <= {"answer", "foil"} and metric == "prob"):
+        return f"the answer's {measure}"
+    if scored == {"answer", "foil"}:
+        return f"the answer's {measure}, minus the foil's where there is one"
+    tokens = "the scored tokens"
+    if len(scored) == 1:
+        tokens = "the follow-up" if "followup" in scored else "the tokens after those that differ"
+    return f"the {measure} of {tokens}"
+
+
+def where_predicted(records: Records) -> str:
+    """Say at which tokens two runs' whole predictions are compared."""
+    scored = what_is_scored(records)
+    if scored == {"nothing"}:
+        return "at the last token"
+    if scored <= {"answer", "foil"}:
+        return "at the last token (and within any answer of several tokens)"
+    if scored == {"followup"}:
+        return "of each token of the follow-up"
+    return "of each token after those that differ" if scored == {"suffix"} else "of each scored token"
+
+
+def at_in_words(at: str | int, records: Records = ()) -> str:
+    """Name the tokens that `at` selects. With the items' `records`, "last" and "all" say where they stop."""
+    if not isinstance(at, str):
+        return f"position {at}"
+    if what_is_scored(records) & {"followup", "suffix"} and at in ("last", "all"):
+        return f"{TOKENS[at]} before the scored ones"
+    if at in TOKENS:
+        return TOKENS[at]
+    name, _, end = at.partition(":")
+    span = SPANS.get(name, f'the span "{name}"')
+    return f"the {end} token of {span}" if end else f"the tokens of {span}"
+
+
+def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
+    """Such as "head.9.6 and head.9.9 at the last token". A site that has its own tokens shows them after an @."""
+    sites = arguments["sites"]
+    with_own_tokens = ["@" in site for site in sites]
+    words = and_list(sites, 6)
+    if not all(with_own_tokens):
+        words += f" at {at_in_words(arguments['at'], records)}"
+    if any(with_own_tokens) and not all(with_own_tokens):
+        words += " (or at those named after an @)"
+    if arguments.get("steps") == "every":
+        words += " and at every later token"
+    return words
+
+
+def unedited_note(arguments: Arguments, records: Records) -> str:
+    """A sentence to add where "all" or "each" leaves out the scored tokens, as it does in dialogues and sentences."""
+    places = {arguments.get("at"), *(site.partition("@")[2] for site in arguments.get("sites", ()))}
+    stops_short = places & {"all", "each"} and arguments.get("steps") != "every"
+    if stops_short and what_is_scored(records) & {"followup", "suffix"}:
+        return " The scored tokens were not edited."
+    return ""
+
+
+def edit_in_words(
+    arguments: Arguments, sided: bool = True, direction: str | None = None, target: str = "it", times: Any = None
+) -> str:
+    """Such as "Zeroing head.9.9 at the last token in the clean run".
+
+    Args:
+        sided: Whether the items have a clean and a corrupt text.
+        target: The words for the sites and their tokens.
+        times: The one scale that is meant, where an `Add` had several.
+    """
+    into, other = ("clean", "corrupt") if patches_clean(arguments, direction) else ("corrupt", "clean")
+    kind, run = arguments["replace_with"], f" in the {into} run" if sided else ""
+    keys = "" if arguments.get("keys") is None else f" to {at_in_words(arguments['keys'])}"
+    if kind == "zero" and (keys or all("[" in site for site in arguments["sites"])):
+        return f"Masking the attention from {target}{keys}{run}"
+    if keys:
+        target = f"the attention from {target}{keys}"
+    if kind == "add":
+        return f"Adding {_multiple(arguments.get('times', 1) if times is None else times)}the vector to {target}{run}"
+    if kind == "shift":
+        shift = f"{_multiple(arguments['scale'])}the mean clean-minus-corrupt difference{_origin(arguments)}"
+        return f"Subtracting {shift} from {target}{run}" if into == "clean" else f"Adding {shift} to {target}{run}"
+    if kind == "function":
+        return f"Applying the function {function_name(arguments.get('function'))} to {target}{run}"
+    if kind in EDITS:
+        return EDITS[kind].format(target=target + run, others="corrupt texts" if sided else "texts")
+    if not sided:
+        return f"Patching {target} with other values{_origin(arguments)}"
+    return f"Patching {target} from the {other} run{_origin(arguments)} into the {into} run"
+
+
+def _multiple(scale: float | list[float]) -> str:
+    if isinstance(scale, list):
+        return f"{and_list([number(each) for each in scale])} times "
+    return "" if scale == 1 else f"{number(scale)} times "
+
+
+def _origin(arguments: Arguments) -> str:
+    """Say where a `Source` took the values from."""
+    source, parts = arguments.get("source") or {}, []
+    if source.get("at") is not None:
+        parts.append(f"at {at_in_words(source['at'])}")
+    if source.get("layer") is not None:
+        parts.append(f"in layer {source['layer']}")
+    if source.get("model") is not None:
+        parts.append(f"in {source['model']}")
+    return f" (taken {', '.join(parts)})" if parts else ""
+
+
+def edit_as_sentence(edit: str) -> str:
+    """Make "Zeroing it" into a sentence of a description."""
+    return f"The edit consisted of {edit[0].lower()}{edit[1:]}."
+
+
+def effect_as_sentences(arguments: Arguments, records: Records, direction: str | None = None) -> str:
+    """Say what the metric is, and which way round an effect is taken."""
+    unit = unit_in_words(arguments, records)
+    metric = metric_in_words(arguments["metric"], records) + (f", in {unit}" if unit.startswith("nats") else "")
+    if patches_clean(arguments, direction):
+        return f"The metric was {metric}. An effect is the metric without the edit minus the metric with it."
+    return f"The metric was {metric}. An effect is the metric with the edit minus the metric without it."
