@@ -44,7 +44,8 @@ def columns_of(items: Sequence[Recorded]) -> dict[str, Any]:
     carried: dict[str, None] = {}
     for item in items:
         read |= getattr(item, "read_as", {})
-        carried |= dict.fromkeys(getattr(item, "extra", {}))
+        unused = getattr(item, "unused", None)
+        carried |= dict.fromkeys(getattr(item, "extra", {}) if unused is None else unused)
     return {"read": read, "unused": [name for name in carried if name not in read]}
 
 

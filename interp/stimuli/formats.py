@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import zipfile
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -30,6 +29,10 @@ _QUOTING = (
     'If the quotes in this file are part of its texts, pass quotes="text". Otherwise put a cell that starts with " '
     'in quotes, and double the quotes inside it: """Hi,"" she said."'
 )
+
+
+class JsonNumber(str):
+    """A number of a JSON file, as it was typed: 1.50 keeps its zero."""
 
 
 def spreadsheet_safe(text: str) -> str:
@@ -112,7 +115,9 @@ def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str, 
             first = last
     except csv.Error as error:
         cause = 'a " opens a cell and does not close it'
-        if "limit" in str(error):
+        if "expected after" in str(error):
+            cause = 'a " opens a cell, and the cell goes on after the next "'
+        elif "limit" in str(error):
             cause = f"a cell is over the limit of {MAX_CHARACTERS:,} characters, or {cause}"
         raise InputError(f"{name}, line {first + 1}: {cause}. {_QUOTING}") from None
 
@@ -127,41 +132,13 @@ def _swallows_rows(cells: list[str], lines: Sequence[str], separator: str, width
     return whole and spanning[0].count("\n") == len(lines) - 1
 
 
-def workbook_sheets(path: Path) -> dict[str, list[tuple[str, list[str]]]]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        require_within(f"{path.name}, unpacked,", unpacked, MAX_BYTES, "bytes")
-        with path.open("rb") as file:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            return {sheet.title: list(_sheet_rows(path.name, sheet)) for sheet in book.worksheets}
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx.") from None
-
-
-def _sheet_rows(name: str, sheet: Any) -> Grid:
-    sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        for cell in cells:
-            if cell.data_type == "e":
-                raise InputError(
-                    f"{name}, cell {cell.coordinate}: the spreadsheet shows the error {cell.value}. "
-                    "Format the cell as text and type it again."
-                )
-        yield f"sheet row {number}", ["" if cell.value is None else str(cell.value) for cell in cells]
-
-
 def looks_like_json(path: Path, text: str) -> bool:
     return "json" in path.suffix.lower() or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
 
 
 def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value of JSON or JSON Lines, with its line. Numbers stay as typed."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    decoder = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
     visible, start, end, line = re.compile(r"\S"), 0, 0, 1
     while found := visible.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()

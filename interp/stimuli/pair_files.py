@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from interp.arguments import checked
-from interp.errors import InputError, warn
+from interp.arguments import Idle, checked
+from interp.errors import warn
+from interp.stimuli import doubts
 from interp.stimuli.formats import Quotes
+from interp.stimuli.joins import require_clear_space
 from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import (
@@ -23,6 +25,7 @@ from interp.stimuli.token_ids import answer_ids, text_ids, written
 from interp.stimuli.turns import read_turns
 
 _WITH_IDS = ("clean", "corrupt", "answer", "foil")
+_FOILS = ("foils", "wrong_answer", "wrong_answers")
 _PAIRS = Schema(
     required={
         "clean": ("w_word", "sentence_good", "text", "prompt", "sentence"),
@@ -32,7 +35,7 @@ _PAIRS = Schema(
         "id": (),
         "group": (),
         "answer": ("answers",),
-        "foil": ("foils",),
+        "foil": _FOILS,
         "join": (),
         "context": (),
         "followup": (),
@@ -42,6 +45,7 @@ _PAIRS = Schema(
     endings=(".clean", ".corrupt"),
     instead={"clean": "clean_ids", "corrupt": "corrupt_ids"},
     spared=("corrupt",),
+    of_texts="clean",
 )
 _PROMPTS = Schema(
     required={
@@ -49,33 +53,47 @@ _PROMPTS = Schema(
         "subject": ("requested_rewrite.subject", "subject.clean"),
         "answer": ("answers", "requested_rewrite.target_true.str", "attribute"),
     },
-    optional={"id": ("case_id", "known_id"), "group": (), "foil": ("foils",), "join": ()},
+    optional={"id": ("case_id", "known_id"), "group": (), "foil": _FOILS, "join": ()},
     reserved=("clean", "corrupt", "context", "followup", "subject.clean", "subject.corrupt"),
 )
 
 
-@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
+_IDLE = {
+    "encoding": ENCODING_IDLE,
+    "quotes": QUOTES_IDLE,
+    "columns": ALREADY_READ,
+    "join": Idle(lambda call: call["join"] != " " and ALREADY_READ.when(call), ALREADY_READ.reason),
+}
+
+
+@checked(**_IDLE)
 def read_pairs(
     source: Source | Pairs,
     *,
     columns: Mapping[str, Any] | None = None,
-    join: str = " ",
+    join: str | None = None,
     encoding: str = "utf-8",
     quotes: Quotes = "csv",
 ) -> Pairs:
-    """Read prompt, dialogue or sentence pairs from a file, a DataFrame or a list of dicts.
+    """Read prompt, dialogue or sentence pairs. Without a column `corrupt`, each item is a single text.
 
-    Without a column `corrupt`, each item is a single text.
-
-    `columns` maps our names to the file's, as in `{"clean": "good"}`. `join` goes before the answer.
+    Args:
+        source: a file, a DataFrame, a list of dicts or a list of texts.
+        columns: maps our names to the file's, as in `{"clean": "good"}`. `{"answer": None}` leaves a column out.
+        join: what goes before the answer. By default that is a space, and a row where it may not be meant is refused.
+        encoding: that of a text file.
+        quotes: "text" reads the quotes in a CSV or TSV file as part of its cells.
     """
     if isinstance(source, Pairs):
         return source
     rows = [_with_span_cells(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding, quotes))]
-    rows = _texts_or_ids(rows, {str(name) for both in (columns or {}).items() for name in both})
+    rows = _texts_or_ids(rows)
+    doubts.require_one_column_each(rows, _PAIRS)
+    rows = doubts.settled(rows, doubts.about_pairs(rows))
     kind, spans = _kind(rows[0]), _span_columns(rows[0])
-    read_as = roles_of_columns(rows[0].sources)
-    pairs = Pairs(replace(_pair(row, kind, spans, join), read_as=read_as) for row in rows)
+    if _has_subjects_to_fill_in(rows, kind):
+        return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
+    pairs = _with_columns([_pair(row, kind, spans, join) for row in rows], rows[0])
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
@@ -84,7 +102,7 @@ def read_pairs(
     if kind != "dialogue":
         unused = [pair for pair in pairs if pair.extra.get("system_message")]
         _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
-    if join != " " and (kind != "prompt" or "join" in rows[0].cells):
+    if join not in (None, " ") and (kind != "prompt" or all(map(_has_own_join, rows))):
         warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
     _warn_about([p for p in pairs if p.clean == p.corrupt and not p.single], "clean and corrupt are identical")
     _warn_about(
@@ -94,26 +112,57 @@ def read_pairs(
     return pairs
 
 
-@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join"), ALREADY_READ))
+@checked(**_IDLE)
 def read_prompts(
     source: Source | Pairs,
     *,
     columns: Mapping[str, Any] | None = None,
-    join: str = " ",
+    join: str | None = None,
     encoding: str = "utf-8",
     quotes: Quotes = "csv",
 ) -> Pairs:
-    """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`."""
+    """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`.
+
+    `{}` in a prompt is filled with the subject. The arguments are those of `read_pairs`.
+    """
     if isinstance(source, Pairs):
         return source
     rows = with_ids(read_rows(source, _PROMPTS, columns, encoding, quotes))
-    read_as = roles_of_columns(rows[0].sources)
-    pairs = Pairs(replace(_prompt(row, join), read_as=read_as) for row in rows)
+    doubts.require_one_column_each(rows, _PROMPTS)
+    rows = doubts.settled(rows, doubts.about_the_foil(rows))
+    pairs = _with_columns([_prompt(row, join) for row in rows], rows[0])
     _warn_about(
         [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1],
         "the subject stands in the prompt more than once, and its first place is used",
     )
     return pairs
+
+
+def _with_columns(pairs: Sequence[Pair], row: Row) -> Pairs:
+    """Note in each pair which columns were read as what, and which were not."""
+    sources, unused = dict(row.sources), row.unused
+    if pairs[0].kind != "dialogue" and "system_message" in sources:
+        unused += (sources.pop("system_message"),)
+    read_as = roles_of_columns(sources)
+    return Pairs(replace(pair, read_as=read_as, unused=unused) for pair in pairs)
+
+
+def _has_subjects_to_fill_in(rows: Sequence[Row], kind: Kind) -> bool:
+    """Whether these are prompts for causal tracing, as in "The {} is in", whose braces the model must not see."""
+    subject = next((column for column in rows[0].extra if column_key(column) == "subject"), None)
+    templates = [row for row in rows if "{}" in row.label("clean")]
+    if subject is None or not templates:
+        return False
+    # Where it names a school subject, say, the column has nothing to do with the braces in a few of the texts.
+    if sum("{}" in row.label("clean") or row.extra[subject] in row.label("clean") for row in rows) < len(rows) / 2:
+        return False
+    is_like_prompts = column_key(rows[0].sources["clean"]) in ("prompt", "clean") and "clean" not in rows[0].stated
+    if kind == "prompt" and is_like_prompts and set(rows[0].cells) <= {"clean", *_PROMPTS.names}:
+        return True
+    raise templates[0].error(
+        f'the text has {{}}, which may stand for the column "{subject}" or be meant as it is. Write the subject '
+        f'in its place, or leave the column out with columns={{"{subject}": None}}.'
+    )
 
 
 def _warn_about(pairs: Sequence[Pair], finding: str) -> None:
@@ -122,17 +171,13 @@ def _warn_about(pairs: Sequence[Pair], finding: str) -> None:
         warn(f"{pairs[0].where}: {finding}." + (f" Likewise in {len(pairs) - 1} more: {ids}." if ids else ""))
 
 
-def _file_error(row: Row, message: str) -> InputError:
-    return InputError(f"{row.where.partition(', row ')[0]} {message}")
-
-
-def _texts_or_ids(rows: list[Row], mapped: set[str]) -> list[Row]:
+def _texts_or_ids(rows: list[Row]) -> list[Row]:
     """Of a text and its ids, the text is read unless the ids were asked for. The other is an extra column."""
     for name in _WITH_IDS:
         if name in rows[0].cells and (ids := f"{name}_ids") in rows[0].cells:
-            if ids not in mapped:
+            if ids not in rows[0].stated:
                 warn(f'There are both "{name}" and "{ids}", and the text is read. For the ids, map them in columns=.')
-            unread, kept = (name, f"file_{name}") if ids in mapped else (ids, ids)
+            unread, kept = (name, f"file_{name}") if ids in rows[0].stated else (ids, ids)
             rows = [
                 replace(
                     row,
@@ -158,13 +203,17 @@ def _is_single(row: Row) -> bool:
 def _kind(row: Row) -> Kind:
     dialogue = [name for name in ("context", "followup") if name in row.cells]
     if dialogue and {"clean_ids", "corrupt_ids"} & set(row.cells):
-        raise _file_error(row, f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
+        raise row.file_error(f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
     if _has(row, "answer") and dialogue:
-        raise _file_error(
-            row, f'has both "answer", for prompts, and "{dialogue[0]}", for dialogues. Rename or remove one.'
+        raise row.file_error(
+            f'has both "answer", for prompts, and "{dialogue[0]}", for dialogues. Leave one out, '
+            f'as in columns={{"{dialogue[0]}": None}}.'
         )
     if _has(row, "foil") and not _has(row, "answer"):
-        raise _file_error(row, 'has a "foil" column but no "answer". Add one, or map it with columns=.')
+        raise row.file_error(
+            f'has the foil "{row.sources.get("foil") or row.sources["foil_ids"]}" but no "answer". Map one, as in '
+            'columns={"answer": "its name in the file"}, or leave the foil out with columns={"foil": None}.'
+        )
     return "prompt" if _has(row, "answer") else "dialogue" if dialogue else "sentence"
 
 
@@ -189,14 +238,14 @@ def _span_columns(row: Row) -> list[str]:
     names = list(dict.fromkeys(column.rpartition(".")[0] for column in row.cells if "." in column))
     for name in names:
         if name in BUILT_IN_SPANS + POSITIONS or ":" in name or not name:
-            raise _file_error(row, f'names a span "{name}", which already has a meaning in at=. Rename it.')
+            raise row.file_error(f'names a span "{name}", which already has a meaning in at=. Rename it.')
         for column in (f"{name}.clean", f"{name}.corrupt")[: 1 if _is_single(row) else 2]:
             if column not in row.cells:
-                raise _file_error(row, f'has no column "{column}". A named span needs one for each side.')
+                raise row.file_error(f'has no column "{column}". A named span needs one for each side.')
     return names
 
 
-def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
+def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str | None) -> Pair:
     single = _is_single(row)
     sides = ("clean", "clean") if single else SIDES
     ids = [text_ids(row, f"{side}_ids") for side in sides]
@@ -225,7 +274,7 @@ def _pair(row: Row, kind: Kind, spans: Sequence[str], join: str) -> Pair:
     )
 
 
-def _prompt(row: Row, join: str) -> Pair:
+def _prompt(row: Row, join: str | None) -> Pair:
     template, subject = row.text("prompt"), row.text("subject").strip()
     prompt = template.replace("{}", subject)
     found = locate(prompt, subject)
@@ -236,8 +285,15 @@ def _prompt(row: Row, join: str) -> Pair:
     return _assembled(row, "prompt", prompt, prompt, {"subject": (subject, subject)}, join)
 
 
-def _assembled(row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str) -> Pair:
-    id, join = row.label("id"), str(row.cells.get("join", join))
+def _assembled(
+    row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str | None
+) -> Pair:
+    if _has_own_join(row):
+        join = str(row.cells["join"])
+    if join is None:
+        join = " "
+        _require_clear_spaces(row, clean, corrupt)
+    id = row.label("id")
     system, turns, roles = read_turns(row)
     return Pair(
         id=id,
@@ -256,6 +312,18 @@ def _assembled(row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[st
         roles=roles,
         numbered=row.numbered,
     )
+
+
+def _has_own_join(row: Row) -> bool:
+    """An empty cell means that nothing is put between. A row of JSON that lacks the key does not say so."""
+    return row.sources.get("join") in row.typed
+
+
+def _require_clear_spaces(row: Row, clean: str, corrupt: str) -> None:
+    prompts = [text for side, text in zip(SIDES, (clean, corrupt), strict=True) if f"{side}_ids" not in row.cells]
+    for name in ("answer", "foil"):
+        if name in row.cells and "clean_ids" not in row.cells:
+            require_clear_space(row.where, prompts, row.texts(name))
 
 
 def _answers(row: Row, name: str, join: str) -> tuple[str, ...]:

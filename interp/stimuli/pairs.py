@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import pandas as pd
+
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.stimuli.items import Items
+from interp.stimuli.joins import doubtful_space, with_every_join
 
 Kind = Literal["prompt", "dialogue", "sentence"]
 SIDES = ("clean", "corrupt")
@@ -50,6 +53,8 @@ class Pair:
     span_starts: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
     # From each header that was read, as the user spelt it, to its role, as in {"sentence_good": "clean"}.
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    # The headers that were not read. It is None for a pair that did not come from a table.
+    unused: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
 
     @property
     def system_message(self) -> str:
@@ -81,7 +86,8 @@ class Pair:
             elif texts:
                 is_bare = len(texts) == 1 and not _reads_as_list(texts[0]) and (self.join != " " or texts[0].strip())
                 row[name] = texts[0] if is_bare else list(texts)
-        if self.join != " ":
+        # A space is written out too where reading would ask whether it is meant.
+        if self.join != " " or doubtful_space((self.clean, self.corrupt), self.answers + self.foils):
             row["join"] = self.join
         for name, parts in self.spans.items():
             row |= {f"{name}.{side}": part for side, part in zip(sides, parts, strict=False)}
@@ -96,15 +102,19 @@ class Pairs(Items[Pair]):
     def __init__(self, items: Iterable[Pair] = ()) -> None:
         super().__init__(items)
 
+    def to_frame(self) -> pd.DataFrame:
+        """A row an item, in the columns of the file format."""
+        return pd.DataFrame(with_every_join([pair.record() for pair in self]))
+
     def _file_records(self) -> list[dict[str, Any]]:
         def shape(pair: Pair) -> tuple[object, ...]:
-            return pair.kind, set(pair.record()) - set(pair.extra)
+            return pair.kind, set(pair.record()) - {"join", *pair.extra}
 
         if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
             raise InputError(
                 f'The pairs "{self[0].id}" and "{other.id}" need different columns. Save them in separate files.'
             )
-        records = super()._file_records()
+        records = with_every_join(super()._file_records())
         for pair, record in zip(self, records, strict=True):
             # Running text is easier to edit in a spreadsheet than a JSON array.
             plain = not pair.roles and not any(END_OF_TURN in turn or _reads_as_list(turn) for turn in pair.context)

@@ -7,8 +7,10 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import warn
+from interp.stimuli.doubts import require_one_column_each
+from interp.stimuli.formats import Quotes
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import ENCODING_IDLE, Source, numbers, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Source, numbers, read_rows
 
 _RATINGS = Schema(
     required={
@@ -20,10 +22,13 @@ _RATINGS = Schema(
 )
 
 
-@checked(encoding=ENCODING_IDLE)
-def read_ratings(source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8") -> pd.DataFrame:
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE)
+def read_ratings(
+    source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
+) -> pd.DataFrame:
     """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
-    rows = read_rows(source, _RATINGS, columns, encoding)
+    rows = read_rows(source, _RATINGS, columns, encoding, quotes)
+    require_one_column_each(rows, _RATINGS)
     records, unrated, seen = [], [], dict[tuple[str, str], int]()
     for row, value in zip(rows, numbers(rows, "value"), strict=True):
         rater, item = row.required_label("rater"), row.required_label("item")

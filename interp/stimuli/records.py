@@ -11,17 +11,19 @@ from typing import Any
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.stimuli import formats
+from interp.stimuli import formats, workbooks
 from interp.stimuli.formats import Grid, Quotes, require_within
-from interp.stimuli.schema import Schema
+from interp.stimuli.schema import Columns, Schema
 
 Cell = str | list[Any]
 Records = list[dict[str, Cell]]
+# The one column of a record that stands for a plain text. Names are stripped, so no user's column has this one.
+PLAIN_TEXT = " text "
 _HEADER_WITHIN = 100
 _SEPARATORS = (",", "\t", ";", "|")
 
 
-def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encoding: str, quotes: Quotes) -> Records:
+def file_records(path: Path, schema: Schema, columns: Columns, encoding: str, quotes: Quotes) -> Records:
     name, suffix = path.name, path.suffix.lower()
     if suffix in formats.PARQUET:
         return given_records(name, formats.parquet_frame(path))
@@ -32,7 +34,8 @@ def file_records(path: Path, schema: Schema, columns: Mapping[str, str], encodin
     text = formats.read_text(path, encoding)
     if formats.looks_like_json(path, text):
         values = [value for _, value in formats.json_values(name, text)]
-        return given_records(name, _unwrapped(values[0], schema, columns) if len(values) == 1 else values)
+        is_document = len(values) == 1 and isinstance(values[0], dict | list)
+        return given_records(name, _unwrapped(values[0], schema, columns) if is_document else values)
     lines = io.StringIO(text).readlines()
     # The header is the first line that names most of what we need, and it shows the separator.
     candidates = [
@@ -69,11 +72,18 @@ def given_records(name: str, source: Any) -> Records:
         require_within(name, number, formats.MAX_ROWS, "rows")
         if hasattr(record, "pieces"):
             raise InputError("These are texts in regions. Make pairs of two conditions first, with to_pairs.")
+        if is_text(record):
+            records.append({PLAIN_TEXT: str(record)})
+            continue
         record = record.record() if hasattr(record, "record") else record
         if not isinstance(record, Mapping):
             raise InputError(f"{name}, row {number}: expected a dict of column names, not {record!r:.60}.")
         records.append(dict(_flattened(record)))
     return records
+
+
+def is_text(entry: object) -> bool:
+    return isinstance(entry, str) and not isinstance(entry, formats.JsonNumber)
 
 
 def as_text(value: Any) -> str:
@@ -91,19 +101,28 @@ def _written(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _best_sheet(path: Path, schema: Schema, columns: Mapping[str, str]) -> Grid:
-    found = []
-    for title, rows in formats.workbook_sheets(path).items():
-        if rows := [row for row in rows if any(row[1])]:
-            scores = [schema.likeness(columns, cells) for _, cells in rows[:_HEADER_WITHIN]]
-            found.append((max(scores)[0], title, rows[scores.index(max(scores)) :]))
-    if not found:
+def _best_sheet(path: Path, schema: Schema, columns: Columns) -> Grid:
+    """The table of the first sheet whose header names most of the required columns."""
+    sheets = [sheet for sheet in workbooks.read_sheets(path) if sheet.rows]
+    if not sheets:
         raise InputError(f"{path.name} has no rows of data.")
-    best, title, rows = max(found, key=lambda sheet: sheet[0])
-    is_usable = not schema.lacking(schema.matched(columns, rows[0][1]))
-    if others := [other for score, other, _ in found if is_usable and score == best and other != title]:
-        warn(f'{path.name}: read only the sheet "{title}". To read {", ".join(others)}, save each as a file.')
-    return iter(rows)
+    header_rows = {sheet.title: _header_row(sheet, schema, columns) for sheet in sheets}
+    headers = {sheet.title: sheet.rows[header_rows[sheet.title]] for sheet in sheets}
+    scores = {title: schema.likeness(columns, header)[0] for title, header in headers.items()}
+    best = max(sheets, key=lambda sheet: scores[sheet.title])
+    others = [title for title, score in scores.items() if score == scores[best.title] and title != best.title]
+    if others and not schema.lacking(schema.matched(columns, headers[best.title])):
+        warn(f'{path.name}: read only the sheet "{best.title}". To read {", ".join(others)}, save each as a file.')
+    return workbooks.table_in(path.name, best, header_rows[best.title])
+
+
+def _header_row(sheet: workbooks.Sheet, schema: Schema, columns: Columns) -> int:
+    """The number of the first row that names most of what we need."""
+    first_rows = list(sheet.rows)[:_HEADER_WITHIN]
+    found = max(first_rows, key=lambda number: schema.likeness(columns, sheet.rows[number]))
+    # In a header of two rows, some names are merged down over both, and the others stand in the lower one.
+    spanned = [number for merge in sheet.merges if merge.rows[0] == found for number in merge.rows]
+    return max(set(spanned) & set(first_rows), default=found)
 
 
 def _grid_records(name: str, grid: Grid, ragged: bool) -> Records:
@@ -142,12 +161,14 @@ def _require_distinct(name: str, header: Sequence[str]) -> None:
         raise InputError(f'{name} has two columns named "{twice}". Rename or remove one.')
 
 
-def _unwrapped(value: Any, schema: Schema, columns: Mapping[str, str]) -> Any:
+def _unwrapped(value: Any, schema: Schema, columns: Columns) -> Any:
     """The rows of a JSON document: a list, a list under one key, pandas' columns, or a single row."""
     if not isinstance(value, dict):
         return value
     if schema.lacking(schema.matched(columns, list(value))):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if not lists and len(value) == 1:
+            lists = [item for item in value.values() if isinstance(item, list) and all(map(is_text, item))]
         return lists[0] if len(lists) == 1 else [value]
     return value if all(isinstance(item, dict | list) for item in value.values()) else [value]
 

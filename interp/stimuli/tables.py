@@ -4,9 +4,8 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from os import PathLike
 from typing import Any, TypeAlias, get_args
 
@@ -17,14 +16,16 @@ from interp.errors import InputError, require_choice, warn
 from interp.stimuli import formats
 from interp.stimuli.formats import FilePath, Quotes
 from interp.stimuli.items import Items
-from interp.stimuli.records import Cell, Records, as_text, file_records, given_records
-from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.records import PLAIN_TEXT, Cell, Records, as_text, file_records, given_records
+from interp.stimuli.schema import Columns, Schema, column_key
 
 Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 
 ALREADY_READ = Idle(lambda call: isinstance(call["source"], Items), "these items have been read already")
 ENCODING_IDLE = Idle(lambda call: not formats.is_text_file(call["source"]), "only a text file has an encoding")
 QUOTES_IDLE = Idle(lambda call: not formats.is_delimited(call["source"]), "it is only for CSV and TSV files")
+
+FILE_PREFIX = "file_"
 
 _SPREADSHEET_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _BROKEN_LIST = re.compile(r"""\s*\[\s*["'“‘{].""")
@@ -44,9 +45,22 @@ class Row:
     sources: Mapping[str, str] = field(default_factory=dict)
     # All its cells as they are in the file.
     typed: Mapping[str, Cell] = field(default_factory=dict)
+    # The names of all the file's columns.
+    header: Sequence[str] = ()
+    # The names that `columns=` maps or leaves out, so that nothing about them is a guess.
+    stated: Collection[str] = ()
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The columns that were not read in any role, as the user spelt them."""
+        return tuple(column for column in self.header if column not in self.sources.values())
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
+
+    def file_error(self, message: str) -> InputError:
+        """An error about the whole file. The message goes on from its name, as in "has no column …"."""
+        return InputError(f"{self.where.partition(', row ')[0]} {message}")
 
     def text(self, name: str) -> str:
         """The cell as typed, which must not be empty."""
@@ -71,6 +85,11 @@ class Row:
             cell = _written_list(cell.strip())
         return cell if isinstance(cell, list) else None
 
+    def texts(self, name: str) -> list[str]:
+        """The members of a list as texts, or else the one text in the cell."""
+        members = self.members(name)
+        return [as_text(self.cells[name])] if members is None else [as_text(member) for member in members]
+
     def items(self, name: str) -> list[str] | None:
         """The members as texts. Of a message, that is its content."""
         if (cell := self.members(name)) is None:
@@ -84,7 +103,7 @@ class Row:
 
 
 def read_rows(
-    source: Source, schema: Schema, columns: Mapping[str, str] | None, encoding: str, quotes: Quotes = "csv"
+    source: Source, schema: Schema, columns: Columns | None, encoding: str, quotes: Quotes = "csv"
 ) -> list[Row]:
     """Every row that is not empty, numbered from 1. All have the same columns."""
     require_choice("way to read quotes", quotes, get_args(Quotes))
@@ -95,12 +114,17 @@ def read_rows(
     else:
         name = "the DataFrame" if isinstance(source, pd.DataFrame) else "the list"
         records = given_records(name, source)
+    if any(PLAIN_TEXT in record for record in records):
+        return _rows_of_texts(name, records, schema, columns)
     records = [record for record in records if any(as_text(cell).strip() for cell in record.values())]
     if not records:
         raise InputError(f"{name} has no rows of data.")
     header = list(dict.fromkeys(column for record in records for column in record))
     known = _known_columns(name, header, schema, columns)
-    others = _other_columns(header, known, schema, records)
+    header = [column for column in header if column in known.values() or not _is_index(column, records)]
+    left_out = {column for column in header if column_key(column) in schema.left_out(columns)} - {*known.values()}
+    others = _other_columns(header, known, schema, left_out)
+    stated = {*schema.mapped(columns, header), *(column for column, value in columns.items() if value is None)}
     rows = [
         Row(
             number,
@@ -108,7 +132,9 @@ def read_rows(
             {ours: record.get(theirs, "") for ours, theirs in known.items()},
             {kept: _label(record.get(theirs, "")) for kept, theirs in others.items()},
             sources=known,
-            typed=record,
+            typed={column: cell for column, cell in record.items() if column not in left_out} if left_out else record,
+            header=header,
+            stated=stated,
         )
         for number, record in enumerate(records, 1)
     ]
@@ -120,6 +146,11 @@ def read_rows(
     for column in ("group", "rater", "item"):
         _warn_about_labels(rows, column)
     return rows
+
+
+def set_aside(column: str) -> str:
+    """A name under which a column is carried along, and is not taken for one of ours when the items are read again."""
+    return FILE_PREFIX + column.replace(".", "_")
 
 
 def roles_of_columns(sources: Mapping[str, str]) -> dict[str, str]:
@@ -167,25 +198,43 @@ def numbers(rows: Sequence[Row], name: str) -> list[float | None]:
     return values
 
 
-def _known_columns(name: str, header: list[str], schema: Schema, columns: Mapping[str, str]) -> dict[str, str]:
-    known, choices = schema.matched(columns, header), schema.choices(columns, header)
-    asked = {str(column) for names in columns.items() for column in names}
-    lacking = schema.lacking(known)
-    unknown = [column_key(column) for column in header if column not in known.values()]
-    # A column that may be left out is missing after all where another looks like a misspelling of it.
-    for ours in (ours for ours in schema.spared if schema.instead.get(ours) not in known):
-        lacking += [ours] * bool(lacking or get_close_matches(ours, unknown, cutoff=0.75))
+def _rows_of_texts(name: str, records: Records, schema: Schema, columns: Columns) -> list[Row]:
+    """A row for each entry of a list of texts. An empty one is refused, as leaving it out would renumber the rest."""
+    if not schema.of_texts:
+        needed = ", ".join(schema.required)
+        raise InputError(f"{name} holds plain texts, where rows with the columns {needed} are needed. Give a table.")
+    rows = []
+    for number, record in enumerate(records, 1):
+        if PLAIN_TEXT not in record:
+            raise InputError(f"{name}, row {number} has columns, and others are plain texts. Give only one kind.")
+        rows.append(Row(number, f"{name}, row {number}", {schema.of_texts: record[PLAIN_TEXT]}, {}))
+        formats.require_text(rows[-1].where, rows[-1].text(schema.of_texts))
+    if columns:
+        raise InputError(f"{name} holds plain texts, which are not in columns. Leave columns= out.")
+    return rows
+
+
+def _known_columns(name: str, header: list[str], schema: Schema, columns: Columns) -> dict[str, str]:
+    """Our name for each column that is read, to the header's name."""
+    known, mapped = schema.matched(columns, header), schema.mapped(columns, header)
+    lacking, present = schema.lacking(known), set(map(column_key, header))
+    left_out = [str(column) for column, value in columns.items() if value is None]
+    if needed := [column for column in left_out if column in lacking]:
+        raise InputError(f'columns= leaves out "{needed[0]}", which is needed. Map it to a column of {name}.')
+    if lacking:
+        lacking += [ours for ours in schema.spared if ours not in known and schema.instead.get(ours) not in known]
     missing = [
-        choices[ours][0] if choices[ours] else ours
-        for ours in choices
-        if ours not in known and (ours in lacking or (choices[ours] and {ours, *choices[ours]} <= asked))
+        *(ours for ours in lacking if ours not in mapped and ours not in left_out),
+        *(theirs for ours, theirs in mapped.items() if ours not in known),
+        *(column for column in left_out if column not in schema.names and column_key(column) not in present),
     ]
     if missing:
         quoted = " or ".join(f'"{column}"' for column in missing)
         listed = ", ".join(column[:40] for column in header[:30])
+        example = lacking[0] if lacking else next(iter(schema.required))
         raise InputError(
             f"{name} has no column {quoted}. Its columns are: {listed}. Rename one in the header, "
-            f'or map it, as in columns={{"{next(iter(schema.required))}": "its name in the file"}}.'
+            f'or map it, as in columns={{"{example}": "its name in the file"}}.'
         )
     for theirs in known.values():
         if len(twins := [column for column in header if column_key(column) == column_key(theirs)]) > 1:
@@ -193,15 +242,22 @@ def _known_columns(name: str, header: list[str], schema: Schema, columns: Mappin
     return known
 
 
-def _other_columns(header: list[str], known: dict[str, str], schema: Schema, records: Records) -> dict[str, str]:
-    taken = set(map(column_key, [*schema.required, *schema.optional, *schema.reserved, *known]))
+def _is_index(column: str, records: Records) -> bool:
+    """Whether the column holds the numbers of the rows, as pandas writes them."""
+    return bool(re.fullmatch(r"Unnamed: 0(\.\d+)?", column)) and all(
+        as_text(record.get(column, "")).strip().isdigit() or not record.get(column) for record in records
+    )
+
+
+def _other_columns(header: list[str], known: dict[str, str], schema: Schema, left_out: set[str]) -> dict[str, str]:
+    """From the name under which each unread column is carried along, to the header's name."""
+    taken = set(map(column_key, [*schema.names, *schema.reserved, *known]))
     others = {}
     for column in header:
-        is_index = re.fullmatch(r"Unnamed: 0(\.\d+)?", column) and all(
-            as_text(record.get(column, "")).strip().isdigit() or not record.get(column) for record in records
-        )
-        if column not in known.values() and not is_index:
-            others[f"file_{column}" if column_key(column) in taken else column] = column
+        if column in left_out:
+            others[set_aside(column)] = column
+        elif column not in known.values():
+            others[f"{FILE_PREFIX}{column}" if column_key(column) in taken else column] = column
     return others
 
 

@@ -9,7 +9,9 @@ import pytest
 from interp.errors import InputError, InterpWarning
 from interp.stimuli import formats
 from interp.stimuli.formats import spreadsheet_safe
-from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.pair_files import read_pairs, read_prompts
+from interp.stimuli.ratings import read_ratings
+from interp.stimuli.texts import read_texts
 
 ROWS = [{"id": "007", "clean": "Zoë, too", "corrupt": "NA"}, {"id": "2", "clean": "None", "corrupt": "1.50"}]
 CSV = 'id,clean,corrupt\n007,"Zoë, too",NA\n2,None,1.50\n'
@@ -189,3 +191,47 @@ def test_formulas_are_defused_and_numbers_are_not():
     texts = ["=A1", "+1+1", "- yes", "@all", "'=A1", "-0.5", "a=b", "'tis"]
     expected = ["'=A1", "'+1+1", "'- yes", "'@all", "''=A1", "-0.5", "a=b", "'tis"]
     assert [spreadsheet_safe(text) for text in texts] == expected
+
+
+def test_a_file_of_lines_has_the_limit_of_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_ROWS", 2)
+    (tmp_path / "texts.txt").write_text("a\n\nb\n")
+    assert read_texts(tmp_path / "texts.txt") == ["a", "b"]
+    (tmp_path / "texts.txt").write_text("a\nb\nc")
+    for source in (tmp_path / "texts.txt", ["a", "b", "c"]):
+        with pytest.raises(InputError, match="limit of 2 rows"):
+            read_texts(source)
+
+
+@pytest.mark.parametrize("text", ['["It is late.", "7"]', '"It is late."\n"7"\n', '{"texts": ["It is late.", "7"]}'])
+def test_a_json_list_of_strings_holds_single_texts(read, tmp_path, text):
+    pairs = read(text, "texts.json")
+    assert [(pair.id, pair.clean, pair.single) for pair in pairs] == [("1", "It is late.", True), ("2", "7", True)]
+    assert pairs == read_pairs(["It is late.", "7"])
+    assert read_texts(tmp_path / "texts.json") == ["It is late.", "7"]
+    with pytest.raises(InputError, match="plain texts, where rows with the columns prompt, subject, answer"):
+        read_prompts(tmp_path / "texts.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('["a", " "]', "row 2: .* is empty"), ('["a", {"clean": "b"}]', "only one kind"), ("[1, 2]", "expected a dict")],
+)
+def test_a_json_list_that_is_not_all_texts_is_refused(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, "texts.json")
+
+
+def test_quotes_can_be_read_as_text(tmp_path):
+    said, path = '"Stop," she said.', tmp_path / "table.tsv"
+    path.write_text(f'rater\titem\tvalue\tprompt\tsubject\tanswer\ttext\n1\t1\t4\t{said}\tshe\t"No"\t{said}\n')
+    for read in (read_pairs, read_prompts, read_texts, read_ratings):
+        with pytest.raises(InputError, match=r'line 2: .* goes on after the next ".*quotes="text"'):
+            read(path)
+    for pair in (*read_pairs(path, quotes="text"), *read_prompts(path, quotes="text")):
+        assert (pair.clean, pair.answer) == (said, '"No"')
+    assert read_texts(path, quotes="text") == read_ratings(path, quotes="text")["text"].tolist() == [said]
+
+
+def test_a_tsv_file_that_parses_as_quoted_is_read_so(read):
+    assert read('clean\tcorrupt\n"Stop"\t"""Go,"" he said."\n', "p.tsv")[0].corrupt == '"Go," he said.'

@@ -1,0 +1,239 @@
+"""Columns that could be meant in two ways. A table with one is refused until `columns=` says which is meant."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.tables import FILE_PREFIX, Row, set_aside
+
+# The words that names of columns are made of, in the singular.
+_FOIL_WORDS = {"foil", "wrong", "incorrect", "distractor", "distracter"}
+_RIGHT_WORDS = {"correct", "right", "good", "true", "gold", "expected", "chosen"}
+_ANSWER_WORDS = {"answer", "ans", "target", "completion", "continuation"}
+_PIECE_WORDS = {"token", "word", "verb", "option", "choice", "response"}
+_TEXT_WORDS = {"prompt", "text", "sentence", "input", "utterance"}
+# These make a foil of an answer or a piece, as in "bad_verb".
+_WORSE_WORDS = {
+    *("bad", "false", "negative", "neg", "rejected", "alternative", "alt", "competitor", "contrast"),
+    *("ungrammatical", "unexpected", "implausible"),
+}
+# These make a foil only of an answer: "corrupt_answer" is one, but "corrupt_word" may stand in the prompt.
+_OTHER_WORDS = {"other", "new", "counterfactual", "corrupt", "corrupted", "b", "2"}
+# A column such as "distractor_number" says something about a word, and does not hold it.
+_ABOUT_WORDS = {
+    *("type", "kind", "class", "category", "condition", "number", "num", "n", "count", "gender", "length", "len"),
+    *("position", "pos", "distance", "frequency", "freq", "rate", "score", "prob", "probability", "logit", "logprob"),
+    *("is", "has", "present", "match", "reason", "note"),
+}
+_FOILS_ALONE = {"bad", "rejected", "alternative", "competitor", "counterfactual"}
+_QUESTION_WORDS = {"question", "comprehension"}
+_KEYS = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false"}
+_FINISHED = re.compile(r"[.!?。][\"”’')]*\Z")
+# Published files name their two sides together.
+_CLEAN_OF = {"sentencebad": "sentencegood", "woword": "wword"}
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """What is unclear about one of our columns, the `role`. `column` is the unread one that raises the doubt."""
+
+    role: str
+    column: str | None
+    message: str
+
+
+def settled(rows: list[Row], doubts: Iterable[Doubt]) -> list[Row]:
+    """Refuse a doubt that `columns=` does not settle.
+
+    The column behind a settled one gets another name, so that the items raise no doubt when they are saved and read.
+    """
+    renamed = {}
+    for doubt in doubts:
+        if doubt.role not in rows[0].stated:
+            raise rows[0].file_error(doubt.message)
+        if doubt.column:
+            renamed[doubt.column] = set_aside(doubt.column)
+    if not renamed:
+        return rows
+    return [replace(row, extra={renamed.get(name, name): text for name, text in row.extra.items()}) for row in rows]
+
+
+def require_one_column_each(rows: Sequence[Row], schema: Schema) -> None:
+    """Refuse to choose between two columns that differ, such as `text` and `prompt`, if neither has our own name."""
+    first = rows[0]
+    for role, chosen in first.sources.items():
+        if role in first.stated or column_key(chosen) in (column_key(role), *_CLEAN_OF, *_CLEAN_OF.values()):
+            continue
+        names = set(map(column_key, schema.names.get(role, ())))
+        for other in first.extra:
+            if column_key(other) in names and any(row.extra[other] != row.label(role) for row in rows):
+                raise first.file_error(
+                    f'has both "{chosen}" and "{other}", and either could be "{role}". '
+                    f'Say which is, as in columns={{"{role}": "{chosen}"}}.'
+                )
+
+
+def about_pairs(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """Every doubt about a table of pairs or single texts."""
+    yield from _about_the_corrupt_text(rows)
+    if _has(rows, "answer"):
+        yield from _about_an_answer_to_a_question(rows)
+        yield from about_the_foil(rows)
+    elif _has(rows, "context") or _has(rows, "followup"):
+        yield from _about_a_dialogue(rows)
+    elif not _has(rows, "foil"):
+        yield from _about_answers_under_other_names(rows)
+
+
+def about_the_foil(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """Without its foil, an item would be measured by its answer alone."""
+    if _has(rows, "foil"):
+        return
+    for column in _unread(rows):
+        # CounterFact's new target is what an edit of the weights should teach, and tracing does not use it.
+        if _is_named_like_a_foil(column) and not column.startswith("requested_rewrite."):
+            role = "foil_ids" if _words(column) & {"id", "idx", "index"} and "answer_ids" in rows[0].cells else "foil"
+            yield Doubt(
+                "foil",
+                column,
+                f'has no column "foil", and "{column}" is named like one. To set the answer against it, pass '
+                f'columns={{"{role}": "{column}"}}. To score the answer alone, pass columns={{"foil": None}}.',
+            )
+
+
+def _about_answers_under_other_names(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """Prompts with the columns `correct` and `incorrect` would be scored as whole sentences."""
+    # BLiMP gives the words in which its sentences differ too.
+    if column_key(rows[0].sources.get("clean", "")) == "sentencegood":
+        return
+    foils = [column for column in _unread(rows) if _is_named_like_a_foil(column)]
+    answers = [column for column in _unread(rows) if column not in foils and _is_named_like_an_answer(column)]
+    for foil in foils if answers else ():
+        ids = "_ids" if _words(foil) & {"id", "idx", "index"} else ""
+        yield Doubt(
+            "answer",
+            foil,
+            f'has no column "answer", and "{answers[0]}" and "{foil}" are named like an answer and its foil. To score '
+            f'them after the texts, pass columns={{"answer{ids}": "{answers[0]}", "foil{ids}": "{foil}"}}. '
+            'To score the texts themselves, pass columns={"answer": None}.',
+        )
+
+
+def _about_an_answer_to_a_question(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """In a reading experiment, "Answer" is the key to a question that people are asked after the sentence."""
+    first = rows[0]
+    if _has(rows, "foil") or not {"clean", "answer"} <= set(first.cells):
+        return
+    are_finished = _mostly(_FINISHED.search(row.label("clean")) for row in rows)
+    are_keys = all(row.label("answer").casefold() in _KEYS for row in rows if row.label("answer"))
+    # A prompt that holds its question is meant to be answered.
+    questions = [
+        column
+        for column in _unread(rows)
+        if (column_key(column) == "q" or _words(column) & _QUESTION_WORDS)
+        and not _words(column) & {"id", *_ABOUT_WORDS}
+        and not _mostly(row.extra[column] in row.label("clean") for row in rows if row.extra[column])
+    ]
+    answer = first.sources["answer"]
+    way_out = (
+        f'To score the texts themselves, pass columns={{"answer": None}}. '
+        f'To score "{answer}" as the words that follow them, pass columns={{"answer": "{answer}"}}.'
+    )
+    for question in questions if are_finished or are_keys else ():
+        yield Doubt("answer", question, f'has "{answer}", which may answer "{question}" or follow the text. {way_out}')
+    are_called_prompts = column_key(first.sources["clean"]) in ("clean", "prompt")
+    are_statements = _mostly(row.label("clean").endswith(".") and "?" not in row.label("clean") for row in rows)
+    if are_statements and are_keys and not are_called_prompts:
+        yield Doubt("answer", None, f'has "{answer}", which may label each sentence or follow it. {way_out}')
+
+
+def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """Without its corrupt text, a pair would be read as a single text."""
+    first = rows[0]
+    if _has(rows, "corrupt"):
+        corrupt = first.sources.get("corrupt", "")
+        partners = [column for column in _unread(rows) if column_key(column) == _CLEAN_OF.get(column_key(corrupt))]
+        if partners and "corrupt" not in first.stated:
+            yield Doubt(
+                "corrupt",
+                None,
+                f'has "{corrupt}", which goes with "{partners[0]}", but the clean text is another column. '
+                f'Name the corrupt one too, as in columns={{"corrupt": "{corrupt}"}}, or pass '
+                'columns={"corrupt": None} for single texts.',
+            )
+        return
+    for column in _unread(rows):
+        words = _words(column)
+        is_misspelt = get_close_matches("corrupt", [column_key(column)], cutoff=0.75)
+        if is_misspelt or (words - _TEXT_WORDS in ({"corrupt"}, {"corrupted"}, {"counterfactual"}) and len(words) > 1):
+            yield Doubt(
+                "corrupt",
+                column,
+                f'has no column "corrupt", and "{column}" is named like it. For pairs, pass '
+                f'columns={{"corrupt": "{column}"}}. For single texts, pass columns={{"corrupt": None}}.',
+            )
+
+
+def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """A turn under another name would not reach the model, and the label of a condition would be read as a turn."""
+    other_names = {"system_message": ("system", "systemprompt"), "context": ("history", "previousturns")}
+    for role, names in other_names.items():
+        for column in _unread(rows):
+            if column_key(column) in names and not _has(rows, role):
+                yield Doubt(
+                    role,
+                    column,
+                    f'has no column "{role}", and "{column}" is named like it. For the model to read it, pass '
+                    f'columns={{"{role}": "{column}"}}. Otherwise pass columns={{"{role}": None}}.',
+                )
+    contexts = [row.label("context") for row in rows]
+    are_labels = len(set(contexts)) < len(contexts) and all(re.fullmatch(r"[\w-]+", text) for text in contexts)
+    if are_labels and all(map(str.isascii, contexts)) and not _has(rows, "followup"):
+        column = rows[0].sources["context"]
+        yield Doubt(
+            "context",
+            None,
+            f'has "{column}", whose "{contexts[0]}" may name a condition or be the turn before the text. For '
+            f'sentences, pass columns={{"context": None}}. For dialogues, pass columns={{"context": "{column}"}}.',
+        )
+
+
+def _is_named_like_a_foil(column: str) -> bool:
+    words = _words(column)
+    if words & _ABOUT_WORDS:
+        return False
+    if len(words) == 1 and words <= _FOILS_ALONE:
+        return True
+    if words & _FOIL_WORDS or get_close_matches(column_key(column), ["distractor", "wronganswer"], cutoff=0.85):
+        return True
+    if words & _ANSWER_WORDS:
+        return bool(words & (_WORSE_WORDS | _OTHER_WORDS))
+    return bool(words & _PIECE_WORDS and words & _WORSE_WORDS)
+
+
+def _is_named_like_an_answer(column: str) -> bool:
+    words = _words(column)
+    return bool(words & (_RIGHT_WORDS | _ANSWER_WORDS)) and not words & _ABOUT_WORDS
+
+
+def _words(column: str) -> set[str]:
+    """Split a name such as "wrongAnswers" or "wrong_answer_1" into words in the singular."""
+    words = [word.casefold() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", column)]
+    return {word if word in _ABOUT_WORDS | _ANSWER_WORDS else word.removesuffix("s") for word in words}
+
+
+def _unread(rows: Sequence[Row]) -> Collection[str]:
+    """The columns that have no role, hold something, and have not been set aside."""
+    columns = (column for column in rows[0].extra if not column.startswith(FILE_PREFIX))
+    return [column for column in columns if any(row.extra[column] for row in rows)]
+
+
+def _has(rows: Sequence[Row], role: str) -> bool:
+    return role in rows[0].cells or f"{role}_ids" in rows[0].cells
+
+
+def _mostly(findings: Iterable[object]) -> bool:
+    found = [bool(finding) for finding in findings]
+    return sum(found) > len(found) / 2

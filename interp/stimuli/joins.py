@@ -1,0 +1,58 @@
+"""Whether a space belongs between a prompt and its answer, when the user has not said."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from interp.errors import InputError
+
+# An answer that fills a blank is not joined to the prompt's end.
+_BLANK = re.compile(r"_{3,}|\[MASK\]|<mask>", re.IGNORECASE)
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, with their punctuation.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff]"
+)
+_CLINGS_TO_WHAT_FOLLOWS = re.compile(r"(?:[(\[“]|(?<![^\s(])[$£]|[^\W\d]-)\Z")
+_CLINGS_TO_WHAT_PRECEDES = re.compile(r"[.,;:!?)\]”]+|['’](?:s|t|d|m|re|ve|ll)|n['’]t")
+
+
+def doubtful_space(prompts: Sequence[str], answers: Sequence[str]) -> tuple[str, str] | None:
+    """Find a prompt and an answer that would usually be written with no space between them."""
+    for prompt in dict.fromkeys(prompts):
+        for answer in answers:
+            if _may_run_on(prompt, answer) and not _BLANK.search(prompt):
+                return prompt, answer
+    return None
+
+
+def require_clear_space(where: str, prompts: Sequence[str], answers: Sequence[str]) -> None:
+    """Refuse to put a space where none may be meant, as between "17" and "42"."""
+    if found := doubtful_space(prompts, answers):
+        prompt, answer = found
+        end = prompt if len(prompt) <= 24 else f"…{prompt[-24:]}"
+        raise InputError(
+            f'{where}: the prompt and what follows it could be "{end}{answer[:24]}" or "{end} {answer[:24]}". '
+            'Pass join="" for the first or join=" " for the second, or give each row its own in a column "join".'
+        )
+
+
+def with_every_join(records: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """If one row has a join, give each its own. In a table, an empty cell would mean that there is no space."""
+    if any("join" in record for record in records):
+        return [{**record, "join": record.get("join", " ")} for record in records]
+    return [dict(record) for record in records]
+
+
+def _may_run_on(prompt: str, answer: str) -> bool:
+    # Whoever types a space on either side means it.
+    if not prompt[-1:].strip() or not answer[:1].strip():
+        return False
+    if answer[0].isdecimal():
+        if prompt[-1].isdecimal():
+            return True
+        # "It is 10:" may go on with "30", but "1, 2, 3," has shown that a space follows its commas.
+        if re.fullmatch(r"\d[.,:/–-]", prompt[-2:]):
+            return not re.search(rf"\d{re.escape(prompt[-1])} ", prompt)
+    if _UNSPACED.match(prompt[-1]) and (_UNSPACED.match(answer) or " " not in prompt):
+        return True
+    return bool(_CLINGS_TO_WHAT_FOLLOWS.search(prompt[-2:]) or _CLINGS_TO_WHAT_PRECEDES.fullmatch(answer))
