@@ -66,6 +66,11 @@ class Encoder(Network):
         self.weights = Weights()
         self.look()
 
+    def closing_of(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """The tokens to add to ids that start as a text does, and lack its closing tokens."""
+        is_open = tuple(ids[:1]) == self.opening and tuple(ids[len(ids) - len(self.closing) :]) != self.closing
+        return self.closing if is_open else ()
+
     @property
     def tokenizer(self) -> Any:
         return self._tokenizer

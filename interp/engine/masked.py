@@ -34,10 +34,7 @@ class Masked:
         keep_freed_memory()
 
     def _closed(self, ids: Sequence[int]) -> np.ndarray:
-        """Ids that start as a text does and lack its closing tokens get those."""
-        opening, closing = self.encoder.opening, self.encoder.closing
-        is_open = tuple(ids[:1]) == opening and tuple(ids[len(ids) - len(closing) :]) != closing
-        return np.array([*ids, *closing * is_open])
+        return np.array([*ids, *self.encoder.closing_of(ids)])
 
     def _each(self, lengths: Sequence[int], run: Callable[[list[int]], Sequence[Done]]) -> list[Done]:
         """`run` gets the numbers of some texts of one length, and answers for each."""

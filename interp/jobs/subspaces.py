@@ -14,6 +14,7 @@ from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.interventions.alignment import Aligned, tokenise
 from interp.interventions.inputs import PairSource, as_pairs, pairs_of, records, with_columns
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching
 from interp.interventions.subspaces import Interchanges
@@ -110,7 +111,10 @@ def transfer_subspaces(
         },
     }
     listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
-    return run_job(SubspaceResult, "transfer", runner, listing, arguments, cells * total, work, options, ["targets"])
+    shown = mark_edit(runner, next(iter(sets.values()))[0], interchanges.patching, sites, "last")
+    return run_job(
+        SubspaceResult, "transfer", runner, listing, arguments, cells * total, work, options, ["targets"], shown=shown
+    )
 
 
 def _each(runner: Runner, items: Sequence[Aligned], tasks: Sequence[Any]) -> Tables:

@@ -17,6 +17,7 @@ from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
+from interp.interventions.marking import mark_text, shown_as
 from interp.interventions.rating_prompt import REPLY_OPENING
 from interp.jobs.chunks import chunked, do_chunk
 from interp.jobs.job import Job, JobOptions, run_job
@@ -123,7 +124,8 @@ def anisotropy(
     records = [_Numbered(str(number), string) for number, string in enumerate(strings, 1)]
     arguments = {"pairs": pairs, "correction": corrections, "generate": generate, "seed": seed}
     cells = pairs * len(corrections) * (runner.network.n_layers + 3)
-    return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job)
+    shown = shown_as(records[0].id, {"text": mark_text(runner, runner.tokenizer.spelt(encoded[0].ids), {})})
+    return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job, shown=shown)
 
 
 def _encoded(runner: Runner, texts: Source | RateResult) -> Iterable[tuple[str, _Text]]:

@@ -11,6 +11,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
+from interp.interventions.marking import mark_one_token
 from interp.interventions.patterns import pattern_rows
 from interp.jobs.job import JobOptions, run_job
 from interp.results.attention import AttentionResult
@@ -41,6 +42,7 @@ def attention(
     cells = len(units) * len(item.texts[side].ids) ** 2 // 2
     task = partial(_patterns, layer=layer, heads=units, side=side)
     arguments = {"layer": layer, "heads": units, "side": side, "at": one_position(item, at, side)}
+    shown = mark_one_token(runner, item, side, one_position(item, at, side))
     return run_job(
         AttentionResult,
         "attention",
@@ -50,6 +52,7 @@ def attention(
         cells,
         lambda job: job.map("table", task, [[item]]),
         job,
+        shown=shown,
     )
 
 

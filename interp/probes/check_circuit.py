@@ -14,6 +14,7 @@ from interp.interventions.alignment import Aligned, At
 from interp.interventions.graph import OTHER, Graph
 from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.interventions.knockouts import Knockouts, usual_subsets
+from interp.interventions.marking import mark_circuit
 from interp.interventions.members import Members
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching
@@ -85,8 +86,19 @@ def check_circuit(
     arguments |= {"subsets": subsets, "controls": controls, "metric": metric, "seed": seed}
     arguments["ranking"] = None if ranked is None else digest(ranked.names.to_csv())
     cells, names = len(items) * knockouts.runs, ["members", "subsets", "curve"]
+    shown = mark_circuit(runner, items[0])
     return run_job(
-        CheckResult, "check_circuit", runner, pairs_of(items), arguments, cells, work, job, names, **graph.shape
+        CheckResult,
+        "check_circuit",
+        runner,
+        pairs_of(items),
+        arguments,
+        cells,
+        work,
+        job,
+        names,
+        shown=shown,
+        **graph.shape,
     )
 
 

@@ -22,6 +22,7 @@ from interp.interventions.grid import MOST_STEPS
 from interp.interventions.held_out import warn_of_twins
 from interp.interventions.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.interventions.learning import BATCH, Learning
+from interp.interventions.marking import mark_circuit
 from interp.interventions.members import Members
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching
@@ -125,8 +126,19 @@ def circuit(
         "updates": learns * updates or None,
     }
     names = ["edges", f"{level}s", "curve", "attention"]
+    shown = mark_circuit(runner, test[0])
     return run_job(
-        CircuitResult, "circuit", runner, pairs_of(train + test), arguments, cells, work, job, names, **graph.shape
+        CircuitResult,
+        "circuit",
+        runner,
+        pairs_of(train + test),
+        arguments,
+        cells,
+        work,
+        job,
+        names,
+        shown=shown,
+        **graph.shape,
     )
 
 

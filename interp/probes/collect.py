@@ -12,6 +12,7 @@ from interp.errors import require_choice
 from interp.interventions.alignment import At
 from interp.interventions.coders import facts_of, texts_of
 from interp.interventions.inputs import PairSource, as_items, pairs_of
+from interp.interventions.marking import mark_read
 from interp.interventions.reading import Reading
 from interp.jobs.collecting import collected, reading_chunks
 from interp.jobs.job import Job, JobOptions, run_job
@@ -56,6 +57,7 @@ def collect(
 
     arguments = {"sites": reading.sites, "at": reading.at, "pool": pool, "side": side}
     cells = sum(map(reading.rows, read)) + len(read) * len(reading.sites)
+    shown = mark_read(runner, read[0], {side: reading.positions(read[0])})
     return run_job(
         CollectResult,
         "collect",
@@ -66,5 +68,6 @@ def collect(
         work,
         job,
         ["norms", ARRAYS],
+        shown=shown,
         **facts_of(runner, texts_of(read), reading.sites),
     )

@@ -31,6 +31,7 @@ from interp.interventions.inputs import (
     text_as_pair,
     with_columns,
 )
+from interp.interventions.marking import mark_steering
 from interp.interventions.patching import Target, at_each_dose, wanted_for
 from interp.interventions.source import Source
 from interp.interventions.steering import Steering
@@ -106,6 +107,7 @@ def generate(
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
     cells = len(items) * (len(steering.patching.doses) or 1)
+    shown = mark_steering(runner, items[0], steering)
     return run_job(
         GenerateResult,
         "generate",
@@ -116,6 +118,7 @@ def generate(
         work,
         job,
         [ARRAYS],
+        shown=shown,
         **facts_of(runner, texts_of(items), chosen),
     )
 

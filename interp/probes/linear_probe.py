@@ -18,6 +18,7 @@ from interp.errors import InputError, require_count
 from interp.interventions.alignment import Aligned, At, require_both_sides
 from interp.interventions.held_out import warn_of_twins
 from interp.interventions.inputs import PairSource, as_items, column_of, with_columns
+from interp.interventions.marking import mark_read
 from interp.interventions.reading import Reading
 from interp.jobs.collecting import collected, reading_chunks
 from interp.jobs.job import Job, JobOptions, run_job
@@ -109,8 +110,18 @@ def linear_probe(
     chosen = readings[0].sites
     arguments = {"sites": chosen, "at": readings[0].at, "label": label, "folds": count, "seed": seed}
     arguments["estimator"] = " ".join(repr(estimator).split())
+    shown = mark_read(runner, read[0], {reading.side: reading.positions(read[0]) for reading in readings})
     return run_job(
-        ProbeResult, "linear_probe", runner, pairs, arguments, len(labels) * len(chosen), work, job, ["norms", ARRAYS]
+        ProbeResult,
+        "linear_probe",
+        runner,
+        pairs,
+        arguments,
+        len(labels) * len(chosen),
+        work,
+        job,
+        ["norms", ARRAYS],
+        shown=shown,
     )
 
 

@@ -22,6 +22,7 @@ from interp.interventions.feature_grid import grid_of
 from interp.interventions.grid import Grid
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import DIRECTIONS, Patching
 from interp.interventions.replacements import replacement_of
@@ -117,6 +118,7 @@ def localize(
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
     arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
+    shown = mark_edit(runner, items[0], replace(patching, direction=directions[0]), grid.places, grid.at)
     result = run_job(
         LocalizeResult,
         "localize",
@@ -127,6 +129,7 @@ def localize(
         work,
         job,
         ["ranking", "features"],
+        shown=shown,
         **facts_of(runner, texts_of(items), grid.places),
     )
     warn_of_missing_controls(result.table, controls)

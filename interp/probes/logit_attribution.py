@@ -21,6 +21,7 @@ from interp.errors import InputError
 from interp.interventions.alignment import Aligned, require_both_sides
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
+from interp.interventions.marking import mark_item
 from interp.interventions.patching import Patching
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.sweeping import patching_chunks
@@ -56,6 +57,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     grid = Grid([*parts, *places(runner, "mlp_out", None)], "last", Patching("sufficiency"))
     task, chunks = partial(_attribute, grid=grid), patching_chunks(items, lambda item: 1)
     cells = sum(grid.size(runner.network, item) for item in items)
+    shown = mark_item(runner, items[0], {side: {"read": [items[0].last(side)]} for side in SIDES})
     return run_job(
         AttributionResult,
         "logit_attribution",
@@ -65,6 +67,7 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
         cells,
         lambda job: job.map("table", task, chunks),
         job,
+        shown=shown,
     )
 
 

@@ -14,6 +14,7 @@ from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
+from interp.interventions.marking import mark_one_token
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.job import JobOptions, run_job
 from interp.results.files import Tables
@@ -40,6 +41,7 @@ def logit_lens(
     item = one_text(runner, text, side, answer)
     cells = runner.network.n_layers * len(item.texts[side].ids)
     task = partial(_lens, side=side)
+    shown = mark_one_token(runner, item, side, one_position(item, at, side))
     return run_job(
         LensResult,
         "logit_lens",
@@ -49,6 +51,7 @@ def logit_lens(
         cells,
         lambda job: job.map("table", task, [[item]]),
         job,
+        shown=shown,
     )
 
 

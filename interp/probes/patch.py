@@ -18,6 +18,7 @@ from interp.interventions.alignment import Aligned, At
 from interp.interventions.coders import described, facts_of, texts_of
 from interp.interventions.effects import joint_effects
 from interp.interventions.inputs import AT_IDLE, PATCHING_IDLE, PairSource, pairs_of, prepare, with_columns
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, Target, at_each_dose, ats_of, wanted_for
 from interp.interventions.replacements import replacement_of
@@ -68,6 +69,7 @@ def patch(
         )
 
     arguments = {"sites": chosen, "at": at, "next_tokens": next_tokens} | patching.arguments
+    shown = mark_edit(runner, items[0], patching, chosen, at)
     return run_job(
         PatchResult,
         "patch",
@@ -78,6 +80,7 @@ def patch(
         work,
         job,
         ["features", *["next_tokens"] * bool(next_tokens)],
+        shown=shown,
         **facts_of(runner, texts_of(items), chosen),
     )
 

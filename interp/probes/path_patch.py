@@ -22,6 +22,7 @@ from interp.errors import InputError, require_choice
 from interp.interventions.alignment import At
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, Target
 from interp.interventions.replacements import replacement_of
@@ -79,6 +80,7 @@ def path_patch(
     grid.check(runner, items)
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
+    shown = mark_edit(runner, items[0], patching, grid.places, grid.at)
     return run_job(
         PathResult,
         "path_patch",
@@ -88,6 +90,7 @@ def path_patch(
         cells,
         lambda job: run_grid(job, grid.prepared(runner, items), items),
         job,
+        shown=shown,
     )
 
 

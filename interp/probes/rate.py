@@ -18,6 +18,7 @@ from interp.errors import InputError, require_choice, warn
 from interp.interventions import rating_prompt as prompts
 from interp.interventions.alignment import common_ends
 from interp.interventions.inputs import as_word_pairs, with_word_columns
+from interp.interventions.marking import mark_text, shown_as
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
 from interp.results.files import Tables
@@ -68,8 +69,19 @@ def rate(
     )
     chunks = chunked(pairs, (lambda pair: 1, 48))
     arguments = {"method": method, "prompt": template, "max_tokens": max_tokens, "seed": seed}
+    opening = prompts.REPLY_OPENING if writes else prompts.NUMBER_OPENING
+    first = render_request(runner.tokenizer, prompts.request(template, pairs[0]), opening)
+    shown = shown_as(pairs[0].id, {"request": mark_text(runner, first, {})})
     result = run_job(
-        RateResult, "rate", runner, pairs, arguments, len(pairs), lambda job: job.map("table", task, chunks), job
+        RateResult,
+        "rate",
+        runner,
+        pairs,
+        arguments,
+        len(pairs),
+        lambda job: job.map("table", task, chunks),
+        job,
+        shown=shown,
     )
     if missing := result.table["rating"].isna().sum():
         warn(f'{missing} of {len(pairs)} replies are unusable, and their ratings are missing. See the column "status".')

@@ -18,6 +18,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.interventions.alignment import naming, other, require_both_sides, tokenise
 from interp.interventions.inputs import GREEDY, PairSource, as_pairs, with_columns
+from interp.interventions.marking import mark_read
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
 from interp.results.files import Tables
@@ -70,6 +71,7 @@ def sample(
     chunks = chunked(pairs, (lambda pair: 2 * n, 200))
     arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     arguments |= {"max_tokens": max_tokens, "max_draws": max_draws}
+    shown = mark_read(runner, items[0], dict.fromkeys(SIDES, ()))
     result = run_job(
         SampleResult,
         "sample",
@@ -79,6 +81,7 @@ def sample(
         2 * n * len(pairs),
         lambda job: job.map("table", task, chunks, check=partial(task, n=min(n, 2))),
         job,
+        shown=shown,
     )
     counts = result.table.groupby(["id", "side"]).size().to_dict()
     if short := [(pair, side) for pair in pairs for side in SIDES if counts.get((pair.id, side), 0) < n]:

@@ -20,6 +20,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.interventions.alignment import Aligned, naming
 from interp.interventions.inputs import PairSource, pairs_of, prepare, with_columns
+from interp.interventions.marking import mark_score
 from interp.interventions.metrics import tree_and_chains
 from interp.jobs.chunks import chunked
 from interp.jobs.job import JobOptions, run_job
@@ -48,6 +49,7 @@ def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Un
     ordered = sorted(items, key=lambda item: item.texts["clean"].ids)
     chunks = chunked(ordered, (lambda item: item.size, 4096))
     task = partial(_score, keep=keep, surprisal=surprisal)
+    shown = mark_score(runner, items[0])
     return run_job(
         ScoreResult,
         "score",
@@ -57,6 +59,7 @@ def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Un
         len(items),
         lambda job: job.map("table", task, chunks),
         job,
+        shown=shown,
         tables=("tokens", "words") if surprisal else (),
         kinds=sorted({item.pair.kind for item in items}),
     )

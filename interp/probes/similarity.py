@@ -20,6 +20,7 @@ from interp.errors import InputError, require_choice, warn
 from interp.interventions import word_readings
 from interp.interventions.coders import facts_of
 from interp.interventions.inputs import as_word_pairs, with_word_columns
+from interp.interventions.marking import Shown, mark_places
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.probes.rate import rate
@@ -109,6 +110,7 @@ def similarity(
     facts = facts_of(runner, [runner.tokenizer.spelt(own[0][0]) for own in texts] if coded else [], coded)
     arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
     arguments["replies"] = digest(repr(exchanges)) if exchanges else None
+    shown = _marked(runner, read)
     return run_job(
         SimilarityResult,
         "similarity",
@@ -119,9 +121,19 @@ def similarity(
         work,
         job,
         ["vectors", "links"],
+        shown=shown,
         **shape,
         **facts,
     )
+
+
+def _marked(runner: Runner, read: Sequence[word_readings.Reading]) -> Shown | None:
+    """The first pair under the first reading. A pair whose reply holds no copy of the sentences was not read."""
+    for reading in read:
+        if reading.places:
+            first, second = reading.places
+            return mark_places(runner, reading.pair.id, {"first": first, "second": second})
+    return None
 
 
 def _vectors(runner: Runner, texts: Sequence[list[Place]], coded: Sequence[Site]) -> Tables:

@@ -27,6 +27,7 @@ from interp.interventions.inputs import (
     records,
     with_columns,
 )
+from interp.interventions.marking import mark_steering
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Target, at_each_dose, wanted_for
 from interp.interventions.source import Source
@@ -82,6 +83,7 @@ def steer(
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
     cells = len(items) * (len(steering.patching.doses) or 1)
+    shown = mark_steering(runner, items[0], steering)
     return run_job(
         PatchResult,
         "steer",
@@ -92,6 +94,7 @@ def steer(
         work,
         job,
         [ARRAYS, "features"],
+        shown=shown,
         **facts_of(runner, texts_of(items), chosen),
     )
 

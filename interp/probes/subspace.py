@@ -19,6 +19,7 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.interventions.alignment import Aligned, At
 from interp.interventions.held_out import warn_of_twins
 from interp.interventions.inputs import PairSource, column_of, pairs_of, prepare
+from interp.interventions.marking import mark_edit
 from interp.interventions.patching import Patching
 from interp.interventions.subspaces import METHODS, Fitting, Interchanges
 from interp.jobs.job import Job, JobOptions, run_job
@@ -111,7 +112,10 @@ def subspace(
     arguments = {"sites": chosen, "method": method, "rank": rank, "label": label, "folds": folds, "seed": seed}
     arguments |= {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     cells = 4 * len(items) * len(chosen)
-    return run_job(SubspaceResult, "subspace", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS])
+    shown = mark_edit(runner, items[0], interchanges.patching, chosen, "last")
+    return run_job(
+        SubspaceResult, "subspace", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS], shown=shown
+    )
 
 
 def _of_second_class(items: Sequence[Aligned], label: str | None, method: str) -> frozenset[str]:

@@ -12,6 +12,7 @@ from interp.arguments import checked, require_type
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import MOST_TOKENS, Runner
 from interp.errors import InputError, require_choice, require_count, warn
+from interp.interventions.marking import mark_regions
 from interp.interventions.pieces import Tokenised, Windows, tokenised
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
@@ -70,7 +71,8 @@ def surprisal(
 
     arguments = {"window": window, "stride": stride, "correction": correction}
     cells = sum(len(text.pieces) for text in passages)
-    return run_job(SurprisalResult, "surprisal", runner, passages, arguments, cells, work, job)
+    shown = mark_regions(runner, texts[0])
+    return run_job(SurprisalResult, "surprisal", runner, passages, arguments, cells, work, job, shown=shown)
 
 
 def _as_regions(source: Any) -> Regions:

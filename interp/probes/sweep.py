@@ -22,6 +22,7 @@ from interp.interventions.effects import measure_effects
 from interp.interventions.feature_grid import grid_of
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
 from interp.interventions.patching import Patching, wanted_for
 from interp.interventions.replacements import replacement_of
@@ -97,7 +98,10 @@ def sweep(
     arguments = grid.arguments | {"verify": verify}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
     facts = facts_of(runner, texts_of(items), grid.places)
-    return run_job(SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job, ["features"], **facts)
+    shown = mark_edit(runner, items[0], patching, grid.places, grid.at)
+    return run_job(
+        SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job, ["features"], shown=shown, **facts
+    )
 
 
 def _largest(table: pd.DataFrame, grid: Grid, count: int) -> list[Site]:

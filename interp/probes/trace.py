@@ -18,6 +18,7 @@ from interp.errors import InputError, require_count, warn
 from interp.interventions.alignment import IN_ANSWERS, Aligned, naming
 from interp.interventions.grid import Grid
 from interp.interventions.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
+from interp.interventions.marking import mark_item
 from interp.interventions.metrics import MetricChoice, tree_and_chains
 from interp.interventions.patching import Patching
 from interp.jobs.chunks import Task, chunked
@@ -90,7 +91,8 @@ def trace(
 
     arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
     cells = draws * sum(grid.size(runner.network, item) for item in items)
-    result = run_job(TraceResult, "trace", runner, given, arguments, cells, work, job)
+    shown = mark_item(runner, items[0], {"clean": {"noised": items[0].positions(span, "clean")}})
+    result = run_job(TraceResult, "trace", runner, given, arguments, cells, work, job, shown=shown)
     if wrong := len(items) - result.table["id"].nunique():
         warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
     return result

@@ -18,6 +18,7 @@ from interp.interventions.alignment import Aligned, tokenise
 from interp.interventions.coders import facts_of, texts_of
 from interp.interventions.held_out import HeldOut, warn_of_missing_controls
 from interp.interventions.inputs import PairSource, as_pairs, pairs_of, records
+from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import METRICS, MetricChoice
 from interp.interventions.patching import Patching
 from interp.interventions.replacements import NAMES, Replacement, replacement_of
@@ -139,8 +140,19 @@ def _of_sites(
     arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
     # Sets may share ids, and the table "targets" tells their pairs apart.
     listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
+    shown = mark_edit(runner, next(iter(sets.values()))[0], patching, sites, at)
     tried = run_job(
-        TransferResult, "transfer", runner, listing, arguments, per_item * total, work, job, ["targets"], **facts
+        TransferResult,
+        "transfer",
+        runner,
+        listing,
+        arguments,
+        per_item * total,
+        work,
+        job,
+        ["targets"],
+        shown=shown,
+        **facts,
     )
     warn_of_missing_controls(tried.table, controls)
     return tried

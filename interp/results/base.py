@@ -15,27 +15,13 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.results import arrays, description, files, saving, theme
-from interp.results.marked import MarkedItem
+from interp.results.marked import TEXTS, MarkedItem
 from interp.results.text import compact, counted, interval
 
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
 FEATURES = "The features: their «strongest tokens» in these texts, and the tokens that they promote"
 MASKED = " The model is a masked one, so these are pseudo-log-likelihoods, in which a token also sees those after it."
-# What is shown of an item.
-TEXTS: tuple[str, ...] = (
-    "word",
-    "first",
-    "second",
-    "text",
-    "system_message",
-    "context",
-    "clean",
-    "corrupt",
-    "answer",
-    "foil",
-)
-TEXTS += ("followup", "clean_ids", "corrupt_ids", "answer_ids", "foil_ids")
 
 
 class Result(ABC):
@@ -121,11 +107,11 @@ class Result(ABC):
         its unit, and the test. It ends with the first item as the model saw it, with the edited or read tokens in
         ⟦these brackets⟧ and the scored ones in ⟨these⟩. It needs no model, so it works on a result that was opened.
         """
+        return f"{self._paragraph()}\n\n{self._marked.text()}" if self._marked else self._paragraph()
+
+    def _paragraph(self) -> str:
         stopped = "The job was stopped before it had done every item." if self.partial else ""
-        paragraph = " ".join(filter(None, [*self._setting(), self._procedure(), self._test(), stopped]))
-        if self._marked is None:
-            return f"{paragraph} The release that saved this result did not record the first item's tokens."
-        return f"{paragraph}\n\n{self._marked.text()}"
+        return " ".join(filter(None, [*self._setting(), self._procedure(), self._test(), stopped]))
 
     def _setting(self) -> list[str]:
         """The sentences on the model, the items and their columns."""
@@ -146,8 +132,15 @@ class Result(ABC):
 
     @property
     def _marked(self) -> MarkedItem | None:
-        """The first item with its marks. The first two releases did not record it."""
-        return MarkedItem.from_record(self.meta["shown"]) if self.meta.get("shown") else None
+        """The first item with its marks. Neither an older result nor a user's own probe has recorded its tokens."""
+        meta = self.meta
+        while meta.get("sources"):
+            # A result that is worked out from others shows the item of the first of them.
+            meta = next(iter(meta["sources"].values()))
+        if meta.get("shown"):
+            return MarkedItem.from_record(meta["shown"])
+        records = self._tables["items"]["record"]
+        return MarkedItem.as_given(json.loads(records.iloc[0])) if len(records) else None
 
     def _of_autoencoders(self) -> str:
         shares = sorted(self.meta.get("variance_explained", {}).values())

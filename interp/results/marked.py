@@ -6,14 +6,24 @@ from html import escape
 from itertools import groupby
 from typing import Any, NamedTuple, Self
 
+from interp.results.description import and_list
+from interp.results.text import cell_as_text
+
 # In plain text, what opens and closes a stretch of marked tokens. Stimuli hardly ever hold these brackets.
-BRACKETS = {"edited": "⟦⟧", "read": "⟦⟧", "scored": "⟨⟩"}
+BRACKETS = {"copied": "⌈⌉", "edited": "⟦⟧", "noised": "⟦⟧", "read": "⟦⟧", "key": "⌊⌋", "scored": "⟨⟩"}
 # In a page. The styles are inline, because a notebook has no style sheet of ours.
 STYLES = {
-    "edited": "background:#fbe3cf;color:#1f2328",
-    "read": "background:#fbe3cf;color:#1f2328",
+    **dict.fromkeys(("edited", "noised", "read"), "background:#fbe3cf;color:#1f2328"),
+    "copied": "background:#d5ebf7;color:#1f2328",
+    "key": "outline:1px dashed #d55e00;outline-offset:-1px",
     "scored": "border-bottom:3px solid #0072b2;font-weight:bold",
 }
+# The columns of an item that hold its texts.
+TEXTS: tuple[str, ...] = (
+    *("word", "first", "second", "text", "system_message", "context", "clean", "corrupt", "answer", "foil", "followup"),
+    *("clean_ids", "corrupt_ids", "answer_ids", "foil_ids"),
+)
+LONGEST_TEXT = 600
 
 
 class Piece(NamedTuple):
@@ -36,6 +46,17 @@ class MarkedItem:
 
     id: str
     lines: Sequence[Line]
+    is_tokenised: bool = True
+
+    @classmethod
+    def as_given(cls, item: Mapping[str, Any]) -> Self | None:
+        """Show an item's texts without tokens, where the result has not recorded what the model saw."""
+        texts = {name: cell_as_text(item[name]) for name in TEXTS if item.get(name)}
+        lines = [
+            Line(name, [Piece(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …", ())])
+            for name, text in texts.items()
+        ]
+        return cls(item["id"], lines, is_tokenised=False) if lines else None
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -75,9 +96,10 @@ class MarkedItem:
             f'<div class="marked" style="font-size:13px;margin:8px 0">{heading}<div style="{grid}">{rows}</div></div>'
         )
 
-    @staticmethod
-    def _heading(name: str, marks: Sequence[str]) -> str:
-        legend = f", with the {' and '.join(marks)} tokens marked" if marks else ""
+    def _heading(self, name: str, marks: Sequence[str]) -> str:
+        if not self.is_tokenised:
+            return f"The first item ({name}) as it was given; its tokens were not recorded:"
+        legend = f", with the {and_list(marks)} tokens marked" if marks else ""
         return f"The first item ({name}) as the model saw it{legend}:"
 
 
@@ -93,7 +115,12 @@ def _bracketed(text: str, marks: Sequence[str]) -> str:
 
 def _in_brackets(pieces: Sequence[Piece]) -> str:
     stretches = groupby(pieces, key=lambda piece: piece.marks)
-    return "".join(_bracketed(_visible("".join(piece.text for piece in run)), marks) for marks, run in stretches)
+    return "".join(_bracketed(_visible(_joined(list(run))), marks) for marks, run in stretches)
+
+
+def _joined(pieces: Sequence[Piece]) -> str:
+    """A token that only ends the character before it is labelled "⋯". Plain text shows it only where a mark starts."""
+    return pieces[0].text + "".join(piece.text for piece in pieces[1:] if piece.text != "⋯")
 
 
 def _styled(piece: Piece) -> str:

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files as package_files
 from os import PathLike
 from pathlib import Path
@@ -21,6 +21,7 @@ from interp.errors import InputError, InterpWarning
 from interp.results import files, folders, theme
 from interp.results.base import Result
 from interp.results.fitting import fitted
+from interp.results.marked import MarkedItem
 from interp.results.opening import open_result
 from interp.results.terms import terms_in
 from interp.results.text import compact
@@ -29,7 +30,7 @@ MOST_ROWS = 50
 # Printed at 7/10 of this, it fills the width of A4, with text of 7 points.
 FIGURE_WIDTH = 960
 EXTREME_ITEMS = 3
-NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources", "setting")
+NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class Section:
     # By their titles, what the probe found besides.
     more_figures: dict[str, go.Figure] = field(default_factory=dict)
     more_tables: list[Table] = field(default_factory=list)
+    # What was run, in a paragraph, and the first item.
+    description: str = ""
+    marked: MarkedItem | None = None
 
 
 @checked()
@@ -132,13 +136,20 @@ def section(root: Path, name: str) -> Section:
 def _section(name: str, result: Result) -> Section:
     meta = result.meta
     heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {result._model}"
+    told = Section(
+        *heading,
+        method=_method(meta),
+        question=result._question,
+        description=result._paragraph(),
+        marked=result._marked,
+    )
     if result.table.empty:
-        return Section(*heading, method=_method(meta), question=result._question)
+        return told
     summary, more = Table.of("Summary", result._overview()), result._more()
     figures = {title: own for title, own in more.items() if isinstance(own, go.Figure)}
     tables = [Table.of(title, own) for title, own in more.items() if title not in figures]
     items = extremes(result.items())
-    return Section(*heading, result.figure(), summary, items, _method(meta), result._question, figures, tables)
+    return replace(told, figure=result.figure(), summary=summary, items=items, more_figures=figures, more_tables=tables)
 
 
 def extremes(items: pd.DataFrame) -> list[Table]:

@@ -109,7 +109,7 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
     shown = {}
     for name, column in table.drop(columns=list(ends - with_interval)).items():
         if name not in floats:
-            shown[name] = [one_line(_as_text(cell)) for cell in column.astype(object).fillna("–")]
+            shown[name] = [one_line(cell_as_text(cell)) for cell in column.astype(object).fillna("–")]
         elif name in with_interval:
             shown[name] = [
                 number(mean) + ("" if pd.isna(low) else f" [{number(low)}, {number(high)}]")
@@ -120,7 +120,7 @@ def compact(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(shown)
 
 
-def _as_text(cell: object) -> str:
+def cell_as_text(cell: object) -> str:
     """A list, such as a dialogue's turns, has its members side by side."""
     if isinstance(cell, list) and any(isinstance(member, str | dict) for member in cell):
         return " ‖ ".join(str(turn.get("content", turn) if isinstance(turn, dict) else turn) for turn in cell)
