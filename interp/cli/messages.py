@@ -23,6 +23,7 @@ def with_flags_named(message: str, flags: Mapping[str, str]) -> str:
             return flags[name] if value == "True" else {"only_correct": "--all-prompts"}.get(name, f"--no-{name}")
         texts = re.findall(r"""["']([^"']*)["']""", value)
         if value.startswith("{"):
+            texts = re.findall(r"""["']([^"']*)["']""", value.replace(": None", ': "None"'))
             texts = [f"{key}={own}" for key, own in zip(texts[::2], texts[1::2], strict=False)]
         values = [text if re.fullmatch(r"[\w.:=-]+", text) else f'"{text}"' for text in texts] or [value]
         flag = "--bos-token" if name == "bos" and texts else flags[name]

@@ -40,8 +40,9 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "engine": (str, "auto, replay or plain."),
     "device_map": (str, "Spread the model over devices: auto."),
     "trust_remote_code": (bool, "Run the model's own code from the hub.", "--trust-remote-code"),
-    "columns": (list[str], "OURS=THEIRS, for a column with another name. Repeats."),
+    "columns": (list[str], "OURS=THEIRS, for a column with another name; NAME=None leaves one out. Repeats."),
     "encoding": (str, "The file's encoding, if it is not UTF-8."),
+    "language": (str, "The corpus's language, such as en or de. Only in English is a/an repaired."),
     "join": (str, 'What joins a prompt and its answer, or two pieces: a space, or "".'),
     "where": (list[str], "COLUMN=VALUE: keep only those items. Repeats."),
     "regions": (list[str], "In a table with a column a region: one of those columns. Repeats, in order.", "--region"),
@@ -168,7 +169,8 @@ def take(flags: dict[str, Any], *names: str) -> dict[str, Any]:
     """Remove these flags, or all, and return those that were given as Python arguments."""
     given = {name: value for name in names or list(flags) if (value := flags.pop(name, None)) is not None}
     if "columns" in given:
-        given["columns"] = named(given["columns"], "--columns OURS=THEIRS")
+        mapped = named(given["columns"], "--columns OURS=THEIRS")
+        given["columns"] = {ours: None if theirs in ("", "None") else theirs for ours, theirs in mapped.items()}
     if "layers" in given:
         given["layers"] = [layer for text in given["layers"] for part in text.split(",") for layer in _range(part)]
     for flag, argument in (("places", "at"), ("space_correction", "correction")):

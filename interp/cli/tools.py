@@ -31,7 +31,7 @@ def check(
     typer.echo(repr(interp.check(load(flags | {"model": model}))))
 
 
-@with_flags("seed", "encoding")
+@with_flags("seed", "language", "encoding")
 def mine(
     corpus: Annotated[
         str, typer.Argument(help="DailyDialog's format, JSON Lines with messages, or dataset:dailydialog.")

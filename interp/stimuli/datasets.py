@@ -1,5 +1,6 @@
 """Named data sets: published ones, fetched on first use, and small samples that ship with the package."""
 
+import hashlib
 import json
 import re
 from dataclasses import replace
@@ -141,7 +142,11 @@ def particles() -> Pairs:
         if one_conversation or len(words[a] & words[b]) >= _NEAR_REPEAT * len(words[a] | words[b]):
             kept, merged = sorted((group[a], group[b]))
             group = {id: kept if name == merged else name for id, name in group.items()}
-    return Pairs(replace(pair, group=group[pair.id]) for pair in pairs)
+    return Pairs(replace(pair, group=group[pair.id], language="en") for pair in pairs)
+
+
+def _in_english(pairs: Pairs) -> Pairs:
+    return Pairs(replace(pair, language="en") for pair in pairs)
 
 
 def _vocabulary(pair: Pair) -> set[str]:
@@ -157,12 +162,19 @@ def particle_ratings() -> pd.DataFrame:
 def blimp(paradigm: str) -> Pairs:
     """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
     require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in _BLIMP.files])
-    return read_pairs(fetch(_BLIMP, f"blimp/{paradigm}.jsonl"))
+    return _in_english(read_pairs(fetch(_BLIMP, f"blimp/{paradigm}.jsonl")))
 
 
 def dailydialog() -> Path:
     """The file of 1,000 DailyDialog conversations, for `mine` (Li et al. 2017; CC BY-NC-SA 4.0)."""
     return fetch(_DAILYDIALOG, *_DAILYDIALOG.files)
+
+
+def is_dailydialog(path: Path) -> bool:
+    """Whether a file is that of `dailydialog()`, under any name."""
+    [(_, sha256)] = _DAILYDIALOG.files.values()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
 
 
 @checked()
@@ -207,7 +219,7 @@ def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> P
 
 def dialogues() -> Pairs:
     """12 model-written dialogues whose follow-up depends on *not*, *only* or *just*."""
-    return read_pairs(_SAMPLES / "dialogues.csv")
+    return _in_english(read_pairs(_SAMPLES / "dialogues.csv"))
 
 
 def facts() -> Pairs:

@@ -1,13 +1,16 @@
-"""Delete or replace a word in English text, and leave no other trace that a model could notice."""
+"""Delete or replace a word in a text, and leave no other trace that a model could notice.
+
+Only in `english` text is "a" or "an" made to fit the word after it. In other languages these are other words.
+"""
 
 import re
 
 LETTER = r"[\w\u0300-\u036f\u0900-\u0963]"  # `\w` alone lacks combining accents and Devanagari's vowel signs.
 WORD = re.compile(rf"{LETTER}+(?:(?:['’\-]|(?<=\d)[.,:](?=\d)){LETTER}+)*")
 
-_BRACKETS = {"(": ")", "[": "]", '"': '"', "“": "”", "‘": "’", "'": "'", "*": "*"}
-_OPENERS = "\"“‘'([*"
-_SENTENCE_START = re.compile(r"(?:\A|[.!?…\n][\"”’')\]]*)\s*[\"“‘'(\[*¿¡]*\s*\Z")
+_BRACKETS = {"(": ")", "[": "]", '"': '"', "“": "”", "‘": "’", "'": "'", "*": "*", "„": "“", "«": "»", "»": "«"}
+_OPENERS = "\"“‘'([*„«"
+_SENTENCE_START = re.compile(r"(?:\A|[.!?…\n][\"”’')\]]*)\s*[\"“‘'(\[*¿¡„«]*\s*\Z")
 _VOWEL_SOUND = re.compile(
     r"hour|honest|hono|heir|8|1[18](?!\d)|x-|(?!eu|ewe|one\b|once\b|uni(?![mnd])|unanim|u[bcfklrstv][aeiou])[aeiou]"
 )
@@ -20,7 +23,7 @@ def find_word(text: str, word: str) -> list[tuple[int, int]]:
     return [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
 
 
-def delete(text: str, span: tuple[int, int]) -> str:
+def delete(text: str, span: tuple[int, int], english: bool = True) -> str:
     """The text without the span, with spacing, punctuation, a/an and capitals repaired around the gap."""
     before, word, after = text[: span[0]], text[slice(*span)], text[span[1] :]
     while before and after and _BRACKETS.get(before[-1]) == after[0]:
@@ -43,10 +46,12 @@ def delete(text: str, span: tuple[int, int]) -> str:
         before = re.sub(r"\s*[,;:—–]\s*$", "", before)
     if not after or re.match(r"\s|[,.!?…;:)\]”\"'’—–]", after):
         before = before.rstrip(" \t\u00a0")
-    return (_with_article(before, after) + after).strip()
+    if english:
+        before = _with_article(before, after)
+    return (before + after).strip()
 
 
-def substitute(text: str, span: tuple[int, int], other: str) -> str:
+def substitute(text: str, span: tuple[int, int], other: str, english: bool = True) -> str:
     """The text with `other` in place of the span, in its letter case, and with a/an repaired."""
     before, word = text[: span[0]], text[slice(*span)]
     if word.isupper() and len(word) > 1:
@@ -54,7 +59,10 @@ def substitute(text: str, span: tuple[int, int], other: str) -> str:
     elif word[0].isupper() and (word != "I" or _SENTENCE_START.search(before)):
         other = _capitalised(other)
     after = before[len(before.rstrip()) :] + other + text[span[1] :]
-    return _with_article(before.rstrip(), after) + after
+    before = before.rstrip()
+    if english:
+        before = _with_article(before, after)
+    return before + after
 
 
 def _capitalised(text: str) -> str:

@@ -11,11 +11,12 @@ from typing import Literal
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from interp.arguments import Idle, checked
+from interp.arguments import Idle, checked, only_with
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
+from interp.stimuli.datasets import is_dailydialog
 from interp.stimuli.edits import WORD, delete, find_word, substitute
-from interp.stimuli.formats import FilePath, is_text_file
+from interp.stimuli.formats import FilePath, existing_file, is_text_file
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.tables import ENCODING_IDLE, Source
@@ -23,6 +24,8 @@ from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]
 Repeated = Literal["skip", "first", "last"]
+
+_NEEDS_LANGUAGE = 'a/an would change in English, and no language was given, such as language="en"'
 
 
 class MinedPairs(Pairs):
@@ -46,6 +49,7 @@ def mine(
     context: int = 3,
     control: Control | None = None,
     seed: int = 0,
+    language: str | None = None,
     encoding: str = "utf-8",
     out: FilePath | None = None,
 ) -> MinedPairs:
@@ -54,6 +58,9 @@ def mine(
     A word such as "just=only" is replaced by the other, in place of being deleted.
     An utterance that matches a phrase or regular expression of `exclude` is left out. `repeated` says what to
     do where the word stands more than once. With `control`, the corrupt side is that of `controls` instead.
+
+    With `language="en"`, which `datasets.dailydialog()` implies, "a" or "an" before the gap is made to fit the next
+    word. With the code of another language it stays. With none, a pair where that matters is left out and counted.
     """
     words, patterns = _words(word), _patterns(exclude)
     require_choice("rule for a repeated word", repeated, ("skip", "first", "last"))
@@ -61,16 +68,19 @@ def mine(
     if control is not None:
         require_choice("control", control, ("other_word", "shuffle"))
         require_count("seed", seed, least=0)
+    language = _language_code(language)
     if out is not None:
         _require_other_file(corpus, writable_path(out))
     conversations = read_corpus(corpus, encoding)
+    if language is None and isinstance(corpus, str | PathLike) and is_dailydialog(existing_file(corpus)):
+        language = "en"
 
     kept: dict[tuple[object, ...], Pair] = {}
     left_out: Counter[str] = Counter()
     candidates = []
     for target in words:
         for conversation in conversations:
-            for found in _candidates(conversation, target, patterns, repeated, context):
+            for found in _candidates(conversation, target, patterns, repeated, context, language):
                 if isinstance(found, str):
                     left_out[found] += 1
                     continue
@@ -91,38 +101,83 @@ def mine(
     )
     if control is not None:
         controlled = controls(pairs, control, seed=seed)
-        pairs = MinedPairs(controlled, {**left_out, **controlled.left_out})
+        pairs = MinedPairs(controlled, left_out + Counter(controlled.left_out))
     if out is not None:
         pairs.save(out)
     return pairs
 
 
-@checked()
-def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0) -> MinedPairs:
+@checked(language=only_with("kind", "other_word"))
+def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0, language: str | None = None) -> MinedPairs:
     """Give the same items with a control as the corrupt side: another word deleted, or the words shuffled.
 
     The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.
+    `language` is as in `mine`. Pairs from `mine` or from a named data set know theirs, until they are saved.
     """
     require_choice("control", kind, ("other_word", "shuffle"))
     require_count("seed", seed, least=0)
-    pairs = read_pairs(pairs)
+    language, pairs = _language_code(language), read_pairs(pairs)
     if prompt := next((pair for pair in pairs if pair.kind == "prompt"), None):
         raise InputError(f"{prompt.where}: controls are for dialogue and sentence pairs, and this is a prompt.")
     if ids := next((pair for pair in pairs if pair.clean_ids or pair.corrupt_ids), None):
         raise InputError(f"{ids.where}: controls change words, and this item has only token ids.")
-    corrupted = _without_other_word if kind == "other_word" else _shuffled
-    made = [
-        replace(pair, corrupt=text, single=False, spans={}, span_starts={}, extra={**pair.extra, "control": kind})
-        for pair in pairs
-        if (text := corrupted(pair, random.Random(f"{seed}:{pair.id}")))
-    ]
+    made = []
+    left_out: Counter[str] = Counter()
+    for pair in pairs:
+        draw = random.Random(f"{seed}:{pair.id}")
+        text = None
+        if kind == "shuffle":
+            text = _shuffled(pair, draw)
+        elif place := _other_word(pair, draw, language or pair.language):
+            text = _edited(pair.clean, place, "", language or pair.language)
+            if text is None:
+                left_out[_NEEDS_LANGUAGE] += 1
+                continue
+        if text is None:
+            left_out["no other word"] += 1
+        else:
+            made.append(_with_control(pair, text, kind))
     if not made:
-        raise InputError(f'None of the {len(pairs)} clean texts has enough words for the control "{kind}".')
-    return MinedPairs(made, {"no other word": len(pairs) - len(made)} if len(made) < len(pairs) else {})
+        raise InputError(
+            f'None of the {len(pairs)} clean texts gives the control "{kind}". Left out: {_counted(left_out)}.'
+        )
+    return MinedPairs(made, left_out)
+
+
+def _with_control(pair: Pair, corrupt: str, kind: Control) -> Pair:
+    """The columns of the old corrupt text and of the named spans are no longer read."""
+    kept = {header: role for header, role in pair.read_as.items() if role != "corrupt" and "." not in role}
+    dropped = tuple(header for header in pair.read_as if header not in kept)
+    return replace(
+        pair,
+        corrupt=corrupt,
+        single=False,
+        spans={},
+        span_starts={},
+        extra={**pair.extra, "control": kind},
+        read_as=kept,
+        unused=(*(pair.unused or ()), *dropped),
+    )
+
+
+def _edited(text: str, place: tuple[int, int], other: str, language: str | None) -> str | None:
+    """The text with the word at `place` replaced by `other`, or deleted. None if it depends on an unknown language."""
+    if other:
+        in_english, in_another = (substitute(text, place, other, english) for english in (True, False))
+    else:
+        in_english, in_another = (delete(text, place, english) for english in (True, False))
+    if language is None and in_english != in_another:
+        return None
+    return in_english if language == "en" else in_another
 
 
 def _candidates(
-    conversation: Conversation, word: str, exclude: Mapping[str, re.Pattern[str]], repeated: str, context: int
+    conversation: Conversation,
+    word: str,
+    exclude: Mapping[str, re.Pattern[str]],
+    repeated: str,
+    context: int,
+    language: str | None,
 ) -> Iterator[Pair | str]:
     """For each turn that holds the word: its pair, or the reason why it has none."""
     turns, (word, _, other) = conversation.turns, word.partition("=")
@@ -131,7 +186,7 @@ def _candidates(
             continue
         straight = utterance.replace("’", "'")
         place = places[-1 if repeated == "last" else 0]
-        corrupt = substitute(utterance, place, other) if other else delete(utterance, place)
+        corrupt = _edited(utterance, place, other, language)
         id = f"{'_'.join(f'{word} {other}'.split())}_{conversation.id}_{turn + 1}"
         if turn + 1 == len(turns):
             yield "no follow-up"
@@ -139,6 +194,8 @@ def _candidates(
             yield f'excluded by "{matched[0]}"'
         elif len(places) > 1 and repeated == "skip":
             yield "word repeated"
+        elif corrupt is None:
+            yield _NEEDS_LANGUAGE
         elif not WORD.search(corrupt):
             yield "nothing left without the word"
         else:
@@ -152,6 +209,7 @@ def _candidates(
                 followup=turns[turn + 1],
                 extra={"word": word} | ({"substitute": other} if other else {}),
                 where=f"{conversation.where}, turn {turn + 1} (id {id})",
+                language=language,
             )
 
 
@@ -165,13 +223,17 @@ def _merged_groups(conversations: Sequence[str], pairs: Iterable[Pair]) -> dict[
     return {name: firsts.setdefault(linked[name], name) for name in conversations}
 
 
-def _without_other_word(pair: Pair, draw: random.Random) -> str | None:
+def _other_word(pair: Pair, draw: random.Random, language: str | None) -> tuple[int, int] | None:
+    """Draw the place of a word that is not part of the pair's own edit."""
     clean, corrupt = (Counter(WORD.findall(text.casefold())) for text in (pair.clean, pair.corrupt))
     edited = clean - corrupt
     others = [found.span() for found in WORD.finditer(pair.clean) if found.group().casefold() not in edited]
     draw.shuffle(others)
-    texts = (delete(pair.clean, span) for span in others)
-    return next((text for text in texts if WORD.search(text) and text != pair.corrupt), None)
+    for place in others:
+        text = delete(pair.clean, place, english=language in ("en", None))
+        if WORD.search(text) and text != pair.corrupt:
+            return place
+    return None
 
 
 def _shuffled(pair: Pair, draw: random.Random) -> str | None:
@@ -181,6 +243,17 @@ def _shuffled(pair: Pair, draw: random.Random) -> str | None:
     while (order := draw.sample(words, len(words))) == words:
         pass
     return " ".join(order)
+
+
+def _language_code(language: str | None) -> str | None:
+    """The language of a code such as "en-GB". A name is refused, as a misspelt "English" would count as another."""
+    if language is None:
+        return None
+    if not (found := re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]+)*", language.strip().lower())):
+        raise InputError(
+            f'language="{language}" is not the code of a language. Write "en" for English, "de" for German, and so on.'
+        )
+    return "en" if found[1] == "eng" else found[1]
 
 
 def _words(word: str | Iterable[str]) -> list[str]:

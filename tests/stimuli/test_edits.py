@@ -35,6 +35,7 @@ def test_only_whole_words_match():
         ("It was a mere hour.", "mere", "It was an hour."),
         ("It is an old university.", "old", "It is a university."),
         ("He is a real FBI agent.", "real", "He is an FBI agent."),
+        ("„Nur du kommst.“", "nur", "„Du kommst.“"),
         ("Plan A just ended.", "just", "Plan A ended."),
     ],
 )
@@ -53,5 +54,5 @@ def test_deletions_equal_those_of_the_published_particle_pairs(data_dir):
     [("Just go.", "Only go."), ("It is a just cause", "It is an only cause"), ("I JUST left", "I ONLY left")],
 )
 def test_a_word_is_replaced_in_its_case_and_with_its_article(text, expected):
-    (pair,) = interp.mine([[text, "Why?"]], "just=only")
+    (pair,) = interp.mine([[text, "Why?"]], "just=only", language="en")
     assert (pair.clean, pair.corrupt, pair.extra) == (text, expected, {"word": "just", "substitute": "only"})

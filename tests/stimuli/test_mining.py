@@ -107,6 +107,7 @@ def test_several_words_are_mined_together(corpus):
         ({"word": " "}, "Give a word"),
         ({"exclude": "just ("}, "not a valid pattern"),
         ({"repeated": "all"}, "skip, first, last"),
+        ({"language": "Englsh"}, "not the code of a language"),
         ({"context": -1}, "at least 0"),
         ({"control": "swap"}, "other_word, shuffle"),
     ],
@@ -153,3 +154,38 @@ def test_the_real_corpus_yields_pairs_that_lack_exactly_the_word(data_dir):
     for pair in pairs:
         assert len(pair.clean.split()) - len(pair.corrupt.split()) in (0, 1)
         assert pair.clean.lower().count(pair.extra["word"]) == pair.corrupt.lower().count(pair.extra["word"]) + 1
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "language", "expected"),
+    [
+        ("Er denkt an nur dich.", "nur", "de", "Er denkt an dich."),
+        ("Er denkt an nur dich.", "nur=fast", "de-AT", "Er denkt an fast dich."),
+        ("Il a déjà acheté le pain.", "déjà", "fr", "Il a acheté le pain."),
+        ("She is an only child.", "only", "en-GB", "She is a child."),
+    ],
+)
+def test_articles_are_repaired_only_in_english(text, word, language, expected):
+    corpus = [[text, "Ok."], [f"So {word.partition('=')[0]}.", "Ok."]]
+    assert mine(corpus, word, language=language)[0].corrupt == expected
+    unknown = mine(corpus, word)
+    [(reason, count)] = unknown.left_out.items()
+    assert ([pair.group for pair in unknown], count) == (["2"], 1) and 'language="en"' in reason
+
+
+def test_a_control_repairs_articles_only_in_english():
+    rows = [{"id": number, "clean": "an old cat", "corrupt": "old cat"} for number in range(20)]
+    assert {pair.corrupt for pair in controls(rows, "other_word", language="en")} == {"a cat", "an old"}
+    assert {pair.corrupt for pair in controls(rows, "other_word", language="de")} == {"an cat", "an old"}
+    unknown = controls(rows, "other_word")
+    assert {pair.corrupt for pair in unknown} == {"an old"}
+    assert len(unknown) + sum(unknown.left_out.values()) == 20
+    assert unknown[0].unused == ("corrupt",)
+
+
+def test_the_english_data_sets_imply_their_language(data_dir):
+    mined = mine(datasets.dailydialog(), "very")
+    assert mined == mine(datasets.dailydialog(), "very", language="en")
+    assert mined != mine(datasets.dailydialog(), "very", language="de")
+    for pairs in (mined, datasets.particles(), datasets.dialogues(), datasets.blimp("anaphor_gender_agreement")):
+        assert controls(pairs, "other_word") == controls(pairs, "other_word", language="en")
