@@ -15,7 +15,7 @@ READER_FLAGS = {
     "read_items": (*FILE, "join", "where"),
     "read_prompts": (*FILE, "join", "where"),
     "read_word_pairs": (*FILE, "labels", "where"),
-    "read_regions": (*FILE, "join", "regions", "where"),
+    "read_regions": (*FILE, "join", "regions", "split", "where"),
     "read_texts": FILE,
 }
 DATASETS = (
@@ -55,7 +55,7 @@ def read(reader: str, file: str, options: dict[str, Any]) -> Any:
         return _responses(source, sampling, options, wanted)
     if sampling:
         raise InputError(f"{next(iter(sampling))}= chooses among sampled responses. Give a folder of `interp sample`.")
-    if reader in ("read_items", "read_regions") and file.lower().endswith(".txt"):
+    if reader == "read_items" and file.lower().endswith(".txt"):
         reader = "read_texts"
     if reader == "read_texts" and (idle := [*["where"] * bool(wanted), *(set(options) - set(FILE))]):
         raise InputError(f"{idle[0]}= is for tables, and {file} has a text on each line.")

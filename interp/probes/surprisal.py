@@ -1,8 +1,8 @@
 """How unexpected is each region or word?"""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from functools import partial
-from os import PathLike
 from typing import Any, Unpack
 
 import numpy as np
@@ -20,9 +20,8 @@ from interp.results.files import Tables
 from interp.results.surprisal import SurprisalResult
 from interp.stimuli.formats import has_table_ending
 from interp.stimuli.region_files import read_regions
-from interp.stimuli.regions import Regions, split_at_spaces
+from interp.stimuli.regions import Regions
 from interp.stimuli.tables import Source
-from interp.stimuli.texts import read_texts
 
 CHUNK_TOKENS = 4096
 LABELS = ("suite", "item", "condition", "region", "text")
@@ -43,7 +42,7 @@ def surprisal(
         regions: what `read_regions` takes or gives; or texts, which are split at spaces.
         window: a longer text is read so many tokens at a time, the BOS among them. By default, the model's context.
         stride: how far each window advances. By default, half of it.
-        correction: "space" counts the chance that a word ends for that word, and not for the next.
+        correction: "space" counts the probability that a word ends for that word, and not for the next.
     """
     runner, passages = runner_of(model, masked=True), _as_regions(regions)
     window = min(runner.network.context, MOST_TOKENS) if window is None else window
@@ -76,21 +75,19 @@ def surprisal(
 
 
 def _as_regions(source: Any) -> Regions:
-    if isinstance(source, str) and not has_table_ending(source):
-        return split_at_spaces(read_texts([source]))
+    if isinstance(source, str) and not _names_a_file(source):
+        source = [source]
+    if hasattr(source, "tolist"):
+        source = source.tolist()
     require_type("regions", source, Source)
-    if isinstance(source, str | PathLike):
-        return split_at_spaces(read_texts(source)) if str(source).lower().endswith(".txt") else read_regions(source)
-    if isinstance(source, Regions) and not source:
+    if not (found := read_regions(source)):
         raise InputError("There are no texts.")
-    if isinstance(source, Regions | pd.DataFrame | Mapping):
-        return read_regions(source)
-    entries = list(source)
-    return (
-        read_regions(entries)
-        if any(isinstance(own, Mapping) for own in entries)
-        else split_at_spaces(read_texts(entries))
-    )
+    return found
+
+
+def _names_a_file(text: str) -> bool:
+    """A file that cannot be read must be refused as one, and its name not be scored as a text."""
+    return has_table_ending(text) or bool(re.fullmatch(r"\S+\.(xls|ods|numbers|docx?|rds|sav|gz|zip)", text.lower()))
 
 
 def _require_spaces(runner: Runner, passages: Regions) -> None:

@@ -1,4 +1,4 @@
-"""Read texts in pieces: long tables, wide ones and SyntaxGym's suites."""
+"""Read texts in pieces: long tables, wide ones, SyntaxGym's suites and plain texts."""
 
 import re
 import unicodedata
@@ -9,13 +9,20 @@ from itertools import groupby, pairwise
 from os import PathLike
 from typing import Any
 
+import pandas as pd
+
 from interp.arguments import checked, listed
 from interp.errors import InputError, warn
-from interp.stimuli import formats, suites
+from interp.stimuli import formats, notation, suites
+from interp.stimuli.formats import Quotes
+from interp.stimuli.plain_texts import plain_texts
 from interp.stimuli.records import as_text
-from interp.stimuli.regions import Passage, Piece, Regions, by_item
+from interp.stimuli.region_layouts import LABELS, from_columns, from_marks
+from interp.stimuli.regions import Passage, Piece, Regions, by_item, split_at_spaces
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, Row, Source, read_rows
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, Source, read_rows, roles_of_columns
+from interp.stimuli.token_ids import refuse_ids
+from interp.stimuli.versions import as_conditions, differing_columns, require_one_version
 
 _PIECES = Schema(
     required={"item": ("item_number", "item_id", "item_no", "story", "story_id", "text_id", "sentence_id", "id")},
@@ -30,103 +37,152 @@ _PIECES = Schema(
         "join": (),
     },
 )
-# Conditions are often named after these, which are words of the text all the same.
-_COMPLEMENTISERS = {"that", "what", "who", "which", "whether", "if"}
-_NO_REGIONS = {"note", "notes", "comment", "comments", "remark", "remarks", "list", "experiment", "source", "question"}
-_LABELS = ("suite", "item", "condition")
+# The headers of SyntaxGym's CSV files, whose published results have a space before every region.
+_SYNTAXGYM = {"itemnumber", "conditionname", "content"}
+_KEEP_MARKS = 'If it is part of the text, pass join=" " to read_regions, which then takes every text as it is typed.'
 
 
-@checked(encoding=ENCODING_IDLE, **dict.fromkeys(("columns", "join", "regions"), ALREADY_READ))
+@checked(
+    encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join", "regions", "split"), ALREADY_READ)
+)
 def read_regions(
     source: Source | Regions,
     *,
     columns: Mapping[str, Any] | None = None,
     regions: str | Iterable[str] | None = None,
-    join: str = " ",
+    split: str | None = None,
+    join: str | None = None,
     encoding: str = "utf-8",
+    quotes: Quotes = "csv",
 ) -> Regions:
-    """Read a table with a row a region or word, one with a column a region, or a SyntaxGym suite.
+    """Read a table with a row a region or word, one with a column a region, a SyntaxGym suite, or plain texts.
 
     Args:
+        source: a file, a DataFrame, a list of dicts, or a list of texts. Plain texts are split into words.
         columns: maps our names to the file's, as in `{"text": "token"}`.
         regions: for a table with a column a region, those columns in order. By default, all that have no other meaning.
-        join: what goes between two pieces, unless there is a column `join`.
+            With `split`, names for the regions, which are otherwise numbered from 1.
+        split: the mark between the regions of whole sentences, such as "/" in "The key / to the / cabinet".
+        join: what goes between two pieces, unless there is a column `join`. By default it is a space, but nothing
+            before a full stop, and marks such as the * of an ungrammatical sentence are refused. With a `join`,
+            every piece is taken as it is typed.
+        encoding: that of a text file.
+        quotes: "text" reads the quotes in a CSV or TSV file as part of its texts.
     """
     if isinstance(source, Regions):
         return source
+    names = None if regions is None else listed("regions", regions)
+    if not isinstance(source, str | PathLike | pd.DataFrame | Mapping):
+        source = source.tolist() if hasattr(source, "tolist") else list(source)
+        if source and all(isinstance(entry, Passage) for entry in source):
+            return Regions(source)
+    texts = None
+    is_table = bool(columns) or (names is not None and split is None)
+    if not is_table and (texts := plain_texts(source, _PIECES, encoding)) is not None:
+        if split is None:
+            return _words_of(texts, join)
+        source = [{"item": number, "text": text} for number, text in enumerate(texts, 1)]
+
     name, suite, formulas = "the suite", source, tuple[str, ...]()
     if isinstance(source, str | PathLike):
         name, suite = (path := formats.existing_file(source)).name, suites.suite_in(path, encoding)
     if is_suite := suites.is_suite(suite):
         source, formulas = suites.rows_and_formulas(suite, name)  # type: ignore[arg-type]
-    rows = read_rows(source, _PIECES, columns, encoding)
-    name = name if is_suite else rows[0].where.partition(", row ")[0]
-    if regions is not None or "text" not in rows[0].cells:
-        rows = _lengthened(name, rows, None if regions is None else listed("regions", regions))
-    elif not columns:
-        _require_one_text_column(name, rows)
-    if join != " " and "join" in rows[0].cells:
+    typed_rows = read_rows(source, _PIECES, columns, encoding, quotes)
+    name = name if is_suite else typed_rows[0].where.partition(", row ")[0]
+    rows = _a_row_a_piece(name, typed_rows, names, split, is_mapped=bool(columns))
+
+    has_joins = "join" in rows[0].cells
+    if has_joins and join not in (None, " "):
         warn("join= does nothing here: the table has a join column.")
+    is_syntaxgym = is_suite or set(map(column_key, rows[0].sources.values())) >= _SYNTAXGYM
+    if join is None and (has_joins or is_syntaxgym):
+        join = " "
     members: dict[tuple[str, ...], list[tuple[int, Row]]] = {}
     for index, row in enumerate(rows):
-        key = tuple(row.required_label(own) if own in row.cells else "" for own in _LABELS)
+        key = tuple(row.required_label(label) if label in row.cells else "" for label in LABELS)
         members.setdefault(key, []).append((index, row))
-    found = Regions(_passage(name, key, own, join, formulas) for key, own in members.items())
+    read_as, unused = ({}, ()) if is_suite or texts else _use_of_columns(typed_rows[0], rows[0], split)
+    found = Regions(
+        replace(
+            _passage(name, key, text_rows, join, formulas), read_as=read_as, unused=unused, numbered=texts is not None
+        )
+        for key, text_rows in members.items()
+    )
+    if join is None:
+        _require_no_notation(found)
     _check_design(name, found)
     return found
+
+
+def _words_of(texts: Sequence[str], join: str | None) -> Regions:
+    if join not in (None, " "):
+        raise InputError(
+            "join= is for pieces, and these are whole texts. Give the mark between their pieces as split=."
+        )
+    found = split_at_spaces(texts)
+    if join is None:
+        _require_no_notation(found)
+    return found
+
+
+def _a_row_a_piece(
+    name: str, rows: list[Row], regions: list[str] | None, split: str | None, is_mapped: bool
+) -> list[Row]:
+    if split is not None:
+        return from_marks(name, rows, split, regions)
+    if regions is not None or "text" not in rows[0].cells:
+        return from_columns(name, rows, regions)
+    if not is_mapped:
+        _require_one_text_column(name, rows)
+    refuse_ids(name, rows[0].sources["text"], [row.cells["text"] for row in rows])
+    return rows
+
+
+def _use_of_columns(typed: Row, piece: Row, split: str | None) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Give the role of each header that was read, and the other headers, from a row and the first piece made of it."""
+    roles = roles_of_columns(piece.sources)
+    # The columns that pieces were made of are the ones that a piece no longer has.
+    role = "a region" if split is None else f'regions split at "{split}"'
+    roles |= {column: role for column in typed.typed if column not in piece.typed}
+    return roles, tuple(column for column in typed.header if column not in roles)
+
+
+def _require_no_notation(texts: Regions) -> None:
+    """A model would read the marks that are meant for people, and be surprised by them."""
+    strings, in_conditions = [text.text for text in texts], any(text.condition for text in texts)
+    if mark := notation.region_mark(strings):
+        text = texts[mark.index]
+        is_whole = len(text.pieces) == 1 or (text.numbered and not text.regions)
+        remedy = f'pass split="{mark.text}" to read_regions' if is_whole else "remove it from the cells"
+        raise InputError(
+            f'{text.where}: "{text.text[:60]}" has "{mark.text}" in it, which the model would read. '
+            f"If that divides regions, {remedy}. {_KEEP_MARKS}"
+        )
+    if mark := notation.judgement(strings, in_conditions):
+        text = texts[mark.index]
+        raise InputError(
+            f'{text.where}: "{text.text[:60]}" has "{mark.text}" before a word, which the model would read. '
+            f"If that says how acceptable the sentence is, remove it. {_KEEP_MARKS}"
+        )
+    for text in texts if in_conditions else ():
+        for piece in text.pieces:
+            if piece.region and notation.is_placeholder(text.text[slice(*text.regions[piece.region])]):
+                raise InputError(
+                    f'{text.where}: the region "{piece.region}" is "{piece.text}", which the model would read. '
+                    f"If that stands for an empty region, leave the cell empty. {_KEEP_MARKS}"
+                )
 
 
 def _require_one_text_column(name: str, rows: Sequence[Row]) -> None:
     """Beside a column of words, "text" may be the whole text or its title."""
     word = next((column for column in rows[0].extra if column_key(column) == "word"), None)
     for first, second in pairwise(rows if word else ()):
-        alike = all(first.label(own) == second.label(own) for own in (*_LABELS, "text"))
+        alike = all(first.label(own) == second.label(own) for own in (*LABELS, "text"))
         if alike and word and first.extra[word] != second.extra[word]:
             raise InputError(
                 f'{name} has both "text" and "{word}". Name the pieces, as in columns={{"text": "{word}"}}.'
             )
-
-
-def _lengthened(name: str, rows: Sequence[Row], chosen: list[str] | None) -> list[Row]:
-    """A row for each region of a wide table."""
-    header = {column_key(column): column for row in rows for column in row.typed}
-    labels = {ours: theirs for ours, theirs in rows[0].sources.items() if ours in (*_LABELS, "group", "join")}
-    if unknown := [column for column in chosen or () if column_key(column) not in header]:
-        raise InputError(f'{name} has no column "{unknown[0]}". Its columns are: {", ".join(header.values())}.')
-    others = [own for own in header.values() if own not in labels.values() and not re.fullmatch(r"Unnamed: 0.*", own)]
-    regions = others if chosen is None else [header[column_key(column)] for column in chosen]
-    long = 'If each row is a region or a word, name that column, as in columns={"text": "its name in the file"}.'
-    if not regions or (chosen is None and {"region", "region_number", "position"} & set(rows[0].cells)):
-        raise InputError(f'{name} has no column "text". Its columns are: {", ".join(header.values())}. {long}')
-    seen: dict[tuple[str, ...], Row] = {}
-    for row in rows:
-        if (first := seen.setdefault(tuple(map(row.label, _LABELS)), row)) is not row:
-            raise row.error(f'row {first.number} has the same item and condition. Add a column "condition". {long}')
-    if chosen is None and (odd := next((own for own in regions if _is_a_label(rows, own)), None)):
-        raise InputError(
-            f'{name}: the column "{odd}" does not look like a region of the text. '
-            f"Name the columns that are, in order, as in regions={[own for own in regions if own != odd][:3]}."
-        )
-    lengthened = []
-    for row in rows:
-        kept = {column: cell for column, cell in row.typed.items() if column not in regions}
-        for region in regions:
-            formats.require_text(f'{row.where}: "{region}"', text := as_text(row.typed.get(region, "")))
-            cells = {ours: row.cells[ours] for ours in labels} | {"region": region, "text": text}
-            lengthened.append(replace(row, cells=cells, typed=kept, sources=labels))
-    return lengthened
-
-
-def _is_a_label(rows: Sequence[Row], column: str) -> bool:
-    """Whether a column holds notes, numbers, the levels of a factor that the condition's name spells, or it all."""
-    cells = [as_text(row.typed.get(column, "")).strip() for row in rows]
-    if (column_key(column) in _NO_REGIONS and any(cells)) or all(re.fullmatch(r"[-+\d.]*\d", own) for own in cells):
-        return True
-    levels = [re.split(r"[\W_]+", row.label("condition").casefold()) for row in rows]
-    if len(set(cells)) > 1 and all(cell.casefold() in own for cell, own in zip(cells, levels, strict=True) if cell):
-        return all(cells) and not {cell.casefold() for cell in cells} <= _COMPLEMENTISERS
-    others = [[as_text(own).strip() for name, own in row.typed.items() if name != column] for row in rows]
-    return all(sum(bool(own) and own in cell for own in rest) > 2 for cell, rest in zip(cells, others, strict=True))
 
 
 def _whole_number(row: Row, name: str) -> int:
@@ -140,6 +196,7 @@ def _whole_number(row: Row, name: str) -> int:
 def _in_order(members: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
     """Sort the pieces by the columns that number them, and otherwise as in the file."""
     rows = [row for _, row in members]
+    require_one_version(rows)
     order = [name for name in ("region_number", "position") if name in rows[0].cells]
     regions = [name for name, _ in groupby((row.label("region"), row.label("region_number")) for row in rows)]
     periods = (size for size in range(2, len(regions) // 2 + 1) if not len(regions) % size)
@@ -157,7 +214,9 @@ def _in_order(members: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
     for (first, _, earlier), (second, _, row) in pairwise(keyed if "position" in order else ()):
         name = row.sources["position"]
         if first == second:
-            raise row.error(f'row {earlier.number} has the same item, condition and "{name}". Keep one row a piece.')
+            factors = differing_columns(earlier, row) if earlier.label("text") != row.label("text") else []
+            remedy = as_conditions(row, factors[0]) if factors else "Keep one row a piece."
+            raise row.error(f'row {earlier.number} has the same item, condition and "{name}". {remedy}')
         if len(order) == 1 and second[0] > first[0] + 1:
             warn(
                 f'{row.where}: "{name}" jumps from {first[0]} to {second[0]}. If words are missing, so is their '
@@ -168,10 +227,10 @@ def _in_order(members: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
 
 
 def _passage(
-    name: str, key: tuple[str, ...], members: list[tuple[int, Row]], join: str, formulas: tuple[str, ...]
+    name: str, key: tuple[str, ...], members: list[tuple[int, Row]], join: str | None, formulas: tuple[str, ...]
 ) -> Passage:
     suite, item, condition = key
-    where = f"{name}, item {item}" + f", condition {condition}" * bool(condition)
+    where = f"{name}, item {item}, condition {condition}" if condition else f"{name}, item {item}"
     pieces, counts = [], Counter[str]()
     stretches = groupby(_in_order(members), lambda own: (own[1].label("region"), own[1].label("region_number")))
     for count, ((region, number), stretch) in enumerate(stretches, 1):
@@ -181,8 +240,11 @@ def _passage(
         for index, row in stretch:
             if isinstance(text := row.cells["text"], list):
                 raise row.error('"text" is a list. Give each piece a row of its own.')
-            own = str(row.cells.get("join", join))
-            pieces.append(Piece(text.strip(), own, label, int(float(number)), index, _columns(row, region)))
+            before = str(row.cells.get("join", join or ""))
+            pieces.append(Piece(text.strip(), before, label, int(float(number)), index, _columns(row, region)))
+    if join is None:
+        joins = notation.natural_joins([piece.text for piece in pieces])
+        pieces = [replace(piece, join=before) for piece, before in zip(pieces, joins, strict=True)]
     if not any(piece.text for piece in pieces):
         raise InputError(f"{where}: every piece is empty. Fill one in, or remove the rows.")
     if len(groups := {row.label("group") for _, row in members}) > 1:
@@ -193,7 +255,7 @@ def _passage(
 
 def _columns(row: Row, region: str) -> dict[str, str]:
     """Give a row's columns, under our names first, and then the input's others under their own."""
-    ours = {name: row.label(name) for name in _LABELS if name in row.cells}
+    ours = {name: row.label(name) for name in LABELS if name in row.cells}
     if "region" in row.cells or "region_number" in row.cells:
         ours["region"] = region
     ours["text"] = as_text(row.cells["text"])

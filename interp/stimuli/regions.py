@@ -10,6 +10,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
+from interp.stimuli import notation
 from interp.stimuli.items import Items
 from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, Pair, Pairs
 
@@ -44,6 +45,9 @@ class Passage:
     predictions: tuple[str, ...] = ()
     where: str = field(default="", compare=False, repr=False)
     numbered: bool = field(default=False, compare=False, repr=False)
+    # From each header of the input to the role that it was read as, and the headers that had none.
+    read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    unused: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def id(self) -> str:
@@ -105,15 +109,20 @@ class Regions(Items[Passage]):
         return pd.DataFrame(self._file_records())
 
     def _file_records(self) -> list[dict[str, Any]]:
-        rows = []
+        pieces = sorted((piece for text in self for piece in text.pieces), key=lambda piece: piece.row)
+        if self._need_joins():
+            return [dict(piece.cells) | {"join": piece.join} for piece in pieces]
+        return [dict(piece.cells) for piece in pieces]
+
+    def _need_joins(self) -> bool:
+        """Whether a file of these texts needs a column `join` to be read back as the same texts."""
         for text in self:
-            rows += [
-                (own.row, dict(own.cells) | ({} if own.join == " " else {"join": own.join})) for own in text.pieces
-            ]
-        joined = {"join": " "} if any("join" in cells for _, cells in rows) else {}
-        return [
-            cells | {name: cells.get(name, " ") for name in joined} for _, cells in sorted(rows, key=lambda r: r[0])
-        ]
+            if [piece.join for piece in text.pieces][1:] != notation.natural_joins([p.text for p in text.pieces])[1:]:
+                return True
+            if any("join" in piece.cells or notation.is_placeholder(piece.text) for piece in text.pieces):
+                return True
+        strings = [text.text for text in self]
+        return bool(notation.region_mark(strings) or notation.judgement(strings, in_conditions=True))
 
     @checked()
     def to_pairs(self, clean: str, corrupt: str, measure: str | int) -> Pairs:
@@ -132,8 +141,7 @@ class Regions(Items[Passage]):
         if 0 < len(differing) < len(couples):
             warn(
                 f"{differing[0].where}: in {len(differing)} of {len(couples)} items the two conditions have other "
-                f"words "
-                "in that region. The clean condition's are the answer on both sides."
+                "words in that region. The clean condition's are the answer on both sides."
             )
         several = len({text.suite for text in self}) > 1
         has_foil = len(differing) == len(couples)
@@ -152,6 +160,8 @@ class Regions(Items[Passage]):
                 extra=text.extra,
                 where=text.where,
                 single=True,
+                read_as=text.read_as,
+                unused=text.unused,
             )
             for text in self
         )
@@ -231,7 +241,10 @@ def _pair(texts: Sequence[Passage], measured: Sequence[str], has_foil: bool, wit
         text.text[: text.regions[name][0] - len(join)] for text, name, join in zip(texts, measured, joins, strict=True)
     )
     if joins[0] != joins[1]:
-        raise InputError(f'{first.where}: the region "{measured[0]}" is joined in another way in "{second.condition}".')
+        raise InputError(
+            f'{first.where}: the region "{measured[0]}" is joined in another way in "{second.condition}". '
+            "If it starts with punctuation in one of them, move that to the end of the region before it."
+        )
     return Pair(
         f"{first.suite}/{first.item}" if with_suite else first.item,
         clean,
@@ -244,6 +257,8 @@ def _pair(texts: Sequence[Passage], measured: Sequence[str], has_foil: bool, wit
         **_spans(texts, earlier),
         extra={name: cell for name, cell in first.extra.items() if second.extra.get(name) == cell},
         where=first.where,
+        read_as=first.read_as,
+        unused=first.unused,
     )
 
 

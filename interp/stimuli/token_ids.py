@@ -10,6 +10,10 @@ from interp.stimuli.records import as_text
 from interp.stimuli.tables import Row
 
 Ids = tuple[int, ...]
+NEEDS_TEXT = (
+    "these are token ids, which do not say where a word or a region ends. Give the texts, or use "
+    "score(model, ids, surprisal=True) for each token's surprisal."
+)
 
 
 def as_ids(values: Iterable[Any]) -> Ids:
@@ -24,6 +28,14 @@ def as_ids(values: Iterable[Any]) -> Ids:
 def written(ids: Sequence[int]) -> str:
     """What stands for the text where there are only ids."""
     return json.dumps(list(ids))
+
+
+def refuse_ids(name: str, column: str, cells: Sequence[Any]) -> None:
+    """Refuse a column of token ids where texts in pieces are needed, or they would be read as digits."""
+    # Numbers with spaces between them are also a text, so there the column's name decides.
+    pattern = r"\[?[\d\s,;]+\]?" if re.search(r"(?<![a-z])ids$", column.lower()) else r"\[\d+(, ?\d+)+\]"
+    if all(re.fullmatch(pattern, as_text(cell).replace('"', "")) for cell in cells):
+        raise InputError(f'{name}, column "{column}": {NEEDS_TEXT}')
 
 
 def text_ids(row: Row, name: str) -> Ids:

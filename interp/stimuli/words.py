@@ -70,8 +70,9 @@ class WordPair:
     where: str = field(default="", compare=False, repr=False)
     # Whether the id is only a row's number, which does not say what item this is.
     numbered: bool = field(default=False, compare=False, repr=False)
-    # From each header of the input to the role that it was read as.
+    # From each header of the input to the role that it was read as, and the headers that had none.
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    unused: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "group", self.group or self.word.casefold())
@@ -137,6 +138,7 @@ def read_word_pairs(
             where=row.where,
             numbered=row.numbered,
             read_as=read_as,
+            unused=row.unused,
         )
         for row, human in zip(rows, numbers(rows, "human"), strict=True)
     )

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import interp
 from tests import loops, tiny
@@ -165,3 +166,61 @@ def test_combined_results_keep_each_ones_numbers(tmp_path):
         interp.combine({"a": results["gpt2"], "b": interp.score(tiny.model(), PROMPTS)})
     with pytest.raises(interp.InputError, match="measured in several ways"):
         interp.combine({str(own): interp.patch(tiny.model(), IOI[:2], "head.1", metric=own) for own in ("kl", "prob")})
+
+
+def test_a_column_that_holds_only_a_full_stop_is_scored_as_the_sentence_is_written():
+    table = interp.surprisal(tiny.model(), [{"item": 1, "subject": "The dog", "verb": "went", "end": "."}]).table
+    expected = loops.word_surprisals(*tiny.original("gpt2"), ["The", "dog", "went."], 1024, 512, False)
+    assert table["surprisal"].sum() == pytest.approx(np.asarray(expected)[:, 0].sum(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [46, 32],
+        [[46, 32], [7, 9]],
+        np.array([[46, 32]]),
+        torch.tensor([46, 32]),
+        [torch.tensor([46, 32])],
+        {"input_ids": [[46, 32]]},
+        [{"id": 1, "clean_ids": [46, 32]}],
+        [{"clean_ids": [46, 32]}],
+        interp.read_pairs([{"clean_ids": [46, 32]}]),
+    ],
+)
+def test_token_ids_are_refused_as_what_they_are(ids):
+    with pytest.raises(interp.InputError, match=r"these are token ids.*score\(model, ids, surprisal=True\)"):
+        interp.surprisal(tiny.model(), ids)
+
+
+def test_score_gives_the_surprisal_of_token_ids():
+    run = tiny.model().run("The dog went")
+    tokens = interp.score(tiny.model(), [list(run.ids)], surprisal=True).tokens
+    assert tokens["surprisal"].sum() == pytest.approx(-run.logprobs[1:].sum().item() / np.log(2), abs=1e-4)
+
+
+def test_texts_may_come_as_json_and_a_files_name_or_a_prompt_is_no_text(tmp_path):
+    (tmp_path / "texts.json").write_text('["The dog went.", "So did I."]')
+    assert interp.surprisal(tiny.model(), tmp_path / "texts.json").table["item"].tolist() == [*"111222"]
+    with pytest.raises(interp.InputError, match="There is no file design"):
+        interp.surprisal(tiny.model(), "design.xls")
+    with pytest.raises(interp.InputError, match="a prompt has more than one text"):
+        interp.surprisal(tiny.model(), PROMPTS)
+
+
+def test_a_result_says_which_columns_were_read_as_what():
+    long = [{"Story": 1, "Word": word, "rt": 300 + n} for n, word in enumerate(("The", "dog"))]
+    assert interp.surprisal(tiny.model(), long).meta["columns"] == {
+        "read": {"Story": "item", "Word": "text"},
+        "unused": ["rt"],
+    }
+    wide = interp.read_regions(WIDE, regions=["start", "verb"])
+    assert interp.surprisal(tiny.model(), wide).meta["columns"] == {
+        "read": {"item": "item", "condition": "condition", "start": "a region", "verb": "a region"},
+        "unused": ["gap", "again"],
+    }
+    words = [{"lemma": "dog", "sentence1": "A dog went.", "sentence2": "I dog him.", "pos": "N"}]
+    assert interp.similarity(tiny.model(), words).meta["columns"] == {
+        "read": {"lemma": "word", "sentence1": "first", "sentence2": "second"},
+        "unused": ["pos"],
+    }

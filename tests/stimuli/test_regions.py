@@ -129,3 +129,170 @@ def test_a_table_that_could_be_misread_is_refused(source, message):
 def test_named_columns_are_the_regions_and_the_others_are_kept():
     (text,) = interp.read_regions([WIDE[0] | {"rt": 300}], regions=["again", "VERB"])
     assert (text.text, text.extra["rt"]) == ("the dog ran", "300")
+
+
+def design(*texts, **columns):
+    return [{"item": 1, "condition": f"c{n}", "text": text} | columns for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (design("The key / to the / cabinet"), 'pass split="/"'),
+        (design("The key | to the | cabinet"), r'pass split="\|"'),
+        (design("The key|to the|cabinet"), r'pass split="\|"'),
+        (design("The key/ to the/ cabinet"), 'pass split="/"'),
+        (design("The key/to the/cabinet"), 'pass split="/"'),
+        (design("The keys/are/rusty"), 'pass split="/"'),
+        (design("The keys // are rusty."), 'pass split="//"'),
+        (design("The key ^ to the ^ cabinet"), r'pass split="\^"'),
+        (design("The key / to the / cabinet", "A filler.", "Another filler."), 'pass split="/"'),
+        (["The key / to the / cabinet"], 'Text 1: .*pass split="/"'),
+        ([{"item": 1, "subject": "The key /", "lure": "to the door /", "verb": "is"}], "remove it from the cells"),
+        (design("The key is rusty.", "*The key are rusty."), r'condition c1: .*"\*" before a word'),
+        (design("The key is rusty.", "* The key are rusty."), r'"\*" before a word'),
+        (design("Who left?", "??Who did you ask why left?"), r'"\?\?" before a word'),
+        (design("The dog ate.", "#The rock ate."), '"#" before a word'),
+        (design("The key is rusty.", "The key *are rusty."), r'"\*" before a word'),
+        (["The key is rusty.", "*The key are rusty."], r'Text 2: .*"\*" before a word'),
+        ([row | {"gap": row["gap"] or "∅"} for row in WIDE], 'the region "gap" is "∅"'),
+        ([row | {"gap": row["gap"] or "NA"} for row in WIDE], 'the region "gap" is "NA"'),
+    ],
+)
+def test_marks_for_people_are_refused_unless_a_join_says_that_they_are_text(source, message, tmp_path):
+    with pytest.raises(interp.InputError, match=message):
+        interp.read_regions(source)
+    kept = interp.read_regions(source, join=" ")
+    assert [text.text for text in interp.read_regions(kept.save(tmp_path / "r.csv"))] == [text.text for text in kept]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Bring a pen and/or a pencil.",
+        "It was 3 / 4 full on 12/05/2020.",
+        "See https://example.org/a/b or example.org/c/d now.",
+        "*Really* good, and *very* cheap.",
+        "He is the #1 fan of #dogs, at 50% off.",
+        "One.<|endoftext|>Two.",
+        "2 * 3 is 6, and x^2 is 4.",
+        "It was a long way to the old house by the river, " * 4 + "by bus / by train.",
+    ],
+)
+def test_the_same_characters_are_text_where_they_mark_nothing(text):
+    assert interp.read_regions(design(text))[0].text == interp.read_regions([text])[0].text == text
+
+
+def test_a_mark_splits_sentences_into_numbered_or_named_regions(tmp_path):
+    rows = [
+        {"item": row["item"], "condition": row["condition"], "sentence": " / ".join(list(row.values())[2:]), "list": 1}
+        for row in WIDE
+    ]
+    numbered = interp.read_regions(rows, split="/")
+    assert [text.text for text in numbered] == TEXTS
+    assert numbered[1].regions == {"1": (0, 7), "2": (7, 7), "3": (8, 15), "4": (16, 19)}
+    named = interp.read_regions(rows, split="/", regions=["start", "gap", "again", "verb"])
+    assert [text.regions for text in named] == [text.regions for text in interp.read_regions(WIDE)]
+    assert (named[0].read_as["sentence"], named[0].unused) == ('regions split at "/"', ("list",))
+    (tmp_path / "lines.txt").write_text("The key | to the | cabinet | .\n")
+    assert interp.read_regions(tmp_path / "lines.txt", split="|")[0].text == "The key to the cabinet."
+    with pytest.raises(interp.InputError, match="into 4 regions, but regions= names 2"):
+        interp.read_regions(rows, split="/", regions=["subject", "verb"])
+    with pytest.raises(interp.InputError, match=r'no text has "\|"'):
+        interp.read_regions(rows, split="|")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "text"),
+    [
+        (["The key", "is rusty", "."], "The key is rusty."),
+        (["While he read", ",", "", "it fell", "?"], "While he read, it fell?"),
+        (["He left", ", and so", "did she"], "He left, and so did she"),
+        (["She said", '"', "no", '"', "(", "twice", ")", "."], 'She said "no" (twice).'),
+        (["Ann", "'s", "dog", "did", "n't", "drink", ".5 litres"], "Ann's dog didn't drink .5 litres"),
+    ],
+)
+def test_punctuation_in_a_cell_of_its_own_gets_no_space_unless_a_join_is_given(pieces, text, tmp_path):
+    rows = [{"item": 1, "word": piece} for piece in pieces]
+    spaced = " ".join(filter(None, pieces))
+    for found, expected in (
+        (interp.read_regions(rows), text),
+        (interp.read_regions([{"item": 1} | {f"r{n}": piece for n, piece in enumerate(pieces)}]), text),
+        (interp.read_regions(rows, join=" "), spaced),
+        (interp.read_regions([row | {"join": " "} for row in rows]), spaced),
+    ):
+        assert found[0].text == interp.read_regions(found.save(tmp_path / "r.csv"))[0].text == expected
+
+
+def test_syntaxgyms_files_keep_the_space_before_a_comma(data_dir):
+    from_json, from_csv = (
+        [text.text for text in interp.read_regions(data_dir / "syntaxgym" / f"npz_ambig.{ending}")]
+        for ending in ("json", "csv")
+    )
+    assert sorted(from_json) == sorted(from_csv)
+    assert "As the criminal shot , the woman yelled at the top of her lungs" in from_json
+
+
+VOICES = {"active": ["The dog", "chased", "the cat."], "passive": ["The cat", "was chased", "by the dog."]}
+SENTENCES = [{"item": 1, "voice": voice, "text": " ".join(parts)} for voice, parts in VOICES.items()]
+PARTS = [
+    {"item": 1, "voice": voice, "region_number": number, "text": parts[number]}
+    for number in range(3)
+    for voice, parts in VOICES.items()
+]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        SENTENCES,
+        [row | {"region": "sentence", "row": n} for n, row in enumerate(SENTENCES)],
+        [row | {"text": row["text"].lower().rstrip(".")} for row in SENTENCES],
+        [SENTENCES[0], SENTENCES[1] | {"text": "It got away."}],
+        [{"item": 1, "voice": row["voice"], "word": word} for row in SENTENCES for word in row["text"].split()],
+        PARTS,
+        [{"position" if name == "region_number" else name: cell for name, cell in row.items()} for row in PARTS],
+    ],
+)
+def test_versions_of_a_sentence_with_one_item_and_condition_are_not_joined(rows):
+    with pytest.raises(interp.InputError, match=r'columns=\{"condition": "voice"\}'):
+        interp.read_regions(rows)
+    with pytest.raises(interp.InputError, match='make "voice" part of each one\'s name'):
+        interp.read_regions([row | {"condition": "long"} for row in rows])
+    assert len(interp.read_regions(rows, columns={"condition": "voice"})) == 2
+
+
+def test_sentences_that_follow_one_another_are_one_text():
+    story = ["Ann was tired.", "She went to bed."]
+    words = [(number, word) for number, sentence in enumerate(story, 1) for word in sentence.split()]
+    for rows in (
+        [{"item": 1, "text": text} for text in story],
+        [{"item": 1, "position": n, "text": text, "rt": 900 + n} for n, text in enumerate(story)],
+        [{"item": 1, "region": f"r{n}", "text": text, "rt": 900 + n} for n, text in enumerate(story)],
+        [{"item": 1, "sentence": number, "word": word, "rt": 300 + n} for n, (number, word) in enumerate(words)],
+    ):
+        assert [text.text for text in interp.read_regions(rows)] == [" ".join(story)]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (without(SENTENCES, "voice"), "much the same sentence"),
+        ([{"item": 1, "voice": "active", "sentence": "The dog ran."}], '"voice" does not look like a region'),
+        ([{"item": 1, "sentence": "The dog ran.", "voice": "active"}], '"voice" does not look like a region'),
+        ([{"item": 1, "n": n, "Token": word} for n, word in enumerate("ABC")], 'columns={"text": "Token"}'),
+        ([{"item": 1, "clean_ids": [464, 3290]}], "these are token ids"),
+        ([{"item": 1, "token_ids": "464 3290 318"}], "these are token ids"),
+    ],
+)
+def test_a_table_that_is_no_design_is_refused_with_its_true_cause(source, message):
+    with pytest.raises(interp.InputError, match=message):
+        interp.read_regions(source)
+
+
+def test_a_txt_file_is_a_table_if_it_has_a_header_and_otherwise_a_text_a_line(tmp_path):
+    pd.DataFrame(WIDE).to_csv(tmp_path / "table.txt", sep="\t", index=False)
+    (tmp_path / "lines.txt").write_text("\n".join(TEXTS))
+    for name, last_piece in (("table.txt", "verb"), ("lines.txt", "")):
+        found = interp.read_regions(tmp_path / name)
+        assert ([text.text for text in found], found[0].pieces[-1].region) == (TEXTS, last_piece)
