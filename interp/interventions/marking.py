@@ -96,7 +96,7 @@ def mark_score(runner: Runner, item: Aligned) -> Shown:
         spans = item.spans[side]
         scored = () if item.pair.kind == "prompt" else spans.get("followup") or spans.get("utterance") or spans["full"]
         marks[side] = {"scored": scored}
-    return mark_item(runner, item, marks)
+    return mark_item(runner, item, marks) | {"has_blank": bool(item.texts["clean"].fillings)}
 
 
 def mark_edit(

@@ -12,7 +12,7 @@ from interp.analysis.judgements import agreement_by_item
 from interp.analysis.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result, rows_of
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
@@ -175,6 +175,20 @@ class AgreementResult(Result):
         if self._lead["judge"] == PEOPLE:
             return values if self._lead["mean"] >= self._arguments["neutral"] else -values
         return agreement_by_item(values, self._headline_rows(), "spearman", self._lead["spearman"])
+
+    def _procedure(self) -> str:
+        models = description.and_list(list(self.meta["sources"]))
+        beside = f" They were matched by id with the scores of {models}, as clean minus corrupt." if models else ""
+        return (
+            f"People's ratings were averaged for each item, where {number(self._arguments['neutral'])} prefers "
+            f"neither side.{beside}"
+        )
+
+    def _test(self) -> str:
+        return (
+            "Preferences were tested over groups by a one-sided Wilcoxon test, with Bonferroni's correction. "
+            f"{description.CORRELATION_INTERVALS}"
+        )
 
     def _finding(self, row: pd.Series) -> str:
         raters = f"The raters agree with an ICC(A,k) of {number(self.icc['icc'][0])}."

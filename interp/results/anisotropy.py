@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from interp.analysis.geometry import TOP_DIMENSIONS
 from interp.analysis.statistics import means
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result, merged_keys
 from interp.results.text import counted, doubt, interval
 
@@ -34,6 +34,22 @@ class AnisotropyResult(Result):
 
     def _shown_rows(self) -> pd.DataFrame:
         return self._cells[self._cells["layer"].isna()]
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        source = (
+            f"the {arguments['generate']} tokens that the model wrote after each text"
+            if arguments["generate"]
+            else "the texts"
+        )
+        corrections = description.and_list([name for name in arguments["correction"] if name != "none"])
+        corrected = f"also after the corrections {corrections}" if corrections else "with no correction"
+        if corrections and "none" not in arguments["correction"]:
+            corrected = corrected.removeprefix("also ")
+        return (
+            f"Nothing was edited. From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
+            "never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         after = "" if row["correction"] == "none" else f", corrected by {row['correction']},"

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result
 from interp.results.text import number, quoted
 
@@ -44,6 +44,13 @@ class AttentionResult(Result):
         return table[
             (table["query"] == self._query) & (table["unit"] == lead["unit"]) & (table["key"] == lead["other_key"])
         ]
+
+    def _procedure(self) -> str:
+        heads = description.and_list([f"head.{self._arguments['layer']}.{head}" for head in self._arguments["heads"]])
+        return f"Nothing was edited. The attention weights were read for {heads}, and sum to 1 for each token."
+
+    def _test(self) -> str:
+        return "This describes one text, so there is no interval or test."
 
     def _finding(self, row: pd.Series) -> str:
         query = self._headline_rows()["query_token"].iloc[0]

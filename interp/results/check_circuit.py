@@ -103,6 +103,14 @@ class CheckResult(WithCircuit):
         areas = {"MIB's areas": self.areas()} if "curve" in self._tables else {}
         return {"Its members, the weakest first": self.members.drop(columns="member"), **areas}
 
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        return (
+            f"A given circuit of {counted(arguments['size'], self._level)} was run whole, with "
+            f"{counted(arguments['subsets'], 'subset')} of its members taken out, and with each member taken out. "
+            f"{self._running()}"
+        )
+
     def _finding(self, row: pd.Series) -> str:
         gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
         size = counted(self._arguments["size"], self._level)

@@ -11,7 +11,7 @@ from interp.analysis import intervals
 from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import By, merged_keys
 from interp.results.circuits import WithCircuit, member_names
 from interp.results.edit_words import effect_sign, effect_unit, metric_in_words
@@ -209,6 +209,18 @@ class CircuitResult(WithCircuit):
     @property
     def _count_drawn(self) -> int:
         return min(self._lead["edges"] or 60, MOST_DRAWN) if self._level == "edge" else 60
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        how = f"integrated gradients in {counted(arguments['steps'], 'step')}"
+        if arguments.get("method") == "learned":
+            how = f"masks that were trained for {arguments['updates']:,} updates, starting from {how}"
+        sizes = description.and_list([f"{size:,}" for size in arguments[f"{self._level}s"]], 12)
+        return (
+            f"Every {self._level} was ranked on the training items by {how}. Circuits of the top {sizes} "
+            f"{self._level}s were then run exactly on {counted(arguments['held_out'], 'held-out item')}. "
+            f"{self._running()}"
+        )
 
     def _finding(self, row: pd.Series) -> str:
         if self._value == "effect":

@@ -11,9 +11,10 @@ import pandas as pd
 from interp.analysis import faithfulness
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.results import files
+from interp.results import description, edit_words, files
 from interp.results.base import Result
 from interp.results.effects import NO_GAP
+from interp.results.text import counted
 from interp.stimuli.circuits import Circuit, as_circuit
 
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
@@ -40,6 +41,24 @@ class WithCircuit(Result):
     @property
     def _places(self) -> list[str | int]:
         return self._arguments.get("at", [])
+
+    def _running(self) -> str:
+        """The sentences of a description on how any circuit is run and measured."""
+        arguments, records = self._arguments, self._records()
+        unit = edit_words.unit_in_words(arguments, records)
+        metric = edit_words.metric_in_words(arguments["metric"], records) + (f", in {unit}" if "nats" in unit else "")
+        places = [edit_words.at_in_words(at) for at in self._places]
+        apart = (
+            f" There were separate members for {description.and_list([*places, 'the other tokens'])}." if places else ""
+        )
+        return (
+            "A circuit runs on the clean text, while all that lies outside it takes its value from the corrupt "
+            f"run.{apart} The metric was {metric}. The controls were "
+            f"{counted(arguments['controls'], 'random circuit')} of each size."
+        )
+
+    def _test(self) -> str:
+        return f"{super()._test()} A share of the gap between clean and corrupt has Fieller's interval."
 
     def areas(self) -> pd.DataFrame:
         """MIB's CPR, the area under faithfulness from 0.1% of the members to all; and CMD, that between it and 1."""

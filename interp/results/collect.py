@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
 from interp.errors import InputError
-from interp.results import theme
+from interp.results import description, edit_words, theme
 from interp.results.arrays import name_of
 from interp.results.base import Result, merged_keys, rows_of
 from interp.results.text import counted
@@ -50,6 +50,15 @@ class CollectResult(Result):
 
     def _headline_rows(self) -> pd.DataFrame:
         return rows_of(self._tables["norms"], self._lead, self._keys)
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        side = f" of the {arguments['side']} text" if edit_words.has_sides(self._records()) else ""
+        pooled = ", and averaged over those tokens" if arguments["pool"] else ""
+        return (
+            f"Nothing was edited. The activations of {description.and_list(arguments['sites'])} were read at "
+            f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}. The summary gives the vectors' Euclidean length."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         sites = self._arguments["sites"]

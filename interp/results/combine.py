@@ -10,13 +10,13 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
 from interp.results.stacking import gathered, of_part, stacked
-from interp.results.text import interval
+from interp.results.text import counted, interval
 
 Part = tuple[dict[str, str], Result]
 # What results have besides their table and summary. A combined one gives them side by side.
@@ -135,6 +135,16 @@ class CombinedResult(Result):
     def _shown_rows(self) -> pd.DataFrame:
         columns = dict.fromkeys([*self._keys, *(name for _, own in self._parts for name in own._shown_rows())])
         return self._cells.loc[[self._leads[number] for number in self._ranked], list(columns)]
+
+    def _paragraph(self) -> str:
+        """Results that were made alike are described once, after each one's own model and items."""
+        settings = [f"For {_named(labels)}: {' '.join(filter(None, part._setting()))}" for labels, part in self._parts]
+        methods: dict[str, list[str]] = {}
+        for labels, part in self._parts:
+            methods.setdefault(f"{part._procedure()} {part._test()}", []).append(_named(labels))
+        told = [f"For {description.and_list(names)}: {method}" for method, names in methods.items()]
+        count = counted(len(self._parts), "result")
+        return " ".join([f"This sets {count} of {self._arguments['probe']} side by side.", *settings, *told])
 
     def _finding(self, row: pd.Series) -> str:
         value, rows = self._headlines

@@ -14,6 +14,7 @@ from interp.errors import InputError, warn
 from interp.results import theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import require_matched
+from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
 from interp.results.score import SUBJECTS, main_span, with_margins
 from interp.results.sweep import by_size, in_cells
@@ -189,6 +190,24 @@ class CompareResult(Result):
             return cells["difference"].abs().idxmax()
         own = cells[cells["span"] == main_span(cells)] if cells["span"].isin(SUBJECTS).any() else cells
         return own["measure"].map(list(MEASURES).index).idxmin()
+
+    def _procedure(self) -> str:
+        parts = []
+        for name, source in self.meta["sources"].items():
+            alone = kind_of_saved(source)({"table": self.table[:0], "items": self._tables["items"]}, source)
+            parts += [f"The {name} result was made as follows.", *filter(None, alone._setting()), alone._procedure()]
+        return (
+            f"Two results of {self._arguments['probe']} were compared item by item, as second minus first. "
+            f"{' '.join(parts)}"
+        )
+
+    def _setting(self) -> list[str]:
+        return []
+
+    def _test(self) -> str:
+        return (
+            f"{super()._test()} The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         measure = MEASURES.get(row["measure"], "the " + row["measure"]).format(

@@ -10,6 +10,11 @@ Records = Sequence[Mapping[str, Any]]
 MEAN_INTERVALS = (
     "Values were averaged within each group of items and then over the groups, with 95% intervals by Student's t."
 )
+MASKINGS = {
+    "word": "Each token of a text was scored with itself and the rest of its word masked.",
+    "token": "Each token of a text was scored with only itself masked.",
+}
+CORRELATION_INTERVALS = "Correlations and AUCs have 95% intervals from a jackknife that leaves out one group at a time."
 STANDING_EDITS = {
     "zero": "zeroed",
     "add": "given an added vector",
@@ -43,6 +48,16 @@ def picking_in_words(candidate: str) -> str:
     )
 
 
+def decoding_in_words(arguments: Meta) -> str:
+    """Such as "at temperature 1, with top-p 0.9 and seed 0"."""
+    if not arguments["temperature"]:
+        return "greedily"
+    limits = [
+        f"top-{name} {arguments[f'top_{name}']}" for name in "pk" if arguments.get(f"top_{name}") not in (None, 1)
+    ]
+    return f"at temperature {arguments['temperature']:g}, with {and_list([*limits, 'seed ' + str(arguments['seed'])])}"
+
+
 def function_name(recorded: object) -> str:
     """The name of a user's function, from what meta.json holds of it."""
     return str(recorded).rpartition(":")[0].rpartition(".")[2] or str(recorded)
@@ -62,7 +77,10 @@ def model_in_words(meta: Meta, records: Records) -> str:
 
 def _framing(meta: Meta, records: Records) -> list[str]:
     if "masking" in meta:
-        return ["It is a masked model, and read each text between its own special tokens."]
+        return [
+            "It is a masked model, and read each text between its own special tokens.",
+            *([MASKINGS[meta["masking"]]] if meta["probe"] in ("score", "surprisal") else []),
+        ]
     sentences = []
     is_asked = meta["probe"] == "rate"
     dialogues = len(records) if is_asked else sum("context" in record for record in records)

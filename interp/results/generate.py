@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
-from interp.results import theme
+from interp.results import description, edit_words, theme
 from interp.results.base import merged_keys
 from interp.results.lettering import with_passages
 from interp.results.shift import WithShift
@@ -33,6 +33,25 @@ class GenerateResult(WithShift):
     def _overview(self) -> pd.DataFrame:
         """The texts themselves, which say more than their share."""
         return self.table[["id", *self._keys, "prompt", "unsteered", *["steered"] * bool(self._arguments["sites"])]]
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        written = (
+            f"The model continued each text for up to {counted(arguments['max_tokens'], 'token')}, "
+            f"{description.decoding_in_words(arguments)}."
+        )
+        if not arguments["sites"]:
+            return f"{written} Nothing was edited."
+        sided = edit_words.has_sides(self._records())
+        edit = edit_words.edit_in_words(arguments, sided, target=edit_words.sites_in_words(arguments))
+        return f"{written} It did so once as it is and once with an edit. {edit_words.edit_as_sentence(edit)}"
+
+    def _test(self) -> str:
+        if not self._arguments["sites"]:
+            return ""
+        return (
+            "The share of continuations that changed has a 95% Clopper-Pearson interval, with each group as one trial."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         if not self._arguments["sites"]:

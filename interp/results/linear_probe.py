@@ -12,7 +12,7 @@ from interp.analysis.picking import Pick, largest_mean
 from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import theme
+from interp.results import description, edit_words, theme
 from interp.results.base import Result, merged_keys
 from interp.results.subspace import one_site
 from interp.results.text import held_out_doubt, interval, number
@@ -66,6 +66,22 @@ class ProbeResult(Result):
     def _pick(self) -> Pick:
         rows = self.table.assign(gain=self.table["correct"] - self._baseline)
         return largest_mean(rows, self._keys, "gain", sign=1, inflation=BEST_SITE_INFLATION)
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        label = arguments["label"]
+        task = "tell clean from corrupt" if label is None else f'predict the column "{label}"'
+        return (
+            f"Nothing was edited. The activations of {description.and_list(arguments['sites'])} were read at "
+            f"{edit_words.at_in_words(arguments['at'])}, and averaged where that is several tokens. At each site, the "
+            f"classifier {arguments['estimator']} was trained to {task}. The groups were split into "
+            f"{arguments['folds']} folds, and each fold was tested with a classifier trained on the others. The "
+            "control had shuffled labels."
+        )
+
+    def _test(self) -> str:
+        widened = "Accuracies have 95% intervals over groups, widened because the folds share their training items."
+        return f"{widened} {description.picking_in_words('accuracy')}" if len(self._arguments["sites"]) > 1 else widened
 
     def _finding(self, row: pd.Series) -> str:
         label, baseline = self._arguments["label"], self._baseline

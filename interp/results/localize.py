@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from interp.analysis import intervals
 from interp.analysis.statistics import bonferroni, means, sign_flip_p, with_counts
-from interp.results import theme
+from interp.results import description, edit_words, theme
 from interp.results.base import merged_keys
 from interp.results.edit_words import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
 from interp.results.features import WithFeatures
@@ -109,6 +109,43 @@ class HeldOutResult(WithFeatures):
             title="unit" if has_units else "fold", tickformat="d", dtick=None if has_units else 1, zeroline=False
         )
         return figure.update_xaxes(title="layer", dtick=1, zeroline=False)
+
+    def _procedure(self) -> str:
+        arguments, records = self._arguments, self._records()
+        sizes = description.and_list(arguments["k"])
+        if "found" in arguments:
+            sentences = [
+                f"The top {sizes} sites found on {description.and_list(list(arguments['found']))} were tried on "
+                f"{description.and_list(list(arguments['pairs']))}, each on groups that they were not chosen on."
+            ]
+        else:
+            estimated = "" if arguments["method"] == "exact" else "estimated "
+            sentences = [
+                f"The groups were split into {arguments['folds']} folds. For each fold, the sites of "
+                f"{description.and_list(arguments['sites'])} in {description.layers_in_words(arguments['layers'])} "
+                f"were ranked by their mean {estimated}{arguments['rank_by']} on the other folds, and the top {sizes} "
+                "of each kind were then edited together on that fold."
+            ]
+        target = f"those sites at {edit_words.at_in_words(arguments['at'], records)}"
+        for direction in arguments["direction"]:
+            edit = edit_words.edit_in_words(arguments, edit_words.has_sides(records), direction, target)
+            sentences += [
+                edit_words.edit_as_sentence(edit),
+                edit_words.effect_as_sentences(arguments, records, direction),
+            ]
+        sentences.append(
+            f"Each group was also run with {counted(arguments['controls'], 'random set')} of as many sites."
+        )
+        return " ".join(sentences) + edit_words.unedited_note(arguments, records)
+
+    def _test(self) -> str:
+        how = "a percentile bootstrap" if self._arguments.get("interval") == "bootstrap" else "Student's t"
+        return (
+            "Values were averaged within each group, then within each fold, and then over folds, with 95% intervals "
+            f"by {how}. Chosen sites were set against random ones by flipping the groups' signs: p does so over all "
+            "groups, and p_by_fold within each fold. The finding rests on p_by_fold, corrected for the number of "
+            "settings."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         cells, records = self._cells, self._records()

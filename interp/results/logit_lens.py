@@ -39,6 +39,15 @@ class LensResult(Result):
     def _headline_rows(self) -> pd.DataFrame:
         return self.table[(self.table["position"] == self._position) & (self.table["layer"] == self._lead["layer"])]
 
+    def _procedure(self) -> str:
+        return (
+            "Nothing was edited. At each token, the residual stream after each layer was read through the final norm "
+            "and the unembedding, which gives probabilities for the next token."
+        )
+
+    def _test(self) -> str:
+        return "This describes one text, so there is no interval or test."
+
     def _finding(self, row: pd.Series) -> str:
         since = self._cells["layer"][self._cells["prediction"] != row["prediction"]].max() + 1
         return (

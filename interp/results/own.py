@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from interp.analysis.picking import Pick, highest_of_shares, largest_mean
 from interp.analysis.statistics import means
-from interp.results import arrays, files, theme
+from interp.results import arrays, description, files, theme
 from interp.results.base import Result, merged_keys
 from interp.results.text import counted, doubt, one_line, picked_doubt
 
@@ -43,6 +43,17 @@ class OwnResult(Result):
         if self._measure in self._shares:
             return highest_of_shares(self.table, self._keys, self._measure)
         return largest_mean(self.table, self._keys, self._measure)
+
+    def _procedure(self) -> str:
+        by = f", by {description.and_list(self._keys)}" if self._keys else ""
+        return (
+            f"The function {self._name} was called on {counted(self._arguments['chunk_size'], 'item')} at a time, and "
+            f"gave {description.and_list(self._averaged)}{by}. It decided what the model read."
+        )
+
+    def _test(self) -> str:
+        shares = f"{super()._test()} A value that is always 0 or 1 has a Clopper-Pearson interval."
+        return f"{shares} The finding allows for picking the largest row." if self._keys else shares
 
     def _finding(self, row: pd.Series) -> str:
         is_share, cells = self._measure in self._shares, self._cells[self._measure]

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from interp.analysis.judgements import agreement_by_item, correlations
 from interp.analysis.statistics import means
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result
 from interp.results.text import doubt, interval
 
@@ -28,6 +28,20 @@ class RateResult(Result):
     def _support(self, values: pd.Series) -> pd.Series:
         found = [name for name in ("spearman", "auc") if pd.notna(self._lead.get(name))]
         return agreement_by_item(values, self.table, found[0], self._lead[found[0]]) if found else values
+
+    def _procedure(self) -> str:
+        method = self._arguments["method"]
+        asked = "The model was asked how alike the word's senses are in the two sentences."
+        if method == "expectation":
+            return f"{asked} Its rating is the mean of the numbers 1 to 7 under its probabilities for them."
+        how = "sampled with two beams" if method == "beams" else "sampled"
+        return (
+            f"{asked} Its reply was {how}, for up to {self._arguments['max_tokens']} tokens. A reply counted only if "
+            "it copied both sentences and gave a number from 1 to 100."
+        )
+
+    def _test(self) -> str:
+        return f"{super()._test()} {description.CORRELATION_INTERVALS}"
 
     def _finding(self, row: pd.Series) -> str:
         finding = f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."

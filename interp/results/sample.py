@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from interp.analysis.statistics import means
 from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import numbered_in
 from interp.results.text import doubt, interval
@@ -69,6 +69,14 @@ class SampleResult(Result):
     @property
     def _keys(self) -> list[str]:
         return ["side"]
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        return (
+            f"From each side of each dialogue, up to {arguments['n']} distinct next turns of at most "
+            f"{arguments['max_tokens']} tokens were drawn {description.decoding_in_words(arguments)}. A turn's "
+            "advantage is its log-probability after its own side minus that after the other, in nats per token."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         likelier = {1: "likelier", -1: "less likely", 0: "no likelier"}[np.sign(row["advantage"])]

@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
-from interp.results import theme
+from interp.results import edit_words, theme
 from interp.results.base import Result, merged_keys
 from interp.results.text import doubt, interval
 
@@ -93,6 +93,29 @@ class ScoreResult(Result):
         if self.meta["kinds"] == ["sentence"]:
             return values if self._lead.get("accuracy", 1) >= 0.5 else -values
         return values if self._measure == "logp" else super()._support(values)
+
+    def _procedure(self) -> str:
+        sentences = [
+            "Nothing was edited. Each span's log-probability was summed over its tokens, in nats. In the table, "
+            "delta_sum is clean minus corrupt in these sums, and delta is the same per token."
+        ]
+        scored = edit_words.what_is_scored(self._records())
+        if scored & {"answer", "foil"}:
+            place = (
+                "in the text's blank, from left to right"
+                if self.meta.get("shown", {}).get("has_blank")
+                else "after the prompt"
+            )
+            sentences.append(f"Answers were scored {place}, and the probabilities of several answers were added.")
+        if "foil" in scored:
+            sentences.append("The margin is the answer's log-probability minus the foil's, on the clean side.")
+        return " ".join(sentences)
+
+    def _test(self) -> str:
+        return (
+            f"{super()._test()} Accuracy is the share of items with a margin above zero, with a Clopper-Pearson "
+            "interval."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         subject = SUBJECTS[row["span"]]

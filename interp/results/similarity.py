@@ -12,7 +12,7 @@ from interp.analysis.statistics import means, spearman, with_interval
 from interp.analysis.word_vectors import BANDS, WordVectors
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
-from interp.results import theme
+from interp.results import description, theme
 from interp.results.base import Result, merged_keys, rows_of
 from interp.results.matching import require_matched
 from interp.results.text import counted, doubt, interval
@@ -173,6 +173,24 @@ class SimilarityResult(Result):
         if self._statistic == "cosine":
             return values
         return agreement_by_item(values, self._one_cell(), self._statistic, self._lead[self._statistic])
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        readings = description.and_list([f'"{name}"' for name in arguments["reading"]])
+        several = {"mean": "averaged over them", "drop": "left out"}.get(
+            arguments["multi_token"], f"read at the {arguments['multi_token']} of them"
+        )
+        corrected = (
+            f" The corrections were {description.and_list(arguments['correction'])}." if arguments["correction"] else ""
+        )
+        return (
+            "Nothing was edited. The word's vector in each sentence was taken at every layer under the reading "
+            f"{readings}, and the two were compared by their cosine. A word of several tokens was "
+            f"{several}.{corrected}"
+        )
+
+    def _test(self) -> str:
+        return description.CORRELATION_INTERVALS
 
     def _finding(self, row: pd.Series) -> str:
         if pd.isna(row[self._statistic]):

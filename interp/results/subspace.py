@@ -11,11 +11,17 @@ import plotly.graph_objects as go
 from interp.analysis.statistics import means
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import theme
+from interp.results import description, edit_words, theme
 from interp.results.base import Result, merged_keys
 from interp.results.edit_words import metric_in_words
 from interp.results.text import doubt, interval, listing, number
 
+FITTINGS = {
+    "das": "distributed alignment search",
+    "mean": "the difference of means",
+    "probe": "logistic regression",
+    "pca": "the principal components of the differences",
+}
 SERIES = {
     "effect": ("subspace", 0),
     "whole_effect": ("whole site", 6),
@@ -81,6 +87,26 @@ class SubspaceResult(Result):
     def _leading(self) -> Hashable:
         """The largest effect towards the clean answer, which is what a subspace is fitted for."""
         return self._cells["effect"].idxmax()
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        if self.meta["probe"] == "transfer":
+            fitted = (
+                f"The subspaces found on {description.and_list(list(arguments['subspaces']))} were tried on "
+                f"{description.and_list(list(arguments['pairs']))}, each on groups that it was not fitted on."
+            )
+        else:
+            fitted = (
+                f"At each of {description.and_list(arguments['sites'])}, a subspace of rank {arguments['rank']} was "
+                f"fitted by {FITTINGS[arguments['method']]}. The groups were split into {arguments['folds']} folds, "
+                "and each fold was tested with what was fitted on the others."
+            )
+        effect = edit_words.effect_as_sentences({"metric": None}, self._records())
+        return (
+            f"{fitted} The edit consisted of patching the subspace from the clean run into the corrupt run. {effect} "
+            "The controls were the whole site, a random subspace, and the same fitting with unrelated tokens as the "
+            "answers."
+        )
 
     def _finding(self, row: pd.Series) -> str:
         arguments, cells = self._arguments, len(self._cells)

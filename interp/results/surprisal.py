@@ -194,6 +194,15 @@ class SurprisalResult(Result):
     def _support(self, values: pd.Series) -> pd.Series:
         return values
 
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        corrected = " The probability that a word ends was counted for that word." if arguments["correction"] else ""
+        return (
+            "Nothing was edited. Each text was tokenised whole, and a token counted for the region or word that it "
+            f"ends in. Surprisal is in bits, summed over those tokens.{corrected} A text of more than "
+            f"{arguments['window']:,} tokens was read in windows of that length, {arguments['stride']:,} tokens apart."
+        )
+
     def _finding(self, row: pd.Series) -> str:
         if pd.isna(row["surprisal"]):
             return "No piece has a surprisal."
