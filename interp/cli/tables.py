@@ -33,8 +33,11 @@ def table(
     readout: Annotated[str | None, typer.Option(help="For three_way: final or last4.")] = None,
     **flags: Any,
 ) -> None:
-    """Print one of a saved result's tables, or save it as CSV."""
+    """Print one of a saved result's tables, or save it as CSV. Saved items can be read again as input."""
+    import pandas as pd
+
     from interp.results.files import write_csv, writing_to
+    from interp.results.item_rows import item_rows
     from interp.results.text import counted
 
     require_choice("table", name := name.replace("-", "_"), TABLES)
@@ -55,6 +58,8 @@ def table(
         typer.echo(as_text(rows))
         return
     _require_new(csv)
+    if name == "items":
+        rows = pd.DataFrame(item_rows(result), dtype=object)
     with writing_to(csv):
         csv.parent.mkdir(parents=True, exist_ok=True)
         write_csv(csv, rows)

@@ -16,6 +16,7 @@ from interp.errors import InputError, require_choice
 from interp.interventions.alignment import Aligned, At, naming, tokenise
 from interp.interventions.read_items import tokenise_to_read
 from interp.interventions.replacements import ablates
+from interp.stimuli.joins import doubtful_space
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
 from interp.stimuli.regions import Regions
@@ -63,10 +64,8 @@ def as_pairs(source: PairSource) -> Pairs:
         raise InputError("This needs pairs. Make them of two conditions, with to_pairs(clean=, corrupt=, measure=).")
     if not isinstance(source, str | PathLike | pd.DataFrame | Pairs | Mapping):
         source = list(source.tolist() if hasattr(source, "tolist") else source)
-        if source and all(isinstance(entry, str) for entry in source):
-            return _singles("clean", source)
         if source and all(isinstance(entry, list | tuple) or hasattr(entry, "tolist") for entry in source):
-            return _singles("clean_ids", source)
+            return _singles_of_ids(source)
     if isinstance(source, Pairs | list | tuple) and all(isinstance(pair, Pair) for pair in source):
         if not source:
             raise InputError("There are no pairs.")
@@ -74,10 +73,10 @@ def as_pairs(source: PairSource) -> Pairs:
     return read_pairs(source)
 
 
-def _singles(column: str, entries: Sequence[Any]) -> Pairs:
+def _singles_of_ids(entries: Sequence[Any]) -> Pairs:
     # With its number beside it, an empty entry is refused, where an empty row would be passed over.
-    pairs = read_pairs([{"id": number, column: entry} for number, entry in enumerate(entries, 1)])
-    return Pairs(replace(pair, numbered=True) for pair in pairs)
+    pairs = read_pairs([{"id": number, "clean_ids": entry} for number, entry in enumerate(entries, 1)])
+    return Pairs(replace(pair, numbered=True, read_as={}) for pair in pairs)
 
 
 def as_items(source: PairSource) -> Pairs:
@@ -109,6 +108,11 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
             raise InputError("The answer is empty. Give a text, or leave it out.")
         if text.kind == "dialogue":
             raise InputError("A dialogue has a follow-up, and takes no answer.")
+        if "join" not in text.record() and doubtful_space([getattr(text, side)], [answer]):
+            raise InputError(
+                f'The answer "{answer}" could follow the text with a space or without one. For a space, write '
+                f'answer=" {answer}". For none, give a pair that was read with join="".'
+            )
         text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
     return tokenise_to_read(runner, [text])[0]
 

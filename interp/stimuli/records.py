@@ -48,6 +48,12 @@ def file_records(path: Path, schema: Schema, columns: Columns, encoding: str, qu
         return []
     start, separator, cells = max(candidates, key=lambda found: schema.likeness(columns, found[2]))
     if not schema.likeness(columns, cells)[1]:
+        if suffix == ".txt" and schema.of_texts and "\t" not in text:
+            raise InputError(
+                f'{name} has no header with the column "{schema.of_texts}". If each line is a text, read the file '
+                "with interp.read_texts. If it is a table, map its columns, as in "
+                f'columns={{"{schema.of_texts}": "its name in the file"}}.'
+            )
         start, separator, _ = max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))
     return _grid_records(name, formats.delimited_rows(name, lines, start, separator, quotes), ragged=False)
 

@@ -1,5 +1,7 @@
+import errno
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -112,3 +114,27 @@ def test_any_pair_reads_back_from_its_record(text, turns, other, join):
 )
 def test_a_span_is_located_as_a_whole_word_where_possible(text, part, expected):
     assert locate(text, part) == expected
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "xlsx"])
+def test_a_save_that_fails_halfway_leaves_the_old_file_whole(pairs, tmp_path, monkeypatch, suffix):
+    path = pairs[:3].save(tmp_path / f"pairs.{suffix}")
+
+    def fill_the_disk(file, content):
+        with file.open("wb") as handle:
+            handle.write(content[: len(content) // 2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "write_bytes", fill_the_disk)
+        with pytest.raises(InputError, match="No space left"):
+            pairs.save(path)
+    assert list(tmp_path.iterdir()) == [path] and read_pairs(path) == pairs[:3]
+    assert read_pairs(pairs.save(path)) == pairs
+
+
+def test_a_read_only_file_is_not_replaced(pairs, tmp_path):
+    pairs[:3].save(tmp_path / "pairs.csv").chmod(0o444)
+    with pytest.raises(InputError, match="read-only"):
+        pairs.save(tmp_path / "pairs.csv")
+    assert read_pairs(tmp_path / "pairs.csv") == pairs[:3]

@@ -114,6 +114,7 @@ def test_an_unbalanced_quote_never_swallows_later_rows(read, separator, later):
         ('{"clean": "a", "corrupt": "b"}\n{"clean": }', "p.jsonl", "line 2, character 11: not valid JSON"),
         ('[["a", "b"]]', "p.json", "row 1: expected a dict"),
         ('{"clean": "\\ud83d", "corrupt": "b"}', "p.json", "lone surrogate"),
+        ("It is late.\nWell, it is.\n", "p.txt", "If each line is a text, read the file with interp.read_texts"),
         ("clean,corrupt", "p.xlsx", "not a readable workbook"),
         ("clean,corrupt", "p.parquet", "not a readable Parquet"),
         ("clean,corrupt", "p.pkl", "Save it as CSV"),

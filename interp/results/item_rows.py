@@ -1,0 +1,58 @@
+"""A result's items as the rows of an input file, so that they can be pruned and run again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from interp.results.base import TEXTS, Result
+from interp.results.combine import CombinedResult
+from interp.stimuli.joins import with_every_join
+
+Record = dict[str, Any]
+
+
+def item_rows(result: Result) -> list[Record]:
+    """Give every column of each item, and then its values from `result.items()`, in that table's order.
+
+    That table shows only the texts, which would be read back without their groups, spans and joins.
+    """
+    shown = result.items()
+    added = [column for column in shown if column not in ("id", *TEXTS)]
+    values = {row["id"]: {column: row[column] for column in added} for row in shown.to_dict("records")}
+    records = _source_of_items(result)._records()
+    if any("pieces" in record for record in records):
+        rows = _rows_of_pieces(records, values)
+    else:
+        ranks = {id: rank for rank, id in enumerate(values)}
+        records = sorted(records, key=lambda record: ranks.get(record["id"], len(ranks)))
+        rows = with_every_join([_with_values(record, values.get(record["id"], {})) for record in records])
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return [{column: row.get(column) for column in columns} for row in rows]
+
+
+def _source_of_items(result: Result) -> Result:
+    """A combined result shows the items of its first part. Another part may have other texts under the same ids."""
+    if isinstance(result, CombinedResult):
+        _labels, first = result._parts[result._ranked[0]]
+        return first
+    return result
+
+
+def _rows_of_pieces(records: Sequence[Record], values: Mapping[str, Record]) -> list[Record]:
+    """Texts in regions have a row for each piece. They keep the input's order, which is also that of the conditions."""
+    rows = {}
+    for record in records:
+        for _region, _region_number, place, join, cells in record["pieces"]:
+            rows[place] = _with_values({**cells, "join": join}, values.get(record["id"], {}))
+    return [rows[place] for place in sorted(rows)]
+
+
+def _with_values(record: Record, values: Record) -> Record:
+    """A column of the input that is named like a value is prefixed with `input_`, as in a result's table."""
+    row = {}
+    for column, cell in record.items():
+        name = column
+        if column in values and values[column] != cell:
+            while name in values or name in record:
+                name = f"input_{name}"
+        row[name] = cell
+    return row | values
