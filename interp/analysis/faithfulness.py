@@ -39,10 +39,15 @@ def sizes_of(ends: Ends) -> Ends:
 
 
 def areas(rows: pd.DataFrame) -> pd.DataFrame:
-    """CPR is the trapezoid area under faithfulness by `share`, and CMD that between it and 1."""
+    """Give MIB's two areas, as trapezoids over the `share` of the members that a circuit has.
+
+    CPR is the area under the faithfulness of the most helpful members. CMD is the area between 1 and the faithfulness
+    of the members with the largest scores, whatever their sign.
+    """
     effects, gaps = by_group(rows, ["share"])
+    helpful, _ = by_group(rows.assign(effect=rows["signed_effect"]), ["share"])
     x = effects.columns.to_numpy(float)
     distances = sizes_of(shares(effects.to_numpy() - gaps[:, None], gaps, len(x)))
-    found = [shares(np.trapezoid(effects.to_numpy(), x), gaps), np.trapezoid(distances, x)]
+    found = [shares(np.trapezoid(helpful.to_numpy(), x), gaps), np.trapezoid(distances, x)]
     table = pd.DataFrame(found, columns=["value", "value_low", "value_high"])
     return table.assign(area=["CPR", "CMD"], n=len(gaps))[["area", "n", *table.columns]]

@@ -90,10 +90,13 @@ class Graph:
         sizes = {"layers": network.n_layers, "heads": heads, "key_heads": keys, "d_model": network.d_model}
         return sizes | {"shared_keys": shared, "parallel": network.parallel}
 
+    def spans_of(self, item: Aligned) -> list[list[int]]:
+        """List the clean text's nodes at each place of `at`."""
+        return [list(item.positions(at, "clean")) for at in self.at]
+
     def places_of(self, item: Aligned, nodes: int) -> Int[np.ndarray, " node"]:
         """A token of the clean text is in the narrowest place that holds it."""
-        places = np.full(nodes, len(self.at))
-        spans = [list(item.positions(at, "clean")) for at in self.at]
+        places, spans = np.full(nodes, len(self.at)), self.spans_of(item)
         for number in sorted(range(len(spans)), key=lambda number: (len(spans[number]), number), reverse=True):
             places[spans[number]] = number
         return places

@@ -69,8 +69,8 @@ class Members:
         return np.append(kept, [outside, True])[self.owners]
 
     def alone(self, chosen: Int[np.ndarray, " member"]) -> Bool[np.ndarray, "place sender receiver"]:
-        """The edges of these members. With none of them there is no edge, not even the embedding's."""
-        return self.edges(self.only(chosen)) & bool(len(chosen))
+        """The edges of these members. A circuit of nodes also has the embedding's, even if it is empty."""
+        return self.edges(self.only(chosen))
 
     def random(self, graph: Graph, random: np.random.Generator) -> "Members":
         """Draw as many of the model's edges or nodes, at the same places."""

@@ -45,7 +45,7 @@ class Wired:
         base, metric = target.base, target.metrics["clean"]
         start = min(target.item.prefix, metric.reads[0])
         partners = target.item.partners("all", "clean")
-        # After the last prompt token, both runs read the same scored tokens.
+        # A circuit holds at every token. In a dialogue or a sentence, "all" leaves out the scored ones.
         if len(metric.reads) == len(target.metrics["corrupt"].reads):
             partners = partners | dict(zip(metric.reads, target.metrics["corrupt"].reads, strict=True))
         nodes = range(start, len(base.tree))

@@ -1,6 +1,6 @@
 """What finding a circuit and checking one share: their pairs, places and the stage that gives MIB's areas."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,7 @@ from interp.interventions.graph import OTHER, Graph
 from interp.interventions.inputs import pairs_of, with_columns
 from interp.interventions.members import Members
 from interp.interventions.patching import Patching
-from interp.interventions.rewiring import each_wired, measured
+from interp.interventions.rewiring import Wired, each_wired, measured
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job
 from interp.results.files import Tables
@@ -36,23 +36,41 @@ def checked_graph(runner: Runner, items: Sequence[Aligned], patching: Patching, 
     graph = Graph(runner, places)
     for item in items:
         with naming(item.where):
-            graph.places_of(item, len(item.texts["clean"].ids))
+            graph.spans_of(item)
     return graph
 
 
-def curve(job: Job, graph: Graph, patching: Patching, items: Sequence[Aligned], ranked: Members) -> Tables:
-    """The table "curve": each item's effect for the first members at each of MIB's shares. It is a job's last stage."""
+def curve(
+    job: Job, graph: Graph, patching: Patching, items: Sequence[Aligned], by_size: Members, by_sign: Members
+) -> Tables:
+    """Measure the circuits behind MIB's areas, as the last stage of a job.
+
+    The table "curve" has a row for each item and each of MIB's shares. Its `effect` is that of the members with the
+    largest scores, and its `signed_effect` that of the most helpful ones.
+    """
     if job.finished:
         return {}
-    task = partial(_curve, at=graph.at, patching=patching, ranked=ranked)
+    task = partial(_curve, at=graph.at, patching=patching, rankings={"effect": by_size, "signed_effect": by_sign})
     return job.map("curve", task, chunked(items, (lambda item: 1, 8)))
 
 
-def _curve(runner: Runner, items: Sequence[Aligned], at: Sequence[At], patching: Patching, ranked: Members) -> Tables:
+def _curve(
+    runner: Runner, items: Sequence[Aligned], at: Sequence[At], patching: Patching, rankings: Mapping[str, Members]
+) -> Tables:
     graph, frames = Graph(runner, at), []
-    sizes = sorted({0, *(int(len(ranked) * share) for share in MIB_SHARES)})
     for index, (_, pair) in enumerate(each_wired(graph, patching, items)):
-        values = measured(graph, pair, list(map(np.arange, sizes)), ranked.alone)[:, 0]
-        effects = [values[sizes.index(int(len(ranked) * share))] - values[0] for share in MIB_SHARES]
-        frames.append(pd.DataFrame({"index": index, "share": MIB_SHARES, "effect": effects, "gap": effects[-1]}))
+        effects = {column: _effects_at_shares(graph, pair, ranked) for column, ranked in rankings.items()}
+        frames.append(pd.DataFrame({"index": index, "share": MIB_SHARES, **effects, "gap": effects["effect"][-1]}))
     return {"curve": with_columns(pd.concat(frames, ignore_index=True), pairs_of(items), extra=False)}
+
+
+def _effects_at_shares(graph: Graph, pair: Wired, ranked: Members) -> list[float]:
+    """Measure the first members at each share.
+
+    MIB prunes the nodes with no way in or out. They can stay: one with no way in writes its corrupt output anyway, and
+    nothing reads one with no way out.
+    """
+    sizes = [int(len(ranked) * share) for share in MIB_SHARES]
+    distinct = sorted({0, *sizes})
+    values = measured(graph, pair, list(map(np.arange, distinct)), ranked.alone)[:, 0]
+    return [values[distinct.index(size)] - values[0] for size in sizes]

@@ -66,7 +66,7 @@ def check_circuit(
     if at is None and not given.places:
         _warn_of_overlap(graph, items)
     members = Members.named(graph, given.members)
-    ranked = None if given.ranking is None else Members.named(graph, given.ranking)
+    rankings = [Members.named(graph, names) for names in (given.ranking, given.by_sign) if names is not None]
     require_count(
         "subsets", subsets := usual_subsets(len(members)) if subsets is None else subsets, least=0, most=MOST_SUBSETS
     )
@@ -78,13 +78,15 @@ def check_circuit(
         first = partial(task, knockouts=knockouts.first_only())
         tables = job.map("table", task, chunks, (first, knockouts.first_only().runs / knockouts.runs), first)
         tables |= {"members": members.names, "subsets": knockouts.subsets_table()}
-        is_whole = ranked is not None and len(ranked) == len(Members.every(graph, level))
-        return tables | (curve(job, graph, patching, items, ranked) if ranked and is_whole else {})
+        if rankings and len(rankings[0]) == len(Members.every(graph, level)):
+            tables |= curve(job, graph, patching, items, *rankings)
+        return tables
 
     level = "edge" if "receiver" in members.names else "node"
     arguments = {"circuit": digest(members.names.to_csv()), "level": level, "size": len(members), "at": graph.at}
     arguments |= {"subsets": subsets, "controls": controls, "metric": metric, "seed": seed}
-    arguments["ranking"] = None if ranked is None else digest(ranked.names.to_csv())
+    digests = [digest(ranked.names.to_csv()) for ranked in rankings]
+    arguments["ranking"], arguments["signed_ranking"] = digests or (None, None)
     cells, names = len(items) * knockouts.runs, ["members", "subsets", "curve"]
     shown = mark_circuit(runner, items[0])
     return run_job(
@@ -104,7 +106,7 @@ def check_circuit(
 
 def _warn_of_overlap(graph: Graph, items: Sequence[Aligned]) -> None:
     for item in items:
-        tokens = [position for at in graph.at for position in item.positions(at, "clean")]
+        tokens = [node for span in graph.spans_of(item) for node in span]
         if len(set(tokens)) < len(tokens):
             warn(f"{item.where}: the circuit's places overlap, and a token is only in the narrowest that holds it.")
             return

@@ -14,7 +14,7 @@ from interp.arguments import checked, listed, only_with
 from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.errors import InputError, require_choice, require_count, warn
+from interp.errors import InputError, require_choice, require_count
 from interp.interventions.alignment import Aligned, At, tokenise
 from interp.interventions.gradients import require_slope
 from interp.interventions.graph import SITES, Graph
@@ -32,6 +32,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.circuits import MOST_CONTROLS, checked_graph, curve
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.results.circuit import MOST_DRAWN, CircuitResult
+from interp.results.circuits import helpful_first
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.identity import stimulus_of
@@ -68,8 +69,9 @@ def circuit(
         steps: of integrated gradients.
         controls: how many random circuits of each size each group is also run with.
         method: "integrated" ranks by those gradients, and "learned" trains masks that start from them.
-        level: "edge", or "node" for whole heads and MLPs, whose sizes are `nodes`.
+        level: "edge", or "node" for whole heads and MLPs.
         at: places, such as ["edit", "last"]. Each then has edges of its own, as do the other tokens together.
+        nodes: with level="node", the circuit sizes to test. By default, from 2.5% to 50% of the nodes.
         updates: of the masks, shared among the sizes.
     """
     runner, items = prepare(model, pairs)
@@ -85,9 +87,8 @@ def circuit(
     every = {name: Members.every(graph, name) for name in {"edge", level}}
     members, learns = every[level], method == "learned"
     sizes = _sizes(level, edges, nodes, len(members))
-    cells = 2 * (len(train) * steps + learns * updates * min(BATCH, len(train))) + len(test) * len(sizes) * (
-        1 + controls
-    )
+    with_gradients = len(train) * steps + (updates * min(BATCH, len(train)) if learns else 0)
+    cells = 2 * with_gradients + len(test) * len(sizes) * (1 + controls)
 
     def rank(job: Job) -> Tables:
         counts = Counter(item.pair.group for item in train)
@@ -113,9 +114,11 @@ def circuit(
         ranked = Members.named(graph, tables[f"{level}s"][members.names.columns])
         testing = partial(_test, at=graph.at, patching=patching, ranked=ranked, sizes=sizes, controls=controls)
         tables |= job.map("table", testing, chunked(test, (lambda item: 1, 4)))
-        return job.finished or tables | curve(job, graph, patching, test, ranked) | _attention(
-            runner, test[0], tables["edges"]
-        )
+        if job.finished:
+            return job.finished
+        by_sign = Members.named(graph, helpful_first(tables[f"{level}s"], arguments))
+        tables |= curve(job, graph, patching, test, ranked, by_sign)
+        return tables | _attention(runner, test[0], tables["edges"])
 
     arguments = {f"{level}s": sizes, "steps": steps, "controls": controls, "metric": metric, "seed": seed}
     arguments |= {
@@ -123,7 +126,7 @@ def circuit(
         "method": method,
         "level": level,
         "at": graph.at,
-        "updates": learns * updates or None,
+        "updates": updates if learns else None,
     }
     names = ["edges", f"{level}s", "curve", "attention"]
     shown = mark_circuit(runner, test[0])
@@ -144,8 +147,11 @@ def circuit(
 
 def _sizes(level: str, edges: int | Iterable[int] | None, nodes: int | Iterable[int] | None, total: int) -> list[int]:
     if level == "node" and edges is not None:
-        warn('With level="node" the sizes count nodes, so give them as nodes=.')
-    given = nodes if level == "node" and nodes is not None else edges
+        raise InputError(
+            'edges= counts edges, and level="node" makes circuits of whole heads and MLPs. '
+            "For so many of those, use nodes=. For so many edges, leave level out."
+        )
+    given = nodes if level == "node" else edges
     sizes = [int(total * share) for share in SHARES[level]] if given is None else listed(f"{level}s", given)
     for size in sizes:
         require_count(f"{level}s", size, least=0)

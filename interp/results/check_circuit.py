@@ -61,7 +61,7 @@ class CheckResult(WithCircuit):
         return self._extra("subsets", "").join(self._extra("members", ""), on="member")
 
     def _circuit(self, size: int | None) -> Circuit:
-        return Circuit(self._extra("members", ""), None, self._places, self._shape).top(size)
+        return Circuit(self._extra("members", ""), places=self._places, shape=self._shape).top(size)
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
@@ -100,7 +100,7 @@ class CheckResult(WithCircuit):
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
         if self.partial or pd.isna(self._lead["value"]):
             return {}
-        areas = {"MIB's areas": self.areas()} if "curve" in self._tables else {}
+        areas = {"MIB's areas": self._areas()} if "curve" in self._tables else {}
         return {"Its members, the weakest first": self.members.drop(columns="member"), **areas}
 
     def _procedure(self) -> str:

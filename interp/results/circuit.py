@@ -13,7 +13,7 @@ from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
 from interp.results import description, theme
 from interp.results.base import By, merged_keys
-from interp.results.circuits import WithCircuit, member_names
+from interp.results.circuits import WithCircuit, helpful_first, helpfulness, member_names
 from interp.results.edit_words import effect_sign, effect_unit, metric_in_words
 from interp.results.effects import NO_GAP, gap_is_clear
 from interp.results.graph import draw_graph
@@ -35,6 +35,10 @@ class CircuitResult(WithCircuit):
     def _size(self) -> str:
         """The column that holds a circuit's size."""
         return f"{self._level}s"
+
+    @property
+    def _is_learned(self) -> bool:
+        return self._arguments["method"] == "learned"
 
     def _ranked(self, name: str, count: int | None) -> pd.DataFrame:
         if count is not None:
@@ -65,8 +69,9 @@ class CircuitResult(WithCircuit):
         self._require_rows()
         # Where no recovery can be given, the largest that was tested besides the whole model.
         row = self._cells.iloc[-2] if self._value == "effect" else self._lead
-        ranking = self._ranked(self._size, None).drop(columns="estimated_effect")
-        return Circuit(ranking[: int(row[self._size])], ranking, self._places, self._shape).top(size)
+        scored = self._ranked(self._size, None)
+        ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self._arguments)
+        return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self._places, self._shape).top(size)
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
@@ -84,15 +89,12 @@ class CircuitResult(WithCircuit):
     def to_mib(self, path: str | PathLike[str], size: int | None = None) -> Path:
         """Write every edge with its score in MIB's format, with those of the finding's circuit marked as in it.
 
-        A learned member's score is its rank, from 1 for the best down to near 0.
+        A score is positive if the member helps. A learned member's is its rank, from 1 for the best down to near 0.
         """
-        if self._places or "heads" not in self.meta:
-            cause = "has no places" if self._places else "needs the model's shape, which this older result lacks"
-            raise InputError(f"MIB's format {cause}. Use to_json.")
+        if self._places:
+            raise InputError("MIB's format has no places. Use to_json.")
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
-        is_learned = self._arguments["method"] == "learned"
-        scores = 1 - members.index / len(members) if is_learned else members["estimated_effect"]
-        members = members.assign(score=scores, kept=members.index < count)
+        members = members.assign(score=helpfulness(members, self._arguments), kept=members.index < count)
         if self._level == "edge":
             return self._write(path, mib.written(members, None, self._shape))
         return self._write(path, mib.written(self.edges().assign(score=0.0, kept=False), members, self._shape))
@@ -114,11 +116,7 @@ class CircuitResult(WithCircuit):
         """The top `count` edges, by layer and place. Width shows an edge's estimated effect, and colour its sign."""
         require_count("count", count, least=0)
         edges = self._drawn(count)
-        ranked = (
-            "as learned"
-            if (self._arguments.get("method"), self._level) == ("learned", "edge")
-            else "by estimated effect"
-        )
+        ranked = "as learned" if self._is_learned and self._level == "edge" else "by estimated effect"
         among = f" among {counted(len(self._circuit(None).members), 'node')}" if self._level == "node" else ""
         figure = self._panels(f"The top {len(edges)} edges{among}, {ranked}")
         return draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
@@ -168,8 +166,6 @@ class CircuitResult(WithCircuit):
             ]
         shown = [f"{value}{end}" for value in values[:2] for end in ("", "_low", "_high")]
         summary = summary.join(effects[shown])
-        if "kl" not in self.table.loc[:, :"group"]:
-            return summary
         return summary.join(means(table, keys, ["kl", "random_kl"]).drop(columns=[*keys, "n"]))
 
     @property
@@ -202,7 +198,7 @@ class CircuitResult(WithCircuit):
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
         if self._value == "effect" or "edges" not in self._tables or not (count := self._lead[self._size]):
             return {}
-        areas = {"MIB's areas": self.areas()} if "curve" in self._tables else {}
+        areas = {"MIB's areas": self._areas()} if "curve" in self._tables else {}
         members = {f"Its {self._size}, the best first": self._ranked(self._size, count)}
         return {GRAPH: self.graph(self._count_drawn), **members, **areas}
 

@@ -2,10 +2,12 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from interp.analysis import faithfulness
@@ -13,6 +15,7 @@ from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.results import description, edit_words, files
 from interp.results.base import Result
+from interp.results.edit_words import effect_sign
 from interp.results.effects import NO_GAP
 from interp.results.text import counted
 from interp.stimuli.circuits import Circuit, as_circuit
@@ -26,21 +29,37 @@ def member_names(members: pd.DataFrame) -> pd.Series:
     return names + ("@" + members["at"]).where(members["at"] != "", "") if "at" in members else names
 
 
+def helpfulness(ranked: pd.DataFrame, arguments: Mapping[str, Any]) -> pd.Series:
+    """Give the members that `circuit` ranked their signed scores, which are positive for those that help.
+
+    Learning gives only an order, so there the score falls with the rank.
+    """
+    if arguments["method"] == "learned":
+        return pd.Series(1 - np.arange(len(ranked)) / len(ranked), ranked.index)
+    return ranked["estimated_effect"] * effect_sign(arguments)
+
+
+def helpful_first(ranked: pd.DataFrame, arguments: Mapping[str, Any]) -> pd.DataFrame:
+    """Give the names of the members that `circuit` ranked, in the order of their signed scores."""
+    order = helpfulness(ranked, arguments).sort_values(ascending=False, kind="stable").index
+    return ranked.loc[order].drop(columns="estimated_effect").reset_index(drop=True)
+
+
 class WithCircuit(Result):
     @abstractmethod
     def _circuit(self, size: int | None) -> Circuit: ...
 
     @property
     def _shape(self) -> dict[str, Any]:
-        return {key: self.meta[key] for key in SHAPE if key in self.meta}
+        return {key: self.meta.get(key) for key in SHAPE}
 
     @property
     def _level(self) -> str:
-        return self._arguments.get("level", "edge")
+        return self._arguments["level"]
 
     @property
     def _places(self) -> list[str | int]:
-        return self._arguments.get("at", [])
+        return self._arguments["at"]
 
     def _running(self) -> str:
         """The sentences of a description on how any circuit is run and measured."""
@@ -61,11 +80,20 @@ class WithCircuit(Result):
         return f"{super()._test()} A share of the gap between clean and corrupt has Fieller's interval."
 
     def areas(self) -> pd.DataFrame:
-        """MIB's CPR, the area under faithfulness from 0.1% of the members to all; and CMD, that between it and 1."""
-        found = faithfulness.areas(self._extra("curve", "That needs a score for every member: run circuit again."))
+        """Give MIB's two areas, over circuits that have from 0.1% of the members to all of them.
+
+        CPR is the area under the faithfulness, with the members ranked by signed score. CMD is the area between the
+        faithfulness and 1, with the members ranked by the size of their scores.
+        """
+        found = self._areas()
         if found["value"].isna().all():
             warn(NO_GAP)
+        elif found["value"].isna().any():
+            warn("This result did not measure circuits by signed score, so it has no CPR. Run it into a new folder.")
         return found
+
+    def _areas(self) -> pd.DataFrame:
+        return faithfulness.areas(self._extra("curve", "That needs a score for every member: run circuit again."))
 
     @checked()
     def overlap(self, other: Any, size: int | None = None) -> pd.DataFrame:

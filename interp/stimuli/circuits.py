@@ -27,11 +27,13 @@ SHAPE_WORDS = {
 class Circuit:
     """`members` have a `sender`, edges also a `receiver`, and where there are places an `at`.
 
-    `ranking` has all that were scored, the best first. `places` are those that the tokens were divided among.
+    `ranking` has all that were scored, by the size of their scores. `by_sign` has the same ones, the most helpful
+    first and the most harmful last. `places` are those that the tokens were divided among.
     """
 
     members: pd.DataFrame
     ranking: pd.DataFrame | None = None
+    by_sign: pd.DataFrame | None = None
     places: Sequence[str | int] = ()
     shape: Shape = field(default_factory=dict)
 
@@ -86,11 +88,12 @@ def _from_file(file: str | PathLike[str], shape: Shape) -> Circuit:
 def _from_json(held: Mapping[str, Any], name: str, shape: Shape) -> Circuit:
     try:
         if "cfg" not in held:
-            own = {key: int(size) if isinstance(size, str) else size for key, size in held.get("shape", {}).items()}
+            theirs = {key: int(size) if isinstance(size, str) else size for key, size in held.get("shape", {}).items()}
             members = _members(held["edges"] if held.get("level", "edge") == "edge" else held["nodes"], shape)
-            return Circuit(members, None, held.get("places", ()), own)
-        Circuit(pd.DataFrame(), shape=(own := mib.shape_in(held))).require_shape(shape)
-        return Circuit(*mib.members_and_ranking(held, shape), shape=own)
+            return Circuit(members, places=held.get("places", ()), shape=theirs)
+        theirs = mib.shape_in(held)
+        Circuit(pd.DataFrame(), shape=theirs).require_shape(shape)
+        return Circuit(*mib.members_and_rankings(held, shape), shape=theirs)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -45,8 +45,13 @@ def shape_in(held: Mapping[str, Any]) -> dict[str, Any]:
     return sizes | width | {"parallel": config.get("parallel_attn_mlp")}
 
 
-def members_and_ranking(held: Mapping[str, Any], shape: Shape) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    """It is of nodes if it has no edges, or if only its nodes have scores."""
+def members_and_rankings(
+    held: Mapping[str, Any], shape: Shape
+) -> tuple[pd.DataFrame, pd.DataFrame | None, pd.DataFrame | None]:
+    """Give the members that a file keeps. If it has scores, also give all members by size and by signed score.
+
+    The circuit is of nodes if it has no edges, or if only its nodes have scores.
+    """
     nodes, edges = held.get("nodes") or {}, held.get("edges") or {}
     if any("neurons" in own and 0 < sum(map(_is_in, own["neurons"])) < len(own["neurons"]) for own in nodes.values()):
         raise InputError("it keeps only some neurons of a node. Circuits here are of edges or of whole nodes.")
@@ -69,7 +74,10 @@ def members_and_ranking(held: Mapping[str, Any], shape: Shape) -> tuple[pd.DataF
             f"it keeps {' → '.join(split.iloc[0][names])} for only some of the heads that share it in this model."
         )
     ranked = shared.iloc[np.lexsort([-shared["kept"], -shared["score"].abs()])].reset_index(drop=True)
-    return ranked[ranked["kept"] == 1][names].reset_index(drop=True), ranked[names] if _has_scores(entries) else None
+    kept = ranked[ranked["kept"] == 1][names].reset_index(drop=True)
+    if not _has_scores(entries):
+        return kept, None, None
+    return kept, ranked[names], ranked.sort_values("score", ascending=False, kind="stable", ignore_index=True)[names]
 
 
 def _has_scores(entries: Mapping[str, Any]) -> bool:

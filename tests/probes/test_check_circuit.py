@@ -1,6 +1,7 @@
 """Circuits of edges, of nodes and at places, against an edge-by-edge pass; checking, learning and exchanging them."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 
 import interp
 from tests import edge_by_edge, loops, tiny
+from tests.probes.test_circuits import EQUAL, graph_and_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:The mean gap")
 UNEQUAL = interp.read_pairs(
@@ -22,6 +24,9 @@ UNEQUAL = interp.read_pairs(
         | {"verb.clean": "went", "verb.corrupt": "went"}
         for a, b in (("Zoë", "a"), ("a", "Quentin"), ("the", "to"), ("to Dan", "and"))
     ]
+)
+LAST_DIFFERS = interp.read_pairs(
+    [{"id": "last", "clean": "When Dan went to", "corrupt": "When Dan went and", "answer": "the", "foil": "a"}]
 )
 
 
@@ -69,7 +74,6 @@ def test_scores_at_places_and_of_nodes_add_up_to_those_of_edges():
 
 def test_the_ledgers_gradient_is_that_of_joining_the_entries_anew(monkeypatch):
     from interp.interventions import rewiring
-    from tests.probes.test_circuits import graph_and_target
 
     class Plain:
         def __init__(self, entries):
@@ -153,7 +157,7 @@ def test_the_checks_are_what_their_definitions_give():
             return loops.difference("gpt2", pair, "clean").item()
         return interp.patch(tiny.model(), pair, patched, direction="necessity").table["metric_patched"].item()
 
-    gap = abs(metric(nodes) - edge_by_edge.metric_and_kl("gpt2", pair, lambda *_: False)[0])
+    gap = abs(metric(nodes) - edge_by_edge.metric_and_kl("gpt2", pair, lambda sender, *_: sender == "embed")[0])
     subsets = [set(), *found.subsets.groupby("subset")["sender"].agg(set)]
     complete = max(abs(metric(set(circuit) - own) - metric(set(nodes) - own)) for own in subsets)
     effects = {
@@ -166,15 +170,67 @@ def test_the_checks_are_what_their_definitions_give():
     assert dict(zip(found.members["sender"], found.members["value"], strict=True)) == pytest.approx(effects, abs=1e-3)
 
 
-def test_the_areas_are_trapezoids_of_the_recoveries():
-    shares = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
-    sizes = (262 * shares).astype(int)
-    found = interp.circuit(tiny.model(), UNEQUAL[1:], held_out=UNEQUAL[:1], edges=sizes, controls=0)
-    recovery = found.summary().set_index("edges")["recovery"][sizes].to_numpy()
-    expected = [np.trapezoid(recovery, shares), np.trapezoid(np.abs(1 - recovery), shares)]
-    assert found.areas()["value"].tolist() == pytest.approx(expected, abs=1e-4)
-    again = interp.check_circuit(tiny.model(), UNEQUAL[:1], found, size=3, subsets=0)
-    assert again.areas()["value"].tolist() == pytest.approx(expected, abs=1e-4)
+def pruned(edges):
+    """Drop the edges of nodes with no way in or out, as MIB does, until there is none."""
+    while True:
+        into = {receiver: re.sub(r"^[qkv]\.", "head.", receiver) for _, receiver in edges}
+        alive = ({sender for sender, _ in edges} & set(into.values())) | {"embed", "logits"}
+        kept = {(sender, receiver) for sender, receiver in edges if {sender, into[receiver]} <= alive}
+        if kept == edges:
+            return kept
+        edges = kept
+
+
+def test_cpr_ranks_by_signed_score_and_cmd_by_size(tmp_path):
+    shares, model, pair = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]), tiny.model(), EQUAL[0]
+    found = interp.circuit(model, EQUAL[1:], held_out=[pair], edges=5, controls=0)
+    clean, corrupt = (loops.difference("gpt2", pair, side).item() for side in ("clean", "corrupt"))
+
+    def recovery(ranked, share):
+        kept = pruned(set(ranked[: int(262 * share)][["sender", "receiver"]].itertuples(index=False, name=None)))
+        metric, _ = edge_by_edge.metric_and_kl("gpt2", pair, lambda sender, receiver, _: (sender, receiver) in kept)
+        return (metric - corrupt) / (clean - corrupt)
+
+    by_size, by_sign = found.edges(), found.edges().sort_values("estimated_effect", ascending=False)
+    cpr = np.trapezoid([recovery(by_sign, share) for share in shares], shares)
+    cmd = np.trapezoid([abs(1 - recovery(by_size, share)) for share in shares], shares)
+    assert found.areas()["value"].tolist() == pytest.approx([cpr, cmd], abs=1e-3)
+    for given in (found, found.to_mib(tmp_path / "mib.json")):
+        again = interp.check_circuit(model, pair, given, size=3, subsets=0)
+        assert again.areas()["value"].tolist() == pytest.approx([cpr, cmd], abs=1e-3)
+
+
+def test_an_edge_that_lowers_the_divergence_is_a_helpful_one(tmp_path):
+    found = interp.circuit(tiny.model(), EQUAL[1:], held_out=EQUAL[:1], metric="kl", edges=5, controls=0)
+    path = found.to_mib(tmp_path / "mib.json")
+    edges = json.loads(path.read_text())["edges"]
+    # All that makes the run like the clean one comes from the embedding.
+    assert sum(edge["score"] for name, edge in edges.items() if name.startswith("input")) > 0
+    again = interp.check_circuit(tiny.model(), EQUAL[0], path, metric="kl", size=2, subsets=0, controls=0)
+    assert found.areas()["value"].tolist() == pytest.approx(again.areas()["value"].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("pairs", [UNEQUAL, LAST_DIFFERS])
+def test_a_circuit_of_one_head_that_writes_nothing_recovers_nothing(pairs):
+    network = tiny.random_network("gpt2")
+    with torch.no_grad():
+        network.transformer.h[1].attn.c_proj.weight[16:24] = 0
+    model = interp.load(network, tokenizer=tiny.original("gpt2")[1])
+    checked = interp.check_circuit(model, pairs, ["head.1.2"], subsets=0).table
+    faithful = checked.query("check == 'faithful' and control == 0")
+    np.testing.assert_allclose(faithful["effect"], 0, atol=1e-5)
+    np.testing.assert_allclose(faithful["kl"], faithful["empty_kl"], atol=1e-5)
+
+
+def test_the_empty_circuit_of_nodes_has_the_embedding():
+    found = interp.circuit(tiny.model(), UNEQUAL, held_out=LAST_DIFFERS, level="node", nodes=2)
+    expected, _ = edge_by_edge.metric_and_kl("gpt2", LAST_DIFFERS[0], lambda sender, *_: sender == "embed")
+    assert found.table["metric_empty"][0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_edges_do_not_count_nodes():
+    with pytest.raises(interp.InputError, match="use nodes="):
+        interp.circuit(tiny.model(), UNEQUAL, level="node", edges=5)
 
 
 @pytest.mark.parametrize("options", [{}, {"level": "node"}, {"method": "learned", "edges": 6, "updates": 3}])
@@ -223,3 +279,21 @@ def test_generated_pairs_are_seeded_and_the_test_split_shares_no_name_or_templat
     assert len({pair.clean for pair in train}) == 200
     for column in ("answer", "template"):
         assert not set(train.to_frame()[column]) & set(test.to_frame()[column])
+
+
+def test_circuits_and_paths_reach_the_tokens_of_the_answer():
+    # Answer and foil both start with a lone space.
+    pair = [
+        {"clean": "When Dan went, Kevin gave", "corrupt": "When Zoë went, Kevin gave", "answer": "742", "foil": "35"}
+    ]
+    model = tiny.model("llama")
+    nodes = [*(f"head.{layer}" for layer in range(3)), "mlp.0", "mlp.1"]
+    for at in ("last", "answer", "prompt", -2):
+        found = interp.check_circuit(model, pair, [*nodes, "mlp.2@other"], at=at, subsets=0, controls=0).table.iloc[0]
+        patched = interp.patch(model, pair, "mlp_out.2", at=at, direction="necessity").table.iloc[0]
+        assert found["gap"] - found["effect"] == pytest.approx(patched["effect"], abs=1e-4)
+    for at in ("all", "last", "answer", "each"):
+        paths = interp.path_patch(model, pair, senders="mlp_out", at=at).table.query("layer == 2")
+        swept = interp.sweep(model, pair, "mlp_out", layers=2, at=at).table
+        assert swept["effect"].abs().max() > 1e-3
+        np.testing.assert_allclose(paths["effect"], swept["effect"], atol=1e-4)

@@ -175,7 +175,7 @@ def test_an_autoencoder_of_a_norms_output_is_read_from_the_stream_before_it():
 
 def test_a_batch_top_k_autoencoder_is_refused_and_its_inference_form_works(tmp_path):
     coder = sae_lens.BatchTopKTrainingSAE(sae_lens.BatchTopKTrainingSAEConfig(**SHAPE, k=8))
-    with pytest.raises(interp.InputError, match="depend on the batch.*save_inference_model"):
+    with pytest.raises(interp.InputError, match=r"depend on the batch.*save_inference_model"):
         features("gpt2", "resid_post.1", coder)
     coder.save_inference_model(tmp_path)
     expected = sae_lens.SAE.load_from_disk(tmp_path).encode(activation("gpt2", "resid_post"))

@@ -103,7 +103,10 @@ def circuit(design):
     gap = 3 + design.normal()
     table = design.rows(edges=5, metric_empty=0.0, metric_clean=gap, metric_random=0.3 + 0.2 * design.normal())
     table["effect"] = 1.2 + 0.4 * gap + design.normal()
-    return by_replicate("circuit", table, edges=[5, 50]), {
+    table["kl"], table["random_kl"] = MEAN + design.normal(), MEAN + design.normal()
+    return by_replicate("circuit", table, edges=[5, 50], level="edge"), {
+        "kl": MEAN,
+        "random_kl": MEAN,
         "recovery": 0.8,
         "random_recovery": 0.1,
         "effect": 2.4,
