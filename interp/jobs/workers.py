@@ -1,9 +1,13 @@
 """Chunks shared out among Ray workers, each with a model of its own."""
 
 import os
+import shutil
+import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
@@ -16,6 +20,8 @@ from interp.jobs.chunks import Task, do_chunk
 from interp.results.files import Tables
 
 MOST_TRIES = 3
+# From this version on, every Ray cluster asks for a token by default.
+OLDEST_RAY = (2, 61)
 
 
 @contextmanager
@@ -31,6 +37,27 @@ def on_loopback() -> Iterator[None]:
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+def _require_token() -> None:
+    """Refuse to start a Ray without a token, in which any user of the machine could run code as this one."""
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    if not is_token_auth_enabled():
+        raise InputError(
+            "RAY_AUTH_MODE turns off Ray's token, so any user of this machine could run code in the workers. "
+            "Unset that variable and start Python again, or join a cluster of your own with address=."
+        )
+
+
+def _private_folder() -> Path:
+    """Make a folder that only this user can open. Ray opens its sockets' and logs' folders to everyone."""
+    from ray._common.utils import get_default_system_temp_dir
+
+    parent = Path(get_default_system_temp_dir()).resolve()
+    parent.mkdir(parents=True, exist_ok=True)
+    # The name is short, because a socket's whole path may have only about a hundred characters.
+    return Path(tempfile.mkdtemp(prefix="", dir=parent))
 
 
 class _Worker:
@@ -57,20 +84,29 @@ class Workers:
             raise InputError(
                 'Workers need Ray. Install the extra "ray": pip install ".[ray]" in the checkout.'
             ) from None
+        if tuple(map(int, version("ray").split(".")[:2])) < OLDEST_RAY:
+            raise InputError(
+                f"Ray {version('ray')} lets anyone who can reach it run code. Workers need one that asks for a token: "
+                f'pip install "ray>={OLDEST_RAY[0]}.{OLDEST_RAY[1]}".'
+            )
         self._ray: Any = ray
         self._count, self._address = count, address
         self._on_cpu = self._recipe.loading["device"] == "cpu"
         self._actors: list[Any] = []
         self._started = False
+        self._folder: Path | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
         for actor in self._actors:
             self._ray.kill(actor)
         if self._started:
             self._ray.shutdown()
+        # After a failure, Ray's logs stay to be read.
+        if self._folder and error_type is None:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _connect(self) -> None:
         if self._ray.is_initialized():
@@ -83,8 +119,11 @@ class Workers:
             except ConnectionError as error:
                 raise InputError(f"Cannot join a Ray cluster at {self._address}: {error}") from None
         else:
+            _require_token()
+            self._folder = _private_folder()
+            local = {"include_dashboard": False, "object_store_memory": 512 << 20, "_temp_dir": str(self._folder / "r")}
             with on_loopback():
-                self._ray.init(address="local", include_dashboard=False, object_store_memory=512 << 20, **quiet)
+                self._ray.init(address="local", **local, **quiet)
         self._started = True
 
     def _new_actor(self) -> Any:
