@@ -83,6 +83,14 @@ def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
     pd.testing.assert_frame_equal(pd.read_parquet("here/table.parquet"), expected.table, atol=1e-5)
 
 
+def test_a_command_says_what_was_run_or_names_the_command_that_does(run):
+    expected = interp.score(tiny.model("llama"), interp.read_pairs("prompts.csv"))
+    assert f"What was run: {expected._paragraph()}" in run("score prompts.csv --model MODEL")[1]
+    hint = run("score prompts.csv --model MODEL --out here")[1].rpartition("interp ")[2]
+    assert run(hint)[:2] == (0, expected.describe() + "\n")
+    assert run("describe nowhere")[0] == 2
+
+
 def test_vectors_come_from_files_and_a_probe_from_a_script(run):
     vector = np.random.default_rng(0).normal(size=32).astype(np.float32)
     np.save("v.npy", vector)

@@ -32,6 +32,7 @@ for function in (
     tools.agreement,
     tables.compare,
     tables.combine,
+    tables.describe,
     tables.table,
     tables.export_circuit,
     tables.report,

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,17 @@ def run(probe: Callable[..., Any], *inputs: Any, **flags: Any) -> Any:
 
 
 def show(result: Any, out: Path | None, by: Sequence[str] | None = None) -> None:
-    if result is not None:
-        typer.echo(repr(result) + ("" if out is None else f"\n\nSaved in {out}."))
-    if result is not None and by:
+    """Print the result, and say what was run, or else which command says so."""
+    if result is None:
+        return
+    typer.echo(repr(result))
+    if by:
         typer.echo(f"\n{as_text(result.summary(by))}")
+    if out is None:
+        # A result that is not saved cannot be asked later.
+        typer.echo(printable(f"\nWhat was run: {result._paragraph()}"))
+    else:
+        typer.echo(printable(f"\nSaved in {out}. To see what was run: interp describe {shlex.quote(str(out))}"))
 
 
 def as_text(table: Any) -> str:

@@ -10,7 +10,7 @@ import interp
 from interp.cli.inputs import READER_FLAGS, File, read
 from interp.cli.options import named, take, with_flags
 from interp.cli.running import as_text, short_names, show
-from interp.errors import InputError, require_choice
+from interp.errors import InputError, printable, require_choice
 
 Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
 TABLES = (
@@ -127,6 +127,11 @@ def combine(
     sources = named([names.get(folder, folder) for folder in folders], "NAME=DIR")
     results = {name: interp.open_result(folder) for name, folder in sources.items()}
     show(interp.combine(results, by, out=flags["out"]), flags["out"])
+
+
+def describe(folder: Folder) -> None:
+    """Say what was run for a saved result, in a paragraph for a paper's methods."""
+    typer.echo(printable(interp.open_result(folder).describe()))
 
 
 def report(folder: Folder) -> None:

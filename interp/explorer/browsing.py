@@ -90,6 +90,10 @@ def _view(root: Path, name: str) -> list[Any]:
         html.P(saved.subject, className="note"),
     ]
     view += [html.P(html.I(saved.question)), parts.message(saved.finding, kind)]
+    if saved.marked:
+        view.append(parts.marked(saved.marked))
+    if saved.description:
+        view.append(parts.description(saved.description))
     if saved.figure is not None:
         view.append(_graph(saved.figure, name))
     for title, figure in saved.more_figures.items():

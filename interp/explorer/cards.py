@@ -160,7 +160,10 @@ def _outcome(ticket: Ticket) -> dict[str, Any]:
         parts.message(view.finding, "finding"),
         *(parts.message(_of_the_form(text), "caution") for text in ticket.cautions),
     ]
-    shown = {"state": "done", "status": status, "body": [*view.body, parts.python(calls.python())], "pick": view.pick}
+    if item := calls.result._marked:
+        status.insert(1, parts.marked(item))
+    body = [*view.body, parts.description(calls.result._paragraph()), parts.python(calls.python())]
+    shown = {"state": "done", "status": status, "body": body, "pick": view.pick}
     if view.figure is None:
         return shown
     layout = view.figure.layout

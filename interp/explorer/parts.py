@@ -6,6 +6,7 @@ from typing import Any
 from dash import dcc, html
 
 from interp.errors import InputError
+from interp.results.marked import MarkedItem, Piece
 from interp.results.report import Table
 
 
@@ -23,6 +24,27 @@ def table(shown: Table) -> html.Div:
     if shown.total > len(rows):
         parts.append(html.P(f"The first {len(rows)} of {shown.total:,} rows.", className="note"))
     return html.Div(parts)
+
+
+def marked(item: MarkedItem) -> html.Div:
+    """Show the first item's tokens as the model saw them. The heading is the key to their marks."""
+    heading: list[Any] = [f'The first item ("{item.id}") as the model saw it']
+    for index, mark in enumerate(item.marks):
+        heading += [" and " if index else ", with the ", _marked_token(Piece(mark, (mark,)))]
+    heading.append(" tokens marked:" if item.marks else ":")
+    lines: list[Any] = []
+    for line in item.lines:
+        lines += [html.Span(line.label), html.Bdi([_marked_token(piece) for piece in line.pieces])]
+    return html.Div([html.P(heading, className="note"), html.Div(lines, className="lines")], className="marked")
+
+
+def _marked_token(piece: Piece) -> html.Span:
+    return html.Span(piece.visible, className=" ".join(piece.marks), title=" and ".join(piece.marks))
+
+
+def description(paragraph: str) -> html.Details:
+    copy = dcc.Clipboard(content=paragraph, title="Copy")
+    return html.Details([html.Summary("What was run"), copy, html.P(paragraph)], className="description")
 
 
 def python(code: str) -> html.Details:

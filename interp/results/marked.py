@@ -32,6 +32,11 @@ class Piece(NamedTuple):
     text: str
     marks: tuple[str, ...]
 
+    @property
+    def visible(self) -> str:
+        """The text, with signs for its line breaks and tabs."""
+        return _visible(self.text)
+
 
 class Line(NamedTuple):
     """One text of an item, with a label such as "clean" or "foil"."""
@@ -126,4 +131,4 @@ def _joined(pieces: Sequence[Piece]) -> str:
 def _styled(piece: Piece) -> str:
     style = ";".join(["box-shadow:inset -1px 0 #8884", *(STYLES[mark] for mark in piece.marks)])
     title = f' title="{" and ".join(piece.marks)}"' if piece.marks else ""
-    return f'<span style="{style}"{title}>{escape(_visible(piece.text))}</span>'
+    return f'<span style="{style}"{title}>{escape(piece.visible)}</span>'
