@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 import interp
 from interp import cli
 from interp.cli.demo import _journey
+from interp.cli.inputs import OF_SAMPLES, READER_FLAGS
 from interp.cli.probes import PROBES
 from tests import tiny
 from tests.every_probe import RATED, RATINGS
@@ -68,6 +69,19 @@ def test_flags_are_named_like_the_arguments(name):
     meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
     flags = {meant.get(flag, flag) for flag in PROBES[name][2].split()}
     assert flags == set(arguments) - {"on", "replies", "estimator"}
+
+
+@pytest.mark.parametrize("reader", sorted(set(READER_FLAGS) - {"read_items"}))
+def test_every_option_of_a_reader_is_a_flag(reader):
+    options = list(inspect.signature(getattr(interp, reader)).parameters)[1:]
+    assert set(READER_FLAGS[reader]) - {"where", *OF_SAMPLES} == set(options)
+
+
+def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):
+    Path("said.tsv").write_text('clean\tcorrupt\n"Stop," she said.\t"Go," she said.\n')
+    assert "--quotes text" in run("score said.tsv --model MODEL")[2]
+    assert run("score said.tsv --model MODEL --quotes text --out said")[0] == 0
+    assert interp.open_result("said").items()["clean"].tolist() == ['"Stop," she said.']
 
 
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):

@@ -23,7 +23,7 @@ MODEL = (
     "trust_remote_code",
     "masking",
 )
-FILE = ("columns", "encoding")
+FILE = ("columns", "encoding", "quotes")
 JOB = ("out", "workers", "address", "dry_run")
 
 # name: (type, help, and the flag where it is not the name)
@@ -43,6 +43,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "columns": (list[str], "OURS=THEIRS, for a column with another name; NAME=None leaves one out. Repeats."),
     "encoding": (str, "The file's encoding, if it is not UTF-8."),
     "language": (str, "The corpus's language, such as en or de. Only in English is a/an repaired."),
+    "quotes": (str, "With text, the quotes in a CSV or TSV file are part of its texts. By default, csv."),
     "join": (str, 'What joins a prompt and its answer, or two pieces: a space, or "".'),
     "where": (list[str], "COLUMN=VALUE: keep only those items. Repeats."),
     "regions": (list[str], "A column that is a region, or with --split a name for one. Repeats, in order.", "--region"),

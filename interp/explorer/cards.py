@@ -148,6 +148,7 @@ def _progress(ticket: Ticket) -> html.P:
 def _of_the_form(message: str) -> str:
     """The page's pairs are in no list and no rows."""
     text = re.sub(r"^the list, row \d+ \(id (.*?)\)", r"Pair \1", message.removeprefix("the list, row 1 (id 1): "))
+    text = re.sub(r'Pass join="" for the first .*', 'Set "Space before the answer" to no or to yes.', text)
     return text[:1].upper() + text[1:]
 
 

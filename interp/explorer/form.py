@@ -21,10 +21,14 @@ FIELDS = {
     "corrupt": "Corrupt text",
     "answer": "Answer",
     "foil": "Foil (optional)",
+    "space": "Space before the answer",
     "followup": "Follow-up",
 }
+# The field "space" chooses what joins a prompt and its answer. Empty is as in a file without a join.
+SPACES = {"": "as usual", "yes": "yes", "no": "no"}
+JOINS = {"yes": " ", "no": ""}
 KINDS = {
-    "prompt": ("clean", "corrupt", "answer", "foil"),
+    "prompt": ("clean", "corrupt", "answer", "foil", "space"),
     "dialogue": ("context", "clean", "corrupt", "followup"),
     "sentence": ("clean", "corrupt"),
 }
@@ -46,6 +50,7 @@ def texts_of(pair: Pair) -> dict[str, str]:
         "foil": pair.foil or "",
     }
     record = record | pair.record() | {"context": "\n".join(pair.context)}
+    record["space"] = next((choice for choice, join in JOINS.items() if join == record.get("join")), "")
     cells = {name: record.get(name, "") for name in FIELDS}
     return {name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()}
 
@@ -55,18 +60,22 @@ def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Recor
     if picked and picked.kind == kind and texts_of(picked) == texts:
         return picked.record()
     record: dict[str, Any] = {name: texts[name] for name in KINDS[kind] if texts[name] or name != "foil"}
+    if space := record.pop("space", ""):
+        record["join"] = JOINS[space]
+    elif kind == "prompt" and picked and picked.join not in JOINS.values():
+        record["join"] = picked.join
     if kind == "dialogue":
         record["context"] = texts["context"].splitlines()
         if picked and picked.kind == kind:
             # The form shows no roles, so turns that are as they were keep theirs.
             kept = ["system_message", *["context"] * (texts_of(picked)["context"] == texts["context"])]
             record |= {name: cell for name, cell in picked.record().items() if name in kept}
-    return record | ({"join": picked.join} if picked and picked.join != " " and kind == "prompt" else {})
+    return record
 
 
 def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
     """In the form's own words, where a file's would name rows and columns."""
-    needed = [name for name in KINDS[kind] if name not in ("context", "foil") and not texts[name].strip(" ")]
+    needed = [name for name in KINDS[kind] if name not in ("context", "foil", "space") and not texts[name].strip(" ")]
     if needed:
         return f"Fill in: {', '.join(FIELDS[name].lower() for name in needed)}."
     if kind != "prompt":
@@ -144,6 +153,11 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
     def area(name: str, **options: Any) -> dcc.Textarea:
         return dcc.Textarea(id=name, value=state.get(name, ""), rows=1, dir="auto", spellCheck=False, **options)
 
+    def field(name: str, label: str) -> html.Div | html.Label:
+        if name == "space":
+            return html.Div([label, dcc.RadioItems(SPACES, state[name], id=name, inline=True)], className=name)
+        return html.Label([label, area(name)], className=name)
+
     def buttons(*both: Any) -> html.Div:
         return html.Div(both, className="halves")
 
@@ -153,7 +167,7 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
         html.Label(["A table with its header, as in a file", area("pasted", placeholder="clean,corrupt,answer,foil")]),
         buttons(html.Button("Use these", id="paste"), dcc.Upload(html.Button("Choose a file"), id="upload")),
     ]
-    texts = [html.Label([label, area(name)], className=name) for name, label in FIELDS.items()]
+    texts = [field(name, label) for name, label in FIELDS.items()]
     return html.Aside(
         [
             html.H1("interp"),

@@ -6,7 +6,7 @@ from typing import Any
 from dash import dcc, html
 
 from interp.errors import InputError
-from interp.results.marked import MarkedItem, Piece
+from interp.results.marked import STYLES, MarkedItem, Piece
 from interp.results.report import Table
 
 
@@ -27,19 +27,19 @@ def table(shown: Table) -> html.Div:
 
 
 def marked(item: MarkedItem) -> html.Div:
-    """Show the first item's tokens as the model saw them. The heading is the key to their marks."""
-    heading: list[Any] = [f'The first item ("{item.id}") as the model saw it']
-    for index, mark in enumerate(item.marks):
-        heading += [" and " if index else ", with the ", _marked_token(Piece(mark, (mark,)))]
-    heading.append(" tokens marked:" if item.marks else ":")
+    """Show the first item's tokens as the model saw them, under a heading with the key to their marks."""
+    key = [_marked_token(Piece(mark, (mark,))) for mark in item.marks]
+    heading = html.P([item.heading(f'"{item.id}"'), *key], className="note")
     lines: list[Any] = []
     for line in item.lines:
         lines += [html.Span(line.label), html.Bdi([_marked_token(piece) for piece in line.pieces])]
-    return html.Div([html.P(heading, className="note"), html.Div(lines, className="lines")], className="marked")
+    return html.Div([heading, html.Div(lines, className="lines")], className="marked")
 
 
 def _marked_token(piece: Piece) -> html.Span:
-    return html.Span(piece.visible, className=" ".join(piece.marks), title=" and ".join(piece.marks))
+    # The styles are those of the report and of a notebook. Dash takes them as a dictionary.
+    style = dict(rule.split(":") for mark in piece.marks for rule in STYLES[mark].split(";"))
+    return html.Span(piece.visible, style=style, title=" and ".join(piece.marks))
 
 
 def description(paragraph: str) -> html.Details:

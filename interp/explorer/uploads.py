@@ -1,5 +1,6 @@
 """Pairs that are pasted or chosen in the page."""
 
+import re
 import warnings
 from base64 import b64decode
 from pathlib import Path
@@ -16,6 +17,10 @@ from interp.results.text import counted
 # They are kept in the page's address, which browsers limit.
 MOST_CHARACTERS = 300_000
 TOO_LARGE = "That is too much to keep in the page's address. Start the explorer with the file: interp explore FILE."
+NO_OPTIONS = (
+    "This page takes no such option, so change the file, or start the explorer with it: interp explore FILE with the "
+    "option as a flag, or interp.explore(model, interp.read_pairs(FILE, ...))."
+)
 
 
 def attach(app: Dash) -> None:
@@ -52,7 +57,7 @@ def attach(app: Dash) -> None:
                 )
         except InputError as error:
             unchanged = dict.fromkeys(ctx.outputs_grouping, no_update)
-            return unchanged | {"status": parts.message(str(error), "mistake"), "upload": None}
+            return unchanged | {"status": parts.message(_with_way_out(error), "mistake"), "upload": None}
         cautions = [parts.message(str(said.message), "caution") for said in caught if said.category is InterpWarning]
         records = [pair.record() for pair in pairs]
         return {
@@ -66,6 +71,12 @@ def attach(app: Dash) -> None:
             "hidden": False,
             "disabled": False,
         }
+
+
+def _with_way_out(error: InputError) -> str:
+    """A reader's advice may name an option, for which the page has no field."""
+    names_an_option = re.search(r"\b(columns|quotes|join|encoding)=", str(error))
+    return f"{error} {NO_OPTIONS}" if names_an_option else str(error)
 
 
 def _read(name: str, content: bytes) -> "interp.Pairs":

@@ -80,7 +80,7 @@ class MarkedItem:
     @property
     def key(self) -> str:
         """The heading in plain text, which says what the brackets mean."""
-        return self._heading(f'"{_visible(self.id)}"', [_bracketed(mark, [mark]) for mark in self.marks])
+        return self.heading(f'"{_visible(self.id)}"', [_bracketed(mark, [mark]) for mark in self.marks])
 
     def text(self) -> str:
         """The heading, and under it a line for each text."""
@@ -90,7 +90,7 @@ class MarkedItem:
 
     def html(self) -> str:
         """The same as `text`, with colours for brackets and a hairline between tokens."""
-        heading = self._heading(escape(f'"{self.id}"'), [_styled(Piece(mark, (mark,))) for mark in self.marks])
+        heading = self.heading(escape(f'"{self.id}"'), [_styled(Piece(mark, (mark,))) for mark in self.marks])
         rows = "".join(
             f'<span style="opacity:.7">{escape(line.label)}</span>'
             f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, line.pieces))}</bdi>'
@@ -101,7 +101,8 @@ class MarkedItem:
             f'<div class="marked" style="font-size:13px;margin:8px 0">{heading}<div style="{grid}">{rows}</div></div>'
         )
 
-    def _heading(self, name: str, marks: Sequence[str]) -> str:
+    def heading(self, name: str, marks: Sequence[str] = ()) -> str:
+        """Introduce the item. Its `name` and the `marks` come ready to be shown."""
         if not self.is_tokenised:
             return f"The first item ({name}) as it was given; its tokens were not recorded:"
         legend = f", with the {and_list(marks)} tokens marked" if marks else ""

@@ -52,6 +52,8 @@ print("torch" in sys.modules)
     [
         {"clean": "a b", "corrupt": "a c", "answer": ["x", "é"], "s.clean": "b", "s.corrupt": "c"},
         {"clean": "a b", "corrupt": "a c", "answer": "1", "foil": "2", "join": ""},
+        {"clean": "a 1", "corrupt": "a 2", "answer": "3", "foil": ".", "join": " "},
+        {"clean": "a b", "corrupt": "a c", "answer": "x", "join": "\n"},
         {"context": ["Hi.", "Hello."], "clean": "a b", "corrupt": "a", "followup": "Yes."},
         {"clean": "a b", "corrupt": "a c"},
     ],

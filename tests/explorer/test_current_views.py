@@ -90,3 +90,35 @@ def test_a_node_of_a_circuit_that_was_moved_or_replaced_gives_the_reason(browser
         found.save(tmp_path / "circuit")
         choose(page, "node", heads[0])
         expect(page.locator("#node-shown .mistake")).to_contain_text("has changed since")
+
+
+@chromium.needed
+@pytest.mark.slow
+def test_a_view_shows_its_marked_item_and_what_was_run_also_once_it_is_saved(browser, tmp_path):
+    typed = {"clean": "Dan <b>went</b> to 17", "corrupt": "Laura <b>went</b> to 17", "answer": "42"}
+    expected = interp.patch(tiny.model(), [typed | {"join": ""}], "mlp_out.0@last")
+    tokens = [piece for line in expected._marked.lines for piece in line.pieces]
+
+    def shows_it(view):
+        expect(view.locator(".marked bdi span")).to_have_text([piece.text for piece in tokens])
+        edited = [piece.text for piece in tokens if "edited" in piece.marks]
+        expect(marked := view.locator(".marked bdi [title=edited]")).to_have_text(edited)
+        expect(marked.first).to_have_css("background-color", "rgb(251, 227, 207)")
+        view.get_by_text("What was run").click()
+        expect(view.locator(".description p")).to_be_visible()
+        assert expected.describe().startswith(view.locator(".description p").text_content() + "\n\n")
+
+    with opened(browser, tiny.fresh(), out=tmp_path) as page:
+        fill(page, typed)
+        type_sites(page, "mlp_out.0@last")
+        expect(page.locator("#sites")).to_contain_text("mlp_out.0@last")
+        page.click("#joint")
+        expect(page.locator("#joint-card .mistake")).to_contain_text('Set "Space before the answer"')
+        page.locator("#space").get_by_text("no", exact=True).click()
+        page.click("#joint")
+        expect(done(page, "joint").locator(".finding")).to_have_text(expected.finding())
+        shows_it(done(page, "joint"))
+        page.click("#joint-save")
+        expect(page.locator("#kept-status")).to_contain_text("1-joint")
+    with opened(browser, tmp_path) as page:
+        shows_it(page.locator("#shown"))
