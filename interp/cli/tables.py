@@ -36,9 +36,10 @@ def table(
     """Print one of a saved result's tables, or save it as CSV. Saved items can be read again as input."""
     import pandas as pd
 
-    from interp.results.files import write_csv, writing_to
+    from interp.results.files import write_csv
     from interp.results.item_rows import item_rows
     from interp.results.text import counted
+    from interp.stimuli.atomic import writing_to
 
     require_choice("table", name := name.replace("-", "_"), TABLES)
     result = interp.open_result(folder)

@@ -18,7 +18,7 @@ import torch
 
 from interp.arguments import checked, takes
 from interp.errors import ArgumentError, InputError
-from interp.results import files, folders
+from interp.results import files
 from interp.results.files import Tables
 
 DRY_RUN: ContextVar[bool] = ContextVar("dry_run", default=False)
@@ -125,6 +125,6 @@ def _saving_seconds(tables: Tables, share: float) -> float:
             files.write_part(whole := folder / "whole", {name: some})
             if name == "table":
                 files.write_csv(whole / "table.csv", some)
-            folders.digests(whole, [path.name for path in whole.iterdir()])
+                files.digest_of(whole / "table.csv")
             seconds += (time.perf_counter() - start) * rows / len(some)
     return seconds

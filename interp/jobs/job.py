@@ -15,15 +15,15 @@ from interp.engine.batching import a_few_at_a_time
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.jobs import recheck
-from interp.jobs.checkpoints import claimed
+from interp.jobs.checkpoints import begin, claimed, finished_in
 from interp.jobs.chunks import Piece, Task, do_chunk
 from interp.jobs.estimate import DRY_RUN, stop_after_trial
 from interp.jobs.progress import Report, reporting
+from interp.jobs.recheck import Extent
 from interp.jobs.workers import Workers
-from interp.results import base, files, meta, saving
+from interp.results import base, files, meta, saving, upgrade
 from interp.results.arrays import Arrays, Chunked, Saved
 from interp.results.files import Tables
-from interp.results.opening import open_result
 
 MOST_CELLS = 50_000_000
 MOST_WORKERS = 4096
@@ -56,8 +56,8 @@ class Job:
     would_save: bool = False
     # The tables of a job that was finished before. Its work is then only to check them, from its last stage.
     finished: Tables | None = None
-    # Whether something that may bear on only some items has changed, so that each stored one is checked.
-    doubted: bool = False
+    # How much of what the folder holds is measured again before it is trusted.
+    extent: Extent = Extent.A_FEW_ITEMS
     # The result's arrays: those that its chunks give, or that the work puts here.
     arrays: Arrays | None = None
 
@@ -119,11 +119,8 @@ class Job:
         whole: tuple[Task, Task],
         cut: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None,
     ) -> list[Piece]:
-        name = files.part_name(stage, number)
-        # The first release stored every chunk whole.
-        is_stored = self.folder is not None and (self.folder / name).exists()
-        if cut is None or is_stored or len(tasks := cut(chunk)) == 1:
-            return [Piece(name, chunk, *whole, Fraction(len(chunk)))]
+        if cut is None or len(tasks := cut(chunk)) == 1:
+            return [Piece(files.part_name(stage, number), chunk, *whole, Fraction(len(chunk)))]
         return [
             Piece(files.part_name(stage, number, index), chunk, *own, Fraction(len(chunk), len(tasks)))
             for index, own in enumerate(tasks)
@@ -135,18 +132,17 @@ class Job:
             return {}
         numbers = [number for number, piece in enumerate(pieces) if (self.folder / piece.name).exists()]
         parts = dict(zip(numbers, files.read_parts([self.folder / pieces[n].name for n in numbers]), strict=True))
+        if self.extent is Extent.EVERYTHING:
+            for number in numbers:
+                measure = partial(do_chunk, pieces[number].task, self.runner, pieces[number].items)
+                recheck.require_same(self.runner, measure, parts[number], self.folder, in_full=True)
+            return parts
         whole = [number for number in numbers if pieces[number].share == len(pieces[number].items)]
         if whole:
             self._recheck(pieces[whole[0]].check, [pieces[n].items for n in whole], [parts[n] for n in whole])
         # One piece of each chunk that was cut.
-        cut = list(
-            {
-                id(pieces[number].items): number
-                for number in numbers
-                if pieces[number].share < len(pieces[number].items)
-            }.values()
-        )
-        for number in cut if self.doubted else cut[:1]:
+        cut = list({id(pieces[number].items): number for number in numbers if number not in whole}.values())
+        for number in cut[:1] if self.extent is Extent.A_FEW_ITEMS else cut:
             self._recheck(pieces[number].check, [pieces[number].items], [parts[number]])
         return parts
 
@@ -156,16 +152,24 @@ class Job:
     def _recheck(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
         if not hasattr(chunks[0][0], "id") or not any("id" in table for table in parts[0].values()):
             # These rows do not say whose they are, so they are known only by their place in a chunk.
-            self.require_same(partial(do_chunk, task, self.runner, chunks[0]), parts[0])
+            self._recheck_by_place(task, chunks if self.extent is Extent.EACH_ITEM else chunks[:1], parts)
             return
         items = [item for chunk in chunks for item in chunk]
-        chosen = items if self.doubted else recheck.a_few(items, self.records)
+        chosen = items if self.extent is Extent.EACH_ITEM else recheck.a_few(items, self.records)
         ids = {item.id for item in chosen}
         own = ({name: t[t["id"].isin(ids)] for name, t in part.items() if "id" in t} for part in parts)
         self.require_same(
             lambda: files.joined((do_chunk(task, self.runner, some) for some in a_few_at_a_time(chosen)), ()),
             files.joined(own, ()),
         )
+
+    def _recheck_by_place(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
+        if self.finished is not None:
+            # A finished table has the chunks' rows end to end.
+            self.require_same(lambda: files.joined((do_chunk(task, self.runner, c) for c in chunks), ()), self.finished)
+            return
+        for chunk, part in zip(chunks, parts, strict=False):
+            self.require_same(partial(do_chunk, task, self.runner, chunk), part)
 
 
 # Tensors made in inference mode take no gradient, in this job or in a later one that finds them in the cache.
@@ -197,17 +201,10 @@ def run_job(
     items = meta.item_table(inputs)
     if items["id"].duplicated().any():
         raise InputError(f'The id "{items["id"][items["id"].duplicated()].iloc[0]}" is given to more than one item.')
-    folder = None if (out := options.get("out")) is None or DRY_RUN.get() else Path(out)
+    folder = None if (out := options.get("out")) is None or DRY_RUN.get() else Path(out).expanduser()
     if folder:
         facts["weights_checksum"] = runner.checksum()
-    facts["setting"] = {
-        "template": meta.digest(runner.tokenizer.template.source),
-        "hooks": runner.network.is_hooked or bool(arguments.get("source_hooks")),
-    }
-    standing = {f"edit {number}": own.described.get("function") for number, own in enumerate(runner.network.standing)}
-    facts["setting"] |= {
-        name: meta.all_held_by(own) for name, own in {**arguments, **standing}.items() if callable(own)
-    }
+    facts["setting"] = recheck.setting_of(runner, arguments)
     for_people = {"columns": meta.columns_of(inputs)} | ({} if shown is None else {"shown": shown})
     described = meta.describe(probe, runner.identity() | facts | for_people, arguments, items)
     job = Job(
@@ -222,21 +219,35 @@ def run_job(
     with runner.working(), ExitStack() as stack:
         if count > 1 or options.get("address"):
             job.workers = stack.enter_context(Workers(runner, count, options.get("address")))
-        if folder and (saved := stack.enter_context(claimed(folder, described, items, ["table", *tables]))):
-            job.doubted = facts["setting"]["hooks"] or saved.get("setting", facts["setting"]) != facts["setting"]
-            # What is checked must be computed now.
+        if folder is None:
+            return kind(work(job) | {"items": items}, described, job.arrays)
+        stack.enter_context(claimed(folder))
+        # What is checked against the folder must be computed now.
+        if (folder / "meta.json").exists():
             runner.cache.clear()
-            if saved["complete"]:
-                opened = open_result(folder)
-                job.finished, job.arrays = opened._tables, opened._arrays
-                work(job)
-                # What an earlier release did not record is now known to be as it is in this call.
-                merged = described | opened.meta | {"arguments": described["arguments"] | opened.meta["arguments"]}
-                merged |= {name: described[name] for name in for_people}
-                return kind(opened._tables | {"items": items}, merged, opened._arrays or job.arrays)
+        if opened := finished_in(folder, described):
+            _require_same_numbers(job, work, opened, described)
+            kept = upgrade.as_asked(opened.meta, described) | {name: described[name] for name in for_people}
+            return kind(opened._tables | {"items": items}, kept, opened._arrays or job.arrays)
+        saved = begin(folder, described, items, ["table", *tables])
+        job.extent = recheck.extent_for(saved, described)
         result = kind(work(job) | {"items": items}, described, job.arrays)
-        if folder:
-            saving.write(result, folder)
-            if result._arrays:
-                result._arrays = Saved(folder / files.ARRAYS_FILE)
+        saving.write(result, folder, saved)
+        if result._arrays:
+            result._arrays = Saved(folder / files.ARRAYS_FILE)
         return result
+
+
+def _require_same_numbers(job: Job, work: Callable[[Job], Tables], opened: base.Result, asked: dict[str, Any]) -> None:
+    """Refuse a finished result unless this job gives its numbers."""
+    job.finished, job.arrays, job.extent = opened._tables, opened._arrays, recheck.extent_for(opened.meta, asked)
+    work(job)
+    if job.extent is not Extent.EVERYTHING:
+        return
+
+    # The check above is short, and skips stages such as a circuit's ranking. So the whole job is done again.
+    def measure() -> Tables:
+        tables = work(Job(job.probe, job.runner, job.records, job.cells, progress=job.progress))
+        return {name: table for name, table in tables.items() if name in opened._tables}
+
+    recheck.require_same(job.runner, measure, opened._tables, job.folder, in_full=True)

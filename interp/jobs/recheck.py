@@ -4,6 +4,7 @@ Digests of functions, hooks, templates and weights will always miss something. T
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ import pandas as pd
 
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.jobs.users_code import digests_of_functions
 from interp.results.files import ARRAYS, Tables
+from interp.results.meta import digest
+from interp.results.upgrade import was_computed_by_older
 
 FEW_ITEMS = 3
 # Of the largest value in a table. A difference under this is rounding, with no need to measure how much that is.
@@ -19,6 +23,36 @@ SURELY_ROUNDING = 5e-6
 JITTERS = 3
 # What rounding alone can change out of all proportion, and labels, which may be written better by now.
 UNCHECKED = ("noise_floor", "answer_rank", "prediction", "next_tokens", "token", "word", "query_token", "key_token")
+
+
+class Extent(Enum):
+    """How much is measured again: a few rows of a few items, a few rows of each item, or every row."""
+
+    A_FEW_ITEMS = auto()
+    EACH_ITEM = auto()
+    EVERYTHING = auto()
+
+
+def setting_of(runner: Runner, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Record what can change without changing the numbers. A difference here is a reason to measure, not to refuse."""
+    return {
+        "template": digest(runner.tokenizer.template.source),
+        "hooks": runner.network.is_hooked,
+        "edit_functions": digests_of_functions([edit.described for edit in runner.network.standing], runner),
+        "functions": digests_of_functions(arguments, runner),
+    }
+
+
+def extent_for(saved: dict[str, Any], asked: dict[str, Any]) -> Extent:
+    """Choose how much to measure again, from the meta of a folder and that of the call."""
+    old, new = saved.get("setting", {}), asked["setting"]
+    # A function that is given to the probe may treat each item, and each cell, in its own way.
+    if None in new["functions"].values() or old.get("functions", {}) != new["functions"]:
+        return Extent.EVERYTHING
+    is_out_of_sight = new["hooks"] or None in new["edit_functions"].values() or "weights_checksum" not in saved
+    if is_out_of_sight or old != new or was_computed_by_older(saved):
+        return Extent.EACH_ITEM
+    return Extent.A_FEW_ITEMS
 
 
 def a_few(items: Sequence[Any], records: Mapping[str, Mapping[str, Any]]) -> list[Any]:
@@ -39,18 +73,27 @@ def a_few(items: Sequence[Any], records: Mapping[str, Mapping[str, Any]]) -> lis
     return [items[index] for index in sorted({*chosen, *kinds.values()})]
 
 
-def require_same(runner: Runner, measure: Callable[[], Tables], stored: Tables, folder: object) -> None:
-    """Each row that `measure` gives must be among those `stored`, with the same numbers but for rounding."""
+def require_same(
+    runner: Runner, measure: Callable[[], Tables], stored: Tables, folder: object, in_full: bool = False
+) -> None:
+    """Each row that `measure` gives must be among those `stored`, with the same numbers but for rounding.
+
+    With `in_full`, it must also give all the stored rows.
+    """
     fresh = measure()
     in_half = runner.network.is_coarse
     jittered: list[Tables] = []
     for name, table in fresh.items():
-        if name in (*UNCHECKED, ARRAYS) or table.empty:
+        if name in (*UNCHECKED, ARRAYS) or (table.empty and not in_full):
             continue
         if name not in stored:
             raise InputError(
                 f'{folder} is damaged: its table "{name}" is missing. Choose another folder, or delete it.'
             )
+        if in_full and len(table) < len(stored[name]) and not in_half:
+            raise _different(folder, f"gives {len(table):,} rows where it holds {len(stored[name]):,}")
+        if table.empty:
+            continue
         new, old, missing = _side_by_side(table, stored[name])
         # In half precision, rounding can turn a drawn text into another.
         if missing and not (in_half and len(new)):
@@ -72,8 +115,8 @@ def require_same(runner: Runner, measure: Callable[[], Tables], stored: Tables, 
 
 def _different(folder: object, finding: str) -> InputError:
     return InputError(
-        f"{folder} holds a different job: measuring some of its rows again {finding}. The metric, a hook, the "
-        "weights or the way that the texts are read has changed. Choose another folder, or delete it."
+        f"{folder} holds a different job: measuring its items again {finding}. A function of yours or what it reads, "
+        "a hook, the weights or the release of interp has changed. Choose another folder, or delete it."
     )
 
 
@@ -91,7 +134,11 @@ def _side_by_side(fresh: pd.DataFrame, stored: pd.DataFrame) -> tuple[np.ndarray
     names = [name for name in own if name in stored and name not in UNCHECKED]
     if "id" not in fresh:
         count = min(len(fresh), len(stored))
-        return _numbers(fresh[names][:count]), _numbers(stored[names][:count]), len(fresh) - count
+        labels = [name for name in names if name != "vector" and not pd.api.types.is_numeric_dtype(fresh[name])]
+        left, right = (table[labels][:count].astype(str).fillna("").to_numpy() for table in (fresh, stored))
+        missing = len(fresh) - int((left == right).all(axis=1).sum())
+        values = [name for name in names if name not in labels]
+        return _numbers(fresh[values][:count]), _numbers(stored[values][:count]), missing
     values = [name for name in names if pd.api.types.is_float_dtype(fresh[name])]
     if "scale" in values:
         values.remove("scale")
@@ -111,4 +158,4 @@ def _side_by_side(fresh: pd.DataFrame, stored: pd.DataFrame) -> tuple[np.ndarray
 def _numbers(table: pd.DataFrame) -> np.ndarray:
     if "vector" in table:
         return np.frombuffer(b"".join(table["vector"]), "<f4").astype(float)
-    return table.to_numpy(float).ravel()
+    return table.to_numpy(float, na_value=np.nan).ravel()

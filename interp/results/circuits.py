@@ -13,11 +13,12 @@ import pandas as pd
 from interp.analysis import faithfulness
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.results import description, edit_words, files
+from interp.results import description, edit_words
 from interp.results.base import Result
 from interp.results.edit_words import effect_sign
 from interp.results.effects import NO_GAP
 from interp.results.text import counted
+from interp.stimuli.atomic import write_file
 from interp.stimuli.circuits import Circuit, as_circuit
 
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
@@ -130,6 +131,6 @@ class WithCircuit(Result):
 
     def _write(self, path: str | PathLike[str], described: dict[str, Any]) -> Path:
         try:
-            return files.write_file(Path(path), json.dumps(described, indent=1, allow_nan=False).encode())
+            return write_file(Path(path), json.dumps(described, indent=1, allow_nan=False).encode())
         except ValueError as error:
             raise InputError(f"Cannot write {path}: {error}") from None

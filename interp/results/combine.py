@@ -3,22 +3,27 @@
 from collections.abc import Hashable, Mapping
 from functools import cached_property, wraps
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import InputError
+from interp.errors import InputError, require_choice
 from interp.results import description, theme
 from interp.results.base import Result
+from interp.results.collect import CollectResult
 from interp.results.compare import measure_of
-from interp.results.opening import kind_of_saved
-from interp.results.saving import derived
+from interp.results.opening import kind_of_saved, open_result
+from interp.results.saving import derived, is_same_call
 from interp.results.stacking import gathered, of_part, stacked
 from interp.results.text import counted, interval
 
 Part = tuple[dict[str, str], Result]
+# Of a table's largest value. Two runs of one call differ by less, also on different machines.
+ROUNDING = 1e-4
 # What results have besides their table and summary. A combined one gives them side by side.
 FURTHER = (
     "contrast",
@@ -41,7 +46,10 @@ FURTHER = (
 def combine(
     results: Mapping[str, Result], by: str = "model", *, out: str | PathLike[str] | None = None
 ) -> "CombinedResult":
-    """Set results of one probe side by side, with their names in the column `by`. They may be combined ones."""
+    """Set results of one probe side by side, with their names in the column `by`. They may be combined ones.
+
+    `out` may hold an earlier combination, if each of its parts is among the new ones under the same name.
+    """
     parts: list[Part] = []
     for name, result in results.items():
         result._require_rows()
@@ -61,7 +69,30 @@ def combine(
     tables = gathered([(labels, part._tables) for labels, part in parts])
     sources = {f"{number}: {_named(labels)}": own for number, (labels, own) in enumerate(parts)}
     arguments = {"probe": parts[0][1].meta["probe"], "parts": [labels for labels, _ in parts]}
-    return derived(CombinedResult, "combine", tables, sources, arguments, out)
+    vectors = {f"{n}-{name}": array for n, (_, part) in enumerate(parts) for name, array in part._arrays.items()}
+    return derived(CombinedResult, "combine", tables, sources, arguments, out, vectors, _lost_part)
+
+
+def _lost_part(folder: Path, new: "CombinedResult") -> str | None:
+    """Name a part of the combination in `folder` that the new one does not have, under that name."""
+    for old_labels, old_part in cast(CombinedResult, open_result(folder))._parts:
+        namesakes = (part for labels, part in new._parts if old_labels.items() <= labels.items())
+        if not any(_holds_all_of(part, old_part) for part in namesakes):
+            return f'its part "{_named(old_labels)}", which is not among the new ones or has other values there'
+    return None
+
+
+def _holds_all_of(new: Result, old: Result) -> bool:
+    if not is_same_call(old.meta, new.meta):
+        return False
+    if old.partial:
+        return len(new.table) >= len(old.table)
+    if len(new.table) != len(old.table):
+        return False
+    # Hooks, and what a user's function reads, change the values without a trace in `meta`.
+    names = [name for name in old.table.select_dtypes(float) if name in new.table and name != "noise_floor"]
+    before, now = (part.table[names].to_numpy(float, na_value=np.nan) for part in (old, new))
+    return np.allclose(now, before, rtol=0, atol=ROUNDING * np.nanmax(np.abs(before), initial=0), equal_nan=True)
 
 
 def _named(labels: Mapping[str, str]) -> str:
@@ -77,12 +108,39 @@ class CombinedResult(Result):
         for number, (labels, meta) in enumerate(
             zip(self._arguments["parts"], self.meta["sources"].values(), strict=True)
         ):
-            parts.append((labels, kind_of_saved(meta)(of_part(self._tables, number), meta)))
+            vectors = of_part(self._arrays, number)
+            parts.append((labels, kind_of_saved(meta)(of_part(self._tables, number), meta, vectors)))
         return parts
+
+    @checked()
+    def part(self, name: str) -> Result:
+        """Give one of the results that were combined, with its arrays and all its methods.
+
+        Where results were combined twice, a part's name has both labels, as in "gpt2, pairs.csv".
+        """
+        parts = {_named(labels): part for labels, part in self._parts}
+        require_choice("part", name, parts)
+        return parts[name]
+
+    def __getitem__(self, site: object) -> np.ndarray:
+        """For results of `collect`: the site's vectors, with a row for each row of `table`."""
+        if self._arguments["probe"] != "collect":
+            raise InputError(f"Only results of collect have vectors by site. {self._by_part()}")
+        if not self._arrays:
+            raise InputError("This combination was saved without its parts' vectors. Combine the results again.")
+        blocks = [cast(CollectResult, part)[site] for _, part in self._parts]
+        if len({block.shape[1:] for block in blocks}) > 1:
+            raise InputError(f"The parts' vectors have different shapes, so they make no one array. {self._by_part()}")
+        return np.concatenate(blocks)
+
+    def _by_part(self) -> str:
+        return f'Take one of the results, as in .part("{_named(self._parts[0][0])}").'
 
     def __getattr__(self, name: str) -> Any:
         if name not in FURTHER:
-            raise AttributeError(f"A combined result has no attribute {name!r}")
+            raise AttributeError(
+                f"A combined result has no attribute {name!r}. Its .part(name) gives one of its results."
+            )
         found = [(labels, getattr(own, name)) for labels, own in self._parts]
         if not callable(found[0][1]):
             return stacked(found)

@@ -31,6 +31,8 @@ COMPARED = {
     "rate": ([], ["rating"]),
     "sweep": ([], ["effect"]),
 }
+# Where these entries of `meta` agree, two results' unedited runs are the same.
+SAME_RUN = ("weights", "edits", "dtype", "bos", "chat", "input_hash")
 # Of a score, from the most telling on.
 MEASURES = {
     "margin": "the answer's log-probability minus the foil's",
@@ -134,10 +136,10 @@ def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.Dat
         raise InputError(
             f"The first result is measured by {measures[0]} and the second by {measures[1]}. Use one for both."
         )
-    held = {result.meta.get("setting", {}).get("metric") for result in (first, second)} - {None}
+    held = {result.meta.get("setting", {}).get("functions", {}).get("metric") for result in (first, second)} - {None}
     if len(held) < 2:
         return
-    if all(first.meta.get(key) == second.meta.get(key) for key in ("weights", "dtype", "bos", "chat", "input_hash")):
+    if all(first.meta.get(key) == second.meta.get(key) for key in SAME_RUN):
         ours, theirs = (own.groupby("id")["metric_clean"].first() for own in tables)
         if (ours - theirs).abs().max() > 1e-2 * ours.abs().max():
             raise InputError("The two metrics give different values for the same run. Use one metric for both.")

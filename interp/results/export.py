@@ -8,10 +8,11 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count
-from interp.results import files, theme
+from interp.results import theme
 from interp.results.base import Result
 from interp.results.fitting import fitted, is_ours
 from interp.results.vector_cells import with_vector_cells
+from interp.stimuli.atomic import write_file
 
 FORMATS = (".png", ".svg", ".pdf", ".html")
 WIDTH, HEIGHT = 900, 500
@@ -54,7 +55,7 @@ def save_figure(
         content = figure.to_html(include_plotlyjs=True, config=theme.CONFIG).encode()
     else:
         content = _drawn(with_vector_cells(figure) if is_ours(figure) else figure, suffix[1:])
-    return files.write_file(path, content)
+    return write_file(path, content)
 
 
 def _drawn(figure: go.Figure, kind: str) -> bytes:

@@ -4,13 +4,12 @@
 of a job is a folder of tables under `parts/`.
 """
 
+import hashlib
 import json
-import os
 import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import pyarrow.csv
 
 from interp.errors import InputError
 from interp.results.arrays import Chunked
+from interp.stimuli.atomic import write_atomically
 from interp.stimuli.formats import spreadsheet_safe
 
 FORMAT_VERSION = 1
@@ -32,49 +32,29 @@ CSV_ROWS = 1 << 14
 PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit|curve)-\d{6}(\+\d{6})?")
 # Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
 ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
+# In a chunk's folder: the digests of its tables.
+PART_DIGESTS = "digests.json"
+RESTORE = "Restore the file, or delete the folder and run the call again."
 Tables = dict[str, pd.DataFrame]
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` makes a file or a folder of files, which appears at `path` whole or not at all."""
-    draft = path.with_name(f".{path.name}.draft")
-    _remove(draft)
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def require_unchanged(path: Path, digest: str, remedy: str) -> None:
+    """Refuse a file that is not the one that was saved. A table that has lost rows would read without an error."""
     try:
-        write(draft)
-        for file in draft.iterdir() if draft.is_dir() else [draft]:
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        draft.replace(path)
-    finally:
-        _remove(draft)
-
-
-def write_file(path: Path, content: bytes) -> Path:
-    """To a path that the user named, in place of what is there."""
-    with writing_to(path):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a file in it.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, lambda draft: draft.write_bytes(content))
-    return path
-
-
-@contextmanager
-def writing_to(path: Path) -> Iterator[None]:
-    try:
-        yield
+        found = digest_of(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        raise InputError(f"{path} is missing or damaged: {error.strerror}. {remedy}") from None
+    if found != digest:
+        raise InputError(f"{path} is damaged, or is from a different job: it has changed since it was saved. {remedy}")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
-
-
-def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
-    write_atomically(folder / "meta.json", lambda path: path.write_text(json.dumps(meta, indent=2), "utf-8"))
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_atomically(path, lambda draft: draft.write_text(json.dumps(content, indent=2), "utf-8"))
 
 
 def read_meta(folder: Path) -> dict[str, Any]:
@@ -93,8 +73,8 @@ def read_meta(folder: Path) -> dict[str, Any]:
     return meta
 
 
-def write_table(folder: Path, name: str, table: pd.DataFrame) -> None:
-    write_atomically(folder / f"{name}.parquet", lambda path: table.to_parquet(path, index=False))
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    table.to_parquet(path, index=False)
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -147,6 +127,8 @@ def write_part(path: Path, tables: Tables) -> None:
             # Activations do not compress, and trying would take as long as computing them.
             raw = {"compression": None, "use_dictionary": False, "write_statistics": False} if name == ARRAYS else {}
             table.to_parquet(draft / f"{name}.parquet", index=False, **raw)
+        digests = {f"{name}.parquet": digest_of(draft / f"{name}.parquet") for name in tables if name != ARRAYS}
+        (draft / PART_DIGESTS).write_text(json.dumps(digests), "utf-8")
 
     write_atomically(path, write)
 
@@ -160,9 +142,20 @@ def read_parts(paths: Sequence[Path]) -> list[Tables]:
     parts = [{file.stem: file for file in sorted(path.glob("*.parquet"))} for path in paths]
     names = {name for part in parts for name in part}
     for path, part in zip(paths, parts, strict=True):
+        remedy = f"Delete the folder {path.name}, and run the job again to go on."
         if not part or len(part) < len(names):
-            raise InputError(f"{path} has lost a table. Delete that folder, and run the job again to go on.")
+            raise InputError(f"{path} has lost a table. {remedy}")
+        for name, digest in _digests_of_part(path).items():
+            require_unchanged(path / Path(name).name, digest, remedy)
     return [{name: read_table(file) for name, file in part.items() if name != ARRAYS} for part in parts]
+
+
+def _digests_of_part(path: Path) -> dict[str, str]:
+    """Without its digests, a part's tables are still good if they can be read."""
+    try:
+        return dict(json.loads((path / PART_DIGESTS).read_text("utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def arrays_in(paths: Sequence[Path]) -> Chunked | None:
@@ -173,8 +166,8 @@ def arrays_in(paths: Sequence[Path]) -> Chunked | None:
 def remove_parts(folder: Path) -> None:
     """Anything else that was put among them stays."""
     for path in [*parts_in(folder), *folder.glob("parts/.*.draft")]:
-        for table in path.glob("*.parquet"):
-            table.unlink()
+        for file in [*path.glob("*.parquet"), *path.glob(PART_DIGESTS)]:
+            file.unlink()
         with suppress(OSError):
             path.rmdir()
     with suppress(OSError):

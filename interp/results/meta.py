@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral, Real
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType
 from typing import Any, Protocol
 
 import pandas as pd
@@ -15,8 +14,22 @@ import pandas as pd
 from interp.results.files import FORMAT_REVISION, FORMAT_VERSION
 
 LIBRARIES = ("interp", "torch", "transformer-lens", "transformers", "numpy", "scipy", "pandas")
-# How far into a function's closure its values are followed, and how many of them in each place.
-DEEPEST, MOST_HELD = 4, 100_000
+# What may differ between two runs of the same call, as long as their rows come out the same.
+FREE = (
+    *("complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
+    *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained"),
+)
+# What a message calls the entries whose values are digests, which would tell a reader nothing.
+NAMES = {
+    "input_hash": "the input",
+    "weights": "the model's weights",
+    "weights_checksum": "the model's weights",
+    "vector": "the edit's vector",
+    "function": "the function",
+    "edits": "the model's edits",
+    "source": "the source",
+    "bases": "the basis",
+}
 
 
 class Recorded(Protocol):
@@ -82,7 +95,10 @@ def _plain(value: object) -> Any:
 
 
 def _function(function: Callable[..., object]) -> str:
-    """A name, and a digest of the code and of the simple values that it holds, to tell two metrics apart."""
+    """Name a function, with a digest of its own code and simple values, so that two lambdas can be told apart.
+
+    Equal names prove nothing. `jobs/users_code.py` has the digest of all that a function refers to.
+    """
     inner, held = _held(function)
     simple = [value for value in held if isinstance(value, str | bytes | Real)]
     return f"{getattr(inner, '__qualname__', type(inner).__qualname__)}:{digest(repr(simple))}"
@@ -101,37 +117,23 @@ def _held(function: Any) -> tuple[object, list[object]]:
     return function, held
 
 
-def all_held_by(function: Callable[..., object]) -> str:
-    """A digest that also follows lists, dicts, arrays and other functions.
-
-    These may change and leave the function's values alone, so a difference is only a reason to check.
-    """
-    seen: list[object] = []
-
-    def follow(value: Any, depth: int) -> None:
-        if len(seen) > MOST_HELD or isinstance(value, type | ModuleType):
-            return
-        if isinstance(value, str | bytes | Real):
-            seen.append(value)
-        elif hasattr(value, "tolist") and hasattr(value, "shape"):
-            seen.append(value.tolist() if math.prod(value.shape) <= MOST_HELD else tuple(value.shape))
-        elif depth < DEEPEST:
-            for member in _members(value):
-                follow(member, depth + 1)
-
-    follow(function, 0)
-    return digest(repr(seen))
+def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """Say in what two records of a call differ, if that could change the numbers."""
+    if saved["probe"] != asked["probe"]:
+        return [f"the probe was {saved['probe']}, not {asked['probe']}"]
+    old, new = _binding(saved), _binding(asked)
+    if old.get("weights") != new.get("weights") and saved["model"] != asked["model"]:
+        return [f"the model was {saved['model']}, not {asked['model']}"]
+    if "weights_checksum" not in old or "weights_checksum" not in new:
+        # Only a call with `out=` pays for the checksum.
+        old["weights_checksum"] = new["weights_checksum"] = None
+    found = []
+    for key in old | new:
+        if old.get(key) == new.get(key):
+            continue
+        found.append(f"{NAMES[key]} changed" if key in NAMES else f"{key} was {old.get(key)!r}, not {new.get(key)!r}")
+    return list(dict.fromkeys(found))
 
 
-def _members(value: Any) -> Iterable[object]:
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    if isinstance(value, list | tuple | set | frozenset):
-        return value if isinstance(value, list | tuple) else sorted(value, key=repr)
-    if isinstance(value, FunctionType | MethodType | partial):
-        return [
-            *_held(value)[1],
-            getattr(value, "__self__", None),
-            *(getattr(value, "__kwdefaults__", None) or {}).values(),
-        ]
-    return list(getattr(value, "__dict__", {}).values())
+def _binding(meta: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in meta.items() if key not in (*FREE, "arguments")} | meta["arguments"]

@@ -10,10 +10,11 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import arrays, files
+from interp.results import arrays, files, folders, upgrade
 from interp.results.base import Result
-from interp.results.upgrade import upgraded
 
+# In bytes. Larger arrays are read only where they are used, so only their file's length is checked.
+LARGEST_CHECKED_ARRAYS = 1 << 28
 KINDS = {
     "score": "score.ScoreResult",
     "sweep": "sweep.SweepResult",
@@ -55,15 +56,27 @@ def kind_of_saved(meta: Mapping[str, Any]) -> type[Result]:
 @checked()
 def open_result(folder: str | PathLike[str]) -> Result:
     """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     meta = files.read_meta(folder)
     kind = kind_of_saved(meta)
-    has_arrays = files.ARRAYS_FILE in (meta.pop("files", None) or ())
-    if names := meta.pop("tables", None):
-        tables = {name: files.read_table(folder / f"{Path(name).name}.parquet") for name in names}
-        return kind(*upgraded(tables, meta), arrays.Saved(folder / files.ARRAYS_FILE) if has_arrays else None)
-    items = files.read_table(folder / "items.parquet")
-    paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
-    parts = files.joined(files.read_parts(paths), items["id"])
-    tables = {"table": pd.DataFrame({"id": []})} | parts | {"items": items}
-    return kind(*upgraded(tables, meta), files.arrays_in(paths))
+    digests, names = meta.pop("files", {}), meta.pop("tables", None)
+    if not names:
+        items = files.read_table(_checked_path(folder, "items.parquet", digests))
+        paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
+        parts = files.joined(files.read_parts(paths), items["id"])
+        tables = {"table": pd.DataFrame({"id": []})} | parts | {"items": items}
+        return kind(*upgrade.upgraded(tables, meta), files.arrays_in(paths))
+    tables = {name: files.read_table(_checked_path(folder, f"{Path(name).name}.parquet", digests)) for name in names}
+    if not digests:
+        upgrade.require_all_rows(folder, tables, meta)
+    vectors = arrays.Saved(_checked_path(folder, files.ARRAYS_FILE, digests)) if files.ARRAYS_FILE in digests else None
+    return kind(*upgrade.upgraded(tables, meta), vectors)
+
+
+def _checked_path(folder: Path, name: str, digests: Mapping[str, str]) -> Path:
+    """Find one of the result's files, and refuse it if it has changed since it was saved."""
+    path = folders.path_of(folder, name)
+    is_large_array = name == files.ARRAYS_FILE and path.is_file() and path.stat().st_size > LARGEST_CHECKED_ARRAYS
+    if name in digests and not is_large_array:
+        files.require_unchanged(path, digests[name], files.RESTORE)
+    return path

@@ -18,13 +18,14 @@ from plotly.offline import get_plotlyjs
 
 from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
-from interp.results import files, folders, theme
+from interp.results import folders, theme
 from interp.results.base import Result
 from interp.results.fitting import fitted
 from interp.results.marked import MarkedItem
 from interp.results.opening import open_result
 from interp.results.terms import terms_in
 from interp.results.text import compact
+from interp.stimuli.atomic import write_file
 
 MOST_ROWS = 50
 # Printed at 7/10 of this, it fills the width of A4, with text of 7 points.
@@ -86,7 +87,7 @@ def report(folder: str | PathLike[str]) -> Path:
     page = template.render(
         title=root.resolve().name, sections=sections, terms=terms, plotly=get_plotlyjs(), config=theme.CONFIG
     )
-    return files.write_file(path, page.encode(errors="replace"))
+    return write_file(path, page.encode(errors="replace"))
 
 
 def _is_a_report(path: Path) -> bool:

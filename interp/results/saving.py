@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,23 +11,32 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.results import arrays, files, folders, theme
-from interp.results.meta import describe
+from interp.results import arrays, files, folders, theme, upgrade
+from interp.results.meta import describe, differences
+from interp.stimuli.atomic import writing_to
 
 if TYPE_CHECKING:
     from interp.results.base import Result
 
 Kind = TypeVar("Kind", bound="Result")
+# Given a folder and the result that is to replace what it holds, it says what would be lost, if anything.
+Lost = Callable[[Path, Kind], str | None]
 
 
 def save(result: "Result", folder: Path) -> Path:
     """Write the result into a folder that does not hold one yet."""
-    with files.writing_to(folder):
-        if os.path.lexists(folder / "meta.json") or folder.is_file():
-            raise InputError(f"{folder} already holds something. Choose another folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        write(result, folder)
+    folder = folder.expanduser()
+    with writing_to(folder):
+        _require_free(folder)
+        with folders.held(folder):
+            _require_free(folder)
+            write(result, folder, None)
     return folder
+
+
+def _require_free(folder: Path) -> None:
+    if os.path.lexists(folder / "meta.json") or folder.is_file():
+        raise InputError(f"{folder} already holds something. Choose another folder.")
 
 
 def derived(
@@ -36,52 +46,76 @@ def derived(
     sources: Mapping[str, "Result"],
     arguments: Mapping[str, Any],
     out: str | PathLike[str] | None,
+    vectors: arrays.Arrays | None = None,
+    lost: Lost[Kind] | None = None,
 ) -> Kind:
-    """A result that is worked out from other results. It replaces only an earlier one of its kind."""
-    known = pd.concat(
-        [source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=["id", "record", "numbered"])]
-    )
-    items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(
-        known.drop_duplicates("id")[["id", "record", "numbered"]], how="left"
-    )
+    """Make a result that is worked out from other results, and save it in `out` if that is given."""
+    columns = ["id", "record", "numbered"]
+    known = pd.concat([source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=columns)])
+    items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(known.drop_duplicates("id")[columns], how="left")
     items["numbered"] = items["numbered"].fillna(False).astype(bool)
     items["record"] = (
         items["record"].fillna(items["id"].map(lambda name: json.dumps({"id": name}, ensure_ascii=False))).astype("str")
     )
     models = {"model": ", ".join(dict.fromkeys(source.meta["model"] for source in sources.values())) or "no model"}
     meta = describe(probe, models, arguments, items) | {"sources": {name: s.meta for name, s in sources.items()}}
-    result = kind(tables | {"items": items}, meta | {"complete": not any(s.partial for s in sources.values())})
+    meta["complete"] = not any(source.partial for source in sources.values())
+    result = kind(tables | {"items": items}, meta, vectors)
     if out is not None:
-        with files.writing_to(folder := Path(out)):
-            if (folder / "meta.json").exists() and files.read_meta(folder)["probe"] == probe:
-                write(result, folder)
-            else:
-                result.save(folder)
+        save_over(result, Path(out), lost or _lost_source)
     return result
 
 
-def write(result: "Result", folder: Path) -> None:
-    """In place of the result that the folder holds, if any, and of nothing else."""
-    saved = files.read_meta(folder) if (folder / "meta.json").exists() else None
-    names = folders.names_of([*result._tables, *[files.ARRAYS] * bool(result._arrays)])
-    folders.require_ours(folder, names, saved)
-    if saved:
-        # After a crash from here on, these are still known to be ours.
-        files.write_meta(folder, saved | {"files": dict.fromkeys(names)})
-    for name, table in result._tables.items():
-        files.write_table(folder, name, table)
+def save_over(result: Kind, folder: Path, lost: Lost[Kind]) -> None:
+    """Save a derived result. It replaces one of its kind only if nothing is lost by that."""
+    folder = folder.expanduser()
+    with writing_to(folder):
+        if not (folder / "meta.json").exists() or files.read_meta(folder)["probe"] != result.meta["probe"]:
+            save(result, folder)
+            return
+        with folders.held(folder):
+            if (what := lost(folder, result)) is not None:
+                raise InputError(
+                    f"{folder} holds another result of {result.meta['probe']}, and replacing it would lose {what}. "
+                    "Choose another folder, or delete it."
+                )
+            write(result, folder, upgrade.with_digests(folder, files.read_meta(folder)))
+
+
+def _lost_source(folder: Path, result: "Result") -> str | None:
+    saved, sources = files.read_meta(folder), result.meta["sources"]
+    for name, source in saved["sources"].items():
+        if name not in sources or not is_same_call(source, sources[name]):
+            return f'its values for "{name}" ({source["probe"]} on {source["model"]})'
+    if not upgrade.is_older(saved) and saved["arguments"] != result.meta["arguments"]:
+        return "its values, which were worked out with other arguments"
+    return None
+
+
+def is_same_call(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Say whether the meta of two results records the same call on the same model and items."""
+    return not differences(upgrade.as_asked(first, second), upgrade.as_asked(second, first))
+
+
+def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> None:
+    """Write into a folder that is held, in place of the result whose meta.json is `saved`, and of nothing else."""
+    writers: dict[str, Callable[[Path], object]] = {
+        f"{name}.parquet": partial(files.write_table, table=table) for name, table in result._tables.items()
+    }
     if result._arrays:
-        files.write_atomically(folder / files.ARRAYS_FILE, lambda path: arrays.write(path, result._arrays))
-    files.write_csv(folder / "table.csv", result.table)
+        writers[files.ARRAYS_FILE] = partial(arrays.write, arrays=result._arrays)
+    writers["table.csv"] = partial(files.write_csv, table=result.table)
     if not result.table.empty:
-        files.write_csv(folder / "summary.csv", result._cells)
-        page = result.figure().to_html(include_plotlyjs=True, config=theme.CONFIG)
-        files.write_atomically(folder / "figure.html", lambda path: path.write_text(page, "utf-8"))
-    written = folders.digests(folder, (name for name in names if (folder / name).exists()))
-    files.write_meta(folder, result.meta | {"tables": list(result._tables), "files": written})
+        writers["summary.csv"] = lambda path: files.write_csv(path, result._cells)
+        writers["figure.html"] = partial(_write_figure, result=result)
+    folders.replace_all(folder, writers, result.meta | {"tables": list(result._tables)}, saved)
     if len(result.table) >= files.SPREADSHEET_ROWS:
         warn(
             f"{folder / 'table.csv'} takes {(folder / 'table.csv').stat().st_size / 1e6:,.0f} MB, and its "
             f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: "
             "table.parquet holds the same."
         )
+
+
+def _write_figure(path: Path, result: "Result") -> None:
+    path.write_text(result.figure().to_html(include_plotlyjs=True, config=theme.CONFIG), "utf-8")

@@ -25,6 +25,6 @@ def gathered(parts: Sequence[tuple[Labels, Tables]]) -> Tables:
 
 
 def of_part(named: Mapping[str, Value], number: int) -> dict[str, Value]:
-    """Take one part's tables out of a combined result's, under the names that they have in the part."""
+    """Take one part's tables or arrays out of a combined result's, under the names that they have in the part."""
     prefix = f"{number}-"
     return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}

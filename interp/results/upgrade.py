@@ -5,16 +5,26 @@ This happens in memory when a result is opened. Its folder is left as it is.
 
 from collections.abc import Callable
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
-from interp.results import stacking
-from interp.results.files import FORMAT_REVISION, Tables
+import pandas as pd
+
+from interp.errors import InputError
+from interp.results import folders, stacking
+from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of
 
 Meta = dict[str, Any]
+ROWS_FOR_EVERY_ITEM = ("score", "patch", "steer", "generate", "sample", "localize", "path_patch", "logit_attribution")
 
 
 def is_older(meta: Meta) -> bool:
     return meta.get("format_revision", 0) < FORMAT_REVISION
+
+
+def was_computed_by_older(meta: Meta) -> bool:
+    """Say whether an older release computed the numbers. That stays so when the result is opened and saved again."""
+    return is_older(meta) or "upgraded_from" in meta
 
 
 def upgraded(tables: Tables, meta: Meta) -> tuple[Tables, Meta]:
@@ -26,7 +36,49 @@ def upgraded(tables: Tables, meta: Meta) -> tuple[Tables, Meta]:
         _upgrade_parts(tables, meta)
     for step in STEPS:
         step(tables, meta)
-    return tables, meta | {"format_revision": FORMAT_REVISION}
+    return tables, meta | {"format_revision": FORMAT_REVISION, "upgraded_from": meta.get("format_revision", 0)}
+
+
+def as_asked(saved: Meta, asked: Meta) -> Meta:
+    """Give an opened result's meta with what its release did not record filled in from a call that is compared with it.
+
+    Whether the call really gives the same numbers must then be found by measuring the items again.
+    """
+    if not was_computed_by_older(saved):
+        return saved
+    return _filled(saved, asked)
+
+
+def _filled(saved: Any, asked: Any) -> Any:
+    if isinstance(saved, dict) and isinstance(asked, dict):
+        return asked | {key: _filled(value, asked.get(key)) for key, value in saved.items()}
+    return saved
+
+
+def with_digests(folder: Path, meta: Meta) -> Meta:
+    """Give a folder's meta.json with the digests of its files. The first release listed only the tables."""
+    if "files" in meta:
+        return meta
+    names = folders.names_of(Path(name).name for name in meta.get("tables", ()))
+    return meta | {"files": {name: digest_of(folder / name) for name in names if (folder / name).is_file()}}
+
+
+def require_all_rows(folder: Path, tables: Tables, meta: Meta) -> None:
+    """Refuse a finished result of the first release that has lost rows. It has no digests that would show that."""
+    table, items = tables["table"], tables["items"]
+    if len(items) < meta["items"]:
+        raise InputError(f"{folder / 'items.parquet'} is damaged: it has lost rows. {RESTORE}")
+    lacks_items = meta["probe"] in ROWS_FOR_EVERY_ITEM and not items["id"].isin(table["id"]).all()
+    if lacks_items or len(table) < _rows_in(folder / "table.csv"):
+        raise InputError(f"{folder / 'table.parquet'} is damaged: it has lost rows. {RESTORE}")
+
+
+def _rows_in(path: Path) -> int:
+    """The CSV is for people, who may delete it."""
+    try:
+        return len(pd.read_csv(path, usecols=[0], dtype=str))
+    except (OSError, ValueError):
+        return 0
 
 
 def _upgrade_parts(tables: Tables, meta: Meta) -> None:
