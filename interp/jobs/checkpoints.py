@@ -29,9 +29,7 @@ def claimed(folder: Path) -> Iterator[None]:
             stop.add_note(f"Stopped. Finished work is in {folder}; run the same call again to go on.")
             raise
         except OSError as error:
-            error.add_note(
-                f"Finished work is safe in {folder}. Remove the cause, and run the same call again."
-            )
+            error.add_note(f"Finished work is safe in {folder}. Remove the cause, and run the same call again.")
             raise
 
 

@@ -37,7 +37,7 @@ def setting_of(runner: Runner, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Record what can change without changing the numbers. A difference here is a reason to measure, not to refuse."""
     return {
         "template": digest(runner.tokenizer.template.source),
-        "hooks": runner.network.is_hooked,
+        "hooks": runner.network.is_hooked or bool(arguments.get("source_hooks")),
         "edit_functions": digests_of_functions([edit.described for edit in runner.network.standing], runner),
         "functions": digests_of_functions(arguments, runner),
     }

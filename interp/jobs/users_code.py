@@ -78,11 +78,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple):
             make, parts, *rest = reduced
-            return (
-                make,
-                tuple(part for part in parts if not (isinstance(part, str) and CLASS_ID.fullmatch(part))),
-                *rest,
-            )
+            lasting = tuple(part for part in parts if not (isinstance(part, str) and CLASS_ID.fullmatch(part)))
+            return make, lasting, *rest
         return reduced
 
     def persistent_id(self, value: Any) -> object:
@@ -113,6 +110,7 @@ def _require_self_contained(code: CodeType) -> None:
 
 
 def _other_model(runner: Runner) -> object:
+    runner.notice_changes()
     if runner.network.is_hooked:
         raise _OutOfReach
     return runner.checksum(), [(edit.site, edit.described) for edit in runner.network.standing]

@@ -139,7 +139,7 @@ class CombinedResult(Result):
     def __getattr__(self, name: str) -> Any:
         if name not in FURTHER:
             raise AttributeError(
-                f"A combined result has no attribute {name!r}. Its .part(name) gives one of its results."
+                f"A combined result has no attribute {name!r}. Use .part(name) for one of its results."
             )
         found = [(labels, getattr(own, name)) for labels, own in self._parts]
         if not callable(found[0][1]):

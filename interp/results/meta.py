@@ -28,6 +28,8 @@ NAMES = {
     "function": "the function",
     "edits": "the model's edits",
     "source": "the source",
+    "source_checksum": "the source",
+    "source_hooks": "the source",
     "bases": "the basis",
 }
 

@@ -3,6 +3,8 @@
 This happens in memory when a result is opened. Its folder is left as it is.
 """
 
+import json
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
@@ -15,7 +17,8 @@ from interp.results import folders, stacking
 from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of
 
 Meta = dict[str, Any]
-ROWS_FOR_EVERY_ITEM = ("score", "patch", "steer", "generate", "sample", "localize", "path_patch", "logit_attribution")
+EDITING = ("patch", "sweep", "steer", "localize", "path_patch")
+ROWS_FOR_EVERY_ITEM = (*EDITING, "score", "generate", "sample", "logit_attribution", "rate")
 
 
 def is_older(meta: Meta) -> bool:
@@ -52,6 +55,11 @@ def as_asked(saved: Meta, asked: Meta) -> Meta:
 def _filled(saved: Any, asked: Any) -> Any:
     if isinstance(saved, dict) and isinstance(asked, dict):
         return asked | {key: _filled(value, asked.get(key)) for key, value in saved.items()}
+    if isinstance(saved, list) and isinstance(asked, list) and len(saved) == len(asked):
+        return [_filled(*both) for both in zip(saved, asked, strict=True)]
+    # The call that was saved as "prompt" said "all". Where answers have one token, both still mean the same.
+    if isinstance(saved, str) and re.sub("(^|@)prompt$", r"\1all", saved) == asked:
+        return asked
     return saved
 
 
@@ -68,17 +76,12 @@ def require_all_rows(folder: Path, tables: Tables, meta: Meta) -> None:
     table, items = tables["table"], tables["items"]
     if len(items) < meta["items"]:
         raise InputError(f"{folder / 'items.parquet'} is damaged: it has lost rows. {RESTORE}")
-    lacks_items = meta["probe"] in ROWS_FOR_EVERY_ITEM and not items["id"].isin(table["id"]).all()
-    if lacks_items or len(table) < _rows_in(folder / "table.csv"):
-        raise InputError(f"{folder / 'table.parquet'} is damaged: it has lost rows. {RESTORE}")
-
-
-def _rows_in(path: Path) -> int:
-    """The CSV is for people, who may delete it."""
     try:
-        return len(pd.read_csv(path, usecols=[0], dtype=str))
-    except (OSError, ValueError):
-        return 0
+        is_cut = len(table) < len(pd.read_csv(folder / "table.csv", usecols=[0], dtype=str))
+    except (OSError, ValueError):  # The CSV is for people, who may have deleted it.
+        is_cut = meta["probe"] in ROWS_FOR_EVERY_ITEM and not items["id"].isin(table["id"]).all()
+    if is_cut:
+        raise InputError(f"{folder / 'table.parquet'} is damaged: it has lost rows. {RESTORE}")
 
 
 def _upgrade_parts(tables: Tables, meta: Meta) -> None:
@@ -122,6 +125,35 @@ def _add_signed_curve(tables: Tables, meta: Meta) -> None:
         tables["curve"] = curve.assign(signed_effect=curve["effect"] if is_learned else float("nan"))
 
 
+def _fill_in_read_tokens(tables: Tables, meta: Meta) -> None:
+    """The first release's logit lens and attention had no `at`, and always read every token."""
+    if meta["probe"] in ("logit_lens", "attention"):
+        meta["arguments"].setdefault("at", None)
+
+
+def _rename_all_to_prompt(tables: Tables, meta: Meta) -> None:
+    """For a prompt, "all" left out the tokens of the answer and the foil. That is now called "prompt"."""
+    arguments, records = meta["arguments"], map(json.loads, tables["items"]["record"])
+    if meta["probe"] not in EDITING or not all("answer" in record or "answer_ids" in record for record in records):
+        return
+    if arguments.get("at") == "all":
+        arguments["at"] = "prompt"
+    if "sites" in arguments:
+        arguments["sites"] = [re.sub("@all$", "@prompt", site) for site in arguments["sites"]]
+
+
+def _drop_checksum(tables: Tables, meta: Meta) -> None:
+    """The weights' checksum was worked out in another way, so it cannot be compared with today's."""
+    meta.pop("weights_checksum", None)
+
+
 # Each step replaces entries of `tables` and `meta`. It sees results of every probe and of every older release, and
 # also unfinished ones, whose "table" may have no rows and no column but "id".
-STEPS: tuple[Callable[[Tables, Meta], None], ...] = (_mark_numbered_ids, _complete_first_circuits, _add_signed_curve)
+STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
+    _mark_numbered_ids,
+    _complete_first_circuits,
+    _add_signed_curve,
+    _fill_in_read_tokens,
+    _rename_all_to_prompt,
+    _drop_checksum,
+)

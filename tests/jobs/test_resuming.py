@@ -10,23 +10,34 @@ import pytest
 import torch
 
 import interp
+from interp.results.files import digest_of
 from tests import tiny
 from tests.every_probe import PROBES
 from tests.items import DIALOGUES, IOI, PROMPTS
 from tests.jobs.test_checkpoints import JOBS, assert_same_table, stop_after_a_chunk
+from tests.results.test_saved import SAVED
 
 VERSION_1 = Path(__file__).parents[1] / "results/format-1"
 RUN_A_MODEL = [probe for probe in PROBES if probe not in ("combine", "compare", "agreement")]
+# Their saved results have an answer of several tokens, for which "all" and "last" now select other tokens.
+CHANGED = ("sweep", "patch", "path_patch", "steer", "collect")
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def as_first_released(folder):
     """Without the records that later releases add, so that only the rows can show a change."""
     meta = json.loads((folder / "meta.json").read_text())
-    later = ["setting", "weights_checksum", "bos_token", "date"]
+    later = ["setting", "weights_checksum", "bos_token", "date", "format_revision"]
     # Arrays came later too, and are known by the list of files.
     later += ["files"] * ("vectors.safetensors" not in meta["files"])
     (folder / "meta.json").write_text(json.dumps({key: meta[key] for key in meta if key not in later}))
+
+
+def released_model():
+    model = tiny.model("llama")
+    if model._runner.identity()["weights"] != interp.open_result(VERSION_1 / "score").meta["weights"]:
+        pytest.skip("this torch draws other random weights than those that the folders were made with")
+    return model
 
 
 def stopped(job, *arguments, **options):
@@ -127,22 +138,94 @@ def test_one_edited_weight_is_refused_however_small_the_edit(tmp_path):
         interp.score(model, PROMPTS, out=tmp_path)
 
 
-@pytest.mark.parametrize("probe", [probe for probe in RUN_A_MODEL if (VERSION_1 / probe).exists()])
+@pytest.mark.parametrize("probe", [probe for probe in RUN_A_MODEL if (VERSION_1 / probe).exists() and probe not in CHANGED])
 def test_a_folder_of_the_first_release_gives_its_result_for_the_same_call(probe, tmp_path):
     folder = Path(shutil.copytree(VERSION_1 / probe, tmp_path / probe))
-    model = tiny.model("llama")
-    if model._runner.identity()["weights"] != json.loads((folder / "meta.json").read_text())["weights"]:
-        pytest.skip("this torch draws other random weights than those that the folder was made with")
-    found = PROBES[probe](model, out=folder)
+    found = PROBES[probe](released_model(), out=folder)
     pd.testing.assert_frame_equal(found.table, interp.open_result(VERSION_1 / probe).table)
     assert (folder / "meta.json").read_bytes() == (VERSION_1 / probe / "meta.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "probe", [probe for probe in PROBES if probe not in CHANGED and (probe not in RUN_A_MODEL or SAVED[probe].parent != VERSION_1)]
+)
+def test_the_other_released_folders_take_the_same_call_too(probe, tmp_path):
+    folder = Path(shutil.copytree(SAVED[probe], tmp_path / probe))
+    found = PROBES[probe](released_model(), out=folder).table
+    saved = interp.open_result(SAVED[probe]).table
+    pd.testing.assert_frame_equal(found[saved.columns], saved, atol=1e-4)
+
+
+@pytest.mark.parametrize("probe", CHANGED)
+def test_a_released_folder_is_refused_where_the_same_call_now_gives_other_numbers(probe, tmp_path):
+    folder = shutil.copytree(SAVED[probe], tmp_path / probe)
+    with pytest.raises(interp.InputError, match="release of interp has changed"):
+        PROBES[probe](released_model(), out=folder)
+
+
+def test_what_was_saved_for_all_tokens_is_returned_for_the_prompts_tokens(tmp_path):
+    folder = shutil.copytree(SAVED["patch"], tmp_path / "patch")
+    opened = interp.open_result(folder)
+    assert "at the prompt's tokens" in opened.finding()
+    assert_same_table(PROBES["patch"](released_model(), at="prompt", out=folder), opened)
+
+
+def test_an_older_folder_is_returned_for_all_tokens_where_each_answer_is_one(tmp_path):
+    def run():
+        return interp.patch(tiny.model(), PROMPTS[:1], ["head.1.1", "mlp_out.0@all"], at="all", out=tmp_path)
+
+    made = run()
+    as_first_released(tmp_path)
+    assert run().finding() == made.finding()
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_every_item_of_an_older_release_is_measured_before_its_folder_is_returned(saved_again, tmp_path):
+    folder = tmp_path / "old"
+    table = interp.score(tiny.model(), IOI, out=folder).table
+    table.loc[table["id"] == IOI[7].id, "logp_clean"] -= 1
+    table.to_parquet(folder / "table.parquet")
+    as_first_released(folder)
+    if saved_again:
+        folder = interp.open_result(folder).save(tmp_path / "copy")
+    with pytest.raises(interp.InputError, match="release of interp has changed"):
+        interp.score(tiny.model(), IOI, out=folder)
+
+
+def test_an_argument_that_the_first_release_lacked_counts_as_what_it_did(tmp_path):
+    folder = shutil.copytree(VERSION_1 / "attention", tmp_path / "attention")
+    with pytest.raises(interp.InputError, match="different job"):
+        PROBES["attention"](tiny.model("llama"), at="last", out=folder)
+
+
+def test_an_unfinished_folder_of_an_older_release_opens_as_partial_and_is_not_resumed(tmp_path):
+    job, model = JOBS["sweep"], tiny.model("llama")
+    stopped(job, model, out=tmp_path)
+    as_first_released(tmp_path)
+    (tmp_path / "parts/table-000000/digests.json").unlink()
+    with pytest.raises(interp.InputError, match="unfinished job of an older release"):
+        job(model, out=tmp_path)
+    opened = interp.open_result(tmp_path)
+    assert opened.partial
+    pd.testing.assert_frame_equal(opened.table, job(model).table[: len(opened.table)], atol=1e-5)
+
+
+def test_a_part_that_has_lost_rows_is_refused_and_done_again_once_deleted(tmp_path):
+    job, model = JOBS["sweep"], tiny.model("llama")
+    stopped(job, model, out=tmp_path)
+    path = tmp_path / "parts/table-000000/table.parquet"
+    pd.read_parquet(path)[:-1].to_parquet(path)
+    for call in (lambda: interp.open_result(tmp_path), lambda: job(model, out=tmp_path)):
+        with pytest.raises(interp.InputError, match=r"is damaged.*Delete the folder table-000000"):
+            call()
+    shutil.rmtree(path.parent)
+    assert_same_table(job(model, out=tmp_path), job(model))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rounding_on_another_engine_is_no_difference(dtype, tmp_path):
     model = tiny.fresh("llama", dtype=dtype)
     stopped(JOBS["sweep"], interp.load(model.bridge, engine="plain"), out=tmp_path)
-    as_first_released(tmp_path)
     kept = interp.open_result(tmp_path).table
     pd.testing.assert_frame_equal(JOBS["sweep"](model, out=tmp_path).table[: len(kept)], kept)
 
@@ -152,7 +235,10 @@ def test_a_stale_row_of_an_unusual_text_is_found_among_many(tmp_path):
     table = interp.score(tiny.model(), pairs, out=tmp_path).table
     table.loc[table["id"] == "12", "logp_clean"] -= 20
     table.to_parquet(tmp_path / "table.parquet")
-    with pytest.raises(interp.InputError, match="different job"):
+    meta = json.loads((tmp_path / "meta.json").read_text())
+    meta["files"]["table.parquet"] = digest_of(tmp_path / "table.parquet")
+    (tmp_path / "meta.json").write_text(json.dumps(meta))
+    with pytest.raises(interp.InputError, match="measuring its items again"):
         interp.score(tiny.model(), pairs, out=tmp_path)
 
 

@@ -59,7 +59,10 @@ PLACES = {
         {"own": SimpleNamespace(odd=odd, lock=threading.Lock())},
     ),
     "module": lambda odd, patch, _: ("helpers.weight(pair.id)", {"helpers": in_a_module(odd, patch)}),
-    "file": lambda odd, _, folder: ("float(path.read_text()) if pair.id == ODD else 1", {"path": in_a_file(odd, folder)}),
+    "file": lambda odd, _, folder: (
+        "float(path.read_text()) if pair.id == ODD else 1",
+        {"path": in_a_file(odd, folder)},
+    ),
 }
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 @pytest.fixture(autouse=True)
 def _small_figures():
-    with mock.patch("plotly.graph_objects.Figure.to_html", return_value="<p>a figure</p>"):
+    with mock.patch("interp.results.saving._write_figure", lambda path, result: path.write_text("a figure")):
         yield
 
 
