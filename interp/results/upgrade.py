@@ -15,6 +15,8 @@ import pandas as pd
 from interp.errors import InputError
 from interp.results import folders, stacking
 from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of
+from interp.results.meta import digest
+from interp.stimuli.joins import doubtful_space
 
 Meta = dict[str, Any]
 EDITING = ("patch", "sweep", "steer", "localize", "path_patch")
@@ -142,6 +144,28 @@ def _rename_all_to_prompt(tables: Tables, meta: Meta) -> None:
         arguments["sites"] = [re.sub("@all$", "@prompt", site) for site in arguments["sites"]]
 
 
+def _spell_out_spaces(tables: Tables, meta: Meta) -> None:
+    """A space went before every answer without being recorded. Today a record has it where it is not obvious."""
+    items = tables["items"]
+    if meta["probe"] in ("surprisal", "similarity", "rate", "anisotropy"):
+        return  # Their items are no prompts, so a column called "answer" is the user's own.
+    records = [_with_join(text) for text in items["record"]]
+    if records != items["record"].tolist():
+        tables["items"], meta["input_hash"] = items.assign(record=records), digest("\n".join(records))
+
+
+def _with_join(text: str) -> str:
+    record = json.loads(text)
+    prompts = [record[side] for side in ("clean", "corrupt") if side in record]
+    options = [record[name] for name in ("answer", "foil") if name in record]
+    answers = [answer for option in options for answer in ([option] if isinstance(option, str) else option)]
+    if "join" in record or "answer" not in record or not doubtful_space(prompts, answers):
+        return text
+    entries = list(record.items())
+    entries.insert(list(record).index("foil" if "foil" in record else "answer") + 1, ("join", " "))
+    return json.dumps(dict(entries), ensure_ascii=False)
+
+
 def _drop_checksum(tables: Tables, meta: Meta) -> None:
     """The weights' checksum was worked out in another way, so it cannot be compared with today's."""
     meta.pop("weights_checksum", None)
@@ -154,6 +178,7 @@ STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
     _complete_first_circuits,
     _add_signed_curve,
     _fill_in_read_tokens,
+    _spell_out_spaces,
     _rename_all_to_prompt,
     _drop_checksum,
 )

@@ -138,7 +138,9 @@ def test_one_edited_weight_is_refused_however_small_the_edit(tmp_path):
         interp.score(model, PROMPTS, out=tmp_path)
 
 
-@pytest.mark.parametrize("probe", [probe for probe in RUN_A_MODEL if (VERSION_1 / probe).exists() and probe not in CHANGED])
+@pytest.mark.parametrize(
+    "probe", [probe for probe in RUN_A_MODEL if (VERSION_1 / probe).exists() and probe not in CHANGED]
+)
 def test_a_folder_of_the_first_release_gives_its_result_for_the_same_call(probe, tmp_path):
     folder = Path(shutil.copytree(VERSION_1 / probe, tmp_path / probe))
     found = PROBES[probe](released_model(), out=folder)
@@ -147,7 +149,12 @@ def test_a_folder_of_the_first_release_gives_its_result_for_the_same_call(probe,
 
 
 @pytest.mark.parametrize(
-    "probe", [probe for probe in PROBES if probe not in CHANGED and (probe not in RUN_A_MODEL or SAVED[probe].parent != VERSION_1)]
+    "probe",
+    [
+        probe
+        for probe in PROBES
+        if probe not in CHANGED and (probe not in RUN_A_MODEL or SAVED[probe].parent != VERSION_1)
+    ],
 )
 def test_the_other_released_folders_take_the_same_call_too(probe, tmp_path):
     folder = Path(shutil.copytree(SAVED[probe], tmp_path / probe))
@@ -177,6 +184,14 @@ def test_an_older_folder_is_returned_for_all_tokens_where_each_answer_is_one(tmp
     made = run()
     as_first_released(tmp_path)
     assert run().finding() == made.finding()
+
+
+def test_an_older_folder_is_returned_once_its_doubtful_space_is_spelt_out(tmp_path):
+    pairs = interp.read_pairs([{"clean": "1 2 3", "corrupt": "1 2 5", "answer": "4", "foil": "6", "n": "x"}], join=" ")
+    with mock.patch("interp.stimuli.pairs.doubtful_space", return_value=None):
+        made = interp.score(tiny.model(), pairs, out=tmp_path)
+    as_first_released(tmp_path)
+    assert_same_table(interp.score(tiny.model(), pairs, out=tmp_path), made)
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
