@@ -17,7 +17,7 @@ LIBRARIES = ("interp", "torch", "transformer-lens", "transformers", "numpy", "sc
 # What may differ between two runs of the same call, as long as their rows come out the same.
 FREE = (
     *("complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
-    *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained"),
+    *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained", "unmeasured"),
 )
 # What a message calls the entries whose values are digests, which would tell a reader nothing.
 NAMES = {
