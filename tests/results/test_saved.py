@@ -54,6 +54,7 @@ def test_format_version_1_opens_whole(probe):
         "transfer": "_low|_high",
         "generate": "_low|_high",
         "agreement": "_low|_high",
+        "linear_probe": "_low|_high",
         "circuit": "recovery",
     }
     saved = saved.drop(columns=saved.filter(regex=corrected.get(probe, "(auc|spearman|pearson)_(low|high)")))
