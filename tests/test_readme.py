@@ -95,3 +95,13 @@ def test_each_recipe_runs_on_the_public_api_and_finds_what_its_page_says(tmp_pat
         exec(code, names)
         printed = capsys.readouterr().out
         assert all(own in printed and own in prose for own in findings), printed
+
+
+@pytest.mark.slow
+def test_the_examples_of_edited_weights_and_of_a_blank_print_what_their_page_says(capsys):
+    _, editing, blank = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), re.DOTALL)
+    exec(editing, {"interp": interp})
+    before, after = capsys.readouterr().out.splitlines()
+    assert before != after
+    exec(blank, {"interp": interp})
+    assert "5.63" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,8 @@ from transformers.utils import cached_file
 from interp.errors import InputError
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+# "name" or "owner/name".
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # PEFT's names for the tasks whose head gives labels or scores, and no tokens.
 LABELLING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -33,13 +36,20 @@ class Checkpoint:
         name = os.fspath(source)
         if not name.strip():
             raise InputError("The model's name is empty. Give a hub id or a folder.")
-        path = Path(name)
+        # Path.expanduser would raise for a name such as "~nobody-here".
+        path = Path(os.path.expanduser(name))  # noqa: PTH111
         if path.is_dir():
             return cls(name, path.resolve(), revision, trust_remote_code)
-        if path.is_symlink() or not isinstance(source, str):
+        if path.is_file():
             raise InputError(
-                f'Cannot load the model "{name}": there is no folder {path.resolve()}. Give a hub id as a text, and '
-                "a folder by a path that exists."
+                f'Cannot load the model "{name}": it is a file. Give the folder that save_pretrained wrote, which '
+                "holds config.json and the weights, or a hub id that is no file here."
+            )
+        could_be_on_the_hub = isinstance(source, str) and HUB_ID.fullmatch(name) and not path.is_symlink()
+        if not could_be_on_the_hub:
+            raise InputError(
+                f'Cannot load the model "{name}": there is no folder {path.resolve()}. Give a folder that exists, or '
+                'a hub id as a text, such as "openai-community/gpt2".'
             )
         return cls(name, None, revision, trust_remote_code)
 
@@ -68,10 +78,24 @@ class Checkpoint:
             )
 
     def require_a_config(self) -> None:
-        if self.folder and not self.file("config.json"):
+        if self.folder is None or self.file("config.json"):
+            return
+        if inner := sorted(config.parent for config in self.folder.glob("*/config.json")):
+            advice = f"Name one of the folders in it, such as {inner[0]}."
+        else:
+            advice = "Give the folder that save_pretrained wrote."
+        if HUB_ID.fullmatch(self.name):
+            advice += " If you meant the model on the hub, rename this folder or work in another."
+        raise InputError(f'Cannot load the model "{self.name}": the folder {self.folder} has no config.json. {advice}')
+
+    def require_one_set_of_weights(self) -> None:
+        """Saving in shards leaves an earlier single file in place, and transformers would then load the earlier one."""
+        if self.folder is None or not all((self.folder / name).is_file() for name in WEIGHTS):
+            return
+        if shards := sorted(self.folder.glob("model-*-of-*.safetensors")):
             raise InputError(
-                f'Cannot load the model "{self.name}": the folder {self.folder} has no config.json. If you meant a '
-                "model on the hub, rename that folder or work in another."
+                f"{self.name} holds two sets of weights: model.safetensors, and shards such as {shards[0].name}. "
+                "Move the set that you do not mean out of the folder."
             )
 
     def tokenizer(self) -> Any:

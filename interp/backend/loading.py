@@ -59,6 +59,7 @@ def boot(
         base = source.adapters_base() or source
         is_adapter = base is not source
         base.require_a_config()
+        base.require_one_set_of_weights()
         config = AutoConfig.from_pretrained(base.location, **base.options)
         if not (weights := base.file(*WEIGHTS)):
             raise InputError(

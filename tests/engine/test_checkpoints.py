@@ -80,6 +80,29 @@ def test_a_name_that_cannot_mean_what_it_says_is_refused(here):
         interp.load(tiny.folder(), revision="step1000")
 
 
+def test_a_path_is_refused_with_its_true_cause_and_may_start_at_home(here, monkeypatch):
+    shutil.copytree(tiny.folder(), "run/checkpoint-500")
+    for name, message in {
+        "run": "one of the folders in it, such as .*checkpoint-500",
+        "run/checkpoint-500/model.safetensors": "it is a file",
+        "./run/checkpoint-600": "there is no folder",
+    }.items():
+        with pytest.raises(interp.InputError, match=message):
+            interp.load(name)
+    monkeypatch.setenv("HOME", str(here))
+    assert_is(interp.load("~/run/checkpoint-500"), tiny.original()[0])
+
+
+def test_a_folder_that_holds_two_sets_of_weights_is_refused(tmp_path):
+    saved(tiny.random_network("llama", seed=1), tmp_path)
+    (later := tiny.random_network("llama")).save_pretrained(tmp_path, max_shard_size="50KB")
+    with pytest.raises(interp.InputError, match="two sets of weights"):
+        interp.load(tmp_path)
+    # Saved as one file again, it loses its shards but keeps their index.
+    later.save_pretrained(tmp_path)
+    assert_is(interp.load(tmp_path), later)
+
+
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     tiny.original()[0].save_pretrained(tmp_path)
     with pytest.raises(interp.InputError, match="has no tokenizer"):
