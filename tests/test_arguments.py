@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import shutil
 import warnings
 from functools import cache
 from pathlib import Path
@@ -53,7 +54,7 @@ def calls():
         "check_circuit": prompts | {"circuit": ["head.1.1"], "subsets": 1},
         "compare": {"first": made("patch"), "second": made("patch")},
         "controls": {"pairs": DIALOGUES, "kind": "shuffle"},
-        "estimate": {"probe": interp.score},
+        "estimate": prompts | {"probe": interp.score},
         "explore": {"model_or_folder": VERSION_1},
         "generate": prompts | {"sites": "mlp_out.1", "max_tokens": 2},
         "load": {"source": tiny.model("llama").bridge},
@@ -70,7 +71,7 @@ def calls():
         "read_ratings": {"source": RATINGS},
         "read_texts": {"source": ["a"]},
         "read_word_pairs": {"source": [RATED[0].record()]},
-        "report": {"folder": "nothing"},
+        "report": {"folder": "saved"},
         "sample": talk | {"n": 1, "max_tokens": 2},
         "save_figure": {"figure_or_result": made("patch"), "path": "figure.html"},
         "score": prompts,
@@ -153,8 +154,9 @@ def options_of(function):
 def scratch(tmp_path, monkeypatch):
     """Nothing is served, started or fetched, whatever the arguments turn out to mean."""
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(VERSION_1 / "patch", tmp_path / "saved")
     monkeypatch.setattr("interp.jobs.job.Workers", mock.Mock(side_effect=interp.InputError("No workers here.")))
-    monkeypatch.setattr("interp.explorer.app.listen", mock.Mock(side_effect=interp.InputError("No server here.")))
+    monkeypatch.setattr("interp.explorer.app.listen", mock.Mock(return_value=mock.Mock(port=8050)))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
     with warnings.catch_warnings(action="ignore"):
@@ -169,6 +171,13 @@ def result_or_refusal(function, arguments):
     repr(found)
 
 
+def working_call(name):
+    """A function with arguments that it accepts. If it refused these, no change to them would show anything."""
+    function, usual = getattr(interp, name), calls()[name]
+    repr(function(**usual))
+    return function, usual
+
+
 FUNCTIONS = [
     name
     for name in interp.__all__
@@ -179,7 +188,7 @@ FUNCTIONS = [
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_any_arguments_give_a_result_or_an_input_error(name):
-    function, usual = getattr(interp, name), calls()[name]
+    function, usual = working_call(name)
 
     @settings(max_examples=40, suppress_health_check=list(HealthCheck))
     @given(
@@ -195,7 +204,7 @@ def test_any_arguments_give_a_result_or_an_input_error(name):
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error(name):
-    function, usual, failures = getattr(interp, name), calls()[name], []
+    (function, usual), failures = working_call(name), []
     for option in options_of(function):
         for value in wrong_values():
             try:
@@ -203,6 +212,23 @@ def test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error(name)
             except Exception as error:
                 failures.append(f"{option}={value!r:.30}: {error!r:.100}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize(
+    "fuzzer",
+    [
+        test_any_arguments_give_a_result_or_an_input_error,
+        test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error,
+    ],
+)
+def test_a_function_that_refuses_everything_fails_the_fuzzers(fuzzer, monkeypatch):
+    def refusing(source):
+        raise interp.InputError("No.")
+
+    monkeypatch.setattr(interp, "read_texts", refusing)
+    with pytest.raises(interp.InputError, match="No"):
+        fuzzer("read_texts")
 
 
 @pytest.mark.usefixtures("scratch")
