@@ -48,7 +48,7 @@ class AnisotropyResult(Result):
             corrected = corrected.removeprefix("also ")
         return (
             f"Nothing was edited. From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
-            "never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
+            f"never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
         )
 
     def _finding(self, row: pd.Series) -> str:

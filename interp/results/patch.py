@@ -38,7 +38,8 @@ class PatchResult(EffectResult, WithShift):
     def _procedure(self) -> str:
         records = self._records()
         edit = self._edit(edit_words.sites_in_words(self._arguments, records))
-        return f"{edit_words.edit_as_sentence(edit)} {edit_words.effect_as_sentences(self._arguments, records)}"
+        effect = edit_words.effect_as_sentences(self._arguments, records)
+        return f"{edit_words.edit_as_sentence(edit)} {effect}{edit_words.unedited_note(self._arguments, records)}"
 
     def _figure(self) -> go.Figure:
         if self._doses:
