@@ -240,7 +240,8 @@ def run_job(
 
 def _require_same_numbers(job: Job, work: Callable[[Job], Tables], opened: base.Result, asked: dict[str, Any]) -> None:
     """Refuse a finished result unless this job gives its numbers."""
-    job.finished, job.arrays, job.extent = opened._tables, opened._arrays, recheck.extent_for(opened.meta, asked)
+    stored = opened._tables | {"table": opened.table.drop(columns=opened.meta.get("unmeasured", []))}
+    job.finished, job.arrays, job.extent = stored, opened._arrays, recheck.extent_for(opened.meta, asked)
     work(job)
     if job.extent is not Extent.EVERYTHING:
         return
@@ -248,6 +249,6 @@ def _require_same_numbers(job: Job, work: Callable[[Job], Tables], opened: base.
     # The check above is short, and skips stages such as a circuit's ranking. So the whole job is done again.
     def measure() -> Tables:
         tables = work(Job(job.probe, job.runner, job.records, job.cells, progress=job.progress))
-        return {name: table for name, table in tables.items() if name in opened._tables}
+        return {name: table for name, table in tables.items() if name in stored}
 
-    recheck.require_same(job.runner, measure, opened._tables, job.folder, in_full=True)
+    recheck.require_same(job.runner, measure, stored, job.folder, in_full=True)

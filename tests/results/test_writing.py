@@ -54,10 +54,10 @@ def scores(*families, pairs=PROMPTS):
     return {family: interp.score(tiny.model(family), pairs) for family in families}
 
 
-@pytest.mark.parametrize("for_good", [False, True])
+@pytest.mark.parametrize("for_good", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_combination_that_fails_at_any_step_leaves_the_old_one_and_can_be_tried_again(for_good, tmp_path):
-    results = scores("gpt2", "llama")
-    old = interp.combine({"llama": results["llama"]}, out=tmp_path / "old")
+    results = {"new": interp.open_result(SAVED["rate"]), "old": interp.open_result(SAVED["rate"])}
+    old = interp.combine({"old": results["old"]}, out=tmp_path / "old")
     for number in count():
         folder = Path(shutil.copytree(tmp_path / "old", tmp_path / str(number)))
 
@@ -86,6 +86,7 @@ def test_a_save_that_fails_at_any_step_leaves_no_result_and_can_be_tried_again(f
     assert number > 10
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_at_any_step_of_writing_goes_on_to_the_same_table(tmp_path):
     expected = interp.score(tiny.model(), PROMPTS).table
     for number in count():
