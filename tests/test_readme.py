@@ -62,8 +62,15 @@ def test_the_readmes_python_and_commands_run(tmp_path, monkeypatch, capsys):
     assert Path("runs/report.html").exists()
 
 
+def test_the_page_on_results_shows_what_its_example_prints(capsys):
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    exec(code, {})
+    assert " ".join(shown.split()) in " ".join(capsys.readouterr().out.split())
+
+
 def test_links_between_pages_and_names_in_them_exist():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         text = page.read_text("utf-8")
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
             assert (page.parent / target).exists(), (page.name, target)

@@ -49,6 +49,8 @@ def mark_text(runner: Runner, text: Encoded, marks: Marks, start: int = 0) -> li
             labels.insert(KEPT_AT_EACH_END, f" … {left_out:,} more tokens … ")
         tokens += [[label, *shared_marks] for label in labels]
     if start == 0 and isinstance(runner.network, Encoder):
+        # BERT's tokenizer writes a space before every token, even before the one that opens the text.
+        tokens[0][0] = tokens[0][0].lstrip(" ")
         tokens += [[runner.tokenizer.label(token)] for token in runner.network.closing_of(text.ids)]
     return tokens
 

@@ -11,6 +11,7 @@ TERMS = {
     "nats": ("nats|log-probability", "The unit of a log-probability. One nat more is about 2.7 times as likely."),
     "n": ("n|groups?", "The number of groups behind a mean. Items that are not independent share a group."),
     "95% interval": ("interval", "The range of means that these items leave plausible. In tables it is in brackets."),
+    "chance": ("chance", "Noise alone could give such a value, allowing for its being picked from several."),
     "span": ("span", "A named stretch of the text. The prefix and suffix are what both texts start and end with."),
     "edit": ("edit|anchor", "The tokens in which the two texts differ."),
     "anchor": ("anchor", "A place that is the same in every item, such as the last token of the utterance."),
@@ -39,7 +40,7 @@ TERMS = {
         "circuit",
         "An edge carries one part's output to a later part's input; a circuit is a set of edges.",
     ),
-    "KL": ("KL|kl", "How far a circuit's whole prediction is from the model's, in nats; 0 is the same."),
+    "KL": ("KL|kl", "How far one whole prediction is from another, in nats; 0 is the same."),
     "complete, minimal": (
         "complete|minimal",
         "A circuit is complete if it breaks as the model does when parts are taken out, and minimal if each part "
@@ -47,12 +48,12 @@ TERMS = {
     ),
     "p": (
         "p|p_corrected",
-        "The chance of so large a value if there were no effect; corrected, for the number of tests.",
+        "The probability of so large a value if there were no effect; corrected, for the number of tests.",
     ),
     "advantage": ("advantage", "How much likelier a response is after its own prompt than after the other, per token."),
     "cosine": ("cosines?", "How far two vectors point the same way: 1 for the same, 0 for unrelated."),
     "Spearman": ("[Ss]pearman", "How far two measures rank the items alike, from -1 to 1."),
-    "AUC": ("AUC|auc", "The chance that a same-sense pair is ranked above a different-sense one; 0.5 is guessing."),
+    "AUC": ("AUC|auc", "The probability that a same-sense pair is ranked above a different-sense one; 0.5 is guessing."),
     "ICC(A,k)": ("ICC", "How far the mean of these raters would agree with that of others, up to 1."),
     "feature": (
         "features?|autoencoder",
