@@ -10,20 +10,23 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.picking import LEVEL
 from interp.arguments import checked
 from interp.errors import InputError, require_choice
-from interp.results import description, theme
+from interp.results import description, standings, theme
 from interp.results.base import Result
 from interp.results.collect import CollectResult
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved, open_result
 from interp.results.saving import derived, is_same_call
 from interp.results.stacking import gathered, of_part, stacked
-from interp.results.text import counted, interval
+from interp.results.text import counted, interval, p_value
 
 Part = tuple[dict[str, str], Result]
 # Of a table's largest value. Two runs of one call differ by less, also on different machines.
 ROUNDING = 1e-4
+MOST_LISTED = 12
+TEST = "Where the highest result has a test, its p was corrected for the number of results by Bonferroni's method."
 # What results have besides their table and summary. A combined one gives them side by side.
 FURTHER = (
     "contrast",
@@ -202,14 +205,35 @@ class CombinedResult(Result):
             methods.setdefault(f"{part._procedure()} {part._test()}", []).append(_named(labels))
         told = [f"For {description.and_list(names)}: {method}" for method, names in methods.items()]
         count = counted(len(self._parts), "result")
-        return " ".join([f"This sets {count} of {self._arguments['probe']} side by side.", *settings, *told])
+        return " ".join([f"This sets {count} of {self._arguments['probe']} side by side.", *settings, *told, TEST])
 
     def _finding(self, row: pd.Series) -> str:
         value, rows = self._headlines
-        listed = "; ".join(f"{_named(self._parts[n][0])}, {interval(rows.loc[n], value)}" for n in self._ranked[:12])
-        more = f"; and {len(rows) - 12} more" * (len(rows) > 12)
-        labels, first = self._parts[self._ranked[0]]
-        return f"By {value}, the highest first: {listed}{more}. For {_named(labels)}: {first.finding()}"
+        entries = []
+        for number in self._ranked[:MOST_LISTED]:
+            labels, part = self._parts[number]
+            entries.append(f"{_named(labels)}, {interval(rows.loc[number], value, standings.unit_of(part, value))}")
+        if len(rows) > MOST_LISTED:
+            entries.append(f"and {len(rows) - MOST_LISTED} more")
+        name = standings.name_of(self._parts[0][1], value)
+        ranking = f"By {name}, the highest first: {'; '.join(entries)}."
+        if len(rows) > 1 and f"{value}_low" in rows:
+            first, second = (rows.loc[number] for number in self._ranked[:2])
+            if first[f"{value}_low"] <= second[f"{value}_high"]:
+                ranking += " The first two intervals overlap, so they do not settle which is higher."
+        return f"{ranking} {self._of_highest()}"
+
+    def _of_highest(self) -> str:
+        """Quote the highest result's own finding, unless that claims an effect which the picking can explain."""
+        labels, highest = self._parts[self._ranked[0]]
+        quoted = f"For {_named(labels)}: {highest.finding()}"
+        alone, allowed = standings.p_of_highest(highest, len(self._parts))
+        if len(self._parts) == 1 or pd.isna(allowed) or (alone >= LEVEL and "chance" in quoted):
+            return quoted
+        picked = f"picked as the highest of {len(self._parts)} results"
+        if allowed < LEVEL:
+            return f"{quoted} Allowing also for its being {picked}, {p_value(allowed)}."
+        return f"As {_named(labels)} was {picked}, its own value may be chance ({p_value(allowed)})."
 
     def items(self) -> pd.DataFrame:
         """The items of the result that comes first."""
@@ -217,7 +241,7 @@ class CombinedResult(Result):
         return stacked([(labels, first.items())])
 
     def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        return {_named(labels): own.figure() for labels, own in self._parts[:12]}
+        return {_named(labels): own.figure() for labels, own in self._parts[:MOST_LISTED]}
 
     def _figure(self) -> go.Figure:
         value, rows = self._headlines
