@@ -228,12 +228,12 @@ class CombinedResult(Result):
         labels, highest = self._parts[self._ranked[0]]
         quoted = f"For {_named(labels)}: {highest.finding()}"
         alone, allowed = standings.p_of_highest(highest, len(self._parts))
-        if len(self._parts) == 1 or pd.isna(allowed) or (alone >= LEVEL and "chance" in quoted):
+        if len(self._parts) == 1 or pd.isna(allowed) or (alone >= LEVEL and "may be" in quoted):
             return quoted
         picked = f"picked as the highest of {len(self._parts)} results"
         if allowed < LEVEL:
             return f"{quoted} Allowing also for its being {picked}, {p_value(allowed)}."
-        return f"As {_named(labels)} was {picked}, its own value may be chance ({p_value(allowed)})."
+        return f'As "{_named(labels)}" was {picked}, its own value may be chance ({p_value(allowed)}).'
 
     def items(self) -> pd.DataFrame:
         """The items of the result that comes first."""

@@ -65,18 +65,18 @@ def p_of_highest(result: Result, count: int) -> tuple[float, float]:
     if probe == "surprisal" or (value in DESCRIPTIVE and probe != "run_probe") or pd.isna(row.get(f"{value}_low")):
         return float("nan"), float("nan")
     nothing = 0.5 if value in ("accuracy", "auc") and probe != "run_probe" else 0.0
-    alone = _p_from_interval(row, value, nothing)
+    alone = _p_from_interval(row, value, nothing, row.get("n", result.table["group"].nunique()))
     # Picking the highest favours only values above nothing, which half of the two-sided p stands for.
     return alone, min(alone / 2 * count, 1.0) if row[value] > nothing else alone
 
 
-def _p_from_interval(row: pd.Series, value: str, nothing: float) -> float:
+def _p_from_interval(row: pd.Series, value: str, nothing: float, groups: int) -> float:
     """Read the 95% interval as Student's, on the side that faces `nothing`."""
     if row[value] == nothing:
         return 1.0
     margin = abs(row[value] - row[f"{value}_low" if row[value] > nothing else f"{value}_high"])
     if margin == 0:
         return 0.0
-    freedom = max(row["n"] - 1, 1)
+    freedom = max(groups - 1, 1)
     error = margin / stats.t.ppf(0.975, freedom)
     return float(2 * stats.t.sf(abs(row[value] - nothing) / error, freedom))

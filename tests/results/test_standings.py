@@ -46,7 +46,7 @@ def test_a_real_effect_is_found_among_noise_and_a_marginal_one_is_doubted():
     marginal.table["effect"] = effects - effects.mean() + 2.3 * effects.sem()
     assert "chance" not in marginal.finding()
     found = interp.combine(noise | {"lucky": marginal}).finding()
-    assert found.endswith("As lucky was picked as the highest of 5 results, its own value may be chance (p = 0.11).")
+    assert found.endswith('"lucky" was picked as the highest of 5 results, its own value may be chance (p = 0.11).')
 
 
 def test_each_value_has_its_own_unit():
