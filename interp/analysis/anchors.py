@@ -15,59 +15,54 @@ ORDER = (
     "context:last",
     "context:first",
 )
+# A token may have several cells, which then have different anchors. `paired_by` says which is the usual one.
+CELL_OF_TOKEN = ["id", "position", "anchors"]
+USUAL = "position"
 SPOKEN = {"last": "the last token", "suffix:first": "the token after the edit"}
 
 
 def _tokens(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each token that was swept, with its anchors as a list."""
-    tokens = table.drop_duplicates(["id", "position"])
-    if "anchors" in table.loc[:, :"group"] and tokens["anchors"].notna().all():
-        anchors = list(map(json.loads, tokens["anchors"]))
-    else:
-        # Results from before anchors were recorded know only each token's span.
-        lasts = tokens["position"] == tokens.groupby("id")["position"].transform("max")
-        spans = tokens.groupby(["id", "span"])["position"]
-        ends = {
-            "last": tokens["part"] == "last",
-            "first": (tokens["part"] != "middle") & (tokens["position"] == spans.transform("min")),
-        }
-        anchors = [
-            ["last"] * bool(last)
-            + [f"{span}:{end}" for end, holds in zip(ends, both, strict=True) if holds and _is_anchor(span, end)]
-            for last, span, *both in zip(lasts, tokens["span"], *ends.values(), strict=True)
-        ]
-    return tokens[["id", "position", "span"]].assign(anchor=anchors)
+    """Give a row for each cell of a token, with its anchors as a list in the column `anchor`."""
+    tokens = table[["id", "position", "span", "anchors"]].drop_duplicates(CELL_OF_TOKEN, ignore_index=True)
+    return tokens.assign(anchor=list(map(json.loads, tokens["anchors"])))
 
 
-def _is_anchor(span: str, end: str) -> bool:
-    return span != "prefix" and (span, end) != ("suffix", "last")
+def by_position(table: pd.DataFrame) -> pd.DataFrame:
+    """Keep one cell of each token, the usual one, and list all of the token's anchors there."""
+    if "paired_by" not in table.loc[:, :"group"]:
+        return table
+    anchors = _tokens(table).groupby(["id", "position"])["anchor"].sum().map(sorted).map(json.dumps)
+    usual = table[table["paired_by"].fillna(USUAL) == USUAL]
+    return usual.assign(anchors=usual[["id", "position"]].join(anchors, on=["id", "position"])["anchor"])
 
 
 def are_alike(table: pd.DataFrame) -> bool:
     """Whether a position is the same place in every item."""
-    tokens = _tokens(table)
-    kinds = (tokens["span"] + tokens["anchor"].map(str)).groupby(tokens["position"]).agg(["size", "nunique"])
+    tokens = _tokens(by_position(table))
+    names = tokens["span"] + tokens["anchor"].map(sorted).map(str)
+    kinds = names.groupby(tokens["position"]).agg(["size", "nunique"])
     return bool((kinds["size"] == tokens["id"].nunique()).all() and (kinds["nunique"] == 1).all())
 
 
 def anchored(table: pd.DataFrame) -> pd.DataFrame:
-    """Each row once for every `anchor` of its token, and with that anchor's `span` and `part`.
+    """Give each row once for every `anchor` of its cell, and with that anchor's `span` and `part`.
 
-    A token that has none is in the middle of its span. An anchor that adds no token to an earlier one's is left out.
+    A token that has none is in the middle of its span. An anchor that adds no cell to an earlier one's is left out.
     """
     tokens = _tokens(table)
     held = tokens.explode("anchor").dropna(subset="anchor")
     kept: dict[str, set[int]] = {}
     for anchor in sorted(held["anchor"].unique(), key=_priority):
-        own = set(held.index[held["anchor"] == anchor])
-        if not any(own <= other for other in kept.values()):
-            kept[anchor] = own
-    middles = tokens.drop(held.index.unique())
+        cells = set(held.index[held["anchor"] == anchor])
+        if not any(cells <= earlier for earlier in kept.values()):
+            kept[anchor] = cells
+    anchor_counts = tokens["anchor"].map(len).groupby([tokens["id"], tokens["position"]]).transform("sum")
+    middles = tokens[anchor_counts == 0]
     places = pd.concat([held[held["anchor"].isin(kept)], middles.assign(anchor=middles["span"] + ":middle")])
     names = places["anchor"].astype("str")
     parts = names.replace("last", "all:last").str.rpartition(":")
     places = places.assign(anchor=names, span=parts[0], part=parts[2])
-    return table.drop(columns=["span", "part", "anchor"], errors="ignore").merge(places, on=["id", "position"])
+    return table.drop(columns=["span", "part", "anchor"], errors="ignore").merge(places, on=CELL_OF_TOKEN)
 
 
 def _priority(anchor: str) -> tuple[int, bool]:

@@ -33,7 +33,7 @@ HOOKS = {
     "mlp_out": "hook_mlp_out",
     "resid_post": "hook_resid_post",
 }
-NUMBER = re.compile(r"\d{1,9}")
+NUMBER = re.compile(r"-?\d{1,9}")
 
 # Gets and returns an activation whose first axis is the row, and whose second is the unit at sites that have units.
 # One that changes nothing returns the tensor that it got.

@@ -1,8 +1,8 @@
 """The cells of a sweep, and their effects on a chunk of pairs, exact or estimated."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
 from math import gcd
@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from interp.analysis.anchors import USUAL
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.cells import Cells, Wanted
@@ -19,6 +20,7 @@ from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
 from interp.interventions.alignment import Aligned, At
+from interp.interventions.anchor_cells import AnchorCell, anchor_cells
 from interp.interventions.effects import estimate_effects, measure_effects
 from interp.interventions.gradients import estimated_changes
 from interp.interventions.inputs import with_columns
@@ -26,6 +28,7 @@ from interp.interventions.patching import Patching, Target, at_each_dose, wanted
 from interp.interventions.swap import Swap
 
 METHODS = ("exact", "attribution", "integrated")
+TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
 CHECKED_CELLS = 6
 MOST_STEPS = MOST_WINDOW = 10_000
 
@@ -43,6 +46,8 @@ class Grid:
     # Of a pair's cells, only this one of so many equal stretches is measured, and in it only every so-manyth.
     stretch: tuple[int, int] = (0, 1)
     stride: int = 1
+    # By item id, the cells that anchors need beside the usual one of each token.
+    anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
@@ -107,7 +112,16 @@ class Grid:
         self.patching.check(runner, items, self.sites(runner.network), self.at, swept=True)
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
-        return replace(self, patching=self.patching.prepared(runner, items, self.sites(runner.network), self.at))
+        further = anchor_cells(self.patching, items) if self.at == "each" else {}
+        anchors = sorted({cell.anchors[0] for cells in further.values() for cell in cells})
+        sites = self.sites(runner.network)
+        at_anchors = [replace(site, at=anchor) for anchor in anchors for site in sites]
+        patching = self.patching.prepared(runner, items, sites + at_anchors, self.at)
+        return replace(self, patching=patching, anchor_cells=further)
+
+    def at_anchor(self, anchor: str) -> Self:
+        """Give the sweep of the same places at one anchor."""
+        return replace(self, at=anchor, stretch=(0, 1), anchor_cells={})
 
     def thinned(self, network: Network, item: Aligned) -> Self:
         """A few of the same cells, for pairs like this one."""
@@ -122,7 +136,38 @@ class Grid:
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
         targets = self.patching.targets(runner, items, self.wanted(runner.network))
         table = at_each_dose(targets, partial(self.effects, runner))
+        if self.anchor_cells:
+            table = self._with_anchor_cells(runner, targets, table)
         return {"table": with_columns(table, [item.pair for item in items])}
+
+    def _with_anchor_cells(self, runner: Runner, targets: Sequence[Target], usual: pd.DataFrame) -> pd.DataFrame:
+        """Add the anchors' own cells, after the usual ones of their item and place."""
+        usual.insert(usual.columns.get_loc("anchors") + 1, "paired_by", pd.array([USUAL] * len(usual), dtype="str"))
+        if self.stretch[0] < self.stretch[1] - 1:
+            # They belong to the last stretch.
+            return usual
+        by_anchor: dict[str, dict[int, AnchorCell]] = {}
+        for index, target in enumerate(targets):
+            for cell in self.anchor_cells.get(target.item.id, ()):
+                by_anchor.setdefault(cell.anchors[0], {})[index] = cell
+        frames = [usual]
+        for anchor, cells in sorted(by_anchor.items()):
+            table = self.at_anchor(anchor).effects(runner, [targets[index] for index in cells])
+            labels = pd.DataFrame(
+                [(index, *self._labels_of(runner, targets[index].item, cell)) for index, cell in cells.items()],
+                columns=["index", "position", *TOKEN_COLUMNS, "paired_by"],
+            )
+            labels = labels.take(table["index"]).set_axis(table.index)
+            frames.append(table.assign(**labels)[usual.columns].astype(usual.dtypes))
+        table = pd.concat(frames, ignore_index=True)
+        order = {(place.name, place.layer): number for number, place in enumerate(self.places)}
+        places = [order[place] for place in zip(table["site"], table["layer"], strict=True)]
+        return table.take(np.lexsort([places, table["index"]])).reset_index(drop=True)
+
+    def _labels_of(self, runner: Runner, item: Aligned, cell: AnchorCell) -> tuple[object, ...]:
+        side = self.patching.into
+        token, anchors = _token_labels(runner, item, side)[cell.position], json.dumps(cell.anchors, ensure_ascii=False)
+        return cell.position, token, *item.place(side, cell.position), anchors, cell.anchors[0]
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         labels = self.labels(runner, [target.item for target in targets])
@@ -140,7 +185,9 @@ class Grid:
 
     def _kept(self, size: int) -> np.ndarray:
         (number, stretches), kept = self.stretch, np.zeros(size, dtype=bool)
-        kept[size * number // stretches : size * (number + 1) // stretches : self.stride] = True
+        stretch = kept[size * number // stretches : size * (number + 1) // stretches]
+        # The last cell too, so that a check of stored rows notices where an item's cells end.
+        stretch[:: self.stride] = stretch[-1:] = True
         return kept
 
     def positions(self, item: Aligned) -> Sequence[int | None]:
@@ -178,13 +225,12 @@ class Grid:
             for item in items:
                 firsts.append(len(tokens))
                 anchors = item.anchors(side)
+                apart = {anchor for cell in self.anchor_cells.get(item.id, ()) for anchor in cell.anchors}
                 for position, label in enumerate(_token_labels(runner, item, side)):
-                    named = json.dumps(anchors.get(position, []), ensure_ascii=False)
-                    tokens.append((label, *item.place(side, position), named))
+                    staying = [anchor for anchor in anchors.get(position, []) if anchor not in apart]
+                    tokens.append((label, *item.place(side, position), json.dumps(staying, ensure_ascii=False)))
             rows = np.repeat(firsts, counts) + labels["position"].to_numpy(int)
-            labels[["token", "span", "part", "anchors"]] = (
-                pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
-            )
+            labels[TOKEN_COLUMNS] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
         return labels
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:

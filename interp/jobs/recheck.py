@@ -22,7 +22,17 @@ FEW_ITEMS = 3
 SURELY_ROUNDING = 5e-6
 JITTERS = 3
 # What rounding alone can change out of all proportion, and labels, which may be written better by now.
-UNCHECKED = ("noise_floor", "answer_rank", "prediction", "next_tokens", "token", "word", "query_token", "key_token")
+UNCHECKED = (
+    "noise_floor",
+    "answer_rank",
+    "prediction",
+    "next_tokens",
+    "token",
+    "word",
+    "query_token",
+    "key_token",
+    "anchors",
+)
 
 
 class Extent(Enum):

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import pandas as pd
 
 from interp.analysis.folds import stable_folds
+from interp.analysis.inactive import with_inactive
 from interp.analysis.statistics import group_means
 from interp.arguments import checked, listed
 from interp.backend.network import Network
@@ -32,7 +33,6 @@ from interp.jobs.sweeping import patching_chunks, run_grid
 from interp.results.edit_words import effect_sign
 from interp.results.files import Tables
 from interp.results.localize import LocalizeResult
-from interp.results.sweep import with_inactive
 
 PLACE = ["site", "layer", "unit"]
 SMALLEST_GAP = 1e-6

@@ -7,6 +7,8 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from interp.analysis.anchors import USUAL
+from interp.analysis.inactive import means_with_inactive
 from interp.analysis.statistics import means
 from interp.arguments import checked, only_with
 from interp.backend.sites import Site, as_at
@@ -24,7 +26,7 @@ from interp.interventions.grid import Grid
 from interp.interventions.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.interventions.marking import mark_edit
 from interp.interventions.metrics import MetricChoice
-from interp.interventions.patching import Patching, wanted_for
+from interp.interventions.patching import Patching, Target, wanted_for
 from interp.interventions.replacements import replacement_of
 from interp.interventions.source import Source
 from interp.jobs.job import Job, JobOptions, run_job
@@ -106,17 +108,19 @@ def sweep(
 
 def _largest(table: pd.DataFrame, grid: Grid, count: int) -> list[Site]:
     """The features of the largest cells."""
-    top = by_size(means(*in_cells(table, sparse=True), ["effect"])).drop_duplicates(["site", "layer", "unit"])[:count]
+    top = by_size(means_with_inactive(*in_cells(table), ["effect"])).drop_duplicates(["site", "layer", "unit"])[:count]
     whole = {(place.name, place.layer): place for place in grid.places}
     return [replace(whole[row.site, row.layer], unit=int(row.unit)) for row in top.itertuples()]
 
 
 def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:
-    rows, keys = in_cells(table, sparse=grid.places[0].basis is not None)
-    top = by_size(means(rows, keys, ["effect"]))[:count]
-    chosen = rows.merge(top[keys], on=keys)[CELL].drop_duplicates().merge(table[CELL])
+    rows, keys = in_cells(table)
+    average = means if grid.places[0].basis is None else means_with_inactive
+    top = by_size(average(rows, keys, ["effect"]))[:count]
+    labels = [*CELL, "paired_by"] if grid.anchor_cells else CELL
+    chosen = rows.merge(top[keys], on=keys)[labels].drop_duplicates()
     exact = job.map("verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count))
-    return table.merge(exact["table"], on=CELL, how="left")
+    return table.merge(exact["table"], on=labels, how="left")
 
 
 def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
@@ -124,11 +128,17 @@ def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.Data
     wanted = wanted_for(place for place in grid.places if (place.name, place.layer) in named)
     targets = grid.patching.targets(runner, items, wanted)
     rows = [chosen[chosen["id"] == item.pair.id] for item in items]
-    cells: list[list[Cells]] = [[] for _ in targets]
-    for target, own, found in zip(targets, rows, cells, strict=True):
-        for _, site, layer, position, unit in own.itertuples(index=False):
-            found.append(
-                grid.cell(target, site, layer, *(None if pd.isna(own) else int(own) for own in (position, unit)))
-            )
+    cells = [
+        [_cell(grid, target, row) for row in item_rows.to_dict("records")]
+        for target, item_rows in zip(targets, rows, strict=True)
+    ]
     effects = measure_effects(runner, targets, cells)["effect"]
     return {"table": pd.concat(rows, ignore_index=True).assign(exact_effect=effects)}
+
+
+def _cell(grid: Grid, target: Target, row: dict[str, Any]) -> Cells:
+    """Make the cell that a row of the table stands for."""
+    position, unit = (None if pd.isna(row[name]) else int(row[name]) for name in ("position", "unit"))
+    if row.get("paired_by", USUAL) != USUAL:
+        grid, position = grid.at_anchor(row["paired_by"]), None
+    return grid.cell(target, row["site"], row["layer"], position, unit)

@@ -26,8 +26,8 @@ class AttentionResult(Result):
         """
         rows = self.table[self.table["query"] == self._query]
         top, other = (
-            own.loc[own.groupby("unit", sort=False)["weight"].idxmax()].reset_index(drop=True)
-            for own in (rows, rows[rows["key"] > 0] if self._query else rows)
+            keys.loc[keys.groupby("unit", sort=False)["weight"].idxmax()].reset_index(drop=True)
+            for keys in (rows, rows[rows["key"] > 0] if self._query else rows)
         )
         summary = top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))]
         return summary.join(other[["key", "key_token", "weight"]].add_prefix("other_"))
@@ -54,13 +54,19 @@ class AttentionResult(Result):
 
     def _finding(self, row: pd.Series) -> str:
         query = self._headline_rows()["query_token"].iloc[0]
-        rest = f" It rests on the first token with {number(row['weight'])}." * (row["key"] != row["other_key"])
-        among = f", the most of {len(self._cells)} heads on any token after the first" * (len(self._cells) > 1)
-        return (
+        finding = (
             f"From {quoted(query)} (position {self._query}), head {row['layer']}.{row['unit']} puts "
             f"{number(row['other_weight'])} of its attention on {quoted(row['other_key_token'])} "
-            f"(position {row['other_key']}){among}.{rest}"
+            f"(position {row['other_key']})."
         )
+        if len(self._cells) > 1 and self._query:
+            finding += (
+                f" In this one text, that is the most that any of the {len(self._cells)} heads gives to a token after "
+                "the first."
+            )
+        if row["key"] != row["other_key"]:
+            finding += f" The head puts more, {number(row['weight'])}, on the first token."
+        return finding
 
     def _figure(self, start: int = 0) -> go.Figure:
         """The tokens before `start` are folded: left out as queries, and summed as one key."""

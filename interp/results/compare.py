@@ -8,6 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.anchors import spoken
+from interp.analysis.inactive import with_inactive
 from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.arguments import checked
 from interp.errors import InputError, warn
@@ -109,7 +110,7 @@ def _of_sweeps(
         )
     own = (table.dropna(subset="id").loc[:, :"group"] for table in tables)
     both = pd.concat([table.assign(id=f"{side}" + table["id"]) for side, table in enumerate(own)], ignore_index=True)
-    rows, keys = in_cells(both, sparse=bool(first.meta.get("bases")))
+    rows, keys = in_cells(with_inactive(both) if first.meta.get("bases") else both)
     keys += doses
     shown = {
         name: "first"

@@ -39,15 +39,18 @@ class EffectResult(WithFeatures):
     def _has_sides(self) -> bool:
         return self.meta["probe"] == "trace" or edit_words.has_sides(self._records())
 
+    def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
+        return means(table, keys, values)
+
     def _effects(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         """Mean effects, and recovery as a ratio of means wherever the sides clearly differ."""
         table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
-        summary = means(table, keys, [name for name in ("effect", "gap", "error_effect") if name in table])
+        summary = self._means(table, keys, [name for name in ("effect", "gap", "error_effect") if name in table])
         clear = gap_is_clear(summary)
         if clear.any():
             summary["recovery"] = (summary["effect"] / summary["gap"]).where(clear)
         if "noise_floor" in table:
-            summary["noise_floor"] = means(table, keys, ["noise_floor"])["noise_floor"]
+            summary["noise_floor"] = self._means(table, keys, ["effect", "noise_floor"])["noise_floor"]
         return summary.drop(columns=["gap", "gap_low", "gap_high"])
 
     def summary(self, by: By = None) -> pd.DataFrame:

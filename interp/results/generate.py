@@ -10,7 +10,7 @@ from interp.results import description, edit_words, theme
 from interp.results.base import merged_keys
 from interp.results.lettering import with_passages
 from interp.results.shift import WithShift
-from interp.results.text import counted, listing, number
+from interp.results.text import counted, number
 
 MOST_SHOWN, LONGEST_PROMPT = 20, 400
 
@@ -22,7 +22,7 @@ class GenerateResult(WithShift):
 
     @property
     def _keys(self) -> list[str]:
-        return ["scale"] * isinstance(self._arguments.get("times"), list)
+        return ["scale"] if isinstance(self._arguments.get("times"), list) else []
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         return means(self.table, merged_keys(by, self._keys), ["changed"], shares=["changed"])
@@ -32,7 +32,8 @@ class GenerateResult(WithShift):
 
     def _overview(self) -> pd.DataFrame:
         """The texts themselves, which say more than their share."""
-        return self.table[["id", *self._keys, "prompt", "unsteered", *["steered"] * bool(self._arguments["sites"])]]
+        texts = ["unsteered", "steered"] if self._arguments["sites"] else ["unsteered"]
+        return self.table[["id", *self._keys, "prompt", *texts]]
 
     def _procedure(self) -> str:
         arguments = self._arguments
@@ -55,18 +56,24 @@ class GenerateResult(WithShift):
 
     def _finding(self, row: pd.Series) -> str:
         if not self._arguments["sites"]:
-            return f"The model went on from {counted(len(self.table), 'text')}, with no site steered."
-        dose = f" at scale {number(row['scale'])}" if self._keys else ""
-        return (
-            f"The share of continuations that steering {listing(self._arguments['sites'])}{dose} changed is "
-            f"{self._stated(row, 'changed')}."
-        )
+            return f"The model continued {counted(len(self.table), 'text')}, with no site steered."
+        arguments, scale = self._arguments, row["scale"] if self._keys else None
+        sided = edit_words.has_sides(self._records())
+        edit = edit_words.edit_in_words(arguments, sided, target=edit_words.sites_in_words(arguments), times=scale)
+        rows = self._headline_rows()
+        finding = f"{edit} changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
+        if pd.notna(row["changed_low"]):
+            finding += f" The share that changed is {self._stated(row, 'changed')}."
+        if len(self._cells) > 1:
+            finding += f" It was picked from {counted(len(self._cells), 'scale')}, none of which changed more."
+        return finding
 
     def _figure(self) -> go.Figure:
         items, passages = list(self.table.groupby("id", sort=False)), []
         for name, rows in items[:MOST_SHOWN]:
             prompt = rows["prompt"].iloc[0]
-            passages.append((name, "…" * (len(prompt) > LONGEST_PROMPT) + prompt[-LONGEST_PROMPT:], theme.MUTED))
+            shortened = f"…{prompt[-LONGEST_PROMPT:]}" if len(prompt) > LONGEST_PROMPT else prompt
+            passages.append((name, shortened, theme.MUTED))
             passages.append(("unsteered", rows["unsteered"].iloc[0], "#222222"))
             for row in rows.itertuples() if self._arguments["sites"] else ():
                 passages.append(
@@ -74,5 +81,5 @@ class GenerateResult(WithShift):
                 )
         if len(items) > MOST_SHOWN:
             passages.append(("", f"The table has {counted(len(items) - MOST_SHOWN, 'more item')}.", theme.MUTED))
-        title = "Continuations" + ", without and with steering" * bool(self._arguments["sites"])
+        title = "Continuations, without and with steering" if self._arguments["sites"] else "Continuations"
         return with_passages(self._panels(title), passages)

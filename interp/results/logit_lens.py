@@ -50,11 +50,17 @@ class LensResult(Result):
 
     def _finding(self, row: pd.Series) -> str:
         since = self._cells["layer"][self._cells["prediction"] != row["prediction"]].max() + 1
-        return (
+        finding = (
             f"After {quoted(self._headline_rows()['token'].iloc[0])} (position {self._position}) the model predicts "
             f"{quoted(row['prediction'])}, with probability {number(row['probability'])}; it is the top token from "
             f"layer {0 if pd.isna(since) else since} on."
         )
+        if "answer_rank" in row:
+            finding += (
+                f" In the last layer, the answer's first token has probability {number(row['answer_probability'])} "
+                f"there, and rank {row['answer_rank']:,.0f}."
+            )
+        return finding
 
     def _figure(self, first: int = 0, last: int | None = None) -> go.Figure:
         """Draw the positions from `first` to `last`."""

@@ -1,18 +1,20 @@
 """Where the difference is carried: an effect for every cell."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis import anchors
+from interp.analysis import anchors, intervals
+from interp.analysis.inactive import means_with_inactive, with_inactive
 from interp.analysis.picking import Pick, largest_mean
 from interp.analysis.statistics import means, pearson
 from interp.errors import InputError
 from interp.results import edit_words
-from interp.results.base import merged_keys, rows_of
+from interp.results.base import merged_keys
 from interp.results.description import and_list, layers_in_words
 from interp.results.edit_words import patches_clean
 from interp.results.effects import EffectResult
@@ -20,35 +22,23 @@ from interp.results.sweep_panels import SweepPanels, is_thin
 from interp.results.text import counted, listing, number, quoted
 
 PLACE = ["site", "layer", "position", "anchor", "span", "part", "unit"]
+# A little under 1, so that rounding leaves out no cell that could reach the leading mean.
+RIVAL_SHARE = 0.99
 
 
-def with_inactive(table: pd.DataFrame) -> pd.DataFrame:
-    """A sweep of features, with a row of no effect wherever an item lacks a feature that another has.
+def in_cells(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:
+    """Give the rows, and the columns that tell their cells apart.
 
-    Without those, a mean would be of only the items in which the feature is active.
+    Items of one shape share positions, and others anchors.
     """
-    layer, token = ["site", "layer"], ["id", "position", *["scale"] * ("scale" in table.loc[:, :"group"])]
-    values = [name for name in ("effect", "exact_effect") if name in table]
-    every = (
-        table.drop_duplicates([*layer, *token])
-        .drop(columns=["unit", *values])
-        .merge(table[[*layer, "unit"]].drop_duplicates(), on=layer)
-    )
-    filled = every.merge(table[[*layer, *token, "unit", *values]], how="left", on=[*layer, *token, "unit"])
-    filled = filled.assign(**{name: filled[name].mask(filled["effect"].isna(), 0.0) for name in values})
-    return filled[table.columns]
-
-
-def in_cells(table: pd.DataFrame, by_part: bool = False, sparse: bool = False) -> tuple[pd.DataFrame, list[str]]:
-    """The rows, and the columns that tell their cells apart. Items of one shape share positions, and others anchors."""
-    table, keys = with_inactive(table) if sparse else table, ["site", "layer"]
+    keys = ["site", "layer"]
     if "span" in table and by_part:
         keys += ["span", "part"]
     elif "span" in table and anchors.are_alike(table):
-        keys += ["position"]
+        table, keys = anchors.by_position(table), [*keys, "position"]
     elif "span" in table:
         table, keys = anchors.anchored(table), [*keys, "anchor", "span", "part"]
-    return table, keys + ["unit"] * bool(table["unit"].notna().any())
+    return table, [*keys, "unit"] if table["unit"].notna().any() else keys
 
 
 def by_size(cells: pd.DataFrame) -> pd.DataFrame:
@@ -74,7 +64,8 @@ class SweepResult(EffectResult):
         whole = rows["exact_effect"].notna().groupby(cells, dropna=False).transform("all")
         if self._is_sparse:
             whole &= (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
-        return means(rows[whole], self._keys, ["effect", "exact_effect"])
+        verified = with_inactive(rows, rows[whole][self._keys]) if self._is_sparse else rows[whole]
+        return means(verified, self._keys, ["effect", "exact_effect"])
 
     @property
     def _estimated(self) -> bool:
@@ -86,7 +77,16 @@ class SweepResult(EffectResult):
 
     @cached_property
     def _in_cells(self) -> tuple[pd.DataFrame, list[str]]:
-        return in_cells(self.table, self._by_part, self._is_sparse)
+        """For features, these rows lack the zeros of those that are inactive."""
+        return in_cells(self.table, self._by_part)
+
+    def _rows_of(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Give every row behind these rows of the summary."""
+        rows, cells = self._in_cells[0], cells[self._keys]
+        return with_inactive(rows, cells) if self._is_sparse else rows.merge(cells, on=self._keys)
+
+    def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
+        return means_with_inactive(table, keys, values) if self._is_sparse else means(table, keys, values)
 
     @property
     def _keys(self) -> list[str]:
@@ -97,8 +97,7 @@ class SweepResult(EffectResult):
 
     def _summary(self, by: list[str]) -> pd.DataFrame:
         if set(by) & set(PLACE):
-            table = with_inactive(self.table) if self._is_sparse else self.table
-            table = anchors.anchored(table) if "anchor" in by else table
+            table = anchors.anchored(self.table) if "anchor" in by else anchors.by_position(self.table)
             keys = merged_keys(by, PLACE, always=["site", *self._doses])
         else:
             table, keys = self._in_cells[0], list(dict.fromkeys([*by, *self._keys]))
@@ -115,11 +114,17 @@ class SweepResult(EffectResult):
         return by_size(self._cells).index[0]
 
     def _headline_rows(self) -> pd.DataFrame:
-        return rows_of(self._in_cells[0], self._lead, self._keys)
+        return self._rows_of(self._cells.loc[[self._lead.name]])
 
     @cached_property
     def _pick(self) -> Pick:
-        return largest_mean(self._in_cells[0], self._keys, "effect", among=self._cells[~is_thin(self._cells)])
+        cells = self._cells[~is_thin(self._cells)]
+        # Noise cannot lift a cell's mean beyond the root mean square of its groups, which its interval tells.
+        # So of thousands of neurons or features, only a few can rival the leading one.
+        standard_error = (cells["effect_high"] - cells["effect"]) / intervals.student(cells["n"])
+        reach = np.sqrt(cells["effect"] ** 2 + standard_error.fillna(0) ** 2 * (cells["n"] - 1))
+        is_rival = (reach >= RIVAL_SHARE * cells["effect"].abs().max()) | cells.index.isin(reach.nlargest(2).index)
+        return replace(largest_mean(self._rows_of(cells[is_rival]), self._keys, "effect"), among=len(cells))
 
     def _place(self, row: pd.Series) -> str:
         place = f"{row['site']}.{row['layer']}" + ("" if pd.isna(row.get("unit")) else f".{row['unit']}")

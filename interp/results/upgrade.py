@@ -171,6 +171,29 @@ def _drop_checksum(tables: Tables, meta: Meta) -> None:
     meta.pop("weights_checksum", None)
 
 
+def _add_anchors(tables: Tables, meta: Meta) -> None:
+    """Work out each swept token's anchors from its span, which is all that the first release recorded."""
+    table = tables["table"]
+    if meta["probe"] not in ("sweep", "trace", "path_patch") or meta["arguments"]["at"] != "each" or table.empty:
+        return
+    # The input's own columns follow "group".
+    if "anchors" in table.loc[:, :"group"]:
+        return
+    anchors = {}
+    for name, tokens in table.drop_duplicates(["id", "position"]).groupby("id"):
+        starts, end = tokens.groupby("span")["position"].min(), tokens["position"].max()
+        for position, span, part in zip(tokens["position"], tokens["span"], tokens["part"], strict=True):
+            names = ["last"] if position == end else []
+            if part == "last" and span not in ("prefix", "suffix"):
+                names.append(f"{span}:last")
+            if part != "middle" and position == starts[span] and span != "prefix":
+                names.append(f"{span}:first")
+            anchors[name, position] = json.dumps(names, ensure_ascii=False)
+    tables["table"] = table = table.rename(columns={"anchors": "input_anchors"})
+    column = pd.array([anchors[token] for token in zip(table["id"], table["position"], strict=True)], dtype="str")
+    table.insert(table.columns.get_loc("part") + 1, "anchors", column)
+
+
 # Each step replaces entries of `tables` and `meta`. It sees results of every probe and of every older release, and
 # also unfinished ones, whose "table" may have no rows and no column but "id".
 STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
@@ -181,4 +204,5 @@ STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
     _spell_out_spaces,
     _rename_all_to_prompt,
     _drop_checksum,
+    _add_anchors,
 )

@@ -79,7 +79,7 @@ def test_a_direct_path_to_the_logits_equals_moving_the_last_stream(family):
     ids = {side: loops.encode(family, getattr(pair, side)) for side in ("clean", "corrupt")}
     clean = loops.activation(family, ids["clean"], "head", layer)
     every = {position: position for position in range(len(clean))}
-    table = interp.path_patch(tiny.model(family), pair, at="all").table.query("layer == @layer")
+    table = interp.path_patch(tiny.model(family), pair, at="prompt").table.query("layer == @layer")
     for row in table.itertuples():
         patched = {("head", layer): loops.putting(clean, every, row.unit)}
         change = loops.activation(family, ids["corrupt"], "attn_out", layer, patched) - loops.activation(

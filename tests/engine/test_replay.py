@@ -23,22 +23,26 @@ def sites_of(family):
 
 
 def by_hooks(family, pair, into, sites, position=None):
+    """The three metrics, with the sites patched at one position, or else in the prompt, the answer and the foil."""
     source = "clean" if into == "corrupt" else "corrupt"
     ids = {side: loops.encode(family, getattr(pair, side)) for side in (into, source)}
-    aligned = loops.partners(ids[into], ids[source])
-    places = aligned if position is None else {position: aligned[position]}
-    changes = {
-        (s.name, s.layer): loops.putting(
-            loops.activation(family, ids[source], s.name, s.layer),
-            places,
-            s.unit,
-            aligned if s.name == "pattern" else None,
-        )
-        for s in sites
-    }
-    return [loops.difference(family, pair, side) for side in ("clean", "corrupt")] + [
-        loops.difference(family, pair, into, changes)
-    ]
+    scores = []
+    for word in (pair.answer, pair.foil):
+        ending = loops.encode(family, f"{getattr(pair, into)} {word}")[len(ids[into]) :]
+        aligned = loops.partners(ids[into], ids[source])
+        aligned |= {len(ids[into]) + n: len(ids[source]) + n for n in range(len(ending))}
+        places = aligned if position is None else {position: aligned[position]}
+        changes = {
+            (s.name, s.layer): loops.putting(
+                loops.activation(family, ids[source] + ending, s.name, s.layer),
+                places,
+                s.unit,
+                aligned if s.name == "pattern" else None,
+            )
+            for s in sites
+        }
+        scores.append(loops.logprob(family, ids[into], ending, changes))
+    return [loops.difference(family, pair, side) for side in ("clean", "corrupt")] + [scores[0] - scores[1]]
 
 
 def site_of(row):
@@ -70,6 +74,7 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
 @pytest.mark.slow
 def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
     table = interp.sweep(tiny.model(family), PROMPTS, sites_of(family), at="each").table
+    table = table[table["paired_by"] == "position"] if "paired_by" in table else table
     moved = table[table["effect"].abs() > 1e-3]
     assert set(moved["site"]) == set(sites_of(family))
     for row in pd.concat(
@@ -133,7 +138,7 @@ def test_ablations_equal_hooks_on_transformers(family):
 
 def test_the_mean_at_the_last_token_is_over_texts_of_any_length():
     mean = sum(loops.activation("gpt2", loops.encode("gpt2", pair.corrupt), "attn_out", 1)[-1:] for pair in PROMPTS) / 2
-    table = interp.patch(tiny.model(), PROMPTS, Site("attn_out", 1), at="last", replace_with="mean").table
+    table = interp.patch(tiny.model(), PROMPTS, Site("attn_out", 1), at="prompt:last", replace_with="mean").table
     places = [{len(loops.encode("gpt2", pair.clean)) - 1: 0} for pair in PROMPTS]
     expected = [
         loops.difference("gpt2", pair, "clean", {("attn_out", 1): loops.putting(mean, own)})

@@ -269,6 +269,13 @@ def test_direct_attribution_reads_the_digit_after_a_lone_space():
     close(interp.logit_attribution(tiny.model(FAMILY), [pair]).table["metric_clean"][0], logits[seven] - logits[four])
 
 
+def test_a_negative_position_may_be_typed_in_a_site():
+    typed = interp.patch(tiny.model(FAMILY), PAIRS, "pattern.1[-3]@-2", replace_with="zero")
+    given = interp.patch(tiny.model(FAMILY), PAIRS, interp.Site("pattern", 1, keys=-3), at=-2, replace_with="zero")
+    assert typed.table["effect"].abs().min() > 0
+    close(typed.table["effect"], given.table["effect"])
+
+
 def test_steering_at_every_step_edits_a_lone_space_once():
     options = {"replace_with": interp.Add(V), "steps": "every"}
     for at, sites in (("last", ["answer"]), ("who", ["who", "answer"])):

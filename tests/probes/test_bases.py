@@ -41,11 +41,11 @@ def sides(family, pair):
 
 
 @torch.no_grad()
-def by_hooks(family, pair, kind, units, at="all", layers=(1,)):
+def by_hooks(family, pair, kind, units, at="prompt", layers=(1,)):
     """The corrupt run's metric with these features from the clean run. "error" stands for what is left out."""
     sae, (clean, corrupt) = coder(kind), sides(family, pair)
     site, partners, seen = "mlp_out" if kind == "transcoder" else "resid_post", loops.partners(corrupt, clean), {}
-    partners = {len(corrupt) - 1: len(clean) - 1} if at == "last" else partners
+    partners = {len(corrupt) - 1: len(clean) - 1} if at == "prompt:last" else partners
     targets, sources = list(partners), list(partners.values())
     mlps = [loops.blocks(tiny.original(family)[0])[layer].mlp for layer in layers]
     handles = [own.register_forward_pre_hook(lambda _, x: seen.update(input=x[0][0].clone())) for own in mlps]
@@ -83,7 +83,7 @@ def by_hooks(family, pair, kind, units, at="all", layers=(1,)):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
 def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(family, engine):
     model = tiny.model(family, engine)
-    table = interp.patch(model, PROMPTS, interp.Site("resid_post", 1, basis=ROWS.numpy())).table
+    table = interp.patch(model, PROMPTS, interp.Site("resid_post", 1, basis=ROWS.numpy()), at="prompt").table
     expected = []
     for pair in PROMPTS:
         clean, corrupt = sides(family, pair)
@@ -109,14 +109,14 @@ def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(famil
 def test_features_are_patched_together_and_across_layers(kind, engine):
     name, units = "mlp_out" if kind == "transcoder" else "resid_post", list(range(0, 48, 2))
     sites = [interp.Site(name, layer, unit, basis=coder(kind)) for layer in (0, 1) for unit in units]
-    result = interp.patch(tiny.model("llama", engine), PROMPTS, sites)
+    result = interp.patch(tiny.model("llama", engine), PROMPTS, sites, at="prompt")
     assert result.table["effect"].abs().min() > 1e-3
     close(result.table["metric_patched"], [by_hooks("llama", pair, kind, units, layers=(0, 1)) for pair in PROMPTS])
     errors = result.table["metric_corrupt"] + result.table["error_effect"]
     close(errors, [by_hooks("llama", pair, kind, "error", layers=(0, 1)) for pair in PROMPTS])
 
 
-@pytest.mark.parametrize("at", ["last", "all"])
+@pytest.mark.parametrize("at", ["prompt:last", "prompt"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sweep_visits_the_active_features_and_counts_the_others_as_no_effect(kind, at):
     model, name = tiny.model("gpt2"), "mlp_out" if kind == "transcoder" else "resid_post"
@@ -128,7 +128,7 @@ def test_a_sweep_visits_the_active_features_and_counts_the_others_as_no_effect(k
         close(
             by_hooks("gpt2", pair, kind, sorted(set(range(48)) - set(rows["unit"])), at), rows["metric_corrupt"].iloc[0]
         )
-        if at == "last":
+        if at == "prompt:last":
             found = [interp.collect(model, pair, name, side=side, **options)[name, 1] for side in ("clean", "corrupt")]
             assert set(rows["unit"]) == set(np.flatnonzero(np.any(found, axis=(0, 1))))
     summary = result.summary().set_index("unit")

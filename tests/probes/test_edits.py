@@ -70,7 +70,7 @@ def test_fixed_edits_compose_across_layers(family, engine, name):
     edit, hook, side = FIXED[name]
     places = [("resid_pre", 0), ("attn_out", 1), ("resid_mid", 1), ("mlp_out", 2)]
     sites = [interp.Site(*place) for place in places]
-    table = interp.patch(model_of(family, engine), PROMPTS, sites, at="all", replace_with=edit).table
+    table = interp.patch(model_of(family, engine), PROMPTS, sites, at="prompt", replace_with=edit).table
     expected = [
         loops.difference(family, pair, side, dict.fromkeys(places, at(range(len(ids_of(family, pair, side))), hook)))
         for pair in PROMPTS
@@ -82,7 +82,7 @@ def test_fixed_edits_compose_across_layers(family, engine, name):
 def test_a_sweep_edits_each_head_by_itself_and_add_adds_in_either_direction(family, engine):
     edits = [(interp.Add(SMALL), lambda x: x + SMALL), (interp.Remove(SMALL), without(SMALL[None]))]
     for edit, hook in edits:
-        options = {"at": "last", "layers": [0, 2], "replace_with": edit, "direction": "necessity"}
+        options = {"at": "prompt:last", "layers": [0, 2], "replace_with": edit, "direction": "necessity"}
         table = interp.sweep(model_of(family, engine), PROMPTS, "head", **options).table
         expected = [
             loops.difference(
@@ -103,7 +103,7 @@ def mixing(own, source):
 @everywhere
 @pytest.mark.parametrize("site", ["resid_post", "head"])
 def test_a_function_gets_each_cells_own_tokens_whole(family, engine, site):
-    table = interp.sweep(model_of(family, engine), PROMPTS, site, at="all", layers=[0, 2], replace_with=mixing).table
+    table = interp.sweep(model_of(family, engine), PROMPTS, site, at="prompt", layers=[0, 2], replace_with=mixing).table
     expected = []
     for row in table.itertuples():
         pair = PROMPTS.filter(id=row.id)[0]
@@ -120,7 +120,7 @@ def test_a_function_gets_each_cells_own_tokens_whole(family, engine, site):
 def test_a_function_sees_what_an_earlier_edit_has_made(family, engine):
     sites = ["resid_post.0", "mlp_out.1", "resid_post.2"]
     table = interp.patch(
-        model_of(family, engine), PROMPTS, sites, at="last", replace_with=lambda own, _: own * 1.5
+        model_of(family, engine), PROMPTS, sites, at="prompt:last", replace_with=lambda own, _: own * 1.5
     ).table
     expected = []
     for pair in PROMPTS:
@@ -139,7 +139,7 @@ def twin(family):
 @everywhere
 def test_a_source_is_another_model_layer_and_place(family, engine):
     source = interp.Source(model=twin(family), layer=2, at="subject:last")
-    table = interp.sweep(model_of(family, engine), SPANS, "resid_post", at="last", source=source).table
+    table = interp.sweep(model_of(family, engine), SPANS, "resid_post", at="prompt:last", source=source).table
     network, expected = tiny.random_network(family, seed=1), []
     for pair in SPANS:
         seen = []
@@ -157,7 +157,7 @@ def test_a_source_is_another_model_layer_and_place(family, engine):
 
 @everywhere
 def test_a_source_layer_also_patches_the_shared_start(family, engine):
-    table = interp.patch(model_of(family, engine), PROMPTS, "mlp_out.1", source=interp.Source(layer=0)).table
+    table = interp.patch(model_of(family, engine), PROMPTS, "mlp_out.1@prompt", source=interp.Source(layer=0)).table
     expected = []
     for pair in PROMPTS:
         clean, corrupt = (ids_of(family, pair, side) for side in ("clean", "corrupt"))
@@ -179,7 +179,7 @@ def masked(family, ids, queries, keys):
 @pytest.mark.parametrize("engine", ["replay", "plain"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "neox"])
 def test_zero_on_keys_is_a_mask_before_the_softmax(family, engine):
-    sites = [interp.Site("pattern", layer, at="last", keys="subject") for layer in range(3)]
+    sites = [interp.Site("pattern", layer, at="prompt:last", keys="subject") for layer in range(3)]
     options = {"replace_with": "zero", "metric": lambda logits, pair: logits[0, 7]}
     table = interp.patch(model_of(family, engine), SPANS, sites, **options).table
     expected = [
@@ -201,7 +201,7 @@ def test_zero_on_keys_is_a_mask_before_the_softmax(family, engine):
 
 @everywhere
 def test_keys_narrow_a_patch_of_one_heads_pattern(family, engine):
-    table = interp.patch(model_of(family, engine), SPANS, "pattern.1.2[subject]@last").table
+    table = interp.patch(model_of(family, engine), SPANS, "pattern.1.2[subject]@prompt:last").table
     expected = []
     for pair in SPANS:
         clean, corrupt = (ids_of(family, pair, side) for side in ("clean", "corrupt"))
@@ -212,7 +212,7 @@ def test_keys_narrow_a_patch_of_one_heads_pattern(family, engine):
 
 
 def test_a_knockout_leaves_an_attention_sink_its_share():
-    site = interp.Site("pattern", 1, at="last", keys="subject")
+    site = interp.Site("pattern", 1, at="prompt:last", keys="subject")
     table = interp.patch(tiny.model("gpt_oss"), SPANS, site, replace_with="zero").table
     expected = []
     for pair in SPANS:
@@ -244,7 +244,7 @@ def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine)
     before = interp.score(model_of(family, engine), PROMPTS).table
     model, hooks = edited(family, engine)
     kinds = ["resid_pre", "head", "attn_out", "resid_mid", "mlp_out", "resid_post"]
-    result = interp.sweep(model, PROMPTS, kinds, at="all", layers=[1, 2])
+    result = interp.sweep(model, PROMPTS, kinds, at="prompt", layers=[1, 2])
     assert result.meta["engine"] == engine
     table, expected = result.table[result.table["unit"].fillna(1) == 1], []
     for row in table.itertuples():
@@ -279,7 +279,7 @@ def test_gradients_estimate_small_edits_also_on_an_edited_model(family, engine):
     model = model_of(family, engine).edited("resid_post.1", interp.Remove(V))
     for edit in (interp.Add(SMALL, 0.01), lambda own, source: own + (source.mean(0) - own) / 100):
         exact, estimated = (
-            interp.sweep(model, PROMPTS, "head", at="all", replace_with=edit, method=method).table["effect"]
+            interp.sweep(model, PROMPTS, "head", at="prompt", replace_with=edit, method=method).table["effect"]
             for method in ("exact", "attribution")
         )
         assert np.linalg.norm(estimated - exact) < 0.05 * np.linalg.norm(exact)

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import interp
+from interp.analysis.anchors import by_position
 from interp.results.text import number
+from interp.results.upgrade import upgraded
 from tests import tiny
 from tests.every_probe import PROBES, RATED
 from tests.items import DIALOGUES, IOI, PROMPTS
@@ -185,7 +187,8 @@ def test_columns_of_mixed_shapes_are_what_patching_at_that_place_gives(pairs):
         np.testing.assert_allclose(found[["n", "effect"]], expected[["n", "effect"]], atol=1e-5)
     assert set(result.summary(by="span")["span"]) == set(result.table["span"])
     # As the first release saved it.
-    older = type(result)(result._tables | {"table": result.table.drop(columns="anchors")}, result.meta)
+    table = by_position(result.table).drop(columns=["anchors", "paired_by"], errors="ignore")
+    older = type(result)(*upgraded(result._tables | {"table": table}, result.meta | {"format_revision": 0}))
     np.testing.assert_allclose(*(own.summary().query("anchor == 'last'")["effect"] for own in (older, result)))
 
 
