@@ -13,9 +13,8 @@ from interp.arguments import checked
 from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By
-from interp.results.circuits import WithCircuit, member_names
-from interp.results.edit_words import effect_sign, metric_in_words
-from interp.results.effects import NO_GAP
+from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, member_names
+from interp.results.edit_words import unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.circuits import Circuit
 
@@ -111,41 +110,56 @@ class CheckResult(WithCircuit):
             f"{self._running()}"
         )
 
+    def _test(self) -> str:
+        return (
+            f"{super()._test()} The intervals of completeness and minimality allow for the search over subsets and "
+            "members, by Bonferroni's rule."
+        )
+
     def _finding(self, row: pd.Series) -> str:
         gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
-        size = counted(self._arguments["size"], self._level)
+        ran = f"The circuit of {counted(self._arguments['size'], self._level)} {self._how_it_ran()}."
         empty = f"where the empty circuit's is {number(row['empty_kl'])}"
         if pd.isna(row["value"]):
+            size = interval(gap, "gap", unit_in_words(self._arguments, self._records()))
             return (
-                f"The circuit of {size} has a KL from the model of {self._stated(row, 'kl', 'nats')}, {empty}. "
-                f"The gap between clean and corrupt is {interval(gap, 'gap')}. It may be zero, so no share of it is "
-                f"given."
+                f"{ran} Its KL divergence from the model is {self._stated(row, 'kl', KL_UNIT)}, {empty}. "
+                f"The gap between the whole model and the empty circuit is {size}. "
+                "That may be chance, so no share of it is given."
             )
-        divergence = f" Its KL from the model is {interval(row, 'kl', 'nats')}, {empty}."
-        _, complete, minimal = (own for _, own in self._cells.iterrows())
-        wrong_way = ", and is in favour of the corrupt side" * bool(gap["gap"] * effect_sign(self._arguments) < 0)
-        random = (
-            ""
-            if pd.isna(row["random_value"])
-            else f" Random circuits of that size recover {interval(row, 'random_value')}."
-        )
-        weakest = "" if self.partial else f", {member_names(self.members)[0]},"
-        return (
-            f"The circuit of {size} recovers a share of the gap of {self._stated(row, 'value')}.{doubt(row, 'value')} "
-            f"The gap is in "
-            f"{metric_in_words(self._arguments['metric'], self._records())}{wrong_way}.{random}{divergence} "
-            f"With each of {counted(self.table['subset'].nunique(), 'subset')} taken out of both, circuit and model "
-            f"differ by "
-            f"up to {interval(complete, 'value')} of the gap, where 0 is complete. Its weakest member{weakest} "
-            f"moves it by at most "
-            f"{interval(minimal, 'value')}, where 0 is idle."
-        )
+        sentences = [
+            ran,
+            f"The share of the gap that it recovers is {self._stated(row, 'value')}.{doubt(row, 'value')}",
+        ]
+        if pd.notna(row["random_value"]):
+            sentences.append(f"Random circuits of that size recover {interval(row, 'random_value')}.")
+        sentences.append(self._gap_in_words(gap["gap"]))
+        sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}, {empty}.")
+        _, complete, minimal = (check for _, check in self._cells.iterrows())
+        return " ".join([*sentences, self._completeness(complete), self._minimality(minimal)])
+
+    def _completeness(self, row: pd.Series) -> str:
+        # Subset 0 is the empty one.
+        subsets = counted(count := self.table["subset"].nunique() - 1, "subset")
+        tried = f"With {subsets} of its members taken out of both in turn" if count else "With nothing taken out"
+        sentence = f"{tried}, circuit and model differ by up to {interval(row, 'value')} of the gap."
+        if row["value_low"] > 0:
+            return f"{sentence} So it is not complete."
+        return f"{sentence} That is no clear difference." if row["value_low"] == 0 else sentence
+
+    def _minimality(self, row: pd.Series) -> str:
+        name = "" if self.partial else f", {member_names(self.members)[0]},"
+        sentence = f"Its weakest member{name} moves the metric by at most {interval(row, 'value')} of the gap."
+        if row["value_low"] > 0:
+            return f"{sentence} So every member has a clear effect."
+        return f"{sentence} So not every member has a clear effect." if row["value_low"] == 0 else sentence
 
     def _figure(self) -> go.Figure:
         figure = self._panels(f"A circuit of {counted(self._arguments['size'], self._level)}")
         cells, value, unit = self._cells, "value", "share of the gap"
         if cells["value"].isna().all():
-            cells, value, unit = cells[:1], "kl", "KL from the model (nats)"
+            cells, value, unit = cells[:1], "kl", "KL from the model (nats per token)"
         theme.add_points(figure, cells, cells["check"], value, "circuit", 0, lead=self._lead)
         theme.add_points(figure, cells, cells["check"], f"random_{value}", "random circuits", 7)
-        return figure.update_xaxes(title="best at 1, at 0, and above 0" * (value == "value")).update_yaxes(title=unit)
+        best = "best at 1, at 0, and above 0" if value == "value" else ""
+        return figure.update_xaxes(title=best).update_yaxes(title=unit)

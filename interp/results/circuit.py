@@ -8,16 +8,17 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import intervals
+from interp.analysis.picking import Pick, largest_mean
 from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
 from interp.results import description, theme
 from interp.results.base import By, merged_keys
-from interp.results.circuits import WithCircuit, helpful_first, helpfulness, member_names
-from interp.results.edit_words import effect_sign, effect_unit, metric_in_words
-from interp.results.effects import NO_GAP, gap_is_clear
+from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, helpful_first, helpfulness, member_names
+from interp.results.edit_words import effect_unit, unit_in_words
+from interp.results.effects import gap_is_clear
 from interp.results.graph import draw_graph
-from interp.results.text import counted, doubt, interval, number
+from interp.results.text import counted, interval, number, picked_doubt
 from interp.stimuli import mib
 from interp.stimuli.circuits import Circuit
 
@@ -129,7 +130,7 @@ class CircuitResult(WithCircuit):
         if len(sent):
             effect = (
                 f"The estimated effect of {node} on the training pairs, through all its edges, is "
-                f"{number(sent['estimated_effect'].sum())} {effect_unit(self._arguments)}."
+                f"{number(sent['estimated_effect'].sum())} {unit_in_words(self._arguments, self._records())}."
             )
         rows = self._tables.get("attention", pd.DataFrame({"layer": [], "unit": []}))
         rows = rows["head." + rows["layer"].astype(str) + "." + rows["unit"].astype(str) == node]
@@ -209,7 +210,7 @@ class CircuitResult(WithCircuit):
     def _procedure(self) -> str:
         arguments = self._arguments
         how = f"integrated gradients in {counted(arguments['steps'], 'step')}"
-        if arguments.get("method") == "learned":
+        if self._is_learned:
             how = f"masks that were trained for {arguments['updates']:,} updates, starting from {how}"
         sizes = description.and_list([f"{size:,}" for size in arguments[f"{self._level}s"]], 12)
         return (
@@ -218,30 +219,49 @@ class CircuitResult(WithCircuit):
             f"{self._running()}"
         )
 
+    def _test(self) -> str:
+        if len(self._arguments[self._size]) <= 3:
+            return super()._test()
+        return (
+            f"{super()._test()} The test of the smallest circuit that recovers {FAITHFUL:.0%} allows for the number "
+            "of sizes, by Bonferroni's rule."
+        )
+
+    def _pick(self, row: pd.Series) -> Pick:
+        """Test the leading circuit. Unless it was picked for passing the mark, it is simply the largest."""
+        # The empty circuit and the whole model are no candidates.
+        among = max(len(self._cells) - 2, 1) if row["recovery"] >= FAITHFUL else 1
+        alone = largest_mean(self._headline_rows(), [], "effect").p
+        return Pick(min(alone * among, 1), among)
+
     def _finding(self, row: pd.Series) -> str:
         if self._value == "effect":
+            gap = self._stated(row, "effect", unit_in_words(self._arguments, self._records()))
             return (
-                f"The held-out gap between clean and corrupt is {self._stated(row, 'effect')}. It may be zero, "
-                "so no circuit can be said to recover it."
+                f"The held-out gap between the whole model and the empty circuit is {gap}. "
+                "That may be chance, so no circuit can be said to recover it."
             )
-        metric = metric_in_words(self._arguments["metric"], self._records())
-        wrong_way = self._cells["effect"].iloc[-1] * effect_sign(self._arguments) < 0
-        finding = (
-            f"A {'learned ' * (self._arguments.get('method') == 'learned')}circuit of "
-            f"{counted(row[self._size], self._level)}, {row['share']:.1%} of all, recovers a share of the "
-            "held-out gap "
-            f"of {self._stated(row, 'recovery')}.{doubt(row, 'recovery')} The gap is in {metric}"
-            f"{', and is in favour of the corrupt side' * int(wrong_way)}."
-        )
+        kind = "learned circuit" if self._is_learned else "circuit"
+        sentences = [
+            f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
+            f"The share of the held-out gap that it recovers is {self._stated(row, 'recovery')}."
+            + picked_doubt(row, "recovery", self._pick(row), "size"),
+        ]
+        if len(self._cells) > 3 and row["recovery"] >= FAITHFUL:
+            sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")
+        elif len(self._cells) > 3:
+            sentences.append(f"It is the largest tested circuit, and none recovers {FAITHFUL:.0%}.")
         if pd.notna(row["random_recovery"]):
-            finding += f" Random circuits of that size recover {interval(row, 'random_recovery')}."
-        if pd.notna(row.get("kl")):
-            finding += f" Its KL from the model is {interval(row, 'kl', 'nats')}."
+            sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
+        sentences.append(self._gap_in_words(self._cells["effect"].iloc[-1]))
+        if pd.notna(row["kl"]):
+            sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}.")
         if row[self._size] and self._size in self._tables:
             members = self._tables[self._size][: row[self._size]]
             largest = members.sort_values("estimated_effect", key=abs, ascending=False, kind="stable")[:3]
-            finding += f" Its largest {self._size} are {', '.join(member_names(largest))}."
-        return finding
+            names = description.and_list(member_names(largest).tolist())
+            sentences.append(f"On the training pairs, the largest estimated effects in it are those of {names}.")
+        return " ".join(sentences)
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Faithfulness on held-out pairs")

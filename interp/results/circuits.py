@@ -16,12 +16,13 @@ from interp.errors import InputError, warn
 from interp.results import description, edit_words
 from interp.results.base import Result
 from interp.results.edit_words import effect_sign
-from interp.results.effects import NO_GAP
-from interp.results.text import counted
+from interp.results.text import counted, number
 from interp.stimuli.atomic import write_file
 from interp.stimuli.circuits import Circuit, as_circuit
 
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
+NO_GAP = "The mean gap between the whole model and the empty circuit may be zero, so no shares of it are given."
+KL_UNIT = "nats per token"
 
 
 def member_names(members: pd.DataFrame) -> pd.Series:
@@ -71,14 +72,33 @@ class WithCircuit(Result):
         apart = (
             f" There were separate members for {description.and_list([*places, 'the other tokens'])}." if places else ""
         )
+        embedding = " The embedding was part of every circuit, also of the empty one." if self._level == "node" else ""
         return (
             "A circuit runs on the clean text, while all that lies outside it takes its value from the corrupt "
-            f"run.{apart} The metric was {metric}. The controls were "
+            f"run.{embedding}{apart} The metric was {metric}. The controls were "
             f"{counted(arguments['controls'], 'random circuit')} of each size."
         )
 
     def _test(self) -> str:
-        return f"{super()._test()} A share of the gap between clean and corrupt has Fieller's interval."
+        return (
+            f"{super()._test()} The gap is the whole model's metric minus the empty circuit's, and a share of it has "
+            "Fieller's interval."
+        )
+
+    def _how_it_ran(self) -> str:
+        """The words of a finding that follow the name of a circuit."""
+        return f"was run on the clean texts, while every other {self._level} had its corrupt value at all tokens"
+
+    def _gap_in_words(self, gap: float) -> str:
+        """Give the sentence on the mean gap, of which the circuits recover a share."""
+        arguments, records = self._arguments, self._records()
+        size = gap * effect_sign(arguments)
+        wrong_way = ", which is in favour of the corrupt side" if size < 0 else ""
+        return (
+            f"The gap between the whole model and the empty circuit is {number(size)} "
+            f"{edit_words.unit_in_words(arguments, records)}{wrong_way}. "
+            f"The metric is {edit_words.metric_in_words(arguments['metric'], records)}."
+        )
 
     def areas(self) -> pd.DataFrame:
         """Give MIB's two areas, over circuits that have from 0.1% of the members to all of them.

@@ -39,7 +39,7 @@ class CollectResult(Result):
 
     @property
     def _keys(self) -> list[str]:
-        return ["site", "layer", *["unit"] * bool(self._tables["norms"]["unit"].notna().any())]
+        return ["site", "layer", "unit"] if self._tables["norms"]["unit"].notna().any() else ["site", "layer"]
 
     def _labels(self) -> list[str]:
         return [*self._keys, "id", *self.table.loc[:, "group":]]
@@ -62,9 +62,14 @@ class CollectResult(Result):
 
     def _finding(self, row: pd.Series) -> str:
         sites = self._arguments["sites"]
+        tokens = edit_words.at_in_words(self._arguments["at"])
+        read = f"as a mean over {tokens}" if self._arguments["pool"] else f"at {tokens}"
+        side = f" of the {self._arguments['side']} text" if edit_words.has_sides(self._records()) else ""
+        where = sites[0] if len(sites) == 1 else f"each of {counted(len(sites), 'site')}"
+        coded = " The vectors of a site with a basis hold its features." if self.meta.get("bases") else ""
         return (
-            f"Collected {counted(len(self.table), 'vector')} at each of {counted(len(sites), 'site')}. "
-            f"At {sites[0]} their mean length is {self._stated(row, 'norm')}."
+            f"Collected {counted(len(self.table), 'vector')} of {where}, {read}{side}."
+            f"{coded} At {sites[0]} their mean length is {self._stated(row, 'norm')}."
         )
 
     def _figure(self) -> go.Figure:
