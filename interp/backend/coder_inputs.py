@@ -48,10 +48,11 @@ class Preparation:
 
     @property
     def described(self) -> str:
-        """The steps that give a coder of the same weights other features, for its digest."""
+        """The steps that give a coder of the same weights other features or errors, for its digest."""
         steps = {
             f" of {self.reads}": self.reads not in (None, "mlp_in"),
             " without the value bias": self.offset is not None,
             " normalised": self.eps is not None,
+            " for a centred output": self.centres_output,
         }
         return "".join(words for words, is_taken in steps.items() if is_taken)

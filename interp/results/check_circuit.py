@@ -13,7 +13,7 @@ from interp.arguments import checked
 from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By
-from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, member_names
+from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, member_names, with_positive_kl
 from interp.results.edit_words import unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.circuits import Circuit
@@ -117,7 +117,7 @@ class CheckResult(WithCircuit):
         )
 
     def _finding(self, row: pd.Series) -> str:
-        gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
+        row, gap = with_positive_kl(row), means(self._headline_rows(), [], ["gap"]).iloc[0]
         ran = f"The circuit of {counted(self._arguments['size'], self._level)} {self._how_it_ran()}."
         empty = f"where the empty circuit's is {number(row['empty_kl'])}"
         if pd.isna(row["value"]):
@@ -125,7 +125,7 @@ class CheckResult(WithCircuit):
             return (
                 f"{ran} Its KL divergence from the model is {self._stated(row, 'kl', KL_UNIT)}, {empty}. "
                 f"The gap between the whole model and the empty circuit is {size}. "
-                "That may be chance, so no share of it is given."
+                "That may be chance and the true gap may be zero, so no share of it is given."
             )
         sentences = [
             ran,

@@ -64,7 +64,7 @@ class CollectResult(Result):
         sites = self._arguments["sites"]
         tokens = edit_words.at_in_words(self._arguments["at"])
         read = f"as a mean over {tokens}" if self._arguments["pool"] else f"at {tokens}"
-        side = f" of the {self._arguments['side']} text" if edit_words.has_sides(self._records()) else ""
+        side = f" in the {self._arguments['side']} text" if edit_words.has_sides(self._records()) else ""
         where = sites[0] if len(sites) == 1 else f"each of {counted(len(sites), 'site')}"
         coded = " The vectors of a site with a basis hold its features." if self.meta.get("bases") else ""
         return (
