@@ -61,13 +61,14 @@ def of_share(share: Series, count: Series) -> tuple[Series, Series]:
     return low, np.where(misses == 0, 1, stats.beta.ppf(0.975, hits + 1, misses))
 
 
-def of_cross_validated_share(share: Series, error: Series, groups: Series, rows: Series) -> tuple[Series, Series]:
+def of_cross_validated_share(share: Series, error: Series, groups: Series) -> tuple[Series, Series]:
     """Give the interval of a classifier's held-out accuracy, from its standard `error` over the groups.
 
-    It counts as many trials as that error implies: at least one for each group, and at most one for each row.
+    It counts as many trials as that error implies, and at least one for each group.
     """
-    variance = np.square(error * student(groups) / NORMAL)
-    trials = np.clip(_implied_trials(share, variance, groups), groups, rows)
+    # Groups that all score alike show no spread, so we add that of one group which is off by a half.
+    variance = np.square(error * student(groups) / NORMAL) + np.square(0.5 / groups)
+    trials = np.maximum(_implied_trials(share, variance, groups), groups)
     return of_share(np.where(groups > 1, share, np.nan), trials / CROSS_VALIDATED)
 
 

@@ -76,6 +76,24 @@ def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> floa
     return (count + 1) / (FLIPS + 1)
 
 
+def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picked: int, seed: int = 0) -> float:
+    """The same for one of several settings: how often random signs give any of them a mean as high as it has.
+
+    A group has one sign in all settings, so settings that move together count as one (Westfall and Young 1993).
+    """
+    counts = (~np.isnan(differences)).sum(0)
+    if not counts[picked]:
+        return np.nan
+    shares = np.nan_to_num(differences[:, counts > 0]) / counts[counts > 0]
+    totals = shares.sum(0)
+    ahead = totals - totals[np.count_nonzero(counts[:picked])]
+    random, count = np.random.default_rng(seed), 0
+    for _ in range(FLIPS // 1000):
+        flipped = random.integers(0, 2, (1000, len(shares)), dtype=bool)
+        count += np.count_nonzero((2 * (flipped @ shares) <= ahead).any(1))
+    return (count + 1) / (FLIPS + 1)
+
+
 def wilcoxon_p(differences: pd.Series, alternative: str = "two-sided") -> float:
     differences = differences.dropna()
     if not differences.any():

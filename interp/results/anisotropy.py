@@ -9,7 +9,7 @@ from interp.analysis.geometry import TOP_DIMENSIONS
 from interp.analysis.statistics import means
 from interp.results import description, theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import counted, doubt, interval
+from interp.results.text import counted, direction_of, doubt, interval, percent
 
 CELL = ["correction", "readout", "layer"]
 
@@ -52,13 +52,17 @@ class AnisotropyResult(Result):
         )
 
     def _finding(self, row: pd.Series) -> str:
-        after = "" if row["correction"] == "none" else f", corrected by {row['correction']},"
-        share = f" {TOP_DIMENSIONS} dimensions make {row['top_share']:.0%} of it." if pd.notna(row["top_share"]) else ""
+        after = "" if row["correction"] == "none" else f' and the correction "{row["correction"]}"'
         pairs = counted(len(self._headline_rows()), "pair")
-        return (
-            f"After the final norm{after} random tokens have a mean cosine of {interval(row, 'cosine')}, over {pairs}."
-            f"{doubt(row, 'cosine')}{share}"
+        finding = (
+            f"After the final norm{after}, the vectors of two random tokens have a mean cosine of "
+            f"{interval(row, 'cosine')}, over {pairs}.{doubt(row, 'cosine')}"
         )
+        if pd.isna(row["top_share"]) or direction_of(row, "cosine") <= 0:
+            return finding
+        # The other dimensions may lower the mean, and the share is then above 1.
+        share = "all" if row["top_share"] >= 1 else percent(row["top_share"])
+        return f"{finding} The {TOP_DIMENSIONS} dimensions that add most make up {share} of it."
 
     def _figure(self) -> go.Figure:
         figure = self._panels("Anisotropy by layer")

@@ -222,9 +222,13 @@ class Result(ABC):
     def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:
         """Such as "0.42 nats (95% interval 0.31 to 0.53), over 8 items"."""
         count = row["n"] if pd.isna(row.get(f"{name}_n")) else row[f"{name}_n"]
-        grouped = self.table["group"].nunique() < self._count
-        behind = f"{counted(count, 'group')} of items" if grouped else counted(count, "item")
+        behind = f"{counted(count, 'group')} of items" if self._is_grouped else counted(count, "item")
         return f"{interval(row, name, unit)}, over {behind}"
+
+    @property
+    def _is_grouped(self) -> bool:
+        """Whether some group has several items."""
+        return self.table["group"].nunique() < self._count
 
     @property
     def _count(self) -> int:

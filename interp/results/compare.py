@@ -1,6 +1,7 @@
 """Two results of one probe on the same items, such as a base and a tuned checkpoint's."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from typing import Any
 
@@ -9,18 +10,19 @@ import plotly.graph_objects as go
 
 from interp.analysis.anchors import spoken
 from interp.analysis.inactive import with_inactive
+from interp.analysis.picking import Pick, largest_mean
 from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.results import theme
+from interp.results import description, differences, edit_words, theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import require_matched
 from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
 from interp.results.score import SUBJECTS, main_span, with_margins
 from interp.results.sweep import by_size, in_cells
-from interp.results.sweep_panels import SweepPanels
-from interp.results.text import doubt, number
+from interp.results.sweep_panels import SweepPanels, is_thin
+from interp.results.text import number, picked_doubt
 
 # probe: (the columns that tell its rows apart, the values to compare)
 COMPARED = {
@@ -41,6 +43,8 @@ MEASURES = {
     "logp": "the log-probability of {}",
     "delta": "the log-probability per token of {}, clean minus corrupt",
 }
+UNITS = {"delta": "nats per token", "advantage": "nats per token", "rating": "points"}
+RUNS = ["the first run", "the second run"]
 
 
 @checked()
@@ -208,24 +212,71 @@ class CompareResult(Result):
         return []
 
     def _test(self) -> str:
-        return (
-            f"{super()._test()} The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's."
-        )
+        tests = "The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's."
+        picking = f" {description.picking_in_words('difference')}" if self._pick.among > 1 else ""
+        return f"{super()._test()} {tests}{picking}"
+
+    @cached_property
+    def _pick(self) -> Pick:
+        """A score's leading row is fixed beforehand. Any other is the largest difference."""
+        if self._arguments["probe"] == "score":
+            return Pick(float("nan"), 1)
+        among = self._cells[~is_thin(self._cells)] if self._arguments["probe"] == "sweep" else None
+        return largest_mean(self.table, self._keys, "difference", among=among)
 
     def _finding(self, row: pd.Series) -> str:
-        measure = MEASURES.get(row["measure"], "the " + row["measure"]).format(
-            SUBJECTS.get(row.get("span"), row.get("span"))
-        )
-        cell = "".join(f", {key} {row[key]}" for key in self._arguments["keys"] if key != "span")
-        if self._arguments["probe"] == "sweep":
-            methods = {source["arguments"].get("method", "exact") for source in self.meta["sources"].values()}
-            measure, cell = "the effect" if methods == {"exact"} else "the estimated effect", f" of {self._place(row)}"
-        among = f" (the largest change of {len(self._cells)})" * bool(cell and len(self._cells) > 1)
         first, second = self._names()
-        return (
-            f"For {measure}{cell}{among}, {second} minus {first} is {self._stated(row, 'difference')}: "
-            f"{number(row['second'])} against {number(row['first'])}.{doubt(row, 'difference')}"
+        is_picked = self._arguments["probe"] != "score" and len(self._cells) > 1
+        subject = (
+            f"The largest difference is in {self._subject(row)}. There" if is_picked else f"For {self._subject(row)}"
         )
+        doubt = picked_doubt(row, "difference", self._pick)
+        if not self.table["difference"].any():
+            doubt = " The two are equal on every item."
+        return (
+            f"{subject}, {second} minus {first} is {self._stated(row, 'difference', self._unit(row))}: "
+            f"{number(row['second'])} against {number(row['first'])}.{doubt}{self._causes()}"
+        )
+
+    def _subject(self, row: pd.Series) -> str:
+        """The words for the value that is compared in this row."""
+        probe, (first, second) = self._arguments["probe"], (source["arguments"] for source in self._sources)
+        if probe == "score":
+            return MEASURES[row["measure"]].format(SUBJECTS.get(row["span"], row["span"]))
+        if probe == "sample":
+            return f"the advantage of responses to the {row['side']} side"
+        if probe == "rate":
+            return "the model's rating"
+        effect, place = "the effect", ""
+        if probe == "sweep":
+            is_exact = first.get("method", "exact") == second.get("method", "exact") == "exact"
+            effect, place = "the effect" if is_exact else "the estimated effect", f" of {self._place(row)}"
+        elif probe == "localize":
+            effect, place = f"the {row['direction']} effect", f" of the top {row['k']} of {row['site']}"
+        elif first["sites"] == second["sites"]:
+            place = f" of {description.and_list(first['sites'], 6)}"
+        if first["at"] == second["at"] != "each" and not any("@" in site for site in first["sites"] + second["sites"]):
+            place += f" at {edit_words.at_in_words(first['at'], self._records())}"
+        if "scale" in row:
+            place += f", at scale {number(row['scale'])},"
+        return f"{effect}{place} on {edit_words.metric_in_words(first.get('metric'), self._records())}"
+
+    def _unit(self, row: pd.Series) -> str:
+        if row["measure"] == "effect":
+            return edit_words.unit_in_words(self._sources[0]["arguments"], self._records())
+        return UNITS.get(row["measure"], "nats summed over tokens")
+
+    @property
+    def _sources(self) -> list[dict[str, Any]]:
+        return list(self.meta["sources"].values())
+
+    def _causes(self) -> str:
+        """Say how the two runs differ, unless their names say it all."""
+        causes = differences.of_models(*self._sources) + differences.of_arguments(*self._sources)
+        if not causes or (len(causes) == 1 and self._names() != RUNS):
+            return ""
+        mixed = ", so the difference cannot be put down to one of these" if len(causes) > 1 else ""
+        return f" The two runs differ in {description.and_list(causes)}{mixed}."
 
     def _place(self, row: pd.Series) -> str:
         place = ".".join(str(row[key]) for key in ("site", "layer", "unit") if pd.notna(row.get(key)))
@@ -233,7 +284,7 @@ class CompareResult(Result):
             place += (
                 f" at position {row['position']}" if "position" in row else f" at {spoken(row['span'], row['part'])}"
             )
-        return place + (f", at scale {number(row['scale'])}" if "scale" in row else "")
+        return place
 
     def _shown_rows(self) -> pd.DataFrame:
         if self._arguments["probe"] != "sweep":
@@ -251,8 +302,9 @@ class CompareResult(Result):
         return panels.drawn(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
 
     def _names(self) -> list[str]:
-        models = [source["model"] + " (edited)" * bool(source.get("edits")) for source in self.meta["sources"].values()]
-        return models if len(set(models)) == 2 else ["the first run", "the second run"]
+        """The runs go by their models' names only where they were made by the same call."""
+        models = [differences.model_name(source) for source in self._sources]
+        return RUNS if models[0] == models[1] or differences.of_arguments(*self._sources) else models
 
     def _figure(self) -> go.Figure:
         if self._arguments["probe"] == "sweep":

@@ -1,5 +1,6 @@
 """What all results of patching share: effects beside the gap, and the sentences that state one."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import pandas as pd
@@ -94,16 +95,7 @@ class EffectResult(WithFeatures):
         return f"{self._edit(target, row['scale'] if self._doses else None)} {verb} {metric}."
 
     def _size(self, row: pd.Series) -> str:
-        unit = edit_words.unit_in_words(self._arguments, self._records())
-        if self._arguments.get("metric") != "kl":
-            return f"The mean effect is {self._stated(row, 'effect', unit)}."
-        in_table = ", which the table gives as a negative effect" if row["effect"] < 0 else ""
-        if edit_words.patches_clean(self._arguments):
-            # The clean run does not diverge from itself, so its effect is minus the edited run's divergence.
-            return f"The mean divergence is {self._stated(_negated(row).clip(lower=0), 'effect', unit)}{in_table}."
-        if row["effect"] < 0:
-            return f"Its mean fall is {self._stated(_negated(row), 'effect', unit)}{in_table}."
-        return f"Its mean rise is {self._stated(row, 'effect', unit)}."
+        return effect_size(row, self._arguments, self._records(), self._stated)
 
     def _beside_gap(self, row: pd.Series) -> str:
         if not self._has_sides:
@@ -126,6 +118,25 @@ class EffectResult(WithFeatures):
         picks = not self.table.empty and len(self._cells) > 1
         sentences = [description.MEAN_INTERVALS + (recovery if self._has_sides else "")]
         return " ".join([*sentences, description.picking_in_words(self._candidate)] if picks else sentences)
+
+
+def effect_size(
+    row: pd.Series,
+    arguments: edit_words.Arguments,
+    records: edit_words.Records,
+    stated: Callable[[pd.Series, str, str], str],
+) -> str:
+    """The sentence on the size of a row's effect. `stated` words a value with its interval and its count."""
+    unit = edit_words.unit_in_words(arguments, records)
+    if arguments.get("metric") != "kl":
+        return f"The mean effect is {stated(row, 'effect', unit)}."
+    in_table = ", which the table gives as a negative effect" if row["effect"] < 0 else ""
+    if edit_words.patches_clean(arguments, row.get("direction")):
+        # The clean run does not diverge from itself, so its effect is minus the edited run's divergence.
+        return f"The mean divergence is {stated(_negated(row).clip(lower=0), 'effect', unit)}{in_table}."
+    if row["effect"] < 0:
+        return f"Its mean fall is {stated(_negated(row), 'effect', unit)}{in_table}."
+    return f"Its mean rise is {stated(row, 'effect', unit)}."
 
 
 def _negated(row: pd.Series) -> pd.Series:

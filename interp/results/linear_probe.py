@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import intervals
-from interp.analysis.picking import Pick, largest_mean
+from interp.analysis.picking import TRAINED_ON_OTHER_FOLDS, Pick, largest_mean
 from interp.analysis.statistics import group_means, means
 from interp.arguments import checked
 from interp.errors import InputError
@@ -17,8 +17,6 @@ from interp.results.base import Result, merged_keys
 from interp.results.subspace import one_site
 from interp.results.text import held_out_doubt, interval, number
 
-# The best of many sites lies far out in the tail of what random labels give, which is heavier than its middle.
-BEST_SITE_INFLATION = 1.7
 SHARES = ["accuracy", "control_accuracy"]
 
 
@@ -50,10 +48,9 @@ class ProbeResult(Result):
         keys = merged_keys(by, self._keys, self._keys)
         summary = means(table, keys, [*SHARES, "selectivity"])
         errors = group_means(table, keys, SHARES).groupby(keys, dropna=False, sort=False)[SHARES].sem()
-        rows = table.groupby(keys, dropna=False, sort=False).size().to_numpy()
         for name in SHARES:
             summary[f"{name}_low"], summary[f"{name}_high"] = intervals.of_cross_validated_share(
-                summary[name].to_numpy(), errors[name].to_numpy(), summary["n"].to_numpy(), rows
+                summary[name].to_numpy(), errors[name].to_numpy(), summary["n"].to_numpy()
             )
         middle = summary["selectivity"]
         margin = (summary["selectivity_high"] - middle) * np.sqrt(intervals.CROSS_VALIDATED)
@@ -65,7 +62,7 @@ class ProbeResult(Result):
     @cached_property
     def _pick(self) -> Pick:
         rows = self.table.assign(gain=self.table["correct"] - self._baseline)
-        return largest_mean(rows, self._keys, "gain", sign=1, inflation=BEST_SITE_INFLATION)
+        return largest_mean(rows, self._keys, "gain", sign=1, inflation=TRAINED_ON_OTHER_FOLDS)
 
     def _procedure(self) -> str:
         arguments = self._arguments
@@ -86,10 +83,10 @@ class ProbeResult(Result):
     def _finding(self, row: pd.Series) -> str:
         label, baseline = self._arguments["label"], self._baseline
         task = "tell clean from corrupt" if label is None else f'predict the column "{label}"'
-        site = f"{row['site']}.{row['layer']}"
+        site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self._arguments["at"])
         subject = f"It does best at {site}, where its" if len(self._cells) > 1 else f"At {site}, its"
         return (
-            f"A classifier was trained to {task} from the activations at {self._arguments['at']}. "
+            f"A classifier was trained to {task} from the activations at {tokens}. "
             f"{subject} accuracy on held-out items is {self._stated(row, 'accuracy')}."
             f"{held_out_doubt(row, 'accuracy', self._pick, 'site', baseline)} Always giving the commonest label "
             f"scores {number(baseline)}, and a classifier trained on shuffled labels "

@@ -1,20 +1,25 @@
 """Whether sites chosen on some items work on others, and better than random ones."""
 
 from collections.abc import Hashable
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis import intervals
-from interp.analysis.statistics import bonferroni, means, sign_flip_p, with_counts
+from interp.analysis.picking import LEVEL, Pick
+from interp.analysis.statistics import bonferroni, means, sign_flip_p, sign_flip_p_of_picked, with_counts
 from interp.results import description, edit_words, theme
 from interp.results.base import merged_keys
 from interp.results.edit_words import edit_in_words, effect_sign, effect_unit, has_sides, metric_in_words, patches_clean
+from interp.results.effects import effect_size
 from interp.results.features import WithFeatures
-from interp.results.text import counted, doubt, listing, number
+from interp.results.text import counted, direction_of, doubt, listing, number, p_value
 
 VALUES = ["effect", "random_effect"]
+# With fewer groups in every fold, p_by_fold is above the level even if all of them agree: 2 folds / 2 ** 5 = 0.06.
+FEWEST_IN_A_FOLD = 6
 
 
 def _fold_weights(folds: pd.Series) -> np.ndarray:
@@ -26,12 +31,17 @@ def _tests(differences: pd.Series, folds: pd.Series, seed: int) -> dict[str, flo
     """Neither calls it an effect where the mean that is shown is none, nor `p_by_fold` where any fold has none."""
     weighted = differences * _fold_weights(folds)
     pooled = differences if weighted.mean() > 0 or differences.mean() <= 0 else weighted
-    by_fold = pd.Series([sign_flip_p(own.to_numpy(), seed) for _, own in differences.groupby(folds)], dtype=float)
-    agree = (differences.groupby(folds).mean() > 0).all()
+    by_fold = [sign_flip_p(in_fold.to_numpy(), seed) for _, in_fold in differences.groupby(folds)]
     return {
         "p": sign_flip_p(pooled.to_numpy(), seed),
-        "p_by_fold": bonferroni(by_fold).min() if agree else bonferroni(by_fold).max(),
+        "p_by_fold": _over_folds(by_fold, agree=(differences.groupby(folds).mean() > 0).all()),
     }
+
+
+def _over_folds(p_by_fold: list[float], agree: bool) -> float:
+    """One fold's test is enough if the folds `agree` on the sign. Otherwise the weakest counts."""
+    corrected = bonferroni(pd.Series(p_by_fold, dtype=float))
+    return corrected.min() if agree else corrected.max()
 
 
 class HeldOutResult(WithFeatures):
@@ -78,9 +88,19 @@ class HeldOutResult(WithFeatures):
     def _keys(self) -> list[str]:
         return list(self._natural)
 
+    @cached_property
+    def _candidates(self) -> pd.DataFrame:
+        """The rows that the finding picks from. One with no controls, or too few groups to test, gives way."""
+        cells = self._cells
+        if cells["over_random"].notna().any():
+            cells = cells.dropna(subset="over_random")
+        sizes = self.table.groupby([*self._keys, "fold"])["group"].nunique().groupby(self._keys).max()
+        is_testable = cells.join(sizes, on=self._keys)["group"] >= FEWEST_IN_A_FOLD
+        return cells[is_testable] if is_testable.any() else cells
+
     def _leading(self) -> Hashable:
         """The setting that beats random sites by most, in the direction that sites were ranked in."""
-        cells = self._cells
+        cells = self._candidates
         strength = cells["over_random"] if cells["over_random"].notna().any() else cells["effect"]
         return (strength * effect_sign(self._arguments)).idxmax()
 
@@ -147,35 +167,69 @@ class HeldOutResult(WithFeatures):
             "settings."
         )
 
+    @cached_property
+    def _pick(self) -> Pick:
+        """The leading row's `p_by_fold`, allowing for its being the best row. Without controls, it tests the effect."""
+        groups = self._by_group(self._keys).merge(self._candidates[self._keys])
+        controls = groups["random_effect"] if self._cells["over_random"].notna().any() else 0
+        groups["value"] = effect_sign(self._arguments) * (groups["effect"] - controls)
+        groups = groups.dropna(subset="value")
+        lead = tuple(self._lead[self._keys])
+        by_fold, agree = [], True
+        for _, in_fold in groups.groupby("fold"):
+            wide = in_fold.pivot_table("value", "group", self._keys, sort=False)
+            if lead in wide:
+                picked = wide.columns.get_loc(lead)
+                by_fold.append(sign_flip_p_of_picked(wide.to_numpy(float), picked, self._arguments["seed"]))
+                agree = agree and wide[lead].mean() > 0
+        return Pick(_over_folds(by_fold, agree), len(self._candidates))
+
     def _finding(self, row: pd.Series) -> str:
-        cells, records = self._cells, self._records()
-        route = f", found on {row['found_on']} and tried on {row['tried_on']}," if "found_on" in row else ""
-        among = f" (the strongest of {len(cells)} settings)" if len(cells) > 1 else ""
-        clean = patches_clean(self._arguments, row["direction"])
-        edit = edit_in_words(self._arguments, has_sides(records), row["direction"]).replace(" it", " each", 1)
-        change = "raises" if (row["effect"] > 0) != clean else "lowers"
-        finding = (
-            f"On held-out items{among}, the top {row['k']} of {row['site']}{route} have a "
-            f"{'necessity' if clean else 'sufficiency'} effect of "
-            f"{self._stated(row, 'effect', effect_unit(self._arguments))}."
-            f"{doubt(row, 'effect')}"
-        )
-        if row["effect"]:
-            finding += f" {edit} {change} {metric_in_words(self._arguments['metric'], records)}."
-        sets = list(
-            dict.fromkeys(listing(sorted(own, key=_in_order)) for own in self._chosen(self._headline_rows())["sites"])
-        )
-        finding += (
-            f" They are {sets[0]}."
-            if len(sets) == 1
-            else f" By fold, they are: {'; '.join(sets[:3])}{'; …' * (len(sets) > 3)}."
-        )
-        if pd.isna(row["p"]):
-            return finding
+        arguments, records = self._arguments, self._records()
+        chosen, tried = "some items", "held-out items"
+        if "found_on" in row:
+            chosen, tried = f'"{row["found_on"]}"', f'held-out items of "{row["tried_on"]}"'
+        best = f" What follows is the strongest of {self._pick.among} settings." if self._pick.among > 1 else ""
+        if len(self._cells) > self._pick.among:
+            best += " The table's other settings have too few sites or groups for a test."
+        target = f"the top {row['k']} of {row['site']} at {edit_words.at_in_words(arguments['at'], records)}"
+        edit = edit_in_words(arguments, has_sides(records), row["direction"], target)
+        metric = metric_in_words(arguments["metric"], records)
+        direction = direction_of(row, "effect")
+        if direction and self._pick.p < LEVEL:
+            raises = (direction > 0) != patches_clean(arguments, row["direction"])
+            change = f"{edit} {'raises' if raises else 'lowers'} {metric}."
+        else:
+            change = f"{edit_words.edit_as_sentence(edit)} The metric was {metric}."
         return (
-            f"{finding} Random sites give {number(row['random_effect'])}, and the chosen ones beat them in "
-            f"{(cells['p_corrected'] < 0.05).sum()} of {counted(cells['p'].count(), 'test')} (corrected p < 0.05)."
+            f"Sites were chosen on {chosen} and tried on {tried}.{best} {change} "
+            f"{effect_size(row, arguments, records, self._stated)}{doubt(row, 'effect')} {self._sites_by_fold()} "
+            f"{self._verdict(row)}{edit_words.unedited_note(arguments, records)}"
         )
+
+    def _sites_by_fold(self) -> str:
+        folds = self._chosen(self._headline_rows())["sites"]
+        sets = list(dict.fromkeys(listing(sorted(sites, key=_in_order)) for sites in folds))
+        if len(sets) == 1:
+            return f"Every fold had {sets[0]}."
+        return f"By fold, the sites were: {'; '.join(sets[:3])}{'; …' if len(sets) > 3 else ''}."
+
+    def _verdict(self, row: pd.Series) -> str:
+        """Say whether the chosen sites beat random ones, or have any effect where no random ones were tried."""
+        picking = f", allowing for the {self._pick.among} settings" if self._pick.among > 1 else ""
+        test = f"({p_value(self._pick.p)} by fold{picking})"
+        holds = self._pick.p < LEVEL
+        if pd.isna(row["random_effect"]):
+            verdict = f"No random sites were tried. The effect {'holds up' if holds else 'may be chance'} {test}."
+        else:
+            # A divergence is stated as a positive number, and so is that of the random sites.
+            is_negated = self._arguments["metric"] == "kl" and row["effect"] < 0
+            outcome = "the chosen ones beat them" if holds else "any lead of the chosen ones may be chance"
+            random = number(-row["random_effect"] if is_negated else row["random_effect"])
+            verdict = f"Random sites give {random}, and {outcome} {test}."
+        if not holds and self._headline_rows().groupby("fold")["group"].nunique().max() < FEWEST_IN_A_FOLD:
+            verdict += f" That test needs at least {FEWEST_IN_A_FOLD} groups in a fold, so give it more items."
+        return verdict
 
 
 def _in_order(site: str) -> list[int]:

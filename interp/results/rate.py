@@ -7,7 +7,7 @@ from interp.analysis.judgements import agreement_by_item, correlations
 from interp.analysis.statistics import means
 from interp.results import description, theme
 from interp.results.base import Result
-from interp.results.text import doubt, interval
+from interp.results.text import counted, doubt_of_words, interval
 
 
 class RateResult(Result):
@@ -43,19 +43,26 @@ class RateResult(Result):
     def _test(self) -> str:
         return f"{super()._test()} {description.CORRELATION_INTERVALS}"
 
+    @property
+    def _top(self) -> int:
+        """The highest rating."""
+        return 7 if self._arguments["method"] == "expectation" else 100
+
     def _finding(self, row: pd.Series) -> str:
-        finding = f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
+        finding = (
+            f"The model rated how alike a word's two senses are, from 1 to {self._top}. "
+            f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
+        )
         if pd.notna(row.get("spearman")):
-            return (
-                f"{finding} Their Spearman correlation with people's is "
-                f"{interval(row, 'spearman')}.{doubt(row, 'spearman')}"
-            )
-        if pd.notna(row.get("auc")):
-            return (
-                f"{finding} Their AUC for same against different senses is "
-                f"{interval(row, 'auc')}.{doubt(row, 'auc', 0.5)}"
-            )
-        return finding
+            name, words, chance = "spearman", "Spearman correlation with people's", 0.0
+        elif pd.notna(row.get("auc")):
+            name, words, chance = "auc", "AUC for same against different senses", 0.5
+        elif pd.notna(row["rating"]):
+            return f"{finding} Their mean is {interval(row, 'rating')}."
+        else:
+            return finding
+        pairs = counted(row.get(f"{name}_n", row["n"]), "pair")
+        return f"{finding} Their {words} is {interval(row, name)}, over {pairs}.{doubt_of_words(row, name, chance)}"
 
     def _figure(self) -> go.Figure:
         ratings = self.table["rating"].dropna()
@@ -64,7 +71,7 @@ class RateResult(Result):
             figure.add_annotation(
                 text="No reply had a usable rating.", showarrow=False, xref="x domain", yref="y domain", x=0.5, y=0.5
             )
-        top, width = (7, 0.1) if self._arguments["method"] == "expectation" else (100, 1)
+        top, width = self._top, 0.1 if self._top == 7 else 1
         figure.add_histogram(
             x=ratings,
             xbins={"start": 1 - width / 2, "end": top + width / 2, "size": width},

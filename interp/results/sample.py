@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -12,7 +11,7 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.results import description, theme
 from interp.results.base import Result, merged_keys
 from interp.results.matching import numbered_in
-from interp.results.text import doubt, interval
+from interp.results.text import direction_of, doubt, interval
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pairs
 
@@ -79,14 +78,15 @@ class SampleResult(Result):
         )
 
     def _finding(self, row: pd.Series) -> str:
-        likelier = {1: "likelier", -1: "less likely", 0: "no likelier"}[np.sign(row["advantage"])]
+        likelier = {1: "likelier", -1: "less likely", 0: "not clearly likelier"}[direction_of(row, "advantage")]
         others = "".join(
-            f" For the {own['side']} side's it is {interval(own, 'advantage')}."
-            for _, own in self._cells[1:].iterrows()
+            f" For responses to the {other['side']} side it is {interval(other, 'advantage')}."
+            for _, other in self._cells[1:].iterrows()
         )
         return (
-            f"Responses to the {row['side']} side are {likelier} under their own prompt than under the other: their "
-            f"advantage is {self._stated(row, 'advantage', 'nats per token')}.{doubt(row, 'advantage')}{others} "
+            f"Sampled responses to the {row['side']} side are {likelier} under their own prompt than under the other: "
+            f"their advantage in log-probability is {self._stated(row, 'advantage', 'nats per token')}."
+            f"{doubt(row, 'advantage')}{others} "
             "Any two different prompts give a positive value on average, so compare its size with a control's."
         )
 

@@ -3,15 +3,15 @@
 from collections.abc import Hashable
 from functools import cached_property
 
-import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.statistics import means
 from interp.results import edit_words, theme
 from interp.results.base import Result, merged_keys
-from interp.results.text import doubt, interval
+from interp.results.text import direction_of, doubt, interval
 
+SUMMED = "nats summed over tokens"
 ADDED = ("accuracy", "margin", "gap", "logp")
 SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}
 
@@ -120,43 +120,58 @@ class ScoreResult(Result):
     def _finding(self, row: pd.Series) -> str:
         subject = SUBJECTS[row["span"]]
         if self._measure == "logp":
-            return f"The log-probability of {subject} is {self._stated(row, 'logp', 'nats')}."
+            return f"The mean log-probability of {subject} is {self._stated(row, 'logp', SUMMED)}."
         if pd.isna(row.get("margin")):
             return f"No item has a score of {subject} on both sides."
         if self._has_foils:
             return self._of_foils(row)
         if self.meta["kinds"] == ["sentence"]:
-            margins = self._headline_rows()["margin"]
-            worse = (
-                (margins < 0).astype(float).where(margins.notna()).groupby(self._headline_rows()["group"]).mean().mean()
-            )
-            side = "the clean" if row["accuracy"] > 0.5 else "the corrupt" if worse > 0.5 else "neither"
-            return (
-                f"The model prefers {side} sentence in most pairs: its accuracy is {self._stated(row, 'accuracy')}."
-                f"{doubt(row, 'accuracy', 0.5)} Clean minus corrupt is {interval(row, 'delta_sum', 'nats')}."
-            )
-        low, high = (row["delta_sum"] if pd.isna(row[end]) else row[end] for end in ("delta_sum_low", "delta_sum_high"))
-        verdict = "higher" if low > 0 else "lower" if high < 0 else "not clearly different"
+            return self._of_sentences(row)
+        verdict = {1: "higher", -1: "lower", 0: "not clearly different"}[direction_of(row, "delta_sum")]
         return (
             f"The log-probability of {subject} is {verdict} on the clean side: clean minus corrupt is "
-            f"{self._stated(row, 'delta_sum', 'nats')}.{doubt(row, 'delta_sum')} The clean side wins with an accuracy "
-            f"of {interval(row, 'accuracy')}."
+            f"{self._stated(row, 'delta_sum', SUMMED)}.{doubt(row, 'delta_sum')} "
+            f"{self._accuracy(row, 'the clean side scores higher')}"
+        )
+
+    def _accuracy(self, row: pd.Series, success: str) -> str:
+        items = "a group's items" if self._is_grouped else "items"
+        share = f"the {'mean ' if self._is_grouped else ''}share of {items} in which {success}"
+        return f"The accuracy, which is {share}, is {interval(row, 'accuracy')}."
+
+    def _of_sentences(self, row: pd.Series) -> str:
+        # A tie is a miss, so a low accuracy need not mean that the corrupt sentence is preferred.
+        rows = self._headline_rows().dropna(subset="margin")
+        losses = means(rows.assign(lost=(rows["margin"] < 0).astype(float)), [], ["lost"], shares=["lost"]).iloc[0]
+        if direction_of(row, "accuracy", 0.5) > 0:
+            verdict = "the clean sentence in most pairs"
+        elif direction_of(losses, "lost", 0.5) > 0:
+            verdict = "the corrupt sentence in most pairs"
+        else:
+            verdict = "neither sentence clearly"
+        ties = " Pairs whose sentences score the same count as misses." if (rows["margin"] == 0).any() else ""
+        return (
+            f"The model prefers {verdict}: its accuracy is {self._stated(row, 'accuracy')}."
+            f"{doubt(row, 'accuracy', 0.5)}{ties} In log-probability, clean minus corrupt is "
+            f"{interval(row, 'delta_sum', SUMMED)}."
         )
 
     def _of_foils(self, row: pd.Series) -> str:
-        prefers = {1: "the answer to the foil", -1: "the foil to the answer", 0: "neither answer nor foil"}
+        prefers = {
+            1: "the answer to the foil on average",
+            -1: "the foil to the answer on average",
+            0: "neither answer nor foil clearly",
+        }
         paired = pd.notna(row.get("gap"))
         finding = (
-            f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[np.sign(row['margin'])]} on "
-            "average: "
-            f"the answer's log-probability minus the foil's is {self._stated(row, 'margin', 'nats')}."
-            f"{doubt(row, 'margin')} Its accuracy is {interval(row, 'accuracy')}."
+            f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[direction_of(row, 'margin')]}: "
+            f"the answer's log-probability minus the foil's is {self._stated(row, 'margin', SUMMED)}."
+            f"{doubt(row, 'margin')} {self._accuracy(row, 'the answer scores higher')}"
         )
         if not paired:
             return finding
-        way = ", in favour of the corrupt side" * (row["gap"] < 0)
-        unsure = ", and may be zero" * (row["gap_low"] <= 0 <= row["gap_high"])
-        return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}{unsure}."
+        way = {1: "", -1: ", in favour of the corrupt side", 0: ", and may be zero"}[direction_of(row, "gap")]
+        return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
 
     def _figure(self) -> go.Figure:
         """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
@@ -173,7 +188,7 @@ class ScoreResult(Result):
                 theme.add_box(figure, main["margin"] - main["gap"], main["id"], "corrupt", 1)
                 theme.add_box(figure, main["gap"], main["id"], "gap", 2)
             theme.add_mean(figure, self._lead, self._measure, name)
-            return figure.update_yaxes(title="nats", rangemode="tozero")
+            return figure.update_yaxes(title=SUMMED, rangemode="tozero")
         shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
         spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._lead["span"]))
         figure = self._panels("Log-probability, clean minus corrupt", list(spans) or [""], across=True)

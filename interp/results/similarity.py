@@ -15,10 +15,19 @@ from interp.errors import InputError, require_choice
 from interp.results import description, theme
 from interp.results.base import Result, merged_keys, rows_of
 from interp.results.matching import require_matched
-from interp.results.text import counted, doubt, interval
+from interp.results.text import counted, doubt_of_words, interval, one_line
 
 SERIES = ["reading", "correction"]
 CELL = [*SERIES, "readout", "layer"]
+# Where each reading takes the word's vector from. The others take it from the last token of a cue.
+PLACES = {
+    "plain": "at the word",
+    "echo": "at the word in a second copy of its sentence",
+    "joint": "at the word in a second copy of both sentences",
+    "recall": "at the word as it is repeated after its sentence",
+    "generated": "at the word in the model's own copy of the sentences",
+    "blend": "in eight ways, whose cosines were averaged",
+}
 
 
 class SimilarityResult(Result):
@@ -193,20 +202,19 @@ class SimilarityResult(Result):
         return description.CORRELATION_INTERVALS
 
     def _finding(self, row: pd.Series) -> str:
-        if pd.isna(row[self._statistic]):
-            return f"The cosines ({_cell_name(row)}) are too few, or all equal, to compare with people."
+        vectors = "features" if self.meta.get("coded") else "vectors"
+        read = f"A word's {vectors} in two sentences were compared {_cell_in_words(row)}."
+        statistic = self._statistic
+        if pd.isna(row[statistic]):
+            return f"{read} Their cosines are too few, or all equal, to compare with people."
         claim = {
             "spearman": "have a Spearman correlation with people's ratings of",
             "auc": "have an AUC for same against different senses of",
             "cosine": "have a mean of",
-        }[self._statistic]
-        count = row.get(f"{self._statistic}_n", row["n"])
-        unsure = "" if self._statistic == "cosine" else doubt(row, self._statistic, 0.5 * (self._statistic == "auc"))
-        return (
-            f"The cosines{' of the features' * bool(self.meta.get('coded'))} ({_cell_name(row)}) {claim} "
-            f"{interval(row, self._statistic)}, over "
-            f"{counted(count, 'pair')}.{unsure}"
-        )
+        }[statistic]
+        pairs = counted(row.get(f"{statistic}_n", row["n"]), "pair")
+        doubt = "" if statistic == "cosine" else doubt_of_words(row, statistic, 0.5 if statistic == "auc" else 0)
+        return f"{read} Their cosines {claim} {interval(row, statistic)}, over {pairs}.{doubt}"
 
     def _figure(self) -> go.Figure:
         title = {"spearman": "Spearman with people", "auc": "AUC for same against different", "cosine": "mean cosine"}[
@@ -222,6 +230,17 @@ class SimilarityResult(Result):
             else:
                 theme.add_by_readout(figure, rows, self._statistic, name, index, self._lead)
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
+
+
+def _cell_in_words(row: pd.Series) -> str:
+    """Such as "at the word, after the final norm"."""
+    place = PLACES.get(row["reading"], f'at the last token of the cue "{one_line(row["reading"][:40])}"')
+    if pd.notna(row["layer"]):
+        depth = f"after layer {row['layer']}"
+    else:
+        depth = "after the final norm" if row["readout"] == "final" else f"over the {row['readout']} layers"
+    corrected = "" if row["correction"] == "none" else f' and with the correction "{row["correction"]}"'
+    return f"{place}, {depth}{corrected}"
 
 
 def _cell_name(row: pd.Series) -> str:

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.analysis.picking import TRAINED_ON_OTHER_FOLDS, Pick, largest_mean
 from interp.analysis.statistics import means
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.results import description, edit_words, theme
 from interp.results.base import Result, merged_keys
-from interp.results.edit_words import metric_in_words
-from interp.results.text import doubt, interval, listing, number
+from interp.results.text import held_out_doubt, interval, listing, number, share_of_items
 
 FITTINGS = {
     "das": "distributed alignment search",
@@ -108,23 +109,38 @@ class SubspaceResult(Result):
             "answers."
         )
 
+    @cached_property
+    def _pick(self) -> Pick:
+        # Only "das" is trained on the metric itself. A transfer to new items shares no folds with its source.
+        is_crossed = "das" in self._arguments["method"] and self.table["fold"].notna().any()
+        inflation = TRAINED_ON_OTHER_FOLDS if is_crossed else 1
+        return largest_mean(self.table, self._keys, "effect", sign=1, inflation=inflation)
+
     def _finding(self, row: pd.Series) -> str:
-        arguments, cells = self._arguments, len(self._cells)
-        route = f", found on {row['found_on']} and tried on {row['tried_on']}," if "found_on" in row else ""
-        among = f" (the strongest of {cells})" * (cells > 1)
+        arguments, records = self._arguments, self._records()
+        fitted, tried = "some items", "held-out items"
+        if "found_on" in row:
+            fitted, tried = f'"{row["found_on"]}"', f'held-out items of "{row["tried_on"]}"'
+        at = int(row["at"]) if row["at"].lstrip("-").isdigit() else row["at"]
+        place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(at, records)}"
+        largest = f"The largest effect is that of {place}" if len(self._cells) > 1 else f"It lies in {place}"
+        doubt = held_out_doubt(row, "effect", self._pick, "site")
+        unit = edit_words.unit_in_words({"metric": None}, records)
         finding = (
-            f"On held-out items{among}, the subspace of {row['site']}.{row['layer']} at {row['at']}{route} (rank "
-            f"{arguments['rank']}, by {arguments['method']}) has an effect of {self._stated(row, 'effect', 'nats')}, "
-            "on "
-            f"{metric_in_words(None, self._records())}.{doubt(row, 'effect')} The whole site gives "
-            f"{number(row['whole_effect'])}, a random subspace {number(row['random_effect'])} and the control task "
-            f"{number(row['control_effect'])}, so its selectivity is {interval(row, 'selectivity')}."
+            f"A subspace of rank {arguments['rank']} was fitted on {fitted} (by {arguments['method']}), and patched "
+            f"from the clean run into the corrupt run of {tried}. {largest}. Its effect on "
+            f"{edit_words.metric_in_words(None, records)} is {self._stated(row, 'effect', unit)}.{doubt} "
+            f"The whole site gives {number(row['whole_effect'])}, a random subspace {number(row['random_effect'])} "
+            f"and the control task {number(row['control_effect'])}, so its selectivity is "
+            f"{interval(row, 'selectivity')}."
         )
         if row["effect"] > 0 and (row["selectivity"] <= 0 or row["selectivity_low"] <= 0):
             finding += " That is not clearly above 0, so the effect may come from the fitting alone."
-        if "flipped" in row:
-            finding += f" The patched run prefers the clean answer in {row['flipped']:.0%} of the items."
-        return finding
+        if pd.notna(row.get("flipped")):
+            rows = self._headline_rows()
+            share = share_of_items(row["flipped"], grouped=rows["group"].nunique() < rows["id"].nunique())
+            finding += f" The patched run prefers the clean answer in {share}."
+        return finding + edit_words.unedited_note({"at": at}, records)
 
     def _figure(self) -> go.Figure:
         cells = list(self._cells.groupby(self._keys[:-1], sort=False))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from interp.analysis.intervals import FEWEST_GROUPS
 from interp.analysis.picking import LEVEL, Pick
 from interp.arguments import checked
 from interp.errors import InputError
@@ -42,6 +43,13 @@ def doubt(row: pd.Series, name: str, chance: float = 0) -> str:
     return f" The interval covers {number(chance) if chance else 'zero'}, so this may be chance."
 
 
+def doubt_of_words(row: pd.Series, name: str, chance: float = 0) -> str:
+    """The same for a statistic of word pairs, which may have many pairs and yet too few words."""
+    if pd.isna(row[f"{name}_low"]):
+        return f" An interval needs pairs of at least {FEWEST_GROUPS} words, so this may be chance."
+    return doubt(row, name, chance)
+
+
 def picked_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chance: float = 0) -> str:
     """A sentence to follow a value that was picked from several: whether it stands, allowing for the picking."""
     if pick.among < 2 or pd.isna(row.get(f"{name}_low")):
@@ -59,13 +67,22 @@ def held_out_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", ch
     if pick.p < LEVEL:
         return ""
     if row[name] < chance:
-        return f" That is worse than {number(chance) if chance else 'no effect'}, which may be chance."
-    return f" As each fold was tested on what the others taught, this may be chance ({p_value(pick.p)})."
+        return f" That is below {number(chance) if chance else 'zero'}, so any success may be chance."
+    return f" As the folds share their training items, this may be chance ({p_value(pick.p)})."
 
 
 def is_clear(row: pd.Series, name: str, chance: float = 0) -> bool:
     """Whether a value has an interval that lies wholly on one side of `chance`."""
     return not doubt(row, name, chance)
+
+
+def direction_of(row: pd.Series, name: str, chance: float = 0) -> int:
+    """Give 1 or -1 for a value that is clearly above or below `chance`, and else 0.
+
+    One group has no interval, but its own value is certain.
+    """
+    low, high = (row[name] if pd.isna(end) else end for end in (row[f"{name}_low"], row[f"{name}_high"]))
+    return 1 if low > chance else -1 if high < chance else 0
 
 
 def p_value(p: float) -> str:
@@ -75,6 +92,14 @@ def p_value(p: float) -> str:
 
 def percent(share: float) -> str:
     return "under 1%" if abs(share) < 0.005 else f"{share:.0%}"
+
+
+def share_of_items(share: float, grouped: bool) -> str:
+    """Such as "15% of the items". Where items lie in groups, the share is a mean over the groups."""
+    stated = f"{share:.0%}"
+    if 0 < share < 1:
+        stated = {"0%": "under 1%", "100%": "over 99%"}.get(stated, stated)
+    return f"{stated} of a group's items, on average" if grouped else f"{stated} of the items"
 
 
 def counted(count: float, noun: str) -> str:
