@@ -44,6 +44,8 @@ MEASURES = {
     "delta": "the log-probability per token of {}, clean minus corrupt",
 }
 UNITS = {"delta": "nats per token", "advantage": "nats per token", "rating": "points"}
+# The same call, batched in another way, gives values that differ by less than this share of the largest.
+ROUNDING = 1e-4
 RUNS = ["the first run", "the second run"]
 
 
@@ -231,8 +233,8 @@ class CompareResult(Result):
             f"The largest difference is in {self._subject(row)}. There" if is_picked else f"For {self._subject(row)}"
         )
         doubt = picked_doubt(row, "difference", self._pick)
-        if not self.table["difference"].any():
-            doubt = " The two are equal on every item."
+        if self.table["difference"].abs().max() <= ROUNDING * self.table["first"].abs().max():
+            doubt = " The two are equal on every item, up to rounding."
         return (
             f"{subject}, {second} minus {first} is {self._stated(row, 'difference', self._unit(row))}: "
             f"{number(row['second'])} against {number(row['first'])}.{doubt}{self._causes()}"

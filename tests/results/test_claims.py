@@ -124,7 +124,7 @@ def test_a_comparison_names_the_models_only_where_nothing_else_differs():
     assert "the second run minus the first run" in both
     assert "differ in the model (" in both
     assert "replace_with (pair against zero), so the difference cannot be put down to one of these" in both
-    assert compared("gpt2").endswith("The two are equal on every item.")
+    assert compared("gpt2").endswith("The two are equal on every item, up to rounding.")
 
 
 def test_many_pairs_of_few_words_say_that_it_is_words_that_are_lacking():

@@ -57,6 +57,16 @@ def assert_quotes(result, row, value):
         assert "chance" in finding or not low <= 0 <= high, finding
 
 
+def as_stated(row, options):
+    """A divergence is stated as a positive number."""
+    quoted = row.copy()
+    if options["metric"] == "kl" and row["effect"] < 0:
+        quoted[["effect", "effect_low", "effect_high"]] = -row[["effect", "effect_high", "effect_low"]].to_numpy(float)
+        if options["direction"] == "necessity":
+            quoted["effect_low"] = np.maximum(quoted["effect_low"], 0)
+    return quoted
+
+
 PATCHING = {
     "heads": lambda model, pairs, **options: interp.sweep(model, pairs, "head", at="all", **options),
     "tokens": lambda model, pairs, **options: interp.sweep(model, pairs, "resid_post", layers=[0, 1], **options),
@@ -82,12 +92,7 @@ OPTIONS = st.fixed_dictionaries(
 def test_a_patchs_sentence_names_and_quotes_the_leading_row(name, family, pairs, options):
     result = PATCHING[name](tiny.model(family), pairs, **options)
     row, summary, finding = leading(result), result.summary(), result.finding()
-    quoted = row.copy()
-    if options["metric"] == "kl" and row["effect"] < 0:
-        quoted[["effect", "effect_low", "effect_high"]] = -row[["effect", "effect_high", "effect_low"]].to_numpy(float)
-        if options["direction"] == "necessity":
-            quoted["effect_low"] = np.maximum(quoted["effect_low"], 0)
-    assert_quotes(result, quoted, "effect")
+    assert_quotes(result, as_stated(row, options), "effect")
     assert abs(row["effect"]) >= summary["effect"][summary["n"] == summary["n"].max()].abs().max()
     if "site" in row:
         assert re.search(
@@ -132,7 +137,7 @@ def test_scores_comparisons_and_held_out_tests_quote_their_leading_rows(pairs, o
     assert (lead["span"], lead["measure"], lead["first"]) == (row["span"], value, pytest.approx(row[value]))
     if len(pairs) > 4:
         found = interp.localize(tiny.model(), pairs, "head", k=[1, 2], controls=1, **options)
-        assert_quotes(found, row := leading(found), "effect")
+        assert_quotes(found, as_stated(row := leading(found), options), "effect")
         assert f"top {row['k']} of head" in found.finding()
         assert all(
             site in found.finding() for sites in found.table.query(f"k == {row['k']}")["sites"] for site in sites
