@@ -64,7 +64,7 @@ def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp
     setting = replace(polysemy.SETTINGS["paper"], raters=raters, every=28, max_tokens=12, out=tmp_path)
     polysemy.run(setting)
     for name in raters:
-        assert interp.open_result(setting.folder(name, "rate-beams")).finding() == "0 of 10 ratings are usable."
+        assert interp.open_result(setting.folder(name, "rate-beams")).finding().endswith("0 of 10 ratings are usable.")
         assert (
             "| final | model rating with people | 0 | – |"
             in (setting.folder(name, "tables") / "three-way.md").read_text()

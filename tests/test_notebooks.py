@@ -13,8 +13,8 @@ nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbfor
 FOLDER = Path(__file__).parents[1] / "notebooks"
 # The family, the sizes, and a sentence of a finding that only a finished analysis prints.
 SMALL = {
-    "1_first_circuit": ("gpt2", "PAIRS, HEADS = 8, 2", "On held-out items"),
-    "2_particles": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "On held-out items"),
+    "1_first_circuit": ("gpt2", "PAIRS, HEADS = 8, 2", "tried on held-out items"),
+    "2_particles": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "tried on held-out items"),
     "3_word_senses": ("gpt2", "WORDS = 12", "AUC"),
 }
 
