@@ -1,6 +1,7 @@
 """People beside models: do they prefer the clean side, and on the same items?"""
 
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from os import PathLike
 
 import numpy as np
@@ -24,6 +25,8 @@ from interp.stimuli.tables import Source
 PEOPLE = "people"
 # name: (span, column of a score's table)
 MEASURES = {"delta": ("full", "delta"), "delta_sum": ("full", "delta_sum"), "followup": ("followup", "delta")}
+# Columns of the table and the summary, which a column of the user's would overwrite.
+TAKEN = ("judge", "measure", "value", "z", "human", "items", "mean", "positive", "p", "spearman")
 
 
 @checked()
@@ -38,7 +41,8 @@ def agreement(
     """Set ratings beside the named results of `score`, matching a rating's `item` to a pair's `id`.
 
     Args:
-        by: a column of the ratings or of the scores, such as "word", to test each value of.
+        by: a column of the ratings or of the scores, such as "word", to test each value of. An item that was rated
+            under several values, such as two conditions, has a mean for each.
         neutral: the rating that prefers neither side.
     """
     table, scores = read_ratings(ratings), dict(scores or {})
@@ -52,12 +56,60 @@ def agreement(
     targets = table[table["item"].isin(facts.index)]
     if targets.empty:
         raise InputError(f'No rated item, such as "{table["item"][0]}", is among the ids, such as "{facts.index[0]}".')
-    if by is not None and by not in table and by not in facts:
-        raise InputError(f'Neither the ratings nor the scores have a column "{by}".')
+    labels = None if by is None else _labels(by, table, scored)
 
-    human = table.groupby("item", sort=False)["value"].mean()
-    z = targets.groupby("rater")["value"].transform(_standardised).groupby(targets["item"]).mean()
-    judges = [pd.DataFrame({"judge": PEOPLE, "measure": "rating", "value": human, "z": z}).loc[human.index]]
+    rows = _judged(table, scores, facts["group"])
+    tables = {"table": rows}
+    if by is not None and labels is not None:
+        rows[by] = rows["id"].map(labels)
+    elif by is not None:
+        # An item was rated under several values of `by`, so it gets a row for each, with the ratings of that one.
+        parts = [
+            _judged(table, scores, facts["group"], table[by] == value).dropna(subset="human").assign(**{by: value})
+            for value in table[by].unique()
+        ]
+        tables = {"table": pd.concat(parts, ignore_index=True), "pooled": rows}
+    subsets = {"all": table} | ({"scored": targets} if len(targets) < len(table) else {})
+    tables["icc"] = pd.DataFrame([{"items": name, **_icc(subset)} for name, subset in subsets.items()])
+    arguments = {"by": by, "neutral": neutral, "ratings": digest(table.to_csv())}
+    return derived(AgreementResult, "agreement", tables, scores, arguments, out)
+
+
+def _labels(by: str, ratings: pd.DataFrame, scored: pd.DataFrame) -> pd.Series | None:
+    """Give each item's value of the column `by`, or None where an item's ratings have several."""
+    if by not in ratings and by not in scored:
+        raise InputError(f'Neither the ratings nor the scores have a column "{by}".')
+    if by in TAKEN:
+        raise InputError(f'The result has a column "{by}" of its own, so it cannot go by yours. Rename that one.')
+    found = pd.Series(dtype=object)
+    if by in scored:
+        values = scored.groupby("id", sort=False)[by]
+        if by not in ratings and (counts := values.nunique()).max() > 1:
+            raise InputError(
+                f'The scores of the item "{counts.idxmax()}" have several values of "{by}", and its ratings do not '
+                "say which they are of. Go by a column that has one value for each item, or add it to the ratings."
+            )
+        found = values.first()
+    if by not in ratings:
+        return found
+    # A label may be filled in for only one of an item's ratings.
+    filled = ratings[ratings[by] != ""].groupby("item", sort=False)[by]
+    if filled.nunique().max() > 1:
+        return None
+    return filled.first().combine_first(found).combine_first(ratings.groupby("item")[by].first())
+
+
+def _judged(
+    ratings: pd.DataFrame, scores: Mapping[str, Result], groups: pd.Series, kept: pd.Series | slice = slice(None)
+) -> pd.DataFrame:
+    """Give a row for each judge, measure and item, with people's values from the ratings that are `kept`.
+
+    `groups` has the group of each scored item. A rater's z-scores are over all of their ratings of those items.
+    """
+    targets = ratings[ratings["item"].isin(groups.index)]
+    ratings = ratings.assign(z=targets.groupby("rater")["value"].transform(_standardised))
+    people = ratings[kept].groupby("item", sort=False)[["value", "z"]].mean()
+    judges = [pd.DataFrame({"judge": PEOPLE, "measure": "rating", "value": people["value"], "z": people["z"]})]
     for name, result in scores.items():
         for measure, (span, column) in MEASURES.items():
             values = result.table[result.table["span"] == span].set_index("id")[column].dropna()
@@ -65,14 +117,7 @@ def agreement(
                 pd.DataFrame({"judge": name, "measure": measure, "value": values, "z": _standardised(values)})
             )
     rows = pd.concat(judges).rename_axis("id").reset_index()
-    rows["human"], rows["group"] = rows["id"].map(human), rows["id"].map(facts["group"]).fillna(rows["id"])
-    if by is not None:
-        labels = [own[by] for own in (table.drop_duplicates("item").set_index("item"), facts) if by in own]
-        rows[by] = rows["id"].map(labels[0].combine_first(labels[-1]))
-    subsets = {"all": table} | ({"scored": targets} if len(targets) < len(table) else {})
-    icc = pd.DataFrame([{"items": name, **_icc(subset)} for name, subset in subsets.items()])
-    arguments = {"by": by, "neutral": neutral, "ratings": digest(table.to_csv())}
-    return derived(AgreementResult, "agreement", {"table": rows, "icc": icc}, scores, arguments, out)
+    return rows.assign(human=rows["id"].map(people["value"]), group=rows["id"].map(groups).fillna(rows["id"]))
 
 
 def _require_same_numbering(scores: Mapping[str, Result]) -> None:
@@ -110,7 +155,9 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
         return {"n": n, "raters": k, "icc": np.nan}
     between_items, between_raters = k * x.mean(1).var(ddof=1), n * x.mean(0).var(ddof=1)
     error = np.square(x - x.mean(0) - x.mean(1, keepdims=True) + x.mean()).sum() / (n - 1) / (k - 1)
-    return {"n": n, "raters": k, "icc": (between_items - error) / (between_items + (between_raters - error) / n)}
+    # Where items differ far less than raters' errors, this variance comes out negative, and there is no ratio.
+    variance = between_items + (between_raters - error) / n
+    return {"n": n, "raters": k, "icc": (between_items - error) / variance if variance > 0 else np.nan}
 
 
 class AgreementResult(Result):
@@ -123,14 +170,30 @@ class AgreementResult(Result):
         """The raters' ICC(A,k), over all rated items and over the scored ones."""
         return self._tables["icc"]
 
+    @property
+    def _item_rows(self) -> pd.DataFrame:
+        """The table with one row for each judge, measure and item, also where `by` splits an item's ratings."""
+        return self._tables.get("pooled", self.table)
+
+    @cached_property
+    def _scored_ids(self) -> pd.Index:
+        """The items that a model scored, or without models all."""
+        of_models = self._item_rows[self._item_rows["judge"] != PEOPLE]
+        return pd.Index((of_models if len(of_models) else self._item_rows)["id"].unique())
+
+    def _of_scored_items(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[rows["id"].isin(self._scored_ids)]
+
     def _summary(self, by: list[str]) -> pd.DataFrame:
         by = by or list(filter(None, [self._arguments["by"]]))
         keys = list(dict.fromkeys(["judge", "measure", *by]))
         # Items that no model scored, such as distractors, are described but neither tested nor pooled.
-        pooled = self.table[self.table["z"].notna() | (self.table["judge"] != PEOPLE)]
+        rows = self._item_rows
+        pooled = self._of_scored_items(rows)
         summary = self._described(pooled, ["judge", "measure"]).assign(**dict.fromkeys(keys[2:], "all"))
         if keys[2:]:
-            summary = pd.concat([self._described(self.table, keys), summary], ignore_index=True)
+            split = rows if set(keys) <= set(rows) else self.table
+            summary = pd.concat([self._described(split, keys), summary], ignore_index=True)
         order = summary.groupby(["judge", "measure"], sort=False).ngroup()
         return summary.take(order.argsort(kind="stable")).reset_index(drop=True)
 
@@ -143,9 +206,8 @@ class AgreementResult(Result):
             values = own["value"].to_numpy()
             row |= _mean_of_items(values, own["group"])
             row |= {"positive": int((values > neutral).sum()), "z": own["z"].mean(), "z_se": own["z"].sem()}
-            groups = group_means(own, [], ["value", "z"])
-            tested = groups.dropna() if is_people and self.table["z"].notna().any() else groups
-            row |= {"p": wilcoxon_p(tested["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
+            groups = group_means(self._of_scored_items(own), [], ["value", "z"])
+            row |= {"p": wilcoxon_p(groups["value"] - neutral, "greater"), "p_z": wilcoxon_p(groups["z"], "greater")}
             if not is_people and len(rated := own.dropna(subset="human")) > 2:
                 found = with_interval(spearman, rated["value"].to_numpy(), rated["human"].to_numpy(), rated["group"])
                 row |= dict(zip(("spearman", "spearman_low", "spearman_high"), found, strict=True))
@@ -168,8 +230,7 @@ class AgreementResult(Result):
         return pooled["spearman"].notna().idxmax() if "spearman" in pooled else pooled.index[0]
 
     def _headline_rows(self) -> pd.DataFrame:
-        rows = rows_of(self.table, self._lead, ["judge", "measure"])
-        return rows[rows["z"].notna()] if rows["z"].notna().any() else rows
+        return self._of_scored_items(rows_of(self._item_rows, self._lead, ["judge", "measure"]))
 
     def _support(self, values: pd.Series) -> pd.Series:
         if self._lead["judge"] == PEOPLE:
@@ -191,7 +252,7 @@ class AgreementResult(Result):
         )
 
     def _finding(self, row: pd.Series) -> str:
-        raters = f"The raters agree with an ICC(A,k) of {number(self.icc['icc'][0])}."
+        raters = self._of_the_raters()
         if row["judge"] == PEOPLE:
             return (
                 f"People's mean rating is {interval(row, 'mean')}, over {counted(row['items'], 'item')}, where "
@@ -200,12 +261,27 @@ class AgreementResult(Result):
             )
         others = self._pooled.dropna(subset="spearman").drop(row.name)
         return (
-            f"The Spearman correlation of {row['judge']}'s delta with people's mean rating is "
-            f"{interval(row, 'spearman')}, "
+            f"The Spearman correlation of people's mean rating with {row['judge']}'s preference for the clean side "
+            f"(its delta, in nats per token) is {interval(row, 'spearman')}, "
             f"over {counted(self._headline_rows()['human'].count(), 'item')}.{doubt(row, 'spearman')} "
             + "".join(f"For {own['judge']} it is {interval(own, 'spearman')}. " for _, own in others.iterrows())
             + raters
         )
+
+    def _of_the_raters(self) -> str:
+        icc, items, raters = self.icc.iloc[0][["icc", "n", "raters"]]
+        if raters < 2:
+            return "There is only one rater, so there is no agreement between raters (ICC) to measure."
+        if items < 2:
+            return f"The raters' agreement (ICC) was not measured, as it needs two items that all {raters} have rated."
+        rated = (self._item_rows["judge"] == PEOPLE).sum()
+        on = f" on the {items:,} of {rated:,} items that all of them rated" if items < rated else ""
+        if not 0 < icc <= 1:
+            return (
+                f"The raters show no agreement{on}: the items' mean ratings differ no more than the raters' "
+                "disagreement would make them, so the ICC(A,k) is not above zero."
+            )
+        return f"The raters' agreement{on}, as an ICC(A,k) from 0 to 1, is {number(icc)}."
 
     def _figure(self) -> go.Figure:
         summary = self.summary().query("measure in ('rating', 'delta')").dropna(subset="z")

@@ -11,14 +11,15 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.formulas import verdicts
+from interp.analysis.picking import LEVEL, highest_of_shares
 from interp.analysis.statistics import means
 from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
-from interp.results import theme
+from interp.results import design, theme
 from interp.results.base import By, Result, merged_keys, rows_of
 from interp.results.shading import NARROW, WIDE, shaded
-from interp.results.text import counted, doubt, interval, listing, number, quoted
-from interp.stimuli.regions import Passage, Piece, in_conditions, region_named
+from interp.results.text import counted, interval, listing, number, picked_doubt, quoted
+from interp.stimuli.regions import Passage, Piece, in_conditions, numbers_of, region_named, require_conditions
 
 FIRST_PIECES, MOST_PIECES = 80, 5000
 _summed = partial(pd.api.typing.SeriesGroupBy.sum, skipna=False)
@@ -80,13 +81,13 @@ class SurprisalResult(Result):
         """Item by item, the conditions' surprisals times their weights, summed; and its mean over groups, in bits.
 
         Args:
+            weights: by condition. They must sum to zero, unless every condition is named.
             region: a name or a number, or several to add up. By default, a row for each region, or for the whole text.
             by: columns that tell items apart, such as a verb's class.
         """
         self._require_rows()
-        if not any(weights.values()):
-            raise InputError('Give the conditions their weights, as in {"a": 1, "b": -1}.')
-        items = in_conditions(list(self._passages.values()), list(map(str, weights)))
+        weights = _checked_weights(weights, list(self._passages.values()))
+        items = in_conditions(list(self._passages.values()), list(weights))
         columns = [] if by is None else listed("by", by)
         for name in columns:
             if any(name not in texts[0].extra or len({t.extra.get(name) for t in texts}) > 1 for texts in items):
@@ -97,6 +98,7 @@ class SurprisalResult(Result):
             }
         else:
             wanted = {" + ".join(map(str, listed("region", region))): listed("region", region)}
+            _require_each_once(listed("region", region), items[0][0])
         rows = []
         for label, regions in (wanted or {"all": ["*"]}).items():
             for texts in items:
@@ -117,8 +119,7 @@ class SurprisalResult(Result):
     def _surprisal_of(self, text: Passage, region: str | int) -> float:
         if region == "*":
             return float(self._values[text.id].sum())
-        numbers = {piece.region: piece.region_number for piece in text.pieces if piece.region}
-        name = region_named(numbers, region, text.where)
+        name = region_named(numbers_of(text), region, text.where)
         return float(self._values[text.id][[piece.region == name for piece in text.pieces]].sum())
 
     @checked()
@@ -171,28 +172,56 @@ class SurprisalResult(Result):
         return shaded(figure, [piece.text for piece in text.pieces[:most]], self._values[text.id][:most], width)
 
     @cached_property
-    def _rivals(self) -> pd.DataFrame:
-        """The summary's rows in the region where the conditions differ most, of those that are fair to compare."""
-        cells = self._cells.dropna(subset="surprisal")
-        if "condition" not in self._keys or "region" not in self._keys or cells.empty:
-            return cells
-        places, units = [key for key in self._keys if key != "condition"], self._units([])
-        units = units.assign(item=units["id"].map({name: text.item for name, text in self._passages.items()}))
-        texts = units.groupby([*places, "item"])["text"]
-        fairness = (texts.min() != "") * (1 + (texts.nunique() == 1))
-        spread = cells.groupby(places)["surprisal"].agg(np.ptp)
-        ranks = pd.DataFrame({"differs": spread > 1e-3, "fair": fairness.groupby(places).median(), "spread": spread})
-        best = ranks.dropna().sort_values(["differs", "fair", "spread"], kind="stable").reset_index().iloc[-1]
-        return rows_of(cells, best, places)
+    def _design(self) -> design.Headline | None:
+        return design.headline_of(self._units([]), self._passages) if "condition" in self._keys else None
+
+    def _compared_row(self, headline: design.Headline, condition: str) -> pd.Series:
+        """The summary's row of a condition, in the place that the headline is about."""
+        suite, region = headline.difference.place
+        wanted = pd.Series({"suite": suite, "region": region, "condition": condition})
+        return rows_of(self._cells, wanted, self._keys).astype(object).iloc[0]
 
     def _leading(self) -> Hashable:
-        return self._rivals["surprisal"].idxmax() if len(self._rivals) else self._cells.index[0]
+        if self._design is not None:
+            return self._compared_row(self._design, self._design.difference.conditions[0]).name
+        cells = self._common_cells
+        return cells["surprisal"].idxmax() if len(cells) else self._cells.index[0]
+
+    @property
+    def _common_cells(self) -> pd.DataFrame:
+        """The summary's rows, but for regions that few of their suite's items have."""
+        cells = self._cells.dropna(subset="surprisal")
+        most = cells.groupby("suite")["n"].transform("max") if "suite" in self._keys else cells["n"].max()
+        return cells[cells["n"] >= most / 2]
 
     def _headline_rows(self) -> pd.DataFrame:
         return rows_of(self._units([]), self._lead, self._keys)
 
     def _support(self, values: pd.Series) -> pd.Series:
         return values
+
+    def items(self) -> pd.DataFrame:
+        """The texts that the finding is about, the strongest first.
+
+        Where the finding compares two conditions, these are the texts of the higher one. `other_text` is the same item
+        in the lower one, and `difference`, by which they are sorted, is the first's surprisal less the second's.
+        """
+        items = super().items()
+        if self._design is None or not self._design.difference.paired:
+            return items
+        lower = self._compared_row(self._design, self._design.difference.conditions[1])
+        values = rows_of(self._units([]), lower, self._keys).groupby("id")["surprisal"].mean()
+        others = {self._passages[name].item: self._passages[name] for name in values.dropna().index}
+        shared = items[[self._passages[name].item in others for name in items["id"]]]
+        if shared.empty:
+            # The two conditions are in the same groups, but in different items.
+            return items
+        partners = [others[self._passages[name].item] for name in shared["id"]]
+        shared = shared.assign(
+            other_text=[text.text for text in partners],
+            difference=shared["surprisal"] - values[[text.id for text in partners]].to_numpy(),
+        )
+        return shared.sort_values("difference", ascending=False, kind="stable", ignore_index=True)
 
     def _procedure(self) -> str:
         arguments = self._arguments
@@ -203,40 +232,47 @@ class SurprisalResult(Result):
             f"{arguments['window']:,} tokens was read in windows of that length, {arguments['stride']:,} tokens apart."
         )
 
+    def _test(self) -> str:
+        if self.table.empty or self._design is None:
+            return super()._test()
+        if self._design.difference.pick.among < 2:
+            return f"{super()._test()} The difference between the conditions was tested by a t-test."
+        return (
+            f"{super()._test()} The largest difference between two conditions was tested allowing for all "
+            f"{counted(self._design.difference.pick.among, 'comparison')} that it was picked from."
+        )
+
     def _finding(self, row: pd.Series) -> str:
         if pd.isna(row["surprisal"]):
             return "No piece has a surprisal."
-        unit = "bits" if "region" in self._keys else "bits a piece"
+        unit = "bits summed over tokens" if "region" in self._keys else "bits per piece summed over its tokens"
         stated = self._stated(row, "surprisal", unit)
+        if self._design is not None:
+            lower = self._compared_row(self._design, self._design.difference.conditions[1])
+            return design.in_words(self._design, stated, interval(lower, "surprisal")) + self._of_predictions()
         suite = f" of {row['suite']}" if "suite" in self._keys else ""
-        if "condition" in self._keys and len(self._rivals) > 1:
-            lowest = self._rivals.loc[self._rivals.drop(row.name)["surprisal"].idxmin()]
-            place = f"In the region {quoted(row['region'])}{suite}, s" if "region" in self._keys else "S"
-            finding = (
-                f"{place}urprisal is highest in the condition {quoted(row['condition'])}: {stated}. "
-                f"It is lowest in {quoted(lowest['condition'])}, at {interval(lowest, 'surprisal')}."
-            )
-            return finding + self._of_the_difference(row, lowest) + self._of_predictions()
         if "region" in self._keys:
-            return (
-                f"Surprisal is highest in the region {quoted(row['region'])}{suite}: {stated}." + self._of_predictions()
-            )
-        top = self.table.loc[self.table["surprisal"].idxmax()]
+            region = f"the region {quoted(row['region'])}{suite}"
+            return self._of_the_highest_region(region, stated) + self._of_predictions()
+        rows = self._headline_rows()
+        top = rows.loc[rows["surprisal"].idxmax()]
         return (
-            f"The mean surprisal{suite} is {stated}. Of {counted(len(self.table), 'piece')}, the most surprising is "
+            f"The mean surprisal{suite} is {stated}. Of {counted(len(rows), 'piece')}, the most surprising is "
             f"{quoted(top['text'][:60])} in text {top['id']}, at {number(top['surprisal'])} bits."
         )
 
-    def _of_the_difference(self, highest: pd.Series, lowest: pd.Series) -> str:
-        first, second = (
-            rows_of(self._units([]), own, self._keys).groupby("group")["surprisal"].mean() for own in (highest, lowest)
-        )
-        differences = (first - second).dropna().rename("difference").reset_index()
-        if differences.empty:
-            return ""
-        row = means(differences, [], ["difference"]).iloc[0]
-        picked = ", picked as the largest," * (len(self._cells) > 2)
-        return f" Item by item, that difference{picked} is {interval(row, 'difference')}.{doubt(row, 'difference')}"
+    def _of_the_highest_region(self, region: str, stated: str) -> str:
+        """Without conditions to compare, regions are compared with one another."""
+        cells = self._common_cells
+        if len(cells) == 1:
+            return f"In {region}, surprisal is {stated}."
+        pick = highest_of_shares(self._units([]).merge(cells[self._keys]), self._keys, "surprisal")
+        if pick.p < LEVEL:
+            opening = f"Surprisal is highest in {region}"
+        else:
+            opening = f"No region is clearly above the average of all. The highest is {region}"
+        # Zero is no baseline for a surprisal, so only the test says whether this one stands out.
+        return f"{opening}: {stated}.{picked_doubt(self._lead, 'surprisal', pick, 'region', chance=-np.inf)}"
 
     @cached_property
     def _accuracy(self) -> pd.DataFrame | None:
@@ -252,8 +288,8 @@ class SurprisalResult(Result):
         if self._accuracy is None:
             return ""
         row = means(self._accuracy, [], ["accuracy"], ["accuracy"]).iloc[0]
-        whose = "The suites' first predictions hold" if "suite" in self._keys else "The suite's first prediction holds"
-        return f" {whose} with an accuracy of {interval(row, 'accuracy')}."
+        whose = "their suite's" if "suite" in self._keys else "the suite's"
+        return f" The share of items for which {whose} first prediction holds is {interval(row, 'accuracy')}."
 
     def _headline(self) -> tuple[str, pd.Series]:
         if self._accuracy is None:
@@ -276,8 +312,33 @@ class SurprisalResult(Result):
             theme.add_points(figure, rows, rows[x], "surprisal", name, index, lead=self._lead)
         fullest = max(self._passages.values(), key=lambda own: (own.suite == self._lead.get("suite"), len(own.regions)))
         order = [theme.literal(name) for name in fullest.regions] if x == "region" else None
-        unit = "bits" if x == "region" else "bits a piece"
+        unit = "bits" if x == "region" else "bits per piece"
         return figure.update_xaxes(title=x, categoryarray=order).update_yaxes(title=f"surprisal ({unit})")
+
+
+def _checked_weights(weights: Mapping[str, float], texts: list[Passage]) -> dict[str, float]:
+    """Give the weights that are not zero, by the conditions' names."""
+    named = {str(name): float(weight) for name, weight in weights.items()}
+    if len(named) < len(weights) or not any(named.values()):
+        raise InputError('Give each condition one number as its weight, as in {"a": 1, "b": -1}.')
+    require_conditions(texts, list(named))
+    suites = {text.suite for text in texts if text.condition in named}
+    designed = dict.fromkeys(text.condition for text in texts if text.suite in suites)
+    left_out, total = [name for name in designed if name not in named], sum(named.values())
+    if left_out and abs(total) > 1e-6 * max(map(abs, named.values())):
+        raise InputError(
+            f"The weights sum to {total:g} and leave out {listing([quoted(name) for name in left_out])}, so the result "
+            "would not be a difference. If a condition was forgotten, give it its weight. If this sum is meant, name "
+            f'every condition, with 0 for those that do not count, as in {{…, "{left_out[0]}": 0}}.'
+        )
+    return {name: weight for name, weight in named.items() if weight}
+
+
+def _require_each_once(regions: list[str | int], text: Passage) -> None:
+    if len(regions) > 1:
+        names = [region if region == "*" else region_named(numbers_of(text), region, text.where) for region in regions]
+        if "*" in names or len(set(names)) < len(names):
+            raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
 
 
 def _passage(record: Mapping[str, Any]) -> Passage:

@@ -205,11 +205,15 @@ def by_item(texts: Iterable[Passage]) -> dict[tuple[str, str], dict[str, Passage
     return found
 
 
-def in_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> list[list[Passage]]:
-    """Each item's texts in these conditions. An item that lacks one is named and left out."""
+def require_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> None:
     known = list(dict.fromkeys(text.condition for text in texts))
     if unknown := [name for name in conditions if name not in known]:
         raise InputError(f'There is no condition "{unknown[0]}". The conditions are: {", ".join(known) or "none"}.')
+
+
+def in_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> list[list[Passage]]:
+    """Each item's texts in these conditions. An item that lacks one is named and left out."""
+    require_conditions(texts, conditions)
     items = by_item(texts)
     if lacking := ["/".join(filter(None, key)) for key, own in items.items() if not set(conditions) <= set(own)]:
         problem = f"Of the conditions {', '.join(conditions)}, one is missing from the items {', '.join(lacking[:20])}"

@@ -10,7 +10,16 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.stimuli.formats import FilePath, Quotes, existing_file, json_values, looks_like_json, read_text
+from interp.stimuli import formats
+from interp.stimuli.formats import (
+    FilePath,
+    Quotes,
+    existing_file,
+    json_values,
+    looks_like_json,
+    read_text,
+    require_within,
+)
 from interp.stimuli.items import Items
 from interp.stimuli.records import as_text
 from interp.stimuli.schema import Schema
@@ -152,6 +161,7 @@ def _wic_rows(path: Path, encoding: str) -> list[Row]:
     lines = list(dropwhile(lambda line: line.count("\t") < 2, lines))  # Titles.
     if not lines or not _WIC_LINE.fullmatch(lines[0]):
         return []
+    require_within(path.name, len(lines), formats.MAX_ROWS, "rows")
     rows = []
     for number, line in enumerate(lines, 1):
         where = f"{path.name}, row {number}"
