@@ -264,7 +264,7 @@ class CircuitResult(WithCircuit):
         sentences.append(self._gap_in_words(self._cells["effect"].iloc[-1]))
         if pd.notna(row["kl"]):
             sentences.append(
-                f"The circuit's KL divergence from the model is {interval(with_positive_kl(row), 'kl', KL_UNIT)}."
+                f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}."
             )
         if row[self._size] and self._size in self._tables:
             members = self._tables[self._size][: row[self._size]]
