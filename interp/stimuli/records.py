@@ -20,6 +20,8 @@ Records = list[dict[str, Cell]]
 # The one column of a record that stands for a plain text. Names are stripped, so no user's column has this one.
 PLAIN_TEXT = " text "
 _HEADER_WITHIN = 100
+# More rows than this, just above a header and as wide as it, are data and not titles.
+_MOST_TITLES = 3
 _SEPARATORS = (",", "\t", ";", "|")
 
 
@@ -55,6 +57,8 @@ def file_records(path: Path, schema: Schema, columns: Columns, encoding: str, qu
                 f'columns={{"{schema.of_texts}": "its name in the file"}}.'
             )
         start, separator, _ = max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))
+    above = {line: cells for line, split_at, cells in candidates if split_at == separator and line <= start}
+    start = _top_of_table(above, start, schema, columns)
     return _grid_records(name, formats.delimited_rows(name, lines, start, separator, quotes), ragged=False)
 
 
@@ -126,9 +130,29 @@ def _header_row(sheet: workbooks.Sheet, schema: Schema, columns: Columns) -> int
     """The number of the first row that names most of what we need."""
     first_rows = list(sheet.rows)[:_HEADER_WITHIN]
     found = max(first_rows, key=lambda number: schema.likeness(columns, sheet.rows[number]))
+    found = _top_of_table(sheet.rows, found, schema, columns)
     # In a header of two rows, some names are merged down over both, and the others stand in the lower one.
     spanned = [number for merge in sheet.merges if merge.rows[0] == found for number in merge.rows]
     return max(set(spanned) & set(first_rows), default=found)
+
+
+def _top_of_table(rows: Mapping[int, Sequence[str]], found: int, schema: Schema, columns: Columns) -> int:
+    """Give `found`, unless that is a row of data with a word such as "story" in it. Then give its table's first row.
+
+    Under a header that we do not know, such a row names more of our columns than the header does.
+    """
+
+    def filled(number: int) -> list[str]:
+        return [cell.strip() for cell in rows.get(number, ()) if cell.strip()]
+
+    top, cells = found, filled(found)
+    while cells and len(filled(top - 1)) == len(cells):
+        top -= 1
+    matched = schema.matched(columns, cells)
+    looks_like_data = any(cell.isdecimal() for cell in cells) or found - top > _MOST_TITLES
+    if (len(set(matched.values())) == 1 and looks_like_data) or (schema.lacking(matched) and len(cells) > 1):
+        return top
+    return found
 
 
 def _grid_records(name: str, grid: Grid, ragged: bool) -> Records:

@@ -296,3 +296,23 @@ def test_a_txt_file_is_a_table_if_it_has_a_header_and_otherwise_a_text_a_line(tm
     for name, last_piece in (("table.txt", "verb"), ("lines.txt", "")):
         found = interp.read_regions(tmp_path / name)
         assert ([text.text for text in found], found[0].pieces[-1].region) == (TEXTS, last_piece)
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx"])
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        (["trial", "nr", "token"], 'no column "item". Its columns are: trial, nr, token'),
+        (["Story", "nr", "token"], 'no column "text" or "word". Its columns are: Story, nr, token'),
+        (["nr", "word"], 'no column "item". Its columns are: nr, word'),
+        (["token"], 'no column "item". Its columns are: token'),
+    ],
+)
+def test_a_word_such_as_story_in_a_word_list_is_not_taken_for_its_header(header, message, ending, tmp_path):
+    words = ["It", "was", "a", "good", "story", "and", "word", "got", "out."]
+    frame = pd.DataFrame([[1, n, word][-len(header) :] for n, word in enumerate(words)], columns=header)
+    (frame.to_csv if ending == "csv" else frame.to_excel)(path := tmp_path / f"words.{ending}", index=False)
+    with pytest.raises(interp.InputError, match=message):
+        interp.read_regions(path)
+    if len(header) == 3:
+        assert interp.read_regions(path, columns={"item": header[0], "text": "token"})[0].text == " ".join(words)

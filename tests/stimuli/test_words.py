@@ -156,3 +156,9 @@ def test_no_wide_range_of_letters_is_compiled_for_each_word(monkeypatch):
     read_word_pairs([{"word": f"w{n}", "first": f"A w{n}.", "second": f"The w{n}."} for n in range(5)]).to_frame()
     assert patterns
     assert not any("[" in pattern for pattern in patterns)
+
+
+def test_unknown_headers_are_named_also_where_a_row_is_about_the_word_word(tmp_path):
+    (tmp_path / "words.csv").write_text("target,a,b\nword,A word here.,The word there.\n")
+    with pytest.raises(InputError, match="Its columns are: target, a, b"):
+        read_word_pairs(tmp_path / "words.csv")
