@@ -208,10 +208,10 @@ def writing(edits: Iterable[Edit]) -> TapLists:
         if len(edit.nodes):
             places[edit.site, edit.layer].append(edit)
     taps: TapLists = defaultdict(list)
-    for (site, layer), own in places.items():
+    for (site, layer), site_edits in places.items():
         inputs: dict[str, Tensor] = {}
-        taps[site, layer].append(partial(written, edits=own, inputs=inputs))
-        for name in {edit.change.reads for edit in own if edit.change and edit.change.reads}:
+        taps[site, layer].append(partial(written, edits=site_edits, inputs=inputs))
+        for name in {edit.change.reads for edit in site_edits if edit.change and edit.change.reads}:
             taps[name, layer].append(partial(_noted, inputs, name))
     return taps
 
@@ -225,10 +225,10 @@ def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[E
     """The edits of one cell, for a batch of `copies` of the nodes `path`."""
     found, rows = [], np.asarray(path)
     for edit in edits:
-        own = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
-        places = np.searchsorted(rows, own.nodes) + len(rows) * np.arange(copies)[:, None]
-        cells, entries = np.divmod(np.arange(places.size), max(len(own.nodes), 1))
-        found.append(own.take(entries).moved(cells, places.ravel()))
+        kept = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
+        places = np.searchsorted(rows, kept.nodes) + len(rows) * np.arange(copies)[:, None]
+        cells, entries = np.divmod(np.arange(places.size), max(len(kept.nodes), 1))
+        found.append(kept.take(entries).moved(cells, places.ravel()))
     return found
 
 
@@ -245,7 +245,7 @@ def written(x: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> T
             keys = np.array([key for key in edit.keys if key < x.shape[-1]], dtype=int)
             heads = [np.arange(x.shape[1])[:, None]] if edit.units is None else []
             ends = (None,) * (1 + len(heads))
-            places, absent = [*(own[:, *ends] for own in places), *heads, keys], len(edit.keys) - len(keys)
+            places, absent = [*(indices[:, *ends] for indices in places), *heads, keys], len(edit.keys) - len(keys)
         index = tuple(torch.as_tensor(part, device=x.device) for part in places)
         if edit.change and edit.change.reads:
             read = inputs[edit.change.reads].to(x.device)[index[0]]

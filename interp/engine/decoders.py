@@ -129,7 +129,7 @@ class CachedDecoder:
     def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
         rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
         with self._trying():
-            logits = torch.cat([run(int(self._lengths[own[0]]), own) for own in rows])
+            logits = torch.cat([run(int(self._lengths[batch[0]]), batch) for batch in rows])
         self._latest = logits[np.argsort(np.concatenate(rows)).tolist()]
         return self._latest
 

@@ -110,8 +110,10 @@ class Aligned:
         spans = self.spans[side]
         named = (*self.pair.spans, *(name for name in ("utterance", "edit") if name in spans))
         ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
+        if "context" in spans:
+            ats += ["context:last", "context:first"]
         found: dict[int, list[str]] = {}
-        for at in (*ats, *["context:last", "context:first"] * ("context" in spans)):
+        for at in ats:
             with suppress(InputError):
                 found.setdefault(self.positions(at, side)[0], []).append(at)
         return found

@@ -37,7 +37,7 @@ class _Features(NamedTuple):
     place: Site
     nodes: list[int]
     rows: np.ndarray
-    own: Tensor
+    activations: Tensor
     inputs: Tensor | None
     old: Float[Tensor, "node feature"]
     new: Float[Tensor, "node feature"]
@@ -54,8 +54,8 @@ class FeatureGrid(Grid):
     def widths(self, network: Network) -> list[int]:
         is_sparse = self.patching.replacement.takes_any_shape
         return [
-            min(own.basis.size, USUALLY_ACTIVE) if is_sparse and isinstance(own.basis, Coder) else own.basis.size
-            for own in self.places
+            min(place.basis.size, USUALLY_ACTIVE) if is_sparse and isinstance(place.basis, Coder) else place.basis.size
+            for place in self.places
         ]
 
     def cell(self, target: Target, name: str, layer: int, position: int | None, unit: int | None) -> Cells:
@@ -75,32 +75,36 @@ class FeatureGrid(Grid):
         visited = np.atleast_2d(visited.any(0)) if swept is None else visited
         # A token without an active feature keeps a row, whose effect is none.
         visited[:, 0] |= ~visited.any(1)
-        own, inputs = sides_of(target.base.activations, place, swap.nodes)
-        return _Features(place, swap.nodes, rows * (swept is not None), own.float(), inputs, old, new, visited)
+        activations, inputs = sides_of(target.base.activations, place, swap.nodes)
+        return _Features(place, swap.nodes, rows * (swept is not None), activations.float(), inputs, old, new, visited)
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         found = [[self._features(target, place) for place in self.places] for target in targets]
         if self.method == "exact":
             found = list(map(self._thinned, found))
             values = measure_effects(
-                runner, targets, ([_cells(t, f) for f in own] for t, own in zip(targets, found, strict=True))
+                runner,
+                targets,
+                ([_cells(t, f) for f in at_places] for t, at_places in zip(targets, found, strict=True)),
             )
         else:
             values = estimate_effects(runner, targets, self._estimates(runner, targets, found)).assign(
                 estimate=self.method
             )
         frames = [
-            self._labelled(target, features) for target, own in zip(targets, found, strict=True) for features in own
+            self._labelled(target, features)
+            for target, at_places in zip(targets, found, strict=True)
+            for features in at_places
         ]
-        counts = [sum(int(features.visited.sum()) for features in own) for own in found]
+        counts = [sum(int(features.visited.sum()) for features in at_places) for at_places in found]
         labels = pd.concat(frames, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})
         labels = self.with_tokens(runner, [target.item for target in targets], labels, counts)
         return pd.concat([labels, values], axis=1).assign(**self._of_what_is_left_out(runner, targets, found))
 
     def _thinned(self, found: list[_Features]) -> list[_Features]:
-        counts = [int(own.visited.sum()) for own in found]
-        for own, kept in zip(found, np.split(self._kept(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
-            own.visited[own.visited.copy()] = kept
+        counts = [int(features.visited.sum()) for features in found]
+        for features, kept in zip(found, np.split(self._kept(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
+            features.visited[features.visited.copy()] = kept
         return found
 
     def _labelled(self, target: Target, features: _Features) -> pd.DataFrame:
@@ -111,7 +115,10 @@ class FeatureGrid(Grid):
         )
 
     def _estimates(self, runner: Runner, targets: Sequence[Target], found: list[list[_Features]]) -> list[np.ndarray]:
-        swaps = [[Swap(f.place.name, f.place.layer, f.nodes, f.own + _shift(f, f.new)) for f in own] for own in found]
+        swaps = [
+            [Swap(f.place.name, f.place.layer, f.nodes, f.activations + _shift(f, f.new)) for f in at_places]
+            for at_places in found
+        ]
         slopes = gradients(runner, targets, swaps, self.steps if self.method == "integrated" else None)
         return [np.concatenate(list(map(_estimated, *both))) for both in zip(found, slopes, strict=True)]
 
@@ -130,26 +137,26 @@ class FeatureGrid(Grid):
             ]
             for target in targets
         ]
-        counts = np.concatenate([features.visited.sum(1) for own in found for features in own])
+        counts = np.concatenate([features.visited.sum(1) for at_places in found for features in at_places])
         return {"error_effect": np.repeat(measure_effects(runner, targets, cells)["effect"].to_numpy(), counts)}
 
 
 def _shift(features: _Features, new: Tensor) -> Tensor:
-    place, own = features.place, features.own
-    return place.basis.shift(own, features.inputs, features.old, new) if len(own) else own
+    place, activations = features.place, features.activations
+    return place.basis.shift(activations, features.inputs, features.old, new) if len(activations) else activations
 
 
 @torch.no_grad()
 def _cells(target: Target, features: _Features) -> Cells:
     """A cell for each feature that is visited. Only where that feature changes is anything added."""
-    place, nodes, rows, own, inputs, old, new, visited = features
+    place, nodes, rows, activations, inputs, old, new, visited = features
     entries, units = np.nonzero((old != new).cpu().numpy() & visited[rows])
-    shifts = [own[:0]]
+    shifts = [activations[:0]]
     for start in range(0, len(entries), DECODED_AT_ONCE):
         some, changed = (numbers[start : start + DECODED_AT_ONCE].tolist() for numbers in (entries, units))
         alone = old[some]
         alone[range(len(some)), changed] = new[some, changed]
-        shifts.append(place.basis.shift(own[some], None if inputs is None else inputs[some], old[some], alone))
+        shifts.append(place.basis.shift(activations[some], None if inputs is None else inputs[some], old[some], alone))
     cells = (np.cumsum(visited).reshape(visited.shape) - 1)[rows[entries], units]
     where = np.array(nodes, dtype=int)[entries]
     edit = Edit(place.name, place.layer, torch.cat(shifts), cells, where, np.arange(len(entries)), add=True)

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from interp.analysis.anchors import USUAL
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.engine.cells import Cells, Wanted
@@ -142,7 +141,8 @@ class Grid:
 
     def _with_anchor_cells(self, runner: Runner, targets: Sequence[Target], usual: pd.DataFrame) -> pd.DataFrame:
         """Add the anchors' own cells, after the usual ones of their item and place."""
-        usual.insert(usual.columns.get_loc("anchors") + 1, "paired_by", pd.array([USUAL] * len(usual), dtype="str"))
+        paired_by = pd.array(["position"] * len(usual), dtype="str")
+        usual.insert(usual.columns.get_loc("anchors") + 1, "paired_by", paired_by)
         if self.stretch[0] < self.stretch[1] - 1:
             # They belong to the last stretch.
             return usual
@@ -176,11 +176,11 @@ class Grid:
             return pd.concat([labels, values], axis=1)
         cells = [self.cells(runner, target) for target in targets]
         if (self.stretch[1], self.stride) != (1, 1):
-            kept = [self._kept(sum(group.count for group in own)) for own in cells]
+            kept = [self._kept(sum(group.count for group in groups)) for groups in cells]
             labels = labels[np.concatenate(kept)].reset_index(drop=True)
-            for own, mask in zip(cells, kept, strict=True):
-                masks = np.split(mask, np.cumsum([group.count for group in own])[:-1])
-                own[:] = [group.only(np.flatnonzero(chosen)) for group, chosen in zip(own, masks, strict=True)]
+            for groups, mask in zip(cells, kept, strict=True):
+                masks = np.split(mask, np.cumsum([group.count for group in groups])[:-1])
+                groups[:] = [group.only(np.flatnonzero(chosen)) for group, chosen in zip(groups, masks, strict=True)]
         return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)
 
     def _kept(self, size: int) -> np.ndarray:
@@ -221,7 +221,8 @@ class Grid:
         """Add what stands at each row's position. The items have so many rows each."""
         if self.at == "each":
             side = self.patching.into
-            tokens, firsts = [], []
+            tokens: list[tuple[str, ...]] = []
+            firsts = []
             for item in items:
                 firsts.append(len(tokens))
                 anchors = item.anchors(side)
@@ -256,14 +257,14 @@ class Grid:
         swaps = [[self.settled(target, place) for place in self.placed] for target in targets]
         estimates = estimated_changes(runner, targets, swaps, self.steps if self.method == "integrated" else None)
         changes = []
-        for target, own, parts in zip(targets, swaps, estimates, strict=True):
+        for target, item_swaps, parts in zip(targets, swaps, estimates, strict=True):
             if self.at == "each":
                 rows = {position: row for row, position in enumerate(self.positions(target.item))}
                 parts = [
                     part.new_zeros(len(rows), part.shape[1]).index_put_(
                         (torch.tensor([rows[node] for node in swap.nodes], dtype=torch.long, device=part.device),), part
                     )
-                    for swap, part in zip(own, parts, strict=True)
+                    for swap, part in zip(item_swaps, parts, strict=True)
                 ]
             changes.append(torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy())
         return changes

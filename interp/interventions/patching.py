@@ -54,8 +54,8 @@ class Patching:
 
     @property
     def arguments(self) -> dict[str, object]:
-        own = {name: getattr(self, name) for name in ("direction", "metric", "seed", "keys")}
-        return own | {"source": None} | self.replacement.arguments
+        options = {name: getattr(self, name) for name in ("direction", "metric", "seed", "keys")}
+        return options | {"source": None} | self.replacement.arguments
 
     @property
     def into(self) -> str:

@@ -54,7 +54,8 @@ def tokenised(runner: Runner, passages: Sequence[Passage]) -> list[Tokenised]:
         for (start, end), owner in zip(encoded.offsets, owners, strict=True):
             if owner > 0 and start < ends[owner - 1] and passage.text[start : ends[owner - 1]].strip():
                 shared.append(f'{passage.where}: one token holds "{passage.text[start:end].strip()}"')
-        unread += [passage.where] * bool(runner.tokenizer.unread(encoded))
+        if runner.tokenizer.unread(encoded):
+            unread.append(passage.where)
         found.append(Tokenised(passage, encoded, owners))
     if shared:
         warn(
@@ -82,8 +83,8 @@ class Windows:
         for first in range(lead, len(ids), self.stride):
             last = min(first + self.size - lead, len(ids))
             shift, beyond = lead - first, self.corrected and last == len(ids)
-            own = (entries[:lead] + entries[first:last] for entries in (ids, words))
-            found.append(Scored(next(own), scored + shift, last + shift + beyond, next(own)))
+            parts = (entries[:lead] + entries[first:last] for entries in (ids, words))
+            found.append(Scored(next(parts), scored + shift, last + shift + beyond, next(parts)))
             if (scored := last) == len(ids):
                 break
         return found
@@ -92,12 +93,12 @@ class Windows:
         """A row for each piece of each text."""
         windows = list(map(self.of, texts))
         sets = runner.tokenizer.boundaries if self.corrected else ()
-        found = iter(runner.predictions([window for own in windows for window in own], sets))
+        found = iter(runner.predictions([window for text_windows in windows for window in text_windows], sets))
         unscored = np.full((1, 2 + len(sets)), np.nan)
         spaced = sets[1] if sets else frozenset()
         rows = [
-            self._summed(text, np.concatenate([unscored, *(next(found) for _ in own)]), spaced)
-            for text, own in zip(texts, windows, strict=True)
+            self._summed(text, np.concatenate([unscored, *(next(found) for _ in text_windows)]), spaced)
+            for text, text_windows in zip(texts, windows, strict=True)
         ]
         table = pd.DataFrame(np.concatenate(rows), columns=["surprisal", "n_tokens", "entropy"])
         return table.astype({"n_tokens": int})

@@ -58,12 +58,17 @@ class Reading:
     @torch.no_grad()
     def vectors(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "row ..."]]:
         nodes = list(map(self.positions, items))
-        trees = [runner.line_to(item.texts[self.side].ids, own[-1]) for item, own in zip(items, nodes, strict=True)]
+        trees = [
+            runner.line_to(item.texts[self.side].ids, item_nodes[-1])
+            for item, item_nodes in zip(items, nodes, strict=True)
+        ]
         excerpts = runner.route.excerpts(trees, nodes, places_read(self.sites))
         found = {}
         for site in self.sites:
             names = {name for name, _ in places_read([site])}
-            joined = {name: {site.layer: torch.cat([own[name][site.layer] for own in excerpts])} for name in names}
+            joined = {
+                name: {site.layer: torch.cat([excerpt[name][site.layer] for excerpt in excerpts])} for name in names
+            }
             parts = read(joined, site).split(list(map(len, nodes)))
             rows = (
                 torch.stack([part.float().mean(0) for part in parts]) if self.pooled else torch.cat(list(parts)).float()

@@ -75,8 +75,8 @@ class Steering:
 
     @property
     def arguments(self) -> dict[str, object]:
-        own = {name: getattr(self, name) for name in ("sites", "at", "scale", "steps")}
-        return own | self.patching.arguments | ({"replace_with": "shift"} if self.shift else {})
+        options = {name: getattr(self, name) for name in ("sites", "at", "scale", "steps")}
+        return options | self.patching.arguments | ({"replace_with": "shift"} if self.shift else {})
 
     def check(self, runner: Runner, sources: Sequence[Aligned], items: Sequence[Aligned]) -> None:
         """Shifts come from the pairs `sources`, and `items` are steered."""

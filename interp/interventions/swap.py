@@ -38,19 +38,19 @@ class Swap(NamedTuple):
 
     def current(self, base: Pass) -> Float[Tensor, "node ..."]:
         """What these values replace."""
-        own = base[self.site, self.layer][self.nodes]
-        return own[..., list(self.keys)] if self.site == "pattern" and self.keys is not None else own
+        current = base[self.site, self.layer][self.nodes]
+        return current[..., list(self.keys)] if self.site == "pattern" and self.keys is not None else current
 
-    def applied(self, own: Tensor, positions: Sequence[int] | None, units: int | None) -> Tensor:
-        """What its cells make of the rows `own`, one for each node."""
+    def applied(self, current: Tensor, positions: Sequence[int] | None, units: int | None) -> Tensor:
+        """What its cells make of the rows `current`, one for each node."""
         edit = self.in_cells(positions, units)
-        return written(own, [edit.moved(edit.cells, edit.rows)] if self.nodes else [], {})
+        return written(current, [edit.moved(edit.cells, edit.rows)] if self.nodes else [], {})
 
     def settled(self, base: Pass, positions: Sequence[int] | None, units: int | None) -> "Swap":
         """As plain new values: those that its cells give where nothing else is edited."""
         if not self.add and self.change is None:
             return self
-        own = base[self.site, self.layer][self.nodes].float()
-        new = self.applied(own, positions, units)
-        keys = range(own.shape[-1]) if self.keys is None else self.keys
+        current = base[self.site, self.layer][self.nodes].float()
+        new = self.applied(current, positions, units)
+        keys = range(current.shape[-1]) if self.keys is None else self.keys
         return Swap(self.site, self.layer, self.nodes, new[..., list(keys)] if self.site == "pattern" else new, keys)

@@ -100,6 +100,6 @@ def _parts_of_final(wiring: Wiring, sites: Sequence[Site], run: Pass, node: int)
     """Each head's or other site's part of the final norm's output."""
     parts = []
     for site in sites:
-        own = run[site.name, site.layer][node : node + 1]
-        parts.append((wiring.layers[site.layer].by_head(own)[0] if site.name == "head" else own).float())
+        output = run[site.name, site.layer][node : node + 1]
+        parts.append((wiring.layers[site.layer].by_head(output)[0] if site.name == "head" else output).float())
     return at_held_scale(wiring.final_norm, run["resid_post", len(wiring.layers) - 1][node], torch.cat(parts))

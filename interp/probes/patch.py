@@ -79,7 +79,7 @@ def patch(
         len(items) * (len(patching.doses) or 1),
         work,
         job,
-        ["features", *["next_tokens"] * bool(next_tokens)],
+        ["features", "next_tokens"] if next_tokens else ["features"],
         shown=shown,
         **facts_of(runner, texts_of(items), chosen),
     )
@@ -91,7 +91,7 @@ def _patch(
     targets = patching.targets(runner, items, wanted_for(sites))
 
     def effects(targets: Sequence[Target]) -> pd.DataFrame:
-        return joint_effects(runner, targets, sites, lambda target, own: target.patched(own, at))
+        return joint_effects(runner, targets, sites, lambda target, chosen: target.patched(chosen, at))
 
     def likeliest(targets: Sequence[Target]) -> pd.DataFrame:
         rows = [

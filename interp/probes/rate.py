@@ -124,7 +124,7 @@ def _expected(runner: Runner, pairs: Sequence[WordPair], template: str) -> Table
         ]
         texts += options
         starts += [min(common_ends(options[0], option)[0] for option in options[1:])] * len(options)
-    logprobs = np.array([sum(own) for own in runner.logprobs(texts, starts)]).reshape(len(pairs), -1)
+    logprobs = np.array([sum(per_token) for per_token in runner.logprobs(texts, starts)]).reshape(len(pairs), -1)
     table = pd.DataFrame(
         {"index": range(len(pairs)), "rating": softmax(logprobs, axis=1) @ prompts.SCALE, "status": "ok"}
     )

@@ -63,7 +63,8 @@ def sweep(
     """Patch one cell at a time: every layer and unit of each kind of site.
 
     Args:
-        at: "each" token by itself, "all" at once, "last", "SPAN", "SPAN:first", "SPAN:last" or a position.
+        at: "each" token by itself, "all" at once, the "prompt", the "answer", "last", "SPAN", "SPAN:first", "SPAN:last"
+            or a position, which counts from the end if it is negative.
         direction: "sufficiency" puts clean activations into the corrupt run; "necessity" is the reverse.
         replace_with: "pair"; an ablation of the clean run: "zero", "mean", "resample" or `Remove`; `Add`; an array
             to set; or a function of the activation and the source's.

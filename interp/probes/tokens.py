@@ -67,7 +67,7 @@ def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
         spans: dict[str, None] = {}
         for side, position in zip(SIDES, place, strict=True):
             row += [position, None if position is None else labels[side][position]]
-            spans |= {name: None for name, own in item.spans[side].items() if name != "full" and position in own}
+            spans |= {name: None for name, span in item.spans[side].items() if name != "full" and position in span}
         yield *row, ", ".join(spans)
     for name in item.texts["clean"].continued:
         sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in item.texts.values())

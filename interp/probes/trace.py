@@ -83,8 +83,8 @@ def trace(
 
         def cut(chunk: Sequence[Aligned]) -> list[tuple[Task, Task]]:
             return [
-                (partial(task, grid=own), partial(task, grid=few))
-                for own, few in pieces(grid, runner.network, chunk, draws)
+                (partial(task, grid=piece), partial(task, grid=few))
+                for piece, few in pieces(grid, runner.network, chunk, draws)
             ]
 
         return job.map("table", task, chunks, check=check, cut=cut)
@@ -122,6 +122,10 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
             raise InputError("causal tracing needs prompts with an answer. Read them with read_prompts.")
         if span == "each":
             raise InputError('the noise goes on its tokens together, so there is no span="each". Use "prompt".')
+        if span.partition(":")[0] == "subject" and "subject" not in item.pair.spans:
+            raise InputError(
+                'there is no subject to put the noise on. Add a column "subject", or name other tokens with span=.'
+            )
         if not (nodes := item.positions(span, "clean")):
             raise InputError(f'"{span}" selects no token that a scored one follows. Name a span of the prompt.')
     text = item.texts["clean"]
@@ -140,8 +144,8 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
 def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
     trees, chains = zip(*(tree_and_chains(item, "clean") for item in items), strict=True)
     correct = []
-    for item, run, own in zip(items, runner.passes(trees), chains, strict=True):
-        answers = (list(zip(*chain, strict=True)) for chain in own[: len(item.texts["clean"].answers)])
+    for item, run, item_chains in zip(items, runner.passes(trees), chains, strict=True):
+        answers = (list(zip(*chain, strict=True)) for chain in item_chains[: len(item.texts["clean"].answers)])
         correct.append(any(tuple(runner.logits(run, nodes).argmax(-1).tolist()) == tokens for nodes, tokens in answers))
     return {"correct": pd.DataFrame({"correct": correct})}
 

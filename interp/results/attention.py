@@ -73,7 +73,7 @@ class AttentionResult(Result):
         heads = dict(list(self.table.groupby("unit", sort=False)))
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)
-        keys = [*[f"{start} shared tokens"] * bool(start), *labels[start:]]
+        keys = [f"{start} shared tokens", *labels[start:]] if start else labels
         names = [f"head {self._arguments['layer']}.{unit}" for unit in heads]
         height = max(480, min(220 + 11 * len(keys), 1300)) if len(heads) == 1 else 330
         figure = self._panels("Attention", names, across=True, height=height, shared_yaxes=True)

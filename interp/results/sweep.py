@@ -131,7 +131,7 @@ class SweepResult(EffectResult):
         place = f"the feature {place}" if self._is_sparse else place
         if "token" in row:
             tokens = self._headline_rows()["token"]
-            first = ", in the first item" * (tokens.nunique() > 1)
+            first = ", in the first item" if tokens.nunique() > 1 else ""
             place += f" at {quoted(row['token'])} (position {row['position']}{first})"
         elif "part" in row:
             place += f" at {anchors.spoken(row['span'], row['part'])}"

@@ -47,7 +47,7 @@ class SweepPanels:
     @property
     def names(self) -> list[str]:
         grids, lines = self._by_name
-        return [*grids, *[""] * bool(lines)]
+        return [*grids, ""] if lines else list(grids)
 
     def drawn(self, figure: go.Figure) -> go.Figure:
         grids, lines = self._by_name
@@ -87,7 +87,7 @@ class SweepPanels:
         if place:
             labels += "@" + (top["span"] + ":" + top["part"] if place == "part" else top[place].astype(str))
         theme.add_points(figure, top, labels, "effect", "", 0, row=row, lead=self.lead)
-        title = f"the largest cells, as layer.unit{'@place' * bool(place)}"
+        title = f"the largest cells, as layer.unit{'@place' if place else ''}"
         figure.update_xaxes(title=title, row=row).update_yaxes(title=self.value, row=row)
 
     def _by_position(self, cells: pd.DataFrame) -> tuple[str, pd.Series, list[str]]:

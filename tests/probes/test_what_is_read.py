@@ -71,6 +71,17 @@ def test_items_with_one_prompt_each_get_a_draw_of_their_own():
     assert again.table["unsteered"].tolist() == again.table["steered"].tolist() == texts[:30:-1].tolist()
 
 
+def test_findings_say_what_steering_did_and_how_an_answer_ranks():
+    edit = interp.Add(torch.arange(32.0).sin(), [0, 50])
+    written = interp.generate(tiny.model(), ["Dan went", "Dan gave"], "resid_post.2", replace_with=edit, max_tokens=2)
+    assert "50 times the vector to resid_post.2 at the last token changed 2 of 2 continuations" in written.finding()
+    assert "picked from 2 scales" in written.finding()
+    *prompt, answer = loops.encode("gpt2", "Dan went to")
+    logits = loops.logits("gpt2", prompt)[-1]
+    rank = int((logits > logits[answer]).sum()) + 1
+    assert interp.logit_lens(tiny.model(), "Dan went", answer="to").finding().endswith(f"and rank {rank}.")
+
+
 def test_dialogues_with_one_prompt_each_get_samples_of_their_own():
     pairs = interp.read_pairs([{"context": "", "clean": "I went", "corrupt": f"I {verb}"} for verb in "abc"])
     table = interp.sample(tiny.model("llama"), pairs, n=2, max_tokens=4).table
@@ -96,3 +107,6 @@ def test_trace_reads_a_file_of_prompts(tmp_path, prompt):
         for source in (str(tmp_path / "facts.csv"), interp.read_prompts(tmp_path / "facts.csv"))
     )
     pd.testing.assert_frame_equal(found, expected)
+    (tmp_path / "facts.csv").write_text("prompt,who,answer\nWhen Dan went,Dan,to\n")
+    with pytest.raises(interp.InputError, match='Add a column "subject"'):
+        interp.trace(tiny.model(), tmp_path / "facts.csv")
