@@ -1,9 +1,10 @@
 """A model that a user holds in memory. TransformerLens rebuilds what it is given, so it is given a copy."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from interp.backend.modules import copied, settings_of, users_hooks, with_users_hooks
 from interp.errors import InputError
@@ -33,13 +34,35 @@ class Mirror:
                 "Modules of the model have been added, removed or replaced since it was loaded. Load it again."
             )
         self._hooks.close()
-        for module, own in self._copies.items():
+        for module, twin in self._copies.items():
             old, new = self._seen[module], self._state(module)
-            vars(own).update(
+            vars(twin).update(
                 {name: value for name, value in new["settings"].items() if value != old["settings"].get(name)}
             )
             for table in ("_parameters", "_buffers"):
-                vars(own)[table].update({name: x for name, x in new[table].items() if x is not old[table].get(name)})
+                _follow_tensors(module, twin, table, old[table])
+            _follow_with_added_bias(module, twin)
             self._seen[module] = new
-            for context in list(with_users_hooks(own, module)) if users_hooks(module) else ():
+            for context in list(with_users_hooks(twin, module)) if users_hooks(module) else ():
                 self._hooks.enter_context(context)
+
+
+def _follow_tensors(module: nn.Module, twin: nn.Module, table: str, before: Mapping[str, Tensor | None]) -> None:
+    """Repeat in the twin what has become of the module's parameters or buffers, which were those `before`."""
+    now = vars(module)[table]
+    # torch's pruning turns a parameter into a plain attribute, and back again.
+    for name in before.keys() - now.keys():
+        vars(twin)[table].pop(name, None)
+        if name in vars(module):
+            vars(twin)[name] = vars(module)[name]
+    for name, tensor in now.items():
+        if tensor is not before.get(name):
+            vars(twin).pop(name, None)
+            vars(twin)[table][name] = tensor
+
+
+def _follow_with_added_bias(module: nn.Module, twin: nn.Module) -> None:
+    """TransformerLens gives the unembedding a bias of zeros, which a later `model.to(...)` does not reach."""
+    added = twin._buffers.get("bias")
+    if type(module) is nn.Linear and module.bias is None and added is not None and not module.weight.is_meta:
+        twin._buffers["bias"] = added.to(module.weight.device, module.weight.dtype)

@@ -75,7 +75,8 @@ class Weights:
             if agreed.parts != _state(parts, digests):
                 raise InputError(
                     "A joint projection, such as that of q, k and v, has been edited both in the model and in the "
-                    "bridge's copy of its parts, and the two differ. Make all its edits in one of them."
+                    "bridge's copy of its parts, and the two differ. Load the model again, and make all its edits in "
+                    "one of them. To edit every parameter, load the model with transformers, pass that, and edit it."
                 )
             for weight in _without(joint.part_weights(), joint.views()):
                 digests.pop(Memory.of(weight), None)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers as hf
+from torch.nn.utils import prune
 
 import interp
 from interp.backend import modules, multiplying, weights
@@ -147,7 +148,7 @@ def test_edits_to_a_joint_projection_and_to_its_copy_that_differ_are_refused():
     attention = model.bridge.blocks[1].attn
     attention.W_V.data[2] = 0
     model._runner.network.layers[1].joints[0].module.weight.data[0] = 0
-    with pytest.raises(interp.InputError, match="Make all its edits in one of them"):
+    with pytest.raises(interp.InputError, match="make all its edits in one of them"):
         model.run(TEXT)
 
 
@@ -163,6 +164,27 @@ def test_an_edit_counts_between_the_calls_of_ones_own_probe(monkeypatch):
             yield {"id": pair.id, "checked": 1}
 
     assert len(interp.run_probe(distances, tiny.fresh(), IOI[:3], values="checked").table) == 3
+
+
+def test_pruning_counts_and_so_does_an_edit_after_it_is_made_permanent():
+    model = handed_over(network := tiny.random_network())
+    projection = network.transformer.h[1].attn.c_attn
+    assert_is(model, network)
+    prune.l1_unstructured(projection, "weight", amount=0.5)
+    assert_is(model, network)
+    loaded_while_pruned = handed_over(network)
+    prune.remove(projection, "weight")
+    projection.weight.data[3] = 1
+    assert_is(model, network)
+    assert_is(loaded_while_pruned, network)
+
+
+def test_a_change_of_precision_counts():
+    model = handed_over(network := tiny.random_network())
+    assert_is(model, network)
+    network.to(torch.bfloat16)
+    assert torch.equal(model.run(TEXT).logits, handed_over(network).run(TEXT).logits)
+    assert_is(model, network.float())
 
 
 def test_an_edit_of_a_masked_model_counts():
