@@ -13,7 +13,7 @@ from interp.arguments import checked
 from interp.errors import warn
 from interp.results import theme
 from interp.results.base import By
-from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, member_names, with_positive_kl
+from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, member_names
 from interp.results.edit_words import unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.circuits import Circuit
@@ -117,7 +117,7 @@ class CheckResult(WithCircuit):
         )
 
     def _finding(self, row: pd.Series) -> str:
-        row, gap = with_positive_kl(row), means(self._headline_rows(), [], ["gap"]).iloc[0]
+        gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
         ran = f"The circuit of {counted(self._arguments['size'], self._level)} {self._how_it_ran()}."
         empty = f"where the empty circuit's is {number(row['empty_kl'])}"
         if pd.isna(row["value"]):
@@ -140,9 +140,13 @@ class CheckResult(WithCircuit):
 
     def _completeness(self, row: pd.Series) -> str:
         # Subset 0 is the empty one.
-        subsets = counted(count := self.table["subset"].nunique() - 1, "subset")
-        tried = f"With {subsets} of its members taken out of both in turn" if count else "With nothing taken out"
-        sentence = f"{tried}, circuit and model differ by up to {interval(row, 'value')} of the gap."
+        count = self.table["subset"].nunique() - 1
+        sentence = f"Circuit and model differ by {interval(row, 'value')} of the gap."
+        if count:
+            sentence = (
+                f"Whole, and with {counted(count, 'subset')} of its members taken out of both in turn, circuit and "
+                f"model differ by up to {interval(row, 'value')} of the gap."
+            )
         if row["value_low"] > 0:
             return f"{sentence} So it is not complete."
         return f"{sentence} That is no clear difference." if row["value_low"] == 0 else sentence

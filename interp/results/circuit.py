@@ -14,15 +14,7 @@ from interp.arguments import checked
 from interp.errors import InputError, require_count, warn
 from interp.results import description, theme
 from interp.results.base import By, merged_keys
-from interp.results.circuits import (
-    KL_UNIT,
-    NO_GAP,
-    WithCircuit,
-    helpful_first,
-    helpfulness,
-    member_names,
-    with_positive_kl,
-)
+from interp.results.circuits import KL_UNIT, NO_GAP, WithCircuit, helpful_first, helpfulness, member_names
 from interp.results.edit_words import effect_unit, unit_in_words
 from interp.results.effects import gap_is_clear
 from interp.results.graph import draw_graph
@@ -263,9 +255,7 @@ class CircuitResult(WithCircuit):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
         sentences.append(self._gap_in_words(self._cells["effect"].iloc[-1]))
         if pd.notna(row["kl"]):
-            sentences.append(
-                f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}."
-            )
+            sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}.")
         if row[self._size] and self._size in self._tables:
             members = self._tables[self._size][: row[self._size]]
             largest = members.sort_values("estimated_effect", key=abs, ascending=False, kind="stable")[:3]

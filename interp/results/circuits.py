@@ -31,13 +31,6 @@ def member_names(members: pd.DataFrame) -> pd.Series:
     return names + ("@" + members["at"]).where(members["at"] != "", "") if "at" in members else names
 
 
-def with_positive_kl(row: pd.Series) -> pd.Series:
-    """A divergence cannot be negative, though Student's interval of a few of them can start below zero."""
-    row = row.copy()
-    row["kl_low"] = np.maximum(row["kl_low"], 0)
-    return row
-
-
 def helpfulness(ranked: pd.DataFrame, arguments: Mapping[str, Any]) -> pd.Series:
     """Give the members that `circuit` ranked their signed scores, which are positive for those that help.
 

@@ -119,6 +119,12 @@ def _complete_first_circuits(tables: Tables, meta: Meta) -> None:
         meta["parallel"] = not ((senders == "head.0.0") & (receivers == "mlp.0")).any()
 
 
+def _skip_count_of_edges(tables: Tables, meta: Meta) -> None:
+    """The empty circuit of nodes lacked the embedding's edges. Where that changed no metric, the result still holds."""
+    if meta["probe"] == "circuit" and meta["arguments"]["level"] == "node":
+        meta["unmeasured"] = ["edges"]
+
+
 def _add_signed_curve(tables: Tables, meta: Meta) -> None:
     """Circuits were measured only by the size of their scores, which gives no CPR. A learned order has no signs."""
     if "curve" in tables and meta["probe"] in ("circuit", "check_circuit") and "signed_effect" not in tables["curve"]:
@@ -199,6 +205,7 @@ def _add_anchors(tables: Tables, meta: Meta) -> None:
 STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
     _mark_numbered_ids,
     _complete_first_circuits,
+    _skip_count_of_edges,
     _add_signed_curve,
     _fill_in_read_tokens,
     _spell_out_spaces,
