@@ -84,6 +84,11 @@ def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):
     assert interp.open_result("said").items()["clean"].tolist() == ['"Stop," she said.']
 
 
+def test_advice_names_the_command_and_not_a_reader_of_pythons(run):
+    Path("marked.csv").write_text("item,condition,sentence\n1,a,The key / is\n1,b,The keys / is\n")
+    assert 'pass --split "/" to the command.' in run("surprisal marked.csv --model MODEL")[2]
+
+
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
     status, output, _ = run(
         "sweep prompts.csv --model MODEL --site head --site mlp_out --layer 0-1 --at last "
@@ -241,6 +246,7 @@ def test_the_demo_says_what_it_found_and_writes_figures(run):
     status, output, _ = run("demo --model MODEL")
     assert status == 0
     assert "The difference sits mostly at" in output
+    assert output.count("as the model saw it") == 5
     assert len(list(Path("interp-demo").glob("*/figure.html"))) == 5
     assert Path("interp-demo/report.html").exists()
 

@@ -1,5 +1,6 @@
 """A first look, on the samples that ship with the package."""
 
+import textwrap
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -17,11 +18,12 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
         f"1. Who gets the gift? {len(prompts)} pairs such as\n"
         f"   clean:   {first.clean} → {first.answer}\n   corrupt: {first.corrupt} → {first.foil}"
     )
-    yield f"Does the model notice the swap?\n   {interp.score(model, prompts, out=out / '1-names-score').finding()}"
+    yield _answered("Does the model notice the swap?", interp.score(model, prompts, out=out / "1-names-score"))
     stream = interp.sweep(model, prompts[:8], "resid_pre", at="each", out=out / "2-names-tokens")
-    yield f"Where is it carried? We copy one clean activation at a time into the corrupt run.\n   {_journey(stream)}"
+    question = "Where is it carried? On 8 pairs, we copy one clean activation at a time into the corrupt run."
+    yield _answered(question, stream, _journey(stream))
     heads = interp.sweep(model, prompts[:8], "head", at="all", out=out / "3-names-heads")
-    yield f"Which attention heads carry it?\n   {heads.finding()}"
+    yield _answered("Which attention heads carry it?", heads)
 
     first = dialogues[0]
     yield (
@@ -29,10 +31,18 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
         f"   clean:     {first.clean}\n   corrupt:   {first.corrupt}\n   follow-up: {first.followup}"
     )
     scores = interp.score(model, dialogues, out=out / "4-dialogues-score")
-    yield f"Does the word help to predict the reply?\n   {scores.finding()}"
+    yield _answered("Does the word help to predict the reply?", scores)
     layers = interp.sweep(model, dialogues, "resid_post", at="utterance:last", out=out / "5-dialogues-layers")
-    yield f"At which layer does the utterance's last token carry it?\n   {layers.finding()}"
+    yield _answered("At which layer does the utterance's last token carry it?", layers)
     yield f"Each folder under {out} has a figure.html. To see them all, open {interp.report(out)}."
+
+
+def _answered(question: str, result: "interp.Result", answer: str | None = None) -> str:
+    """Set the answer, which by default is the finding, under its question, and the marked first item under that."""
+    lines = [answer or result.finding()]
+    if result._marked:
+        lines.append(result._marked.text())
+    return f"{question}\n" + textwrap.indent("\n".join(lines), "   ")
 
 
 def _journey(stream: "interp.Result") -> str:

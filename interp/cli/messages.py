@@ -29,4 +29,7 @@ def with_flags_named(message: str, flags: Mapping[str, str]) -> str:
         flag = "--bos-token" if name == "bos" and texts else flags[name]
         return " ".join(f"{flag} {own}".strip() for own in values)
 
-    return _ARGUMENT.sub(reworded, message)
+    # Python's readers are called apart from the probe, but a command takes the flags of both.
+    return re.sub(
+        r'(--[a-z-]+ (?:"[^"]*"|\S+)) to read_[a-z_]+', r"\1 to the command", _ARGUMENT.sub(reworded, message)
+    )

@@ -43,6 +43,9 @@ def state_in(fragment: str | None, pairs: Sequence[Pair]) -> tuple[State, bool]:
         types = {name: type(default) for name, default in first_state([]).items() if default is not None}
         if any(not isinstance(found[name], kind) for name, kind in types.items()):
             return state, False
+        # Without the texts of the pairs that were shown, the test on the rest could not leave them out.
+        if not all({"clean", "corrupt"} <= sighted.keys() for sighted in found["seen"]):
+            return state, False
         listed = form.pairs_in(found["loaded"], pairs)
         # The explorer may have been started with another file since, in which that number is another pair.
         is_same_file = given.get("file", state["file"]) == form.file_mark(listed)

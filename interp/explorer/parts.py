@@ -28,12 +28,13 @@ def table(shown: Table) -> html.Div:
 
 def marked(item: MarkedItem) -> html.Div:
     """Show the first item's tokens as the model saw them, under a heading with the key to their marks."""
-    key = [_marked_token(Piece(mark, (mark,))) for mark in item.marks]
-    heading = html.P([item.heading(f'"{item.id}"'), *key], className="note")
+    heading: list[Any] = [item.heading(f'"{item.id}"')]
+    for mark in item.marks:
+        heading += [" ", _marked_token(Piece(mark, (mark,)))]
     lines: list[Any] = []
     for line in item.lines:
         lines += [html.Span(line.label), html.Bdi([_marked_token(piece) for piece in line.pieces])]
-    return html.Div([heading, html.Div(lines, className="lines")], className="marked")
+    return html.Div([html.P(heading, className="note"), html.Div(lines, className="lines")], className="marked")
 
 
 def _marked_token(piece: Piece) -> html.Span:

@@ -1,5 +1,7 @@
 """What a view shows is what was asked for: of this file, at this position, and of this node."""
 
+import json
+
 import pytest
 
 import interp
@@ -25,6 +27,14 @@ def test_a_pair_counts_as_seen_by_its_texts_and_not_by_its_id():
     (shown,) = interp.read_pairs([turn | {"context": ["Well?"]}])
     assert shown.id == pairs[0].id
     assert unseen(pairs, [sighting(shown.kind, texts_of(shown))]) == [pairs[0].record()]
+
+
+def test_an_address_that_does_not_say_which_texts_were_shown_is_not_read():
+    from interp.explorer.address import first_state, state_in
+
+    state = first_state(IOI[:2])
+    assert state_in("#" + json.dumps(state), IOI[:2]) == (state, True)
+    assert not state_in("#" + json.dumps(state | {"seen": ["ioi_01"]}), IOI[:2])[1]
 
 
 @chromium.needed
