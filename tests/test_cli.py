@@ -286,3 +286,13 @@ def test_the_further_tables_of_word_senses_are_printed(run):
     assert "echo" in run("table cosines held-out")[1]
     assert "needs --ratings" in run("table cosines three_way")[2]
     assert 'no table "contrast"' in run("table cosines contrast")[2]
+
+
+def test_a_column_is_left_out_and_a_language_is_named_with_flags(run):
+    Path("reading.csv").write_text("sentence,Question,Answer\nDan went.,Did he go?,1\n")
+    assert "pass --columns answer=None" in run("score reading.csv --model MODEL")[2]
+    status, shown, error = run("score reading.csv --model MODEL --columns answer=None")
+    assert status == 0 and "Dan went." in shown, error
+    Path("german.txt").write_text("Er denkt an nur dich . __eou__ Ja .")
+    assert run("mine german.txt --word nur --language de --out german.csv")[0] == 0
+    assert interp.read_pairs("german.csv")[0].corrupt == "Er denkt an dich."

@@ -27,6 +27,7 @@ from interp.jobs.job import JobOptions, run_job
 from interp.results.files import Tables
 from interp.results.score import ScoreResult
 from interp.stimuli.pairs import SIDES
+from interp.stimuli.tables import FILE_PREFIX
 
 # A text's log-probabilities, NaN for the first token, and then those of each answer and each foil.
 Logprobs = list[list[float]]
@@ -71,10 +72,12 @@ def _require_scorable(item: Aligned) -> None:
         raise InputError('the text has a blank, but nothing to fill it with. Add a column "answer", and maybe "foil".')
     if len(blanked) == 1:
         raise InputError(f"only the {blanked[0]} text has a blank. Give both texts one, or neither.")
-    if item.is_bare and item.pair.extra:
+    unread = [column for column in item.pair.extra if not column.startswith(FILE_PREFIX)]
+    # Whoever has left out the corrupt text or the answer means each text to be scored alone.
+    if item.is_bare and unread and not item.pair.stated & {"corrupt", "answer"}:
         raise InputError(
-            f'there is no corrupt text and no answer, and the column "{next(iter(item.pair.extra))}" was not read. '
-            "If a column holds one of them, map it with columns=. To score each text alone, pass a list of the texts."
+            f'there is no corrupt text and no answer, and the column "{unread[0]}" was not read. If a column holds '
+            'one of them, map it with columns=. To score each text alone, read them with columns={"corrupt": None}.'
         )
 
 

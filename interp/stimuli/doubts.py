@@ -190,7 +190,9 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
                 )
     contexts = [row.label("context") for row in rows]
     are_labels = len(set(contexts)) < len(contexts) and all(re.fullmatch(r"[\w-]+", text) for text in contexts)
-    if are_labels and all(map(str.isascii, contexts)) and not _has(rows, "followup"):
+    is_our_format = rows[0].sources.get("clean") == "clean" or _has(rows, "followup")
+    # In a script without spaces, a whole turn looks like one word.
+    if are_labels and all(map(str.isascii, contexts)) and not is_our_format:
         column = rows[0].sources["context"]
         yield Doubt(
             "context",

@@ -100,7 +100,7 @@ def read_text(path: Path, encoding: str) -> str:
 def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str, quotes: Quotes) -> Grid:
     """The rows from the header at `lines[start]` on. A stray quote never runs into later rows unseen."""
     padded = separator != "\t" and lines[start].count(f"{separator} ") == lines[start].count(separator)
-    quoting = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes == "text" else csv.QUOTE_MINIMAL
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=padded, strict=True, quoting=quoting)
     first, width = start, 0
     try:

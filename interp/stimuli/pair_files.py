@@ -143,8 +143,8 @@ def _with_columns(pairs: Sequence[Pair], row: Row) -> Pairs:
     sources, unused = dict(row.sources), row.unused
     if pairs[0].kind != "dialogue" and "system_message" in sources:
         unused += (sources.pop("system_message"),)
-    read_as = roles_of_columns(sources)
-    return Pairs(replace(pair, read_as=read_as, unused=unused) for pair in pairs)
+    read_as, stated = roles_of_columns(sources), frozenset(row.stated)
+    return Pairs(replace(pair, read_as=read_as, unused=unused, stated=stated) for pair in pairs)
 
 
 def _has_subjects_to_fill_in(rows: Sequence[Row], kind: Kind) -> bool:

@@ -55,6 +55,8 @@ class Pair:
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     # The headers that were not read. It is None for a pair that did not come from a table.
     unused: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
+    # The names that `columns=` mapped or left out.
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     # The code of the texts' language, such as "en", where a data set or `mine` knows it.
     language: str | None = field(default=None, compare=False, repr=False)
 

@@ -77,7 +77,7 @@ def given_records(name: str, source: Any) -> Records:
         source = (dict(zip(header, row, strict=True)) for row in frame.itertuples(index=False, name=None))
     if not isinstance(source, Iterable) or isinstance(source, str | bytes):
         raise InputError(f"Expected a file's path, a DataFrame or a list of dicts, not {type(source).__name__}.")
-    records = []
+    records: Records = []
     for number, record in enumerate(source, 1):
         require_within(name, number, formats.MAX_ROWS, "rows")
         if hasattr(record, "pieces"):

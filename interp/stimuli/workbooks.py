@@ -92,8 +92,8 @@ def _find_merges_and_formulas(worksheet: Any, sheet: Sheet) -> None:
         for _, element in iterparse(xml):
             tag = element.tag.rpartition("}")[2]
             if tag == "mergeCell":
-                left, top, right, bottom = range_boundaries(element.get("ref"))
-                sheet.merges.append(Merge(element.get("ref"), range(top, bottom + 1), range(left - 1, right)))
+                left, top, right, bottom = range_boundaries(element.attrib["ref"])
+                sheet.merges.append(Merge(element.attrib["ref"], range(top, bottom + 1), range(left - 1, right)))
             elif tag == "c" and element.find("{*}f") is not None:
                 # A formula whose value is an empty text has the type "str".
                 if not element.findtext("{*}v") and element.get("t") != "str":

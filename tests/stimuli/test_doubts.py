@@ -119,7 +119,7 @@ def test_leaving_out_what_is_needed_or_absent_is_refused(name, message):
         ([{"clean": "Hi.", "followup": "Yes?", "system": "Be curt."}], {}, "system_message", "system"),
         ([{"clean": "Hi.", "followup": "Yes?", "history": "Well."}], {}, "context", "history"),
         (
-            [{"clean": "He ran.", "Context": "neutral"}, {"clean": "He sat.", "Context": "neutral"}],
+            [{"text": "He ran.", "Context": "neutral"}, {"text": "He sat.", "Context": "neutral"}],
             {},
             "context",
             "Context",
@@ -132,6 +132,10 @@ def test_a_column_with_two_meanings_is_refused_with_a_mapping_that_works(rows, c
     pairs = read_pairs(rows, columns=columns | {role: column})
     assert pairs[0].read_as[column] == role
     assert reads_back(pairs)
+
+
+def test_a_turn_of_one_word_is_a_turn_in_a_file_of_dialogues():
+    assert read_pairs([{"context": "Hello", "clean": text} for text in ("Hi.", "Bye.")])[0].context == ("Hello",)
 
 
 def test_two_columns_of_ratings_are_not_chosen_between():
