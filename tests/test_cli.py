@@ -148,7 +148,7 @@ def test_every_other_command_runs(run):
         "score talk.csv --model MODEL --no-chat --out labels": "followup",
         "score talk.csv --model MODEL --surprisal --out chat": "Saved in chat",
         "score dataset:ioi --model MODEL --dry-run": "32 cells",
-        "patch prompts.csv --model MODEL --site head.1.2 --site mlp_out.0@last": "Patching head.1.2, mlp_out.0@last",
+        "patch prompts.csv --model MODEL --site head.1.2 --site mlp_out.0@last": "head.1.2 and mlp_out.0@last",
         "sample talk.csv --model MODEL -n 2 --max-tokens 3": "advantage",
         "localize talk.csv --model MODEL --site attn_out --k 1 --out found": "held-out",
         "transfer --found a=found --on b=talk.csv --model MODEL": "tried on b",
@@ -164,9 +164,9 @@ def test_every_other_command_runs(run):
         "table checked areas": "CMD",
         "logit-attribution one.csv --model MODEL": "direct effect",
         "trace dataset:facts --model MODEL --all-prompts --draws 1 --layer 0": "subject",
-        "steer prompts.csv --model MODEL --site mlp_out.1 --every-step": "Steering",
+        "steer prompts.csv --model MODEL --site mlp_out.1 --every-step": "at every later token",
         "generate prompts.csv --model MODEL --site mlp_out.1 --max-tokens 2": "unsteered",
-        "similarity words.csv --model MODEL --reading joint --correction centre": "joint, final, centre",
+        "similarity words.csv --model MODEL --reading joint --correction centre": 'the correction "centre"',
         "rate words.csv --model MODEL --max-tokens 2": "0 of 4 ratings",
         "anisotropy texts.txt --model MODEL --pairs 10": "mean cosine",
         "mine corpus.txt --word just --out mined.csv": "Wrote 1 pairs",
@@ -182,9 +182,12 @@ def test_every_other_command_runs(run):
         "combine labels own=chat --by rendering": "By accuracy",
         "report .": "report.html",
     }
+    failures = []
     for line, expected in lines.items():
         status, output, errors = run(line)
-        assert (status, expected in output) == (0, True), (line, output, errors)
+        if status != 0 or expected not in output:
+            failures.append(f"{line} should print {expected!r}:\n{output}{errors}")
+    assert not failures, "\n".join(failures)
 
 
 @pytest.mark.parametrize(
