@@ -149,6 +149,13 @@ def _checked_span(row: Row, side: str, span: Span) -> Span:
     found = sentence[start:end]
     if form and not _is_spelt(form, found.strip()):
         raise row.error(f'characters {start} to {end} of "{side}" are "{found}", not "{form}". Correct one of them.')
+    # Part of one word may be a stem. Parts of two words, or a part and a space, mean that the sentence has shifted.
+    is_cut = _is_inside_a_word(sentence, start) or _is_inside_a_word(sentence, end)
+    if is_cut and not _WORD.fullmatch(found) and not _is_spelt(_form(row, side), found):
+        raise row.error(
+            f'characters {start} to {end} of "{side}" are "{found}", which cuts through a word. '
+            f"Correct {side}_start and {side}_end, or if that is meant, give it as {side}_form too."
+        )
     return start + len(found) - len(found.lstrip()), start + len(found.rstrip())
 
 

@@ -125,6 +125,7 @@ def test_a_lemmas_start_stands_for_the_whole_word_and_an_end_or_a_form_is_exact(
         ({"first_start": 5, "first_end": 10}, "starts count from 1, and"),
         ({"first_start": 4, "first_end": 40}, "which has 20 characters"),
         ({"first_start": 11, "first_end": 14, "first_form": "sanded"}, 'are "the", not "sanded"'),
+        ({"first_start": 2, "first_end": 8}, '"e sand", which cuts through a word'),
         ({"first_range": "4-10,15-19"}, "other words between them"),
     ],
 )
