@@ -65,7 +65,7 @@ class AttentionResult(Result):
                 "the first."
             )
         if row["key"] != row["other_key"]:
-            finding += f" The head puts more, {number(row['weight'])}, on the first token."
+            finding += f" It rests on the first token with {number(row['weight'])}."
         return finding
 
     def _figure(self, start: int = 0) -> go.Figure:

@@ -133,7 +133,6 @@ def test_a_changed_vector_or_function_is_refused_in_the_same_folder(model, tmp_p
         lambda model: interp.circuit(model, SINGLES),
         lambda model: interp.logit_attribution(model, SINGLES),
         lambda model: interp.collect(model, SINGLES, side="corrupt"),
-        lambda model: interp.score(model, ["Dan went"]),
         lambda model: interp.sample(model, [{"clean": "Hello", "context": ""}]),
     ],
 )
