@@ -9,7 +9,18 @@ from interp.errors import warn
 from interp.stimuli import doubts
 from interp.stimuli.formats import Quotes
 from interp.stimuli.joins import require_clear_space
-from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, SIDES, Kind, Pair, Pairs, locate, occurrences, trimmed
+from interp.stimuli.pairs import (
+    BUILT_IN_SPANS,
+    POSITIONS,
+    SIDES,
+    Kind,
+    Pair,
+    Pairs,
+    locate,
+    mark_in,
+    occurrences,
+    trimmed,
+)
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import (
     ALREADY_READ,
@@ -94,6 +105,12 @@ def read_pairs(
     if _has_subjects_to_fill_in(rows, kind):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
     pairs = _with_columns([_pair(row, kind, spans, join) for row in rows], rows[0])
+    for row, pair in zip(rows, pairs, strict=True):
+        if join is None and not _has_own_join(row) and (mark := mark_in(pair)):
+            raise row.error(
+                f'the texts have "{mark}", which the model would read. If that marks a sentence as unacceptable, or '
+                'divides regions, remove it. To have the texts read as they are typed, pass join=" ".'
+            )
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})

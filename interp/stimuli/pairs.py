@@ -9,6 +9,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import InputError
+from interp.stimuli import notation
 from interp.stimuli.items import Items
 from interp.stimuli.joins import doubtful_space, with_every_join
 
@@ -90,8 +91,8 @@ class Pair:
             elif texts:
                 is_bare = len(texts) == 1 and not _reads_as_list(texts[0]) and (self.join != " " or texts[0].strip())
                 row[name] = texts[0] if is_bare else list(texts)
-        # A space is written out too where reading would ask whether it is meant.
-        if self.join != " " or doubtful_space((self.clean, self.corrupt), self.answers + self.foils):
+        # The usual join is written out too where reading would otherwise ask what is meant.
+        if self.join != " " or doubtful_space((self.clean, self.corrupt), self.answers + self.foils) or mark_in(self):
             row["join"] = self.join
         for name, parts in self.spans.items():
             row |= {f"{name}.{side}": part for side, part in zip(sides, parts, strict=False)}
@@ -125,6 +126,24 @@ class Pairs(Items[Pair]):
             if pair.kind == "dialogue" and plain:
                 record["context"] = f" {END_OF_TURN} ".join(pair.context)
         return records
+
+
+def mark_in(pair: Pair) -> str | None:
+    """Find a linguist's mark in two sentences: a star before one side, or slashes between regions."""
+    texts = (pair.clean, pair.corrupt)
+    if pair.kind != "sentence" or pair.clean == pair.corrupt:
+        return None
+    signs = [notation.judgement([text], in_conditions=True) for text in texts]
+    leading = [
+        sign.text for sign, text in zip(signs, texts, strict=True) if sign and text.lstrip().startswith(sign.text)
+    ]
+    # A sign that starts both sides, like that of a comment, does not tell them apart.
+    if len(leading) == 1:
+        return leading[0]
+    divider = notation.region_mark(texts)
+    if divider and all(text.count(divider.text) > 1 for text in texts):
+        return divider.text
+    return None
 
 
 def turns_before(pair: Pair) -> list[tuple[str, str]]:

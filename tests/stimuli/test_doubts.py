@@ -215,3 +215,23 @@ def test_a_row_of_json_without_a_join_does_not_lose_its_space(tmp_path):
     pairs = read_pairs(tmp_path / "pairs.json")
     assert [pair.join for pair in pairs] == ["", " "]
     assert reads_back(pairs) and read_pairs(pairs.save(tmp_path / "pairs.xlsx")) == pairs
+
+
+@pytest.mark.parametrize(
+    ("clean", "corrupt"),
+    [("The key is here.", "*The key are here."), ("?Who did?", "Who did?"), ("The key | is | here", "It | is | here")],
+)
+def test_a_linguists_mark_is_scored_only_if_a_join_is_given(clean, corrupt):
+    rows = [{"clean": clean, "corrupt": corrupt}, {"clean": "a", "corrupt": "b"}]
+    with pytest.raises(InputError, match=r'row 1 .*which the model would read.*join=" "'):
+        read_pairs(rows)
+    pairs = read_pairs(rows, join=" ")
+    assert (pairs[0].clean, pairs[0].corrupt) == (clean, corrupt) and reads_back(pairs)
+
+
+@pytest.mark.parametrize(
+    ("clean", "corrupt"),
+    [("# Add one", "# Add two"), ("*Never* go.", "Never go."), ("Tea and / or milk", "Tea / milk")],
+)
+def test_signs_that_belong_to_the_text_are_read(clean, corrupt):
+    assert read_pairs([{"clean": clean, "corrupt": corrupt}])[0].clean == clean
