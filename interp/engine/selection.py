@@ -29,7 +29,6 @@ def as_sites(runner: Runner, sites: Sites, basis: Any = None) -> list[Site]:
             site = replace(site, basis=for_layer)
         found.append(Site.parse(site))
     found = _with_coders_prepared(runner, listed("sites", found))
-    _require_one_basis_each(found)
     for site in found:
         runner.routing.require(site)
     return found
@@ -50,16 +49,6 @@ def _with_coders_prepared(runner: Runner, sites: list[Site]) -> list[Site]:
             site = replace(site, basis=prepared[whole])
         found.append(site)
     return found
-
-
-def _require_one_basis_each(sites: Iterable[Site]) -> None:
-    """Results name a site without its basis, and of two edits at one place the second would overwrite the first."""
-    bases: dict[Site, Basis | None] = {}
-    for site in sites:
-        place = Site(site.name, site.layer, at=site.at)
-        if (first := bases.setdefault(place, site.basis)) != site.basis:
-            both = "with a basis and without one" if first is None or site.basis is None else "with two bases"
-            raise InputError(f"{place} is given {both}, and one would overwrite the other. Make a call for each.")
 
 
 def bases_in(basis: Any) -> Bases:

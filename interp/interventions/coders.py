@@ -1,5 +1,6 @@
 """What a result says of its autoencoders: how well they fit these items, and what their features respond to."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,11 +71,13 @@ def facts_of(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) ->
 
 
 def _names_of_bases(sites: Sequence[Site]) -> dict[Site, str]:
-    """Name each basis by its site. A second basis on that site, which is at other positions, is named with those."""
+    """Name each basis by its site. A second one on that site is named like "resid_post.6 (2)"."""
     names: dict[Site, str] = {}
+    counts: Counter[str] = Counter()
     for site in sites:
         if site.basis and (whole := replace(site, unit=None, at=None)) not in names:
-            names[whole] = f"{whole}@{site.at}" if str(whole) in names.values() else str(whole)
+            counts[name := str(whole)] += 1
+            names[whole] = name if counts[name] == 1 else f"{name} ({counts[name]})"
     return names
 
 

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Unpack
 
 from interp.arguments import checked
-from interp.backend.sites import as_at
+from interp.backend.sites import Site, as_at
 from interp.engine.model import Model, runner_of
 from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
-from interp.errors import require_choice
+from interp.errors import InputError, require_choice
 from interp.interventions.alignment import At
 from interp.interventions.coders import facts_of, texts_of
 from interp.interventions.inputs import PairSource, as_items, pairs_of
@@ -50,6 +50,7 @@ def collect(
     if sites is None:
         sites = kind_trained_on(runner, bases) or "resid_post"
     reading = Reading(sites_or_kinds(runner, sites, layers, bases), as_at(at), side, pool is not None)
+    _require_one_basis_each(reading.sites)
     read = reading.items(runner, as_items(items))
 
     def work(job: Job) -> Tables:
@@ -71,3 +72,13 @@ def collect(
         shown=shown,
         **facts_of(runner, texts_of(read), reading.sites),
     )
+
+
+def _require_one_basis_each(sites: Iterable[Site]) -> None:
+    """A result names its arrays by their sites alone, so one site can have only one meaning."""
+    bases: dict[str, Any] = {}
+    for site in sites:
+        place = f"{site.name}.{site.layer}"
+        if (first := bases.setdefault(place, site.basis)) != site.basis:
+            both = "with a basis and without one" if first is None or site.basis is None else "with two bases"
+            raise InputError(f"{place} is given {both}, and a result has one name for both. Make a call for each.")

@@ -241,9 +241,38 @@ def test_a_folder_of_sparsify_that_cannot_be_followed_is_refused(tmp_path):
         features("llama", "resid_post.1", folder)
 
 
-@pytest.mark.parametrize("probe", [interp.collect, interp.patch])
 @pytest.mark.parametrize(("other", "message"), [(np.eye(32)[2:4], "two bases"), (None, "a basis and without one")])
-def test_one_site_cannot_have_two_meanings_in_one_call(probe, other, message):
+def test_a_collected_site_cannot_have_two_meanings(other, message):
     sites = [interp.Site("resid_post", 1, basis=basis) for basis in (np.eye(32)[:2], other)]
     with pytest.raises(interp.InputError, match=f"resid_post.1 is given with {message}"):
-        probe(tiny.model(), PROMPTS, sites)
+        interp.collect(tiny.model(), PROMPTS, sites)
+
+
+def test_two_bases_of_one_site_are_both_patched_and_both_recorded():
+    first, second, joined = (interp.Site("resid_post", 1, basis=np.eye(32)[rows]) for rows in ([0], [1], [0, 1]))
+    found = interp.patch(tiny.model(), PROMPTS, [first, second])
+    close(found.table["effect"], interp.patch(tiny.model(), PROMPTS, joined).table["effect"].tolist())
+    assert len(set(found.meta["bases"].values())) == 2
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.parametrize("family", ["gpt2", "neox"])
+def test_a_transcoder_reads_what_an_earlier_edit_of_its_layer_left(family, engine):
+    coder, model, ids = (
+        transcoder("blocks.1.ln2.hook_normalized"),
+        tiny.model(family, engine),
+        loops.encode(family, TEXT),
+    )
+    earlier = {("resid_pre", 1): lambda x: x.flip(1), ("attn_out", 1): torch.zeros_like}
+    read = coder.encode(around_the_mlps_norm(family, ids, earlier)["scaled"]).detach()
+    expected = loops.logits(family, ids, earlier | {("mlp_out", 1): lambda x: x - read @ coder.W_dec.detach()})
+    edited = model.edited("resid_pre.1", lambda x, _: x.flip(-1))
+    sites = ["attn_out.1", interp.Site("mlp_out", 1, basis=coder)]
+    found = interp.patch(edited, [{"clean_ids": ids, "answer_ids": 5}], sites, replace_with="zero")
+    close(found.table["metric_patched"], expected[-1:].log_softmax(-1)[:, 5])
+
+
+def test_an_autoencoder_that_takes_heads_apart_gets_them_so():
+    coder = autoencoder("blocks.1.attn.hook_z")
+    coder.turn_on_forward_pass_hook_z_reshaping()
+    close(features("gpt2", "head.1", coder), coder.encode(activation("gpt2", "head")))
