@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import typer
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for function in (
+COMMANDS: tuple[Callable[..., None], ...] = (
     tools.demo,
     tools.check,
     probes.tokens,
@@ -37,7 +38,8 @@ for function in (
     tables.export_circuit,
     tables.report,
     tools.explore,
-):
+)
+for function in COMMANDS:
     app.command(cls=CommandRefusingRepeats)(function)
 
 

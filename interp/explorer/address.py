@@ -39,7 +39,7 @@ def state_in(fragment: str | None, pairs: Sequence[Pair]) -> tuple[State, bool]:
     state = first_state(pairs)
     try:
         given = json.loads(unquote(fragment[1:])) if fragment and len(fragment) > 1 else {}
-        found = {name: given.get(name, default) for name, default in state.items()}
+        found: State = {name: given.get(name, default) for name, default in state.items()}
         types = {name: type(default) for name, default in first_state([]).items() if default is not None}
         if any(not isinstance(found[name], kind) for name, kind in types.items()):
             return state, False

@@ -170,7 +170,7 @@ def lens(calls: Calls, request: Request) -> View:
     )
 
 
-def _patch_set(calls: Calls, request: Request, **options: int) -> tuple[Any, list[html.P]]:
+def _patch_set(calls: Calls, request: Request, **options: Any) -> tuple[Any, list[html.P]]:
     """Patch the set. Give the result, and a note on each clicked site that lies elsewhere in these pairs."""
     sites = placed(calls, request)
     result = calls("patch", list(dict.fromkeys(sites.values())), **options, **_options(request))
