@@ -157,7 +157,7 @@ class Coder(Basis):
         for factor in (0, 1000):
             batch = torch.cat([before * factor, tried, after * factor])
             found.append(self.encode(batch, batch)[len(before) : -len(after)])
-        if not torch.allclose(*found, rtol=1e-3, atol=1e-4, equal_nan=True):
+        if not torch.allclose(found[0], found[1], rtol=1e-3, atol=1e-4, equal_nan=True):
             raise InputError(ROWS_DEPEND)
 
     def _as_it_takes(self, x: Tensor) -> Tensor:
