@@ -269,3 +269,18 @@ def test_a_models_anisotropy_is_the_mean_cosine_between_its_texts_tokens():
     assert row["cosine"] == pytest.approx((first @ second.T).mean().item(), abs=0.015)
     written = interp.anisotropy(tiny.model(), WORDS, pairs=100, generate=5, correction="none").summary()
     assert written["n"].iloc[0] == len(interp.read_texts(WORDS)) // 2
+
+
+def test_a_lemma_with_a_start_is_read_over_the_whole_inflected_word():
+    network, tokenizer = tiny.original("gpt2")
+
+    def vector(before, word):
+        start, ids = (tokenizer(text, add_special_tokens=False).input_ids for text in (before, f"{before} {word}"))
+        with torch.no_grad():
+            states = network(torch.tensor([[tokenizer.bos_token_id, *ids]]), output_hidden_states=True).hidden_states
+        return states[-1][0, 1 + len(start) :].mean(0)
+
+    row = {"word": "walk", "first": "Dan walked home.", "second": "They walk.", "first_start": 4, "second_start": 5}
+    table = interp.similarity(tiny.model(), [row], reading="plain").table
+    expected = torch.cosine_similarity(vector("Dan", "walked"), vector("They", "walk"), 0).item()
+    assert table.query("readout == 'final'")["cosine"].item() == pytest.approx(expected, abs=1e-4)
