@@ -109,7 +109,7 @@ def test_a_fold_is_not_seen_by_its_basis_and_transfer_keeps_to_that(tmp_path):
     moved = interp.open_result(tmp_path / "moved")
     new = interp.patch(model, IOI[8:10], "resid_post.1", at="last", basis=found.basis()).table
     np.testing.assert_allclose(moved.table["effect"], pd.concat([found.table, new])["effect"], atol=1e-4)
-    assert "found on a and tried on" in moved.finding()
+    assert 'fitted on "a"' in moved.finding()
     assert moved.figure().data
     with pytest.raises(interp.InputError, match="another model"):
         interp.transfer(tiny.model("llama"), {"a": found}, sets)
