@@ -45,6 +45,8 @@ class Grid:
     # Of a pair's cells, only this one of so many equal stretches is measured, and in it only every so-manyth.
     stretch: tuple[int, int] = (0, 1)
     stride: int = 1
+    # Whether the last cell is measured whatever the stride, so that a check of stored rows sees where they end.
+    keeps_last: bool = False
     # By item id, the cells that anchors need beside the usual one of each token.
     anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
@@ -124,7 +126,7 @@ class Grid:
 
     def thinned(self, network: Network, item: Aligned) -> Self:
         """A few of the same cells, for pairs like this one."""
-        some = replace(self, places=self.places[:: len(self.places) // 2 or 1])
+        some = replace(self, places=self.places[:: len(self.places) // 2 or 1], keeps_last=True)
         return some.with_stride(some.size(network, item) // some.stretch[1] // CHECKED_CELLS)
 
     def with_stride(self, least: int) -> Self:
@@ -186,8 +188,9 @@ class Grid:
     def _kept(self, size: int) -> np.ndarray:
         (number, stretches), kept = self.stretch, np.zeros(size, dtype=bool)
         stretch = kept[size * number // stretches : size * (number + 1) // stretches]
-        # The last cell too, so that a check of stored rows notices where an item's cells end.
-        stretch[:: self.stride] = stretch[-1:] = True
+        stretch[:: self.stride] = True
+        if self.keeps_last:
+            stretch[-1:] = True
         return kept
 
     def positions(self, item: Aligned) -> Sequence[int | None]:
