@@ -90,7 +90,7 @@ def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picke
     random, count = np.random.default_rng(seed), 0
     for _ in range(FLIPS // 1000):
         flipped = random.integers(0, 2, (1000, len(shares)), dtype=bool)
-        count += np.count_nonzero((2 * (flipped @ shares) <= ahead).any(1))
+        count += int((2 * (flipped @ shares) <= ahead).any(1).sum())
     return (count + 1) / (FLIPS + 1)
 
 

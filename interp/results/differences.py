@@ -1,5 +1,6 @@
 """What sets two results of one probe apart, so that a comparison names every possible cause."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,14 @@ from interp.results.text import one_line
 
 Meta = Mapping[str, Any]
 LONGEST_VALUE = 60
+# A vector or a function is recorded by a digest, which tells a reader nothing.
+DIGEST = re.compile(r"[0-9a-f]{16}")
 # What meta.json records of how a model was loaded, and the words for it.
 LOADING = {"dtype": "precision", "chat": "use of a chat template", "bos_token": "BOS token", "masking": "masking"}
-# These arguments only add rows or tables, and change no value that both results have.
+# These arguments only decide how many rows or tables there are, and not what a row measures.
 ADDING = {
     "score": ("surprisal",),
+    "sample": ("max_draws",),
     "patch": ("next_tokens",),
     "sweep": ("sites", "layers", "verify"),
     "localize": ("sites", "k", "direction", "controls", "interval"),
@@ -52,9 +56,9 @@ def _differing(first: Meta, second: Meta, keys: Mapping[str, str] | list[str]) -
 
 
 def _both(first: object, second: object) -> str:
-    """Such as " (zero against mean)". Values that are too long to read, or that read alike, are left out."""
+    """Such as " (zero against mean)". Values that a reader could not tell apart are left out."""
     words = [_in_words(value) for value in (first, second)]
-    if words[0] == words[1] or max(map(len, words)) > LONGEST_VALUE:
+    if words[0] == words[1] or max(map(len, words)) > LONGEST_VALUE or any(map(DIGEST.search, words)):
         return ""
     return f" ({words[0]} against {words[1]})"
 
