@@ -15,6 +15,7 @@ from interp.errors import InputError
 from interp.jobs.users_code import digests_of_functions
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
+from interp.results.text import counted
 from interp.results.upgrade import was_computed_by_older
 
 FEW_ITEMS = 3
@@ -107,7 +108,7 @@ def require_same(
         new, old, missing = _side_by_side(table, stored[name])
         # In half precision, rounding can turn a drawn text into another.
         if missing and not (in_half and len(new)):
-            raise _different(folder, f"gives {missing} rows that it does not hold")
+            raise _different(folder, f"gives {counted(missing, 'row')} that it does not hold")
         allowed = SURELY_ROUNDING * np.abs(np.nan_to_num(old)).max(initial=0)
         if _distances(new, old).max(initial=0) > allowed:
             for seed in range(len(jittered), JITTERS):

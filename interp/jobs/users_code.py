@@ -64,7 +64,7 @@ def digest_of(code: object, runner: Runner) -> str | None:
     return hashed.hexdigest()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: object, runner: Runner) -> None:
         super().__init__(file)
         self._runner = runner
