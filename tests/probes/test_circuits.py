@@ -181,8 +181,9 @@ def test_tracing_keeps_only_what_the_model_gets_right():
         assert set(interp.trace(model, prompts, draws=1).table["id"]) == {"Dan", "Laura"}
 
 
-def shifted(family, start, stop, scale=3):
-    last = [[loops.activation(family, own, "resid_post", 1)[-1] for own in ids_of(family, pair)] for pair in PROMPTS]
+def shifted(family, start, stop, scale=3, space=()):
+    texts = [ids_of(family, PROMPTS[0]), [[*ids, *space] for ids in ids_of(family, PROMPTS[1])]]
+    last = [[loops.activation(family, ids, "resid_post", 1)[-1] for ids in sides] for sides in texts]
     shift = scale * sum(clean - corrupt for clean, corrupt in last) / len(last)
     return {("resid_post", 1): lambda x: torch.cat([x[:start], x[start:stop] + shift, x[stop:]])}
 
@@ -193,8 +194,11 @@ def test_steering_the_prompt_or_every_step_equals_an_uncached_loop(family, steps
     model, options = tiny.model(family), {"scale": 3, "steps": steps}
     _, ids = ids_of(family, PROMPTS[1])
     length, changes = len(ids), shifted(family, len(ids) - 1, len(ids) if steps == "prompt" else 999)
+    # The second pair's answer and foil start with a lone space. Where they are scored, that is the last token.
+    space = loops.encode(family, f"{PROMPTS[1].corrupt} {PROMPTS[1].answer}")[length]
+    from_the_space = shifted(family, length, length + 1 if steps == "prompt" else 999, space=[space])
     scored = interp.steer(model, PROMPTS, "resid_post.1", **options).table["metric_patched"][1]
-    assert scored == pytest.approx(loops.difference(family, PROMPTS[1], "corrupt", changes).item(), abs=1e-4)
+    assert scored == pytest.approx(loops.difference(family, PROMPTS[1], "corrupt", from_the_space).item(), abs=1e-4)
     for _ in range(6):
         ids.append(loops.logits(family, ids, changes)[-1].argmax().item())
     tokenizer = tiny.original(family)[1]
