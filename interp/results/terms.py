@@ -53,7 +53,10 @@ TERMS = {
     "advantage": ("advantage", "How much likelier a response is after its own prompt than after the other, per token."),
     "cosine": ("cosines?", "How far two vectors point the same way: 1 for the same, 0 for unrelated."),
     "Spearman": ("[Ss]pearman", "How far two measures rank the items alike, from -1 to 1."),
-    "AUC": ("AUC|auc", "The probability that a same-sense pair is ranked above a different-sense one; 0.5 is guessing."),
+    "AUC": (
+        "AUC|auc",
+        "The probability that a same-sense pair is ranked above a different-sense one; 0.5 is guessing.",
+    ),
     "ICC(A,k)": ("ICC", "How far the mean of these raters would agree with that of others, up to 1."),
     "feature": (
         "features?|autoencoder",
