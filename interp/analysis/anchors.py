@@ -86,5 +86,5 @@ def in_reading_order(rows: pd.DataFrame, key: str) -> list[str]:
 def spoken(span: str, part: str) -> str:
     if (anchor := "last" if span == "all" else f"{span}:{part}") in SPOKEN:
         return SPOKEN[anchor]
-    name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix") else span
+    name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix", "answer") else span
     return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"

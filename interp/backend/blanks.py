@@ -12,6 +12,9 @@ Ids = tuple[int, ...]
 MARKS = r"_{3,}|\[MASK\]|<mask>"
 # After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
 CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")
+# Other ways to write a gap. These also occur as text, so they count only in a sentence that is finished.
+LOOK_ALIKE = re.compile(r"(?<![\w.])(?:_{1,2}|\[(?i:blank|gap)\]|<(?i:blank|gap)>|MASK|\{\}|(?<= )(?:…|\.{3}))(?!\w)")
+FINISHED = re.compile(r"(?<!\.\.)[.?!。]\s*\Z|\.{4}\Z")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,22 @@ def refuse_blank_for_decoder(prompt: str) -> None:
             "the prompt's end. If the answer is to fill the blank, cut the prompt just before it, or use a masked "
             'model such as BERT. If the model is to read the blank as text, end the prompt with a cue like "Answer:".'
         )
+
+
+def refuse_look_alike(prompt: str, is_masked: bool) -> None:
+    """The answer would be scored after the full stop of a sentence whose gap it was probably meant to fill."""
+    found = list(LOOK_ALIKE.finditer(prompt))
+    if not found or not FINISHED.search(prompt) or CUE.search(prompt, found[-1].end()):
+        return
+    if found[-1][0] in ("…", "...") and not is_masked:
+        # A decoder's prompt may well be a sentence with a pause in it.
+        return
+    to_fill = "write it as ___" if is_masked else "cut the prompt just before it"
+    to_follow = 'end the prompt with " ___"' if is_masked else 'end the prompt with a cue like "Answer:"'
+    raise InputError(
+        f'"{found[-1][0]}" in the prompt looks like a blank, but the answer would be scored after the prompt\'s end. '
+        f"If the answer is to fill it, {to_fill}. If it is text, {to_follow}."
+    )
 
 
 def with_masks(tokenizer: Tokenizer, text: str) -> Encoded:

@@ -147,8 +147,10 @@ def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> E
 
     These can differ from those that it has alone: GPT-2 makes one token of two closing newlines, but two before a word.
     """
-    if pair.answers and not open_ended and tokenizer.mask is None:
-        blanks.refuse_blank_for_decoder(typed)
+    if pair.answers and not open_ended:
+        if tokenizer.mask is None:
+            blanks.refuse_blank_for_decoder(typed)
+        blanks.refuse_look_alike(typed, is_masked=tokenizer.mask is not None)
     if pair.answer_ids:
         return tokenizer.encode(typed)
     goes_on = any(not option[:1].isspace() for option in pair.answers + pair.foils) if pair.answers else open_ended

@@ -114,7 +114,7 @@ def one_text(runner: Runner, text: str | Pair, side: str, answer: str | None = N
                 f'answer=" {answer}". For none, give a pair that was read with join="".'
             )
         text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
-    return tokenise_to_read(runner, [text])[0]
+    return tokenise_to_read(runner, [text], with_lone_space=True)[0]
 
 
 def one_position(item: Aligned, at: At | None, side: str) -> int | None:

@@ -51,8 +51,13 @@ def mark_text(runner: Runner, text: Encoded, marks: Marks, start: int = 0) -> li
     if start == 0 and isinstance(runner.network, Encoder):
         # BERT's tokenizer writes a space before every token, even before the one that opens the text.
         tokens[0][0] = tokens[0][0].lstrip(" ")
-        tokens += [[runner.tokenizer.label(token)] for token in runner.network.closing_of(text.ids)]
+        tokens += _closing(runner, text)
     return tokens
+
+
+def _closing(runner: Runner, text: Encoded) -> list[Token]:
+    closing = runner.network.closing_of(text.ids) if isinstance(runner.network, Encoder) else ()
+    return [[runner.tokenizer.label(token)] for token in closing]
 
 
 def shown_as(id: str, lines: Mapping[str, list[Token]]) -> Shown:
@@ -129,14 +134,17 @@ def mark_edit(
     return mark_item(runner, item, {side: marks[side] for side in SIDES if side in marks}, foil_of=into)
 
 
-def mark_steering(runner: Runner, item: Aligned, steering: Steering) -> Shown:
-    """Mark the tokens that are steered. A shift is a mean over many items, so no token of this one is copied."""
-    patching = steering.patching
+def mark_steering(runner: Runner, items: Sequence[Aligned], sources: Sequence[Aligned], steering: Steering) -> Shown:
+    """Mark the first item's steered tokens. A shift is a mean over the pairs `sources`, so no token is copied."""
+    item, patching = items[0], steering.patching
     if not steering.sites:
         return mark_read(runner, item, {patching.into: ()})
     if steering.shift:
         patching = replace(patching, replacement=Fixed(Add(0.0)))
-    return mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
+    shown = mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
+    if steering.shift and items is not sources:
+        shown["shift_from"] = {"pairs": len(sources), "first": sources[0].id}
+    return shown
 
 
 def mark_circuit(runner: Runner, item: Aligned) -> Shown:
@@ -156,7 +164,9 @@ def mark_item(
         line = mark_text(runner, text.encoded, {mark: set(parts["text"]) for mark, parts in found.items()})
         options = {name: _mark_option(runner, item, side, name, found) for name in text.continued}
         if not text.fillings:
-            line += options.pop("answer", [])
+            # A masked model's closing tokens come after the answer.
+            end = len(line) - len(_closing(runner, text.encoded))
+            line[end:end] = options.pop("answer", [])
         lines[_label(item, side, len(marks))] = line
         if side == foil_of:
             below = options

@@ -10,19 +10,26 @@ from interp.interventions.alignment import Aligned, At, naming, tokenise
 from interp.stimuli.pairs import SIDES, Pair
 
 
-def tokenise_to_read(runner: Runner, pairs: Sequence[Pair], at: At | None = None) -> list[Aligned]:
+def tokenise_to_read(
+    runner: Runner, pairs: Sequence[Pair], at: At | None = None, *, with_lone_space: bool = False
+) -> list[Aligned]:
     """Tokenise the pairs so that every token which `at` can select lies in the items' texts.
 
     A sentence is read to its end, and a dialogue without a follow-up to where the reply would start. A prompt
-    takes over the lone space that starts its answers, or the whole answer or foil if `at` names that.
+    takes over the whole answer or foil if `at` names that.
+
+    Only `with_lone_space` does a prompt take over the space that starts its answers. Vectors that are collected must
+    not, or they would tell a number from a word by the answer's own first token.
     """
     name, items = str(at).partition(":")[0], []
     for item in tokenise(runner, pairs, scored=False):
         if item.pair.kind == "prompt" and name in ("answer", "foil"):
             with naming(item.where):
                 texts = {side: _with_continuation(item, side, name) for side in SIDES}
-        else:
+        elif with_lone_space:
             texts = {side: _with_lone_space(item, side) for side in SIDES}
+        else:
+            texts = item.texts
         has_followup = item.pair.kind == "dialogue" and bool(item.pair.followup)
         items.append(replace(item, texts=texts, open_ended=not has_followup, lone_spaces=frozenset()))
     return items

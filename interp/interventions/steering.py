@@ -110,7 +110,7 @@ class Steering:
     def _difference(self, target: Target, site: Site) -> Tensor:
         """Give the mean over the site's tokens of clean minus corrupt. A source stands for the side not patched.
 
-        A shift is read as `collect` reads, so its "all" stops at "last".
+        For a shift, "all" stops at "last", as it does in `collect`.
         """
         replacement, into = self.patching.replacement, self.patching.into
         assert isinstance(replacement, FromRun) and site.at is not None

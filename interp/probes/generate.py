@@ -107,7 +107,7 @@ def generate(
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
     cells = len(items) * (len(steering.patching.doses) or 1)
-    shown = mark_steering(runner, items[0], steering)
+    shown = mark_steering(runner, items, sources, steering)
     return run_job(
         GenerateResult,
         "generate",

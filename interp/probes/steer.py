@@ -83,7 +83,7 @@ def steer(
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
     cells = len(items) * (len(steering.patching.doses) or 1)
-    shown = mark_steering(runner, items[0], steering)
+    shown = mark_steering(runner, items, sources, steering)
     return run_job(
         PatchResult,
         "steer",

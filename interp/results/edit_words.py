@@ -1,5 +1,6 @@
 """The words for an edit, its tokens and its metric, from the arguments and items that a result has saved."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ Arguments = Mapping[str, Any]
 Records = Sequence[Mapping[str, Any]]
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
+KEYS = re.compile(r"\[(.+)\]")
 # These values of `replace_with` take something away, and are always made in the clean run.
 ABLATIONS = ("zero", "mean", "resample", "remove")
 EDITS = {
@@ -127,7 +129,7 @@ def where_predicted(records: Records) -> str:
 
 def at_in_words(at: str | int, records: Records = ()) -> str:
     """Name the tokens that `at` selects. With the items' `records`, "last" and "all" say where they stop."""
-    if not isinstance(at, str):
+    if not isinstance(at, str) or re.fullmatch(r"-?\d+", at):
         return f"position {at}"
     if what_is_scored(records) & {"followup", "suffix"} and at in ("last", "all"):
         return f"{TOKENS[at]} before the scored ones"
@@ -141,15 +143,25 @@ def at_in_words(at: str | int, records: Records = ()) -> str:
 def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
     """Such as "head.9.6 and head.9.9 at the last token". A site that has its own tokens shows them after an @."""
     sites = arguments["sites"]
-    with_own_tokens = ["@" in site for site in sites]
-    words = and_list(sites, 6)
-    if not all(with_own_tokens):
-        words += f" at {at_in_words(arguments['at'], records)}"
-    if any(with_own_tokens) and not all(with_own_tokens):
-        words += " (or at those named after an @)"
+    if _shared_keys(sites) is not None:
+        sites = [KEYS.sub("", site, count=1) for site in sites]
+    places = {site.partition("@")[2] or str(arguments["at"]) for site in sites}
+    if len(places) == 1:
+        names = and_list([site.partition("@")[0] for site in sites], 6)
+        words = f"{names} at {at_in_words(places.pop(), records)}"
+    elif all("@" in site for site in sites):
+        words = and_list(sites, 6)
+    else:
+        words = f"{and_list(sites, 6)} at {at_in_words(arguments['at'], records)} (or at those named after an @)"
     if arguments.get("steps") == "every":
         words += " and at every later token"
     return words
+
+
+def _shared_keys(sites: Sequence[str]) -> str | None:
+    """The keys that all of the sites name, as "pattern.0[subject]" and "pattern.1[subject]" do."""
+    named = {found[1] if (found := KEYS.search(site)) else None for site in sites}
+    return named.pop() if len(named) == 1 else None
 
 
 def unedited_note(arguments: Arguments, records: Records) -> str:
@@ -173,7 +185,8 @@ def edit_in_words(
     """
     into, other = ("clean", "corrupt") if patches_clean(arguments, direction) else ("corrupt", "clean")
     kind, run = arguments["replace_with"], f" in the {into} run" if sided else ""
-    keys = "" if arguments.get("keys") is None else f" to {at_in_words(arguments['keys'])}"
+    named = _shared_keys(arguments["sites"]) if arguments.get("keys") is None else arguments["keys"]
+    keys = "" if named is None else f" to {at_in_words(named)}"
     if kind == "zero" and (keys or all("[" in site for site in arguments["sites"])):
         return f"Masking the attention from {target}{keys}{run}"
     if keys:

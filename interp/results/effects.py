@@ -86,7 +86,11 @@ class EffectResult(WithFeatures):
 
     def _change(self, row: pd.Series, target: str) -> str:
         metric = edit_words.metric_in_words(self._arguments["metric"], self._records())
-        if self._is_in_doubt(row):
+        is_divergence = self._arguments["metric"] == "kl" and edit_words.patches_clean(self._arguments)
+        if self._is_in_doubt(row) and is_divergence:
+            # Any edit of the clean run gives some divergence, so only its size is open.
+            verb = "was measured by"
+        elif self._is_in_doubt(row):
             verb = "has no clear effect on" if row["effect"] else "has no mean effect on"
         elif (row["effect"] > 0) == edit_words.patches_clean(self._arguments):
             verb = "lowers"

@@ -35,6 +35,12 @@ class GenerateResult(WithShift):
         texts = ["unsteered", "steered"] if self._arguments["sites"] else ["unsteered"]
         return self.table[["id", *self._keys, "prompt", *texts]]
 
+    def _edit(self, times: float | None = None) -> str:
+        # A text that `on=` gives is recorded as both sides of a pair.
+        pairs = [record for record in self._records() if record.get("corrupt", "") != record.get("clean")]
+        target = edit_words.sites_in_words(self._arguments)
+        return edit_words.edit_in_words(self._arguments, edit_words.has_sides(pairs), target=target, times=times)
+
     def _procedure(self) -> str:
         arguments = self._arguments
         written = (
@@ -43,8 +49,7 @@ class GenerateResult(WithShift):
         )
         if not arguments["sites"]:
             return f"{written} Nothing was edited."
-        sided = edit_words.has_sides(self._records())
-        edit = edit_words.edit_in_words(arguments, sided, target=edit_words.sites_in_words(arguments))
+        edit = self._edit()
         return f"{written} It did so once as it is and once with an edit. {edit_words.edit_as_sentence(edit)}"
 
     def _test(self) -> str:
@@ -57,9 +62,7 @@ class GenerateResult(WithShift):
     def _finding(self, row: pd.Series) -> str:
         if not self._arguments["sites"]:
             return f"The model continued {counted(len(self.table), 'text')}, with no site steered."
-        arguments, scale = self._arguments, row["scale"] if self._keys else None
-        sided = edit_words.has_sides(self._records())
-        edit = edit_words.edit_in_words(arguments, sided, target=edit_words.sites_in_words(arguments), times=scale)
+        edit = self._edit(row["scale"] if self._keys else None)
         rows = self._headline_rows()
         finding = f"{edit} changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
         if pd.notna(row["changed_low"]):

@@ -5,9 +5,19 @@ import numpy as np
 from interp.errors import InputError
 from interp.results.arrays import BySite
 from interp.results.base import Result
+from interp.results.text import counted
 
 
 class WithShift(Result):
+    def _setting(self) -> list[str]:
+        if not (source := self.meta.get("shown", {}).get("shift_from")):
+            return super()._setting()
+        pairs = counted(source["pairs"], "other pair")
+        return [
+            *super()._setting(),
+            f'The difference to steer by came from {pairs}, starting with "{source["first"]}".',
+        ]
+
     @property
     def shift(self) -> dict[str, np.ndarray]:
         """Give the vectors that were added, by site, before any scale and sign."""

@@ -95,6 +95,23 @@ def test_an_answer_that_would_share_a_token_with_the_text_is_tokenised_apart():
     assert found == pytest.approx(by_loop(network, tokenizer, "Dan went t", tokens, " Kevin."), abs=1e-4)
 
 
+@pytest.mark.parametrize("gap", ["_", "__", "[BLANK]", "<blank>", "MASK", "{}"])
+def test_another_sign_for_a_gap_is_refused_in_a_finished_sentence(gap):
+    for model in (loaded("bert"), tiny.model()):
+        with pytest.raises(interp.InputError, match="looks like a blank"):
+            scores(model, clean=f"Dan gave the {gap} to Kevin.", answer="ring")
+    for text in (f"for {gap} in", f"Dan gave the {gap} to Kevin. It was a", "Call __init__ on x_1."):
+        assert scores(tiny.model(), clean=text, answer="ring").loc["answer", "logp_clean"] < 0
+
+
+def test_the_marked_item_has_an_answer_where_the_model_reads_it():
+    model, (_, tokenizer) = loaded("bert"), original("bert")
+    after = interp.score(model, [{"clean": "Dan went", "answer": "to"}]).describe()
+    assert after.endswith(f"went⟨ to⟩ {tokenizer.sep_token}")
+    inside = interp.score(model, [{"clean": "Dan ___ to", "answer": "went"}]).describe()
+    assert inside.endswith(f"{tokenizer.mask_token} to {tokenizer.sep_token}\n  answer: ⟨ went⟩")
+
+
 def test_a_mask_has_no_surprisal():
     with pytest.raises(interp.InputError, match="use score"):
         interp.surprisal(loaded(), "Dan [MASK] home.")

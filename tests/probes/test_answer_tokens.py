@@ -246,7 +246,7 @@ def test_every_probe_means_the_same_by_all():
     close(features["effect"], interp.patch(model, PAIRS, "resid_post.2", basis=V[None]).table["effect"])
 
 
-def test_last_is_the_lone_space_in_sweeps_traces_lists_of_next_tokens_and_readings():
+def test_last_is_the_lone_space_in_sweeps_traces_next_tokens_and_the_lens_but_not_in_collect():
     model, pair = tiny.model(FAMILY), PAIRS[0]
     ids = prompt(pair, "clean") + endings(pair)[0][:1]
     each, last = (interp.sweep(model, pair, "resid_post", layers=1, at=at).table.iloc[-1] for at in ("each", "last"))
@@ -255,7 +255,7 @@ def test_last_is_the_lone_space_in_sweeps_traces_lists_of_next_tokens_and_readin
     close(interp.sweep(model, pair, "resid_post", layers=1, at=each["position"]).table["effect"], [last["effect"]])
     listed = interp.patch(model, pair, "resid_post.2@last", next_tokens=2).next_tokens.query("run == 'patched'")
     close(listed["probability"], loops.logits(FAMILY, ids)[-1].softmax(-1).topk(2).values)
-    close(interp.collect(model, pair, "head.1")["head", 1][0], loops.activation(FAMILY, ids, "head", 1)[-1])
+    close(interp.collect(model, pair, "head.1")["head", 1][0], loops.activation(FAMILY, ids, "head", 1)[-2])
     lens = interp.logit_lens(model, pair).summary().iloc[-1]
     close(lens["answer_probability"], loops.logits(FAMILY, ids)[-1].softmax(-1)[endings(pair)[0][1]])
     traced = interp.trace(model, pair, layers=1, span="last", draws=1, only_correct=False, metric="logp").table

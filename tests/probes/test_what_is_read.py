@@ -50,6 +50,15 @@ def test_last_stays_before_an_answer_or_a_follow_up_and_an_answer_can_be_read():
     assert interp.collect(tiny.model(), PROMPTS[0], layers=0).table["token"].tolist() == [" gave"]
 
 
+def test_a_collected_vector_does_not_depend_on_the_answer():
+    # The tiny tokenizer starts "Quentin" with a token that is only a space.
+    items = [{"clean": "Dan went", "answer": answer} for answer in ("Quentin", "to")]
+    assert interp.tokens(tiny.model(), items[:1]).table["token_clean"].eq(" ").any()
+    for at in ("last", -1):
+        found = interp.collect(tiny.model(), items, "resid_post.1", at=at)["resid_post", 1]
+        np.testing.assert_allclose(found, stream_of("Dan went")[[-1, -1]], atol=1e-4)
+
+
 def test_a_shift_for_other_items_is_read_at_the_end_of_sentences():
     shift = interp.steer(tiny.model(), MOODS, "resid_post.1", on=PROMPTS).shift["resid_post.1"]
     np.testing.assert_allclose(shift, stream_of(MOODS[0].clean)[-1] - stream_of(MOODS[0].corrupt)[-1], atol=1e-4)

@@ -125,6 +125,18 @@ def test_steering_says_its_scale():
     assert vector.finding().startswith("Adding 0.5 times the vector to resid_post.1 at all tokens")
 
 
+def test_a_knockout_says_from_which_tokens_to_which():
+    sites = [f"pattern.{layer}[edit]@last" for layer in (0, 1)]
+    finding = interp.patch(tiny.model(), IOI[:2], sites, replace_with="zero").finding()
+    assert "from pattern.0 and pattern.1 at the last token to the tokens that differ in the clean run" in finding
+
+
+def test_steering_other_items_says_where_the_shift_came_from():
+    result = interp.generate(tiny.model(), IOI[:3], "mlp_out.1", on=["Dan went"], max_tokens=1)
+    assert 'came from 3 other pairs, starting with "ioi_00"' in result.describe()
+    assert "corrupt run" not in result.finding()
+
+
 def test_one_prompt_is_not_said_to_have_no_direct_effect():
     result = interp.logit_attribution(tiny.model(), [PAIR | {"corrupt": PAIR["clean"]}])
     assert result.table["logit_clean"].abs().max() > 0
