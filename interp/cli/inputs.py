@@ -55,7 +55,7 @@ def read(reader: str, file: str, options: dict[str, Any]) -> Any:
         return _responses(source, sampling, options, wanted)
     if sampling:
         raise InputError(f"{next(iter(sampling))}= chooses among sampled responses. Give a folder of `interp sample`.")
-    if reader == "read_items" and file.lower().endswith(".txt"):
+    if reader == "read_items" and file.lower().endswith(".txt") and "join" not in options:
         reader = "read_texts"
     if reader == "read_texts" and (idle := [*["where"] * bool(wanted), *(set(options) - set(FILE))]):
         raise InputError(f"{idle[0]}= is for tables, and {file} has a text on each line.")

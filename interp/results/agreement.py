@@ -19,14 +19,16 @@ from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
 from interp.results.saving import derived
 from interp.results.text import counted, doubt, interval, number
-from interp.stimuli.ratings import read_ratings
-from interp.stimuli.tables import Source
+from interp.stimuli.ratings import RATINGS, names_conditions, ratings_in
+from interp.stimuli.tables import Source, read_rows
 
 PEOPLE = "people"
 # name: (span, column of a score's table)
 MEASURES = {"delta": ("full", "delta"), "delta_sum": ("full", "delta_sum"), "followup": ("followup", "delta")}
 # Columns of the table and the summary, which a column of the user's would overwrite.
 TAKEN = ("judge", "measure", "value", "z", "human", "items", "mean", "positive", "p", "spearman")
+# A finding gives the numbers of so many conditions.
+MOST_STATED = 6
 
 
 @checked()
@@ -45,7 +47,7 @@ def agreement(
             under several values, such as two conditions, has a mean for each.
         neutral: the rating that prefers neither side.
     """
-    table, scores = read_ratings(ratings), dict(scores or {})
+    table, scores = ratings_in(read_rows(ratings, RATINGS, None, "utf-8"), by), dict(scores or {})
     for name, result in scores.items():
         if name == PEOPLE or result.meta["probe"] != "score":
             raise InputError(f'"{name}" must name a result of score, and cannot be "{PEOPLE}".')
@@ -57,6 +59,9 @@ def agreement(
     if targets.empty:
         raise InputError(f'No rated item, such as "{table["item"][0]}", is among the ids, such as "{facts.index[0]}".')
     labels = None if by is None else _labels(by, table, scored)
+    # What a rating is of: an item, or an item in one condition.
+    rated = ["item"] if by is None or labels is not None else ["item", by]
+    _require_conditions_apart(table, rated)
 
     rows = _judged(table, scores, facts["group"])
     tables = {"table": rows}
@@ -70,7 +75,7 @@ def agreement(
         ]
         tables = {"table": pd.concat(parts, ignore_index=True), "pooled": rows}
     subsets = {"all": table} | ({"scored": targets} if len(targets) < len(table) else {})
-    tables["icc"] = pd.DataFrame([{"items": name, **_icc(subset)} for name, subset in subsets.items()])
+    tables["icc"] = pd.DataFrame([{"items": name, **_icc(subset, rated)} for name, subset in subsets.items()])
     arguments = {"by": by, "neutral": neutral, "ratings": digest(table.to_csv())}
     return derived(AgreementResult, "agreement", tables, scores, arguments, out)
 
@@ -97,6 +102,19 @@ def _labels(by: str, ratings: pd.DataFrame, scored: pd.DataFrame) -> pd.Series |
     if filled.nunique().max() > 1:
         return None
     return filled.first().combine_first(found).combine_first(ratings.groupby("item")[by].first())
+
+
+def _require_conditions_apart(ratings: pd.DataFrame, rated: list[str]) -> None:
+    """The mean of an item's good and bad versions is the rating of neither."""
+    for column in filter(names_conditions, ratings.columns):
+        filled = ratings[ratings[column] != ""]
+        mixed = filled[filled.groupby(rated)[column].transform("nunique") > 1]
+        if len(mixed):
+            raise InputError(
+                f'The item "{mixed["item"].iloc[0]}" was rated under several values of "{column}". To keep them '
+                f'apart, pass by="{column}". To average them, read the input first with read_ratings and '
+                f'columns={{"{column}": None}}.'
+            )
 
 
 def _judged(
@@ -144,10 +162,12 @@ def _mean_of_items(values: np.ndarray, groups: pd.Series) -> dict[str, float]:
     return {"mean": values.mean(), "mean_low": values.mean() - margin, "mean_high": values.mean() + margin}
 
 
-def _icc(ratings: pd.DataFrame) -> dict[str, float]:
+def _icc(ratings: pd.DataFrame, rated: list[str]) -> dict[str, float]:
     """ICC(A,k) of McGraw and Wong: how far the mean of these raters would agree with that of others."""
-    grid = ratings.pivot(index="item", columns="rater", values="value")
+    grid = ratings.pivot(index=rated, columns="rater", values="value")
     x = grid.dropna().to_numpy()
+    if len(rated) > 1 and len(x) < len(grid) / 2:
+        return _one_way_icc(grid)
     n, k = x.shape
     if n < len(grid):
         warn(f"{len(grid) - n} of {len(grid)} items lack a rating from someone, and are left out of the ICC.")
@@ -160,6 +180,18 @@ def _icc(ratings: pd.DataFrame) -> dict[str, float]:
     return {"n": n, "raters": k, "icc": (between_items - error) / variance if variance > 0 else np.nan}
 
 
+def _one_way_icc(grid: pd.DataFrame) -> dict[str, float]:
+    """ICC(1,k), for a design such as a Latin square, in which each version of an item has its own raters."""
+    raters = grid.shape[1]
+    grid = grid[grid.count(axis=1) > 1]
+    counts, means, icc = grid.count(axis=1), grid.mean(axis=1), np.nan
+    if len(grid) > 1:
+        between = (counts * (means - np.average(means, weights=counts)) ** 2).sum() / (len(grid) - 1)
+        within = np.average(grid.var(axis=1), weights=counts - 1)
+        icc = (between - within) / between if between > 0 else np.nan
+    return {"n": len(grid), "raters": raters, "icc": icc, "one_way": True}
+
+
 class AgreementResult(Result):
     _question = "Do people and models prefer the clean side, and on the same items?"
     _measure = "value"
@@ -167,7 +199,7 @@ class AgreementResult(Result):
 
     @property
     def icc(self) -> pd.DataFrame:
-        """The raters' ICC(A,k), over all rated items and over the scored ones."""
+        """The raters' ICC(A,k), or where `one_way` their ICC(1,k), over all rated items and over the scored ones."""
         return self._tables["icc"]
 
     @property
@@ -224,12 +256,26 @@ class AgreementResult(Result):
         """Give the row of all items, for the people and for each model."""
         return self._cells.query("measure in ('rating', 'delta')").groupby("judge", sort=False).tail(1)
 
+    @property
+    def _split_by(self) -> str | None:
+        """The column `by`, if an item was rated under several of its values."""
+        return self._arguments["by"] if "pooled" in self._tables else None
+
+    @property
+    def _stated_rows(self) -> pd.DataFrame:
+        """The rows that a finding may state: those of each condition, or else those of all items."""
+        if self._split_by is None:
+            return self._pooled
+        return self._cells.query("measure in ('rating', 'delta')").drop(self._pooled.index)
+
     def _leading(self) -> Hashable:
         """The first model that can be set beside people, or else the people."""
-        pooled = self._pooled
-        return pooled["spearman"].notna().idxmax() if "spearman" in pooled else pooled.index[0]
+        rows = self._stated_rows
+        return rows["spearman"].notna().idxmax() if "spearman" in rows else rows.index[0]
 
     def _headline_rows(self) -> pd.DataFrame:
+        if self._split_by:
+            return self._of_scored_items(rows_of(self.table, self._lead, ["judge", "measure", self._split_by]))
         return self._of_scored_items(rows_of(self._item_rows, self._lead, ["judge", "measure"]))
 
     def _support(self, values: pd.Series) -> pd.Series:
@@ -240,8 +286,9 @@ class AgreementResult(Result):
     def _procedure(self) -> str:
         models = description.and_list(list(self.meta["sources"]))
         beside = f" They were matched by id with the scores of {models}, as clean minus corrupt." if models else ""
+        within = f' and value of "{self._split_by}"' if self._split_by else ""
         return (
-            f"People's ratings were averaged for each item, where {number(self._arguments['neutral'])} prefers "
+            f"People's ratings were averaged for each item{within}, where {number(self._arguments['neutral'])} prefers "
             f"neither side.{beside}"
         )
 
@@ -253,6 +300,8 @@ class AgreementResult(Result):
 
     def _finding(self, row: pd.Series) -> str:
         raters = self._of_the_raters()
+        if self._split_by:
+            return f"{self._of_each_condition(self._split_by)} {raters}"
         if row["judge"] == PEOPLE:
             return (
                 f"People's mean rating is {interval(row, 'mean')}, over {counted(row['items'], 'item')}, where "
@@ -268,20 +317,50 @@ class AgreementResult(Result):
             + raters
         )
 
+    def _of_each_condition(self, by: str) -> str:
+        """State the conditions in their order, so that none is picked for its size."""
+        neutral, sentences = self._arguments["neutral"], []
+        for judge, rows in self._stated_rows.groupby("judge", sort=False):
+            if judge == PEOPLE:
+                name, nothing = "mean", neutral
+                subject = f"People's mean rating, where {number(neutral)} prefers neither side,"
+            else:
+                name, nothing = "spearman", 0
+                subject = (
+                    f"The Spearman correlation of people's mean rating with {judge}'s preference for the clean side "
+                    "(its delta, in nats per token)"
+                )
+            measured = rows.dropna(subset=name) if name in rows else rows[:0]
+            for _, row in measured.head(MOST_STATED).iterrows():
+                sentences.append(
+                    f'{subject} is {interval(row, name)} for {by} "{row[by]}", over {counted(row["items"], "item")}.'
+                    f"{doubt(row, name, nothing)}"
+                )
+                subject = "It"
+            if len(measured) > MOST_STATED:
+                sentences.append(f"The summary has {len(measured) - MOST_STATED} more.")
+        return " ".join(sentences)
+
     def _of_the_raters(self) -> str:
         icc, items, raters = self.icc.iloc[0][["icc", "n", "raters"]]
+        is_one_way = "one_way" in self.icc and pd.notna(self.icc["one_way"].iloc[0])
+        kind = "ICC(1,k)" if is_one_way else "ICC(A,k)"
+        things = "versions of items" if self._split_by else "items"
+        who = "several raters" if is_one_way else f"all {raters}"
         if raters < 2:
             return "There is only one rater, so there is no agreement between raters (ICC) to measure."
         if items < 2:
-            return f"The raters' agreement (ICC) was not measured, as it needs two items that all {raters} have rated."
-        rated = (self._item_rows["judge"] == PEOPLE).sum()
-        on = f" on the {items:,} of {rated:,} items that all of them rated" if items < rated else ""
+            return f"The raters' agreement (ICC) was not measured, as it needs two {things} that {who} have rated."
+        rated = (self.table["judge"] == PEOPLE).sum()
+        on = f" on the {items:,} {things}" if self._split_by else ""
+        if items < rated:
+            on = f" on the {items:,} of {rated:,} {things} that {'several' if is_one_way else 'all'} of them rated"
         if not 0 < icc <= 1:
             return (
                 f"The raters show no agreement{on}: the items' mean ratings differ no more than the raters' "
-                "disagreement would make them, so the ICC(A,k) is not above zero."
+                f"disagreement would make them, so the {kind} is not above zero."
             )
-        return f"The raters' agreement{on}, as an ICC(A,k) from 0 to 1, is {number(icc)}."
+        return f"The raters' agreement{on}, as an {kind} from 0 to 1, is {number(icc)}."
 
     def _figure(self) -> go.Figure:
         summary = self.summary().query("measure in ('rating', 'delta')").dropna(subset="z")

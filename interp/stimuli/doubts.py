@@ -10,14 +10,14 @@ from interp.stimuli.tables import FILE_PREFIX, Row, set_aside
 
 # The words that names of columns are made of, in the singular.
 _FOIL_WORDS = {"foil", "wrong", "incorrect", "distractor", "distracter"}
-_RIGHT_WORDS = {"correct", "right", "good", "true", "gold", "expected", "chosen"}
+_RIGHT_WORDS = {"correct", "right", "good", "true", "gold", "expected", "chosen", "grammatical", "plausible"}
 _ANSWER_WORDS = {"answer", "ans", "target", "completion", "continuation"}
 _PIECE_WORDS = {"token", "word", "verb", "option", "choice", "response"}
 _TEXT_WORDS = {"prompt", "text", "sentence", "input", "utterance"}
 # These make a foil of an answer or a piece, as in "bad_verb".
 _WORSE_WORDS = {
     *("bad", "false", "negative", "neg", "rejected", "alternative", "alt", "competitor", "contrast"),
-    *("ungrammatical", "unexpected", "implausible"),
+    *("ungrammatical", "unexpected", "implausible", "lure", "decoy"),
 }
 # These make a foil only of an answer: "corrupt_answer" is one, but "corrupt_word" may stand in the prompt.
 _OTHER_WORDS = {"other", "new", "counterfactual", "corrupt", "corrupted", "b", "2"}
@@ -27,9 +27,11 @@ _ABOUT_WORDS = {
     *("position", "pos", "distance", "frequency", "freq", "rate", "score", "prob", "probability", "logit", "logprob"),
     *("is", "has", "present", "match", "reason", "note"),
 }
-_FOILS_ALONE = {"bad", "rejected", "alternative", "competitor", "counterfactual"}
-_QUESTION_WORDS = {"question", "comprehension"}
-_KEYS = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false"}
+# A column "contrast" names what an item tests.
+_FOILS_ALONE = (_WORSE_WORDS - {"contrast"}) | {"counterfactual"}
+_QUESTION_WORDS = {"question", "comprehension", "q", "compq", "probe", "query", "statement", "verification"}
+# F and J are the keys under a reader's fingers.
+_KEYS = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false", "j", "ja", "nein", "oui", "non", "sí"}
 _FINISHED = re.compile(r"[.!?。][\"”’')]*\Z")
 # Published files name their two sides together.
 _CLEAN_OF = {"sentencebad": "sentencegood", "woword": "wword"}
@@ -91,7 +93,11 @@ def about_the_foil(rows: Sequence[Row]) -> Iterator[Doubt]:
     """Without its foil, an item would be measured by its answer alone."""
     if _has(rows, "foil"):
         return
+    answers_are_words = "answer" in rows[0].cells and not _are_keys(row.label("answer") for row in rows)
     for column in _unread(rows):
+        # Beside words, a column "ungrammatical" of ones and zeros says something about the item.
+        if answers_are_words and _are_keys(row.extra[column] for row in rows):
+            continue
         # CounterFact's new target is what an edit of the weights should teach, and tracing does not use it.
         if _is_named_like_a_foil(column) and not column.startswith("requested_rewrite."):
             role = "foil_ids" if _words(column) & {"id", "idx", "index"} and "answer_ids" in rows[0].cells else "foil"
@@ -127,15 +133,8 @@ def _about_an_answer_to_a_question(rows: Sequence[Row]) -> Iterator[Doubt]:
     if _has(rows, "foil") or not {"clean", "answer"} <= set(first.cells):
         return
     are_finished = _mostly(_FINISHED.search(row.label("clean")) for row in rows)
-    are_keys = all(row.label("answer").casefold() in _KEYS for row in rows if row.label("answer"))
-    # A prompt that holds its question is meant to be answered.
-    questions = [
-        column
-        for column in _unread(rows)
-        if (column_key(column) == "q" or _words(column) & _QUESTION_WORDS)
-        and not _words(column) & {"id", *_ABOUT_WORDS}
-        and not _mostly(row.extra[column] in row.label("clean") for row in rows if row.extra[column])
-    ]
+    are_keys = _are_keys(row.label("answer") for row in rows)
+    questions = [column for column in _unread(rows) if _holds_questions(rows, column)]
     answer = first.sources["answer"]
     way_out = (
         f'To score the texts themselves, pass columns={{"answer": None}}. '
@@ -147,6 +146,21 @@ def _about_an_answer_to_a_question(rows: Sequence[Row]) -> Iterator[Doubt]:
     are_statements = _mostly(row.label("clean").endswith(".") and "?" not in row.label("clean") for row in rows)
     if are_statements and are_keys and not are_called_prompts:
         yield Doubt("answer", None, f'has "{answer}", which may label each sentence or follow it. {way_out}')
+
+
+def _holds_questions(rows: Sequence[Row], column: str) -> bool:
+    """Whether a column is named like the questions to the texts, or asks something where the texts do not."""
+    filled = [(row.label("clean"), row.extra[column]) for row in rows if row.extra[column]]
+    # A prompt that holds its question is meant to be answered. A probe may be a word that people must recognise.
+    if _mostly(cell in text for text, cell in filled) and column_key(column) != "probe":
+        return False
+    words = _words(column)
+    is_named_so = bool(words & _QUESTION_WORDS) and not words & {"id", *_ABOUT_WORDS}
+    return is_named_so or _mostly(cell.endswith(("?", "？")) and "?" not in text for text, cell in filled)
+
+
+def _are_keys(cells: Iterable[str]) -> bool:
+    return all(cell.casefold() in _KEYS for cell in cells if cell)
 
 
 def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:

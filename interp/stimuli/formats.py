@@ -76,10 +76,20 @@ def existing_file(source: FilePath) -> Path:
             raise InputError(f"{path} is a folder. Name a file in it.")
         require_within(path.name, path.stat().st_size, MAX_BYTES, "bytes")
     except FileNotFoundError:
+        _refuse_a_sentence(str(source))
         raise InputError(f"There is no file {source} (looked for {path.absolute()}).") from None
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from None
     return path
+
+
+def _refuse_a_sentence(name: str) -> None:
+    """A name of several words, with neither a folder nor an ending, is more likely a text than a missing file."""
+    if len(name.split()) > 1 and not re.search(r"\S[/\\]\S|\.\w+\Z", name):
+        raise InputError(
+            f'"{name[:60]}" is taken for the name of a file, and there is none. If it is a text, put it in a list, '
+            "or on a line of a .txt file."
+        ) from None
 
 
 def read_text(path: Path, encoding: str) -> str:

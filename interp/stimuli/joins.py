@@ -1,6 +1,7 @@
 """Whether a space belongs between a prompt and its answer, when the user has not said."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,13 @@ _BLANK = re.compile(r"_{3,}|\[MASK\]|<mask>", re.IGNORECASE)
 _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff]"
 )
-_CLINGS_TO_WHAT_FOLLOWS = re.compile(r"(?:[(\[“]|(?<![^\s(])[$£]|[^\W\d]-)\Z")
+_CLINGS_TO_WHAT_FOLLOWS = re.compile(r"(?:[(\[“‘„¿¡]|(?<![^\s(])[$£]|[^\W\d]-)\Z")
 _CLINGS_TO_WHAT_PRECEDES = re.compile(r"[.,;:!?)\]”]+|['’](?:s|t|d|m|re|ve|ll)|n['’]t")
+_THREE_NUMBERS = re.compile(r"\d (\d+) (\d+)\Z")
+# A straight quote that starts a word opens, and one that ends a word closes.
+_OPENING_APOSTROPHE = re.compile(r"(?<![^\s(\[=:,])['‘]")
+# Such as "l'" and "s'", but not "the dogs'" or "goin'".
+_ELISION = re.compile(r"(?:[^\W\d_](?<!s)(?<!in)|\bs)['’]\Z", re.IGNORECASE)
 
 
 def doubtful_space(prompts: Sequence[str], answers: Sequence[str]) -> tuple[str, str] | None:
@@ -49,10 +55,30 @@ def _may_run_on(prompt: str, answer: str) -> bool:
         return False
     if answer[0].isdecimal():
         if prompt[-1].isdecimal():
+            # "1 2 3" has shown that spaces part its numbers, but the last of "1741 1742 17" may be unfinished.
+            series = _THREE_NUMBERS.search(prompt)
+            return not series or len(series[2]) < len(series[1])
+        # The sign of "5 €" has its number already.
+        if unicodedata.category(prompt[-1]) == "Sc" and not prompt[:-1].rstrip()[-1:].isdecimal():
             return True
         # "It is 10:" may go on with "30", but "1, 2, 3," has shown that a space follows its commas.
         if re.fullmatch(r"\d[.,:/–-]", prompt[-2:]):
             return not re.search(rf"\d{re.escape(prompt[-1])} ", prompt)
     if _UNSPACED.match(prompt[-1]) and (_UNSPACED.match(answer) or " " not in prompt):
         return True
+    if _is_beside_a_straight_quote(prompt, answer):
+        return True
     return bool(_CLINGS_TO_WHAT_FOLLOWS.search(prompt[-2:]) or _CLINGS_TO_WHAT_PRECEDES.fullmatch(answer))
+
+
+def _is_beside_a_straight_quote(prompt: str, answer: str) -> bool:
+    """Whether the prompt ends in an opening quote or an elision, or the answer closes the prompt's quote."""
+    if prompt.count('"') % 2 and (answer == '"' or re.search(r'(?<![\w.!?])"\Z', prompt[-2:])):
+        return True
+    if prompt[-1] not in "'’":
+        return False
+    opened = [found.start() for found in _OPENING_APOSTROPHE.finditer(prompt)]
+    if opened[-1:] == [len(prompt) - 1]:
+        return True
+    # After an opening quote, the apostrophe may be the closing one.
+    return not opened and bool(_ELISION.search(prompt[-3:]))

@@ -6,7 +6,7 @@ from typing import Any
 
 from interp.arguments import Idle, checked
 from interp.errors import warn
-from interp.stimuli import doubts
+from interp.stimuli import doubts, notation
 from interp.stimuli.formats import Quotes
 from interp.stimuli.joins import require_clear_space
 from interp.stimuli.pairs import (
@@ -19,6 +19,7 @@ from interp.stimuli.pairs import (
     locate,
     mark_in,
     occurrences,
+    sign_between_versions,
     trimmed,
 )
 from interp.stimuli.schema import Schema, column_key
@@ -89,7 +90,7 @@ def read_pairs(
     """Read prompt, dialogue or sentence pairs. Without a column `corrupt`, each item is a single text.
 
     Args:
-        source: a file, a DataFrame, a list of dicts or a list of texts.
+        source: a file, a DataFrame, a list of dicts or a list of texts. A `.txt` file may have a text a line.
         columns: maps our names to the file's, as in `{"clean": "good"}`. `{"answer": None}` leaves a column out.
         join: what goes before the answer. By default that is a space, and a row where it may not be meant is refused.
         encoding: that of a text file.
@@ -105,12 +106,8 @@ def read_pairs(
     if _has_subjects_to_fill_in(rows, kind):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
     pairs = _with_columns([_pair(row, kind, spans, join) for row in rows], rows[0])
-    for row, pair in zip(rows, pairs, strict=True):
-        if join is None and not _has_own_join(row) and (mark := mark_in(pair)):
-            raise row.error(
-                f'the texts have "{mark}", which the model would read. If that marks a sentence as unacceptable, or '
-                'divides regions, remove it. To have the texts read as they are typed, pass join=" ".'
-            )
+    if join is None:
+        _require_no_marks(rows, pairs)
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
@@ -148,11 +145,30 @@ def read_prompts(
     doubts.require_one_column_each(rows, _PROMPTS)
     rows = doubts.settled(rows, doubts.about_the_foil(rows))
     pairs = _with_columns([_prompt(row, join) for row in rows], rows[0])
+    if join is None:
+        _require_no_marks(rows, pairs)
     _warn_about(
         [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1],
         "the subject stands in the prompt more than once, and its first place is used",
     )
     return pairs
+
+
+def _require_no_marks(rows: Sequence[Row], pairs: Pairs) -> None:
+    """A model would read the marks that are meant for people, and be surprised by them."""
+    marked = [(row, pair, mark) for row, pair in zip(rows, pairs, strict=True) if (mark := mark_in(pair))]
+    if not marked:
+        return
+    # Among prompts or lines of running text, one may have a slash or a footnote's star of its own.
+    texts = [pair.clean for pair in pairs]
+    are_in_use = notation.judgement(texts, in_conditions=False) or notation.region_mark(texts, in_conditions=False)
+    for row, pair, mark in marked:
+        are_two_sentences = pair.kind == "sentence" and not pair.single
+        if not _has_own_join(row) and (are_in_use or are_two_sentences or sign_between_versions(pair)):
+            raise row.error(
+                f'the item has "{mark}", which the model would read. If that says how acceptable a version is, or '
+                'divides regions, remove it. To keep it, read the input first with read_pairs and join=" ".'
+            )
 
 
 def _with_columns(pairs: Sequence[Pair], row: Row) -> Pairs:

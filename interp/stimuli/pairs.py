@@ -129,20 +129,38 @@ class Pairs(Items[Pair]):
 
 
 def mark_in(pair: Pair) -> str | None:
-    """Find a linguist's mark in two sentences: a star before one side, or slashes between regions."""
-    texts = (pair.clean, pair.corrupt)
-    if pair.kind != "sentence" or pair.clean == pair.corrupt:
+    """Find a linguist's mark in a pair: a sign of how acceptable a version is, or slashes between regions."""
+    if pair.kind == "dialogue" or pair.clean_ids:
         return None
-    signs = [notation.judgement([text], in_conditions=True) for text in texts]
-    leading = [
-        sign.text for sign, text in zip(signs, texts, strict=True) if sign and text.lstrip().startswith(sign.text)
-    ]
-    # A sign that starts both sides, like that of a comment, does not tell them apart.
-    if len(leading) == 1:
-        return leading[0]
-    divider = notation.region_mark(texts)
-    if divider and all(text.count(divider.text) > 1 for text in texts):
-        return divider.text
+    return sign_between_versions(pair) or _mark_on_both_sides(pair)
+
+
+def sign_between_versions(pair: Pair) -> str | None:
+    """Find a sign that tells the sides apart, or the foil from the answer. That of a comment is in all of them."""
+    sides = (pair.clean, pair.corrupt)
+    if pair.kind == "prompt":
+        endings = (*pair.answers[:1], *pair.foils[:1])
+        found = [notation.sign_in(f"{side} {ending}") for side in sides for ending in endings]
+        signs = [sign if sign and notation.is_star(sign) else None for sign in found]
+    else:
+        signs = [notation.sign_in(side, spaced=True) for side in sides]
+    return next(filter(None, signs)) if len(set(signs)) > 1 else None
+
+
+def _mark_on_both_sides(pair: Pair) -> str | None:
+    # A fact to trace has two equal sides, and its subject may be any name or title.
+    if pair.clean == pair.corrupt and pair.answers and not pair.single:
+        return None
+    sides = (pair.clean, pair.corrupt)
+    if sign := notation.judgement([pair.clean], in_conditions=False):
+        return sign.text
+    dividers = [notation.divider_of_sentence(side) for side in sides]
+    if all(dividers):
+        return dividers[0]
+    if pair.kind == "sentence" and not pair.single:
+        divider = notation.region_mark(sides, in_conditions=False)
+        if divider and all(side.count(divider.text) > 1 for side in sides):
+            return divider.text
     return None
 
 

@@ -1,6 +1,5 @@
 """Tell plain texts from a table, where a reader of regions may be given either."""
 
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from os import PathLike
@@ -12,12 +11,10 @@ import pandas as pd
 from interp.errors import InputError
 from interp.stimuli import formats
 from interp.stimuli.pairs import Pair
+from interp.stimuli.records import holds_lines
 from interp.stimuli.schema import Schema
 from interp.stimuli.texts import holds_plain_texts, read_texts
 from interp.stimuli.token_ids import NEEDS_TEXT
-
-# A table's header may come after a few lines of titles.
-HEADER_WITHIN = 10
 
 
 def plain_texts(source: Any, schema: Schema, encoding: str) -> list[str] | None:
@@ -59,14 +56,4 @@ def _are_ids(entry: Any) -> bool:
 def _holds_texts(path: Path, schema: Schema, encoding: str) -> bool:
     if path.suffix.lower() != ".txt":
         return holds_plain_texts(path, encoding)
-    text = formats.read_text(path, encoding)
-    lines = [line for line in text.split("\n", 10 * HEADER_WITHIN) if line.strip()][:HEADER_WITHIN]
-    return not (formats.looks_like_json(path, text) or _start_a_table(lines, schema))
-
-
-def _start_a_table(lines: Sequence[str], schema: Schema) -> bool:
-    """A spreadsheet saves a table as .txt too, with tabs between its cells."""
-    if len(lines) > 1 and all("\t" in line.strip() for line in lines):
-        return True
-    rows = [[cell.strip('"') for cell in re.split(r"[\t,;|]", line)] for line in lines]
-    return any(len(cells) > 1 and not schema.lacking(schema.matched({}, cells)) for cells in rows)
+    return holds_lines(path, formats.read_text(path, encoding), schema)

@@ -1,6 +1,6 @@
 """Read people's ratings: a row for each rater and item."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,10 +9,10 @@ from interp.arguments import checked
 from interp.errors import warn
 from interp.stimuli.doubts import require_one_column_each
 from interp.stimuli.formats import Quotes
-from interp.stimuli.schema import Schema
-from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Source, numbers, read_rows
+from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, Source, numbers, read_rows
 
-_RATINGS = Schema(
+RATINGS = Schema(
     required={
         "rater": ("participant_id", "rater_id", "participant", "annotator"),
         "item": ("comparison_id", "item_id"),
@@ -26,20 +26,48 @@ _RATINGS = Schema(
 def read_ratings(
     source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
 ) -> pd.DataFrame:
-    """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text."""
-    rows = read_rows(source, _RATINGS, columns, encoding, quotes)
-    require_one_column_each(rows, _RATINGS)
-    records, unrated, seen = [], [], dict[tuple[str, str], int]()
+    """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text.
+
+    A rater may rate an item once in each `condition`.
+    """
+    return ratings_in(read_rows(source, RATINGS, columns, encoding, quotes))
+
+
+def ratings_in(rows: Sequence[Row], by: str | None = None) -> pd.DataFrame:
+    """Give the table of ratings. The column `by` tells a rater's ratings of an item apart, as `condition` does."""
+    require_one_column_each(rows, RATINGS)
+    conditions = [column for column in rows[0].extra if column == by or names_conditions(column)]
+    records, unrated, seen = [], [], dict[tuple[str, str], list[Row]]()
     for row, value in zip(rows, numbers(rows, "value"), strict=True):
         rater, item = row.required_label("rater"), row.required_label("item")
         if value is None:
             unrated.append(row)
             continue
-        if (earlier := seen.setdefault((rater, item), row.number)) != row.number:
-            raise row.error(f'rater "{rater}" already rated item "{item}" in row {earlier}. Keep one, or their mean.')
+        for earlier in seen.setdefault((rater, item), []):
+            _require_another_condition(earlier, row, conditions)
+        seen[rater, item].append(row)
         records.append({"rater": rater, "item": item, "value": value, **row.extra})
     if not records:
         raise rows[0].error('"value" is empty, as in every row. Map the column of ratings with columns=.')
     if unrated:
         warn(f"Left out {len(unrated)} of {len(rows)} ratings with no value. The first: {unrated[0].where}.")
     return pd.DataFrame(records)
+
+
+def names_conditions(column: str) -> bool:
+    return column_key(column) in ("condition", "cond")
+
+
+def _require_another_condition(earlier: Row, row: Row, conditions: Sequence[str]) -> None:
+    differing = [column for column, cell in row.extra.items() if cell and earlier.extra[column] not in ("", cell)]
+    if set(differing) & set(conditions):
+        return
+    remedy = "Keep one, or their mean."
+    if differing:
+        remedy = (
+            f"The rows differ in {', '.join(differing)}. If that makes them two conditions, name them in a column "
+            '"condition". Otherwise keep one, or their mean.'
+        )
+    raise row.error(
+        f'rater "{row.label("rater")}" already rated item "{row.label("item")}" in row {earlier.number}. {remedy}'
+    )

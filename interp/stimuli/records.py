@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ def file_records(path: Path, schema: Schema, columns: Columns, encoding: str, qu
         is_document = len(values) == 1 and isinstance(values[0], dict | list)
         return given_records(name, _unwrapped(values[0], schema, columns) if is_document else values)
     lines = io.StringIO(text).readlines()
+    if suffix == ".txt" and schema.of_texts and not columns and holds_lines(path, text, schema):
+        texts = [line.strip() for line in lines if line.strip()]
+        require_within(name, len(texts), formats.MAX_ROWS, "rows")
+        # A table of one column starts with its name.
+        if schema.lacking(schema.matched({}, texts[:1])):
+            return [{PLAIN_TEXT: line} for line in texts]
     # The header is the first line that names most of what we need, and it shows the separator.
     candidates = [
         (start, separator, next(csv.reader([line[:10_000]], delimiter=separator)))
@@ -50,16 +57,31 @@ def file_records(path: Path, schema: Schema, columns: Columns, encoding: str, qu
         return []
     start, separator, cells = max(candidates, key=lambda found: schema.likeness(columns, found[2]))
     if not schema.likeness(columns, cells)[1]:
-        if suffix == ".txt" and schema.of_texts and "\t" not in text:
-            raise InputError(
-                f'{name} has no header with the column "{schema.of_texts}". If each line is a text, read the file '
-                "with interp.read_texts. If it is a table, map its columns, as in "
-                f'columns={{"{schema.of_texts}": "its name in the file"}}.'
-            )
         start, separator, _ = max(candidates[: len(_SEPARATORS)], key=lambda found: len(found[2]))
     above = {line: cells for line, split_at, cells in candidates if split_at == separator and line <= start}
     start = _top_of_table(above, start, schema, columns)
     return _grid_records(name, formats.delimited_rows(name, lines, start, separator, quotes), ragged=False)
+
+
+def holds_lines(path: Path, text: str, schema: Schema) -> bool:
+    """Whether a `.txt` file has a text on each line. A spreadsheet saves a table under that ending too."""
+    lines = [line.strip() for line in text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN] if line.strip()]
+    if formats.looks_like_json(path, text) or any(_is_a_header(line, schema) for line in lines):
+        return False
+    if len(lines) < 2:
+        return True
+    # Under a header that we do not know, such as "good,bad", most lines have its separator.
+    unknown = re.fullmatch(r'"?[^\W\d][\w "]*(?:([,;])"?\w[\w "]*)+', lines[0])
+    separator = unknown[1] if unknown else "\t"
+    return sum(separator in line for line in lines) <= len(lines) / 2
+
+
+def _is_a_header(line: str, schema: Schema) -> bool:
+    cells = [cell.strip('" ') for cell in re.split(r"[\t,;|]", line)]
+    matched = schema.matched({}, cells)
+    # "It was warm, clean, and dry" has one of our names between commas.
+    is_prose = len(matched) == 1 and re.search("[,;] ", line) and any(" " in cell for cell in cells)
+    return len(cells) > 1 and not schema.lacking(matched) and not is_prose
 
 
 def given_records(name: str, source: Any) -> Records:

@@ -18,7 +18,7 @@ from interp.stimuli.formats import Quotes
 from interp.stimuli.plain_texts import plain_texts
 from interp.stimuli.records import as_text
 from interp.stimuli.region_layouts import LABELS, from_columns, from_marks
-from interp.stimuli.regions import Passage, Piece, Regions, by_item, split_at_spaces
+from interp.stimuli.regions import Passage, Piece, Regions, by_item, left_blank, split_at_spaces
 from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, Source, read_rows, roles_of_columns
 from interp.stimuli.token_ids import refuse_ids
@@ -39,7 +39,8 @@ _PIECES = Schema(
 )
 # The headers of SyntaxGym's CSV files, whose published results have a space before every region.
 _SYNTAXGYM = {"itemnumber", "conditionname", "content"}
-_KEEP_MARKS = 'If it is part of the text, pass join=" " to read_regions, which then takes every text as it is typed.'
+_AS_TYPED = 'read the input first with read_regions and join=" ", which takes every text as it is typed.'
+_KEEP_MARKS = f"If it is part of the text, {_AS_TYPED}"
 
 
 @checked(
@@ -129,6 +130,11 @@ def _words_of(texts: Sequence[str], join: str | None) -> Regions:
 def _a_row_a_piece(
     name: str, rows: list[Row], regions: list[str] | None, split: str | None, is_mapped: bool
 ) -> list[Row]:
+    if blank := next((row for row in rows if not row.label("item")), None):
+        raise blank.error(
+            f'"{blank.sources["item"]}" is empty. If the row belongs to the item above, repeat the item in it, and '
+            "whatever else they share. Otherwise fill it in or remove the row."
+        )
     if split is not None:
         return from_marks(name, rows, split, regions)
     if regions is not None or "text" not in rows[0].cells:
@@ -151,10 +157,14 @@ def _use_of_columns(typed: Row, piece: Row, split: str | None) -> tuple[dict[str
 def _require_no_notation(texts: Regions) -> None:
     """A model would read the marks that are meant for people, and be surprised by them."""
     strings, in_conditions = [text.text for text in texts], any(text.condition for text in texts)
-    if mark := notation.region_mark(strings):
+    if mark := notation.region_mark(strings, in_conditions):
         text = texts[mark.index]
         is_whole = len(text.pieces) == 1 or (text.numbered and not text.regions)
-        remedy = f'pass split="{mark.text}" to read_regions' if is_whole else "remove it from the cells"
+        remedy = (
+            f'read the input first with read_regions, and pass split="{mark.text}"'
+            if is_whole
+            else "remove it from the cells"
+        )
         raise InputError(
             f'{text.where}: "{text.text[:60]}" has "{mark.text}" in it, which the model would read. '
             f"If that divides regions, {remedy}. {_KEEP_MARKS}"
@@ -165,7 +175,18 @@ def _require_no_notation(texts: Regions) -> None:
             f'{text.where}: "{text.text[:60]}" has "{mark.text}" before a word, which the model would read. '
             f"If that says how acceptable the sentence is, remove it. {_KEEP_MARKS}"
         )
+    if blank := left_blank(texts):
+        text, region = blank
+        raise InputError(
+            f'{text.where}: the region "{region}" is blank, so the model would read only "{text.text[:60]}". If blank '
+            f"means the same as above, fill in every row. If the region is empty, {_AS_TYPED}"
+        )
     for text in texts if in_conditions else ():
+        if notation.has_joined_words(text.text):
+            raise InputError(
+                f'{text.where}: "{text.text[:60]}" has "_" between words, which the model would read. If that joins '
+                f'the words of a region, write spaces, put "/" between regions and pass split="/". {_KEEP_MARKS}'
+            )
         for piece in text.pieces:
             if piece.region and notation.is_placeholder(text.text[slice(*text.regions[piece.region])]):
                 raise InputError(

@@ -35,8 +35,9 @@ def from_columns(name: str, rows: Sequence[Row], chosen: list[str] | None) -> li
         refuse_ids(name, column, [row.typed.get(column, "") for row in rows])
     if chosen is None and (odd := next((column for column in regions if _is_a_label(rows, column, regions)), None)):
         raise InputError(
-            f'{name}: the column "{odd}" does not look like a region of the text. '
-            f"Name the columns that are, in order, as in regions={[column for column in regions if column != odd][:3]}."
+            f'{name}: the column "{odd}" does not look like a region of the text. If it is one, pass '
+            f"regions={regions}. If it is not, name the columns that are, in order, as in "
+            f"regions={[column for column in regions if not _is_a_label(rows, column, regions)]}."
         )
     return [piece for row in rows for piece in _pieces(row, regions, ((name, _cell(row, name)) for name in regions))]
 
@@ -57,13 +58,20 @@ def from_marks(name: str, rows: Sequence[Row], mark: str, names: list[str] | Non
     if names and len(set(names)) < len(names):
         raise InputError("regions= has a name twice. Give each region its own.")
     _require_a_row_a_text(rows, marked)
-    pieces = []
+    pieces, firsts = [], dict[tuple[str, str], tuple[Row, int]]()
     for row in rows:
         parts = [part.strip() for part in _cell(row, marked[0]).split(mark)]
         if names and len(parts) != len(names):
             raise row.error(
                 f'"{mark}" divides the text into {len(parts)} regions, but regions= names {len(names)}. '
                 f'Write "{mark} {mark}" where a region is empty.'
+            )
+        # Conditions are compared region by region. Another item, such as a filler, may have more or fewer.
+        first, count = firsts.setdefault((row.label("suite"), row.label("item")), (row, len(parts)))
+        if len(parts) != count:
+            raise row.error(
+                f'"{mark}" divides the text into {len(parts)} regions, but row {first.number} of the same item into '
+                f'{count}, so unlike regions would be compared. Write "{mark} {mark}" where a region is empty.'
             )
         regions = names or [str(number) for number in range(1, len(parts) + 1)]
         pieces += _pieces(row, marked, zip(regions, parts, strict=True))

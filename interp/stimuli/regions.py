@@ -122,7 +122,11 @@ class Regions(Items[Passage]):
             if any("join" in piece.cells or notation.is_placeholder(piece.text) for piece in text.pieces):
                 return True
         strings = [text.text for text in self]
-        return bool(notation.region_mark(strings) or notation.judgement(strings, in_conditions=True))
+        if any(map(notation.has_joined_words, strings)) or left_blank(self):
+            return True
+        return bool(
+            notation.region_mark(strings, in_conditions=True) or notation.judgement(strings, in_conditions=True)
+        )
 
     @checked()
     def to_pairs(self, clean: str, corrupt: str, measure: str | int) -> Pairs:
@@ -203,6 +207,29 @@ def by_item(texts: Iterable[Passage]) -> dict[tuple[str, str], dict[str, Passage
     for text in texts:
         found.setdefault((text.suite, text.item), {})[text.condition] = text
     return found
+
+
+def left_blank(texts: Iterable[Passage]) -> tuple[Passage, str] | None:
+    """Find a text and a region that may be blank because it is the same as in the item's first row.
+
+    Such a text lacks the start or the end of that row, and repeats none of its regions.
+    """
+    for conditions in by_item(texts).values():
+        first, *others = conditions.values()
+        above = {name: words for name, words in _texts_of_regions(first).items() if words}
+        for text in others if len(above) > 1 else ():
+            here = _texts_of_regions(text)
+            names = list(above)
+            blank = [name for name in (names[0], names[-1]) if here.get(name) == ""]
+            if blank and not set(above.values()) & set(here.values()):
+                return text, blank[0]
+    return None
+
+
+def _texts_of_regions(text: Passage) -> dict[str, str]:
+    # A region gains a capital or a full stop when the one beside it is empty.
+    typed = {name: text.text[start:end].casefold() for name, (start, end) in text.regions.items()}
+    return {name: words.rstrip(".,!?") or words for name, words in typed.items()}
 
 
 def require_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> None:

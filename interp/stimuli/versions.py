@@ -3,12 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from interp.stimuli.notation import are_alike
 from interp.stimuli.records import as_text
 from interp.stimuli.tables import Row
 
 _SENTENCE_END = re.compile(r"[.!?…。！？][\"'”’»)」]*$")
-# Two texts that share so much of the shorter one's words are versions of one sentence.
-SHARED_WORDS = 0.6
 
 
 def require_one_version(rows: Sequence[Row]) -> None:
@@ -27,7 +26,7 @@ def require_one_version(rows: Sequence[Row]) -> None:
                 'If they are parts of one text, number the rows in a column "position".'
             )
     are_whole = _start_alike([rows[:1], rows[1:2]]) and all(is_sentence(row.label("text")) for row in rows)
-    if are_whole and _are_alike(rows[0].label("text"), rows[1].label("text")):
+    if are_whole and are_alike(rows[0].label("text"), rows[1].label("text")):
         raise rows[1].error(
             f"row {rows[0].number} has much the same sentence, with the same item and condition. If they are two "
             'texts, tell them apart in the column "condition". If they are parts of one text, number the rows in '
@@ -74,22 +73,17 @@ def _are_versions(versions: list[list[Row]], levels: list[str]) -> bool:
     if all(len(rows) == 1 for rows in versions):
         if all(map(is_sentence, texts)):
             return True
-        return len(texts[0].split()) > 2 and _are_alike(*texts[:2])
+        return len(texts[0].split()) > 2 and are_alike(*texts[:2])
     if len(regions) == 1 and len(regions.pop()) > 1:
         return True
     # A story with a word in each row may well number its sentences.
     is_counted = levels == [str(number) for number in range(1, len(levels) + 1)] and len(levels) > 2
-    return not is_counted and all(map(is_sentence, texts)) and _are_alike(*texts[:2])
+    return not is_counted and all(map(is_sentence, texts)) and are_alike(*texts[:2])
 
 
 def _start_alike(versions: Sequence[Sequence[Row]]) -> bool:
     """Sentences in regions of their own, such as a context and a target, follow one another."""
     return len({_region(rows[0]) for rows in versions}) == 1
-
-
-def _are_alike(first: str, second: str) -> bool:
-    first_words, second_words = (set(re.findall(r"\w+", text.casefold())) for text in (first, second))
-    return len(first_words & second_words) >= SHARED_WORDS * max(min(len(first_words), len(second_words)), 1)
 
 
 def _region(row: Row) -> tuple[str, str]:

@@ -187,7 +187,9 @@ def test_an_older_folder_is_returned_for_all_tokens_where_each_answer_is_one(tmp
 
 
 def test_an_older_folder_is_returned_once_its_doubtful_space_is_spelt_out(tmp_path):
-    pairs = interp.read_pairs([{"clean": "1 2 3", "corrupt": "1 2 5", "answer": "4", "foil": "6", "n": "x"}], join=" ")
+    pairs = interp.read_pairs(
+        [{"clean": "In 173", "corrupt": "In 175", "answer": "4", "foil": "6", "n": "x"}], join=" "
+    )
     with mock.patch("interp.stimuli.pairs.doubtful_space", return_value=None):
         made = interp.score(tiny.model(), pairs, out=tmp_path)
     as_first_released(tmp_path)

@@ -1,5 +1,7 @@
 """People's ratings keep their conditions, and the sentence about the raters is true."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,11 +37,11 @@ def test_an_item_that_is_rated_in_two_conditions_has_a_mean_in_each(tmp_path):
         assert summary.loc[("rating", condition), "mean"] == pytest.approx(means.mean())
         expected = stats.spearmanr(means, deltas[means.index]).statistic
         assert summary.loc[("delta", condition), "spearman"] == pytest.approx(expected)
-    unsplit = interp.agreement(ratings, {"tiny": scores})
+        assert re.search(rf'is {expected:.3g}[^"]* for condition "{condition}"', result.finding())
+    unsplit = interp.agreement(interp.read_ratings(ratings, columns={"condition": None}), {"tiny": scores})
     pooled = result.summary().query("condition == 'all'").drop(columns="condition").reset_index(drop=True)
     pd.testing.assert_frame_equal(pooled, unsplit.summary())
-    assert result.finding() == unsplit.finding()
-    pd.testing.assert_frame_equal(result.items(), unsplit.items())
+    assert len(result.items()) == len(DIALOGUES)
     assert result.figure().data
 
 
@@ -85,3 +87,26 @@ def test_an_item_counts_also_where_its_raters_rated_nothing_else():
     ratings += [{"item": item, "rater": "steady", "value": value} for item, value in ((3, 1), (4, 2))]
     row = interp.agreement(ratings).summary().iloc[0]
     assert (row["items"], row["mean"]) == (5, pytest.approx((4.5 + 2.5 + 3.5 + 1 + 2) / 5))
+
+
+def test_raters_of_a_latin_square_are_compared_within_conditions():
+    ratings = in_two_conditions()
+    result = interp.agreement(ratings, by="condition")
+    ratio = stats.f_oneway(*(rows["value"] for _, rows in ratings.groupby(["item", "condition"]))).statistic
+    assert result.icc["icc"].item() == pytest.approx(1 - 1 / ratio)
+    assert f"as an ICC(1,k) from 0 to 1, is {1 - 1 / ratio:.3g}" in result.finding()
+
+
+@pytest.mark.parametrize("by", ["condition", "voice"])
+def test_a_rater_may_rate_an_item_in_each_condition(by):
+    ratings = [
+        {"rater": rater, "item": item, by: level, "value": mean + item}
+        for rater in "ab"
+        for item in (-1, 0, 1)
+        for level, mean in (("x", 6), ("y", 2))
+    ]
+    result = interp.agreement(ratings, by=by)
+    assert result.summary()["mean"].tolist() == [6, 2, 4]
+    assert "agreement on the 6 versions of items, as an ICC(A,k) from 0 to 1, is 1." in result.finding()
+    with pytest.raises(interp.InputError, match=r'by="condition"|differ in voice.*column "condition"'):
+        interp.agreement(ratings)

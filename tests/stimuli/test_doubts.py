@@ -28,7 +28,10 @@ def test_wrong_answers_are_the_foil(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["incorrect", "Distractor", "distractors", "incorrectAnswer", "foil_word", "wrong", "target_false", "answer2"],
+    [
+        *("incorrect", "Distractor", "distractors", "incorrectAnswer", "foil_word", "wrong", "target_false", "answer2"),
+        *("ungrammatical", "lure", "negative"),
+    ],
 )
 @pytest.mark.parametrize(("read", "row"), [(read_pairs, PROMPT), (read_prompts, FACT)])
 def test_a_column_named_like_a_foil_must_be_mapped_or_left_out(read, row, name):
@@ -43,7 +46,15 @@ def test_a_column_named_like_a_foil_must_be_mapped_or_left_out(read, row, name):
 
 @pytest.mark.parametrize(
     "cells",
-    [{"distractor_number": "plural"}, {"n_distractors": 2}, {"word2": "Paul"}, {"incorrect": ""}, {"correct": "yes"}],
+    [
+        {"distractor_number": "plural"},
+        {"n_distractors": 2},
+        {"word2": "Paul"},
+        {"incorrect": ""},
+        {"correct": "yes"},
+        {"ungrammatical": 0},
+        {"contrast": "number"},
+    ],
 )
 def test_other_columns_beside_an_answer_are_carried_along(cells):
     assert list(read_pairs([PROMPT | cells])[0].extra) == list(cells)
@@ -70,6 +81,9 @@ def test_prompts_whose_answers_have_other_names_are_not_scored_as_sentences():
         pd.DataFrame(READING),
         pd.DataFrame(READING).drop(columns="Question"),
         pd.DataFrame(READING).assign(Answer=["The keys", "The dogs"]),
+        pd.DataFrame(READING).assign(Answer=["keys", "dogs"]).rename(columns={"Question": "Frage"}),
+        pd.DataFrame(READING).drop(columns="Question").assign(CompQ="What was it", Answer=["keys", "dogs"]),
+        pd.DataFrame(READING).drop(columns="Question").assign(Answer=["F", "J"]),
         pd.DataFrame(READING).assign(Good=["The keys are here", "The dogs bark"], Answer=["Y", "N"]),
     ],
 )
@@ -180,6 +194,14 @@ def test_every_format_tells_which_columns_were_read_and_which_were_not(tmp_path,
         ("She is well-", "known"),
         ("That is all", "."),
         ("It is Ann", "'s"),
+        ("It ran in 1741 1742 17", "43"),
+        ('She said, "', "Hello"),
+        ("She said, '", "Hello"),
+        ('She said, "Hello', '"'),
+        ("The price is €", "5"),
+        ("The price is US$", "5"),
+        ("Je bois de l'", "eau"),
+        ("Il s’", "appelle"),
     ],
 )
 def test_a_space_that_may_not_be_meant_needs_a_join(prompt, answer, tmp_path):
@@ -202,7 +224,21 @@ def test_the_corrupt_text_the_foil_and_a_traced_prompt_need_a_join_too():
 
 @pytest.mark.parametrize(
     ("prompt", "answer"),
-    [("2 + 2 =", "4"), ("1, 2, 3,", "4"), ("1 2 3 ", "4"), ("1 2 3", " 4"), ("In 1741", "he"), ("[MASK] < 17", "9")],
+    [
+        ("2 + 2 =", "4"),
+        ("1, 2, 3,", "4"),
+        ("1 2 3 ", "4"),
+        ("1 2 3", " 4"),
+        ("In 1741", "he"),
+        ("[MASK] < 17", "9"),
+        ("1 2 3 4", "5"),
+        ("Count: 8 9 10", "11"),
+        ('She said, "Hello,"', "and"),
+        ("She said 'hello'", "and"),
+        ("It is the dogs'", "bone"),
+        ("It costs 5 €", "per"),
+        ("He is 6'2\"", "tall"),
+    ],
 )
 def test_a_space_that_is_clear_needs_none(prompt, answer):
     pairs = read_pairs([{"clean": prompt, "answer": answer}])
@@ -235,3 +271,58 @@ def test_a_linguists_mark_is_scored_only_if_a_join_is_given(clean, corrupt):
 )
 def test_signs_that_belong_to_the_text_are_read(clean, corrupt):
     assert read_pairs([{"clean": clean, "corrupt": corrupt}])[0].clean == clean
+
+
+@pytest.mark.parametrize("probe", ["Are they lost?", "The keys are lost.", "keys"])
+def test_a_probe_after_a_sentence_is_a_question_too(probe):
+    with pytest.raises(InputError, match='may answer "probe"'):
+        read_pairs([{"clean": "The keys are here.", "corrupt": "The keys is here.", "probe": probe, "Answer": "Yes"}])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        [{"clean": "The keys to the cabinet", "answer": "are", "foil": "*is"}],
+        [{"clean": "The keys that are", "corrupt": "The keys that *is", "answer": "here"}],
+        [{"clean": "The keys / to the cabinet /", "answer": "are", "foil": "is"}],
+        [{"clean": "The keys are here.", "corrupt": "The keys *is here."}],
+        [{"clean": "The keys / are here.", "corrupt": "The keys / is here."}],
+        [{"clean": "The keys | are here.", "corrupt": "The keys | is here."}],
+        [{"clean": "?The keys are here.", "corrupt": "*The keys is here."}],
+        [{"clean": "*The key are here.", "corrupt": "*The keys is here."}],
+        [{"clean": "(1a) The keys are here.", "corrupt": "(1b) *The keys is here."}],
+        [{"clean": "a. The dog ate.", "corrupt": "b. #The rock ate."}],
+        ["The keys are here.", "*The keys is here."],
+        [f"Filler number {number}." for number in range(50)] + ["*The keys is here."],
+        ["The key / to the / cabinet"],
+    ],
+)
+def test_a_mark_is_refused_wherever_it_stands(source):
+    with pytest.raises(InputError, match=r'which the model would read.*read_pairs and join=" "'):
+        read_pairs(source)
+    assert reads_back(read_pairs(source, join=" "))
+
+
+def test_a_traced_prompt_may_have_any_subject_but_no_starred_foil():
+    for subject in ("*NSYNC", "Hot / Cold"):
+        assert "join" not in read_prompts([FACT | {"subject": subject}])[0].record()
+    with pytest.raises(InputError, match="which the model would read"):
+        read_prompts([FACT | {"foil": "*Paris"}])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "foil"),
+    [
+        ("def f(self,", "*args", "x"),
+        ("int *p = a /", "b", "c"),
+        ("cat notes.txt | grep", "foo", "bar"),
+        ("# Add the two", "numbers", "#dogs"),
+        ("English: dog | French:", "chien", "chat"),
+        ("France | Paris | Italy |", "Rome", "Bonn"),
+        ("The ratio of a / b is", "large", "small"),
+        ("What is 6 / 3? It is", "two", "three"),
+        ("Go to /home and", "wait", "run"),
+    ],
+)
+def test_code_sums_and_examples_are_read_as_prompts(prompt, answer, foil):
+    assert "join" not in read_pairs([{"clean": prompt, "answer": answer, "foil": foil}])[0].record()

@@ -155,6 +155,16 @@ def design(*texts, **columns):
         (design("The dog ate.", "#The rock ate."), '"#" before a word'),
         (design("The key is rusty.", "The key *are rusty."), r'"\*" before a word'),
         (["The key is rusty.", "*The key are rusty."], r'Text 2: .*"\*" before a word'),
+        (["The dog ate.", "#The rock ate."], r'Text 2: .*"#" before a word'),
+        (design("(1a) The dog ate.", "(1b) #The rock ate."), '"#" before a word'),
+        (design("The_key to_the_cabinet is rusty."), '"_" between words'),
+        (
+            [
+                {"item": 1, "condition": "good", "subject": "The key", "verb": "is", "end": "old."},
+                {"item": 1, "condition": "bad", "subject": "", "verb": "are", "end": ""},
+            ],
+            'condition bad: the region "subject" is blank, so the model would read only "are"',
+        ),
         ([row | {"gap": row["gap"] or "∅"} for row in WIDE], 'the region "gap" is "∅"'),
         ([row | {"gap": row["gap"] or "NA"} for row in WIDE], 'the region "gap" is "NA"'),
     ],
@@ -209,6 +219,7 @@ def test_a_mark_splits_sentences_into_numbered_or_named_regions(tmp_path):
         (["While he read", ",", "", "it fell", "?"], "While he read, it fell?"),
         (["He left", ", and so", "did she"], "He left, and so did she"),
         (["She said", '"', "no", '"', "(", "twice", ")", "."], 'She said "no" (twice).'),
+        (['She said, "', "no", '"', "to l'", "eau"], 'She said, "no" to l\'eau'),
         (["Ann", "'s", "dog", "did", "n't", "drink", ".5 litres"], "Ann's dog didn't drink .5 litres"),
     ],
 )
@@ -316,3 +327,53 @@ def test_a_word_such_as_story_in_a_word_list_is_not_taken_for_its_header(header,
         interp.read_regions(path)
     if len(header) == 3:
         assert interp.read_regions(path, columns={"item": header[0], "text": "token"})[0].text == " ".join(words)
+
+
+@pytest.mark.parametrize("others", [2, 200])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["# Chapter 1"],
+        ["#MeToo began in 2017."],
+        ["* first point", "* A second point."],
+        ["Roses are red / violets are blue / sugar is sweet."],
+        ["All of it is free.*", "*Terms apply."],
+        ["int *p = a / b;"],
+    ],
+)
+def test_running_text_is_read_with_its_headings_bullets_and_verses_whatever_its_length(lines, others):
+    texts = [*lines, *["Nobody came that night."] * others]
+    assert [text.text for text in interp.read_regions(texts)] == texts
+    assert [pair.clean for pair in interp.read_pairs(texts)] == texts
+
+
+def test_the_conditions_of_an_item_need_as_many_marked_regions():
+    with pytest.raises(interp.InputError, match=r'row 2: .*3 regions, but row 1 of the same item into 2.*"/ /"'):
+        interp.read_regions(design("The key / fell.", "The key / that I saw / fell."), split="/")
+    rows = design("The key / / fell.", "The key / that I saw / fell.")
+    found = interp.read_regions(rows + [row | {"item": 2, "text": "It / fell."} for row in rows], split="/")
+    assert [len(text.regions) for text in found] == [3, 3, 2, 2]
+
+
+def test_a_column_of_numbers_is_offered_as_a_region_too():
+    rows = [
+        {"item": 1, "condition": condition, "a": "She", "b": "has", "n": n, "c": "black", "d": "cats."}
+        for condition, n in (("small", 2), ("big", 200))
+    ]
+    with pytest.raises(interp.InputError) as refusal:
+        interp.read_regions(rows)
+    assert f"regions={list('abncd')}" in str(refusal.value) and f"regions={list('abcd')}" in str(refusal.value)
+    assert interp.read_regions(rows, regions=list("abncd"))[1].text == "She has 200 black cats."
+
+
+def test_a_blank_item_is_refused_as_such():
+    with pytest.raises(interp.InputError, match=r'row 2: "item" is empty. If the row belongs to the item above'):
+        interp.read_regions([row | {"item": ""} if row["condition"] == "b" else row for row in WIDE])
+
+
+def test_a_first_region_may_be_empty_where_the_others_are_repeated():
+    rows = [
+        {"item": 1, "condition": "long", "time": "Today,", "clause": "he left."},
+        {"item": 1, "condition": "short", "time": "", "clause": "He left."},
+    ]
+    assert interp.read_regions(rows)[1].text == "He left."

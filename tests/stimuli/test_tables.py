@@ -114,7 +114,8 @@ def test_an_unbalanced_quote_never_swallows_later_rows(read, separator, later):
         ('{"clean": "a", "corrupt": "b"}\n{"clean": }', "p.jsonl", "line 2, character 11: not valid JSON"),
         ('[["a", "b"]]', "p.json", "row 1: expected a dict"),
         ('{"clean": "\\ud83d", "corrupt": "b"}', "p.json", "lone surrogate"),
-        ("It is late.\nWell, it is.\n", "p.txt", "If each line is a text, read the file with interp.read_texts"),
+        ("good,bad\nIt is.,It are.\n", "p.txt", "Its columns are: good, bad"),
+        ("My items\ngood\tbad\nIt is.\tIt are.\n", "p.txt", 'no column "clean"'),
         ("clean,corrupt", "p.xlsx", "not a readable workbook"),
         ("clean,corrupt", "p.parquet", "not a readable Parquet"),
         ("clean,corrupt", "p.pkl", "Save it as CSV"),
@@ -236,3 +237,26 @@ def test_quotes_can_be_read_as_text(tmp_path):
 
 def test_a_tsv_file_that_parses_as_quoted_is_read_so(read):
     assert read('clean\tcorrupt\n"Stop"\t"""Go,"" he said."\n', "p.tsv")[0].corrupt == '"Go," he said.'
+
+
+@pytest.mark.parametrize(
+    ("text", "cleans"),
+    [
+        ("It is late.\n\nWell, it is.\n", ["It is late.", "Well, it is."]),
+        ("# Chapter 1\nIt was warm, clean, and dry.\n", ["# Chapter 1", "It was warm, clean, and dry."]),
+        ("word\nsentence\nanswer\n", ["word", "sentence", "answer"]),
+        ("text\nIt is late.\n", ["It is late."]),
+        ("My items\nclean, corrupt\na, b\n", ["a"]),
+        ("clean\tnotes of mine\na\tb\n", ["a"]),
+    ],
+)
+def test_a_txt_file_has_a_text_on_each_line_unless_it_has_a_header(read, text, cleans):
+    assert [pair.clean for pair in read(text, "p.txt")] == cleans
+
+
+@pytest.mark.parametrize("text", ["The bus is late.", "The keys / to the cabinet"])
+def test_a_sentence_in_place_of_a_file_is_refused_as_such(text):
+    with pytest.raises(InputError, match="If it is a text, put it in a list"):
+        read_pairs(text)
+    with pytest.raises(InputError, match="There is no file my pairs"):
+        read_pairs("my pairs.csv")
