@@ -60,7 +60,7 @@ def agreement(
         raise InputError(f'No rated item, such as "{table["item"][0]}", is among the ids, such as "{facts.index[0]}".')
     labels = None if by is None else _labels(by, table, scored)
     # What a rating is of: an item, or an item in one condition.
-    rated = ["item"] if by is None or labels is not None else ["item", by]
+    rated = ["item"] if by is None or by == "rater" or labels is not None else ["item", by]
     _require_conditions_apart(table, rated)
 
     rows = _judged(table, scores, facts["group"])
@@ -345,14 +345,15 @@ class AgreementResult(Result):
         icc, items, raters = self.icc.iloc[0][["icc", "n", "raters"]]
         is_one_way = "one_way" in self.icc and pd.notna(self.icc["one_way"].iloc[0])
         kind = "ICC(1,k)" if is_one_way else "ICC(A,k)"
-        things = "versions of items" if self._split_by else "items"
+        has_versions = self._split_by not in (None, "rater")
+        things = "versions of items" if has_versions else "items"
         who = "several raters" if is_one_way else f"all {raters}"
         if raters < 2:
             return "There is only one rater, so there is no agreement between raters (ICC) to measure."
         if items < 2:
             return f"The raters' agreement (ICC) was not measured, as it needs two {things} that {who} have rated."
-        rated = (self.table["judge"] == PEOPLE).sum()
-        on = f" on the {items:,} {things}" if self._split_by else ""
+        rated = ((self.table if has_versions else self._item_rows)["judge"] == PEOPLE).sum()
+        on = f" on the {items:,} {things}" if has_versions else ""
         if items < rated:
             on = f" on the {items:,} of {rated:,} {things} that {'several' if is_one_way else 'all'} of them rated"
         if not 0 < icc <= 1:

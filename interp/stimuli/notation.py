@@ -61,7 +61,7 @@ def region_mark(texts: Sequence[str], in_conditions: bool) -> Mark | None:
     for index in marked:
         if (
             len(marked) > len(texts) / 2
-            or any(marks[other] for other in _versions_beside(texts, index))
+            or any(divider_of_sentence(texts[other]) for other in _versions_beside(texts, index))
             or (in_conditions and len(marks[index]) > 1)
         ):
             return Mark(index, marks[index][0])

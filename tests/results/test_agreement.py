@@ -110,3 +110,8 @@ def test_a_rater_may_rate_an_item_in_each_condition(by):
     assert "agreement on the 6 versions of items, as an ICC(A,k) from 0 to 1, is 1." in result.finding()
     with pytest.raises(interp.InputError, match=r'by="condition"|differ in voice.*column "condition"'):
         interp.agreement(ratings)
+
+
+def test_going_by_rater_leaves_the_icc_as_it_is():
+    ratings = in_two_conditions().drop(columns="condition")
+    pd.testing.assert_frame_equal(interp.agreement(ratings, by="rater").icc, interp.agreement(ratings).icc)

@@ -338,6 +338,7 @@ def test_a_word_such_as_story_in_a_word_list_is_not_taken_for_its_header(header,
         ["* first point", "* A second point."],
         ["Roses are red / violets are blue / sugar is sweet."],
         ["All of it is free.*", "*Terms apply."],
+        ["| day | was | wet |", "| day | was | dry |"],
         ["int *p = a / b;"],
     ],
 )
