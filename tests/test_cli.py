@@ -86,7 +86,7 @@ def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):
 
 def test_advice_names_the_command_and_not_a_reader_of_pythons(run):
     Path("marked.csv").write_text("item,condition,sentence\n1,a,The key / is\n1,b,The keys / is\n")
-    assert 'pass --split "/" to the command.' in run("surprisal marked.csv --model MODEL")[2]
+    assert 'If that divides regions, pass --split "/".' in run("surprisal marked.csv --model MODEL")[2]
 
 
 def test_a_command_prints_the_summary_and_saves_what_python_gives(run):

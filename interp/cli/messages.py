@@ -31,6 +31,4 @@ def with_flags_named(message: str, flags: Mapping[str, str]) -> str:
 
     # Python's readers are called apart from the probe, but a command takes the flags of both.
     message = re.sub(r"read the input first with read_[a-z_]+,? and (?:pass )?", "pass ", message)
-    return re.sub(
-        r'(--[a-z-]+ (?:"[^"]*"|\S+)) to read_[a-z_]+', r"\1 to the command", _ARGUMENT.sub(reworded, message)
-    )
+    return _ARGUMENT.sub(reworded, message)
