@@ -51,7 +51,7 @@ def test_results_that_cannot_be_shown_say_why_and_leave_the_others_whole(tmp_pat
         with pytest.raises(KeyboardInterrupt):
             interp.patch(tiny.model(), interp.datasets.ioi(), "head.0", out=tmp_path / name, progress=stop)
     found = sections(tmp_path)
-    assert "table.parquet is missing or damaged" in found["cut"]
+    assert "table.parquet is damaged" in found["cut"]
     assert "is damaged" in found["edited"]
     assert "format version 99" in found["newer"]
     assert "no item is finished" in found["unstarted"]
