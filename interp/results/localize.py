@@ -226,7 +226,7 @@ class HeldOutResult(WithFeatures):
             is_negated = self._arguments["metric"] == "kl" and row["effect"] < 0
             outcome = "the chosen ones beat them" if holds else "any lead of the chosen ones may be chance"
             if holds and doubt(row, "effect"):
-                outcome = "although their own effect is unclear, the chosen ones do better"
+                outcome = "the chosen ones do better, though their effect alone is unclear"
             random = number(-row["random_effect"] if is_negated else row["random_effect"])
             verdict = f"Random sites give {random}, and {outcome} {test}."
         if not holds and self._headline_rows().groupby("fold")["group"].nunique().max() < FEWEST_IN_A_FOLD:
