@@ -20,7 +20,7 @@ from tests.results.test_saved import SAVED
 VERSION_1 = Path(__file__).parents[1] / "results/format-1"
 RUN_A_MODEL = [probe for probe in PROBES if probe not in ("combine", "compare", "agreement")]
 # Their saved results have an answer of several tokens, for which "all" and "last" now select other tokens.
-CHANGED = ("sweep", "patch", "path_patch", "steer", "collect")
+CHANGED = ("sweep", "patch", "path_patch", "steer")
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 

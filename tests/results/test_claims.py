@@ -36,7 +36,7 @@ def test_localize_claims_a_direction_only_where_it_has_no_doubt():
     # These sites beat random ones, but their own effect may be zero.
     finding = held_out(np.arange(-5.0, 7), random_effect=-20.0).finding()
     assert "covers zero" in finding
-    assert "beat them" in finding
+    assert "the chosen ones do better" in finding
     assert "lowers" not in finding
     assert "raises" not in finding
 
