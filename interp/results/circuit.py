@@ -227,7 +227,7 @@ class CircuitResult(WithCircuit):
             "of sizes, by Bonferroni's rule."
         )
 
-    def _pick(self, row: pd.Series) -> Pick:
+    def _test_of_size(self, row: pd.Series) -> Pick:
         """Test the leading circuit. Unless it was picked for passing the mark, it is simply the largest."""
         # The empty circuit and the whole model are no candidates.
         among = max(len(self._cells) - 2, 1) if row["recovery"] >= FAITHFUL else 1
@@ -245,7 +245,7 @@ class CircuitResult(WithCircuit):
         sentences = [
             f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
             f"The share of the held-out gap that it recovers is {self._stated(row, 'recovery')}."
-            + picked_doubt(row, "recovery", self._pick(row), "size"),
+            + picked_doubt(row, "recovery", self._test_of_size(row), "size"),
         ]
         if len(self._cells) > 3 and row["recovery"] >= FAITHFUL:
             sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")

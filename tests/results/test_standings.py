@@ -6,6 +6,7 @@ import pytest
 import interp
 from tests import tiny
 from tests.items import DIALOGUES, IOI
+from tests.results.test_saved import SAVED
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -15,6 +16,12 @@ def redrawn(result, random, mean=0.0):
     values = mean + random.normal(size=len(result.table))
     columns = {"effect": values} if "effect" in result.table else {"delta": values, "delta_sum": values}
     return type(result)(result._tables | {"table": result.table.assign(**columns)}, result.meta)
+
+
+@pytest.mark.parametrize("probe", SAVED)
+def test_results_of_every_probe_can_be_combined_and_ranked(probe):
+    result = interp.open_result(SAVED[probe])
+    assert "the highest first: a, " in interp.combine({"a": result, "b": result}, by="copy").finding()
 
 
 PROBES = {
