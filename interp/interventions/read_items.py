@@ -15,11 +15,12 @@ def tokenise_to_read(
 ) -> list[Aligned]:
     """Tokenise the pairs so that every token which `at` can select lies in the items' texts.
 
-    A sentence is read to its end, and a dialogue without a follow-up to where the reply would start. A prompt
-    takes over the whole answer or foil if `at` names that.
+    A sentence is read to its end, and a dialogue without a follow-up to where the reply would start. If `at` names
+    the answer or the foil, its tokens are appended to the prompt.
 
-    Only `with_lone_space` does a prompt take over the space that starts its answers. Vectors that are collected must
-    not, or they would tell a number from a word by the answer's own first token.
+    Some tokenizers cut the answer " 7" into a space and a digit. `with_lone_space` appends that space to the prompt,
+    so that the logit lens shows the prediction of the digit. `collect` must not append it: only prompts whose answer
+    is a number would end in a space, so a classifier could read the answer off the vectors.
     """
     name, items = str(at).partition(":")[0], []
     for item in tokenise(runner, pairs, scored=False):

@@ -44,7 +44,7 @@ def doubt(row: pd.Series, name: str, chance: float = 0) -> str:
 
 
 def doubt_of_words(row: pd.Series, name: str, chance: float = 0) -> str:
-    """The same for a statistic of word pairs, which may have many pairs and yet too few words."""
+    """Like `doubt`, for word pairs. They are grouped by word, so many pairs of two words still give no interval."""
     if pd.isna(row[f"{name}_low"]):
         return f" An interval needs pairs of at least {FEWEST_GROUPS} words, so this may be chance."
     return doubt(row, name, chance)
@@ -61,7 +61,7 @@ def picked_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chan
 
 
 def held_out_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", chance: float = 0) -> str:
-    """The same for a value that was measured on folds, whose test allows for more than its interval does."""
+    """Like `picked_doubt`, for a cross-validated value. Its test can fail even where its interval is clear."""
     if sentence := picked_doubt(row, name, pick, noun, chance):
         return sentence
     if pick.p < LEVEL:

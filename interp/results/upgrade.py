@@ -45,8 +45,9 @@ def upgraded(tables: Tables, meta: Meta) -> tuple[Tables, Meta]:
 
 
 def as_asked(saved: Meta, asked: Meta) -> Meta:
-    """Give an opened result's meta with what its release did not record filled in from a call that is compared with it.
+    """Fill the gaps in an older result's meta from a new call, so that the two can be compared.
 
+    For example, if the older release did not record `keys`, the result is taken to have the call's `keys`.
     Whether the call really gives the same numbers must then be found by measuring the items again.
     """
     if not was_computed_by_older(saved):
