@@ -62,8 +62,11 @@ def largest_mean(
     return largest_column(by_group_and_cell(rows, keys, value), sign, inflation)
 
 
-def highest_of_shares(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Pick:
-    """Test whether the highest of the cells' means is above the others. It is for shares, where zero is no baseline."""
+def highest_against_average(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Pick:
+    """Test whether the highest of the cells' means is above the average cell.
+
+    It is for values such as accuracies or surprisals, which are all above zero even where no cell stands out.
+    """
     values = by_group_and_cell(rows, keys, value)
     if not np.isnan(values).any():
         return largest_column(values - values.mean(1, keepdims=True), sign=1)

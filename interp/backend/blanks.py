@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from interp.backend.chat import Range
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
+from interp.stimuli.joins import BLANK_MARKS
 
 Ids = tuple[int, ...]
-# The mask of another model can only have been meant as the blank too.
-MARKS = r"_{3,}|\[MASK\]|<mask>"
 # After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
 CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")
 # Other ways to write a gap. These also occur as text, so they count only in a sentence that is finished.
@@ -35,15 +34,17 @@ class Filling:
 
 
 def blanks_in(tokenizer: Tokenizer, text: str) -> list[Range]:
-    """Find the characters of each blank. Only a masked model has blanks."""
+    """Find the characters of each blank. Only a masked model has blanks, and another model's mask counts too."""
     if tokenizer.mask is None:
         return []
-    return [found.span() for found in re.finditer(f"{MARKS}|{re.escape(tokenizer.mask_token)}", text, re.IGNORECASE)]
+    return [
+        found.span() for found in re.finditer(f"{BLANK_MARKS}|{re.escape(tokenizer.mask_token)}", text, re.IGNORECASE)
+    ]
 
 
 def refuse_blank_for_decoder(prompt: str) -> None:
     """A decoder would score the answer after the end of a sentence whose blank it was probably meant to fill."""
-    found = list(re.finditer(rf"(?<!\w)({MARKS})(?!\w)", prompt))
+    found = list(re.finditer(rf"(?<!\w)({BLANK_MARKS})(?!\w)", prompt))
     if found and not CUE.search(prompt, found[-1].end()):
         raise InputError(
             f'the prompt has the blank "{found[-1][0]}", but this model is a decoder, which scores the answer after '

@@ -41,8 +41,9 @@ def attention(
     as_sites(runner, [Site("pattern", layer, unit) for unit in units])
     cells = len(units) * len(item.texts[side].ids) ** 2 // 2
     task = partial(_patterns, layer=layer, heads=units, side=side)
-    arguments = {"layer": layer, "heads": units, "side": side, "at": one_position(item, at, side)}
-    shown = mark_one_token(runner, item, side, one_position(item, at, side))
+    position = one_position(item, at, side)
+    arguments = {"layer": layer, "heads": units, "side": side, "at": position}
+    shown = mark_one_token(runner, item, side, position)
     return run_job(
         AttentionResult,
         "attention",

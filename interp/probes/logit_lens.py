@@ -41,13 +41,14 @@ def logit_lens(
     item = one_text(runner, text, side, answer)
     cells = runner.network.n_layers * len(item.texts[side].ids)
     task = partial(_lens, side=side)
-    shown = mark_one_token(runner, item, side, one_position(item, at, side))
+    position = one_position(item, at, side)
+    shown = mark_one_token(runner, item, side, position)
     return run_job(
         LensResult,
         "logit_lens",
         runner,
         pairs_of([item]),
-        {"side": side, "at": one_position(item, at, side)},
+        {"side": side, "at": position},
         cells,
         lambda job: job.map("table", task, [[item]]),
         job,

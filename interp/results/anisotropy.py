@@ -43,9 +43,12 @@ class AnisotropyResult(Result):
             else "the texts"
         )
         corrections = description.and_list([name for name in arguments["correction"] if name != "none"])
-        corrected = f"also after the corrections {corrections}" if corrections else "with no correction"
-        if corrections and "none" not in arguments["correction"]:
-            corrected = corrected.removeprefix("also ")
+        if not corrections:
+            corrected = "with no correction"
+        elif "none" in arguments["correction"]:
+            corrected = f"also after the corrections {corrections}"
+        else:
+            corrected = f"after the corrections {corrections}"
         return (
             f"Nothing was edited. From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
             f"never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."

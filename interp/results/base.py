@@ -247,6 +247,11 @@ class Result(ABC):
         return self._tables[name]
 
     def _records(self) -> list[dict[str, Any]]:
+        return self._parsed_items
+
+    @cached_property
+    def _parsed_items(self) -> list[dict[str, Any]]:
+        """One finding looks at the items several times, so their JSON is parsed once."""
         return [json.loads(record) for record in self._tables["items"]["record"]]
 
     def _require_rows(self) -> None:

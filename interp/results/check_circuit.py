@@ -18,7 +18,6 @@ from interp.results.edit_words import unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stimuli.circuits import Circuit
 
-CHECKS = ("faithful", "complete", "minimal")
 ENDS = ("", "_low", "_high")
 
 

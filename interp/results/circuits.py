@@ -22,7 +22,7 @@ from interp.stimuli.circuits import Circuit, as_circuit
 
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
 NO_GAP = "The mean gap between the whole model and the empty circuit may be zero, so no shares of it are given."
-KL_UNIT = "nats per token"
+KL_UNIT = edit_words.PER_TOKEN
 
 
 def member_names(members: pd.DataFrame) -> pd.Series:
@@ -65,9 +65,8 @@ class WithCircuit(Result):
 
     def _running(self) -> str:
         """The sentences of a description on how any circuit is run and measured."""
-        arguments, records = self._arguments, self._records()
-        unit = edit_words.unit_in_words(arguments, records)
-        metric = edit_words.metric_in_words(arguments["metric"], records) + (f", in {unit}" if "nats" in unit else "")
+        arguments = self._arguments
+        metric = edit_words.metric_as_sentence(arguments, self._records())
         places = [edit_words.at_in_words(at) for at in self._places]
         apart = (
             f" There were separate members for {description.and_list([*places, 'the other tokens'])}." if places else ""
@@ -75,7 +74,7 @@ class WithCircuit(Result):
         embedding = " The embedding was part of every circuit, also of the empty one." if self._level == "node" else ""
         return (
             "A circuit runs on the clean text, while all that lies outside it takes its value from the corrupt "
-            f"run.{embedding}{apart} The metric was {metric}. The controls were "
+            f"run.{embedding}{apart} {metric} The controls were "
             f"{counted(arguments['controls'], 'random circuit')} of each size."
         )
 

@@ -43,7 +43,7 @@ MEASURES = {
     "logp": "the log-probability of {}",
     "delta": "the log-probability per token of {}, clean minus corrupt",
 }
-UNITS = {"delta": "nats per token", "advantage": "nats per token", "rating": "points"}
+UNITS = {"delta": edit_words.PER_TOKEN, "advantage": edit_words.PER_TOKEN, "rating": "points"}
 # The same call, batched in another way, gives values that differ by less than this share of the largest.
 ROUNDING = 1e-4
 RUNS = ["the first run", "the second run"]
@@ -266,7 +266,7 @@ class CompareResult(Result):
     def _unit(self, row: pd.Series) -> str:
         if row["measure"] == "effect":
             return edit_words.unit_in_words(self._sources[0]["arguments"], self._records())
-        return UNITS.get(row["measure"], "nats summed over tokens")
+        return UNITS.get(row["measure"], edit_words.SUMMED)
 
     @property
     def _sources(self) -> list[dict[str, Any]]:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.results.description import and_list, function_name
+from interp.results.description import Records, and_list, function_name
 from interp.results.text import number
 
 Arguments = Mapping[str, Any]
-Records = Sequence[Mapping[str, Any]]
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
+SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"
 KEYS = re.compile(r"\[(.+)\]")
 # These values of `replace_with` take something away, and are always made in the clean run.
 ABLATIONS = ("zero", "mean", "resample", "remove")
@@ -84,14 +84,14 @@ def unit_in_words(arguments: Arguments, records: Records) -> str:
     if unit == "probability":
         return "in probability"
     if unit == "nats of KL":
-        return "nats per token"
+        return PER_TOKEN
     if unit != "nats":
         return unit
     scored = what_is_scored(records)
     if scored <= {"answer", "foil"}:
-        return "nats summed over tokens"
+        return SUMMED
     if not scored & {"answer", "foil"}:
-        return "nats per token"
+        return PER_TOKEN
     return "nats, summed over tokens for prompts and per token for the other items"
 
 
@@ -228,10 +228,15 @@ def edit_as_sentence(edit: str) -> str:
     return f"The edit consisted of {edit[0].lower()}{edit[1:]}."
 
 
+def metric_as_sentence(arguments: Arguments, records: Records) -> str:
+    """Such as "The metric was the answer's log-probability, in nats summed over tokens."."""
+    metric, unit = metric_in_words(arguments["metric"], records), unit_in_words(arguments, records)
+    return f"The metric was {metric}, in {unit}." if unit.startswith("nats") else f"The metric was {metric}."
+
+
 def effect_as_sentences(arguments: Arguments, records: Records, direction: str | None = None) -> str:
     """Say what the metric is, and which way round an effect is taken."""
-    unit = unit_in_words(arguments, records)
-    metric = metric_in_words(arguments["metric"], records) + (f", in {unit}" if unit.startswith("nats") else "")
+    metric = metric_as_sentence(arguments, records)
     if patches_clean(arguments, direction):
-        return f"The metric was {metric}. An effect is the metric without the edit minus the metric with it."
-    return f"The metric was {metric}. An effect is the metric with the edit minus the metric without it."
+        return f"{metric} An effect is the metric without the edit minus the metric with it."
+    return f"{metric} An effect is the metric with the edit minus the metric without it."

@@ -11,7 +11,7 @@ from interp.errors import warn
 from interp.results import description, edit_words
 from interp.results.base import By
 from interp.results.features import WithFeatures
-from interp.results.text import number, percent, picked_doubt
+from interp.results.text import direction_of, number, percent, picked_doubt
 
 NO_GAP = "The mean gap between clean and corrupt may be zero, so effects are shown without recovery."
 
@@ -67,9 +67,9 @@ class EffectResult(WithFeatures):
 
     def _is_in_doubt(self, row: pd.Series) -> bool:
         """Whether the items leave the effect's sign open. One item has no interval, but its own sign is certain."""
-        if pd.isna(row["effect_low"]):
-            return not row["effect"]
-        return row["effect_low"] <= 0 <= row["effect_high"] or (self._pick.among > 1 and not self._pick.p < LEVEL)
+        if direction_of(row, "effect") == 0:
+            return True
+        return pd.notna(row["effect_low"]) and self._pick.among > 1 and not self._pick.p < LEVEL
 
     def _edit(self, target: str, times: float | None = None) -> str:
         """Say what was done to the `target`, such as "Zeroing head.9.9 in the clean run"."""

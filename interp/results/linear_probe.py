@@ -64,14 +64,17 @@ class ProbeResult(Result):
         rows = self.table.assign(gain=self.table["correct"] - self._baseline)
         return largest_mean(rows, self._keys, "gain", sign=1, inflation=TRAINED_ON_OTHER_FOLDS)
 
+    @property
+    def _task(self) -> str:
+        label = self._arguments["label"]
+        return "tell clean from corrupt" if label is None else f'predict the column "{label}"'
+
     def _procedure(self) -> str:
         arguments = self._arguments
-        label = arguments["label"]
-        task = "tell clean from corrupt" if label is None else f'predict the column "{label}"'
         return (
             f"Nothing was edited. The activations of {description.and_list(arguments['sites'])} were read at "
             f"{edit_words.at_in_words(arguments['at'])}, and averaged where that is several tokens. At each site, the "
-            f"classifier {arguments['estimator']} was trained to {task}. The groups were split into "
+            f"classifier {arguments['estimator']} was trained to {self._task}. The groups were split into "
             f"{arguments['folds']} folds, and each fold was tested with a classifier trained on the others. The "
             "control had shuffled labels."
         )
@@ -81,12 +84,11 @@ class ProbeResult(Result):
         return f"{widened} {description.picking_in_words('accuracy')}" if len(self._arguments["sites"]) > 1 else widened
 
     def _finding(self, row: pd.Series) -> str:
-        label, baseline = self._arguments["label"], self._baseline
-        task = "tell clean from corrupt" if label is None else f'predict the column "{label}"'
+        baseline = self._baseline
         site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self._arguments["at"])
         subject = f"It does best at {site}, where its" if len(self._cells) > 1 else f"At {site}, its"
         return (
-            f"A classifier was trained to {task} from the activations at {tokens}. "
+            f"A classifier was trained to {self._task} from the activations at {tokens}. "
             f"{subject} accuracy on held-out items is {self._stated(row, 'accuracy')}."
             f"{held_out_doubt(row, 'accuracy', self._pick, 'site', baseline)} Always giving the commonest label "
             f"scores {number(baseline)}, and a classifier trained on shuffled labels "

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis.picking import Pick, highest_of_shares, largest_mean
+from interp.analysis.picking import Pick, highest_against_average, largest_mean
 from interp.analysis.statistics import means
 from interp.results import arrays, description, files, theme
 from interp.results.base import Result, merged_keys
@@ -21,7 +21,7 @@ class OwnResult(Result):
         super().__init__(tables, meta, vectors)
         self._averaged = tuple(self._arguments["values"])
         self._measure = self._averaged[0]
-        self._name = self._arguments["function"].rpartition(":")[0].rpartition(".")[2]
+        self._name = description.function_name(self._arguments["function"])
         self._question = f"What does the function {self._name} give?"
 
     @property
@@ -41,7 +41,7 @@ class OwnResult(Result):
     @cached_property
     def _pick(self) -> Pick:
         if self._measure in self._shares:
-            return highest_of_shares(self.table, self._keys, self._measure)
+            return highest_against_average(self.table, self._keys, self._measure)
         return largest_mean(self.table, self._keys, self._measure)
 
     def _procedure(self) -> str:

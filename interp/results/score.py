@@ -9,9 +9,9 @@ import plotly.graph_objects as go
 from interp.analysis.statistics import means
 from interp.results import edit_words, theme
 from interp.results.base import Result, merged_keys
+from interp.results.edit_words import SUMMED
 from interp.results.text import direction_of, doubt, interval
 
-SUMMED = "nats summed over tokens"
 ADDED = ("accuracy", "margin", "gap", "logp")
 SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}
 

@@ -22,12 +22,12 @@ NAMES = {
     "logp": "log-probability",
 }
 UNITS = {
-    "logp": "nats summed over tokens",
-    "delta_sum": "nats summed over tokens",
-    "margin": "nats summed over tokens",
-    "delta": "nats per token",
-    "advantage": "nats per token",
-    "kl": "nats per token",
+    "logp": edit_words.SUMMED,
+    "delta_sum": edit_words.SUMMED,
+    "margin": edit_words.SUMMED,
+    "delta": edit_words.PER_TOKEN,
+    "advantage": edit_words.PER_TOKEN,
+    "kl": edit_words.PER_TOKEN,
     "surprisal": "bits summed over tokens",
 }
 # These values describe a result, and claim no effect.

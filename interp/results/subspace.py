@@ -121,8 +121,7 @@ class SubspaceResult(Result):
         fitted, tried = "some items", "held-out items"
         if "found_on" in row:
             fitted, tried = f'"{row["found_on"]}"', f'held-out items of "{row["tried_on"]}"'
-        at = int(row["at"]) if row["at"].lstrip("-").isdigit() else row["at"]
-        place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(at, records)}"
+        place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(row['at'], records)}"
         largest = f"The largest effect is that of {place}" if len(self._cells) > 1 else f"It lies in {place}"
         doubt = held_out_doubt(row, "effect", self._pick, "site")
         unit = edit_words.unit_in_words({"metric": None}, records)
@@ -140,7 +139,7 @@ class SubspaceResult(Result):
             rows = self._headline_rows()
             share = share_of_items(row["flipped"], grouped=rows["group"].nunique() < rows["id"].nunique())
             finding += f" The patched run prefers the clean answer in {share}."
-        return finding + edit_words.unedited_note({"at": at}, records)
+        return finding + edit_words.unedited_note({"at": row["at"]}, records)
 
     def _figure(self) -> go.Figure:
         cells = list(self._cells.groupby(self._keys[:-1], sort=False))

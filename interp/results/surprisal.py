@@ -11,7 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.analysis.formulas import verdicts
-from interp.analysis.picking import LEVEL, highest_of_shares
+from interp.analysis.picking import LEVEL, highest_against_average
 from interp.analysis.statistics import means
 from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
@@ -266,7 +266,7 @@ class SurprisalResult(Result):
         cells = self._common_cells
         if len(cells) == 1:
             return f"In {region}, surprisal is {stated}."
-        pick = highest_of_shares(self._units([]).merge(cells[self._keys]), self._keys, "surprisal")
+        pick = highest_against_average(self._units([]).merge(cells[self._keys]), self._keys, "surprisal")
         if pick.p < LEVEL:
             opening = f"Surprisal is highest in {region}"
         else:

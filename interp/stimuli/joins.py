@@ -7,8 +7,9 @@ from typing import Any
 
 from interp.errors import InputError
 
-# An answer that fills a blank is not joined to the prompt's end.
-_BLANK = re.compile(r"_{3,}|\[MASK\]|<mask>", re.IGNORECASE)
+# The ways to write a blank. An answer that fills one is not joined to the prompt's end.
+BLANK_MARKS = r"_{3,}|\[MASK\]|<mask>"
+_BLANK = re.compile(BLANK_MARKS, re.IGNORECASE)
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, with their punctuation.
 _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff01-\uff9f\U00020000-\U0003ffff]"
