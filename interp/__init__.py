@@ -14,38 +14,38 @@ _NAMES = {
     "engine.run": ["Run"],
     "errors": ["InputError", "InterpWarning"],
     "explorer.app": ["explore"],
-    "interventions.source": ["Source"],
+    "edits.source": ["Source"],
     "jobs.estimate": ["estimate"],
-    "probes.anisotropy": ["anisotropy"],
-    "probes.attention": ["attention"],
-    "probes.check": ["check"],
-    "probes.check_circuit": ["check_circuit"],
-    "probes.circuit": ["circuit"],
-    "probes.collect": ["collect"],
-    "probes.generate": ["generate"],
-    "probes.linear_probe": ["linear_probe"],
-    "probes.localize": ["localize"],
-    "probes.logit_attribution": ["logit_attribution"],
-    "probes.logit_lens": ["logit_lens"],
-    "probes.own": ["run_probe"],
-    "probes.patch": ["patch"],
-    "probes.path_patch": ["path_patch"],
-    "probes.rate": ["rate"],
-    "probes.sample": ["sample"],
-    "probes.score": ["score"],
-    "probes.similarity": ["similarity"],
-    "probes.steer": ["steer"],
-    "probes.subspace": ["subspace"],
-    "probes.surprisal": ["surprisal"],
-    "probes.sweep": ["sweep"],
-    "probes.tokens": ["tokens"],
-    "probes.trace": ["trace"],
-    "probes.transfer": ["transfer"],
-    "results.agreement": ["agreement"],
+    "methods.senses.anisotropy": ["anisotropy"],
+    "methods.reading.attention": ["attention"],
+    "methods.reading.check": ["check"],
+    "methods.circuits.check_circuit": ["check_circuit"],
+    "methods.circuits.circuit": ["circuit"],
+    "methods.reading.collect": ["collect"],
+    "methods.generation.generate": ["generate"],
+    "methods.subspaces.linear_probe": ["linear_probe"],
+    "methods.patching.localize": ["localize"],
+    "methods.circuits.logit_attribution": ["logit_attribution"],
+    "methods.reading.logit_lens": ["logit_lens"],
+    "methods.behaviour.run_probe": ["run_probe"],
+    "methods.patching.patch": ["patch"],
+    "methods.circuits.path_patch": ["path_patch"],
+    "methods.senses.rate": ["rate"],
+    "methods.generation.sample": ["sample"],
+    "methods.behaviour.score": ["score"],
+    "methods.senses.similarity": ["similarity"],
+    "methods.generation.steer": ["steer"],
+    "methods.subspaces.subspace": ["subspace"],
+    "methods.behaviour.surprisal": ["surprisal"],
+    "methods.patching.sweep": ["sweep"],
+    "methods.reading.tokens": ["tokens"],
+    "methods.patching.trace": ["trace"],
+    "methods.patching.transfer": ["transfer"],
+    "methods.behaviour.agreement": ["agreement"],
     "results.base": ["Result"],
     "results.combine": ["combine"],
     "results.compare": ["compare"],
-    "results.export": ["save_figure"],
+    "plots.export": ["save_figure"],
     "results.opening": ["open_result"],
     "results.report": ["report"],
     "results.text": ["to_latex", "to_markdown"],
@@ -62,6 +62,7 @@ __all__ = sorted([*_HOMES, "datasets"])
 
 if TYPE_CHECKING:
     from interp.backend.sites import Site as Site
+    from interp.edits.source import Source as Source
     from interp.engine.edits import Add as Add
     from interp.engine.edits import Remove as Remove
     from interp.engine.model import Model as Model
@@ -70,38 +71,37 @@ if TYPE_CHECKING:
     from interp.errors import InputError as InputError
     from interp.errors import InterpWarning as InterpWarning
     from interp.explorer.app import explore as explore
-    from interp.interventions.source import Source as Source
     from interp.jobs.estimate import estimate as estimate
-    from interp.probes.anisotropy import anisotropy as anisotropy
-    from interp.probes.attention import attention as attention
-    from interp.probes.check import check as check
-    from interp.probes.check_circuit import check_circuit as check_circuit
-    from interp.probes.circuit import circuit as circuit
-    from interp.probes.collect import collect as collect
-    from interp.probes.generate import generate as generate
-    from interp.probes.linear_probe import linear_probe as linear_probe
-    from interp.probes.localize import localize as localize
-    from interp.probes.logit_attribution import logit_attribution as logit_attribution
-    from interp.probes.logit_lens import logit_lens as logit_lens
-    from interp.probes.own import run_probe as run_probe
-    from interp.probes.patch import patch as patch
-    from interp.probes.path_patch import path_patch as path_patch
-    from interp.probes.rate import rate as rate
-    from interp.probes.sample import sample as sample
-    from interp.probes.score import score as score
-    from interp.probes.similarity import similarity as similarity
-    from interp.probes.steer import steer as steer
-    from interp.probes.subspace import subspace as subspace
-    from interp.probes.surprisal import surprisal as surprisal
-    from interp.probes.sweep import sweep as sweep
-    from interp.probes.tokens import tokens as tokens
-    from interp.probes.trace import trace as trace
-    from interp.probes.transfer import transfer as transfer
-    from interp.results.agreement import agreement as agreement
+    from interp.methods.behaviour.agreement import agreement as agreement
+    from interp.methods.behaviour.run_probe import run_probe as run_probe
+    from interp.methods.behaviour.score import score as score
+    from interp.methods.behaviour.surprisal import surprisal as surprisal
+    from interp.methods.circuits.check_circuit import check_circuit as check_circuit
+    from interp.methods.circuits.circuit import circuit as circuit
+    from interp.methods.circuits.logit_attribution import logit_attribution as logit_attribution
+    from interp.methods.circuits.path_patch import path_patch as path_patch
+    from interp.methods.generation.generate import generate as generate
+    from interp.methods.generation.sample import sample as sample
+    from interp.methods.generation.steer import steer as steer
+    from interp.methods.patching.localize import localize as localize
+    from interp.methods.patching.patch import patch as patch
+    from interp.methods.patching.sweep import sweep as sweep
+    from interp.methods.patching.trace import trace as trace
+    from interp.methods.patching.transfer import transfer as transfer
+    from interp.methods.reading.attention import attention as attention
+    from interp.methods.reading.check import check as check
+    from interp.methods.reading.collect import collect as collect
+    from interp.methods.reading.logit_lens import logit_lens as logit_lens
+    from interp.methods.reading.tokens import tokens as tokens
+    from interp.methods.senses.anisotropy import anisotropy as anisotropy
+    from interp.methods.senses.rate import rate as rate
+    from interp.methods.senses.similarity import similarity as similarity
+    from interp.methods.subspaces.linear_probe import linear_probe as linear_probe
+    from interp.methods.subspaces.subspace import subspace as subspace
+    from interp.plots.export import save_figure as save_figure
     from interp.results.base import Result as Result
     from interp.results.combine import combine as combine
     from interp.results.compare import compare as compare
-    from interp.results.export import save_figure as save_figure
     from interp.results.opening import open_result as open_result
     from interp.results.report import report as report
     from interp.results.text import to_latex as to_latex

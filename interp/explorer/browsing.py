@@ -7,8 +7,8 @@ from dash import Dash, Input, Output, State, dcc, html
 
 from interp.errors import InputError
 from interp.explorer import parts
-from interp.results import theme
-from interp.results.circuit import GRAPH, CircuitResult
+from interp.methods.circuits.circuit_result import GRAPH, CircuitResult
+from interp.plots import theme
 from interp.results.opening import open_result
 from interp.results.report import Table, saved_under, section
 

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 import interp
-from interp.interventions.alignment import Aligned
-from interp.interventions.inputs import as_pairs, prepare
+from interp.edits.alignment import Aligned
+from interp.methods.inputs import as_pairs, prepare
 
 Record = Mapping[str, Any]
 OF_ONE_PAIR = ("attention", "logit_lens")

@@ -17,7 +17,7 @@ from interp.explorer import keeping, parts
 from interp.explorer.calls import Calls, Record
 from interp.explorer.desk import Desk, Ticket
 from interp.explorer.views import CARDS, Request, View
-from interp.results import theme
+from interp.plots import theme
 
 # A poll is held for so many seconds, and so returns the moment that a job ends.
 HELD = 0.5

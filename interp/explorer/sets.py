@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import interp
+from interp.edits.alignment import Aligned
 from interp.errors import InputError
 from interp.explorer.calls import Calls
-from interp.interventions.alignment import Aligned
 from interp.stimuli.pairs import SIDES
 
 AS_CLICKED = "as clicked"

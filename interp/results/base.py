@@ -14,7 +14,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, printable
-from interp.results import arrays, description, files, saving, theme
+from interp.plots import theme
+from interp.results import arrays, description, files, saving
 from interp.results.marked import TEXTS, MarkedItem
 from interp.results.text import compact, counted, interval
 

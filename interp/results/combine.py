@@ -10,17 +10,18 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis.picking import LEVEL
 from interp.arguments import checked
 from interp.errors import InputError, require_choice
-from interp.results import description, standings, theme
+from interp.methods.reading.collect_result import CollectResult
+from interp.plots import theme
+from interp.results import description, standings
 from interp.results.base import Result
-from interp.results.collect import CollectResult
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved, open_result
 from interp.results.saving import derived, is_same_call
 from interp.results.stacking import gathered, of_part, stacked
 from interp.results.text import counted, interval, p_value
+from interp.stats.picking import LEVEL
 
 Part = tuple[dict[str, str], Result]
 # Of a table's largest value. Two runs of one call differ by less, also on different machines.

@@ -8,21 +8,22 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.analysis.anchors import spoken
-from interp.analysis.inactive import with_inactive
-from interp.analysis.picking import Pick, largest_mean
-from interp.analysis.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.results import description, differences, edit_words, theme
+from interp.methods.behaviour.score_result import SUBJECTS, main_span, with_margins
+from interp.methods.patching.anchors import spoken
+from interp.methods.patching.inactive import with_inactive
+from interp.methods.patching.sweep_panels import SweepPanels, is_thin
+from interp.methods.patching.sweep_result import by_size, in_cells
+from interp.plots import theme
+from interp.results import description, differences, edit_words
 from interp.results.base import Result, merged_keys
 from interp.results.matching import require_matched
 from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
-from interp.results.score import SUBJECTS, main_span, with_margins
-from interp.results.sweep import by_size, in_cells
-from interp.results.sweep_panels import SweepPanels, is_thin
 from interp.results.text import number, picked_doubt
+from interp.stats.picking import Pick, largest_mean
+from interp.stats.statistics import bonferroni, group_means, means, wilcoxon_p
 
 # probe: (the columns that tell its rows apart, the values to compare)
 COMPARED = {

@@ -41,7 +41,7 @@ def layers_in_words(layers: Sequence[int]) -> str:
 
 
 def picking_in_words(candidate: str) -> str:
-    """The test of `analysis/picking.py`, for a finding that picks the largest of several means."""
+    """The test of `stats/picking.py`, for a finding that picks the largest of several means."""
     return (
         f"The largest {candidate} was tested against the largest in copies of the data with no effect, made by "
         "rotating the groups' values and by flipping their signs at random."

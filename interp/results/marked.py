@@ -47,7 +47,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class MarkedItem:
-    """What `interventions/marking.py` recorded of an item, ready to be shown."""
+    """What `methods/marking.py` recorded of an item, ready to be shown."""
 
     id: str
     lines: Sequence[Line]

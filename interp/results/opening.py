@@ -16,32 +16,32 @@ from interp.results.base import Result
 # In bytes. Larger arrays are read only where they are used, so only their file's length is checked.
 LARGEST_CHECKED_ARRAYS = 1 << 28
 KINDS = {
-    "score": "score.ScoreResult",
-    "sweep": "sweep.SweepResult",
-    "trace": "sweep.TraceResult",
-    "path_patch": "sweep.PathResult",
-    "logit_attribution": "sweep.AttributionResult",
-    "patch": "patch.PatchResult",
-    "steer": "patch.PatchResult",
-    "sample": "sample.SampleResult",
-    "generate": "generate.GenerateResult",
-    "localize": "localize.LocalizeResult",
-    "transfer": "transfer.TransferResult",
-    "similarity": "similarity.SimilarityResult",
-    "rate": "rate.RateResult",
-    "anisotropy": "anisotropy.AnisotropyResult",
-    "circuit": "circuit.CircuitResult",
-    "check_circuit": "check_circuit.CheckResult",
-    "logit_lens": "logit_lens.LensResult",
-    "attention": "attention.AttentionResult",
-    "collect": "collect.CollectResult",
-    "run_probe": "own.OwnResult",
-    "subspace": "subspace.SubspaceResult",
-    "linear_probe": "linear_probe.ProbeResult",
-    "surprisal": "surprisal.SurprisalResult",
-    "combine": "combine.CombinedResult",
-    "compare": "compare.CompareResult",
-    "agreement": "agreement.AgreementResult",
+    "score": "interp.methods.behaviour.score_result:ScoreResult",
+    "sweep": "interp.methods.patching.sweep_result:SweepResult",
+    "trace": "interp.methods.patching.sweep_result:TraceResult",
+    "path_patch": "interp.methods.patching.sweep_result:PathResult",
+    "logit_attribution": "interp.methods.patching.sweep_result:AttributionResult",
+    "patch": "interp.methods.patching.patch_result:PatchResult",
+    "steer": "interp.methods.patching.patch_result:PatchResult",
+    "sample": "interp.methods.generation.sample_result:SampleResult",
+    "generate": "interp.methods.generation.generate_result:GenerateResult",
+    "localize": "interp.methods.patching.localize_result:LocalizeResult",
+    "transfer": "interp.methods.patching.transfer_result:TransferResult",
+    "similarity": "interp.methods.senses.similarity_result:SimilarityResult",
+    "rate": "interp.methods.senses.rate_result:RateResult",
+    "anisotropy": "interp.methods.senses.anisotropy_result:AnisotropyResult",
+    "circuit": "interp.methods.circuits.circuit_result:CircuitResult",
+    "check_circuit": "interp.methods.circuits.check_circuit_result:CheckResult",
+    "logit_lens": "interp.methods.reading.logit_lens_result:LensResult",
+    "attention": "interp.methods.reading.attention_result:AttentionResult",
+    "collect": "interp.methods.reading.collect_result:CollectResult",
+    "run_probe": "interp.methods.behaviour.run_probe_result:OwnResult",
+    "subspace": "interp.methods.subspaces.subspace_result:SubspaceResult",
+    "linear_probe": "interp.methods.subspaces.linear_probe_result:ProbeResult",
+    "surprisal": "interp.methods.behaviour.surprisal_result:SurprisalResult",
+    "combine": "interp.results.combine:CombinedResult",
+    "compare": "interp.results.compare:CompareResult",
+    "agreement": "interp.methods.behaviour.agreement:AgreementResult",
 }
 
 
@@ -49,8 +49,8 @@ def kind_of_saved(meta: Mapping[str, Any]) -> type[Result]:
     probe = "subspace" if "subspaces" in meta["arguments"] else meta["probe"]
     if probe not in KINDS:
         raise InputError(f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.')
-    module, name = KINDS[probe].split(".")
-    return getattr(import_module(f"interp.results.{module}"), name)
+    module, name = KINDS[probe].split(":")
+    return getattr(import_module(module), name)
 
 
 @checked()

@@ -18,9 +18,10 @@ from plotly.offline import get_plotlyjs
 
 from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
-from interp.results import folders, theme
+from interp.plots import theme
+from interp.plots.layout import fitted
+from interp.results import folders
 from interp.results.base import Result
-from interp.results.fitting import fitted
 from interp.results.marked import MarkedItem
 from interp.results.opening import open_result
 from interp.results.terms import terms_in

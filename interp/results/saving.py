@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.results import arrays, files, folders, theme, upgrade
+from interp.plots import theme
+from interp.results import arrays, files, folders, upgrade
 from interp.results.meta import describe, differences
 from interp.stimuli.atomic import writing_to
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from interp.analysis.intervals import FEWEST_GROUPS
-from interp.analysis.picking import LEVEL, Pick
 from interp.arguments import checked
 from interp.errors import InputError
+from interp.stats.intervals import FEWEST_GROUPS
+from interp.stats.picking import LEVEL, Pick
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.backend.rendering import render
-from interp.interventions.alignment import SIDES, align, tokenise
+from interp.edits.alignment import SIDES, align, tokenise
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
 from tests.items import DIALOGUES, one_pair

@@ -16,9 +16,9 @@ from interp.engine.recipe import Recipe
 from tests import tiny
 from tests.engine.test_checkpoints import assert_is
 from tests.engine.test_loading import TEXT
+from tests.engine.test_masked import original as masked_original
 from tests.every_probe import PROBES
 from tests.items import IOI, PROMPTS
-from tests.probes.test_masked import original as masked_original
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

@@ -8,7 +8,7 @@ import json
 import numpy as np
 import pandas as pd
 
-from interp.analysis import classifying
+from interp.methods.subspaces import classifying
 from tests.results.simulated import result
 
 LAYERS, WIDTH = 6, 12

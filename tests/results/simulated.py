@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from interp.analysis import geometry
+from interp.methods.senses import geometry
 from interp.results.opening import kind_of_saved
 
 MEAN = 0.7

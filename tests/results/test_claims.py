@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.analysis.statistics import sign_flip_p, sign_flip_p_of_picked
 from interp.results.text import share_of_items
+from interp.stats.statistics import sign_flip_p, sign_flip_p_of_picked
 from tests import tiny
 from tests.items import DIALOGUES, IOI, WORDS
 from tests.results import noise

@@ -1,1 +1,0 @@
-"""Intervals, tests, folds and vector geometry. Nothing here imports torch or plotly."""

@@ -1,0 +1,70 @@
+"""Items for the probes that only read activations. These score nothing, so "last" need not stop before anything."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from interp.backend.rendering import Text
+from interp.edits.alignment import Aligned, At, naming, tokenise
+from interp.engine.runner import Runner
+from interp.errors import InputError
+from interp.stimuli.pairs import SIDES, Pair
+
+
+def tokenise_to_read(
+    runner: Runner, pairs: Sequence[Pair], at: At | None = None, *, with_lone_space: bool = False
+) -> list[Aligned]:
+    """Tokenise the pairs so that every token which `at` can select lies in the items' texts.
+
+    A sentence is read to its end, and a dialogue without a follow-up to where the reply would start. If `at` names
+    the answer or the foil, its tokens are appended to the prompt.
+
+    Some tokenizers cut the answer " 7" into a space and a digit. `with_lone_space` appends that space to the prompt,
+    so that the logit lens shows the prediction of the digit. `collect` must not append it: only prompts whose answer
+    is a number would end in a space, so a classifier could read the answer off the vectors.
+    """
+    name, items = str(at).partition(":")[0], []
+    for item in tokenise(runner, pairs, scored=False):
+        if item.pair.kind == "prompt" and name in ("answer", "foil"):
+            with naming(item.where):
+                texts = {side: _with_continuation(item, side, name) for side in SIDES}
+        elif with_lone_space:
+            texts = {side: _with_lone_space(item, side) for side in SIDES}
+        else:
+            texts = item.texts
+        has_followup = item.pair.kind == "dialogue" and bool(item.pair.followup)
+        items.append(replace(item, texts=texts, open_ended=not has_followup, lone_spaces=frozenset()))
+    return items
+
+
+def _spans_as_they_are(item: Aligned, side: str) -> dict[str, tuple[int, ...]]:
+    """The spans of the prompt, which must not grow when the text does."""
+    spans = {"prompt": item.positions("prompt", side), **item.spans[side]}
+    return {name: tuple(positions) for name, positions in spans.items()}
+
+
+def _with_lone_space(item: Aligned, side: str) -> Text:
+    text = item.texts[side]
+    if side not in item.lone_spaces:
+        return text
+    whole, length = text.continued["answer"], len(text.ids) + 1
+    return replace(
+        text,
+        encoded=replace(
+            whole, string=text.encoded.string + " ", ids=whole.ids[:length], offsets=whole.offsets[:length]
+        ),
+        spans=_spans_as_they_are(item, side),
+        answers=tuple(tokens[1:] for tokens in text.answers),
+        foils=tuple(tokens[1:] for tokens in text.foils),
+    )
+
+
+def _with_continuation(item: Aligned, side: str, name: str) -> Text:
+    text = item.texts[side]
+    if item.blank(side):
+        raise InputError(f'the model reads masks in place of the {name}. Use at="blank".')
+    count = len(text.answers if name == "answer" else text.foils)
+    if count != 1:
+        raise InputError(f'at="{name}" reads the tokens of one {name}, but this prompt has {count}. Give it one.')
+    whole = text.continued[name]
+    spans = _spans_as_they_are(item, side) | {name: tuple(range(len(text.ids), len(whole.ids)))}
+    return replace(text, encoded=whole, spans=spans, answers=(), foils=(), continued={})

@@ -1,0 +1,1 @@
+"""What does the model expect, and do people agree?"""

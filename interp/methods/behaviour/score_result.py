@@ -1,0 +1,201 @@
+"""Whether the model notices the difference."""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.plots import theme
+from interp.results import edit_words
+from interp.results.base import Result, merged_keys
+from interp.results.edit_words import SUMMED
+from interp.results.text import direction_of, doubt, interval
+from interp.stats.statistics import means
+
+ADDED = ("accuracy", "margin", "gap", "logp")
+SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}
+
+
+def main_span(table: pd.DataFrame) -> str:
+    return next(span for span in SUBJECTS if (table["span"] == span).any())
+
+
+def with_margins(table: pd.DataFrame) -> pd.DataFrame:
+    """On the rows of the span that is predicted: the `margin` by which the model is right, and whether it is.
+
+    With a foil that is the answer's log-probability minus the foil's on the clean side, and `gap` is how much of it
+    the corrupt side loses. Otherwise it is clean minus corrupt. A single text with no foil has only its `logp`.
+    """
+    table = table.drop(columns=list(ADDED), errors="ignore")
+    is_main, foils = table["span"] == main_span(table), table[table["span"] == "foil"].set_index("id")
+    if len(foils):
+        clean, corrupt = (
+            table[f"logp_{side}"] - table["id"].map(foils[f"logp_{side}"]) for side in ("clean", "corrupt")
+        )
+        added = {"margin": clean, "gap": clean - corrupt}
+    else:
+        added = {"margin": table["delta_sum"], "logp": table["logp_clean"].where(table["logp_corrupt"].isna())}
+    added["accuracy"] = (added["margin"] > 0).astype(float).where(added["margin"].notna())
+    return table.assign(**{name: own.where(is_main) for name, own in added.items() if own[is_main].notna().any()})
+
+
+class ScoreResult(Result):
+    _question = "Does the model notice the difference?"
+    _averaged = ("delta", "delta_sum")
+    _scores_tokens = True
+
+    @property
+    def tokens(self) -> pd.DataFrame:
+        """Each token's log-probability, and its surprisal in bits."""
+        return self._extra("tokens", "Score again with surprisal=True.")
+
+    @property
+    def words(self) -> pd.DataFrame:
+        """Give the surprisal of each stretch between spaces, summed over its tokens."""
+        return self._extra("words", "Score again with surprisal=True.")
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        return with_margins(self.table)
+
+    @property
+    def _has_foils(self) -> bool:
+        return bool((self.table["span"] == "foil").any())
+
+    @property
+    def _measure(self) -> str:  # type: ignore[override]
+        return (
+            "margin"
+            if self._has_foils
+            else "delta_sum"
+            if "margin" in self._rows or "logp" not in self._rows
+            else "logp"
+        )
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        # A column of the input may have the name of one that is added.
+        values = ["delta", "delta_sum", *(name for name in ADDED if name in self._rows and name not in by)]
+        return means(self._rows.assign(**self.table[by]), merged_keys(by, ["span"]), values, shares=["accuracy"])
+
+    def _leading(self) -> Hashable:
+        return self._cells.index[self._cells["span"] == main_span(self.table)][0]
+
+    def _shown_rows(self) -> pd.DataFrame:
+        cells = self._cells.dropna(axis=1, how="all")
+        # Without a foil the margin is delta_sum again.
+        repeated = [] if self._has_foils else cells.filter(regex="^margin").columns
+        return cells.drop(columns=repeated)[cells["n"] > 0]
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self._rows[self._rows["span"] == self._lead["span"]]
+
+    def _support(self, values: pd.Series) -> pd.Series:
+        if self.meta["kinds"] == ["sentence"]:
+            return values if self._lead.get("accuracy", 1) >= 0.5 else -values
+        return values if self._measure == "logp" else super()._support(values)
+
+    def _procedure(self) -> str:
+        sentences = [
+            "Nothing was edited. Each span's log-probability was summed over its tokens, in nats. In the table, "
+            "delta_sum is clean minus corrupt in these sums, and delta is the same per token."
+        ]
+        scored = edit_words.what_is_scored(self._records())
+        if scored & {"answer", "foil"}:
+            place = (
+                "in the text's blank, from left to right"
+                if self.meta.get("shown", {}).get("has_blank")
+                else "after the prompt"
+            )
+            sentences.append(f"Answers were scored {place}, and the probabilities of several answers were added.")
+        if "foil" in scored:
+            sentences.append("The margin is the answer's log-probability minus the foil's, on the clean side.")
+        return " ".join(sentences)
+
+    def _test(self) -> str:
+        return (
+            f"{super()._test()} Accuracy is the share of items with a margin above zero, with a Clopper-Pearson "
+            "interval."
+        )
+
+    def _finding(self, row: pd.Series) -> str:
+        subject = SUBJECTS[row["span"]]
+        if self._measure == "logp":
+            return f"The mean log-probability of {subject} is {self._stated(row, 'logp', SUMMED)}."
+        if pd.isna(row.get("margin")):
+            return f"No item has a score of {subject} on both sides."
+        if self._has_foils:
+            return self._of_foils(row)
+        if self.meta["kinds"] == ["sentence"]:
+            return self._of_sentences(row)
+        verdict = {1: "higher", -1: "lower", 0: "not clearly different"}[direction_of(row, "delta_sum")]
+        return (
+            f"The log-probability of {subject} is {verdict} on the clean side: clean minus corrupt is "
+            f"{self._stated(row, 'delta_sum', SUMMED)}.{doubt(row, 'delta_sum')} "
+            f"{self._accuracy(row, 'the clean side scores higher')}"
+        )
+
+    def _accuracy(self, row: pd.Series, success: str) -> str:
+        items = "a group's items" if self._is_grouped else "items"
+        share = f"the {'mean ' if self._is_grouped else ''}share of {items} in which {success}"
+        return f"The accuracy, which is {share}, is {interval(row, 'accuracy')}."
+
+    def _of_sentences(self, row: pd.Series) -> str:
+        # A tie is a miss, so a low accuracy need not mean that the corrupt sentence is preferred.
+        rows = self._headline_rows().dropna(subset="margin")
+        losses = means(rows.assign(lost=(rows["margin"] < 0).astype(float)), [], ["lost"], shares=["lost"]).iloc[0]
+        if direction_of(row, "accuracy", 0.5) > 0:
+            verdict = "the clean sentence in most pairs"
+        elif direction_of(losses, "lost", 0.5) > 0:
+            verdict = "the corrupt sentence in most pairs"
+        else:
+            verdict = "neither sentence clearly"
+        ties = " Pairs whose sentences score the same count as misses." if (rows["margin"] == 0).any() else ""
+        return (
+            f"The model prefers {verdict}: its accuracy is {self._stated(row, 'accuracy')}."
+            f"{doubt(row, 'accuracy', 0.5)}{ties} In log-probability, clean minus corrupt is "
+            f"{interval(row, 'delta_sum', SUMMED)}."
+        )
+
+    def _of_foils(self, row: pd.Series) -> str:
+        prefers = {
+            1: "the answer to the foil on average",
+            -1: "the foil to the answer on average",
+            0: "neither answer nor foil clearly",
+        }
+        paired = pd.notna(row.get("gap"))
+        finding = (
+            f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[direction_of(row, 'margin')]}: "
+            f"the answer's log-probability minus the foil's is {self._stated(row, 'margin', SUMMED)}."
+            f"{doubt(row, 'margin')} {self._accuracy(row, 'the answer scores higher')}"
+        )
+        if not paired:
+            return finding
+        way = {1: "", -1: ", in favour of the corrupt side", 0: ", and may be zero"}[direction_of(row, "gap")]
+        return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
+
+    def _figure(self) -> go.Figure:
+        """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
+        main = self._headline_rows()
+        if self._measure != "delta_sum":
+            title = (
+                "Log-probability, answer minus foil"
+                if self._has_foils
+                else f"Log-probability of {SUBJECTS[self._lead['span']]}"
+            )
+            figure, name = self._panels(title), "clean" if "gap" in main else "items"
+            theme.add_box(figure, main[self._measure], main["id"], name, 0)
+            if "gap" in main:
+                theme.add_box(figure, main["margin"] - main["gap"], main["id"], "corrupt", 1)
+                theme.add_box(figure, main["gap"], main["id"], "gap", 2)
+            theme.add_mean(figure, self._lead, self._measure, name)
+            return figure.update_yaxes(title=SUMMED, rangemode="tozero")
+        shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
+        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._lead["span"]))
+        figure = self._panels("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
+        for index, rows in enumerate(spans.values()):
+            theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, **theme.place_of(figure, index))
+            theme.add_box(figure, rows["delta"], rows["id"], "per token", 1, **theme.place_of(figure, index))
+        if self._lead["span"] in spans:
+            theme.add_mean(figure, self._lead, "delta_sum", "summed")
+        return figure.update_yaxes(rangemode="tozero").update_yaxes(title="nats", col=1)

@@ -1,0 +1,1 @@
+"""Which connections between heads and MLPs does a task need?"""

@@ -1,0 +1,168 @@
+"""Whether a given circuit is faithful, complete and minimal."""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.arguments import checked
+from interp.errors import warn
+from interp.methods.circuits.faithfulness import Ends, by_group, shares, sizes_of
+from interp.methods.circuits.with_circuit import KL_UNIT, NO_GAP, WithCircuit, member_names
+from interp.plots import theme
+from interp.results.base import By
+from interp.results.edit_words import unit_in_words
+from interp.results.text import counted, doubt, interval, number
+from interp.stats.statistics import means
+from interp.stimuli.circuits import Circuit
+
+ENDS = ("", "_low", "_high")
+
+
+def _by_member(rows: pd.DataFrame) -> Ends:
+    """Each member's largest effect over the subsets."""
+    effects, gaps = by_group(rows, ["member", "subset"])
+    cells = effects.to_numpy().reshape(len(gaps), rows["member"].nunique(), -1)
+    # The low end rests on one subset of each member, and the high end on each subset of one.
+    return sizes_of(shares(cells, gaps, max(cells.shape[1:]))).max(2)
+
+
+def _value(check: str, rows: pd.DataFrame) -> Ends:
+    """Give one circuit's value in one check, with its interval."""
+    if check == "minimal":
+        return _by_member(rows).min(1)
+    effects, gaps = by_group(rows, ["subset"])
+    found = shares(effects.to_numpy(), gaps, effects.shape[1])
+    return found[:, 0] if check == "faithful" else sizes_of(found).max(1)
+
+
+class CheckResult(WithCircuit):
+    """`table` has a row for each pair and run: of the given circuit, `control` 0, or of a random one."""
+
+    _question = "Is the circuit faithful, complete and minimal?"
+    _measure = "effect"
+    _averaged = ("effect", "gap", "kl", "empty_kl", "control", "subset", "member")
+
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        """Each member's largest effect over the subsets, as a share of the gap. `member` is its number in `table`."""
+        names = self._extra("members", "")
+        ends = _by_member(self.table.query("check == 'minimal' and control == 0"))
+        values = {f"value{end}": own for end, own in zip(ENDS, ends, strict=True)}
+        return names.assign(member=range(len(names)), **values).sort_values("value", kind="stable", ignore_index=True)
+
+    @property
+    def subsets(self) -> pd.DataFrame:
+        """The members of each subset that was taken out. Subset 0 has none."""
+        return self._extra("subsets", "").join(self._extra("members", ""), on="member")
+
+    def _circuit(self, size: int | None) -> Circuit:
+        return Circuit(self._extra("members", ""), places=self._places, shape=self._shape).top(size)
+
+    @checked()
+    def summary(self, by: By = None) -> pd.DataFrame:
+        summary = super().summary(by)
+        if summary["value"].isna().all():
+            warn(NO_GAP)
+        return summary
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        keys, found = list(dict.fromkeys([*by, "check"])), []
+        for key, rows in self.table.groupby(keys, sort=False, dropna=False):
+            row = dict(zip(keys, key, strict=True)) | {"n": rows["group"].nunique()}
+            given, *random = (_value(row["check"], own) for _, own in rows.groupby("control"))
+            for name, ends in (("value", given), ("random_value", np.mean(random or [given * np.nan], axis=0))):
+                row |= {name + end: own for end, own in zip(ENDS, ends, strict=True)}
+            if row["check"] == "faithful":
+                is_given = rows["control"] == 0
+                divergences = rows.assign(kl=rows["kl"].where(is_given), random_kl=rows["kl"].mask(is_given))
+                row |= means(divergences, [], ["kl", "random_kl", "empty_kl"]).drop(columns="n").iloc[0].to_dict()
+            found.append(row)
+        return pd.DataFrame(found)
+
+    @property
+    def _keys(self) -> list[str]:
+        return ["check"]
+
+    def _leading(self) -> Hashable:
+        return self._cells.index[0]
+
+    def _shown_rows(self) -> pd.DataFrame:
+        return self._cells.dropna(axis=1, how="all")
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self.table.query("check == 'faithful' and control == 0")
+
+    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+        if self.partial or pd.isna(self._lead["value"]):
+            return {}
+        areas = {"MIB's areas": self._areas()} if "curve" in self._tables else {}
+        return {"Its members, the weakest first": self.members.drop(columns="member"), **areas}
+
+    def _procedure(self) -> str:
+        arguments = self._arguments
+        return (
+            f"A given circuit of {counted(arguments['size'], self._level)} was run whole, with "
+            f"{counted(arguments['subsets'], 'subset')} of its members taken out, and with each member taken out. "
+            f"{self._running()}"
+        )
+
+    def _test(self) -> str:
+        return (
+            f"{super()._test()} The intervals of completeness and minimality allow for the search over subsets and "
+            "members, by Bonferroni's rule."
+        )
+
+    def _finding(self, row: pd.Series) -> str:
+        gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
+        ran = f"The circuit of {counted(self._arguments['size'], self._level)} {self._how_it_ran()}."
+        empty = f"where the empty circuit's is {number(row['empty_kl'])}"
+        if pd.isna(row["value"]):
+            size = interval(gap, "gap", unit_in_words(self._arguments, self._records()))
+            return (
+                f"{ran} Its KL divergence from the model is {self._stated(row, 'kl', KL_UNIT)}, {empty}. "
+                f"The gap between the whole model and the empty circuit is {size}. "
+                "That may be chance and the true gap may be zero, so no share of it is given."
+            )
+        sentences = [
+            ran,
+            f"The share of the gap that it recovers is {self._stated(row, 'value')}.{doubt(row, 'value')}",
+        ]
+        if pd.notna(row["random_value"]):
+            sentences.append(f"Random circuits of that size recover {interval(row, 'random_value')}.")
+        sentences.append(self._gap_in_words(gap["gap"]))
+        sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}, {empty}.")
+        _, complete, minimal = (check for _, check in self._cells.iterrows())
+        return " ".join([*sentences, self._completeness(complete), self._minimality(minimal)])
+
+    def _completeness(self, row: pd.Series) -> str:
+        # Subset 0 is the empty one.
+        count = self.table["subset"].nunique() - 1
+        sentence = f"Circuit and model differ by {interval(row, 'value')} of the gap."
+        if count:
+            sentence = (
+                f"Whole, and with {counted(count, 'subset')} of its members taken out of both in turn, circuit and "
+                f"model differ by up to {interval(row, 'value')} of the gap."
+            )
+        if row["value_low"] > 0:
+            return f"{sentence} So it is not complete."
+        return f"{sentence} That is no clear difference." if row["value_low"] == 0 else sentence
+
+    def _minimality(self, row: pd.Series) -> str:
+        name = "" if self.partial else f", {member_names(self.members)[0]},"
+        sentence = f"Its weakest member{name} moves the metric by at most {interval(row, 'value')} of the gap."
+        if row["value_low"] > 0:
+            return f"{sentence} So every member has a clear effect."
+        return f"{sentence} So not every member has a clear effect." if row["value_low"] == 0 else sentence
+
+    def _figure(self) -> go.Figure:
+        figure = self._panels(f"A circuit of {counted(self._arguments['size'], self._level)}")
+        cells, value, unit = self._cells, "value", "share of the gap"
+        if cells["value"].isna().all():
+            cells, value, unit = cells[:1], "kl", "KL from the model (nats per token)"
+        theme.add_points(figure, cells, cells["check"], value, "circuit", 0, lead=self._lead)
+        theme.add_points(figure, cells, cells["check"], f"random_{value}", "random circuits", 7)
+        best = "best at 1, at 0, and above 0" if value == "value" else ""
+        return figure.update_xaxes(title=best).update_yaxes(title=unit)

@@ -1,0 +1,1 @@
+"""What does the model write, with and without steering?"""

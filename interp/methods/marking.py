@@ -1,0 +1,195 @@
+"""The first item of a call as the model sees it, with marks on the tokens that are edited, read or scored.
+
+A probe hands one of these records to `run_job` as `shown=`. It is saved with the result, and
+`results/marked.py` shows it.
+"""
+
+import textwrap
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from interp.backend.encoder import Encoder
+from interp.backend.sites import Site
+from interp.backend.tokenizer import Encoded
+from interp.edits.alignment import Aligned, At, other
+from interp.edits.patching import Patching
+from interp.edits.replacements import Fixed, FromRun
+from interp.engine.edits import Add
+from interp.engine.readouts import Place
+from interp.engine.runner import Runner
+from interp.methods.behaviour.pieces import Tokenised
+from interp.methods.generation.steering import Steering
+from interp.stimuli.pairs import SIDES
+
+Shown = dict[str, Any]
+# A token's text, and then its marks.
+Token = list[str]
+# The positions that carry each mark: "copied", "edited", "key", "noised", "read" or "scored".
+Marks = Mapping[str, Container[int]]
+# Of a longer stretch of tokens with the same marks, only so many are shown at each end.
+KEPT_AT_EACH_END = 30
+
+
+def mark_text(runner: Runner, text: Encoded, marks: Marks, start: int = 0) -> list[Token]:
+    """List a text's tokens from `start` on, each with its marks."""
+
+    def marks_at(position: int) -> tuple[str, ...]:
+        return tuple(mark for mark, positions in marks.items() if position in positions)
+
+    tokens = []
+    for shared_marks, run in groupby(range(start, len(text.ids)), marks_at):
+        positions = list(run)
+        left_out = len(positions) - 2 * KEPT_AT_EACH_END
+        if left_out > KEPT_AT_EACH_END:
+            del positions[KEPT_AT_EACH_END:-KEPT_AT_EACH_END]
+        labels = runner.tokenizer.labels(text, positions)
+        if left_out > KEPT_AT_EACH_END:
+            labels.insert(KEPT_AT_EACH_END, f" … {left_out:,} more tokens … ")
+        tokens += [[label, *shared_marks] for label in labels]
+    if start == 0 and isinstance(runner.network, Encoder):
+        # BERT's tokenizer writes a space before every token, even before the one that opens the text.
+        tokens[0][0] = tokens[0][0].lstrip(" ")
+        tokens += _closing(runner, text)
+    return tokens
+
+
+def _closing(runner: Runner, text: Encoded) -> list[Token]:
+    closing = runner.network.closing_of(text.ids) if isinstance(runner.network, Encoder) else ()
+    return [[runner.tokenizer.label(token)] for token in closing]
+
+
+def shown_as(id: str, lines: Mapping[str, list[Token]]) -> Shown:
+    """Make the record of an item from its lines, by their labels."""
+    return {"id": id, "lines": [{"label": label, "tokens": tokens} for label, tokens in lines.items()]}
+
+
+def mark_places(runner: Runner, id: str, places: Mapping[str, Place]) -> Shown:
+    """Mark the tokens that are read in some texts of token ids, which are given by their labels."""
+    lines = {
+        label: mark_text(runner, runner.tokenizer.spelt(ids), {"read": positions})
+        for label, (ids, positions) in places.items()
+    }
+    return shown_as(id, lines)
+
+
+def mark_regions(runner: Runner, text: Tokenised) -> Shown:
+    """Mark the tokens that get a surprisal, and show under them how the text was divided."""
+    pieces = [piece.text for piece in text.passage.pieces]
+    divided = " │ ".join(pieces[:KEPT_AT_EACH_END]) + (" │ …" if len(pieces) > KEPT_AT_EACH_END else "")
+    tokens = mark_text(runner, text.encoded, {"scored": range(1, len(text.encoded.ids))})
+    return shown_as(text.id, {"text": tokens, "pieces": [[textwrap.shorten(divided, 600, placeholder=" …")]]})
+
+
+def mark_read(runner: Runner, item: Aligned, positions: Mapping[str, Iterable[int]]) -> Shown:
+    """Mark the `positions` that a probe reads, by side. No answer is shown, since none is scored."""
+    lines = {
+        _label(item, side, len(positions)): mark_text(runner, item.texts[side].encoded, {"read": set(read)})
+        for side, read in positions.items()
+    }
+    return shown_as(item.id, lines)
+
+
+def mark_one_token(runner: Runner, item: Aligned, side: str, position: int | None) -> Shown:
+    """Mark the token that a finding about one text describes, which by default is its last."""
+    return mark_read(runner, item, {side: [len(item.texts[side].ids) - 1 if position is None else position]})
+
+
+def mark_score(runner: Runner, item: Aligned) -> Shown:
+    """Mark what the finding of `score` is about: the answer and the foil, the follow-up, or else the whole text."""
+    marks = {}
+    for side in _sides(item):
+        spans = item.spans[side]
+        scored = () if item.pair.kind == "prompt" else spans.get("followup") or spans.get("utterance") or spans["full"]
+        marks[side] = {"scored": scored}
+    return mark_item(runner, item, marks) | {"has_blank": bool(item.texts["clean"].fillings)}
+
+
+def mark_edit(
+    runner: Runner, item: Aligned, patching: Patching, sites: Sequence[Site], at: At, *, onwards: bool = False
+) -> Shown:
+    """Mark the tokens that `patching` edits at these sites, those that it copies from, and those that are scored.
+
+    With `onwards`, the edit goes on at every token after the prompt.
+    """
+    into, replacement = patching.into, patching.replacement
+    placed = [patching.placed(site, at) for site in sites]
+    places = {site.at for site in placed if site.at is not None} or {at}
+    edited = {node for place in places for node in patching.positions(item, place)}
+    if onwards:
+        end = len(item.texts[into].ids)
+        edited |= {*range(item.last(into) + 1, end), *item.branches[into].nodes}
+    keys = {node for site in placed if site.keys is not None for node in patching.positions(item, site.keys)}
+    marks: dict[str, dict[str, Iterable[int]]] = {into: {"edited": edited, "key": keys}}
+    if isinstance(replacement, FromRun):
+        copied = {node for place in places for node in replacement.partners(item, place, into).values()}
+        if not item.pair.single:
+            marks[other(into)] = {"copied": copied}
+        elif replacement.source.at is not None:
+            marks[into]["copied"] = copied
+    if item.pair.kind != "prompt" and not item.open_ended and not item.is_bare:
+        for side in marks:
+            marks[side]["scored"] = item.scored(side)
+    return mark_item(runner, item, {side: marks[side] for side in SIDES if side in marks}, foil_of=into)
+
+
+def mark_steering(runner: Runner, items: Sequence[Aligned], sources: Sequence[Aligned], steering: Steering) -> Shown:
+    """Mark the first item's steered tokens. A shift is a mean over the pairs `sources`, so no token is copied."""
+    item, patching = items[0], steering.patching
+    if not steering.sites:
+        return mark_read(runner, item, {patching.into: ()})
+    if steering.shift:
+        patching = replace(patching, replacement=Fixed(Add(0.0)))
+    shown = mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
+    if steering.shift and items is not sources:
+        shown["shift_from"] = {"pairs": len(sources), "first": sources[0].id}
+    return shown
+
+
+def mark_circuit(runner: Runner, item: Aligned) -> Shown:
+    """Mark the scored tokens only, since a circuit is run at every token."""
+    marks = {side: {"scored": () if item.pair.kind == "prompt" else item.scored(side)} for side in SIDES}
+    return mark_item(runner, item, marks)
+
+
+def mark_item(
+    runner: Runner, item: Aligned, marks: Mapping[str, Mapping[str, Iterable[int]]], foil_of: str = "clean"
+) -> Shown:
+    """Show the sides that `marks` has, with the marks on their nodes. A prompt's answer and foil count as scored."""
+    lines = {}
+    for side, by_mark in marks.items():
+        found = {mark: item.tokens_among(nodes, side) for mark, nodes in by_mark.items()}
+        text = item.texts[side]
+        line = mark_text(runner, text.encoded, {mark: set(parts["text"]) for mark, parts in found.items()})
+        options = {name: _mark_option(runner, item, side, name, found) for name in text.continued}
+        if not text.fillings:
+            # A masked model's closing tokens come after the answer.
+            end = len(line) - len(_closing(runner, text.encoded))
+            line[end:end] = options.pop("answer", [])
+        lines[_label(item, side, len(marks))] = line
+        if side == foil_of:
+            below = options
+    return shown_as(item.id, lines | below)
+
+
+def _mark_option(
+    runner: Runner, item: Aligned, side: str, name: str, found: Mapping[str, Mapping[str, Sequence[int]]]
+) -> list[Token]:
+    """List the tokens of the first "answer" or "foil", and say how many others there are."""
+    text = item.texts[side]
+    whole, start = text.continued[name], len(text.ids)
+    marks: dict[str, Container[int]] = {mark: {start + index for index in parts[name]} for mark, parts in found.items()}
+    tokens = mark_text(runner, whole, marks | {"scored": range(start, len(whole.ids))}, start)
+    if others := len(text.answers if name == "answer" else text.foils) - 1:
+        tokens.append([f" (or {others:,} more)"])
+    return tokens
+
+
+def _sides(item: Aligned) -> Sequence[str]:
+    return SIDES[:1] if item.pair.single else SIDES
+
+
+def _label(item: Aligned, side: str, sides_shown: int) -> str:
+    is_one_text = sides_shown == 1 and item.texts["clean"].ids == item.texts["corrupt"].ids
+    return "text" if is_one_text else side

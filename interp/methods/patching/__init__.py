@@ -1,0 +1,1 @@
+"""Where inside the model is a difference carried?"""

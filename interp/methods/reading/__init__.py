@@ -1,0 +1,1 @@
+"""What is inside the model while it reads a text, with nothing edited?"""

@@ -1,0 +1,85 @@
+"""Each layer's predictions on one text."""
+
+from collections.abc import Hashable
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.plots import theme
+from interp.plots.lettering import shortened
+from interp.results.base import Result
+from interp.results.text import number, quoted
+
+# On a screen, in pixels.
+CELL, FONT = 62, 10
+MOST_WORDED = 60
+
+
+class LensResult(Result):
+    _question = "What would each layer predict?"
+    _measure = "probability"
+
+    @property
+    def _position(self) -> int:
+        at = self._arguments.get("at")
+        return int(self.table["position"].max()) if at is None else at
+
+    def _summary(self, by: list[str]) -> pd.DataFrame:
+        """Follow one token, layer by layer. One text has no interval."""
+        rows = self.table[self.table["position"] == self._position]
+        names = ("layer", "prediction", "probability", "answer_probability", "answer_rank")
+        return rows[list(dict.fromkeys([*by, *(name for name in names if name in rows)]))].reset_index(drop=True)
+
+    def _leading(self) -> Hashable:
+        return self._cells.index[-1]
+
+    def _shown_rows(self) -> pd.DataFrame:
+        return self._cells[::-1]
+
+    def _headline_rows(self) -> pd.DataFrame:
+        return self.table[(self.table["position"] == self._position) & (self.table["layer"] == self._lead["layer"])]
+
+    def _procedure(self) -> str:
+        return (
+            "Nothing was edited. At each token, the residual stream after each layer was read through the final norm "
+            "and the unembedding, which gives probabilities for the next token."
+        )
+
+    def _test(self) -> str:
+        return "This describes one text, so there is no interval or test."
+
+    def _finding(self, row: pd.Series) -> str:
+        since = self._cells["layer"][self._cells["prediction"] != row["prediction"]].max() + 1
+        finding = (
+            f"After {quoted(self._headline_rows()['token'].iloc[0])} (position {self._position}) the model predicts "
+            f"{quoted(row['prediction'])}, with probability {number(row['probability'])}; it is the top token from "
+            f"layer {0 if pd.isna(since) else since} on."
+        )
+        if "answer_rank" in row:
+            finding += (
+                f" In the last layer, the answer's first token has probability {number(row['answer_probability'])} "
+                f"there, and rank {row['answer_rank']:,.0f}."
+            )
+        return finding
+
+    def _figure(self, first: int = 0, last: int | None = None) -> go.Figure:
+        """Draw the positions from `first` to `last`."""
+        table = self.table[self.table["position"].between(first, len(self.table) if last is None else last)]
+        grid = table.pivot(index="layer", columns="position", values="probability")
+        tokens = table.groupby("position")["token"].first()
+        grid.columns = theme.token_labels(tokens, tokens.index)
+        figure = self._panels("Logit lens: each layer's top next token", height=max(440, 200 + 18 * len(grid)))
+        theme.add_heatmap(figure, grid, "token (position)", "layer, and its prediction at the mark", "probability")
+        theme.mark_cell(figure, self._position - first, len(grid) - 1)
+        words = table.pivot(index="layer", columns="position", values="prediction").map(theme.visible)
+        ticks = [f"{theme.literal(word)}  {layer}" for layer, word in words[self._position].items()]
+        figure.update_yaxes(tickmode="array", tickvals=list(grid.index), ticktext=ticks)
+        figure.update_traces(
+            text=words.map(lambda word: theme.literal(shortened(word, CELL - 4, FONT))).to_numpy().tolist(),
+            customdata=words.map(theme.literal).to_numpy().tolist(),
+            hovertemplate="%{x}<br>%{customdata}: %{z:.3f}<extra></extra>",
+        )
+        if len(tokens) <= MOST_WORDED:
+            figure.update_traces(texttemplate="%{text}", textfont_size=FONT)
+            figure.update_layout(width=280 + CELL * len(tokens) if len(tokens) > 10 else None)
+        return theme.from_zero_to_one(figure)

@@ -1,0 +1,75 @@
+"""A pair's tokens, spans and alignment, before anything is run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+from itertools import zip_longest
+
+import pandas as pd
+
+from interp.arguments import checked
+from interp.edits.alignment import Aligned, tokenise
+from interp.engine.model import Model, runner_of
+from interp.engine.runner import Runner
+from interp.errors import printable
+from interp.methods.inputs import PairSource, as_pairs
+from interp.stimuli.pairs import SIDES
+
+MOST_SHOWN = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Tokens:
+    """`table` has a row for each two partners, and one with a null side for each token that has none."""
+
+    table: pd.DataFrame
+
+    def _shown(self) -> tuple[list[tuple[str, pd.DataFrame]], str]:
+        pairs = self.table.groupby("id", sort=False)
+        shown = []
+        for name, rows in list(pairs)[:MOST_SHOWN]:
+            quoted = {f"token_{side}": rows[f"token_{side}"].map(repr, na_action="ignore") for side in SIDES}
+            shown.append((name, rows.drop(columns="id").assign(**quoted).astype(object).fillna("")))
+        return shown, f"… and {len(pairs) - MOST_SHOWN:,} more pairs" if len(pairs) > MOST_SHOWN else ""
+
+    def __repr__(self) -> str:
+        shown, more = self._shown()
+        return printable(
+            "\n\n".join([*(f"{name}\n{rows.to_string(index=False)}" for name, rows in shown), more]).strip()
+        )
+
+    def _repr_html_(self) -> str:
+        shown, more = self._shown()
+        tables = "".join(f"<p><b>{escape(name)}</b></p>{rows.T.to_html(header=False)}" for name, rows in shown)
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{tables}{more}</div>'
+
+
+@checked()
+def tokens(model: Model, pairs: PairSource) -> Tokens:
+    """Show each pair's tokens side by side, as patching aligns them, with the spans that they lie in.
+
+    A dialogue without a follow-up is shown up to where the reply would start, as `collect` and `generate` read it.
+    """
+    runner = runner_of(model, masked=True)
+    items = tokenise(runner, as_pairs(pairs), scored=False)
+    columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
+    table = pd.DataFrame([(item.pair.id, *row) for item in items for row in _rows(runner, item)], columns=columns)
+    return Tokens(table.astype({"position_clean": "Int64", "position_corrupt": "Int64"}))
+
+
+def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
+    labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
+    partners = item.all_partners("clean")
+    lone = [(None, p) for p in sorted(set(range(len(item.texts["corrupt"].ids))) - set(partners.values()))]
+    places: list[tuple[int | None, int | None]] = [(p, partners.get(p)) for p in range(len(item.texts["clean"].ids))]
+    for place in places[: item.prefix] + lone + places[item.prefix :]:
+        row: list[object] = []
+        spans: dict[str, None] = {}
+        for side, position in zip(SIDES, place, strict=True):
+            row += [position, None if position is None else labels[side][position]]
+            spans |= {name: None for name, span in item.spans[side].items() if name != "full" and position in span}
+        yield *row, ", ".join(spans)
+    for name in item.texts["clean"].continued:
+        sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in item.texts.values())
+        for clean, corrupt in zip_longest(*sides):
+            yield None, clean, None, corrupt, name

@@ -1,0 +1,1 @@
+"""How does the model represent the senses of a word?"""

@@ -1,0 +1,1 @@
+"""Which directions of an activation hold a label or carry a difference?"""

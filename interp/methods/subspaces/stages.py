@@ -1,0 +1,121 @@
+"""Measuring fitted subspaces as a stage of a job, on the pairs that they were fitted beside or on others."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp.backend.sites import Site
+from interp.edits.alignment import Aligned, tokenise
+from interp.edits.metrics import MetricChoice
+from interp.edits.patching import Patching
+from interp.engine.runner import Runner
+from interp.engine.selection import as_sites
+from interp.errors import InputError
+from interp.jobs.job import Job, JobOptions, run_job
+from interp.methods.inputs import PairSource, as_pairs, pairs_of, records, with_columns
+from interp.methods.marking import mark_edit
+from interp.methods.patching.grid_stage import patching_chunks
+from interp.methods.patching.seen_items import folds_seen
+from interp.methods.subspaces.interchange import Interchanges
+from interp.methods.subspaces.subspace_result import SubspaceResult, basis_name
+from interp.results.arrays import in_memory
+from interp.results.files import Tables
+from interp.results.meta import digest, item_table
+
+
+def held_out_effects(
+    runner: Runner,
+    items: Sequence[Aligned],
+    interchanges: Interchanges,
+    bases: Mapping[str, np.ndarray],
+    folds: Mapping[str, int],
+    **labels: str,
+) -> Tables:
+    """Each item with the bases that were fitted without its group's fold. A group that has none gets those of all."""
+
+    def fitted(site: Site, fold: int | None) -> list[torch.Tensor]:
+        # No control is fitted on all the items, so a new group gets that of the first fold.
+        names = basis_name(site, fold), basis_name(site, fold or 0, control=True)
+        return [torch.tensor(bases[name]) for name in names]
+
+    own = [folds.get(item.pair.group) for item in items]
+    table = interchanges.measured(
+        runner, items, [{site: fitted(site, fold) for site in interchanges.sites} for fold in own]
+    )
+    table.insert(3, "fold", pd.array(own, dtype="Int64").take(table["index"].to_numpy()))
+    return {"table": with_columns(pd.concat([pd.DataFrame(labels, table.index), table], axis=1), pairs_of(items))}
+
+
+def transfer_subspaces(
+    runner: Runner,
+    found: Mapping[str, SubspaceResult],
+    pairs: Mapping[str, PairSource],
+    metric: MetricChoice,
+    options: JobOptions,
+) -> SubspaceResult:
+    if (
+        metric is not None
+        or not pairs
+        or any(result.partial or result.meta["probe"] != "subspace" for result in found.values())
+    ):
+        raise InputError("Give finished results of subspace, at least one set of pairs, and no metric.")
+    sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
+    tasks: dict[str, list[Any]] = {name: [] for name in sets}
+    for source, result in found.items():
+        arguments, bases = result.meta["arguments"], in_memory(result._arrays)
+        sites = as_sites(runner, arguments["sites"])
+        if result.meta["weights"] != runner.identity()["weights"]:
+            raise InputError(
+                f'The subspaces of "{source}" are directions in {result.meta["model"]}, which is another model.'
+            )
+        interchanges = Interchanges(sites, Patching("sufficiency"), arguments["rank"], arguments["seed"])
+        for name, items in sets.items():
+            interchanges.patching.check(runner, items, sites, "last")
+            settings: dict[str, Any] = {
+                "interchanges": interchanges,
+                "bases": bases,
+                "folds": folds_seen(result, items, {}),
+            }
+            tasks[name].append(partial(held_out_effects, **settings, found_on=source, tried_on=name))
+    cells = 4 * sum(len(result.meta["arguments"]["sites"]) for result in found.values())
+    total = sum(map(len, sets.values()))
+
+    def work(job: Job) -> Tables:
+        tables = [
+            job.map(
+                f"table-{number}",
+                task := partial(_each, tasks=tasks[name]),
+                patching_chunks(items, lambda _: cells),
+                (task, len(items) / total),
+            )["table"]
+            for number, (name, items) in enumerate(sets.items())
+        ]
+        targets = [item_table(pairs_of(items)).assign(tried_on=name) for name, items in sets.items()]
+        return job.finished or {
+            "table": pd.concat(tables, ignore_index=True),
+            "targets": pd.concat(targets, ignore_index=True),
+        }
+
+    arguments = {
+        "subspaces": {
+            name: digest(repr([own.tobytes() for own in result._arrays.values()])) for name, result in found.items()
+        },
+        "pairs": {name: digest(repr(records(items))) for name, items in sets.items()},
+        **{
+            key: ", ".join(dict.fromkeys(str(own.meta["arguments"][key]) for own in found.values()))
+            for key in ("method", "rank")
+        },
+    }
+    listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
+    shown = mark_edit(runner, next(iter(sets.values()))[0], interchanges.patching, sites, "last")
+    return run_job(
+        SubspaceResult, "transfer", runner, listing, arguments, cells * total, work, options, ["targets"], shown=shown
+    )
+
+
+def _each(runner: Runner, items: Sequence[Aligned], tasks: Sequence[Any]) -> Tables:
+    return {"table": pd.concat([task(runner, items)["table"] for task in tasks], ignore_index=True)}

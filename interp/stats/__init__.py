@@ -1,0 +1,1 @@
+"""Intervals, tests and folds. Nothing here imports torch or plotly."""

@@ -1,0 +1,156 @@
+"""Means, correlations and tests. The unit is always the group, since its rows are not independent."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy import stats
+
+from interp.errors import InputError
+from interp.stats import intervals
+
+FLIPS = 20_000
+
+Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def group_means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
+    by = list(dict.fromkeys([*keys, "group"]))
+    return table.groupby(by, dropna=False, sort=False)[list(values)].mean().reset_index()
+
+
+def columns_of_means(values: Sequence[str]) -> list[str]:
+    """List the columns that a summary of these values may have, besides its keys."""
+    return ["n", *(f"{value}{ending}" for value in values for ending in ("", "_low", "_high", "_n"))]
+
+
+def require_distinct(columns: Sequence[str]) -> None:
+    """Refuse a summary in which one column would overwrite another of the same name."""
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise InputError(
+            f'A summary has a column "{repeated[0]}" of its own, so it cannot also show yours. Rename that column.'
+        )
+
+
+def means(
+    table: pd.DataFrame, keys: Sequence[str], values: Sequence[str], shares: Collection[str] = ()
+) -> pd.DataFrame:
+    """By `keys`: each value's mean over groups with its interval, and `n`, the groups that have a value.
+
+    Where one value `x` is a mean of fewer groups than `n`, the column `x_n` counts those.
+    """
+    require_distinct([*keys, *columns_of_means(values)])
+    groups = group_means(table, keys, values)
+    cells = groups.groupby(list(keys) or np.zeros(len(groups)), dropna=False, sort=False)
+    counts = cells[list(values)].count()
+    summary = pd.DataFrame({"n": counts.max(axis=1)})
+    for value in values:
+        summary[value] = mean = cells[value].mean()
+        if value in shares:
+            ends = intervals.of_share(mean.where(counts[value] > 1).to_numpy(), counts[value].to_numpy())
+        else:
+            margin = cells[value].sem() * intervals.student(counts[value])
+            ends = mean - margin, mean + margin
+        summary[f"{value}_low"], summary[f"{value}_high"] = ends
+    return with_counts(summary, counts).reset_index(drop=not keys)
+
+
+def with_counts(summary: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
+    fewer = [name for name, count in counts.items() if ((count > 0) & (count < summary["n"])).any()]
+    return summary.assign(**{f"{name}_n": counts[name] for name in fewer})
+
+
+def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> float:
+    """One-sided: how often random signs give a mean as high as this one."""
+    differences = differences[~np.isnan(differences)]
+    if not len(differences):
+        return np.nan
+    random = np.random.default_rng(seed)
+    # Flipping leaves the mean as high exactly when what was flipped sums to zero or less.
+    count = sum(
+        np.count_nonzero(random.integers(0, 2, (1000, len(differences)), dtype=bool) @ differences <= 0)
+        for _ in range(FLIPS // 1000)
+    )
+    return (count + 1) / (FLIPS + 1)
+
+
+def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picked: int, seed: int = 0) -> float:
+    """The same for one of several settings: how often random signs give any of them a mean as high as it has.
+
+    A group has one sign in all settings, so settings that move together count as one (Westfall and Young 1993).
+    """
+    counts = (~np.isnan(differences)).sum(0)
+    if not counts[picked]:
+        return np.nan
+    shares = np.nan_to_num(differences[:, counts > 0]) / counts[counts > 0]
+    totals = shares.sum(0)
+    ahead = totals - totals[np.count_nonzero(counts[:picked])]
+    random, count = np.random.default_rng(seed), 0
+    for _ in range(FLIPS // 1000):
+        flipped = random.integers(0, 2, (1000, len(shares)), dtype=bool)
+        count += int((2 * (flipped @ shares) <= ahead).any(1).sum())
+    return (count + 1) / (FLIPS + 1)
+
+
+def wilcoxon_p(differences: pd.Series, alternative: str = "two-sided") -> float:
+    differences = differences.dropna()
+    if not differences.any():
+        return 1.0 if len(differences) else np.nan
+    return float(stats.wilcoxon(differences, alternative=alternative).pvalue)
+
+
+def bonferroni(p: pd.Series) -> pd.Series:
+    return (p * p.count()).clip(upper=1)
+
+
+def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
+    """NaN, without a warning, where either side is constant."""
+    x, y = x - x.mean(-1, keepdims=True), y - y.mean()
+    spread = np.sqrt((x * x).sum(-1) * (y @ y))
+    return (x @ y) / np.where(spread > 1e-12, spread, np.nan)
+
+
+def _ranks(x: Float[np.ndarray, "*series row"]) -> Float[np.ndarray, "*series row"]:
+    if x.ndim > 1:
+        return stats.rankdata(x, axis=-1)
+    # The same, without scipy's overhead, which a jackknife would pay hundreds of times.
+    ordered = np.sort(x)
+    return (np.searchsorted(ordered, x, "left") + np.searchsorted(ordered, x, "right") + 1) / 2
+
+
+def spearman(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
+    return pearson(_ranks(x), _ranks(y))
+
+
+def auc(x: Float[np.ndarray, "*series row"], labels: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
+    """The chance that a row labelled 1 has a higher value than one labelled 0."""
+    ones, zeros = labels.sum(), len(labels) - labels.sum()
+    return (_ranks(x) @ labels - ones * (ones + 1) / 2) / (ones * zeros or np.nan)
+
+
+def accuracy(calls: Float[np.ndarray, " row"], labels: Float[np.ndarray, " row"]) -> Float[np.ndarray, ""]:
+    return (calls == labels).mean()
+
+
+def with_interval(
+    statistic: Statistic, x: np.ndarray, y: np.ndarray, groups: pd.Series, folds: np.ndarray | None = None
+) -> np.ndarray:
+    """A correlation, an AUC or an accuracy, and the ends of its interval, on the first axis.
+
+    With `folds`, it is taken in each fold that has one, and these are averaged.
+    """
+    parts = [np.ones(len(y), bool)] if folds is None else [folds == fold for fold in np.unique(folds)]
+
+    def of_rows(kept: np.ndarray) -> np.ndarray:
+        found = np.array([statistic(x[..., rows], y[rows]) for part in parts if (rows := part & kept).any()])
+        counts = (~np.isnan(found)).sum(0)
+        return np.nansum(found, 0) / np.where(counts, counts, np.nan)
+
+    if statistic in (spearman, pearson):
+        ends = intervals.of_correlation(of_rows, groups, len(parts))
+    else:
+        trials = 2 * min(y.sum(), len(y) - y.sum()) if statistic is auc else len(y)
+        ends = intervals.of_clustered_share(of_rows, groups, trials, crossed=statistic is accuracy)
+    return np.stack([of_rows(np.ones(len(y), bool)), *ends])

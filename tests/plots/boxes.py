@@ -1,0 +1,50 @@
+"""Where a browser draws each text of a figure."""
+
+import json
+from itertools import combinations
+
+from plotly.offline import get_plotlyjs
+
+import interp
+from interp.plots.layout import fitted
+from interp.plots.vector_cells import with_vector_cells
+
+SMALLEST = 6 / 72 * 96
+MEASURE = """async (figure) => {
+    const plot = document.body.appendChild(document.createElement("div"));
+    await Plotly.newPlot(plot, figure.data, figure.layout, {staticPlot: true});
+    const frame = plot.querySelector("svg").getBoundingClientRect();
+    const texts = [...plot.querySelectorAll("text")].filter((text) => text.textContent.trim()).map((text) => {
+        const {left, right, top, bottom} = text.getBoundingClientRect();
+        const size = parseFloat(getComputedStyle(text).fontSize);
+        return [text.textContent, size, left - frame.left, top - frame.top, right - frame.left, bottom - frame.top];
+    });
+    const scales = [...plot.querySelectorAll(".cbfills")].map((bar) => bar.getBoundingClientRect().width);
+    plot.remove();
+    return [frame.width, frame.height, texts, scales];
+}"""
+
+
+def page_for_figures(browser):
+    page = browser.new_page()
+    page.add_script_tag(content=get_plotlyjs())
+    return page
+
+
+def faults(page, figure, width, height=None):
+    """As `save_figure` draws it: each text that is too small, cut or over another, and each colour bar that is cut."""
+    figure = figure.figure() if isinstance(figure, interp.Result) else figure
+    drawn = json.loads(with_vector_cells(fitted(figure, width, height)).to_json())
+    across, down, texts, scales = page.evaluate(MEASURE, drawn)
+    assert texts
+    texts = [own for own in texts if own[4] > own[2]]
+    found = [f"small: {text}" for text, size, *_ in texts if size < SMALLEST]
+    found += [f"cut: {text}" for text, _, a, b, c, d in texts if min(a, b) < -0.5 or c > across + 0.5 or d > down + 0.5]
+    found += ["cut: a colour bar" for length in scales if length > across]
+    # A box holds the room above and below a line's letters too.
+    return found + [
+        f"overlap: {first[0]} / {second[0]}"
+        for first, second in combinations(texts, 2)
+        if min(first[4], second[4]) - max(first[2], second[2]) > 1
+        and min(first[5], second[5]) - max(first[3], second[3]) > 1
+    ]
