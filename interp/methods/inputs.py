@@ -20,11 +20,11 @@ from interp.stimuli.joins import doubtful_space
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
 from interp.stimuli.regions import Regions
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import TableLike
 from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
-PairSource = Pair | Source
+PairSource = Pair | TableLike
 # Of the probes that patch. An ablation is always of the clean run, and only resampling draws anything.
 PATCHING_IDLE = {
     "direction": Idle(lambda call: ablates(call["replace_with"]), "an ablation is of the clean run", "necessity"),
@@ -161,7 +161,7 @@ def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]
     return table
 
 
-def as_word_pairs(source: Source) -> WordPairs:
+def as_word_pairs(source: TableLike) -> WordPairs:
     if not (pairs := read_word_pairs(source)):
         raise InputError("There are no word pairs.")
     return pairs

@@ -19,7 +19,7 @@ from interp.stimuli.edits import WORD, delete, find_word, substitute
 from interp.stimuli.formats import FilePath, existing_file, is_text_file
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
-from interp.stimuli.tables import ENCODING_IDLE, Source
+from interp.stimuli.tables import ENCODING_IDLE, TableLike
 from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]
@@ -108,7 +108,7 @@ def mine(
 
 
 @checked(language=only_with("kind", "other_word"))
-def controls(pairs: Pairs | Source, kind: Control, *, seed: int = 0, language: str | None = None) -> MinedPairs:
+def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language: str | None = None) -> MinedPairs:
     """Give the same items with a control as the corrupt side: another word deleted, or the words shuffled.
 
     The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.

@@ -28,7 +28,7 @@ from interp.stimuli.tables import (
     ENCODING_IDLE,
     QUOTES_IDLE,
     Row,
-    Source,
+    TableLike,
     read_rows,
     roles_of_columns,
     with_ids,
@@ -80,7 +80,7 @@ _IDLE = {
 
 @checked(**_IDLE)
 def read_pairs(
-    source: Source | Pairs,
+    source: TableLike | Pairs,
     *,
     columns: Mapping[str, Any] | None = None,
     join: str | None = None,
@@ -128,7 +128,7 @@ def read_pairs(
 
 @checked(**_IDLE)
 def read_prompts(
-    source: Source | Pairs,
+    source: TableLike | Pairs,
     *,
     columns: Mapping[str, Any] | None = None,
     join: str | None = None,

@@ -10,7 +10,7 @@ from interp.errors import warn
 from interp.stimuli.doubts import require_one_column_each
 from interp.stimuli.formats import Quotes
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, Source, numbers, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, TableLike, numbers, read_rows
 
 RATINGS = Schema(
     required={
@@ -24,7 +24,7 @@ RATINGS = Schema(
 
 @checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE)
 def read_ratings(
-    source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
+    source: TableLike, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
 ) -> pd.DataFrame:
     """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text.
 

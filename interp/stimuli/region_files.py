@@ -20,7 +20,7 @@ from interp.stimuli.records import as_text
 from interp.stimuli.region_layouts import LABELS, from_columns, from_marks
 from interp.stimuli.regions import Passage, Piece, Regions, by_item, left_blank, split_at_spaces
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, Source, read_rows, roles_of_columns
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike, read_rows, roles_of_columns
 from interp.stimuli.token_ids import refuse_ids
 from interp.stimuli.versions import as_conditions, differing_columns, require_one_version
 
@@ -47,7 +47,7 @@ _KEEP_MARKS = f"If it is part of the text, {_AS_TYPED}"
     encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "join", "regions", "split"), ALREADY_READ)
 )
 def read_regions(
-    source: Source | Regions,
+    source: TableLike | Regions,
     *,
     columns: Mapping[str, Any] | None = None,
     regions: str | Iterable[str] | None = None,

@@ -19,7 +19,7 @@ from interp.stimuli.items import Items
 from interp.stimuli.records import PLAIN_TEXT, Cell, Records, as_text, file_records, given_records
 from interp.stimuli.schema import Columns, Schema, column_key
 
-Source: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
+TableLike: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 
 ALREADY_READ = Idle(lambda call: isinstance(call["source"], Items), "these items have been read already")
 ENCODING_IDLE = Idle(lambda call: not formats.is_text_file(call["source"]), "only a text file has an encoding")
@@ -103,7 +103,7 @@ class Row:
 
 
 def read_rows(
-    source: Source, schema: Schema, columns: Columns | None, encoding: str, quotes: Quotes = "csv"
+    source: TableLike, schema: Schema, columns: Columns | None, encoding: str, quotes: Quotes = "csv"
 ) -> list[Row]:
     """Every row that is not empty, numbered from 1. All have the same columns."""
     require_choice("way to read quotes", quotes, get_args(Quotes))

@@ -15,13 +15,13 @@ from interp.stimuli.pairs import Pair
 from interp.stimuli.records import PLAIN_TEXT, file_records
 from interp.stimuli.regions import Regions
 from interp.stimuli.schema import Schema
-from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Source, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, TableLike, read_rows
 from interp.stimuli.words import WordPair
 
 _TEXTS = Schema(required={"text": ("sentence",)}, optional={}, of_texts="text")
 
 
-def _has_no_columns(source: Source) -> bool:
+def _has_no_columns(source: TableLike) -> bool:
     if isinstance(source, str | PathLike):
         return str(source).lower().endswith(".txt")
     return isinstance(source, Sequence) and not any(isinstance(entry, Mapping) for entry in source)
@@ -43,7 +43,7 @@ def holds_plain_texts(path: FilePath, encoding: str = "utf-8") -> bool:
     columns=Idle(lambda call: _has_no_columns(call["source"]), "these texts are not in columns"),
 )
 def read_texts(
-    source: Source, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
+    source: TableLike, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
 ) -> list[str]:
     """The lines of a `.txt` file, a table's `text` column, a list of texts (also as JSON), or the sides of pairs.
 

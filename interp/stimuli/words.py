@@ -28,7 +28,7 @@ from interp.stimuli.tables import (
     ENCODING_IDLE,
     QUOTES_IDLE,
     Row,
-    Source,
+    TableLike,
     numbers,
     read_rows,
     roles_of_columns,
@@ -105,7 +105,7 @@ class WordPairs(Items[WordPair]):
 
 @checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "labels"), ALREADY_READ))
 def read_word_pairs(
-    source: Source | WordPairs,
+    source: TableLike | WordPairs,
     *,
     columns: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",

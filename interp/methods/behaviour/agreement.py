@@ -21,7 +21,7 @@ from interp.stats.intervals import jackknife_margin
 from interp.stats.judgements import agreement_by_item
 from interp.stats.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
 from interp.stimuli.ratings import RATINGS, names_conditions, ratings_in
-from interp.stimuli.tables import Source, read_rows
+from interp.stimuli.tables import TableLike, read_rows
 
 PEOPLE = "people"
 # name: (span, column of a score's table)
@@ -34,7 +34,7 @@ MOST_STATED = 6
 
 @checked()
 def agreement(
-    ratings: Source,
+    ratings: TableLike,
     scores: Mapping[str, Result] | None = None,
     *,
     by: str | None = None,

@@ -21,7 +21,7 @@ from interp.results.files import Tables
 from interp.stimuli.formats import has_table_ending
 from interp.stimuli.region_files import read_regions
 from interp.stimuli.regions import Regions
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import TableLike
 
 CHUNK_TOKENS = 4096
 LABELS = ("suite", "item", "condition", "region", "text")
@@ -79,7 +79,7 @@ def _as_regions(source: Any) -> Regions:
         source = [source]
     if hasattr(source, "tolist"):
         source = source.tolist()
-    require_type("regions", source, Source)
+    require_type("regions", source, TableLike)
     if not (found := read_regions(source)):
         raise InputError("There are no texts.")
     return found

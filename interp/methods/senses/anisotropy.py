@@ -26,7 +26,7 @@ from interp.methods.senses.rate_result import RateResult
 from interp.methods.senses.rating_prompt import REPLY_OPENING
 from interp.results.files import Tables, joined
 from interp.seeds import stream
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import TableLike
 from interp.stimuli.texts import read_texts
 
 MOST_PAIRS = 100_000
@@ -54,7 +54,7 @@ class _Numbered:
 @checked()
 def anisotropy(
     model: Model,
-    texts: Source | RateResult,
+    texts: TableLike | RateResult,
     *,
     pairs: int = 1000,
     correction: str | Iterable[str] = geometry.CORRECTIONS,
@@ -128,7 +128,7 @@ def anisotropy(
     return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job, shown=shown)
 
 
-def _encoded(runner: Runner, texts: Source | RateResult) -> Iterable[tuple[str, _Text]]:
+def _encoded(runner: Runner, texts: TableLike | RateResult) -> Iterable[tuple[str, _Text]]:
     if not isinstance(texts, RateResult):
         return [(text, _Text(runner.tokenizer.encode(text).ids, 1)) for text in read_texts(texts)]
     if "reply" not in texts.table:

@@ -24,7 +24,7 @@ from interp.methods.senses import rating_prompt as prompts
 from interp.methods.senses.rate_result import RateResult
 from interp.results.files import Tables
 from interp.seeds import stream
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import TableLike
 from interp.stimuli.words import WordPair
 
 
@@ -33,7 +33,7 @@ from interp.stimuli.words import WordPair
 )
 def rate(
     model: Model,
-    pairs: Source,
+    pairs: TableLike,
     *,
     method: str = "beams",
     prompt: str | None = None,

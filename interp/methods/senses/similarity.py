@@ -28,7 +28,7 @@ from interp.methods.senses.word_vectors import BLEND, WordVectors, single_readin
 from interp.results.files import Tables
 from interp.results.matching import matched
 from interp.results.meta import digest, item_table
-from interp.stimuli.tables import Source
+from interp.stimuli.tables import TableLike
 from interp.stimuli.words import WordPairs
 
 
@@ -38,7 +38,7 @@ from interp.stimuli.words import WordPairs
 )
 def similarity(
     model: Model,
-    pairs: Source,
+    pairs: TableLike,
     *,
     reading: str | Iterable[str] = "echo",
     correction: str | Iterable[str] | None = None,
