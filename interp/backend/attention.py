@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from interp.backend.sites import Tap
+from interp.backend.taps import Tap
 
 # One earlier pass: its activations by site and layer, and how many of its tokens are used.
 Past = tuple[Mapping[str, Mapping[int, Tensor]], int]

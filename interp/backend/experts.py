@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from interp.backend.sites import Tap
+from interp.backend.taps import Tap
 
 MULTIPLIES = (torch.nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 

@@ -15,7 +15,8 @@ from interp.backend.anatomy import Layer, layer_of
 from interp.backend.bases import Coder
 from interp.backend.joints import Columns, Joint
 from interp.backend.mirror import Mirror
-from interp.backend.sites import WITH_UNITS, Site, Tap, Taps
+from interp.backend.sites import WITH_UNITS, Site
+from interp.backend.taps import Tap, Taps
 from interp.backend.weights import Memory, Weights, tensors_of
 from interp.errors import InputError
 

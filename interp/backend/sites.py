@@ -1,17 +1,10 @@
 """The places inside a block that can be read or patched."""
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from jaxtyping import Float
-from torch import Tensor
-
 from interp.arguments import require_type
-from interp.backend.bases import Basis
 from interp.errors import InputError, require_choice, require_count
 
 # In the order that a block computes them.
@@ -34,39 +27,6 @@ HOOKS = {
     "resid_post": "hook_resid_post",
 }
 NUMBER = re.compile(r"-?\d{1,9}")
-
-# Gets and returns an activation whose first axis is the row, and whose second is the unit at sites that have units.
-# One that changes nothing returns the tensor that it got.
-Tap = Callable[[Tensor], Tensor]
-# The taps to apply, in order, at each (site, layer).
-Taps = Mapping[tuple[str, int], Sequence[Tap]]
-
-
-class Misshapen(ValueError):
-    """An activation does not have its site's width."""
-
-
-def apply_taps(taps: Taps, site: str, layer: int, activation: Tensor) -> Tensor:
-    for tap in taps.get((site, layer), ()):
-        activation = tap(activation)
-    return activation
-
-
-def tap_features(tap: Tap, rows: Float[Tensor, "row feature"], shape: tuple[int, ...]) -> Float[Tensor, "row feature"]:
-    """Give a tap a module's features in its site's `shape`."""
-    if len(shape) == 2 and rows.shape[1] == 2 * math.prod(shape):
-        # Gated attention puts each head's gate after its query.
-        own, gates = rows.unflatten(1, (shape[0], 2, -1)).unbind(2)
-        return rows if (new := tap(own)) is own else torch.stack([new, gates], dim=2).flatten(1)
-    if rows.shape[1] != math.prod(shape):
-        raise Misshapen(f"{rows.shape[1]} features do not have the shape {list(shape)}")
-    return rows if (new := tap(own := rows.unflatten(1, shape))) is own else new.flatten(1)
-
-
-def with_stream(added_tap: Tap, stream_tap: Tap, stream: Tensor, added: Tensor) -> Tensor:
-    """Tap what is `added` to the stream, and then the sum, which is changed through what is added."""
-    added = added_tap(added)
-    return added if (new := stream_tap(total := stream.to(added.device) + added)) is total else added + (new - total)
 
 
 def as_at(at: str | int) -> str | int:
@@ -98,6 +58,9 @@ class Site:
         if self.basis is not None:
             if self.name == "pattern":
                 raise InputError("A pattern has no fixed size, so it has no basis.")
+            # Imported here because it needs torch, which naming a site does not.
+            from interp.backend.bases import Basis
+
             object.__setattr__(self, "basis", Basis.of(self.basis))
         if self.unit is not None:
             if self.name not in WITH_UNITS and self.basis is None:

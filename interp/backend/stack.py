@@ -24,7 +24,7 @@ from interp.backend.lanes import stop_if_abandoned
 from interp.backend.linear import Linear, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
-from interp.backend.sites import Taps, apply_taps, tap_features, with_stream
+from interp.backend.taps import Taps, apply_taps, tap_features, with_stream
 from interp.backend.unembedding import Unembedding
 from interp.backend.whole import after_unembedding
 

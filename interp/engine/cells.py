@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.backend.sites import Tap
+from interp.backend.taps import Tap
 from interp.engine.trees import Tree
 
 Activations = dict[str, dict[int, Tensor]]

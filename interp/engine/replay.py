@@ -14,8 +14,8 @@ from torch import Tensor
 from interp.backend.attention import TreeAttention
 from interp.backend.lanes import lanes_on, side_by_side
 from interp.backend.network import Network
-from interp.backend.sites import Taps
 from interp.backend.stack import Stack
+from interp.backend.taps import Taps
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
 from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, writing
 from interp.engine.decoders import Decoder, ReplayDecoder

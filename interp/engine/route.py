@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.network import Network
-from interp.backend.sites import Taps
+from interp.backend.taps import Taps
 from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted
 from interp.engine.decoders import Decoder
 from interp.engine.plan import CellNumbers, Plan

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.network import Network
-from interp.backend.sites import Taps
+from interp.backend.taps import Taps
 from interp.backend.unembedding import described
 from interp.backend.whole import whole_logits
 from interp.engine.batching import rows_that_fit, texts_that_fit

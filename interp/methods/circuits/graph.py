@@ -14,7 +14,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.backend.sites import Site, Taps
+from interp.backend.sites import Site
+from interp.backend.taps import Taps
 from interp.edits.alignment import Aligned, At
 from interp.engine.cells import Pass, TapLists
 from interp.engine.runner import Runner

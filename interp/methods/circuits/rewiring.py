@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.backend.lanes import side_by_side
-from interp.backend.sites import Taps
+from interp.backend.taps import Taps
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching, Target
 from interp.engine.batching import a_few_at_a_time, batches, texts_that_fit
