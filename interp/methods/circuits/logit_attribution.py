@@ -21,11 +21,11 @@ from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError
 from interp.jobs.job import JobOptions, run_job
+from interp.methods.circuits.logit_attribution_result import AttributionResult
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.sweep_result import AttributionResult
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 

@@ -26,11 +26,11 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, places
 from interp.errors import InputError, require_choice
 from interp.jobs.job import JobOptions, run_job
+from interp.methods.circuits.path_patch_result import PathResult
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import run_grid
-from interp.methods.patching.sweep_result import PathResult
 
 PURPOSE = "Path patching"
 

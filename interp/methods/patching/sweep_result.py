@@ -17,7 +17,7 @@ from interp.results import edit_words
 from interp.results.base import merged_keys
 from interp.results.description import and_list, layers_in_words
 from interp.results.edit_words import patches_clean
-from interp.results.text import counted, listing, number, quoted
+from interp.results.text import counted, number, quoted
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import means, pearson
@@ -233,50 +233,3 @@ class TraceResult(SweepResult):
 
     def _title(self) -> str:
         return f"Causal tracing, with noise on {self._arguments['span']}"
-
-
-class PathResult(SweepResult):
-    _question = "Which parts matter through their direct path to the receivers?"
-
-    def _edit(self, target: str, times: float | None = None) -> str:
-        return super()._edit(f"{target}, on its path to {and_list(self._arguments['receivers'], 4)} alone,", times)
-
-    def _title(self) -> str:
-        return f"Paths to {listing(self._arguments['receivers'], 4)} ({self._how})"
-
-
-class AttributionResult(SweepResult):
-    _question = "Which heads and MLPs write the answer?"
-
-    @property
-    def _value(self) -> str:
-        return "direct effect"
-
-    @property
-    def _logit(self) -> str:
-        has_foil = "foil" in edit_words.what_is_scored(self._records())
-        return "the answer's logit minus the foil's" if has_foil else "the answer's logit"
-
-    def _change(self, row: pd.Series, target: str) -> str:
-        if self._is_in_doubt(row):
-            return f"What it adds to {self._logit} does not clearly differ between the clean and the corrupt run."
-        more = "more" if row["effect"] > 0 else "less"
-        return f"It adds {more} to {self._logit} in the clean run than in the corrupt one."
-
-    def _nothing_found(self) -> str:
-        if self.table["effect"].any():
-            return super()._nothing_found()
-        return (
-            "A direct effect is the clean run's part minus the corrupt run's, and here the two runs are the same. "
-            f"The column logit_clean of the table has what each head and MLP adds to {self._logit}."
-        )
-
-    def _procedure(self) -> str:
-        return (
-            f"Nothing was edited. Each head's and MLP's output at the last token was read for what it adds to "
-            f"{self._logit}, with the final norm held at its scale in that run. An effect is that part in the clean "
-            "run minus the same in the corrupt run, in logits."
-        )
-
-    def _title(self) -> str:
-        return "Direct logit attribution, clean minus corrupt"
