@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from interp.arguments import require_type
 from interp.backend import sparsify
 from interp.backend.arrays import as_tensor, read_arrays
-from interp.backend.coder_configs import ROWS_DEPEND, training_of
-from interp.backend.coder_inputs import Preparation
+from interp.backend.coder_configs import ROWS_DEPEND, Preparation, training_of
 from interp.errors import InputError, first_line
 from interp.stimuli.formats import FilePath
 
@@ -212,7 +211,7 @@ class Coder(Basis):
     def digest(self) -> str:
         held = self.coder.state_dict() if isinstance(self.coder, nn.Module) else vars(self.coder)
         weights = [weight for weight in held.values() if isinstance(weight, Tensor)]
-        return f"{type(self.coder).__name__}:{_digest(weights)}{self.preparation.described}"
+        return f"{type(self.coder).__name__}:{_digest(weights)}{self.preparation.digest_suffix}"
 
 
 class LeftOut(Basis):

@@ -3,12 +3,11 @@
 import re
 from dataclasses import dataclass, replace
 
-from interp.backend.chat import Range
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
+from interp.stimuli.items import Ids, Range
 from interp.stimuli.joins import BLANK_MARKS
 
-Ids = tuple[int, ...]
 # After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
 CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")
 # Other ways to write a gap. These also occur as text, so they count only in a sentence that is finished.
@@ -93,7 +92,7 @@ def fill(tokenizer: Tokenizer, masked: Encoded, option: str | Ids, changes: list
             "has tokens."
         )
     if not isinstance(option, str):
-        return _widened(tokenizer, masked, tokenizer.spelt(option).ids)
+        return _widened(tokenizer, masked, tokenizer.from_ids(option).ids)
     if is_ids:
         # Ids do not show whether a space comes before the blank, so the option is taken for a whole word.
         return _widened(tokenizer, masked, _known(tokenizer, option, tokenizer.encode(f" {option}").ids[1:]))

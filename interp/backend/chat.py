@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from interp.errors import InputError
+from interp.stimuli.items import Range
 
-Range = tuple[int, int]
 # A role, and what it says.
 Turn = tuple[str, str]
 # What templates are told that today is, so that a score is the same on any day. Llama 3's fall back on it too.

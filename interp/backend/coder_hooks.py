@@ -7,8 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.anatomy import Layer
-from interp.backend.coder_configs import Hook, Training
-from interp.backend.coder_inputs import Preparation
+from interp.backend.coder_configs import Hook, Preparation, Training
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
 from interp.backend.sites import HOOKS, SITES, Site

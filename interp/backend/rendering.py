@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from interp.backend import blanks
-from interp.backend.chat import Range, Turn
+from interp.backend.chat import Turn
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
+from interp.stimuli.items import Ids, Range
 from interp.stimuli.pairs import Pair, locate, turns_before
-
-Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         )
         shift = ranges["utterance"][0][0] - (len(typed) - len(typed.lstrip()))
     elif given:
-        encoded = tokenizer.spelt(given)
+        encoded = tokenizer.from_ids(given)
         typed = encoded.string
     elif blanks.blanks_in(tokenizer, typed):
         encoded = blanks.with_masks(tokenizer, typed)
@@ -72,7 +71,7 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
 
     def followed_by(option: str | Ids) -> Encoded:
         if not isinstance(option, str):
-            return tokenizer.spelt(option, encoded)
+            return tokenizer.from_ids(option, encoded)
         return _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes, bool(given))
 
     fillings: dict[str, list[blanks.Filling]] = {}
@@ -84,7 +83,7 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         options = {name: [filling.tokens for filling in some] for name, some in fillings.items()}
     wholes = {name: list(map(followed_by, some)) for name, some in options.items()}
     every = [encoded, *(whole for some in wholes.values() for whole in some)]
-    if any(map(tokenizer.unread, every)):
+    if any(map(tokenizer.lost_characters, every)):
         changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
     answers, foils = (
         tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))

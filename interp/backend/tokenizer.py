@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from interp.backend.chat import ChatTemplate, Range
+from interp.backend.chat import ChatTemplate
 from interp.backend.encoder import Encoder
 from interp.backend.network import Network
 from interp.errors import InputError, warn
+from interp.stimuli.items import Range
 
 # Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
 ANCHORS = ("\n", ".", "a")
@@ -121,7 +122,7 @@ class Tokenizer:
         self._warn_of_chat_marker()
         return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets), words=(-1, *words) if words else ())
 
-    def spelt(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
+    def from_ids(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
         """Ids as they are, with the text that they spell; or, `after` a text, that text and then they."""
         if max(ids) >= self._vocabulary:
             raise InputError(f"there is no token {max(ids):,}: the model's ids go up to {self._vocabulary - 1:,}.")
@@ -131,7 +132,7 @@ class Tokenizer:
         return Encoded(after.string + "".join(labels), (*after.ids, *ids), (*after.offsets, *offsets), after.start)
 
     @cached_property
-    def ordinary(self) -> list[int]:
+    def ordinary_ids(self) -> list[int]:
         """The ids of all tokens but the special ones."""
         return sorted(set(range(min(len(self._hf), self._vocabulary))) - self.end_markers)
 
@@ -143,17 +144,17 @@ class Tokenizer:
         spaced = frozenset(token for token, text in zip(tokens, texts, strict=True) if text[head : head + 1].isspace())
         return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary)) - spaced
 
-    def words_of(self, ids: Sequence[int]) -> list[int]:
+    def word_numbers(self, ids: Sequence[int]) -> list[int]:
         """Numbers the words of ids that came without a text: a token of letters goes on with one that ends in any."""
         labels = ["", *map(self.label, ids)]
         joints = (before[-1:] + label[:1] if before else "" for before, label in pairwise(labels))
         return list(accumulate(int(not joint.isalnum() or bool(UNSPACED.search(joint))) for joint in joints))
 
-    def pieces(self, ids: Sequence[int]) -> list[str | None]:
+    def vocabulary_entries(self, ids: Sequence[int]) -> list[str | None]:
         """What the vocabulary holds at these ids."""
         return self._hf.convert_ids_to_tokens(list(ids))
 
-    def plainly(self, string: str) -> tuple[int, ...]:
+    def ids_of(self, string: str) -> tuple[int, ...]:
         """A text of our own, with the BOS and with no warning about it."""
         ids = self.encode(string, templated=True).ids
         return ids if self._bos_id is None else (self._bos_id, *ids)
@@ -168,7 +169,7 @@ class Tokenizer:
                 "turn. To score as its base model does, load with bos= that model's token; to keep it, with bos=True."
             )
 
-    def unread(self, text: Encoded) -> str:
+    def lost_characters(self, text: Encoded) -> str:
         """The characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
         pieces, gaps, reached = [], [], text.start
         for token, (start, end) in zip(text.ids, text.offsets, strict=True):
@@ -179,7 +180,7 @@ class Tokenizer:
         for start, end in (*gaps, (reached, len(text.string))):
             # An accent that is merged into its letter lies in no token either, but the tokens change without it.
             gap, before = text.string[start:end].strip(), text.string[max(start - 4, 0) : start]
-            if gap and self.plainly(before + gap) == self.plainly(before):
+            if gap and self.ids_of(before + gap) == self.ids_of(before):
                 pieces.append(gap)
         return "".join("".join(pieces).split())
 

@@ -118,7 +118,7 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
-def are_as_they_were(tensors: Iterable[Tensor], earlier: Digests) -> bool:
+def are_unchanged(tensors: Iterable[Tensor], earlier: Digests) -> bool:
     """Whether those of the tensors that have an `earlier` digest still have it."""
     now = digests_of(tensor for tensor in tensors if Memory.of(tensor) in earlier)
     return now.items() <= earlier.items()

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from interp.backend.rendering import Ids, Text
+from interp.backend.rendering import Text
 from interp.backend.tokenizer import Tokenizer
+from interp.stimuli.items import Ids
 
 
 @dataclass(frozen=True, eq=False)

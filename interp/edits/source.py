@@ -79,7 +79,7 @@ class OtherModel:
                 ids.update(text.ids, *text.answers, *text.foils)
         used = sorted(ids)
         for token, ours, theirs in zip(
-            used, *(own.tokenizer.pieces(used) for own in (runner, self.runner)), strict=True
+            used, *(own.tokenizer.vocabulary_entries(used) for own in (runner, self.runner)), strict=True
         ):
             if ours != theirs:
                 raise InputError(

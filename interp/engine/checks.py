@@ -52,7 +52,7 @@ class Trial:
 
     def __init__(self, network: Network, tokenizer: Tokenizer, plain: Route) -> None:
         self.network, self.plain = network, plain
-        ids = tokenizer.plainly(TEXT)[: min(TOKENS, network.context)]
+        ids = tokenizer.ids_of(TEXT)[: min(TOKENS, network.context)]
         self.tree, _ = merged([Tree.line(ids), Tree.line(ids[:FORK] + ids[1:3])])
         self.reads = list(range(FORK - 1, len(self.tree)))
         self.nodes = list(range(FIRST_EDITED, FORK))

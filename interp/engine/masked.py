@@ -55,7 +55,7 @@ class Masked:
         asked = []
         for number, text in enumerate(texts):
             by_word = self.encoder.masking == "word"
-            words = (text.words or self.tokenizer.words_of(text.ids)) if by_word else range(len(text.ids))
+            words = (text.words or self.tokenizer.word_numbers(text.ids)) if by_word else range(len(text.ids))
             for position in range(text.start, text.stop):
                 end = next((end for end in range(position, len(words)) if words[end] != words[position]), len(words))
                 asked.append((number, position, end))

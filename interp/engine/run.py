@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import SITES, Site
-from interp.backend.weights import are_as_they_were
+from interp.backend.weights import are_unchanged
 from interp.backend.whole import whole_logits
 from interp.engine.cells import Pass
 from interp.engine.checks import logits_of
@@ -32,7 +32,7 @@ class Run:
     def __init__(self, runner: Runner, text: str | Iterable[int]) -> None:
         self._runner = runner
         tokenizer = runner.tokenizer
-        self._encoded = tokenizer.encode(text) if isinstance(text, str) else tokenizer.spelt(as_ids(text))
+        self._encoded = tokenizer.encode(text) if isinstance(text, str) else tokenizer.from_ids(as_ids(text))
         self.text = self._encoded.string
         self.ids = list(self._encoded.ids)
         if not self.ids:
@@ -126,7 +126,7 @@ class Run:
         """Logits are made when they are asked for, from this run's last activations and the model's weights."""
         if isinstance(self._route, Replay):
             head = self._route.stack.unembed.linear
-            if not are_as_they_were([x for x in (head.weight, head.bias) if x is not None], self._digests):
+            if not are_unchanged([x for x in (head.weight, head.bias) if x is not None], self._digests):
                 raise InputError(CHANGED)
 
     def __repr__(self) -> str:

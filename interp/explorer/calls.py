@@ -7,8 +7,8 @@ from typing import Any
 import interp
 from interp.edits.alignment import Aligned
 from interp.methods.inputs import as_pairs, prepare
+from interp.stimuli.items import Record
 
-Record = Mapping[str, Any]
 OF_ONE_PAIR = ("attention", "logit_lens")
 
 

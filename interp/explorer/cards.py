@@ -14,10 +14,11 @@ from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 import interp
 from interp.errors import InputError
 from interp.explorer import keeping, parts
-from interp.explorer.calls import Calls, Record
+from interp.explorer.calls import Calls
 from interp.explorer.desk import Desk, Ticket
 from interp.explorer.views import CARDS, Request, View
 from interp.plots import theme
+from interp.stimuli.items import Record
 
 # A poll is held for so many seconds, and so returns the moment that a job ends.
 HELD = 0.5

@@ -11,8 +11,8 @@ from dash import dcc, html
 
 import interp
 from interp.errors import InputError
-from interp.explorer.calls import Record
 from interp.explorer.sets import AS_CLICKED
+from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 
 FIELDS = {

@@ -13,9 +13,9 @@ import interp
 from interp.engine.selection import bases_in
 from interp.errors import InputError
 from interp.explorer import address, cards, form, keeping, parts, uploads
-from interp.explorer.calls import Record
 from interp.explorer.cards import PICKABLE
 from interp.explorer.views import CARDS, INSIDE_A_CELL, Request
+from interp.stimuli.items import Record
 from interp.stimuli.pairs import Pair
 
 ASKED_BY = {"read": "tokens", "sweep": "sweep", "joint": "joint", "rest": "rest"}

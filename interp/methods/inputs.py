@@ -16,10 +16,11 @@ from interp.edits.replacements import ablates
 from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.stimuli.items import column_value
 from interp.stimuli.joins import doubtful_space
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import SIDES, Pair, Pairs, trimmed
-from interp.stimuli.regions import Regions
+from interp.stimuli.regions import Regions, as_single_texts
 from interp.stimuli.tables import TableLike
 from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
@@ -82,7 +83,7 @@ def _singles_of_ids(entries: Sequence[Any]) -> Pairs:
 def as_items(source: PairSource) -> Pairs:
     """As `as_pairs`, but that a .txt file has a text on each line, and that regions are texts with spans."""
     if isinstance(source, Regions):
-        return as_pairs(source._singles())
+        return as_pairs(as_single_texts(source))
     is_lines = isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
     return as_pairs(read_texts(source) if is_lines else source)
 
@@ -127,7 +128,7 @@ def one_position(item: Aligned, at: At | None, side: str) -> int | None:
 
 def column_of(pairs: Sequence[Pair], name: str) -> list[str]:
     """Each item's value, which must not be empty."""
-    values = [str(Pairs._value(pair, name)) for pair in pairs]
+    values = [str(column_value(pair, name)) for pair in pairs]
     if "" in values:
         raise InputError(f'{pairs[values.index("")].where}: "{name}" is empty. Fill it in or remove the row.')
     return values

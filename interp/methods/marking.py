@@ -68,7 +68,7 @@ def shown_as(id: str, lines: Mapping[str, list[Token]]) -> Shown:
 def mark_places(runner: Runner, id: str, places: Mapping[str, Place]) -> Shown:
     """Mark the tokens that are read in some texts of token ids, which are given by their labels."""
     lines = {
-        label: mark_text(runner, runner.tokenizer.spelt(ids), {"read": positions})
+        label: mark_text(runner, runner.tokenizer.from_ids(ids), {"read": positions})
         for label, (ids, positions) in places.items()
     }
     return shown_as(id, lines)

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.stimuli.identity import Record, texts_of
+from interp.stimuli.items import Record, item_key
 
 
 def records_of(items: pd.DataFrame) -> dict[str, Record]:
@@ -30,12 +30,12 @@ def matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]:
             f'{len(unlike)} items, such as "{unlike[0]}", are matched by their ids but have other texts in each result.'
         )
     # Of several items with the same texts, those with the same number go together first.
-    found |= {n: n for n in theirs if n in ours and n not in found and texts_of(ours[n]) == texts_of(theirs[n])}
+    found |= {n: n for n in theirs if n in ours and n not in found and item_key(ours[n]) == item_key(theirs[n])}
     free: dict[str, deque[str]] = defaultdict(deque)
     for name in (name for name in ours if name not in found):
-        free[texts_of(ours[name])].append(name)
+        free[item_key(ours[name])].append(name)
     for name in (name for name in theirs if name not in found):
-        twins = free[texts_of(theirs[name])]
+        twins = free[item_key(theirs[name])]
         if twins and (name in numbered[1] or twins[0] in numbered[0]):
             found[name] = twins.popleft()
     # An item and its variant, such as its control, have the same row and the same clean text.
@@ -56,4 +56,4 @@ def require_matched(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, str]
 
 
 def _opening(record: Record) -> str:
-    return texts_of(record, ("clean", "first", "second"))
+    return item_key(record, ("clean", "first", "second"))

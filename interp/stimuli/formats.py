@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from os import PathLike
@@ -23,6 +24,7 @@ FilePath = str | PathLike[str]
 Quotes = Literal["csv", "text"]
 Grid = Iterator[tuple[str, list[str]]]  # Each row's place, such as "line 3", and its cells.
 
+_UNREADABLE_FILE = re.compile(r"\S+\.(xls|ods|numbers|docx?|rds|sav|gz|zip)")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _SIGNED_NUMBER = re.compile(r"[+-][0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
 _QUOTING = (
@@ -64,8 +66,19 @@ def is_delimited(source: object) -> bool:
 
 
 def has_table_ending(text: str) -> bool:
-    """Tells a file's name from a text, where either may be given."""
-    return text.lower().endswith(tuple(filter(None, (*TEXT_TABLES, *PARQUET, *WORKBOOKS))))
+    return text.lower().endswith(tuple(ending for ending in (*TEXT_TABLES, *PARQUET, *WORKBOOKS) if ending))
+
+
+def names_a_file(text: str, may_be_a_prompt: bool = False) -> bool:
+    """Tell a file's name from a text, where either may be given.
+
+    The file need not exist or be readable, so that a slip in its name is refused and not given to the model.
+    But a prompt may end like a name, as "Summarise notes.txt" does, so there a name with spaces must be a real file.
+    """
+    if len(text.split()) == 1:
+        return has_table_ending(text) or bool(_UNREADABLE_FILE.fullmatch(text.lower()))
+    # Unlike Path.is_file, this does not raise for a text that is too long to be a name.
+    return has_table_ending(text) and (not may_be_a_prompt or os.path.isfile(text))  # noqa: PTH113
 
 
 def existing_file(source: FilePath) -> Path:

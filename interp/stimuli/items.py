@@ -1,5 +1,6 @@
 """The sequence behaviour that pairs and word pairs share."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from html import escape
@@ -15,6 +16,25 @@ from interp.errors import ArgumentError, InputError
 from interp.stimuli.formats import FilePath
 from interp.stimuli.schema import column_key
 from interp.stimuli.writing import writable_path, write_records
+
+Ids = tuple[int, ...]
+# The characters text[start:end], as (start, end).
+Range = tuple[int, int]
+# An item as a row of its file.
+Record = Mapping[str, Any]
+
+_TEXT_COLUMNS = (
+    "system_message",
+    "context",
+    "clean",
+    "corrupt",
+    "followup",
+    "answer",
+    "foil",
+    "join",
+    "first",
+    "second",
+)
 
 
 class Item(Protocol):
@@ -78,7 +98,7 @@ class Items(Sequence[T], Generic[T]):
         if not kept:
             raise InputError(f"None of the {len(self)} items passes the filter.")
         for column, wanted in column_equals.items():
-            values = [self._value(item, column) for item in kept]
+            values = [column_value(item, column) for item in kept]
             allowed = wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted]
             texts = {str(value) for value in allowed}
             kept = [i for i, value in zip(kept, values, strict=True) if str(value) in texts or value in [*allowed]]
@@ -87,15 +107,6 @@ class Items(Sequence[T], Generic[T]):
                 listed = ", ".join(seen[:20]) + (", …" if len(seen) > 20 else "")
                 raise InputError(f"No item has {column}={wanted!r}. The values are: {listed}.")
         return type(self)(kept)
-
-    @staticmethod
-    def _value(item: Item, column: str) -> Any:
-        record = item.record()
-        if named := [name for name in record if column_key(name) == column_key(column)]:
-            return record[column if column in record else named[0]]
-        if column in item.__dataclass_fields__:
-            return getattr(item, column)
-        raise InputError(f'There is no column "{column}". The columns are: {", ".join(record)}.')
 
     def to_frame(self) -> pd.DataFrame:
         """A row an item, in the columns of the file format."""
@@ -121,3 +132,24 @@ class Items(Sequence[T], Generic[T]):
 
     def _repr_html_(self) -> str:
         return f"<p>{escape(repr(self))}</p>{self[:10].to_frame().to_html(index=False, escape=True)}"
+
+
+def column_value(item: Item, column: str) -> Any:
+    """Look up a column of the item's record, in any spelling, or else one of its fields."""
+    record = item.record()
+    if spellings := [name for name in record if column_key(name) == column_key(column)]:
+        return record[column if column in record else spellings[0]]
+    if column in item.__dataclass_fields__:
+        return getattr(item, column)
+    raise InputError(f'There is no column "{column}". The columns are: {", ".join(record)}.')
+
+
+def item_key(record: Record, columns: Sequence[str] = _TEXT_COLUMNS) -> str:
+    """Make a key that two records share if the model reads the same texts in them, whatever their ids are."""
+    word = record.get("word") if "first" in record else None
+    return json.dumps([word, *(record.get(name) or record.get(f"{name}_ids") or None for name in columns)])
+
+
+def stimulus_key(record: Record) -> str:
+    """Make a key that two pairs share if they give the same activations, even if their answers differ."""
+    return item_key(record, ("system_message", "context", "clean", "corrupt"))

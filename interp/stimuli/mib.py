@@ -90,7 +90,7 @@ def _is_in(value: object) -> bool:
     return bool(float(str(value)))
 
 
-def written(edges: pd.DataFrame, nodes: pd.DataFrame | None, shape: Shape) -> dict[str, Any]:
+def as_document(edges: pd.DataFrame, nodes: pd.DataFrame | None, shape: Shape) -> dict[str, Any]:
     """Every edge of the model, and for a circuit of nodes every node, has a `score` and says whether it is `kept`."""
     found = {}
     for edge in edges.itertuples():

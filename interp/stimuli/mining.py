@@ -15,11 +15,11 @@ from interp.arguments import Idle, checked, only_with
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
 from interp.stimuli.datasets import is_dailydialog
-from interp.stimuli.edits import WORD, delete, find_word, substitute
 from interp.stimuli.formats import FilePath, existing_file, is_text_file
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.tables import ENCODING_IDLE, TableLike
+from interp.stimuli.word_edits import WORD, delete, find_word, substitute
 from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]

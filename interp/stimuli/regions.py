@@ -137,7 +137,7 @@ class Regions(Items[Passage]):
         if clean == corrupt:
             raise InputError(f'clean and corrupt are both "{clean}". Name two conditions.')
         couples = in_conditions(self, [clean, corrupt])
-        names = [[region_named(numbers_of(text), measure, text.where) for text in both] for both in couples]
+        names = [[region_named(region_numbers(text), measure, text.where) for text in both] for both in couples]
         words = [
             [_words(text, name) for text, name in zip(*own, strict=True)] for own in zip(couples, names, strict=True)
         ]
@@ -151,24 +151,25 @@ class Regions(Items[Passage]):
         has_foil = len(differing) == len(couples)
         return Pairs(_pair(both, own, has_foil, several) for both, own in zip(couples, names, strict=True))
 
-    def _singles(self) -> Pairs:
-        """Each text alone, with its regions as spans."""
-        return Pairs(
-            Pair(
-                text.id,
-                text.text,
-                text.text,
-                text.group,
-                "sentence",
-                **_spans([text, text], [text.regions] * 2),
-                extra=text.extra,
-                where=text.where,
-                single=True,
-                read_as=text.read_as,
-                unused=text.unused,
-            )
-            for text in self
+
+def as_single_texts(passages: Regions) -> Pairs:
+    """Make an item of each text alone, with its regions as spans."""
+    return Pairs(
+        Pair(
+            id=passage.id,
+            clean=passage.text,
+            corrupt=passage.text,
+            group=passage.group,
+            kind="sentence",
+            **_spans([passage, passage], [passage.regions, passage.regions]),
+            extra=passage.extra,
+            where=passage.where,
+            single=True,
+            read_as=passage.read_as,
+            unused=passage.unused,
         )
+        for passage in passages
+    )
 
 
 def split_at_spaces(texts: Iterable[str]) -> Regions:
@@ -185,7 +186,7 @@ def split_at_spaces(texts: Iterable[str]) -> Regions:
     return Regions(passages)
 
 
-def numbers_of(text: Passage) -> dict[str, int]:
+def region_numbers(text: Passage) -> dict[str, int]:
     return {piece.region: piece.region_number for piece in text.pieces if piece.region}
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from interp.errors import InputError
+from interp.stimuli.items import Ids
 from interp.stimuli.records import as_text
 from interp.stimuli.tables import Row
 
-Ids = tuple[int, ...]
 NEEDS_TEXT = (
     "these are token ids, which do not say where a word or a region ends. Give the texts, or use "
     "score(model, ids, surprisal=True) for each token's surprisal."

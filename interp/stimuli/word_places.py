@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-from interp.stimuli.edits import LETTER
 from interp.stimuli.pairs import STRAIGHT_QUOTES
 from interp.stimuli.tables import Row
+from interp.stimuli.word_edits import LETTER
 
 Span = tuple[int, int]
 SIDES = ("first", "second")

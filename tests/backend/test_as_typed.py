@@ -190,4 +190,4 @@ def test_characters_that_the_tokenizer_drops_are_announced():
 def test_an_accent_that_is_merged_into_its_letter_is_not_taken_for_dropped():
     tokenizer = tiny.fresh()._runner.tokenizer
     tokenizer._hf.backend_tokenizer.normalizer = normalizers.NFC()
-    assert tokenizer.unread(tokenizer.encode("The cafe\u0301 is open")) == ""
+    assert tokenizer.lost_characters(tokenizer.encode("The cafe\u0301 is open")) == ""

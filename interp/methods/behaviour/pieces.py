@@ -54,7 +54,7 @@ def tokenised(runner: Runner, passages: Sequence[Passage]) -> list[Tokenised]:
         for (start, end), owner in zip(encoded.offsets, owners, strict=True):
             if owner > 0 and start < ends[owner - 1] and passage.text[start : ends[owner - 1]].strip():
                 shared.append(f'{passage.where}: one token holds "{passage.text[start:end].strip()}"')
-        if runner.tokenizer.unread(encoded):
+        if runner.tokenizer.lost_characters(encoded):
             unread.append(passage.where)
         found.append(Tokenised(passage, encoded, owners))
     if shared:

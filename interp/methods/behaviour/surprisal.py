@@ -1,6 +1,5 @@
 """How unexpected is each region or word?"""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -18,7 +17,7 @@ from interp.methods.behaviour.pieces import Tokenised, Windows, tokenised
 from interp.methods.behaviour.surprisal_result import SurprisalResult
 from interp.methods.marking import mark_regions
 from interp.results.files import Tables
-from interp.stimuli.formats import has_table_ending
+from interp.stimuli.formats import names_a_file
 from interp.stimuli.region_files import read_regions
 from interp.stimuli.regions import Regions
 from interp.stimuli.tables import TableLike
@@ -75,7 +74,7 @@ def surprisal(
 
 
 def _as_regions(source: Any) -> Regions:
-    if isinstance(source, str) and not _names_a_file(source):
+    if isinstance(source, str) and not names_a_file(source):
         source = [source]
     if hasattr(source, "tolist"):
         source = source.tolist()
@@ -83,11 +82,6 @@ def _as_regions(source: Any) -> Regions:
     if not (found := read_regions(source)):
         raise InputError("There are no texts.")
     return found
-
-
-def _names_a_file(text: str) -> bool:
-    """A file that cannot be read must be refused as one, and its name not be scored as a text."""
-    return has_table_ending(text) or bool(re.fullmatch(r"\S+\.(xls|ods|numbers|docx?|rds|sav|gz|zip)", text.lower()))
 
 
 def _require_spaces(runner: Runner, passages: Regions) -> None:

@@ -20,7 +20,7 @@ from interp.results.base import By, Result, merged_keys, rows_of
 from interp.results.text import counted, interval, listing, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, highest_against_average
 from interp.stats.statistics import means
-from interp.stimuli.regions import Passage, Piece, in_conditions, numbers_of, region_named, require_conditions
+from interp.stimuli.regions import Passage, Piece, in_conditions, region_named, region_numbers, require_conditions
 
 FIRST_PIECES, MOST_PIECES = 80, 5000
 _summed = partial(pd.api.typing.SeriesGroupBy.sum, skipna=False)
@@ -120,7 +120,7 @@ class SurprisalResult(Result):
     def _surprisal_of(self, text: Passage, region: str | int) -> float:
         if region == "*":
             return float(self._values[text.id].sum())
-        name = region_named(numbers_of(text), region, text.where)
+        name = region_named(region_numbers(text), region, text.where)
         return float(self._values[text.id][[piece.region == name for piece in text.pieces]].sum())
 
     @checked()
@@ -337,7 +337,9 @@ def _checked_weights(weights: Mapping[str, float], texts: list[Passage]) -> dict
 
 def _require_each_once(regions: list[str | int], text: Passage) -> None:
     if len(regions) > 1:
-        names = [region if region == "*" else region_named(numbers_of(text), region, text.where) for region in regions]
+        names = [
+            region if region == "*" else region_named(region_numbers(text), region, text.where) for region in regions
+        ]
         if "*" in names or len(set(names)) < len(names):
             raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
 

@@ -35,7 +35,7 @@ from interp.methods.reading.patterns import pattern_rows
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stats.folds import even_folds
-from interp.stimuli.identity import stimulus_of
+from interp.stimuli.items import stimulus_key
 
 SHARES = {"edge": (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2), "node": (0.025, 0.05, 0.1, 0.2, 0.5)}
 MOST_UPDATES = 1_000_000
@@ -172,8 +172,8 @@ def _split(
         raise InputError(
             f'The group "{both[0]}" is among both the training and the held-out pairs. Give them ids of their own.'
         )
-    trained = {stimulus_of(item.pair.record()) for item in items}
-    if seen := [item for item in test if stimulus_of(item.pair.record()) in trained]:
+    trained = {stimulus_key(item.pair.record()) for item in items}
+    if seen := [item for item in test if stimulus_key(item.pair.record()) in trained]:
         raise InputError(f"{seen[0].where}: these texts are among the training pairs too, so they are not held out.")
     return items, test
 

@@ -98,8 +98,8 @@ class CircuitResult(WithCircuit):
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
         members = members.assign(score=helpfulness(members, self._arguments), kept=members.index < count)
         if self._level == "edge":
-            return self._write(path, mib.written(members, None, self._shape))
-        return self._write(path, mib.written(self.edges().assign(score=0.0, kept=False), members, self._shape))
+            return self._write(path, mib.as_document(members, None, self._shape))
+        return self._write(path, mib.as_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
 
     def _drawn(self, count: int) -> pd.DataFrame:
         """The top edges; of a circuit of nodes, among the nodes of its finding."""

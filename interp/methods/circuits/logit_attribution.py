@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import checked
-from interp.backend.rendering import Ids
 from interp.backend.sites import Site
 from interp.backend.wiring import Wiring, at_held_scale
 from interp.edits.alignment import Aligned, require_both_sides
@@ -27,6 +26,7 @@ from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks
 from interp.results.files import Tables
+from interp.stimuli.items import Ids
 from interp.stimuli.pairs import SIDES
 
 PURPOSE = "Direct logit attribution"

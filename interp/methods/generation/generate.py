@@ -1,9 +1,7 @@
 """What do these sites do to what the model writes?"""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
@@ -41,10 +39,9 @@ from interp.methods.marking import mark_steering
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 from interp.seeds import stream
-from interp.stimuli.formats import PARQUET, TEXT_TABLES, WORKBOOKS
+from interp.stimuli.formats import names_a_file
 from interp.stimuli.pairs import Pair
 
-FILE_ENDINGS = tuple(filter(None, (*TEXT_TABLES, *PARQUET, *WORKBOOKS)))
 UNSTEERED = Idle(lambda call: call["sites"] is None, "no site is steered")
 
 
@@ -125,21 +122,11 @@ def generate(
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:
     """A string is a text, unless it is the name of a file of items."""
-    is_text = isinstance(on, str) and not _names_a_file(on)
+    is_text = isinstance(on, str) and not names_a_file(on, may_be_a_prompt=True)
     texts = [on] if is_text else on
     if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         return [text_as_pair(text, str(n), f"text {n}") for n, text in enumerate(texts, 1)]
     return as_pairs(on)
-
-
-def _names_a_file(text: str) -> bool:
-    """A name without spaces counts even if there is no such file, so that a slip in it is refused."""
-    if not text.lower().endswith(FILE_ENDINGS):
-        return False
-    # A long text is no valid name, and asking for it fails.
-    with suppress(OSError):
-        return len(text.split()) == 1 or Path(text).is_file()
-    return False
 
 
 def _continue(

@@ -19,7 +19,7 @@ from interp.engine.runner import Runner
 from interp.errors import warn
 from interp.methods.inputs import with_columns
 from interp.seeds import stream
-from interp.stimuli.identity import stimulus_of
+from interp.stimuli.items import stimulus_key
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,6 @@ def warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
 def warn_of_twins(items: Sequence[Aligned], folds: Mapping[str, int]) -> None:
     firsts: dict[str, int] = {}
     twins = [
-        i for i in items if firsts.setdefault(stimulus_of(i.pair.record()), folds[i.pair.group]) != folds[i.pair.group]
+        i for i in items if firsts.setdefault(stimulus_key(i.pair.record()), folds[i.pair.group]) != folds[i.pair.group]
     ]
     warn_about(twins, "the same texts are in another fold too, so they are not held out. Give such rows one group.")

@@ -6,7 +6,7 @@ from interp.edits.alignment import Aligned
 from interp.errors import InputError
 from interp.results.base import Result
 from interp.results.matching import records_of
-from interp.stimuli.identity import stimulus_of
+from interp.stimuli.items import stimulus_key
 
 
 def folds_seen(source: Result, items: Sequence[Aligned], new: Mapping[str, int]) -> dict[str, int]:
@@ -18,11 +18,11 @@ def folds_seen(source: Result, items: Sequence[Aligned], new: Mapping[str, int])
     held_out_in = dict(zip(source.table["id"], source.table["fold"], strict=True))
     seen: dict[str, set[int]] = {}
     for name, record in records_of(source._tables["items"]).items():
-        seen.setdefault(stimulus_of(record), set()).add(held_out_in[name])
+        seen.setdefault(stimulus_key(record), set()).add(held_out_in[name])
     # Texts that the source has seen decide, whatever their group is called here.
     allowed: dict[str, set[int]] = {}
     for item in items:
-        if own := seen.get(stimulus_of(item.pair.record())):
+        if own := seen.get(stimulus_key(item.pair.record())):
             allowed[item.pair.group] = allowed.get(item.pair.group, own) & own
             if not allowed[item.pair.group]:
                 raise InputError(

@@ -124,7 +124,7 @@ def anisotropy(
     records = [_Numbered(str(number), string) for number, string in enumerate(strings, 1)]
     arguments = {"pairs": pairs, "correction": corrections, "generate": generate, "seed": seed}
     cells = pairs * len(corrections) * (runner.network.n_layers + 3)
-    shown = shown_as(records[0].id, {"text": mark_text(runner, runner.tokenizer.spelt(encoded[0].ids), {})})
+    shown = shown_as(records[0].id, {"text": mark_text(runner, runner.tokenizer.from_ids(encoded[0].ids), {})})
     return run_job(AnisotropyResult, "anisotropy", runner, records, arguments, cells, work, job, shown=shown)
 
 

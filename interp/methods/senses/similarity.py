@@ -106,7 +106,7 @@ def similarity(
     shape: dict[str, Any] = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
     if coded:
         shape |= {"d_model": max(site.basis.size for site in coded), "coded": [site.layer for site in coded]}
-    facts = facts_of(runner, [runner.tokenizer.spelt(own[0][0]) for own in texts] if coded else [], coded)
+    facts = facts_of(runner, [runner.tokenizer.from_ids(own[0][0]) for own in texts] if coded else [], coded)
     arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
     arguments["replies"] = digest(repr(exchanges)) if exchanges else None
     shown = _marked(runner, read)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from interp.backend.chat import Range
 from interp.backend.rendering import render_request
 from interp.backend.tokenizer import Encoded
 from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.methods.senses.rating_prompt import copy_starts, fill, unknown_fields
+from interp.stimuli.items import Range
 from interp.stimuli.words import BLEND, WordPair
 
 # The word is read where it last stands in the text, or, after a cue for its meaning, at the last token.

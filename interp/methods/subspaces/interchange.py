@@ -90,7 +90,7 @@ class Interchanges:
 
 @cache
 def _unrelated(tokenizer: Tokenizer, seed: int) -> list[int]:
-    return stream(seed, "control").permutation(tokenizer.ordinary).tolist()
+    return stream(seed, "control").permutation(tokenizer.ordinary_ids).tolist()
 
 
 def _orthonormal(rows: Directions) -> Directions:

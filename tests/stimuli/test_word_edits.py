@@ -2,7 +2,7 @@ import pytest
 
 import interp
 from interp.stimuli import datasets
-from interp.stimuli.edits import delete, find_word
+from interp.stimuli.word_edits import delete, find_word
 
 
 def test_only_whole_words_match():
