@@ -1,5 +1,6 @@
+import gc
 import os
-import sys
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def _never_install(event, arguments):
-    if event == "subprocess.Popen" and {"pip", "install"} <= {Path(str(word)).name for word in arguments[1]}:
-        pytest.fail(f"Something tried to install a package: {arguments[1]}")
+def pytest_collection_finish():
+    # Torch and transformers leave a million objects, which every full collection of garbage would walk through.
+    gc.freeze()
 
 
-sys.addaudithook(_never_install)
+@pytest.fixture(scope="session", autouse=True)
+def never_install():
+    """Fail a test in which a library tries to install a package."""
+    start = subprocess.Popen.__init__
+
+    def checked_start(process, args, *rest, **options):
+        words = args if isinstance(args, list | tuple) else str(args).split()
+        if {"pip", "install"} <= {Path(str(word)).name for word in words}:
+            pytest.fail(f"Something tried to install a package: {args}")
+        start(process, args, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subprocess.Popen, "__init__", checked_start)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,20 @@
-"""A small result of every probe."""
+"""A small result of every probe: `PROBES` makes one, and `SAVED` has the folder of one that a release saved."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import interp
 from interp.stimuli.words import WordPairs
 from tests import tiny
 from tests.items import DIALOGUES, GARDEN, IOI, PROMPTS, WORDS
 
+VERSION_1 = Path(__file__).parent / "results/format-1"
+# Probes that came after the first release have theirs in a folder of their own.
+SAVED = {
+    folder.name: folder
+    for root in (VERSION_1, VERSION_1.with_name("format-1-later"))
+    for folder in sorted(root.iterdir())
+}
 RATED = WordPairs(replace(pair, human=float(n % 5)) for n, pair in enumerate(WORDS[:10]))
 RATINGS = [
     {"rater": rater, "item": pair.id, "value": 1 + (n * (rater + 1)) % 7}

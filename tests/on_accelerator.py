@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 import interp
-from tests import accelerator, tiny
+from tests import simulated_devices, tiny
 from tests.every_probe import PROBES
 from tests.items import IOI, PROMPTS
 
@@ -59,7 +59,7 @@ def load(family, devices, engine):
 def main(family, devices, engine):
     model, on_cpu = load(family, int(devices), engine), interp.load(tiny.folder(family), device="cpu", engine=engine)
     weights = list(model.bridge.original_model.parameters())
-    assert all(isinstance(weight, accelerator.Simulated) for weight in weights)
+    assert all(isinstance(weight, simulated_devices.Simulated) for weight in weights)
     assert len({weight.device for weight in weights}) == int(devices)
     failed = []
     for name, probe in (PROBES | MORE).items():

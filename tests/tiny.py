@@ -13,7 +13,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import interp
-from tests import families
+from tests import tiny_families
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
@@ -93,7 +93,7 @@ def _tokenizer(family):
 
 def config(family, **changes):
     if family not in CONFIGS:
-        return families.config(family, **changes)
+        return tiny_families.config(family, **changes)
     kind, shape = CONFIGS[family]
     return kind(**shape | changes)
 

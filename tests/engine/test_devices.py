@@ -24,7 +24,7 @@ def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, 
 
 
 def test_the_command_for_a_gpu_runs_small_on_the_simulated_device():
-    program = "import tests.accelerator, benchmarks.gpu; benchmarks.gpu.main()"
+    program = "import tests.simulated_devices, benchmarks.gpu; benchmarks.gpu.main()"
     command = [sys.executable, "-c", program, "--device", "sim", "--small", "--layers", "2", "--repeats", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]

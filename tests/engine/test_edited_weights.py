@@ -14,8 +14,8 @@ import interp
 from interp.backend import modules, multiplying, weights
 from interp.engine.recipe import Recipe
 from tests import tiny
-from tests.engine.test_checkpoints import assert_is
-from tests.engine.test_loading import TEXT
+from tests.backend.test_loading import TEXT
+from tests.backend.test_model_folders import assert_is
 from tests.engine.test_masked import original as masked_original
 from tests.every_probe import PROBES
 from tests.items import IOI, PROMPTS

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import interp
-from tests import families, loops, tiny
+from tests import loops, tiny, tiny_families
 from tests.engine.test_replay import assert_close, by_hooks, site_of
 from tests.items import IOI, PROMPTS
 
 SAMPLE = ("gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v2", "granite", "opt", "qwen3_next", "bloom")
 EVERY = [
     pytest.param(family, marks=[] if family in SAMPLE else pytest.mark.slow)
-    for family in (*families.ON_REPLAY, *families.ON_WHOLE_PASSES)
+    for family in (*tiny_families.ON_REPLAY, *tiny_families.ON_WHOLE_PASSES)
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:Using whole passes")
 
@@ -25,7 +25,7 @@ def test_every_site_equals_hooks_on_transformers(family):
     assert {"resid_pre", "head", "attn_out", "mlp_out", "resid_post"} <= set(sites)
     assert {"neuron", "router"} & set(sites)
     result = interp.sweep(model, PROMPTS, sites, at="all")
-    assert result.meta["engine"] == ("replay" if family in families.ON_REPLAY else "plain")
+    assert result.meta["engine"] == ("replay" if family in tiny_families.ON_REPLAY else "plain")
     table = result.table
     # In each layer the cell of largest effect, so that a patch that does nothing cannot pass.
     largest = table.loc[table["effect"].abs().groupby([table["site"], table["layer"]]).idxmax()]
@@ -148,7 +148,7 @@ def test_latent_attention_has_its_own_number_of_heads():
 
 
 def test_rotary_positions_that_depend_on_the_length_are_replayed_only_where_they_do_not():
-    rope = families.LONGROPE | {"original_max_position_embeddings": 16}
+    rope = tiny_families.LONGROPE | {"original_max_position_embeddings": 16}
     network = tiny.random_network("phi3", rope_parameters=rope, original_max_position_embeddings=16)
     model = interp.load(network, tokenizer=tiny.original("phi3")[1])
     for text, engine in (("Dan went", "replay"), (IOI[0].clean + IOI[1].clean, "plain")):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.explorer import chromium
+from tests import chromium
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from interp.explorer.app import address_of, build, listen
-from tests.explorer import chromium
+from tests import chromium
 
 pytest.importorskip("dash")
 expect = pytest.importorskip("playwright.sync_api").expect

@@ -10,8 +10,7 @@ import pytest
 
 import interp
 from interp.explorer import app as explorer
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 from tests.items import IOI
 
 pytest.importorskip("dash")

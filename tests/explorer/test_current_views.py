@@ -5,8 +5,7 @@ import json
 import pytest
 
 import interp
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 from tests.explorer.driving import choose, done, expect, fill, opened, rerun, type_sites
 from tests.items import IOI
 

@@ -7,8 +7,7 @@ import pytest
 
 import interp
 from interp.results.text import number
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 from tests.explorer.driving import add, choose, click, done, drawn, expect, fill, opened, rerun
 from tests.items import IOI
 

@@ -14,8 +14,7 @@ import pytest
 
 import interp
 from interp.explorer import app
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 from tests.explorer.driving import add, choose, click, done, expect, fill, opened, plot, rerun, type_sites
 from tests.items import DIALOGUES, IOI
 

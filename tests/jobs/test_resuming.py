@@ -12,10 +12,9 @@ import torch
 import interp
 from interp.results.files import digest_of
 from tests import tiny
-from tests.every_probe import PROBES
+from tests.every_probe import PROBES, SAVED
 from tests.items import DIALOGUES, IOI, PROMPTS
 from tests.jobs.test_checkpoints import JOBS, assert_same_table, stop_after_a_chunk
-from tests.results.test_saved import SAVED
 
 VERSION_1 = Path(__file__).parents[1] / "results/format-1"
 RUN_A_MODEL = [probe for probe in PROBES if probe not in ("combine", "compare", "agreement")]

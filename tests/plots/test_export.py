@@ -9,8 +9,7 @@ import pytest
 
 import interp
 from interp.plots import theme
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 
 
 @pytest.fixture

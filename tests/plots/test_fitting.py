@@ -6,11 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 import interp
-from tests import tiny
+from tests import chromium, tiny
 from tests.every_probe import PROBES
-from tests.explorer import chromium
 from tests.items import DIALOGUES, GARDEN, IOI
-from tests.plots import boxes
+from tests.plots import text_boxes
 
 pytestmark = [chromium.needed, pytest.mark.filterwarnings("ignore::interp.InterpWarning")]
 
@@ -47,7 +46,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def page(browser):
-    return boxes.page_for_figures(browser)
+    return text_boxes.page_for_figures(browser)
 
 
 @pytest.mark.parametrize("name", PROBES | CROWDED)
@@ -55,18 +54,18 @@ def page(browser):
 def test_no_text_overlaps_is_cut_or_is_too_small(page, name):
     result = (PROBES | CROWDED)[name](tiny.model("llama"))
     for width in (317, 662):
-        assert boxes.faults(page, result, width) == []
+        assert text_boxes.faults(page, result, width) == []
 
 
 def test_a_set_height_is_kept_or_else_is_warned_of(page, tmp_path):
-    assert boxes.faults(page, interp.sweep(tiny.model(), IOI[:2], "head", at="all"), 320, 260) == []
+    assert text_boxes.faults(page, interp.sweep(tiny.model(), IOI[:2], "head", at="all"), 320, 260) == []
     with pytest.warns(interp.InterpWarning, match="needs a height of"):
         interp.save_figure(CROWDED["texts"](tiny.model()), tmp_path / "a.html", width=320, height=260)
 
 
 def test_the_check_finds_text_that_does_overlap(page, monkeypatch):
-    monkeypatch.setattr(boxes, "fitted", lambda figure, width, height: figure.update_layout(width=width))
-    assert boxes.faults(page, CROWDED["six panels"](tiny.model()), 317)
+    monkeypatch.setattr(text_boxes, "fitted", lambda figure, width, height: figure.update_layout(width=width))
+    assert text_boxes.faults(page, CROWDED["six panels"](tiny.model()), 317)
 
 
 @pytest.mark.slow

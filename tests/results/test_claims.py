@@ -9,8 +9,8 @@ from interp.results.text import share_of_items
 from interp.stats.statistics import sign_flip_p, sign_flip_p_of_picked
 from tests import tiny
 from tests.items import DIALOGUES, IOI, WORDS
-from tests.results import noise
-from tests.results.simulated import result
+from tests.results.simulated_findings import ITEMS, PATCH
+from tests.stats.simulated_summaries import result
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -19,7 +19,7 @@ def held_out(effects, probe="localize", **columns):
     groups = np.arange(len(effects))
     table = pd.DataFrame({"id": groups.astype(str), "group": groups.astype(str), "fold": groups % 2, "effect": effects})
     table = table.assign(site="mlp_out", k=1, direction="necessity", sites=[["mlp_out.0"]] * len(table))
-    return result(probe, table.assign(**{"random_effect": 0.0} | columns), noise.ITEMS, **noise.PATCH)
+    return result(probe, table.assign(**{"random_effect": 0.0} | columns), ITEMS, **PATCH)
 
 
 def test_localize_rests_on_the_test_by_fold_and_keeps_the_published_one():
@@ -51,7 +51,7 @@ def test_a_set_that_is_too_small_to_test_does_not_hide_the_effect_on_a_larger_on
         held_out(effects, "transfer", found_on="a", tried_on=name).table
         for name, effects in (("few", [9.0] * 4), ("many", np.arange(1.0, 17) / 10))
     ]
-    finding = result("transfer", pd.concat(sets, ignore_index=True), noise.ITEMS, **noise.PATCH).finding()
+    finding = result("transfer", pd.concat(sets, ignore_index=True), ITEMS, **PATCH).finding()
     assert 'held-out items of "many"' in finding
     assert "chance" not in finding
 

@@ -7,9 +7,8 @@ import pytest
 
 import interp
 from tests import tiny
-from tests.every_probe import PROBES
+from tests.every_probe import PROBES, SAVED
 from tests.items import DIALOGUES, IOI, PROMPTS
-from tests.results.test_saved import SAVED
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 PAIR = {"clean": "When Dan went to the store", "corrupt": "When Kevin went to the store", "answer": "to", "foil": "a"}

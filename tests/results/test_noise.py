@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 import interp
-from tests.results import noise
+from tests.results import simulated_findings
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 PICKING = [
-    noise.compare,
-    noise.run_probe,
-    noise.run_probe_of_shares,
-    noise.subspace,
-    noise.subspace_of_means,
-    noise.localize,
-    noise.transfer,
+    simulated_findings.compare,
+    simulated_findings.run_probe,
+    simulated_findings.run_probe_of_shares,
+    simulated_findings.subspace,
+    simulated_findings.subspace_of_means,
+    simulated_findings.localize,
+    simulated_findings.transfer,
 ]
-PROBES = [noise.linear_probe, noise.linear_probe_of_pairs]
+PROBES = [simulated_findings.linear_probe, simulated_findings.linear_probe_of_pairs]
 GROUPS, TRIALS = 32, 300
 
 

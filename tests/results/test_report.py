@@ -7,8 +7,7 @@ import pytest
 
 import interp
 from interp.results.text import number
-from tests import tiny
-from tests.explorer import chromium
+from tests import chromium, tiny
 
 PAIRS = interp.datasets.ioi()[:8]
 

@@ -16,13 +16,8 @@ from interp.results.files import write_csv
 from interp.results.opening import KINDS
 from interp.stimuli.pairs import Pair
 from tests import tiny
-from tests.every_probe import PROBES
+from tests.every_probe import PROBES, SAVED, VERSION_1
 
-VERSION_1 = Path(__file__).parent / "format-1"
-# Probes that came after the first release have theirs in a folder of their own.
-SAVED = {
-    folder.name: folder for root in (VERSION_1, VERSION_1.with_name("format-1-later")) for folder in root.iterdir()
-}
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 

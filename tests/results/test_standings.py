@@ -5,8 +5,8 @@ import pytest
 
 import interp
 from tests import tiny
+from tests.every_probe import SAVED
 from tests.items import DIALOGUES, IOI
-from tests.results.test_saved import SAVED
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

@@ -12,23 +12,23 @@ from interp.stats import intervals
 from interp.stats.statistics import means
 from tests import tiny
 from tests.items import DIALOGUES, IOI, WORDS
-from tests.results import simulated
+from tests.stats import simulated_summaries
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 # name: (the simulation, its replicates, and the most and the fewest rows of a group)
 DESIGNS = {
     **{
-        name: (getattr(simulated, name), 3000, 3, 1)
+        name: (getattr(simulated_summaries, name), 3000, 3, 1)
         for name in ("score", "patch", "sweep", "sample", "generate", "anisotropy", "circuit")
     },
     **{
-        name: (getattr(simulated, name), 800, 3, 1)
+        name: (getattr(simulated_summaries, name), 800, 3, 1)
         for name in ("compare", "localize", "transfer", "contrast", "agreement")
     },
-    "rate": (simulated.rate, 600, 8, 6),
-    "similarity": (simulated.similarity, 600, 1, 1),
-    "held_out, ratings": (simulated.held_out, 300, 6, 4),
-    "held_out, labels": (partial(simulated.held_out, column="same"), 300, 6, 4),
+    "rate": (simulated_summaries.rate, 600, 8, 6),
+    "similarity": (simulated_summaries.similarity, 600, 1, 1),
+    "held_out, ratings": (simulated_summaries.held_out, 300, 6, 4),
+    "held_out, labels": (partial(simulated_summaries.held_out, column="same"), 300, 6, 4),
 }
 
 
@@ -39,7 +39,9 @@ def test_every_interval_covers_the_truth(name, groups):
     simulation, replicates, most, least = DESIGNS[name]
     # held_out() refuses fewer words than its five folds.
     groups = max(groups, 5 * name.startswith("held_out"))
-    found = simulated.coverage(*simulation(simulated.Design(np.random.default_rng(0), replicates, groups, most, least)))
+    found = simulated_summaries.coverage(
+        *simulation(simulated_summaries.Design(np.random.default_rng(0), replicates, groups, most, least))
+    )
     assert found
     for column, (covered, shown) in found.items():
         assert shown > replicates / 4, column
@@ -117,7 +119,7 @@ def test_equal_texts_give_no_ranking():
 def test_folds_of_opposite_signs_are_not_called_an_effect(first, second):
     table = pd.DataFrame({"effect": first + second, "fold": [0] * len(first) + [1] * len(second)})
     table = table.assign(id=table.index, group=table.index, random_effect=0.0, site="head", k=1, direction="necessity")
-    row = simulated.result("transfer", table.assign(found_on="a", tried_on="b")).summary().iloc[0]
+    row = simulated_summaries.result("transfer", table.assign(found_on="a", tried_on="b")).summary().iloc[0]
     assert row["effect"] < 0
     assert min(row["p"], row["p_corrected"], row["p_by_fold"]) > 0.4
 

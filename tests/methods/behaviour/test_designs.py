@@ -8,7 +8,7 @@ from scipy import stats
 import interp
 from interp.results.meta import item_table
 from interp.results.text import number
-from tests.results import simulated
+from tests.stats import simulated_summaries
 
 REGIONS = ("subject", "target", "spillover", "end")
 CROSSED = ("short_active", "short_passive", "long_active", "long_passive")
@@ -34,7 +34,7 @@ def scored(texts, effects=None, seed=0):
     levels = random.normal(20, 4, len(texts))[pd.factorize(table["item"])[0]]
     cells = table.reindex(columns=["condition", "region"]).itertuples(index=False, name=None)
     table["surprisal"] = levels + random.normal(size=len(table)) + [(effects or {}).get(cell, 0) for cell in cells]
-    return simulated.result("surprisal", table, {"items": item_table(texts)})
+    return simulated_summaries.result("surprisal", table, {"items": item_table(texts)})
 
 
 def test_the_headline_is_the_largest_difference_and_the_items_go_by_it():

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import interp
-from tests import edge_by_edge, loops, tiny
+from tests import loops, tiny
+from tests.methods.circuits import edge_by_edge
 from tests.methods.circuits.test_circuits import EQUAL, graph_and_target
 
 pytestmark = pytest.mark.filterwarnings("ignore:The mean gap")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 
-from tests.results.simulated import result
+from tests.stats.simulated_summaries import result
 
 GROUPS, TRIALS, GAP = 8, 100, 3.0
 SIZES = [0, 5, 10, 20, 40, 80, 160, 1000]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import interp
 from interp.engine.recipe import Recipe
 from tests import tiny
-from tests.engine.test_loading import TEXT, adapted, logits_of
+from tests.backend.test_loading import TEXT, adapted, logits_of
 
 
 def assert_is(model, network):

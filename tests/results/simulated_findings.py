@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from interp.methods.subspaces import classifying
-from tests.results.simulated import result
+from tests.stats.simulated_summaries import result
 
 LAYERS, WIDTH = 6, 12
 RECORD = {"id": "0", "clean": "a", "corrupt": "b", "answer": "c", "foil": "d"}
