@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 _NAMES = {
     "backend.sites": ["Site"],
-    "engine.edits": ["Add", "Remove"],
-    "engine.model": ["Model", "load"],
+    "edits.options": ["Add", "Remove"],
+    "loading": ["load"],
+    "model": ["Model"],
     "engine.run": ["Run"],
     "errors": ["InputError", "InterpWarning"],
     "explorer.app": ["explore"],
@@ -62,16 +63,15 @@ __all__ = sorted([*_HOMES, "datasets"])
 
 if TYPE_CHECKING:
     from interp.backend.sites import Site as Site
+    from interp.edits.options import Add as Add
+    from interp.edits.options import Remove as Remove
     from interp.edits.source import Source as Source
-    from interp.engine.edits import Add as Add
-    from interp.engine.edits import Remove as Remove
-    from interp.engine.model import Model as Model
-    from interp.engine.model import load as load
     from interp.engine.run import Run as Run
     from interp.errors import InputError as InputError
     from interp.errors import InterpWarning as InterpWarning
     from interp.explorer.app import explore as explore
     from interp.jobs.estimate import estimate as estimate
+    from interp.loading import load as load
     from interp.methods.behaviour.agreement import agreement as agreement
     from interp.methods.behaviour.run_probe import run_probe as run_probe
     from interp.methods.behaviour.score import score as score
@@ -98,6 +98,7 @@ if TYPE_CHECKING:
     from interp.methods.senses.similarity import similarity as similarity
     from interp.methods.subspaces.linear_probe import linear_probe as linear_probe
     from interp.methods.subspaces.subspace import subspace as subspace
+    from interp.model import Model as Model
     from interp.plots.export import save_figure as save_figure
     from interp.results.base import Result as Result
     from interp.results.combine import combine as combine

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from interp.backend.rendering import Text, render
 from interp.edits.branches import Branches, starts_with_lone_space
+from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.stimuli.pairs import SIDES, Pair
 
-At = str | int
 # The forms of `at` that select tokens in every answer and foil.
 IN_ANSWERS = ("all", "answer", "answer:first")
 

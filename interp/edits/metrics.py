@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
+from typing import get_args
 
 import numpy as np
 import torch
@@ -11,13 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.edits.alignment import Aligned
+from interp.edits.options import MetricChoice, NamedMetric
 from interp.engine.cells import Metric
 from interp.engine.trees import Tree, TreeBuilder
 from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES, Pair
 
-METRICS = ("logp", "prob", "prob_diff", "kl")
-MetricChoice = str | Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]] | None
+METRICS = get_args(NamedMetric)
 # One continuation: for each of its tokens, the node that predicts it and the token.
 Chain = list[tuple[int, int]]
 

@@ -9,19 +9,13 @@ import torch
 from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At, naming, other
-from interp.edits.metrics import (
-    MetricChoice,
-    build_metric,
-    read_nodes,
-    require_measurable,
-    require_metric,
-    tree_and_chains,
-)
+from interp.edits.alignment import Aligned, naming, other
+from interp.edits.fixed import Added, at_scale
+from interp.edits.metrics import build_metric, read_nodes, require_measurable, require_metric, tree_and_chains
+from interp.edits.options import At, MetricChoice
 from interp.edits.replacements import Fixed, FromRun, Replacement, Runs
 from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
-from interp.engine.edits import Add, at_scale
 from interp.engine.features import Part, through
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
@@ -65,7 +59,7 @@ class Patching:
     def doses(self) -> dict[float, "Patching"]:
         """Give the same patching at each scale of an `Add` that has a list of them. Otherwise there are none."""
         edit = self.replacement.edit if isinstance(self.replacement, Fixed) else None
-        if not isinstance(edit, Add) or not isinstance(edit.scale, list):
+        if not isinstance(edit, Added) or not isinstance(edit.scale, list):
             return {}
         return {scale: replace(self, replacement=Fixed(at_scale(edit, scale))) for scale in edit.scale}
 

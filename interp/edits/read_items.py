@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from interp.backend.rendering import Text
-from interp.edits.alignment import Aligned, At, naming, tokenise
+from interp.edits.alignment import Aligned, naming, tokenise
+from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.stimuli.pairs import SIDES, Pair

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, get_args
 
 import torch
 from jaxtyping import Float
@@ -14,18 +14,20 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.ablations import draw_donors, mean_activations, slots_of, stand_ins, with_keys
-from interp.edits.alignment import Aligned, At, naming, require_both_sides, warn_about
+from interp.edits.alignment import Aligned, naming, require_both_sides, warn_about
+from interp.edits.fixed import FixedEdit, Zero, action_at, as_fixed, called, hiding
 from interp.edits.metrics import tree_and_chains
-from interp.edits.source import OtherModel, Source, origin_of
+from interp.edits.options import At, EditFunction, NamedEdit, Replacing
+from interp.edits.other_model import OtherModel
+from interp.edits.source import Source, origin_of
 from interp.edits.swap import Swap
 from interp.engine.cells import Change, Pass, Wanted
-from interp.engine.edits import FixedEdit, Replacing, UsersFunction, Zero, action_at, as_fixed, called, hiding
 from interp.engine.features import read
 from interp.engine.route import places_in
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 
-NAMES = ("pair", "zero", "mean", "resample")
+NAMES = get_args(NamedEdit)
 
 
 class Runs(NamedTuple):
@@ -123,7 +125,7 @@ class FromRun(Replacement):
 
     source: Source = field(default_factory=Source)
     model: OtherModel | None = None
-    function: UsersFunction | None = None
+    function: EditFunction | None = None
 
     @property
     def is_mirrored(self) -> bool:
@@ -210,7 +212,7 @@ class FromRun(Replacement):
 
 
 def _by_function(
-    function: UsersFunction, site: Site, where: str, is_missing: bool, current: Tensor, source: Tensor
+    function: EditFunction, site: Site, where: str, is_missing: bool, current: Tensor, source: Tensor
 ) -> Tensor:
     site = replace(site, at=None)
     new = called(function, site, current, source)
@@ -314,7 +316,3 @@ def replacement_of(runner: Runner, replace_with: Replacing, source: Source | Non
     if fixed := as_fixed(replace_with):
         return Fixed(fixed)
     return Mean() if name == "mean" else Resample(seed)
-
-
-def ablates(replace_with: Replacing) -> bool:
-    return replace_with in NAMES[1:] if isinstance(replace_with, str) else getattr(replace_with, "_ablates", False)

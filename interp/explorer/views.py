@@ -9,12 +9,12 @@ import plotly.graph_objects as go
 from dash import html
 
 from interp.edits.alignment import Aligned
-from interp.engine.model import runner_of
 from interp.errors import InputError
 from interp.explorer import parts
 from interp.explorer.calls import Calls
 from interp.explorer.sets import AS_CLICKED, patched_side, placed
 from interp.methods.patching.sweep_panels import KEPT_OF_START, LONGEST_START
+from interp.model import runner_of
 from interp.plots import theme
 from interp.results.base import FEATURES
 from interp.results.edit_words import effect_unit

@@ -13,10 +13,10 @@ from unittest import mock
 
 import torch
 
-from interp.engine.recipe import Recipe
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.jobs.chunks import Task, do_chunk
+from interp.loading import Recipe
 from interp.results.files import Tables
 
 MOST_TRIES = 3

@@ -10,12 +10,12 @@ import pandas as pd
 
 from interp.arguments import Idle, listed, only_with
 from interp.backend.sites import as_at
-from interp.edits.alignment import Aligned, At, naming, tokenise
+from interp.edits.alignment import Aligned, naming, tokenise
+from interp.edits.options import At, ablates
 from interp.edits.read_items import tokenise_to_read
-from interp.edits.replacements import ablates
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.model import Model, runner_of
 from interp.stimuli.items import column_value
 from interp.stimuli.joins import doubtful_space
 from interp.stimuli.pair_files import read_pairs

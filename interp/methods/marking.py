@@ -13,10 +13,11 @@ from typing import Any
 from interp.backend.encoder import Encoder
 from interp.backend.sites import Site
 from interp.backend.tokenizer import Encoded
-from interp.edits.alignment import Aligned, At, other
+from interp.edits.alignment import Aligned, other
+from interp.edits.fixed import Added
+from interp.edits.options import Add, At
 from interp.edits.patching import Patching
 from interp.edits.replacements import Fixed, FromRun
-from interp.engine.edits import Add
 from interp.engine.readouts import Place
 from interp.engine.runner import Runner
 from interp.methods.behaviour.pieces import Tokenised
@@ -140,7 +141,7 @@ def mark_steering(runner: Runner, items: Sequence[Aligned], sources: Sequence[Al
     if not steering.sites:
         return mark_read(runner, item, {patching.into: ()})
     if steering.shift:
-        patching = replace(patching, replacement=Fixed(Add(0.0)))
+        patching = replace(patching, replacement=Fixed(Added(Add(0.0))))
     shown = mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
     if steering.shift and items is not sources:
         shown["shift_from"] = {"pairs": len(sources), "first": sources[0].id}

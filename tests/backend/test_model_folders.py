@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import interp
-from interp.engine.recipe import Recipe
+from interp.loading import Recipe
 from tests import tiny
 from tests.backend.test_loading import TEXT, adapted, logits_of
 

@@ -267,7 +267,7 @@ def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(r
 
     def load(name):
         assert not any(own() for own in held)
-        held.append(weakref.ref(model := interp.engine.model.load(name)))
+        held.append(weakref.ref(model := interp.loading.load(name)))
         return model
 
     monkeypatch.setattr(interp, "load", load)

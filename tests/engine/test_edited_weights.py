@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import interp
 from interp.backend import modules, multiplying, weights
-from interp.engine.recipe import Recipe
+from interp.loading import Recipe
 from tests import tiny
 from tests.backend.test_loading import TEXT
 from tests.backend.test_model_folders import assert_is

@@ -9,7 +9,6 @@ import pandas as pd
 import pyarrow as pa
 
 from interp.arguments import checked, listed
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, first_line, require_count, warn
 from interp.jobs.chunks import chunked
@@ -18,6 +17,7 @@ from interp.jobs.job import JobOptions, run_job
 from interp.jobs.progress import unseen
 from interp.methods.behaviour.run_probe_result import OwnResult
 from interp.methods.inputs import PairSource, as_items, with_columns
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.stats.statistics import columns_of_means, require_distinct
 from interp.stimuli.pairs import Pair, Pairs

@@ -17,7 +17,6 @@ from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned, naming
 from interp.edits.metrics import tree_and_chains
 from interp.engine.cells import Scored
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.jobs.chunks import chunked
@@ -25,6 +24,7 @@ from interp.jobs.job import JobOptions, run_job
 from interp.methods.behaviour.score_result import ScoreResult
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_score
+from interp.model import Model
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 from interp.stimuli.tables import FILE_PREFIX

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import checked, require_type
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import MOST_TOKENS, Runner
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.chunks import chunked
@@ -16,6 +15,7 @@ from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.behaviour.pieces import Tokenised, Windows, tokenised
 from interp.methods.behaviour.surprisal_result import SurprisalResult
 from interp.methods.marking import mark_regions
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.stimuli.formats import names_a_file
 from interp.stimuli.region_files import read_regions

@@ -7,10 +7,9 @@ from typing import Any, Unpack
 import pandas as pd
 
 from interp.arguments import checked
-from interp.edits.alignment import Aligned, At
-from interp.edits.metrics import MetricChoice
+from interp.edits.alignment import Aligned
+from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
@@ -23,6 +22,7 @@ from interp.methods.circuits.rewiring import each_wired
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
+from interp.model import Model
 from interp.results.files import Tables
 from interp.results.meta import digest
 from interp.stimuli.circuits import as_circuit

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import checked, listed, only_with
-from interp.edits.alignment import Aligned, At, tokenise
-from interp.edits.metrics import MetricChoice
+from interp.edits.alignment import Aligned, tokenise
+from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_choice, require_count
@@ -32,6 +31,7 @@ from interp.methods.patching.gradients import require_slope
 from interp.methods.patching.grid import MOST_STEPS
 from interp.methods.patching.held_out import warn_of_twins
 from interp.methods.reading.patterns import pattern_rows
+from interp.model import Model
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stats.folds import even_folds

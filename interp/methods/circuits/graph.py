@@ -16,7 +16,8 @@ from torch import Tensor
 
 from interp.backend.sites import Site
 from interp.backend.taps import Taps
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
+from interp.edits.options import At
 from interp.engine.cells import Pass, TapLists
 from interp.engine.runner import Runner
 

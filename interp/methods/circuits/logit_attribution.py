@@ -15,7 +15,6 @@ from interp.backend.wiring import Wiring, at_held_scale
 from interp.edits.alignment import Aligned, require_both_sides
 from interp.edits.patching import Patching
 from interp.engine.cells import Pass
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError
@@ -25,6 +24,7 @@ from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks
+from interp.model import Model
 from interp.results.files import Tables
 from interp.stimuli.items import Ids
 from interp.stimuli.pairs import SIDES

@@ -13,15 +13,12 @@ from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.backend.wiring import Wires
-from interp.edits.alignment import At
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target
 from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Edit, Pass, Wanted
-from interp.engine.edits import Replacing
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, places
 from interp.errors import InputError, require_choice
@@ -31,6 +28,7 @@ from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import run_grid
+from interp.model import Model
 
 PURPOSE = "Path patching"
 

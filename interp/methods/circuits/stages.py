@@ -8,7 +8,8 @@ import pandas as pd
 
 from interp.arguments import listed
 from interp.backend.sites import as_at
-from interp.edits.alignment import Aligned, At, naming, require_both_sides
+from interp.edits.alignment import Aligned, naming, require_both_sides
+from interp.edits.options import At
 from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError

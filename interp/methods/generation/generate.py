@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import pandas as pd
 
 from interp.arguments import Idle, checked
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At, tokenise
+from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import facts_of, texts_of
+from interp.edits.options import At, Replacing
 from interp.edits.patching import Target, at_each_dose, wanted_for
 from interp.edits.source import Source
 from interp.engine import decoding
 from interp.engine.cells import Edit
 from interp.engine.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.edits import Replacing
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
@@ -36,6 +35,7 @@ from interp.methods.inputs import (
     with_columns,
 )
 from interp.methods.marking import mark_steering
+from interp.model import Model, runner_of
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 from interp.seeds import stream
@@ -60,7 +60,7 @@ def generate(
     on: PairSource | None = None,
     at: At = "last",
     direction: str = "sufficiency",
-    replace_with: Replacing = "shift",
+    replace_with: Literal["shift"] | Replacing = "shift",
     scale: float = 1.0,
     steps: str = "prompt",
     max_tokens: int = 20,

@@ -14,7 +14,6 @@ from interp.backend.rendering import render
 from interp.edits.alignment import naming, other, require_both_sides, tokenise
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
@@ -22,6 +21,7 @@ from interp.jobs.job import JobOptions, run_job
 from interp.methods.generation.sample_result import SampleResult
 from interp.methods.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.methods.marking import mark_read
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.pairs import SIDES, Pair

@@ -3,21 +3,19 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At, tokenise
+from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import described, facts_of, texts_of
 from interp.edits.effects import joint_effects
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Target, at_each_dose, wanted_for
 from interp.edits.source import Source
 from interp.engine.cells import Cells
-from interp.engine.edits import Replacing
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.jobs.job import Job, JobOptions, run_job
@@ -35,6 +33,7 @@ from interp.methods.inputs import (
 from interp.methods.marking import mark_steering
 from interp.methods.patching.grid_stage import patching_chunks
 from interp.methods.patching.patch_result import PatchResult
+from interp.model import Model
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 
@@ -48,7 +47,7 @@ def steer(
     on: PairSource | None = None,
     at: At = "last",
     direction: str = "sufficiency",
-    replace_with: Replacing = "shift",
+    replace_with: Literal["shift"] | Replacing = "shift",
     scale: float = 1.0,
     steps: str = "prompt",
     metric: MetricChoice = None,

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, At, other
-from interp.edits.metrics import MetricChoice
+from interp.edits.alignment import Aligned, other
+from interp.edits.fixed import Added, Zero, unscaled
+from interp.edits.options import Add, At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target, ats_of, wanted_for
 from interp.edits.replacements import NAMES, Fixed, FromRun, replacement_of
 from interp.edits.source import Source, origin_of
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Edit
-from interp.engine.edits import Add, Replacing, Zero, unscaled
 from interp.engine.features import read
 from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
@@ -41,7 +41,7 @@ class Steering:
         sites: Sequence[Site],
         at: At,
         direction: str,
-        replace_with: Replacing,
+        replace_with: Literal["shift"] | Replacing,
         source: Source | None,
         scale: float,
         steps: str,
@@ -52,7 +52,9 @@ class Steering:
             require_choice("replace_with", replace_with, ("shift", *NAMES))
         require_choice("steps", steps, ("prompt", "every"))
         shift = isinstance(replace_with, str) and replace_with == "shift"
-        replacement = replacement_of(runner, "pair" if shift else replace_with, source, seed)
+        replacement = replacement_of(
+            runner, "pair" if isinstance(replace_with, str) and replace_with == "shift" else replace_with, source, seed
+        )
         if scale != 1 and not shift:
             remedy = "Give it to Add" if isinstance(replace_with, Add) else "Leave it out"
             raise InputError(
@@ -87,7 +89,9 @@ class Steering:
             )
         if self.shift:
             self.patching.check(runner, sources, self.sites, self.at)
-        steered = replace(self.patching, replacement=Fixed(Add(self._zeros(runner)))) if self.shift else self.patching
+        steered = (
+            replace(self.patching, replacement=Fixed(Added(Add(self._zeros(runner))))) if self.shift else self.patching
+        )
         steered.check(runner, items, self.sites, self.at)
 
     def _zeros(self, runner: Runner) -> dict[Site, np.ndarray]:
@@ -105,7 +109,7 @@ class Steering:
                 for site in dict.fromkeys(patching.placed(site, self.at) for site in self.sites):
                     shifts[site] = shifts.get(site, 0) + self._difference(target, site) / len(sources)
         added = Add(shifts, self.scale if patching.into == "corrupt" else -self.scale)
-        return replace(self, patching=replace(patching, replacement=Fixed(added)))
+        return replace(self, patching=replace(patching, replacement=Fixed(Added(added))))
 
     def _difference(self, target: Target, site: Site) -> Tensor:
         """Give the mean over the site's tokens of clean minus corrupt. A source stands for the side not patched.
@@ -132,7 +136,7 @@ class Steering:
     def vectors(self) -> dict[str, np.ndarray]:
         """By site, what is added once it is prepared, before any scale."""
         edit = self.patching.replacement.edit if isinstance(self.patching.replacement, Fixed) else None
-        if not isinstance(edit, Add):
+        if not isinstance(edit, Added):
             return {}
         return {str(site): unscaled(edit, self.patching.placed(site, self.at)).numpy() for site in self.sites}
 

@@ -14,8 +14,9 @@ import torch
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
 from interp.edits.effects import estimate_effects, measure_effects
+from interp.edits.options import At
 from interp.edits.patching import Patching, Target, at_each_dose, wanted_for
 from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Wanted

@@ -10,14 +10,12 @@ import pandas as pd
 from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
 from interp.edits.coders import described, facts_of, texts_of
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import DIRECTIONS, Patching
 from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
-from interp.engine.edits import Replacing
-from interp.engine.model import Model
 from interp.engine.selection import places
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
@@ -29,6 +27,7 @@ from interp.methods.patching.grid_stage import patching_chunks, run_grid
 from interp.methods.patching.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
 from interp.methods.patching.inactive import with_inactive
 from interp.methods.patching.localize_result import LocalizeResult
+from interp.model import Model
 from interp.results.edit_words import effect_sign
 from interp.results.files import Tables
 from interp.stats.folds import stable_folds

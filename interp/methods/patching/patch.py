@@ -8,16 +8,14 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
 from interp.edits.coders import described, facts_of, texts_of
 from interp.edits.effects import joint_effects
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target, at_each_dose, ats_of, wanted_for
 from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.engine.cells import Cells
-from interp.engine.edits import Replacing
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
@@ -26,6 +24,7 @@ from interp.methods.inputs import AT_IDLE, PATCHING_IDLE, PairSource, pairs_of, 
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
 from interp.methods.patching.patch_result import PatchResult
+from interp.model import Model
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 

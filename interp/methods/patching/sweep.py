@@ -9,16 +9,14 @@ import pandas as pd
 
 from interp.arguments import checked, only_with
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
 from interp.edits.coders import described, facts_of, texts_of
 from interp.edits.effects import measure_effects
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target, wanted_for
 from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.engine.cells import Cells
-from interp.engine.edits import Replacing
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_count
@@ -31,6 +29,7 @@ from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks, run_grid
 from interp.methods.patching.inactive import means_with_inactive
 from interp.methods.patching.sweep_result import SweepResult, by_size, in_cells
+from interp.model import Model
 from interp.results.files import Tables
 from interp.stats.statistics import means
 

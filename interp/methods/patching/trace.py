@@ -11,10 +11,10 @@ import torch
 
 from interp.arguments import checked
 from interp.edits.alignment import IN_ANSWERS, Aligned, naming
-from interp.edits.metrics import MetricChoice, tree_and_chains
+from interp.edits.metrics import tree_and_chains
+from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
 from interp.engine.cells import Edit
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_count, warn
@@ -26,6 +26,7 @@ from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import pieces
 from interp.methods.patching.sweep_result import TraceResult
+from interp.model import Model
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.pair_files import read_prompts

@@ -10,12 +10,11 @@ from interp.arguments import checked
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import facts_of, texts_of
-from interp.edits.metrics import METRICS, MetricChoice
+from interp.edits.metrics import METRICS
+from interp.edits.options import MetricChoice, Replacing
 from interp.edits.patching import Patching
 from interp.edits.replacements import NAMES, Replacement, replacement_of
 from interp.edits.source import Source
-from interp.engine.edits import Replacing
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
@@ -29,6 +28,7 @@ from interp.methods.patching.seen_items import folds_seen
 from interp.methods.patching.transfer_result import TransferResult
 from interp.methods.subspaces.stages import transfer_subspaces
 from interp.methods.subspaces.subspace_result import SubspaceResult
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.results.meta import digest, item_table
 from interp.stats.folds import fold_by_name

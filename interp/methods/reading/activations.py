@@ -9,8 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, At, naming, require_both_sides
+from interp.edits.alignment import Aligned, naming, require_both_sides
 from interp.edits.coders import places_read
+from interp.edits.options import At
 from interp.edits.read_items import tokenise_to_read
 from interp.engine.features import read
 from interp.engine.runner import Runner

@@ -6,8 +6,8 @@ from typing import Unpack
 
 from interp.arguments import checked, listed
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, At
-from interp.engine.model import Model, runner_of
+from interp.edits.alignment import Aligned
+from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.jobs.job import JobOptions, run_job
@@ -15,6 +15,7 @@ from interp.methods.inputs import SIDE_IDLE, one_position, one_text, pairs_of, w
 from interp.methods.marking import mark_one_token
 from interp.methods.reading.attention_result import AttentionResult
 from interp.methods.reading.patterns import pattern_rows
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.stimuli.pairs import Pair
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import SITES
-from interp.engine.model import FOR_MASKED, Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, InterpWarning, printable
+from interp.model import FOR_MASKED, Model, runner_of
 from interp.results.text import compact, number
 
 

@@ -6,9 +6,8 @@ from typing import Any, Unpack
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import At
 from interp.edits.coders import facts_of, texts_of
-from interp.engine.model import Model, runner_of
+from interp.edits.options import At
 from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import InputError, require_choice
 from interp.jobs.job import Job, JobOptions, run_job
@@ -17,6 +16,7 @@ from interp.methods.marking import mark_read
 from interp.methods.reading.activations import Reading
 from interp.methods.reading.collect_result import CollectResult
 from interp.methods.reading.stages import collected, reading_chunks
+from interp.model import Model, runner_of
 from interp.results.files import ARRAYS, Tables
 
 

@@ -10,14 +10,15 @@ import torch
 
 from interp.arguments import checked
 from interp.backend.lens import lens
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
 from interp.edits.metrics import tree_and_chains
-from interp.engine.model import Model, runner_of
+from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.jobs.job import JobOptions, run_job
 from interp.methods.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
 from interp.methods.marking import mark_one_token
 from interp.methods.reading.logit_lens_result import LensResult
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.stimuli.pairs import Pair
 

@@ -9,10 +9,10 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.edits.alignment import Aligned, tokenise
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import printable
 from interp.methods.inputs import PairSource, as_pairs
+from interp.model import Model, runner_of
 from interp.stimuli.pairs import SIDES
 
 MOST_SHOWN = 10

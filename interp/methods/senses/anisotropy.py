@@ -12,7 +12,6 @@ from interp.arguments import checked, listed
 from interp.backend.rendering import render_request
 from interp.engine import decoding
 from interp.engine.draws import Decoding, Draw
-from interp.engine.model import Model, runner_of
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
@@ -24,6 +23,7 @@ from interp.methods.senses import geometry
 from interp.methods.senses.anisotropy_result import AnisotropyResult
 from interp.methods.senses.rate_result import RateResult
 from interp.methods.senses.rating_prompt import REPLY_OPENING
+from interp.model import Model, runner_of
 from interp.results.files import Tables, joined
 from interp.seeds import stream
 from interp.stimuli.tables import TableLike

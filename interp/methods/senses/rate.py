@@ -13,7 +13,6 @@ from interp.backend.rendering import render_request
 from interp.edits.alignment import common_ends
 from interp.engine.decoding import generate
 from interp.engine.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.model import Model, runner_of
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
@@ -22,6 +21,7 @@ from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses import rating_prompt as prompts
 from interp.methods.senses.rate_result import RateResult
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.tables import TableLike

@@ -11,7 +11,6 @@ import pandas as pd
 from interp.arguments import Idle, checked, listed
 from interp.backend.sites import Site
 from interp.edits.coders import facts_of
-from interp.engine.model import Model, runner_of
 from interp.engine.readouts import Place, read_features, read_vectors
 from interp.engine.runner import Runner
 from interp.engine.selection import places
@@ -25,6 +24,7 @@ from interp.methods.senses.rate import rate
 from interp.methods.senses.rate_result import RateResult
 from interp.methods.senses.similarity_result import SimilarityResult
 from interp.methods.senses.word_vectors import BLEND, WordVectors, single_readings
+from interp.model import Model, runner_of
 from interp.results.files import Tables
 from interp.results.matching import matched
 from interp.results.meta import digest, item_table

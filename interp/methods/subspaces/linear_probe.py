@@ -10,8 +10,8 @@ from sklearn.base import is_classifier
 
 from interp.arguments import checked
 from interp.backend.sites import as_at
-from interp.edits.alignment import Aligned, At, require_both_sides
-from interp.engine.model import Model, runner_of
+from interp.edits.alignment import Aligned, require_both_sides
+from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_count
@@ -23,6 +23,7 @@ from interp.methods.reading.activations import Reading
 from interp.methods.reading.stages import collected, reading_chunks
 from interp.methods.subspaces import classifying
 from interp.methods.subspaces.linear_probe_result import ProbeResult
+from interp.model import Model, runner_of
 from interp.results.files import ARRAYS, Tables
 from interp.stimuli.pairs import SIDES
 

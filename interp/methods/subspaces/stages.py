@@ -10,7 +10,7 @@ import torch
 
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
-from interp.edits.metrics import MetricChoice
+from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites

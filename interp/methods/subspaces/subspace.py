@@ -11,9 +11,9 @@ import pandas as pd
 
 from interp.arguments import Idle, checked, listed, only_with
 from interp.backend.sites import as_at
-from interp.edits.alignment import Aligned, At
+from interp.edits.alignment import Aligned
+from interp.edits.options import At
 from interp.edits.patching import Patching
-from interp.engine.model import Model
 from interp.engine.runner import Runner
 from interp.engine.selection import places
 from interp.errors import InputError, require_choice, require_count, warn
@@ -25,6 +25,7 @@ from interp.methods.patching.held_out import warn_of_twins
 from interp.methods.subspaces.interchange import METHODS, Fitting, Interchanges
 from interp.methods.subspaces.stages import held_out_effects
 from interp.methods.subspaces.subspace_result import SubspaceResult, basis_name
+from interp.model import Model
 from interp.results import arrays
 from interp.results.files import ARRAYS, Tables
 from interp.stats.folds import stable_folds

@@ -1,7 +1,7 @@
 """Edits as values. These need no other run, so each can say by itself what it does at a site."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -12,16 +12,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
+from interp.edits.options import Add, EditFunction, Remove, Replacing
+from interp.edits.vectors import Vectors
 from interp.engine.cells import Change
-from interp.engine.vectors import Vectors
-from interp.errors import InputError, require_count
+from interp.errors import InputError
 
-MOST_SCALES = 1000
 Shape = tuple[int, ...]
-UsersFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
 
 
 class Action(NamedTuple):
@@ -39,8 +37,8 @@ class FixedEdit(ABC):
     # Whether it takes something away, and so is made in the clean run.
     _ablates = False
 
-    def __init__(self, vector: Any) -> None:
-        self._vectors = Vectors(vector)
+    def __init__(self, vectors: Vectors) -> None:
+        self._vectors = vectors
         self._actions: dict[tuple[Site, Shape, bool], Action] = {}
 
     @abstractmethod
@@ -67,20 +65,12 @@ class FixedEdit(ABC):
         return f"{type(self).__name__}({self._vectors})"
 
 
-class Add(FixedEdit):
-    """Add `scale` times a vector to the activation. A list of scales measures each in turn.
-
-    The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
-    """
-
+class Added(FixedEdit):
     _name = "add"
 
-    @checked()
-    def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
-        super().__init__(vector)
-        self.scale = [float(own) for own in listed("scale", scale)] if isinstance(scale, Iterable) else float(scale)
-        if isinstance(self.scale, list):
-            require_count("the number of scales", len(self.scale), most=MOST_SCALES)
+    def __init__(self, edit: Add) -> None:
+        super().__init__(edit.vectors)
+        self.scale = edit.scale
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         if isinstance(self.scale, list):
@@ -95,14 +85,8 @@ class Add(FixedEdit):
         return f"Add({self._vectors}, scale={self.scale})"
 
 
-class Remove(FixedEdit):
-    """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
-
+class Removed(FixedEdit):
     _name, _ablates = "remove", True
-
-    @checked()
-    def __init__(self, vector: Any) -> None:
-        super().__init__(vector)
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         if by_unit and len(shape) == 1:
@@ -129,7 +113,7 @@ class Zero(FixedEdit):
     _name, _ablates = "zero", True
 
     def __init__(self) -> None:
-        super().__init__(0.0)
+        super().__init__(Vectors(0.0))
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
         return Action(torch.zeros(()).expand(shape))
@@ -139,16 +123,15 @@ class Zero(FixedEdit):
         return {"replace_with": self._name}
 
 
-Replacing = str | Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | UsersFunction
-
-
 def as_fixed(replace_with: Replacing) -> FixedEdit | None:
     """Give the edit, or None where it needs another run, as a function does and any word but "zero"."""
     if isinstance(replace_with, str):
         return Zero() if replace_with == "zero" else None
-    if isinstance(replace_with, FixedEdit):
-        return replace_with
-    return None if callable(replace_with) else Set(replace_with)
+    if isinstance(replace_with, Add):
+        return Added(replace_with)
+    if isinstance(replace_with, Remove):
+        return Removed(replace_with.vectors)
+    return None if callable(replace_with) else Set(Vectors(replace_with))
 
 
 def action_at(edit: FixedEdit, site: Site, shape: Shape, swept: bool = False) -> Action:
@@ -161,13 +144,13 @@ def action_at(edit: FixedEdit, site: Site, shape: Shape, swept: bool = False) ->
     return edit._actions[key]
 
 
-def at_scale(edit: Add, scale: float) -> Add:
+def at_scale(edit: Added, scale: float) -> Added:
     scaled = copy(edit)
     scaled.scale, scaled._actions = scale, {}
     return scaled
 
 
-def unscaled(edit: Add, site: Site) -> Tensor:
+def unscaled(edit: Added, site: Site) -> Tensor:
     return edit._vectors.of(site)
 
 
@@ -187,7 +170,7 @@ def _without(basis: Float[Tensor, "rank width"], own: Tensor, values: Tensor) ->
     return (rows - rows @ basis.T @ basis).view(own.shape)
 
 
-def called(function: UsersFunction, site: Site, own: Tensor, source: Tensor) -> Tensor:
+def called(function: EditFunction, site: Site, own: Tensor, source: Tensor) -> Tensor:
     """What a user's function makes of an activation, if that has the activation's shape."""
     new: Any = function(own.clone(), source.clone())
     if not isinstance(new, Tensor | np.ndarray) or new.shape != own.shape:

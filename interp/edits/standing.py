@@ -7,8 +7,9 @@ from torch import Tensor
 
 from interp.backend.network import Network, Standing
 from interp.backend.sites import Site
+from interp.edits.fixed import Action, action_at, as_fixed, called
+from interp.edits.options import EditFunction, Replacing
 from interp.engine.cells import Change
-from interp.engine.edits import Action, Replacing, UsersFunction, action_at, as_fixed, called
 from interp.engine.features import Part, through
 from interp.errors import InputError
 
@@ -51,7 +52,7 @@ def _tap(action: Action, unit: int | None, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _require_token_by_token(function: UsersFunction, site: Site, shape: tuple[int, ...], device: torch.device) -> None:
+def _require_token_by_token(function: EditFunction, site: Site, shape: tuple[int, ...], device: torch.device) -> None:
     """Replay hands it tokens of many texts at once, and decoding one at a time."""
     own = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
     none = torch.full_like(own, torch.nan)

@@ -1,6 +1,7 @@
-"""The model that users hold."""
+"""Loading a model, for the user and again in each worker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
@@ -10,84 +11,13 @@ from interp.arguments import Idle, checked
 from interp.backend.checkpoint import Checkpoint
 from interp.backend.encoder import MASKINGS
 from interp.backend.loading import adopt, boot, is_bridge, is_in_memory
+from interp.backend.network import Standing
 from interp.backend.tokenizer import Tokenizer
-from interp.engine.edits import Replacing
-from interp.engine.run import Run
 from interp.engine.runner import Runner
-from interp.engine.selection import Sites, sites_or_kinds
-from interp.engine.standing import standing
 from interp.errors import InputError, require_choice, require_count, warn
+from interp.model import Model, runner_of
 
 CPU_CACHE_BYTES = 256 << 20
-FOR_MASKED = "score, surprisal, collect, linear_probe, similarity and anisotropy"
-
-
-class Model:
-    """A language model with its cached runs. Get one from `interp.load`."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
-    @property
-    def bridge(self) -> Any:
-        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none.
-
-        You may edit its weights in any way. To notice that, every later call reads them once.
-        """
-        network = self._runner.network
-        if network.bridge is not None:
-            network.hand_out()
-        return network.bridge
-
-    @property
-    def name(self) -> str:
-        return self._runner.network.name
-
-    @property
-    def n_layers(self) -> int:
-        return self._runner.network.n_layers
-
-    @checked()
-    @torch.inference_mode(False)
-    def run(self, text: str | Iterable[int]) -> Run:
-        """The cached forward pass of a plain text, or of token ids as they are."""
-        return Run(runner_of(self), text)
-
-    @checked()
-    @torch.inference_mode(False)
-    def edited(self, sites: Sites, replace_with: Replacing, layers: int | Iterable[int] | None = None) -> "Model":
-        """A model that shares these weights, and makes an edit at every token. This one stays as it is.
-
-        Args:
-            sites: such as "head.9.9", or kinds of site, such as "resid_post", in each of `layers`.
-            replace_with: `Add`, `Remove`, an array, "zero", or a function that treats each token by itself.
-        """
-        runner = runner_of(self)
-        edits = [standing(runner.network, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
-        return Model(runner.with_standing(edits))
-
-    def clear_cache(self) -> None:
-        """Free the memory that the cached runs take. No result depends on this."""
-        self._runner.clear()
-
-    def __repr__(self) -> str:
-        network = self._runner.network
-        edits = f", edited at {len(network.standing)} sites" if network.standing else ""
-        return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
-
-
-def runner_of(model: Model, masked: bool = False, beside: Runner | None = None) -> Runner:
-    """The way in for probes. Those that can read a `masked` model say so.
-
-    A call's second model is got `beside` its first, so that weights that they share are read only once.
-    """
-    if not isinstance(model, Model):
-        raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
-    if model._runner.network.is_masked and not masked:
-        raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
-    is_read = beside is not None and beside.network.weights is model._runner.network.weights
-    model._runner.notice_changes(read_weights=not is_read)
-    return model._runner
 
 
 @checked(
@@ -160,3 +90,53 @@ def load(
         on_gpu = network.device.type == "cuda"
         cache_bytes = torch.cuda.mem_get_info(network.device)[1] // 10 if on_gpu else CPU_CACHE_BYTES
     return Model(Runner(network, Tokenizer(network, chat, bos), engine, cache_bytes, recipe))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What makes a model again in another process, and what it must then be."""
+
+    loading: dict[str, Any]
+    standing: Sequence[Standing]
+    identity: dict[str, Any]
+
+    @classmethod
+    def of(cls, runner: Runner) -> "Recipe":
+        if runner.recipe is None or runner.network.is_hooked:
+            raise InputError(
+                "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
+            )
+        if not runner.network.is_set_up_as_loaded:
+            raise InputError(
+                "The workers load the model anew, and would miss the changes that were made to its modules or their "
+                "settings. Use one process."
+            )
+        identity, loading = _identity(runner), dict(runner.recipe)
+        if identity["engine"] == "plain":
+            loading["engine"] = "plain"
+        if runner.network.device.type != "cpu":
+            # Otherwise a worker's GPU chooses, by what it can hold.
+            loading["dtype"] = identity["dtype"]
+        # Ray shows each worker its own GPU as the first.
+        loading["device"] = loading["device"] and str(loading["device"]).partition(":")[0]
+        return cls(loading, runner.network.standing, identity)
+
+    def made(self) -> Runner:
+        model = load(**self.loading)
+        runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model, masked=True)
+        loaded = _identity(runner)
+        if loaded["dtype"] != self.identity["dtype"]:
+            raise InputError(
+                f"A worker's GPU cannot hold this model in {self.identity['dtype']}, and all of a job is done in one "
+                f'precision. Load it with dtype="{loaded["dtype"]}".'
+            )
+        if any(loaded[key] != self.identity[key] for key in ("weights", "checksum", "template")):
+            raise InputError(
+                "The workers load the model anew, and its weights differ from this one's, or its chat template does. "
+                "Use one process."
+            )
+        return runner
+
+
+def _identity(runner: Runner) -> dict[str, Any]:
+    return runner.identity() | {"checksum": runner.checksum(), "template": runner.tokenizer.template.source}

@@ -1,0 +1,83 @@
+"""The ways in which users name an edit, its positions and its metric. Importing this loads no torch."""
+
+from abc import ABC
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from interp.arguments import checked, listed
+from interp.errors import require_count
+from interp.stimuli.pairs import Pair
+
+if TYPE_CHECKING:
+    from torch import Tensor
+else:
+
+    class Tensor(ABC):  # noqa: B024
+        """Stands for `torch.Tensor`, so that an argument can be checked against it without importing torch."""
+
+        @classmethod
+        def __subclasshook__(cls, other: type) -> bool:
+            return any((base.__module__, base.__name__) == ("torch", "Tensor") for base in other.__mro__)
+
+
+MOST_SCALES = 1000
+
+
+class Add:
+    """Add `scale` times a vector to the activation. A list of scales measures each in turn.
+
+    The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
+    """
+
+    @checked()
+    def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
+        from interp.edits.vectors import Vectors
+
+        self.vectors = Vectors(vector)
+        self.scale: float | list[float]
+        if isinstance(scale, Iterable):
+            self.scale = [float(number) for number in listed("scale", scale)]
+            require_count("the number of scales", len(self.scale), most=MOST_SCALES)
+        else:
+            self.scale = float(scale)
+
+    def __repr__(self) -> str:
+        return f"Add({self.vectors}, scale={self.scale})"
+
+
+class Remove:
+    """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
+
+    @checked()
+    def __init__(self, vector: Any) -> None:
+        from interp.edits.vectors import Vectors
+
+        self.vectors = Vectors(vector)
+
+    def __repr__(self) -> str:
+        return f"Remove({self.vectors})"
+
+
+# The tokens to edit or to read, such as "last", "subject:first" or a position.
+At = str | int
+Direction = Literal["sufficiency", "necessity"]
+
+NamedEdit = Literal["pair", "zero", "mean", "resample"]
+# It gets the activation and the source's, and returns the new activation.
+EditFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
+# Every form of `replace_with`. An array, a number, a list or a dict of them is put in the activation's place.
+Replacing = NamedEdit | Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | EditFunction
+
+NamedMetric = Literal["logp", "prob", "prob_diff", "kl"]
+MetricFunction = Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]]
+MetricChoice = NamedMetric | MetricFunction | None
+
+
+def ablates(replace_with: object) -> bool:
+    """Say whether this `replace_with` takes something away. Such an edit is always made in the clean run."""
+    if isinstance(replace_with, str):
+        return replace_with in ("zero", "mean", "resample")
+    return isinstance(replace_with, Remove)

@@ -1,0 +1,101 @@
+"""The model that users hold.
+
+The options of every method mention `Model`, and the command line reads those without loading torch. So whatever
+needs torch is imported where it is used.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from interp.arguments import checked
+from interp.backend.sites import Site
+from interp.edits.options import Replacing
+from interp.errors import InputError
+
+if TYPE_CHECKING:
+    from interp.engine.run import Run
+    from interp.engine.runner import Runner
+
+FOR_MASKED = "score, surprisal, collect, linear_probe, similarity and anisotropy"
+
+
+class Model:
+    """A language model with its cached runs. Get one from `interp.load`."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+
+    @property
+    def bridge(self) -> Any:
+        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none.
+
+        You may edit its weights in any way. To notice that, every later call reads them once.
+        """
+        network = self._runner.network
+        if network.bridge is not None:
+            network.hand_out()
+        return network.bridge
+
+    @property
+    def name(self) -> str:
+        return self._runner.network.name
+
+    @property
+    def n_layers(self) -> int:
+        return self._runner.network.n_layers
+
+    @checked()
+    def run(self, text: str | Iterable[int]) -> "Run":
+        """The cached forward pass of a plain text, or of token ids as they are."""
+        import torch
+
+        from interp.engine.run import Run
+
+        with torch.inference_mode(False):
+            return Run(runner_of(self), text)
+
+    @checked()
+    def edited(
+        self,
+        sites: Site | str | Iterable[Site | str],
+        replace_with: Replacing,
+        layers: int | Iterable[int] | None = None,
+    ) -> "Model":
+        """A model that shares these weights, and makes an edit at every token. This one stays as it is.
+
+        Args:
+            sites: such as "head.9.9", or kinds of site, such as "resid_post", in each of `layers`.
+            replace_with: `Add`, `Remove`, an array, "zero", or a function that treats each token by itself.
+        """
+        import torch
+
+        from interp.edits.standing import standing
+        from interp.engine.selection import sites_or_kinds
+
+        with torch.inference_mode(False):
+            runner = runner_of(self)
+            edits = [standing(runner.network, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
+            return Model(runner.with_standing(edits))
+
+    def clear_cache(self) -> None:
+        """Free the memory that the cached runs take. No result depends on this."""
+        self._runner.clear()
+
+    def __repr__(self) -> str:
+        network = self._runner.network
+        edits = f", edited at {len(network.standing)} sites" if network.standing else ""
+        return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
+
+
+def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None) -> "Runner":
+    """The way in for probes. Those that can read a `masked` model say so.
+
+    A call's second model is got `beside` its first, so that weights that they share are read only once.
+    """
+    if not isinstance(model, Model):
+        raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
+    if model._runner.network.is_masked and not masked:
+        raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
+    is_read = beside is not None and beside.network.weights is model._runner.network.weights
+    model._runner.notice_changes(read_weights=not is_read)
+    return model._runner
