@@ -14,7 +14,7 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
-from interp.edits.options import Add, EditFunction, Remove, Replacing
+from interp.edits.options import Add, EditFunction, Remove, Replacing, vectors_of
 from interp.edits.vectors import Vectors
 from interp.engine.cells import Change
 from interp.errors import InputError
@@ -69,7 +69,7 @@ class Added(FixedEdit):
     _name = "add"
 
     def __init__(self, edit: Add) -> None:
-        super().__init__(edit.vectors)
+        super().__init__(vectors_of(edit))
         self.scale = edit.scale
 
     def _action(self, site: Site, shape: Shape, by_unit: bool) -> Action:
@@ -130,7 +130,7 @@ def as_fixed(replace_with: Replacing) -> FixedEdit | None:
     if isinstance(replace_with, Add):
         return Added(replace_with)
     if isinstance(replace_with, Remove):
-        return Removed(replace_with.vectors)
+        return Removed(vectors_of(replace_with))
     return None if callable(replace_with) else Set(Vectors(replace_with))
 
 

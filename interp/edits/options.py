@@ -13,6 +13,8 @@ from interp.stimuli.pairs import Pair
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from interp.edits.vectors import Vectors
 else:
 
     class Tensor(ABC):  # noqa: B024
@@ -36,7 +38,7 @@ class Add:
     def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
         from interp.edits.vectors import Vectors
 
-        self.vectors = Vectors(vector)
+        self._vectors = Vectors(vector)
         self.scale: float | list[float]
         if isinstance(scale, Iterable):
             self.scale = [float(number) for number in listed("scale", scale)]
@@ -45,7 +47,7 @@ class Add:
             self.scale = float(scale)
 
     def __repr__(self) -> str:
-        return f"Add({self.vectors}, scale={self.scale})"
+        return f"Add({self._vectors}, scale={self.scale})"
 
 
 class Remove:
@@ -55,10 +57,10 @@ class Remove:
     def __init__(self, vector: Any) -> None:
         from interp.edits.vectors import Vectors
 
-        self.vectors = Vectors(vector)
+        self._vectors = Vectors(vector)
 
     def __repr__(self) -> str:
-        return f"Remove({self.vectors})"
+        return f"Remove({self._vectors})"
 
 
 # The tokens to edit or to read, such as "last", "subject:first" or a position.
@@ -81,3 +83,7 @@ def ablates(replace_with: object) -> bool:
     if isinstance(replace_with, str):
         return replace_with in ("zero", "mean", "resample")
     return isinstance(replace_with, Remove)
+
+
+def vectors_of(edit: Add | Remove) -> "Vectors":
+    return edit._vectors
