@@ -82,9 +82,9 @@ def load(
     else:
         network = adopt(source, tokenizer, trust_remote_code, masking or "word")
         network.hand_out()
-    if network.is_masked and engine == "replay":
+    if not network.is_causal and engine == "replay":
         raise InputError('A masked model cannot be replayed, as every token sees all others. Use engine="auto".')
-    if masking and not network.is_masked:
+    if masking and network.is_causal:
         warn("masking= does nothing here: the model is a decoder.")
     if cache_bytes is None:
         on_gpu = network.device.type == "cuda"

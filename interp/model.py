@@ -94,7 +94,7 @@ def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None
     """
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
-    if model._runner.network.is_masked and not masked:
+    if not model._runner.network.is_causal and not masked:
         raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
     is_read = beside is not None and beside.network.weights is model._runner.network.weights
     model._runner.notice_changes(read_weights=not is_read)

@@ -104,7 +104,7 @@ def _no_site(hook: Hook) -> InputError:
 def _input_named(network: Network, index: int, hook: Hook, training: Training) -> Input:
     if hook.part in SITE_OF:
         return Input(SITE_OF[hook.part])
-    if network.is_masked:
+    if not network.is_causal:
         raise _no_site(hook)
     if hook.part == "hook_embed" and "hook_pos_embed" not in network.points:
         return Input("resid_pre")
@@ -157,7 +157,7 @@ def _by_module(layer: Layer, part: str) -> Input | None:
 
 def _can_be_centred(network: Network) -> bool:
     """TransformerLens centres the stream only where every norm would subtract its mean anyway."""
-    if network.is_masked:
+    if not network.is_causal:
         return False
     config = network.bridge.cfg
     return config.normalization_type in ("LN", "LNPre") and not config.final_rms
@@ -172,7 +172,7 @@ def _eps_of(norm: Any) -> float:
 def _value_bias(network: Network, site: Site, with_the_norms_bias: bool) -> Float[Tensor, " width"] | None:
     """Give the part of the values that is the same at every token. A head's `z` has it too, as a pattern sums to 1."""
     layer = network.layers[site.layer]
-    if network.is_masked or "v" not in layer.shapes:
+    if not network.is_causal or "v" not in layer.shapes:
         raise InputError(
             f"The autoencoder was trained with fold_value_biases, and the value bias of layer {site.layer} cannot be "
             "read. Use one that was trained without it."

@@ -35,7 +35,7 @@ def is_masked(config: Any) -> bool:
 class Encoder(Network):
     """Every token sees all others, so nothing is replayed or patched. A text's `closing` tokens are added here."""
 
-    is_masked = True
+    is_causal = False
 
     def __init__(self, model: Any, tokenizer: Any, name: str, masking: str) -> None:
         if not type(model).__name__.endswith("ForMaskedLM"):

@@ -39,7 +39,7 @@ class Network:
     The `standing` edits are made at every token of every pass, before any other.
     """
 
-    is_masked = False
+    is_causal = True
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Network:
             if isinstance(module, Columns):
                 module.settle()
         # Compatibility mode gives the bridge's parts other weights than the model's, on purpose.
-        is_processed = not self.is_masked and self.bridge.compatibility_mode
+        is_processed = self.is_causal and self.bridge.compatibility_mode
         self.weights.read(self.own_modules, [] if is_processed else self._copied_joints())
 
     def _copied_joints(self) -> list[Joint]:
@@ -112,7 +112,7 @@ class Network:
         """
         if self._mirror:
             self._mirror.follow()
-        found = list(dict.fromkeys([*(() if self.is_masked else self.bridge.modules()), *self.model.modules()]))
+        found = list(dict.fromkeys([*(() if not self.is_causal else self.bridge.modules()), *self.model.modules()]))
         if rebuilt := found != self.modules:
             self._survey(found)
         self.is_hooked = modules.has_global_hooks() or any(map(modules.is_altered, found))
@@ -123,7 +123,7 @@ class Network:
         values: list[object] = [
             self.weights.version,
             self.is_hooked,
-            self.is_masked or self.bridge.compatibility_mode,
+            not self.is_causal or self.bridge.compatibility_mode,
             modules.settings_of(self.config),
             *map(modules.settings_of, self.own_modules),
         ]

@@ -19,12 +19,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from interp.backend.anatomy import Layer
 from interp.backend.attention import Mask, Rule
-from interp.backend.experts import through_experts, through_router
 from interp.backend.lanes import stop_if_abandoned
 from interp.backend.linear import Linear, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
-from interp.backend.taps import Taps, apply_taps, tap_features, with_stream
+from interp.backend.taps import Taps, apply_taps, tap_features, through_experts, through_router, with_stream
 from interp.backend.unembedding import Unembedding
 from interp.backend.whole import after_unembedding
 

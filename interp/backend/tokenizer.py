@@ -47,7 +47,7 @@ class Encoded:
 class Tokenizer:
     def __init__(self, network: Network, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = network.tokenizer
-        self._tells_words = network.is_masked
+        self._tells_words = not network.is_causal
         # The id of the mask, which only a masked model has.
         self.mask: int | None = network.mask if isinstance(network, Encoder) else None
         if isinstance(network, Encoder):

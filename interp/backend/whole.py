@@ -10,10 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.backend.experts import through_experts, through_router
 from interp.backend.modules import swapped, unwrapped, users_hooks, with_users_hooks, without_users_hooks
 from interp.backend.network import Network
-from interp.backend.taps import Misshapen, Taps, apply_taps, tap_features, with_stream
+from interp.backend.taps import Misshapen, Taps, apply_taps, tap_features, through_experts, through_router, with_stream
 from interp.errors import InputError, warn
 
 # The sites that lie outside the blocks.

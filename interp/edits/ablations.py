@@ -14,7 +14,6 @@ from interp.edits.options import At
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Pass, Wanted
 from interp.engine.features import read
-from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.seeds import stream
 

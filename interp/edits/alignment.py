@@ -338,7 +338,7 @@ def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False,
         for text in texts.values():
             runner.require_fits(text.longest, pair.where)
         # A masked model predicts no token from the one before it, so it has no space to step over.
-        sides = () if runner.network.is_masked else SIDES
+        sides = SIDES if runner.network.is_causal else ()
         lone_spaces = frozenset(side for side in sides if starts_with_lone_space(runner.tokenizer, texts[side]))
         items.append(Aligned(pair, texts, *common_ends(clean.ids, corrupt.ids), is_open, lone_spaces))
     warn_about(

@@ -93,7 +93,7 @@ def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
         warn(f"The basis was trained on {site.basis.hook}, and is used at {site}.")
     wanted = site.basis.training.has_bos
     # Configs say that a BOS was put first even for models that have none.
-    can_follow = not runner.network.is_masked and (not wanted or runner.tokenizer.defines_bos)
+    can_follow = runner.network.is_causal and (not wanted or runner.tokenizer.defines_bos)
     if wanted is not None and can_follow and wanted != bool(runner.tokenizer.bos):
         warn(f"The basis was trained {'with' if wanted else 'without'} a BOS. Load the model with bos={wanted}.")
     if not explained >= POOR:

@@ -23,7 +23,7 @@ from interp.edits.source import Source, origin_of
 from interp.edits.swap import Swap
 from interp.engine.cells import Change, Pass, Wanted
 from interp.engine.features import read
-from interp.engine.route import places_in
+from interp.engine.route import locations_in
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 
@@ -180,7 +180,7 @@ class FromRun(Replacement):
     def donors(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
         if self.model is None and self.source.layer is None:
             return None
-        places = places_in(runner.network, wanted)
+        places = locations_in(runner.network, wanted)
         if self.source.layer is not None:
             places = {(name, self.source.layer) for name, _ in places}
         elif self.model:

@@ -2,14 +2,15 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 
 from interp.backend.devices import free_memory
 from interp.backend.network import Network
+from interp.errors import InputError, NotFinite
 
 # On a CPU, larger batches fall out of the caches and run no faster.
 MOST_CPU_ROWS = 768
@@ -88,3 +89,36 @@ def a_few_at_a_time(pairs: Sequence[Thing]) -> list[Sequence[Thing]]:
 def texts_that_fit(rows: int, length: int = 1) -> int:
     """A backward pass keeps every layer's activations, so with gradients a batch has a quarter of the `rows`."""
     return max(rows // (4 if torch.is_grad_enabled() else 1) // length, 1)
+
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+
+class Shrinking(Protocol):
+    def shrink(self) -> bool: ...
+
+
+def in_parts(work: Callable[[Sequence[Item]], Done], runner: Shrinking, items: Sequence[Item]) -> Iterator[Done]:
+    """What `work` gives for all the items at once, or else for consecutive parts of them."""
+    try:
+        done = work(items)
+    except NotFinite as error:
+        if len(items) == 1:
+            raise InputError(f"{getattr(items[0], 'where', 'In one of the texts')}: {error}") from None
+    except (MemoryError, RuntimeError) as error:
+        if not out_of_memory(error) or not (runner.shrink() or len(items) > 1):
+            raise
+    else:
+        yield done
+        return
+    # Outside the handlers, so that the failed attempt's tensors are freed.
+    half = len(items) // 2
+    for part in filter(None, (items[:half], items[half:])):
+        yield from in_parts(work, runner, part)
+
+
+def out_of_memory(error: Exception) -> bool:
+    # On the CPU and on MPS, torch raises a plain RuntimeError.
+    words = ("can't allocate memory", "out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)

@@ -16,7 +16,7 @@ from interp.backend.tokenizer import Tokenizer
 from interp.backend.unembedding import described
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
 from interp.engine.cells import Activations, Scored, Wanted
-from interp.engine.route import Route, places_in
+from interp.engine.route import Route, locations_in
 from interp.engine.routing import Routing
 from interp.engine.trees import Tree
 
@@ -77,7 +77,7 @@ class Masked:
         return list(values.split([text.stop - text.start for text in texts]))
 
     def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
-        places = sorted(places_in(self.encoder, wanted) - {("final", 0)})
+        places = sorted(locations_in(self.encoder, wanted) - {("final", 0)})
         for place in places:
             self.encoder.require(Site(*place))
         closed = [self._closed(tree.tokens) for tree in trees]

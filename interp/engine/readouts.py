@@ -10,22 +10,22 @@ from torch import Tensor
 from interp.backend.sites import Site
 from interp.engine.cells import Activations
 from interp.engine.features import read
-from interp.engine.route import places_in
+from interp.engine.route import locations_in
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 
 # A text's tokens, and the positions whose vectors are averaged.
-Place = tuple[tuple[int, ...], tuple[int, ...]]
+TokenSpan = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @torch.no_grad()
-def read_vectors(runner: Runner, places: Sequence[Place]) -> Float[np.ndarray, "place readout d_model"]:
+def read_vectors(runner: Runner, places: Sequence[TokenSpan]) -> Float[np.ndarray, "place readout d_model"]:
     """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass per distinct text."""
     wanted: dict[tuple[int, ...], set[int]] = {}
     for ids, positions in places:
         wanted.setdefault(ids, set()).update(positions)
     nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
-    route, stream = runner.route, places_in(runner.network, ["resid_post"])
+    route, stream = runner.route, locations_in(runner.network, ["resid_post"])
     cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), stream))}
     found = {ids: _streams(run.activations)[:, nodes[ids]] for ids, run in cached.items()}
     rest = [ids for ids in nodes if ids not in cached]
@@ -51,7 +51,7 @@ def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
 
 @torch.no_grad()
 def read_features(
-    runner: Runner, places: Sequence[Place], sites: Sequence[Site]
+    runner: Runner, places: Sequence[TokenSpan], sites: Sequence[Site]
 ) -> Float[np.ndarray, "place site feature"]:
     """The mean of each place's tokens' features. A basis with fewer than the largest is padded with zeros."""
     trees = [runner.line_to(ids, positions[-1]) for ids, positions in places]

@@ -18,11 +18,11 @@ from interp.backend.stack import Stack
 from interp.backend.taps import Taps
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
 from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, writing
-from interp.engine.decoders import Decoder, ReplayDecoder
+from interp.engine.decoding.decoders import Decoder, ReplayDecoder
 from interp.engine.layout import only_reads
 from interp.engine.measuring import Measured, measure, read
 from interp.engine.plan import Plan
-from interp.engine.route import places_in
+from interp.engine.route import locations_in
 from interp.engine.trees import Tree, merged, overlaps
 from interp.engine.whole import Whole
 
@@ -116,7 +116,7 @@ class Replay:
         return self._each_tree(trees, run)
 
     def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
-        places = places_in(self.network, [*wanted, "resid_post"])
+        places = locations_in(self.network, [*wanted, "resid_post"])
         # A cell that joins in the MLP is spared attention, and takes its output from here.
         spared = {layer for site, layer in places if site in ("resid_mid", "router", "expert", "neuron", "mlp_out")}
         places |= {("attn_out", layer) for layer in spared.intersection(self.network.layers_with("attn_out"))}
@@ -131,7 +131,7 @@ class Replay:
         return [Pass(tree, own, edits) for tree, own in zip(trees, found, strict=True)]
 
     def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
-        places = places_in(self.network, wanted)
+        places = locations_in(self.network, wanted)
         deepest = self.network.n_layers if ("final", 0) in places else max(layer for _, layer in places)
 
         def run(tree: Tree, members: dict[int, list[int]]) -> list[Activations]:

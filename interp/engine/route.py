@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.taps import Taps
 from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted
-from interp.engine.decoders import Decoder
+from interp.engine.decoding.decoders import Decoder
 from interp.engine.plan import CellNumbers, Plan
 from interp.engine.trees import Tree
 
@@ -58,7 +58,7 @@ class Route(Protocol):
     ) -> Decoder: ...
 
 
-def places_in(network: Network, wanted: Wanted) -> set[tuple[str, int]]:
+def locations_in(network: Network, wanted: Wanted) -> set[tuple[str, int]]:
     return {
         place
         for own in wanted

@@ -10,10 +10,10 @@ from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.backend.tokenizer import Tokenizer
 from interp.backend.wiring import TRACED, Wiring
-from interp.engine.checks import Trial, Verdict
+from interp.engine.batching import out_of_memory
 from interp.engine.replay import Replay
-from interp.engine.retries import out_of_memory
 from interp.engine.route import Route
+from interp.engine.selfcheck import Trial, Verdict
 from interp.engine.whole import Whole
 from interp.errors import InputError, first_line, warn
 

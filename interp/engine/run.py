@@ -12,9 +12,9 @@ from interp.backend.sites import SITES, Site
 from interp.backend.weights import are_unchanged
 from interp.backend.whole import whole_logits
 from interp.engine.cells import Pass
-from interp.engine.checks import logits_of
 from interp.engine.replay import Replay
 from interp.engine.runner import Runner
+from interp.engine.selfcheck import logits_of
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
 from interp.stimuli.token_ids import as_ids

@@ -10,16 +10,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.encoder import Encoder
-from interp.backend.multiplying import PACKS
+from interp.backend.linear import PACKS
 from interp.backend.network import Network, Standing
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.cache import PassCache
 from interp.engine.cells import Cells, Edit, Pass, Scored, Wanted
-from interp.engine.checks import logits_of
 from interp.engine.masked import MaskedRouting
 from interp.engine.plan import Plan
-from interp.engine.route import Route, places_in
+from interp.engine.route import Route, locations_in
 from interp.engine.routing import Routing
+from interp.engine.selfcheck import logits_of
 from interp.engine.trees import Tree
 from interp.errors import InputError, NotFinite
 
@@ -34,7 +34,7 @@ class Runner:
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer
-        self.routing = (MaskedRouting if network.is_masked else Routing)(network, tokenizer, engine)
+        self.routing = (MaskedRouting if not network.is_causal else Routing)(network, tokenizer, engine)
         self.cache = PassCache(cache_bytes)
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
@@ -148,7 +148,7 @@ class Runner:
 
     @torch.no_grad()
     def passes(self, trees: Sequence[Tree], wanted: Wanted = ()) -> list[Pass]:
-        route, places = self.route, places_in(self.network, wanted)
+        route, places = self.route, locations_in(self.network, wanted)
         found = {tree: self.cache.get(tree, places) for tree in trees}
         self.cache.release()
         missing = [tree for tree, cached in found.items() if cached is None]
@@ -191,7 +191,7 @@ class Runner:
 
     def line_to(self, ids: Sequence[int], last: int) -> Tree:
         """What must be run to read a text up to a position. In a decoder, the later tokens cannot change that."""
-        return Tree.line(ids if self.network.is_masked else ids[: last + 1])
+        return Tree.line(ids if not self.network.is_causal else ids[: last + 1])
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:

@@ -62,7 +62,7 @@ def bases_in(basis: Any) -> Bases:
     return {layer if layer is None else int(layer): Basis.of(given) for layer, given in basis.items()}
 
 
-def places(
+def sites_in_layers(
     runner: Runner, sites: str | Iterable[str], layers: int | Iterable[int] | None, basis: Any = None
 ) -> list[Site]:
     """Each kind of site in each layer: by default, in every layer that has it, or that the basis is for."""

@@ -21,9 +21,9 @@ from interp.backend.unembedding import described
 from interp.backend.whole import whole_logits
 from interp.engine.batching import rows_that_fit, texts_that_fit
 from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, along, writing
-from interp.engine.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
+from interp.engine.decoding.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
 from interp.engine.plan import NEVER, CellNumbers, Plan
-from interp.engine.route import places_in
+from interp.engine.route import locations_in
 from interp.engine.trees import Tree
 
 
@@ -90,7 +90,7 @@ class Whole:
             yield from zip(batch, self._logits([texts[index] for index in batch]), strict=True)
 
     def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
-        places = places_in(self.network, [*wanted, ("resid_pre", 0), ("final", 0)])
+        places = locations_in(self.network, [*wanted, ("resid_pre", 0), ("final", 0)])
         paths = [(number, path) for number, tree in enumerate(trees) for path in tree.paths]
         kept: list[Activations] = [{site: {} for site, _ in places} for _ in trees]
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from interp.engine.retries import in_parts
+from interp.engine.batching import in_parts
 from interp.engine.runner import Runner
 from interp.results.files import Tables, joined
 

@@ -18,7 +18,7 @@ from interp.edits.fixed import Added
 from interp.edits.options import Add, At
 from interp.edits.patching import Patching
 from interp.edits.replacements import Fixed, FromRun
-from interp.engine.readouts import Place
+from interp.engine.readouts import TokenSpan
 from interp.engine.runner import Runner
 from interp.methods.behaviour.pieces import Tokenised
 from interp.methods.generation.steering import Steering
@@ -66,7 +66,7 @@ def shown_as(id: str, lines: Mapping[str, list[Token]]) -> Shown:
     return {"id": id, "lines": [{"label": label, "tokens": tokens} for label, tokens in lines.items()]}
 
 
-def mark_places(runner: Runner, id: str, places: Mapping[str, Place]) -> Shown:
+def mark_places(runner: Runner, id: str, places: Mapping[str, TokenSpan]) -> Shown:
     """Mark the tokens that are read in some texts of token ids, which are given by their labels."""
     lines = {
         label: mark_text(runner, runner.tokenizer.from_ids(ids), {"read": positions})

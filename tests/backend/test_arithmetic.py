@@ -5,9 +5,8 @@ import torch
 from torch.nn import functional
 
 import interp
-from interp.backend import multiplying
-from interp.backend.linear import Linear, tanh_gelu
-from interp.backend.multiplying import MULTIPLIES, PACKS, on_onednn, widened
+from interp.backend import linear
+from interp.backend.linear import MULTIPLIES, PACKS, Linear, on_onednn, tanh_gelu, widened
 from interp.backend.unembedding import Unembedding
 from tests import tiny
 from tests.items import PROMPTS
@@ -43,9 +42,9 @@ X86, AMD = {"avx2": True}, {"avx2": True, "sse4a": True}
     ],
 )
 def test_each_processor_gets_its_fastest_multiplies(cpu, expected):
-    found = multiplying.multiplies_for(cpu, has_onednn=True)
+    found = linear.multiplies_for(cpu, has_onednn=True)
     assert tuple(map(found.get, (torch.float32, torch.bfloat16, torch.float16))) == expected
-    assert on_onednn not in multiplying.multiplies_for(cpu, has_onednn=False).values()
+    assert on_onednn not in linear.multiplies_for(cpu, has_onednn=False).values()
 
 
 @pytest.fixture
@@ -72,7 +71,7 @@ def test_a_multiply_and_its_gradient_are_rounded_once_before_and_after_packing(m
     weight, bias, pull = LAYOUTS[layout]().to(dtype), torch.randn(24, dtype=dtype), torch.randn(19, 24, dtype=dtype)
     own = Linear(weight, bias)
     with PACKS.for_a_job():
-        for _ in range(multiplying.USES_BEFORE_PACKING + 2):
+        for _ in range(linear.USES_BEFORE_PACKING + 2):
             x = torch.randn(19, 16, dtype=dtype, requires_grad=True)
             (out := own(x)).backward(pull)
             torch.testing.assert_close(out, functional.linear(x.double(), weight.double(), bias.double()).to(dtype))
@@ -80,7 +79,7 @@ def test_a_multiply_and_its_gradient_are_rounded_once_before_and_after_packing(m
 
 
 def test_a_weight_is_widened_in_parts(monkeypatch):
-    monkeypatch.setattr(multiplying, "WIDENED_VALUES", 1)
+    monkeypatch.setattr(linear, "WIDENED_VALUES", 1)
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((9, 16), (600, 16), (600,)))
     expected = functional.linear(x.double(), weight.double(), bias.double())
     torch.testing.assert_close(widened(x, weight, bias), expected.bfloat16())
@@ -100,9 +99,9 @@ def test_a_packed_weight_does_not_outlive_its_job(packings):
 
 @needs_onednn
 def test_only_weights_that_are_used_often_are_packed_and_only_into_a_share_of_the_memory(packings, monkeypatch):
-    monkeypatch.setattr(multiplying, "free_memory", lambda _: 8 * 4 * 16 * 30)
+    monkeypatch.setattr(linear, "free_memory", lambda _: 8 * 4 * 16 * 30)
     with PACKS.for_a_job():
-        for outputs, uses in ((8, multiplying.USES_BEFORE_PACKING), (24, 10), (12, 10), (6, 10)):
+        for outputs, uses in ((8, linear.USES_BEFORE_PACKING), (24, 10), (12, 10), (6, 10)):
             own = Linear(torch.randn(outputs, 16), None)
             for _ in range(uses):
                 own(torch.randn(8, 16))
@@ -141,7 +140,7 @@ def test_a_sweep_is_the_same_with_either_library(monkeypatch, packings, family):
         tiny.model(family).clear_cache()
         return interp.sweep(tiny.model(family), PROMPTS, ["resid_pre", "v"]).table["metric_patched"]
 
-    monkeypatch.setattr(multiplying, "USES_BEFORE_PACKING", 1)
+    monkeypatch.setattr(linear, "USES_BEFORE_PACKING", 1)
     packed = swept()
     monkeypatch.delitem(MULTIPLIES, torch.float32)
     assert packings

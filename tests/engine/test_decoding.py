@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from interp.engine.decoding import generate
-from interp.engine.draws import Decoding, Draw, choose
+from interp.engine.decoding.draws import Decoding, Draw, choose
+from interp.engine.decoding.generate import continue_draws
 from interp.seeds import stream
 from tests import loops, tiny
 
@@ -15,7 +15,7 @@ TEXTS = ("When Kevin and Laura went to the store", "Dan gave", "A")
 
 def written(family, texts, decoding, engine="auto", finished=lambda tokens: False):
     draws = [Draw(tuple(loops.encode(family, text)), stream(0, text, n)) for text in texts for n in range(2)]
-    generate(tiny.model(family, engine)._runner, draws, decoding, finished)
+    continue_draws(tiny.model(family, engine)._runner, draws, decoding, finished)
     return draws
 
 

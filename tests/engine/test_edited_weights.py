@@ -11,7 +11,7 @@ import transformers as hf
 from torch.nn.utils import prune
 
 import interp
-from interp.backend import modules, multiplying, weights
+from interp.backend import linear, modules, weights
 from interp.loading import Recipe
 from tests import tiny
 from tests.backend.test_loading import TEXT
@@ -153,7 +153,7 @@ def test_edits_to_a_joint_projection_and_to_its_copy_that_differ_are_refused():
 
 
 def test_an_edit_counts_between_the_calls_of_ones_own_probe(monkeypatch):
-    monkeypatch.setattr(multiplying, "USES_BEFORE_PACKING", 0)
+    monkeypatch.setattr(linear, "USES_BEFORE_PACKING", 0)
     expected = tiny.random_network()
 
     def distances(model, chunk):

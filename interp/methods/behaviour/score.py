@@ -86,7 +86,7 @@ def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool
     rows, tokens, words = [], [], []
     for index, item in enumerate(items):
         logprobs = {side: next(found) for side in SIDES}
-        if not runner.network.is_masked:
+        if runner.network.is_causal:
             # The shared start is one computation, whichever batches the two sides were in.
             logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
         clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)

@@ -85,7 +85,7 @@ def _as_regions(source: Any) -> Regions:
 
 
 def _require_spaces(runner: Runner, passages: Regions) -> None:
-    if runner.network.is_masked:
+    if not runner.network.is_causal:
         raise InputError('A masked model sees where a word ends, so correction="space" has no meaning for it.')
     later = [own for text in passages for own in [piece for piece in text.pieces if piece.text][1:]]
     if later and not any(piece.join[:1].isspace() for piece in later):

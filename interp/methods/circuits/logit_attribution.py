@@ -16,7 +16,7 @@ from interp.edits.alignment import Aligned, require_both_sides
 from interp.edits.patching import Patching
 from interp.engine.cells import Pass
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import JobOptions, run_job
 from interp.methods.circuits.logit_attribution_result import AttributionResult
@@ -51,10 +51,10 @@ def logit_attribution(model: Model, pairs: PairSource, **job: Unpack[JobOptions]
     # A layer without heads, such as a recurrent mixer, counts as a whole.
     headless = sorted(set(range(network.n_layers)) - set(network.layers_with("head")))
     parts = [
-        *(places(runner, "head", None) if len(headless) < network.n_layers else []),
-        *(places(runner, "attn_out", headless) if headless else []),
+        *(sites_in_layers(runner, "head", None) if len(headless) < network.n_layers else []),
+        *(sites_in_layers(runner, "attn_out", headless) if headless else []),
     ]
-    grid = Grid([*parts, *places(runner, "mlp_out", None)], "last", Patching("sufficiency"))
+    grid = Grid([*parts, *sites_in_layers(runner, "mlp_out", None)], "last", Patching("sufficiency"))
     task, chunks = partial(_attribute, grid=grid), patching_chunks(items, lambda item: 1)
     cells = sum(grid.size(runner.network, item) for item in items)
     shown = mark_item(runner, items[0], {side: {"read": [items[0].last(side)]} for side in SIDES})

@@ -20,7 +20,7 @@ from interp.edits.source import Source
 from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
-from interp.engine.selection import as_sites, places
+from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
 from interp.jobs.job import JobOptions, run_job
 from interp.methods.circuits.path_patch_result import PathResult
@@ -73,7 +73,9 @@ def path_patch(
     earlier = {
         kind: [layer for layer in network.layers_with(kind) if layer < below] for kind in listed("senders", senders)
     }
-    chosen = [site for kind, layers in earlier.items() for site in places(runner, kind, layers or range(below))]
+    chosen = [
+        site for kind, layers in earlier.items() for site in sites_in_layers(runner, kind, layers or range(below))
+    ]
     grid = Paths(chosen, as_at(at), patching, receivers=tuple(heads))
     grid.check(runner, items)
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}

@@ -13,9 +13,8 @@ from interp.edits.coders import facts_of, texts_of
 from interp.edits.options import At, Replacing
 from interp.edits.patching import Target, at_each_dose, wanted_for
 from interp.edits.source import Source
-from interp.engine import decoding
 from interp.engine.cells import Edit
-from interp.engine.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
@@ -141,7 +140,7 @@ def _continue(
 
     def write(some: Sequence[Aligned], *edits: Sequence[Edit]) -> list[str]:
         draws = list(map(new_draw, some))
-        decoding.generate(runner, draws, how, lambda tokens: tokens[-1] in ends, *edits)
+        continue_draws(runner, draws, how, lambda tokens: tokens[-1] in ends, *edits)
         return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
 
     def steered(targets: Sequence[Target]) -> pd.DataFrame:

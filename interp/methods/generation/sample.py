@@ -12,8 +12,8 @@ import pandas as pd
 from interp.arguments import checked
 from interp.backend.rendering import render
 from interp.edits.alignment import naming, other, require_both_sides, tokenise
-from interp.engine.decoding import generate
-from interp.engine.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
@@ -143,7 +143,7 @@ def _draw_distinct(
             numbers = range(source.drawn, min(source.drawn + needed, max_draws))
             batch += [(source, i, source.draw(seed, i)) for i in numbers]
             source.drawn = numbers.stop
-        generate(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
+        continue_draws(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
         for source, number, draw in batch:
             text = tokenizer.decode_after([t for t in draw.tokens if t not in tokenizer.end_markers])
             turn = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()

@@ -15,10 +15,9 @@ from interp.edits.options import Add, At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target, ats_of, wanted_for
 from interp.edits.replacements import NAMES, Fixed, FromRun, replacement_of
 from interp.edits.source import Source, origin_of
-from interp.engine.batching import a_few_at_a_time
+from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import Edit
 from interp.engine.features import read
-from interp.engine.retries import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 

@@ -16,7 +16,7 @@ from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import DIRECTIONS, Patching
 from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
@@ -75,7 +75,7 @@ def localize(
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
     patching = Patching("sufficiency", replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = grid_of(places(runner, sites, layers, basis), as_at(at), patching, method)
+    grid = grid_of(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, method)
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
     require_choice("rank_on", rank_on, ("all", "first"))

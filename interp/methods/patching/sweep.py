@@ -18,7 +18,7 @@ from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
@@ -79,7 +79,7 @@ def sweep(
     runner, items = prepare(model, pairs)
     network = runner.network
     patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = grid_of(places(runner, sites, layers, basis), as_at(at), patching, method, steps, window)
+    grid = grid_of(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, method, steps, window)
     require_count("verify", verify, least=0)
     if verify and method == "exact":
         raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')

@@ -16,7 +16,7 @@ from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
 from interp.engine.cells import Edit
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import Task, chunked
 from interp.jobs.estimate import DRY_RUN
@@ -62,7 +62,9 @@ def trace(
     require_count("draws", draws)
     if not noise > 0:
         raise InputError(f"noise must be above 0, not {noise}.")
-    grid = Grid(places(runner, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window)
+    grid = Grid(
+        sites_in_layers(runner, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window
+    )
     given, items = pairs_of(items), [_noised_in(item, span) for item in items]
     grid.check(runner, items)
 

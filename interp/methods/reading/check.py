@@ -34,7 +34,7 @@ class Check:
 def check(model: Model) -> Check:
     """Try the model on a short text: its route and why, its sites, and their distance from whole passes."""
     runner = runner_of(model, masked=True)
-    if runner.network.is_masked:
+    if not runner.network.is_causal:
         rows = [
             {
                 "site": site,

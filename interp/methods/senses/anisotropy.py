@@ -10,8 +10,8 @@ import pandas as pd
 
 from interp.arguments import checked, listed
 from interp.backend.rendering import render_request
-from interp.engine import decoding
-from interp.engine.draws import Decoding, Draw
+from interp.engine.decoding.draws import Decoding, Draw
+from interp.engine.decoding.generate import continue_draws
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
@@ -75,7 +75,7 @@ def anisotropy(
         require_choice("correction", name, geometry.CORRECTIONS)
     require_count("pairs", pairs, least=2)
     require_count("generate", generate, least=0)
-    if generate and runner.network.is_masked:
+    if generate and not runner.network.is_causal:
         raise InputError("A masked model writes nothing, so generate= needs a decoder.")
     if pairs > MOST_PAIRS:
         raise InputError(f"{pairs:,} pairs are more than the limit of {MOST_PAIRS:,}.")
@@ -168,7 +168,7 @@ def _draw(lengths: list[int], pairs: int, seed: int) -> tuple[pd.DataFrame, list
 def _read(runner: Runner, texts: Sequence[_Text], generate: int, seed: int) -> Tables:
     if generate:
         draws = [Draw(text.ids, stream(seed, text.ids)) for text in texts]
-        decoding.generate(runner, draws, Decoding(generate), lambda tokens: tokens[-1] in runner.tokenizer.end_markers)
+        continue_draws(runner, draws, Decoding(generate), lambda tokens: tokens[-1] in runner.tokenizer.end_markers)
         texts = [_Text((*t.ids, *draw.tokens), len(t.ids), t.picks) for t, draw in zip(texts, draws, strict=True)]
     picks = [(text, number, along) for text in texts for number, along in text.picks]
     places = [(text.ids, (text.start + int(along * (len(text.ids) - text.start)),)) for text, _, along in picks]

@@ -11,8 +11,8 @@ from scipy.special import logsumexp, softmax
 from interp.arguments import Idle, checked
 from interp.backend.rendering import render_request
 from interp.edits.alignment import common_ends
-from interp.engine.decoding import generate
-from interp.engine.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
@@ -104,7 +104,7 @@ def _written(
         line = "\n" in tokenizer.label(tokens[-1]) and prompts.RATING_LINE.search(tokenizer.decode(tokens))
         return bool(line and line[1])
 
-    generate(runner, draws, decoding, finished)
+    continue_draws(runner, draws, decoding, finished)
     rows = []
     for index, (pair, text, draw) in enumerate(zip(pairs, requests, draws, strict=True)):
         written = [token for token in draw.tokens if token not in tokenizer.end_markers]

@@ -11,9 +11,9 @@ import pandas as pd
 from interp.arguments import Idle, checked, listed
 from interp.backend.sites import Site
 from interp.edits.coders import facts_of
-from interp.engine.readouts import Place, read_features, read_vectors
+from interp.engine.readouts import TokenSpan, read_features, read_vectors
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
@@ -67,7 +67,7 @@ def similarity(
     for name in readings:
         word_readings.require_reading(name)
     require_choice("multi_token", multi_token, ("mean", "first", "last", "drop"))
-    coded = [] if basis is None else places(runner, "resid_post", layers, basis)
+    coded = [] if basis is None else sites_in_layers(runner, "resid_post", layers, basis)
     if coded and BLEND in readings:
         raise InputError("The blend averages bands of layers, so it has no basis. Choose single readings.")
     if multi_token == "drop":
@@ -79,7 +79,7 @@ def similarity(
     single = single_readings(readings)
     read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
     read = [word_readings.narrowed(own, multi_token) for own in read]
-    _warn_of_blind_spots(read, len(pairs), runner.network.is_masked)
+    _warn_of_blind_spots(read, len(pairs), not runner.network.is_causal)
 
     numbers = {place: n for n, place in enumerate(sorted({place for r in read for place in r.places or ()}))}
     links = pd.DataFrame(
@@ -135,7 +135,7 @@ def _marked(runner: Runner, read: Sequence[word_readings.Reading]) -> Shown | No
     return None
 
 
-def _vectors(runner: Runner, texts: Sequence[list[Place]], coded: Sequence[Site]) -> Tables:
+def _vectors(runner: Runner, texts: Sequence[list[TokenSpan]], coded: Sequence[Site]) -> Tables:
     wanted = [place for text in texts for place in text]
     vectors = read_features(runner, wanted, coded) if coded else read_vectors(runner, wanted)
     return {"vectors": pd.DataFrame({"vector": geometry.to_cells(vectors)})}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from interp.backend.rendering import render_request
 from interp.backend.tokenizer import Encoded
-from interp.engine.readouts import Place
+from interp.engine.readouts import TokenSpan
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.methods.senses.rating_prompt import copy_starts, fill, unknown_fields
@@ -45,7 +45,7 @@ class Reading:
 
     pair: WordPair
     name: str
-    places: tuple[Place, Place] | None
+    places: tuple[TokenSpan, TokenSpan] | None
 
 
 def require_reading(name: str) -> None:

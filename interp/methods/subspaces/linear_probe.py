@@ -13,7 +13,7 @@ from interp.backend.sites import as_at
 from interp.edits.alignment import Aligned, require_both_sides
 from interp.edits.options import At
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, as_items, column_of, with_columns
@@ -59,7 +59,7 @@ def linear_probe(
     if label is None:
         require_both_sides(pairs, "a probe without label=")
     sides = SIDES if label is None else SIDES[:1]
-    readings = [Reading(places(runner, sites, layers), as_at(at), side, pooled=True) for side in sides]
+    readings = [Reading(sites_in_layers(runner, sites, layers), as_at(at), side, pooled=True) for side in sides]
     read, *_ = (reading.items(runner, pairs) for reading in readings)
     labels = np.array(np.repeat(sides, len(pairs)).tolist() if label is None else column_of(pairs, label), dtype=object)
     groups = np.array([pair.group for pair in pairs] * len(sides), dtype=object)

@@ -15,7 +15,7 @@ from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.edits.patching import Patching
 from interp.engine.runner import Runner
-from interp.engine.selection import places
+from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, column_of, pairs_of, prepare
@@ -69,7 +69,7 @@ def subspace(
     """
     runner, items = prepare(model, pairs)
     ats = listed("at", list(map(as_at, listed("at", at))))
-    chosen = [replace(site, at=own) for own in ats for site in places(runner, sites, layers)]
+    chosen = [replace(site, at=own) for own in ats for site in sites_in_layers(runner, sites, layers)]
     require_choice("method", method, METHODS)
     require_count(
         "rank",

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.attention import StepAttention
 from interp.backend.network import Network
 from interp.backend.stack import Stack
-from interp.backend.step_attention import StepAttention
 from interp.backend.whole import next_logits
 from interp.engine.cells import Edit, Pass, along, writing
 from interp.errors import InputError

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
+from interp.engine.batching import out_of_memory
 from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
 from interp.engine.plan import Plan
-from interp.engine.retries import out_of_memory
 from interp.engine.route import Route
 from interp.engine.trees import Tree, merged
 from interp.errors import first_line

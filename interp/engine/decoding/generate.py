@@ -9,15 +9,15 @@ from torch import Tensor
 
 from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
-from interp.engine.beams import search
 from interp.engine.cells import Edit
-from interp.engine.decoders import Decoder, Uncacheable
-from interp.engine.draws import Decoding, Draw, choose
+from interp.engine.decoding.beams import search
+from interp.engine.decoding.decoders import Decoder, Uncacheable
+from interp.engine.decoding.draws import Decoding, Draw, choose
 from interp.engine.runner import Runner
 
 
 @torch.no_grad()
-def generate(
+def continue_draws(
     runner: Runner,
     draws: Sequence[Draw],
     decoding: Decoding,

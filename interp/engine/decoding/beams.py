@@ -6,8 +6,8 @@ from itertools import count
 
 import numpy as np
 
-from interp.engine.decoders import Decoder
-from interp.engine.draws import Decoding, Draw
+from interp.engine.decoding.decoders import Decoder
+from interp.engine.decoding.draws import Decoding, Draw
 
 # Of each beam's next tokens, where no `top_k` is given.
 MOST_CANDIDATES = 256
