@@ -40,8 +40,8 @@ def walk_through(name: str, out: Path) -> Iterator[str]:
 def _answered(question: str, result: "interp.Result", answer: str | None = None) -> str:
     """Set the answer, which by default is the finding, under its question, and the marked first item under that."""
     lines = [answer or result.finding()]
-    if result._marked:
-        lines.append(result._marked.text())
+    if result.marked_item:
+        lines.append(result.marked_item.text())
     return f"{question}\n" + textwrap.indent("\n".join(lines), "   ")
 
 

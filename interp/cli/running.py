@@ -42,7 +42,7 @@ def show(result: Any, out: Path | None, by: Sequence[str] | None = None) -> None
         typer.echo(f"\n{as_text(result.summary(by))}")
     if out is None:
         # A result that is not saved cannot be asked later.
-        typer.echo(printable(f"\nWhat was run: {result._paragraph()}"))
+        typer.echo(printable(f"\nWhat was run: {result.paragraph()}"))
     else:
         typer.echo(printable(f"\nSaved in {out}. To see what was run: interp describe {shlex.quote(str(out))}"))
 

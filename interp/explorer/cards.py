@@ -162,9 +162,9 @@ def _outcome(ticket: Ticket) -> dict[str, Any]:
         parts.message(view.finding, "finding"),
         *(parts.message(_of_the_form(text), "caution") for text in ticket.cautions),
     ]
-    if item := calls.result._marked:
+    if item := calls.result.marked_item:
         status.insert(1, parts.marked(item))
-    body = [*view.body, parts.description(calls.result._paragraph()), parts.python(calls.python())]
+    body = [*view.body, parts.description(calls.result.paragraph()), parts.python(calls.python())]
     shown = {"state": "done", "status": status, "body": body, "pick": view.pick}
     if view.figure is None:
         return shown

@@ -106,7 +106,7 @@ def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
 def sweep(calls: Calls, request: Request) -> View:
     site, method = request["form"]["site"], request["form"]["method"]
     result = calls("sweep", site, at="all" if site == "head" else "each", method=method, **_options(request))
-    return View(result.finding(), _fitted(result._figure(fold=True)).update_layout(meta={"site": site}))
+    return View(result.finding(), _fitted(result._draw(fold=True)).update_layout(meta={"site": site}))
 
 
 def heads(calls: Calls, request: Request) -> View:
@@ -160,13 +160,13 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
 
 def attention(calls: Calls, request: Request) -> View:
     result = calls("attention", request["layer"], request["unit"], at=(at := _clicked(calls, request)))
-    return View(result.finding(), _fitted(result._figure(min(_folded(calls.items[0]), at))))
+    return View(result.finding(), _fitted(result._draw(min(_folded(calls.items[0]), at))))
 
 
 def lens(calls: Calls, request: Request) -> View:
     result = calls("logit_lens", at=(at := _clicked(calls, request)))
     return View(
-        result.finding(), _fitted(result._figure(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None)
+        result.finding(), _fitted(result._draw(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None)
     )
 
 

@@ -228,20 +228,20 @@ def run_job(
         if opened := finished_in(folder, described):
             _require_same_numbers(job, work, opened, described)
             kept = upgrade.as_asked(opened.meta, described) | {name: described[name] for name in for_people}
-            return kind(opened._tables | {"items": items}, kept, opened._arrays or job.arrays)
+            return kind(opened.tables | {"items": items}, kept, opened.arrays or job.arrays)
         saved = begin(folder, described, items, ["table", *tables])
         job.extent = recheck.extent_for(saved, described)
         result = kind(work(job) | {"items": items}, described, job.arrays)
         saving.write(result, folder, saved)
-        if result._arrays:
-            result._arrays = Saved(folder / files.ARRAYS_FILE)
+        if result.arrays:
+            result.arrays = Saved(folder / files.ARRAYS_FILE)
         return result
 
 
 def _require_same_numbers(job: Job, work: Callable[[Job], Tables], opened: base.Result, asked: dict[str, Any]) -> None:
     """Refuse a finished result unless this job gives its numbers."""
-    stored = opened._tables | {"table": opened.table.drop(columns=opened.meta.get("unmeasured", []))}
-    job.finished, job.arrays, job.extent = stored, opened._arrays, recheck.extent_for(opened.meta, asked)
+    stored = opened.tables | {"table": opened.table.drop(columns=opened.meta.get("unmeasured", []))}
+    job.finished, job.arrays, job.extent = stored, opened.arrays, recheck.extent_for(opened.meta, asked)
     work(job)
     if job.extent is not Extent.EVERYTHING:
         return

@@ -140,9 +140,7 @@ def _side_by_side(fresh: pd.DataFrame, stored: pd.DataFrame) -> tuple[np.ndarray
 
     Rows with an id are matched by all that is not a number in them, and others by their order.
     """
-    # The input's own columns follow `group`.
-    own = fresh.loc[:, :"group"] if "group" in fresh else fresh
-    names = [name for name in own if name in stored and name not in UNCHECKED]
+    names = [name for name in fresh if name in stored and name not in UNCHECKED]
     if "id" not in fresh:
         count = min(len(fresh), len(stored))
         labels = [name for name in names if name != "vector" and not pd.api.types.is_numeric_dtype(fresh[name])]

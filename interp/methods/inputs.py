@@ -16,6 +16,7 @@ from interp.edits.read_items import tokenise_to_read
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.model import Model, runner_of
+from interp.results.columns import input_column_name
 from interp.stimuli.items import column_value
 from interp.stimuli.joins import doubtful_space
 from interp.stimuli.pair_files import read_pairs
@@ -36,24 +37,6 @@ GREEDY = Idle(lambda call: call["temperature"] == 0, "at temperature=0 nothing i
 AT_IDLE = Idle(
     lambda call: all("@" in str(site) for site in listed("sites", call["sites"])),
     "every site has positions of its own",
-)
-# Columns whose mere presence a result reads a meaning into.
-RESERVED = (
-    "found_on",
-    "tried_on",
-    "span",
-    "part",
-    "error_effect",
-    "anchors",
-    "anchor",
-    "paired_by",
-    "token",
-    "noise_floor",
-    "exact_effect",
-    "estimate",
-    "gap",
-    "n",
-    "recovery",
 )
 
 
@@ -155,10 +138,7 @@ def with_columns(table: pd.DataFrame, pairs: Sequence[Pair] | Sequence[WordPair]
     table.insert(0, "id", column([pair.id for pair in pairs]))
     table["group"] = column([pair.group for pair in pairs])
     for name in dict.fromkeys(name for pair in pairs for name in pair.extra) if extra else ():
-        free = name
-        while free in table or (free == name and name in RESERVED):
-            free = f"input_{free}"
-        table[free] = column([pair.extra.get(name, "") for pair in pairs])
+        table[input_column_name(name, table.columns)] = column([pair.extra.get(name, "") for pair in pairs])
     return table
 
 

@@ -1,4 +1,9 @@
-"""What every result has."""
+"""`Result`, the base class of what every probe returns.
+
+A result has a table, with a row for each item and each thing that was measured, and a summary, which averages over the
+items. One row of the summary is the *leading row*. The finding states it, the printed table starts with it, the figure
+marks it, and the items are sorted by how well they bear it out.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -15,9 +20,15 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.plots import theme
-from interp.results import arrays, description, files, saving
+from interp.results import description, saving
+from interp.results.arrays import Arrays
+from interp.results.columns import Columns
+from interp.results.files import Tables
 from interp.results.marked import TEXTS, MarkedItem
+from interp.results.provenance import Provenance
 from interp.results.text import compact, counted, interval
+from interp.stats.picking import Pick
+from interp.stats.statistics import means
 
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
@@ -28,78 +39,62 @@ MASKED = " The model is a masked one, so these are pseudo-log-likelihoods, in wh
 class Result(ABC):
     """A probe's answer. `table` has a row per item and cell, and `meta` records how it was made.
 
-    One row of the summary, `_lead`, is the source of the sentence, of the printed table's first row, of the mark in
-    the figure and of the items' order. A subclass chooses it in `_leading`, and says it in `_finding`.
+    A subclass declares `question` and `columns`, and writes `_state_finding` and `_draw`. The methods that follow those
+    have defaults that it may replace. `MeansResult` needs only the two declarations.
     """
 
-    # What the probe asks, for a reader who was not there.
-    _question: str
-    # The column of `table` that says how strongly an item shows the finding.
-    _measure: str
-    _averaged: tuple[str, ...] = ()
     # Whether its numbers are tokens' log-probabilities, which a masked model does not really have.
     _scores_tokens = False
 
-    def __init__(self, tables: files.Tables, meta: dict[str, Any], vectors: arrays.Arrays | None = None) -> None:
-        self._tables = tables
-        self._arrays = {} if vectors is None else vectors
+    def __init__(self, tables: Tables, meta: dict[str, Any], vectors: Arrays | None = None) -> None:
+        self.tables = tables
+        self.arrays = {} if vectors is None else vectors
         self.meta = meta
+
+    # What users call.
 
     @property
     def table(self) -> pd.DataFrame:
-        return self._tables["table"]
+        return self.tables["table"]
 
     @property
     def partial(self) -> bool:
         """Whether the job was stopped before it had done every item."""
-        return not self.meta["complete"]
-
-    @property
-    def _arguments(self) -> dict[str, Any]:
-        return self.meta["arguments"]
+        return not self.provenance.complete
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
         """Means over groups with 95% intervals, split further by the columns `by`."""
-        self._require_rows()
-        columns = [by] if isinstance(by, str) else list(dict.fromkeys(() if by is None else by))
-        for name in columns:
-            if name not in self.table and name not in self._labels():
-                raise InputError(f'There is no column "{name}". Choose from: {", ".join(self._labels())}.')
-            if name not in self._labels():
-                raise InputError(f'A summary cannot go by "{name}". Choose from: {", ".join(self._labels())}.')
-        return self._summary(columns) if columns else self._cells.copy()
-
-    def _labels(self) -> list[str]:
-        """The columns that can split a summary: not those that it averages, nor those that hold lists."""
-        first = self.table.iloc[0]
-        return [name for name in self.table if name not in self._averaged and not isinstance(first[name], list)]
-
-    @cached_property
-    def _cells(self) -> pd.DataFrame:
-        """The usual summary, which findings, figures and files all read."""
-        return self._summary([])
-
-    @cached_property
-    def _lead(self) -> pd.Series:
-        return self._cells.loc[[self._leading()]].astype(object).iloc[0]
+        self.require_rows()
+        names = [by] if isinstance(by, str) else list(dict.fromkeys(() if by is None else by))
+        if not names:
+            return self.default_summary.copy()
+        choices = self._split_columns()
+        for name in names:
+            if name not in choices:
+                problem = f'A summary cannot go by "{name}"' if name in self.table else f'There is no column "{name}"'
+                raise InputError(f"{problem}. Choose from: {', '.join(choices)}.")
+        return self._summarise(names)
 
     def figure(self) -> go.Figure:
-        self._require_rows()
-        figure = self._figure()
-        return figure.update_layout(title_text=f"{figure.layout.title.text} (partial)") if self.partial else figure
+        """Draw the main figure, in which the value that the finding states is marked."""
+        self.require_rows()
+        figure = self._draw()
+        if self.partial:
+            figure.update_layout(title_text=f"{figure.layout.title.text} (partial)")
+        return figure
 
     def finding(self) -> str:
         """The main finding in plain words."""
         if self.table.empty:
             return "Partial result: no item is finished yet." if self.partial else "The result has no rows."
-        done = (
-            f"Partial result, with rows of {self.table['id'].nunique()} of {self.meta['items']} items. "
-            if self.partial
-            else ""
-        )
-        pseudo = MASKED if self._scores_tokens and "masking" in self.meta else ""
-        return done + self._finding(self._lead) + self._of_autoencoders() + pseudo
+        finding = self._state_finding(self._leading_row) + self._note_on_autoencoders()
+        if self._scores_tokens and self.provenance.masking:
+            finding += MASKED
+        if self.partial:
+            done = self.table["id"].nunique()
+            return f"Partial result, with rows of {done} of {self.provenance.items} items. {finding}"
+        return finding
 
     def describe(self) -> str:
         """Say what was run, in a paragraph for a paper's methods.
@@ -108,186 +103,264 @@ class Result(ABC):
         its unit, and the test. It ends with the first item as the model saw it, with the edited or read tokens in
         ⟦these brackets⟧ and the scored ones in ⟨these⟩. It needs no model, so it works on a result that was opened.
         """
-        return f"{self._paragraph()}\n\n{self._marked.text()}" if self._marked else self._paragraph()
-
-    def _paragraph(self) -> str:
-        stopped = "The job was stopped before it had done every item." if self.partial else ""
-        return " ".join(filter(None, [*self._setting(), self._procedure(), self._test(), stopped]))
-
-    def _setting(self) -> list[str]:
-        """The sentences on the model, the items and their columns."""
-        records = self._records()
-        return [
-            description.model_in_words(self.meta, records),
-            description.items_in_words(records),
-            description.columns_in_words(self.meta),
-        ]
-
-    def _procedure(self) -> str:
-        """What was done to which tokens, and what was measured. It must not need the table, which may be empty."""
-        return ""
-
-    def _test(self) -> str:
-        """How the items' values were summarised and tested."""
-        return description.MEAN_INTERVALS
-
-    @property
-    def _marked(self) -> MarkedItem | None:
-        """The first item with its marks. Neither an older result nor a user's own probe has recorded its tokens."""
-        meta = self.meta
-        while meta.get("sources"):
-            # A result that is worked out from others shows the item of the first of them.
-            meta = next(iter(meta["sources"].values()))
-        if meta.get("shown"):
-            return MarkedItem.from_record(meta["shown"])
-        records = self._tables["items"]["record"]
-        return MarkedItem.as_given(json.loads(records.iloc[0])) if len(records) else None
-
-    def _of_autoencoders(self) -> str:
-        shares = sorted(self.meta.get("variance_explained", {}).values())
-        if not shares:
-            return ""
-        span = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
-        error = self._lead.get("error_effect")
-        left_out = (
-            ""
-            if pd.isna(error)
-            else f", and what it leaves out has an effect of {interval(self._lead, 'error_effect')}"
-        )
-        return f" The autoencoder explains {span} of the variance on these items{left_out}."
+        return f"{self.paragraph()}\n\n{self.marked_item.text()}" if self.marked_item else self.paragraph()
 
     def items(self) -> pd.DataFrame:
         """The items' texts, each with how strongly it shows the finding, the strongest first."""
-        self._require_rows()
-        values = self._headline_rows().groupby("id")[self._measure].mean().dropna()
-        texts = pd.DataFrame(self._records()).set_index("id")
-        shown = texts[[name for name in TEXTS if name in texts and texts[name].map(bool).any()]]
-        if "corrupt" in shown and shown["corrupt"].equals(shown["clean"]):
-            shown = shown.drop(columns="corrupt")
-        joined = shown.drop(columns=self._measure, errors="ignore").join(values, how="inner")
-        support = self._support(joined[self._measure]).reindex(joined.index).dropna()
-        return joined.loc[support.sort_values(ascending=False, kind="stable").index].reset_index()
+        self.require_rows()
+        name = self._main_value
+        values = self._rows_behind_finding().groupby("id")[name].mean().dropna()
+        records = pd.DataFrame(self.records()).set_index("id")
+        texts = records[[column for column in TEXTS if column in records and records[column].map(bool).any()]]
+        if "corrupt" in texts and texts["corrupt"].equals(texts["clean"]):
+            texts = texts.drop(columns="corrupt")
+        items = texts.drop(columns=name, errors="ignore").join(values, how="inner")
+        support = self._support_by_item(items[name]).reindex(items.index).dropna()
+        return items.loc[support.sort_values(ascending=False, kind="stable").index].reset_index()
 
     @checked()
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the result into a folder that does not hold one yet."""
         return saving.save(self, Path(folder))
 
-    @abstractmethod
-    def _summary(self, by: list[str]) -> pd.DataFrame: ...
+    def __repr__(self) -> str:
+        text = f"{self.provenance.probe} on {self.model_name}\n{self.finding()}"
+        if self.marked_item:
+            text += f"\n\n{self.marked_item.text()}"
+        if not self.table.empty:
+            overview = self.overview()
+            text += f"\n\n{compact(overview[:SHOWN_ROWS]).to_string(index=False)}"
+            if len(overview) > SHOWN_ROWS:
+                text += f"\n… and {len(overview) - SHOWN_ROWS:,} more rows"
+        return printable(text)
 
-    @abstractmethod
-    def _figure(self) -> go.Figure: ...
+    def _repr_html_(self) -> str:
+        html = f"<p><b>{self.provenance.probe}</b> on {escape(self.model_name)}. {escape(self.finding())}</p>"
+        if self.marked_item:
+            html += self.marked_item.html()
+        if not self.table.empty:
+            html += compact(self.overview()[:SHOWN_ROWS]).to_html(index=False)
+        # These classes keep a notebook from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
-    @abstractmethod
-    def _finding(self, row: pd.Series) -> str: ...
+    # What a subclass must write.
 
     @property
-    def _keys(self) -> list[str]:
-        """The columns that tell the summary's rows apart."""
-        return []
+    @abstractmethod
+    def question(self) -> str:
+        """What the probe asks, for a reader who was not there."""
 
-    def _leading(self) -> Hashable:
-        """The index of the summary's row that the finding is about."""
-        return self._cells.index[0]
+    @property
+    @abstractmethod
+    def columns(self) -> Columns:
+        """The columns that the probe writes into `table`."""
 
-    def _headline(self) -> tuple[str, pd.Series]:
-        """The name of the one value that stands for this result beside others, and a row that has it."""
-        row = self._lead
-        preferred = ("accuracy", "spearman", "auc", "value", self._measure, "logp")
-        valued = [name for name in row.index if f"{name}_low" in row] or self._cells.select_dtypes(float).columns
-        return next((name for name in (*preferred, *valued) if pd.notna(row.get(name))), "n"), row
+    @abstractmethod
+    def _state_finding(self, row: pd.Series) -> str:
+        """Put the leading `row` into sentences."""
 
-    def _shown_rows(self) -> pd.DataFrame:
-        """The summary's rows that matter most, in the order for a screen."""
-        return self._cells
+    @abstractmethod
+    def _draw(self) -> go.Figure:
+        """Draw the main figure, starting from `_new_figure`."""
 
-    def _overview(self) -> pd.DataFrame:
-        rows = self._shown_rows()
-        return pd.concat(
-            [self._cells.loc[[self._lead.name], rows.columns], rows.drop(self._lead.name, errors="ignore")]
-        )
+    # What a subclass may replace.
 
-    def _headline_rows(self) -> pd.DataFrame:
-        """The rows of `table` that the finding is about."""
-        return rows_of(self.table, self._lead, self._keys)
+    @property
+    def _summary_keys(self) -> list[str]:
+        """The columns that tell the rows of the default summary apart."""
+        return list(self.columns.keys)
 
-    def _support(self, values: pd.Series) -> pd.Series:
-        """By id, how far each item bears the finding out, given its mean of the measure."""
-        return -values if self._lead.get(self._measure, 0) < 0 else values
+    @property
+    def _main_value(self) -> str:
+        """The column that says how strongly an item shows the finding."""
+        return self.columns.values[0]
 
-    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        """Give the report further figures and tables, by their titles."""
-        return {FEATURES: self._tables["features"]} if "features" in self._tables else {}
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        """Average the table over its groups. `by` holds the user's columns, and is empty for the default summary."""
+        return means(self.table, merged_keys(by, self._summary_keys), self.columns.values)
 
-    def _stated(self, row: pd.Series, name: str, unit: str = "") -> str:
+    def _split_columns(self) -> list[str]:
+        """List the columns that `by` may name: all but those that are averaged or that hold lists."""
+        first_row = self.table.iloc[0]
+        return [
+            name for name in self.table if name not in self.columns.values and not isinstance(first_row[name], list)
+        ]
+
+    def _choose_leading_row(self) -> Hashable:
+        """Give the index of the default summary's row that the finding is about."""
+        return self.default_summary.index[0]
+
+    @cached_property
+    def _test_of_finding(self) -> Pick:
+        """The test of the leading row, which allows for its being picked from several. By default there is none."""
+        return Pick(float("nan"), 1)
+
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        """Give the rows of `table` that the leading row averages."""
+        return rows_of(self.table, self._leading_row, self._summary_keys)
+
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
+        """Turn each item's mean of the main value into a number that is higher the more it bears the finding out."""
+        return -values if self._leading_row.get(self._main_value, 0) < 0 else values
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        """Give the rows and columns of the default summary that are worth printing, in the order to print them."""
+        return self.default_summary
+
+    def _describe_inputs(self) -> list[str]:
+        """Give the sentences of `describe()` on the model, the items and their columns."""
+        return description.inputs_in_words(self.provenance, self.records(), scores_tokens=self._scores_tokens)
+
+    def _describe_procedure(self) -> str:
+        """Say what was done to which tokens, and what was measured. The table may be empty, so do not rely on it."""
+        return ""
+
+    def _describe_statistics(self) -> str:
+        """Say how the items' values were summarised and tested."""
+        return description.MEAN_INTERVALS
+
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
+        """Give the further figures and tables that a report shows, by their titles."""
+        return {FEATURES: self.tables["features"]} if "features" in self.tables else {}
+
+    def _ranking_value(self) -> tuple[str, pd.Series]:
+        """Name the one value by which `combine` ranks this result among others, and give a row that has it."""
+        row = self._leading_row
+        preferred = ("accuracy", "spearman", "auc", "value", self._main_value, "logp")
+        others = [name for name in row.index if f"{name}_low" in row] or self.default_summary.select_dtypes(float)
+        return next((name for name in (*preferred, *others) if pd.notna(row.get(name))), "n"), row
+
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        """Give the words for a value of the summary, and for its unit, as `combine` states them."""
+        return description.value_in_words(value, self.arguments, self.records())
+
+    def _claim(self) -> tuple[str, float] | None:
+        """Name the value that the finding claims an effect in, and what it would be without one.
+
+        `combine` tests that claim again for the result that comes out highest. None says that there is no claim.
+        """
+        value, _ = self._ranking_value()
+        if value in description.DESCRIPTIVE_VALUES:
+            return None
+        return value, 0.5 if value in ("accuracy", "auc") else 0.0
+
+    # What subclasses, and the rest of the package, build on.
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance.from_meta(self.meta)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of the call, as they were saved."""
+        return self.meta["arguments"]
+
+    @property
+    def model_name(self) -> str:
+        provenance = self.provenance
+        return f"{provenance.model} (edited)" if provenance.edits else provenance.model
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns of `table` that were carried over from the user's file."""
+        return self.columns.inputs_in(self.table)
+
+    @cached_property
+    def default_summary(self) -> pd.DataFrame:
+        """The summary without `by`. Findings, figures and files all share this copy, so it must not be changed."""
+        return self._summarise([])
+
+    @cached_property
+    def _leading_row(self) -> pd.Series:
+        # As objects, whole numbers stay whole beside the row's floats.
+        return self.default_summary.loc[[self._choose_leading_row()]].astype(object).iloc[0]
+
+    def overview(self) -> pd.DataFrame:
+        """Give the table that is printed under the finding, with the leading row first."""
+        rows, leading = self._rows_for_display(), self._leading_row.name
+        return pd.concat([self.default_summary.loc[[leading], rows.columns], rows.drop(leading, errors="ignore")])
+
+    def paragraph(self) -> str:
+        """Give the paragraph of `describe()`, without the marked item."""
+        sentences = [*self._describe_inputs(), self._describe_procedure(), self._describe_statistics()]
+        if self.partial:
+            sentences.append("The job was stopped before it had done every item.")
+        return " ".join(filter(None, sentences))
+
+    @property
+    def marked_item(self) -> MarkedItem | None:
+        """The first item with its marks. Neither an older result nor a user's own probe has recorded its tokens."""
+        provenance = self.provenance
+        while provenance.sources:
+            # A result that is worked out from others shows the item of the first of them.
+            provenance = next(iter(provenance.sources.values()))
+        if provenance.shown:
+            return MarkedItem.from_record(provenance.shown)
+        records = self.tables["items"]["record"]
+        return MarkedItem.as_given(json.loads(records.iloc[0])) if len(records) else None
+
+    def records(self) -> list[dict[str, Any]]:
+        """Give each item as a dict of its texts and other columns."""
+        return self._parsed_records
+
+    @cached_property
+    def _parsed_records(self) -> list[dict[str, Any]]:
+        return [json.loads(record) for record in self.tables["items"]["record"]]
+
+    def require_rows(self) -> None:
+        if self.table.empty:
+            raise InputError(self.finding())
+
+    def _extra_table(self, name: str, remedy: str) -> pd.DataFrame:
+        """Give one of the tables besides `table`. If the result lacks it, `remedy` tells the user how to get it."""
+        if name not in self.tables:
+            if self.partial:
+                remedy = "Run the same call again to finish it."
+            raise InputError(f"This result has no {name}. {remedy}")
+        return self.tables[name]
+
+    def _new_figure(self, title: str, names: Sequence[str] = ("",), **options: Any) -> go.Figure:
+        """Start a figure with a panel for each of `names`, and the model's name in its title."""
+        return theme.panels(f"{title} · {description.short_name(self.model_name)}", names, **options)
+
+    def _value_in_words(self, row: pd.Series, name: str, unit: str = "") -> str:
         """Such as "0.42 nats (95% interval 0.31 to 0.53), over 8 items"."""
         count = row["n"] if pd.isna(row.get(f"{name}_n")) else row[f"{name}_n"]
-        behind = f"{counted(count, 'group')} of items" if self._is_grouped else counted(count, "item")
-        return f"{interval(row, name, unit)}, over {behind}"
+        sample = f"{counted(count, 'group')} of items" if self._is_grouped else counted(count, "item")
+        return f"{interval(row, name, unit)}, over {sample}"
+
+    @property
+    def _item_count(self) -> int:
+        return self.table["id"].nunique()
 
     @property
     def _is_grouped(self) -> bool:
         """Whether some group has several items."""
-        return self.table["group"].nunique() < self._count
+        return self.table["group"].nunique() < self._item_count
 
-    @property
-    def _count(self) -> int:
-        """How many items the table has."""
-        return self.table["id"].nunique()
-
-    @property
-    def _model(self) -> str:
-        return self.meta["model"] + " (edited)" * bool(self.meta.get("edits"))
-
-    def _extra(self, name: str, remedy: str) -> pd.DataFrame:
-        if name not in self._tables:
-            raise InputError(
-                f"This result has no {name}. {'Run the same call again to finish it.' if self.partial else remedy}"
-            )
-        return self._tables[name]
-
-    def _records(self) -> list[dict[str, Any]]:
-        return self._parsed_items
-
-    @cached_property
-    def _parsed_items(self) -> list[dict[str, Any]]:
-        """One finding looks at the items several times, so their JSON is parsed once."""
-        return [json.loads(record) for record in self._tables["items"]["record"]]
-
-    def _require_rows(self) -> None:
-        if self.table.empty:
-            raise InputError(self.finding())
-
-    def _panels(self, title: str, names: Sequence[str] = ("",), **options: Any) -> go.Figure:
-        return theme.panels(f"{title} · {self._model.rstrip('/').rpartition('/')[2]}", names, **options)
-
-    def __repr__(self) -> str:
-        heading = f"{self.meta['probe']} on {self._model}\n{self.finding()}"
-        if self._marked:
-            heading += f"\n\n{self._marked.text()}"
-        if self.table.empty:
-            return printable(heading)
-        overview = self._overview()
-        more = f"\n… and {len(overview) - SHOWN_ROWS:,} more rows" if len(overview) > SHOWN_ROWS else ""
-        return printable(f"{heading}\n\n{compact(overview[:SHOWN_ROWS]).to_string(index=False)}{more}")
-
-    def _repr_html_(self) -> str:
-        heading = f"<p><b>{self.meta['probe']}</b> on {escape(self._model)}. {escape(self.finding())}</p>"
-        if self._marked:
-            heading += self._marked.html()
-        table = "" if self.table.empty else compact(self._overview()[:SHOWN_ROWS]).to_html(index=False)
-        # These classes keep a notebook from reading dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{table}</div>'
+    def _note_on_autoencoders(self) -> str:
+        shares = sorted(self.provenance.variance_explained.values())
+        if not shares:
+            return ""
+        extent = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
+        note = f" The autoencoder explains {extent} of the variance on these items"
+        if pd.notna(self._leading_row.get("error_effect")):
+            note += f", and what it leaves out has an effect of {interval(self._leading_row, 'error_effect')}"
+        return f"{note}."
 
 
 def rows_of(table: pd.DataFrame, row: pd.Series, keys: Sequence[str]) -> pd.DataFrame:
-    """Those that have the row's value, or like it none, in each of `keys`."""
+    """Select the table's rows that equal `row` in each of `keys`. Two missing values count as equal."""
     for key in keys:
         table = table[table[key].isna() if pd.isna(row[key]) else (table[key] == row[key]).fillna(False)]
     return table
 
 
 def merged_keys(by: list[str], natural: list[str], always: Sequence[str] = ()) -> list[str]:
-    """`by` splits the `natural` rows further, unless it names some of their columns itself."""
-    return list(dict.fromkeys([*by, *always] if set(by) & set(natural) else [*by, *natural]))
+    """Give the keys of a summary, from the user's `by` and the result's `natural` keys.
+
+    With the natural keys site and layer, by=["word"] gives word, site and layer. But by=["site"] gives site alone,
+    with those of `always`: a user who names one of the natural keys wants the others averaged over.
+    """
+    added = always if set(by) & set(natural) else natural
+    return list(dict.fromkeys([*by, *added]))

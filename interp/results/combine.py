@@ -1,6 +1,7 @@
 """Results of one probe, from several models or files, as one table and one figure."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import cached_property, wraps
 from os import PathLike
 from pathlib import Path
@@ -14,13 +15,14 @@ from interp.arguments import checked
 from interp.errors import InputError, require_choice
 from interp.methods.reading.collect_result import CollectResult
 from interp.plots import theme
-from interp.results import description, standings
+from interp.results import standings
 from interp.results.base import Result
+from interp.results.columns import Columns
 from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved, open_result
 from interp.results.saving import derived, is_same_call
 from interp.results.stacking import gathered, of_part, stacked
-from interp.results.text import counted, interval, p_value
+from interp.results.text import and_list, counted, interval, p_value
 from interp.stats.picking import LEVEL
 
 Part = tuple[dict[str, str], Result]
@@ -56,9 +58,9 @@ def combine(
     """
     parts: list[Part] = []
     for name, result in results.items():
-        result._require_rows()
+        result.require_rows()
         inner = result._parts if isinstance(result, CombinedResult) else [({}, result)]
-        if not by.strip() or by in result.table or by in result._cells:
+        if not by.strip() or by in result.table or by in result.default_summary:
             raise InputError(f'The results have a column "{by}" already. Give by= another name.')
         parts += [({by: str(name)} | labels, own) for labels, own in inner]
     if not parts:
@@ -70,10 +72,10 @@ def combine(
     ):
         if len(kinds) > 1:
             raise InputError(f"The results are {what}: {', '.join(sorted(kinds))}. Combine those of one kind.")
-    tables = gathered([(labels, part._tables) for labels, part in parts])
+    tables = gathered([(labels, part.tables) for labels, part in parts])
     sources = {f"{number}: {_named(labels)}": own for number, (labels, own) in enumerate(parts)}
     arguments = {"probe": parts[0][1].meta["probe"], "parts": [labels for labels, _ in parts]}
-    vectors = {f"{n}-{name}": array for n, (_, part) in enumerate(parts) for name, array in part._arrays.items()}
+    vectors = {f"{n}-{name}": array for n, (_, part) in enumerate(parts) for name, array in part.arrays.items()}
     return derived(CombinedResult, "combine", tables, sources, arguments, out, vectors, _lost_part)
 
 
@@ -110,10 +112,10 @@ class CombinedResult(Result):
     def _parts(self) -> list[Part]:
         parts = []
         for number, (labels, meta) in enumerate(
-            zip(self._arguments["parts"], self.meta["sources"].values(), strict=True)
+            zip(self.arguments["parts"], self.meta["sources"].values(), strict=True)
         ):
-            vectors = of_part(self._arrays, number)
-            parts.append((labels, kind_of_saved(meta)(of_part(self._tables, number), meta, vectors)))
+            vectors = of_part(self.arrays, number)
+            parts.append((labels, kind_of_saved(meta)(of_part(self.tables, number), meta, vectors)))
         return parts
 
     @checked()
@@ -128,9 +130,9 @@ class CombinedResult(Result):
 
     def __getitem__(self, site: object) -> np.ndarray:
         """For results of `collect`: the site's vectors, with a row for each row of `table`."""
-        if self._arguments["probe"] != "collect":
+        if self.arguments["probe"] != "collect":
             raise InputError(f"Only results of collect have vectors by site. {self._by_part()}")
-        if not self._arrays:
+        if not self.arrays:
             raise InputError("This combination was saved without its parts' vectors. Combine the results again.")
         blocks = [cast(CollectResult, part)[site] for _, part in self._parts]
         if len({block.shape[1:] for block in blocks}) > 1:
@@ -153,25 +155,35 @@ class CombinedResult(Result):
         )
 
     @property
-    def _question(self) -> str:  # type: ignore[override]
-        return self._parts[0][1]._question
+    def question(self) -> str:
+        return self._parts[0][1].question
 
     @property
-    def _keys(self) -> list[str]:
+    def columns(self) -> Columns:
+        of_part = self._parts[0][1].columns
+        return replace(of_part, keys=(*self._summary_keys, *of_part.keys))
+
+    @property
+    def _summary_keys(self) -> list[str]:
         return list(self._parts[0][0])
 
-    def _labels(self) -> list[str]:
-        shared = [set(own._labels()) for _, own in self._parts]
-        return [*self._keys, *(name for name in self._parts[0][1]._labels() if all(name in own for own in shared))]
+    def _split_columns(self) -> list[str]:
+        shared = [set(own._split_columns()) for _, own in self._parts]
+        return [
+            *self._summary_keys,
+            *(name for name in self._parts[0][1]._split_columns() if all(name in own for own in shared)),
+        ]
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        columns = [name for name in by if name not in self._keys]
-        return stacked([(labels, own._summary(columns) if columns else own._cells) for labels, own in self._parts])
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        columns = [name for name in by if name not in self._summary_keys]
+        return stacked(
+            [(labels, own._summarise(columns) if columns else own.default_summary) for labels, own in self._parts]
+        )
 
     @cached_property
     def _headlines(self) -> tuple[str, pd.DataFrame]:
         """The value that all the results state, and a row of it for each."""
-        names, rows = zip(*(own._headline() for _, own in self._parts), strict=True)
+        names, rows = zip(*(own._ranking_value() for _, own in self._parts), strict=True)
         shared = [name for name in (*names, *rows[0].index) if all(f"{name}_low" in row for row in rows)]
         table = stacked([(labels, row.to_frame().T) for (labels, _), row in zip(self._parts, rows, strict=True)])
         return (names[0] if len(set(names)) == 1 or not shared else shared[0]), table.infer_objects()
@@ -185,38 +197,42 @@ class CombinedResult(Result):
     @cached_property
     def _leads(self) -> list[int]:
         """Find each result's own leading row in the summary."""
-        starts = [0, *pd.Series([len(own._cells) for _, own in self._parts]).cumsum()]
+        starts = [0, *pd.Series([len(own.default_summary) for _, own in self._parts]).cumsum()]
         return [
-            start + own._cells.index.get_loc(own._lead.name)
+            start + own.default_summary.index.get_loc(own._leading_row.name)
             for start, (_, own) in zip(starts, self._parts, strict=False)
         ]
 
-    def _leading(self) -> Hashable:
+    def _choose_leading_row(self) -> Hashable:
         return self._leads[self._ranked[0]]
 
-    def _shown_rows(self) -> pd.DataFrame:
-        columns = dict.fromkeys([*self._keys, *(name for _, own in self._parts for name in own._shown_rows())])
-        return self._cells.loc[[self._leads[number] for number in self._ranked], list(columns)]
+    def _rows_for_display(self) -> pd.DataFrame:
+        columns = dict.fromkeys(
+            [*self._summary_keys, *(name for _, own in self._parts for name in own._rows_for_display())]
+        )
+        return self.default_summary.loc[[self._leads[number] for number in self._ranked], list(columns)]
 
-    def _paragraph(self) -> str:
+    def paragraph(self) -> str:
         """Results that were made alike are described once, after each one's own model and items."""
-        settings = [f"For {_named(labels)}: {' '.join(filter(None, part._setting()))}" for labels, part in self._parts]
+        settings = [
+            f"For {_named(labels)}: {' '.join(filter(None, part._describe_inputs()))}" for labels, part in self._parts
+        ]
         methods: dict[str, list[str]] = {}
         for labels, part in self._parts:
-            methods.setdefault(f"{part._procedure()} {part._test()}", []).append(_named(labels))
-        told = [f"For {description.and_list(names)}: {method}" for method, names in methods.items()]
+            methods.setdefault(f"{part._describe_procedure()} {part._describe_statistics()}", []).append(_named(labels))
+        told = [f"For {and_list(names)}: {method}" for method, names in methods.items()]
         count = counted(len(self._parts), "result")
-        return " ".join([f"This sets {count} of {self._arguments['probe']} side by side.", *settings, *told, TEST])
+        return " ".join([f"This sets {count} of {self.arguments['probe']} side by side.", *settings, *told, TEST])
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         value, rows = self._headlines
         entries = []
         for number in self._ranked[:MOST_LISTED]:
             labels, part = self._parts[number]
-            entries.append(f"{_named(labels)}, {interval(rows.loc[number], value, standings.unit_of(part, value))}")
+            entries.append(f"{_named(labels)}, {interval(rows.loc[number], value, part._name_and_unit(value)[1])}")
         if len(rows) > MOST_LISTED:
             entries.append(f"and {len(rows) - MOST_LISTED} more")
-        name = standings.name_of(self._parts[0][1], value)
+        name, _ = self._parts[0][1]._name_and_unit(value)
         ranking = f"By {name}, the highest first: {'; '.join(entries)}."
         if len(rows) > 1 and f"{value}_low" in rows:
             first, second = (rows.loc[number] for number in self._ranked[:2])
@@ -241,19 +257,22 @@ class CombinedResult(Result):
         labels, first = self._parts[self._ranked[0]]
         return stacked([(labels, first.items())])
 
-    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
         return {_named(labels): own.figure() for labels, own in self._parts[:MOST_LISTED]}
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         value, rows = self._headlines
-        figure = theme.panels(f"{self._arguments['probe']}: {value} by {' and '.join(self._keys)}", [""])
-        if all(own._keys == ["site", "layer"] and own._cells["site"].nunique() == 1 for _, own in self._parts):
-            for index, (key, cells) in enumerate(self._cells.groupby(self._keys, sort=False)):
-                theme.add_line(figure, cells, "layer", value, ", ".join(key), index, lead=self._lead)
+        figure = theme.panels(f"{self.arguments['probe']}: {value} by {' and '.join(self._summary_keys)}", [""])
+        if all(
+            own._summary_keys == ["site", "layer"] and own.default_summary["site"].nunique() == 1
+            for _, own in self._parts
+        ):
+            for index, (key, cells) in enumerate(self.default_summary.groupby(self._summary_keys, sort=False)):
+                theme.add_line(figure, cells, "layer", value, ", ".join(key), index, lead=self._leading_row)
             return figure.update_xaxes(title="layer", zeroline=False).update_yaxes(title=value)
         rows = rows.reindex(columns=list(dict.fromkeys([*rows, f"{value}_low", f"{value}_high"])))
-        *outer, x = self._keys
+        *outer, x = self._summary_keys
         for index, (key, own) in enumerate(rows.groupby(outer, sort=False) if outer else [((), rows)]):
             theme.add_points(figure, own, own[x], value, ", ".join(key), index, lead=rows.loc[self._ranked[0]])
-        varies = value in self._cells and any(len(own._cells) > 1 and own._keys for _, own in self._parts)
+        varies = value in self.default_summary and self.default_summary[value].count() > len(self._parts)
         return figure.update_xaxes(title=x).update_yaxes(title=value + ", in the leading row of each" * varies)

@@ -18,10 +18,11 @@ from interp.methods.patching.sweep_result import by_size, in_cells
 from interp.plots import theme
 from interp.results import description, differences, edit_words
 from interp.results.base import Result, merged_keys
+from interp.results.columns import Columns
 from interp.results.matching import require_matched
 from interp.results.opening import kind_of_saved
 from interp.results.saving import derived
-from interp.results.text import number, picked_doubt
+from interp.results.text import and_list, number, picked_doubt
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import bonferroni, group_means, means, wilcoxon_p
 
@@ -60,9 +61,9 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     keys = [*keys, *["scale"] * all(isinstance(own.meta["arguments"].get("times"), list) for own in (first, second))]
     if "scale" not in keys and any(isinstance(own.meta["arguments"].get("times"), list) for own in (first, second)):
         raise InputError("Only one of the results has several scales. Give both the same.")
-    first._require_rows()
-    second._require_rows()
-    names = require_matched(first._tables["items"], second._tables["items"])
+    first.require_rows()
+    second.require_rows()
+    names = require_matched(first.tables["items"], second.tables["items"])
     tables = first.table, second.table.assign(id=second.table["id"].map(names).astype("str"))
     _require_same_measure(first, second, tables)
     _warn_of_another_start(first, second)
@@ -79,8 +80,7 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     if lone := len({*first.table["id"], *tables[1]["id"].dropna()} - set(table["id"])) + len(unmatched):
         warn(f"{lone} items have a value in only one of the results, and are left out.")
     table["difference"] = table["second"] - table["first"]
-    # The input's columns follow `group` in every table.
-    carried = first.table.drop_duplicates("id").set_index("id").loc[:, "group":]
+    carried = first.table.drop_duplicates("id").set_index("id")[["group", *first.input_columns]]
     carried = carried.rename(columns={name: f"input_{name}" for name in table})
     arguments = {"probe": probe, "keys": keys}
     return derived(
@@ -106,7 +106,7 @@ def _of_sweeps(
     first: Result, second: Result, tables: Sequence[pd.DataFrame], doses: list[str]
 ) -> tuple[pd.DataFrame, list[str]]:
     """The cells that both have, and the columns that tell them apart. Texts of other shapes meet at their anchors."""
-    if ("span" in tables[0].loc[:, :"group"]) != ("span" in tables[1].loc[:, :"group"]):
+    if ("span" in first.table) != ("span" in second.table):
         raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
     if first.meta.get("bases") != second.meta.get("bases"):
         raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
@@ -115,7 +115,10 @@ def _of_sweeps(
             f'The first sweep is at "{ats[0]}" and the second at "{ats[1]}", so some of the difference is that of '
             f"the places."
         )
-    own = (table.dropna(subset="id").loc[:, :"group"] for table in tables)
+    own = (
+        table.dropna(subset="id").drop(columns=result.input_columns)
+        for table, result in zip(tables, (first, second), strict=True)
+    )
     both = pd.concat([table.assign(id=f"{side}" + table["id"]) for side, table in enumerate(own)], ignore_index=True)
     rows, keys = in_cells(with_inactive(both) if first.meta.get("bases") else both)
     keys += doses
@@ -163,7 +166,7 @@ def measure_of(meta: Mapping[str, Any]) -> str:
 def _warn_of_another_start(first: Result, second: Result) -> None:
     # A chat template brings its own first token.
     templated = any(result.meta["chat"] for result in (first, second))
-    if templated and all("context" in record or "first" in record for record in first._records()):
+    if templated and all("context" in record or "first" in record for record in first.records()):
         return
     key = "bos_token" if all("bos_token" in result.meta for result in (first, second)) else "bos"
     ours, theirs = ({True: "a BOS"}.get(result.meta[key], result.meta[key] or "no BOS") for result in (first, second))
@@ -175,12 +178,14 @@ def _warn_of_another_start(first: Result, second: Result) -> None:
 
 
 class CompareResult(Result):
-    _question = "How do two results differ, item by item?"
-    _measure = "difference"
-    _averaged = ("first", "second", "difference")
+    question = "How do two results differ, item by item?"
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, [*self._arguments["keys"], "measure"], always=["measure"])
+    @property
+    def columns(self) -> Columns:
+        return Columns(keys=(*self.arguments["keys"], "measure"), values=("difference", "first", "second"))
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, [*self.arguments["keys"], "measure"], always=["measure"])
         summary = means(self.table, keys, ["first", "second", "difference"])
         cells = group_means(self.table, keys, ["difference"]).groupby(keys, sort=False, dropna=False)
         summary["p"] = cells["difference"].agg(wilcoxon_p).to_numpy()
@@ -188,62 +193,66 @@ class CompareResult(Result):
         family = summary["measure"].isin(["margin", "logp"])
         return summary.assign(p_corrected=summary["p"].groupby(family).transform(bonferroni))
 
-    @property
-    def _keys(self) -> list[str]:
-        return [*self._arguments["keys"], "measure"]
-
-    def _leading(self) -> Hashable:
-        cells = self._cells
-        if self._arguments["probe"] == "sweep":
+    def _choose_leading_row(self) -> Hashable:
+        cells = self.default_summary
+        if self.arguments["probe"] == "sweep":
             return by_size(cells.assign(effect=cells["difference"])).index[0]
-        if self._arguments["probe"] != "score":
+        if self.arguments["probe"] != "score":
             return cells["difference"].abs().idxmax()
         own = cells[cells["span"] == main_span(cells)] if cells["span"].isin(SUBJECTS).any() else cells
         return own["measure"].map(list(MEASURES).index).idxmin()
 
-    def _procedure(self) -> str:
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        arguments = self.meta["sources"]["first"]["arguments"]
+        return value, description.value_in_words(self._leading_row["measure"], arguments, self.records())[1]
+
+    def _describe_procedure(self) -> str:
         parts = []
         for name, source in self.meta["sources"].items():
-            alone = kind_of_saved(source)({"table": self.table[:0], "items": self._tables["items"]}, source)
-            parts += [f"The {name} result was made as follows.", *filter(None, alone._setting()), alone._procedure()]
+            alone = kind_of_saved(source)({"table": self.table[:0], "items": self.tables["items"]}, source)
+            parts += [
+                f"The {name} result was made as follows.",
+                *filter(None, alone._describe_inputs()),
+                alone._describe_procedure(),
+            ]
         return (
-            f"Two results of {self._arguments['probe']} were compared item by item, as second minus first. "
+            f"Two results of {self.arguments['probe']} were compared item by item, as second minus first. "
             f"{' '.join(parts)}"
         )
 
-    def _setting(self) -> list[str]:
+    def _describe_inputs(self) -> list[str]:
         return []
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         tests = "The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's."
-        picking = f" {description.picking_in_words('difference')}" if self._pick.among > 1 else ""
-        return f"{super()._test()} {tests}{picking}"
+        picking = f" {description.picking_in_words('difference')}" if self._test_of_finding.among > 1 else ""
+        return f"{super()._describe_statistics()} {tests}{picking}"
 
     @cached_property
-    def _pick(self) -> Pick:
+    def _test_of_finding(self) -> Pick:
         """A score's leading row is fixed beforehand. Any other is the largest difference."""
-        if self._arguments["probe"] == "score":
+        if self.arguments["probe"] == "score":
             return Pick(float("nan"), 1)
-        among = self._cells[~is_thin(self._cells)] if self._arguments["probe"] == "sweep" else None
-        return largest_mean(self.table, self._keys, "difference", among=among)
+        among = self.default_summary[~is_thin(self.default_summary)] if self.arguments["probe"] == "sweep" else None
+        return largest_mean(self.table, self._summary_keys, "difference", among=among)
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         first, second = self._names()
-        is_picked = self._arguments["probe"] != "score" and len(self._cells) > 1
+        is_picked = self.arguments["probe"] != "score" and len(self.default_summary) > 1
         subject = (
             f"The largest difference is in {self._subject(row)}. There" if is_picked else f"For {self._subject(row)}"
         )
-        doubt = picked_doubt(row, "difference", self._pick)
+        doubt = picked_doubt(row, "difference", self._test_of_finding)
         if self.table["difference"].abs().max() <= ROUNDING * self.table["first"].abs().max():
             doubt = " The two are equal on every item, up to rounding."
         return (
-            f"{subject}, {second} minus {first} is {self._stated(row, 'difference', self._unit(row))}: "
+            f"{subject}, {second} minus {first} is {self._value_in_words(row, 'difference', self._unit(row))}: "
             f"{number(row['second'])} against {number(row['first'])}.{doubt}{self._causes()}"
         )
 
     def _subject(self, row: pd.Series) -> str:
         """The words for the value that is compared in this row."""
-        probe, (first, second) = self._arguments["probe"], (source["arguments"] for source in self._sources)
+        probe, (first, second) = self.arguments["probe"], (source["arguments"] for source in self._sources)
         if probe == "score":
             return MEASURES[row["measure"]].format(SUBJECTS.get(row["span"], row["span"]))
         if probe == "sample":
@@ -257,16 +266,16 @@ class CompareResult(Result):
         elif probe == "localize":
             effect, place = f"the {row['direction']} effect", f" of the top {row['k']} of {row['site']}"
         elif first["sites"] == second["sites"]:
-            place = f" of {description.and_list(first['sites'], 6)}"
+            place = f" of {and_list(first['sites'], 6)}"
         if first["at"] == second["at"] != "each" and not any("@" in site for site in first["sites"] + second["sites"]):
-            place += f" at {edit_words.at_in_words(first['at'], self._records())}"
+            place += f" at {edit_words.at_in_words(first['at'], self.records())}"
         if "scale" in row:
             place += f", at scale {number(row['scale'])},"
-        return f"{effect}{place} on {edit_words.metric_in_words(first.get('metric'), self._records())}"
+        return f"{effect}{place} on {edit_words.metric_in_words(first.get('metric'), self.records())}"
 
     def _unit(self, row: pd.Series) -> str:
         if row["measure"] == "effect":
-            return edit_words.unit_in_words(self._sources[0]["arguments"], self._records())
+            return edit_words.unit_in_words(self._sources[0]["arguments"], self.records())
         return UNITS.get(row["measure"], edit_words.SUMMED)
 
     @property
@@ -279,7 +288,7 @@ class CompareResult(Result):
         if not causes or (len(causes) == 1 and self._names() != RUNS):
             return ""
         mixed = ", so the difference cannot be put down to one of these" if len(causes) > 1 else ""
-        return f" The two runs differ in {description.and_list(causes)}{mixed}."
+        return f" The two runs differ in {and_list(causes)}{mixed}."
 
     def _place(self, row: pd.Series) -> str:
         place = ".".join(str(row[key]) for key in ("site", "layer", "unit") if pd.notna(row.get(key)))
@@ -289,18 +298,22 @@ class CompareResult(Result):
             )
         return place
 
-    def _shown_rows(self) -> pd.DataFrame:
-        if self._arguments["probe"] != "sweep":
-            return self._cells
-        cells = self._cells.loc[by_size(self._cells.assign(effect=self._cells["difference"])).index]
+    def _rows_for_display(self) -> pd.DataFrame:
+        if self.arguments["probe"] != "sweep":
+            return self.default_summary
+        cells = self.default_summary.loc[
+            by_size(self.default_summary.assign(effect=self.default_summary["difference"])).index
+        ]
         return cells.drop(columns=["measure", *["span", "part"] * ("anchor" in cells)])
 
     def _of_cells(self) -> go.Figure:
-        cells = self._cells.assign(**{f"effect{end}": self._cells[f"difference{end}"] for end in ("", "_low", "_high")})
+        cells = self.default_summary.assign(
+            **{f"effect{end}": self.default_summary[f"difference{end}"] for end in ("", "_low", "_high")}
+        )
         if "position" in cells:
             cells["token"] = cells["position"].map(self.table.groupby("position")["token"].first())
         of_features = any(source.get("bases") for source in self.meta["sources"].values())
-        panels = SweepPanels(cells, self.table, self._lead, "difference of effects", False, of_features)
+        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", False, of_features)
         first, second = (name.rstrip("/").rpartition("/")[2] for name in self._names())
         return panels.drawn(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
 
@@ -309,13 +322,13 @@ class CompareResult(Result):
         models = [differences.model_name(source) for source in self._sources]
         return RUNS if models[0] == models[1] or differences.of_arguments(*self._sources) else models
 
-    def _figure(self) -> go.Figure:
-        if self._arguments["probe"] == "sweep":
+    def _draw(self) -> go.Figure:
+        if self.arguments["probe"] == "sweep":
             return self._of_cells()
-        rows = self._headline_rows()
+        rows = self._rows_behind_finding()
         measure = rows["measure"].iloc[0]
         figure = theme.panels(
-            f"Item by item: {', '.join(str(self._lead[key]) for key in self._keys)}", [""], height=480
+            f"Item by item: {', '.join(str(self._leading_row[key]) for key in self._summary_keys)}", [""], height=480
         )
         ends = [rows[["first", "second"]].min().min(), rows[["first", "second"]].max().max()]
         figure.add_scatter(
@@ -330,6 +343,8 @@ class CompareResult(Result):
             marker_color=theme.colour(0, 0.6),
         )
         mean = {"color": "black", "symbol": "diamond", "size": 9}
-        figure.add_scatter(x=[self._lead["first"]], y=[self._lead["second"]], mode="markers", marker=mean, name="mean")
+        figure.add_scatter(
+            x=[self._leading_row["first"]], y=[self._leading_row["second"]], mode="markers", marker=mean, name="mean"
+        )
         first, second = (theme.literal(f"{measure}, {name.rstrip('/').rpartition('/')[2]}") for name in self._names())
         return figure.update_xaxes(title=first).update_yaxes(title=second)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from interp.results.description import and_list
-from interp.results.text import one_line
+from interp.results.text import and_list, one_line
 
 Meta = Mapping[str, Any]
 LONGEST_VALUE = 60

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.results.description import Records, and_list, function_name
-from interp.results.text import number
+from interp.results.text import and_list, function_name, number
 
 Arguments = Mapping[str, Any]
+Records = Sequence[Mapping[str, Any]]
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"

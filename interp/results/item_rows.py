@@ -18,7 +18,7 @@ def item_rows(result: Result) -> list[Record]:
     shown = result.items()
     added = [column for column in shown if column not in ("id", *TEXTS)]
     values = {row["id"]: {column: row[column] for column in added} for row in shown.to_dict("records")}
-    records = _source_of_items(result)._records()
+    records = _source_of_items(result).records()
     if any("pieces" in record for record in records):
         rows = _rows_of_pieces(records, values)
     else:

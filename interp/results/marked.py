@@ -6,8 +6,7 @@ from html import escape
 from itertools import groupby
 from typing import Any, NamedTuple, Self
 
-from interp.results.description import and_list
-from interp.results.text import cell_as_text
+from interp.results.text import and_list, cell_as_text
 
 # In plain text, what opens and closes a stretch of marked tokens. Stimuli hardly ever hold these brackets.
 BRACKETS = {"copied": "⌈⌉", "edited": "⟦⟧", "noised": "⟦⟧", "read": "⟦⟧", "key": "⌊⌋", "scored": "⟨⟩"}

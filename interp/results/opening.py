@@ -35,7 +35,7 @@ KINDS = {
     "logit_lens": "interp.methods.reading.logit_lens_result:LensResult",
     "attention": "interp.methods.reading.attention_result:AttentionResult",
     "collect": "interp.methods.reading.collect_result:CollectResult",
-    "run_probe": "interp.methods.behaviour.run_probe_result:OwnResult",
+    "run_probe": "interp.methods.behaviour.run_probe_result:RunProbeResult",
     "subspace": "interp.methods.subspaces.subspace_result:SubspaceResult",
     "linear_probe": "interp.methods.subspaces.linear_probe_result:ProbeResult",
     "surprisal": "interp.methods.behaviour.surprisal_result:SurprisalResult",

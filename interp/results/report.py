@@ -137,17 +137,17 @@ def section(root: Path, name: str) -> Section:
 
 def _section(name: str, result: Result) -> Section:
     meta = result.meta
-    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {result._model}"
+    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {result.model_name}"
     told = Section(
         *heading,
         method=_method(meta),
-        question=result._question,
-        description=result._paragraph(),
-        marked=result._marked,
+        question=result.question,
+        description=result.paragraph(),
+        marked=result.marked_item,
     )
     if result.table.empty:
         return told
-    summary, more = Table.of("Summary", result._overview()), result._more()
+    summary, more = Table.of("Summary", result.overview()), result.report_extras()
     figures = {title: own for title, own in more.items() if isinstance(own, go.Figure)}
     tables = [Table.of(title, own) for title, own in more.items() if title not in figures]
     items = extremes(result.items())

@@ -52,7 +52,7 @@ def derived(
 ) -> Kind:
     """Make a result that is worked out from other results, and save it in `out` if that is given."""
     columns = ["id", "record", "numbered"]
-    known = pd.concat([source._tables["items"] for source in sources.values()] or [pd.DataFrame(columns=columns)])
+    known = pd.concat([source.tables["items"] for source in sources.values()] or [pd.DataFrame(columns=columns)])
     items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(known.drop_duplicates("id")[columns], how="left")
     items["numbered"] = items["numbered"].fillna(False).astype(bool)
     items["record"] = (
@@ -101,15 +101,15 @@ def is_same_call(first: dict[str, Any], second: dict[str, Any]) -> bool:
 def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> None:
     """Write into a folder that is held, in place of the result whose meta.json is `saved`, and of nothing else."""
     writers: dict[str, Callable[[Path], object]] = {
-        f"{name}.parquet": partial(files.write_table, table=table) for name, table in result._tables.items()
+        f"{name}.parquet": partial(files.write_table, table=table) for name, table in result.tables.items()
     }
-    if result._arrays:
-        writers[files.ARRAYS_FILE] = partial(arrays.write, arrays=result._arrays)
+    if result.arrays:
+        writers[files.ARRAYS_FILE] = partial(arrays.write, arrays=result.arrays)
     writers["table.csv"] = partial(files.write_csv, table=result.table)
     if not result.table.empty:
-        writers["summary.csv"] = lambda path: files.write_csv(path, result._cells)
+        writers["summary.csv"] = lambda path: files.write_csv(path, result.default_summary)
         writers["figure.html"] = partial(_write_figure, result=result)
-    folders.replace_all(folder, writers, result.meta | {"tables": list(result._tables)}, saved)
+    folders.replace_all(folder, writers, result.meta | {"tables": list(result.tables)}, saved)
     if len(result.table) >= files.SPREADSHEET_ROWS:
         warn(
             f"{folder / 'table.csv'} takes {(folder / 'table.csv').stat().st_size / 1e6:,.0f} MB, and its "

@@ -119,6 +119,19 @@ def one_line(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], _LINE_BREAK.sub("↵", text))
 
 
+def and_list(names: Sequence[object], most: int = 8) -> str:
+    """Join names as a sentence would: "a, b and c", or "a, b and 5 more"."""
+    words = [str(name) for name in names[:most]]
+    if len(names) > most:
+        words.append(f"{len(names) - most:,} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def function_name(recorded: object) -> str:
+    """Give the name of a user's function, from the "module.name:digest" that meta.json holds of it."""
+    return str(recorded).rpartition(":")[0].rpartition(".")[2] or str(recorded)
+
+
 def listing(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 

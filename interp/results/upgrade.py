@@ -20,6 +20,7 @@ from interp.stimuli.joins import doubtful_space
 
 Meta = dict[str, Any]
 EDITING = ("patch", "sweep", "steer", "localize", "path_patch")
+SWEEPING = ("sweep", "trace", "path_patch")
 ROWS_FOR_EVERY_ITEM = (*EDITING, "score", "generate", "sample", "logit_attribution", "rate")
 
 
@@ -178,10 +179,16 @@ def _drop_checksum(tables: Tables, meta: Meta) -> None:
     meta.pop("weights_checksum", None)
 
 
+def _rename_input_paired_by(tables: Tables, meta: Meta) -> None:
+    """No release wrote a column `paired_by` into a sweep's table, so one of that name is the user's."""
+    if meta["probe"] in SWEEPING:
+        tables["table"] = tables["table"].rename(columns={"paired_by": "input_paired_by"})
+
+
 def _add_anchors(tables: Tables, meta: Meta) -> None:
     """Work out each swept token's anchors from its span, which is all that the first release recorded."""
     table = tables["table"]
-    if meta["probe"] not in ("sweep", "trace", "path_patch") or meta["arguments"]["at"] != "each" or table.empty:
+    if meta["probe"] not in SWEEPING or meta["arguments"]["at"] != "each" or table.empty:
         return
     # The input's own columns follow "group".
     if "anchors" in table.loc[:, :"group"]:
@@ -212,5 +219,6 @@ STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
     _spell_out_spaces,
     _rename_all_to_prompt,
     _drop_checksum,
+    _rename_input_paired_by,
     _add_anchors,
 )

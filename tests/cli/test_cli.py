@@ -104,7 +104,7 @@ def test_a_command_prints_the_summary_and_saves_what_python_gives(run):
 
 def test_a_command_says_what_was_run_or_names_the_command_that_does(run):
     expected = interp.score(tiny.model("llama"), interp.read_pairs("prompts.csv"))
-    assert f"What was run: {expected._paragraph()}" in run("score prompts.csv --model MODEL")[1]
+    assert f"What was run: {expected.paragraph()}" in run("score prompts.csv --model MODEL")[1]
     hint = run("score prompts.csv --model MODEL --out here")[1].rpartition("interp ")[2]
     assert run(hint)[:2] == (0, expected.describe() + "\n")
     assert run("describe nowhere")[0] == 2

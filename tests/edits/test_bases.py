@@ -162,7 +162,7 @@ def test_a_result_says_what_its_autoencoder_explains_and_what_its_features_are(t
     assert f"explains {explained:.0%} of the variance" in interp.open_result(tmp_path).finding()
     top = result.features.iloc[0]
     tokens = [token for text in texts for token in model.run(text).tokens[1:]]
-    assert top["unit"] == result._lead["unit"]
+    assert top["unit"] == result._leading_row["unit"]
     assert top["strongest"][0].endswith(f"«{tokens[sae.encode(x)[:, top['unit']].argmax()]}»")
     network, tokenizer = tiny.original("gpt2")
     direction = (sae.W_dec[top["unit"]] - sae.W_dec[top["unit"]].mean()) * network.transformer.ln_f.weight

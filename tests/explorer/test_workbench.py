@@ -168,7 +168,7 @@ def test_pairs_are_pasted_or_chosen_and_explored_from_the_keyboard(browser, tmp_
         expect(page.locator("#clean")).to_have_value(IOI[0].clean)
         expect(page.locator("#tokens-settings")).to_contain_text(IOI[0].clean[:20])
         page.press("#clean", "Control+Enter")
-        lead = interp.sweep(tiny.model(), IOI[:1])._lead
+        lead = interp.sweep(tiny.model(), IOI[:1])._leading_row
         plot(page, "sweep")
         (figure := page.locator("#sweep-card .figure")).press("ArrowLeft")
         expect(page.locator("#sweep-add")).to_have_text(f"Add resid_pre.{lead['layer']}@{lead['position']}")

@@ -28,7 +28,7 @@ def test_localize_rests_on_the_test_by_fold_and_keeps_the_published_one():
     assert row["p"] < 0.05 < row["p_by_fold"]
     assert "may be chance" in found.finding()
     assert "lowers" not in found.finding()
-    assert found._pick.p == row["p_by_fold"]
+    assert found._test_of_finding.p == row["p_by_fold"]
 
 
 def test_localize_claims_a_direction_only_where_it_has_no_doubt():

@@ -31,14 +31,14 @@ def test_every_result_describes_itself_and_still_does_once_it_is_saved(probe, tm
     result = PROBES[probe](tiny.model("llama"), out=tmp_path)
     description = result.describe()
     assert_is_prose(description)
-    assert probe == "combine" or result._procedure() in description
-    assert probe == "combine" or result._procedure()
+    assert probe == "combine" or result._describe_procedure() in description
+    assert probe == "combine" or result._describe_procedure()
     assert probe == "agreement" or tiny.model("llama").name in description
     assert ("as the model saw it" in description) == (probe != "run_probe")
     item = description.split("\n\n")[-1]
     assert f"{result.finding()}\n\n{item}\n\n" in repr(result)
     assert interp.open_result(tmp_path).describe() == description
-    marked = result._marked.html()
+    marked = result.marked_item.html()
     assert marked in result._repr_html_()
     assert marked in interp.report(tmp_path).read_text("utf-8")
 
@@ -154,5 +154,5 @@ def test_on_noise_the_largest_effect_is_doubted_nineteen_times_in_twenty(make):
     random, claims, trials = np.random.default_rng(0), 0, 200
     for _ in range(trials):
         table = made.table.assign(effect=random.standard_normal(len(made.table)))
-        claims += "chance" not in type(made)(made._tables | {"table": table}, made.meta).finding()
+        claims += "chance" not in type(made)(made.tables | {"table": table}, made.meta).finding()
     assert 0.015 <= claims / trials <= 0.08

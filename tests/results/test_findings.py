@@ -36,10 +36,10 @@ def with_no_gap(pairs):
 
 def leading(result):
     """The first row of the table as it is printed, which must be a row of the summary."""
-    row = result._overview().astype(object).iloc[0]
+    row = result.overview().astype(object).iloc[0]
     assert (
         repr(result).split("\n\n")[-1].splitlines()[1].split()[:1]
-        == interp.to_markdown(result._overview()[:1]).splitlines()[2].replace("\\", "").split()[1:2]
+        == interp.to_markdown(result.overview()[:1]).splitlines()[2].replace("\\", "").split()[1:2]
     )
     pd.testing.assert_series_equal(result.summary().astype(object).loc[row.name, row.index], row)
     return row
@@ -98,7 +98,7 @@ def test_a_patchs_sentence_names_and_quotes_the_leading_row(name, family, pairs,
         assert re.search(
             re.escape(".".join(str(row[key]) for key in ("site", "layer", "unit") if key in row)) + " ", finding
         )
-    rows = result._headline_rows()
+    rows = result._rows_behind_finding()
     unpatched = rows["metric_corrupt" if options["direction"] == "sufficiency" else "metric_clean"]
     moved = (rows["metric_patched"] - unpatched).groupby(rows["group"]).mean().mean()
     in_doubt = row["n"] > 1 and "chance" in finding
@@ -167,7 +167,7 @@ VALUES = {
 @pytest.mark.parametrize("probe", PROBES)
 def test_every_probe_asks_a_question_and_quotes_its_leading_row(probe):
     result = PROBES[probe](tiny.model("llama"))
-    assert result._question.endswith("?")
+    assert result.question.endswith("?")
     if probe == "generate":
         # Its table shows the texts themselves.
         assert_quotes(result, result.summary().iloc[0], "changed")
@@ -193,7 +193,7 @@ def test_columns_of_mixed_shapes_are_what_patching_at_that_place_gives(pairs):
     assert set(result.summary(by="span")["span"]) == set(result.table["span"])
     # As the first release saved it.
     table = by_position(result.table).drop(columns=["anchors", "paired_by"], errors="ignore")
-    older = type(result)(*upgraded(result._tables | {"table": table}, result.meta | {"format_revision": 0}))
+    older = type(result)(*upgraded(result.tables | {"table": table}, result.meta | {"format_revision": 0}))
     np.testing.assert_allclose(*(own.summary().query("anchor == 'last'")["effect"] for own in (older, result)))
 
 

@@ -21,7 +21,7 @@ ROWS = without_ids(DIALOGUES)
 def test_rows_in_another_order_are_matched_by_their_texts(recorded, tmp_path):
     first, second = (interp.score(tiny.model(), rows) for rows in (ROWS, ROWS[::-1]))
     if not recorded:
-        del second._tables["items"]["numbered"], second.meta["format_revision"]
+        del second.tables["items"]["numbered"], second.meta["format_revision"]
         second = interp.open_result(second.save(tmp_path))
     table = interp.compare(first, second).table
     assert table["id"].nunique() == 12
@@ -64,7 +64,7 @@ def test_transfer_never_tests_a_text_with_sites_that_were_chosen_on_it():
     found = interp.localize(tiny.model(), ROWS, "attn_out", k=1)
     moved = interp.transfer(tiny.model(), {"a": found}, {"b": ROWS[::-1], "c": without_ids(IOI[:12])})
     assert moved.table.query("tried_on == 'b'")["fold"].tolist() == found.table["fold"].tolist()[::-1]
-    texts = {"b": ROWS, "c": without_ids(IOI[:12])}[moved._lead["tried_on"]]
+    texts = {"b": ROWS, "c": without_ids(IOI[:12])}[moved._leading_row["tried_on"]]
     assert set(moved.items()["clean"]) == {row["clean"] for row in texts}
     with pytest.raises(interp.InputError, match="several of the source's folds"):
         interp.transfer(tiny.model(), {"a": found}, {"b": [row | {"group": "one"} for row in ROWS]})

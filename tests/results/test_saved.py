@@ -33,15 +33,15 @@ def test_a_saved_result_reads_back_equal(probe, tmp_path):
     }
     for opened in (interp.open_result(tmp_path), PROBES[probe](tiny.model("llama"), out=tmp_path)):
         assert (type(opened), opened.meta, opened.partial, repr(opened)) == (type(made), made.meta, False, repr(made))
-        for name, table in made._tables.items():
-            pd.testing.assert_frame_equal(opened._tables[name], table)
+        for name, table in made.tables.items():
+            pd.testing.assert_frame_equal(opened.tables[name], table)
 
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_format_version_1_opens_whole(probe):
     result = interp.open_result(SAVED[probe])
     assert result.meta["format_version"] == 1
-    assert set(result._tables) == {path.stem for path in SAVED[probe].glob("*.parquet")}
+    assert set(result.tables) == {path.stem for path in SAVED[probe].glob("*.parquet")}
     saved = pd.read_csv(SAVED[probe] / "summary.csv").select_dtypes("number")
     # Only the intervals of plain means were right for few groups, and the circuit's gap may be zero.
     corrected = {
@@ -135,5 +135,5 @@ def test_for_any_unicode_a_saved_result_reads_back_equal(name, clean, corrupt, n
     pair = Pair(name, clean, corrupt, name, "sentence", extra={"note": note})
     with tempfile.TemporaryDirectory() as folder:
         made = interp.score(tiny.model(), [pair], surprisal=True, out=folder)
-        for table, kept in interp.open_result(folder)._tables.items():
-            pd.testing.assert_frame_equal(kept, made._tables[table])
+        for table, kept in interp.open_result(folder).tables.items():
+            pd.testing.assert_frame_equal(kept, made.tables[table])

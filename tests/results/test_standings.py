@@ -15,7 +15,7 @@ def redrawn(result, random, mean=0.0):
     """The same result with random effects, or for a score random differences between the sides."""
     values = mean + random.normal(size=len(result.table))
     columns = {"effect": values} if "effect" in result.table else {"delta": values, "delta_sum": values}
-    return type(result)(result._tables | {"table": result.table.assign(**columns)}, result.meta)
+    return type(result)(result.tables | {"table": result.table.assign(**columns)}, result.meta)
 
 
 @pytest.mark.parametrize("probe", SAVED)

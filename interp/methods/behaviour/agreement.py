@@ -13,10 +13,11 @@ from interp.errors import InputError, warn
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result, rows_of
+from interp.results.columns import Columns
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
 from interp.results.saving import derived
-from interp.results.text import counted, doubt, interval, number
+from interp.results.text import and_list, counted, doubt, interval, number
 from interp.stats.intervals import jackknife_margin
 from interp.stats.judgements import agreement_by_item
 from interp.stats.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
@@ -50,9 +51,9 @@ def agreement(
     """
     table, scores = ratings_in(read_rows(ratings, RATINGS, None, "utf-8"), by), dict(scores or {})
     for name, result in scores.items():
-        if name == PEOPLE or result.meta["probe"] != "score":
+        if name == PEOPLE or result.provenance.probe != "score":
             raise InputError(f'"{name}" must name a result of score, and cannot be "{PEOPLE}".')
-        result._require_rows()
+        result.require_rows()
     _require_same_numbering(scores)
     scored = pd.concat([r.table for r in scores.values()] or [table.assign(id=table["item"], group=table["item"])])
     facts = scored.drop_duplicates("id").set_index("id")
@@ -143,7 +144,7 @@ def _require_same_numbering(scores: Mapping[str, Result]) -> None:
     """A rating that names a row's number must mean the same item in every result."""
     seen: dict[str, tuple[str, str]] = {}
     for name, result in scores.items():
-        items = result._tables["items"]
+        items = result.tables["items"]
         records = records_of(items)
         for row in sorted(numbered_in(items)):
             other, text = seen.setdefault(row, (name, records[row]["clean"]))
@@ -194,19 +195,18 @@ def _one_way_icc(grid: pd.DataFrame) -> dict[str, float]:
 
 
 class AgreementResult(Result):
-    _question = "Do people and models prefer the clean side, and on the same items?"
-    _measure = "value"
-    _averaged = ("value", "z")
+    question = "Do people and models prefer the clean side, and on the same items?"
+    columns = Columns(keys=("judge", "measure"), values=("value", "z"), details=("human",))
 
     @property
     def icc(self) -> pd.DataFrame:
         """The raters' ICC(A,k), or where `one_way` their ICC(1,k), over all rated items and over the scored ones."""
-        return self._tables["icc"]
+        return self.tables["icc"]
 
     @property
     def _item_rows(self) -> pd.DataFrame:
         """The table with one row for each judge, measure and item, also where `by` splits an item's ratings."""
-        return self._tables.get("pooled", self.table)
+        return self.tables.get("pooled", self.table)
 
     @cached_property
     def _scored_ids(self) -> pd.Index:
@@ -217,8 +217,8 @@ class AgreementResult(Result):
     def _of_scored_items(self, rows: pd.DataFrame) -> pd.DataFrame:
         return rows[rows["id"].isin(self._scored_ids)]
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        by = by or list(filter(None, [self._arguments["by"]]))
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        by = by or list(filter(None, [self.arguments["by"]]))
         keys = list(dict.fromkeys(["judge", "measure", *by]))
         # Items that no model scored, such as distractors, are described but neither tested nor pooled.
         rows = self._item_rows
@@ -235,7 +235,7 @@ class AgreementResult(Result):
         for key, own in table.groupby(keys, sort=False, dropna=False):
             row = dict(zip(keys, key, strict=True)) | {"items": len(own)}
             is_people = row["judge"] == PEOPLE
-            neutral = self._arguments["neutral"] if is_people else 0
+            neutral = self.arguments["neutral"] if is_people else 0
             values = own["value"].to_numpy()
             row |= _mean_of_items(values, own["group"])
             row |= {"positive": int((values > neutral).sum()), "z": own["z"].mean(), "z_se": own["z"].sem()}
@@ -255,72 +255,72 @@ class AgreementResult(Result):
     @property
     def _pooled(self) -> pd.DataFrame:
         """Give the row of all items, for the people and for each model."""
-        return self._cells.query("measure in ('rating', 'delta')").groupby("judge", sort=False).tail(1)
+        return self.default_summary.query("measure in ('rating', 'delta')").groupby("judge", sort=False).tail(1)
 
     @property
     def _split_by(self) -> str | None:
         """The column `by`, if an item was rated under several of its values."""
-        return self._arguments["by"] if "pooled" in self._tables else None
+        return self.arguments["by"] if "pooled" in self.tables else None
 
     @property
     def _stated_rows(self) -> pd.DataFrame:
         """The rows that a finding may state: those of each condition, or else those of all items."""
         if self._split_by is None:
             return self._pooled
-        return self._cells.query("measure in ('rating', 'delta')").drop(self._pooled.index)
+        return self.default_summary.query("measure in ('rating', 'delta')").drop(self._pooled.index)
 
-    def _leading(self) -> Hashable:
+    def _choose_leading_row(self) -> Hashable:
         """The first model that can be set beside people, or else the people."""
         rows = self._stated_rows
         return rows["spearman"].notna().idxmax() if "spearman" in rows else rows.index[0]
 
-    def _headline_rows(self) -> pd.DataFrame:
+    def _rows_behind_finding(self) -> pd.DataFrame:
         if self._split_by:
-            return self._of_scored_items(rows_of(self.table, self._lead, ["judge", "measure", self._split_by]))
-        return self._of_scored_items(rows_of(self._item_rows, self._lead, ["judge", "measure"]))
+            return self._of_scored_items(rows_of(self.table, self._leading_row, ["judge", "measure", self._split_by]))
+        return self._of_scored_items(rows_of(self._item_rows, self._leading_row, ["judge", "measure"]))
 
-    def _support(self, values: pd.Series) -> pd.Series:
-        if self._lead["judge"] == PEOPLE:
-            return values if self._lead["mean"] >= self._arguments["neutral"] else -values
-        return agreement_by_item(values, self._headline_rows(), "spearman", self._lead["spearman"])
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
+        if self._leading_row["judge"] == PEOPLE:
+            return values if self._leading_row["mean"] >= self.arguments["neutral"] else -values
+        return agreement_by_item(values, self._rows_behind_finding(), "spearman", self._leading_row["spearman"])
 
-    def _procedure(self) -> str:
-        models = description.and_list(list(self.meta["sources"]))
+    def _describe_procedure(self) -> str:
+        models = and_list(list(self.provenance.sources))
         beside = f" They were matched by id with the scores of {models}, as clean minus corrupt." if models else ""
         within = f' and value of "{self._split_by}"' if self._split_by else ""
         return (
-            f"People's ratings were averaged for each item{within}, where {number(self._arguments['neutral'])} prefers "
+            f"People's ratings were averaged for each item{within}, where {number(self.arguments['neutral'])} prefers "
             f"neither side.{beside}"
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return (
             "Preferences were tested over groups by a one-sided Wilcoxon test, with Bonferroni's correction. "
             f"{description.CORRELATION_INTERVALS}"
         )
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         raters = self._of_the_raters()
         if self._split_by:
             return f"{self._of_each_condition(self._split_by)} {raters}"
         if row["judge"] == PEOPLE:
             return (
                 f"People's mean rating is {interval(row, 'mean')}, over {counted(row['items'], 'item')}, where "
-                f"{number(self._arguments['neutral'])} prefers neither "
-                f"side.{doubt(row, 'mean', self._arguments['neutral'])} {raters}"
+                f"{number(self.arguments['neutral'])} prefers neither "
+                f"side.{doubt(row, 'mean', self.arguments['neutral'])} {raters}"
             )
         others = self._pooled.dropna(subset="spearman").drop(row.name)
         return (
             f"The Spearman correlation of people's mean rating with {row['judge']}'s preference for the clean side "
             f"(its delta, in nats per token) is {interval(row, 'spearman')}, "
-            f"over {counted(self._headline_rows()['human'].count(), 'item')}.{doubt(row, 'spearman')} "
+            f"over {counted(self._rows_behind_finding()['human'].count(), 'item')}.{doubt(row, 'spearman')} "
             + "".join(f"For {own['judge']} it is {interval(own, 'spearman')}. " for _, own in others.iterrows())
             + raters
         )
 
     def _of_each_condition(self, by: str) -> str:
         """State the conditions in their order, so that none is picked for its size."""
-        neutral, sentences = self._arguments["neutral"], []
+        neutral, sentences = self.arguments["neutral"], []
         for judge, rows in self._stated_rows.groupby("judge", sort=False):
             if judge == PEOPLE:
                 name, nothing = "mean", neutral
@@ -364,17 +364,17 @@ class AgreementResult(Result):
             )
         return f"The raters' agreement{on}, as an {kind} from 0 to 1, is {number(icc)}."
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         summary = self.summary().query("measure in ('rating', 'delta')").dropna(subset="z")
         summary = summary.assign(z_low=summary["z"] - summary["z_se"], z_high=summary["z"] + summary["z_se"])
-        by = self._arguments["by"]
+        by = self.arguments["by"]
         names = ["preference for the clean side", "correlation of delta with people"][: 1 + ("spearman" in summary)]
         figure = theme.panels("People beside models", names, across=True)
         for index, (judge, rows) in enumerate(summary.groupby("judge", sort=False)):
             labels = rows[by] if by else ["all"]
             theme.add_points(figure, rows[: -1 if by else None], labels[: -1 if by else None], "z", judge, index)
             if judge != PEOPLE and "spearman" in rows:
-                theme.add_points(figure, rows, labels, "spearman", judge, index, col=2, lead=self._lead)
+                theme.add_points(figure, rows, labels, "spearman", judge, index, col=2, lead=self._leading_row)
         figure.update_yaxes(title="mean z-score ± standard error", col=1).update_yaxes(
             title="Spearman, with 95% interval", col=2
         )

@@ -15,7 +15,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.estimate import for_real
 from interp.jobs.job import JobOptions, run_job
 from interp.jobs.progress import unseen
-from interp.methods.behaviour.run_probe_result import OwnResult
+from interp.methods.behaviour.run_probe_result import RunProbeResult
 from interp.methods.inputs import PairSource, as_items, with_columns
 from interp.model import Model, runner_of
 from interp.results.files import Tables
@@ -35,7 +35,7 @@ def run_probe(
     by: str | Iterable[str] = (),
     chunk_size: int = 16,
     **job: Unpack[JobOptions],
-) -> OwnResult:
+) -> RunProbeResult:
     """Call `function(model, chunk)` on the items, a chunk at a time, and summarise its rows by group.
 
     The function gives a DataFrame or a list of dicts. Each row has the `id` of its item, and depends on no other item.
@@ -57,7 +57,14 @@ def run_probe(
     chunks = chunked(pairs, (lambda pair: 1, chunk_size))
     arguments = {"function": function, "values": values, "by": by, "chunk_size": chunk_size}
     result = run_job(
-        OwnResult, "run_probe", runner, pairs, arguments, len(pairs), lambda job: job.map("table", task, chunks), job
+        RunProbeResult,
+        "run_probe",
+        runner,
+        pairs,
+        arguments,
+        len(pairs),
+        lambda job: job.map("table", task, chunks),
+        job,
     )
     if silent := len(pairs) - result.table["id"].nunique():
         warn(f"The function gave no row for {silent} of {len(pairs)} items.")

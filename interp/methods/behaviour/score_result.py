@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Result, merged_keys
+from interp.results.columns import Columns
 from interp.results.edit_words import SUMMED
 from interp.results.text import direction_of, doubt, interval
 from interp.stats.statistics import means
@@ -41,19 +42,21 @@ def with_margins(table: pd.DataFrame) -> pd.DataFrame:
 
 
 class ScoreResult(Result):
-    _question = "Does the model notice the difference?"
-    _averaged = ("delta", "delta_sum")
+    question = "Does the model notice the difference?"
+    columns = Columns(
+        keys=("span",), values=("delta", "delta_sum"), details=("logp_clean", "n_clean", "logp_corrupt", "n_corrupt")
+    )
     _scores_tokens = True
 
     @property
     def tokens(self) -> pd.DataFrame:
         """Each token's log-probability, and its surprisal in bits."""
-        return self._extra("tokens", "Score again with surprisal=True.")
+        return self._extra_table("tokens", "Score again with surprisal=True.")
 
     @property
     def words(self) -> pd.DataFrame:
         """Give the surprisal of each stretch between spaces, summed over its tokens."""
-        return self._extra("words", "Score again with surprisal=True.")
+        return self._extra_table("words", "Score again with surprisal=True.")
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -64,7 +67,7 @@ class ScoreResult(Result):
         return bool((self.table["span"] == "foil").any())
 
     @property
-    def _measure(self) -> str:  # type: ignore[override]
+    def _main_value(self) -> str:
         return (
             "margin"
             if self._has_foils
@@ -73,38 +76,42 @@ class ScoreResult(Result):
             else "logp"
         )
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         # A column of the input may have the name of one that is added.
         values = ["delta", "delta_sum", *(name for name in ADDED if name in self._rows and name not in by)]
         return means(self._rows.assign(**self.table[by]), merged_keys(by, ["span"]), values, shares=["accuracy"])
 
-    def _leading(self) -> Hashable:
-        return self._cells.index[self._cells["span"] == main_span(self.table)][0]
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[self.default_summary["span"] == main_span(self.table)][0]
 
-    def _shown_rows(self) -> pd.DataFrame:
-        cells = self._cells.dropna(axis=1, how="all")
+    def _rows_for_display(self) -> pd.DataFrame:
+        cells = self.default_summary.dropna(axis=1, how="all")
         # Without a foil the margin is delta_sum again.
         repeated = [] if self._has_foils else cells.filter(regex="^margin").columns
         return cells.drop(columns=repeated)[cells["n"] > 0]
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return self._rows[self._rows["span"] == self._lead["span"]]
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return self._rows[self._rows["span"] == self._leading_row["span"]]
 
-    def _support(self, values: pd.Series) -> pd.Series:
-        if self.meta["kinds"] == ["sentence"]:
-            return values if self._lead.get("accuracy", 1) >= 0.5 else -values
-        return values if self._measure == "logp" else super()._support(values)
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
+        if self.provenance.kinds == ["sentence"]:
+            return values if self._leading_row.get("accuracy", 1) >= 0.5 else -values
+        return values if self._main_value == "logp" else super()._support_by_item(values)
 
-    def _procedure(self) -> str:
+    def _claim(self) -> tuple[str, float] | None:
+        # Scores are ranked by their accuracy, but the finding is about the mean.
+        return None if self._main_value == "logp" else (self._main_value, 0.0)
+
+    def _describe_procedure(self) -> str:
         sentences = [
             "Nothing was edited. Each span's log-probability was summed over its tokens, in nats. In the table, "
             "delta_sum is clean minus corrupt in these sums, and delta is the same per token."
         ]
-        scored = edit_words.what_is_scored(self._records())
+        scored = edit_words.what_is_scored(self.records())
         if scored & {"answer", "foil"}:
             place = (
                 "in the text's blank, from left to right"
-                if self.meta.get("shown", {}).get("has_blank")
+                if self.provenance.shown.get("has_blank")
                 else "after the prompt"
             )
             sentences.append(f"Answers were scored {place}, and the probabilities of several answers were added.")
@@ -112,26 +119,27 @@ class ScoreResult(Result):
             sentences.append("The margin is the answer's log-probability minus the foil's, on the clean side.")
         return " ".join(sentences)
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return (
-            f"{super()._test()} Accuracy is the share of items with a margin above zero, with a Clopper-Pearson "
+            f"{super()._describe_statistics()} Accuracy is the share of items with "
+            "a margin above zero, with a Clopper-Pearson "
             "interval."
         )
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         subject = SUBJECTS[row["span"]]
-        if self._measure == "logp":
-            return f"The mean log-probability of {subject} is {self._stated(row, 'logp', SUMMED)}."
+        if self._main_value == "logp":
+            return f"The mean log-probability of {subject} is {self._value_in_words(row, 'logp', SUMMED)}."
         if pd.isna(row.get("margin")):
             return f"No item has a score of {subject} on both sides."
         if self._has_foils:
             return self._of_foils(row)
-        if self.meta["kinds"] == ["sentence"]:
+        if self.provenance.kinds == ["sentence"]:
             return self._of_sentences(row)
         verdict = {1: "higher", -1: "lower", 0: "not clearly different"}[direction_of(row, "delta_sum")]
         return (
             f"The log-probability of {subject} is {verdict} on the clean side: clean minus corrupt is "
-            f"{self._stated(row, 'delta_sum', SUMMED)}.{doubt(row, 'delta_sum')} "
+            f"{self._value_in_words(row, 'delta_sum', SUMMED)}.{doubt(row, 'delta_sum')} "
             f"{self._accuracy(row, 'the clean side scores higher')}"
         )
 
@@ -142,7 +150,7 @@ class ScoreResult(Result):
 
     def _of_sentences(self, row: pd.Series) -> str:
         # A tie is a miss, so a low accuracy need not mean that the corrupt sentence is preferred.
-        rows = self._headline_rows().dropna(subset="margin")
+        rows = self._rows_behind_finding().dropna(subset="margin")
         losses = means(rows.assign(lost=(rows["margin"] < 0).astype(float)), [], ["lost"], shares=["lost"]).iloc[0]
         if direction_of(row, "accuracy", 0.5) > 0:
             verdict = "the clean sentence in most pairs"
@@ -152,7 +160,7 @@ class ScoreResult(Result):
             verdict = "neither sentence clearly"
         ties = " Pairs whose sentences score the same count as misses." if (rows["margin"] == 0).any() else ""
         return (
-            f"The model prefers {verdict}: its accuracy is {self._stated(row, 'accuracy')}."
+            f"The model prefers {verdict}: its accuracy is {self._value_in_words(row, 'accuracy')}."
             f"{doubt(row, 'accuracy', 0.5)}{ties} In log-probability, clean minus corrupt is "
             f"{interval(row, 'delta_sum', SUMMED)}."
         )
@@ -166,7 +174,7 @@ class ScoreResult(Result):
         paired = pd.notna(row.get("gap"))
         finding = (
             f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[direction_of(row, 'margin')]}: "
-            f"the answer's log-probability minus the foil's is {self._stated(row, 'margin', SUMMED)}."
+            f"the answer's log-probability minus the foil's is {self._value_in_words(row, 'margin', SUMMED)}."
             f"{doubt(row, 'margin')} {self._accuracy(row, 'the answer scores higher')}"
         )
         if not paired:
@@ -174,28 +182,28 @@ class ScoreResult(Result):
         way = {1: "", -1: ", in favour of the corrupt side", 0: ", and may be zero"}[direction_of(row, "gap")]
         return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
-        main = self._headline_rows()
-        if self._measure != "delta_sum":
+        main = self._rows_behind_finding()
+        if self._main_value != "delta_sum":
             title = (
                 "Log-probability, answer minus foil"
                 if self._has_foils
-                else f"Log-probability of {SUBJECTS[self._lead['span']]}"
+                else f"Log-probability of {SUBJECTS[self._leading_row['span']]}"
             )
-            figure, name = self._panels(title), "clean" if "gap" in main else "items"
-            theme.add_box(figure, main[self._measure], main["id"], name, 0)
+            figure, name = self._new_figure(title), "clean" if "gap" in main else "items"
+            theme.add_box(figure, main[self._main_value], main["id"], name, 0)
             if "gap" in main:
                 theme.add_box(figure, main["margin"] - main["gap"], main["id"], "corrupt", 1)
                 theme.add_box(figure, main["gap"], main["id"], "gap", 2)
-            theme.add_mean(figure, self._lead, self._measure, name)
+            theme.add_mean(figure, self._leading_row, self._main_value, name)
             return figure.update_yaxes(title=SUMMED, rangemode="tozero")
         shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
-        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._lead["span"]))
-        figure = self._panels("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
+        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._leading_row["span"]))
+        figure = self._new_figure("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
         for index, rows in enumerate(spans.values()):
             theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, **theme.place_of(figure, index))
             theme.add_box(figure, rows["delta"], rows["id"], "per token", 1, **theme.place_of(figure, index))
-        if self._lead["span"] in spans:
-            theme.add_mean(figure, self._lead, "delta_sum", "summed")
+        if self._leading_row["span"] in spans:
+            theme.add_mean(figure, self._leading_row, "delta_sum", "summed")
         return figure.update_yaxes(rangemode="tozero").update_yaxes(title="nats", col=1)

@@ -17,6 +17,7 @@ from interp.methods.behaviour.formulas import verdicts
 from interp.plots import theme
 from interp.plots.shading import NARROW, WIDE, shaded
 from interp.results.base import By, Result, merged_keys, rows_of
+from interp.results.columns import Columns
 from interp.results.text import counted, interval, listing, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, highest_against_average
 from interp.stats.statistics import means
@@ -27,44 +28,43 @@ _summed = partial(pd.api.typing.SeriesGroupBy.sum, skipna=False)
 
 
 class SurprisalResult(Result):
-    _question = "How unexpected is each part of the text?"
-    _measure = "surprisal"
-    _averaged = ("surprisal", "entropy")
+    question = "How unexpected is each part of the text?"
+    columns = Columns(
+        keys=("suite", "condition", "region"),
+        values=("surprisal", "entropy"),
+        details=("piece", "item", "text", "n_tokens"),
+    )
     _scores_tokens = True
 
     @cached_property
     def _passages(self) -> dict[str, Passage]:
         """By id, those texts that the table has."""
         done = set(self.table["id"])
-        return {record["id"]: _passage(record) for record in self._records() if record["id"] in done}
+        return {record["id"]: _passage(record) for record in self.records() if record["id"] in done}
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
         """The table in reading order, with each region under its unique name."""
         order = {name: index for index, name in enumerate(self._passages)}
         rows = self.table.iloc[np.lexsort([self.table["piece"], self.table["id"].map(order)])]
-        if "region" not in self._keys:
+        if "region" not in self._summary_keys:
             return rows
         return rows.assign(region=[own.region for text in self._passages.values() for own in text.pieces])
 
     @cached_property
-    def _keys(self) -> list[str]:
-        own = self.table.loc[:, :"group"]
-        return [
-            name
-            for name in ("suite", "condition", "region")
-            if name in own and (name != "suite" or own[name].nunique() > 1)
-        ]
+    def _summary_keys(self) -> list[str]:
+        keys = [name for name in self.columns.keys if name in self.table]
+        return [name for name in keys if name != "suite" or self.table["suite"].nunique() > 1]
 
     @property
-    def _count(self) -> int:
+    def _item_count(self) -> int:
         return len({(text.suite, text.item) for text in self._passages.values()})
 
     def _units(self, by: list[str]) -> pd.DataFrame:
         """What is averaged: each text's regions, or without regions its pieces that are not empty."""
-        if "region" not in self._keys:
+        if "region" not in self._summary_keys:
             return self._rows[self._rows["text"].str.strip() != ""]
-        cells = self._rows.groupby(list(dict.fromkeys(["id", "group", *self._keys, *by])), sort=False)
+        cells = self._rows.groupby(list(dict.fromkeys(["id", "group", *self._summary_keys, *by])), sort=False)
         sums = {name: _summed(cells[name]) for name in ("surprisal", "n_tokens")}
         return (
             pd.DataFrame(sums | {"text": cells["text"].agg(lambda own: " ".join(" ".join(own).split()))})
@@ -72,8 +72,8 @@ class SurprisalResult(Result):
             .reset_index()
         )
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        return means(self._units(by), merged_keys(by, self._keys), ["surprisal"])
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        return means(self._units(by), merged_keys(by, self._summary_keys), ["surprisal"])
 
     @checked()
     def contrast(
@@ -86,7 +86,7 @@ class SurprisalResult(Result):
             region: a name or a number, or several to add up. By default, a row for each region, or for the whole text.
             by: columns that tell items apart, such as a verb's class.
         """
-        self._require_rows()
+        self.require_rows()
         weights = _checked_weights(weights, list(self._passages.values()))
         items = in_conditions(list(self._passages.values()), list(weights))
         columns = [] if by is None else listed("by", by)
@@ -130,7 +130,7 @@ class SurprisalResult(Result):
         Args:
             prediction: which of the suite's, from 0; or a formula of your own, such as "(verb;%a%) > (verb;%b%)".
         """
-        self._require_rows()
+        self.require_rows()
         suites: dict[str, dict[str, dict[str, Passage]]] = {}
         for text in self._passages.values():
             suites.setdefault(text.suite, {}).setdefault(text.item, {})[text.condition] = text
@@ -160,7 +160,7 @@ class SurprisalResult(Result):
     @checked()
     def text_figure(self, item: str | int | None = None, condition: str | None = None) -> go.Figure:
         """Draw one text, with each piece shaded by its surprisal. By default, the first."""
-        self._require_rows()
+        self.require_rows()
         wanted = {"item": None if item is None else str(item), "condition": condition}
         for text in self._passages.values():
             if all(value in (None, getattr(text, name), text.id) for name, value in wanted.items()):
@@ -169,36 +169,36 @@ class SurprisalResult(Result):
 
     def _shaded(self, text: Passage, most: int, width: int) -> go.Figure:
         part = f", its first {most} pieces" * (len(text.pieces) > most)
-        figure = self._panels(f"Surprisal in text {text.id}{part}")
+        figure = self._new_figure(f"Surprisal in text {text.id}{part}")
         return shaded(figure, [piece.text for piece in text.pieces[:most]], self._values[text.id][:most], width)
 
     @cached_property
     def _design(self) -> design.Headline | None:
-        return design.headline_of(self._units([]), self._passages) if "condition" in self._keys else None
+        return design.headline_of(self._units([]), self._passages) if "condition" in self._summary_keys else None
 
     def _compared_row(self, headline: design.Headline, condition: str) -> pd.Series:
         """The summary's row of a condition, in the place that the headline is about."""
         suite, region = headline.difference.place
         wanted = pd.Series({"suite": suite, "region": region, "condition": condition})
-        return rows_of(self._cells, wanted, self._keys).astype(object).iloc[0]
+        return rows_of(self.default_summary, wanted, self._summary_keys).astype(object).iloc[0]
 
-    def _leading(self) -> Hashable:
+    def _choose_leading_row(self) -> Hashable:
         if self._design is not None:
             return self._compared_row(self._design, self._design.difference.conditions[0]).name
         cells = self._common_cells
-        return cells["surprisal"].idxmax() if len(cells) else self._cells.index[0]
+        return cells["surprisal"].idxmax() if len(cells) else self.default_summary.index[0]
 
     @property
     def _common_cells(self) -> pd.DataFrame:
         """The summary's rows, but for regions that few of their suite's items have."""
-        cells = self._cells.dropna(subset="surprisal")
-        most = cells.groupby("suite")["n"].transform("max") if "suite" in self._keys else cells["n"].max()
+        cells = self.default_summary.dropna(subset="surprisal")
+        most = cells.groupby("suite")["n"].transform("max") if "suite" in self._summary_keys else cells["n"].max()
         return cells[cells["n"] >= most / 2]
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return rows_of(self._units([]), self._lead, self._keys)
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return rows_of(self._units([]), self._leading_row, self._summary_keys)
 
-    def _support(self, values: pd.Series) -> pd.Series:
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
         return values
 
     def items(self) -> pd.DataFrame:
@@ -211,7 +211,7 @@ class SurprisalResult(Result):
         if self._design is None or not self._design.difference.paired:
             return items
         lower = self._compared_row(self._design, self._design.difference.conditions[1])
-        values = rows_of(self._units([]), lower, self._keys).groupby("id")["surprisal"].mean()
+        values = rows_of(self._units([]), lower, self._summary_keys).groupby("id")["surprisal"].mean()
         others = {self._passages[name].item: self._passages[name] for name in values.dropna().index}
         shared = items[[self._passages[name].item in others for name in items["id"]]]
         if shared.empty:
@@ -224,8 +224,12 @@ class SurprisalResult(Result):
         )
         return shared.sort_values("difference", ascending=False, kind="stable", ignore_index=True)
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _claim(self) -> tuple[str, float] | None:
+        """Neither a surprisal nor the accuracy of a suite's predictions has a baseline to be tested against."""
+        return None
+
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         corrected = " The probability that a word ends was counted for that word." if arguments["correction"] else ""
         return (
             "Nothing was edited. Each text was tokenised whole, and a token counted for the region or word that it "
@@ -233,29 +237,30 @@ class SurprisalResult(Result):
             f"{arguments['window']:,} tokens was read in windows of that length, {arguments['stride']:,} tokens apart."
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         if self.table.empty or self._design is None:
-            return super()._test()
+            return super()._describe_statistics()
         if self._design.difference.pick.among < 2:
-            return f"{super()._test()} The difference between the conditions was tested by a t-test."
+            return f"{super()._describe_statistics()} The difference between the conditions was tested by a t-test."
         return (
-            f"{super()._test()} The largest difference between two conditions was tested allowing for all "
+            f"{super()._describe_statistics()} The largest difference between "
+            "two conditions was tested allowing for all "
             f"{counted(self._design.difference.pick.among, 'comparison')} that it was picked from."
         )
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         if pd.isna(row["surprisal"]):
             return "No piece has a surprisal."
-        unit = "bits summed over tokens" if "region" in self._keys else "bits per piece summed over its tokens"
-        stated = self._stated(row, "surprisal", unit)
+        unit = "bits summed over tokens" if "region" in self._summary_keys else "bits per piece summed over its tokens"
+        stated = self._value_in_words(row, "surprisal", unit)
         if self._design is not None:
             lower = self._compared_row(self._design, self._design.difference.conditions[1])
             return design.in_words(self._design, stated, interval(lower, "surprisal")) + self._of_predictions()
-        suite = f" of {row['suite']}" if "suite" in self._keys else ""
-        if "region" in self._keys:
+        suite = f" of {row['suite']}" if "suite" in self._summary_keys else ""
+        if "region" in self._summary_keys:
             region = f"the region {quoted(row['region'])}{suite}"
             return self._of_the_highest_region(region, stated) + self._of_predictions()
-        rows = self._headline_rows()
+        rows = self._rows_behind_finding()
         top = rows.loc[rows["surprisal"].idxmax()]
         return (
             f"The mean surprisal{suite} is {stated}. Of {counted(len(rows), 'piece')}, the most surprising is "
@@ -267,13 +272,15 @@ class SurprisalResult(Result):
         cells = self._common_cells
         if len(cells) == 1:
             return f"In {region}, surprisal is {stated}."
-        pick = highest_against_average(self._units([]).merge(cells[self._keys]), self._keys, "surprisal")
+        pick = highest_against_average(
+            self._units([]).merge(cells[self._summary_keys]), self._summary_keys, "surprisal"
+        )
         if pick.p < LEVEL:
             opening = f"Surprisal is highest in {region}"
         else:
             opening = f"No region is clearly above the average of all. The highest is {region}"
         # Zero is no baseline for a surprisal, so only the test says whether this one stands out.
-        return f"{opening}: {stated}.{picked_doubt(self._lead, 'surprisal', pick, 'region', chance=-np.inf)}"
+        return f"{opening}: {stated}.{picked_doubt(self._leading_row, 'surprisal', pick, 'region', chance=-np.inf)}"
 
     @cached_property
     def _accuracy(self) -> pd.DataFrame | None:
@@ -289,29 +296,33 @@ class SurprisalResult(Result):
         if self._accuracy is None:
             return ""
         row = means(self._accuracy, [], ["accuracy"], ["accuracy"]).iloc[0]
-        whose = "their suite's" if "suite" in self._keys else "the suite's"
+        whose = "their suite's" if "suite" in self._summary_keys else "the suite's"
         return f" The share of items for which {whose} first prediction holds is {interval(row, 'accuracy')}."
 
-    def _headline(self) -> tuple[str, pd.Series]:
+    def _ranking_value(self) -> tuple[str, pd.Series]:
         if self._accuracy is None:
-            return super()._headline()
+            return super()._ranking_value()
         return "accuracy", means(self._accuracy, [], ["accuracy"], ["accuracy"]).astype(object).iloc[0]
 
-    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
         if self._accuracy is None:
             return {}
         return {"The first prediction": means(self._accuracy, ["suite"], ["accuracy"], ["accuracy"])}
 
-    def _figure(self) -> go.Figure:
-        if not {"condition", "region"} & set(self._keys):
+    def _draw(self) -> go.Figure:
+        if not {"condition", "region"} & set(self._summary_keys):
             return self._shaded(next(iter(self._passages.values())), FIRST_PIECES, NARROW)
-        cells = rows_of(self._cells, self._lead, [key for key in self._keys if key == "suite"])
-        x = "region" if "region" in self._keys else "condition"
-        figure = self._panels(f"Surprisal by {x}" + (f" in {self._lead['suite']}" if "suite" in self._keys else ""))
+        cells = rows_of(self.default_summary, self._leading_row, [key for key in self._summary_keys if key == "suite"])
+        x = "region" if "region" in self._summary_keys else "condition"
+        figure = self._new_figure(
+            f"Surprisal by {x}" + (f" in {self._leading_row['suite']}" if "suite" in self._summary_keys else "")
+        )
         series = cells.groupby("condition", sort=False) if x == "region" and "condition" in cells else [("", cells)]
         for index, (name, rows) in enumerate(series):
-            theme.add_points(figure, rows, rows[x], "surprisal", name, index, lead=self._lead)
-        fullest = max(self._passages.values(), key=lambda own: (own.suite == self._lead.get("suite"), len(own.regions)))
+            theme.add_points(figure, rows, rows[x], "surprisal", name, index, lead=self._leading_row)
+        fullest = max(
+            self._passages.values(), key=lambda own: (own.suite == self._leading_row.get("suite"), len(own.regions))
+        )
         order = [theme.literal(name) for name in fullest.regions] if x == "region" else None
         unit = "bits" if x == "region" else "bits per piece"
         return figure.update_xaxes(title=x, categoryarray=order).update_yaxes(title=f"surprisal ({unit})")

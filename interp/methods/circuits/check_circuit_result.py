@@ -13,12 +13,15 @@ from interp.methods.circuits.faithfulness import Ends, by_group, shares, sizes_o
 from interp.methods.circuits.with_circuit import KL_UNIT, NO_GAP, WithCircuit, member_names
 from interp.plots import theme
 from interp.results.base import By
+from interp.results.columns import Columns
 from interp.results.edit_words import unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stats.statistics import means
 from interp.stimuli.circuits import Circuit
 
 ENDS = ("", "_low", "_high")
+# These columns say which run a row is. A check needs all of its runs, so a summary cannot go by them.
+RUN = ("control", "subset", "member")
 
 
 def _by_member(rows: pd.DataFrame) -> Ends:
@@ -41,14 +44,13 @@ def _value(check: str, rows: pd.DataFrame) -> Ends:
 class CheckResult(WithCircuit):
     """`table` has a row for each pair and run: of the given circuit, `control` 0, or of a random one."""
 
-    _question = "Is the circuit faithful, complete and minimal?"
-    _measure = "effect"
-    _averaged = ("effect", "gap", "kl", "empty_kl", "control", "subset", "member")
+    question = "Is the circuit faithful, complete and minimal?"
+    columns = Columns(keys=("check",), values=("effect", "gap", "kl", "empty_kl"), details=RUN)
 
     @cached_property
     def members(self) -> pd.DataFrame:
         """Each member's largest effect over the subsets, as a share of the gap. `member` is its number in `table`."""
-        names = self._extra("members", "")
+        names = self._extra_table("members", "")
         ends = _by_member(self.table.query("check == 'minimal' and control == 0"))
         values = {f"value{end}": own for end, own in zip(ENDS, ends, strict=True)}
         return names.assign(member=range(len(names)), **values).sort_values("value", kind="stable", ignore_index=True)
@@ -56,10 +58,10 @@ class CheckResult(WithCircuit):
     @property
     def subsets(self) -> pd.DataFrame:
         """The members of each subset that was taken out. Subset 0 has none."""
-        return self._extra("subsets", "").join(self._extra("members", ""), on="member")
+        return self._extra_table("subsets", "").join(self._extra_table("members", ""), on="member")
 
     def _circuit(self, size: int | None) -> Circuit:
-        return Circuit(self._extra("members", ""), places=self._places, shape=self._shape).top(size)
+        return Circuit(self._extra_table("members", ""), places=self._places, shape=self._shape).top(size)
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
@@ -68,7 +70,10 @@ class CheckResult(WithCircuit):
             warn(NO_GAP)
         return summary
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _split_columns(self) -> list[str]:
+        return [name for name in super()._split_columns() if name not in RUN]
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         keys, found = list(dict.fromkeys([*by, "check"])), []
         for key, rows in self.table.groupby(keys, sort=False, dropna=False):
             row = dict(zip(keys, key, strict=True)) | {"n": rows["group"].nunique()}
@@ -82,59 +87,56 @@ class CheckResult(WithCircuit):
             found.append(row)
         return pd.DataFrame(found)
 
-    @property
-    def _keys(self) -> list[str]:
-        return ["check"]
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[0]
 
-    def _leading(self) -> Hashable:
-        return self._cells.index[0]
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary.dropna(axis=1, how="all")
 
-    def _shown_rows(self) -> pd.DataFrame:
-        return self._cells.dropna(axis=1, how="all")
-
-    def _headline_rows(self) -> pd.DataFrame:
+    def _rows_behind_finding(self) -> pd.DataFrame:
         return self.table.query("check == 'faithful' and control == 0")
 
-    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        if self.partial or pd.isna(self._lead["value"]):
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
+        if self.partial or pd.isna(self._leading_row["value"]):
             return {}
-        areas = {"MIB's areas": self._areas()} if "curve" in self._tables else {}
+        areas = {"MIB's areas": self._areas()} if "curve" in self.tables else {}
         return {"Its members, the weakest first": self.members.drop(columns="member"), **areas}
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         return (
             f"A given circuit of {counted(arguments['size'], self._level)} was run whole, with "
             f"{counted(arguments['subsets'], 'subset')} of its members taken out, and with each member taken out. "
             f"{self._running()}"
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return (
-            f"{super()._test()} The intervals of completeness and minimality allow for the search over subsets and "
+            f"{super()._describe_statistics()} The intervals of completeness and "
+            "minimality allow for the search over subsets and "
             "members, by Bonferroni's rule."
         )
 
-    def _finding(self, row: pd.Series) -> str:
-        gap = means(self._headline_rows(), [], ["gap"]).iloc[0]
-        ran = f"The circuit of {counted(self._arguments['size'], self._level)} {self._how_it_ran()}."
+    def _state_finding(self, row: pd.Series) -> str:
+        gap = means(self._rows_behind_finding(), [], ["gap"]).iloc[0]
+        ran = f"The circuit of {counted(self.arguments['size'], self._level)} {self._how_it_ran()}."
         empty = f"where the empty circuit's is {number(row['empty_kl'])}"
         if pd.isna(row["value"]):
-            size = interval(gap, "gap", unit_in_words(self._arguments, self._records()))
+            size = interval(gap, "gap", unit_in_words(self.arguments, self.records()))
             return (
-                f"{ran} Its KL divergence from the model is {self._stated(row, 'kl', KL_UNIT)}, {empty}. "
+                f"{ran} Its KL divergence from the model is {self._value_in_words(row, 'kl', KL_UNIT)}, {empty}. "
                 f"The gap between the whole model and the empty circuit is {size}. "
                 "That may be chance and the true gap may be zero, so no share of it is given."
             )
         sentences = [
             ran,
-            f"The share of the gap that it recovers is {self._stated(row, 'value')}.{doubt(row, 'value')}",
+            f"The share of the gap that it recovers is {self._value_in_words(row, 'value')}.{doubt(row, 'value')}",
         ]
         if pd.notna(row["random_value"]):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_value')}.")
         sentences.append(self._gap_in_words(gap["gap"]))
         sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}, {empty}.")
-        _, complete, minimal = (check for _, check in self._cells.iterrows())
+        _, complete, minimal = (check for _, check in self.default_summary.iterrows())
         return " ".join([*sentences, self._completeness(complete), self._minimality(minimal)])
 
     def _completeness(self, row: pd.Series) -> str:
@@ -157,12 +159,12 @@ class CheckResult(WithCircuit):
             return f"{sentence} So every member has a clear effect."
         return f"{sentence} So not every member has a clear effect." if row["value_low"] == 0 else sentence
 
-    def _figure(self) -> go.Figure:
-        figure = self._panels(f"A circuit of {counted(self._arguments['size'], self._level)}")
-        cells, value, unit = self._cells, "value", "share of the gap"
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure(f"A circuit of {counted(self.arguments['size'], self._level)}")
+        cells, value, unit = self.default_summary, "value", "share of the gap"
         if cells["value"].isna().all():
             cells, value, unit = cells[:1], "kl", "KL from the model (nats per token)"
-        theme.add_points(figure, cells, cells["check"], value, "circuit", 0, lead=self._lead)
+        theme.add_points(figure, cells, cells["check"], value, "circuit", 0, lead=self._leading_row)
         theme.add_points(figure, cells, cells["check"], f"random_{value}", "random circuits", 7)
         best = "best at 1, at 0, and above 0" if value == "value" else ""
         return figure.update_xaxes(title=best).update_yaxes(title=unit)

@@ -13,10 +13,10 @@ from interp.methods.circuits.drawing import draw_graph
 from interp.methods.circuits.with_circuit import KL_UNIT, NO_GAP, WithCircuit, helpful_first, helpfulness, member_names
 from interp.methods.patching.effect_result import gap_is_clear
 from interp.plots import theme
-from interp.results import description
 from interp.results.base import By, merged_keys
+from interp.results.columns import Columns
 from interp.results.edit_words import effect_unit, unit_in_words
-from interp.results.text import counted, interval, number, picked_doubt
+from interp.results.text import and_list, counted, interval, number, picked_doubt
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import group_means, means
@@ -29,9 +29,12 @@ GRAPH = "The circuit"
 
 
 class CircuitResult(WithCircuit):
-    _question = "How little of the model does the task need?"
-    _measure = "effect"
-    _averaged = ("effect", "kl", "random_kl")
+    question = "How little of the model does the task need?"
+
+    @property
+    def columns(self) -> Columns:
+        metrics = tuple(f"metric_{run}" for run in ("clean", "corrupt", "empty", "circuit", "random"))
+        return Columns(keys=(self._size,), values=("effect", "kl", "random_kl"), details=("edges", *metrics))
 
     @property
     def _size(self) -> str:
@@ -40,12 +43,12 @@ class CircuitResult(WithCircuit):
 
     @property
     def _is_learned(self) -> bool:
-        return self._arguments["method"] == "learned"
+        return self.arguments["method"] == "learned"
 
     def _ranked(self, name: str, count: int | None) -> pd.DataFrame:
         if count is not None:
             require_count("count", count, least=0)
-        ranked = self._extra(name, 'Find the circuit with level="node".')
+        ranked = self._extra_table(name, 'Find the circuit with level="node".')
         if not ranked["estimated_effect"].any():
             raise InputError(
                 "No edge has any effect on the training pairs, so there is no ranking. Do their texts differ?"
@@ -68,21 +71,21 @@ class CircuitResult(WithCircuit):
         return self._ranked("nodes", count)
 
     def _circuit(self, size: int | None) -> Circuit:
-        self._require_rows()
+        self.require_rows()
         # Where no recovery can be given, the largest that was tested besides the whole model.
-        row = self._cells.iloc[-2] if self._value == "effect" else self._lead
+        row = self.default_summary.iloc[-2] if self._value == "effect" else self._leading_row
         scored = self._ranked(self._size, None)
-        ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self._arguments)
+        ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self.arguments)
         return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self._places, self._shape).top(size)
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
         """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
-        self._require_rows()
+        self.require_rows()
         if count is None and self._value == "effect":
             raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
         members = self._ranked(self._size, self._smallest()[self._size] if count is None else count)
-        described = {"model": self.meta["model"], "level": self._level, "places": self._places, "shape": self._shape}
+        described = {"model": self.provenance.model, "level": self._level, "places": self._places, "shape": self._shape}
         if self._level == "edge":
             described["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node)})
         return self._write(path, described | {self._size: members.to_dict("records")})
@@ -96,7 +99,7 @@ class CircuitResult(WithCircuit):
         if self._places:
             raise InputError("MIB's format has no places. Use to_json.")
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
-        members = members.assign(score=helpfulness(members, self._arguments), kept=members.index < count)
+        members = members.assign(score=helpfulness(members, self.arguments), kept=members.index < count)
         if self._level == "edge":
             return self._write(path, mib.as_document(members, None, self._shape))
         return self._write(path, mib.as_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
@@ -120,7 +123,7 @@ class CircuitResult(WithCircuit):
         edges = self._drawn(count)
         ranked = "as learned" if self._is_learned and self._level == "edge" else "by estimated effect"
         among = f" among {counted(len(self._circuit(None).members), 'node')}" if self._level == "node" else ""
-        figure = self._panels(f"The top {len(edges)} edges{among}, {ranked}")
+        figure = self._new_figure(f"The top {len(edges)} edges{among}, {ranked}")
         return draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
 
     def _opened(self, node: str, count: int) -> tuple[str, pd.DataFrame, go.Figure | None]:
@@ -131,15 +134,15 @@ class CircuitResult(WithCircuit):
         if len(sent):
             effect = (
                 f"The estimated effect of {node} on the training pairs, through all its edges, is "
-                f"{number(sent['estimated_effect'].sum())} {unit_in_words(self._arguments, self._records())}."
+                f"{number(sent['estimated_effect'].sum())} {unit_in_words(self.arguments, self.records())}."
             )
-        rows = self._tables.get("attention", pd.DataFrame({"layer": [], "unit": []}))
+        rows = self.tables.get("attention", pd.DataFrame({"layer": [], "unit": []}))
         rows = rows["head." + rows["layer"].astype(str) + "." + rows["unit"].astype(str) == node]
         if rows.empty:
             return effect, own, None
         tokens = rows.drop_duplicates("key")
         labels = dict(zip(tokens["key"], theme.token_labels(tokens["key_token"], tokens["key"]), strict=True))
-        figure = self._panels(f"Attention of {node} in the first held-out text", height=520)
+        figure = self._new_figure(f"Attention of {node} in the first held-out text", height=520)
         grid = rows.pivot(index="query", columns="key", values="weight").rename(index=labels, columns=labels)
         theme.add_heatmap(figure, grid, "key", "query", "weight")
         return effect, own, theme.from_zero_to_one(figure).update_yaxes(autorange="reversed")
@@ -151,14 +154,14 @@ class CircuitResult(WithCircuit):
             warn(NO_GAP)
         return summary
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, self._keys, always=self._keys)
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, self._summary_keys, always=self._summary_keys)
         table = self.table.assign(gap=self.table["metric_clean"] - self.table["metric_empty"])
         table["random_effect"] = table["metric_random"] - table["metric_empty"]
         values = ["effect", "random_effect", "gap"]
         effects = means(table, keys, values)
         cells = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
-        summary = effects[keys].assign(share=effects[self._size] / self._arguments[self._size][-1], n=effects["n"])
+        summary = effects[keys].assign(share=effects[self._size] / self.arguments[self._size][-1], n=effects["n"])
         clear = gap_is_clear(effects)
         for name, value in (("recovery", "effect"), ("random_recovery", "random_effect")):
             summary[name] = (effects[value] / effects["gap"]).where(clear)
@@ -172,72 +175,69 @@ class CircuitResult(WithCircuit):
 
     @property
     def _value(self) -> str:
-        return "recovery" if self._cells["recovery"].notna().any() else "effect"
+        return "recovery" if self.default_summary["recovery"].notna().any() else "effect"
 
     def _smallest(self) -> pd.Series:
-        summary = self._cells
+        summary = self.default_summary
         return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).astype(object).iloc[0]
 
-    @property
-    def _keys(self) -> list[str]:
-        return [self._size]
-
-    def _leading(self) -> Hashable:
+    def _choose_leading_row(self) -> Hashable:
         """The smallest circuit that is faithful, or else the largest that is not the whole model."""
         if self._value == "effect":
-            return self._cells.index[-1]
+            return self.default_summary.index[-1]
         smallest = self._smallest()
-        return self._cells.index[-2] if smallest["share"] == 1 else smallest.name
+        return self.default_summary.index[-2] if smallest["share"] == 1 else smallest.name
 
-    def _headline(self) -> tuple[str, pd.Series]:
-        return self._value, self._lead
+    def _ranking_value(self) -> tuple[str, pd.Series]:
+        return self._value, self._leading_row
 
-    def _shown_rows(self) -> pd.DataFrame:
-        return self._cells.dropna(axis=1, how="all").drop(
-            columns=self._cells.filter(regex="^random_(effect|kl)"), errors="ignore"
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary.dropna(axis=1, how="all").drop(
+            columns=self.default_summary.filter(regex="^random_(effect|kl)"), errors="ignore"
         )
 
-    def _more(self) -> dict[str, go.Figure | pd.DataFrame]:
-        if self._value == "effect" or "edges" not in self._tables or not (count := self._lead[self._size]):
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
+        if self._value == "effect" or "edges" not in self.tables or not (count := self._leading_row[self._size]):
             return {}
-        areas = {"MIB's areas": self._areas()} if "curve" in self._tables else {}
+        areas = {"MIB's areas": self._areas()} if "curve" in self.tables else {}
         members = {f"Its {self._size}, the best first": self._ranked(self._size, count)}
         return {GRAPH: self.graph(self._count_drawn), **members, **areas}
 
     @property
     def _count_drawn(self) -> int:
-        return min(self._lead["edges"] or 60, MOST_DRAWN) if self._level == "edge" else 60
+        return min(self._leading_row["edges"] or 60, MOST_DRAWN) if self._level == "edge" else 60
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         how = f"integrated gradients in {counted(arguments['steps'], 'step')}"
         if self._is_learned:
             how = f"masks that were trained for {arguments['updates']:,} updates, starting from {how}"
-        sizes = description.and_list([f"{size:,}" for size in arguments[f"{self._level}s"]], 12)
+        sizes = and_list([f"{size:,}" for size in arguments[f"{self._level}s"]], 12)
         return (
             f"Every {self._level} was ranked on the training items by {how}. Circuits of the top {sizes} "
             f"{self._level}s were then run exactly on {counted(arguments['held_out'], 'held-out item')}. "
             f"{self._running()}"
         )
 
-    def _test(self) -> str:
-        if len(self._arguments[self._size]) <= 3:
-            return super()._test()
+    def _describe_statistics(self) -> str:
+        if len(self.arguments[self._size]) <= 3:
+            return super()._describe_statistics()
         return (
-            f"{super()._test()} The test of the smallest circuit that recovers {FAITHFUL:.0%} allows for the number "
+            f"{super()._describe_statistics()} The test of the smallest circuit that "
+            f"recovers {FAITHFUL:.0%} allows for the number "
             "of sizes, by Bonferroni's rule."
         )
 
     def _test_of_size(self, row: pd.Series) -> Pick:
         """Test the leading circuit. Unless it was picked for passing the mark, it is simply the largest."""
         # The empty circuit and the whole model are no candidates.
-        among = max(len(self._cells) - 2, 1) if row["recovery"] >= FAITHFUL else 1
-        alone = largest_mean(self._headline_rows(), [], "effect").p
+        among = max(len(self.default_summary) - 2, 1) if row["recovery"] >= FAITHFUL else 1
+        alone = largest_mean(self._rows_behind_finding(), [], "effect").p
         return Pick(min(alone * among, 1), among)
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         if self._value == "effect":
-            gap = self._stated(row, "effect", unit_in_words(self._arguments, self._records()))
+            gap = self._value_in_words(row, "effect", unit_in_words(self.arguments, self.records()))
             return (
                 f"The held-out gap between the whole model and the empty circuit is {gap}. "
                 "That may be chance and the true gap may be zero, so no circuit can be said to recover it."
@@ -245,31 +245,31 @@ class CircuitResult(WithCircuit):
         kind = "learned circuit" if self._is_learned else "circuit"
         sentences = [
             f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
-            f"The share of the held-out gap that it recovers is {self._stated(row, 'recovery')}."
+            f"The share of the held-out gap that it recovers is {self._value_in_words(row, 'recovery')}."
             + picked_doubt(row, "recovery", self._test_of_size(row), "size"),
         ]
-        if len(self._cells) > 3 and row["recovery"] >= FAITHFUL:
+        if len(self.default_summary) > 3 and row["recovery"] >= FAITHFUL:
             sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")
-        elif len(self._cells) > 3:
+        elif len(self.default_summary) > 3:
             sentences.append(f"It is the largest tested circuit, and none recovers {FAITHFUL:.0%}.")
         if pd.notna(row["random_recovery"]):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
-        sentences.append(self._gap_in_words(self._cells["effect"].iloc[-1]))
+        sentences.append(self._gap_in_words(self.default_summary["effect"].iloc[-1]))
         if pd.notna(row["kl"]):
             sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}.")
-        if row[self._size] and self._size in self._tables:
-            members = self._tables[self._size][: row[self._size]]
+        if row[self._size] and self._size in self.tables:
+            members = self.tables[self._size][: row[self._size]]
             largest = members.sort_values("estimated_effect", key=abs, ascending=False, kind="stable")[:3]
-            names = description.and_list(member_names(largest).tolist())
+            names = and_list(member_names(largest).tolist())
             sentences.append(f"On the training pairs, the largest estimated effects in it are those of {names}.")
         return " ".join(sentences)
 
-    def _figure(self) -> go.Figure:
-        figure = self._panels("Faithfulness on held-out pairs")
-        summary = self._cells[self._cells[self._size] > 0]
-        theme.add_line(figure, summary, self._size, self._value, "circuit", 0, lead=self._lead)
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("Faithfulness on held-out pairs")
+        summary = self.default_summary[self.default_summary[self._size] > 0]
+        theme.add_line(figure, summary, self._size, self._value, "circuit", 0, lead=self._leading_row)
         theme.add_line(figure, summary, self._size, f"random_{self._value}", "random circuits", 7)
-        unit = "share of the gap" if self._value == "recovery" else effect_unit(self._arguments)
+        unit = "share of the gap" if self._value == "recovery" else effect_unit(self.arguments)
         # Powers of ten would leave a size that was asked for alone without its number.
         ticks = {"tickvals": summary[self._size].tolist(), "tickformat": ","} if len(summary) <= 2 else {"dtick": 1}
         return figure.update_xaxes(title=self._size, type="log", **ticks).update_yaxes(title=f"{self._value} ({unit})")

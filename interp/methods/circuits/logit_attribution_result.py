@@ -1,13 +1,16 @@
 """What each head and MLP adds directly to the answer's logit."""
 
+from dataclasses import replace
+
 import pandas as pd
 
 from interp.methods.patching.sweep_result import SweepResult
 from interp.results import edit_words
+from interp.results.columns import Columns
 
 
 class AttributionResult(SweepResult):
-    _question = "Which heads and MLPs write the answer?"
+    question = "Which heads and MLPs write the answer?"
 
     @property
     def _value(self) -> str:
@@ -15,7 +18,7 @@ class AttributionResult(SweepResult):
 
     @property
     def _logit(self) -> str:
-        has_foil = "foil" in edit_words.what_is_scored(self._records())
+        has_foil = "foil" in edit_words.what_is_scored(self.records())
         return "the answer's logit minus the foil's" if has_foil else "the answer's logit"
 
     def _change(self, row: pd.Series, target: str) -> str:
@@ -32,7 +35,14 @@ class AttributionResult(SweepResult):
             f"The column logit_clean of the table has what each head and MLP adds to {self._logit}."
         )
 
-    def _procedure(self) -> str:
+    @property
+    def columns(self) -> Columns:
+        return replace(super().columns, details=("metric_clean", "logit_clean", "metric_corrupt", "logit_corrupt"))
+
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        return value, "logits"
+
+    def _describe_procedure(self) -> str:
         return (
             f"Nothing was edited. Each head's and MLP's output at the last token was read for what it adds to "
             f"{self._logit}, with the final norm held at its scale in that run. An effect is that part in the clean "

@@ -1,15 +1,14 @@
 """The effect of each sender through its direct path to the receivers."""
 
 from interp.methods.patching.sweep_result import SweepResult
-from interp.results.description import and_list
-from interp.results.text import listing
+from interp.results.text import and_list, listing
 
 
 class PathResult(SweepResult):
-    _question = "Which parts matter through their direct path to the receivers?"
+    question = "Which parts matter through their direct path to the receivers?"
 
     def _edit(self, target: str, times: float | None = None) -> str:
-        return super()._edit(f"{target}, on its path to {and_list(self._arguments['receivers'], 4)} alone,", times)
+        return super()._edit(f"{target}, on its path to {and_list(self.arguments['receivers'], 4)} alone,", times)
 
     def _title(self) -> str:
-        return f"Paths to {listing(self._arguments['receivers'], 4)} ({self._how})"
+        return f"Paths to {listing(self.arguments['receivers'], 4)} ({self._how})"

@@ -13,10 +13,10 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.methods.circuits import faithfulness
-from interp.results import description, edit_words
+from interp.results import edit_words
 from interp.results.base import Result
 from interp.results.edit_words import effect_sign
-from interp.results.text import counted, number
+from interp.results.text import and_list, counted, number
 from interp.stimuli.atomic import write_file
 from interp.stimuli.circuits import Circuit, as_circuit
 
@@ -57,20 +57,18 @@ class WithCircuit(Result):
 
     @property
     def _level(self) -> str:
-        return self._arguments["level"]
+        return self.arguments["level"]
 
     @property
     def _places(self) -> list[str | int]:
-        return self._arguments["at"]
+        return self.arguments["at"]
 
     def _running(self) -> str:
         """The sentences of a description on how any circuit is run and measured."""
-        arguments = self._arguments
-        metric = edit_words.metric_as_sentence(arguments, self._records())
+        arguments = self.arguments
+        metric = edit_words.metric_as_sentence(arguments, self.records())
         places = [edit_words.at_in_words(at) for at in self._places]
-        apart = (
-            f" There were separate members for {description.and_list([*places, 'the other tokens'])}." if places else ""
-        )
+        apart = f" There were separate members for {and_list([*places, 'the other tokens'])}." if places else ""
         embedding = " The embedding was part of every circuit, also of the empty one." if self._level == "node" else ""
         return (
             "A circuit runs on the clean text, while all that lies outside it takes its value from the corrupt "
@@ -78,9 +76,10 @@ class WithCircuit(Result):
             f"{counted(arguments['controls'], 'random circuit')} of each size."
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return (
-            f"{super()._test()} The gap is the whole model's metric minus the empty circuit's, and a share of it has "
+            f"{super()._describe_statistics()} The gap is the whole model's metric "
+            "minus the empty circuit's, and a share of it has "
             "Fieller's interval."
         )
 
@@ -90,7 +89,7 @@ class WithCircuit(Result):
 
     def _gap_in_words(self, gap: float) -> str:
         """Give the sentence on the mean gap, of which the circuits recover a share."""
-        arguments, records = self._arguments, self._records()
+        arguments, records = self.arguments, self.records()
         size = gap * effect_sign(arguments)
         wrong_way = ", which is in favour of the corrupt side" if size < 0 else ""
         return (
@@ -113,7 +112,7 @@ class WithCircuit(Result):
         return found
 
     def _areas(self) -> pd.DataFrame:
-        return faithfulness.areas(self._extra("curve", "That needs a score for every member: run circuit again."))
+        return faithfulness.areas(self._extra_table("curve", "That needs a score for every member: run circuit again."))
 
     @checked()
     def overlap(self, other: Any, size: int | None = None) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from interp.plots import theme
 from interp.plots.lettering import with_passages
 from interp.results import description, edit_words
 from interp.results.base import merged_keys
+from interp.results.columns import Columns
 from interp.results.text import counted, number
 from interp.stats.statistics import means
 
@@ -17,33 +18,32 @@ MOST_SHOWN, LONGEST_PROMPT = 20, 400
 
 
 class GenerateResult(WithShift):
-    _question = "What does the model write, and what do these sites do to it?"
-    _measure = "changed"
-    _averaged = ("changed",)
+    question = "What does the model write, and what do these sites do to it?"
 
     @property
-    def _keys(self) -> list[str]:
-        return ["scale"] if isinstance(self._arguments.get("times"), list) else []
+    def columns(self) -> Columns:
+        keys = ("scale",) if isinstance(self.arguments.get("times"), list) else ()
+        return Columns(keys, values=("changed",), details=("prompt", "unsteered", "steered"))
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        return means(self.table, merged_keys(by, self._keys), ["changed"], shares=["changed"])
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        return means(self.table, merged_keys(by, self._summary_keys), ["changed"], shares=["changed"])
 
-    def _leading(self) -> Hashable:
-        return self._cells["changed"].idxmax()
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary["changed"].idxmax()
 
-    def _overview(self) -> pd.DataFrame:
+    def overview(self) -> pd.DataFrame:
         """The texts themselves, which say more than their share."""
-        texts = ["unsteered", "steered"] if self._arguments["sites"] else ["unsteered"]
-        return self.table[["id", *self._keys, "prompt", *texts]]
+        texts = ["unsteered", "steered"] if self.arguments["sites"] else ["unsteered"]
+        return self.table[["id", *self._summary_keys, "prompt", *texts]]
 
     def _edit(self, times: float | None = None) -> str:
         # A text that `on=` gives is recorded as both sides of a pair.
-        pairs = [record for record in self._records() if record.get("corrupt", "") != record.get("clean")]
-        target = edit_words.sites_in_words(self._arguments)
-        return edit_words.edit_in_words(self._arguments, edit_words.has_sides(pairs), target=target, times=times)
+        pairs = [record for record in self.records() if record.get("corrupt", "") != record.get("clean")]
+        target = edit_words.sites_in_words(self.arguments)
+        return edit_words.edit_in_words(self.arguments, edit_words.has_sides(pairs), target=target, times=times)
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         written = (
             f"The model continued each text for up to {counted(arguments['max_tokens'], 'token')}, "
             f"{description.decoding_in_words(arguments)}."
@@ -53,37 +53,37 @@ class GenerateResult(WithShift):
         edit = self._edit()
         return f"{written} It did so once as it is and once with an edit. {edit_words.edit_as_sentence(edit)}"
 
-    def _test(self) -> str:
-        if not self._arguments["sites"]:
+    def _describe_statistics(self) -> str:
+        if not self.arguments["sites"]:
             return ""
         return (
             "The share of continuations that changed has a 95% Clopper-Pearson interval, with each group as one trial."
         )
 
-    def _finding(self, row: pd.Series) -> str:
-        if not self._arguments["sites"]:
+    def _state_finding(self, row: pd.Series) -> str:
+        if not self.arguments["sites"]:
             return f"The model continued {counted(len(self.table), 'text')}, with no site steered."
-        edit = self._edit(row["scale"] if self._keys else None)
-        rows = self._headline_rows()
+        edit = self._edit(row["scale"] if self._summary_keys else None)
+        rows = self._rows_behind_finding()
         finding = f"{edit} changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
         if pd.notna(row["changed_low"]):
-            finding += f" The share that changed is {self._stated(row, 'changed')}."
-        if len(self._cells) > 1:
-            finding += f" It was picked from {counted(len(self._cells), 'scale')}, none of which changed more."
+            finding += f" The share that changed is {self._value_in_words(row, 'changed')}."
+        if len(self.default_summary) > 1:
+            finding += f" It was picked from {counted(len(self.default_summary), 'scale')}, none of which changed more."
         return finding
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         items, passages = list(self.table.groupby("id", sort=False)), []
         for name, rows in items[:MOST_SHOWN]:
             prompt = rows["prompt"].iloc[0]
             shortened = f"…{prompt[-LONGEST_PROMPT:]}" if len(prompt) > LONGEST_PROMPT else prompt
             passages.append((name, shortened, theme.MUTED))
             passages.append(("unsteered", rows["unsteered"].iloc[0], "#222222"))
-            for row in rows.itertuples() if self._arguments["sites"] else ():
+            for row in rows.itertuples() if self.arguments["sites"] else ():
                 passages.append(
-                    (f"scale {number(row.scale)}" if self._keys else "steered", row.steered, theme.COLOURS[0])
+                    (f"scale {number(row.scale)}" if self._summary_keys else "steered", row.steered, theme.COLOURS[0])
                 )
         if len(items) > MOST_SHOWN:
             passages.append(("", f"The table has {counted(len(items) - MOST_SHOWN, 'more item')}.", theme.MUTED))
-        title = "Continuations, without and with steering" if self._arguments["sites"] else "Continuations"
-        return with_passages(self._panels(title), passages)
+        title = "Continuations, without and with steering" if self.arguments["sites"] else "Continuations"
+        return with_passages(self._new_figure(title), passages)

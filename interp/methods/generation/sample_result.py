@@ -10,6 +10,7 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result, merged_keys
+from interp.results.columns import Columns
 from interp.results.matching import numbered_in
 from interp.results.text import direction_of, doubt, interval
 from interp.stats.statistics import means
@@ -18,9 +19,8 @@ from interp.stimuli.pairs import Pairs
 
 
 class SampleResult(Result):
-    _question = "Does the difference change what the model would say next?"
-    _measure = "advantage"
-    _averaged = ("advantage",)
+    question = "Does the difference change what the model would say next?"
+    columns = Columns(keys=("side",), values=("advantage",), details=("draw", "response", "logp_own", "logp_other"))
 
     @checked()
     def to_pairs(
@@ -34,7 +34,7 @@ class SampleResult(Result):
         `Pairs.filter`. The columns `item` and `sampled_advantage` are added.
         """
         require_choice("side", side, ("clean", "corrupt"))
-        items = {pair.id: pair for pair in read_pairs(self._records()).filter(None, **column_equals)}
+        items = {pair.id: pair for pair in read_pairs(self.records()).filter(None, **column_equals)}
         rows = self.table[(self.table["side"] == side) & self.table["id"].isin(items)]
         if top is not None:
             require_count("top", top)
@@ -46,7 +46,7 @@ class SampleResult(Result):
             raise InputError(f"No response from the {side} side qualifies.")
         if top is not None and len(rows) < top:
             warn(f"Only {len(rows)} responses have a positive advantage, so the pool is smaller than {top}.")
-        numbered = numbered_in(self._tables["items"])
+        numbered = numbered_in(self.tables["items"])
         return Pairs(
             replace(
                 pair := items[row.id],
@@ -59,42 +59,38 @@ class SampleResult(Result):
             for row in rows[:top][["id", "draw", "response", "advantage"]].itertuples()
         )
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, ["side"])
         table = self.table.assign(share_positive=(self.table["advantage"] > 0).astype(float))
         summary = means(table, keys, ["advantage", "share_positive"])
         summary.insert(len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy())
         return summary.drop(columns=["share_positive_low", "share_positive_high"])
 
-    @property
-    def _keys(self) -> list[str]:
-        return ["side"]
-
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         return (
             f"From each side of each dialogue, up to {arguments['n']} distinct next turns of at most "
             f"{arguments['max_tokens']} tokens were drawn {description.decoding_in_words(arguments)}. A turn's "
             "advantage is its log-probability after its own side minus that after the other, in nats per token."
         )
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         likelier = {1: "likelier", -1: "less likely", 0: "not clearly likelier"}[direction_of(row, "advantage")]
         others = "".join(
             f" For responses to the {other['side']} side it is {interval(other, 'advantage')}."
-            for _, other in self._cells[1:].iterrows()
+            for _, other in self.default_summary[1:].iterrows()
         )
         return (
             f"Sampled responses to the {row['side']} side are {likelier} under their own prompt than under the other: "
-            f"their advantage in log-probability is {self._stated(row, 'advantage', 'nats per token')}."
+            f"their advantage in log-probability is {self._value_in_words(row, 'advantage', 'nats per token')}."
             f"{doubt(row, 'advantage')}{others} "
             "Any two different prompts give a positive value on average, so compare its size with a control's."
         )
 
-    def _figure(self) -> go.Figure:
-        figure = self._panels("Own-context advantage of sampled responses")
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("Own-context advantage of sampled responses")
         items = self.table.groupby(["side", "id"], sort=False)["advantage"].mean().reset_index()
         for index, (side, rows) in enumerate(items.groupby("side")):
             theme.add_box(figure, rows["advantage"], rows["id"], side, index)
-        theme.add_mean(figure, self._lead, "advantage", self._lead["side"])
+        theme.add_mean(figure, self._leading_row, "advantage", self._leading_row["side"])
         return figure.update_xaxes(title="sampled from").update_yaxes(title="an item's mean (nats per token)")

@@ -29,7 +29,7 @@ def _tokens(table: pd.DataFrame) -> pd.DataFrame:
 
 def by_position(table: pd.DataFrame) -> pd.DataFrame:
     """Keep one cell of each token, the usual one, and list all of the token's anchors there."""
-    if "paired_by" not in table.loc[:, :"group"]:
+    if "paired_by" not in table:
         return table
     anchors = _tokens(table).groupby(["id", "position"])["anchor"].sum().map(sorted).map(json.dumps)
     usual = table[table["paired_by"].fillna(USUAL) == USUAL]

@@ -9,6 +9,7 @@ from interp.errors import warn
 from interp.methods.patching.with_features import WithFeatures
 from interp.results import description, edit_words
 from interp.results.base import By
+from interp.results.columns import Columns
 from interp.results.text import direction_of, number, percent, picked_doubt
 from interp.stats.picking import LEVEL, Pick, largest_mean
 from interp.stats.statistics import means
@@ -22,23 +23,29 @@ def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
 
 
 class EffectResult(WithFeatures):
-    _measure = "effect"
-    _averaged: tuple[str, ...] = ("effect", "noise_floor", "error_effect")
     # What a row of the summary is called, where the finding picks one of several.
     _candidate = "cell"
 
     @property
+    def columns(self) -> Columns:
+        return Columns(
+            keys=tuple(self._doses),
+            values=("effect", "noise_floor", "error_effect"),
+            details=("metric_clean", "metric_corrupt", "metric_patched"),
+        )
+
+    @property
     def _unit(self) -> str:
-        return edit_words.effect_unit(self._arguments)
+        return edit_words.effect_unit(self.arguments)
 
     @property
     def _doses(self) -> list[str]:
         """The column of an `Add`'s several scales, where it had them."""
-        return ["scale"] if isinstance(self._arguments.get("times"), list) else []
+        return ["scale"] if isinstance(self.arguments.get("times"), list) else []
 
     @cached_property
     def _has_sides(self) -> bool:
-        return self.meta["probe"] == "trace" or edit_words.has_sides(self._records())
+        return self.provenance.probe == "trace" or edit_words.has_sides(self.records())
 
     def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
         return means(table, keys, values)
@@ -61,54 +68,54 @@ class EffectResult(WithFeatures):
         return summary
 
     @cached_property
-    def _pick(self) -> Pick:
+    def _test_of_finding(self) -> Pick:
         """The test of the leading effect, which allows for its being the largest."""
-        return largest_mean(self.table, self._keys, "effect") if self._keys else Pick(float("nan"), 1)
+        return largest_mean(self.table, self._summary_keys, "effect") if self._summary_keys else Pick(float("nan"), 1)
 
     def _is_in_doubt(self, row: pd.Series) -> bool:
         """Whether the items leave the effect's sign open. One item has no interval, but its own sign is certain."""
         if direction_of(row, "effect") == 0:
             return True
-        return pd.notna(row["effect_low"]) and self._pick.among > 1 and not self._pick.p < LEVEL
+        return pd.notna(row["effect_low"]) and self._test_of_finding.among > 1 and not self._test_of_finding.p < LEVEL
 
     def _edit(self, target: str, times: float | None = None) -> str:
         """Say what was done to the `target`, such as "Zeroing head.9.9 in the clean run"."""
-        return edit_words.edit_in_words(self._arguments, self._has_sides, target=target, times=times)
+        return edit_words.edit_in_words(self.arguments, self._has_sides, target=target, times=times)
 
     def _outcome(self, row: pd.Series, target: str) -> str:
         """Say what the edit of the `target` does, how much, whether that may be chance, and its share of the gap."""
-        records = self._records()
+        records = self.records()
         sentences = f"{self._change(row, target)} {self._size(row)}"
-        sentences += picked_doubt(row, "effect", self._pick, self._candidate)
+        sentences += picked_doubt(row, "effect", self._test_of_finding, self._candidate)
         if "noise_floor" in row:
             sentences += f" Rounding alone gives {number(row['noise_floor'])}."
-        return sentences + self._beside_gap(row) + edit_words.unedited_note(self._arguments, records)
+        return sentences + self._beside_gap(row) + edit_words.unedited_note(self.arguments, records)
 
     def _change(self, row: pd.Series, target: str) -> str:
-        metric = edit_words.metric_in_words(self._arguments["metric"], self._records())
-        is_divergence = self._arguments["metric"] == "kl" and edit_words.patches_clean(self._arguments)
+        metric = edit_words.metric_in_words(self.arguments["metric"], self.records())
+        is_divergence = self.arguments["metric"] == "kl" and edit_words.patches_clean(self.arguments)
         if self._is_in_doubt(row) and is_divergence:
             # Any edit of the clean run gives some divergence, so only its size is open.
             verb = "was measured by"
         elif self._is_in_doubt(row):
             verb = "has no clear effect on" if row["effect"] else "has no mean effect on"
-        elif (row["effect"] > 0) == edit_words.patches_clean(self._arguments):
+        elif (row["effect"] > 0) == edit_words.patches_clean(self.arguments):
             verb = "lowers"
         else:
             verb = "raises"
         return f"{self._edit(target, row['scale'] if self._doses else None)} {verb} {metric}."
 
     def _size(self, row: pd.Series) -> str:
-        return effect_size(row, self._arguments, self._records(), self._stated)
+        return effect_size(row, self.arguments, self.records(), self._value_in_words)
 
     def _beside_gap(self, row: pd.Series) -> str:
         if not self._has_sides:
             return ""
         if pd.isna(row.get("recovery")):
             return " The gap between clean and corrupt may be zero, so no share of it is given."
-        rows = self._headline_rows()
+        rows = self._rows_behind_finding()
         gap = (rows["metric_clean"] - rows["metric_corrupt"]).groupby(rows["group"]).mean().mean()
-        if self._arguments.get("metric") == "kl":
+        if self.arguments.get("metric") == "kl":
             named = f"the corrupt run's divergence from the clean one ({number(abs(gap))})"
         else:
             named = f"the gap between clean and corrupt ({number(gap)})"
@@ -117,9 +124,9 @@ class EffectResult(WithFeatures):
             return f" The effect works against {named}, by {percent(-row['recovery'])} of it."
         return f" The effect is {percent(row['recovery'])} of {named}."
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         recovery = " Recovery is the mean effect divided by the mean gap between clean and corrupt."
-        picks = not self.table.empty and len(self._cells) > 1
+        picks = not self.table.empty and len(self.default_summary) > 1
         sentences = [description.MEAN_INTERVALS + (recovery if self._has_sides else "")]
         return " ".join([*sentences, description.picking_in_words(self._candidate)] if picks else sentences)
 

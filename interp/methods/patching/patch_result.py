@@ -14,45 +14,47 @@ from interp.results.text import number
 
 
 class PatchResult(EffectResult, WithShift):
-    _question = "What do these sites carry together?"
+    question = "What do these sites carry together?"
     _candidate = "scale"
 
     @property
     def next_tokens(self) -> pd.DataFrame:
         """The likeliest next tokens in the clean, the corrupt and the patched run."""
-        return self._extra("next_tokens", "Patch again with next_tokens=5.")
+        return self._extra_table("next_tokens", "Patch again with next_tokens=5.")
 
-    @property
-    def _keys(self) -> list[str]:
-        return self._doses
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        return self._effects(self.table, merged_keys(by, self._summary_keys))
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        return self._effects(self.table, merged_keys(by, self._keys))
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary["effect"].abs().idxmax()
 
-    def _leading(self) -> Hashable:
-        return self._cells["effect"].abs().idxmax()
+    def _state_finding(self, row: pd.Series) -> str:
+        strongest = (
+            f"The strongest of the {len(self.default_summary)} scales is {number(row['scale'])}. "
+            if self._doses
+            else ""
+        )
+        return strongest + self._outcome(row, edit_words.sites_in_words(self.arguments, self.records()))
 
-    def _finding(self, row: pd.Series) -> str:
-        strongest = f"The strongest of the {len(self._cells)} scales is {number(row['scale'])}. " if self._doses else ""
-        return strongest + self._outcome(row, edit_words.sites_in_words(self._arguments, self._records()))
+    def _describe_procedure(self) -> str:
+        records = self.records()
+        edit = self._edit(edit_words.sites_in_words(self.arguments, records))
+        effect = edit_words.effect_as_sentences(self.arguments, records)
+        return f"{edit_words.edit_as_sentence(edit)} {effect}{edit_words.unedited_note(self.arguments, records)}"
 
-    def _procedure(self) -> str:
-        records = self._records()
-        edit = self._edit(edit_words.sites_in_words(self._arguments, records))
-        effect = edit_words.effect_as_sentences(self._arguments, records)
-        return f"{edit_words.edit_as_sentence(edit)} {effect}{edit_words.unedited_note(self._arguments, records)}"
-
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         if self._doses:
-            figure = self._panels("The effect at each scale")
-            theme.add_line(figure, self._cells.sort_values("scale"), "scale", "effect", "", 0, lead=self._lead)
+            figure = self._new_figure("The effect at each scale")
+            theme.add_line(
+                figure, self.default_summary.sort_values("scale"), "scale", "effect", "", 0, lead=self._leading_row
+            )
             return figure.update_xaxes(title="scale").update_yaxes(title=f"effect ({self._unit})", rangemode="tozero")
-        figure = self._panels(
+        figure = self._new_figure(
             "The metric in each run, and the effect", ["metric", "effect"], across=True, column_widths=[3, 1]
         )
         runs = {"clean": "clean", "corrupt": "corrupt"} if self._has_sides else {"clean": "as it is"}
         for index, (run, name) in enumerate((runs | {"patched": "patched"}).items()):
             theme.add_box(figure, self.table[f"metric_{run}"], self.table["id"], name, index)
         theme.add_box(figure, self.table["effect"], self.table["id"], "effect", 3, col=2)
-        theme.add_mean(figure, self._lead, "effect", "effect", col=2)
+        theme.add_mean(figure, self._leading_row, "effect", "effect", col=2)
         return figure.update_yaxes(title=self._unit, col=1).update_xaxes(title="run", col=1)

@@ -17,7 +17,7 @@ def folds_seen(source: Result, items: Sequence[Aligned], new: Mapping[str, int])
     folds = dict(new) | dict(zip(source.table["group"], source.table["fold"], strict=True))
     held_out_in = dict(zip(source.table["id"], source.table["fold"], strict=True))
     seen: dict[str, set[int]] = {}
-    for name, record in records_of(source._tables["items"]).items():
+    for name, record in records_of(source.tables["items"]).items():
         seen.setdefault(stimulus_key(record), set()).add(held_out_in[name])
     # Texts that the source has seen decide, whatever their group is called here.
     allowed: dict[str, set[int]] = {}

@@ -15,9 +15,10 @@ from interp.methods.patching.inactive import means_with_inactive, with_inactive
 from interp.methods.patching.sweep_panels import SweepPanels, is_thin
 from interp.results import edit_words
 from interp.results.base import merged_keys
-from interp.results.description import and_list, layers_in_words
+from interp.results.columns import Columns
+from interp.results.description import layers_in_words
 from interp.results.edit_words import patches_clean
-from interp.results.text import counted, number, quoted
+from interp.results.text import and_list, counted, number, quoted
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import means, pearson
@@ -53,28 +54,38 @@ class SweepResult(EffectResult):
     The other probes that give an effect for every cell differ from it only in their words.
     """
 
-    _question = "Where inside the model is the difference carried?"
+    question = "Where inside the model is the difference carried?"
     _by_part = False
+
+    @property
+    def columns(self) -> Columns:
+        shared = super().columns
+        of_tokens = ("token", "span", "part", "anchors", "paired_by")
+        return Columns(
+            keys=("site", "layer", "position", "unit", *shared.keys),
+            values=shared.values,
+            details=(*shared.details, *of_tokens, "estimate", "exact_effect"),
+        )
 
     def verification(self) -> pd.DataFrame:
         """The cells that `verify=` measured again: their mean estimated `effect` beside the exact one."""
         if "exact_effect" not in self.table:
             raise InputError('Nothing was verified. Sweep with method="attribution" or "integrated", and verify=N.')
         rows = self._in_cells[0]
-        cells = [rows[key] for key in self._keys]
+        cells = [rows[key] for key in self._summary_keys]
         whole = rows["exact_effect"].notna().groupby(cells, dropna=False).transform("all")
         if self._is_sparse:
             whole &= (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
-        verified = with_inactive(rows, rows[whole][self._keys]) if self._is_sparse else rows[whole]
-        return means(verified, self._keys, ["effect", "exact_effect"])
+        verified = with_inactive(rows, rows[whole][self._summary_keys]) if self._is_sparse else rows[whole]
+        return means(verified, self._summary_keys, ["effect", "exact_effect"])
 
     @property
     def _estimated(self) -> bool:
-        return self._arguments.get("method", "exact") != "exact"
+        return self.arguments.get("method", "exact") != "exact"
 
     @property
     def _is_sparse(self) -> bool:
-        return bool(self.meta.get("bases"))
+        return bool(self.provenance.bases)
 
     @cached_property
     def _in_cells(self) -> tuple[pd.DataFrame, list[str]]:
@@ -83,70 +94,72 @@ class SweepResult(EffectResult):
 
     def _rows_of(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Give every row behind these rows of the summary."""
-        rows, cells = self._in_cells[0], cells[self._keys]
-        return with_inactive(rows, cells) if self._is_sparse else rows.merge(cells, on=self._keys)
+        rows, cells = self._in_cells[0], cells[self._summary_keys]
+        return with_inactive(rows, cells) if self._is_sparse else rows.merge(cells, on=self._summary_keys)
 
     def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
         return means_with_inactive(table, keys, values) if self._is_sparse else means(table, keys, values)
 
     @property
-    def _keys(self) -> list[str]:
+    def _summary_keys(self) -> list[str]:
         return [*self._in_cells[1], *self._doses]
 
-    def _labels(self) -> list[str]:
-        return [*super()._labels(), *["anchor"] * ("span" in self.table)]
+    def _split_columns(self) -> list[str]:
+        return [*super()._split_columns(), *["anchor"] * ("span" in self.table)]
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         if set(by) & set(PLACE):
             table = anchors.anchored(self.table) if "anchor" in by else anchors.by_position(self.table)
             keys = merged_keys(by, PLACE, always=["site", *self._doses])
         else:
-            table, keys = self._in_cells[0], list(dict.fromkeys([*by, *self._keys]))
+            table, keys = self._in_cells[0], list(dict.fromkeys([*by, *self._summary_keys]))
         summary = self._effects(table, keys)
         if "position" in keys and "token" in self.table and "token" not in keys:
             tokens = self.table.drop_duplicates("position").set_index("position")["token"]
             summary.insert(keys.index("position") + 1, "token", summary["position"].map(tokens))
-        return summary.assign(estimate=self._arguments["method"]) if self._estimated else summary
+        return summary.assign(estimate=self.arguments["method"]) if self._estimated else summary
 
-    def _shown_rows(self) -> pd.DataFrame:
-        return by_size(self._cells).drop(columns=["span", "part"] if "anchor" in self._keys else [])
+    def _rows_for_display(self) -> pd.DataFrame:
+        return by_size(self.default_summary).drop(columns=["span", "part"] if "anchor" in self._summary_keys else [])
 
-    def _leading(self) -> Hashable:
-        return by_size(self._cells).index[0]
+    def _choose_leading_row(self) -> Hashable:
+        return by_size(self.default_summary).index[0]
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return self._rows_of(self._cells.loc[[self._lead.name]])
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return self._rows_of(self.default_summary.loc[[self._leading_row.name]])
 
     @cached_property
-    def _pick(self) -> Pick:
-        cells = self._cells[~is_thin(self._cells)]
+    def _test_of_finding(self) -> Pick:
+        cells = self.default_summary[~is_thin(self.default_summary)]
         # Noise cannot lift a cell's mean beyond the root mean square of its groups, which its interval tells.
         # So of thousands of neurons or features, only a few can rival the leading one.
         standard_error = (cells["effect_high"] - cells["effect"]) / intervals.student(cells["n"])
         reach = np.sqrt(cells["effect"] ** 2 + standard_error.fillna(0) ** 2 * (cells["n"] - 1))
         is_rival = (reach >= RIVAL_SHARE * cells["effect"].abs().max()) | cells.index.isin(reach.nlargest(2).index)
-        return replace(largest_mean(self._rows_of(cells[is_rival]), self._keys, "effect"), among=len(cells))
+        return replace(largest_mean(self._rows_of(cells[is_rival]), self._summary_keys, "effect"), among=len(cells))
 
     def _place(self, row: pd.Series) -> str:
         place = f"{row['site']}.{row['layer']}" + ("" if pd.isna(row.get("unit")) else f".{row['unit']}")
         place = f"the feature {place}" if self._is_sparse else place
         if "token" in row:
-            tokens = self._headline_rows()["token"]
+            tokens = self._rows_behind_finding()["token"]
             first = ", in the first item" if tokens.nunique() > 1 else ""
             place += f" at {quoted(row['token'])} (position {row['position']}{first})"
         elif "part" in row:
             place += f" at {anchors.spoken(row['span'], row['part'])}"
         else:
-            place += f" at {edit_words.at_in_words(self._arguments.get('at', 'last'), self._records())}"
-        if (window := self._arguments.get("window", 1)) > 1:
+            place += f" at {edit_words.at_in_words(self.arguments.get('at', 'last'), self.records())}"
+        if (window := self.arguments.get("window", 1)) > 1:
             place += f", with the layers around it in a window of {window}"
         return place + (f", at scale {number(row['scale'])}" if self._doses else "")
 
-    def _finding(self, row: pd.Series) -> str:
-        if not self._cells["effect"].any():
+    def _state_finding(self, row: pd.Series) -> str:
+        if not self.default_summary["effect"].any():
             return self._nothing_found()
         among = (
-            " among the places that most items have" if self._cells["effect"].abs().max() > abs(row["effect"]) else ""
+            " among the places that most items have"
+            if self.default_summary["effect"].abs().max() > abs(row["effect"])
+            else ""
         )
         finding = f"The largest {self._value}{among} is that of {self._place(row)}. {self._outcome(row, 'it')}"
         if "exact_effect" in self.table and len(cells := self.verification()):
@@ -159,15 +172,13 @@ class SweepResult(EffectResult):
         return finding
 
     def _nothing_found(self) -> str:
-        items = counted(self._count, "item")
+        items = counted(self._item_count, "item")
         if self.table["effect"].any():
             return f"In every cell the {self._value}s of the {items} cancel, so that their mean is zero."
-        return (
-            f"No cell has any {self._value}, over {items}.{edit_words.unedited_note(self._arguments, self._records())}"
-        )
+        return f"No cell has any {self._value}, over {items}.{edit_words.unedited_note(self.arguments, self.records())}"
 
-    def _procedure(self) -> str:
-        arguments, records = self._arguments, self._records()
+    def _describe_procedure(self) -> str:
+        arguments, records = self.arguments, self.records()
         kinds = ("the features of " if self._is_sparse else "") + and_list(arguments["sites"])
         tokens = edit_words.at_in_words(arguments["at"], records)
         sentences = [
@@ -193,43 +204,48 @@ class SweepResult(EffectResult):
 
     @property
     def _how(self) -> str:
-        kind = self._arguments["replace_with"]
+        kind = self.arguments["replace_with"]
         if kind in ("zero", "mean", "resample"):
             return f"{kind} ablation"
-        direction = "necessity" if patches_clean(self._arguments) else "sufficiency"
+        direction = "necessity" if patches_clean(self.arguments) else "sufficiency"
         return direction if kind == "pair" else f"edit: {kind}" + f", {direction}" * self._has_sides
 
     def _title(self) -> str:
-        estimate = f", estimate by {self._arguments['method']}" if self._estimated else ""
-        at = self._arguments["at"]
+        estimate = f", estimate by {self.arguments['method']}" if self._estimated else ""
+        at = self.arguments["at"]
         at = {"each": "each token", "all": "all tokens", "last": "the last token"}.get(at, at)
         return f"Patching at {at} ({self._how}{estimate})"
 
-    def _figure(self, fold: bool = False) -> go.Figure:
+    def _draw(self, fold: bool = False) -> go.Figure:
         """With `fold`, a long start of the text at which nothing has any effect takes one column."""
         panels = SweepPanels(
-            self._cells, self._in_cells[0], self._lead, f"{self._value} ({self._unit})", fold, self._is_sparse
+            self.default_summary,
+            self._in_cells[0],
+            self._leading_row,
+            f"{self._value} ({self._unit})",
+            fold,
+            self._is_sparse,
         )
         height = max(440, 200 + 12 * self.table["layer"].nunique())
-        return panels.drawn(self._panels(self._title(), panels.names, height=height))
+        return panels.drawn(self._new_figure(self._title(), panels.names, height=height))
 
 
 class TraceResult(SweepResult):
-    _question = "Which clean activations restore a prompt that noise has corrupted?"
+    question = "Which clean activations restore a prompt that noise has corrupted?"
     _by_part = True
 
     def _edit(self, target: str, times: float | None = None) -> str:
         return f"Restoring {target} to its clean value in the noised run"
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         noise = (
             f"The corrupt run was the prompt with Gaussian noise of {number(arguments['noise'])} standard deviations "
             f"on the embeddings of {edit_words.at_in_words(arguments['span'])}, and effects are means over "
             f"{counted(arguments['draws'], 'draw')}."
         )
         left_out = " Prompts that the model got wrong were left out." if arguments["only_correct"] else ""
-        return f"{noise}{left_out} {super()._procedure()}"
+        return f"{noise}{left_out} {super()._describe_procedure()}"
 
     def _title(self) -> str:
-        return f"Causal tracing, with noise on {self._arguments['span']}"
+        return f"Causal tracing, with noise on {self.arguments['span']}"

@@ -19,7 +19,7 @@ CELL = ["site", "k", "direction"]
 
 
 class TransferResult(HeldOutResult):
-    _question = "Do sites found on one set of items work on another?"
+    question = "Do sites found on one set of items work on another?"
     _natural = ("found_on", "tried_on", *CELL)
 
     def contrast(self) -> pd.DataFrame:
@@ -28,7 +28,7 @@ class TransferResult(HeldOutResult):
         Two sources on one target share their items, and get a paired Wilcoxon test. One source on two
         targets gets Welch's t test.
         """
-        self._require_rows()
+        self.require_rows()
         groups = self._by_group(list(self._natural))
         rows = []
         for fixed, varied in (("tried_on", "found_on"), ("found_on", "tried_on")):
@@ -44,11 +44,11 @@ class TransferResult(HeldOutResult):
         table = pd.DataFrame(rows)[columns]
         return table.assign(p_corrected=table.groupby(["found_on", "tried_on"])["p"].transform(bonferroni))
 
-    def _records(self) -> list[dict[str, Any]]:
-        if "targets" not in self._tables:
-            return super()._records()
-        targets = self._tables["targets"]
-        return list(map(json.loads, targets["record"][targets["tried_on"] == self._lead["tried_on"]]))
+    def records(self) -> list[dict[str, Any]]:
+        if "targets" not in self.tables:
+            return super().records()
+        targets = self.tables["targets"]
+        return list(map(json.loads, targets["record"][targets["tried_on"] == self._leading_row["tried_on"]]))
 
     def _paired(self, first: pd.Series, second: pd.Series) -> dict[str, object]:
         differences = (first - second).dropna()
@@ -56,22 +56,25 @@ class TransferResult(HeldOutResult):
         ends = {"difference_low": low, "difference_high": high}
         return {"difference": differences.mean(), **ends, "test": "Wilcoxon", "p": wilcoxon_p(differences)}
 
-    def _figure(self) -> go.Figure:
-        cells = list(self._cells[self._cells["k"] == self._lead["k"]].groupby(CELL, sort=False))
+    def _draw(self) -> go.Figure:
+        cells = list(
+            self.default_summary[self.default_summary["k"] == self._leading_row["k"]].groupby(CELL, sort=False)
+        )
         names = [f"{site}, top {k}, {direction}" for (site, k, direction), _ in cells]
-        figure = self._panels("Sites found on one set, tried on another", names, across=3, shared_yaxes=True)
+        figure = self._new_figure("Sites found on one set, tried on another", names, across=3, shared_yaxes=True)
         for index, (_, rows) in enumerate(cells):
             grid, place = (
                 rows.pivot(index="found_on", columns="tried_on", values="effect"),
                 theme.place_of(figure, index),
             )
             shown = grid.rename(index=theme.literal, columns=theme.literal)
-            theme.add_heatmap(
-                figure, shown, "tried on", "found on", f"effect ({effect_unit(self._arguments)})", **place
-            )
+            theme.add_heatmap(figure, shown, "tried on", "found on", f"effect ({effect_unit(self.arguments)})", **place)
             figure.update_yaxes(title=None if place["col"] > 1 else "found on", **place)
-            if self._lead.name in rows.index:
-                x, y = grid.columns.get_loc(self._lead["tried_on"]), grid.index.get_loc(self._lead["found_on"])
+            if self._leading_row.name in rows.index:
+                x, y = (
+                    grid.columns.get_loc(self._leading_row["tried_on"]),
+                    grid.index.get_loc(self._leading_row["found_on"]),
+                )
                 theme.mark_cell(figure, x, y, **place)
         return theme.write_values(figure)
 

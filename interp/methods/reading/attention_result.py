@@ -6,21 +6,21 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.plots import theme
-from interp.results import description
 from interp.results.base import Result
-from interp.results.text import number, quoted
+from interp.results.columns import Columns
+from interp.results.text import and_list, number, quoted
 
 
 class AttentionResult(Result):
-    _question = "Where do this layer's heads look?"
-    _measure = "weight"
+    question = "Where do this layer's heads look?"
+    columns = Columns(keys=("layer", "unit"), values=("weight",), details=("query", "key", "query_token", "key_token"))
 
     @property
     def _query(self) -> int:
-        at = self._arguments.get("at")
+        at = self.arguments.get("at")
         return int(self.table["query"].max()) if at is None else at
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         """For each head, the key that the query attends to most, and the `other` that it does after the first token.
 
         Heads rest on the first token, which says little. One text has no interval.
@@ -33,51 +33,54 @@ class AttentionResult(Result):
         summary = top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))]
         return summary.join(other[["key", "key_token", "weight"]].add_prefix("other_"))
 
-    def _leading(self) -> Hashable:
-        return self._cells["other_weight"].idxmax()
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary["other_weight"].idxmax()
 
-    def _shown_rows(self) -> pd.DataFrame:
+    def _rows_for_display(self) -> pd.DataFrame:
         first = ["layer", "unit", "other_key", "other_key_token", "other_weight"]
-        return self._cells[list(dict.fromkeys([*first, *self._cells]))].sort_values("other_weight", ascending=False)
+        return self.default_summary[list(dict.fromkeys([*first, *self.default_summary]))].sort_values(
+            "other_weight", ascending=False
+        )
 
-    def _headline_rows(self) -> pd.DataFrame:
-        table, lead = self.table, self._lead
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        table, lead = self.table, self._leading_row
         return table[
             (table["query"] == self._query) & (table["unit"] == lead["unit"]) & (table["key"] == lead["other_key"])
         ]
 
-    def _procedure(self) -> str:
-        heads = description.and_list([f"head.{self._arguments['layer']}.{head}" for head in self._arguments["heads"]])
+    def _describe_procedure(self) -> str:
+        heads = and_list([f"head.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
         return f"Nothing was edited. The attention weights were read for {heads}, and sum to 1 for each token."
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return "This describes one text, so there is no interval or test."
 
-    def _finding(self, row: pd.Series) -> str:
-        query = self._headline_rows()["query_token"].iloc[0]
+    def _state_finding(self, row: pd.Series) -> str:
+        query = self._rows_behind_finding()["query_token"].iloc[0]
         finding = (
             f"From {quoted(query)} (position {self._query}), head {row['layer']}.{row['unit']} puts "
             f"{number(row['other_weight'])} of its attention on {quoted(row['other_key_token'])} "
             f"(position {row['other_key']})."
         )
-        if len(self._cells) > 1 and self._query:
+        if len(self.default_summary) > 1 and self._query:
             finding += (
-                f" In this one text, that is the most that any of the {len(self._cells)} heads gives to a token after "
+                " In this one text, that is the most that any of the "
+                f"{len(self.default_summary)} heads gives to a token after "
                 "the first."
             )
         if row["key"] != row["other_key"]:
             finding += f" It rests on the first token with {number(row['weight'])}."
         return finding
 
-    def _figure(self, start: int = 0) -> go.Figure:
+    def _draw(self, start: int = 0) -> go.Figure:
         """The tokens before `start` are folded: left out as queries, and summed as one key."""
         heads = dict(list(self.table.groupby("unit", sort=False)))
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)
         keys = [f"{start} shared tokens", *labels[start:]] if start else labels
-        names = [f"head {self._arguments['layer']}.{unit}" for unit in heads]
+        names = [f"head {self.arguments['layer']}.{unit}" for unit in heads]
         height = max(480, min(220 + 11 * len(keys), 1300)) if len(heads) == 1 else 330
-        figure = self._panels("Attention", names, across=True, height=height, shared_yaxes=True)
+        figure = self._new_figure("Attention", names, across=True, height=height, shared_yaxes=True)
         for index, (unit, rows) in enumerate(heads.items()):
             folded = rows[rows["query"] >= start].assign(key=rows["key"].clip(lower=start - 1))
             grid = (
@@ -90,9 +93,9 @@ class AttentionResult(Result):
             place = theme.place_of(figure, index)
             theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", **place)
             figure.update_yaxes(title=None if place["col"] > 1 else "query (position)", **place)
-            if unit == self._lead["unit"]:
+            if unit == self._leading_row["unit"]:
                 theme.mark_cell(
-                    figure, max(self._lead["other_key"] - max(start - 1, 0), 0), self._query - start, **place
+                    figure, max(self._leading_row["other_key"] - max(start - 1, 0), 0), self._query - start, **place
                 )
         if len(heads) > 1:
             ticks = {"dtick": -(-len(labels) // 14), "tickfont_size": 10}

@@ -6,10 +6,11 @@ import plotly.graph_objects as go
 
 from interp.errors import InputError
 from interp.plots import theme
-from interp.results import description, edit_words
+from interp.results import edit_words
 from interp.results.arrays import name_of
 from interp.results.base import Result, merged_keys, rows_of
-from interp.results.text import counted
+from interp.results.columns import Columns
+from interp.results.text import and_list, counted
 from interp.stats.statistics import means
 
 # The sites that have no units.
@@ -19,65 +20,73 @@ STREAM = ("resid", "attn_out", "mlp_out")
 class CollectResult(Result):
     """`result["resid_post", 6]` has a row for each row of `table`: `[row, width]`, or `[row, head, d_head]`."""
 
-    _question = "What are the activations?"
-    _measure = "norm"
+    question = "What are the activations?"
+    # The summary is of another table, "norms", which has a row for each item and site.
+    columns = Columns(details=("position", "token"))
+    _main_value = "norm"
 
     def __getitem__(self, site: object) -> np.ndarray:
-        self._require_rows()
-        sites, name = self._arguments["sites"], name_of(site)
+        self.require_rows()
+        sites, name = self.arguments["sites"], name_of(site)
         if name in sites:
-            return self._arrays[name]
+            return self.arrays[name]
         whole, _, unit = name.rpartition(".")
         has_units = (
             whole in sites
             and whole.count(".") == 1
-            and (whole in (self.meta.get("bases") or ()) or not whole.startswith(STREAM))
+            and (whole in self.provenance.bases or not whole.startswith(STREAM))
         )
-        if has_units and unit.isdecimal() and int(unit) < self._arrays[whole].shape[1]:
-            return self._arrays[whole][:, int(unit)]
+        if has_units and unit.isdecimal() and int(unit) < self.arrays[whole].shape[1]:
+            return self.arrays[whole][:, int(unit)]
         listing = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
         raise InputError(f"{name:.60} was not collected. These were: {listing}.")
 
     @property
-    def _keys(self) -> list[str]:
-        return ["site", "layer", "unit"] if self._tables["norms"]["unit"].notna().any() else ["site", "layer"]
+    def _summary_keys(self) -> list[str]:
+        return ["site", "layer", "unit"] if self.tables["norms"]["unit"].notna().any() else ["site", "layer"]
 
-    def _labels(self) -> list[str]:
-        return [*self._keys, "id", *self.table.loc[:, "group":]]
+    def _split_columns(self) -> list[str]:
+        return [*self._summary_keys, "id", "group", *self.input_columns]
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
-        columns = self.table.drop_duplicates("id").set_index("id")[[n for n in by if n not in self._tables["norms"]]]
-        return means(self._tables["norms"].join(columns, on="id"), merged_keys(by, self._keys, self._keys), ["norm"])
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        columns = self.table.drop_duplicates("id").set_index("id")[[n for n in by if n not in self.tables["norms"]]]
+        return means(
+            self.tables["norms"].join(columns, on="id"),
+            merged_keys(by, self._summary_keys, self._summary_keys),
+            ["norm"],
+        )
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return rows_of(self._tables["norms"], self._lead, self._keys)
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return rows_of(self.tables["norms"], self._leading_row, self._summary_keys)
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
-        side = f" of the {arguments['side']} text" if edit_words.has_sides(self._records()) else ""
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
+        side = f" of the {arguments['side']} text" if edit_words.has_sides(self.records()) else ""
         pooled = ", and averaged over those tokens" if arguments["pool"] else ""
         return (
-            f"Nothing was edited. The activations of {description.and_list(arguments['sites'])} were read at "
+            f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
             f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}. The summary gives the vectors' Euclidean length."
         )
 
-    def _finding(self, row: pd.Series) -> str:
-        sites = self._arguments["sites"]
-        tokens = edit_words.at_in_words(self._arguments["at"])
-        read = f"as a mean over {tokens}" if self._arguments["pool"] else f"at {tokens}"
-        side = f" in the {self._arguments['side']} text" if edit_words.has_sides(self._records()) else ""
+    def _state_finding(self, row: pd.Series) -> str:
+        sites = self.arguments["sites"]
+        tokens = edit_words.at_in_words(self.arguments["at"])
+        read = f"as a mean over {tokens}" if self.arguments["pool"] else f"at {tokens}"
+        side = f" in the {self.arguments['side']} text" if edit_words.has_sides(self.records()) else ""
         where = sites[0] if len(sites) == 1 else f"each of {counted(len(sites), 'site')}"
-        coded = " The vectors of a site with a basis hold its features." if self.meta.get("bases") else ""
+        coded = " The vectors of a site with a basis hold its features." if self.provenance.bases else ""
         return (
             f"Collected {counted(len(self.table), 'vector')} of {where}, {read}{side}."
-            f"{coded} At {sites[0]} their mean length is {self._stated(row, 'norm')}."
+            f"{coded} At {sites[0]} their mean length is {self._value_in_words(row, 'norm')}."
         )
 
-    def _figure(self) -> go.Figure:
-        figure = self._panels("The length of the collected vectors")
-        if "unit" in self._keys:
-            theme.add_points(figure, self._cells, self._arguments["sites"], "norm", "", 0, lead=self._lead)
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("The length of the collected vectors")
+        if "unit" in self._summary_keys:
+            theme.add_points(
+                figure, self.default_summary, self.arguments["sites"], "norm", "", 0, lead=self._leading_row
+            )
             return figure.update_yaxes(title="mean length")
-        for index, (site, rows) in enumerate(self._cells.groupby("site", sort=False)):
-            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=self._lead)
+        for index, (site, rows) in enumerate(self.default_summary.groupby("site", sort=False)):
+            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=self._leading_row)
         return figure.update_xaxes(title="layer").update_yaxes(title="mean length").update_layout(showlegend=True)

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 from interp.plots import theme
 from interp.plots.lettering import shortened
 from interp.results.base import Result
+from interp.results.columns import Columns
 from interp.results.text import number, quoted
 
 # On a screen, in pixels.
@@ -16,42 +17,49 @@ MOST_WORDED = 60
 
 
 class LensResult(Result):
-    _question = "What would each layer predict?"
-    _measure = "probability"
+    question = "What would each layer predict?"
+    columns = Columns(
+        keys=("layer",),
+        values=("probability",),
+        details=("position", "token", "prediction", "answer_probability", "answer_rank"),
+    )
 
     @property
     def _position(self) -> int:
-        at = self._arguments.get("at")
+        at = self.arguments.get("at")
         return int(self.table["position"].max()) if at is None else at
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         """Follow one token, layer by layer. One text has no interval."""
         rows = self.table[self.table["position"] == self._position]
         names = ("layer", "prediction", "probability", "answer_probability", "answer_rank")
         return rows[list(dict.fromkeys([*by, *(name for name in names if name in rows)]))].reset_index(drop=True)
 
-    def _leading(self) -> Hashable:
-        return self._cells.index[-1]
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[-1]
 
-    def _shown_rows(self) -> pd.DataFrame:
-        return self._cells[::-1]
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary[::-1]
 
-    def _headline_rows(self) -> pd.DataFrame:
-        return self.table[(self.table["position"] == self._position) & (self.table["layer"] == self._lead["layer"])]
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return self.table[
+            (self.table["position"] == self._position) & (self.table["layer"] == self._leading_row["layer"])
+        ]
 
-    def _procedure(self) -> str:
+    def _describe_procedure(self) -> str:
         return (
             "Nothing was edited. At each token, the residual stream after each layer was read through the final norm "
             "and the unembedding, which gives probabilities for the next token."
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return "This describes one text, so there is no interval or test."
 
-    def _finding(self, row: pd.Series) -> str:
-        since = self._cells["layer"][self._cells["prediction"] != row["prediction"]].max() + 1
+    def _state_finding(self, row: pd.Series) -> str:
+        since = self.default_summary["layer"][self.default_summary["prediction"] != row["prediction"]].max() + 1
         finding = (
-            f"After {quoted(self._headline_rows()['token'].iloc[0])} (position {self._position}) the model predicts "
+            f"After {quoted(self._rows_behind_finding()['token'].iloc[0])} "
+            f"(position {self._position}) the model predicts "
             f"{quoted(row['prediction'])}, with probability {number(row['probability'])}; it is the top token from "
             f"layer {0 if pd.isna(since) else since} on."
         )
@@ -62,13 +70,13 @@ class LensResult(Result):
             )
         return finding
 
-    def _figure(self, first: int = 0, last: int | None = None) -> go.Figure:
+    def _draw(self, first: int = 0, last: int | None = None) -> go.Figure:
         """Draw the positions from `first` to `last`."""
         table = self.table[self.table["position"].between(first, len(self.table) if last is None else last)]
         grid = table.pivot(index="layer", columns="position", values="probability")
         tokens = table.groupby("position")["token"].first()
         grid.columns = theme.token_labels(tokens, tokens.index)
-        figure = self._panels("Logit lens: each layer's top next token", height=max(440, 200 + 18 * len(grid)))
+        figure = self._new_figure("Logit lens: each layer's top next token", height=max(440, 200 + 18 * len(grid)))
         theme.add_heatmap(figure, grid, "token (position)", "layer, and its prediction at the mark", "probability")
         theme.mark_cell(figure, self._position - first, len(grid) - 1)
         words = table.pivot(index="layer", columns="position", values="prediction").map(theme.visible)

@@ -7,43 +7,38 @@ import plotly.graph_objects as go
 
 from interp.methods.senses.geometry import TOP_DIMENSIONS
 from interp.plots import theme
-from interp.results import description
 from interp.results.base import Result, merged_keys
-from interp.results.text import counted, direction_of, doubt, interval, percent
+from interp.results.columns import Columns
+from interp.results.text import and_list, counted, direction_of, doubt, interval, percent
 from interp.stats.statistics import means
 
 CELL = ["correction", "readout", "layer"]
 
 
 class AnisotropyResult(Result):
-    _question = "Do the vectors of unrelated tokens point the same way?"
-    _measure = "cosine"
-    _averaged = ("cosine", "cosine_in_top")
+    question = "Do the vectors of unrelated tokens point the same way?"
+    columns = Columns(keys=tuple(CELL), values=("cosine", "cosine_in_top"), details=("pair",))
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         summary = means(self.table, merged_keys(by, CELL, always=CELL), ["cosine", "cosine_in_top"])
         # A share of a mean that is all but zero says nothing.
         share = (summary["cosine_in_top"] / summary["cosine"]).where(summary["cosine"] > 0.02)
         return summary.drop(columns=summary.filter(like="cosine_in_top").columns).assign(top_share=share)
 
-    @property
-    def _keys(self) -> list[str]:
-        return CELL
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[self.default_summary["readout"] == "final"][0]
 
-    def _leading(self) -> Hashable:
-        return self._cells.index[self._cells["readout"] == "final"][0]
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary[self.default_summary["layer"].isna()]
 
-    def _shown_rows(self) -> pd.DataFrame:
-        return self._cells[self._cells["layer"].isna()]
-
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         source = (
             f"the {arguments['generate']} tokens that the model wrote after each text"
             if arguments["generate"]
             else "the texts"
         )
-        corrections = description.and_list([name for name in arguments["correction"] if name != "none"])
+        corrections = and_list([name for name in arguments["correction"] if name != "none"])
         if not corrections:
             corrected = "with no correction"
         elif "none" in arguments["correction"]:
@@ -55,9 +50,9 @@ class AnisotropyResult(Result):
             f"never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
         )
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         after = "" if row["correction"] == "none" else f' and the correction "{row["correction"]}"'
-        pairs = counted(len(self._headline_rows()), "pair")
+        pairs = counted(len(self._rows_behind_finding()), "pair")
         finding = (
             f"After the final norm{after}, the vectors of two random tokens have a mean cosine of "
             f"{interval(row, 'cosine')}, over {pairs}.{doubt(row, 'cosine')}"
@@ -68,10 +63,10 @@ class AnisotropyResult(Result):
         share = "all" if row["top_share"] >= 1 else percent(row["top_share"])
         return f"{finding} The {TOP_DIMENSIONS} dimensions that add most make up {share} of it."
 
-    def _figure(self) -> go.Figure:
-        figure = self._panels("Anisotropy by layer")
-        for index, (correction, rows) in enumerate(self._cells.groupby("correction", sort=False)):
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("Anisotropy by layer")
+        for index, (correction, rows) in enumerate(self.default_summary.groupby("correction", sort=False)):
             theme.add_by_readout(
-                figure, rows, "cosine", "uncorrected" if correction == "none" else correction, index, self._lead
+                figure, rows, "cosine", "uncorrected" if correction == "none" else correction, index, self._leading_row
             )
         return figure.update_yaxes(title="mean cosine of random tokens")

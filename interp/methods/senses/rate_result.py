@@ -6,17 +6,21 @@ import plotly.graph_objects as go
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result
+from interp.results.columns import Columns
 from interp.results.text import counted, doubt_of_words, interval
 from interp.stats.judgements import agreement_by_item, correlations
 from interp.stats.statistics import means
 
 
 class RateResult(Result):
-    _question = "How alike does the model say that two senses are?"
-    _measure = "rating"
-    _averaged = ("rating",)
+    question = "How alike does the model say that two senses are?"
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    @property
+    def columns(self) -> Columns:
+        of_method = ("mass_on_scale",) if self.arguments["method"] == "expectation" else ("reply", "prompt")
+        return Columns(values=("rating",), details=("word", "human", "same", "status", *of_method))
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         rows = []
         for key, own in self.table.groupby(by, sort=False, dropna=False) if by else [((), self.table)]:
             counts = own["status"].value_counts()
@@ -26,30 +30,33 @@ class RateResult(Result):
             rows.append(row | correlations(own["rating"].to_numpy()[None], own).iloc[0].to_dict())
         return pd.DataFrame(rows)
 
-    def _support(self, values: pd.Series) -> pd.Series:
-        found = [name for name in ("spearman", "auc") if pd.notna(self._lead.get(name))]
-        return agreement_by_item(values, self.table, found[0], self._lead[found[0]]) if found else values
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
+        found = [name for name in ("spearman", "auc") if pd.notna(self._leading_row.get(name))]
+        return agreement_by_item(values, self.table, found[0], self._leading_row[found[0]]) if found else values
 
-    def _procedure(self) -> str:
-        method = self._arguments["method"]
+    def _describe_inputs(self) -> list[str]:
+        return description.inputs_in_words(self.provenance, self.records(), as_requests=True)
+
+    def _describe_procedure(self) -> str:
+        method = self.arguments["method"]
         asked = "The model was asked how alike the word's senses are in the two sentences."
         if method == "expectation":
             return f"{asked} Its rating is the mean of the numbers 1 to 7 under its probabilities for them."
         how = "sampled with two beams" if method == "beams" else "sampled"
         return (
-            f"{asked} Its reply was {how}, for up to {self._arguments['max_tokens']} tokens. A reply counted only if "
+            f"{asked} Its reply was {how}, for up to {self.arguments['max_tokens']} tokens. A reply counted only if "
             "it copied both sentences and gave a number from 1 to 100."
         )
 
-    def _test(self) -> str:
-        return f"{super()._test()} {description.CORRELATION_INTERVALS}"
+    def _describe_statistics(self) -> str:
+        return f"{super()._describe_statistics()} {description.CORRELATION_INTERVALS}"
 
     @property
     def _top(self) -> int:
         """The highest rating."""
-        return 7 if self._arguments["method"] == "expectation" else 100
+        return 7 if self.arguments["method"] == "expectation" else 100
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         finding = (
             f"The model rated how alike a word's two senses are, from 1 to {self._top}. "
             f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
@@ -65,9 +72,9 @@ class RateResult(Result):
         pairs = counted(row.get(f"{name}_n", row["n"]), "pair")
         return f"{finding} Their {words} is {interval(row, name)}, over {pairs}.{doubt_of_words(row, name, chance)}"
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         ratings = self.table["rating"].dropna()
-        figure = self._panels(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
+        figure = self._new_figure(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
         if ratings.empty:
             figure.add_annotation(
                 text="No reply had a usable rating.", showarrow=False, xref="x domain", yref="y domain", x=0.5, y=0.5

@@ -153,7 +153,7 @@ def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
 def _exchanges(replies: RateResult, pairs: WordPairs) -> dict[str, tuple[str, str]]:
     if not isinstance(replies, RateResult) or "reply" not in replies.table:
         raise InputError('replies must be a result of rate, with method="beams" or "sampling".')
-    names = matched(item_table(pairs), replies._tables["items"])
+    names = matched(item_table(pairs), replies.tables["items"])
     rows = replies.table[["id", "prompt", "reply"]].to_numpy()
     # Replies to other pairs stay, under their own ids where those are free: a saved job has a digest of them all.
     taken = {pair.id for pair in pairs}

@@ -13,8 +13,9 @@ from interp.methods.senses.word_vectors import BANDS, WordVectors
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result, merged_keys, rows_of
+from interp.results.columns import Columns
 from interp.results.matching import require_matched
-from interp.results.text import counted, doubt_of_words, interval, one_line
+from interp.results.text import and_list, counted, doubt_of_words, interval, one_line
 from interp.stats.judgements import agreement_by_item, correlations
 from interp.stats.statistics import means, spearman, with_interval
 
@@ -37,9 +38,12 @@ class SimilarityResult(Result):
     By default they show the blend's own read-out if there is one, and otherwise `final`.
     """
 
-    _question = "Does the model represent a word alike where people find its senses alike?"
-    _measure = "cosine"
-    _averaged = ("cosine",)
+    question = "Does the model represent a word alike where people find its senses alike?"
+
+    @property
+    def columns(self) -> Columns:
+        overlap = ("overlap",) if self.meta.get("coded") else ()
+        return Columns(keys=tuple(CELL), values=("cosine",), details=("word", "human", "same", *overlap))
 
     @checked()
     def held_out(self, seed: int | None = None) -> pd.DataFrame:
@@ -47,22 +51,22 @@ class SimilarityResult(Result):
 
         Words are dealt into five folds, the statistic is taken in each, and the five are averaged.
         """
-        self._require_rows()
+        self.require_rows()
         pairs = self.table.drop_duplicates("id")
         vectors = WordVectors(
-            self._tables, list(pairs["id"]), self.meta["layers"], self.meta["d_model"], self.meta.get("coded", ())
+            self.tables, list(pairs["id"]), self.meta["layers"], self.meta["d_model"], self.meta.get("coded", ())
         )
         return word_folds.held_out(
-            vectors, pairs, self._arguments["reading"], self._arguments["seed"] if seed is None else seed
+            vectors, pairs, self.arguments["reading"], self.arguments["seed"] if seed is None else seed
         )
 
     @checked()
     def three_way(self, ratings: Result, **cell: object) -> pd.DataFrame:
         """Spearman between each two of people, a result of `rate`, and the cosines."""
-        if ratings.meta["probe"] != "rate" or ratings.table.empty:
+        if ratings.provenance.probe != "rate" or ratings.table.empty:
             raise InputError("three_way needs a result of rate that has rows.")
         rows = self._one_cell(**cell).set_index("id")
-        names = require_matched(self._tables["items"], ratings._tables["items"])
+        names = require_matched(self.tables["items"], ratings.tables["items"])
         rated = ratings.table.assign(id=ratings.table["id"].map(names)).dropna(subset="id").set_index("id")["rating"]
         values = {"people": rows["human"], "model rating": rated.reindex(rows.index), "cosine": rows["cosine"]}
         found = []
@@ -82,12 +86,12 @@ class SimilarityResult(Result):
     def scatter(self, **cell: object) -> go.Figure:
         """People's ratings against the cosines, with the sentences on hover."""
         rows = self._one_cell(**cell)
-        texts = {record["id"]: record for record in self._records()}
+        texts = {record["id"]: record for record in self.records()}
         hover = [
             "<br>".join(theme.literal(texts[name][key]) for key in ("word", "first", "second")) for name in rows["id"]
         ]
         column = "human" if rows["human"].notna().any() else "same"
-        figure = self._panels(f"Cosines against people ({_cell_name(rows.iloc[0])})")
+        figure = self._new_figure(f"Cosines against people ({_cell_name(rows.iloc[0])})")
         figure.add_scatter(
             x=rows[column], y=rows["cosine"], hovertext=hover, mode="markers", marker_color=theme.colour(0, 0.6)
         )
@@ -100,7 +104,7 @@ class SimilarityResult(Result):
         """The cosines' distribution for each value of a column, in the order of their means."""
         rows = self._one_cell(**cell)
         require_choice("column", by, list(rows.columns))
-        figure = self._panels(f"Cosines by {by} ({_cell_name(rows.iloc[0])})")
+        figure = self._new_figure(f"Cosines by {by} ({_cell_name(rows.iloc[0])})")
         for name, own in sorted(rows.groupby(by), key=lambda entry: entry[1]["cosine"].mean()):
             theme.add_box(figure, own["cosine"], own["id"], str(name), 0)
         return figure.update_xaxes(title=theme.literal(by)).update_yaxes(title="cosine")
@@ -112,10 +116,10 @@ class SimilarityResult(Result):
         require_choice("word", word, list(rows["word"].unique()))
         rows = rows[rows["word"] == word]
         if "first_sense" not in rows:
-            texts = pd.DataFrame(self._records()).set_index("id")
+            texts = pd.DataFrame(self.records()).set_index("id")
             rows = rows.assign(**{f"{side}_sense": rows["id"].map(texts[side]) for side in ("first", "second")})
         shown = {"cosine": "cosine"} | ({"human": "people's rating"} if rows["human"].notna().any() else {})
-        figure = self._panels(
+        figure = self._new_figure(
             f'The senses of "{word}" ({_cell_name(rows.iloc[0])})', list(shown.values()), across=True, shared_yaxes=True
         )
         for col, value in enumerate(shown, 1):
@@ -128,7 +132,7 @@ class SimilarityResult(Result):
         return theme.write_values(figure).update_traces(**own_scale).update_yaxes(title=None, col=2)
 
     def _one_cell(self, **cell: object) -> pd.DataFrame:
-        self._require_rows()
+        self.require_rows()
         rows = self.table
         for name, value in cell.items():
             require_choice("argument", name, CELL)
@@ -142,7 +146,7 @@ class SimilarityResult(Result):
         rows = rows[rows["readout"] == preferred] if preferred else rows
         return next(iter(rows.groupby(CELL, sort=False, dropna=False)))[1]
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, CELL, always=CELL)
         frames = []
         for _, rows in self.table.groupby(
@@ -162,47 +166,45 @@ class SimilarityResult(Result):
 
     @property
     def _statistic(self) -> str:
-        return next(name for name in ("spearman", "auc", "cosine") if name in self._cells)
+        return next(name for name in ("spearman", "auc", "cosine") if name in self.default_summary)
 
-    def _shown_rows(self) -> pd.DataFrame:
-        best = self._cells.sort_values(self._statistic, ascending=False).groupby(SERIES).head(1).index
-        return self._cells[
-            (self._cells["layer"].isna() & (self._cells["readout"] != "embed"))
-            | self._cells.index.isin(best)
+    def _rows_for_display(self) -> pd.DataFrame:
+        best = self.default_summary.sort_values(self._statistic, ascending=False).groupby(SERIES).head(1).index
+        return self.default_summary[
+            (self.default_summary["layer"].isna() & (self.default_summary["readout"] != "embed"))
+            | self.default_summary.index.isin(best)
             | bool(self.meta.get("coded"))
         ]
 
-    def _headline_rows(self) -> pd.DataFrame:
+    def _rows_behind_finding(self) -> pd.DataFrame:
         return self._one_cell()
 
-    def _leading(self) -> Hashable:
+    def _choose_leading_row(self) -> Hashable:
         """The usual read-out, and not the best, which would have been picked on these very pairs."""
-        return rows_of(self._cells, self._one_cell().iloc[0], CELL).index[0]
+        return rows_of(self.default_summary, self._one_cell().iloc[0], CELL).index[0]
 
-    def _support(self, values: pd.Series) -> pd.Series:
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
         if self._statistic == "cosine":
             return values
-        return agreement_by_item(values, self._one_cell(), self._statistic, self._lead[self._statistic])
+        return agreement_by_item(values, self._one_cell(), self._statistic, self._leading_row[self._statistic])
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
-        readings = description.and_list([f'"{name}"' for name in arguments["reading"]])
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
+        readings = and_list([f'"{name}"' for name in arguments["reading"]])
         several = {"mean": "averaged over them", "drop": "left out"}.get(
             arguments["multi_token"], f"read at the {arguments['multi_token']} of them"
         )
-        corrected = (
-            f" The corrections were {description.and_list(arguments['correction'])}." if arguments["correction"] else ""
-        )
+        corrected = f" The corrections were {and_list(arguments['correction'])}." if arguments["correction"] else ""
         return (
             "Nothing was edited. The word's vector in each sentence was taken at every layer under the reading "
             f"{readings}, and the two were compared by their cosine. A word of several tokens was "
             f"{several}.{corrected}"
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         return description.CORRELATION_INTERVALS
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         vectors = "features" if self.meta.get("coded") else "vectors"
         read = f"A word's {vectors} in two sentences were compared {_cell_in_words(row)}."
         statistic = self._statistic
@@ -217,19 +219,25 @@ class SimilarityResult(Result):
         doubt = "" if statistic == "cosine" else doubt_of_words(row, statistic, 0.5 if statistic == "auc" else 0)
         return f"{read} Their cosines {claim} {interval(row, statistic)}, over {pairs}.{doubt}"
 
-    def _figure(self) -> go.Figure:
+    def _draw(self) -> go.Figure:
         title = {"spearman": "Spearman with people", "auc": "AUC for same against different", "cosine": "mean cosine"}[
             self._statistic
         ]
-        figure = self._panels("Word similarity by layer")
-        for index, ((reading, correction), rows) in enumerate(self._cells.groupby(SERIES, sort=False)):
+        figure = self._new_figure("Word similarity by layer")
+        for index, ((reading, correction), rows) in enumerate(self.default_summary.groupby(SERIES, sort=False)):
             name = reading[:40] + ("" if correction == "none" else f", {correction}")
             if self.meta.get("coded"):
                 theme.add_line(
-                    figure.update_xaxes(title="layer"), rows, "layer", self._statistic, name, index, lead=self._lead
+                    figure.update_xaxes(title="layer"),
+                    rows,
+                    "layer",
+                    self._statistic,
+                    name,
+                    index,
+                    lead=self._leading_row,
                 )
             else:
-                theme.add_by_readout(figure, rows, self._statistic, name, index, self._lead)
+                theme.add_by_readout(figure, rows, self._statistic, name, index, self._leading_row)
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
 
 

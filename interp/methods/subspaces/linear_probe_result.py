@@ -13,7 +13,8 @@ from interp.methods.subspaces.subspace_result import one_site
 from interp.plots import theme
 from interp.results import description, edit_words
 from interp.results.base import Result, merged_keys
-from interp.results.text import held_out_doubt, interval, number
+from interp.results.columns import Columns
+from interp.results.text import and_list, held_out_doubt, interval, number
 from interp.stats import intervals
 from interp.stats.picking import TRAINED_ON_OTHER_FOLDS, Pick, largest_mean
 from interp.stats.statistics import group_means, means
@@ -22,31 +23,28 @@ SHARES = ["accuracy", "control_accuracy"]
 
 
 class ProbeResult(Result):
-    _question = "Can the label be read off the activations, on items that the probe was not fitted on?"
-    _measure = "correct"
-    _averaged = ("correct", "control_correct")
+    question = "Can the label be read off the activations, on items that the probe was not fitted on?"
+    columns = Columns(
+        keys=("site", "layer"), values=("correct", "control_correct"), details=("fold", "label", "predicted")
+    )
 
     @checked()
     def basis(self, layer: int | None = None, *, site: str | None = None) -> np.ndarray:
         """Orthonormal rows that span what the probe reads, fitted on all the items: one fewer than there are labels."""
-        if (name := one_site(self._arguments["sites"], layer, site, None)) not in self._arrays:
+        if (name := one_site(self.arguments["sites"], layer, site, None)) not in self.arrays:
             raise InputError(f"The probe at {name} has no basis: it is unfinished, or its decisions are not linear.")
-        return np.array(self._arrays[name])
-
-    @property
-    def _keys(self) -> list[str]:
-        return ["site", "layer"]
+        return np.array(self.arrays[name])
 
     @property
     def _baseline(self) -> float:
         """The accuracy of always giving the commonest label, with each group counting once."""
         return float(pd.crosstab(self.table["group"], self.table["label"], normalize="index").mean().max())
 
-    def _summary(self, by: list[str]) -> pd.DataFrame:
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
         """The intervals are wider than those of independent groups, as each fold is tested on what the others teach."""
         table = self.table.assign(accuracy=self.table["correct"], control_accuracy=self.table["control_correct"])
         table["selectivity"] = table["accuracy"] - table["control_accuracy"]
-        keys = merged_keys(by, self._keys, self._keys)
+        keys = merged_keys(by, self._summary_keys, self._summary_keys)
         summary = means(table, keys, [*SHARES, "selectivity"])
         errors = group_means(table, keys, SHARES).groupby(keys, dropna=False, sort=False)[SHARES].sem()
         for name in SHARES:
@@ -57,51 +55,52 @@ class ProbeResult(Result):
         margin = (summary["selectivity_high"] - middle) * np.sqrt(intervals.CROSS_VALIDATED)
         return summary.assign(selectivity_low=middle - margin, selectivity_high=middle + margin)
 
-    def _leading(self) -> Hashable:
-        return self._cells["accuracy"].idxmax()
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary["accuracy"].idxmax()
 
     @cached_property
-    def _pick(self) -> Pick:
+    def _test_of_finding(self) -> Pick:
         rows = self.table.assign(gain=self.table["correct"] - self._baseline)
-        return largest_mean(rows, self._keys, "gain", sign=1, inflation=TRAINED_ON_OTHER_FOLDS)
+        return largest_mean(rows, self._summary_keys, "gain", sign=1, inflation=TRAINED_ON_OTHER_FOLDS)
 
     @property
     def _task(self) -> str:
-        label = self._arguments["label"]
+        label = self.arguments["label"]
         return "tell clean from corrupt" if label is None else f'predict the column "{label}"'
 
-    def _procedure(self) -> str:
-        arguments = self._arguments
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
         return (
-            f"Nothing was edited. The activations of {description.and_list(arguments['sites'])} were read at "
+            f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
             f"{edit_words.at_in_words(arguments['at'])}, and averaged where that is several tokens. At each site, the "
             f"classifier {arguments['estimator']} was trained to {self._task}. The groups were split into "
             f"{arguments['folds']} folds, and each fold was tested with a classifier trained on the others. The "
             "control had shuffled labels."
         )
 
-    def _test(self) -> str:
+    def _describe_statistics(self) -> str:
         widened = "Accuracies have 95% intervals over groups, widened because the folds share their training items."
-        return f"{widened} {description.picking_in_words('accuracy')}" if len(self._arguments["sites"]) > 1 else widened
+        return f"{widened} {description.picking_in_words('accuracy')}" if len(self.arguments["sites"]) > 1 else widened
 
-    def _finding(self, row: pd.Series) -> str:
+    def _state_finding(self, row: pd.Series) -> str:
         baseline = self._baseline
-        site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self._arguments["at"])
-        subject = f"It does best at {site}, where its" if len(self._cells) > 1 else f"At {site}, its"
+        site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self.arguments["at"])
+        subject = f"It does best at {site}, where its" if len(self.default_summary) > 1 else f"At {site}, its"
         return (
             f"A classifier was trained to {self._task} from the activations at {tokens}. "
-            f"{subject} accuracy on held-out items is {self._stated(row, 'accuracy')}."
-            f"{held_out_doubt(row, 'accuracy', self._pick, 'site', baseline)} Always giving the commonest label "
+            f"{subject} accuracy on held-out items is {self._value_in_words(row, 'accuracy')}."
+            f"{held_out_doubt(row, 'accuracy', self._test_of_finding, 'site', baseline)} "
+            "Always giving the commonest label "
             f"scores {number(baseline)}, and a classifier trained on shuffled labels "
             f"{interval(row, 'control_accuracy')}."
         )
 
-    def _figure(self) -> go.Figure:
-        sites = dict(list(self._cells.groupby("site", sort=False)))
-        figure = self._panels("Held-out accuracy of a probe", list(sites), across=3, shared_yaxes="all")
+    def _draw(self) -> go.Figure:
+        sites = dict(list(self.default_summary.groupby("site", sort=False)))
+        figure = self._new_figure("Held-out accuracy of a probe", list(sites), across=3, shared_yaxes="all")
         for index, rows in enumerate(sites.values()):
             place = theme.place_of(figure, index)
-            theme.add_line(figure, rows, "layer", "accuracy", "probe", 0, lead=self._lead, **place)
+            theme.add_line(figure, rows, "layer", "accuracy", "probe", 0, lead=self._leading_row, **place)
             theme.add_line(figure, rows, "layer", "control_accuracy", "shuffled labels", 7, **place)
         return (
             figure.update_xaxes(title="layer", zeroline=False)

@@ -66,7 +66,7 @@ def transfer_subspaces(
     sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
     tasks: dict[str, list[Any]] = {name: [] for name in sets}
     for source, result in found.items():
-        arguments, bases = result.meta["arguments"], in_memory(result._arrays)
+        arguments, bases = result.meta["arguments"], in_memory(result.arrays)
         sites = as_sites(runner, arguments["sites"])
         if result.meta["weights"] != runner.identity()["weights"]:
             raise InputError(
@@ -102,7 +102,7 @@ def transfer_subspaces(
 
     arguments = {
         "subspaces": {
-            name: digest(repr([own.tobytes() for own in result._arrays.values()])) for name, result in found.items()
+            name: digest(repr([own.tobytes() for own in result.arrays.values()])) for name, result in found.items()
         },
         "pairs": {name: digest(repr(records(items))) for name, items in sets.items()},
         **{

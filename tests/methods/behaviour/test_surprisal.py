@@ -77,8 +77,8 @@ def test_a_contrast_is_the_mean_of_the_items_weighted_sums():
     )
     with pytest.raises(interp.InputError, match="The regions are: opening, "):
         result.contrast(INTERACTION, "vreb")
-    assert f'region "{result._lead["region"]}"' in result.finding()
-    assert result._lead["region"] != "first_verb"
+    assert f'region "{result._leading_row["region"]}"' in result.finding()
+    assert result._leading_row["region"] != "first_verb"
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_two_sweeps_are_compared_cell_by_cell(site, at, tmp_path):
     sets = [GARDEN[:20].to_pairs(f"{name}_comma", name, "verb") for name in ("plain", "ambiguous")]
     interp.compare(*(interp.sweep(tiny.model(), own, site, at=at) for own in sets), out=tmp_path)
     found = interp.open_result(tmp_path)
-    row = found._lead
+    row = found._leading_row
     place = interp.Site(site, row["layer"], row.get("unit"), at=row.get("anchor", at))
     first, second = (interp.patch(tiny.model(), own, place).table["effect"] for own in sets)
     assert (row["difference"], row["n"]) == (pytest.approx((second - first).mean(), abs=1e-4), 5)

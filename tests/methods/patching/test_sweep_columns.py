@@ -113,7 +113,7 @@ def test_inactive_features_count_as_if_their_zeros_were_in_the_table(at, by):
     result = interp.sweep(tiny.model(), rows, "resid_post", at=at, layers=[0, 1], basis=Sparse())
     filled = with_inactive(result.table)
     assert len(filled) > len(result.table)
-    dense = SweepResult(result._tables | {"table": filled}, result.meta | {"bases": None})
+    dense = SweepResult(result.tables | {"table": filled}, result.meta | {"bases": None})
     found, expected = result.summary(by), dense.summary(by)
     assert list(found) == list(expected)
     # What an autoencoder leaves out is no feature's, so its mean does not weigh layers by their features.
@@ -122,5 +122,5 @@ def test_inactive_features_count_as_if_their_zeros_were_in_the_table(at, by):
     found, expected = (table[names].sort_values(keys, ignore_index=True) for table in (found, expected))
     pd.testing.assert_frame_equal(found, expected, atol=1e-6)
     pd.testing.assert_frame_equal(result.items(), dense.items())
-    whole = largest_mean(*in_cells(filled), "effect", among=result._cells.query("n > 1"))
-    assert (result._pick.p, result._pick.among) == (pytest.approx(whole.p), whole.among)
+    whole = largest_mean(*in_cells(filled), "effect", among=result.default_summary.query("n > 1"))
+    assert (result._test_of_finding.p, result._test_of_finding.among) == (pytest.approx(whole.p), whole.among)
