@@ -11,7 +11,7 @@ from interp.backend.sites import Site
 from interp.edits.alignment import IN_ANSWERS, Aligned
 from interp.edits.metrics import tree_and_chains
 from interp.edits.options import At
-from interp.engine.batching import a_few_at_a_time
+from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import Pass, Wanted
 from interp.engine.features import read
 from interp.engine.runner import Runner

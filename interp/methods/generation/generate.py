@@ -15,6 +15,7 @@ from interp.edits.patching import Target, at_each_dose, wanted_for
 from interp.edits.source import Source
 from interp.engine.cells import Edit
 from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
+from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
