@@ -1,83 +1,251 @@
-"""The headline of a design: where its conditions differ most, and the interaction of two crossed factors."""
+"""The headline of a design: where its conditions differ most, and whether noise would give as much somewhere.
 
+A design shows each item in several conditions. They are compared in each *area*, which is one region of one suite, or
+the whole text if there are no regions. Four conditions that cross two factors also have an interaction there.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from scipy import stats
 
-from interp.methods.behaviour import conditions
-from interp.methods.behaviour.conditions import NO_DIFFERENCE, Contrast, Crossing, Place, words_and_marks
 from interp.results.text import interval, is_clear, number, picked_doubt, quoted
-from interp.stats.picking import LEVEL
+from interp.stats.picking import LEVEL, Pick, largest_column
 from interp.stimuli.regions import Passage, by_item
+
+# Four conditions a, b, c and d, whose interaction is (a - b) - (c - d).
+Crossing = tuple[str, str, str, str]
+# A difference of fewer bits than this is only rounding error.
+NO_DIFFERENCE = 1e-3
+# With more differences than this, their joint test would be slow, and Bonferroni's correction takes its place.
+MOST_JOINTLY = 5_000
+
+
+class Area(NamedTuple):
+    """Either name is "" if the design has no suites, or no regions, to tell apart."""
+
+    suite: str
+    region: str
+
+    def in_words(self) -> str:
+        if self.suite and self.region:
+            return f" in the region {quoted(self.region)} of {self.suite}"
+        if self.region:
+            return f" in the region {quoted(self.region)}"
+        return f" in {self.suite}" if self.suite else ""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A difference of two conditions, the higher first, or the interaction of four.
+
+    It is `paired` if it was taken within each group. `row` has its `estimate`, with `estimate_low` and `estimate_high`.
+    """
+
+    area: Area
+    conditions: tuple[str, ...]
+    row: pd.Series
+    paired: bool
+    pick: Pick
+
+    @property
+    def holds_up(self) -> bool:
+        return is_clear(self.row, "estimate") and (self.pick.among < 2 or self.pick.p < LEVEL)
+
+    def in_words(self) -> str:
+        return f"{interval(self.row, 'estimate', 'bits')}.{picked_doubt(self.row, 'estimate', self.pick, 'comparison')}"
 
 
 @dataclass(frozen=True)
 class Headline:
-    """`passed_over` is a row of `conditions.differences` that is larger, but between regions of unequal length."""
-
     difference: Contrast
     interaction: Contrast | None
+    # The `area` and `size` of a larger difference, which was not tested because its region's length varies.
     passed_over: pd.Series | None
     has_same_words: bool
     # Whether the design has four conditions that are not known to cross two factors.
     may_be_crossed: bool
 
+    def in_words(self, higher: str, lower: str) -> str:
+        """Write the finding. `higher` and `lower` state the surprisals of the two conditions."""
+        difference = self.difference
+        first, second = map(quoted, difference.conditions)
+        values = f"surprisal in the condition {first} is {higher}, and in {second} it is {lower}."
+        if difference.row["estimate"] <= NO_DIFFERENCE:
+            return f"The conditions do not differ: {values}"
+        how = "Item by item," if difference.paired else "These are different items, and"
+        sentences = [f"{self._verdict()}: {values}", f"{how} the difference is {difference.in_words()}"]
+        if difference.area.region and not self.has_same_words:
+            sentences.append("The two conditions have different words in that region.")
+        if self.passed_over is not None:
+            sentences.append(
+                f"A difference of {number(self.passed_over['size'])} bits{self.passed_over['area'].in_words()} was not "
+                "tested, because that region is longer in some conditions than in others."
+            )
+        if self.interaction is not None:
+            a, b, c, d = map(quoted, self.interaction.conditions)
+            where = self.interaction.area.in_words()
+            verb = f"is largest{where}, at" if where else "is"
+            sentences.append(
+                f"The interaction, ({a} minus {b}) minus ({c} minus {d}), {verb} {self.interaction.in_words()}"
+            )
+        elif self.may_be_crossed:
+            sentences.append("If the four conditions cross two factors, contrast() gives their interaction.")
+        return " ".join(sentences)
 
-def headline_of(units: pd.DataFrame, passages: Mapping[str, Passage]) -> Headline | None:
-    """Find the headline, or None where no two conditions can be compared.
+    def _verdict(self) -> str:
+        where, is_picked = self.difference.area.in_words(), self.difference.pick.among > 1
+        the = "The" if self.passed_over is None else "Among the regions that are equally long in all conditions, the"
+        if self.difference.holds_up:
+            return f"{the} conditions differ{' most' if is_picked else ''}{where}"
+        if is_picked:
+            return f"No difference between the conditions is clear. {the} largest is{where or ' this'}"
+        return f"The conditions do not clearly differ{where}"
+
+
+def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headline | None:
+    """Find the headline, or None if no two conditions can be compared.
 
     Args:
-        units: a row for each region of each text, with `id`, `group`, `condition`, `text` and `surprisal`, and
+        rows: a row for each region of each text, with `id`, `group`, `condition`, `text` and `surprisal`, and
             `suite` and `region` where the design has them.
         passages: the texts, by id.
     """
-    units = units.assign(item=units["id"].map({name: text.item for name, text in passages.items()}))
-    units = units.assign(**{name: "" for name in ("suite", "region") if name not in units})
-    by_place: dict[Place, pd.DataFrame] = dict(list(units.groupby(["suite", "region"], sort=False)))
-    grids = {
-        place: rows.groupby(["group", "condition"], sort=False)["surprisal"].mean().unstack()
-        for place, rows in by_place.items()
+    rows = rows.assign(item=rows["id"].map({name: text.item for name, text in passages.items()}))
+    rows = rows.assign(**{name: "" for name in Area._fields if name not in rows})
+    by_area = {Area(*key): area_rows for key, area_rows in rows.groupby(["suite", "region"], sort=False)}
+    # For each area, a table of mean surprisals with a row for each group and a column for each condition.
+    means = {
+        area: area_rows.groupby(["group", "condition"], sort=False)["surprisal"].mean().unstack()
+        for area, area_rows in by_area.items()
     }
-    found = conditions.differences(grids)
-    if found.empty:
+    differences = pd.concat([_differences_in(area, table) for area, table in means.items()], ignore_index=True)
+    differences = differences.dropna(subset="size").sort_values("size", ascending=False, kind="stable")
+    if differences.empty:
         return None
     # A region or a condition that few of a suite's items have is never the headline.
-    suites = found["place"].map(lambda place: place[0])
-    found = found[found["n"] >= found.groupby(suites)["n"].transform("max") / 2]
-    differing = found[found["size"] > NO_DIFFERENCE]
-    even = {place for place, rows in by_place.items() if _is_of_one_length(rows)}
-    comparable = differing[[place in even for place in differing["place"]]] if len(differing) else differing
-    candidates = next(rows for rows in (comparable, differing, found) if len(rows))
+    suites = differences["area"].map(lambda area: area.suite)
+    differences = differences[differences["n"] >= differences.groupby(suites)["n"].transform("max") / 2]
+    nonzero = differences[differences["size"] > NO_DIFFERENCE]
+    equally_long = {area for area, area_rows in by_area.items() if not area.region or _is_equally_long(area_rows)}
+    comparable = nonzero.loc[[area in equally_long for area in nonzero["area"]]]
+    candidates = next(table for table in (comparable, nonzero, differences) if len(table))
 
-    texts: dict[str, list[Passage]] = {}
-    for name, suite in units.drop_duplicates("id")[["id", "suite"]].itertuples(index=False):
-        texts.setdefault(suite, []).append(passages[name])
-    by_suite = {suite: _crossing(members) for suite, members in texts.items()}
-    crossings = {place: crossing for place in grids if (crossing := by_suite[place[0]])}
-    difference, interaction = conditions.largest_contrasts(grids, candidates, crossings)
-
-    rows = by_place[difference.place]
-    compared = rows[rows["condition"].isin(difference.conditions)]
+    crossings = {
+        suite: _find_crossing([passages[name] for name in ids.unique()]) for suite, ids in rows.groupby("suite")["id"]
+    }
+    difference, interaction = _test_largest(means, candidates, crossings)
+    area_rows = by_area[difference.area]
+    compared = area_rows[area_rows["condition"].isin(difference.conditions)]
     return Headline(
         difference,
         interaction,
-        passed_over=found.iloc[0] if found["size"].iloc[0] > candidates["size"].iloc[0] else None,
+        passed_over=differences.iloc[0] if differences["size"].iloc[0] > candidates["size"].iloc[0] else None,
         has_same_words=bool((compared.groupby("item")["text"].nunique() == 1).all()),
-        may_be_crossed=interaction is None and difference.paired and rows["condition"].nunique() == 4,
+        may_be_crossed=interaction is None and difference.paired and area_rows["condition"].nunique() == 4,
     )
 
 
-def _is_of_one_length(rows: pd.DataFrame) -> bool:
-    """Whether in most items a region has as many words in every condition. More words make a larger sum."""
-    if not rows["region"].iloc[0]:
-        return True
-    lengths = rows["text"].map(words_and_marks).map(len).groupby(rows["item"])
+def _differences_in(area: Area, means: pd.DataFrame) -> pd.DataFrame:
+    """Give a row for each two conditions, with the `size` of their difference and the `n` groups behind it."""
+    present = means.notna().to_numpy(float)
+    first, second = np.triu_indices(len(means.columns), 1)
+    in_both = (present.T @ present)[first, second]
+    in_rarer = np.minimum(present.sum(0)[first], present.sum(0)[second])
+    # Conditions that belong to different items, such as short and long sentences, cannot be compared item by item.
+    paired = in_both >= np.maximum(in_rarer / 2, 1)
+    # sums[i, j] adds up condition i over the groups that also have condition j.
+    sums = means.fillna(0).to_numpy().T @ present
+    within = (sums[first, second] - sums[second, first]) / np.maximum(in_both, 1)
+    overall = means.mean().to_numpy()
+    estimate = np.where(paired, within, overall[first] - overall[second])
+    return pd.DataFrame(
+        {
+            "area": pd.Series([area] * len(first), dtype=object),
+            "higher": means.columns[np.where(estimate >= 0, first, second)],
+            "lower": means.columns[np.where(estimate >= 0, second, first)],
+            "size": np.abs(estimate),
+            "paired": paired,
+            "n": np.where(paired, in_both, in_rarer),
+        }
+    )
+
+
+def _is_equally_long(region_rows: pd.DataFrame) -> bool:
+    """Say whether in most items a region has as many words in every condition. More words make a larger sum."""
+    lengths = region_rows["text"].map(_words_and_marks).map(len).groupby(region_rows["item"])
     return bool((lengths.nunique() == 1).mean() >= 0.5)
 
 
-def _crossing(texts: Sequence[Passage]) -> Crossing | None:
-    """Look for two factors in the columns, then in the conditions' names, and then in the texts' words."""
+def _test_largest(
+    means: Mapping[Area, pd.DataFrame], candidates: pd.DataFrame, crossings: Mapping[str, Crossing | None]
+) -> tuple[Contrast, Contrast | None]:
+    """Test the largest of the candidate differences, which is the first, and the largest interaction if there is one.
+
+    Neither counts unless the largest of all differences and interactions does. So a design without any effect gets a
+    claim one time in twenty, and not twice as often.
+    """
+    top = candidates.iloc[0]
+    higher, lower = means[top["area"]][top["higher"]], means[top["area"]][top["lower"]]
+    row, uncorrected_p = _paired_test(higher - lower) if top["paired"] else _welch_test(higher, lower)
+    interactions = {}
+    for area in dict.fromkeys(candidates["area"]):
+        if crossing := crossings[area.suite]:
+            a, b, c, d = (column for _, column in means[area].reindex(columns=list(crossing)).items())
+            by_group = ((a - b) - (c - d)).dropna()
+            if len(by_group):
+                interactions[area] = by_group
+    among = len(candidates) + len(interactions)
+    if candidates["paired"].all() and len(candidates) <= MOST_JOINTLY:
+        differences = [means[two.area][two.higher] - means[two.area][two.lower] for two in candidates.itertuples()]
+        # An interaction adds up the noise of four conditions, so it is scaled to that of two.
+        joint_p = _p_of_largest([*differences, *(by_group / np.sqrt(2) for by_group in interactions.values())])
+        p = float(np.maximum(joint_p, _p_of_largest(differences)))
+    else:
+        joint_p = p = float(np.minimum(uncorrected_p * among, 1))
+    difference = Contrast(top["area"], (top["higher"], top["lower"]), row, bool(top["paired"]), Pick(p, among))
+    if not interactions:
+        return difference, None
+    area = max(interactions, key=lambda area: abs(interactions[area].mean()))
+    p = float(np.maximum(joint_p, _p_of_largest(list(interactions.values()))))
+    row, _ = _paired_test(interactions[area])
+    return difference, Contrast(area, crossings[area.suite] or (), row, True, Pick(p, among))
+
+
+def _p_of_largest(contrasts: list[pd.Series]) -> float:
+    return largest_column(pd.concat(contrasts, axis=1).to_numpy(float)).p
+
+
+def _paired_test(differences: pd.Series) -> tuple[pd.Series, float]:
+    return _t_test(differences.mean(), differences.sem(), differences.count() - 1)
+
+
+def _welch_test(first: pd.Series, second: pd.Series) -> tuple[pd.Series, float]:
+    variances = np.array([first.sem(), second.sem()]) ** 2
+    counts = np.array([first.count(), second.count()])
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.sum() > 0 else 1
+    return _t_test(first.mean() - second.mean(), np.sqrt(variances.sum()), freedom)
+
+
+def _t_test(estimate: float, error: float, freedom: float) -> tuple[pd.Series, float]:
+    """Give the estimate with its 95% interval, and its two-sided p."""
+    margin = error * stats.t.ppf(0.975, freedom)
+    row = pd.Series({"estimate": estimate, "estimate_low": estimate - margin, "estimate_high": estimate + margin})
+    return row, float(2 * stats.t.sf(abs(estimate) / max(error, np.finfo(float).eps), freedom))
+
+
+def _find_crossing(texts: Sequence[Passage]) -> Crossing | None:
+    """Find out whether the texts' four conditions cross two factors, and how.
+
+    In a crossed design, two conditions that share no level have between them the same parts as the other two. So
+    "short_active" and "long_passive" have the same letters as "short_passive" and "long_active". The parts are looked
+    for in the input's columns, then in the conditions' names, and then in most items' words.
+    """
     names = list(dict.fromkeys(text.condition for text in texts))
     if len(names) != 4:
         return None
@@ -88,68 +256,25 @@ def _crossing(texts: Sequence[Passage]) -> Crossing | None:
         if len(cells) == 4 and set(pd.Series([level for _, level in cells]).value_counts()) == {2}:
             for name, level in cells:
                 levels[name].append(f"{column}={level}")
+    letters = {name: list(name.casefold()) for name in names}
     whole_items = [item for item in by_item(texts).values() if len(item) == 4]
-    return conditions.crossing_of(
-        names,
-        [
-            [levels],
-            [{name: list(name.casefold()) for name in names}],
-            [{name: words_and_marks(text.text) for name, text in item.items()} for item in whole_items],
-        ],
-    )
+    words = [{name: _words_and_marks(text.text) for name, text in item.items()} for item in whole_items]
+    a, b, c, d = names
+    for cases in ([levels], [letters], words):
+        fitting = [
+            crossing
+            for crossing in ((a, b, c, d), (a, b, d, c), (a, c, d, b))
+            if sum(_is_balanced(crossing, parts) for parts in cases) > len(cases) / 2
+        ]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
 
 
-def in_words(headline: Headline, higher: str, lower: str) -> str:
-    """Write the finding. `higher` and `lower` state the two conditions' own surprisals."""
-    difference = headline.difference
-    first, second = map(quoted, difference.conditions)
-    where, is_picked = _where(difference.place), difference.pick.among > 1
-    values = f"surprisal in the condition {first} is {higher}, and in {second} it is {lower}."
-    if difference.row["estimate"] <= NO_DIFFERENCE:
-        return f"The conditions do not differ: {values}"
-    the = "The" if headline.passed_over is None else "Among the regions that are equally long in all conditions, the"
-    if _stands(difference):
-        opening = f"{the} conditions differ{' most' if is_picked else ''}{where}"
-    elif is_picked:
-        opening = f"No difference between the conditions is clear. {the} largest is{where or ' this'}"
-    else:
-        opening = f"The conditions do not clearly differ{where}"
-    how = "Item by item," if difference.paired else "These are different items, and"
-    sentences = [
-        f"{opening}: {values}",
-        f"{how} the difference is {interval(difference.row, 'estimate', 'bits')}.{_doubt(difference)}",
-    ]
-    if difference.place[1] and not headline.has_same_words:
-        sentences.append("The two conditions have different words in that region.")
-    if (larger := headline.passed_over) is not None:
-        sentences.append(
-            f"A difference of {number(larger['size'])} bits{_where(larger['place'])} was not tested, because that "
-            "region is longer in some conditions than in others."
-        )
-    if headline.interaction is not None:
-        sentences.append(_of_the_interaction(headline.interaction))
-    elif headline.may_be_crossed:
-        sentences.append("If the four conditions cross two factors, contrast() gives their interaction.")
-    return " ".join(sentences)
+def _is_balanced(crossing: Crossing, parts: Mapping[str, Sequence[str]]) -> bool:
+    a, b, c, d = (Counter(parts[name]) for name in crossing)
+    return a + d == b + c
 
 
-def _of_the_interaction(interaction: Contrast) -> str:
-    a, b, c, d = map(quoted, interaction.conditions)
-    size = interval(interaction.row, "estimate", "bits")
-    largest = f"is largest{_where(interaction.place)}, at" if any(interaction.place) else "is"
-    return f"The interaction, ({a} minus {b}) minus ({c} minus {d}), {largest} {size}.{_doubt(interaction)}"
-
-
-def _stands(contrast: Contrast) -> bool:
-    return is_clear(contrast.row, "estimate") and (contrast.pick.among < 2 or contrast.pick.p < LEVEL)
-
-
-def _doubt(contrast: Contrast) -> str:
-    return picked_doubt(contrast.row, "estimate", contrast.pick, "comparison")
-
-
-def _where(place: Place) -> str:
-    suite, region = place
-    if suite and region:
-        return f" in the region {quoted(region)} of {suite}"
-    return f" in the region {quoted(region)}" if region else f" in {suite}" if suite else ""
+def _words_and_marks(text: str) -> list[str]:
+    return re.findall(r"\w+|[^\w\s]", text.casefold())

@@ -1,42 +1,59 @@
-"""SyntaxGym's formulas, which are parsed and never run as code."""
+"""SyntaxGym's formulas, which are parsed and never run as code.
+
+`(5;%a%) > (5;%b%)` predicts that region 5 is more surprising in the condition "a" than in "b".
+"""
 
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from interp.errors import InputError
 
-Values = Float[np.ndarray, " item"]
-# Gives each item's surprisal in a region, or in all for "*", and a condition.
-Lookup = Callable[[str, str], Values]
+# Takes a region, or "*" for all of them, and a condition. Gives each item's surprisal there.
+Lookup = Callable[[str, str], Float[np.ndarray, " item"]]
+# A reference such as (5;%a%), with its region and condition captured; a number; or any other character.
 TOKEN = re.compile(r"\(\s*([^;()\[\]]+?)\s*;\s*%([^%]*)%\s*\)|\d+\.?\d*|\.\d+|\S")
 DEEPEST = 100
-# From the loosest on: the operators, whether they take truths, and whether they give one. `=` is as in SyntaxGym.
-LEVELS: list[tuple[dict[str, Any], bool, bool]] = [
-    ({"&": np.logical_and, "|": np.logical_or}, True, True),
-    ({"<": operator.lt, ">": operator.gt, "=": lambda a, b: np.isclose(a, b, rtol=1e-5, atol=1e-3)}, False, True),
-    ({"+": operator.add, "-": operator.sub}, False, False),
+
+
+class _Precedence(NamedTuple):
+    """Operators that bind equally tightly. They take and give either truth values or numbers."""
+
+    operators: dict[str, Callable[[Any, Any], Any]]
+    takes_truths: bool
+    gives_truth: bool
+
+
+# The loosest come first. `=` has SyntaxGym's tolerance.
+LEVELS = [
+    _Precedence({"&": np.logical_and, "|": np.logical_or}, True, True),
+    _Precedence({"<": operator.lt, ">": operator.gt, "=": partial(np.isclose, rtol=1e-5, atol=1e-3)}, False, True),
+    _Precedence({"+": operator.add, "-": operator.sub}, False, False),
 ]
 
 
-def verdicts(formula: str, lookup: Lookup) -> Values:
-    """For each item, 1 where the formula holds and 0 where not; NaN where a value that it needs is missing."""
+def evaluate(formula: str, lookup: Lookup) -> Float[np.ndarray, " item"]:
+    """Give 1 for each item for which the formula holds and 0 for the others, or NaN if a surprisal is missing."""
     parser = _Parser(formula, lookup)
     value, is_truth = parser.expression(0, 0)
-    if parser.tokens or not is_truth or not parser.read:
+    if parser.tokens or not is_truth or not parser.surprisals:
         raise parser.error("has more than one part" if parser.tokens else "compares no regions")
-    return np.where(np.isnan(parser.read).any(0), np.nan, value)
+    return np.where(np.isnan(parser.surprisals).any(0), np.nan, value)
 
 
 class _Parser:
+    """Evaluates by recursive descent. Each step gives the items' values, and says whether they are truth values."""
+
     def __init__(self, formula: str, lookup: Lookup) -> None:
         self.formula, self.lookup = formula, lookup
+        # The next token is last, so that it can be popped.
         self.tokens = list(TOKEN.finditer(formula))[::-1]
-        self.read: list[Values] = []
+        self.surprisals: list[Float[np.ndarray, " item"]] = []
 
     def error(self, problem: str) -> InputError:
         place = f" at character {self.tokens[-1].start() + 1}" if self.tokens else ""
@@ -53,8 +70,8 @@ class _Parser:
             return self._operand(depth)
         operators, takes_truths, gives_truth = LEVELS[level]
         value, is_truth = self.expression(level + 1, depth)
-        while (sign := self._next()) in operators:
-            self.tokens.pop()
+        while self._next() in operators:
+            sign = self.tokens.pop()[0]
             other, other_is_truth = self.expression(level + 1, depth)
             if is_truth != takes_truths or other_is_truth != takes_truths:
                 raise self.error(f"needs a {'comparison' if takes_truths else 'number'} on each side of {sign}")
@@ -64,7 +81,8 @@ class _Parser:
     def _operand(self, depth: int) -> tuple[Any, bool]:
         if depth > DEEPEST:
             raise self.error("is nested too deeply")
-        if (text := self._next()) in ("[", "("):
+        text = self._next()
+        if text in ("[", "("):
             self.tokens.pop()
             inner = self.expression(0, depth + 1)
             if self._next() != {"[": "]", "(": ")"}[text]:
@@ -78,8 +96,8 @@ class _Parser:
                 raise self.error("needs a number after -")
             return -value, False
         if text and self.tokens[-1][1]:
-            self.read.append(self.lookup(*self.tokens.pop().groups()))
-            return self.read[-1], False
+            self.surprisals.append(self.lookup(*self.tokens.pop().groups()))
+            return self.surprisals[-1], False
         if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text):
             raise self.error("lacks a region or a number")
         return float(self.tokens.pop()[0]), False

@@ -12,8 +12,7 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
-from interp.methods.behaviour import design
-from interp.methods.behaviour.formulas import verdicts
+from interp.methods.behaviour import design, formulas
 from interp.plots import theme
 from interp.plots.shading import NARROW, WIDE, shaded
 from interp.results.base import By, Result, merged_keys, rows_of
@@ -137,7 +136,7 @@ class SurprisalResult(Result):
         frames = []
         for suite, items in suites.items():
             firsts = [next(iter(own.values())) for own in items.values()]
-            correct = verdicts(_formula(firsts[0], prediction), partial(self._looked_up, list(items.values())))
+            correct = formulas.evaluate(_formula(firsts[0], prediction), partial(self._looked_up, list(items.values())))
             frames.append(
                 pd.DataFrame(
                     {"suite": suite, "item": list(items), "correct": correct, "group": [own.group for own in firsts]}
@@ -174,11 +173,11 @@ class SurprisalResult(Result):
 
     @cached_property
     def _design(self) -> design.Headline | None:
-        return design.headline_of(self._units([]), self._passages) if "condition" in self._summary_keys else None
+        return design.find_headline(self._units([]), self._passages) if "condition" in self._summary_keys else None
 
     def _compared_row(self, headline: design.Headline, condition: str) -> pd.Series:
         """The summary's row of a condition, in the place that the headline is about."""
-        suite, region = headline.difference.place
+        suite, region = headline.difference.area
         wanted = pd.Series({"suite": suite, "region": region, "condition": condition})
         return rows_of(self.default_summary, wanted, self._summary_keys).astype(object).iloc[0]
 
@@ -255,7 +254,7 @@ class SurprisalResult(Result):
         stated = self._value_in_words(row, "surprisal", unit)
         if self._design is not None:
             lower = self._compared_row(self._design, self._design.difference.conditions[1])
-            return design.in_words(self._design, stated, interval(lower, "surprisal")) + self._of_predictions()
+            return self._design.in_words(stated, interval(lower, "surprisal")) + self._of_predictions()
         suite = f" of {row['suite']}" if "suite" in self._summary_keys else ""
         if "region" in self._summary_keys:
             region = f"the region {quoted(row['region'])}{suite}"

@@ -1,7 +1,6 @@
 """What are the activations?"""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, Unpack
 
 from interp.arguments import checked
@@ -13,9 +12,8 @@ from interp.errors import InputError, require_choice
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, as_items, pairs_of
 from interp.methods.marking import mark_read
-from interp.methods.reading.activations import Reading
+from interp.methods.reading.activations import ActivationReader
 from interp.methods.reading.collect_result import CollectResult
-from interp.methods.reading.stages import collected, reading_chunks
 from interp.model import Model, runner_of
 from interp.results.files import ARRAYS, Tables
 
@@ -49,15 +47,15 @@ def collect(
     bases = bases_in(basis) or None
     if sites is None:
         sites = kind_trained_on(runner, bases) or "resid_post"
-    reading = Reading(sites_or_kinds(runner, sites, layers, bases), as_at(at), side, pool is not None)
+    reading = ActivationReader(sites_or_kinds(runner, sites, layers, bases), as_at(at), side, pool is not None)
     _require_one_basis_each(reading.sites)
-    read = reading.items(runner, as_items(items))
+    read = reading.tokenise(runner, as_items(items))
 
     def work(job: Job) -> Tables:
-        return job.map("table", partial(collected, reading=reading), reading_chunks(runner, reading, read))
+        return job.map("table", reading.tables, reading.chunks(runner, read))
 
     arguments = {"sites": reading.sites, "at": reading.at, "pool": pool, "side": side}
-    cells = sum(map(reading.rows, read)) + len(read) * len(reading.sites)
+    cells = sum(map(reading.count_rows, read)) + len(read) * len(reading.sites)
     shown = mark_read(runner, read[0], {side: reading.positions(read[0])})
     return run_job(
         CollectResult,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import pandas as pd
 
@@ -20,11 +20,12 @@ MOST_SHOWN = 10
 
 @dataclass(frozen=True, repr=False)
 class Tokens:
-    """`table` has a row for each two partners, and one with a null side for each token that has none."""
+    """`table` has a row for each two aligned tokens. A token without a partner has a row whose other side is null."""
 
     table: pd.DataFrame
 
-    def _shown(self) -> tuple[list[tuple[str, pd.DataFrame]], str]:
+    def _first_pairs(self) -> tuple[list[tuple[str, pd.DataFrame]], str]:
+        """Give the first pairs' rows by id, ready to print, and a line that counts the pairs left out."""
         pairs = self.table.groupby("id", sort=False)
         shown = []
         for name, rows in list(pairs)[:MOST_SHOWN]:
@@ -33,13 +34,12 @@ class Tokens:
         return shown, f"… and {len(pairs) - MOST_SHOWN:,} more pairs" if len(pairs) > MOST_SHOWN else ""
 
     def __repr__(self) -> str:
-        shown, more = self._shown()
-        return printable(
-            "\n\n".join([*(f"{name}\n{rows.to_string(index=False)}" for name, rows in shown), more]).strip()
-        )
+        shown, more = self._first_pairs()
+        tables = [f"{name}\n{rows.to_string(index=False)}" for name, rows in shown]
+        return printable("\n\n".join([*tables, more]).strip())
 
     def _repr_html_(self) -> str:
-        shown, more = self._shown()
+        shown, more = self._first_pairs()
         tables = "".join(f"<p><b>{escape(name)}</b></p>{rows.T.to_html(header=False)}" for name, rows in shown)
         return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{tables}{more}</div>'
 
@@ -60,15 +60,17 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
 def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
     labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
     partners = item.all_partners("clean")
-    lone = [(None, p) for p in sorted(set(range(len(item.texts["corrupt"].ids))) - set(partners.values()))]
-    places: list[tuple[int | None, int | None]] = [(p, partners.get(p)) for p in range(len(item.texts["clean"].ids))]
-    for place in places[: item.prefix] + lone + places[item.prefix :]:
+    from_clean = [(position, partners.get(position)) for position in range(len(item.texts["clean"].ids))]
+    unpartnered = set(range(len(item.texts["corrupt"].ids))) - set(partners.values())
+    only_corrupt = [(None, position) for position in sorted(unpartnered)]
+    for positions in chain(from_clean[: item.prefix], only_corrupt, from_clean[item.prefix :]):
         row: list[object] = []
         spans: dict[str, None] = {}
-        for side, position in zip(SIDES, place, strict=True):
+        for side, position in zip(SIDES, positions, strict=True):
             row += [position, None if position is None else labels[side][position]]
             spans |= {name: None for name, span in item.spans[side].items() if name != "full" and position in span}
         yield *row, ", ".join(spans)
+    # The tokens of the answer and the foil come after the text, and have no position in it.
     for name in item.texts["clean"].continued:
         sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in item.texts.values())
         for clean, corrupt in zip_longest(*sides):

@@ -19,8 +19,7 @@ from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, as_items, column_of, with_columns
 from interp.methods.marking import mark_read
 from interp.methods.patching.held_out import warn_of_twins
-from interp.methods.reading.activations import Reading
-from interp.methods.reading.stages import collected, reading_chunks
+from interp.methods.reading.activations import ActivationReader
 from interp.methods.subspaces import classifying
 from interp.methods.subspaces.linear_probe_result import ProbeResult
 from interp.model import Model, runner_of
@@ -59,8 +58,10 @@ def linear_probe(
     if label is None:
         require_both_sides(pairs, "a probe without label=")
     sides = SIDES if label is None else SIDES[:1]
-    readings = [Reading(sites_in_layers(runner, sites, layers), as_at(at), side, pooled=True) for side in sides]
-    read, *_ = (reading.items(runner, pairs) for reading in readings)
+    readings = [
+        ActivationReader(sites_in_layers(runner, sites, layers), as_at(at), side, pooled=True) for side in sides
+    ]
+    read, *_ = (reading.tokenise(runner, pairs) for reading in readings)
     labels = np.array(np.repeat(sides, len(pairs)).tolist() if label is None else column_of(pairs, label), dtype=object)
     groups = np.array([pair.group for pair in pairs] * len(sides), dtype=object)
     count = min(USUAL_FOLDS, max(len(set(groups)), 2)) if folds is None else folds
@@ -74,9 +75,7 @@ def linear_probe(
         for number, reading in enumerate(readings):
             task = partial(_vectors, reading=reading)
             norms.append(
-                job.map(f"vectors-{number}", task, reading_chunks(runner, reading, read), (task, 1 / len(sides)))[
-                    "norms"
-                ]
+                job.map(f"vectors-{number}", task, reading.chunks(runner, read), (task, 1 / len(sides)))["norms"]
             )
             vectors.append(job.arrays or {})
         if job.finished:
@@ -136,7 +135,7 @@ def _require_learnable(labels: np.ndarray, folds: np.ndarray, label: str | None)
         )
 
 
-def _vectors(runner: Runner, items: Sequence[Aligned], reading: Reading) -> Tables:
-    tables = collected(runner, items, reading)
+def _vectors(runner: Runner, items: Sequence[Aligned], reading: ActivationReader) -> Tables:
+    tables = reading.tables(runner, items)
     tables["norms"].insert(1, "side", reading.side)
     return {name: tables[name] for name in ("norms", ARRAYS)}
