@@ -16,9 +16,9 @@ from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.circuits.check_circuit_result import CheckResult
 from interp.methods.circuits.graph import OTHER, Graph
-from interp.methods.circuits.knockouts import Knockouts, usual_subsets
+from interp.methods.circuits.knockouts import Knockouts, default_subsets
 from interp.methods.circuits.members import Members
-from interp.methods.circuits.rewiring import each_wired
+from interp.methods.circuits.rewiring import prepare_pairs
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
@@ -65,20 +65,20 @@ def check_circuit(
         raise InputError(f'The circuit has members at "{unknown[0]}", which is not among the places of at=.')
     if at is None and not given.places:
         _warn_of_overlap(graph, items)
-    members = Members.named(graph, given.members)
-    rankings = [Members.named(graph, names) for names in (given.ranking, given.by_sign) if names is not None]
+    members = Members.from_names(graph, given.members)
+    rankings = [Members.from_names(graph, names) for names in (given.ranking, given.by_sign) if names is not None]
     require_count(
-        "subsets", subsets := usual_subsets(len(members)) if subsets is None else subsets, least=0, most=MOST_SUBSETS
+        "subsets", subsets := default_subsets(len(members)) if subsets is None else subsets, least=0, most=MOST_SUBSETS
     )
-    knockouts = Knockouts.drawn(graph, members, subsets, controls, seed)
+    knockouts = Knockouts.draw(graph, members, subsets, controls, seed)
     task = partial(_check, at=graph.at, patching=patching, knockouts=knockouts)
 
     def work(job: Job) -> Tables:
-        chunks = chunked(items, (lambda item: knockouts.runs, CHUNK_RUNS))
-        first = partial(task, knockouts=knockouts.first_only())
-        tables = job.map("table", task, chunks, (first, knockouts.first_only().runs / knockouts.runs), first)
+        chunks = chunked(items, (lambda item: knockouts.n_runs, CHUNK_RUNS))
+        first = partial(task, knockouts=knockouts.thinned())
+        tables = job.map("table", task, chunks, (first, knockouts.thinned().n_runs / knockouts.n_runs), first)
         tables |= {"members": members.names, "subsets": knockouts.subsets_table()}
-        if rankings and len(rankings[0]) == len(Members.every(graph, level)):
+        if rankings and len(rankings[0]) == len(Members.all_in(graph, level)):
             tables |= curve(job, graph, patching, items, *rankings)
         return tables
 
@@ -87,7 +87,7 @@ def check_circuit(
     arguments |= {"subsets": subsets, "controls": controls, "metric": metric, "seed": seed}
     digests = [digest(ranked.names.to_csv()) for ranked in rankings]
     arguments["ranking"], arguments["signed_ranking"] = digests or (None, None)
-    cells, names = len(items) * knockouts.runs, ["members", "subsets", "curve"]
+    cells, names = len(items) * knockouts.n_runs, ["members", "subsets", "curve"]
     shown = mark_circuit(runner, items[0])
     return run_job(
         CheckResult,
@@ -106,7 +106,7 @@ def check_circuit(
 
 def _warn_of_overlap(graph: Graph, items: Sequence[Aligned]) -> None:
     for item in items:
-        tokens = [node for span in graph.spans_of(item) for node in span]
+        tokens = [node for span in graph.spans(item) for node in span]
         if len(set(tokens)) < len(tokens):
             warn(f"{item.where}: the circuit's places overlap, and a token is only in the narrowest that holds it.")
             return
@@ -116,6 +116,6 @@ def _check(
     runner: Runner, items: Sequence[Aligned], at: Sequence[At], patching: Patching, knockouts: Knockouts
 ) -> Tables:
     graph = Graph(runner, at)
-    frames = [knockouts.rows(graph, pair) for _, pair in each_wired(graph, patching, items)]
+    frames = [knockouts.measure(graph, pair) for _, pair in prepare_pairs(graph, patching, items)]
     table = pd.concat([own.assign(index=index) for index, own in enumerate(frames)], ignore_index=True)
     return {"table": with_columns(table, pairs_of(items))}

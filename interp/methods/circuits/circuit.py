@@ -19,10 +19,10 @@ from interp.errors import InputError, require_choice, require_count
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.circuits.circuit_result import MOST_DRAWN, CircuitResult
-from interp.methods.circuits.graph import SITES, Graph
-from interp.methods.circuits.learning import BATCH, Learning
+from interp.methods.circuits.graph import SENDER_SITES, Graph
+from interp.methods.circuits.learning import PAIRS_PER_UPDATE, MaskLearner
 from interp.methods.circuits.members import Members
-from interp.methods.circuits.rewiring import each_wired, edge_scores, measured
+from interp.methods.circuits.rewiring import edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
 from interp.methods.circuits.with_circuit import helpful_first
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
@@ -84,10 +84,10 @@ def circuit(
     patching = Patching("necessity", metric=metric, seed=seed)
     graph = checked_graph(runner, train + test, patching, at)
     runner.network.require_gradients()
-    every = {name: Members.every(graph, name) for name in {"edge", level}}
+    every = {name: Members.all_in(graph, name) for name in {"edge", level}}
     members, learns = every[level], method == "learned"
     sizes = _sizes(level, edges, nodes, len(members))
-    with_gradients = len(train) * steps + (updates * min(BATCH, len(train)) if learns else 0)
+    with_gradients = len(train) * steps + (updates * min(PAIRS_PER_UPDATE, len(train)) if learns else 0)
     cells = 2 * with_gradients + len(test) * len(sizes) * (1 + controls)
 
     def rank(job: Job) -> Tables:
@@ -95,14 +95,16 @@ def circuit(
         weights = {group: 1 / count / len(counts) for group, count in counts.items()}
         task = partial(_score, at=graph.at, patching=patching, steps=steps, weights=weights)
         parts = job.map("edges", task, chunked(train, (lambda item: 1, 8)), (task, len(train) * steps * 2 / cells))
-        scores = np.zeros(members.owners.shape)
+        scores = np.zeros(members.member_of_edge.shape)
         scores[:, graph.edges] = (
             parts["scores"]["score"].to_numpy().reshape(-1, len(graph.places), graph.edges.sum()).sum(0)
         )
-        tables = {name: own.names.assign(estimated_effect=own.summed(scores)) for name, own in every.items()}
+        tables = {name: own.names.assign(estimated_effect=own.sum_scores(scores)) for name, own in every.items()}
         orders = {name: np.argsort(-own["estimated_effect"].abs(), kind="stable") for name, own in tables.items()}
         if learns:
-            training = partial(_learn, at=graph.at, members=members, patching=patching, scores=members.summed(scores))
+            training = partial(
+                _learn, at=graph.at, members=members, patching=patching, scores=members.sum_scores(scores)
+            )
             check = partial(_baselines, patching=patching)
             orders[level] = job.map("fit", partial(training, sizes=sizes, updates=updates), [train], check=check)[
                 "order"
@@ -111,12 +113,12 @@ def circuit(
 
     def work(job: Job) -> Tables:
         tables = job.finished or rank(job)
-        ranked = Members.named(graph, tables[f"{level}s"][members.names.columns])
+        ranked = Members.from_names(graph, tables[f"{level}s"][members.names.columns])
         testing = partial(_test, at=graph.at, patching=patching, ranked=ranked, sizes=sizes, controls=controls)
         tables |= job.map("table", testing, chunked(test, (lambda item: 1, 4)))
         if job.finished:
             return job.finished
-        by_sign = Members.named(graph, helpful_first(tables[f"{level}s"], arguments))
+        by_sign = Members.from_names(graph, helpful_first(tables[f"{level}s"], arguments))
         tables |= curve(job, graph, patching, test, ranked, by_sign)
         return tables | _attention(runner, test[0], tables["edges"])
 
@@ -186,7 +188,7 @@ def _score(
     steps: int,
     weights: Mapping[str, float],
 ) -> Tables:
-    graph, targets = Graph(runner, at), patching.targets(runner, items, SITES)
+    graph, targets = Graph(runner, at), patching.targets(runner, items, SENDER_SITES)
     for target in targets:
         require_slope(runner, target, along_the_way=True)
     scores = edge_scores(graph, targets, [weights[item.pair.group] for item in items], steps)
@@ -209,7 +211,7 @@ def _learn(
     sizes: list[int],
     updates: int,
 ) -> Tables:
-    order = Learning(Graph(runner, at), members, patching, items).order(scores, sizes, updates)
+    order = MaskLearner(Graph(runner, at), members, patching, items).order(scores, sizes, updates)
     return _baselines(runner, items, patching) | {"order": pd.DataFrame({"member": order})}
 
 
@@ -226,13 +228,13 @@ def _test(
     counts = (
         {"edges": sizes}
         if "receiver" in ranked.names
-        else {"nodes": sizes, "edges": [ranked.alone(np.arange(size)).sum() for size in sizes]}
+        else {"nodes": sizes, "edges": [ranked.edges_of(np.arange(size)).sum() for size in sizes]}
     )
-    for index, (target, pair) in enumerate(each_wired(graph, patching, items)):
+    for index, (target, pair) in enumerate(prepare_pairs(graph, patching, items)):
         random = stream(patching.seed, "circuits", target.item.pair.group)
         chosen = [np.arange(size) for size in sizes]
         chosen += [random.choice(len(ranked), size, replace=False) for size in sizes[1:-1] for _ in range(controls)]
-        own, others = np.split(measured(graph, pair, chosen, ranked.alone), [len(sizes)])
+        own, others = np.split(measure_circuits(graph, pair, chosen, ranked.edges_of).T, [len(sizes)])
         between = others.reshape(-1, controls, 2).mean(1) if controls else np.full((len(sizes) - 2, 2), np.nan)
         (metric, kl), (random_metric, random_kl) = own.T, np.vstack([own[:1], between, own[-1:]]).T
         clean, corrupt = runner.measure(target.baselines())

@@ -1,12 +1,14 @@
-"""The model as a graph: the embedding, heads and MLPs send to each later query, key, value, MLP and the logits.
+"""The model as a graph, whose edges a circuit keeps or cuts.
 
-Where a layer has no heads, as a recurrent mixer has none, its whole attention sends as `attn`. Where no one
-projection gives its queries, keys and values, or where a gate reads the stream too, that is a receiver `attn`.
+A *sender* writes to the residual stream: "embed", a head such as "head.9.9", or an MLP such as "mlp.3". A *receiver*
+reads the stream: a head's query, key or value such as "q.10.7", an MLP, or "logits". An *edge* joins a receiver to each
+sender that comes before it. A *place* is a group of tokens, such as "last", that has edges of its own.
+
+A layer without heads, such as a recurrent mixer, has the one sender "attn.LAYER". That is also the name of a receiver,
+where no single projection gives the queries, keys and values, or where a gate reads the stream too.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,162 +17,114 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.backend.taps import Taps
 from interp.edits.alignment import Aligned
 from interp.edits.options import At
-from interp.engine.cells import Pass, TapLists
+from interp.engine.cells import Pass
 from interp.engine.runner import Runner
 
+# The place of the tokens that are in none of the places that the user named.
 OTHER = "other"
-SITES = ("resid_pre", "head", "attn_out", "mlp_out")
-# Given how many senders some receivers read, and which receivers they are: what each gets besides the stream.
-Inputs = Callable[[int, slice], Float[Tensor, "row receiver d_model"]]
-# Told what the next senders wrote.
-Outputs = Callable[[Float[Tensor, "row sender d_model"]], None]
+# The activations from which the senders' outputs are computed.
+SENDER_SITES = ("resid_pre", "head", "attn_out", "mlp_out")
 
 
 class Graph:
-    """Receiver r has an edge from each of the first `sees[r]` senders, at each place, and is an input of `feeds[r]`.
+    """Senders and receivers are numbered in the order that the model computes them.
 
-    The `places` are those of `at`, and last that of all other tokens.
+    Receiver r reads the first `senders_read[r]` senders. It is an input of the senders `feeds[r]`: a query feeds its
+    own head, and a key feeds every head that shares it.
     """
 
     def __init__(self, runner: Runner, at: Sequence[At] = ()) -> None:
-        self.at, self.places = at, [*map(str, at), OTHER]
         self.runner, self.network = runner, runner.network
         self.wiring = runner.routing.wiring("Finding a circuit")
+        self.at = at
+        self.places = [*map(str, at), OTHER]
         self.senders = ["embed"]
-        receivers: list[tuple[str, int]] = []
-        # By (site, layer): the receivers that a tap there feeds.
-        self._fed: dict[tuple[str, int], slice] = {}
+        self.receivers: list[str] = []
+        self.senders_read: list[int] = []
+        self.feeds: list[range] = []
+        # The receivers whose inputs make up the activation at each (site, layer).
+        self.receivers_at: dict[tuple[str, int], slice] = {}
+        for layer in range(self.network.n_layers):
+            self._add_layer(layer)
+        self.receivers.append("logits")
+        self.senders_read.append(len(self.senders))
+        self.edges: Bool[np.ndarray, "sender receiver"] = np.arange(len(self.senders))[:, None] < self.senders_read
+        for site in (*"qkv", *SENDER_SITES):
+            if layers := self.network.layers_with(site):
+                runner.routing.require(Site(site, layers[0]))
 
-        def receive(site: str, layer: int, names: list[str], seen: int) -> None:
-            self._fed[site, layer] = slice(len(receivers), len(receivers) + len(names))
-            receivers.extend((name, seen) for name in names)
+    def _add_layer(self, layer: int) -> None:
+        wires, earlier = self.wiring.layers[layer], len(self.senders)
+        self.senders += self._unit_names("head", layer) or [f"attn.{layer}"]
+        heads = range(earlier, len(self.senders))
+        if "q" not in wires.projections or "gate" in wires.projections:
+            self._add_receivers("attn_in", layer, [f"attn.{layer}"], earlier, heads)
+        if "q" in wires.projections:
+            for site in "qkv":
+                self._add_receivers(site, layer, self._unit_names(site, layer), earlier, heads)
+        if wires.before_mlp:
+            mlp = len(self.senders)
+            self.senders.append(f"mlp.{layer}")
+            senders_read = mlp if wires.mlp_reads_attention else earlier
+            self._add_receivers("mlp_in", layer, [f"mlp.{layer}"], senders_read, range(mlp, mlp + 1))
 
-        for layer, wires in enumerate(self.wiring.layers):
-            before = len(self.senders)
-            if "q" not in wires.projections or "gate" in wires.projections:
-                receive("attn_in", layer, [f"attn.{layer}"], before)
-            for site in "qkv" if "q" in wires.projections else ():
-                receive(
-                    site,
-                    layer,
-                    [f"{site}.{layer}.{unit}" for unit in range(self.network.units(site, layer) or 0)],
-                    before,
-                )
-            self.senders += [f"head.{layer}.{head}" for head in range(self.network.units("head", layer) or 0)] or [
-                f"attn.{layer}"
-            ]
-            if wires.before_mlp:
-                receive("mlp_in", layer, [f"mlp.{layer}"], len(self.senders) if wires.mlp_reads_attention else before)
-                self.senders.append(f"mlp.{layer}")
-        self.receivers, self.sees = zip(*receivers, ("logits", len(self.senders)), strict=True)
-        self.edges: Bool[np.ndarray, "sender receiver"] = np.arange(len(self.senders))[:, None] < self.sees
-        self.feeds = list(map(self._fed_by, self.receivers))
-        for site in (*"qkv", *SITES):
-            for layer in self.network.layers_with(site)[:1]:
-                runner.routing.require(Site(site, layer))
+    def _unit_names(self, site: str, layer: int) -> list[str]:
+        return [f"{site}.{layer}.{unit}" for unit in range(self.network.units(site, layer) or 0)]
 
-    def _fed_by(self, receiver: str) -> list[int]:
-        kind, *numbers = receiver.split(".")
-        if kind == "logits":
-            return []
-        if receiver in self.senders:
-            return [self.senders.index(receiver)]
-        layer, first = int(numbers[0]), self.senders.index(f"head.{numbers[0]}.0")
-        heads = list(range(first, first + (self.network.units("head", layer) or 0)))
-        group = len(heads) // (1 if kind == "attn" else self.network.units(kind, layer) or 1)
-        return heads if kind == "attn" else heads[int(numbers[1]) * group :][:group]
+    def _add_receivers(self, site: str, layer: int, names: list[str], senders_read: int, feeds: range) -> None:
+        """Add receivers that each feed an equal share of the senders `feeds`."""
+        self.receivers_at[site, layer] = slice(len(self.receivers), len(self.receivers) + len(names))
+        for unit, name in enumerate(names):
+            share = len(feeds) // len(names)
+            self.receivers.append(name)
+            self.senders_read.append(senders_read)
+            self.feeds.append(feeds[unit * share : (unit + 1) * share])
 
     @property
     def shape(self) -> dict[str, Any]:
         """What a saved circuit records of the model."""
-        network = self.network
-        shared = any(layer.shapes.get("k") != layer.shapes.get("q") for layer in network.layers)
-        heads, keys = (network.units(site, network.n_layers - 1) for site in ("head", "k"))
-        sizes = {"layers": network.n_layers, "heads": heads, "key_heads": keys, "d_model": network.d_model}
-        return sizes | {"shared_keys": shared, "parallel": network.parallel}
+        network, last = self.network, self.network.n_layers - 1
+        return {
+            "layers": network.n_layers,
+            "heads": network.units("head", last),
+            "key_heads": network.units("k", last),
+            "d_model": network.d_model,
+            "shared_keys": any(layer.shapes.get("k") != layer.shapes.get("q") for layer in network.layers),
+            "parallel": network.parallel,
+        }
 
-    def spans_of(self, item: Aligned) -> list[list[int]]:
-        """List the clean text's nodes at each place of `at`."""
+    def spans(self, item: Aligned) -> list[list[int]]:
+        """List the clean text's positions at each place of `at`."""
         return [list(item.positions(at, "clean")) for at in self.at]
 
-    def places_of(self, item: Aligned, nodes: int) -> Int[np.ndarray, " node"]:
-        """A token of the clean text is in the narrowest place that holds it."""
-        places, spans = np.full(nodes, len(self.at)), self.spans_of(item)
-        for number in sorted(range(len(spans)), key=lambda number: (len(spans[number]), number), reverse=True):
-            places[spans[number]] = number
+    def token_places(self, item: Aligned, n_tokens: int) -> Int[np.ndarray, " token"]:
+        """Give the number of each clean token's place. Where places overlap, the first of the narrowest wins."""
+        places, spans = np.full(n_tokens, self.places.index(OTHER)), self.spans(item)
+        for place in sorted(range(len(spans)), key=lambda place: (len(spans[place]), place), reverse=True):
+            places[spans[place]] = place
         return places
 
-    def _of_attention(
-        self, layer: int, z: Tensor | None, added: Float[Tensor, "row d_model"]
+    def attention_outputs(
+        self, layer: int, z: Float[Tensor, "row head d_head"] | None, attn_out: Float[Tensor, "row d_model"]
     ) -> Float[Tensor, "row sender d_model"]:
+        """Split what a layer's attention writes among its senders. A layer without heads has no `z`."""
         if z is None:
-            return added[:, None]
-        heads = self.wiring.layers[layer].by_head(z)
+            return attn_out[:, None]
+        wires = self.wiring.layers[layer]
+        heads = wires.by_head(z)
+        if not wires.is_normed_after:
+            return heads
         # Behind a norm, even a bias varies with the text. The heads share it, so that they still make up the whole.
-        return (
-            heads + (added - heads.sum(1))[:, None] / heads.shape[1]
-            if self.wiring.layers[layer].is_normed_after
-            else heads
-        )
+        return heads + (attn_out - heads.sum(1))[:, None] / heads.shape[1]
 
-    def written(self, run: Pass, nodes: Sequence[int]) -> Float[Tensor, "node sender d_model"]:
-        own = list(nodes)
-        parts = [run["resid_pre", 0][own, None]]
+    def sender_outputs(self, run: Pass, tokens: list[int]) -> Float[Tensor, "token sender d_model"]:
+        """Give what every sender wrote at these tokens of a run."""
+        outputs = [run["resid_pre", 0][tokens, None]]
         for layer, wires in enumerate(self.wiring.layers):
-            z = run["head", layer][own] if ("head", layer) in run else None
-            parts.append(self._of_attention(layer, z, run["attn_out", layer][own]))
-            parts += [run["mlp_out", layer][own, None]] if wires.before_mlp else []
-        return torch.cat(parts, dim=1)
-
-    def taps(
-        self, inputs: Inputs, outputs: Outputs | None = None, shift: Float[Tensor, "row d_model"] | None = None
-    ) -> Taps:
-        """Make the taps of one pass, in which every receiver reads a stream of its own.
-
-        The embeddings are moved by `shift`.
-        """
-        seen: dict[str, Tensor] = {}
-        # A layer's queries, keys and values read the same senders, so their inputs are mixed at once.
-        mixed: dict[int, Tensor] = {}
-
-        def note(activation: Tensor, site: str, layer: int) -> Tensor:
-            seen[site] = activation.to(self.network.device)
-            if site == "resid_pre":
-                seen.pop("head", None)
-                mixed.clear()
-            if outputs and site == "attn_out":
-                outputs(self._of_attention(layer, seen.get("head"), seen[site]))
-            elif outputs and (site == "mlp_out" or (site, layer) == ("resid_pre", 0)):
-                outputs(seen[site][:, None])
-            return activation
-
-        def feed(activation: Tensor, site: str, layer: int) -> Tensor:
-            wires, fed, stream = self.wiring.layers[layer], self._fed[site, layer], seen["resid_pre"]
-            if site in "qkv":
-                every = slice(self._fed["q", layer].start, self._fed["v", layer].stop)
-                if layer not in mixed:
-                    mixed[layer] = (stream[:, None] + inputs(self.sees[fed.start], every)).to(stream)
-                return wires.project_each(site, mixed[layer][:, fed.start - every.start : fed.stop - every.start]).to(
-                    activation
-                )
-            if site == "mlp_in" and wires.mlp_reads_attention:
-                stream = stream + seen["attn_out"]
-            norm = wires.before_mlp if site == "mlp_in" and wires.before_mlp else wires.before_attention
-            return norm((stream + inputs(self.sees[fed.start], fed)[:, 0]).to(stream)).to(activation)
-
-        def to_logits(stream: Tensor) -> Tensor:
-            return stream + inputs(len(self.senders), slice(-1, None))[:, 0].to(stream)
-
-        taps: TapLists = defaultdict(list)
-        if shift is not None:
-            taps["resid_pre", 0].append(lambda own: own + shift.to(own))
-        for site in SITES:
-            for layer in self.network.layers_with(site):
-                taps[site, layer].append(partial(note, site=site, layer=layer))
-        for site, layer in self._fed:
-            taps[site, layer].append(partial(feed, site=site, layer=layer))
-        taps["resid_post", self.network.n_layers - 1].append(to_logits)
-        return taps
+            z = run["head", layer][tokens] if ("head", layer) in run else None
+            outputs.append(self.attention_outputs(layer, z, run["attn_out", layer][tokens]))
+            if wires.before_mlp:
+                outputs.append(run["mlp_out", layer][tokens, None])
+        return torch.cat(outputs, dim=1)

@@ -1,9 +1,17 @@
-"""The runs that check a circuit: whole, without some subsets, and with each member put in or taken out besides."""
+"""The runs that check a circuit, after Wang et al. (2022).
+
+Several *subsets* of the members are taken out in turn, of which the first is empty. For each there is a run of:
+
+- the circuit without the subset. Against the empty circuit, the first of these shows whether it is *faithful*.
+- the whole model without the subset. If the circuit is *complete*, the two runs agree.
+- the circuit without the subset and with one member switched, out if it was in and in if it was out. If the circuit is
+  *minimal*, each member has an effect beside some subset.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,97 +19,103 @@ from jaxtyping import Bool
 
 from interp.methods.circuits.graph import Graph
 from interp.methods.circuits.members import Members
-from interp.methods.circuits.rewiring import Wired, measured
+from interp.methods.circuits.rewiring import PreparedPair, measure_circuits
 from interp.seeds import stream
 
-# For each pair, about so many runs go into minimality, unless the circuit is large.
-USUAL_RUNS, FEWEST_SUBSETS, MOST_SUBSETS = 256, 2, 32
-_CIRCUIT, _MODEL = -1, -2
+# In place of the number of a switched member: a run of the circuit as it is, and one of the whole model.
+CIRCUIT_RUN, MODEL_RUN = -1, -2
 
 
-def usual_subsets(members: int) -> int:
-    return int(np.clip(USUAL_RUNS // members, FEWEST_SUBSETS, MOST_SUBSETS))
+def default_subsets(n_members: int) -> int:
+    """Choose the number of subsets so that minimality takes about 256 runs a pair, unless the circuit is large."""
+    return int(np.clip(256 // n_members, 2, 32))
 
 
-class _Circuit(NamedTuple):
-    """`tried` are the members whose effects are measured."""
-
+class _Candidate(NamedTuple):
     members: Members
-    tried: Sequence[int]
+    to_switch: Sequence[int]
 
 
 @dataclass(frozen=True, eq=False)
 class Knockouts:
-    """The first circuit is the given one, and the others are random. The first subset is empty."""
+    """The first of the `circuits` is the user's, and the others are random controls."""
 
-    circuits: Sequence[_Circuit]
+    circuits: Sequence[_Candidate]
     subsets: Bool[np.ndarray, "subset member"]
 
     @classmethod
-    def drawn(cls, graph: Graph, members: Members, subsets: int, controls: int, seed: int) -> "Knockouts":
-        circuits = [_Circuit(members, range(len(members)))]
+    def draw(cls, graph: Graph, members: Members, subsets: int, controls: int, seed: int) -> Self:
+        circuits = [_Candidate(members, range(len(members)))]
         for number in range(controls):
-            other = members.random(graph, stream(seed, "random circuit", number))
-            # Only the smallest effect is wanted here, and no member has less than one that leads nowhere.
-            dead = np.flatnonzero(~other.leading_somewhere(graph, np.ones(len(other), dtype=bool)))
-            circuits.append(_Circuit(other, dead[:1].tolist() or range(len(other))))
-        return cls(circuits, _subsets(len(members), subsets, stream(seed, "subsets")))
+            control = members.random_like(graph, stream(seed, "random circuit", number))
+            # Of a control only the weakest member is reported, and none is weaker than one with no path to the logits.
+            dead_ends = np.flatnonzero(~control.reach_logits(graph, np.ones(len(control), dtype=bool)))
+            circuits.append(_Candidate(control, dead_ends[:1].tolist() or range(len(control))))
+        return cls(circuits, _draw_subsets(len(members), subsets, stream(seed, "subsets")))
 
-    def first_only(self) -> "Knockouts":
-        """A few of the same rows, for a trial."""
-        return replace(self, circuits=[self.circuits[0]._replace(tried=self.circuits[0].tried[:2])])
-
-    @cached_property
-    def _plan(self) -> pd.DataFrame:
-        """A row a run. Its `part` is the circuit, the model, or the number of the member that is switched."""
-        rows = [
-            (number, subset, part)
-            for number, circuit in enumerate(self.circuits)
-            for subset in range(len(self.subsets))
-            for part in (_CIRCUIT, _MODEL, *circuit.tried)
-        ]
-        return pd.DataFrame(rows, columns=["control", "subset", "part"])
+    def thinned(self) -> Self:
+        """Keep a few of the same runs, for a dry run or a check of a saved folder."""
+        members, to_switch = self.circuits[0]
+        return replace(self, circuits=[_Candidate(members, to_switch[:2])])
 
     @property
-    def runs(self) -> int:
-        return 1 + len(self.subsets) * sum(2 + len(circuit.tried) for circuit in self.circuits)
+    def n_runs(self) -> int:
+        return 1 + len(self.subsets) * sum(2 + len(circuit.to_switch) for circuit in self.circuits)
 
-    def rows(self, graph: Graph, pair: Wired) -> pd.DataFrame:
-        """Each check's `effect`, in the metric's own unit, beside the pair's `gap`."""
-        plan, runs = self._plan, self._plan.to_numpy()
+    @cached_property
+    def _runs(self) -> list[tuple[int, int, int]]:
+        return [
+            (control, subset, switched)
+            for control, circuit in enumerate(self.circuits)
+            for subset in range(len(self.subsets))
+            for switched in (CIRCUIT_RUN, MODEL_RUN, *circuit.to_switch)
+        ]
 
-        def edges(run: int) -> np.ndarray:
-            if run == len(runs):
-                return self.circuits[0].members.alone(np.arange(0))
-            number, subset, part = runs[run]
-            kept = ~self.subsets[subset] ^ (np.arange(self.subsets.shape[1]) == part)
-            return self.circuits[number].members.edges(kept, outside=part == _MODEL)
+    def _edges(self, run: tuple[int, int, int] | None) -> Bool[np.ndarray, "place sender receiver"]:
+        """Give the edges that a run keeps. None is the run of the empty circuit."""
+        if run is None:
+            return self.circuits[0].members.edges_of(np.arange(0))
+        control, subset, switched = run
+        kept = ~self.subsets[subset]
+        if switched >= 0:
+            kept[switched] = not kept[switched]
+        return self.circuits[control].members.edges(kept, outside=switched == MODEL_RUN)
 
-        values, divergences = measured(graph, pair, range(self.runs), edges).T
-        own = np.maximum.accumulate(np.where(plan["part"] == _CIRCUIT, plan.index, 0))
-        differences = values[:-1] - values[own]
-        was_kept = ~self.subsets[plan["subset"], plan["part"].clip(lower=0)] | (plan["part"] == _MODEL)
-        is_whole = (plan["part"] == _CIRCUIT) & (plan["subset"] == 0)
-        table = plan.assign(
-            check=plan["part"].map({_CIRCUIT: "faithful", _MODEL: "complete"}).fillna("minimal"),
-            member=plan["part"].where(plan["part"] >= 0).astype("Int64"),
-            effect=np.where(is_whole, values[:-1] - values[-1], np.where(was_kept, -differences, differences)),
-            gap=values[1] - values[-1],
-            kl=np.where(is_whole, divergences[:-1], np.nan),
-            empty_kl=np.where(is_whole, divergences[-1], np.nan),
+    def measure(self, graph: Graph, pair: PreparedPair) -> pd.DataFrame:
+        """Give each check's `effect`, in the metric's own unit, beside the pair's `gap`."""
+        measured = measure_circuits(graph, pair, [*self._runs, None], self._edges)
+        (metric, kl), (empty_metric, empty_kl) = measured[:, :-1], measured[:, -1]
+        table = pd.DataFrame(self._runs, columns=["control", "subset", "switched"])
+        switched = table.pop("switched")
+        # Each run is compared with the latest run of a circuit as it is, which has the same control and subset.
+        change = metric - metric[np.maximum.accumulate(np.where(switched == CIRCUIT_RUN, table.index, 0))]
+        # An effect is the metric with a member minus that without it, or the circuit's minus the model's.
+        is_put_back = (switched >= 0) & self.subsets[table["subset"], switched.clip(lower=0)]
+        is_whole = (switched == CIRCUIT_RUN) & (table["subset"] == 0)
+        table.insert(0, "check", switched.map({CIRCUIT_RUN: "faithful", MODEL_RUN: "complete"}).fillna("minimal"))
+        table = table.assign(
+            member=switched.where(switched >= 0).astype("Int64"),
+            effect=np.select([is_whole, is_put_back], [metric - empty_metric, change], -change),
+            # The second run is the model with nothing taken out.
+            gap=metric[1] - empty_metric,
+            kl=np.where(is_whole, kl, np.nan),
+            empty_kl=np.where(is_whole, empty_kl, np.nan),
         )
-        columns = ["check", "control", "subset", "member", "effect", "gap", "kl", "empty_kl"]
-        return table[is_whole | (plan["part"] != _CIRCUIT)][columns]
+        return table[is_whole | (switched != CIRCUIT_RUN)]
 
     def subsets_table(self) -> pd.DataFrame:
         return pd.DataFrame(np.argwhere(self.subsets), columns=["subset", "member"])
 
 
-def _subsets(members: int, count: int, random: np.random.Generator) -> Bool[np.ndarray, "subset member"]:
-    """Each member alone, if those are at most half. Then distinct ones of up to half of the members, more often few."""
-    found = dict.fromkeys([(), *((own,) for own in range(members * (2 * members <= count)))])
+def _draw_subsets(n_members: int, count: int, random: np.random.Generator) -> Bool[np.ndarray, "subset member"]:
+    """Give the empty subset and up to `count` distinct others, of at most half of the members and more often of few."""
+    subsets: dict[tuple[int, ...], None] = {(): None}
+    if 2 * n_members <= count:
+        subsets |= {(member,): None for member in range(n_members)}
+    # A small circuit may have too few subsets, so the attempts are limited.
     for _ in range(20 * count):
-        if len(found) <= count:
-            size = int(np.exp(random.uniform(0, np.log((members + 1) // 2 + 1))))
-            found[tuple(sorted(random.choice(members, size, replace=False)))] = None
-    return np.array([np.isin(range(members), own) for own in found])
+        if len(subsets) > count:
+            break
+        size = int(np.exp(random.uniform(0, np.log((n_members + 1) // 2 + 1))))
+        subsets[tuple(sorted(random.choice(n_members, size, replace=False)))] = None
+    return np.array([np.isin(range(n_members), subset) for subset in subsets])

@@ -1,4 +1,8 @@
-"""What each sender of a rewired pass has written, which every later receiver mixes in its own way."""
+"""A record of the senders' outputs during one forward pass, from which each receiver takes a weighted sum.
+
+It computes `weights @ torch.cat(outputs_so_far)`. Written that way, the backward pass would keep a copy of all earlier
+outputs for every layer. So the outputs go into one buffer, and their gradients into another.
+"""
 
 from typing import Any
 
@@ -8,49 +12,45 @@ from torch import Tensor
 
 
 class Ledger:
-    """Senders are entered in order. There is one buffer, and one for its gradient.
+    def __init__(self, buffer: Float[Tensor, "row sender d_model"]) -> None:
+        self.count = 0
+        self._outputs = buffer
+        self._gradient = torch.zeros_like(buffer) if torch.is_grad_enabled() else buffer[:0]
+        # Autograd cannot see into the buffers, so this scalar links each sum to the outputs before it. An output then
+        # gets its gradient only after every sum that reads it has added to that.
+        self._link = buffer.new_zeros(())
 
-    Joining the entries anew for each receiver would do the same, but a backward pass would keep every such copy.
-    """
-
-    def __init__(self, entries: Float[Tensor, "row sender d_model"]) -> None:
-        self.entries, self.count = entries, 0
-        self.gradient = torch.zeros_like(entries) if torch.is_grad_enabled() else entries[:0]
-        # Each mix depends on this, so an entry gets its gradient only after all the mixes that read it.
-        self._latest = entries.new_zeros(())
-
-    def enter(self, written: Float[Tensor, "row sender d_model"]) -> None:
-        senders = slice(self.count, self.count + written.shape[1])
-        self._latest = _Entering.apply(self._latest, written, self.entries[:, senders].data, self.gradient[:, senders])
+    def append(self, outputs: Float[Tensor, "row sender d_model"]) -> None:
+        senders = slice(self.count, self.count + outputs.shape[1])
+        self._link = _Append.apply(self._link, outputs, self._outputs[:, senders].data, self._gradient[:, senders])
         self.count = senders.stop
 
-    def mixed(self, weights: Float[Tensor, "row receiver sender"]) -> Float[Tensor, "row receiver d_model"]:
-        """Of the first senders, as many as the weights are for."""
-        seen = slice(weights.shape[2])
-        return _Mixing.apply(self._latest, weights, self.entries[:, seen], self.gradient[:, seen])
+    def weighted_sums(self, weights: Float[Tensor, "row receiver sender"]) -> Float[Tensor, "row receiver d_model"]:
+        """Sum the outputs of the first senders, as many as `weights` has columns for."""
+        senders = slice(weights.shape[2])
+        return _WeightedSums.apply(self._link, weights, self._outputs[:, senders], self._gradient[:, senders])
 
 
-class _Entering(torch.autograd.Function):
+class _Append(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, latest: Tensor, written: Tensor, entries: Tensor, gradient: Tensor) -> Tensor:
-        entries.copy_(written)
+    def forward(context: Any, link: Tensor, outputs: Tensor, buffer: Tensor, gradient: Tensor) -> Tensor:
+        buffer.copy_(outputs)
         context.gradient = gradient
-        return latest.clone()
+        return link.clone()
 
     @staticmethod
-    def backward(context: Any, of_latest: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        return of_latest, context.gradient.clone(), None, None
+    def backward(context: Any, link_gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return link_gradient, context.gradient.clone(), None, None
 
 
-class _Mixing(torch.autograd.Function):
+class _WeightedSums(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, latest: Tensor, weights: Tensor, entries: Tensor, gradient: Tensor) -> Tensor:
-        context.held = weights.detach(), entries, gradient
-        return weights @ entries
+    def forward(context: Any, link: Tensor, weights: Tensor, outputs: Tensor, gradient: Tensor) -> Tensor:
+        context.weights, context.outputs, context.gradient = weights.detach(), outputs, gradient
+        return weights @ outputs
 
     @staticmethod
-    def backward(context: Any, of_mix: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        weights, entries, gradient = context.held
+    def backward(context: Any, sums_gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         if context.needs_input_grad[0]:
-            gradient.baddbmm_(weights.mT, of_mix)
-        return of_mix.new_zeros(()), of_mix @ entries.mT, None, None
+            context.gradient.baddbmm_(context.weights.mT, sums_gradient)
+        return sums_gradient.new_zeros(()), sums_gradient @ context.outputs.mT, None, None

@@ -1,9 +1,17 @@
-"""Clean texts run with some edges carrying the corrupt run's values: measuring circuits, and scoring edges."""
+"""Running a clean text with some edges cut, to measure a circuit or to score every edge.
 
+A cut edge carries its sender's output from the corrupt run. So each receiver reads a residual stream of its own:
+
+    the stream - the sum over its cut edges of (the sender's output - the sender's corrupt output)
+
+Only the *tail* of the text is run. That is all that follows the start which both texts share, where no edge matters.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,168 +23,249 @@ from interp.backend.taps import Taps
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching, Target
 from interp.engine.batching import a_few_at_a_time, batches, texts_that_fit
-from interp.engine.cells import Tail
+from interp.engine.cells import Tail, TapLists
 from interp.engine.replay import ATTENDED
-from interp.methods.circuits.graph import SITES, Graph
+from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.ledger import Ledger
 
-# Of what the senders write in one batch.
+# The senders' outputs in one batch take at most this much memory.
 BATCH_BYTES = 192 << 20
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, eq=False)
-class Wired:
-    """One pair, ready to be run with some of its edges cut.
+class PreparedPair:
+    """All that is needed to run a pair with edges cut, for each token of the clean text's tail.
 
-    Only the tail of its clean text is held, as no edge changes the start that both texts share.
-
-    `corrupt` is what the senders wrote in the corrupt run, at the nodes that are `partnered` there.
+    A token that has no partner in the corrupt text keeps its clean values.
     """
 
     tail: Tail
-    corrupt: Float[Tensor, "node sender d_model"]
-    partnered: Float[Tensor, "node 1 1"]
-    places: Int[np.ndarray, " node"]
-    logprobs: Float[Tensor, "read vocab"]
+    corrupt_outputs: Float[Tensor, "token sender d_model"]
+    has_partner: Float[Tensor, "token 1 1"]
+    places: Int[np.ndarray, " token"]
+    clean_logprobs: Float[Tensor, "read vocab"]
 
     @classmethod
     @torch.no_grad()
-    def of(cls, graph: Graph, target: Target, with_logprobs: bool = True) -> "Wired":
-        base, metric = target.base, target.metrics["clean"]
+    def from_target(cls, graph: Graph, target: Target, with_logprobs: bool = True) -> Self:
+        clean, metric = target.base, target.metrics["clean"]
         start = min(target.item.prefix, metric.reads[0])
         partners = target.item.partners("all", "clean")
-        # A circuit holds at every token. In a dialogue or a sentence, "all" leaves out the scored ones.
+        # A circuit holds at every token, but in a dialogue or a sentence "all" leaves out the scored ones.
         if len(metric.reads) == len(target.metrics["corrupt"].reads):
             partners = partners | dict(zip(metric.reads, target.metrics["corrupt"].reads, strict=True))
-        nodes = range(start, len(base.tree))
-        corrupt = graph.written(target.passes["corrupt"], [partners.get(node, 0) for node in nodes])
-        partnered = corrupt.new_tensor([node in partners for node in nodes])[:, None, None]
+        tokens = range(start, len(clean.tree))
+        corrupt = graph.sender_outputs(target.passes["corrupt"], [partners.get(token, 0) for token in tokens])
+        has_partner = corrupt.new_tensor([token in partners for token in tokens])[:, None, None]
         past = {
-            site: {layer: x[:start].clone() for layer, x in base.activations.get(site, {}).items()} for site in ATTENDED
+            site: {layer: x[:start].clone() for layer, x in clean.activations.get(site, {}).items()}
+            for site in ATTENDED
         }
-        logits = graph.runner.logits(base, metric.reads) if with_logprobs else corrupt.new_zeros(0, 1)
-        places = graph.places_of(target.item, len(base.tree))[start:]
-        return cls(Tail(base.tree, start, past, metric), corrupt, partnered, places, logits.log_softmax(-1))
+        logits = graph.runner.logits(clean, metric.reads) if with_logprobs else corrupt.new_zeros(0, 1)
+        places = graph.token_places(target.item, len(clean.tree))[start:]
+        return cls(Tail(clean.tree, start, past, metric), corrupt, has_partner, places, logits.log_softmax(-1))
 
     @property
     def nbytes(self) -> int:
         past = (x for layers in self.tail.past.values() for x in layers.values())
-        return sum(x.numel() * x.element_size() for x in (self.corrupt, self.logprobs, *past))
+        return sum(x.nbytes for x in (self.corrupt_outputs, self.clean_logprobs, *past))
 
 
-def each_wired(graph: Graph, patching: Patching, items: Sequence[Aligned]) -> Iterator[tuple[Target, Wired]]:
-    for some in a_few_at_a_time(items):
-        for target in patching.targets(graph.runner, some, SITES):
-            yield target, Wired.of(graph, target)
+def prepare_pairs(graph: Graph, patching: Patching, items: Sequence[Aligned]) -> Iterator[tuple[Target, PreparedPair]]:
+    for batch in a_few_at_a_time(items):
+        for target in patching.targets(graph.runner, batch, SENDER_SITES):
+            yield target, PreparedPair.from_target(graph, target)
 
 
-def rows_at_once(graph: Graph) -> int:
-    """Say how many rows a batch may hold, which is fewer with gradients."""
-    fitting = BATCH_BYTES // (4 * len(graph.senders) * graph.network.d_model)
-    return max(min(fitting, texts_that_fit(graph.runner.route.rows)), 1)
-
-
-class _Rows:
-    """The tails of several runs, end to end. The row -1 is for a token before its tail, which is left as it is."""
-
-    def __init__(self, graph: Graph, runs: Sequence[Wired]) -> None:
-        self.distinct = list(dict.fromkeys(runs))
-        firsts = dict(zip(self.distinct, np.cumsum([0, *(len(own.places) for own in self.distinct)]), strict=False))
-        # For each row: its node among the distinct pairs', its run and its place.
-        self.nodes = np.concatenate([*(firsts[own] + np.arange(len(own.places)) for own in runs), [-1]])
-        self.runs = np.append(np.repeat(range(len(runs)), [len(own.places) for own in runs]), 0)
-        self.places = np.concatenate([*(own.places for own in runs), [0]])
-        self.index = partial(torch.as_tensor, device=graph.network.device)
-
-    @staticmethod
-    def joined(parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat([*parts, torch.zeros_like(parts[0][:1])])
-
-
-def rewired(
-    graph: Graph, runs: Sequence[Wired], kept: Float[Tensor, "circuit place sender receiver"]
-) -> Float[Tensor, "run 2"]:
-    """Each run's metric, and its divergence from the clean run. There is one circuit for all, or one for each."""
-    rows = _Rows(graph, runs)
-    corrupt, partnered = (
-        rows.joined([getattr(own, name) for own in rows.distinct]) for name in ("corrupt", "partnered")
-    )
-    cut = (1 - kept.to(corrupt)).flatten(0, 1)
-    groups = rows.runs % len(kept) * kept.shape[1] + rows.places
-
-    def taps(chosen: Int[np.ndarray, " row"]) -> Taps:
-        nodes, own = rows.index(rows.nodes[chosen]), rows.index(groups[chosen])
-        ledger = Ledger(corrupt.new_empty(len(chosen), *corrupt.shape[1:]))
-
-        def outputs(written: Tensor) -> None:
-            ledger.enter((written - corrupt[nodes, ledger.count : ledger.count + written.shape[1]]) * partnered[nodes])
-
-        return graph.taps(lambda seen, receivers: -ledger.mixed(cut[:, :seen, receivers][own].mT), outputs)
-
-    values, logits = graph.runner.route.measure_tails([own.tail for own in runs], taps, with_logits=True)
-    divergences = [
-        (own.logprobs.exp() * (own.logprobs - found.log_softmax(-1))).sum(-1).mean()
-        for own, found in zip(runs, logits, strict=True)
-    ]
-    return torch.stack([values, torch.stack(divergences).to(values.device)], dim=1)
+def in_batches(graph: Graph, pairs: Sequence[PreparedPair], work: Callable[[range], Tensor]) -> Iterator[Tensor]:
+    """Call `work` with the indices into `pairs` of one batch at a time, and refuse an answer that is not finite."""
+    route = graph.runner.route
+    outputs_that_fit = BATCH_BYTES // (4 * len(graph.senders) * graph.network.d_model)
+    most_rows = max(min(outputs_that_fit, texts_that_fit(route.rows)), 1)
+    # A run has a matrix of edges for each token, and one for each place.
+    sizes = [max(len(pair.tail), len(graph.places)) for pair in pairs]
+    # Gradients and a user's metric stay on the user's thread.
+    lanes = 1 if torch.is_grad_enabled() or pairs[0].tail.metric.needs == "vocabulary" else route.lanes
+    parts = batches(range(len(pairs)), sizes, most_rows, lanes)
+    for answer in map(work, parts) if lanes == 1 else side_by_side(work, parts, lanes):
+        graph.runner.require_finite(answer)
+        yield answer
 
 
 @torch.no_grad()
-def measured(
+def measure_circuits(
     graph: Graph,
-    pair: Wired,
-    circuits: Sequence[Any],
-    edges: Callable[[Any], Bool[np.ndarray, "place sender receiver"]],
-) -> Float[np.ndarray, "circuit 2"]:
-    """Measure one pair as `rewired` does, under many circuits.
+    pair: PreparedPair,
+    circuits: Sequence[Key],
+    edges_of: Callable[[Key], Bool[np.ndarray, "place sender receiver"]],
+) -> Float[np.ndarray, "2 circuit"]:
+    """Give one pair's metric under each circuit, and its KL divergence from the clean run.
 
-    The `edges` of each are made only when its batch is run.
+    The edges of all the circuits would not fit in memory, so `edges_of` makes them when their batch is run.
     """
 
-    def run(some: Sequence[Any]) -> Tensor:
-        return rewired(graph, [pair] * len(some), torch.as_tensor(np.stack(list(map(edges, some)))))
+    def measure(batch: range) -> Tensor:
+        kept = np.stack([edges_of(circuits[index]) for index in batch])
+        return run_circuits(graph, [pair] * len(batch), torch.as_tensor(kept))
 
-    # A user's metric stays on the user's thread.
-    lanes = 1 if pair.tail.metric.needs == "vocabulary" else graph.runner.route.lanes
-    parts = batches(circuits, [max(len(pair.places), len(graph.places))] * len(circuits), rows_at_once(graph), lanes)
-    graph.runner.require_finite(found := torch.cat(side_by_side(run, parts, lanes)).cpu())
-    return found.numpy().astype(float)
+    return torch.cat(list(in_batches(graph, [pair] * len(circuits), measure)), dim=1).cpu().numpy().astype(float)
+
+
+def run_circuits(
+    graph: Graph, pairs: Sequence[PreparedPair], kept: Float[Tensor, "circuit place sender receiver"]
+) -> Float[Tensor, "2 pair"]:
+    """Run one batch, and give each pair's metric and its KL divergence from the clean run.
+
+    `kept` is 1 for an edge that is kept and 0 for one that is cut. It has one circuit for all pairs, or one for each.
+    """
+    rows = _Rows(graph, pairs)
+    corrupt = rows.by_token(lambda pair: pair.corrupt_outputs)
+    has_partner = rows.by_token(lambda pair: pair.has_partner)
+    cut = (1 - kept.to(corrupt)).flatten(0, 1)
+    matrix_of_row = rows.pair % len(kept) * len(graph.places) + rows.place
+
+    def make_taps(chosen: Int[np.ndarray, " row"]) -> Taps:
+        tokens, matrices = rows.tensor(rows.token[chosen]), rows.tensor(matrix_of_row[chosen])
+        changes = Ledger(corrupt.new_empty(len(chosen), *corrupt.shape[1:]))
+
+        def record(outputs: Float[Tensor, "row sender d_model"]) -> None:
+            senders = slice(changes.count, changes.count + outputs.shape[1])
+            changes.append((outputs - corrupt[tokens, senders]) * has_partner[tokens])
+
+        def offsets(senders: slice, receivers: slice) -> Tensor:
+            return -changes.weighted_sums(cut[:, senders, receivers][matrices].mT)
+
+        return _rewiring_taps(graph, offsets, record)
+
+    metrics, logits = graph.runner.route.measure_tails([pair.tail for pair in pairs], make_taps, with_logits=True)
+    divergences = [
+        (pair.clean_logprobs.exp() * (pair.clean_logprobs - pair_logits.log_softmax(-1))).sum(-1).mean()
+        for pair, pair_logits in zip(pairs, logits, strict=True)
+    ]
+    return torch.stack([metrics, torch.stack(divergences).to(metrics.device)])
 
 
 @torch.enable_grad()
 def edge_scores(
     graph: Graph, targets: Sequence[Target], weights: Sequence[float], steps: int
 ) -> Float[np.ndarray, "place sender receiver"]:
-    """Each sender's clean-minus-corrupt output times the gradient at each receiver, in a weighted sum over pairs.
+    """Estimate every edge's effect by integrated gradients, in a weighted sum over the pairs.
 
-    The gradient is the mean over `steps` runs whose embeddings lie between the corrupt and the clean.
+    The estimate is the sender's clean minus corrupt output, times the metric's gradient at the receiver. That gradient
+    is the mean over `steps` runs, whose embeddings lie on the way from the clean text's to the corrupt text's.
     """
-    changes, runs = {}, []
-    for target, weight in zip(targets, weights, strict=True):
-        pair = Wired.of(graph, target, with_logprobs=False)
-        changes[pair] = (
-            graph.written(target.base, range(pair.tail.start, len(pair.tail.tree))) - pair.corrupt
-        ) * pair.partnered
-        runs += [(pair, weight / steps, (step + 0.5) / steps) for step in range(steps)]
-    total = np.zeros((len(graph.places), *graph.edges.shape))
-    for batch in batches(runs, [len(pair.places) for pair, _, _ in runs], rows_at_once(graph)):
-        graph.runner.require_finite(scores := _scores(graph, changes, *zip(*batch, strict=True)))
-        total += scores.cpu().numpy()
-    return total
+    changes = {}
+    for target in targets:
+        pair = PreparedPair.from_target(graph, target, with_logprobs=False)
+        clean_outputs = graph.sender_outputs(target.base, list(range(pair.tail.start, len(pair.tail.tree))))
+        changes[pair] = (clean_outputs - pair.corrupt_outputs) * pair.has_partner
+    runs = [pair for pair in changes for _ in range(steps)]
+    run_weights = np.repeat(weights, steps) / steps
+    toward_corrupt = np.tile((np.arange(steps) + 0.5) / steps, len(targets))
+    shape = (len(graph.places), *graph.edges.shape)
+
+    def score(batch: range) -> Tensor:
+        pairs = [runs[index] for index in batch]
+        rows = _Rows(graph, pairs)
+        batch_changes = rows.by_token(lambda pair: changes[pair])
+        # Each receiver gets `extra` times its sender's change. That is zero, and its gradient is the edge's score.
+        extra = torch.zeros(shape, device=batch_changes.device, requires_grad=True)
+
+        def make_taps(chosen: Int[np.ndarray, " row"]) -> Taps:
+            change = batch_changes[rows.tensor(rows.token[chosen])].float()
+            places = rows.tensor(rows.place[chosen])
+            shift = -change[:, 0] * change.new_tensor(toward_corrupt[batch][rows.pair[chosen]].tolist())[:, None]
+
+            def offsets(senders: slice, receivers: slice) -> Tensor:
+                return extra[:, senders, receivers][places].mT @ change[:, senders]
+
+            taps = _rewiring_taps(graph, offsets, record=None)
+            taps["resid_pre", 0].insert(0, lambda embeddings: embeddings + shift.to(embeddings))
+            return taps
+
+        metrics, _ = graph.runner.route.measure_tails([pair.tail for pair in pairs], make_taps, with_logits=False)
+        return torch.autograd.grad(metrics @ metrics.new_tensor(run_weights[batch].tolist()), extra)[0]
+
+    return sum((scores.cpu().numpy() for scores in in_batches(graph, runs, score)), np.zeros(shape))
 
 
-def _scores(
-    graph: Graph, changes: dict[Wired, Tensor], runs: Sequence[Wired], weights: Sequence[float], shares: Sequence[float]
-) -> Float[Tensor, "place sender receiver"]:
-    """The gradient at more of each edge's change, with the embeddings moved these shares of the way to corrupt."""
-    rows = _Rows(graph, runs)
-    change = rows.joined([changes[own] for own in rows.distinct])
-    more = torch.zeros(len(graph.places), *graph.edges.shape, device=change.device, requires_grad=True)
+class _Rows:
+    """The tails of a batch's pairs, end to end. For each row there is its `pair`, its `place` and its `token`.
 
-    def taps(chosen: Int[np.ndarray, " row"]) -> Taps:
-        own, places = change[rows.index(rows.nodes[chosen])].float(), rows.index(rows.places[chosen])
-        shift = -own[:, 0] * own.new_tensor(np.array(shares)[rows.runs[chosen]].tolist())[:, None]
-        return graph.taps(lambda seen, receivers: more[:, :seen, receivers][places].mT @ own[:, :seen], shift=shift)
+    A pair may be in the batch many times, so `token` counts through the distinct pairs. Each array has one more entry,
+    for the row -1: that stands for a token before the tail, which a whole pass must run too and which nothing changes.
+    """
 
-    values, _ = graph.runner.route.measure_tails([own.tail for own in runs], taps, with_logits=False)
-    return torch.autograd.grad(values @ values.new_tensor(weights), more)[0]
+    def __init__(self, graph: Graph, pairs: Sequence[PreparedPair]) -> None:
+        self._tokens: dict[PreparedPair, range] = {}
+        count = 0
+        for pair in dict.fromkeys(pairs):
+            self._tokens[pair] = range(count, count + len(pair.tail))
+            count += len(pair.tail)
+        self.token = np.concatenate([*(self._tokens[pair] for pair in pairs), [-1]])
+        self.pair = np.append(np.repeat(range(len(pairs)), [len(pair.tail) for pair in pairs]), 0)
+        self.place = np.concatenate([*(pair.places for pair in pairs), [0]])
+        self.tensor = partial(torch.as_tensor, device=graph.network.device)
+
+    def by_token(self, values_of: Callable[[PreparedPair], Tensor]) -> Float[Tensor, "token ..."]:
+        """Join the distinct pairs' values, with zeros for the row -1."""
+        values = list(map(values_of, self._tokens))
+        return torch.cat([*values, torch.zeros_like(values[0][:1])])
+
+
+def _rewiring_taps(
+    graph: Graph,
+    offsets: Callable[[slice, slice], Float[Tensor, "row receiver d_model"]],
+    record: Callable[[Float[Tensor, "row sender d_model"]], None] | None,
+) -> TapLists:
+    """Make the taps of one forward pass, in which every receiver reads a residual stream of its own.
+
+    Args:
+        offsets: given the senders that some receivers read, and those receivers, what to add to the stream for each.
+        record: is told the senders' outputs, in order, as they are computed.
+    """
+    # The activations of the layer that is being computed.
+    current: dict[str, Tensor] = {}
+
+    def keep(activation: Tensor, site: str, layer: int) -> Tensor:
+        if site == "resid_pre":
+            current.clear()
+        current[site] = activation.to(graph.network.device)
+        if record and site == "attn_out":
+            record(graph.attention_outputs(layer, current.get("head"), current[site]))
+        elif record and (site == "mlp_out" or (site, layer) == ("resid_pre", 0)):
+            record(current[site][:, None])
+        return activation
+
+    def streams_for(receivers: slice, stream: Tensor) -> Float[Tensor, "row receiver d_model"]:
+        senders = slice(graph.senders_read[receivers.start])
+        return (stream[:, None] + offsets(senders, receivers)).to(stream)
+
+    def feed_heads(activation: Tensor, site: str, layer: int) -> Tensor:
+        # A layer's queries, keys and values read the same senders, so their streams are computed at once.
+        first, receivers = graph.receivers_at["q", layer].start, graph.receivers_at[site, layer]
+        if "qkv" not in current:
+            current["qkv"] = streams_for(slice(first, graph.receivers_at["v", layer].stop), current["resid_pre"])
+        streams = current["qkv"][:, receivers.start - first : receivers.stop - first]
+        return graph.wiring.layers[layer].project_each(site, streams).to(activation)
+
+    def feed_sublayer(activation: Tensor, site: str, layer: int) -> Tensor:
+        wires, stream = graph.wiring.layers[layer], current["resid_pre"]
+        if site == "mlp_in" and wires.mlp_reads_attention:
+            stream = stream + current["attn_out"]
+        norm = wires.before_mlp if site == "mlp_in" and wires.before_mlp else wires.before_attention
+        return norm(streams_for(graph.receivers_at[site, layer], stream)[:, 0]).to(activation)
+
+    def feed_logits(stream: Tensor) -> Tensor:
+        return stream + offsets(slice(len(graph.senders)), slice(-1, None))[:, 0].to(stream)
+
+    taps: TapLists = defaultdict(list)
+    for site in SENDER_SITES:
+        for layer in graph.network.layers_with(site):
+            taps[site, layer].append(partial(keep, site=site, layer=layer))
+    for site, layer in graph.receivers_at:
+        feed = feed_heads if site in ("q", "k", "v") else feed_sublayer
+        taps[site, layer].append(partial(feed, site=site, layer=layer))
+    taps["resid_post", graph.network.n_layers - 1].append(feed_logits)
+    return taps

@@ -18,7 +18,7 @@ from interp.jobs.job import Job
 from interp.methods.circuits.faithfulness import MIB_SHARES
 from interp.methods.circuits.graph import OTHER, Graph
 from interp.methods.circuits.members import Members
-from interp.methods.circuits.rewiring import Wired, each_wired, measured
+from interp.methods.circuits.rewiring import PreparedPair, measure_circuits, prepare_pairs
 from interp.methods.inputs import pairs_of, with_columns
 from interp.results.files import Tables
 
@@ -37,7 +37,7 @@ def checked_graph(runner: Runner, items: Sequence[Aligned], patching: Patching, 
     graph = Graph(runner, places)
     for item in items:
         with naming(item.where):
-            graph.spans_of(item)
+            graph.spans(item)
     return graph
 
 
@@ -59,13 +59,13 @@ def _curve(
     runner: Runner, items: Sequence[Aligned], at: Sequence[At], patching: Patching, rankings: Mapping[str, Members]
 ) -> Tables:
     graph, frames = Graph(runner, at), []
-    for index, (_, pair) in enumerate(each_wired(graph, patching, items)):
+    for index, (_, pair) in enumerate(prepare_pairs(graph, patching, items)):
         effects = {column: _effects_at_shares(graph, pair, ranked) for column, ranked in rankings.items()}
         frames.append(pd.DataFrame({"index": index, "share": MIB_SHARES, **effects, "gap": effects["effect"][-1]}))
     return {"curve": with_columns(pd.concat(frames, ignore_index=True), pairs_of(items), extra=False)}
 
 
-def _effects_at_shares(graph: Graph, pair: Wired, ranked: Members) -> list[float]:
+def _effects_at_shares(graph: Graph, pair: PreparedPair, ranked: Members) -> list[float]:
     """Measure the first members at each share.
 
     MIB prunes the nodes with no way in or out. They can stay: one with no way in writes its corrupt output anyway, and
@@ -73,5 +73,5 @@ def _effects_at_shares(graph: Graph, pair: Wired, ranked: Members) -> list[float
     """
     sizes = [int(len(ranked) * share) for share in MIB_SHARES]
     distinct = sorted({0, *sizes})
-    values = measured(graph, pair, list(map(np.arange, distinct)), ranked.alone)[:, 0]
+    values = measure_circuits(graph, pair, list(map(np.arange, distinct)), ranked.edges_of)[0]
     return [values[distinct.index(size)] - values[0] for size in sizes]

@@ -80,18 +80,18 @@ def test_the_ledgers_gradient_is_that_of_joining_the_entries_anew(monkeypatch):
         def __init__(self, entries):
             self.parts, self.count = [], 0
 
-        def enter(self, written):
+        def append(self, written):
             self.parts, self.count = [*self.parts, written], self.count + written.shape[1]
 
-        def mixed(self, weights):
+        def weighted_sums(self, weights):
             return weights @ torch.cat(self.parts, dim=1)[:, : weights.shape[2]]
 
     graph, target = graph_and_target("llama", UNEQUAL[0])
-    pair, gradients = rewiring.Wired.of(graph, target), []
+    pair, gradients = rewiring.PreparedPair.from_target(graph, target), []
     kept = torch.rand(1, 1, *graph.edges.shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
     for ledger in (rewiring.Ledger, Plain):
         monkeypatch.setattr(rewiring, "Ledger", ledger)
-        gradients += torch.autograd.grad(rewiring.rewired(graph, [pair, pair], kept).sum(), kept)
+        gradients += torch.autograd.grad(rewiring.run_circuits(graph, [pair, pair], kept).sum(), kept)
     assert gradients[0].abs().max() > 1e-2
     np.testing.assert_allclose(*gradients, atol=1e-5)
 

@@ -10,8 +10,8 @@ import interp
 from interp import Site
 from interp.edits.alignment import tokenise
 from interp.edits.patching import Patching
-from interp.methods.circuits.graph import SITES, Graph
-from interp.methods.circuits.rewiring import Wired, edge_scores, measured
+from interp.methods.circuits.graph import SENDER_SITES, Graph
+from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
@@ -83,7 +83,7 @@ def test_paths_on_whole_passes_with_an_empty_cache_equal_replay():
 
 def graph_and_target(family, pair):
     runner = tiny.model(family)._runner
-    return Graph(runner), Patching("necessity").targets(runner, tokenise(runner, [pair]), SITES)[0]
+    return Graph(runner), Patching("necessity").targets(runner, tokenise(runner, [pair]), SENDER_SITES)[0]
 
 
 @pytest.mark.parametrize("family", ADDITIVE)
@@ -98,9 +98,9 @@ def test_cutting_edges_equals_patching_what_they_connect(family):
         for site in ("head.1.2", "k.1.1")
     ]
     path = interp.path_patch(model, PAIR, "q.1.3", direction="necessity").table["metric_patched"][1]
-    assert measured(graph, Wired.of(graph, target), circuits[:, None], np.asarray)[:, 0] == pytest.approx(
-        [loops.difference(family, PAIR, "clean").item(), *patched, path], abs=1e-4
-    )
+    assert measure_circuits(graph, PreparedPair.from_target(graph, target), circuits[:, None], np.asarray)[
+        0
+    ] == pytest.approx([loops.difference(family, PAIR, "clean").item(), *patched, path], abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "neox", "qwen3"])
