@@ -27,8 +27,8 @@ from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
 from interp.methods.circuits.with_circuit import helpful_first
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
-from interp.methods.patching.gradients import require_slope
-from interp.methods.patching.grid import MOST_STEPS
+from interp.methods.patching.estimators import MOST_STEPS
+from interp.methods.patching.gradients import require_gradient
 from interp.methods.patching.held_out import warn_of_twins
 from interp.methods.reading.patterns import pattern_rows
 from interp.model import Model
@@ -190,7 +190,7 @@ def _score(
 ) -> Tables:
     graph, targets = Graph(runner, at), patching.targets(runner, items, SENDER_SITES)
     for target in targets:
-        require_slope(runner, target, along_the_way=True)
+        require_gradient(runner, target, follows_path=True)
     scores = edge_scores(graph, targets, [weights[item.pair.group] for item in items], steps)
     return {"scores": pd.DataFrame({"score": scores[:, graph.edges].ravel()})}
 

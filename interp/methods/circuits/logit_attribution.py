@@ -89,7 +89,7 @@ def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
             rows = wiring.unembedding[tokens].float().to(run.final.device)
             direction = rows[0] - rows[1:].sum(0)
             frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
-            frame[f"logit_{side}"] = (_parts_of_final(wiring, grid.places, run, last) @ direction).tolist()
+            frame[f"logit_{side}"] = (_parts_of_final(wiring, grid.sites, run, last) @ direction).tolist()
         frames.append(pd.DataFrame(frame))
     table = pd.concat([grid.labels(runner, items), pd.concat(frames, ignore_index=True)], axis=1)
     table["effect"] = table["logit_clean"] - table["logit_corrupt"]

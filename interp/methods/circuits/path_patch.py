@@ -80,7 +80,7 @@ def path_patch(
     grid.check(runner, items)
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
-    shown = mark_edit(runner, items[0], patching, grid.places, grid.at)
+    shown = mark_edit(runner, items[0], patching, grid.sites, grid.at)
     return run_job(
         PathResult,
         "path_patch",
@@ -106,9 +106,9 @@ class Paths(Grid):
     @torch.no_grad()
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
         layers, positions, found = runner.routing.wiring(PURPOSE).layers, self.positions(target.item), []
-        for place, width in zip(self.places, self.widths(runner.network), strict=True):
-            swap = self.settled(target, place)
-            entries = swap.in_cells(self.swept(target.item), width)
+        for place, width in zip(self.sites, self.widths(runner.network), strict=True):
+            swap = self.new_values(target, place)
+            entries = swap.in_cells(self.swept_positions(target.item), width)
             cells, nodes = entries.cells, entries.nodes
             rows, changes = np.arange(len(nodes)), _stream_changes(layers[place.layer], swap, target.base)
             edits = (

@@ -21,7 +21,7 @@ class AnchorCell(NamedTuple):
     anchors: list[str]
 
 
-def anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:
+def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:
     """Give the further cells by item id. An item that needs none is left out."""
     if not isinstance(patching.replacement, FromRun | FromOthers):
         # A fixed edit is the same, whatever the token is called.

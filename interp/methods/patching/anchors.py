@@ -17,7 +17,7 @@ ORDER = (
 )
 # A token may have several cells, which then have different anchors. `paired_by` says which is the usual one.
 CELL_OF_TOKEN = ["id", "position", "anchors"]
-USUAL = "position"
+BY_POSITION = "position"
 SPOKEN = {"last": "the last token", "suffix:first": "the token after the edit"}
 
 
@@ -32,7 +32,7 @@ def by_position(table: pd.DataFrame) -> pd.DataFrame:
     if "paired_by" not in table:
         return table
     anchors = _tokens(table).groupby(["id", "position"])["anchor"].sum().map(sorted).map(json.dumps)
-    usual = table[table["paired_by"].fillna(USUAL) == USUAL]
+    usual = table[table["paired_by"].fillna(BY_POSITION) == BY_POSITION]
     return usual.assign(anchors=usual[["id", "position"]].join(anchors, on=["id", "position"])["anchor"])
 
 

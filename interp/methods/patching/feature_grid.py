@@ -1,47 +1,96 @@
-"""A sweep of features, which visits only those that are active before the edit or after it."""
+"""The grid of a sweep over the features of a basis, such as an autoencoder's.
+
+Few of an autoencoder's features are active at any token. So a feature has a cell only where it is active before the
+edit or after it. `inactive.py` counts the others as zeros when means are taken.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.backend.bases import Coder
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.effects import estimate_effects, measure_effects
-from interp.edits.patching import Target
+from interp.edits.options import At
+from interp.edits.patching import Patching, Target
 from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Edit
 from interp.engine.features import read, sides_of
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.methods.patching.gradients import gradients
+from interp.methods.patching.estimators import Estimator, GradientEstimator
+from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grid import Grid
 
-# For cutting the work into chunks, before any is known: how many of an autoencoder's features a token has.
+# Chunks are cut before any activation is known, on the guess that a token has this many active features.
 USUALLY_ACTIVE = 128
 DECODED_AT_ONCE = 256
 
 
-class _Features(NamedTuple):
-    """The features of one item at one place.
+class _FeatureEdit(NamedTuple):
+    """What the edit does to the features of one site in one item. A node is a token that is edited."""
 
-    Row i of the features is at `nodes[i]`, and belongs to the cells of `rows[i]`.
-    """
-
-    place: Site
+    site: Site
     nodes: list[int]
-    rows: np.ndarray
-    activations: Tensor
-    inputs: Tensor | None
+    # For each node, its row in `has_cell`. That has one row only, unless the sweep is of each token.
+    rows: Int[np.ndarray, " node"]
+    has_cell: Bool[np.ndarray, "position feature"]
+    activations: Float[Tensor, "node ..."]
+    # What a transcoder reads. Other bases read the activations themselves.
+    inputs: Float[Tensor, "node d_model"] | None
     old: Float[Tensor, "node feature"]
     new: Float[Tensor, "node feature"]
-    visited: Bool[np.ndarray, "position feature"]
+
+    @property
+    def cell_count(self) -> int:
+        return int(self.has_cell.sum())
+
+    def shift(self, features: Float[Tensor, "node feature"]) -> Float[Tensor, "node ..."]:
+        """How the activations move if the features go from `old` to these."""
+        if not self.nodes:
+            return self.activations
+        return self.site.basis.shift(self.activations, self.inputs, self.old, features)
+
+    def as_swap(self) -> Swap:
+        """The activations with all features changed at once."""
+        return Swap(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
+
+    @torch.no_grad()
+    def cells(self, target: Target) -> Cells:
+        """Make the cells, each of which adds the shift of one feature at the nodes where that feature changes."""
+        node_index, units = np.nonzero((self.old != self.new).cpu().numpy() & self.has_cell[self.rows])
+        shifts = [self.activations[:0]]
+        for start in range(0, len(units), DECODED_AT_ONCE):
+            batch = slice(start, start + DECODED_AT_ONCE)
+            nodes, changed = node_index[batch].tolist(), units[batch].tolist()
+            one_changed = self.old[nodes]
+            one_changed[range(len(nodes)), changed] = self.new[nodes, changed]
+            inputs = None if self.inputs is None else self.inputs[nodes]
+            shifts.append(self.site.basis.shift(self.activations[nodes], inputs, self.old[nodes], one_changed))
+        cell_numbers = np.cumsum(self.has_cell).reshape(self.has_cell.shape) - 1
+        cells, edited = cell_numbers[self.rows[node_index], units], np.array(self.nodes, dtype=int)[node_index]
+        edit = Edit(self.site.name, self.site.layer, torch.cat(shifts), cells, edited, np.arange(len(units)), add=True)
+        return target.cells([edit], self.cell_count)
+
+    @torch.enable_grad()
+    def metric_changes(self, site_gradient: Float[Tensor, "node ..."]) -> Float[np.ndarray, " cell"]:
+        """Estimate how far each cell moves the metric: its feature's change times the gradient at that feature."""
+        totals = np.zeros(self.has_cell.shape)
+        if self.nodes:
+            features = self.old.clone().requires_grad_()
+            shift = self.shift(features)
+            if not shift.requires_grad:
+                raise InputError('The basis\'s decode has no gradient, so it estimates nothing. Use method="exact".')
+            (gradient,) = torch.autograd.grad(shift, features, site_gradient)
+            np.add.at(totals, self.rows, ((self.new - self.old) * gradient).cpu().numpy())
+        return totals[self.has_cell]
 
 
 @dataclass(frozen=True)
@@ -52,83 +101,73 @@ class FeatureGrid(Grid):
             raise InputError("A feature belongs to one layer, so a sweep of features has no window.")
 
     def widths(self, network: Network) -> list[int]:
-        is_sparse = self.patching.replacement.takes_any_shape
+        # An edit such as an `Add` may make every feature active.
+        stays_sparse = self.patching.replacement.takes_any_shape
         return [
-            min(place.basis.size, USUALLY_ACTIVE) if is_sparse and isinstance(place.basis, Coder) else place.basis.size
-            for place in self.places
+            min(site.basis.size, USUALLY_ACTIVE) if stays_sparse and isinstance(site.basis, Coder) else site.basis.size
+            for site in self.sites
         ]
 
-    def cell(self, target: Target, name: str, layer: int, position: int | None, unit: int | None) -> Cells:
-        place = next(place for place in self.places if (place.name, place.layer) == (name, layer))
-        return target.cells(target.edits([replace(place, unit=unit)], self.at, position))
-
-    @torch.no_grad()
-    def _features(self, target: Target, place: Site) -> _Features:
-        swap, swept = target.swap(place, self.at, swept=True), self.swept(target.item)
-        positions = self.patching.positions(target.item, self.at)
-        before = read(target.base.activations, place, positions)
-        rows = np.array([positions.index(node) for node in swap.nodes], dtype=int)
-        old = before[rows.tolist()]
-        new = swap.applied(old, swept, place.basis.size) if swap.change else swap.values + (old if swap.add else 0)
-        visited = (before != 0).cpu().numpy()
-        visited[rows] |= (new != 0).cpu().numpy()
-        visited = np.atleast_2d(visited.any(0)) if swept is None else visited
-        # A token without an active feature keeps a row, whose effect is none.
-        visited[:, 0] |= ~visited.any(1)
-        activations, inputs = sides_of(target.base.activations, place, swap.nodes)
-        return _Features(place, swap.nodes, rows * (swept is not None), activations.float(), inputs, old, new, visited)
+    def single_cell(self, target: Target, kind: str, layer: int, position: int | None, unit: int | None) -> Cells:
+        site = next(site for site in self.sites if (site.name, site.layer) == (kind, layer))
+        return target.cells(target.edits([replace(site, unit=unit)], self.at, position))
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
-        found = [[self._features(target, place) for place in self.places] for target in targets]
-        if self.method == "exact":
-            found = list(map(self._thinned, found))
-            values = measure_effects(
-                runner,
-                targets,
-                ([_cells(t, f) for f in at_places] for t, at_places in zip(targets, found, strict=True)),
-            )
+        edits = [[self._feature_edit(target, site) for site in self.sites] for target in targets]
+        if isinstance(self.estimator, GradientEstimator):
+            effects = _estimated_effects(runner, self.estimator, targets, edits)
         else:
-            values = estimate_effects(runner, targets, self._estimates(runner, targets, found)).assign(
-                estimate=self.method
-            )
-        frames = [
-            self._labelled(target, features)
-            for target, at_places in zip(targets, found, strict=True)
-            for features in at_places
-        ]
-        counts = [sum(int(features.visited.sum()) for features in at_places) for at_places in found]
-        labels = pd.concat(frames, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})
-        labels = self.with_tokens(runner, [target.item for target in targets], labels, counts)
-        return pd.concat([labels, values], axis=1).assign(**self._of_what_is_left_out(runner, targets, found))
+            cells = []
+            for target, item_edits in zip(targets, edits, strict=True):
+                self._keep_subset(item_edits)
+                cells.append([edit.cells(target) for edit in item_edits])
+            effects = measure_effects(runner, targets, cells)
+        table = pd.concat([self._feature_labels(runner, targets, edits), effects], axis=1)
+        if all(self.patching.left_out([site]) for site in self.sites):
+            cells_by_position = np.concatenate([edit.has_cell.sum(1) for item_edits in edits for edit in item_edits])
+            table["error_effect"] = np.repeat(self._error_effects(runner, targets), cells_by_position)
+        return table
 
-    def _thinned(self, found: list[_Features]) -> list[_Features]:
-        counts = [int(features.visited.sum()) for features in found]
-        for features, kept in zip(found, np.split(self._kept(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
-            features.visited[features.visited.copy()] = kept
-        return found
+    @torch.no_grad()
+    def _feature_edit(self, target: Target, site: Site) -> _FeatureEdit:
+        swap, swept = target.swap(site, self.at, swept=True), self.swept_positions(target.item)
+        positions = self.patching.positions(target.item, self.at)
+        features = read(target.base.activations, site, positions)
+        rows = np.array([positions.index(node) for node in swap.nodes], dtype=int)
+        old = features[rows.tolist()]
+        new = swap.applied(old, swept, site.basis.size) if swap.change else swap.values + (old if swap.add else 0)
+        has_cell = (features != 0).cpu().numpy()
+        has_cell[rows] |= (new != 0).cpu().numpy()
+        if swept is None:
+            has_cell, rows = has_cell.any(0, keepdims=True), np.zeros_like(rows)
+        # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
+        has_cell[:, 0] |= ~has_cell.any(1)
+        activations, inputs = sides_of(target.base.activations, site, swap.nodes)
+        return _FeatureEdit(site, swap.nodes, rows, has_cell, activations.float(), inputs, old, new)
 
-    def _labelled(self, target: Target, features: _Features) -> pd.DataFrame:
-        rows, units = np.nonzero(features.visited)
-        positions = np.array(self.positions(target.item), dtype=object)[rows]
-        return pd.DataFrame(
-            {"site": features.place.name, "layer": features.place.layer, "position": positions, "unit": units}
-        )
+    def _keep_subset(self, item_edits: list[_FeatureEdit]) -> None:
+        """Take the cells that are not in the grid's subset out of `has_cell`."""
+        counts = [edit.cell_count for edit in item_edits]
+        for edit, kept in zip(item_edits, np.split(self.subset.mask(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
+            edit.has_cell[edit.has_cell.copy()] = kept
 
-    def _estimates(self, runner: Runner, targets: Sequence[Target], found: list[list[_Features]]) -> list[np.ndarray]:
-        swaps = [
-            [Swap(f.place.name, f.place.layer, f.nodes, f.activations + _shift(f, f.new)) for f in at_places]
-            for at_places in found
-        ]
-        slopes = gradients(runner, targets, swaps, self.steps if self.method == "integrated" else None)
-        return [np.concatenate(list(map(_estimated, *both))) for both in zip(found, slopes, strict=True)]
+    def _feature_labels(
+        self, runner: Runner, targets: Sequence[Target], edits: list[list[_FeatureEdit]]
+    ) -> pd.DataFrame:
+        tables = []
+        for target, item_edits in zip(targets, edits, strict=True):
+            positions = np.array(self.positions(target.item), dtype=object)
+            for edit in item_edits:
+                rows, units = np.nonzero(edit.has_cell)
+                columns = {"site": edit.site.name, "layer": edit.site.layer, "position": positions[rows], "unit": units}
+                tables.append(pd.DataFrame(columns))
+        labels = pd.concat(tables, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})
+        row_counts = [sum(edit.cell_count for edit in item_edits) for item_edits in edits]
+        return self._with_tokens(runner, [target.item for target in targets], labels, row_counts)
 
-    def _of_what_is_left_out(
-        self, runner: Runner, targets: Sequence[Target], found: list[list[_Features]]
-    ) -> dict[str, Any]:
-        """For each row, the exact effect of the same edit on what its autoencoder does not rebuild."""
-        errors = [self.patching.left_out([place]) for place in self.places]
-        if not all(errors):
-            return {}
+    def _error_effects(self, runner: Runner, targets: Sequence[Target]) -> Float[np.ndarray, " item*site*position"]:
+        """Measure the same edit on the part of each activation that its autoencoder does not rebuild."""
+        errors = [self.patching.left_out([site]) for site in self.sites]
         cells = [
             [
                 target.cells(target.edits(error, self.at, position))
@@ -137,44 +176,21 @@ class FeatureGrid(Grid):
             ]
             for target in targets
         ]
-        counts = np.concatenate([features.visited.sum(1) for at_places in found for features in at_places])
-        return {"error_effect": np.repeat(measure_effects(runner, targets, cells)["effect"].to_numpy(), counts)}
+        return measure_effects(runner, targets, cells)["effect"].to_numpy()
 
 
-def _shift(features: _Features, new: Tensor) -> Tensor:
-    place, activations = features.place, features.activations
-    return place.basis.shift(activations, features.inputs, features.old, new) if len(activations) else activations
+def _estimated_effects(
+    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], edits: list[list[_FeatureEdit]]
+) -> pd.DataFrame:
+    swaps = [[edit.as_swap() for edit in item_edits] for item_edits in edits]
+    changes = [
+        np.concatenate([edit.metric_changes(gradient) for edit, gradient in zip(item_edits, gradients, strict=True)])
+        for item_edits, gradients in zip(edits, metric_gradients(runner, estimator, targets, swaps), strict=True)
+    ]
+    return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
 
 
-@torch.no_grad()
-def _cells(target: Target, features: _Features) -> Cells:
-    """A cell for each feature that is visited. Only where that feature changes is anything added."""
-    place, nodes, rows, activations, inputs, old, new, visited = features
-    entries, units = np.nonzero((old != new).cpu().numpy() & visited[rows])
-    shifts = [activations[:0]]
-    for start in range(0, len(entries), DECODED_AT_ONCE):
-        some, changed = (numbers[start : start + DECODED_AT_ONCE].tolist() for numbers in (entries, units))
-        alone = old[some]
-        alone[range(len(some)), changed] = new[some, changed]
-        shifts.append(place.basis.shift(activations[some], None if inputs is None else inputs[some], old[some], alone))
-    cells = (np.cumsum(visited).reshape(visited.shape) - 1)[rows[entries], units]
-    where = np.array(nodes, dtype=int)[entries]
-    edit = Edit(place.name, place.layer, torch.cat(shifts), cells, where, np.arange(len(entries)), add=True)
-    return target.cells([edit], int(visited.sum()))
-
-
-@torch.enable_grad()
-def _estimated(features: _Features, slope: Float[Tensor, "node ..."]) -> np.ndarray:
-    """Each visited feature's change, times the gradient that reaches it through the decoder."""
-    totals = np.zeros(features.visited.shape)
-    if features.nodes:
-        moved = features.old.clone().requires_grad_()
-        if not (shift := _shift(features, moved)).requires_grad:
-            raise InputError('The basis\'s decode has no gradient, so it estimates nothing. Use method="exact".')
-        (gradient,) = torch.autograd.grad(shift, moved, slope)
-        np.add.at(totals, features.rows, ((features.new - features.old) * gradient).cpu().numpy())
-    return totals[features.visited]
-
-
-def grid_of(places: list[Site], *arguments: Any) -> Grid:
-    return (FeatureGrid if places[0].basis else Grid)(places, *arguments)
+def make_grid(sites: list[Site], at: At, patching: Patching, estimator: Estimator, window: int = 1) -> Grid:
+    """Make the grid of the sites' features if they have a basis, and otherwise that of their units."""
+    kind = FeatureGrid if sites[0].basis else Grid
+    return kind(sites, at, patching, estimator, window)

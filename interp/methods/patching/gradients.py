@@ -1,4 +1,4 @@
-"""Estimates of many patches' effects from a few backward passes."""
+"""The gradients of the metric that a sweep's estimates are made from."""
 
 from collections.abc import Sequence
 
@@ -6,74 +6,52 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.sites import WITH_UNITS
 from interp.edits.alignment import other
 from interp.edits.patching import Target
 from interp.edits.swap import Swap
 from interp.engine.runner import Runner
 from interp.errors import InputError
-
-
-def estimated_changes(
-    runner: Runner, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]], steps: int | None
-) -> list[list[Float[Tensor, "node unit"]]]:
-    """For each target's each swap, how far patching one node and unit alone would move the metric.
-
-    The estimate is the change of the activation times the metric's gradient.
-    """
-    return [
-        [
-            _total(swap, (swap.values - swap.current(target.base)).float() * slope)
-            for swap, slope in zip(own, slopes, strict=True)
-        ]
-        for target, own, slopes in zip(targets, swaps, gradients(runner, targets, swaps, steps), strict=True)
-    ]
+from interp.methods.patching.estimators import GradientEstimator
 
 
 @torch.enable_grad()
-def gradients(
-    runner: Runner, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]], steps: int | None
+def metric_gradients(
+    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]]
 ) -> list[list[Float[Tensor, "node ..."]]]:
-    """For each target's each swap, which holds plain new values, the metric's gradient at its nodes.
+    """Give the metric's gradient at the activations that `swaps[i][j]` replaces in `targets[i]`, for every i and j."""
+    nudges, passes = [], []
+    for target, item_swaps in zip(targets, swaps, strict=True):
+        require_gradient(runner, target, estimator.follows_path)
+        item_nudges = [torch.zeros_like(swap.values, dtype=torch.float32, requires_grad=True) for swap in item_swaps]
+        nudges.append(item_nudges)
+        passes += estimator.backward_passes(target, item_swaps, item_nudges)
+    runner.backpropagate([cells for cells, _ in passes], [leaves for _, leaves in passes])
 
-    Without `steps`, one backward pass gives it at all the swaps. With `steps`, each swap is made by degrees, by
-    itself, and its gradient is the mean over the midpoints of that many equal stretches.
-    """
-    cells, leaves, found = [], [], []
-    for target, own in zip(targets, swaps, strict=True):
-        require_slope(runner, target, along_the_way=steps is not None)
-        found.append(nudges := [torch.zeros_like(swap.values, dtype=torch.float32, requires_grad=True) for swap in own])
-        if steps is None:
-            nudged = (swap._replace(values=nudge, add=True) for swap, nudge in zip(own, nudges, strict=True))
-            cells.append(target.cells([swap.edit() for swap in nudged]))
-            leaves.append(nudges)
-            continue
-        for swap, nudge in zip(own, nudges, strict=True):
-            change = (swap.values - swap.current(target.base)).float()
-            for step in range(steps):
-                partway = swap._replace(values=change * (step + 0.5) / steps + nudge, add=True)
-                cells.append(target.cells([partway.edit()]))
-                leaves.append([nudge])
-    runner.backpropagate(cells, leaves)
-    # Only a swap that cannot reach the metric is left without a gradient.
-    slopes = [[nudge.detach() if nudge.grad is None else nudge.grad / (steps or 1) for nudge in own] for own in found]
-    runner.require_finite(*(slope for own in slopes for slope in own))
-    return slopes
+    def mean_gradient(nudge: Tensor) -> Tensor:
+        if nudge.grad is None:
+            # This site cannot reach the metric, so its gradient is zero, like the nudge itself.
+            return nudge.detach()
+        return nudge.grad / estimator.steps if estimator.follows_path else nudge.grad
+
+    gradients = [[mean_gradient(nudge) for nudge in item_nudges] for item_nudges in nudges]
+    runner.require_finite(*(gradient for item_gradients in gradients for gradient in item_gradients))
+    return gradients
 
 
 @torch.enable_grad()
-def require_slope(runner: Runner, target: Target, along_the_way: bool) -> None:
-    """A user's metric must have a gradient in the run that is patched, or somewhere on the way to the other run."""
+def require_gradient(runner: Runner, target: Target, follows_path: bool) -> None:
+    """Refuse a user's metric that is flat in the patched run, or with `follows_path` all the way to the other run."""
     if not callable(target.patching.metric):
         return
     into = target.patching.into
-    metric = target.metrics[into]
-    own, far = (runner.logits(target.passes[side], target.metrics[side].reads) for side in (into, other(into)))
-    way = far - own if far.shape == own.shape else own.flip(-1) - own
+    start, end = (runner.logits(target.passes[side], target.metrics[side].reads) for side in (into, other(into)))
+    if end.shape != start.shape:
+        # The runs score different numbers of tokens, so any other logits of the right shape have to do.
+        end = start.flip(-1)
 
-    def slope(share: float) -> float:
-        logits = (own + share * way).requires_grad_()
-        value = metric.combine(logits[None]).sum()
+    def steepness(share: float) -> float:
+        logits = (start + share * (end - start)).requires_grad_()
+        value = target.metrics[into].combine(logits[None]).sum()
         gradient = torch.autograd.grad(value, logits, allow_unused=True)[0] if value.requires_grad else None
         if gradient is None:
             raise InputError(
@@ -82,16 +60,12 @@ def require_slope(runner: Runner, target: Target, along_the_way: bool) -> None:
             )
         return gradient.abs().max().item()
 
-    # At a minimum, as a divergence from this very run has, only rounding is left of the gradient.
-    flat = not any(map(slope, (0, 0.25, 0.5, 0.75, 1))) if along_the_way else slope(0) <= slope(0.05) / 100
-    if flat:
+    # At a minimum, rounding still leaves a gradient. It is told by being far smaller than the one a little further on.
+    is_flat = (
+        not any(map(steepness, (0, 0.25, 0.5, 0.75, 1))) if follows_path else steepness(0) <= steepness(0.05) / 100
+    )
+    if is_flat:
         raise InputError(
             f"{target.item.where}: the metric's gradient is zero in the {into} run, so it estimates nothing. "
             'Use method="exact".'
         )
-
-
-def _total(swap: Swap, products: Tensor) -> Float[Tensor, "node unit"]:
-    if swap.site not in WITH_UNITS:
-        products = products[:, None]
-    return products.sum(-1) if products.ndim == 3 else products

@@ -1,4 +1,11 @@
-"""The cells of a sweep, and their effects on a chunk of pairs, exact or estimated."""
+"""The grid of a sweep: which cells it has, and their effects on some items.
+
+A cell is one patched run. A sweep of "head" at "each" token has a cell for every layer, position and head:
+
+    site  layer  position  unit
+    head      0         0     0
+    head      0         0     1
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,14 +13,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
 from math import gcd
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool, Float
 
 from interp.backend.network import Network
-from interp.backend.sites import Site
+from interp.backend.sites import WITH_UNITS, Site
 from interp.edits.alignment import Aligned
 from interp.edits.effects import estimate_effects, measure_effects
 from interp.edits.options import At
@@ -22,259 +30,298 @@ from interp.edits.swap import Swap
 from interp.engine.cells import Cells, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_choice, require_count
-from interp.methods.inputs import with_columns
-from interp.methods.patching.anchor_cells import AnchorCell, anchor_cells
-from interp.methods.patching.gradients import estimated_changes
+from interp.errors import InputError, require_count
+from interp.methods.inputs import pairs_of, with_columns
+from interp.methods.patching.anchor_cells import AnchorCell, find_anchor_cells
+from interp.methods.patching.anchors import BY_POSITION
+from interp.methods.patching.estimators import MOST_STEPS, Estimator, Exact, GradientEstimator
+from interp.methods.patching.gradients import metric_gradients
 
-METHODS = ("exact", "attribution", "integrated")
 TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
-CHECKED_CELLS = 6
-MOST_STEPS = MOST_WINDOW = 10_000
+# About how many cells of an item are measured again to check a saved folder.
+SPOT_CHECKED_CELLS = 6
+MOST_WINDOW = 10_000
+
+
+class CellSubset(NamedTuple):
+    """Which of an item's cells are measured. By default, all are.
+
+    The cells are cut into `sections` equal sections. Of the one numbered `section`, every `stride`-th cell is taken.
+    """
+
+    section: int = 0
+    sections: int = 1
+    stride: int = 1
+    # A check of stored rows takes the section's last cell as well, to notice if rows are missing at the end.
+    with_last: bool = False
+
+    def mask(self, cell_count: int) -> Bool[np.ndarray, " cell"]:
+        mask = np.zeros(cell_count, dtype=bool)
+        section = mask[cell_count * self.section // self.sections : cell_count * (self.section + 1) // self.sections]
+        section[:: self.stride] = True
+        if self.with_last:
+            section[-1:] = True
+        return mask
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A cell for each of `places`, each position if `at` is "each", and each unit, in that order."""
+    """A cell for each of the `sites`, each position if `at` is "each", and each unit, in that order.
 
-    places: list[Site]
+    Calling a grid on some items gives the table of their effects.
+    """
+
+    sites: list[Site]
     at: At
     patching: Patching
-    method: str = "exact"
-    steps: int = 5
+    estimator: Estimator = field(default_factory=Exact)
+    # How many neighbouring layers each cell patches together.
     window: int = 1
-    # Of a pair's cells, only this one of so many equal stretches is measured, and in it only every so-manyth.
-    stretch: tuple[int, int] = (0, 1)
-    stride: int = 1
-    # Whether the last cell is measured whatever the stride, so that a check of stored rows sees where they end.
-    keeps_last: bool = False
-    # By item id, the cells that anchors need beside the usual one of each token.
+    subset: CellSubset = field(default_factory=CellSubset)
+    # By item id, the further cells that anchors need. `prepared` fills them in.
     anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, METHODS)
-        require_count("steps", self.steps, most=MOST_STEPS)
+        require_count("steps", self.estimator.steps, most=MOST_STEPS)
         require_count("window", self.window, most=MOST_WINDOW)
-        if self.method == "attribution" and self.patching.metric == "kl" and self.patching.into == "clean":
-            raise InputError(
-                "In the clean run the divergence from it is at its minimum, so its gradient is zero and attribution "
-                'estimates nothing. Use method="integrated" or "exact".'
-            )
-        if self.window > 1 and self.method != "exact":
+        self.estimator.check(self.patching)
+        if self.window > 1 and not self.estimator.is_exact:
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
 
     @property
     def kinds(self) -> set[str]:
-        return {place.name for place in self.places}
+        return {site.name for site in self.sites}
 
     @property
     def arguments(self) -> dict[str, object]:
+        """What a result records of the grid."""
         return {
-            "sites": list(dict.fromkeys(place.name for place in self.places)),
-            "layers": sorted({place.layer for place in self.places}),
-            **{name: getattr(self, name) for name in ("at", "method", "steps", "window")},
+            "sites": list(dict.fromkeys(site.name for site in self.sites)),
+            "layers": sorted({site.layer for site in self.sites}),
+            "at": self.at,
+            "method": self.estimator.name,
+            "steps": self.estimator.steps,
+            "window": self.window,
             **self.patching.arguments,
         }
 
-    @cached_property
-    def placed(self) -> list[Site]:
-        """The places with the call's positions and keys."""
-        return [self.patching.placed(place, self.at) for place in self.places]
+    def swept_positions(self, item: Aligned) -> list[int] | None:
+        """The positions that each have cells of their own, or None if each cell edits all the tokens of `at`."""
+        return self.patching.positions(item, "each") if self.at == "each" else None
 
-    def wanted(self, network: Network) -> Wanted:
-        return wanted_for(self.sites(network))
-
-    def sites(self, network: Network) -> list[Site]:
-        """Every site that some cell edits."""
-        near = (replace(place, layer=layer) for place in self.places for layer in self._window(network, place))
-        return self.places if self.window == 1 else list(dict.fromkeys(near))
-
-    def cell(self, target: Target, name: str, layer: int, position: int | None, unit: int | None) -> Cells:
-        """Make the one cell that has these labels."""
-        swap = target.swap(Site(name, layer), self.at, swept=True)
-        return target.cells([(swap if position is None else swap.at(position)).edit(unit)])
-
-    def _window(self, network: Network, place: Site) -> list[int]:
-        near = range(place.layer - self.window // 2, place.layer + (self.window + 1) // 2)
-        units = network.units(place.name, place.layer)
-        return [
-            layer
-            for layer in network.layers_with(place.name)
-            if layer in near and network.units(place.name, layer) == units
-        ]
+    def positions(self, item: Aligned) -> Sequence[int | None]:
+        """The values of the column `position`."""
+        return self.patching.positions(item, "each") if self.at == "each" else [None]
 
     def widths(self, network: Network) -> list[int]:
-        """How many cells each place has at one position."""
-        return [network.units(place.name, place.layer) or 1 for place in self.places]
+        """How many cells each site has at one position."""
+        return [network.units(site.name, site.layer) or 1 for site in self.sites]
 
     def size(self, network: Network, item: Aligned) -> int:
         return len(self.positions(item)) * sum(self.widths(network))
 
+    def wanted(self, network: Network) -> Wanted:
+        """The activations to keep from the unpatched runs."""
+        return wanted_for(self._edited_sites(network))
+
+    def _edited_sites(self, network: Network) -> list[Site]:
+        return list(dict.fromkeys(near for site in self.sites for near in self._window_around(network, site)))
+
+    def _window_around(self, network: Network, site: Site) -> list[Site]:
+        if self.window == 1:
+            return [site]
+        near = range(site.layer - self.window // 2, site.layer + (self.window + 1) // 2)
+        units = network.units(site.name, site.layer)
+        return [
+            replace(site, layer=layer)
+            for layer in network.layers_with(site.name)
+            if layer in near and network.units(site.name, layer) == units
+        ]
+
+    @cached_property
+    def _placed_sites(self) -> list[Site]:
+        """The sites with the call's positions and keys, which saves adding those again for every item."""
+        return [self.patching.placed(site, self.at) for site in self.sites]
+
     def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
-        self.patching.check(runner, items, self.sites(runner.network), self.at, swept=True)
+        self.patching.check(runner, items, self._edited_sites(runner.network), self.at, swept=True)
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
-        further = anchor_cells(self.patching, items) if self.at == "each" else {}
-        anchors = sorted({cell.anchors[0] for cells in further.values() for cell in cells})
-        sites = self.sites(runner.network)
-        at_anchors = [replace(site, at=anchor) for anchor in anchors for site in sites]
-        patching = self.patching.prepared(runner, items, sites + at_anchors, self.at)
-        return replace(self, patching=patching, anchor_cells=further)
+        """Give a copy with what depends on all the items: their mean activations or donors, and the anchor cells."""
+        anchor_cells = find_anchor_cells(self.patching, items) if self.at == "each" else {}
+        anchors = sorted({cell.anchors[0] for cells in anchor_cells.values() for cell in cells})
+        sites = self._edited_sites(runner.network)
+        sites += [replace(site, at=anchor) for anchor in anchors for site in sites]
+        patching = self.patching.prepared(runner, items, sites, self.at)
+        return replace(self, patching=patching, anchor_cells=anchor_cells)
 
     def at_anchor(self, anchor: str) -> Self:
-        """Give the sweep of the same places at one anchor."""
-        return replace(self, at=anchor, stretch=(0, 1), anchor_cells={})
+        """Give the sweep of the same sites at one anchor."""
+        return replace(self, at=anchor, subset=self.subset._replace(section=0, sections=1), anchor_cells={})
 
-    def thinned(self, network: Network, item: Aligned) -> Self:
-        """A few of the same cells, for pairs like this one."""
-        some = replace(self, places=self.places[:: len(self.places) // 2 or 1], keeps_last=True)
-        return some.with_stride(some.size(network, item) // some.stretch[1] // CHECKED_CELLS)
+    def spot_check(self, network: Network, item: Aligned) -> Self:
+        """Give a grid of a few of the same cells, for items like this one."""
+        two_or_three_sites = self.sites[:: max(len(self.sites) // 2, 1)]
+        smaller = replace(self, sites=two_or_three_sites, subset=self.subset._replace(with_last=True))
+        return smaller.with_stride(smaller.size(network, item) // self.subset.sections // SPOT_CHECKED_CELLS)
 
     def with_stride(self, least: int) -> Self:
-        # Sharing no factor with the usual numbers of units and positions, a stride meets them all.
-        stride = next(stride for stride in count(least or 1) if gcd(stride, 30) == 1)
-        return replace(self, stride=stride) if self.method == "exact" else self
+        """Give a grid of at most one in `least` of the cells. Estimates come all at once, so they are not thinned."""
+        if not self.estimator.is_exact:
+            return self
+        # A stride that shares no factor with the usual numbers of units and positions meets them all.
+        stride = next(stride for stride in count(max(least, 1)) if gcd(stride, 2 * 3 * 5) == 1)
+        return replace(self, subset=self.subset._replace(stride=stride))
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
         targets = self.patching.targets(runner, items, self.wanted(runner.network))
         table = at_each_dose(targets, partial(self.effects, runner))
         if self.anchor_cells:
             table = self._with_anchor_cells(runner, targets, table)
-        return {"table": with_columns(table, [item.pair for item in items])}
+        return {"table": with_columns(table, pairs_of(items))}
+
+    def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
+        """Give a row for each cell of each target, with its labels and its effect."""
+        labels = self.labels(runner, [target.item for target in targets])
+        if isinstance(self.estimator, GradientEstimator):
+            return pd.concat([labels, self._estimated_effects(runner, self.estimator, targets)], axis=1)
+        cells = [self.cells(runner, target) for target in targets]
+        if self.subset.sections > 1 or self.subset.stride > 1:
+            masks = [self.subset.mask(sum(group.count for group in groups)) for groups in cells]
+            labels = labels[np.concatenate(masks)].reset_index(drop=True)
+            cells = [_masked(groups, mask) for groups, mask in zip(cells, masks, strict=True)]
+        return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)
+
+    def cells(self, runner: Runner, target: Target) -> list[Cells]:
+        """Make one target's cells, in a group for each site."""
+        positions, position_count = self.swept_positions(target.item), len(self.positions(target.item))
+        groups = []
+        for site in self._placed_sites:
+            units = runner.network.units(site.name, site.layer)
+            swaps = [target.swap(near, self.at, swept=True) for near in self._window_around(runner.network, site)]
+            edits = [swap.in_cells(positions, units) for swap in swaps]
+            groups.append(target.cells(edits, position_count * (units or 1)))
+        return groups
+
+    def single_cell(self, target: Target, kind: str, layer: int, position: int | None, unit: int | None) -> Cells:
+        """Make the one cell that has these labels."""
+        swap = target.swap(Site(kind, layer), self.at, swept=True)
+        if position is not None:
+            swap = swap.at(position)
+        return target.cells([swap.edit(unit)])
+
+    def new_values(self, target: Target, site: Site) -> Swap:
+        """The activations that the cells of a site end up with, also where the edit adds or is a function."""
+        units = target.network.units(site.name, site.layer)
+        return target.swap(site, self.at, swept=True).settled(target.base, self.swept_positions(target.item), units)
+
+    def _estimated_effects(
+        self, runner: Runner, estimator: GradientEstimator, targets: Sequence[Target]
+    ) -> pd.DataFrame:
+        swaps = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
+        gradients = metric_gradients(runner, estimator, targets, swaps)
+        changes = list(map(self._metric_changes, targets, swaps, gradients))
+        return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
+
+    def _metric_changes(
+        self, target: Target, swaps: Sequence[Swap], gradients: Sequence[torch.Tensor]
+    ) -> Float[np.ndarray, " cell"]:
+        """Estimate how far each cell moves the metric: the change of its activations times their gradient."""
+        positions, changes = self.swept_positions(target.item), []
+        for swap, gradient in zip(swaps, gradients, strict=True):
+            products = (swap.values - swap.current(target.base)).float() * gradient
+            if swap.site not in WITH_UNITS:
+                products = products[:, None]
+            by_node_and_unit = products.sum(-1) if products.ndim == 3 else products
+            if positions is None:
+                changes.append(by_node_and_unit.sum(0))
+                continue
+            # A swap lacks the positions at which nothing changes.
+            by_position = products.new_zeros(len(positions), products.shape[1])
+            by_position[np.searchsorted(positions, swap.nodes).tolist()] = by_node_and_unit
+            changes.append(by_position.flatten())
+        return torch.cat(changes).cpu().numpy()
+
+    def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
+        """Give the columns that say which cell each row is."""
+        unit_counts = np.array([runner.network.units(site.name, site.layer) or 0 for site in self.sites])
+        widths, blocks = unit_counts.clip(min=1), []
+        for item in items:
+            # In these arrays, -1 stands for a null position or unit.
+            positions = np.array([-1 if position is None else position for position in self.positions(item)], dtype=int)
+            cell_counts = len(positions) * widths
+            site_index = np.repeat(np.arange(len(self.sites)), cell_counts)
+            cell_in_site = ranges(np.zeros_like(cell_counts), cell_counts)
+            position_index, unit = np.divmod(cell_in_site, widths[site_index])
+            blocks.append([site_index, positions[position_index], np.where(unit_counts[site_index], unit, -1)])
+        site_index, position, unit = np.concatenate(blocks, axis=1)
+        labels = pd.DataFrame(
+            {
+                "site": pd.array([site.name for site in self.sites], dtype="str").take(site_index),
+                "layer": np.array([site.layer for site in self.sites])[site_index],
+                "position": pd.arrays.IntegerArray(position, position < 0),
+                "unit": pd.arrays.IntegerArray(unit, unit < 0),
+            }
+        )
+        return self._with_tokens(runner, items, labels, [self.size(runner.network, item) for item in items])
+
+    def _with_tokens(
+        self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, row_counts: list[int]
+    ) -> pd.DataFrame:
+        """Add the `TOKEN_COLUMNS` of each row's position. Item i has `row_counts[i]` of the rows."""
+        if self.at != "each":
+            return labels
+        tokens: list[tuple[str, ...]] = []
+        item_starts = []
+        for item in items:
+            item_starts.append(len(tokens))
+            anchors = item.anchors(self.patching.into)
+            in_other_cells = {anchor for cell in self.anchor_cells.get(item.id, ()) for anchor in cell.anchors}
+            for position, token in enumerate(self._tokens(runner, item)):
+                in_this_cell = [anchor for anchor in anchors.get(position, []) if anchor not in in_other_cells]
+                tokens.append(self._token_row(item, position, token, in_this_cell))
+        rows = np.repeat(item_starts, row_counts) + labels["position"].to_numpy(int)
+        labels[TOKEN_COLUMNS] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
+        return labels
+
+    def _tokens(self, runner: Runner, item: Aligned) -> list[str]:
+        """List the patched text's tokens. A lone space that starts the answer counts as the last of them."""
+        tokens = list(runner.tokenizer.labels(item.texts[self.patching.into].encoded))
+        return [*tokens, " "] if self.patching.into in item.lone_spaces else tokens
+
+    def _token_row(self, item: Aligned, position: int, token: str, anchors: list[str]) -> tuple[str, ...]:
+        span, part = item.place(self.patching.into, position)
+        return token, span, part, json.dumps(anchors, ensure_ascii=False)
 
     def _with_anchor_cells(self, runner: Runner, targets: Sequence[Target], usual: pd.DataFrame) -> pd.DataFrame:
-        """Add the anchors' own cells, after the usual ones of their item and place."""
-        paired_by = pd.array(["position"] * len(usual), dtype="str")
+        """Add the rows of the anchor cells, after the `usual` rows of their item and site."""
+        paired_by = pd.array([BY_POSITION] * len(usual), dtype="str")
         usual.insert(usual.columns.get_loc("anchors") + 1, "paired_by", paired_by)
-        if self.stretch[0] < self.stretch[1] - 1:
-            # They belong to the last stretch.
+        if self.subset.section < self.subset.sections - 1:
+            # The anchor cells are measured once, with the last section.
             return usual
         by_anchor: dict[str, dict[int, AnchorCell]] = {}
         for index, target in enumerate(targets):
             for cell in self.anchor_cells.get(target.item.id, ()):
                 by_anchor.setdefault(cell.anchors[0], {})[index] = cell
-        frames = [usual]
+        tables = [usual]
         for anchor, cells in sorted(by_anchor.items()):
             table = self.at_anchor(anchor).effects(runner, [targets[index] for index in cells])
-            labels = pd.DataFrame(
-                [(index, *self._labels_of(runner, targets[index].item, cell)) for index, cell in cells.items()],
-                columns=["index", "position", *TOKEN_COLUMNS, "paired_by"],
-            )
+            rows = []
+            for index, (position, anchors) in cells.items():
+                item = targets[index].item
+                token = self._tokens(runner, item)[position]
+                rows.append((index, position, *self._token_row(item, position, token, anchors), anchor))
+            labels = pd.DataFrame(rows, columns=["index", "position", *TOKEN_COLUMNS, "paired_by"])
             labels = labels.take(table["index"]).set_axis(table.index)
-            frames.append(table.assign(**labels)[usual.columns].astype(usual.dtypes))
-        table = pd.concat(frames, ignore_index=True)
-        order = {(place.name, place.layer): number for number, place in enumerate(self.places)}
-        places = [order[place] for place in zip(table["site"], table["layer"], strict=True)]
-        return table.take(np.lexsort([places, table["index"]])).reset_index(drop=True)
-
-    def _labels_of(self, runner: Runner, item: Aligned, cell: AnchorCell) -> tuple[object, ...]:
-        side = self.patching.into
-        token, anchors = _token_labels(runner, item, side)[cell.position], json.dumps(cell.anchors, ensure_ascii=False)
-        return cell.position, token, *item.place(side, cell.position), anchors, cell.anchors[0]
-
-    def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
-        labels = self.labels(runner, [target.item for target in targets])
-        if self.method != "exact":
-            values = estimate_effects(runner, targets, self._changes(runner, targets)).assign(estimate=self.method)
-            return pd.concat([labels, values], axis=1)
-        cells = [self.cells(runner, target) for target in targets]
-        if (self.stretch[1], self.stride) != (1, 1):
-            kept = [self._kept(sum(group.count for group in groups)) for groups in cells]
-            labels = labels[np.concatenate(kept)].reset_index(drop=True)
-            for groups, mask in zip(cells, kept, strict=True):
-                masks = np.split(mask, np.cumsum([group.count for group in groups])[:-1])
-                groups[:] = [group.only(np.flatnonzero(chosen)) for group, chosen in zip(groups, masks, strict=True)]
-        return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)
-
-    def _kept(self, size: int) -> np.ndarray:
-        (number, stretches), kept = self.stretch, np.zeros(size, dtype=bool)
-        stretch = kept[size * number // stretches : size * (number + 1) // stretches]
-        stretch[:: self.stride] = True
-        if self.keeps_last:
-            stretch[-1:] = True
-        return kept
-
-    def positions(self, item: Aligned) -> Sequence[int | None]:
-        return self.patching.positions(item, "each") if self.at == "each" else [None]
-
-    def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
-        """The columns that say which cell each row is."""
-        units = np.array([runner.network.units(place.name, place.layer) or 0 for place in self.places])
-        widths, blocks = units.clip(min=1), []
-        for item in items:
-            # -1 stands for null.
-            numbers = np.array([-1 if position is None else position for position in self.positions(item)], dtype=int)
-            counts = len(numbers) * widths
-            place = np.repeat(np.arange(len(units)), counts)
-            row, unit = np.divmod(ranges(np.zeros_like(counts), counts), widths[place])
-            blocks.append([place, numbers[row], np.where(units[place], unit, -1)])
-        place, position, unit = np.concatenate(blocks, axis=1)
-        labels = pd.DataFrame(
-            {
-                "site": pd.array([p.name for p in self.places], dtype="str").take(place),
-                "layer": np.array([p.layer for p in self.places])[place],
-                "position": pd.arrays.IntegerArray(position, position < 0),
-                "unit": pd.arrays.IntegerArray(unit, unit < 0),
-            }
-        )
-        return self.with_tokens(runner, items, labels, [self.size(runner.network, item) for item in items])
-
-    def with_tokens(
-        self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, counts: list[int]
-    ) -> pd.DataFrame:
-        """Add what stands at each row's position. The items have so many rows each."""
-        if self.at == "each":
-            side = self.patching.into
-            tokens: list[tuple[str, ...]] = []
-            firsts = []
-            for item in items:
-                firsts.append(len(tokens))
-                anchors = item.anchors(side)
-                apart = {anchor for cell in self.anchor_cells.get(item.id, ()) for anchor in cell.anchors}
-                for position, label in enumerate(_token_labels(runner, item, side)):
-                    staying = [anchor for anchor in anchors.get(position, []) if anchor not in apart]
-                    tokens.append((label, *item.place(side, position), json.dumps(staying, ensure_ascii=False)))
-            rows = np.repeat(firsts, counts) + labels["position"].to_numpy(int)
-            labels[TOKEN_COLUMNS] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
-        return labels
-
-    def cells(self, runner: Runner, target: Target) -> list[Cells]:
-        """Make the cells of each place."""
-        count, positions, found = len(self.positions(target.item)), self.swept(target.item), []
-        for place in self.placed:
-            units = runner.network.units(place.name, place.layer)
-            sites = [place] if self.window == 1 else [Site(place.name, n) for n in self._window(runner.network, place)]
-            edits = [target.swap(site, self.at, swept=True).in_cells(positions, units) for site in sites]
-            found.append(target.cells(edits, count * (units or 1)))
-        return found
-
-    def swept(self, item: Aligned) -> list[int] | None:
-        """The positions that each have cells of their own, if any do."""
-        return self.patching.positions(item, "each") if self.at == "each" else None
-
-    def settled(self, target: Target, place: Site) -> Swap:
-        """The plain new values that the cells of a place give."""
-        units = target.network.units(place.name, place.layer)
-        return target.swap(place, self.at, swept=True).settled(target.base, self.swept(target.item), units)
-
-    def _changes(self, runner: Runner, targets: Sequence[Target]) -> list[np.ndarray]:
-        swaps = [[self.settled(target, place) for place in self.placed] for target in targets]
-        estimates = estimated_changes(runner, targets, swaps, self.steps if self.method == "integrated" else None)
-        changes = []
-        for target, item_swaps, parts in zip(targets, swaps, estimates, strict=True):
-            if self.at == "each":
-                rows = {position: row for row, position in enumerate(self.positions(target.item))}
-                parts = [
-                    part.new_zeros(len(rows), part.shape[1]).index_put_(
-                        (torch.tensor([rows[node] for node in swap.nodes], dtype=torch.long, device=part.device),), part
-                    )
-                    for swap, part in zip(item_swaps, parts, strict=True)
-                ]
-            changes.append(torch.cat([p.flatten() if self.at == "each" else p.sum(0) for p in parts]).cpu().numpy())
-        return changes
+            tables.append(table.assign(**labels)[usual.columns].astype(usual.dtypes))
+        table = pd.concat(tables, ignore_index=True)
+        site_order = {(site.name, site.layer): index for index, site in enumerate(self.sites)}
+        site_index = [site_order[key] for key in zip(table["site"], table["layer"], strict=True)]
+        return table.take(np.lexsort([site_index, table["index"]])).reset_index(drop=True)
 
 
-def _token_labels(runner: Runner, item: Aligned, side: str) -> list[str]:
-    """List the text's tokens, and the lone space after them if that is the last one."""
-    labels = list(runner.tokenizer.labels(item.texts[side].encoded))
-    return [*labels, " "] if side in item.lone_spaces else labels
+def _masked(groups: Sequence[Cells], mask: Bool[np.ndarray, " cell"]) -> list[Cells]:
+    """Keep the cells that the mask selects. It runs over the cells of all the groups, end to end."""
+    group_masks = np.split(mask, np.cumsum([group.count for group in groups])[:-1])
+    return [group.only(np.flatnonzero(kept)) for group, kept in zip(groups, group_masks, strict=True)]

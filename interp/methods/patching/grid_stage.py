@@ -11,7 +11,7 @@ from interp.edits.alignment import Aligned
 from interp.engine.batching import MOST_PAIRS
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job
-from interp.methods.patching.grid import Grid
+from interp.methods.patching.grid import CellSubset, Grid
 from interp.results.files import Tables
 
 TRIAL_CELLS = 400
@@ -29,10 +29,10 @@ def run_grid(job: Job, grid: Grid, items: Sequence[Aligned], stage: str = "table
     chunks = _chunks(grid, network, items)
     trial = grid.with_stride(sum(grid.size(network, item) for item in chunks[0]) // TRIAL_CELLS)
     share = sum(grid.size(network, item) for item in items) * (len(grid.patching.doses) or 1) / job.cells
-    if len(some := pieces(grid, network, chunks[len(chunks) // 2])) > 1 and grid.method != "exact":
+    if len(some := pieces(grid, network, chunks[len(chunks) // 2])) > 1 and not grid.estimator.is_exact:
         trial, share = some[0][0], share / len(some)
-    check = grid.thinned(network, items[0])
-    return job.map(stage, grid, chunks, (trial, share / trial.stride), check, partial(pieces, grid, network))
+    check = grid.spot_check(network, items[0])
+    return job.map(stage, grid, chunks, (trial, share / trial.subset.stride), check, partial(pieces, grid, network))
 
 
 def pieces(grid: Grid, network: Network, items: Sequence[Aligned], repeats: int = 1) -> list[tuple[Grid, Grid]]:
@@ -42,24 +42,26 @@ def pieces(grid: Grid, network: Network, items: Sequence[Aligned], repeats: int 
     """
     rows = repeats * sum(_rows(grid, item) for item in items)
     squares = sum(len(item.texts[grid.patching.into].ids) ** 2 for item in items)
+    # An estimator that follows a path runs the items again for each step of each site. Any other runs them once.
+    path_rows = grid.estimator.steps * sum(item.size for item in items) if grid.estimator.follows_path else 0
     groups: list[list[Site]] = []
     stretches, room = [], 0.0
-    for place, width in zip(grid.places, grid.widths(network), strict=True):
-        work = {"exact": rows * width, "integrated": grid.steps * sum(item.size for item in items)}.get(grid.method, 0)
+    for place, width in zip(grid.sites, grid.widths(network), strict=True):
+        work = rows * width if grid.estimator.is_exact else path_rows
         load = max(work / PIECE_ROWS, (place.name == "pattern") * width * squares / PIECE_WEIGHTS)
         if not groups or load > room:
             groups.append([])
             fewest = min(len(grid.positions(item)) for item in items) * width
-            stretches.append(min(math.ceil(work / PIECE_ROWS), fewest) if grid.method == "exact" else 1)
+            stretches.append(min(math.ceil(work / PIECE_ROWS), fewest) if grid.estimator.is_exact else 1)
             room = 1.0
         groups[-1].append(place)
         room -= load
     found = [
-        replace(grid, places=own, stretch=(index, count or 1))
+        replace(grid, sites=own, subset=CellSubset(index, count or 1))
         for own, count in zip(groups, stretches, strict=True)
         for index in range(count or 1)
     ]
-    return [(own, own.thinned(network, items[0])) for own in found]
+    return [(own, own.spot_check(network, items[0])) for own in found]
 
 
 def _rows(grid: Grid, item: Aligned) -> int:
@@ -72,6 +74,6 @@ def _rows(grid: Grid, item: Aligned) -> int:
 
 
 def _chunks(grid: Grid, network: Network, items: Sequence[Aligned]) -> list[list[Aligned]]:
-    if grid.method == "exact":
+    if grid.estimator.is_exact:
         return patching_chunks(items, lambda item: grid.size(network, item))
     return chunked(items, (lambda item: item.size, 1024), (lambda item: grid.size(network, item), 2_000_000))

@@ -21,7 +21,8 @@ from interp.errors import InputError, InterpWarning, require_choice, require_cou
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
-from interp.methods.patching.feature_grid import grid_of
+from interp.methods.patching.estimators import ESTIMATORS
+from interp.methods.patching.feature_grid import make_grid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks, run_grid
 from interp.methods.patching.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
@@ -75,7 +76,8 @@ def localize(
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
     patching = Patching("sufficiency", replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = grid_of(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, method)
+    require_choice("method", method, ESTIMATORS)
+    grid = make_grid(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, ESTIMATORS[method]())
     _check(grid, network, ks, directions)
     require_choice("rank_by", rank_by, ("effect", "recovery"))
     require_choice("rank_on", rank_on, ("all", "first"))
@@ -96,7 +98,7 @@ def localize(
     ranking_cells = sum(grid.size(network, item) for item in rankers)
     cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
 
-    bases = {(place.name, place.layer): place.basis for place in grid.places if place.basis}
+    bases = {(place.name, place.layer): place.basis for place in grid.sites if place.basis}
 
     def work(job: Job) -> Tables:
         ready = grid.prepared(runner, items)
@@ -117,7 +119,7 @@ def localize(
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
     arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
-    shown = mark_edit(runner, items[0], replace(patching, direction=directions[0]), grid.places, grid.at)
+    shown = mark_edit(runner, items[0], replace(patching, direction=directions[0]), grid.sites, grid.at)
     result = run_job(
         LocalizeResult,
         "localize",
@@ -129,7 +131,7 @@ def localize(
         job,
         ["ranking", "features"],
         shown=shown,
-        **facts_of(runner, texts_of(items), grid.places),
+        **facts_of(runner, texts_of(items), grid.sites),
     )
     warn_of_missing_controls(result.table, controls)
     return result
@@ -147,7 +149,7 @@ def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -
     for kind in sorted(grid.kinds):
         count = sum(
             network.shape(place)[0] if place.basis else network.units(kind, place.layer) or 1
-            for place in grid.places
+            for place in grid.sites
             if place.name == kind
         )
         if max(ks) > count:

@@ -19,12 +19,13 @@ from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
-from interp.errors import InputError, require_count
+from interp.errors import InputError, require_choice, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
-from interp.methods.patching.anchors import USUAL
-from interp.methods.patching.feature_grid import grid_of
+from interp.methods.patching.anchors import BY_POSITION
+from interp.methods.patching.estimators import ESTIMATORS
+from interp.methods.patching.feature_grid import make_grid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks, run_grid
 from interp.methods.patching.inactive import means_with_inactive
@@ -79,9 +80,12 @@ def sweep(
     runner, items = prepare(model, pairs)
     network = runner.network
     patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed, keys)
-    grid = grid_of(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, method, steps, window)
+    require_choice("method", method, ESTIMATORS)
+    grid = make_grid(
+        sites_in_layers(runner, sites, layers, basis), as_at(at), patching, ESTIMATORS[method](steps), window
+    )
     require_count("verify", verify, least=0)
-    if verify and method == "exact":
+    if verify and grid.estimator.is_exact:
         raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
     if verify and patching.doses:
         raise InputError("verify ranks the cells of one edit. Give Add one scale.")
@@ -99,8 +103,8 @@ def sweep(
 
     arguments = grid.arguments | {"verify": verify}
     cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
-    facts = facts_of(runner, texts_of(items), grid.places)
-    shown = mark_edit(runner, items[0], patching, grid.places, grid.at)
+    facts = facts_of(runner, texts_of(items), grid.sites)
+    shown = mark_edit(runner, items[0], patching, grid.sites, grid.at)
     return run_job(
         SweepResult, "sweep", runner, pairs_of(items), arguments, cells, work, job, ["features"], shown=shown, **facts
     )
@@ -109,13 +113,13 @@ def sweep(
 def _largest(table: pd.DataFrame, grid: Grid, count: int) -> list[Site]:
     """The features of the largest cells."""
     top = by_size(means_with_inactive(*in_cells(table), ["effect"])).drop_duplicates(["site", "layer", "unit"])[:count]
-    whole = {(place.name, place.layer): place for place in grid.places}
+    whole = {(place.name, place.layer): place for place in grid.sites}
     return [replace(whole[row.site, row.layer], unit=int(row.unit)) for row in top.itertuples()]
 
 
 def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int) -> pd.DataFrame:
     rows, keys = in_cells(table)
-    average = means if grid.places[0].basis is None else means_with_inactive
+    average = means if grid.sites[0].basis is None else means_with_inactive
     top = by_size(average(rows, keys, ["effect"]))[:count]
     labels = [*CELL, "paired_by"] if grid.anchor_cells else CELL
     chosen = rows.merge(top[keys], on=keys)[labels].drop_duplicates()
@@ -125,7 +129,7 @@ def _verified(job: Job, grid: Grid, items: Sequence[Aligned], table: pd.DataFram
 
 def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
     named = set(zip(chosen["site"], chosen["layer"], strict=True))
-    wanted = wanted_for(place for place in grid.places if (place.name, place.layer) in named)
+    wanted = wanted_for(place for place in grid.sites if (place.name, place.layer) in named)
     targets = grid.patching.targets(runner, items, wanted)
     rows = [chosen[chosen["id"] == item.pair.id] for item in items]
     cells = [
@@ -139,6 +143,6 @@ def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.Data
 def _cell(grid: Grid, target: Target, row: dict[str, Any]) -> Cells:
     """Make the cell that a row of the table stands for."""
     position, unit = (None if pd.isna(row[name]) else int(row[name]) for name in ("position", "unit"))
-    if row.get("paired_by", USUAL) != USUAL:
+    if row.get("paired_by", BY_POSITION) != BY_POSITION:
         grid, position = grid.at_anchor(row["paired_by"]), None
-    return grid.cell(target, row["site"], row["layer"], position, unit)
+    return grid.single_cell(target, row["site"], row["layer"], position, unit)

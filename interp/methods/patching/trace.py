@@ -82,7 +82,7 @@ def trace(
                 )
         task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws, span=span)
         chunks = chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
-        check = partial(task, grid=grid.thinned(runner.network, kept[0]))
+        check = partial(task, grid=grid.spot_check(runner.network, kept[0]))
 
         def cut(chunk: Sequence[Aligned]) -> list[tuple[Task, Task]]:
             return [
