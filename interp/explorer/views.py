@@ -160,13 +160,14 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
 
 def attention(calls: Calls, request: Request) -> View:
     result = calls("attention", request["layer"], request["unit"], at=(at := _clicked(calls, request)))
-    return View(result.finding(), _fitted(result._draw(min(_folded(calls.items[0]), at))))
+    return View(result.finding(), _fitted(result.draw_from(min(_folded(calls.items[0]), at))))
 
 
 def lens(calls: Calls, request: Request) -> View:
     result = calls("logit_lens", at=(at := _clicked(calls, request)))
     return View(
-        result.finding(), _fitted(result._draw(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None)
+        result.finding(),
+        _fitted(result.draw_between(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None),
     )
 
 

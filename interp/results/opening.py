@@ -41,7 +41,7 @@ KINDS = {
     "surprisal": "interp.methods.behaviour.surprisal_result:SurprisalResult",
     "combine": "interp.results.combine:CombinedResult",
     "compare": "interp.results.compare:CompareResult",
-    "agreement": "interp.methods.behaviour.agreement:AgreementResult",
+    "agreement": "interp.methods.behaviour.agreement_result:AgreementResult",
 }
 
 

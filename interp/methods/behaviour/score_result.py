@@ -1,4 +1,4 @@
-"""Whether the model notices the difference."""
+"""The result of `score`: how much likelier the model finds the clean side, or the answer than the foil."""
 
 from collections.abc import Hashable
 from functools import cached_property
@@ -19,26 +19,27 @@ SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the wh
 
 
 def main_span(table: pd.DataFrame) -> str:
+    """Name the span that the finding is about."""
     return next(span for span in SUBJECTS if (table["span"] == span).any())
 
 
 def with_margins(table: pd.DataFrame) -> pd.DataFrame:
-    """On the rows of the span that is predicted: the `margin` by which the model is right, and whether it is.
+    """Add to the rows of the main span the `margin` by which the model is right, and as `accuracy` whether it is.
 
-    With a foil that is the answer's log-probability minus the foil's on the clean side, and `gap` is how much of it
-    the corrupt side loses. Otherwise it is clean minus corrupt. A single text with no foil has only its `logp`.
+    With a foil, the margin is the answer's log-probability minus the foil's on the clean side, and `gap` is how much of
+    it the corrupt side loses. Otherwise it is clean minus corrupt. A single text with no foil has only its `logp`.
     """
     table = table.drop(columns=list(ADDED), errors="ignore")
-    is_main, foils = table["span"] == main_span(table), table[table["span"] == "foil"].set_index("id")
+    is_main = table["span"] == main_span(table)
+    foils = table[table["span"] == "foil"].set_index("id")
     if len(foils):
-        clean, corrupt = (
-            table[f"logp_{side}"] - table["id"].map(foils[f"logp_{side}"]) for side in ("clean", "corrupt")
-        )
+        clean = table["logp_clean"] - table["id"].map(foils["logp_clean"])
+        corrupt = table["logp_corrupt"] - table["id"].map(foils["logp_corrupt"])
         added = {"margin": clean, "gap": clean - corrupt}
     else:
         added = {"margin": table["delta_sum"], "logp": table["logp_clean"].where(table["logp_corrupt"].isna())}
     added["accuracy"] = (added["margin"] > 0).astype(float).where(added["margin"].notna())
-    return table.assign(**{name: own.where(is_main) for name, own in added.items() if own[is_main].notna().any()})
+    return table.assign(**{name: new.where(is_main) for name, new in added.items() if new[is_main].notna().any()})
 
 
 class ScoreResult(Result):
@@ -55,7 +56,7 @@ class ScoreResult(Result):
 
     @property
     def words(self) -> pd.DataFrame:
-        """Give the surprisal of each stretch between spaces, summed over its tokens."""
+        """The surprisal of each stretch between spaces, summed over its tokens."""
         return self._extra_table("words", "Score again with surprisal=True.")
 
     @cached_property
@@ -68,13 +69,9 @@ class ScoreResult(Result):
 
     @property
     def _main_value(self) -> str:
-        return (
-            "margin"
-            if self._has_foils
-            else "delta_sum"
-            if "margin" in self._rows or "logp" not in self._rows
-            else "logp"
-        )
+        if self._has_foils:
+            return "margin"
+        return "logp" if "logp" in self._rows and "margin" not in self._rows else "delta_sum"
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         # A column of the input may have the name of one that is added.
@@ -85,10 +82,10 @@ class ScoreResult(Result):
         return self.default_summary.index[self.default_summary["span"] == main_span(self.table)][0]
 
     def _rows_for_display(self) -> pd.DataFrame:
-        cells = self.default_summary.dropna(axis=1, how="all")
+        summary = self.default_summary.dropna(axis=1, how="all")
         # Without a foil the margin is delta_sum again.
-        repeated = [] if self._has_foils else cells.filter(regex="^margin").columns
-        return cells.drop(columns=repeated)[cells["n"] > 0]
+        repeated = [] if self._has_foils else summary.filter(regex="^margin").columns
+        return summary.drop(columns=repeated)[summary["n"] > 0]
 
     def _rows_behind_finding(self) -> pd.DataFrame:
         return self._rows[self._rows["span"] == self._leading_row["span"]]
@@ -109,22 +106,16 @@ class ScoreResult(Result):
         ]
         scored = edit_words.what_is_scored(self.records())
         if scored & {"answer", "foil"}:
-            place = (
-                "in the text's blank, from left to right"
-                if self.provenance.shown.get("has_blank")
-                else "after the prompt"
-            )
+            has_blank = self.provenance.shown.get("has_blank")
+            place = "in the text's blank, from left to right" if has_blank else "after the prompt"
             sentences.append(f"Answers were scored {place}, and the probabilities of several answers were added.")
         if "foil" in scored:
             sentences.append("The margin is the answer's log-probability minus the foil's, on the clean side.")
         return " ".join(sentences)
 
     def _describe_statistics(self) -> str:
-        return (
-            f"{super()._describe_statistics()} Accuracy is the share of items with "
-            "a margin above zero, with a Clopper-Pearson "
-            "interval."
-        )
+        accuracy = "Accuracy is the share of items with a margin above zero, with a Clopper-Pearson interval."
+        return f"{super()._describe_statistics()} {accuracy}"
 
     def _state_finding(self, row: pd.Series) -> str:
         subject = SUBJECTS[row["span"]]
@@ -133,22 +124,22 @@ class ScoreResult(Result):
         if pd.isna(row.get("margin")):
             return f"No item has a score of {subject} on both sides."
         if self._has_foils:
-            return self._of_foils(row)
+            return self._state_foils(row)
         if self.provenance.kinds == ["sentence"]:
-            return self._of_sentences(row)
+            return self._state_sentences(row)
         verdict = {1: "higher", -1: "lower", 0: "not clearly different"}[direction_of(row, "delta_sum")]
         return (
             f"The log-probability of {subject} is {verdict} on the clean side: clean minus corrupt is "
             f"{self._value_in_words(row, 'delta_sum', SUMMED)}.{doubt(row, 'delta_sum')} "
-            f"{self._accuracy(row, 'the clean side scores higher')}"
+            f"{self._state_accuracy(row, 'the clean side scores higher')}"
         )
 
-    def _accuracy(self, row: pd.Series, success: str) -> str:
+    def _state_accuracy(self, row: pd.Series, success: str) -> str:
         items = "a group's items" if self._is_grouped else "items"
         share = f"the {'mean ' if self._is_grouped else ''}share of {items} in which {success}"
         return f"The accuracy, which is {share}, is {interval(row, 'accuracy')}."
 
-    def _of_sentences(self, row: pd.Series) -> str:
+    def _state_sentences(self, row: pd.Series) -> str:
         # A tie is a miss, so a low accuracy need not mean that the corrupt sentence is preferred.
         rows = self._rows_behind_finding().dropna(subset="margin")
         losses = means(rows.assign(lost=(rows["margin"] < 0).astype(float)), [], ["lost"], shares=["lost"]).iloc[0]
@@ -165,7 +156,7 @@ class ScoreResult(Result):
             f"{interval(row, 'delta_sum', SUMMED)}."
         )
 
-    def _of_foils(self, row: pd.Series) -> str:
+    def _state_foils(self, row: pd.Series) -> str:
         prefers = {
             1: "the answer to the foil on average",
             -1: "the foil to the answer on average",
@@ -175,7 +166,7 @@ class ScoreResult(Result):
         finding = (
             f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[direction_of(row, 'margin')]}: "
             f"the answer's log-probability minus the foil's is {self._value_in_words(row, 'margin', SUMMED)}."
-            f"{doubt(row, 'margin')} {self._accuracy(row, 'the answer scores higher')}"
+            f"{doubt(row, 'margin')} {self._state_accuracy(row, 'the answer scores higher')}"
         )
         if not paired:
             return finding
@@ -183,23 +174,26 @@ class ScoreResult(Result):
         return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
 
     def _draw(self) -> go.Figure:
+        return self._draw_spans() if self._main_value == "delta_sum" else self._draw_main_span()
+
+    def _draw_main_span(self) -> go.Figure:
+        if self._has_foils:
+            figure = self._new_figure("Log-probability, answer minus foil")
+        else:
+            figure = self._new_figure(f"Log-probability of {SUBJECTS[self._leading_row['span']]}")
+        rows = self._rows_behind_finding()
+        name = "clean" if "gap" in rows else "items"
+        theme.add_box(figure, rows[self._main_value], rows["id"], name, 0)
+        if "gap" in rows:
+            theme.add_box(figure, rows["margin"] - rows["gap"], rows["id"], "corrupt", 1)
+            theme.add_box(figure, rows["gap"], rows["id"], "gap", 2)
+        theme.add_mean(figure, self._leading_row, self._main_value, name)
+        return figure.update_yaxes(title=SUMMED, rangemode="tozero")
+
+    def _draw_spans(self) -> go.Figure:
         """Each span has its own axis, since the effect on an answer or a follow-up is small beside the others."""
-        main = self._rows_behind_finding()
-        if self._main_value != "delta_sum":
-            title = (
-                "Log-probability, answer minus foil"
-                if self._has_foils
-                else f"Log-probability of {SUBJECTS[self._leading_row['span']]}"
-            )
-            figure, name = self._new_figure(title), "clean" if "gap" in main else "items"
-            theme.add_box(figure, main[self._main_value], main["id"], name, 0)
-            if "gap" in main:
-                theme.add_box(figure, main["margin"] - main["gap"], main["id"], "corrupt", 1)
-                theme.add_box(figure, main["gap"], main["id"], "gap", 2)
-            theme.add_mean(figure, self._leading_row, self._main_value, name)
-            return figure.update_yaxes(title=SUMMED, rangemode="tozero")
         shown = self.table[~self.table["span"].isin(["prefix", "context", "edit"])].dropna(subset="delta")
-        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda own: own[0] != self._leading_row["span"]))
+        spans = dict(sorted(shown.groupby("span", sort=False), key=lambda span: span[0] != self._leading_row["span"]))
         figure = self._new_figure("Log-probability, clean minus corrupt", list(spans) or [""], across=True)
         for index, rows in enumerate(spans.values()):
             theme.add_box(figure, rows["delta_sum"], rows["id"], "summed", 0, **theme.place_of(figure, index))

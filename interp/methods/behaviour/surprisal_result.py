@@ -1,9 +1,10 @@
 """Surprisal by region and condition, or word by word; contrasts; and a suite's predictions."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from interp.stats.statistics import means
 from interp.stimuli.regions import Passage, Piece, in_conditions, region_named, region_numbers, require_conditions
 
 FIRST_PIECES, MOST_PIECES = 80, 5000
-_summed = partial(pd.api.typing.SeriesGroupBy.sum, skipna=False)
 
 
 class SurprisalResult(Result):
@@ -37,18 +37,18 @@ class SurprisalResult(Result):
 
     @cached_property
     def _passages(self) -> dict[str, Passage]:
-        """By id, those texts that the table has."""
+        """The texts that the table has, by id."""
         done = set(self.table["id"])
         return {record["id"]: _passage(record) for record in self.records() if record["id"] in done}
 
     @cached_property
-    def _rows(self) -> pd.DataFrame:
+    def _pieces(self) -> pd.DataFrame:
         """The table in reading order, with each region under its unique name."""
         order = {name: index for index, name in enumerate(self._passages)}
         rows = self.table.iloc[np.lexsort([self.table["piece"], self.table["id"].map(order)])]
-        if "region" not in self._summary_keys:
+        if "region" not in rows:
             return rows
-        return rows.assign(region=[own.region for text in self._passages.values() for own in text.pieces])
+        return rows.assign(region=[piece.region for text in self._passages.values() for piece in text.pieces])
 
     @cached_property
     def _summary_keys(self) -> list[str]:
@@ -59,72 +59,74 @@ class SurprisalResult(Result):
     def _item_count(self) -> int:
         return len({(text.suite, text.item) for text in self._passages.values()})
 
-    def _units(self, by: list[str]) -> pd.DataFrame:
-        """What is averaged: each text's regions, or without regions its pieces that are not empty."""
-        if "region" not in self._summary_keys:
-            return self._rows[self._rows["text"].str.strip() != ""]
-        cells = self._rows.groupby(list(dict.fromkeys(["id", "group", *self._summary_keys, *by])), sort=False)
-        sums = {name: _summed(cells[name]) for name in ("surprisal", "n_tokens")}
-        return (
-            pd.DataFrame(sums | {"text": cells["text"].agg(lambda own: " ".join(" ".join(own).split()))})
-            .drop(columns=set(by) & {"text", "n_tokens"})
-            .reset_index()
-        )
+    def _rows_to_average(self, by: Sequence[str] = ()) -> pd.DataFrame:
+        """Give a row for each region of each text, or without regions for each piece that is not empty."""
+        if "region" not in self.table:
+            return self._pieces[self._pieces["text"].str.strip() != ""]
+        regions = self._pieces.groupby(list(dict.fromkeys(["id", "group", *self._summary_keys, *by])), sort=False)
+        rows = regions[["surprisal", "n_tokens"]].sum(skipna=False)
+        rows["text"] = regions["text"].agg(lambda pieces: " ".join(" ".join(pieces).split()))
+        return rows.drop(columns=set(by) & {"text", "n_tokens"}).reset_index()
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        return means(self._units(by), merged_keys(by, self._summary_keys), ["surprisal"])
+        return means(self._rows_to_average(by), merged_keys(by, self._summary_keys), ["surprisal"])
 
     @checked()
     def contrast(
         self, weights: Mapping[str, float], region: str | int | Iterable[str | int] | None = None, *, by: By = None
     ) -> pd.DataFrame:
-        """Item by item, the conditions' surprisals times their weights, summed; and its mean over groups, in bits.
+        """Weight each item's surprisals by condition and add them up, and give the mean over groups, in bits.
 
         Args:
-            weights: by condition. They must sum to zero, unless every condition is named.
+            weights: a number for each condition. They must sum to zero, unless every condition is named.
             region: a name or a number, or several to add up. By default, a row for each region, or for the whole text.
             by: columns that tell items apart, such as a verb's class.
         """
         self.require_rows()
-        weights = _checked_weights(weights, list(self._passages.values()))
-        items = in_conditions(list(self._passages.values()), list(weights))
+        passages = list(self._passages.values())
+        weights = _checked_weights(weights, passages)
+        items = in_conditions(passages, list(weights))
         columns = [] if by is None else listed("by", by)
         for name in columns:
             if any(name not in texts[0].extra or len({t.extra.get(name) for t in texts}) > 1 for texts in items):
                 raise InputError(f'A contrast cannot go by "{name}", which is not one value in all of an item\'s rows.')
+
+        def row(texts: Sequence[Passage], label: str, regions: Sequence[str | int]) -> dict[str, Any]:
+            values = [sum(self._surprisal_in(text, region) for region in regions) for text in texts]
+            labels = {name: texts[0].extra[name] for name in columns} | {"region": label, "group": texts[0].group}
+            return labels | {"estimate": np.dot(values, list(weights.values()))}
+
         if region is None:
-            wanted = {
-                name: [name] for texts in items for name in texts[0].regions if all(name in t.regions for t in texts)
-            }
+            shared = [[name for name in texts[0].regions if all(name in t.regions for t in texts)] for texts in items]
+            rows = [
+                row(texts, name, [name])
+                for name in dict.fromkeys(chain(*shared))
+                for texts, names in zip(items, shared, strict=True)
+                if name in names
+            ]
+            table = pd.DataFrame(rows or [row(texts, "all", ["*"]) for texts in items])
         else:
-            wanted = {" + ".join(map(str, listed("region", region))): listed("region", region)}
-            _require_each_once(listed("region", region), items[0][0])
-        rows = []
-        for label, regions in (wanted or {"all": ["*"]}).items():
-            for texts in items:
-                if region is not None or label == "all" or all(label in text.regions for text in texts):
-                    values = [sum(self._surprisal_of(text, own) for own in regions) for text in texts]
-                    labels = {name: texts[0].extra[name] for name in columns} | {"region": label}
-                    rows.append(labels | {"group": texts[0].group, "estimate": np.dot(values, list(weights.values()))})
-        table = pd.DataFrame(rows)
-        if region is not None and (missing := table["estimate"].isna().sum()):
-            warn(f"{missing} of {len(table)} items have no surprisal in that region, and are left out.")
+            regions = listed("region", region)
+            _require_each_once(regions, items[0][0])
+            table = pd.DataFrame(row(texts, " + ".join(map(str, regions)), regions) for texts in items)
+            if missing := table["estimate"].isna().sum():
+                warn(f"{missing} of {len(table)} items have no surprisal in that region, and are left out.")
         summary = means(table, list(dict.fromkeys([*columns, "region"])), ["estimate"])
         return summary[[*summary.columns.drop("n"), "n"]]
 
     @cached_property
-    def _values(self) -> dict[str, np.ndarray]:
-        return {name: rows.to_numpy() for name, rows in self._rows.groupby("id", sort=False)["surprisal"]}
+    def _surprisals(self) -> dict[str, np.ndarray]:
+        return {name: rows.to_numpy() for name, rows in self._pieces.groupby("id", sort=False)["surprisal"]}
 
-    def _surprisal_of(self, text: Passage, region: str | int) -> float:
+    def _surprisal_in(self, text: Passage, region: str | int) -> float:
         if region == "*":
-            return float(self._values[text.id].sum())
+            return float(self._surprisals[text.id].sum())
         name = region_named(region_numbers(text), region, text.where)
-        return float(self._values[text.id][[piece.region == name for piece in text.pieces]].sum())
+        return float(self._surprisals[text.id][[piece.region == name for piece in text.pieces]].sum())
 
     @checked()
     def predictions(self, prediction: int | str = 0) -> pd.DataFrame:
-        """Whether a suite's prediction holds, for each item.
+        """Say for each item whether a suite's prediction holds.
 
         Args:
             prediction: which of the suite's, from 0; or a formula of your own, such as "(verb;%a%) > (verb;%b%)".
@@ -135,67 +137,61 @@ class SurprisalResult(Result):
             suites.setdefault(text.suite, {}).setdefault(text.item, {})[text.condition] = text
         frames = []
         for suite, items in suites.items():
-            firsts = [next(iter(own.values())) for own in items.values()]
-            correct = formulas.evaluate(_formula(firsts[0], prediction), partial(self._looked_up, list(items.values())))
-            frames.append(
-                pd.DataFrame(
-                    {"suite": suite, "item": list(items), "correct": correct, "group": [own.group for own in firsts]}
-                )
-            )
+            first_texts = [next(iter(by_condition.values())) for by_condition in items.values()]
+            formula = _formula(first_texts[0], prediction)
+            correct = formulas.evaluate(formula, partial(self._surprisal_by_item, list(items.values())))
+            groups = [text.group for text in first_texts]
+            frames.append(pd.DataFrame({"suite": suite, "item": list(items), "correct": correct, "group": groups}))
         table = pd.concat(frames, ignore_index=True)
-        if len(unknown := table[table["correct"].isna()]):
-            warn(
-                f"There is no verdict on the items {listing(list(unknown['item']), 20)}: each lacks a condition or "
-                f"a surprisal."
-            )
-        return table.astype({"correct": "boolean" if len(unknown) else bool})
+        unknown = list(table["item"][table["correct"].isna()])
+        if unknown:
+            warn(f"There is no verdict on the items {listing(unknown, 20)}: each lacks a condition or a surprisal.")
+        return table.astype({"correct": "boolean" if unknown else bool})
 
-    def _looked_up(self, items: list[dict[str, Passage]], region: str, condition: str) -> np.ndarray:
-        if not any(condition in own for own in items):
+    def _surprisal_by_item(self, items: list[dict[str, Passage]], region: str, condition: str) -> np.ndarray:
+        if not any(condition in item for item in items):
             raise InputError(f'There is no condition "{condition}". The conditions are: {", ".join(items[0])}.')
-        wanted = int(region) if region.isdecimal() and len(region) < 10 else region
-        return np.array([self._surprisal_of(own[condition], wanted) if condition in own else np.nan for own in items])
+        key = int(region) if region.isdecimal() and len(region) < 10 else region
+        return np.array([self._surprisal_in(item[condition], key) if condition in item else np.nan for item in items])
 
     @checked()
     def text_figure(self, item: str | int | None = None, condition: str | None = None) -> go.Figure:
         """Draw one text, with each piece shaded by its surprisal. By default, the first."""
         self.require_rows()
-        wanted = {"item": None if item is None else str(item), "condition": condition}
+        item = None if item is None else str(item)
         for text in self._passages.values():
-            if all(value in (None, getattr(text, name), text.id) for name, value in wanted.items()):
-                return self._shaded(text, MOST_PIECES, WIDE)
+            if item in (None, text.item, text.id) and condition in (None, text.condition, text.id):
+                return self._draw_text(text, MOST_PIECES, WIDE)
         raise InputError(f"No text has that item and condition. The texts are: {listing(list(self._passages))}.")
 
-    def _shaded(self, text: Passage, most: int, width: int) -> go.Figure:
-        part = f", its first {most} pieces" * (len(text.pieces) > most)
+    def _draw_text(self, text: Passage, most: int, width: int) -> go.Figure:
+        part = f", its first {most} pieces" if len(text.pieces) > most else ""
         figure = self._new_figure(f"Surprisal in text {text.id}{part}")
-        return shaded(figure, [piece.text for piece in text.pieces[:most]], self._values[text.id][:most], width)
+        return shaded(figure, [piece.text for piece in text.pieces[:most]], self._surprisals[text.id][:most], width)
 
     @cached_property
     def _design(self) -> design.Headline | None:
-        return design.find_headline(self._units([]), self._passages) if "condition" in self._summary_keys else None
+        return design.find_headline(self._rows_to_average(), self._passages) if "condition" in self.table else None
 
-    def _compared_row(self, headline: design.Headline, condition: str) -> pd.Series:
-        """The summary's row of a condition, in the place that the headline is about."""
-        suite, region = headline.difference.area
-        wanted = pd.Series({"suite": suite, "region": region, "condition": condition})
-        return rows_of(self.default_summary, wanted, self._summary_keys).astype(object).iloc[0]
+    def _compared_rows(self, difference: design.Contrast) -> list[pd.Series]:
+        """Give the summary's rows of the higher condition and of the lower one."""
+        keys = [pd.Series(difference.area._asdict() | {"condition": name}) for name in difference.conditions]
+        return [rows_of(self.default_summary, key, self._summary_keys).astype(object).iloc[0] for key in keys]
 
     def _choose_leading_row(self) -> Hashable:
         if self._design is not None:
-            return self._compared_row(self._design, self._design.difference.conditions[0]).name
-        cells = self._common_cells
-        return cells["surprisal"].idxmax() if len(cells) else self.default_summary.index[0]
+            return self._compared_rows(self._design.difference)[0].name
+        rows = self._common_regions()
+        return rows["surprisal"].idxmax() if len(rows) else self.default_summary.index[0]
 
-    @property
-    def _common_cells(self) -> pd.DataFrame:
-        """The summary's rows, but for regions that few of their suite's items have."""
-        cells = self.default_summary.dropna(subset="surprisal")
-        most = cells.groupby("suite")["n"].transform("max") if "suite" in self._summary_keys else cells["n"].max()
-        return cells[cells["n"] >= most / 2]
+    def _common_regions(self) -> pd.DataFrame:
+        """Give the summary without the regions that under half of their suite's items have."""
+        rows = self.default_summary.dropna(subset="surprisal")
+        most = rows.groupby("suite")["n"].transform("max") if "suite" in rows else rows["n"].max()
+        return rows[rows["n"] >= most / 2]
 
     def _rows_behind_finding(self) -> pd.DataFrame:
-        return rows_of(self._units([]), self._leading_row, self._summary_keys)
+        return rows_of(self._rows_to_average(), self._leading_row, self._summary_keys)
 
     def _support_by_item(self, values: pd.Series) -> pd.Series:
         return values
@@ -209,19 +205,19 @@ class SurprisalResult(Result):
         items = super().items()
         if self._design is None or not self._design.difference.paired:
             return items
-        lower = self._compared_row(self._design, self._design.difference.conditions[1])
-        values = rows_of(self._units([]), lower, self._summary_keys).groupby("id")["surprisal"].mean()
-        others = {self._passages[name].item: self._passages[name] for name in values.dropna().index}
-        shared = items[[self._passages[name].item in others for name in items["id"]]]
-        if shared.empty:
+        _, lower = self._compared_rows(self._design.difference)
+        in_lower = rows_of(self._rows_to_average(), lower, self._summary_keys).groupby("id")["surprisal"].mean()
+        lower_texts = {self._passages[name].item: self._passages[name] for name in in_lower.dropna().index}
+        paired = items[[self._passages[name].item in lower_texts for name in items["id"]]]
+        if paired.empty:
             # The two conditions are in the same groups, but in different items.
             return items
-        partners = [others[self._passages[name].item] for name in shared["id"]]
-        shared = shared.assign(
+        partners = [lower_texts[self._passages[name].item] for name in paired["id"]]
+        paired = paired.assign(
             other_text=[text.text for text in partners],
-            difference=shared["surprisal"] - values[[text.id for text in partners]].to_numpy(),
+            difference=paired["surprisal"] - in_lower[[text.id for text in partners]].to_numpy(),
         )
-        return shared.sort_values("difference", ascending=False, kind="stable", ignore_index=True)
+        return paired.sort_values("difference", ascending=False, kind="stable", ignore_index=True)
 
     def _claim(self) -> tuple[str, float] | None:
         """Neither a surprisal nor the accuracy of a suite's predictions has a baseline to be tested against."""
@@ -237,28 +233,29 @@ class SurprisalResult(Result):
         )
 
     def _describe_statistics(self) -> str:
+        intervals = super()._describe_statistics()
         if self.table.empty or self._design is None:
-            return super()._describe_statistics()
-        if self._design.difference.pick.among < 2:
-            return f"{super()._describe_statistics()} The difference between the conditions was tested by a t-test."
+            return intervals
+        among = self._design.difference.pick.among
+        if among < 2:
+            return f"{intervals} The difference between the conditions was tested by a t-test."
         return (
-            f"{super()._describe_statistics()} The largest difference between "
-            "two conditions was tested allowing for all "
-            f"{counted(self._design.difference.pick.among, 'comparison')} that it was picked from."
+            f"{intervals} The largest difference between two conditions was tested allowing for all "
+            f"{counted(among, 'comparison')} that it was picked from."
         )
 
     def _state_finding(self, row: pd.Series) -> str:
         if pd.isna(row["surprisal"]):
             return "No piece has a surprisal."
-        unit = "bits summed over tokens" if "region" in self._summary_keys else "bits per piece summed over its tokens"
+        unit = "bits summed over tokens" if "region" in row else "bits per piece summed over its tokens"
         stated = self._value_in_words(row, "surprisal", unit)
         if self._design is not None:
-            lower = self._compared_row(self._design, self._design.difference.conditions[1])
-            return self._design.in_words(stated, interval(lower, "surprisal")) + self._of_predictions()
-        suite = f" of {row['suite']}" if "suite" in self._summary_keys else ""
-        if "region" in self._summary_keys:
+            _, lower = self._compared_rows(self._design.difference)
+            return self._design.in_words(stated, interval(lower, "surprisal")) + self._state_accuracy()
+        suite = f" of {row['suite']}" if "suite" in row else ""
+        if "region" in row:
             region = f"the region {quoted(row['region'])}{suite}"
-            return self._of_the_highest_region(region, stated) + self._of_predictions()
+            return self._state_highest_region(region, stated) + self._state_accuracy()
         rows = self._rows_behind_finding()
         top = rows.loc[rows["surprisal"].idxmax()]
         return (
@@ -266,14 +263,12 @@ class SurprisalResult(Result):
             f"{quoted(top['text'][:60])} in text {top['id']}, at {number(top['surprisal'])} bits."
         )
 
-    def _of_the_highest_region(self, region: str, stated: str) -> str:
+    def _state_highest_region(self, region: str, stated: str) -> str:
         """Without conditions to compare, regions are compared with one another."""
-        cells = self._common_cells
-        if len(cells) == 1:
+        keys, regions = self._summary_keys, self._common_regions()
+        if len(regions) == 1:
             return f"In {region}, surprisal is {stated}."
-        pick = highest_against_average(
-            self._units([]).merge(cells[self._summary_keys]), self._summary_keys, "surprisal"
-        )
+        pick = highest_against_average(self._rows_to_average().merge(regions[keys]), keys, "surprisal")
         if pick.p < LEVEL:
             opening = f"Surprisal is highest in {region}"
         else:
@@ -281,47 +276,52 @@ class SurprisalResult(Result):
         # Zero is no baseline for a surprisal, so only the test says whether this one stands out.
         return f"{opening}: {stated}.{picked_doubt(self._leading_row, 'surprisal', pick, 'region', chance=-np.inf)}"
 
+    def _accuracy(self, by: Sequence[str] = ()) -> pd.DataFrame | None:
+        """Say how often the suites' first predictions hold, or None if some item has no verdict."""
+        if self._verdicts is None:
+            return None
+        rows = self._verdicts.assign(accuracy=self._verdicts["correct"].astype(float))
+        return means(rows, by, ["accuracy"], shares=["accuracy"])
+
     @cached_property
-    def _accuracy(self) -> pd.DataFrame | None:
-        """By suite, how often its first prediction holds; None if that cannot be said of every item."""
+    def _verdicts(self) -> pd.DataFrame | None:
         if self.partial or not all(text.predictions for text in self._passages.values()):
             return None
         with warnings.catch_warnings(action="error", category=InterpWarning), suppress(InputError, InterpWarning):
-            table = self.predictions()
-            return table.assign(accuracy=table["correct"].astype(float))
+            return self.predictions()
         return None
 
-    def _of_predictions(self) -> str:
-        if self._accuracy is None:
+    def _state_accuracy(self) -> str:
+        if (accuracy := self._accuracy()) is None:
             return ""
-        row = means(self._accuracy, [], ["accuracy"], ["accuracy"]).iloc[0]
         whose = "their suite's" if "suite" in self._summary_keys else "the suite's"
-        return f" The share of items for which {whose} first prediction holds is {interval(row, 'accuracy')}."
+        share = interval(accuracy.iloc[0], "accuracy")
+        return f" The share of items for which {whose} first prediction holds is {share}."
 
     def _ranking_value(self) -> tuple[str, pd.Series]:
-        if self._accuracy is None:
-            return super()._ranking_value()
-        return "accuracy", means(self._accuracy, [], ["accuracy"], ["accuracy"]).astype(object).iloc[0]
+        accuracy = self._accuracy()
+        return super()._ranking_value() if accuracy is None else ("accuracy", accuracy.astype(object).iloc[0])
 
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
-        if self._accuracy is None:
-            return {}
-        return {"The first prediction": means(self._accuracy, ["suite"], ["accuracy"], ["accuracy"])}
+        accuracy = self._accuracy(["suite"])
+        return {} if accuracy is None else {"The first prediction": accuracy}
 
     def _draw(self) -> go.Figure:
-        if not {"condition", "region"} & set(self._summary_keys):
-            return self._shaded(next(iter(self._passages.values())), FIRST_PIECES, NARROW)
-        cells = rows_of(self.default_summary, self._leading_row, [key for key in self._summary_keys if key == "suite"])
-        x = "region" if "region" in self._summary_keys else "condition"
-        figure = self._new_figure(
-            f"Surprisal by {x}" + (f" in {self._leading_row['suite']}" if "suite" in self._summary_keys else "")
-        )
-        series = cells.groupby("condition", sort=False) if x == "region" and "condition" in cells else [("", cells)]
+        summary, lead, texts = self.default_summary, self._leading_row, list(self._passages.values())
+        if "region" not in summary and "condition" not in summary:
+            return self._draw_text(texts[0], FIRST_PIECES, NARROW)
+        x = "region" if "region" in summary else "condition"
+        title = f"Surprisal by {x}"
+        if "suite" in summary:
+            summary = summary[summary["suite"] == lead["suite"]]
+            title += f" in {lead['suite']}"
+        figure = self._new_figure(title)
+        has_both = "region" in summary and "condition" in summary
+        series = summary.groupby("condition", sort=False) if has_both else [("", summary)]
         for index, (name, rows) in enumerate(series):
-            theme.add_points(figure, rows, rows[x], "surprisal", name, index, lead=self._leading_row)
-        fullest = max(
-            self._passages.values(), key=lambda own: (own.suite == self._leading_row.get("suite"), len(own.regions))
-        )
+            theme.add_points(figure, rows, rows[x], "surprisal", name, index, lead=lead)
+        # The text with the most regions gives their order.
+        fullest = max(texts, key=lambda text: (text.suite == lead.get("suite"), len(text.regions)))
         order = [theme.literal(name) for name in fullest.regions] if x == "region" else None
         unit = "bits" if x == "region" else "bits per piece"
         return figure.update_xaxes(title=x, categoryarray=order).update_yaxes(title=f"surprisal ({unit})")
@@ -335,7 +335,8 @@ def _checked_weights(weights: Mapping[str, float], texts: list[Passage]) -> dict
     require_conditions(texts, list(named))
     suites = {text.suite for text in texts if text.condition in named}
     designed = dict.fromkeys(text.condition for text in texts if text.suite in suites)
-    left_out, total = [name for name in designed if name not in named], sum(named.values())
+    left_out = [name for name in designed if name not in named]
+    total = sum(named.values())
     if left_out and abs(total) > 1e-6 * max(map(abs, named.values())):
         raise InputError(
             f"The weights sum to {total:g} and leave out {listing([quoted(name) for name in left_out])}, so the result "
@@ -346,23 +347,22 @@ def _checked_weights(weights: Mapping[str, float], texts: list[Passage]) -> dict
 
 
 def _require_each_once(regions: list[str | int], text: Passage) -> None:
-    if len(regions) > 1:
-        names = [
-            region if region == "*" else region_named(region_numbers(text), region, text.where) for region in regions
-        ]
-        if "*" in names or len(set(names)) < len(names):
-            raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
+    if len(regions) < 2:
+        return
+    names = {region_named(region_numbers(text), region, text.where) for region in regions if region != "*"}
+    # "*" is the whole text, so it overlaps with any other region.
+    if len(names) < len(regions):
+        raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
 
 
 def _passage(record: Mapping[str, Any]) -> Passage:
+    """Make a text again from its saved record."""
     pieces = tuple(
         Piece(cells["text"].strip(), join, region, number, row, cells)
         for region, number, row, join, cells in record["pieces"]
     )
-    suite, item, condition = (record.get(name, "") for name in ("suite", "item", "condition"))
-    return Passage(
-        suite, item, condition, record["group"], pieces, tuple(record["predictions"]), f"Text {record['id']}"
-    )
+    suite, item, condition, group = (record.get(name, "") for name in ("suite", "item", "condition", "group"))
+    return Passage(suite, item, condition, group, pieces, tuple(record["predictions"]), f"Text {record['id']}")
 
 
 def _formula(text: Passage, prediction: int | str) -> str:

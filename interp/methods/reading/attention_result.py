@@ -1,5 +1,6 @@
 """The attention patterns of one layer on one text."""
 
+import math
 from collections.abc import Hashable
 
 import pandas as pd
@@ -21,15 +22,13 @@ class AttentionResult(Result):
         return int(self.table["query"].max()) if at is None else at
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        """For each head, the key that the query attends to most, and the `other` that it does after the first token.
+        """Give each head's strongest key, and as `other_key` its strongest after the first token.
 
-        Heads rest on the first token, which says little. One text has no interval.
+        Many heads rest on the first token, which says little.
         """
         rows = self.table[self.table["query"] == self._query]
-        top, other = (
-            keys.loc[keys.groupby("unit", sort=False)["weight"].idxmax()].reset_index(drop=True)
-            for keys in (rows, rows[rows["key"] > 0] if self._query else rows)
-        )
+        top = _strongest_by_head(rows)
+        other = _strongest_by_head(rows[rows["key"] > 0]) if self._query else top
         summary = top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))]
         return summary.join(other[["key", "key_token", "weight"]].add_prefix("other_"))
 
@@ -38,15 +37,12 @@ class AttentionResult(Result):
 
     def _rows_for_display(self) -> pd.DataFrame:
         first = ["layer", "unit", "other_key", "other_key_token", "other_weight"]
-        return self.default_summary[list(dict.fromkeys([*first, *self.default_summary]))].sort_values(
-            "other_weight", ascending=False
-        )
+        columns = list(dict.fromkeys([*first, *self.default_summary]))
+        return self.default_summary[columns].sort_values("other_weight", ascending=False)
 
     def _rows_behind_finding(self) -> pd.DataFrame:
-        table, lead = self.table, self._leading_row
-        return table[
-            (table["query"] == self._query) & (table["unit"] == lead["unit"]) & (table["key"] == lead["other_key"])
-        ]
+        unit, key = self._leading_row[["unit", "other_key"]]
+        return self.table[(self.table[["query", "unit", "key"]] == (self._query, unit, key)).all(axis=1)]
 
     def _describe_procedure(self) -> str:
         heads = and_list([f"head.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
@@ -64,16 +60,18 @@ class AttentionResult(Result):
         )
         if len(self.default_summary) > 1 and self._query:
             finding += (
-                " In this one text, that is the most that any of the "
-                f"{len(self.default_summary)} heads gives to a token after "
-                "the first."
+                f" In this one text, that is the most that any of the {len(self.default_summary)} heads gives to a "
+                "token after the first."
             )
         if row["key"] != row["other_key"]:
             finding += f" It rests on the first token with {number(row['weight'])}."
         return finding
 
-    def _draw(self, start: int = 0) -> go.Figure:
-        """The tokens before `start` are folded: left out as queries, and summed as one key."""
+    def _draw(self) -> go.Figure:
+        return self.draw_from(0)
+
+    def draw_from(self, start: int) -> go.Figure:
+        """The tokens before `start` are folded: they are left out as queries, and summed as one key."""
         heads = dict(list(self.table.groupby("unit", sort=False)))
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)
@@ -83,21 +81,19 @@ class AttentionResult(Result):
         figure = self._new_figure("Attention", names, across=True, height=height, shared_yaxes=True)
         for index, (unit, rows) in enumerate(heads.items()):
             folded = rows[rows["query"] >= start].assign(key=rows["key"].clip(lower=start - 1))
-            grid = (
-                folded.groupby(["query", "key"])["weight"]
-                .sum()
-                .unstack()
-                .set_axis(labels[start:])
-                .set_axis(keys, axis=1)
-            )
+            grid = folded.groupby(["query", "key"])["weight"].sum().unstack()
+            grid.index, grid.columns = labels[start:], keys
             place = theme.place_of(figure, index)
             theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", **place)
             figure.update_yaxes(title=None if place["col"] > 1 else "query (position)", **place)
             if unit == self._leading_row["unit"]:
-                theme.mark_cell(
-                    figure, max(self._leading_row["other_key"] - max(start - 1, 0), 0), self._query - start, **place
-                )
+                key_column = max(self._leading_row["other_key"] - max(start - 1, 0), 0)
+                theme.mark_cell(figure, key_column, self._query - start, **place)
         if len(heads) > 1:
-            ticks = {"dtick": -(-len(labels) // 14), "tickfont_size": 10}
+            ticks = {"dtick": math.ceil(len(labels) / 14), "tickfont_size": 10}
             figure.update_xaxes(tickangle=-90, **ticks).update_yaxes(**ticks).update_layout(width=None)
         return theme.from_zero_to_one(figure.update_yaxes(autorange="reversed"))
+
+
+def _strongest_by_head(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.loc[rows.groupby("unit", sort=False)["weight"].idxmax()].reset_index(drop=True)

@@ -1,4 +1,4 @@
-"""Activations, with a table that says whose each row is."""
+"""Activations, with a table that says which item and token each row is from."""
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ class CollectResult(Result):
         sites, name = self.arguments["sites"], name_of(site)
         if name in sites:
             return self.arrays[name]
+        # A unit, such as "head.9.6", can be taken from its whole site, "head.9".
         whole, _, unit = name.rpartition(".")
         has_units = (
             whole in sites
@@ -49,12 +50,9 @@ class CollectResult(Result):
         return [*self._summary_keys, "id", "group", *self.input_columns]
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        columns = self.table.drop_duplicates("id").set_index("id")[[n for n in by if n not in self.tables["norms"]]]
-        return means(
-            self.tables["norms"].join(columns, on="id"),
-            merged_keys(by, self._summary_keys, self._summary_keys),
-            ["norm"],
-        )
+        norms, keys = self.tables["norms"], self._summary_keys
+        labels = self.table.drop_duplicates("id").set_index("id")[[name for name in by if name not in norms]]
+        return means(norms.join(labels, on="id"), merged_keys(by, keys, always=keys), ["norm"])
 
     def _rows_behind_finding(self) -> pd.DataFrame:
         return rows_of(self.tables["norms"], self._leading_row, self._summary_keys)
@@ -82,11 +80,10 @@ class CollectResult(Result):
 
     def _draw(self) -> go.Figure:
         figure = self._new_figure("The length of the collected vectors")
-        if "unit" in self._summary_keys:
-            theme.add_points(
-                figure, self.default_summary, self.arguments["sites"], "norm", "", 0, lead=self._leading_row
-            )
+        summary, lead = self.default_summary, self._leading_row
+        if "unit" in summary:
+            theme.add_points(figure, summary, self.arguments["sites"], "norm", "", 0, lead=lead)
             return figure.update_yaxes(title="mean length")
-        for index, (site, rows) in enumerate(self.default_summary.groupby("site", sort=False)):
-            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=self._leading_row)
+        for index, (site, rows) in enumerate(summary.groupby("site", sort=False)):
+            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=lead)
         return figure.update_xaxes(title="layer").update_yaxes(title="mean length").update_layout(showlegend=True)

@@ -11,8 +11,9 @@ from interp.results.base import Result
 from interp.results.columns import Columns
 from interp.results.text import number, quoted
 
-# On a screen, in pixels.
-CELL, FONT = 62, 10
+# In pixels.
+CELL_WIDTH, FONT_SIZE = 62, 10
+# With more tokens than this, the predictions are shown only on hover.
 MOST_WORDED = 60
 
 
@@ -42,9 +43,7 @@ class LensResult(Result):
         return self.default_summary[::-1]
 
     def _rows_behind_finding(self) -> pd.DataFrame:
-        return self.table[
-            (self.table["position"] == self._position) & (self.table["layer"] == self._leading_row["layer"])
-        ]
+        return self.table[self.table["position"] == self._position].nlargest(1, "layer")
 
     def _describe_procedure(self) -> str:
         return (
@@ -56,12 +55,11 @@ class LensResult(Result):
         return "This describes one text, so there is no interval or test."
 
     def _state_finding(self, row: pd.Series) -> str:
-        since = self.default_summary["layer"][self.default_summary["prediction"] != row["prediction"]].max() + 1
+        token, summary = self._rows_behind_finding()["token"].iloc[0], self.default_summary
+        since = max(summary["layer"][summary["prediction"] != row["prediction"]], default=-1) + 1
         finding = (
-            f"After {quoted(self._rows_behind_finding()['token'].iloc[0])} "
-            f"(position {self._position}) the model predicts "
-            f"{quoted(row['prediction'])}, with probability {number(row['probability'])}; it is the top token from "
-            f"layer {0 if pd.isna(since) else since} on."
+            f"After {quoted(token)} (position {self._position}) the model predicts {quoted(row['prediction'])}, with "
+            f"probability {number(row['probability'])}; it is the top token from layer {since} on."
         )
         if "answer_rank" in row:
             finding += (
@@ -70,9 +68,12 @@ class LensResult(Result):
             )
         return finding
 
-    def _draw(self, first: int = 0, last: int | None = None) -> go.Figure:
-        """Draw the positions from `first` to `last`."""
-        table = self.table[self.table["position"].between(first, len(self.table) if last is None else last)]
+    def _draw(self) -> go.Figure:
+        return self.draw_between(0, len(self.table))
+
+    def draw_between(self, first: int, last: int) -> go.Figure:
+        """Draw only the positions from `first` to `last`."""
+        table = self.table[self.table["position"].between(first, last)]
         grid = table.pivot(index="layer", columns="position", values="probability")
         tokens = table.groupby("position")["token"].first()
         grid.columns = theme.token_labels(tokens, tokens.index)
@@ -83,11 +84,11 @@ class LensResult(Result):
         ticks = [f"{theme.literal(word)}  {layer}" for layer, word in words[self._position].items()]
         figure.update_yaxes(tickmode="array", tickvals=list(grid.index), ticktext=ticks)
         figure.update_traces(
-            text=words.map(lambda word: theme.literal(shortened(word, CELL - 4, FONT))).to_numpy().tolist(),
+            text=words.map(lambda word: theme.literal(shortened(word, CELL_WIDTH - 4, FONT_SIZE))).to_numpy().tolist(),
             customdata=words.map(theme.literal).to_numpy().tolist(),
             hovertemplate="%{x}<br>%{customdata}: %{z:.3f}<extra></extra>",
         )
         if len(tokens) <= MOST_WORDED:
-            figure.update_traces(texttemplate="%{text}", textfont_size=FONT)
-            figure.update_layout(width=280 + CELL * len(tokens) if len(tokens) > 10 else None)
+            figure.update_traces(texttemplate="%{text}", textfont_size=FONT_SIZE)
+            figure.update_layout(width=280 + CELL_WIDTH * len(tokens) if len(tokens) > 10 else None)
         return theme.from_zero_to_one(figure)
