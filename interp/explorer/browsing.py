@@ -7,7 +7,7 @@ from dash import Dash, Input, Output, State, dcc, html
 
 from interp.errors import InputError
 from interp.explorer import parts
-from interp.methods.circuits.circuit_result import GRAPH, CircuitResult
+from interp.methods.circuits.circuit_result import GRAPH_TITLE, CircuitResult
 from interp.plots import theme
 from interp.results.opening import open_result
 from interp.results.report import Table, saved_under, section
@@ -65,7 +65,7 @@ def _node(folder: Path, node: str, saved_at: str | None) -> list[Any]:
     found = open_result(folder)
     if not isinstance(found, CircuitResult) or _saved_at(folder) != saved_at:
         raise InputError(f"The result in {folder} has changed since this graph was drawn. Reload the page.")
-    effect, edges, attention = found._opened(node, found._count_drawn)
+    effect, edges, attention = found.node_details(node)
     view = [parts.message(effect, "finding"), parts.table(Table.of(f"The edges of {node}", edges))]
     return view if attention is None else [*view, _graph(attention, f"{folder}/{node}")]
 
@@ -99,7 +99,7 @@ def _view(root: Path, name: str) -> list[Any]:
     for title, figure in saved.more_figures.items():
         view += [
             html.H3(title),
-            *(_circuit(figure, name + title) if title == GRAPH else [_graph(figure, name + title)]),
+            *(_circuit(figure, name + title) if title == GRAPH_TITLE else [_graph(figure, name + title)]),
         ]
     view += [parts.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
     if saved.method:

@@ -53,13 +53,7 @@ class Circuit:
 
 def as_circuit(given: Any, shape: Shape, size: int | None = None) -> Circuit:
     """Read a circuit for a model of this shape; with `size`, only so many of its best members."""
-    if hasattr(given, "_circuit"):
-        circuit, size = given._circuit(size), None
-    elif hasattr(given, "meta"):
-        raise InputError(
-            f"A result of {given.meta['probe']} holds no circuit. Give one of circuit, or a list of sites."
-        )
-    elif isinstance(given, PathLike) or (
+    if isinstance(given, PathLike) or (
         isinstance(given, str) and not re.fullmatch(r"[a-z_]+\.\d+(\.\d+)?(@.+)?|.*(->|→).*", given)
     ):
         circuit = _from_file(given, shape)

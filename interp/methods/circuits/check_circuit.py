@@ -20,12 +20,12 @@ from interp.methods.circuits.knockouts import Knockouts, default_subsets
 from interp.methods.circuits.members import Members
 from interp.methods.circuits.rewiring import prepare_pairs
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
+from interp.methods.circuits.with_circuit import circuit_from
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
 from interp.model import Model
 from interp.results.files import Tables
 from interp.results.meta import digest
-from interp.stimuli.circuits import as_circuit
 
 MOST_SUBSETS, CHUNK_RUNS = 10_000, 2048
 
@@ -55,7 +55,7 @@ def check_circuit(
     """
     runner, items = prepare(model, pairs)
     require_count("controls", controls, least=0, most=MOST_CONTROLS)
-    given = as_circuit(circuit, Graph(runner).shape, size)
+    given = circuit_from(circuit, Graph(runner).shape, size)
     if given.members.empty:
         raise InputError("The circuit has no members. If it is a file of scores, choose how many with size=.")
     named = [place for place in given.members.get("at", pd.Series()).unique() if place not in ("", OTHER)]

@@ -1,58 +1,57 @@
 """Whether a given circuit is faithful, complete and minimal."""
 
-from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.arguments import checked
-from interp.errors import warn
-from interp.methods.circuits.faithfulness import Ends, by_group, shares, sizes_of
-from interp.methods.circuits.with_circuit import KL_UNIT, NO_GAP, WithCircuit, member_names
+from interp.methods.circuits.faithfulness import WithInterval, absolute, effects_and_gaps, shares_of_gap
+from interp.methods.circuits.with_circuit import WithCircuit, member_names
 from interp.plots import theme
-from interp.results.base import By
 from interp.results.columns import Columns
-from interp.results.edit_words import unit_in_words
+from interp.results.edit_words import PER_TOKEN, unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stats.statistics import means
 from interp.stimuli.circuits import Circuit
 
-ENDS = ("", "_low", "_high")
 # These columns say which run a row is. A check needs all of its runs, so a summary cannot go by them.
 RUN = ("control", "subset", "member")
 
 
-def _by_member(rows: pd.DataFrame) -> Ends:
-    """Each member's largest effect over the subsets."""
-    effects, gaps = by_group(rows, ["member", "subset"])
-    cells = effects.to_numpy().reshape(len(gaps), rows["member"].nunique(), -1)
-    # The low end rests on one subset of each member, and the high end on each subset of one.
-    return sizes_of(shares(cells, gaps, max(cells.shape[1:]))).max(2)
+def _member_values(rows: pd.DataFrame) -> WithInterval:
+    """Give each member's largest effect over the subsets."""
+    table, gaps = effects_and_gaps(rows, ["member", "subset"])
+    effects = table.to_numpy().reshape(len(gaps), rows["member"].nunique(), -1)
+    # The weakest member's low end rests on one subset of each member, and its high end on each subset of one member.
+    return absolute(shares_of_gap(effects, gaps, comparisons=max(effects.shape[1:]))).max(2)
 
 
-def _value(check: str, rows: pd.DataFrame) -> Ends:
-    """Give one circuit's value in one check, with its interval."""
+def _check_value(check: str, rows: pd.DataFrame) -> WithInterval:
+    """Give one circuit's value in one check."""
     if check == "minimal":
-        return _by_member(rows).min(1)
-    effects, gaps = by_group(rows, ["subset"])
-    found = shares(effects.to_numpy(), gaps, effects.shape[1])
-    return found[:, 0] if check == "faithful" else sizes_of(found).max(1)
+        return _member_values(rows).min(1)
+    effects, gaps = effects_and_gaps(rows, ["subset"])
+    shares = shares_of_gap(effects.to_numpy(), gaps, comparisons=effects.shape[1])
+    return shares[:, 0] if check == "faithful" else absolute(shares).max(1)
+
+
+def _as_columns(name: str, values: WithInterval) -> dict[str, np.ndarray]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 class CheckResult(WithCircuit):
-    """`table` has a row for each pair and run: of the given circuit, `control` 0, or of a random one."""
+    """`table` has a row for each pair and run. `control` is 0 for the user's circuit, and counts the random ones."""
 
     question = "Is the circuit faithful, complete and minimal?"
     columns = Columns(keys=("check",), values=("effect", "gap", "kl", "empty_kl"), details=RUN)
+    _share_column = "value"
 
     @cached_property
     def members(self) -> pd.DataFrame:
         """Each member's largest effect over the subsets, as a share of the gap. `member` is its number in `table`."""
         names = self._extra_table("members", "")
-        ends = _by_member(self.table.query("check == 'minimal' and control == 0"))
-        values = {f"value{end}": own for end, own in zip(ENDS, ends, strict=True)}
+        values = _as_columns("value", _member_values(self.table.query("check == 'minimal' and control == 0")))
         return names.assign(member=range(len(names)), **values).sort_values("value", kind="stable", ignore_index=True)
 
     @property
@@ -63,32 +62,22 @@ class CheckResult(WithCircuit):
     def _circuit(self, size: int | None) -> Circuit:
         return Circuit(self._extra_table("members", ""), places=self._places, shape=self._shape).top(size)
 
-    @checked()
-    def summary(self, by: By = None) -> pd.DataFrame:
-        summary = super().summary(by)
-        if summary["value"].isna().all():
-            warn(NO_GAP)
-        return summary
-
     def _split_columns(self) -> list[str]:
         return [name for name in super()._split_columns() if name not in RUN]
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        keys, found = list(dict.fromkeys([*by, "check"])), []
-        for key, rows in self.table.groupby(keys, sort=False, dropna=False):
-            row = dict(zip(keys, key, strict=True)) | {"n": rows["group"].nunique()}
-            given, *random = (_value(row["check"], own) for _, own in rows.groupby("control"))
-            for name, ends in (("value", given), ("random_value", np.mean(random or [given * np.nan], axis=0))):
-                row |= {name + end: own for end, own in zip(ENDS, ends, strict=True)}
+        keys, summary = list(dict.fromkeys([*by, "check"])), []
+        for labels, rows in self.table.groupby(keys, sort=False, dropna=False):
+            row = dict(zip(keys, labels, strict=True)) | {"n": rows["group"].nunique()}
+            value, *controls = (_check_value(row["check"], runs) for _, runs in rows.groupby("control"))
+            row |= _as_columns("value", value)
+            row |= _as_columns("random_value", np.mean(controls, axis=0) if controls else np.full(3, np.nan))
             if row["check"] == "faithful":
-                is_given = rows["control"] == 0
-                divergences = rows.assign(kl=rows["kl"].where(is_given), random_kl=rows["kl"].mask(is_given))
+                is_control = rows["control"] > 0
+                divergences = rows.assign(kl=rows["kl"].mask(is_control), random_kl=rows["kl"].where(is_control))
                 row |= means(divergences, [], ["kl", "random_kl", "empty_kl"]).drop(columns="n").iloc[0].to_dict()
-            found.append(row)
-        return pd.DataFrame(found)
-
-    def _choose_leading_row(self) -> Hashable:
-        return self.default_summary.index[0]
+            summary.append(row)
+        return pd.DataFrame(summary)
 
     def _rows_for_display(self) -> pd.DataFrame:
         return self.default_summary.dropna(axis=1, how="all")
@@ -107,14 +96,13 @@ class CheckResult(WithCircuit):
         return (
             f"A given circuit of {counted(arguments['size'], self._level)} was run whole, with "
             f"{counted(arguments['subsets'], 'subset')} of its members taken out, and with each member taken out. "
-            f"{self._running()}"
+            f"{self._describe_circuit_runs()}"
         )
 
     def _describe_statistics(self) -> str:
         return (
-            f"{super()._describe_statistics()} The intervals of completeness and "
-            "minimality allow for the search over subsets and "
-            "members, by Bonferroni's rule."
+            f"{super()._describe_statistics()} The intervals of completeness and minimality allow for the search over "
+            "subsets and members, by Bonferroni's rule."
         )
 
     def _state_finding(self, row: pd.Series) -> str:
@@ -124,7 +112,7 @@ class CheckResult(WithCircuit):
         if pd.isna(row["value"]):
             size = interval(gap, "gap", unit_in_words(self.arguments, self.records()))
             return (
-                f"{ran} Its KL divergence from the model is {self._value_in_words(row, 'kl', KL_UNIT)}, {empty}. "
+                f"{ran} Its KL divergence from the model is {self._value_in_words(row, 'kl', PER_TOKEN)}, {empty}. "
                 f"The gap between the whole model and the empty circuit is {size}. "
                 "That may be chance and the true gap may be zero, so no share of it is given."
             )
@@ -135,7 +123,7 @@ class CheckResult(WithCircuit):
         if pd.notna(row["random_value"]):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_value')}.")
         sentences.append(self._gap_in_words(gap["gap"]))
-        sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}, {empty}.")
+        sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}, {empty}.")
         _, complete, minimal = (check for _, check in self.default_summary.iterrows())
         return " ".join([*sentences, self._completeness(complete), self._minimality(minimal)])
 
@@ -161,10 +149,10 @@ class CheckResult(WithCircuit):
 
     def _draw(self) -> go.Figure:
         figure = self._new_figure(f"A circuit of {counted(self.arguments['size'], self._level)}")
-        cells, value, unit = self.default_summary, "value", "share of the gap"
-        if cells["value"].isna().all():
-            cells, value, unit = cells[:1], "kl", "KL from the model (nats per token)"
-        theme.add_points(figure, cells, cells["check"], value, "circuit", 0, lead=self._leading_row)
-        theme.add_points(figure, cells, cells["check"], f"random_{value}", "random circuits", 7)
+        rows, value, unit = self.default_summary, "value", "share of the gap"
+        if rows["value"].isna().all():
+            rows, value, unit = rows[:1], "kl", "KL from the model (nats per token)"
+        theme.add_points(figure, rows, rows["check"], value, "circuit", 0, lead=self._leading_row)
+        theme.add_points(figure, rows, rows["check"], f"random_{value}", "random circuits", 7)
         best = "best at 1, at 0, and above 0" if value == "value" else ""
         return figure.update_xaxes(title=best).update_yaxes(title=unit)

@@ -23,8 +23,8 @@ from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.learning import PAIRS_PER_UPDATE, MaskLearner
 from interp.methods.circuits.members import Members
 from interp.methods.circuits.rewiring import edge_scores, measure_circuits, prepare_pairs
+from interp.methods.circuits.searches import helpful_first
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
-from interp.methods.circuits.with_circuit import helpful_first
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
 from interp.methods.patching.estimators import MOST_STEPS

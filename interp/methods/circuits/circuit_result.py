@@ -1,35 +1,43 @@
 """A circuit's members, and how faithful it is on held-out pairs."""
 
+import json
 from collections.abc import Hashable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import InputError, require_count, warn
+from interp.errors import InputError, require_count
 from interp.methods.circuits.drawing import draw_graph
-from interp.methods.circuits.with_circuit import KL_UNIT, NO_GAP, WithCircuit, helpful_first, helpfulness, member_names
+from interp.methods.circuits.searches import helpful_first, search_in
+from interp.methods.circuits.with_circuit import WithCircuit, member_names
 from interp.methods.patching.effect_result import gap_is_clear
 from interp.plots import theme
-from interp.results.base import By, merged_keys
+from interp.results.base import merged_keys
 from interp.results.columns import Columns
-from interp.results.edit_words import effect_unit, unit_in_words
+from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
 from interp.results.text import and_list, counted, interval, number, picked_doubt
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import group_means, means
 from interp.stimuli import mib
+from interp.stimuli.atomic import write_file
 from interp.stimuli.circuits import Circuit
 
+# A circuit counts as faithful if it recovers this share of the gap.
 FAITHFUL = 0.85
-MOST_DRAWN = 200
-GRAPH = "The circuit"
+USUALLY_DRAWN, MOST_DRAWN = 60, 200
+GRAPH_TITLE = "The circuit"
 
 
 class CircuitResult(WithCircuit):
+    """`table` has a row for each held-out pair and size, from the empty circuit up to the whole model."""
+
     question = "How little of the model does the task need?"
+    _share_column = "recovery"
 
     @property
     def columns(self) -> Columns:
@@ -38,12 +46,17 @@ class CircuitResult(WithCircuit):
 
     @property
     def _size(self) -> str:
-        """The column that holds a circuit's size."""
+        """Either "edges" or "nodes", which names the column of a circuit's size and the table of ranked members."""
         return f"{self._level}s"
 
     @property
-    def _is_learned(self) -> bool:
-        return self.arguments["method"] == "learned"
+    def _has_gap(self) -> bool:
+        """Whether the mean gap is clearly not zero. Only then can a circuit recover a share of it."""
+        return self.default_summary["recovery"].notna().any()
+
+    @property
+    def _shown_value(self) -> str:
+        return "recovery" if self._has_gap else "effect"
 
     def _ranked(self, name: str, count: int | None) -> pd.DataFrame:
         if count is not None:
@@ -59,7 +72,7 @@ class CircuitResult(WithCircuit):
 
     @checked()
     def edges(self, count: int | None = None) -> pd.DataFrame:
-        """The top `count` edges, each with its estimated effect on the training pairs.
+        """List the top `count` edges, each with its estimated effect on the training pairs.
 
         They are ranked by the size of that, unless they were learned.
         """
@@ -72,8 +85,8 @@ class CircuitResult(WithCircuit):
 
     def _circuit(self, size: int | None) -> Circuit:
         self.require_rows()
-        # Where no recovery can be given, the largest that was tested besides the whole model.
-        row = self.default_summary.iloc[-2] if self._value == "effect" else self._leading_row
+        # Without a gap, the finding is about no circuit. So take the largest that is not the whole model.
+        row = self._leading_row if self._has_gap else self.default_summary.iloc[-2]
         scored = self._ranked(self._size, None)
         ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self.arguments)
         return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self._places, self._shape).top(size)
@@ -82,13 +95,13 @@ class CircuitResult(WithCircuit):
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
         """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
         self.require_rows()
-        if count is None and self._value == "effect":
+        if count is None and not self._has_gap:
             raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
-        members = self._ranked(self._size, self._smallest()[self._size] if count is None else count)
-        described = {"model": self.provenance.model, "level": self._level, "places": self._places, "shape": self._shape}
+        members = self._ranked(self._size, self._smallest_faithful()[self._size] if count is None else count)
+        document = {"model": self.provenance.model, "level": self._level, "places": self._places, "shape": self._shape}
         if self._level == "edge":
-            described["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node)})
-        return self._write(path, described | {self._size: members.to_dict("records")})
+            document["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node_of)})
+        return _write_json(path, document | {self._size: members.to_dict("records")})
 
     @checked()
     def to_mib(self, path: str | PathLike[str], size: int | None = None) -> Path:
@@ -99,37 +112,38 @@ class CircuitResult(WithCircuit):
         if self._places:
             raise InputError("MIB's format has no places. Use to_json.")
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
-        members = members.assign(score=helpfulness(members, self.arguments), kept=members.index < count)
+        scores = search_in(self.arguments).signed_scores(members, effect_sign(self.arguments))
+        members = members.assign(score=scores, kept=members.index < count)
         if self._level == "edge":
-            return self._write(path, mib.as_document(members, None, self._shape))
-        return self._write(path, mib.as_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
+            return _write_json(path, mib.as_document(members, None, self._shape))
+        return _write_json(path, mib.as_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
 
-    def _drawn(self, count: int) -> pd.DataFrame:
-        """The top edges; of a circuit of nodes, among the nodes of its finding."""
-        edges = self.edges().assign(node=lambda table: table["receiver"].map(self._node))
+    def _edges_to_draw(self, count: int) -> pd.DataFrame:
+        """Give the top edges with the `node` that each goes into. In a circuit of nodes, they lie between its nodes."""
+        edges = self.edges().assign(node=lambda table: table["receiver"].map(self._node_of))
         if self._level == "node":
             nodes = self._circuit(None).members
-            sends = member_names(edges.drop(columns="receiver")).isin(member_names(nodes)) | (
-                edges["sender"] == "embed"
-            )
-            receives = edges["node"].isin(["logits", *nodes["sender"]]) | edges["node"].str.match(r"[kv]\.")
-            edges = edges[sends & receives]
+            from_member = member_names(edges.drop(columns="receiver")).isin(member_names(nodes))
+            into_member = edges["node"].isin(["logits", *nodes["sender"]]) | edges["node"].str.match(r"[kv]\.")
+            edges = edges[(from_member | (edges["sender"] == "embed")) & into_member]
         return edges[:count]
 
     @checked()
-    def graph(self, count: int = 60) -> go.Figure:
-        """The top `count` edges, by layer and place. Width shows an edge's estimated effect, and colour its sign."""
+    def graph(self, count: int = USUALLY_DRAWN) -> go.Figure:
+        """Draw the top `count` edges by layer and place. Width shows the estimated effect, and colour its sign."""
         require_count("count", count, least=0)
-        edges = self._drawn(count)
-        ranked = "as learned" if self._is_learned and self._level == "edge" else "by estimated effect"
-        among = f" among {counted(len(self._circuit(None).members), 'node')}" if self._level == "node" else ""
-        figure = self._new_figure(f"The top {len(edges)} edges{among}, {ranked}")
+        edges = self._edges_to_draw(count)
+        if self._level == "edge":
+            title = f"edges, {search_in(self.arguments).order_in_words}"
+        else:
+            title = f"edges among {counted(len(self._circuit(None).members), 'node')}, by estimated effect"
+        figure = self._new_figure(f"The top {len(edges)} {title}")
         return draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
 
-    def _opened(self, node: str, count: int) -> tuple[str, pd.DataFrame, go.Figure | None]:
-        """For a node of the graph of `count` edges: its effect in words, its edges there, and its attention."""
-        drawn, sent = self._drawn(count), self.edges().query("sender == @node")
-        own = drawn[(drawn["sender"] == node) | (drawn["node"] == node)].drop(columns="node")
+    def node_details(self, node: str) -> tuple[str, pd.DataFrame, go.Figure | None]:
+        """Give the effect in words, the drawn edges and the attention of a node in the report's graph."""
+        drawn, sent = self._edges_to_draw(self._count_drawn), self.edges().query("sender == @node")
+        edges = drawn[(drawn["sender"] == node) | (drawn["node"] == node)].drop(columns="node")
         effect = f"{node} sends nothing."
         if len(sent):
             effect = (
@@ -139,20 +153,13 @@ class CircuitResult(WithCircuit):
         rows = self.tables.get("attention", pd.DataFrame({"layer": [], "unit": []}))
         rows = rows["head." + rows["layer"].astype(str) + "." + rows["unit"].astype(str) == node]
         if rows.empty:
-            return effect, own, None
+            return effect, edges, None
         tokens = rows.drop_duplicates("key")
         labels = dict(zip(tokens["key"], theme.token_labels(tokens["key_token"], tokens["key"]), strict=True))
         figure = self._new_figure(f"Attention of {node} in the first held-out text", height=520)
         grid = rows.pivot(index="query", columns="key", values="weight").rename(index=labels, columns=labels)
         theme.add_heatmap(figure, grid, "key", "query", "weight")
-        return effect, own, theme.from_zero_to_one(figure).update_yaxes(autorange="reversed")
-
-    @checked()
-    def summary(self, by: By = None) -> pd.DataFrame:
-        summary = super().summary(by)
-        if summary["recovery"].isna().all():
-            warn(NO_GAP)
-        return summary
+        return effect, edges, theme.from_zero_to_one(figure).update_yaxes(autorange="reversed")
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         keys = merged_keys(by, self._summary_keys, always=self._summary_keys)
@@ -160,72 +167,68 @@ class CircuitResult(WithCircuit):
         table["random_effect"] = table["metric_random"] - table["metric_empty"]
         values = ["effect", "random_effect", "gap"]
         effects = means(table, keys, values)
-        cells = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
+        groups_by_row = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
         summary = effects[keys].assign(share=effects[self._size] / self.arguments[self._size][-1], n=effects["n"])
         clear = gap_is_clear(effects)
         for name, value in (("recovery", "effect"), ("random_recovery", "random_effect")):
             summary[name] = (effects[value] / effects["gap"]).where(clear)
             summary[[f"{name}_low", f"{name}_high"]] = [
                 intervals.of_ratio(groups[value].to_numpy(), groups["gap"].to_numpy()) if usable else intervals.NONE
-                for (_, groups), usable in zip(cells, clear, strict=True)
+                for (_, groups), usable in zip(groups_by_row, clear, strict=True)
             ]
         shown = [f"{value}{end}" for value in values[:2] for end in ("", "_low", "_high")]
         summary = summary.join(effects[shown])
         return summary.join(means(table, keys, ["kl", "random_kl"]).drop(columns=[*keys, "n"]))
 
-    @property
-    def _value(self) -> str:
-        return "recovery" if self.default_summary["recovery"].notna().any() else "effect"
-
-    def _smallest(self) -> pd.Series:
+    def _smallest_faithful(self) -> pd.Series:
+        """Give the summary's first row that is faithful, or else that of the whole model."""
         summary = self.default_summary
         return pd.concat([summary[summary["recovery"] >= FAITHFUL], summary[-1:]]).astype(object).iloc[0]
 
     def _choose_leading_row(self) -> Hashable:
-        """The smallest circuit that is faithful, or else the largest that is not the whole model."""
-        if self._value == "effect":
+        """Choose the smallest circuit that is faithful, or else the largest that is not the whole model."""
+        if not self._has_gap:
             return self.default_summary.index[-1]
-        smallest = self._smallest()
+        smallest = self._smallest_faithful()
         return self.default_summary.index[-2] if smallest["share"] == 1 else smallest.name
 
     def _ranking_value(self) -> tuple[str, pd.Series]:
-        return self._value, self._leading_row
+        return self._shown_value, self._leading_row
 
     def _rows_for_display(self) -> pd.DataFrame:
-        return self.default_summary.dropna(axis=1, how="all").drop(
-            columns=self.default_summary.filter(regex="^random_(effect|kl)"), errors="ignore"
-        )
+        rows = self.default_summary.dropna(axis=1, how="all")
+        return rows.drop(columns=rows.filter(regex="^random_(effect|kl)"))
 
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
-        if self._value == "effect" or "edges" not in self.tables or not (count := self._leading_row[self._size]):
+        count = self._leading_row[self._size]
+        if not self._has_gap or "edges" not in self.tables or not count:
             return {}
         areas = {"MIB's areas": self._areas()} if "curve" in self.tables else {}
         members = {f"Its {self._size}, the best first": self._ranked(self._size, count)}
-        return {GRAPH: self.graph(self._count_drawn), **members, **areas}
+        return {GRAPH_TITLE: self.graph(self._count_drawn), **members, **areas}
 
     @property
     def _count_drawn(self) -> int:
-        return min(self._leading_row["edges"] or 60, MOST_DRAWN) if self._level == "edge" else 60
+        if self._level == "edge" and self._leading_row["edges"]:
+            return min(self._leading_row["edges"], MOST_DRAWN)
+        return USUALLY_DRAWN
 
     def _describe_procedure(self) -> str:
         arguments = self.arguments
-        how = f"integrated gradients in {counted(arguments['steps'], 'step')}"
-        if self._is_learned:
-            how = f"masks that were trained for {arguments['updates']:,} updates, starting from {how}"
-        sizes = and_list([f"{size:,}" for size in arguments[f"{self._level}s"]], 12)
+        how = search_in(arguments).in_words()
+        sizes = and_list([f"{size:,}" for size in arguments[self._size]], 12)
         return (
             f"Every {self._level} was ranked on the training items by {how}. Circuits of the top {sizes} "
             f"{self._level}s were then run exactly on {counted(arguments['held_out'], 'held-out item')}. "
-            f"{self._running()}"
+            f"{self._describe_circuit_runs()}"
         )
 
     def _describe_statistics(self) -> str:
         if len(self.arguments[self._size]) <= 3:
             return super()._describe_statistics()
         return (
-            f"{super()._describe_statistics()} The test of the smallest circuit that "
-            f"recovers {FAITHFUL:.0%} allows for the number "
-            "of sizes, by Bonferroni's rule."
+            f"{super()._describe_statistics()} The test of the smallest circuit that recovers {FAITHFUL:.0%} allows "
+            "for the number of sizes, by Bonferroni's rule."
         )
 
     def _test_of_size(self, row: pd.Series) -> Pick:
@@ -236,13 +239,13 @@ class CircuitResult(WithCircuit):
         return Pick(min(alone * among, 1), among)
 
     def _state_finding(self, row: pd.Series) -> str:
-        if self._value == "effect":
+        if not self._has_gap:
             gap = self._value_in_words(row, "effect", unit_in_words(self.arguments, self.records()))
             return (
                 f"The held-out gap between the whole model and the empty circuit is {gap}. "
                 "That may be chance and the true gap may be zero, so no circuit can be said to recover it."
             )
-        kind = "learned circuit" if self._is_learned else "circuit"
+        kind = search_in(self.arguments).circuit_in_words
         sentences = [
             f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
             f"The share of the held-out gap that it recovers is {self._value_in_words(row, 'recovery')}."
@@ -256,7 +259,7 @@ class CircuitResult(WithCircuit):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
         sentences.append(self._gap_in_words(self.default_summary["effect"].iloc[-1]))
         if pd.notna(row["kl"]):
-            sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', KL_UNIT)}.")
+            sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}.")
         if row[self._size] and self._size in self.tables:
             members = self.tables[self._size][: row[self._size]]
             largest = members.sort_values("estimated_effect", key=abs, ascending=False, kind="stable")[:3]
@@ -267,9 +270,18 @@ class CircuitResult(WithCircuit):
     def _draw(self) -> go.Figure:
         figure = self._new_figure("Faithfulness on held-out pairs")
         summary = self.default_summary[self.default_summary[self._size] > 0]
-        theme.add_line(figure, summary, self._size, self._value, "circuit", 0, lead=self._leading_row)
-        theme.add_line(figure, summary, self._size, f"random_{self._value}", "random circuits", 7)
-        unit = "share of the gap" if self._value == "recovery" else effect_unit(self.arguments)
+        theme.add_line(figure, summary, self._size, self._shown_value, "circuit", 0, lead=self._leading_row)
+        theme.add_line(figure, summary, self._size, f"random_{self._shown_value}", "random circuits", 7)
+        unit = "share of the gap" if self._has_gap else effect_unit(self.arguments)
         # Powers of ten would leave a size that was asked for alone without its number.
         ticks = {"tickvals": summary[self._size].tolist(), "tickformat": ","} if len(summary) <= 2 else {"dtick": 1}
-        return figure.update_xaxes(title=self._size, type="log", **ticks).update_yaxes(title=f"{self._value} ({unit})")
+        return figure.update_xaxes(title=self._size, type="log", **ticks).update_yaxes(
+            title=f"{self._shown_value} ({unit})"
+        )
+
+
+def _write_json(path: str | PathLike[str], document: dict[str, Any]) -> Path:
+    try:
+        return write_file(Path(path), json.dumps(document, indent=1, allow_nan=False).encode())
+    except ValueError as error:
+        raise InputError(f"Cannot write {path}: {error}") from None

@@ -25,6 +25,10 @@ class GenerateResult(WithShift):
         keys = ("scale",) if isinstance(self.arguments.get("times"), list) else ()
         return Columns(keys, values=("changed",), details=("prompt", "unsteered", "steered"))
 
+    @property
+    def _is_steered(self) -> bool:
+        return bool(self.arguments["sites"])
+
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         return means(self.table, merged_keys(by, self._summary_keys), ["changed"], shares=["changed"])
 
@@ -32,15 +36,15 @@ class GenerateResult(WithShift):
         return self.default_summary["changed"].idxmax()
 
     def overview(self) -> pd.DataFrame:
-        """The texts themselves, which say more than their share."""
-        texts = ["unsteered", "steered"] if self.arguments["sites"] else ["unsteered"]
+        """Give the texts themselves, which say more than the share of them that changed."""
+        texts = ["unsteered", "steered"] if self._is_steered else ["unsteered"]
         return self.table[["id", *self._summary_keys, "prompt", *texts]]
 
-    def _edit(self, times: float | None = None) -> str:
+    def _edit_in_words(self, scale: float | None = None) -> str:
         # A text that `on=` gives is recorded as both sides of a pair.
         pairs = [record for record in self.records() if record.get("corrupt", "") != record.get("clean")]
         target = edit_words.sites_in_words(self.arguments)
-        return edit_words.edit_in_words(self.arguments, edit_words.has_sides(pairs), target=target, times=times)
+        return edit_words.edit_in_words(self.arguments, edit_words.has_sides(pairs), target=target, times=scale)
 
     def _describe_procedure(self) -> str:
         arguments = self.arguments
@@ -48,22 +52,22 @@ class GenerateResult(WithShift):
             f"The model continued each text for up to {counted(arguments['max_tokens'], 'token')}, "
             f"{description.decoding_in_words(arguments)}."
         )
-        if not arguments["sites"]:
+        if not self._is_steered:
             return f"{written} Nothing was edited."
-        edit = self._edit()
-        return f"{written} It did so once as it is and once with an edit. {edit_words.edit_as_sentence(edit)}"
+        edit = edit_words.edit_as_sentence(self._edit_in_words())
+        return f"{written} It did so once as it is and once with an edit. {edit}"
 
     def _describe_statistics(self) -> str:
-        if not self.arguments["sites"]:
+        if not self._is_steered:
             return ""
         return (
             "The share of continuations that changed has a 95% Clopper-Pearson interval, with each group as one trial."
         )
 
     def _state_finding(self, row: pd.Series) -> str:
-        if not self.arguments["sites"]:
+        if not self._is_steered:
             return f"The model continued {counted(len(self.table), 'text')}, with no site steered."
-        edit = self._edit(row["scale"] if self._summary_keys else None)
+        edit = self._edit_in_words(row["scale"] if self._summary_keys else None)
         rows = self._rows_behind_finding()
         finding = f"{edit} changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
         if pd.notna(row["changed_low"]):
@@ -79,11 +83,11 @@ class GenerateResult(WithShift):
             shortened = f"…{prompt[-LONGEST_PROMPT:]}" if len(prompt) > LONGEST_PROMPT else prompt
             passages.append((name, shortened, theme.MUTED))
             passages.append(("unsteered", rows["unsteered"].iloc[0], "#222222"))
-            for row in rows.itertuples() if self.arguments["sites"] else ():
-                passages.append(
-                    (f"scale {number(row.scale)}" if self._summary_keys else "steered", row.steered, theme.COLOURS[0])
-                )
+            if self._is_steered:
+                for row in rows.itertuples():
+                    label = f"scale {number(row.scale)}" if self._summary_keys else "steered"
+                    passages.append((label, row.steered, theme.COLOURS[0]))
         if len(items) > MOST_SHOWN:
             passages.append(("", f"The table has {counted(len(items) - MOST_SHOWN, 'more item')}.", theme.MUTED))
-        title = "Continuations, without and with steering" if self.arguments["sites"] else "Continuations"
+        title = "Continuations, without and with steering" if self._is_steered else "Continuations"
         return with_passages(self._new_figure(title), passages)

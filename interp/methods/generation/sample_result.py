@@ -1,4 +1,7 @@
-"""Sampled next turns, and how much each prefers the prompt that it came from."""
+"""Next turns that were sampled from the two sides of dialogues.
+
+A turn's *advantage* is its log-probability per token after the side that it came from, minus that after the other.
+"""
 
 from dataclasses import replace
 
@@ -26,7 +29,7 @@ class SampleResult(Result):
     def to_pairs(
         self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object
     ) -> Pairs:
-        """Dialogue pairs with the responses sampled from `side` as their follow-ups, in their items' groups.
+        """Make dialogue pairs whose follow-ups are the responses sampled from `side`. They keep their items' groups.
 
         `top` keeps the responses of highest advantage, and only positive ones. That selects on the
         outcome, which inflates later effects. `per_item` keeps so many of each item: its best under
@@ -49,10 +52,10 @@ class SampleResult(Result):
         numbered = numbered_in(self.tables["items"])
         return Pairs(
             replace(
-                pair := items[row.id],
+                items[row.id],
                 id=f"{row.id}/{side}{row.draw}",
                 followup=row.response,
-                extra={**pair.extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
+                extra={**items[row.id].extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
                 where=f"response {row.draw} to {row.id}",
                 numbered=row.id in numbered,
             )

@@ -1,0 +1,57 @@
+"""The ways of finding a circuit. Each puts all members in an order, and a circuit is the first so many of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from interp.results.edit_words import effect_sign
+from interp.results.text import counted
+
+
+@dataclass(frozen=True)
+class ByScore:
+    """Order the members by the size of their effects, as integrated gradients estimate them."""
+
+    steps: int
+    circuit_in_words = "circuit"
+    order_in_words = "by estimated effect"
+
+    def in_words(self) -> str:
+        return f"integrated gradients in {counted(self.steps, 'step')}"
+
+    def signed_scores(self, ranked: pd.DataFrame, sign: int) -> pd.Series:
+        """Give each ranked member a score that is positive if it helps. A helpful effect has this `sign`."""
+        return ranked["estimated_effect"] * sign
+
+
+@dataclass(frozen=True)
+class ByLearning(ByScore):
+    """Start from those estimates, and train masks over the members."""
+
+    updates: int
+    circuit_in_words = "learned circuit"
+    order_in_words = "as learned"
+
+    def in_words(self) -> str:
+        return f"masks that were trained for {self.updates:,} updates, starting from {super().in_words()}"
+
+    def signed_scores(self, ranked: pd.DataFrame, sign: int) -> pd.Series:
+        # Learning gives only an order, so the score falls with the rank.
+        return pd.Series(1 - np.arange(len(ranked)) / len(ranked), ranked.index)
+
+
+def search_in(arguments: Mapping[str, Any]) -> ByScore:
+    """Give the search that a call of `circuit` asks for."""
+    if arguments["method"] == "learned":
+        return ByLearning(arguments["steps"], arguments["updates"])
+    return ByScore(arguments["steps"])
+
+
+def helpful_first(ranked: pd.DataFrame, arguments: Mapping[str, Any]) -> pd.DataFrame:
+    """Give the names of the members that `circuit` ranked, from the most helpful to the most harmful."""
+    scores = search_in(arguments).signed_scores(ranked, effect_sign(arguments))
+    order = scores.sort_values(ascending=False, kind="stable").index
+    return ranked.loc[order].drop(columns="estimated_effect").reset_index(drop=True)
