@@ -46,10 +46,9 @@ _NAMES = {
     "results.base": ["Result"],
     "results.combine": ["combine"],
     "results.compare": ["compare"],
-    "plots.export": ["save_figure"],
+    "results.export": ["save_figure", "to_latex", "to_markdown"],
     "results.opening": ["open_result"],
     "results.report": ["report"],
-    "results.text": ["to_latex", "to_markdown"],
     "stimuli.mining": ["controls", "mine"],
     "stimuli.pair_files": ["read_pairs", "read_prompts"],
     "stimuli.pairs": ["Pair", "Pairs"],
@@ -99,14 +98,14 @@ if TYPE_CHECKING:
     from interp.methods.subspaces.linear_probe import linear_probe as linear_probe
     from interp.methods.subspaces.subspace import subspace as subspace
     from interp.model import Model as Model
-    from interp.plots.export import save_figure as save_figure
     from interp.results.base import Result as Result
     from interp.results.combine import combine as combine
     from interp.results.compare import compare as compare
+    from interp.results.export import save_figure as save_figure
+    from interp.results.export import to_latex as to_latex
+    from interp.results.export import to_markdown as to_markdown
     from interp.results.opening import open_result as open_result
     from interp.results.report import report as report
-    from interp.results.text import to_latex as to_latex
-    from interp.results.text import to_markdown as to_markdown
     from interp.stimuli import datasets as datasets
     from interp.stimuli.mining import controls as controls
     from interp.stimuli.mining import mine as mine

@@ -2,13 +2,12 @@
 
 import textwrap
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import plotly.graph_objects as go
 
 from interp.plots import theme
-from interp.results.text import number
 
 # Characters in a line: what fits a column of a paper, and a page.
 NARROW, WIDE = 38, 90
@@ -17,14 +16,16 @@ LINE_PIXELS = 24
 SHADES = [[0, "#FFFFFF"], [1, theme.COLOURS[4]]]
 
 
-def shaded(figure: go.Figure, pieces: Sequence[str], values: np.ndarray, width: int) -> go.Figure:
+def shaded(
+    figure: go.Figure, pieces: Sequence[str], values: np.ndarray, width: int, as_text: Callable[[float], str]
+) -> go.Figure:
     boxes, line, x = [], 0, 0
     for piece, value in zip(pieces, values, strict=True):
         for word in (part for own in piece.split() for part in textwrap.wrap(own, width // 2)):
             size = 1 + sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in word)
             if x and x + size > width:
                 line, x = line + 1, 0
-            boxes.append((line, x, size, theme.literal(word), value, f"{theme.literal(piece[:60])}: {number(value)}"))
+            boxes.append((line, x, size, theme.literal(word), value, f"{theme.literal(piece[:60])}: {as_text(value)}"))
             x += size
     lines, starts, sizes, words, shown, hovers = zip(*boxes, strict=True)
     bar = {"title": {"text": "surprisal (bits)", "side": "right"}, "outlinewidth": 0, "thickness": 12}

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-from interp.results.text import number
-
 # Okabe and Ito's palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
-GREY, MUTED = "#999999", "#666666"
+GREY, MUTED, INK = "#999999", "#666666", "#222222"
 DIVERGING = "RdBu"
 SEQUENTIAL = "Blues"
 MOST_LARGE_LABELS, MOST_LABELS = 45, 110
@@ -35,7 +33,7 @@ _AXIS = {
 _BLANKS = {code: chr(0x2400 + code) for code in range(32)} | {ord("\n"): "↵", ord("\t"): "⇥"}
 TEMPLATE = go.layout.Template(
     layout={
-        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": "#222222"},
+        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
         "colorway": COLOURS,
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
@@ -113,10 +111,10 @@ def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: st
     figure.update_layout(coloraxis={"colorscale": DIVERGING, "cmid": 0, "colorbar": bar})
 
 
-def write_values(figure: go.Figure) -> go.Figure:
+def write_values(figure: go.Figure, as_text: Callable[[float], str]) -> go.Figure:
     """Print each cell's value in it."""
     for trace in figure.select_traces({"type": "heatmap"}):
-        words = [["" if np.isnan(value) else number(value) for value in line] for line in np.array(trace.z, float)]
+        words = [["" if np.isnan(value) else as_text(value) for value in line] for line in np.array(trace.z, float)]
         trace.update(text=words, texttemplate="%{text}")
     return figure
 

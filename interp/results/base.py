@@ -12,7 +12,7 @@ from functools import cached_property
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -30,6 +30,9 @@ from interp.results.text import compact, counted, interval
 from interp.stats.picking import Pick
 from interp.stats.statistics import means
 
+if TYPE_CHECKING:
+    from interp.results.compare import CompareResult
+
 By = str | Iterable[str] | None
 SHOWN_ROWS = 20
 FEATURES = "The features: their «strongest tokens» in these texts, and the tokens that they promote"
@@ -45,6 +48,8 @@ class Result(ABC):
 
     # Whether its numbers are tokens' log-probabilities, which a masked model does not really have.
     _scores_tokens = False
+    # The class that `compare` makes of two such results, if they can be compared.
+    comparison: "type[CompareResult] | None" = None
 
     def __init__(self, tables: Tables, meta: dict[str, Any], vectors: Arrays | None = None) -> None:
         self.tables = tables
@@ -222,6 +227,11 @@ class Result(ABC):
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
         """Give the further figures and tables that a report shows, by their titles."""
         return {FEATURES: self.tables["features"]} if "features" in self.tables else {}
+
+    @property
+    def measured_by(self) -> str:
+        """Results can be combined or compared only if these words are the same for them."""
+        return f"the metric {self.arguments.get('metric') or 'logp'}"
 
     def _ranking_value(self) -> tuple[str, pd.Series]:
         """Name the one value by which `combine` ranks this result among others, and give a row that has it."""

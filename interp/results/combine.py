@@ -1,11 +1,15 @@
-"""Results of one probe, from several models or files, as one table and one figure."""
+"""Results of one probe, from several models or files, as one table and one figure.
 
+Each of those results is a *part*. The finding ranks the parts by one value that they all have.
+"""
+
+import inspect
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property, wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -13,39 +17,34 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, require_choice
-from interp.methods.reading.collect_result import CollectResult
 from interp.plots import theme
-from interp.results import standings
 from interp.results.base import Result
 from interp.results.columns import Columns
-from interp.results.compare import measure_of
 from interp.results.opening import kind_of_saved, open_result
-from interp.results.saving import derived, is_same_call
-from interp.results.stacking import gathered, of_part, stacked
+from interp.results.saving import ROUNDING, derived, is_same_call
+from interp.results.stacking import Labels, gathered, of_part, stacked
 from interp.results.text import and_list, counted, interval, p_value
+from interp.stats import intervals
 from interp.stats.picking import LEVEL
 
-Part = tuple[dict[str, str], Result]
-# Of a table's largest value. Two runs of one call differ by less, also on different machines.
-ROUNDING = 1e-4
 MOST_LISTED = 12
 TEST = "Where the highest result has a test, its p was corrected for the number of results by Bonferroni's method."
-# What results have besides their table and summary. A combined one gives them side by side.
-FURTHER = (
-    "contrast",
-    "predictions",
-    "held_out",
-    "three_way",
-    "verification",
-    "edges",
-    "nodes",
-    "members",
-    "areas",
-    "words",
-    "tokens",
-    "features",
-    "icc",
-)
+
+
+class Part(NamedTuple):
+    labels: Labels
+    result: Result
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.labels.values())
+
+
+@runtime_checkable
+class HasVectors(Protocol):
+    """A result that gives a site's vectors, with a row for each row of its table."""
+
+    def __getitem__(self, site: object) -> np.ndarray: ...
 
 
 @checked()
@@ -56,35 +55,39 @@ def combine(
 
     `out` may hold an earlier combination, if each of its parts is among the new ones under the same name.
     """
-    parts: list[Part] = []
+    parts = []
     for name, result in results.items():
         result.require_rows()
-        inner = result._parts if isinstance(result, CombinedResult) else [({}, result)]
         if not by.strip() or by in result.table or by in result.default_summary:
             raise InputError(f'The results have a column "{by}" already. Give by= another name.')
-        parts += [({by: str(name)} | labels, own) for labels, own in inner]
+        parts += [Part({by: str(name)} | part.labels, part.result) for part in _parts_of(result)]
     if not parts:
         raise InputError('Give the results by their names, as in {"gpt2": first, "pythia": second}.')
-    for kinds, what in (
-        ({own.meta["probe"] for _, own in parts}, "of several probes"),
-        ({measure_of(own.meta) for _, own in parts}, "measured in several ways"),
-        ({" and ".join(labels) for labels, _ in parts}, "combined by different columns"),
-    ):
-        if len(kinds) > 1:
-            raise InputError(f"The results are {what}: {', '.join(sorted(kinds))}. Combine those of one kind.")
-    tables = gathered([(labels, part.tables) for labels, part in parts])
-    sources = {f"{number}: {_named(labels)}": own for number, (labels, own) in enumerate(parts)}
-    arguments = {"probe": parts[0][1].meta["probe"], "parts": [labels for labels, _ in parts]}
-    vectors = {f"{n}-{name}": array for n, (_, part) in enumerate(parts) for name, array in part.arrays.items()}
+    _require_one_kind({part.result.provenance.probe for part in parts}, "of several probes")
+    _require_one_kind({part.result.measured_by for part in parts}, "measured in several ways")
+    _require_one_kind({" and ".join(part.labels) for part in parts}, "combined by different columns")
+    tables = gathered([(part.labels, part.result.tables) for part in parts])
+    sources = {f"{number}: {part.name}": part.result for number, part in enumerate(parts)}
+    arguments = {"probe": parts[0].result.provenance.probe, "parts": [part.labels for part in parts]}
+    vectors = {f"{n}-{name}": array for n, part in enumerate(parts) for name, array in part.result.arrays.items()}
     return derived(CombinedResult, "combine", tables, sources, arguments, out, vectors, _lost_part)
+
+
+def _parts_of(result: Result) -> list[Part]:
+    return result._parts if isinstance(result, CombinedResult) else [Part({}, result)]
+
+
+def _require_one_kind(kinds: set[str], problem: str) -> None:
+    if len(kinds) > 1:
+        raise InputError(f"The results are {problem}: {', '.join(sorted(kinds))}. Combine those of one kind.")
 
 
 def _lost_part(folder: Path, new: "CombinedResult") -> str | None:
     """Name a part of the combination in `folder` that the new one does not have, under that name."""
-    for old_labels, old_part in cast(CombinedResult, open_result(folder))._parts:
-        namesakes = (part for labels, part in new._parts if old_labels.items() <= labels.items())
-        if not any(_holds_all_of(part, old_part) for part in namesakes):
-            return f'its part "{_named(old_labels)}", which is not among the new ones or has other values there'
+    for old in _parts_of(open_result(folder)):
+        namesakes = (part.result for part in new._parts if old.labels.items() <= part.labels.items())
+        if not any(_holds_all_of(result, old.result) for result in namesakes):
+            return f'its part "{old.name}", which is not among the new ones or has other values there'
     return None
 
 
@@ -97,26 +100,12 @@ def _holds_all_of(new: Result, old: Result) -> bool:
         return False
     # Hooks, and what a user's function reads, change the values without a trace in `meta`.
     names = [name for name in old.table.select_dtypes(float) if name in new.table and name != "noise_floor"]
-    before, now = (part.table[names].to_numpy(float, na_value=np.nan) for part in (old, new))
-    return np.allclose(now, before, rtol=0, atol=ROUNDING * np.nanmax(np.abs(before), initial=0), equal_nan=True)
-
-
-def _named(labels: Mapping[str, str]) -> str:
-    return ", ".join(labels.values())
+    before, after = (result.table[names].to_numpy(float, na_value=np.nan) for result in (old, new))
+    return np.allclose(after, before, rtol=0, atol=ROUNDING * np.nanmax(np.abs(before), initial=0), equal_nan=True)
 
 
 class CombinedResult(Result):
     """It keeps each result's own tables, and so says of each just what that would say alone."""
-
-    @cached_property
-    def _parts(self) -> list[Part]:
-        parts = []
-        for number, (labels, meta) in enumerate(
-            zip(self.arguments["parts"], self.meta["sources"].values(), strict=True)
-        ):
-            vectors = of_part(self.arrays, number)
-            parts.append((labels, kind_of_saved(meta)(of_part(self.tables, number), meta, vectors)))
-        return parts
 
     @checked()
     def part(self, name: str) -> Result:
@@ -124,155 +113,202 @@ class CombinedResult(Result):
 
         Where results were combined twice, a part's name has both labels, as in "gpt2, pairs.csv".
         """
-        parts = {_named(labels): part for labels, part in self._parts}
-        require_choice("part", name, parts)
-        return parts[name]
-
-    def __getitem__(self, site: object) -> np.ndarray:
-        """For results of `collect`: the site's vectors, with a row for each row of `table`."""
-        if self.arguments["probe"] != "collect":
-            raise InputError(f"Only results of collect have vectors by site. {self._by_part()}")
-        if not self.arrays:
-            raise InputError("This combination was saved without its parts' vectors. Combine the results again.")
-        blocks = [cast(CollectResult, part)[site] for _, part in self._parts]
-        if len({block.shape[1:] for block in blocks}) > 1:
-            raise InputError(f"The parts' vectors have different shapes, so they make no one array. {self._by_part()}")
-        return np.concatenate(blocks)
-
-    def _by_part(self) -> str:
-        return f'Take one of the results, as in .part("{_named(self._parts[0][0])}").'
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in FURTHER:
-            raise AttributeError(
-                f"A combined result has no attribute {name!r}. Use .part(name) for one of its results."
-            )
-        found = [(labels, getattr(own, name)) for labels, own in self._parts]
-        if not callable(found[0][1]):
-            return stacked(found)
-        return wraps(found[0][1])(
-            lambda *given, **named: stacked([(labels, own(*given, **named)) for labels, own in found])
-        )
-
-    @property
-    def question(self) -> str:
-        return self._parts[0][1].question
-
-    @property
-    def columns(self) -> Columns:
-        of_part = self._parts[0][1].columns
-        return replace(of_part, keys=(*self._summary_keys, *of_part.keys))
-
-    @property
-    def _summary_keys(self) -> list[str]:
-        return list(self._parts[0][0])
-
-    def _split_columns(self) -> list[str]:
-        shared = [set(own._split_columns()) for _, own in self._parts]
-        return [
-            *self._summary_keys,
-            *(name for name in self._parts[0][1]._split_columns() if all(name in own for own in shared)),
-        ]
-
-    def _summarise(self, by: list[str]) -> pd.DataFrame:
-        columns = [name for name in by if name not in self._summary_keys]
-        return stacked(
-            [(labels, own._summarise(columns) if columns else own.default_summary) for labels, own in self._parts]
-        )
-
-    @cached_property
-    def _headlines(self) -> tuple[str, pd.DataFrame]:
-        """The value that all the results state, and a row of it for each."""
-        names, rows = zip(*(own._ranking_value() for _, own in self._parts), strict=True)
-        shared = [name for name in (*names, *rows[0].index) if all(f"{name}_low" in row for row in rows)]
-        table = stacked([(labels, row.to_frame().T) for (labels, _), row in zip(self._parts, rows, strict=True)])
-        return (names[0] if len(set(names)) == 1 or not shared else shared[0]), table.infer_objects()
-
-    @cached_property
-    def _ranked(self) -> pd.Index:
-        """The results' numbers, the one with the highest value first."""
-        value, rows = self._headlines
-        return rows.sort_values(value, ascending=False, kind="stable").index
-
-    @cached_property
-    def _leads(self) -> list[int]:
-        """Find each result's own leading row in the summary."""
-        starts = [0, *pd.Series([len(own.default_summary) for _, own in self._parts]).cumsum()]
-        return [
-            start + own.default_summary.index.get_loc(own._leading_row.name)
-            for start, (_, own) in zip(starts, self._parts, strict=False)
-        ]
-
-    def _choose_leading_row(self) -> Hashable:
-        return self._leads[self._ranked[0]]
-
-    def _rows_for_display(self) -> pd.DataFrame:
-        columns = dict.fromkeys(
-            [*self._summary_keys, *(name for _, own in self._parts for name in own._rows_for_display())]
-        )
-        return self.default_summary.loc[[self._leads[number] for number in self._ranked], list(columns)]
-
-    def paragraph(self) -> str:
-        """Results that were made alike are described once, after each one's own model and items."""
-        settings = [
-            f"For {_named(labels)}: {' '.join(filter(None, part._describe_inputs()))}" for labels, part in self._parts
-        ]
-        methods: dict[str, list[str]] = {}
-        for labels, part in self._parts:
-            methods.setdefault(f"{part._describe_procedure()} {part._describe_statistics()}", []).append(_named(labels))
-        told = [f"For {and_list(names)}: {method}" for method, names in methods.items()]
-        count = counted(len(self._parts), "result")
-        return " ".join([f"This sets {count} of {self.arguments['probe']} side by side.", *settings, *told, TEST])
-
-    def _state_finding(self, row: pd.Series) -> str:
-        value, rows = self._headlines
-        entries = []
-        for number in self._ranked[:MOST_LISTED]:
-            labels, part = self._parts[number]
-            entries.append(f"{_named(labels)}, {interval(rows.loc[number], value, part._name_and_unit(value)[1])}")
-        if len(rows) > MOST_LISTED:
-            entries.append(f"and {len(rows) - MOST_LISTED} more")
-        name, _ = self._parts[0][1]._name_and_unit(value)
-        ranking = f"By {name}, the highest first: {'; '.join(entries)}."
-        if len(rows) > 1 and f"{value}_low" in rows:
-            first, second = (rows.loc[number] for number in self._ranked[:2])
-            if first[f"{value}_low"] <= second[f"{value}_high"]:
-                ranking += " The first two intervals overlap, so they do not settle which is higher."
-        return f"{ranking} {self._of_highest()}"
-
-    def _of_highest(self) -> str:
-        """Quote the highest result's own finding, unless that claims an effect which the picking can explain."""
-        labels, highest = self._parts[self._ranked[0]]
-        quoted = f"For {_named(labels)}: {highest.finding()}"
-        alone, allowed = standings.p_of_highest(highest, len(self._parts))
-        if len(self._parts) == 1 or pd.isna(allowed) or (alone >= LEVEL and "may be" in quoted):
-            return quoted
-        picked = f"picked as the highest of {len(self._parts)} results"
-        if allowed < LEVEL:
-            return f"{quoted} Allowing also for its being {picked}, {p_value(allowed)}."
-        return f'As "{_named(labels)}" was {picked}, its own value may be chance ({p_value(allowed)}).'
+        results = {part.name: part.result for part in self._parts}
+        require_choice("part", name, results)
+        return results[name]
 
     def items(self) -> pd.DataFrame:
         """The items of the result that comes first."""
-        labels, first = self._parts[self._ranked[0]]
-        return stacked([(labels, first.items())])
+        return stacked([(self._highest.labels, self._highest.result.items())])
+
+    def __getitem__(self, site: object) -> np.ndarray:
+        """For results of `collect`: the site's vectors, with a row for each row of `table`."""
+        remedy = f'Take one of the results, as in .part("{self._parts[0].name}").'
+        results = [part.result for part in self._parts if isinstance(part.result, HasVectors)]
+        if not results:
+            raise InputError(f"Only results of collect have vectors by site. {remedy}")
+        if not self.arrays:
+            raise InputError("This combination was saved without its parts' vectors. Combine the results again.")
+        blocks = [result[site] for result in results]
+        if len({block.shape[1:] for block in blocks}) > 1:
+            raise InputError(f"The parts' vectors have different shapes, so they make no one array. {remedy}")
+        return np.concatenate(blocks)
+
+    def __getattr__(self, name: str) -> Any:
+        """Any further table that the parts have, such as `words` or `contrast(...)`, is given for all of them."""
+        # Copying and pickling ask for underscored names before there are any parts.
+        if name.startswith("_") or not _gives_a_table(type(self._parts[0].result), name):
+            raise AttributeError(
+                f"A combined result has no attribute {name!r}. Use .part(name) for one of its results."
+            )
+        attributes = [(part.labels, getattr(part.result, name)) for part in self._parts]
+        if not callable(attributes[0][1]):
+            return stacked(attributes)
+
+        @wraps(attributes[0][1])
+        def of_every_part(*arguments: Any, **options: Any) -> pd.DataFrame:
+            return stacked([(labels, method(*arguments, **options)) for labels, method in attributes])
+
+        return of_every_part
+
+    @cached_property
+    def _parts(self) -> list[Part]:
+        parts = []
+        for number, meta in enumerate(self.meta["sources"].values()):
+            result = kind_of_saved(meta)(of_part(self.tables, number), meta, of_part(self.arrays, number))
+            parts.append(Part(self.arguments["parts"][number], result))
+        return parts
+
+    @property
+    def question(self) -> str:
+        return self._parts[0].result.question
+
+    @property
+    def columns(self) -> Columns:
+        of_a_part = self._parts[0].result.columns
+        return replace(of_a_part, keys=(*self._summary_keys, *of_a_part.keys))
+
+    def records(self) -> list[dict[str, Any]]:
+        """Give those of `items()`. Another part may have other texts under the same ids."""
+        return self._highest.result.records()
+
+    @property
+    def _summary_keys(self) -> list[str]:
+        return list(self._parts[0].labels)
+
+    def _split_columns(self) -> list[str]:
+        by_part = [part.result._split_columns() for part in self._parts]
+        return [*self._summary_keys, *(name for name in by_part[0] if all(name in names for names in by_part))]
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        by = [name for name in by if name not in self._summary_keys]
+        return stacked(
+            [(labels, result._summarise(by) if by else result.default_summary) for labels, result in self._parts]
+        )
+
+    @cached_property
+    def _standings(self) -> tuple[str, pd.DataFrame]:
+        """The value that the parts are ranked by, and for each part a row that has it."""
+        names, rows = zip(*(part.result._ranking_value() for part in self._parts), strict=True)
+        table = stacked([(part.labels, row.to_frame().T) for part, row in zip(self._parts, rows, strict=True)])
+        # Where the parts name different values, the first that has an interval in all of them is taken.
+        shared = [name for name in (*names, *rows[0].index) if all(f"{name}_low" in row for row in rows)]
+        value = shared[0] if shared and len(set(names)) > 1 else names[0]
+        return value, table.infer_objects()
+
+    @cached_property
+    def _ranking(self) -> pd.Index:
+        """The parts' numbers, the one with the highest value first."""
+        value, rows = self._standings
+        return rows.sort_values(value, ascending=False, kind="stable").index
+
+    @property
+    def _highest(self) -> Part:
+        return self._parts[self._ranking[0]]
+
+    def _leading_row_of(self, number: int) -> int:
+        """Find a part's leading row in the combined summary."""
+        result = self._parts[number].result
+        start = sum(len(part.result.default_summary) for part in self._parts[:number])
+        return start + result.default_summary.index.get_loc(result._leading_row.name)
+
+    def _choose_leading_row(self) -> Hashable:
+        return self._leading_row_of(self._ranking[0])
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        shown = (name for part in self._parts for name in part.result._rows_for_display())
+        columns = list(dict.fromkeys([*self._summary_keys, *shown]))
+        return self.default_summary.loc[[self._leading_row_of(number) for number in self._ranking], columns]
+
+    def paragraph(self) -> str:
+        """Results that were made alike are described once, after each one's own model and items."""
+        sentences = [f"This sets {counted(len(self._parts), 'result')} of {self.arguments['probe']} side by side."]
+        names_by_method: dict[str, list[str]] = {}
+        for part in self._parts:
+            sentences.append(f"For {part.name}: {' '.join(filter(None, part.result._describe_inputs()))}")
+            method = f"{part.result._describe_procedure()} {part.result._describe_statistics()}"
+            names_by_method.setdefault(method, []).append(part.name)
+        sentences += [f"For {and_list(names)}: {method}" for method, names in names_by_method.items()]
+        return " ".join([*sentences, TEST])
+
+    def _state_finding(self, row: pd.Series) -> str:
+        value, rows = self._standings
+        entries = []
+        for number in self._ranking[:MOST_LISTED]:
+            _, unit = self._parts[number].result._name_and_unit(value)
+            entries.append(f"{self._parts[number].name}, {interval(rows.loc[number], value, unit)}")
+        if len(rows) > MOST_LISTED:
+            entries.append(f"and {len(rows) - MOST_LISTED} more")
+        name, _ = self._parts[0].result._name_and_unit(value)
+        ranking = f"By {name}, the highest first: {'; '.join(entries)}."
+        if len(rows) > 1 and f"{value}_low" in rows:
+            first, second = (rows.loc[number] for number in self._ranking[:2])
+            if first[f"{value}_low"] <= second[f"{value}_high"]:
+                ranking += " The first two intervals overlap, so they do not settle which is higher."
+        return f"{ranking} {self._finding_of_highest()}"
+
+    def _finding_of_highest(self) -> str:
+        """Quote the highest part's own finding, unless that claims an effect which the picking can explain."""
+        finding = f"For {self._highest.name}: {self._highest.result.finding()}"
+        p_alone, p_as_highest = self._test_highest()
+        admits_chance = p_alone >= LEVEL and "may be" in finding
+        if len(self._parts) == 1 or pd.isna(p_as_highest) or admits_chance:
+            return finding
+        picked = f"picked as the highest of {len(self._parts)} results"
+        if p_as_highest < LEVEL:
+            return f"{finding} Allowing also for its being {picked}, {p_value(p_as_highest)}."
+        return f'As "{self._highest.name}" was {picked}, its own value may be chance ({p_value(p_as_highest)}).'
+
+    def _test_highest(self) -> tuple[float, float]:
+        """Give the p of the highest part's claim: alone, and as the highest. Both are NaN if it makes no claim.
+
+        Of five results of pure noise, the highest often looks convincing alone. So its p is multiplied by their number.
+        """
+        result, count = self._highest.result, len(self._parts)
+        p = result._test_of_finding.p
+        if pd.notna(p):
+            return p, min(p * count, 1.0)
+        claim, (_, row) = result._claim(), result._ranking_value()
+        if claim is None or pd.isna(row.get(f"{claim[0]}_low")):
+            return np.nan, np.nan
+        value, baseline = claim
+        groups = row.get("n", result.table["group"].nunique())
+        p = intervals.implied_p(row[value], row[f"{value}_low"], row[f"{value}_high"], baseline, groups)
+        # Picking the highest favours only values above the baseline, which half of the two-sided p stands for.
+        return p, min(p / 2 * count, 1.0) if row[value] > baseline else p
 
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
-        return {_named(labels): own.figure() for labels, own in self._parts[:MOST_LISTED]}
+        return {part.name: part.result.figure() for part in self._parts[:MOST_LISTED]}
 
     def _draw(self) -> go.Figure:
-        value, rows = self._headlines
-        figure = theme.panels(f"{self.arguments['probe']}: {value} by {' and '.join(self._summary_keys)}", [""])
-        if all(
-            own._summary_keys == ["site", "layer"] and own.default_summary["site"].nunique() == 1
-            for _, own in self._parts
-        ):
-            for index, (key, cells) in enumerate(self.default_summary.groupby(self._summary_keys, sort=False)):
-                theme.add_line(figure, cells, "layer", value, ", ".join(key), index, lead=self._leading_row)
+        value, rows = self._standings
+        summary, keys = self.default_summary, self._summary_keys
+        figure = theme.panels(f"{self.arguments['probe']}: {value} by {' and '.join(keys)}", [""])
+        if all(self._is_one_line_by_layer(part.result) for part in self._parts):
+            for index, (labels, line) in enumerate(summary.groupby(keys, sort=False)):
+                theme.add_line(figure, line, "layer", value, ", ".join(labels), index, lead=self._leading_row)
             return figure.update_xaxes(title="layer", zeroline=False).update_yaxes(title=value)
         rows = rows.reindex(columns=list(dict.fromkeys([*rows, f"{value}_low", f"{value}_high"])))
-        *outer, x = self._summary_keys
-        for index, (key, own) in enumerate(rows.groupby(outer, sort=False) if outer else [((), rows)]):
-            theme.add_points(figure, own, own[x], value, ", ".join(key), index, lead=rows.loc[self._ranked[0]])
-        varies = value in self.default_summary and self.default_summary[value].count() > len(self._parts)
-        return figure.update_xaxes(title=x).update_yaxes(title=value + ", in the leading row of each" * varies)
+        *outer_keys, x = keys
+        series = rows.groupby(outer_keys, sort=False) if outer_keys else [((), rows)]
+        for index, (labels, points) in enumerate(series):
+            theme.add_points(
+                figure, points, points[x], value, ", ".join(labels), index, lead=rows.loc[self._ranking[0]]
+            )
+        has_other_rows = value in summary and summary[value].count() > len(self._parts)
+        y_title = f"{value}, in the leading row of each" if has_other_rows else value
+        return figure.update_xaxes(title=x).update_yaxes(title=y_title)
+
+    @staticmethod
+    def _is_one_line_by_layer(result: Result) -> bool:
+        return result._summary_keys == ["site", "layer"] and result.default_summary["site"].nunique() == 1
+
+
+def _gives_a_table(kind: type[Result], name: str) -> bool:
+    """Whether a result class has a method or a property of that name whose annotation says that it gives a table."""
+    function = getattr(kind, name, None)
+    if isinstance(function, property):
+        function = function.fget
+    elif isinstance(function, cached_property):
+        function = function.func
+    return inspect.isfunction(function) and inspect.signature(function).return_annotation is pd.DataFrame

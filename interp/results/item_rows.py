@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.results.base import TEXTS, Result
-from interp.results.combine import CombinedResult
+from interp.results.base import Result
+from interp.results.marked import TEXTS
 from interp.stimuli.joins import with_every_join
 
 Record = dict[str, Any]
@@ -18,7 +18,7 @@ def item_rows(result: Result) -> list[Record]:
     shown = result.items()
     added = [column for column in shown if column not in ("id", *TEXTS)]
     values = {row["id"]: {column: row[column] for column in added} for row in shown.to_dict("records")}
-    records = _source_of_items(result).records()
+    records = result.records()
     if any("pieces" in record for record in records):
         rows = _rows_of_pieces(records, values)
     else:
@@ -27,14 +27,6 @@ def item_rows(result: Result) -> list[Record]:
         rows = with_every_join([_with_values(record, values.get(record["id"], {})) for record in records])
     columns = dict.fromkeys(column for row in rows for column in row)
     return [{column: row.get(column) for column in columns} for row in rows]
-
-
-def _source_of_items(result: Result) -> Result:
-    """A combined result shows the items of its first part. Another part may have other texts under the same ids."""
-    if isinstance(result, CombinedResult):
-        _labels, first = result._parts[result._ranked[0]]
-        return first
-    return result
 
 
 def _rows_of_pieces(records: Sequence[Record], values: Mapping[str, Record]) -> list[Record]:

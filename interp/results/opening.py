@@ -46,6 +46,8 @@ KINDS = {
 
 
 def kind_of_saved(meta: Mapping[str, Any]) -> type[Result]:
+    if meta["probe"] == "compare" and (comparison := kind_of_saved(meta["sources"]["first"]).comparison):
+        return comparison
     probe = "subspace" if "subspaces" in meta["arguments"] else meta["probe"]
     if probe not in KINDS:
         raise InputError(f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.')

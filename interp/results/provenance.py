@@ -36,6 +36,8 @@ class Provenance:
     # By site: a digest of the basis that its features are in, and the share of the variance that this explains.
     bases: dict[str, Any] = field(default_factory=dict)
     variance_explained: dict[str, float] = field(default_factory=dict)
+    # Digests of what may change without changing the numbers, such as the user's functions.
+    setting: dict[str, Any] = field(default_factory=dict)
 
     # The results that this one was worked out from, by name.
     sources: dict[str, "Provenance"] = field(default_factory=dict)

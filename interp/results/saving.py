@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.plots import theme
+from interp.plots.export import file_content
 from interp.results import arrays, files, folders, upgrade
 from interp.results.meta import describe, differences
 from interp.stimuli.atomic import writing_to
@@ -19,6 +19,8 @@ from interp.stimuli.atomic import writing_to
 if TYPE_CHECKING:
     from interp.results.base import Result
 
+# Two runs of one call differ by less than this share of the largest value, also on different machines.
+ROUNDING = 1e-4
 Kind = TypeVar("Kind", bound="Result")
 # Given a folder and the result that is to replace what it holds, it says what would be lost, if anything.
 Lost = Callable[[Path, Kind], str | None]
@@ -119,4 +121,4 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
 
 
 def _write_figure(path: Path, result: "Result") -> None:
-    path.write_text(result.figure().to_html(include_plotlyjs=True, config=theme.CONFIG), "utf-8")
+    path.write_bytes(file_content(result.figure(), ".html"))

@@ -1,22 +1,14 @@
-"""Tables and numbers as text for people: a terminal, Markdown or LaTeX."""
+"""Numbers, tokens and tables as text for people, and the sentences that cast doubt on a value."""
 
 import re
 from collections.abc import Sequence
 
 import pandas as pd
 
-from interp.arguments import checked
 from interp.errors import InputError
 from interp.stats.intervals import FEWEST_GROUPS
 from interp.stats.picking import LEVEL, Pick
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
-_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
-# A star that starts a row would join the line break before it, and pdfLaTeX has no letter for our arrow.
-_LATEX |= {"*": "{*}", "`": r"\textasciigrave{}", "↵": r"\ensuremath{\hookleftarrow}", "‖": r"\textbardbl{}"}
-# The first of two characters that LaTeX would merge into a dash, a quotation mark or the like.
-_LIGATURE = re.compile(r"([-',])(?=\1)")
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\v\f\x85\u2028\u2029]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -163,37 +155,3 @@ def cell_as_text(cell: object) -> str:
     if isinstance(cell, list) and any(isinstance(member, str | dict) for member in cell):
         return " ‖ ".join(str(turn.get("content", turn) if isinstance(turn, dict) else turn) for turn in cell)
     return str(cell)
-
-
-def _with_labels(table: pd.DataFrame) -> pd.DataFrame:
-    """An index that has a name, as after `groupby`, holds the rows' labels."""
-    named = [name for name in table.index.names if name is not None and name not in table]
-    return table.reset_index(named) if named else table
-
-
-def _rows(table: pd.DataFrame) -> list[list[str]]:
-    shown = compact(table)
-    return [list(shown.columns), *shown.to_numpy().tolist()]
-
-
-@checked()
-def to_markdown(table: pd.DataFrame) -> str:
-    """A summary as a Markdown table, each interval beside its mean."""
-    special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
-    header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(_with_labels(table)))
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-
-def _in_latex(text: str) -> str:
-    return _LIGATURE.sub(r"\1{}", text.translate(str.maketrans(_LATEX)))
-
-
-@checked()
-def to_latex(table: pd.DataFrame) -> str:
-    """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
-    table = _with_labels(table)
-    header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in _rows(table))
-    numeric = {one_line(str(name)) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}
-    columns = "".join("r" if name in numeric else "l" for name in compact(table[:0]))
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", ""])

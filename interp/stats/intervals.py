@@ -44,6 +44,18 @@ def of_mean(values: Groups, weights: Groups | None = None) -> tuple[float, float
     return mean - margin, mean + margin
 
 
+def implied_p(mean: float, low: float, high: float, baseline: float, groups: int) -> float:
+    """Give the two-sided p against `baseline` that an interval implies, if its nearer end is read as Student's."""
+    if mean == baseline:
+        return 1.0
+    margin = abs(mean - (low if mean > baseline else high))
+    if margin == 0:
+        return 0.0
+    freedom = max(groups - 1, 1)
+    standard_error = margin / stats.t.ppf(0.975, freedom)
+    return float(2 * stats.t.sf(abs(mean - baseline) / standard_error, freedom))
+
+
 def by_bootstrap(values: Groups, weights: Groups | None = None, seed: int = 0) -> tuple[float, float]:
     """The percentile interval of the mean, which is too narrow for few groups. It is here to reproduce others'."""
     if len(values) < 2:

@@ -1,6 +1,6 @@
 """The result of `score`: how much likelier the model finds the clean side, or the answer than the foil."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import pandas as pd
@@ -10,12 +10,21 @@ from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
+from interp.results.compare import CompareResult
 from interp.results.edit_words import SUMMED
 from interp.results.text import direction_of, doubt, interval
-from interp.stats.statistics import means
+from interp.stats.picking import Pick
+from interp.stats.statistics import bonferroni, means
 
 ADDED = ("accuracy", "margin", "gap", "logp")
 SUBJECTS = {"answer": "the answer", "followup": "the follow-up", "full": "the whole text"}
+# What two scores are compared by, from the most telling on. A span's name goes in the braces.
+MEASURES = {
+    "margin": "the answer's log-probability minus the foil's",
+    "delta_sum": "the log-probability of {}, clean minus corrupt",
+    "logp": "the log-probability of {}",
+    "delta": "the log-probability per token of {}, clean minus corrupt",
+}
 
 
 def main_span(table: pd.DataFrame) -> str:
@@ -42,8 +51,53 @@ def with_margins(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{name: new.where(is_main) for name, new in added.items() if new[is_main].notna().any()})
 
 
+class ScoreComparison(CompareResult):
+    """Its leading row is fixed beforehand: the most telling measure of the span that is predicted."""
+
+    probes = ("score",)
+    compared = Columns(keys=("span",), values=("delta", "delta_sum"))
+    harmless_arguments = ("surprisal",)
+
+    @classmethod
+    def side_by_side(
+        cls, first: Result, second: Result, tables: Sequence[pd.DataFrame], scale: list[str]
+    ) -> tuple[pd.DataFrame, list[str]]:
+        table, keys = super().side_by_side(first, second, tables, scale)
+        # Both sides of a pair share these spans, so their delta is always zero.
+        return table[~table["span"].isin(["context", "prefix"])].reset_index(drop=True), keys
+
+    @classmethod
+    def _values_by_measure(cls, table: pd.DataFrame, keys: list[str]) -> pd.Series:
+        """Add what a score's own finding is about, where that is not a difference of its two sides."""
+        rows = with_margins(table.dropna(subset="id"))
+        measure = "margin" if (rows["span"] == "foil").any() else "logp"
+        added = rows.set_index(["id", "span"]).filter([measure]).rename_axis(columns="measure").stack()
+        return pd.concat([super()._values_by_measure(table, keys), added.dropna().astype(float)])
+
+    def _corrected_p(self, summary: pd.DataFrame) -> pd.Series:
+        # The margin is one planned test, and not one of the many of the spans.
+        return summary["p"].groupby(summary["measure"].isin(["margin", "logp"])).transform(bonferroni)
+
+    def _choose_leading_row(self) -> Hashable:
+        rows = self.default_summary
+        if rows["span"].isin(SUBJECTS).any():
+            rows = rows[rows["span"] == main_span(rows)]
+        return rows["measure"].map(list(MEASURES).index).idxmin()
+
+    @cached_property
+    def _test_of_finding(self) -> Pick:
+        return Pick(float("nan"), 1)
+
+    def _subject(self, row: pd.Series) -> str:
+        return MEASURES[row["measure"]].format(SUBJECTS.get(row["span"], row["span"]))
+
+    def _opening(self, row: pd.Series) -> str:
+        return f"For {self._subject(row)}"
+
+
 class ScoreResult(Result):
     question = "Does the model notice the difference?"
+    comparison = ScoreComparison
     columns = Columns(
         keys=("span",), values=("delta", "delta_sum"), details=("logp_clean", "n_clean", "logp_corrupt", "n_corrupt")
     )

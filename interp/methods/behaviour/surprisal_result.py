@@ -167,7 +167,9 @@ class SurprisalResult(Result):
     def _draw_text(self, text: Passage, most: int, width: int) -> go.Figure:
         part = f", its first {most} pieces" if len(text.pieces) > most else ""
         figure = self._new_figure(f"Surprisal in text {text.id}{part}")
-        return shaded(figure, [piece.text for piece in text.pieces[:most]], self._surprisals[text.id][:most], width)
+        return shaded(
+            figure, [piece.text for piece in text.pieces[:most]], self._surprisals[text.id][:most], width, number
+        )
 
     @cached_property
     def _design(self) -> design.Headline | None:

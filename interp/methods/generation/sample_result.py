@@ -14,6 +14,7 @@ from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
+from interp.results.compare import CompareResult
 from interp.results.matching import numbered_in
 from interp.results.text import direction_of, doubt, interval
 from interp.stats.statistics import means
@@ -21,8 +22,18 @@ from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pairs
 
 
+class SampleComparison(CompareResult):
+    probes = ("sample",)
+    compared = Columns(keys=("side",), values=("advantage",))
+    harmless_arguments = ("max_draws",)
+
+    def _subject(self, row: pd.Series) -> str:
+        return f"the advantage of responses to the {row['side']} side"
+
+
 class SampleResult(Result):
     question = "Does the difference change what the model would say next?"
+    comparison = SampleComparison
     columns = Columns(keys=("side",), values=("advantage",), details=("draw", "response", "logp_own", "logp_other"))
 
     @checked()

@@ -88,3 +88,18 @@ def spoken(span: str, part: str) -> str:
         return SPOKEN[anchor]
     name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix", "answer") else span
     return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"
+
+
+def in_cells(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:
+    """Give the rows, and the columns that tell their cells apart.
+
+    Items of one shape share positions, and others anchors.
+    """
+    keys = ["site", "layer"]
+    if "span" in table and by_part:
+        keys += ["span", "part"]
+    elif "span" in table and are_alike(table):
+        table, keys = by_position(table), [*keys, "position"]
+    elif "span" in table:
+        table, keys = anchored(table), [*keys, "anchor", "span", "part"]
+    return table, [*keys, "unit"] if table["unit"].notna().any() else keys

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.methods.patching.comparisons import LocalizeComparison
 from interp.methods.patching.effect_result import effect_size
 from interp.methods.patching.with_features import WithFeatures
 from interp.plots import theme
@@ -259,6 +260,8 @@ def _in_order(site: str) -> list[int]:
 
 
 class LocalizeResult(HeldOutResult):
+    comparison = LocalizeComparison
+
     @property
     def ranking(self) -> pd.DataFrame:
         """List, for each `fold`, every site's `score` and `rank` on the items of the other folds."""

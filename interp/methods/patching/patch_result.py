@@ -6,6 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.methods.generation.with_shift import WithShift
+from interp.methods.patching.comparisons import EffectComparison
 from interp.methods.patching.effect_result import EffectResult
 from interp.plots import theme
 from interp.results import edit_words
@@ -15,6 +16,7 @@ from interp.results.text import number
 
 class PatchResult(EffectResult, WithShift):
     question = "What do these sites carry together?"
+    comparison = EffectComparison
     _candidate = "scale"
 
     @property

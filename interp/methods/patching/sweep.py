@@ -23,13 +23,14 @@ from interp.errors import InputError, require_choice, require_count
 from interp.jobs.job import Job, JobOptions, run_job
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
-from interp.methods.patching.anchors import BY_POSITION
+from interp.methods.patching.anchors import BY_POSITION, in_cells
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.feature_grid import make_grid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks, run_grid
 from interp.methods.patching.inactive import means_with_inactive
-from interp.methods.patching.sweep_result import SweepResult, by_size, in_cells
+from interp.methods.patching.sweep_panels import by_size
+from interp.methods.patching.sweep_result import SweepResult
 from interp.model import Model
 from interp.results.files import Tables
 from interp.stats.statistics import means

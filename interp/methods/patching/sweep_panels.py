@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -21,6 +22,11 @@ def is_thin(cells: pd.DataFrame) -> pd.Series:
     """Whether a cell has under half of the groups that the fullest has, or only one of several."""
     most = cells["n"].max()
     return (2 * cells["n"] < most) | ((cells["n"] == 1) & (most > 1))
+
+
+def by_size(cells: pd.DataFrame) -> pd.DataFrame:
+    """The largest effects first, whatever their sign. Cells that few of the items have come last."""
+    return cells.iloc[np.lexsort([-cells["effect"].abs(), is_thin(cells)])]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import plotly.graph_objects as go
 
 from interp.errors import InputError
 from interp.methods.patching import anchors
+from interp.methods.patching.comparisons import SweepComparison
 from interp.methods.patching.effect_result import EffectResult
 from interp.methods.patching.inactive import means_with_inactive, with_inactive
-from interp.methods.patching.sweep_panels import SweepPanels, is_thin
+from interp.methods.patching.sweep_panels import SweepPanels, by_size, is_thin
 from interp.results import edit_words
 from interp.results.base import merged_keys
 from interp.results.columns import Columns
@@ -28,26 +29,6 @@ PLACE = ["site", "layer", "position", "anchor", "span", "part", "unit"]
 RIVAL_SHARE = 0.99
 
 
-def in_cells(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:
-    """Give the rows, and the columns that tell their cells apart.
-
-    Items of one shape share positions, and others anchors.
-    """
-    keys = ["site", "layer"]
-    if "span" in table and by_part:
-        keys += ["span", "part"]
-    elif "span" in table and anchors.are_alike(table):
-        table, keys = anchors.by_position(table), [*keys, "position"]
-    elif "span" in table:
-        table, keys = anchors.anchored(table), [*keys, "anchor", "span", "part"]
-    return table, [*keys, "unit"] if table["unit"].notna().any() else keys
-
-
-def by_size(cells: pd.DataFrame) -> pd.DataFrame:
-    """The largest effects first, whatever their sign. Cells that few of the items have come last."""
-    return cells.iloc[np.lexsort([-cells["effect"].abs(), is_thin(cells)])]
-
-
 class SweepResult(EffectResult):
     """The effect of each cell of a sweep on each item.
 
@@ -55,6 +36,7 @@ class SweepResult(EffectResult):
     """
 
     question = "Where inside the model is the difference carried?"
+    comparison = SweepComparison
     _by_part = False
 
     @property
@@ -90,7 +72,7 @@ class SweepResult(EffectResult):
     @cached_property
     def _in_cells(self) -> tuple[pd.DataFrame, list[str]]:
         """For features, these rows lack the zeros of those that are inactive."""
-        return in_cells(self.table, self._by_part)
+        return anchors.in_cells(self.table, self._by_part)
 
     def _rows_of(self, cells: pd.DataFrame) -> pd.DataFrame:
         """Give every row behind these rows of the summary."""

@@ -13,6 +13,7 @@ from interp.errors import InputError
 from interp.methods.patching.localize_result import HeldOutResult
 from interp.plots import theme
 from interp.results.edit_words import effect_unit
+from interp.results.text import number
 from interp.stats.statistics import bonferroni, wilcoxon_p
 
 CELL = ["site", "k", "direction"]
@@ -76,7 +77,7 @@ class TransferResult(HeldOutResult):
                     grid.index.get_loc(self._leading_row["found_on"]),
                 )
                 theme.mark_cell(figure, x, y, **place)
-        return theme.write_values(figure)
+        return theme.write_values(figure, number)
 
 
 def _welch(first: pd.Series, second: pd.Series) -> dict[str, object]:

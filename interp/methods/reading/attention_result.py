@@ -42,7 +42,7 @@ class AttentionResult(Result):
 
     def _rows_behind_finding(self) -> pd.DataFrame:
         unit, key = self._leading_row[["unit", "other_key"]]
-        return self.table[(self.table[["query", "unit", "key"]] == (self._query, unit, key)).all(axis=1)]
+        return self.table[(self.table[["query", "unit", "key"]] == [self._query, unit, key]).all(axis=1)]
 
     def _describe_procedure(self) -> str:
         heads = and_list([f"head.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])

@@ -7,18 +7,33 @@ from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result
 from interp.results.columns import Columns
+from interp.results.compare import CompareResult
 from interp.results.text import counted, doubt_of_words, interval
 from interp.stats.judgements import agreement_by_item, correlations
 from interp.stats.statistics import means
 
 
+class RateComparison(CompareResult):
+    probes = ("rate",)
+    compared = Columns(values=("rating",))
+    _unit = "points"
+
+    def _subject(self, row: pd.Series) -> str:
+        return "the model's rating"
+
+
 class RateResult(Result):
     question = "How alike does the model say that two senses are?"
+    comparison = RateComparison
 
     @property
     def columns(self) -> Columns:
         of_method = ("mass_on_scale",) if self.arguments["method"] == "expectation" else ("reply", "prompt")
         return Columns(values=("rating",), details=("word", "human", "same", "status", *of_method))
+
+    @property
+    def measured_by(self) -> str:
+        return f"ratings from 1 to {self._top}"
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         rows = []

@@ -15,7 +15,7 @@ from interp.results import description
 from interp.results.base import Result, merged_keys, rows_of
 from interp.results.columns import Columns
 from interp.results.matching import require_matched
-from interp.results.text import and_list, counted, doubt_of_words, interval, one_line
+from interp.results.text import and_list, counted, doubt_of_words, interval, number, one_line
 from interp.stats.judgements import agreement_by_item, correlations
 from interp.stats.statistics import means, spearman, with_interval
 
@@ -129,7 +129,7 @@ class SimilarityResult(Result):
             theme.add_heatmap(figure, grid, "second sentence", "first sentence", "similarity", col=col)
         # Cosines and ratings have different ranges, so each panel has its own scale and prints its values.
         own_scale = {"coloraxis": None, "colorscale": theme.SEQUENTIAL, "showscale": False}
-        return theme.write_values(figure).update_traces(**own_scale).update_yaxes(title=None, col=2)
+        return theme.write_values(figure, number).update_traces(**own_scale).update_yaxes(title=None, col=2)
 
     def _one_cell(self, **cell: object) -> pd.DataFrame:
         self.require_rows()

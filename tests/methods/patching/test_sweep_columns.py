@@ -7,8 +7,9 @@ import torch
 
 import interp
 from interp.methods.patching import grid_stage
+from interp.methods.patching.anchors import in_cells
 from interp.methods.patching.inactive import with_inactive
-from interp.methods.patching.sweep_result import SweepResult, in_cells
+from interp.methods.patching.sweep_result import SweepResult
 from interp.stats.picking import largest_mean
 from tests import loops, tiny
 

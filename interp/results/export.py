@@ -1,0 +1,95 @@
+"""Figures and tables for a paper: a figure as a file, and a table as Markdown or LaTeX."""
+
+import re
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.arguments import checked
+from interp.errors import InputError, require_choice, require_count
+from interp.plots.export import FORMATS, WIDTH, file_content
+from interp.plots.layout import fitted, is_ours
+from interp.results.base import Result
+from interp.results.text import compact, one_line
+from interp.stimuli.atomic import write_file
+
+# In CSS pixels.
+SIZES = {"column": 317, "page": 662}
+MOST_PIXELS = 20_000
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+# A star that starts a row would join the line break before it, and pdfLaTeX has no letter for our arrow.
+_LATEX |= {"*": "{*}", "`": r"\textasciigrave{}", "↵": r"\ensuremath{\hookleftarrow}", "‖": r"\textbardbl{}"}
+# The first of two characters that LaTeX would merge into a dash, a quotation mark or the like.
+_LIGATURE = re.compile(r"([-',])(?=\1)")
+
+
+@checked()
+def save_figure(
+    figure_or_result: go.Figure | Result,
+    path: str | PathLike[str],
+    *,
+    width: int | None = None,
+    height: int | None = None,
+    size: str | None = None,
+) -> Path:
+    """Write a figure, or a result's figure, as .png, .svg, .pdf or .html.
+
+    Args:
+        width: in CSS pixels, as `height` is. One of our figures is laid out anew for it, with text of 7 points or more.
+        size: in place of a width, "column" (3.3 inches) or "page" (6.9 inches), for a paper in two columns.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    require_choice("figure format", suffix, FORMATS)
+    if size is not None:
+        require_choice("size", size, SIZES)
+        if width is not None:
+            raise InputError("size sets the width. Give one of them.")
+        width = SIZES[size]
+    dimensions = {name: pixels for name, pixels in (("width", width), ("height", height)) if pixels is not None}
+    for name, pixels in dimensions.items():
+        require_count(name, pixels, least=10, most=MOST_PIXELS)
+    figure = figure_or_result.figure() if isinstance(figure_or_result, Result) else go.Figure(figure_or_result)
+    # A page fits itself to its window, and a figure that the user hands in keeps the layout that they gave it.
+    is_picture_of_result = isinstance(figure_or_result, Result) and suffix != ".html"
+    if is_ours(figure) and (dimensions or is_picture_of_result):
+        figure = fitted(figure, width or figure.layout.width or WIDTH, height)
+    return write_file(path, file_content(figure.update_layout(dimensions), suffix))
+
+
+def _with_labels(table: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name, as after `groupby`, holds the rows' labels."""
+    named = [name for name in table.index.names if name is not None and name not in table]
+    return table.reset_index(named) if named else table
+
+
+def _rows(table: pd.DataFrame) -> list[list[str]]:
+    shown = compact(table)
+    return [list(shown.columns), *shown.to_numpy().tolist()]
+
+
+@checked()
+def to_markdown(table: pd.DataFrame) -> str:
+    """A summary as a Markdown table, each interval beside its mean."""
+    special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
+    header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(_with_labels(table)))
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def _in_latex(text: str) -> str:
+    return _LIGATURE.sub(r"\1{}", text.translate(str.maketrans(_LATEX)))
+
+
+@checked()
+def to_latex(table: pd.DataFrame) -> str:
+    """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
+    table = _with_labels(table)
+    header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in _rows(table))
+    numeric = {one_line(str(name)) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}
+    columns = "".join("r" if name in numeric else "l" for name in compact(table[:0]))
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", ""])
