@@ -19,7 +19,7 @@ def circuits(effects):
     effect = np.column_stack([np.zeros(GROUPS), effects, np.full(GROUPS, GAP)]).ravel()
     table = pd.DataFrame({"id": np.repeat(IDS, len(SIZES)), "edges": SIZES * GROUPS, "effect": effect})
     table = table.assign(metric_clean=GAP, metric_empty=0.0, metric_random=np.nan, kl=0.1, random_kl=np.nan)
-    options = {"edges": SIZES, "level": "edge", "method": "integrated"}
+    options = {"edges": SIZES, "level": "edge", "method": "integrated", "steps": 5}
     return result("circuit", table.assign(group=table["id"]), {"items": ITEMS}, **options)
 
 
