@@ -99,7 +99,7 @@ def linear_probe(random, groups, size=0.0, paired=False):
     folds, tables = classifying.stratified_folds(labels, owners.astype(str), 5, 0), []
     for layer in range(4):
         activations = shared + random.normal(size=shared.shape) + 2 * size * (layer == 2) * labels[:, None]
-        predicted = classifying.held_out_predictions(classifying.usual_estimator(), activations, labels, folds, 0)
+        predicted = classifying.held_out_predictions(classifying.default_classifier(), activations, labels, folds, 0)
         columns = {"id": owners.astype(str), "group": owners.astype(str), "label": labels.astype(str)}
         tables.append(pd.DataFrame(columns).assign(layer=layer, correct=1.0 * (predicted == labels)))
     table = pd.concat(tables, ignore_index=True).assign(site="resid_post", control_correct=0.5)

@@ -4,7 +4,6 @@ import pytest
 from scipy import stats
 
 import interp
-from interp.methods.patching.held_out import HeldOut
 from interp.methods.patching.localize import _rank
 from interp.methods.patching.patch_result import PatchResult
 from interp.stats.folds import stable_folds
@@ -59,10 +58,11 @@ def null_trial(random, groups=40, layers=30, k=3):
     group, layer = np.indices(values.shape).reshape(2, -1)
     swept = pd.DataFrame({"group": group, "site": "mlp_out", "layer": layer, "unit": pd.NA, "effect": values.ravel()})
     folds = {group: group % 2 for group in range(groups)}
-    ranked = HeldOut.ranks(_rank(swept.assign(metric_clean=1, metric_corrupt=0), folds, "effect", 1))
+    ranking = _rank(swept.assign(metric_clean=1, metric_corrupt=0), folds, "effect", 1)
+    orders = ranking.groupby("fold")["layer"].agg(list).to_dict()
     differences = []
     for group, own in enumerate(values):
-        order = [layer for layer, _ in ranked[folds[group], "mlp_out"]]
+        order = orders[folds[group]]
         differences.append(
             own[order[:k]].sum() - np.mean([own[random.choice(order[k:], k, replace=False)].sum() for _ in range(4)])
         )

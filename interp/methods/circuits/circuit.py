@@ -25,11 +25,11 @@ from interp.methods.circuits.members import Members
 from interp.methods.circuits.rewiring import edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.searches import helpful_first
 from interp.methods.circuits.stages import MOST_CONTROLS, checked_graph, curve
+from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_circuit
 from interp.methods.patching.estimators import MOST_STEPS
 from interp.methods.patching.gradients import require_gradient
-from interp.methods.patching.held_out import warn_of_twins
 from interp.methods.reading.patterns import pattern_rows
 from interp.model import Model
 from interp.results.files import Tables

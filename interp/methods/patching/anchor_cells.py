@@ -1,7 +1,12 @@
 """The further cells that a sweep of each token needs, so that an anchor's column equals the sweep at that anchor.
 
-Token by token, "Japan" is patched from the "Korea" of "South Korea". At "place:first" it is patched from "South". So
-that one token has two cells: its usual one, which also stands for "place:last", and one for "place:first".
+`anchors.py` says what an anchor is. Take a pair with the span "place":
+
+    clean    in South Korea
+    corrupt  in       Japan
+
+Token by token, "Japan" is patched from "Korea". But at="place:first" patches it from "South". So that token has two
+cells: its usual one, which also stands for "place:last", and an anchor cell for "place:first".
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,20 +20,20 @@ from interp.errors import InputError
 
 
 class AnchorCell(NamedTuple):
-    """A token, and those of its anchors that all give it other values than its usual cell has."""
+    """A token, and some of its anchors, which all give it the same values, unlike those of its usual cell."""
 
     position: int
     anchors: list[str]
 
 
 def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:
-    """Give the further cells by item id. An item that needs none is left out."""
+    """Give the anchor cells by item id. An item that needs none is left out."""
     if not isinstance(patching.replacement, FromRun | FromOthers):
         # A fixed edit is the same, whatever the token is called.
         return {}
     pools = _pools(items, patching.into) if isinstance(patching.replacement, FromOthers) else None
-    found = {item.id: _cells_of(patching, item, pools) for item in items}
-    return {name: cells for name, cells in found.items() if cells}
+    cells_by_id = {item.id: _cells_of(patching, item, pools) for item in items}
+    return {item_id: cells for item_id, cells in cells_by_id.items() if cells}
 
 
 def _cells_of(patching: Patching, item: Aligned, pools: Mapping[str, str] | None) -> list[AnchorCell]:
@@ -41,7 +46,7 @@ def _cells_of(patching: Patching, item: Aligned, pools: Mapping[str, str] | None
     for position, anchors in sorted(item.anchors(patching.into).items()):
         if position not in swept:
             continue
-        # Anchors with the same origin give the token the same values.
+        # The values that a token gets depend on its partner and on its pool. Together these are their origin.
         by_origin: dict[Hashable, list[str]] = {}
         for anchor in anchors:
             if pools is not None and anchor not in pools:
@@ -58,20 +63,20 @@ def _cells_of(patching: Patching, item: Aligned, pools: Mapping[str, str] | None
 
 
 def _pools(items: Sequence[Aligned], into: str) -> dict[str, str]:
-    """A mean or a resample draws on a token of every item. Give each anchor the first `at` that draws on the same.
+    """Name each anchor's pool: the tokens, one from every item, that a mean or a resample there draws on.
 
+    A pool is named "each" if the token-by-token sweep has it too, and otherwise after the first anchor that has it.
     An anchor that some item lacks is left out, as a sweep at it would be refused.
     """
     slots = [slots_of(item, "each") for item in items]
-    names = dict.fromkeys(anchor for anchors in items[0].anchors(into).values() for anchor in anchors)
     pools: dict[str, str] = {}
-    first_with: dict[tuple[int, ...], str] = {}
-    for anchor in names:
+    first_anchor_with: dict[tuple[int, ...], str] = {}
+    for anchor in dict.fromkeys(anchor for anchors in items[0].anchors(into).values() for anchor in anchors):
         try:
             nodes = tuple(node for item in items for node in item.partners(anchor, into).values())
         except InputError:
             continue
-        used = {item_slots.get(node) for item_slots, node in zip(slots, nodes, strict=True)}
-        is_one_slot = len(used) == 1 and None not in used
-        pools[anchor] = "each" if is_one_slot else first_with.setdefault(nodes, anchor)
+        anchor_slots = {item_slots.get(node) for item_slots, node in zip(slots, nodes, strict=True)}
+        is_one_slot = len(anchor_slots) == 1 and None not in anchor_slots
+        pools[anchor] = "each" if is_one_slot else first_anchor_with.setdefault(nodes, anchor)
     return pools

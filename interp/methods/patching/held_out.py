@@ -1,7 +1,9 @@
-"""Patching chosen sites on items that they were not chosen on, beside random sites of the same kind."""
+"""Patching the top k sites together on items that they were not ranked on, beside random sets of k other sites."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -10,117 +12,109 @@ import pandas as pd
 from interp.backend.bases import Basis
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, warn_about
+from interp.edits.alignment import Aligned
 from interp.edits.effects import measure_effects
 from interp.edits.metrics import read_nodes
 from interp.edits.options import At
-from interp.edits.patching import Patching
+from interp.edits.patching import Patching, Target
 from interp.engine.plan import stays_at_its_token
 from interp.engine.runner import Runner
 from interp.errors import warn
-from interp.methods.inputs import with_columns
+from interp.methods.inputs import pairs_of, with_columns
 from interp.seeds import stream
-from interp.stimuli.items import stimulus_key
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """`ranked[fold, site]` lists a kind's (layer, unit) from best to worst, by the items outside that fold."""
+class HeldOutPatch:
+    """Called on some items, it gives a row for each item, kind of site, k and direction."""
 
-    ranked: Mapping[tuple[int, str], Sequence[tuple[int, int | None]]]
-    folds: Mapping[str, int]
+    # For each fold, the sites from best to worst by the items outside that fold: `LocalizeResult.ranking`.
+    ranking: pd.DataFrame
+    fold_of: Mapping[str, int]
     ks: Sequence[int]
     at: At
     patching: Patching
     directions: Sequence[str]
+    # How many random sets each group gets.
     controls: int
     # By kind and layer, the basis whose features are the units.
-    bases: Mapping[tuple[str, int], Basis] = field(default_factory=dict)
+    bases: Mapping[tuple[str, int], Basis]
 
-    @staticmethod
-    def ranks(ranking: pd.DataFrame) -> dict[tuple[int, str], list[tuple[int, int | None]]]:
-        return {
-            key: [
-                (int(layer), None if pd.isna(unit) else int(unit))
-                for layer, unit in zip(rows["layer"], rows["unit"], strict=True)
-            ]
-            for key, rows in ranking.groupby(["fold", "site"], sort=False)
-        }
+    @cached_property
+    def _ranked(self) -> dict[tuple[int, str], list[tuple[int, int | None]]]:
+        """By fold and kind, each site's layer and unit, in the order of the ranking."""
+        ranked: dict[tuple[int, str], list[tuple[int, int | None]]] = {}
+        for fold, kind, layer, unit in self.ranking[["fold", "site", "layer", "unit"]].itertuples(index=False):
+            ranked.setdefault((fold, kind), []).append((int(layer), None if pd.isna(unit) else int(unit)))
+        return ranked
 
-    @property
-    def kinds(self) -> list[str]:
-        return list(dict.fromkeys(site for _, site in self.ranked))
+    @cached_property
+    def _kinds(self) -> list[str]:
+        return list(self.ranking["site"].unique())
 
     @property
     def cells_per_item(self) -> int:
-        return len(self.kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
+        return len(self._kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
 
-    def thinned(self) -> Self:
-        """A few of the same rows."""
+    def spot_check(self) -> Self:
+        """Give a copy that measures only a few of the same rows."""
         return replace(self, ks=self.ks[:1], directions=self.directions[:1])
 
-    def _sets(self, network: Network, item: Aligned, patching: Patching, kind: str, k: int) -> list[list[Site]]:
-        """The top k, and then the group's own random sets of as many others that can reach the metric."""
-        ranked = self.ranked[self.folds[item.pair.group], kind]
-        is_read = bool(set(patching.positions(item, self.at)) & set(read_nodes(item, patching.into)))
-        others = sorted(
-            place for place in ranked[k:] if is_read or not stays_at_its_token(kind, place[0], network.n_layers)
-        )
-        random = stream(patching.seed, "controls", item.pair.group, kind, k)
-        draws = [random.choice(len(others), k, replace=False) for _ in range(self.controls if len(others) >= k else 0)]
-        return [
-            [Site(kind, layer, unit, basis=self.bases.get((kind, layer))) for layer, unit in chosen]
-            for chosen in (ranked[:k], *([others[i] for i in d] for d in draws))
-        ]
-
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
-        frames = []
-        for direction in self.directions:
-            patching = replace(self.patching, direction=direction)
-            targets = patching.targets(
-                runner, items, {*self.kinds, *filter(None, (own.reads for own in self.bases.values()))}
-            )
-            rows, cells, counts, errors = [], [], list[int](), []
-            for index, target in enumerate(targets):
-                own = [
-                    self._sets(runner.network, target.item, patching, kind, k) for kind in self.kinds for k in self.ks
-                ]
-                cells.append([target.patched(sites, self.at) for sets in own for sites in sets])
-                counts += map(len, own)
-                errors.append([target.patched(left, self.at) for top, *_ in own if (left := patching.left_out(top))])
-                fold = self.folds[target.item.pair.group]
-                rows += [
-                    (
-                        index,
-                        top[0].name,
-                        len(top),
-                        direction,
-                        fold,
-                        [site.layer for site in top],
-                        [str(site) for site in top],
-                    )
-                    for top, *_ in own
-                ]
-            measured = measure_effects(runner, targets, cells)
-            firsts = np.cumsum([0, *counts[:-1]])
-            frame = pd.DataFrame(rows, columns=["index", "site", "k", "direction", "fold", "layers", "sites"])
-            frame = frame.join(measured.drop(columns="index").take(firsts).reset_index(drop=True))
-            if sum(map(len, errors)) == len(frame):
-                frame["error_effect"] = measure_effects(runner, targets, errors)["effect"]
-            effects = np.split(measured["effect"].to_numpy(), firsts[1:])
-            frames.append(frame.assign(random_effect=[own[1:].mean() if len(own) > 1 else np.nan for own in effects]))
-        return {"table": with_columns(pd.concat(frames, ignore_index=True), [item.pair for item in items])}
+        wanted = {*self._kinds, *(basis.reads for basis in self.bases.values() if basis.reads)}
+        tables = [
+            self._effects(runner, replace(self.patching, direction=direction).targets(runner, items, wanted))
+            for direction in self.directions
+        ]
+        return {"table": with_columns(pd.concat(tables, ignore_index=True), pairs_of(items))}
+
+    def _effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
+        patching = targets[0].patching
+        rows, cells, set_counts, error_cells = [], [], [], []
+        for index, target in enumerate(targets):
+            fold, item_cells, item_error_cells = self.fold_of[target.item.pair.group], [], []
+            for kind, k in product(self._kinds, self.ks):
+                top, *random_sets = self._site_sets(runner.network, target, kind, k)
+                item_cells += [target.patched(sites, self.at) for sites in (top, *random_sets)]
+                set_counts.append(1 + len(random_sets))
+                if errors := patching.left_out(top):
+                    item_error_cells.append(target.patched(errors, self.at))
+                layers, names = [site.layer for site in top], [str(site) for site in top]
+                rows.append((index, kind, len(top), patching.direction, fold, layers, names))
+            cells.append(item_cells)
+            error_cells.append(item_error_cells)
+        measured = measure_effects(runner, targets, cells)
+        # Each row of the table has a run of rows in `measured`: that of its top sites, and then the random sets'.
+        top_rows = np.cumsum([0, *set_counts[:-1]])
+        table = pd.DataFrame(rows, columns=["index", "site", "k", "direction", "fold", "layers", "sites"])
+        table = table.join(measured.drop(columns="index").take(top_rows).reset_index(drop=True))
+        if sum(map(len, error_cells)) == len(table):
+            table["error_effect"] = measure_effects(runner, targets, error_cells)["effect"]
+        runs = np.split(measured["effect"].to_numpy(), top_rows[1:])
+        return table.assign(random_effect=[effects[1:].mean() if len(effects) > 1 else np.nan for effects in runs])
+
+    def _site_sets(self, network: Network, target: Target, kind: str, k: int) -> list[list[Site]]:
+        """Give the top k sites, and then the group's random sets of k others that can reach the metric."""
+        item, patching = target.item, target.patching
+        ranked = self._ranked[self.fold_of[item.pair.group], kind]
+        edits_a_read_token = not set(patching.positions(item, self.at)).isdisjoint(read_nodes(item, patching.into))
+        others = sorted(
+            (layer, unit)
+            for layer, unit in ranked[k:]
+            if edits_a_read_token or not stays_at_its_token(kind, layer, network.n_layers)
+        )
+        sets = [ranked[:k]]
+        if len(others) >= k:
+            random = stream(patching.seed, "controls", item.pair.group, kind, k)
+            for _ in range(self.controls):
+                sets.append([others[index] for index in random.choice(len(others), k, replace=False)])
+        return [
+            [Site(kind, layer, unit, basis=self.bases.get((kind, layer))) for layer, unit in chosen] for chosen in sets
+        ]
 
 
 def warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
-    if controls and len(missing := table[table["random_effect"].isna()]):
+    missing = table[table["random_effect"].isna()]
+    if controls and not missing.empty:
         site, k = missing.iloc[0][["site", "k"]]
         warn(f"Fewer than {k} other {site} sites can reach the metric, so random_effect is null for k = {k}.")
-
-
-def warn_of_twins(items: Sequence[Aligned], folds: Mapping[str, int]) -> None:
-    firsts: dict[str, int] = {}
-    twins = [
-        i for i in items if firsts.setdefault(stimulus_key(i.pair.record()), folds[i.pair.group]) != folds[i.pair.group]
-    ]
-    warn_about(twins, "the same texts are in another fold too, so they are not held out. Give such rows one group.")

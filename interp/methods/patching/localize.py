@@ -19,13 +19,14 @@ from interp.edits.source import Source
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.feature_grid import make_grid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import patching_chunks, run_grid
-from interp.methods.patching.held_out import HeldOut, warn_of_missing_controls, warn_of_twins
+from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.inactive import with_inactive
 from interp.methods.patching.localize_result import LocalizeResult
 from interp.model import Model
@@ -109,9 +110,9 @@ def localize(
             swept = swept if basis is None else with_inactive(swept)
             ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
         _require_effects(ranking, min(ks), max(ks))
-        held_out = HeldOut(HeldOut.ranks(ranking), fold_of, ks, grid.at, ready.patching, directions, controls, bases)
+        held_out = HeldOutPatch(ranking, fold_of, ks, grid.at, ready.patching, directions, controls, bases)
         chunks = patching_chunks(items, lambda item: held_out.cells_per_item)
-        tables = job.map("table", held_out, chunks, check=held_out.thinned())
+        tables = job.map("table", held_out, chunks, check=held_out.spot_check())
         top = ranking[ranking["rank"] <= max(ks)].itertuples() if bases else ()
         chosen = [Site(row.site, row.layer, row.unit, basis=bases[row.site, row.layer]) for row in top]
         tables |= described(runner, texts_of(items), chosen)

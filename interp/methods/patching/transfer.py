@@ -19,12 +19,12 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.held_out import HeldOut, warn_of_missing_controls
+from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.localize_result import LocalizeResult
-from interp.methods.patching.seen_items import folds_seen
 from interp.methods.patching.transfer_result import TransferResult
 from interp.methods.subspaces.stages import transfer_subspaces
 from interp.methods.subspaces.subspace_result import SubspaceResult
@@ -109,8 +109,8 @@ def _of_sites(
         for number, (name, items) in enumerate(sets.items()):
             ready = patching.prepared(runner, items, sites, at)
             sources = {
-                source: HeldOut(
-                    HeldOut.ranks(result.ranking),
+                source: HeldOutPatch(
+                    result.ranking,
                     folds[source, name],
                     settings["k"],
                     at,
@@ -123,7 +123,7 @@ def _of_sites(
             }
             task = partial(_try, sources=sources, name=name)
             chunks = patching_chunks(items, lambda item: per_item)
-            check = partial(task, sources={source: own.thinned() for source, own in sources.items()})
+            check = partial(task, sources={source: own.spot_check() for source, own in sources.items()})
             tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total), check)["table"])
         targets = pd.concat(
             [item_table(pairs_of(items)).assign(tried_on=name) for name, items in sets.items()], ignore_index=True
@@ -185,10 +185,10 @@ def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, Pa
 def _folds(source: LocalizeResult, items: Sequence[Aligned]) -> dict[str, int]:
     arguments = source.meta["arguments"]
     new = {item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"]) for item in items}
-    return folds_seen(source, items, new)
+    return folds_in_source(source, items, new)
 
 
-def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOut], name: str) -> Tables:
+def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOutPatch], name: str) -> Tables:
     tables = []
     for source, held_out in sources.items():
         table = held_out(runner, items)["table"]

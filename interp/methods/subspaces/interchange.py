@@ -1,9 +1,19 @@
-"""Interchanges in a few directions of a site: fitting them, and measuring them beside their controls."""
+"""Interchanges in a subspace: fitting the subspace, and measuring its effect beside its controls.
 
+An interchange patches a site from the clean run into the corrupt run, but only along the rows of an orthonormal basis:
+
+    patched = corrupt + (clean - corrupt) @ basis.T @ basis
+
+The control task is the same pair with unrelated tokens as its answer and foil. A subspace that can be trained to
+bring those about as well shows the power of the training, and not what the model represents.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,216 +29,230 @@ from interp.edits.patching import Patching, Target, wanted_for
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import Cells, Edit, Metric
 from interp.engine.runner import Runner
+from interp.methods.inputs import pairs_of, with_columns
+from interp.methods.subspaces.fittings import Fitting
+from interp.methods.subspaces.subspace_result import basis_name
+from interp.results.files import Tables
 from interp.seeds import stream
 
-METHODS = ("das", "mean", "probe", "pca")
 Directions = Float[Tensor, "rank width"]
-# The loss is looked at after so many steps, in whole epochs. It has settled once it falls by less than this share of
-# its fall so far.
-ROUND, SETTLED, MOST_STEPS = 10, 0.02, 400
+CLEAN_INTO_CORRUPT = Patching("sufficiency")
+# The subspace, the whole site, a random subspace and the control task.
+CELLS_PER_SITE = 4
+# Training goes in rounds of whole epochs, of at least `ROUND_STEPS` steps. A loss has settled once a round lowers it by
+# less than `SETTLED_SHARE` of its whole fall so far.
+ROUND_STEPS, SETTLED_SHARE, MOST_TRAINING_STEPS = 10, 0.02, 400
+
+
+class _Addition(NamedTuple):
+    """Values to add to one site of the corrupt run."""
+
+    site: Site
+    nodes: list[int]
+    values: Float[Tensor, "node width"]
+
+    def within(self, basis: Directions) -> "_Addition":
+        basis = basis.to(self.values.device)
+        return self._replace(values=self.values @ basis.T @ basis)
 
 
 @dataclass(frozen=True)
 class Interchanges:
-    """Clean into corrupt at each of `sites`, which have their positions, one site at a time."""
+    """Interchanges of one `rank` at each of the `sites` by itself. Every site has its own positions."""
 
     sites: Sequence[Site]
-    patching: Patching
     rank: int
     seed: int
 
+    def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
+        CLEAN_INTO_CORRUPT.check(runner, items, self.sites, "last")
+
     def targets(self, runner: Runner, items: Sequence[Aligned]) -> list[Target]:
-        return self.patching.targets(runner, items, wanted_for(self.sites))
+        return CLEAN_INTO_CORRUPT.targets(runner, items, wanted_for(self.sites))
 
-    def differences(self, target: Target, site: Site) -> tuple[list[int], Float[Tensor, "node width"]]:
-        """The nodes that are patched, and clean minus corrupt there."""
-        swap = target.swap(site, "last")
-        return swap.nodes, (swap.values.float() - swap.current(target.base).float()).flatten(1)
-
-    def of_control(self, runner: Runner, target: Target) -> Target:
-        """The same pair, with each token that is scored replaced by an unrelated one, always the same."""
-        unrelated = _unrelated(runner.tokenizer, self.seed)
+    def control_task(self, runner: Runner, target: Target) -> Target:
+        """Give the same pair, with each scored token replaced by an unrelated one, which is always the same."""
+        unrelated = _shuffled_vocabulary(runner.tokenizer, self.seed)
         metrics = {
-            side: replace(own, tokens=[unrelated[token % len(unrelated)] for token in own.tokens])
-            for side, own in target.metrics.items()
+            side: replace(metric, tokens=[unrelated[token % len(unrelated)] for token in metric.tokens])
+            for side, metric in target.metrics.items()
         }
         return replace(target, metrics=metrics)
 
-    def random(self, width: int, *name: object) -> Directions:
-        rows = stream(self.seed, "subspace", *name).normal(size=(self.rank, width))
+    def random_basis(self, width: int, *stream_name: object) -> Directions:
+        rows = stream(self.seed, "subspace", *stream_name).normal(size=(self.rank, width))
         return _orthonormal(torch.from_numpy(rows).float())
 
-    def measured(
-        self, runner: Runner, items: Sequence[Aligned], bases: Sequence[Mapping[Site, Sequence[Directions]]]
-    ) -> pd.DataFrame:
-        """`bases` has, for each item and site, the basis that was fitted and that of the control task."""
+    def held_out_effects(
+        self, runner: Runner, items: Sequence[Aligned], bases: Mapping[str, np.ndarray], fold_of: Mapping[str, int]
+    ) -> Tables:
+        """Measure each item with the bases that were fitted without its fold, or with no fold those fitted on all."""
         targets = self.targets(runner, items)
-        cells, controls = [], []
-        for target, own in zip(targets, bases, strict=True):
-            control, tried, controlled = self.of_control(runner, target), [], []
+        controls = [self.control_task(runner, target) for target in targets]
+        folds = [fold_of.get(item.pair.group) for item in items]
+        cells, control_cells = [], []
+        for target, control, fold in zip(targets, controls, folds, strict=True):
+            item_cells, item_control_cells = [], []
             for site in self.sites:
-                nodes, change = self.differences(target, site)
-                random = self.random(change.shape[1], target.item.pair.group, str(site))
-                fitted, for_control, chance = (
-                    _within(change, basis.to(change.device)) for basis in (*own[site], random)
-                )
-                tried.append(_adding(target, [(site, nodes, part) for part in (fitted, change, chance)]))
-                controlled.append(_adding(control, [(site, nodes, for_control)]))
-            cells.append(tried)
-            controls.append((control, controlled))
-        found = measure_effects(runner, targets, cells)
-        table = found[::3].reset_index(drop=True)
-        table["whole_effect"], table["random_effect"] = (found["effect"][start::3].to_numpy() for start in (1, 2))
-        table["control_effect"] = measure_effects(runner, *zip(*controls, strict=True))["effect"]
+                whole = _clean_minus_corrupt(target, site)
+                fitted = whole.within(torch.tensor(bases[basis_name(site, fold)]))
+                random = whole.within(self.random_basis(whole.values.shape[1], target.item.pair.group, str(site)))
+                # No control is fitted on all the items, so an item with no fold gets that of the first fold.
+                for_control = whole.within(torch.tensor(bases[basis_name(site, fold or 0, control=True)]))
+                item_cells.append(_cells_adding(target, [fitted, whole, random]))
+                item_control_cells.append(_cells_adding(control, [for_control]))
+            cells.append(item_cells)
+            control_cells.append(item_control_cells)
+        effects = measure_effects(runner, targets, cells)
+        table = effects[::3].reset_index(drop=True)
+        table["whole_effect"] = effects["effect"].to_numpy()[1::3]
+        table["random_effect"] = effects["effect"].to_numpy()[2::3]
+        table["control_effect"] = measure_effects(runner, controls, control_cells)["effect"]
         has_foil = np.array([bool(item.pair.foils) for item in items])[table["index"]]
         table["flipped"] = (table["metric_patched"] > 0).astype(float).where(has_foil)
-        labels = pd.DataFrame(
-            [(site.name, site.layer, str(site.at)) for site in self.sites] * len(items), columns=["site", "layer", "at"]
-        )
-        return pd.concat([labels, table], axis=1)
+        rows = [(site.name, site.layer, str(site.at), fold) for fold in folds for site in self.sites]
+        labels = pd.DataFrame(rows, columns=["site", "layer", "at", "fold"]).astype({"fold": "Int64"})
+        return {"table": with_columns(pd.concat([labels, table], axis=1), pairs_of(items))}
 
 
 @cache
-def _unrelated(tokenizer: Tokenizer, seed: int) -> list[int]:
+def _shuffled_vocabulary(tokenizer: Tokenizer, seed: int) -> list[int]:
     return stream(seed, "control").permutation(tokenizer.ordinary_ids).tolist()
 
 
 def _orthonormal(rows: Directions) -> Directions:
+    """Make the rows orthonormal, in order, without turning any of them round."""
     q, r = torch.linalg.qr(rows.T)
     return (q * torch.where(r.diagonal() < 0, -1, 1)).T
 
 
-def _within(change: Float[Tensor, "node width"], basis: Directions) -> Float[Tensor, "node width"]:
-    return change @ basis.T @ basis
+def _clean_minus_corrupt(target: Target, site: Site) -> _Addition:
+    swap = target.swap(site, "last")
+    return _Addition(site, swap.nodes, (swap.values.float() - swap.current(target.base).float()).flatten(1))
 
 
-def _adding(target: Target, additions: Sequence[tuple[Site, list[int], Tensor]], metric: Metric | None = None) -> Cells:
-    """A cell for each addition. Those of one site and layer are one edit."""
-    places: dict[tuple[str, int], list[int]] = {}
-    for cell, (site, _, _) in enumerate(additions):
-        places.setdefault((site.name, site.layer), []).append(cell)
+def _cells_adding(target: Target, additions: Sequence[_Addition], metric: Metric | None = None) -> Cells:
+    """Make a cell for each addition. The additions to one site and layer go to the engine as one edit."""
+    cells_by_location: dict[tuple[str, int], list[int]] = {}
+    for cell, addition in enumerate(additions):
+        cells_by_location.setdefault((addition.site.name, addition.site.layer), []).append(cell)
     edits = []
-    for place, cells in places.items():
-        nodes, values = (own for own in zip(*(additions[cell][1:] for cell in cells), strict=True))
-        rows = torch.cat(values).view(-1, *target.base[place].shape[1:])
-        owners, where = np.repeat(cells, list(map(len, nodes))), np.concatenate(nodes).astype(int)
-        edits.append(Edit(*place, rows, owners, where, np.arange(len(rows)), add=True))
+    for location, cells in cells_by_location.items():
+        values = torch.cat([additions[cell].values for cell in cells]).view(-1, *target.base[location].shape[1:])
+        nodes = np.concatenate([additions[cell].nodes for cell in cells]).astype(int)
+        cell_of_row = np.repeat(cells, [len(additions[cell].nodes) for cell in cells])
+        edits.append(Edit(*location, values, cell_of_row, nodes, np.arange(len(values)), add=True))
     return Cells(target.base, metric or target.metrics["corrupt"], edits, len(additions))
 
 
+class _BasisKey(NamedTuple):
+    site: Site
+    is_control: bool
+
+
 @dataclass(frozen=True)
-class Fitting:
-    """`flipped` are the ids of the pairs whose clean side is of the second class."""
+class Fitter:
+    """Fits the bases of some interchanges. The last three fields matter only to a fitting that is trained."""
 
     interchanges: Interchanges
-    method: str
-    flipped: frozenset[str]
+    fitting: Fitting
+    # The ids of the pairs whose clean side is of the second class.
+    reversed_ids: frozenset[str]
     epochs: int | None
     batch_size: int
     learning_rate: float
 
-    def bases(
-        self, runner: Runner, items: Sequence[Aligned], name: str, controlled: bool
-    ) -> dict[Site, list[Directions]]:
-        """For each site the basis, and if it is `controlled` that of the control task."""
-        found = {site: self._from_activations(site, sides, name) for site, sides in self._sides(runner, items).items()}
-        if self.method != "das":
-            # These never see the answers, so the control task gives the same basis.
-            return {site: [basis] * (1 + controlled) for site, basis in found.items()}
-        return self._trained(runner, items, found, name, controlled)
+    def fit(self, runner: Runner, items: Sequence[Aligned], fold: int | None) -> dict[str, np.ndarray]:
+        """Give the bases by their names. With a `fold`, which the items must not be in, there are controls too."""
+        bases = {}
+        for site, classes in self._class_activations(runner, items).items():
+            # These directions never depend on the answers, so the control task has the same.
+            bases[_BasisKey(site, False)] = basis = self._from_activations(site, classes, fold)
+            if fold is not None:
+                bases[_BasisKey(site, True)] = basis
+        if self.fitting.is_trained:
+            bases = self._train(runner, items, bases, fold)
+        return {basis_name(key.site, fold, key.is_control): basis.numpy() for key, basis in bases.items()}
 
-    def _sides(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "2 row width"]]:
-        """The activations of the first class and of the second."""
-        rows: dict[Site, list[Tensor]] = {site: [] for site in self.interchanges.sites}
-        for target in (own for some in a_few_at_a_time(items) for own in self.interchanges.targets(runner, some)):
-            for site, own in rows.items():
-                swap = target.swap(site, "last")
-                both = torch.stack([swap.values, swap.current(target.base)]).flatten(2).float().cpu()
-                own.append(both.flip(0) if target.item.id in self.flipped else both)
-        return {site: torch.cat(own, dim=1) for site, own in rows.items()}
+    def _class_activations(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "2 row width"]]:
+        by_site: dict[Site, list[Tensor]] = {site: [] for site in self.interchanges.sites}
+        for batch in a_few_at_a_time(items):
+            for target in self.interchanges.targets(runner, batch):
+                for site, activations in by_site.items():
+                    swap = target.swap(site, "last")
+                    sides = torch.stack([swap.values, swap.current(target.base)]).flatten(2).float().cpu()
+                    activations.append(sides.flip(0) if target.item.id in self.reversed_ids else sides)
+        return {site: torch.cat(activations, dim=1) for site, activations in by_site.items()}
 
-    def _from_activations(self, site: Site, sides: Float[Tensor, "2 row width"], name: str) -> Directions:
+    def _from_activations(self, site: Site, classes: Float[Tensor, "2 row width"], fold: int | None) -> Directions:
         """Where the activations give fewer directions than the rank, random ones make up the rest."""
-        changes = sides[0] - sides[1]
-        if not changes.any():
-            found = changes[:0]
-        elif self.method == "mean":
-            found = changes.mean(0, keepdim=True)
-        elif self.method == "probe":
-            from sklearn.linear_model import LogisticRegression
-
-            # Centred and scaled as a whole, so that the weights keep the site's own geometry.
-            x = sides.flatten(0, 1).double()
-            x = (x - x.mean(0)) / (x - x.mean(0)).square().mean().sqrt()
-            found = torch.from_numpy(
-                LogisticRegression(max_iter=2000).fit(x.numpy(), np.repeat([1, 0], len(changes))).coef_
-            ).float()
-        else:
-            _, sizes, directions = torch.linalg.svd(changes, full_matrices=False)
-            found = directions[sizes > 1e-5 * sizes[0]]
-            found = found * torch.where(found @ changes.sum(0) < 0, -1, 1)[:, None]
-        spare = self.interchanges.random(changes.shape[1], name, str(site))
-        return _orthonormal(torch.cat([found[found.any(1)], spare])[: self.interchanges.rank])
-
-    def _batches(self, items: Sequence[Aligned], name: str) -> Iterator[list[Aligned]]:
-        random = stream(self.interchanges.seed, "batches", name)
-        while True:
-            for batch in np.array_split(random.permutation(len(items)), -(-len(items) // self.batch_size)):
-                yield [items[index] for index in batch]
+        random = self.interchanges.random_basis(classes.shape[2], str(fold), str(site))
+        if torch.equal(classes[0], classes[1]):
+            return _orthonormal(random)
+        directions = self.fitting.find_directions(classes)
+        return _orthonormal(torch.cat([directions[directions.any(1)], random])[: self.interchanges.rank])
 
     @torch.enable_grad()
-    def _trained(
-        self, runner: Runner, items: Sequence[Aligned], starts: Mapping[Site, Directions], name: str, controlled: bool
-    ) -> dict[Site, list[Directions]]:
-        """Every site and task descends side by side, from the differences' top components, until its loss settles."""
-        tasks = range(1 + controlled)
-        weights = {(site, task): start.clone().requires_grad_() for site, start in starts.items() for task in tasks}
-        optimiser, batches = torch.optim.Adam(weights.values(), self.learning_rate), self._batches(items, name)
-        epoch = -(-len(items) // self.batch_size)
-        steps = epoch * (self.epochs or -(-ROUND // epoch))
-        going, losses = dict(weights), {key: list[float]() for key in weights}
-        for _ in range(1 if self.epochs else max(MOST_STEPS // steps, 3)):
-            seen = []
-            for batch in islice(batches, steps):
+    def _train(
+        self, runner: Runner, items: Sequence[Aligned], starts: Mapping[_BasisKey, Directions], fold: int | None
+    ) -> dict[_BasisKey, Directions]:
+        """Train all the bases side by side, each for the given epochs or else until its own loss settles."""
+        weights = {key: start.clone().requires_grad_() for key, start in starts.items()}
+        optimiser = torch.optim.Adam(weights.values(), self.learning_rate)
+        batches = self._endless_batches(items, fold)
+        steps_per_epoch = math.ceil(len(items) / self.batch_size)
+        steps_per_round = steps_per_epoch * (self.epochs or math.ceil(ROUND_STEPS / steps_per_epoch))
+        rounds = 1 if self.epochs else max(MOST_TRAINING_STEPS // steps_per_round, 3)
+        unsettled = dict(weights)
+        # For each basis, its very first loss and then the mean loss of each round.
+        histories: dict[_BasisKey, list[float]] = {}
+        for _ in range(rounds):
+            losses = []
+            for batch in islice(batches, steps_per_round):
                 optimiser.zero_grad()
-                seen.append(self._step(runner, batch, going))
+                losses.append(self._backpropagate(runner, batch, unsettled))
                 optimiser.step()
-            for key, (first, *_), mean in zip(list(going), np.transpose(seen), np.mean(seen, axis=0), strict=True):
-                earlier = losses[key] = losses[key] or [first]
-                if len(earlier) > 1 and earlier[-1] - mean <= SETTLED * abs(earlier[0] - mean):
-                    del going[key]
-                earlier.append(mean)
-            if not going:
+            for key, first, mean in zip(list(unsettled), losses[0], np.mean(losses, axis=0), strict=True):
+                history = histories.setdefault(key, [first])
+                if len(history) > 1 and history[-1] - mean <= SETTLED_SHARE * abs(history[0] - mean):
+                    del unsettled[key]
+                history.append(mean)
+            if not unsettled:
                 break
-        return {site: [_orthonormal(weights[site, task].detach()) for task in tasks] for site in starts}
+        return {key: _orthonormal(weight.detach()) for key, weight in weights.items()}
 
-    def _step(self, runner: Runner, batch: Sequence[Aligned], weights: Mapping[tuple[Site, int], Tensor]) -> np.ndarray:
+    def _endless_batches(self, items: Sequence[Aligned], fold: int | None) -> Iterator[list[Aligned]]:
+        random = stream(self.interchanges.seed, "batches", str(fold))
+        while True:
+            for batch in np.array_split(random.permutation(len(items)), math.ceil(len(items) / self.batch_size)):
+                yield [items[index] for index in batch]
+
+    def _backpropagate(
+        self, runner: Runner, batch: Sequence[Aligned], weights: Mapping[_BasisKey, Tensor]
+    ) -> Float[np.ndarray, " basis"]:
         """Give the weights their gradients, and return each one's mean loss."""
-        bases = {key: _orthonormal(own).to(runner.network.device) for key, own in weights.items()}
-        groups, leaves, made, owners = [], [], [], []
+        bases = {key: _orthonormal(weight).to(runner.network.device) for key, weight in weights.items()}
+        numbers = {key: number for number, key in enumerate(bases)}
+        groups, basis_of_cell, additions, leaves = [], [], [], []
         for target in self.interchanges.targets(runner, batch):
-            changes = {site: self.interchanges.differences(target, site) for site in {site for site, _ in bases}}
-            for task, own in enumerate((target, self.interchanges.of_control(runner, target))):
-                if keys := [(number, key) for number, key in enumerate(bases) if key[1] == task]:
-                    additions = [
-                        (site, changes[site][0], _within(changes[site][1], bases[site, task])) for _, (site, _) in keys
-                    ]
-                    group = _adding(own, additions, _loss(own))
-                    # The model's backward passes go a batch at a time, as far as these.
-                    cut = [replace(edit, values=edit.values.detach().requires_grad_()) for edit in group.edits]
-                    groups.append(replace(group, edits=cut))
-                    leaves.append([edit.values for edit in cut])
-                    made += [edit.values for edit in group.edits]
-                    owners += [number for number, _ in keys]
-        losses = runner.backpropagate(groups, leaves)
-        ends = [
-            (value, leaf.grad / len(batch))
-            for value, leaf in zip(made, (leaf for own in leaves for leaf in own), strict=True)
-            if leaf.grad is not None
-        ]
-        if ends:
-            torch.autograd.backward([value for value, _ in ends], [gradient for _, gradient in ends])
-        return np.bincount(owners, losses) / len(batch)
+            differences = {site: _clean_minus_corrupt(target, site) for site in {key.site for key in bases}}
+            for is_control, task in ((False, target), (True, self.interchanges.control_task(runner, target))):
+                keys = [key for key in bases if key.is_control == is_control]
+                if not keys:
+                    continue
+                group = _cells_adding(task, [differences[key.site].within(bases[key]) for key in keys], _loss(task))
+                # The engine goes backwards once for each of its batches, which would free the graph that leads to the
+                # weights. So it gets detached copies of the additions, whose gradients are passed on afterwards.
+                detached = [replace(edit, values=edit.values.detach().requires_grad_()) for edit in group.edits]
+                groups.append(replace(group, edits=detached))
+                basis_of_cell += [numbers[key] for key in keys]
+                additions += [edit.values for edit in group.edits]
+                leaves += [edit.values for edit in detached]
+        losses = runner.backpropagate(groups, [[edit.values for edit in group.edits] for group in groups])
+        reached = [addition for addition, leaf in zip(additions, leaves, strict=True) if leaf.grad is not None]
+        if reached:
+            torch.autograd.backward(reached, [leaf.grad / len(batch) for leaf in leaves if leaf.grad is not None])
+        return np.bincount(basis_of_cell, losses) / len(batch)
 
 
 def _loss(target: Target) -> Metric:

@@ -16,9 +16,9 @@ from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PairSource, as_items, column_of, with_columns
 from interp.methods.marking import mark_read
-from interp.methods.patching.held_out import warn_of_twins
 from interp.methods.reading.activations import ActivationReader
 from interp.methods.subspaces import classifying
 from interp.methods.subspaces.linear_probe_result import ProbeResult
@@ -52,7 +52,7 @@ def linear_probe(
         folds: by default 5, or as many as there are groups.
     """
     runner, pairs = runner_of(model, masked=True), as_items(items)
-    estimator = classifying.usual_estimator() if estimator is None else estimator
+    estimator = classifying.default_classifier() if estimator is None else estimator
     if isinstance(estimator, type) or not hasattr(estimator, "__sklearn_tags__") or not is_classifier(estimator):
         raise InputError("estimator must be a classifier of scikit-learn, such as RidgeClassifier().")
     if label is None:
@@ -80,7 +80,7 @@ def linear_probe(
             vectors.append(job.arrays or {})
         if job.finished:
             return job.finished
-        control, frames, job.arrays = classifying.shuffled(labels, groups, fold_of, seed), [], (bases := {})
+        control, frames, job.arrays = classifying.shuffle_labels(labels, groups, fold_of, seed), [], (bases := {})
         for site in readings[0].sites:
             x = np.concatenate([own[str(site)] for own in vectors]).reshape(len(labels), -1)
             predicted, guessed = (
@@ -98,7 +98,7 @@ def linear_probe(
                     correct=1.0 * (predicted == labels), control_correct=1.0 * (guessed == control)
                 )
             )
-            if (basis := classifying.directions_of(classifying.fitted(estimator, x, labels, seed), x)) is not None:
+            if (basis := classifying.directions_read(classifying.fit_copy(estimator, x, labels, seed), x)) is not None:
                 bases[str(site)] = basis.astype(np.float32)
         table = (
             pd.concat(frames)

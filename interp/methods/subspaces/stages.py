@@ -4,50 +4,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 
-from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.options import MetricChoice
-from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, JobOptions, run_job
-from interp.methods.inputs import PairSource, as_pairs, pairs_of, records, with_columns
+from interp.methods.holding_out import folds_in_source
+from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.seen_items import folds_seen
-from interp.methods.subspaces.interchange import Interchanges
-from interp.methods.subspaces.subspace_result import SubspaceResult, basis_name
+from interp.methods.subspaces.interchange import CLEAN_INTO_CORRUPT, Interchanges
+from interp.methods.subspaces.subspace_result import SubspaceResult
 from interp.results.arrays import in_memory
 from interp.results.files import Tables
 from interp.results.meta import digest, item_table
-
-
-def held_out_effects(
-    runner: Runner,
-    items: Sequence[Aligned],
-    interchanges: Interchanges,
-    bases: Mapping[str, np.ndarray],
-    folds: Mapping[str, int],
-    **labels: str,
-) -> Tables:
-    """Each item with the bases that were fitted without its group's fold. A group that has none gets those of all."""
-
-    def fitted(site: Site, fold: int | None) -> list[torch.Tensor]:
-        # No control is fitted on all the items, so a new group gets that of the first fold.
-        names = basis_name(site, fold), basis_name(site, fold or 0, control=True)
-        return [torch.tensor(bases[name]) for name in names]
-
-    own = [folds.get(item.pair.group) for item in items]
-    table = interchanges.measured(
-        runner, items, [{site: fitted(site, fold) for site in interchanges.sites} for fold in own]
-    )
-    table.insert(3, "fold", pd.array(own, dtype="Int64").take(table["index"].to_numpy()))
-    return {"table": with_columns(pd.concat([pd.DataFrame(labels, table.index), table], axis=1), pairs_of(items))}
 
 
 def transfer_subspaces(
@@ -72,15 +45,15 @@ def transfer_subspaces(
             raise InputError(
                 f'The subspaces of "{source}" are directions in {result.meta["model"]}, which is another model.'
             )
-        interchanges = Interchanges(sites, Patching("sufficiency"), arguments["rank"], arguments["seed"])
+        interchanges = Interchanges(sites, arguments["rank"], arguments["seed"])
         for name, items in sets.items():
-            interchanges.patching.check(runner, items, sites, "last")
+            interchanges.check(runner, items)
             settings: dict[str, Any] = {
                 "interchanges": interchanges,
                 "bases": bases,
-                "folds": folds_seen(result, items, {}),
+                "fold_of": folds_in_source(result, items, {}),
             }
-            tasks[name].append(partial(held_out_effects, **settings, found_on=source, tried_on=name))
+            tasks[name].append(partial(_tried, **settings, found_on=source, tried_on=name))
     cells = 4 * sum(len(result.meta["arguments"]["sites"]) for result in found.values())
     total = sum(map(len, sets.values()))
 
@@ -111,7 +84,7 @@ def transfer_subspaces(
         },
     }
     listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
-    shown = mark_edit(runner, next(iter(sets.values()))[0], interchanges.patching, sites, "last")
+    shown = mark_edit(runner, next(iter(sets.values()))[0], CLEAN_INTO_CORRUPT, sites, "last")
     return run_job(
         SubspaceResult, "transfer", runner, listing, arguments, cells * total, work, options, ["targets"], shown=shown
     )
@@ -119,3 +92,12 @@ def transfer_subspaces(
 
 def _each(runner: Runner, items: Sequence[Aligned], tasks: Sequence[Any]) -> Tables:
     return {"table": pd.concat([task(runner, items)["table"] for task in tasks], ignore_index=True)}
+
+
+def _tried(
+    runner: Runner, items: Sequence[Aligned], interchanges: Interchanges, found_on: str, tried_on: str, **settings: Any
+) -> Tables:
+    table = interchanges.held_out_effects(runner, items, **settings)["table"]
+    table.insert(1, "found_on", found_on)
+    table.insert(2, "tried_on", tried_on)
+    return {"table": table}

@@ -13,18 +13,17 @@ from interp.arguments import Idle, checked, listed, only_with
 from interp.backend.sites import as_at
 from interp.edits.alignment import Aligned
 from interp.edits.options import At
-from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.job import Job, JobOptions, run_job
+from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PairSource, column_of, pairs_of, prepare
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.held_out import warn_of_twins
-from interp.methods.subspaces.interchange import METHODS, Fitting, Interchanges
-from interp.methods.subspaces.stages import held_out_effects
-from interp.methods.subspaces.subspace_result import SubspaceResult, basis_name
+from interp.methods.subspaces.fittings import FITTINGS
+from interp.methods.subspaces.interchange import CLEAN_INTO_CORRUPT, Fitter, Interchanges
+from interp.methods.subspaces.subspace_result import SubspaceResult
 from interp.model import Model
 from interp.results import arrays
 from interp.results.files import ARRAYS, Tables
@@ -70,7 +69,7 @@ def subspace(
     runner, items = prepare(model, pairs)
     ats = listed("at", list(map(as_at, listed("at", at))))
     chosen = [replace(site, at=own) for own in ats for site in sites_in_layers(runner, sites, layers)]
-    require_choice("method", method, METHODS)
+    require_choice("method", method, FITTINGS)
     require_count(
         "rank",
         rank,
@@ -83,11 +82,13 @@ def subspace(
         raise InputError('A subspace needs a site of fixed size, and places such as at=["subject:last", "last"].')
     if not 0 < learning_rate <= 1:
         raise InputError(f"learning_rate must be above 0 and at most 1, not {learning_rate}.")
-    interchanges = Interchanges(chosen, Patching("sufficiency"), rank, seed)
-    interchanges.patching.check(runner, items, chosen, "last")
+    interchanges = Interchanges(chosen, rank, seed)
+    interchanges.check(runner, items)
     fold_of = stable_folds((item.pair.group for item in items), folds, seed)
     warn_of_twins(items, fold_of)
-    fitting = Fitting(interchanges, method, _of_second_class(items, label, method), epochs, batch_size, learning_rate)
+    fitting = Fitter(
+        interchanges, FITTINGS[method], _of_second_class(items, label, method), epochs, batch_size, learning_rate
+    )
 
     def work(job: Job) -> Tables:
         if not job.finished:
@@ -107,13 +108,13 @@ def subspace(
                 partial(_baselines, fitting=fitting, items=items),
             )
         job.arrays = arrays.in_memory(job.arrays or {})
-        task = partial(held_out_effects, interchanges=interchanges, bases=job.arrays, folds=fold_of)
+        task = partial(interchanges.held_out_effects, bases=job.arrays, fold_of=fold_of)
         return job.map("table", task, patching_chunks(items, lambda item: 4 * len(chosen)))
 
     arguments = {"sites": chosen, "method": method, "rank": rank, "label": label, "folds": folds, "seed": seed}
     arguments |= {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     cells = 4 * len(items) * len(chosen)
-    shown = mark_edit(runner, items[0], interchanges.patching, chosen, "last")
+    shown = mark_edit(runner, items[0], CLEAN_INTO_CORRUPT, chosen, "last")
     return run_job(
         SubspaceResult, "subspace", runner, pairs_of(items), arguments, cells, work, job, [ARRAYS], shown=shown
     )
@@ -136,18 +137,17 @@ def _of_second_class(items: Sequence[Aligned], label: str | None, method: str) -
     return frozenset(item.id for item, value in zip(items, values, strict=True) if value != classes[0])
 
 
-def _baselines(runner: Runner, folds: Sequence[int | None], fitting: Fitting, items: Sequence[Aligned]) -> Tables:
+def _baselines(runner: Runner, folds: Sequence[int | None], fitting: Fitter, items: Sequence[Aligned]) -> Tables:
     """A folder is checked by these, as training again would take as long as the job."""
     cells = [cell for target in fitting.interchanges.targets(runner, items[:2]) for cell in target.baselines()]
     return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
 
 
 def _fit(
-    runner: Runner, folds: Sequence[int | None], fitting: Fitting, items: Sequence[Aligned], fold_of: Mapping[str, int]
+    runner: Runner, folds: Sequence[int | None], fitting: Fitter, items: Sequence[Aligned], fold_of: Mapping[str, int]
 ) -> Tables:
     found: dict[str, np.ndarray] = {}
     for fold in folds:
         train = [item for item in items if fold_of[item.pair.group] != fold]
-        for site, bases in fitting.bases(runner, train or items, str(fold), controlled=fold is not None).items():
-            found |= {basis_name(site, fold, bool(task)): basis.numpy() for task, basis in enumerate(bases)}
+        found |= fitting.fit(runner, train or items, fold)
     return _baselines(runner, folds, fitting, items) | {ARRAYS: arrays.packed(found)}
