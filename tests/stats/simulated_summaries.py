@@ -15,7 +15,8 @@ MEAN = 0.7
 
 
 def result(probe, table, tables=(), facts=(), **arguments):
-    meta = {"probe": probe, "complete": True, "arguments": {"seed": 0, "metric": None} | arguments, **dict(facts)}
+    meta = {"probe": probe, "complete": True, "items": 0, **dict(facts)}
+    meta["arguments"] = {"seed": 0, "metric": None} | arguments
     return kind_of_saved(meta)({"table": table, **dict(tables)}, meta)
 
 
