@@ -10,22 +10,32 @@ from dataclasses import dataclass
 from functools import wraps
 from itertools import islice
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from interp.errors import ArgumentError, InputError, warn
+from interp.errors import ArgumentError, InputError, require_choice, require_count, warn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_VALUES = 1_000_000
 # No common file system takes longer ones.
 LONGEST_PATH, LONGEST_NAME = 4096, 255
-WORDS = {int: "a whole number", float: "a finite number", str: "a text", bool: "True or False", type(None): "None"}
+TYPE_WORDS: dict[Any, str] = {
+    int: "a whole number",
+    float: "a finite number",
+    str: "a text",
+    bool: "True or False",
+    type(None): "None",
+    os.PathLike: "a path",
+}
 
 
 @dataclass(frozen=True)
 class Idle:
-    """When an argument does nothing, given all of a call's arguments by name, and why.
+    """Says when an argument does nothing in a call, so that passing it gets a warning.
 
-    Passing it then warns, unless it has its default value or, where that is given, the `harmless` one.
+    Attributes:
+        when: gets all of the call's arguments by name, and says whether this one does nothing.
+        reason: ends the warning.
+        harmless: the value that gets no warning. By default it is the argument's default.
     """
 
     when: Callable[[Mapping[str, Any]], object]
@@ -33,41 +43,65 @@ class Idle:
     harmless: object = inspect.Parameter.empty
 
 
-def only_with(name: str, value: str, harmless: object = inspect.Parameter.empty) -> Idle:
-    return Idle(
-        lambda call: not isinstance(call[name], str) or call[name] != value,
-        f'it is only for {name}="{value}"',
-        harmless,
-    )
+def only_with(name: str, value: str) -> Idle:
+    """An argument does nothing unless the argument `name` has this value."""
+    return Idle(lambda call: not isinstance(call[name], str) or call[name] != value, f'it is only for {name}="{value}"')
+
+
+@dataclass(frozen=True)
+class Option:
+    """What is known of an argument besides its type. It is written as `Annotated[int, Option("…", least=1)]`.
+
+    Attributes:
+        help: whole sentences, for `help()` and for the command's `--help`.
+        least: the smallest whole number that is allowed. Of a list, each number is checked.
+        most: the largest.
+        idle: when the argument does nothing.
+        flag: how the command spells it, where that is not `--its-name`. Several spellings are set apart by spaces.
+        recorded: whether its value is saved in `meta["arguments"]`.
+    """
+
+    help: str
+    least: int | None = None
+    most: int = 2**62
+    idle: Idle | None = None
+    flag: str | None = None
+    recorded: bool = True
+
+
+def split_annotation(annotation: Any) -> tuple[Any, Option]:
+    """Take `Annotated[int, Option(...)]` apart. Of several options, the last one counts."""
+    if get_origin(annotation) is Annotated:
+        hint, *_, option = get_args(annotation)
+        return hint, option
+    return annotation, Option("")
 
 
 def checked(**idle: Idle) -> Callable[[Function], Function]:
-    """Refuse arguments that do not fit their annotations, and warn of those that are `idle` in a call."""
+    """Make a function refuse arguments that do not fit their annotations, and warn of those that are `idle`."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        hints, takes_any_name = _hints(signature)
+        annotations = _annotations(signature)
         defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+        rules = {name: option.idle for name, (_, option) in annotations.items() if option.idle} | idle
 
         @wraps(function)
         def call(*positional: Any, **named: Any) -> Any:
-            values = [_plain(value, hints.get(name)) for name, value in zip(defaults, positional, strict=False)]
-            values += positional[len(values) :]
-            named = {name: _plain(value, hints.get(name)) for name, value in named.items()}
             try:
-                signature.bind(*values, **named)
+                bound = signature.bind(*positional, **named)
             except TypeError as error:
                 raise ArgumentError(f"{function.__name__}(): {error}.") from None
-            given = dict(zip(defaults, values, strict=False)) | named
-            for name, value in given.items():
-                if name not in defaults | hints and not takes_any_name:
-                    raise ArgumentError(f"{function.__name__}() got an unexpected keyword argument {name!r}.")
-                require_type(name, value, hints.get(name, Any))
-            for name, rule in idle.items():
+            for name, (hint, option) in annotations.items():
+                if name in bound.arguments:
+                    bound.arguments[name] = _as_python(bound.arguments[name], hint)
+                    _require_fit(name, bound.arguments[name], hint, option)
+            for name, rule in rules.items():
                 harmless = defaults[name] if rule.harmless is inspect.Parameter.empty else rule.harmless
-                if name in given and _differs(given[name], harmless) and rule.when(defaults | given):
+                is_given = name in bound.arguments and _differs(bound.arguments[name], harmless)
+                if is_given and rule.when(defaults | bound.arguments):
                     warn(f"{name}= does nothing here: {rule.reason}.")
-            return function(*values, **named)
+            return function(*bound.args, **bound.kwargs)
 
         return call  # type: ignore[return-value]
 
@@ -75,20 +109,21 @@ def checked(**idle: Idle) -> Callable[[Function], Function]:
 
 
 def require_type(name: str, value: object, hint: Any) -> None:
-    if not _fits(_plain(value, hint), hint):
+    if not _fits(_as_python(value, hint), hint):
         shown = reprlib.repr(value) if type(value).__module__ == "builtins" else f"a {type(value).__name__}"
         raise ArgumentError(f"{name} must be {_in_words(hint)}, not {shown}.")
 
 
-def listed(name: str, value: object) -> list[Any]:
+def listed(name: str, value: Any) -> list[Any]:
     """Turn one value or several into a list without repeats."""
-    several: Any = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not (values := list(dict.fromkeys(own.item() if hasattr(own, "item") else own for own in several))):
+    values = list(dict.fromkeys(entry.item() if hasattr(entry, "item") else entry for entry in _entries(value)))
+    if not values:
         raise InputError(f"{name} is empty. Give at least one.")
     return values
 
 
 def takes(function: Callable[..., object], *arguments: object, **options: object) -> bool:
+    """Whether the function can be called with these arguments."""
     try:
         inspect.signature(function).bind(*arguments, **options)
     except TypeError:
@@ -99,30 +134,46 @@ def takes(function: Callable[..., object], *arguments: object, **options: object
     return True
 
 
-def _hints(signature: inspect.Signature) -> tuple[dict[str, Any], bool]:
-    """Each argument's annotation, those of `**job: Unpack[...]` among them, and whether other names are taken."""
-    hints: dict[str, Any] = {}
-    takes_any_name = False
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            takes_any_name = not get_args(parameter.annotation)
-            hints |= {} if takes_any_name else get_args(parameter.annotation)[0].__annotations__
-        elif parameter.kind is parameter.VAR_POSITIONAL:
-            continue
-        elif parameter.annotation is not parameter.empty and not isinstance(parameter.annotation, str):
-            hints[name] = parameter.annotation
-    return hints, takes_any_name
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """List the types of a union, such as `int | None`. Any other hint is its one alternative."""
     return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
 
 
+def choices_of(hint: Any) -> list[str]:
+    """List the texts that the hint's `Literal`s allow. If it allows any text or path, there are none."""
+    if str in alternatives(hint):
+        return []
+    return [text for each in alternatives(hint) if get_origin(each) is Literal for text in get_args(each)]
+
+
+def _annotations(signature: inspect.Signature) -> dict[str, tuple[Any, Option]]:
+    """An annotation in quotes names a class that would be slow to import, and is not checked."""
+    return {
+        name: split_annotation(parameter.annotation)
+        for name, parameter in signature.parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and parameter.annotation is not parameter.empty
+        and not isinstance(parameter.annotation, str)
+    }
+
+
+def _require_fit(name: str, value: Any, hint: Any, option: Option) -> None:
+    require_type(name, value, hint)
+    choices = choices_of(hint)
+    if choices and (isinstance(value, str) or _allows(hint, Iterable)):
+        for text in _entries(value):
+            if isinstance(text, str):
+                require_choice(name, text, choices)
+    if option.least is not None and value is not None:
+        for number in _entries(value):
+            require_count(name, _as_python(number), option.least, option.most)
+
+
 def _allows(hint: Any, kind: type) -> bool:
-    return any(get_origin(option) is kind for option in _options(hint))
+    return any(get_origin(each) is kind for each in alternatives(hint))
 
 
-def _plain(value: Any, hint: Any = None) -> Any:
+def _as_python(value: Any, hint: Any = None) -> Any:
     """numpy's and torch's numbers count as Python's. A generator is kept as a list, since checking uses it up."""
     if getattr(value, "shape", None) == () and not isinstance(value, type):
         return value.item()
@@ -136,62 +187,81 @@ def _plain(value: Any, hint: Any = None) -> Any:
 def _differs(value: Any, usual: object) -> bool:
     if usual is None:
         return value is not None
-    return any(own != usual for own in (value if _is_several(value) else [value]))
+    return any(entry != usual for entry in _entries(value))
 
 
 def _is_several(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 
+def _entries(value: Any) -> Iterable[Any]:
+    return value if _is_several(value) else [value]
+
+
 def _fits(value: Any, hint: Any) -> bool:
-    if len(options := _options(hint)) > 1:
+    if len(alternatives(hint)) > 1:
         if _allows(hint, os.PathLike) and isinstance(value, str | os.PathLike):
-            path = str(value)
-            short = len(path) < LONGEST_PATH and max(map(len, re.split(r"[/\\]", path))) <= LONGEST_NAME
-            return short and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path)
-        return any(_fits(value, option) for option in options)
+            return _could_be_a_path(str(value))
+        return any(_fits(value, each) for each in alternatives(hint))
     kind, parts = get_origin(hint) or hint, get_args(hint)
     if kind is Any:
         return True
-    if kind is Literal:
-        return isinstance(value, str)
     if kind is bool:
         return value is None or (isinstance(value, int) and value in (0, 1))
     if kind in (int, float):
-        whole = (
-            isinstance(value, int) and not isinstance(value, bool) and abs(value) < (2**128 if kind is int else 2**63)
-        )
-        return whole or (kind is float and isinstance(value, float) and math.isfinite(value))
-    if kind is str:
+        return _is_number(value, kind)
+    if kind in (str, Literal):
         return isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value))
     if kind is Mapping:
-        return isinstance(value, Mapping) and all(_fits(own, parts[1]) for own in value.values())
+        return isinstance(value, Mapping) and all(_fits(entry, parts[1]) for entry in value.values())
     if kind is Callable:
         return callable(value) and (parts[0] is ... or takes(value, *parts[0]))
     if isinstance(kind, type) and issubclass(kind, Iterable) and parts:
-        if not _is_several(value) or (isinstance(value, range) and value[MOST_VALUES:]):
-            return False
-        is_table = len(getattr(value, "shape", ())) > 1
-        return parts[0] is Any or (not is_table and all(_fits(_plain(own), parts[0]) for own in value))
+        return _is_list_of(value, parts[0])
     return isinstance(value, kind)
 
 
+def _is_number(value: object, kind: type) -> bool:
+    if isinstance(value, float):
+        return kind is float and math.isfinite(value)
+    # A seed may have 128 bits. A whole number in place of a float must fit numpy's integers.
+    largest = 2**128 if kind is int else 2**63
+    return isinstance(value, int) and not isinstance(value, bool) and abs(value) < largest
+
+
+def _could_be_a_path(path: str) -> bool:
+    is_short = len(path) < LONGEST_PATH and max(map(len, re.split(r"[/\\]", path))) <= LONGEST_NAME
+    # Python spells a file name's undecodable bytes as the surrogates from dc80 to dcff, so those are allowed.
+    return is_short and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path)
+
+
+def _is_list_of(value: Any, hint: Any) -> bool:
+    is_endless = isinstance(value, range) and len(value[: MOST_VALUES + 1]) > MOST_VALUES
+    if not _is_several(value) or is_endless:
+        return False
+    if hint is Any:
+        return True
+    is_table = len(getattr(value, "shape", ())) > 1
+    return not is_table and all(_fits(_as_python(entry), hint) for entry in value)
+
+
 def _in_words(hint: Any) -> str:
-    options = _options(hint)
+    kinds = alternatives(hint)
     if _allows(hint, os.PathLike):
-        options = tuple(option for option in options if option is not str)
-    return " or ".join(dict.fromkeys(map(_option_in_words, options)))
+        kinds = tuple(kind for kind in kinds if kind is not str)
+    return " or ".join(dict.fromkeys(map(_alternative_in_words, kinds)))
 
 
-def _option_in_words(hint: Any) -> str:
+def _alternative_in_words(hint: Any) -> str:
     kind, parts = get_origin(hint) or hint, get_args(hint)
     if kind is Literal:
         return " or ".join(f'"{choice}"' for choice in parts)
     if kind is Mapping:
         return "a dict" if parts[1] is Any else f"a dict in which each value is {_in_words(parts[1])}"
     if kind is Callable:
-        return "a function" if parts[0] is ... else f"a function of {len(parts[0])} argument{'s' * (len(parts[0]) > 1)}"
+        if parts[0] is ...:
+            return "a function"
+        return "a function of 1 argument" if len(parts[0]) == 1 else f"a function of {len(parts[0])} arguments"
     if kind is not os.PathLike and parts:
         return "a list" if parts[0] is Any else f"a list in which each is {_in_words(parts[0])}"
-    names: dict[Any, str] = {os.PathLike: "a path", **WORDS}
-    return names.get(kind, f"a {kind.__name__}")
+    return TYPE_WORDS.get(kind, f"a {kind.__name__}")

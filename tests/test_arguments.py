@@ -155,7 +155,8 @@ def scratch(tmp_path, monkeypatch):
     """Nothing is served, started or fetched, whatever the arguments turn out to mean."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(VERSION_1 / "patch", tmp_path / "saved")
-    monkeypatch.setattr("interp.jobs.job.Workers", mock.Mock(side_effect=interp.InputError("No workers here.")))
+    refuse = mock.Mock(side_effect=interp.InputError("No workers here."))
+    monkeypatch.setattr("interp.jobs.workers.Workers.__init__", refuse)
     monkeypatch.setattr("interp.explorer.app.listen", mock.Mock(return_value=mock.Mock(port=8050)))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
@@ -271,7 +272,7 @@ def test_a_results_methods_give_a_result_or_an_input_error(probe):
 def test_a_wrong_argument_is_named_before_any_work(name, changes, message):
     usual = calls()[name]
     with (
-        mock.patch("interp.jobs.job.Job", side_effect=AssertionError("work")),
+        mock.patch("interp.engine.runner.Runner.working", side_effect=AssertionError("work")),
         pytest.raises(interp.InputError, match=message),
     ):
         getattr(interp, name)(**usual | changes)

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 import typer
 
-from interp.cli import probes, tables, tools
+from interp.cli import methods, probes, tables, tools
 from interp.cli.messages import with_flags_named
 from interp.cli.repeats import CommandRefusingRepeats
 from interp.errors import InputError, InterpWarning, printable
+from interp.methods.method import exported_methods
 
 app = typer.Typer(
     help="Mechanistic interpretability on minimal pairs.",
@@ -23,7 +24,8 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     tools.demo,
     tools.check,
     probes.tokens,
-    *map(probes.command, probes.PROBES),
+    *(methods.command_for(method) for method in exported_methods().values() if method.name in probes.PROBES),
+    *(probes.command(name) for name in probes.PROBES if name not in exported_methods()),
     probes.run_probe,
     probes.transfer,
     probes.logit_lens,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.markup import escape
 
 from interp.errors import InputError
 
@@ -63,7 +64,7 @@ FLAGS: dict[str, tuple[Any, ...]] = {
         "A kind of site, such as head; to patch or steer, one site, such as head.9.9 or pattern.6[subject]. Repeats.",
         "--site",
     ),
-    "layers": (list[str], "A layer, or a range such as 3-7. Repeats.", "--layer"),
+    "layers": (list[str], "A layer, or a range such as 3-7. Repeat the flag for several. By default, all.", "--layer"),
     "at": (str, "each, all, prompt, answer, last, SPAN, SPAN:first, SPAN:last, or a position such as 4 or -2."),
     "direction": (str, "sufficiency (clean into corrupt) or necessity."),
     "replace_with": (str, "pair, zero, mean or resample; to steer, also shift."),
@@ -139,15 +140,14 @@ FLAGS: dict[str, tuple[Any, ...]] = {
     "pairs": (int, "Random pairs of tokens to draw."),
     "generate": (int, "Read this many generated tokens, not the texts' own."),
 }
-REQUIRED = ("model", "models", "layer", "circuit")
 
 
-def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command these flags in place of its `**flags`."""
+def with_flags(*flags: str | inspect.Parameter) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these flags in place of its `**flags`. A shared flag is given by its name."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        parameters = [*own, *map(_parameter, names)]
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+        parameters += [shared_flag(flag) if isinstance(flag, str) else flag for flag in flags]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -155,15 +155,21 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
+def shared_flag(name: str) -> inspect.Parameter:
     kind, text, *spellings = FLAGS[name]
     panel = "Model" if name in (*MODEL, "models") else "Running" if name in JOB else None
-    option = typer.Option(
-        *spellings or [f"--{name.replace('_', '-')}"], help=text, show_default=False, rich_help_panel=panel
-    )
-    default = inspect.Parameter.empty if name in REQUIRED else None
+    flag = flag_parameter(name, kind, text, " ".join(spellings), panel)
+    return flag.replace(default=flag.empty) if name in ("model", "models") else flag
+
+
+def flag_parameter(
+    name: str, kind: Any, text: str, spelling: str | None = None, panel: str | None = None
+) -> inspect.Parameter:
+    """Make the parameter from which Typer makes a flag. It is None if the flag is not given."""
+    spellings = spelling.split() if spelling else [f"--{name.replace('_', '-')}"]
+    option = typer.Option(*spellings, help=escape(text), show_default=False, rich_help_panel=panel)
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
 
 

@@ -7,17 +7,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn
 
 import numpy as np
 import plotly.graph_objects as go
 import psutil
 import torch
 
-from interp.arguments import checked, takes
-from interp.errors import ArgumentError, InputError
+from interp.jobs.job import Job
+from interp.jobs.running import checked_items
+from interp.jobs.workers import do_chunk
 from interp.results import files
 from interp.results.files import Tables
 
@@ -48,24 +49,6 @@ class _Estimated(Exception):
         self.estimate = estimate
 
 
-@checked()
-def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> Estimate:
-    """Check the input of `probe(*arguments, **options)` and time a little of its work. Nothing is saved.
-
-    With `out=`, the time includes that of saving.
-    """
-    if not takes(probe, *arguments, **options):
-        raise ArgumentError(f"{getattr(probe, '__name__', 'The probe')} cannot be called with these arguments.")
-    token = DRY_RUN.set(True)
-    try:
-        probe(*arguments, **options)
-    except _Estimated as stop:
-        return stop.estimate
-    finally:
-        DRY_RUN.reset(token)
-    raise InputError(f"{getattr(probe, '__name__', 'This')} runs no model, so there is nothing to estimate.")
-
-
 @contextmanager
 def for_real() -> Iterator[None]:
     """Probes that a user's probe calls must run, also while it is being timed."""
@@ -76,31 +59,63 @@ def for_real() -> Iterator[None]:
         DRY_RUN.reset(token)
 
 
-def stop_after_trial(
-    trial: Callable[[], Tables], items: float, thinned: float, cells: int, still_to_cache: int, saves: bool
-) -> NoReturn:
-    """Time `trial` and end the probe with the estimate.
+def estimate_job(job: Job, is_saved: bool) -> Estimate:
+    """Time the job's middle chunk, or a share of its work, and scale that up to the whole job."""
+    checked_items(job)
+    runner = job.runner
+    with torch.inference_mode(False), runner.working():
+        stage = job.stage_to_time()
+        chunk = stage.chunks[len(stage.chunks) // 2]
+        runner.clear()
+        return _scaled_up(
+            partial(do_chunk, stage.trial or stage.task, runner, chunk),
+            share_of_items=len(chunk) / sum(map(len, stage.chunks)),
+            share_of_work=stage.trial_share,
+            cells=job.count_cells(),
+            bytes_to_cache=runner.cache.budget if len(stage.chunks) > 1 else 0,
+            is_saved=is_saved,
+        )
 
-    The trial takes the share `items` of the items, and does the share `thinned` of the work on each.
-    """
-    process, done = psutil.Process(), threading.Event()
-    peaks = [process.memory_info().rss]
+
+def _scaled_up(
+    trial: Callable[[], Tables],
+    share_of_items: float,
+    share_of_work: float,
+    cells: int,
+    bytes_to_cache: int,
+    is_saved: bool,
+) -> Estimate:
+    """Time a trial that takes a share of the items, and does a share of the work on each."""
+    with _watching_memory() as memory_samples:
+        tables, first_seconds = _timed(trial)
+        # An item's unedited passes are made once, however many cells it has. A second trial finds them in the cache.
+        cell_seconds = min(first_seconds, _timed(trial)[1]) if share_of_work < 1 else first_seconds
+    seconds = (first_seconds - cell_seconds + cell_seconds / share_of_work) / share_of_items
+    if is_saved:
+        seconds += _saving_seconds(tables, share_of_items * share_of_work)
+
+    memory = max(memory_samples) + cells * ROW_BYTES
+    gpu_memory = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    if gpu_memory:
+        return Estimate(cells, seconds, memory, gpu_memory + bytes_to_cache)
+    return Estimate(cells, seconds, memory + bytes_to_cache, 0)
+
+
+@contextmanager
+def _watching_memory() -> Iterator[list[int]]:
+    """Give a list to which the size of this process is added every 20 ms."""
+    process, stop = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
 
     def watch() -> None:
-        while not done.wait(0.02):
-            peaks.append(process.memory_info().rss)
+        while not stop.wait(0.02):
+            samples.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        tables, first = _timed(trial)
-        # The items' own passes are made once however many cells they have. A second trial finds them in the cache.
-        again = min(first, _timed(trial)[1]) if thinned < 1 else first
+        yield samples
     finally:
-        done.set()
-    seconds = (first - again + again / thinned) / items + (_saving_seconds(tables, items * thinned) if saves else 0)
-    gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
-    memory = max(peaks) + cells * ROW_BYTES + (0 if gpu else still_to_cache)
-    raise _Estimated(Estimate(cells, seconds, memory, gpu and gpu + still_to_cache))
+        stop.set()
 
 
 def _timed(trial: Callable[[], Tables]) -> tuple[Tables, float]:
@@ -117,14 +132,14 @@ def _saving_seconds(tables: Tables, share: float) -> float:
         if table.empty:
             continue
         rows = len(table) / share
-        fitting = TRIAL_BYTES * len(table) / table.memory_usage(deep=True).sum()
-        some = table.take(np.arange(max(min(rows, fitting), 1), dtype=int) % len(table))
+        rows_that_fit = TRIAL_BYTES * len(table) / table.memory_usage(deep=True).sum()
+        sample = table.take(np.arange(max(min(rows, rows_that_fit), 1), dtype=int) % len(table))
         with TemporaryDirectory() as temporary:
             folder, start = Path(temporary), time.perf_counter()
-            files.write_part(folder / "part", {name: some})
-            files.write_part(whole := folder / "whole", {name: some})
+            files.write_part(folder / "part", {name: sample})
+            files.write_part(folder / "whole", {name: sample})
             if name == "table":
-                files.write_csv(whole / "table.csv", some)
-                files.digest_of(whole / "table.csv")
-            seconds += (time.perf_counter() - start) * rows / len(some)
+                files.write_csv(folder / "table.csv", sample)
+                files.digest_of(folder / "table.csv")
+            seconds += (time.perf_counter() - start) * rows / len(sample)
     return seconds

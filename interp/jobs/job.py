@@ -1,254 +1,106 @@
-"""The one runner under every probe."""
+"""What a method hands over to be run: a job, and the stages that it is made of.
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+A job only says what is to be done. `running.py` does it, saves it and resumes it, and `estimate.py` times a little of
+it. Nothing here imports torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import partial
-from os import PathLike
-from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from interp.engine.batching import a_few_at_a_time
-from interp.engine.runner import Runner
-from interp.errors import InputError, require_count
-from interp.jobs import recheck
-from interp.jobs.checkpoints import begin, claimed, finished_in
-from interp.jobs.chunks import Piece, Task, do_chunk
-from interp.jobs.estimate import DRY_RUN, stop_after_trial
-from interp.jobs.progress import Report, reporting
-from interp.jobs.recheck import Extent
-from interp.jobs.workers import Workers
-from interp.results import base, files, meta, saving, upgrade
-from interp.results.arrays import Arrays, Chunked, Saved
+from interp.jobs.chunks import Task
+from interp.results.arrays import Arrays
+from interp.results.base import Result
 from interp.results.files import Tables
+from interp.results.meta import Recorded
 
-MOST_CELLS = 50_000_000
-MOST_WORKERS = 4096
-Kind = TypeVar("Kind", bound=base.Result)
-
-
-class JobOptions(TypedDict, total=False):
-    """What every probe takes. None of them changes the result."""
-
-    out: str | PathLike[str] | None
-    workers: int
-    address: str | None
-    progress: bool | Report
+if TYPE_CHECKING:
+    from interp.engine.runner import Runner
 
 
-def _number(done: Fraction) -> float:
-    return done.numerator if done.denominator == 1 else float(done)
+@dataclass(frozen=True)
+class Stage:
+    """One task, to be done on every chunk of items.
 
+    Each chunk's tables are saved as soon as they are made, and a chunk may go to a worker. So a chunk's rows must not
+    depend on any other chunk, and the task must be something that cloudpickle can send.
 
-@dataclass
-class Job:
-    probe: str
-    runner: Runner
-    records: Mapping[str, Mapping[str, Any]]
-    cells: int
-    folder: Path | None = None
-    workers: Workers | None = None
-    progress: bool | Report = True
-    # In a dry run, which has no folder: whether the real one has.
-    would_save: bool = False
-    # The tables of a job that was finished before. Its work is then only to check them, from its last stage.
-    finished: Tables | None = None
-    # How much of what the folder holds is measured again before it is trusted.
-    extent: Extent = Extent.A_FEW_ITEMS
-    # The result's arrays: those that its chunks give, or that the work puts here.
-    arrays: Arrays | None = None
-
-    def map(
-        self,
-        stage: str,
-        task: Task,
-        chunks: Sequence[Sequence[Any]],
-        trial: tuple[Task, float] | None = None,
-        check: Task | None = None,
-        cut: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None = None,
-    ) -> Tables:
-        """The tables of every chunk. Those of the stage "table" are what a partial result shows.
-
-        Args:
-            trial: for a dry run, a task that does a share of each item's work, and that share.
-            check: a task that gives a few of each item's rows, to compare with those that are stored.
-            cut: for a chunk with many cells, the tasks that do them a piece at a time, each with its check.
-        """
-        total, check = sum(map(len, chunks)), check or task
-        if DRY_RUN.get():
-            chunk = chunks[len(chunks) // 2]
-            thinner, share = trial or (task, 1.0)
-            self.runner.clear()
-            room = self.runner.cache.budget * (len(chunks) > 1)
-            work = partial(do_chunk, thinner, self.runner, chunk)
-            stop_after_trial(work, len(chunk) / total, share, self.cells, room, self.would_save)
-        if self.finished is not None:
-            self._recheck(check, chunks, [self.finished])
-            return self.finished
-        pieces = [
-            piece
-            for number, chunk in enumerate(chunks)
-            for piece in self._pieces(stage, number, chunk, (task, check), cut)
-        ]
-        parts = self._stored(pieces)
-        todo = {number: (piece.task, piece.items) for number, piece in enumerate(pieces) if number not in parts}
-        alone = ((number, do_chunk(own, self.runner, items)) for number, (own, items) in todo.items())
-        done = sum((pieces[number].share for number in parts), Fraction())
-        with reporting(self.progress, self.probe if stage == "table" else f"{self.probe}: {stage}") as report:
-            report(_number(done), total)
-            for number, tables in self.workers.map(todo) if self.workers and todo else alone:
-                if self.folder:
-                    files.write_part(self.folder / pieces[number].name, tables)
-                    tables.pop(files.ARRAYS, None)
-                parts[number] = tables
-                report(_number(done := done + pieces[number].share), total)
-        if self.folder and (stored := files.arrays_in([self.folder / piece.name for piece in pieces])) is not None:
-            self.arrays = stored
-        elif held := [parts[number].pop(files.ARRAYS) for number in sorted(parts) if files.ARRAYS in parts[number]]:
-            self.arrays = Chunked(held.copy)
-        return files.joined([parts.pop(number) for number in range(len(pieces))], self.records)
-
-    def _pieces(
-        self,
-        stage: str,
-        number: int,
-        chunk: Sequence[Any],
-        whole: tuple[Task, Task],
-        cut: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None,
-    ) -> list[Piece]:
-        if cut is None or len(tasks := cut(chunk)) == 1:
-            return [Piece(files.part_name(stage, number), chunk, *whole, Fraction(len(chunk)))]
-        return [
-            Piece(files.part_name(stage, number, index), chunk, *own, Fraction(len(chunk), len(tasks)))
-            for index, own in enumerate(tasks)
-        ]
-
-    def _stored(self, pieces: Sequence[Piece]) -> dict[int, Tables]:
-        """By their numbers, the pieces that the folder holds, once some of their rows have been measured again."""
-        if self.folder is None:
-            return {}
-        numbers = [number for number, piece in enumerate(pieces) if (self.folder / piece.name).exists()]
-        parts = dict(zip(numbers, files.read_parts([self.folder / pieces[n].name for n in numbers]), strict=True))
-        if self.extent is Extent.EVERYTHING:
-            for number in numbers:
-                measure = partial(do_chunk, pieces[number].task, self.runner, pieces[number].items)
-                recheck.require_same(self.runner, measure, parts[number], self.folder, in_full=True)
-            return parts
-        whole = [number for number in numbers if pieces[number].share == len(pieces[number].items)]
-        if whole:
-            self._recheck(pieces[whole[0]].check, [pieces[n].items for n in whole], [parts[n] for n in whole])
-        # One piece of each chunk that was cut.
-        cut = list({id(pieces[number].items): number for number in numbers if number not in whole}.values())
-        for number in cut[:1] if self.extent is Extent.A_FEW_ITEMS else cut:
-            self._recheck(pieces[number].check, [pieces[number].items], [parts[number]])
-        return parts
-
-    def require_same(self, measure: Callable[[], Tables], stored: Tables) -> None:
-        recheck.require_same(self.runner, measure, stored, self.folder)
-
-    def _recheck(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
-        if not hasattr(chunks[0][0], "id") or not any("id" in table for table in parts[0].values()):
-            # These rows do not say whose they are, so they are known only by their place in a chunk.
-            self._recheck_by_place(task, chunks if self.extent is Extent.EACH_ITEM else chunks[:1], parts)
-            return
-        items = [item for chunk in chunks for item in chunk]
-        chosen = items if self.extent is Extent.EACH_ITEM else recheck.a_few(items, self.records)
-        ids = {item.id for item in chosen}
-        own = ({name: t[t["id"].isin(ids)] for name, t in part.items() if "id" in t} for part in parts)
-        self.require_same(
-            lambda: files.joined((do_chunk(task, self.runner, some) for some in a_few_at_a_time(chosen)), ()),
-            files.joined(own, ()),
-        )
-
-    def _recheck_by_place(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
-        if self.finished is not None:
-            # A finished table has the chunks' rows end to end.
-            self.require_same(lambda: files.joined((do_chunk(task, self.runner, c) for c in chunks), ()), self.finished)
-            return
-        for chunk, part in zip(chunks, parts, strict=False):
-            self.require_same(partial(do_chunk, task, self.runner, chunk), part)
-
-
-# Tensors made in inference mode take no gradient, in this job or in a later one that finds them in the cache.
-@torch.inference_mode(False)
-def run_job(
-    kind: type[Kind],
-    probe: str,
-    runner: Runner,
-    inputs: Sequence[meta.Recorded],
-    arguments: Mapping[str, Any],
-    cells: int,
-    work: Callable[[Job], Tables],
-    options: JobOptions,
-    tables: Sequence[str] = (),
-    *,
-    shown: Mapping[str, Any] | None = None,
-    **facts: Any,
-) -> Kind:
-    """Do `work` on the items `inputs`, or as much of it as the folder `out` does not hold yet.
-
-    `tables` names those that the work gives besides "table". `shown` is what the result needs to say what was run,
-    such as the marked first item. It is kept in `meta["shown"]`, and is never a reason to refuse a folder.
+    Attributes:
+        name: names the saved chunks. The rows of the stage "table" are what an unfinished result shows.
+        task: gives the tables of one chunk.
+        chunks: the items, cut the same way whenever the job is made.
+        check: gives a few of the task's rows for each item. Saved rows are compared with these before they are
+            trusted. By default the task itself is used.
+        trial: a quicker task for a dry run to time. By default the task itself is timed.
+        trial_share: the share of the job's work on an item that the trial does.
+        split: for a chunk that would take long, gives several tasks that each do some of its cells, and a check for
+            each. Their rows are saved one after another.
     """
-    require_count("workers", count := options.get("workers", 1), most=MOST_WORKERS)
-    if cells > MOST_CELLS:
-        raise InputError(
-            f"{cells:,} cells are more than the limit of {MOST_CELLS:,}. Use fewer items, layers or positions."
-        )
-    items = meta.item_table(inputs)
-    if items["id"].duplicated().any():
-        raise InputError(f'The id "{items["id"][items["id"].duplicated()].iloc[0]}" is given to more than one item.')
-    folder = None if (out := options.get("out")) is None or DRY_RUN.get() else Path(out).expanduser()
-    if folder:
-        facts["weights_checksum"] = runner.checksum()
-    facts["setting"] = recheck.setting_of(runner, arguments)
-    for_people = {"columns": meta.columns_of(inputs)} | ({} if shown is None else {"shown": shown})
-    described = meta.describe(probe, runner.identity() | facts | for_people, arguments, items)
-    job = Job(
-        probe,
-        runner,
-        {item.id: item.record() for item in inputs},
-        cells,
-        folder,
-        progress=options.get("progress", True),
-        would_save=out is not None,
-    )
-    with runner.working(), ExitStack() as stack:
-        if count > 1 or options.get("address"):
-            job.workers = stack.enter_context(Workers(runner, count, options.get("address")))
-        if folder is None:
-            return kind(work(job) | {"items": items}, described, job.arrays)
-        stack.enter_context(claimed(folder))
-        # What is checked against the folder must be computed now.
-        if (folder / "meta.json").exists():
-            runner.cache.clear()
-        if opened := finished_in(folder, described):
-            _require_same_numbers(job, work, opened, described)
-            kept = upgrade.as_asked(opened.meta, described) | {name: described[name] for name in for_people}
-            return kind(opened.tables | {"items": items}, kept, opened.arrays or job.arrays)
-        saved = begin(folder, described, items, ["table", *tables])
-        job.extent = recheck.extent_for(saved, described)
-        result = kind(work(job) | {"items": items}, described, job.arrays)
-        saving.write(result, folder, saved)
-        if result.arrays:
-            result.arrays = Saved(folder / files.ARRAYS_FILE)
-        return result
+
+    name: str
+    task: Task
+    chunks: Sequence[Sequence[Any]]
+    check: Task | None = None
+    trial: Task | None = None
+    trial_share: float = 1.0
+    split: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None = None
 
 
-def _require_same_numbers(job: Job, work: Callable[[Job], Tables], opened: base.Result, asked: dict[str, Any]) -> None:
-    """Refuse a finished result unless this job gives its numbers."""
-    stored = opened.tables | {"table": opened.table.drop(columns=opened.meta.get("unmeasured", []))}
-    job.finished, job.arrays, job.extent = stored, opened.arrays, recheck.extent_for(opened.meta, asked)
-    work(job)
-    if job.extent is not Extent.EVERYTHING:
-        return
+# `tables = yield stage` has the stage run, and gives its chunks' tables, joined. It returns the result's tables.
+Stages = Generator[Stage, Tables, Tables]
 
-    # The check above is short, and skips stages such as a circuit's ranking. So the whole job is done again.
-    def measure() -> Tables:
-        tables = work(Job(job.probe, job.runner, job.records, job.cells, progress=job.progress))
-        return {name: table for name, table in tables.items() if name in stored}
 
-    recheck.require_same(job.runner, measure, stored, job.folder, in_full=True)
+class Job(ABC):
+    """One call of a method, with its input read and checked.
+
+    A subclass checks its options in `__init__`, so that a mistake is refused before any work, and writes `stages`.
+    The other methods have defaults that suit a job of one stage.
+
+    Attributes:
+        runner: the model.
+        inputs: the items that the result lists, such as pairs.
+        arrays: the result's arrays. They are set to those of each stage that gives any, and `stages` may set them too.
+    """
+
+    # The tables that the job may give besides "table". A user's file of such a name is never overwritten.
+    other_tables: Sequence[str] = ()
+
+    def __init__(self, runner: "Runner", inputs: Sequence[Recorded]) -> None:
+        self.runner = runner
+        self.inputs = inputs
+        self.arrays: Arrays | None = None
+
+    @abstractmethod
+    def stages(self) -> Stages:
+        """Yield each stage in turn, and return the result's tables."""
+
+    def count_cells(self) -> int:
+        """Count the numbers that the job will measure, for a dry run and for the limit on a job's size."""
+        return len(self.inputs)
+
+    def arguments(self) -> Mapping[str, Any]:
+        """Give the entries of `meta["arguments"]` that are not simply an option's value, such as the sites in full."""
+        return {}
+
+    def facts(self) -> Mapping[str, Any]:
+        """Give further entries of `meta`, which the result needs and cannot work out without the model."""
+        return {}
+
+    def marked_item(self) -> Mapping[str, Any] | None:
+        """Give the first item as the model sees it, from `methods/marking.py`. By default its texts are shown."""
+        return None
+
+    def stage_to_time(self) -> Stage:
+        """Give the stage that a dry run times."""
+        return next(self.stages())
+
+    def stages_to_recheck(self, finished: Result) -> Iterable[Stage]:
+        """Give stages whose rows are in a finished result. A few are measured again before that result is returned.
+
+        If the result's rows come from a later stage than the first, make that stage from what the result holds.
+        """
+        return [next(self.stages())]
+
+    def warn_about(self, result: Result) -> None:  # noqa: B027
+        """Warn of anything in the finished result that could mislead, such as items that were left out."""

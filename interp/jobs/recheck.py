@@ -4,16 +4,23 @@ Digests of functions, hooks, templates and weights will always miss something. T
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from interp.engine.batching import a_few_at_a_time
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.jobs.chunks import Task
+from interp.jobs.job import Job, Stage
 from interp.jobs.users_code import digests_of_functions
-from interp.results.files import ARRAYS, Tables
+from interp.jobs.workers import do_chunk
+from interp.results.files import ARRAYS, Tables, joined
 from interp.results.meta import digest
 from interp.results.text import counted
 from interp.results.upgrade import was_computed_by_older
@@ -82,6 +89,60 @@ def a_few(items: Sequence[Any], records: Mapping[str, Mapping[str, Any]]) -> lis
         )
         kinds.setdefault(kind, index)
     return [items[index] for index in sorted({*chosen, *kinds.values()})]
+
+
+@dataclass(frozen=True)
+class Rechecker:
+    """Compares the rows in `folder` with those that `job` gives, and refuses the folder if they differ."""
+
+    job: Job
+    folder: Path
+    extent: Extent
+
+    def check_finished(self, stage: Stage, stored: Tables) -> None:
+        """Check a finished result, whose tables have the rows of the stage's chunks end to end."""
+        task = stage.check or stage.task
+        if _rows_name_their_items(stage.chunks, stored):
+            self._check_items(task, stage.chunks, [stored])
+            return
+        chunks = stage.chunks if self.extent is Extent.EACH_ITEM else stage.chunks[:1]
+        self._compare(partial(self._measure, task, chunks), stored)
+
+    def check_parts(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
+        """Check the saved tables of these chunks."""
+        if _rows_name_their_items(chunks, parts[0]):
+            self._check_items(task, chunks, parts)
+            return
+        count = len(chunks) if self.extent is Extent.EACH_ITEM else 1
+        for chunk, part in zip(chunks[:count], parts, strict=False):
+            self._compare(partial(self._measure, task, [chunk]), part)
+
+    def check_whole_part(self, task: Task, chunk: Sequence[Any], stored: Tables) -> None:
+        self.check_all(partial(self._measure, task, [chunk]), stored)
+
+    def check_all(self, measure: Callable[[], Tables], stored: Tables) -> None:
+        require_same(self.job.runner, measure, stored, self.folder, in_full=True)
+
+    def _check_items(self, task: Task, chunks: Sequence[Sequence[Any]], parts: Sequence[Tables]) -> None:
+        items = [item for chunk in chunks for item in chunk]
+        if self.extent is not Extent.EACH_ITEM:
+            items = a_few(items, {item.id: item.record() for item in self.job.inputs})
+        ids = {item.id for item in items}
+        rows_of_items = (
+            {name: table[table["id"].isin(ids)] for name, table in part.items() if "id" in table} for part in parts
+        )
+        self._compare(partial(self._measure, task, a_few_at_a_time(items)), joined(rows_of_items, ()))
+
+    def _measure(self, task: Task, chunks: Sequence[Sequence[Any]]) -> Tables:
+        return joined((do_chunk(task, self.job.runner, chunk) for chunk in chunks), ())
+
+    def _compare(self, measure: Callable[[], Tables], stored: Tables) -> None:
+        require_same(self.job.runner, measure, stored, self.folder)
+
+
+def _rows_name_their_items(chunks: Sequence[Sequence[Any]], tables: Tables) -> bool:
+    """Rows without an item's id, such as those of a fold, are known only by their place in a chunk."""
+    return hasattr(chunks[0][0], "id") and any("id" in table for table in tables.values())
 
 
 def require_same(

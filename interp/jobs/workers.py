@@ -1,4 +1,4 @@
-"""Chunks shared out among Ray workers, each with a model of its own."""
+"""Doing chunks: one in this process, or many on Ray workers that each load the model for themselves."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -13,15 +14,21 @@ from unittest import mock
 
 import torch
 
+from interp.engine.batching import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
-from interp.jobs.chunks import Task, do_chunk
+from interp.jobs.chunks import Task
 from interp.loading import Recipe
-from interp.results.files import Tables
+from interp.results.files import Tables, joined
 
 MOST_TRIES = 3
 # From this version on, every Ray cluster asks for a token by default.
 OLDEST_RAY = (2, 61)
+
+
+def do_chunk(task: Task, runner: Runner, chunk: Sequence[Any]) -> Tables:
+    """Give the task's tables for a chunk. If memory runs out, the chunk is done a few items at a time."""
+    return joined(in_parts(partial(task, runner), runner, chunk), ())
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from interp.edits.options import At, ablates
 from interp.edits.read_items import tokenise_to_read
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
+from interp.methods.options import PairSource
 from interp.model import Model, runner_of
 from interp.results.columns import input_column_name
 from interp.stimuli.items import column_value
@@ -26,7 +27,6 @@ from interp.stimuli.tables import TableLike
 from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
-PairSource = Pair | TableLike
 # Of the probes that patch. An ablation is always of the clean run, and only resampling draws anything.
 PATCHING_IDLE = {
     "direction": Idle(lambda call: ablates(call["replace_with"]), "an ablation is of the clean run", "necessity"),

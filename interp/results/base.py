@@ -58,6 +58,11 @@ class Result(ABC):
 
     # What users call.
 
+    @classmethod
+    def class_for(cls, meta: dict[str, Any]) -> type["Result"]:
+        """Choose the class of the result that `meta` describes. Only a method with two kinds of result needs this."""
+        return cls
+
     @property
     def table(self) -> pd.DataFrame:
         return self.tables["table"]

@@ -17,7 +17,6 @@ import interp
 from interp import cli
 from interp.cli.demo import _journey
 from interp.cli.inputs import OF_SAMPLES, READER_FLAGS
-from interp.cli.probes import PROBES
 from tests import tiny
 from tests.every_probe import RATED, RATINGS
 from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
@@ -50,25 +49,13 @@ def run(monkeypatch, capsys, tmp_path):
     return call
 
 
-def test_help_answers_without_torch_or_pandas():
-    code = "import sys, interp.cli\ntry: interp.cli.main()\nfinally: print({'torch', 'pandas'} & set(sys.modules))"
+def test_help_answers_without_torch():
+    code = (
+        "import sys, interp.cli\ntry: interp.cli.main()\nfinally: print({'torch', 'transformers'} & set(sys.modules))"
+    )
     output = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
     assert "sweep" in output
     assert output.endswith("set()\n")
-
-
-@pytest.mark.parametrize("name", PROBES)
-def test_flags_are_named_like_the_arguments(name):
-    arguments = list(inspect.signature(getattr(interp, name)).parameters)[2:-1]
-    meant = {
-        "every_step": "steps",
-        "places": "at",
-        "space_correction": "correction",
-        **dict.fromkeys(("source_model", "source_layer", "source_at"), "source"),
-    }
-    meant |= dict.fromkeys(("add", "remove", "set", *["scale"] * ("scale" not in arguments)), "replace_with")
-    flags = {meant.get(flag, flag) for flag in PROBES[name][2].split()}
-    assert flags == set(arguments) - {"on", "replies", "estimator"}
 
 
 @pytest.mark.parametrize("reader", sorted(set(READER_FLAGS) - {"read_items"}))

@@ -14,7 +14,7 @@ import torch
 
 import interp
 from interp.backend.stack import Stack
-from interp.jobs.estimate import stop_after_trial
+from interp.jobs.estimate import _scaled_up
 from tests import tiny
 from tests.items import DIALOGUES, IOI, PROMPTS
 
@@ -188,12 +188,12 @@ def test_a_dry_run_counts_the_items_own_passes_once(monkeypatch):
         return {}
 
     monkeypatch.setattr("interp.jobs.estimate.time", mock.Mock(perf_counter=lambda: clock[0]))
-    found = interp.estimate(lambda: stop_after_trial(trial, 1 / 2, 1 / 5, cells=1, still_to_cache=0, saves=False))
+    found = _scaled_up(trial, 1 / 2, 1 / 5, cells=1, bytes_to_cache=0, is_saved=False)
     assert found.seconds == pytest.approx(2 * (10 + 5 * 1))
 
 
 def test_too_many_cells_are_refused_at_once():
-    with mock.patch("interp.jobs.job.MOST_CELLS", 100), pytest.raises(interp.InputError, match="4,608 cells"):
+    with mock.patch("interp.jobs.running.MOST_CELLS", 100), pytest.raises(interp.InputError, match="4,608 cells"):
         interp.sweep(tiny.model(), IOI, "neuron", at="all")
 
 

@@ -13,7 +13,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, first_line, require_count, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.estimate import for_real
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.jobs.progress import unseen
 from interp.methods.behaviour.run_probe_result import RunProbeResult
 from interp.methods.inputs import PairSource, as_items, with_columns

@@ -20,7 +20,7 @@ from interp.engine.cells import Scored
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.jobs.chunks import chunked
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.behaviour.score_result import ScoreResult
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_score

@@ -11,7 +11,7 @@ from interp.arguments import checked, require_type
 from interp.engine.runner import MOST_TOKENS, Runner
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.behaviour.pieces import Tokenised, Windows, tokenised
 from interp.methods.behaviour.surprisal_result import SurprisalResult
 from interp.methods.marking import mark_regions

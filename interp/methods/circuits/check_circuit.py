@@ -13,7 +13,7 @@ from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.circuits.check_circuit_result import CheckResult
 from interp.methods.circuits.graph import OTHER, Graph
 from interp.methods.circuits.knockouts import Knockouts, default_subsets

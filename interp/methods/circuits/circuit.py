@@ -17,7 +17,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_choice, require_count
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.circuits.circuit_result import MOST_DRAWN, CircuitResult
 from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.learning import PAIRS_PER_UPDATE, MaskLearner

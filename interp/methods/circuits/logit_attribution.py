@@ -18,7 +18,7 @@ from interp.engine.cells import Pass
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.circuits.logit_attribution_result import AttributionResult
 from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_item

@@ -22,7 +22,7 @@ from interp.engine.cells import Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.circuits.path_patch_result import PathResult
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit

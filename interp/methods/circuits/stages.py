@@ -14,7 +14,7 @@ from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job
+from interp.jobs.old import Job
 from interp.methods.circuits.faithfulness import MIB_SHARES
 from interp.methods.circuits.graph import OTHER, Graph
 from interp.methods.circuits.members import Members

@@ -20,7 +20,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.generation.generate_result import GenerateResult
 from interp.methods.generation.steering import Steering
 from interp.methods.inputs import (

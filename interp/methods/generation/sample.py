@@ -17,7 +17,7 @@ from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.generation.sample_result import SampleResult
 from interp.methods.inputs import GREEDY, PairSource, as_pairs, with_columns
 from interp.methods.marking import mark_read

@@ -18,7 +18,7 @@ from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.generation.steering import Steering
 from interp.methods.inputs import (
     AT_IDLE,

@@ -10,7 +10,8 @@ from interp.backend.sites import Site
 from interp.edits.alignment import Aligned
 from interp.engine.batching import MOST_PAIRS
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job
+from interp.jobs.job import Stage
+from interp.jobs.old import Job
 from interp.methods.patching.grid import CellSubset, Grid
 from interp.results.files import Tables
 
@@ -22,6 +23,25 @@ PIECE_ROWS, PIECE_WEIGHTS = 12_288, 1 << 24
 def patching_chunks(items: Sequence[Aligned], cells: Callable[[Aligned], int]) -> list[list[Aligned]]:
     """Large enough to fill batches, and small enough to hold every run and to lose little in a crash."""
     return chunked(items, (lambda item: 1, MOST_PAIRS), (lambda item: item.size, 1024), (cells, 4096))
+
+
+def grid_stage(name: str, grid: Grid, network: Network, items: Sequence[Aligned], cells_of_job: int) -> Stage:
+    """Make the stage that measures the grid on these items. A dry run scales its time up to `cells_of_job`."""
+    chunks = _chunks(grid, network, items)
+    trial = grid.with_stride(sum(grid.size(network, item) for item in chunks[0]) // TRIAL_CELLS)
+    share = sum(grid.size(network, item) for item in items) * (len(grid.patching.doses) or 1) / cells_of_job
+    middle_pieces = pieces(grid, network, chunks[len(chunks) // 2])
+    if len(middle_pieces) > 1 and not grid.estimator.is_exact:
+        trial, share = middle_pieces[0][0], share / len(middle_pieces)
+    return Stage(
+        name,
+        grid,
+        chunks,
+        check=grid.spot_check(network, items[0]),
+        trial=trial,
+        trial_share=share / trial.subset.stride,
+        split=partial(pieces, grid, network),
+    )
 
 
 def run_grid(job: Job, grid: Grid, items: Sequence[Aligned], stage: str = "table") -> Tables:

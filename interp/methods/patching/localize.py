@@ -18,7 +18,7 @@ from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
 from interp.methods.marking import mark_edit

@@ -1,87 +1,65 @@
 """What do these sites carry together?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import pandas as pd
 
-from interp.arguments import checked
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import described, facts_of, texts_of
 from interp.edits.effects import joint_effects
-from interp.edits.options import At, MetricChoice, Replacing
+from interp.edits.options import At
 from interp.edits.patching import Patching, Target, at_each_dose, ats_of, wanted_for
 from interp.edits.replacements import replacement_of
-from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.errors import InputError, require_count
-from interp.jobs.job import Job, JobOptions, run_job
-from interp.methods.inputs import AT_IDLE, PATCHING_IDLE, PairSource, pairs_of, prepare, with_columns
-from interp.methods.marking import mark_edit
+from interp.errors import InputError
+from interp.jobs.job import Job, Stage, Stages
+from interp.methods.inputs import pairs_of, prepare, with_columns
+from interp.methods.marking import Shown, mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.patch_result import PatchResult
-from interp.model import Model
+from interp.methods.patching.options import Patch
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 
 RUNS = ("clean", "corrupt", "patched")
 
 
-@checked(**PATCHING_IDLE, at=AT_IDLE)
-def patch(
-    model: Model,
-    pairs: PairSource,
-    sites: Site | str | Iterable[Site | str],
-    *,
-    at: At = "all",
-    direction: str = "sufficiency",
-    replace_with: Replacing = "pair",
-    metric: MetricChoice = None,
-    next_tokens: int = 0,
-    seed: int = 0,
-    source: Source | None = None,
-    basis: Any = None,
-    **job: Unpack[JobOptions],
-) -> PatchResult:
-    """Patch all of `sites` at once. The options are those of `sweep`.
+class PatchJob(Job):
+    other_tables = ("features", "next_tokens")
 
-    `next_tokens` lists so many of the likeliest next tokens in each run, as the result's `next_tokens`.
-    """
-    require_count("next_tokens", next_tokens, least=0)
-    runner, items = prepare(model, pairs)
-    chosen, at = as_sites(runner, sites, basis), as_at(at)
-    ats = ats_of(chosen, at)
-    if "each" in ats:
-        raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
-    patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed)
-    patching.check(runner, items, chosen, at)
+    def __init__(self, options: Patch) -> None:
+        runner, self.items = prepare(options.model, options.pairs)
+        super().__init__(runner, pairs_of(self.items))
+        self.sites = as_sites(runner, options.sites, options.basis)
+        self.at = as_at(options.at)
+        if "each" in ats_of(self.sites, self.at):
+            raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
+        replacement = replacement_of(runner, options.replace_with, options.source, options.seed)
+        self.patching = Patching(options.direction, replacement, options.metric, options.seed)
+        self.patching.check(runner, self.items, self.sites, self.at)
+        self.next_tokens = options.next_tokens
 
-    def work(job: Job) -> Tables:
-        ready = patching.prepared(runner, items, chosen, at)
-        task = partial(_patch, patching=ready, sites=chosen, at=at, next_tokens=next_tokens)
-        return job.map("table", task, patching_chunks(items, lambda item: 1)) | described(
-            runner, texts_of(items), chosen
-        )
+    def stages(self) -> Stages:
+        patching = self.patching.prepared(self.runner, self.items, self.sites, self.at)
+        task = partial(_patch, patching=patching, sites=self.sites, at=self.at, next_tokens=self.next_tokens)
+        tables = yield Stage("table", task, patching_chunks(self.items, lambda item: 1))
+        return tables | described(self.runner, texts_of(self.items), self.sites)
 
-    arguments = {"sites": chosen, "at": at, "next_tokens": next_tokens} | patching.arguments
-    shown = mark_edit(runner, items[0], patching, chosen, at)
-    return run_job(
-        PatchResult,
-        "patch",
-        runner,
-        pairs_of(items),
-        arguments,
-        len(items) * (len(patching.doses) or 1),
-        work,
-        job,
-        ["features", "next_tokens"] if next_tokens else ["features"],
-        shown=shown,
-        **facts_of(runner, texts_of(items), chosen),
-    )
+    def count_cells(self) -> int:
+        return len(self.items) * (len(self.patching.doses) or 1)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"sites": self.sites, "at": self.at} | self.patching.arguments
+
+    def facts(self) -> dict[str, Any]:
+        return facts_of(self.runner, texts_of(self.items), self.sites)
+
+    def marked_item(self) -> Shown:
+        return mark_edit(self.runner, self.items[0], self.patching, self.sites, self.at)
 
 
 def _patch(

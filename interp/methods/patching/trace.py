@@ -20,7 +20,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import Task, chunked
 from interp.jobs.estimate import DRY_RUN
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
 from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid

@@ -18,7 +18,7 @@ from interp.edits.source import Source
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
 from interp.methods.marking import mark_edit

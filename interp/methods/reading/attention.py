@@ -10,7 +10,7 @@ from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
 from interp.methods.marking import mark_one_token
 from interp.methods.reading.attention_result import AttentionResult

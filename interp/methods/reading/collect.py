@@ -9,7 +9,7 @@ from interp.edits.coders import facts_of, texts_of
 from interp.edits.options import At
 from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import InputError, require_choice
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.inputs import PairSource, as_items, pairs_of
 from interp.methods.marking import mark_read
 from interp.methods.reading.activations import ActivationReader

@@ -14,7 +14,7 @@ from interp.edits.alignment import Aligned
 from interp.edits.metrics import tree_and_chains
 from interp.edits.options import At
 from interp.engine.runner import Runner
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.inputs import SIDE_IDLE, one_position, one_text, pairs_of, with_columns
 from interp.methods.marking import mark_one_token
 from interp.methods.reading.logit_lens_result import LensResult

@@ -15,9 +15,10 @@ from interp.engine.decoding.generate import continue_draws
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count
-from interp.jobs.chunks import chunked, do_chunk
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.chunks import chunked
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.jobs.recheck import FEW_ITEMS
+from interp.jobs.workers import do_chunk
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses import geometry
 from interp.methods.senses.anisotropy_result import AnisotropyResult

@@ -16,7 +16,7 @@ from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.job import JobOptions, run_job
+from interp.jobs.old import JobOptions, run_job
 from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses import rating_prompt as prompts

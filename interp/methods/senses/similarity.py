@@ -16,7 +16,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_choice, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import Shown, mark_places
 from interp.methods.senses import geometry, word_readings

@@ -11,7 +11,7 @@ from interp.edits.options import MetricChoice
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
 from interp.methods.marking import mark_edit

@@ -16,7 +16,7 @@ from interp.edits.options import At
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_choice, require_count, warn
-from interp.jobs.job import Job, JobOptions, run_job
+from interp.jobs.old import Job, JobOptions, run_job
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import PairSource, column_of, pairs_of, prepare
 from interp.methods.marking import mark_edit

@@ -1,0 +1,189 @@
+"""A method is a value: its options, and the job that they plan.
+
+Each option is written once, as a field of a `Method`. The public function, its checks and its help, the command's flags
+and the arguments in `meta.json` all come from those fields. Nothing here imports torch, so that `interp --help` and
+opening a result stay quick.
+"""
+
+import ast
+import inspect
+import textwrap
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from importlib import import_module
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+
+from interp.arguments import Option, checked, choices_of, split_annotation, takes
+from interp.errors import ArgumentError, InputError
+from interp.jobs.job import Job
+from interp.jobs.progress import Report
+from interp.results.base import Result
+
+if TYPE_CHECKING:
+    from interp.jobs.estimate import Estimate
+
+Outcome = TypeVar("Outcome", bound=Result)
+Options = ParamSpec("Options")
+MOST_WORKERS = 4096
+# The options that every method has. None of them changes the result.
+JOB_OPTIONS = ("out", "workers", "address", "progress")
+# By name, every method whose file has been imported.
+METHODS: dict[str, type["Method[Any]"]] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC, Generic[Outcome]):
+    """One call of a method. A subclass is a frozen dataclass, whose fields are the call's arguments.
+
+    The first two fields are the model and the items. The subclass's docstring becomes that of the public function, and
+    its first paragraph is the command's help.
+
+    Attributes:
+        name: that of the public function and of the command.
+        result: the class of what it returns.
+        reader: the public function with which the command reads its file, or "read_items" for pairs or plain texts.
+    """
+
+    name: ClassVar[str]
+    result: ClassVar[type[Result]]
+    reader: ClassVar[str] = "read_pairs"
+
+    out: Annotated[
+        str | PathLike[str] | None,
+        Option("A folder to save the result in. A job that was stopped goes on from there.", recorded=False),
+    ] = None
+    workers: Annotated[
+        int, Option("How many processes share the items, on Ray.", least=1, most=MOST_WORKERS, recorded=False)
+    ] = 1
+    address: Annotated[str | None, Option("The address of a Ray cluster to join.", recorded=False)] = None
+    progress: Annotated[
+        bool | Report,
+        Option("Whether to draw a progress bar, or a function of the items done and their total.", recorded=False),
+    ] = True
+
+    @abstractmethod
+    def plan(self) -> Job:
+        """Read and check the input, and say what is to be done.
+
+        A job's file usually imports torch, so import it inside this function.
+        """
+
+    @classmethod
+    def reader_for(cls, options: dict[str, Any]) -> str:
+        """Name the reader of the command's file, given its other options."""
+        return cls.reader
+
+    @classmethod
+    def signature(cls) -> inspect.Signature:
+        """Give the fields as the parameters of a function, with the job's options last."""
+        parameters = sorted(inspect.signature(cls).parameters.values(), key=lambda each: each.name in JOB_OPTIONS)
+        return inspect.Signature(parameters, return_annotation=cls.result)
+
+    def run(self) -> Outcome:
+        from interp.jobs.running import run_job
+
+        job = self.plan()
+        recorded = [field.name for field in fields(self) if split_annotation(field.type)[1].recorded]
+        result = run_job(
+            job,
+            self.name,
+            {name: getattr(self, name) for name in recorded} | dict(job.arguments()),
+            self.result,
+            out=None if self.out is None else Path(self.out).expanduser(),
+            workers=self.workers,
+            address=self.address,
+            progress=self.progress,
+        )
+        job.warn_about(result)
+        return cast(Outcome, result)
+
+    def estimate(self) -> "Estimate":
+        from interp.jobs.estimate import estimate_job
+
+        return estimate_job(self.plan(), is_saved=self.out is not None)
+
+
+def public_function(method: Callable[Options, Method[Outcome]]) -> Callable[Options, Outcome]:
+    """Make the function that users call from a subclass of `Method`. It checks its arguments, and runs the method."""
+    method_class = cast(type[Method[Outcome]], method)
+    METHODS[method_class.name] = method_class
+    make = _checked_constructor(method_class)
+
+    def run(*arguments: Any, **options: Any) -> Outcome:
+        return make(*arguments, **options).run()
+
+    run.__name__ = run.__qualname__ = method_class.name
+    run.__module__, run.__doc__ = method_class.__module__, _docstring(method_class)
+    run.__signature__ = _without_descriptions(method_class.signature())  # type: ignore[attr-defined]
+    return run
+
+
+@checked()
+def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> "Estimate":
+    """Check the input of `probe(*arguments, **options)`, and time a little of its work. Nothing is saved.
+
+    The estimate has the `cells`, the `seconds`, the `memory_bytes` and the `gpu_memory_bytes` of the whole job. With
+    `out=`, the time includes that of saving.
+    """
+    name = getattr(probe, "__name__", "This function")
+    if not takes(probe, *arguments, **options):
+        raise ArgumentError(f"{name} cannot be called with these arguments.")
+    if name not in METHODS:
+        from interp.jobs.estimate import DRY_RUN, _Estimated
+
+        token = DRY_RUN.set(True)
+        try:
+            probe(*arguments, **options)
+        except _Estimated as stop:
+            return stop.estimate
+        finally:
+            DRY_RUN.reset(token)
+    if name not in METHODS or probe.__module__ != METHODS[name].__module__:
+        raise InputError(f"{name} is not a probe that runs a model, as interp.sweep is. There is nothing to estimate.")
+    return _checked_constructor(METHODS[name])(*arguments, **options).estimate()
+
+
+def exported_methods() -> dict[str, type[Method[Any]]]:
+    """Import every method in the package's list of exports, and give them by name."""
+    exports = ast.parse(files("interp").joinpath("__init__.pyi").read_text(encoding="utf-8"))
+    for line in exports.body:
+        if isinstance(line, ast.ImportFrom) and str(line.module).endswith(".options"):
+            import_module(f"interp.{line.module}")
+    return METHODS
+
+
+def _checked_constructor(method: type[Method[Outcome]]) -> Callable[..., Method[Outcome]]:
+    def make(*arguments: Any, **options: Any) -> Method[Outcome]:
+        return method(*arguments, **options)
+
+    make.__name__ = method.name
+    make.__signature__ = method.signature()  # type: ignore[attr-defined]
+    return checked()(make)
+
+
+def _without_descriptions(signature: inspect.Signature) -> inspect.Signature:
+    """`help()` prints a signature's annotations in full, and the descriptions stand in the docstring below it."""
+    parameters = signature.parameters.values()
+    return signature.replace(
+        parameters=[each.replace(annotation=split_annotation(each.annotation)[0]) for each in parameters]
+    )
+
+
+def _docstring(method: type[Method[Any]]) -> str:
+    lines = [inspect.cleandoc(method.__doc__ or ""), "", "Args:"]
+    for name, parameter in method.signature().parameters.items():
+        lines += textwrap.wrap(f"{name}: {help_of(parameter)}", 116, initial_indent=" " * 4, subsequent_indent=" " * 8)
+    return "\n".join(lines)
+
+
+def help_of(parameter: inspect.Parameter) -> str:
+    """Give an option's description, and its choices unless the description names them all."""
+    hint, option = split_annotation(parameter.annotation)
+    choices = [f'"{choice}"' for choice in choices_of(hint)]
+    if all(choice in option.help for choice in choices):
+        return option.help
+    return f"{option.help} It is one of {', '.join(choices)}."
