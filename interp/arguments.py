@@ -54,6 +54,7 @@ class Option:
 
     Attributes:
         help: whole sentences, for `help()` and for the command's `--help`.
+        in_python: further sentences for `help()` alone, on values that cannot be typed as a flag.
         least: the smallest whole number that is allowed. Of a list, each number is checked.
         most: the largest.
         idle: when the argument does nothing.
@@ -62,6 +63,7 @@ class Option:
     """
 
     help: str
+    in_python: str = ""
     least: int | None = None
     most: int = 2**62
     idle: Idle | None = None

@@ -193,9 +193,8 @@ def _saved_parts(parts: Sequence[Part], rechecker: Rechecker) -> dict[int, Table
     if whole:
         chunks = [parts[number].items for number in whole]
         rechecker.check_parts(parts[whole[0]].check, chunks, [saved[number] for number in whole])
-    last_of_each_split_chunk = list(
-        {id(parts[number].items): number for number in numbers if number not in whole}.values()
-    )
+    last_part_by_chunk = {id(parts[number].items): number for number in numbers if number not in whole}
+    last_of_each_split_chunk = list(last_part_by_chunk.values())
     if rechecker.extent is Extent.A_FEW_ITEMS:
         last_of_each_split_chunk = last_of_each_split_chunk[:1]
     for number in last_of_each_split_chunk:

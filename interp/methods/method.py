@@ -176,7 +176,8 @@ def _without_descriptions(signature: inspect.Signature) -> inspect.Signature:
 def _docstring(method: type[Method[Any]]) -> str:
     lines = [inspect.cleandoc(method.__doc__ or ""), "", "Args:"]
     for name, parameter in method.signature().parameters.items():
-        lines += textwrap.wrap(f"{name}: {help_of(parameter)}", 116, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        entry = f"{name}: {help_of(parameter)} {split_annotation(parameter.annotation)[1].in_python}"
+        lines += textwrap.wrap(entry, 116, initial_indent=" " * 4, subsequent_indent=" " * 8)
     return "\n".join(lines)
 
 

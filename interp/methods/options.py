@@ -50,7 +50,8 @@ MetricOption = Annotated[
     Option(
         'What is measured. "logp", the default, is the log-probability of the answer less that of the foil, in nats. '
         '"prob" is the probability of the answer, "prob_diff" that less the foil\'s, and "kl" the divergence from the '
-        "clean run. It may also be a function of the logits and the pair."
+        "clean run.",
+        in_python="It may also be a function of the logits and the pair.",
     ),
 ]
 
@@ -78,9 +79,9 @@ DirectionOption = Annotated[
 ReplaceWithOption = Annotated[
     Replacing,
     Option(
-        'What takes the activation\'s place. "pair" is the other run\'s activation. "zero", "mean", "resample" and '
-        "`Remove` ablate it in the clean run. It may also be `Add`, an array to set it to, or a function of the "
-        "activation and the source's."
+        'What takes the activation\'s place. "pair" is the other run\'s activation. "zero", "mean" and '
+        '"resample" ablate it in the clean run.',
+        in_python="It may also be `Add`, `Remove`, an array to set it to, or a function of it and of the source's.",
     ),
 ]
 SourceOption = Annotated[

@@ -50,9 +50,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_help_answers_without_torch():
-    code = (
-        "import sys, interp.cli\ntry: interp.cli.main()\nfinally: print({'torch', 'transformers'} & set(sys.modules))"
-    )
+    code = "import sys, interp.cli\ntry: interp.cli.main()\nfinally: print({'torch', 'dash'} & set(sys.modules))"
     output = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, check=True).stdout
     assert "sweep" in output
     assert output.endswith("set()\n")
