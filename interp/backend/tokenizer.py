@@ -1,6 +1,5 @@
 """Text to tokens, with the characters that each token covers."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,15 +10,10 @@ from interp.backend.encoder import Encoder
 from interp.backend.network import Network
 from interp.errors import InputError, warn
 from interp.stimuli.items import Range
+from interp.stimuli.joins import UNSPACED
 
 # Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
 ANCHORS = ("\n", ".", "a")
-# Scripts that put no spaces between words: Thai, Lao and Tibetan; Myanmar; Khmer; Tai scripts and Balinese; Chinese
-# and Japanese with their punctuation, up to Yi; Javanese; more Chinese; full-width forms; and rare Chinese.
-UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u1950-\u1b7f\u2e80-\u312f\u3190-\ua4cf\ua980-\ua9ff\uf900-\ufaff"
-    "\uff00-\uff9f\U00020000-\U0003ffff]"
-)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Pairs, word pairs and ratings: their files, named data sets and corpus mining. Nothing here needs torch."""
+"""The items that a model is given, and their files. Nothing here needs torch.
+
+A file is read in three steps. `formats` and `records` give its rows under its own column names, `tables` finds the
+role of each column, and a reader such as `pair_files` or `region_files` makes items of the rows.
+"""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all. Every writer in the package ends here."""
+"""Writing a file so that it appears whole or not at all. Every file of the package is written so."""
 
 import os
 import shutil

@@ -19,7 +19,7 @@ _DETOKENISE = [
     (re.compile(pattern, re.IGNORECASE), replacement)
     for pattern, replacement in (
         (r"\s+", " "),
-        (r"(?<=\w) ['’‘] ?(s|t|m|d|re|ve|ll|clock|am)\b", lambda found: f"'{found[1].lower()}"),
+        (r"(?<=\w) ['’‘] ?(s|t|m|d|re|ve|ll|clock|am)\b", lambda match: f"'{match[1].lower()}"),
         (r"(?<=\w) (n['’]t)\b", r"\1"),
         (r"(?<=s) ’(?= )", "'"),
         (r'" ([^"]*?) "', r'"\1"'),
@@ -38,26 +38,26 @@ class Conversation:
 
 
 def read_corpus(corpus: Corpus, encoding: str = "utf-8") -> list[Conversation]:
-    """The conversations of a file or a list. One without an `id` of its own is numbered from 1."""
+    """Read the conversations of a file or a list. One without an `id` of its own is numbered from 1."""
     entries: Iterable[tuple[str, Any]]
     if isinstance(corpus, str | PathLike):
         path = existing_file(corpus)
         text = read_text(path, encoding)
-        entries = (_json_entries if looks_like_json(path, text) else _text_entries)(path.name, text)
+        entries = _json_entries(path.name, text) if looks_like_json(path, text) else _text_entries(path.name, text)
     elif isinstance(corpus, Iterable):
         entries = ((f"the corpus, conversation {number}", entry) for number, entry in enumerate(corpus, 1))
     else:
         raise InputError(f"Expected a file's path or a list of conversations, not {type(corpus).__name__}.")
-    found: dict[str, Conversation] = {}
+    by_id: dict[str, Conversation] = {}
     for number, (where, entry) in enumerate(entries, 1):
         fields = _fields(entry) if isinstance(entry, Mapping) else {"messages": entry}
         id = str(number if fields.get("id") in (None, "") else fields["id"]).strip()
-        if id in found:
-            raise InputError(f'{where}: duplicate id "{id}", first at {found[id].where}. Give each its own.')
-        found[id] = Conversation(id, _turns(where, fields.get("messages")), where)
-    if not found:
+        if id in by_id:
+            raise InputError(f'{where}: duplicate id "{id}", first at {by_id[id].where}. Give each its own.')
+        by_id[id] = Conversation(id, _turns(where, fields.get("messages")), where)
+    if not by_id:
         raise InputError("The corpus has no conversations.")
-    return list(found.values())
+    return list(by_id.values())
 
 
 def detokenise(turn: str) -> str:
@@ -99,7 +99,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _turns(where: str, messages: Any) -> tuple[str, ...]:
-    """The turns of the speakers, one's consecutive messages merged. Bare texts are a turn each."""
+    """Give the speakers' turns. Messages of one speaker in a row are merged, and bare texts are a turn each."""
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
         raise InputError(f'{where}: expected "messages", a list in which each has a "role" and a "content".')
     spoken = []
@@ -108,7 +108,7 @@ def _turns(where: str, messages: Any) -> tuple[str, ...]:
         role = str(fields["role"]).strip().casefold()
         if role not in _NOT_SPEAKERS and (text := _content(f"{where}, message {number + 1}", fields)):
             spoken.append((role, text))
-    turns = tuple(" ".join(text for _, text in run) for _, run in groupby(spoken, key=lambda said: said[0]))
+    turns = tuple(" ".join(text for _, text in run) for _, run in groupby(spoken, key=lambda message: message[0]))
     for number, turn in enumerate(turns, 1):
         require_text(f"{where}: turn {number}", turn)
     return turns

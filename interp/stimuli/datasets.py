@@ -14,8 +14,8 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import require_choice
-from interp.stimuli.downloads import Release, fetch
-from interp.stimuli.ioi import generated
+from interp.stimuli.downloads import BLIMP, DAILYDIALOG, PARTICLE_RATINGS, PARTICLES, POLYSEMY, fetch
+from interp.stimuli.ioi import generate_ioi
 from interp.stimuli.pair_files import read_pairs, read_prompts
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.ratings import read_ratings
@@ -39,80 +39,8 @@ __all__ = [
 ]
 
 _SAMPLES = Path(__file__).parent / "samples"
+# Two dialogues nearly repeat each other if this share of their distinct words is in both.
 _NEAR_REPEAT = 0.6
-
-_PARTICLES = Release(
-    "particles",
-    "Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026), from DailyDialog",
-    "CC BY-NC-SA 4.0",
-    "JiahuiKChen/Not_Just_an_Evaluation",
-    "9a397900433e025c49381488e92fdbf3c3b0d3dd",
-    {
-        "particles/dailydialog_sense_subset.tsv": (
-            "data/dailydialog_sense_subset.tsv",
-            "60bf8b9237338efaefffd79e0888d094281a8d0d7732f7fe133175969f4918a7",
-        )
-    },
-)
-_PARTICLE_RATINGS = replace(
-    _PARTICLES,
-    name="particle_ratings",
-    credit="Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026) and their nine raters",
-    licence="GPL-3.0",
-    files={
-        "particles/human_annotations.csv": (
-            "data/human_annotations.csv",
-            "71d717a5fc57eaa9cb71e3f643ba0de14c2f2e0db150583d40c4b1d703d37222",
-        )
-    },
-)
-_POLYSEMY = Release(
-    "polysemy",
-    "Haber and Poesio (2021) and their crowd workers",
-    "MIT",
-    "dali-ambiguity/Patterns-of-Lexical-Ambiguity",
-    "1327a6d5e7935adc7fec6377f013f32ad049d669",
-    {
-        "polysemy/similarity_samples.json": (
-            "similarity_samples.json",
-            "42480d9fac9233cbac850d9ce9c2047fa6e0c61f3b69d17037ac9c8b19f20178",
-        ),
-        "polysemy/similarity_judgements.json": (
-            "similarity_judgements.json",
-            "a5077fabe3909dc041014fe154bf8a85204d50b5b87c3cc3500734eab18aa233",
-        ),
-    },
-)
-_BLIMP = Release(
-    "blimp",
-    "Warstadt et al. (2020)",
-    "CC BY 4.0",
-    "alexwarstadt/blimp",
-    "3e56b06fcabca9b30822fc66435fca6b1aa40bb1",
-    {
-        "blimp/anaphor_gender_agreement.jsonl": (
-            "data/anaphor_gender_agreement.jsonl",
-            "fd7d6e47196fa1310a251d3aa88ae9a62bb64d3cec35fc02617229d5799767e1",
-        ),
-        "blimp/regular_plural_subject_verb_agreement_1.jsonl": (
-            "data/regular_plural_subject_verb_agreement_1.jsonl",
-            "1a18d94062c8e792c0a200a3b00dff0e051a92bb084c05e9b5e5c73bee32a620",
-        ),
-    },
-)
-_DAILYDIALOG = Release(
-    "dailydialog",
-    "Li et al. (2017), as shared by XDailyDialog",
-    "CC BY-NC-SA 4.0",
-    "liuzeming01/XDailyDialog",
-    "6e7ecf54c9f169215b4b8c18995c7aac74117127",
-    {
-        "dailydialog/dialogues_text_1k.txt": (
-            "data/1k_part_data/dialogues_text_En.txt",
-            "5ded32880c0c80e77bbe8dfc7d24ed0d6be1055335276791331406f2403504be",
-        )
-    },
-)
 
 
 def licences() -> pd.DataFrame:
@@ -124,7 +52,7 @@ def licences() -> pd.DataFrame:
             "licence": release.licence,
             "source": f"https://github.com/{release.repository}/tree/{release.commit}",
         }
-        for release in (_PARTICLES, _PARTICLE_RATINGS, _POLYSEMY, _BLIMP, _DAILYDIALOG)
+        for release in (PARTICLES, PARTICLE_RATINGS, POLYSEMY, BLIMP, DAILYDIALOG)
     )
 
 
@@ -134,7 +62,7 @@ def particles() -> Pairs:
     Items share a group if they come from one conversation or nearly repeat each other: at least 60% of the
     distinct words in the two dialogues are in both.
     """
-    pairs = read_pairs(fetch(_PARTICLES, *_PARTICLES.files))
+    pairs = read_pairs(fetch(PARTICLES, *PARTICLES.files))
     words = {pair.id: _vocabulary(pair) for pair in pairs}
     group = {pair.id: pair.id for pair in pairs}
     for a, b in combinations(words, 2):
@@ -155,24 +83,24 @@ def _vocabulary(pair: Pair) -> set[str]:
 
 def particle_ratings() -> pd.DataFrame:
     """Nine people's ratings (1 to 7) of `particles()` and 60 distractors (Sheffield et al.; GPL-3.0)."""
-    return read_ratings(fetch(_PARTICLE_RATINGS, *_PARTICLE_RATINGS.files))
+    return read_ratings(fetch(PARTICLE_RATINGS, *PARTICLE_RATINGS.files))
 
 
 @checked()
 def blimp(paradigm: str) -> Pairs:
     """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
-    require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in _BLIMP.files])
-    return _in_english(read_pairs(fetch(_BLIMP, f"blimp/{paradigm}.jsonl")))
+    require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in BLIMP.files])
+    return _in_english(read_pairs(fetch(BLIMP, f"blimp/{paradigm}.jsonl")))
 
 
 def dailydialog() -> Path:
     """The file of 1,000 DailyDialog conversations, for `mine` (Li et al. 2017; CC BY-NC-SA 4.0)."""
-    return fetch(_DAILYDIALOG, *_DAILYDIALOG.files)
+    return fetch(DAILYDIALOG, *DAILYDIALOG.files)
 
 
 def is_dailydialog(path: Path) -> bool:
     """Whether a file is that of `dailydialog()`, under any name."""
-    [(_, sha256)] = _DAILYDIALOG.files.values()
+    [(_, sha256)] = DAILYDIALOG.files.values()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == sha256
 
@@ -184,8 +112,8 @@ def polysemy(controls: bool = False) -> WordPairs:
     `class` is the quartile of that mean. `controls` adds 15 homonym and 10 same-sense pairs, all unrated:
     their `human` is None, and `synthetic` holds the end of the scale that stands in for a rating.
     """
-    samples, judgements = (json.loads(fetch(_POLYSEMY, file).read_bytes()) for file in _POLYSEMY.files)
-    means = {f"{t}_{ij}": fmean(ratings) for t, rated in judgements.items() for ij, ratings in rated.items()}
+    samples, judgements = (json.loads(fetch(POLYSEMY, file).read_bytes()) for file in POLYSEMY.files)
+    means = {f"{word}_{pair}": fmean(ratings) for word, pairs in judgements.items() for pair, ratings in pairs.items()}
     cuts = np.quantile(list(means.values()), [0.25, 0.5, 0.75])
     rows = []
     for id, mean in means.items():
@@ -214,7 +142,7 @@ def ioi() -> Pairs:
 @checked()
 def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
     """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
-    return generated(count, seed, split)
+    return generate_ioi(count, seed, split)
 
 
 def dialogues() -> Pairs:

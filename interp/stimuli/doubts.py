@@ -1,4 +1,8 @@
-"""Columns that could be meant in two ways. A table with one is refused until `columns=` says which is meant."""
+"""Columns that could be meant in two ways. A table with one is refused until `columns=` says which is meant.
+
+For example, a table with the columns "prompt", "answer" and "distractor" has no column "foil". To ignore "distractor"
+would silently score the answer alone, and to read it as the foil would be a guess.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,9 +16,10 @@ from interp.stimuli.tables import FILE_PREFIX, Row, set_aside
 _FOIL_WORDS = {"foil", "wrong", "incorrect", "distractor", "distracter"}
 _RIGHT_WORDS = {"correct", "right", "good", "true", "gold", "expected", "chosen", "grammatical", "plausible"}
 _ANSWER_WORDS = {"answer", "ans", "target", "completion", "continuation"}
-_PIECE_WORDS = {"token", "word", "verb", "option", "choice", "response"}
+_TOKEN_WORDS = {"token", "word", "verb", "option", "choice", "response"}
+_ID_WORDS = {"id", "idx", "index"}
 _TEXT_WORDS = {"prompt", "text", "sentence", "input", "utterance"}
-# These make a foil of an answer or a piece, as in "bad_verb".
+# These make a foil of one of the answer words or token words, as in "bad_verb".
 _WORSE_WORDS = {
     *("bad", "false", "negative", "neg", "rejected", "alternative", "alt", "competitor", "contrast"),
     *("ungrammatical", "unexpected", "implausible", "lure", "decoy"),
@@ -30,26 +35,26 @@ _ABOUT_WORDS = {
 # A column "contrast" names what an item tests.
 _FOILS_ALONE = (_WORSE_WORDS - {"contrast"}) | {"counterfactual"}
 _QUESTION_WORDS = {"question", "comprehension", "q", "compq", "probe", "query", "statement", "verification"}
-# F and J are the keys under a reader's fingers.
-_KEYS = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false", "j", "ja", "nein", "oui", "non", "sí"}
+# Answers to a yes-or-no question. F and J are the keys that people press for them in reading experiments.
+_YES_OR_NO = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false", "j", "ja", "nein", "oui", "non", "sí"}
 _FINISHED = re.compile(r"[.!?。][\"”’')]*\Z")
-# Published files name their two sides together.
+# In published files, the column of the clean text that goes with each column of corrupt texts.
 _CLEAN_OF = {"sentencebad": "sentencegood", "woword": "wword"}
 
 
 @dataclass(frozen=True)
 class Doubt:
-    """What is unclear about one of our columns, the `role`. `column` is the unread one that raises the doubt."""
+    """What is unclear about a `role`. `column` is the unread column that raises the doubt, if there is one."""
 
     role: str
     column: str | None
     message: str
 
 
-def settled(rows: list[Row], doubts: Iterable[Doubt]) -> list[Row]:
+def require_settled(rows: list[Row], doubts: Iterable[Doubt]) -> list[Row]:
     """Refuse a doubt that `columns=` does not settle.
 
-    The column behind a settled one gets another name, so that the items raise no doubt when they are saved and read.
+    The column behind a settled doubt is renamed, so that the items raise no doubt when they are saved and read.
     """
     renamed = {}
     for doubt in doubts:
@@ -63,9 +68,9 @@ def settled(rows: list[Row], doubts: Iterable[Doubt]) -> list[Row]:
 
 
 def require_one_column_each(rows: Sequence[Row], schema: Schema) -> None:
-    """Refuse to choose between two columns that differ, such as `text` and `prompt`, if neither has our own name."""
+    """Refuse to choose between two unequal columns, such as `text` and `prompt`, if neither is named for the role."""
     first = rows[0]
-    for role, chosen in first.sources.items():
+    for role, chosen in first.column_of.items():
         if role in first.stated or column_key(chosen) in (column_key(role), *_CLEAN_OF, *_CLEAN_OF.values()):
             continue
         names = set(map(column_key, schema.names.get(role, ())))
@@ -78,29 +83,29 @@ def require_one_column_each(rows: Sequence[Row], schema: Schema) -> None:
 
 
 def about_pairs(rows: Sequence[Row]) -> Iterator[Doubt]:
-    """Every doubt about a table of pairs or single texts."""
+    """Find every doubt about a table of pairs or single texts."""
     yield from _about_the_corrupt_text(rows)
-    if _has(rows, "answer"):
+    if rows[0].has("answer"):
         yield from _about_an_answer_to_a_question(rows)
         yield from about_the_foil(rows)
-    elif _has(rows, "context") or _has(rows, "followup"):
+    elif rows[0].has("context") or rows[0].has("followup"):
         yield from _about_a_dialogue(rows)
-    elif not _has(rows, "foil"):
+    elif not rows[0].has("foil"):
         yield from _about_answers_under_other_names(rows)
 
 
 def about_the_foil(rows: Sequence[Row]) -> Iterator[Doubt]:
     """Without its foil, an item would be measured by its answer alone."""
-    if _has(rows, "foil"):
+    if rows[0].has("foil"):
         return
-    answers_are_words = "answer" in rows[0].cells and not _are_keys(row.label("answer") for row in rows)
-    for column in _unread(rows):
+    answers_are_words = "answer" in rows[0].cells and not _are_yes_or_no(row.label("answer") for row in rows)
+    for column in _unread_columns(rows):
         # Beside words, a column "ungrammatical" of ones and zeros says something about the item.
-        if answers_are_words and _are_keys(row.extra[column] for row in rows):
+        if answers_are_words and _are_yes_or_no(row.extra[column] for row in rows):
             continue
         # CounterFact's new target is what an edit of the weights should teach, and tracing does not use it.
         if _is_named_like_a_foil(column) and not column.startswith("requested_rewrite."):
-            role = "foil_ids" if _words(column) & {"id", "idx", "index"} and "answer_ids" in rows[0].cells else "foil"
+            role = "foil_ids" if _words(column) & _ID_WORDS and "answer_ids" in rows[0].cells else "foil"
             yield Doubt(
                 "foil",
                 column,
@@ -112,12 +117,14 @@ def about_the_foil(rows: Sequence[Row]) -> Iterator[Doubt]:
 def _about_answers_under_other_names(rows: Sequence[Row]) -> Iterator[Doubt]:
     """Prompts with the columns `correct` and `incorrect` would be scored as whole sentences."""
     # BLiMP gives the words in which its sentences differ too.
-    if column_key(rows[0].sources.get("clean", "")) == "sentencegood":
+    if column_key(rows[0].column_of.get("clean", "")) == "sentencegood":
         return
-    foils = [column for column in _unread(rows) if _is_named_like_a_foil(column)]
-    answers = [column for column in _unread(rows) if column not in foils and _is_named_like_an_answer(column)]
-    for foil in foils if answers else ():
-        ids = "_ids" if _words(foil) & {"id", "idx", "index"} else ""
+    foils = [column for column in _unread_columns(rows) if _is_named_like_a_foil(column)]
+    answers = [column for column in _unread_columns(rows) if column not in foils and _is_named_like_an_answer(column)]
+    if not answers:
+        return
+    for foil in foils:
+        ids = "_ids" if _words(foil) & _ID_WORDS else ""
         yield Doubt(
             "answer",
             foil,
@@ -130,21 +137,22 @@ def _about_answers_under_other_names(rows: Sequence[Row]) -> Iterator[Doubt]:
 def _about_an_answer_to_a_question(rows: Sequence[Row]) -> Iterator[Doubt]:
     """In a reading experiment, "Answer" is the key to a question that people are asked after the sentence."""
     first = rows[0]
-    if _has(rows, "foil") or not {"clean", "answer"} <= set(first.cells):
+    if rows[0].has("foil") or not {"clean", "answer"} <= set(first.cells):
         return
     are_finished = _mostly(_FINISHED.search(row.label("clean")) for row in rows)
-    are_keys = _are_keys(row.label("answer") for row in rows)
-    questions = [column for column in _unread(rows) if _holds_questions(rows, column)]
-    answer = first.sources["answer"]
+    are_yes_or_no = _are_yes_or_no(row.label("answer") for row in rows)
+    questions = [column for column in _unread_columns(rows) if _holds_questions(rows, column)]
+    answer = first.column_of["answer"]
     way_out = (
         f'To score the texts themselves, pass columns={{"answer": None}}. '
         f'To score "{answer}" as the words that follow them, pass columns={{"answer": "{answer}"}}.'
     )
-    for question in questions if are_finished or are_keys else ():
-        yield Doubt("answer", question, f'has "{answer}", which may answer "{question}" or follow the text. {way_out}')
-    are_called_prompts = column_key(first.sources["clean"]) in ("clean", "prompt")
+    if are_finished or are_yes_or_no:
+        for column in questions:
+            yield Doubt("answer", column, f'has "{answer}", which may answer "{column}" or follow the text. {way_out}')
+    are_called_prompts = column_key(first.column_of["clean"]) in ("clean", "prompt")
     are_statements = _mostly(row.label("clean").endswith(".") and "?" not in row.label("clean") for row in rows)
-    if are_statements and are_keys and not are_called_prompts:
+    if are_statements and are_yes_or_no and not are_called_prompts:
         yield Doubt("answer", None, f'has "{answer}", which may label each sentence or follow it. {way_out}')
 
 
@@ -159,16 +167,18 @@ def _holds_questions(rows: Sequence[Row], column: str) -> bool:
     return is_named_so or _mostly(cell.endswith(("?", "？")) and "?" not in text for text, cell in filled)
 
 
-def _are_keys(cells: Iterable[str]) -> bool:
-    return all(cell.casefold() in _KEYS for cell in cells if cell)
+def _are_yes_or_no(cells: Iterable[str]) -> bool:
+    return all(cell.casefold() in _YES_OR_NO for cell in cells if cell)
 
 
 def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:
     """Without its corrupt text, a pair would be read as a single text."""
     first = rows[0]
-    if _has(rows, "corrupt"):
-        corrupt = first.sources.get("corrupt", "")
-        partners = [column for column in _unread(rows) if column_key(column) == _CLEAN_OF.get(column_key(corrupt))]
+    if rows[0].has("corrupt"):
+        corrupt = first.column_of.get("corrupt", "")
+        partners = [
+            column for column in _unread_columns(rows) if column_key(column) == _CLEAN_OF.get(column_key(corrupt))
+        ]
         if partners and "corrupt" not in first.stated:
             yield Doubt(
                 "corrupt",
@@ -178,7 +188,7 @@ def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:
                 'columns={"corrupt": None} for single texts.',
             )
         return
-    for column in _unread(rows):
+    for column in _unread_columns(rows):
         words = _words(column)
         is_misspelt = get_close_matches("corrupt", [column_key(column)], cutoff=0.75)
         if is_misspelt or (words - _TEXT_WORDS in ({"corrupt"}, {"corrupted"}, {"counterfactual"}) and len(words) > 1):
@@ -194,8 +204,8 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
     """A turn under another name would not reach the model, and the label of a condition would be read as a turn."""
     other_names = {"system_message": ("system", "systemprompt"), "context": ("history", "previousturns")}
     for role, names in other_names.items():
-        for column in _unread(rows):
-            if column_key(column) in names and not _has(rows, role):
+        for column in _unread_columns(rows):
+            if column_key(column) in names and not rows[0].has(role):
                 yield Doubt(
                     role,
                     column,
@@ -204,10 +214,10 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
                 )
     contexts = [row.label("context") for row in rows]
     are_labels = len(set(contexts)) < len(contexts) and all(re.fullmatch(r"[\w-]+", text) for text in contexts)
-    is_our_format = rows[0].sources.get("clean") == "clean" or _has(rows, "followup")
+    is_our_format = rows[0].column_of.get("clean") == "clean" or rows[0].has("followup")
     # In a script without spaces, a whole turn looks like one word.
     if are_labels and all(map(str.isascii, contexts)) and not is_our_format:
-        column = rows[0].sources["context"]
+        column = rows[0].column_of["context"]
         yield Doubt(
             "context",
             None,
@@ -226,7 +236,7 @@ def _is_named_like_a_foil(column: str) -> bool:
         return True
     if words & _ANSWER_WORDS:
         return bool(words & (_WORSE_WORDS | _OTHER_WORDS))
-    return bool(words & _PIECE_WORDS and words & _WORSE_WORDS)
+    return bool(words & _TOKEN_WORDS and words & _WORSE_WORDS)
 
 
 def _is_named_like_an_answer(column: str) -> bool:
@@ -240,16 +250,12 @@ def _words(column: str) -> set[str]:
     return {word if word in _ABOUT_WORDS | _ANSWER_WORDS else word.removesuffix("s") for word in words}
 
 
-def _unread(rows: Sequence[Row]) -> Collection[str]:
-    """The columns that have no role, hold something, and have not been set aside."""
+def _unread_columns(rows: Sequence[Row]) -> Collection[str]:
+    """List the columns that have no role, hold something, and have not been set aside."""
     columns = (column for column in rows[0].extra if not column.startswith(FILE_PREFIX))
     return [column for column in columns if any(row.extra[column] for row in rows)]
 
 
-def _has(rows: Sequence[Row], role: str) -> bool:
-    return role in rows[0].cells or f"{role}_ids" in rows[0].cells
-
-
-def _mostly(findings: Iterable[object]) -> bool:
-    found = [bool(finding) for finding in findings]
-    return sum(found) > len(found) / 2
+def _mostly(conditions: Iterable[object]) -> bool:
+    votes = [bool(condition) for condition in conditions]
+    return sum(votes) > len(votes) / 2

@@ -1,5 +1,6 @@
 """Indirect-object pairs from model-written templates, in any number."""
 
+from collections.abc import Sequence
 from random import Random
 
 from interp.errors import require_choice, require_count
@@ -7,57 +8,12 @@ from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pairs
 
 MOST_PAIRS = 10_000
-# Every third of each is held out. Each name is one token of GPT-2.
-NAMES = [
-    "Aaron",
-    "Adam",
-    "Alice",
-    "Amy",
-    "Andrew",
-    "Anna",
-    "Ben",
-    "Brian",
-    "Chris",
-    "Claire",
-    "Daniel",
-    "David",
-    "Emily",
-    "Emma",
-    "Eric",
-    "Frank",
-    "George",
-    "Grace",
-    "Hannah",
-    "Helen",
-    "Henry",
-    "Jack",
-    "James",
-    "Jane",
-    "Jason",
-    "Julia",
-    "Karen",
-    "Kate",
-    "Kevin",
-    "Laura",
-    "Linda",
-    "Lisa",
-    "Lucy",
-    "Mark",
-    "Martin",
-    "Mary",
-    "Michael",
-    "Nancy",
-    "Paul",
-    "Peter",
-    "Rachel",
-    "Robert",
-    "Ruth",
-    "Sam",
-    "Sarah",
-    "Simon",
-    "Susan",
-    "Tom",
-]
+# Each name is one token of GPT-2.
+NAMES = (
+    "Aaron Adam Alice Amy Andrew Anna Ben Brian Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
+    "Helen Henry Jack James Jane Jason Julia Karen Kate Kevin Laura Linda Lisa Lucy Mark Martin Mary Michael Nancy "
+    "Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Tom "
+)
 TEMPLATES = (
     "When {a} and {b} went to the {place}, {s} gave a {thing} to",
     "After {a} and {b} left the {place}, {s} handed a {thing} to",
@@ -76,20 +32,26 @@ PLACES = ("store", "garden", "school", "station", "office", "library", "market",
 THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack")
 
 
-def generated(count: int, seed: int, split: str) -> Pairs:
+def generate_ioi(count: int, seed: int, split: str) -> Pairs:
     require_count("count", count, most=MOST_PAIRS)
     require_count("seed", seed, least=0)
     require_choice("split", split, ("train", "test"))
-    names, templates = (
-        [own for n, own in enumerate(all_) if (n % 3 == 2) == (split == "test")] for all_ in (NAMES, TEMPLATES)
-    )
-    random, rows = Random(f"{seed}:{split}"), dict[str, dict[str, str]]()
+    names, templates = _in_split(NAMES.split(), split), _in_split(TEMPLATES, split)
+    rng = Random(f"{seed}:{split}")
+    rows: dict[str, dict[str, str]] = {}
     while len(rows) < count:
-        template, (first, second) = templates[len(rows) % len(templates)], random.sample(names, 2)
-        subject, other = random.sample([first, second], 2)
-        words = {"a": first, "b": second, "place": random.choice(PLACES), "thing": random.choice(THINGS)}
+        template = templates[len(rows) % len(templates)]
+        first, second = rng.sample(names, 2)
+        subject, other = rng.sample([first, second], 2)
+        words = {"a": first, "b": second, "place": rng.choice(PLACES), "thing": rng.choice(THINGS)}
         clean, corrupt = (template.format(**words, s=name) for name in (subject, other))
         row = {"id": f"{split}_{len(rows)}", "clean": clean, "corrupt": corrupt, "answer": other, "foil": subject}
-        # A pair and its mirror image are the same two texts.
+        # A pair and its mirror image are the same two texts, so only one of them is kept.
         rows.setdefault(min(clean, corrupt), row | {"template": str(TEMPLATES.index(template))})
     return read_pairs(list(rows.values()))
+
+
+def _in_split(choices: Sequence[str], split: str) -> list[str]:
+    """Every third choice is held out for the test split."""
+    held_out = list(choices[2::3])
+    return held_out if split == "test" else [choice for choice in choices if choice not in held_out]

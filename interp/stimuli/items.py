@@ -1,21 +1,24 @@
-"""The sequence behaviour that pairs and word pairs share."""
+"""What all kinds of item share: a sequence that can be filtered and saved, and keys that compare items by text."""
 
+import csv
+import io
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from html import escape
+from itertools import compress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import numpy as np
 import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import ArgumentError, InputError
-from interp.stimuli.formats import FilePath
+from interp.stimuli.atomic import require_replaceable, write_file, writing_to
+from interp.stimuli.formats import FilePath, spreadsheet_safe
 from interp.stimuli.schema import column_key
-from interp.stimuli.writing import writable_path, write_records
 
 Ids = tuple[int, ...]
 # The characters text[start:end], as (start, end).
@@ -37,7 +40,10 @@ _TEXT_COLUMNS = (
 )
 
 
+@runtime_checkable
 class Item(Protocol):
+    """A pair, a word pair or a text in regions. `extra` has the columns of its file that had no role."""
+
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
@@ -80,7 +86,7 @@ class Items(Sequence[T], Generic[T]):
         if chosen and all(isinstance(value, bool | np.bool_) for value in chosen):
             if len(chosen) != len(self):
                 raise InputError(f"The mask has {len(chosen)} values for {len(self)} items. Give one for each.")
-            return type(self)(item for item, keep in zip(self, chosen, strict=True) if keep)
+            return type(self)(compress(self, chosen))
         return type(self)(self._items[position] for position in chosen)
 
     def __add__(self, other: "Items[T]") -> Self:
@@ -93,7 +99,7 @@ class Items(Sequence[T], Generic[T]):
 
     @checked()
     def filter(self, predicate: Callable[[T], object] | None = None, **column_equals: Any) -> Self:
-        """The items that pass `predicate` and have each column's value, or one of a list of values."""
+        """Keep the items that pass `predicate` and have each column's value, or one of a list of values."""
         kept = [item for item in self if predicate is None or predicate(item)]
         if not kept:
             raise InputError(f"None of the {len(self)} items passes the filter.")
@@ -101,15 +107,14 @@ class Items(Sequence[T], Generic[T]):
             values = [column_value(item, column) for item in kept]
             allowed = wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted]
             texts = {str(value) for value in allowed}
-            kept = [i for i, value in zip(kept, values, strict=True) if str(value) in texts or value in [*allowed]]
+            kept = list(compress(kept, [str(value) in texts or value in list(allowed) for value in values]))
             if not kept:
-                seen = list(dict.fromkeys(map(str, values)))
-                listed = ", ".join(seen[:20]) + (", …" if len(seen) > 20 else "")
+                listed = first_few(list(dict.fromkeys(map(str, values))), 20)
                 raise InputError(f"No item has {column}={wanted!r}. The values are: {listed}.")
         return type(self)(kept)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row an item, in the columns of the file format."""
+        """Make a table with a row for each item, in the columns of the file format."""
         return pd.DataFrame([item.record() for item in self])
 
     @checked()
@@ -118,16 +123,14 @@ class Items(Sequence[T], Generic[T]):
         target = writable_path(path)
         if not self:
             raise InputError(f"There is nothing to save in {target.name}: the set is empty.")
-        records = self._file_records()
-        columns = dict.fromkeys(name for record in records for name in record)
-        write_records(target, [{name: record.get(name) for name in columns} for record in records])
+        _write_table(target, self._file_records())
         return target
 
     def _file_records(self) -> list[dict[str, Any]]:
         return [item.record() for item in self]
 
     def __repr__(self) -> str:
-        ids = ", ".join(item.id for item in self._items[:3]) + (", …" if len(self) > 3 else "")
+        ids = first_few([item.id for item in self._items[:4]], 3)
         return f"<{type(self).__name__} of {len(self):,}{': ' if ids else ''}{ids}>"
 
     def _repr_html_(self) -> str:
@@ -153,3 +156,70 @@ def item_key(record: Record, columns: Sequence[str] = _TEXT_COLUMNS) -> str:
 def stimulus_key(record: Record) -> str:
     """Make a key that two pairs share if they give the same activations, even if their answers differ."""
     return item_key(record, ("system_message", "context", "clean", "corrupt"))
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    """List the first names for a message, with an ellipsis if there are more."""
+    return ", ".join([*names[:count], "…"] if len(names) > count else names)
+
+
+def writable_path(target: FilePath) -> Path:
+    path = Path(target).expanduser()
+    if path.suffix.lower() not in (".csv", ".tsv", ".jsonl", ".xlsx"):
+        raise InputError(f"Cannot save as {path.name}. End the name in .csv, .tsv, .jsonl or .xlsx.")
+    with writing_to(path):
+        require_replaceable(path)
+    return path
+
+
+def _write_table(path: Path, records: Sequence[Record]) -> None:
+    """Write the format that the path's ending names, so that a spreadsheet can open it and it reads back the same."""
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    records = [{column: record.get(column) for column in columns} for record in records]
+    suffix = path.suffix.lower()
+    if suffix == ".jsonl":
+        content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    else:
+        rows = [columns, *([_cell_text(value) for value in record.values()] for record in records)]
+        # openpyxl keeps each sheet in a temporary file, so making a workbook can fail on a full disk too.
+        with writing_to(path):
+            content = (
+                _workbook_bytes(rows)
+                if suffix == ".xlsx"
+                else _delimited_bytes(rows, "\t" if suffix == ".tsv" else ",")
+            )
+    write_file(path, content)
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def _delimited_bytes(rows: list[list[str]], separator: str) -> bytes:
+    for number, row in enumerate(rows):
+        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+            raise InputError(f"Row {number} has a cell with both a tab and a line break. Save as .jsonl.")
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([map(spreadsheet_safe, row) for row in rows])
+    # Excel needs a byte order mark to recognise UTF-8. Plain ASCII gets none, since it trips other programs up.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def _workbook_bytes(rows: list[list[str]]) -> bytes:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for number, row in enumerate(rows):
+        for column, text in enumerate(row):
+            if len(text) > 32_767 or ILLEGAL_CHARACTERS_RE.search(text):
+                raise InputError(
+                    f'Row {number}: "{rows[0][column]}" holds a control character or over 32,767 characters, '
+                    "which a workbook cannot. Save as .jsonl."
+                )
+            cell = book.active.cell(number + 1, column + 1, text)
+            cell.data_type, cell.number_format = "s", "@"
+    book.save(content)
+    return content.getvalue()

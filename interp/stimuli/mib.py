@@ -1,6 +1,7 @@
 """The circuit format of EAP-IG and MIB (Mueller et al. 2025), to our names and from them.
 
-There every head has a key and a value of its own, also where the model's heads share them.
+Their "a9.h6<k>" is our "k.9.6". In that format every head has a key and a value of its own, even in a model where
+a *group* of heads shares them.
 """
 
 import re
@@ -12,68 +13,75 @@ import pandas as pd
 
 from interp.errors import InputError
 
-Shape = Mapping[str, Any]
-CONFIG = {"n_layers": "layers", "n_heads": "heads", "parallel_attn_mlp": "parallel", "d_model": "d_model"}
+# A model's "layers", "heads", "key_heads" and "d_model", and whether attention and the MLP are "parallel".
+ModelShape = Mapping[str, Any]
+_CONFIG_KEYS = {"n_layers": "layers", "n_heads": "heads", "parallel_attn_mlp": "parallel", "d_model": "d_model"}
 
 
-def our_name(name: str, group: int = 1) -> str:
-    """`group` heads share a key. A name that is not one of theirs stays."""
-    if head := re.fullmatch(r"a(\d+)\.h(\d{1,9})(?:<([qkv])>)?", name):
-        return f"{head[3] or 'head'}.{head[1]}.{int(head[2]) // (group if head[3] in ('k', 'v') else 1)}"
-    return f"mlp.{name[1:]}" if re.fullmatch(r"m\d+", name) else {"input": "embed"}.get(name, name)
+def our_name(name: str, group_size: int = 1) -> str:
+    """Translate one of MIB's names. Any other name stays as it is."""
+    if match := re.fullmatch(r"a(\d+)\.h(\d{1,9})(?:<([qkv])>)?", name):
+        layer, head, part = match[1], int(match[2]), match[3] or "head"
+        return f"{part}.{layer}.{head // group_size if part in ('k', 'v') else head}"
+    if re.fullmatch(r"m\d+", name):
+        return f"mlp.{name[1:]}"
+    return "embed" if name == "input" else name
 
 
-def _their_names(name: str, group: int) -> list[str]:
-    kind, *numbers = name.split(".")
-    if kind in ("k", "v"):
-        return [f"a{numbers[0]}.h{int(numbers[1]) * group + own}<{kind}>" for own in range(group)]
-    if kind in ("head", "q"):
-        return [f"a{numbers[0]}.h{numbers[1]}" + "<q>" * (kind == "q")]
-    if kind == "attn":
-        raise InputError("MIB's format has only heads and MLPs, and this model has layers that are neither.")
-    return [f"m{numbers[0]}" if kind == "mlp" else {"embed": "input"}.get(name, name)]
+def _mib_names(name: str, group_size: int = 1) -> list[str]:
+    match name.split("."):
+        case [("k" | "v") as part, layer, group]:
+            return [f"a{layer}.h{int(group) * group_size + index}<{part}>" for index in range(group_size)]
+        case ["q", layer, head]:
+            return [f"a{layer}.h{head}<q>"]
+        case ["head", layer, head]:
+            return [f"a{layer}.h{head}"]
+        case ["mlp", layer]:
+            return [f"m{layer}"]
+        case ["attn", *_]:
+            raise InputError("MIB's format has only heads and MLPs, and this model has layers that are neither.")
+    return ["input" if name == "embed" else name]
 
 
-def _group(shape: Shape) -> int:
-    return (shape.get("heads") or 1) // (shape.get("key_heads") or shape.get("heads") or 1)
+def _group_size(shape: ModelShape) -> int:
+    heads = shape.get("heads") or 1
+    return heads // (shape.get("key_heads") or heads)
 
 
-def shape_in(held: Mapping[str, Any]) -> dict[str, Any]:
-    config = held["cfg"]
+def shape_in(document: Mapping[str, Any]) -> dict[str, Any]:
+    config = document["cfg"]
     sizes = {"layers": int(float(config["n_layers"])), "heads": int(float(config["n_heads"]))}
     width = {} if config.get("d_model") is None else {"d_model": int(float(config["d_model"]))}
     return sizes | width | {"parallel": config.get("parallel_attn_mlp")}
 
 
 def members_and_rankings(
-    held: Mapping[str, Any], shape: Shape
+    document: Mapping[str, Any], shape: ModelShape
 ) -> tuple[pd.DataFrame, pd.DataFrame | None, pd.DataFrame | None]:
     """Give the members that a file keeps. If it has scores, also give all members by size and by signed score.
 
     The circuit is of nodes if it has no edges, or if only its nodes have scores.
     """
-    nodes, edges = held.get("nodes") or {}, held.get("edges") or {}
-    if any("neurons" in own and 0 < sum(map(_is_in, own["neurons"])) < len(own["neurons"]) for own in nodes.values()):
-        raise InputError("it keeps only some neurons of a node. Circuits here are of edges or of whole nodes.")
+    nodes, edges = document.get("nodes") or {}, document.get("edges") or {}
+    for node in nodes.values():
+        if "neurons" in node and 0 < sum(map(_is_true, node["neurons"])) < len(node["neurons"]):
+            raise InputError("it keeps only some neurons of a node. Circuits here are of edges or of whole nodes.")
+    names, entries = ["sender", "receiver"], edges
     if not edges or (not _has_scores(edges) and _has_scores(nodes)):
-        names, entries = ["sender"], {name: own for name, own in nodes.items() if name not in ("input", "logits")}
-    else:
-        names, entries = ["sender", "receiver"], edges
-    rows = [
-        (
-            *(our_name(end, _group(shape)) for end in name.split("->")),
-            float(own.get("score") or 0),
-            _is_in(own["in_graph"]),
-        )
-        for name, own in entries.items()
-    ]
+        names, entries = ["sender"], {name: node for name, node in nodes.items() if name not in ("input", "logits")}
+    rows = []
+    for name, entry in entries.items():
+        ends = [our_name(end, _group_size(shape)) for end in name.split("->")]
+        rows.append((*ends, float(entry.get("score") or 0), _is_true(entry["in_graph"])))
     table = pd.DataFrame(rows, columns=[*names, "score", "kept"])
-    shared = table.groupby(names, sort=False).agg(score=("score", "sum"), kept=("kept", "mean")).reset_index()
-    if len(split := shared[~shared["kept"].isin([0, 1])]):
+    # The heads of a group have come to the same name for their key or value, so their rows are merged.
+    merged = table.groupby(names, sort=False).agg(score=("score", "sum"), kept=("kept", "mean")).reset_index()
+    partly_kept = merged[~merged["kept"].isin([0, 1])]
+    if len(partly_kept):
         raise InputError(
-            f"it keeps {' → '.join(split.iloc[0][names])} for only some of the heads that share it in this model."
+            f"it keeps {' → '.join(partly_kept.iloc[0][names])} for only some of the heads that share it in this model."
         )
-    ranked = shared.iloc[np.lexsort([-shared["kept"], -shared["score"].abs()])].reset_index(drop=True)
+    ranked = merged.iloc[np.lexsort([-merged["kept"], -merged["score"].abs()])].reset_index(drop=True)
     kept = ranked[ranked["kept"] == 1][names].reset_index(drop=True)
     if not _has_scores(entries):
         return kept, None, None
@@ -81,34 +89,39 @@ def members_and_rankings(
 
 
 def _has_scores(entries: Mapping[str, Any]) -> bool:
-    return any(float(own.get("score") or 0) for own in entries.values())
+    return any(float(entry.get("score") or 0) for entry in entries.values())
 
 
-def _is_in(value: object) -> bool:
-    if value in (True, False):
-        return bool(value)
-    return bool(float(str(value)))
+def _is_true(value: object) -> bool:
+    return bool(value) if value in (True, False) else bool(float(str(value)))
 
 
-def as_document(edges: pd.DataFrame, nodes: pd.DataFrame | None, shape: Shape) -> dict[str, Any]:
-    """Every edge of the model, and for a circuit of nodes every node, has a `score` and says whether it is `kept`."""
-    found = {}
+def as_document(edges: pd.DataFrame, nodes: pd.DataFrame | None, shape: ModelShape) -> dict[str, Any]:
+    """Write a circuit as MIB's JSON.
+
+    `edges` has every edge of the model, and for a circuit of nodes, `nodes` has every node. Each has a `score` and
+    says whether it is `kept`.
+    """
+    mib_edges = {}
     for edge in edges.itertuples():
-        (sender,), receivers = _their_names(edge.sender, 1), _their_names(edge.receiver, _group(shape))
+        [sender] = _mib_names(edge.sender)
+        receivers = _mib_names(edge.receiver, _group_size(shape))
         for receiver in receivers:
-            found[f"{sender}->{receiver}"] = {"score": edge.score / len(receivers), "in_graph": bool(edge.kept)}
-    layers = (
-        [*(f"a{layer}.h{head}" for head in range(shape["heads"])), f"m{layer}"] for layer in range(shape["layers"])
-    )
-    used = {end.partition("<")[0] for name, own in found.items() if own["in_graph"] for end in name.split("->")}
-    names = ["input", *(name for layer in layers for name in layer), "logits"]
-    every: dict[str, dict[str, Any]] = {name: {"in_graph": name in used} for name in names}
+            mib_edges[f"{sender}->{receiver}"] = {"score": edge.score / len(receivers), "in_graph": bool(edge.kept)}
+    names = ["input"]
+    for layer in range(shape["layers"]):
+        names += [*(f"a{layer}.h{head}" for head in range(shape["heads"])), f"m{layer}"]
+    connected = {node for name, edge in mib_edges.items() if edge["in_graph"] for node in _ends_of(name)}
+    mib_nodes: dict[str, dict[str, Any]] = {name: {"in_graph": name in connected} for name in (*names, "logits")}
     if nodes is not None:
-        every |= {name: {"in_graph": True} for name in ("input", "logits")}
-        every |= {
-            _their_names(own.sender, 1)[0]: {"in_graph": bool(own.kept), "score": own.score}
-            for own in nodes.itertuples()
-        }
-        for name, own in found.items():
-            own["in_graph"] = all(every[end.partition("<")[0]]["in_graph"] for end in name.split("->"))
-    return {"cfg": {theirs: shape[ours] for theirs, ours in CONFIG.items()}, "nodes": every, "edges": found}
+        mib_nodes |= {name: {"in_graph": True} for name in ("input", "logits")}
+        for node in nodes.itertuples():
+            mib_nodes[_mib_names(node.sender)[0]] = {"in_graph": bool(node.kept), "score": node.score}
+        for name, edge in mib_edges.items():
+            edge["in_graph"] = all(mib_nodes[node]["in_graph"] for node in _ends_of(name))
+    return {"cfg": {key: shape[name] for key, name in _CONFIG_KEYS.items()}, "nodes": mib_nodes, "edges": mib_edges}
+
+
+def _ends_of(edge: str) -> list[str]:
+    """Give the two nodes of an edge: "m0" and "a1.h2" for "m0->a1.h2<q>"."""
+    return [end.partition("<")[0] for end in edge.split("->")]

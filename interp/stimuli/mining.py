@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -16,11 +16,11 @@ from interp.errors import InputError, require_choice, require_count, warn
 from interp.stimuli.corpus import Conversation, Corpus, read_corpus
 from interp.stimuli.datasets import is_dailydialog
 from interp.stimuli.formats import FilePath, existing_file, is_text_file
+from interp.stimuli.items import Range, writable_path
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.tables import ENCODING_IDLE, TableLike
 from interp.stimuli.word_edits import WORD, delete, find_word, substitute
-from interp.stimuli.writing import writable_path
 
 Control = Literal["other_word", "shuffle"]
 Repeated = Literal["skip", "first", "last"]
@@ -53,20 +53,25 @@ def mine(
     encoding: str = "utf-8",
     out: FilePath | None = None,
 ) -> MinedPairs:
-    """A pair for each utterance that holds `word` and has a follow-up: as said, and without the word.
+    """Make a dialogue pair of each utterance that holds `word` and has a follow-up: as said, and without the word.
 
-    A word such as "just=only" is replaced by the other, in place of being deleted.
-    An utterance that matches a phrase or regular expression of `exclude` is left out. `repeated` says what to
-    do where the word stands more than once. With `control`, the corrupt side is that of `controls` instead.
-
-    With `language="en"`, which `datasets.dailydialog()` implies, "a" or "an" before the gap is made to fit the next
-    word. With the code of another language it stays. With none, a pair where that matters is left out and counted.
+    Args:
+        corpus: a file in DailyDialog's format or of chat messages as JSON Lines, or a list of conversations.
+        word: one word or several. With "just=only", the first is replaced by the second and not deleted.
+        exclude: phrases or regular expressions. An utterance that matches one is left out.
+        repeated: what to do with an utterance that has the word more than once.
+        context: how many earlier turns a pair keeps.
+        control, seed: with a control, the corrupt side is that of `controls`, drawn with this seed.
+        language: with "en", which `datasets.dailydialog()` implies, "a" or "an" before the gap is made to fit the next
+            word. With another code it stays. With none, a pair where that matters is left out and counted.
+        encoding: that of the file.
+        out: a file to save the pairs in.
     """
     words, patterns = _words(word), _patterns(exclude)
-    require_choice("rule for a repeated word", repeated, ("skip", "first", "last"))
+    require_choice("rule for a repeated word", repeated, get_args(Repeated))
     require_count("context", context, least=0)
     if control is not None:
-        require_choice("control", control, ("other_word", "shuffle"))
+        require_choice("control", control, get_args(Control))
         require_count("seed", seed, least=0)
     language = _language_code(language)
     if out is not None:
@@ -80,12 +85,9 @@ def mine(
     candidates = []
     for target in words:
         for conversation in conversations:
-            for found in _candidates(conversation, target, patterns, repeated, context, language):
-                if isinstance(found, str):
-                    left_out[found] += 1
-                    continue
-                candidates.append(found)
-                if kept.setdefault((target, found.context, found.clean, found.followup), found) is not found:
+            for pair in _candidates(conversation, target, patterns, repeated, context, language, left_out):
+                candidates.append(pair)
+                if kept.setdefault((target, pair.context, pair.clean, pair.followup), pair) is not pair:
                     left_out["same as an earlier pair"] += 1
     if not kept:
         raise InputError(
@@ -114,21 +116,22 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
     The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.
     `language` is as in `mine`. Pairs from `mine` or from a named data set know theirs, until they are saved.
     """
-    require_choice("control", kind, ("other_word", "shuffle"))
+    require_choice("control", kind, get_args(Control))
     require_count("seed", seed, least=0)
-    language, pairs = _language_code(language), read_pairs(pairs)
+    language = _language_code(language)
+    pairs = read_pairs(pairs)
     if prompt := next((pair for pair in pairs if pair.kind == "prompt"), None):
         raise InputError(f"{prompt.where}: controls are for dialogue and sentence pairs, and this is a prompt.")
     if ids := next((pair for pair in pairs if pair.clean_ids or pair.corrupt_ids), None):
         raise InputError(f"{ids.where}: controls change words, and this item has only token ids.")
-    made = []
+    controlled = []
     left_out: Counter[str] = Counter()
     for pair in pairs:
-        draw = random.Random(f"{seed}:{pair.id}")
+        rng = random.Random(f"{seed}:{pair.id}")
         text = None
         if kind == "shuffle":
-            text = _shuffled(pair, draw)
-        elif place := _other_word(pair, draw, language or pair.language):
+            text = _shuffled(pair, rng)
+        elif place := _other_word(pair, rng, language or pair.language):
             text = _edited(pair.clean, place, "", language or pair.language)
             if text is None:
                 left_out[_NEEDS_LANGUAGE] += 1
@@ -136,16 +139,16 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
         if text is None:
             left_out["no other word"] += 1
         else:
-            made.append(_with_control(pair, text, kind))
-    if not made:
+            controlled.append(_with_control(pair, text, kind))
+    if not controlled:
         raise InputError(
             f'None of the {len(pairs)} clean texts gives the control "{kind}". Left out: {_counted(left_out)}.'
         )
-    return MinedPairs(made, left_out)
+    return MinedPairs(controlled, left_out)
 
 
 def _with_control(pair: Pair, corrupt: str, kind: Control) -> Pair:
-    """The columns of the old corrupt text and of the named spans are no longer read."""
+    """Replace the corrupt text. Its column and those of the named spans then count as unused."""
     kept = {header: role for header, role in pair.read_as.items() if role != "corrupt" and "." not in role}
     dropped = tuple(header for header in pair.read_as if header not in kept)
     return replace(
@@ -160,8 +163,8 @@ def _with_control(pair: Pair, corrupt: str, kind: Control) -> Pair:
     )
 
 
-def _edited(text: str, place: tuple[int, int], other: str, language: str | None) -> str | None:
-    """The text with the word at `place` replaced by `other`, or deleted. None if it depends on an unknown language."""
+def _edited(text: str, place: Range, other: str, language: str | None) -> str | None:
+    """Replace the word at `place` by `other`, or delete it. Give None if the outcome depends on an unknown language."""
     if other:
         in_english, in_another = (substitute(text, place, other, english) for english in (True, False))
     else:
@@ -178,26 +181,28 @@ def _candidates(
     repeated: str,
     context: int,
     language: str | None,
-) -> Iterator[Pair | str]:
-    """For each turn that holds the word: its pair, or the reason why it has none."""
-    turns, (word, _, other) = conversation.turns, word.partition("=")
+    left_out: Counter[str],
+) -> Iterator[Pair]:
+    """Make a pair of each turn that holds the word, or count in `left_out` the reason why it gives none."""
+    turns = conversation.turns
+    word, _, other = word.partition("=")
     for turn, utterance in enumerate(turns):
         if not (places := find_word(utterance, word)):
             continue
         straight = utterance.replace("’", "'")
         place = places[-1 if repeated == "last" else 0]
         corrupt = _edited(utterance, place, other, language)
-        id = f"{'_'.join(f'{word} {other}'.split())}_{conversation.id}_{turn + 1}"
+        id = "_".join([*word.split(), *other.split(), conversation.id, str(turn + 1)])
         if turn + 1 == len(turns):
-            yield "no follow-up"
+            left_out["no follow-up"] += 1
         elif matched := [text for text, pattern in exclude.items() if pattern.search(straight)]:
-            yield f'excluded by "{matched[0]}"'
+            left_out[f'excluded by "{matched[0]}"'] += 1
         elif len(places) > 1 and repeated == "skip":
-            yield "word repeated"
+            left_out["word repeated"] += 1
         elif corrupt is None:
-            yield _NEEDS_LANGUAGE
+            left_out[_NEEDS_LANGUAGE] += 1
         elif not WORD.search(corrupt):
-            yield "nothing left without the word"
+            left_out["nothing left without the word"] += 1
         else:
             yield Pair(
                 id=id,
@@ -214,21 +219,22 @@ def _candidates(
 
 
 def _merged_groups(conversations: Sequence[str], pairs: Iterable[Pair]) -> dict[str, str]:
-    """Conversations that share an utterance and its follow-up, word for word, go under the first one's id."""
-    linked, sources = DisjointSet(conversations), dict[object, str]()
+    """Give each conversation's group. Those that share an utterance and its follow-up take the first one's id."""
+    linked = DisjointSet(conversations)
+    first_seen_in: dict[object, str] = {}
     for pair in pairs:
         exchange = tuple(tuple(WORD.findall(text.casefold().replace("’", "'"))) for text in (pair.clean, pair.followup))
-        linked.merge(sources.setdefault(exchange, pair.group), pair.group)
+        linked.merge(first_seen_in.setdefault(exchange, pair.group), pair.group)
     firsts: dict[str, str] = {}
     return {name: firsts.setdefault(linked[name], name) for name in conversations}
 
 
-def _other_word(pair: Pair, draw: random.Random, language: str | None) -> tuple[int, int] | None:
+def _other_word(pair: Pair, rng: random.Random, language: str | None) -> Range | None:
     """Draw the place of a word that is not part of the pair's own edit."""
     clean, corrupt = (Counter(WORD.findall(text.casefold())) for text in (pair.clean, pair.corrupt))
     edited = clean - corrupt
-    others = [found.span() for found in WORD.finditer(pair.clean) if found.group().casefold() not in edited]
-    draw.shuffle(others)
+    others = [match.span() for match in WORD.finditer(pair.clean) if match[0].casefold() not in edited]
+    rng.shuffle(others)
     for place in others:
         text = delete(pair.clean, place, english=language in ("en", None))
         if WORD.search(text) and text != pair.corrupt:
@@ -236,36 +242,40 @@ def _other_word(pair: Pair, draw: random.Random, language: str | None) -> tuple[
     return None
 
 
-def _shuffled(pair: Pair, draw: random.Random) -> str | None:
+def _shuffled(pair: Pair, rng: random.Random) -> str | None:
     words = pair.clean.split()
     if len(set(words)) < 2:
         return None
-    while (order := draw.sample(words, len(words))) == words:
-        pass
+    order = words
+    while order == words:
+        order = rng.sample(words, len(words))
     return " ".join(order)
 
 
 def _language_code(language: str | None) -> str | None:
-    """The language of a code such as "en-GB". A name is refused, as a misspelt "English" would count as another."""
+    """Reduce a code such as "en-GB" to "en". A name is refused, since a misspelt "English" would go unnoticed."""
     if language is None:
         return None
-    if not (found := re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]+)*", language.strip().lower())):
+    if not (code := re.fullmatch(r"([a-z]{2,3})([-_][a-z0-9]+)*", language.strip().lower())):
         raise InputError(
             f'language="{language}" is not the code of a language. Write "en" for English, "de" for German, and so on.'
         )
-    return "en" if found[1] == "eng" else found[1]
+    return "en" if code[1] == "eng" else code[1]
 
 
 def _words(word: str | Iterable[str]) -> list[str]:
-    given = [word] if isinstance(word, str) else list(word)
-    sides = [[" ".join(side.split()) for side in text.split("=")] for text in given]
-    if not given or not all(
-        len({*map(str.lower, own)}) == len(own) < 3 and all(map(WORD.search, own)) for own in sides
-    ):
-        raise InputError(
-            f'Give a word to delete, such as "just", one to replace, as in "just=only", or a list; not {word!r}.'
-        )
-    return list(dict.fromkeys("=".join([first.lower(), *other]) for first, *other in sides))
+    """Check the words to mine, and write each as "just" or "just=only"."""
+    mistake = f'Give a word to delete, such as "just", one to replace, as in "just=only", or a list; not {word!r}.'
+    words = []
+    for entry in [word] if isinstance(word, str) else word:
+        sides = [" ".join(side.split()) for side in entry.split("=")]
+        are_distinct = len(set(map(str.lower, sides))) == len(sides)
+        if len(sides) > 2 or not are_distinct or not all(map(WORD.search, sides)):
+            raise InputError(mistake)
+        words.append("=".join([sides[0].lower(), *sides[1:]]))
+    if not words:
+        raise InputError(mistake)
+    return list(dict.fromkeys(words))
 
 
 def _patterns(exclude: str | Iterable[str]) -> dict[str, re.Pattern[str]]:

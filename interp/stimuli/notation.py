@@ -1,4 +1,10 @@
-"""What linguists write in a stimulus without meaning it to be read: region marks, judgements and placeholders."""
+"""What linguists write in a stimulus without meaning it to be read.
+
+A *region mark* divides a sentence, as in "The key / to the / cabinet". A *sign* says how acceptable it is, as in
+"*The key are rusty". A *placeholder* such as ∅ stands for an empty region. All of these also occur in ordinary text,
+so the functions here weigh the evidence. With `in_conditions`, the texts are the conditions of an experiment, where
+less evidence is needed.
+"""
 
 import re
 from collections.abc import Sequence
@@ -21,17 +27,18 @@ _MEANT_SLASH = re.compile(r"\b[^\W\d] [/|^] [^\W\d]\b|\band / or\b")
 _JOINED_WORDS = re.compile(r"^[A-Z][a-z]*_[a-z]|(?:\b|_)the_[a-z]")
 _EMPHASIS = re.compile(r"\*[^\s*][^*]*(?<![\s(*])\*(?!\w)")
 _PLACEHOLDER = re.compile(r"[∅Øø]|_+|-+|NA|N/A|n/a|NULL|<?[Nn]one>|\((?:none|empty)\)")
-# Running text may hold any mark here and there. A design's sentences and regions are no longer than this, in words.
+# The most words in an experiment's sentence and in one of its regions. Longer texts may hold any mark by chance.
 LONGEST_SENTENCE, LONGEST_REGION = 60, 10
-# Two texts that share so much of the shorter one's words are versions of one sentence.
+# Two texts that have this share of the shorter one's words in common are versions of one sentence.
 SHARED_WORDS = 0.6
 
+_SENTENCE_END = re.compile(r"[.!?…。！？][\"'”’»)」]*$")
 _CLOSES = re.compile(r"[.,;:!?…)\]”。、，！？]+[\"'’]*(?:\s|$)|(?:’|['’](?:s|ll|re|ve|d|m)|n['’]t)$")
 _OPENS = re.compile(r"(?:[(\[“¿¡]|(?<!\S)(?:[cdjlmnst]|qu)['’])$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Mark:
+class MarkInText:
     """A mark, and the index of the first text that has it."""
 
     index: int
@@ -46,25 +53,26 @@ def natural_joins(pieces: Sequence[str]) -> list[str]:
         closes = _CLOSES.match(piece) or (piece == '"' and quotes % 2)
         opened = _OPENS.search(previous) or (previous.split()[-1:] == ['"'] and quotes % 2)
         joins.append("" if piece and previous and (closes or opened) else " ")
-        previous, quotes = piece or previous, quotes + piece.count('"')
+        previous = piece or previous
+        quotes += piece.count('"')
     return joins
 
 
-def region_mark(texts: Sequence[str], in_conditions: bool) -> Mark | None:
+def region_mark(texts: Sequence[str], in_conditions: bool) -> MarkInText | None:
     """Find the mark that divides texts into regions, as in "The key / to the / cabinet".
 
     A line here and there may have slashes of its own. They are marks if most texts have them, or two versions of
     a sentence do, or a text of a design has several.
     """
     marks = [_region_marks(text) for text in texts]
-    marked = [index for index, found in enumerate(marks) if found]
+    marked = [index for index in range(len(texts)) if marks[index]]
     for index in marked:
         if (
             len(marked) > len(texts) / 2
             or any(divider_of_sentence(texts[other]) for other in _versions_beside(texts, index))
             or (in_conditions and len(marks[index]) > 1)
         ):
-            return Mark(index, marks[index][0])
+            return MarkInText(index, marks[index][0])
     return None
 
 
@@ -83,7 +91,7 @@ def divider_of_sentence(text: str) -> str | None:
 def _region_marks(text: str) -> list[str]:
     if not re.search("[/|^]", text) or _CODE.search(text):
         return []
-    marks = [found.strip() for found in _REGION_MARK.findall(_MEANT_SLASH.sub("", text))]
+    marks = [mark.strip() for mark in _REGION_MARK.findall(_MEANT_SLASH.sub("", text))]
     # One "and/or" is a word. Slashes with no spaces are marks if there are several, as in "The key/to the/door".
     slashed = [word for word in text.split() if _SLASH_BETWEEN_WORDS.search(word) and "//" not in word]
     if len(slashed) > 1 or (len(slashed) == 1 and _is_cut_twice(slashed[0], text)):
@@ -97,13 +105,11 @@ def _is_cut_twice(word: str, text: str) -> bool:
     return word.count("/") > 1 and not re.search(r"\.\w|^[/~]", word) and word != text.strip()
 
 
-def judgement(texts: Sequence[str], in_conditions: bool) -> Mark | None:
+def judgement(texts: Sequence[str], in_conditions: bool) -> MarkInText | None:
     """Find a sign of how acceptable a sentence is, such as the star of "*The key are rusty".
 
-    Args:
-        texts: whole texts.
-        in_conditions: whether they are a design's, so that any sign counts. Other texts may have headings, bullets
-            and hashtags, so there it takes a starred sentence, or a version without the sign beside it.
+    In conditions, any sign counts. Other texts may have headings, bullets and hashtags, so there it takes a starred
+    sentence, or a version without the sign beside it.
     """
     signs = [sign_in(text, spaced=in_conditions) for text in texts]
     has_footnotes = any(signs) and any(map(_STAR_AFTER_A_WORD.search, texts))
@@ -113,7 +119,7 @@ def judgement(texts: Sequence[str], in_conditions: bool) -> Mark | None:
             or (is_star(sign) and texts[index].rstrip().endswith((".", "!", "?")) and not has_footnotes)
             or any(not signs[other] for other in _versions_beside(texts, index))
         ):
-            return Mark(index, sign)
+            return MarkInText(index, sign)
     return None
 
 
@@ -125,8 +131,8 @@ def sign_in(text: str, spaced: bool = False) -> str | None:
     if _EMPHASIS.search(text) or _CODE.search(text):
         return None
     leading = _AT_THE_START.match(text)
-    found = leading if leading and (spaced or not leading[2]) else _BEFORE_A_WORD.search(text)
-    return found[1] if found else None
+    match = leading if leading and (spaced or not leading[2]) else _BEFORE_A_WORD.search(text)
+    return match[1] if match else None
 
 
 def is_star(sign: str) -> bool:
@@ -137,6 +143,14 @@ def is_star(sign: str) -> bool:
 def has_joined_words(text: str) -> bool:
     """Whether underscores stand for the spaces within regions, as in "The_key to_the_cabinet"."""
     return bool(_JOINED_WORDS.search(text)) and not _CODE.search(text)
+
+
+def is_sentence(text: str) -> bool:
+    """Whether a text has several words, and starts or ends as a sentence does."""
+    words = text.split()
+    if _SENTENCE_END.search(text):
+        return len(words) > 1 or text[-1] in "。！？」"
+    return len(words) > 2 and text[0].isupper()
 
 
 def are_alike(first: str, second: str) -> bool:

@@ -1,4 +1,4 @@
-"""A minimal pair, and a sequence of them."""
+"""A minimal pair, a sequence of them, and how a pair is written as a row of a file."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.stimuli import notation
-from interp.stimuli.items import Items
+from interp.stimuli.items import Ids, Items, Range
 from interp.stimuli.joins import doubtful_space, with_every_join
 
 Kind = Literal["prompt", "dialogue", "sentence"]
@@ -23,9 +23,25 @@ STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
 
 @dataclass(frozen=True)
 class Pair:
-    """Two texts that differ in one respect, or a `single` text on both sides, and what is read after them.
+    """Two texts that differ in one respect, and what is scored after them.
 
-    Where token ids are given, the text that they replace is their list, written out.
+    Attributes:
+        group: pairs that are not independent share a group. Intervals and splits go by it.
+        answers, foils: for a prompt, the continuations that are right, and those that they are set against.
+        join: what goes between a prompt and its answer.
+        context, followup: for a dialogue, the turns before the utterance and the turn after it.
+        roles: the chat roles of the context's turns, if they do not simply alternate.
+        spans: for each named span, its text on the clean side and on the corrupt side.
+        span_starts: for a span that is given by position, the character at which it starts on each side.
+        extra: the file's other columns, which are carried along into results.
+        single: whether this is one text, which stands on both sides.
+        clean_ids, corrupt_ids, answer_ids, foil_ids: token ids given in place of a text, which is then like "[5, 6]".
+        where: how messages name the pair, as in "pairs.csv, row 12 (id only_491)".
+        numbered: whether the id is only a row's number, which does not say what item this is.
+        read_as: the role of each column that was read, as in {"sentence_good": "clean"}.
+        unused: the columns that were not read, or None if the pair did not come from a table.
+        stated: the names that `columns=` mapped or left out.
+        language: a code such as "en", where a data set or `mine` knows the texts' language.
     """
 
     id: str
@@ -41,24 +57,17 @@ class Pair:
     spans: Mapping[str, tuple[str, str]] = field(default_factory=dict, hash=False)
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     where: str = field(default="", compare=False, repr=False)
-    # Of the context's turns, where they do not simply alternate.
     roles: tuple[str, ...] = ()
-    # Whether the id is only a row's number, which does not say what item this is.
     numbered: bool = field(default=False, compare=False, repr=False)
     single: bool = False
-    clean_ids: tuple[int, ...] = ()
-    corrupt_ids: tuple[int, ...] = ()
-    answer_ids: tuple[tuple[int, ...], ...] = ()
-    foil_ids: tuple[tuple[int, ...], ...] = ()
-    # For spans that go by position: the character at which each starts, on each side.
+    clean_ids: Ids = ()
+    corrupt_ids: Ids = ()
+    answer_ids: tuple[Ids, ...] = ()
+    foil_ids: tuple[Ids, ...] = ()
     span_starts: Mapping[str, tuple[int, int]] = field(default_factory=dict, hash=False)
-    # From each header that was read, as the user spelt it, to its role, as in {"sentence_good": "clean"}.
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
-    # The headers that were not read. It is None for a pair that did not come from a table.
     unused: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
-    # The names that `columns=` mapped or left out.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    # The code of the texts' language, such as "en", where a data set or `mine` knows it.
     language: str | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -74,26 +83,28 @@ class Pair:
         return self.foils[0] if self.foils else None
 
     def record(self) -> dict[str, Any]:
-        """The pair as a row of a pair file."""
+        """Write the pair as a row of a pair file."""
         row: dict[str, Any] = {"id": self.id, "group": self.group}
         if self.kind == "dialogue":
             messages = [{"role": role, "content": text} for role, text in zip(self.roles, self.context, strict=False)]
             row["context"] = messages or list(self.context)
-        sides = SIDES[:1] if self.single else SIDES
-        for side in sides:
-            ids = getattr(self, f"{side}_ids")
-            row |= {f"{side}_ids": list(ids)} if ids else {side: getattr(self, side)}
+        row |= {"clean_ids": list(self.clean_ids)} if self.clean_ids else {"clean": self.clean}
+        if not self.single:
+            row |= {"corrupt_ids": list(self.corrupt_ids)} if self.corrupt_ids else {"corrupt": self.corrupt}
         if self.followup:
             row["followup"] = self.followup
-        for name, texts in (("answer", self.answers), ("foil", self.foils)):
-            if options := getattr(self, f"{name}_ids"):
-                row[f"{name}_ids"] = [list(own) if max(map(len, options)) > 1 else own[0] for own in options]
+        for role, texts, ids in (("answer", self.answers, self.answer_ids), ("foil", self.foils, self.foil_ids)):
+            if ids:
+                are_single_tokens = max(map(len, ids)) <= 1
+                row[f"{role}_ids"] = [tokens[0] if are_single_tokens else list(tokens) for tokens in ids]
             elif texts:
-                is_bare = len(texts) == 1 and not _reads_as_list(texts[0]) and (self.join != " " or texts[0].strip())
-                row[name] = texts[0] if is_bare else list(texts)
-        # The usual join is written out too where reading would otherwise ask what is meant.
+                is_only_space = self.join == " " and not texts[0].strip()
+                needs_list = len(texts) > 1 or _reads_as_list(texts[0]) or is_only_space
+                row[role] = list(texts) if needs_list else texts[0]
+        # The usual join is written out too where reading the row would otherwise ask what is meant.
         if self.join != " " or doubtful_space((self.clean, self.corrupt), self.answers + self.foils) or mark_in(self):
             row["join"] = self.join
+        sides = ["clean"] if self.single else SIDES
         for name, parts in self.spans.items():
             row |= {f"{name}.{side}": part for side, part in zip(sides, parts, strict=False)}
             row |= {f"{name}.{side}_at": at for side, at in zip(sides, self.span_starts.get(name, ()), strict=False)}
@@ -108,14 +119,14 @@ class Pairs(Items[Pair]):
         super().__init__(items)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row an item, in the columns of the file format."""
+        """Make a table with a row for each pair, in the columns of the file format."""
         return pd.DataFrame(with_every_join([pair.record() for pair in self]))
 
     def _file_records(self) -> list[dict[str, Any]]:
-        def shape(pair: Pair) -> tuple[object, ...]:
+        def layout(pair: Pair) -> tuple[object, ...]:
             return pair.kind, set(pair.record()) - {"join", *pair.extra}
 
-        if other := next((pair for pair in self if shape(pair) != shape(self[0])), None):
+        if other := next((pair for pair in self if layout(pair) != layout(self[0])), None):
             raise InputError(
                 f'The pairs "{self[0].id}" and "{other.id}" need different columns. Save them in separate files.'
             )
@@ -132,16 +143,16 @@ def mark_in(pair: Pair) -> str | None:
     """Find a linguist's mark in a pair: a sign of how acceptable a version is, or slashes between regions."""
     if pair.kind == "dialogue" or pair.clean_ids:
         return None
-    return sign_between_versions(pair) or _mark_on_both_sides(pair)
+    return sign_on_one_version(pair) or _mark_on_both_sides(pair)
 
 
-def sign_between_versions(pair: Pair) -> str | None:
-    """Find a sign that tells the sides apart, or the foil from the answer. That of a comment is in all of them."""
+def sign_on_one_version(pair: Pair) -> str | None:
+    """Find a sign such as * that only one side has, or only the foil. A sign in all of them is part of the text."""
     sides = (pair.clean, pair.corrupt)
     if pair.kind == "prompt":
         endings = (*pair.answers[:1], *pair.foils[:1])
-        found = [notation.sign_in(f"{side} {ending}") for side in sides for ending in endings]
-        signs = [sign if sign and notation.is_star(sign) else None for sign in found]
+        signs = [notation.sign_in(f"{side} {ending}") for side in sides for ending in endings]
+        signs = [sign if sign and notation.is_star(sign) else None for sign in signs]
     else:
         signs = [notation.sign_in(side, spaced=True) for side in sides]
     return next(filter(None, signs)) if len(set(signs)) > 1 else None
@@ -167,16 +178,16 @@ def _mark_on_both_sides(pair: Pair) -> str | None:
 def turns_before(pair: Pair) -> list[tuple[str, str]]:
     """List each role and text before the utterance, from the system message on."""
     turns = zip(pair.roles or alternating_roles(len(pair.context)), pair.context, strict=True)
-    return [*[("system", pair.system_message)] * bool(pair.system_message), *turns]
+    return [("system", pair.system_message), *turns] if pair.system_message else list(turns)
 
 
 def alternating_roles(count: int) -> tuple[str, ...]:
-    """The utterance is the user's, and the turns before it alternate backwards."""
+    """Give the roles of the turns before an utterance: the last is the assistant's, and they alternate backwards."""
     return tuple("assistant" if (count - index) % 2 else "user" for index in range(count))
 
 
 def trimmed(answer: str) -> str:
-    """An answer without its outer spaces, unless it is nothing else. Line breaks stay."""
+    """Take off an answer's outer spaces, unless it is nothing else. Line breaks stay."""
     return answer if answer.isspace() else re.sub(r"\A[^\S\n]+|[^\S\n]+\Z", "", answer)
 
 
@@ -184,12 +195,12 @@ def _reads_as_list(text: str) -> bool:
     return text.lstrip().startswith("[")
 
 
-def occurrences(text: str, part: str) -> list[tuple[int, int]]:
-    """Where `part` stands in `text`: as whole words if it ever does, otherwise anywhere."""
+def occurrences(text: str, part: str) -> list[Range]:
+    """Find where `part` stands in `text`: as whole words if it ever does, and otherwise anywhere."""
     if not part:
         return []
     text, pattern = text.translate(STRAIGHT_QUOTES), re.escape(part.translate(STRAIGHT_QUOTES))
-    anywhere = [found.span(1) for found in re.finditer(f"(?=({pattern}))", text)]
+    anywhere = [match.span(1) for match in re.finditer(f"(?=({pattern}))", text)]
     return [span for span in anywhere if not any(_inside_word(text, edge) for edge in span)] or anywhere
 
 
@@ -197,6 +208,6 @@ def _inside_word(text: str, edge: int) -> bool:
     return 0 < edge < len(text) and text[edge - 1 : edge + 1].isalnum()
 
 
-def locate(text: str, part: str) -> tuple[int, int] | None:
-    """The character range of a named span: its first place in the text, whole words preferred."""
+def locate(text: str, part: str) -> Range | None:
+    """Find the first of the `occurrences`."""
     return next(iter(occurrences(text, part)), None)

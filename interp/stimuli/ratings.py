@@ -10,7 +10,7 @@ from interp.errors import warn
 from interp.stimuli.doubts import require_one_column_each
 from interp.stimuli.formats import Quotes
 from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, TableLike, numbers, read_rows
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, TableLike, read_numbers, read_rows
 
 RATINGS = Schema(
     required={
@@ -28,7 +28,7 @@ def read_ratings(
 ) -> pd.DataFrame:
     """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text.
 
-    A rater may rate an item once in each `condition`.
+    A rater may rate an item once in each `condition`. The arguments are those of `read_pairs`.
     """
     return ratings_in(read_rows(source, RATINGS, columns, encoding, quotes))
 
@@ -37,8 +37,9 @@ def ratings_in(rows: Sequence[Row], by: str | None = None) -> pd.DataFrame:
     """Give the table of ratings. The column `by` tells a rater's ratings of an item apart, as `condition` does."""
     require_one_column_each(rows, RATINGS)
     conditions = [column for column in rows[0].extra if column == by or names_conditions(column)]
-    records, unrated, seen = [], [], dict[tuple[str, str], list[Row]]()
-    for row, value in zip(rows, numbers(rows, "value"), strict=True):
+    records, unrated = [], []
+    seen: dict[tuple[str, str], list[Row]] = {}
+    for row, value in zip(rows, read_numbers(rows, "value"), strict=True):
         rater, item = row.required_label("rater"), row.required_label("item")
         if value is None:
             unrated.append(row)

@@ -1,9 +1,17 @@
-"""Texts in pieces: the regions of a design's conditions, or the words of running text."""
+"""Texts in pieces: the regions of an experiment's sentences, or the words of running text.
+
+An *item* comes in several *conditions*, and a `Passage` is one item in one condition. It is made of *pieces*, which are
+the rows of the input. A *region* is one or more pieces in a row that have the same name:
+
+    item 1, condition "comma":   While the man hunted, | the deer | ran
+    regions:                     start                 | noun     | verb
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Self
 
 import pandas as pd
@@ -11,16 +19,16 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.stimuli import notation
-from interp.stimuli.items import Items
+from interp.stimuli.items import Items, Range, first_few
 from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, Pair, Pairs
 
 # No-break spaces join the words on both sides of them.
-_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
+_SPACE_AND_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One row of the input, which is its `row`-th. `join` goes before it, unless it is empty or the first.
+    """A word or region, from the row number `row` of the input. `join` goes before it, unless it is empty or first.
 
     `region` is unique in its text: a name that comes again after others gets a number, as in "the (2)".
     """
@@ -35,7 +43,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Passage:
-    """One item in one condition. `predictions` are its suite's formulas."""
+    """One item in one condition. `predictions` are its SyntaxGym suite's formulas. The last fields are as in `Pair`."""
 
     suite: str
     item: str
@@ -45,7 +53,6 @@ class Passage:
     predictions: tuple[str, ...] = ()
     where: str = field(default="", compare=False, repr=False)
     numbered: bool = field(default=False, compare=False, repr=False)
-    # From each header of the input to the role that it was read as, and the headers that had none.
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     unused: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -57,37 +64,43 @@ class Passage:
     def extra(self) -> Mapping[str, str]:
         """The columns that are the same in all its rows."""
         first, *rest = (piece.cells for piece in self.pieces)
-        own = ("id", "group", "text", "region", "join")
-        return {n: cell for n, cell in first.items() if n not in own and all(row.get(n) == cell for row in rest)}
+        columns = [column for column in first if column not in ("id", "group", "text", "region", "join")]
+        return {column: first[column] for column in columns if all(row.get(column) == first[column] for row in rest)}
 
     @cached_property
-    def _joined(self) -> tuple[str, list[tuple[int, int]]]:
-        parts, ranges, end = [], [], 0
+    def _joined(self) -> tuple[str, list[Range]]:
+        text, ranges = "", []
         for piece in self.pieces:
-            parts += [join := piece.join if piece.text and end else "", piece.text]
-            ranges.append((end + len(join), end := end + len(join) + len(piece.text)))
-        return "".join(parts), ranges
+            if text and piece.text:
+                text += piece.join
+            ranges.append((len(text), len(text) + len(piece.text)))
+            text += piece.text
+        return text, ranges
 
     @property
     def text(self) -> str:
         return self._joined[0]
 
     @property
-    def ranges(self) -> list[tuple[int, int]]:
+    def ranges(self) -> list[Range]:
         """Each piece's characters in `text`."""
         return self._joined[1]
 
     @cached_property
-    def regions(self) -> dict[str, tuple[int, int]]:
+    def regions(self) -> dict[str, Range]:
         """Each region's characters in `text`, in order."""
-        found: dict[str, tuple[int, int]] = {}
+        regions: dict[str, Range] = {}
         for piece, (start, end) in zip(self.pieces, self.ranges, strict=True):
-            first, last = found.get(piece.region, (start, start))
-            found[piece.region] = (first if last > first else start), end
-        return {name: places for name, places in found.items() if name}
+            if piece.region:
+                first, last = regions.get(piece.region, (start, start))
+                # A region starts with its first piece that is not empty.
+                regions[piece.region] = (first if last > first else start), end
+        return regions
 
     def record(self) -> dict[str, Any]:
-        pieces = [[own.region, own.region_number, own.row, own.join, dict(own.cells)] for own in self.pieces]
+        pieces = [
+            [piece.region, piece.region_number, piece.row, piece.join, dict(piece.cells)] for piece in self.pieces
+        ]
         named = {"id": self.id, "group": self.group, "text": self.text}
         return {**self.extra, **named, "pieces": pieces, "predictions": list(self.predictions)}
 
@@ -98,58 +111,65 @@ class Regions(Items[Passage]):
     def __add__(self, other: Items[Passage]) -> Self:
         if not isinstance(other, Regions):
             return NotImplemented
-        if shared := sorted({text.id for text in self} & {text.id for text in other}):
+        if shared := sorted({passage.id for passage in self} & {passage.id for passage in other}):
             raise InputError(f'Both sets have the item "{shared[0]}". Give each file a column "suite".')
-        rows = 1 + max((piece.row for text in self for piece in text.pieces), default=0)
-        later = (replace(t, pieces=tuple(replace(own, row=own.row + rows) for own in t.pieces)) for t in other)
-        return type(self)([*self, *later])
+        offset = 1 + max((piece.row for passage in self for piece in passage.pieces), default=0)
+        renumbered = [
+            replace(passage, pieces=tuple(replace(piece, row=piece.row + offset) for piece in passage.pieces))
+            for passage in other
+        ]
+        return type(self)([*self, *renumbered])
 
     def to_frame(self) -> pd.DataFrame:
-        """A row a piece, in the input's order."""
+        """Make a table with a row for each piece, in the input's order."""
         return pd.DataFrame(self._file_records())
 
     def _file_records(self) -> list[dict[str, Any]]:
-        pieces = sorted((piece for text in self for piece in text.pieces), key=lambda piece: piece.row)
-        if self._need_joins():
+        pieces = sorted((piece for passage in self for piece in passage.pieces), key=lambda piece: piece.row)
+        if self._needs_join_column():
             return [dict(piece.cells) | {"join": piece.join} for piece in pieces]
         return [dict(piece.cells) for piece in pieces]
 
-    def _need_joins(self) -> bool:
-        """Whether a file of these texts needs a column `join` to be read back as the same texts."""
-        for text in self:
-            if [piece.join for piece in text.pieces][1:] != notation.natural_joins([p.text for p in text.pieces])[1:]:
+    def _needs_join_column(self) -> bool:
+        """Whether a file without a column `join` would be refused, or be read back as other texts."""
+        for passage in self:
+            usual_joins = notation.natural_joins([piece.text for piece in passage.pieces])
+            if [piece.join for piece in passage.pieces[1:]] != usual_joins[1:]:
                 return True
-            if any("join" in piece.cells or notation.is_placeholder(piece.text) for piece in text.pieces):
+            if any("join" in piece.cells or notation.is_placeholder(piece.text) for piece in passage.pieces):
                 return True
-        strings = [text.text for text in self]
-        if any(map(notation.has_joined_words, strings)) or left_blank(self):
-            return True
+        texts = [passage.text for passage in self]
         return bool(
-            notation.region_mark(strings, in_conditions=True) or notation.judgement(strings, in_conditions=True)
+            any(map(notation.has_joined_words, texts))
+            or find_ditto_blank(self)
+            or notation.region_mark(texts, in_conditions=True)
+            or notation.judgement(texts, in_conditions=True)
         )
 
     @checked()
     def to_pairs(self, clean: str, corrupt: str, measure: str | int) -> Pairs:
-        """For each item, two conditions up to the region `measure`, which is the answer. Earlier regions are spans.
+        """Make a prompt pair of two conditions of each item. Earlier regions become spans.
 
-        Where the two conditions differ in that region in every item, the corrupt one's is the foil.
+        Args:
+            clean, corrupt: the conditions.
+            measure: the region that is the answer, by name or number. The prompts end before it. If the conditions
+                differ in this region in every item, the corrupt condition's words are the foil.
         """
         if clean == corrupt:
             raise InputError(f'clean and corrupt are both "{clean}". Name two conditions.')
-        couples = in_conditions(self, [clean, corrupt])
-        names = [[region_named(region_numbers(text), measure, text.where) for text in both] for both in couples]
-        words = [
-            [_words(text, name) for text, name in zip(*own, strict=True)] for own in zip(couples, names, strict=True)
+        items = [
+            (_Prompt.before(first, measure), _Prompt.before(second, measure))
+            for first, second in in_conditions(self, [clean, corrupt])
         ]
-        differing = [both[0] for both, (first, second) in zip(couples, words, strict=True) if first != second]
-        if 0 < len(differing) < len(couples):
+        differing = [first.passage for first, second in items if first.answer != second.answer]
+        if 0 < len(differing) < len(items):
             warn(
-                f"{differing[0].where}: in {len(differing)} of {len(couples)} items the two conditions have other "
+                f"{differing[0].where}: in {len(differing)} of {len(items)} items the two conditions have other "
                 "words in that region. The clean condition's are the answer on both sides."
             )
-        several = len({text.suite for text in self}) > 1
-        has_foil = len(differing) == len(couples)
-        return Pairs(_pair(both, own, has_foil, several) for both, own in zip(couples, names, strict=True))
+        has_foil = len(differing) == len(items)
+        has_suites = len({passage.suite for passage in self}) > 1
+        return Pairs(_pair(first, second, has_foil, has_suites) for first, second in items)
 
 
 def as_single_texts(passages: Regions) -> Pairs:
@@ -173,25 +193,28 @@ def as_single_texts(passages: Regions) -> Pairs:
 
 
 def split_at_spaces(texts: Iterable[str]) -> Regions:
-    passages, rows = [], 0
+    """Make a passage of each text, with a piece for each word."""
+    passages, first_row = [], 0
     for number, text in enumerate(texts, 1):
-        if not (words := _WORD.findall(text.strip())):
+        words = _SPACE_AND_WORD.findall(text.strip())
+        if not words:
             raise InputError(f"Text {number} is empty.")
+        item = str(number)
         pieces = tuple(
-            Piece(word, space, "", 0, row, {"item": str(number), "text": word})
-            for row, (space, word) in enumerate(words, rows)
+            Piece(word, join=space, region="", region_number=0, row=row, cells={"item": item, "text": word})
+            for row, (space, word) in enumerate(words, first_row)
         )
-        passages.append(Passage("", str(number), "", str(number), pieces, where=f"Text {number}", numbered=True))
-        rows += len(pieces)
+        passages.append(Passage("", item, "", group=item, pieces=pieces, where=f"Text {number}", numbered=True))
+        first_row += len(pieces)
     return Regions(passages)
 
 
-def region_numbers(text: Passage) -> dict[str, int]:
-    return {piece.region: piece.region_number for piece in text.pieces if piece.region}
+def region_numbers(passage: Passage) -> dict[str, int]:
+    return {piece.region: piece.region_number for piece in passage.pieces if piece.region}
 
 
 def region_named(numbers: Mapping[str, int], wanted: str | int, where: str) -> str:
-    """Of regions with their numbers, the one that has this name, or else this name in any case, or this number."""
+    """Find the region that has this name, or else this name in any case, or else this number."""
     text = str(wanted).strip()
     for matches in (
         [name for name in numbers if name == text and isinstance(wanted, str)],
@@ -203,90 +226,103 @@ def region_named(numbers: Mapping[str, int], wanted: str | int, where: str) -> s
     raise InputError(f'{where}: there is no region "{wanted}". The regions are: {", ".join(numbers) or "none"}.')
 
 
-def by_item(texts: Iterable[Passage]) -> dict[tuple[str, str], dict[str, Passage]]:
-    found: dict[tuple[str, str], dict[str, Passage]] = {}
-    for text in texts:
-        found.setdefault((text.suite, text.item), {})[text.condition] = text
-    return found
+def by_item(passages: Iterable[Passage]) -> dict[tuple[str, str], dict[str, Passage]]:
+    """Sort passages by their suite and item, and then by their condition."""
+    items: dict[tuple[str, str], dict[str, Passage]] = {}
+    for passage in passages:
+        items.setdefault((passage.suite, passage.item), {})[passage.condition] = passage
+    return items
 
 
-def left_blank(texts: Iterable[Passage]) -> tuple[Passage, str] | None:
-    """Find a text and a region that may be blank because it is the same as in the item's first row.
+def find_ditto_blank(passages: Iterable[Passage]) -> tuple[Passage, str] | None:
+    """Find a passage and a region that may have been left blank to mean "the same as in the item's first row".
 
-    Such a text lacks the start or the end of that row, and repeats none of its regions.
+    Such a passage lacks the first or the last region of that row, and repeats none of its regions.
     """
-    for conditions in by_item(texts).values():
+    for conditions in by_item(passages).values():
         first, *others = conditions.values()
-        above = {name: words for name, words in _texts_of_regions(first).items() if words}
-        for text in others if len(above) > 1 else ():
-            here = _texts_of_regions(text)
-            names = list(above)
-            blank = [name for name in (names[0], names[-1]) if here.get(name) == ""]
+        above = {name: words for name, words in _words_by_region(first).items() if words}
+        if len(above) < 2:
+            continue
+        first_region, *_, last_region = above
+        for passage in others:
+            here = _words_by_region(passage)
+            blank = [name for name in (first_region, last_region) if here.get(name) == ""]
             if blank and not set(above.values()) & set(here.values()):
-                return text, blank[0]
+                return passage, blank[0]
     return None
 
 
-def _texts_of_regions(text: Passage) -> dict[str, str]:
-    # A region gains a capital or a full stop when the one beside it is empty.
-    typed = {name: text.text[start:end].casefold() for name, (start, end) in text.regions.items()}
-    return {name: words.rstrip(".,!?") or words for name, words in typed.items()}
+def _words_by_region(passage: Passage) -> dict[str, str]:
+    # Case and punctuation do not count, since a region gains a capital or a full stop when its neighbour is empty.
+    texts = {name: passage.text[start:end].casefold() for name, (start, end) in passage.regions.items()}
+    return {name: text.rstrip(".,!?") or text for name, text in texts.items()}
 
 
-def require_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> None:
-    known = list(dict.fromkeys(text.condition for text in texts))
+def require_conditions(passages: Sequence[Passage], conditions: Sequence[str]) -> None:
+    known = list(dict.fromkeys(passage.condition for passage in passages))
     if unknown := [name for name in conditions if name not in known]:
         raise InputError(f'There is no condition "{unknown[0]}". The conditions are: {", ".join(known) or "none"}.')
 
 
-def in_conditions(texts: Sequence[Passage], conditions: Sequence[str]) -> list[list[Passage]]:
-    """Each item's texts in these conditions. An item that lacks one is named and left out."""
-    require_conditions(texts, conditions)
-    items = by_item(texts)
-    if lacking := ["/".join(filter(None, key)) for key, own in items.items() if not set(conditions) <= set(own)]:
-        problem = f"Of the conditions {', '.join(conditions)}, one is missing from the items {', '.join(lacking[:20])}"
-        if len(lacking) == len(items):
+def in_conditions(passages: Sequence[Passage], conditions: Sequence[str]) -> list[list[Passage]]:
+    """Give each item's passages in these conditions. An item that lacks one is left out, with a warning."""
+    require_conditions(passages, conditions)
+    complete, lacking = [], []
+    for suite_and_item, by_condition in by_item(passages).items():
+        if set(conditions) <= set(by_condition):
+            complete.append([by_condition[name] for name in conditions])
+        else:
+            lacking.append("/".join(filter(None, suite_and_item)))
+    if lacking:
+        problem = f"Of the conditions {', '.join(conditions)}, one is missing from the items {first_few(lacking, 20)}"
+        if not complete:
             raise InputError(f"{problem}, which are all.")
-        warn(f"{problem}{', …' * (len(lacking) > 20)}, so {len(lacking)} of {len(items)} items are left out.")
-    return [[own[name] for name in conditions] for own in items.values() if set(conditions) <= set(own)]
+        warn(f"{problem}, so {len(lacking)} of {len(lacking) + len(complete)} items are left out.")
+    return complete
 
 
-def _words(text: Passage, region: str) -> str:
-    start, end = text.regions[region]
-    if start == end:
-        raise InputError(f'{text.where}: the region "{region}" is empty, so nothing can be measured there.')
-    if not start:
-        raise InputError(f'{text.where}: nothing comes before the region "{region}", so there is no prompt.')
-    return text.text[start:end]
+@dataclass(frozen=True)
+class _Prompt:
+    """A passage that is cut before the measured `region`, whose words are the `answer`."""
+
+    passage: Passage
+    region: str
+    text: str
+    join: str
+    answer: str
+    earlier_regions: Mapping[str, Range]
+
+    @classmethod
+    def before(cls, passage: Passage, measure: str | int) -> Self:
+        region = region_named(region_numbers(passage), measure, passage.where)
+        start, end = passage.regions[region]
+        if start == end:
+            raise InputError(f'{passage.where}: the region "{region}" is empty, so nothing can be measured there.')
+        if start == 0:
+            raise InputError(f'{passage.where}: nothing comes before the region "{region}", so there is no prompt.')
+        join = next(piece.join for piece in passage.pieces if piece.region == region and piece.text)
+        earlier = {name: passage.regions[name] for name in takewhile(lambda name: name != region, passage.regions)}
+        return cls(passage, region, passage.text[: start - len(join)], join, passage.text[start:end], earlier)
 
 
-def _pair(texts: Sequence[Passage], measured: Sequence[str], has_foil: bool, with_suite: bool) -> Pair:
-    first, second = texts
-    earlier = [
-        dict(list(t.regions.items())[: list(t.regions).index(name)]) for t, name in zip(texts, measured, strict=True)
-    ]
-    joins = [
-        next(own.join for own in text.pieces if own.region == name and own.text)
-        for text, name in zip(texts, measured, strict=True)
-    ]
-    clean, corrupt = (
-        text.text[: text.regions[name][0] - len(join)] for text, name, join in zip(texts, measured, joins, strict=True)
-    )
-    if joins[0] != joins[1]:
+def _pair(clean: _Prompt, corrupt: _Prompt, has_foil: bool, has_suites: bool) -> Pair:
+    first, second = clean.passage, corrupt.passage
+    if clean.join != corrupt.join:
         raise InputError(
-            f'{first.where}: the region "{measured[0]}" is joined in another way in "{second.condition}". '
+            f'{first.where}: the region "{clean.region}" is joined in another way in "{second.condition}". '
             "If it starts with punctuation in one of them, move that to the end of the region before it."
         )
     return Pair(
-        f"{first.suite}/{first.item}" if with_suite else first.item,
-        clean,
-        corrupt,
-        first.group,
-        "prompt",
-        answers=(_words(first, measured[0]),),
-        foils=(_words(second, measured[1]),) * has_foil,
-        join=joins[0],
-        **_spans(texts, earlier),
+        id=f"{first.suite}/{first.item}" if has_suites else first.item,
+        clean=clean.text,
+        corrupt=corrupt.text,
+        group=first.group,
+        kind="prompt",
+        answers=(clean.answer,),
+        foils=(corrupt.answer,) if has_foil else (),
+        join=clean.join,
+        **_spans([first, second], [clean.earlier_regions, corrupt.earlier_regions]),
         extra={name: cell for name, cell in first.extra.items() if second.extra.get(name) == cell},
         where=first.where,
         read_as=first.read_as,
@@ -294,15 +330,16 @@ def _pair(texts: Sequence[Passage], measured: Sequence[str], has_foil: bool, wit
     )
 
 
-def _spans(texts: Sequence[Passage], regions: Sequence[Mapping[str, tuple[int, int]]]) -> dict[str, Any]:
-    """A pair's `spans` and `span_starts`. A region that one side lacks is empty there."""
+def _spans(sides: Sequence[Passage], regions_by_side: Sequence[Mapping[str, Range]]) -> dict[str, Any]:
+    """Give a pair's `spans` and `span_starts`. A region that one side lacks is empty there."""
     spans: dict[str, tuple[str, ...]] = {}
     starts: dict[str, tuple[int, ...]] = {}
-    for region in dict.fromkeys(name for own in regions for name in own):
+    for region in dict.fromkeys(name for regions in regions_by_side for name in regions):
+        # The span's name must not have another meaning in at=.
         name = region.replace(":", " ")
         while name in (*BUILT_IN_SPANS, *POSITIONS, *spans) or name.isdigit():
             name = f"region_{name}"
-        places = [own.get(region, (0, 0)) for own in regions]
-        spans[name] = tuple(text.text[start:end] for text, (start, end) in zip(texts, places, strict=True))
-        starts[name] = tuple(start if end > start else 0 for start, end in places)
+        ranges = [regions.get(region, (0, 0)) for regions in regions_by_side]
+        spans[name] = tuple(side.text[start:end] for side, (start, end) in zip(sides, ranges, strict=True))
+        starts[name] = tuple(start if end > start else 0 for start, end in ranges)
     return {"spans": spans, "span_starts": starts}

@@ -1,4 +1,7 @@
-"""The columns that a reader knows, and finding them in a header."""
+"""The columns that a reader knows, and how to find them in a file's header.
+
+A *role* is our name for a column. In a BLiMP file, the column "sentence_good" has the role "clean".
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,86 +9,90 @@ from dataclasses import dataclass, field
 
 from interp.errors import InputError
 
-# What `columns=` takes: our name to the file's, or the other way round, or either to None.
-Columns = Mapping[str, str | None]
+# What `columns=` takes: a role to a column, a column to a role, or either of them to None, which leaves it out.
+ColumnMap = Mapping[str, str | None]
 
 
 def column_key(name: str) -> str:
-    """What is left of a column's name when case, spaces, hyphens and underscores do not count."""
+    """Reduce a column's name to what is left when case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns that a reader knows, each with the other names that it goes by."""
+    """The roles that a reader knows.
+
+    Attributes:
+        required, optional: each role, with the other names that its column may have.
+        reserved: names that are not read, but that no extra column may keep.
+        role_endings: `columns=` takes any name with one of these endings as a role, such as "subject.clean".
+        alternatives: for a required role, another that does as well, as token ids do for a text.
+        may_lack: required roles that help to recognise the header, but that a file may leave out.
+        plain_text_role: the role of the texts in a plain list of them, if the reader takes such a list.
+    """
 
     required: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]]
-    reserved: tuple[str, ...] = ()  # Not read, but no other column may keep these names.
-    endings: tuple[str, ...] = ()  # Any name with such an ending may be given in `columns=`.
-    instead: Mapping[str, str] = field(default_factory=dict)  # For a required column, another that does as well.
-    spared: tuple[str, ...] = ()  # Required columns that show which row is the header, but may be left out.
-    of_texts: str = ""  # The column that a list of plain texts stands for, if the reader takes one.
+    reserved: tuple[str, ...] = ()
+    role_endings: tuple[str, ...] = ()
+    alternatives: Mapping[str, str] = field(default_factory=dict)
+    may_lack: tuple[str, ...] = ()
+    plain_text_role: str = ""
 
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
-        """All the names of each column, ours first."""
-        return {ours: (ours, *others) for ours, others in {**self.required, **self.optional}.items()}
+        """For each role, all the names that its column may have, the best first."""
+        return {role: (role, *aliases) for role, aliases in {**self.required, **self.optional}.items()}
 
-    def mapped(self, columns: Columns, header: Iterable[str]) -> dict[str, str]:
-        """Turn `columns=`, which may be written in either direction, into our names and the file's."""
-        present = set(map(column_key, header))
+    def mapped(self, columns: ColumnMap, header: Iterable[str]) -> dict[str, str]:
+        """Read `columns=`, whose entries may be written in either direction, as a map from role to column."""
+        header_keys = set(map(column_key, header))
 
-        def fit(ours: str, theirs: str) -> tuple[bool, bool]:
-            return ours in self.names or ours.endswith(self.endings), column_key(theirs) in present
+        def fit(role: str, column: str) -> tuple[bool, bool]:
+            return role in self.names or role.endswith(self.role_endings), column_key(column) in header_keys
 
-        mapped: dict[str, str] = {}
+        mapped = {}
         for left, right in columns.items():
             if right is None:
                 continue
             left, right = str(left), str(right)
-            ours, theirs = max((left, right), (right, left), key=lambda names: fit(*names))
-            if not fit(ours, theirs)[0]:
+            role, column = (left, right) if fit(left, right) >= fit(right, left) else (right, left)
+            is_known_role, _ = fit(role, column)
+            if not is_known_role:
                 raise InputError(
                     f'columns= maps "{left}" to "{right}", but neither is one of: {", ".join(self.names)}.'
                 )
-            mapped[ours] = theirs
+            mapped[role] = column
         return mapped
 
-    def left_out(self, columns: Columns) -> set[str]:
-        """The keys of the columns that are mapped to None. One of our names leaves out all its other names too."""
+    def left_out(self, columns: ColumnMap) -> set[str]:
+        """Give the keys of the columns that are mapped to None. Leaving out a role leaves out all its names."""
         names = [str(name) for name, value in columns.items() if value is None]
         return {column_key(spelling) for name in names for spelling in self.names.get(name, (name,))}
 
-    def choices(self, columns: Columns, header: Iterable[str]) -> dict[str, tuple[str, ...]]:
-        """List, for each of our names, the file's names to look for, best first."""
+    def match(self, columns: ColumnMap, header: Sequence[str]) -> dict[str, str]:
+        """Find the column of each role that the header has: the one that `columns=` names, or else one by its name."""
         mapped = self.mapped(columns, header)
         taken = self.left_out(columns) | set(map(column_key, mapped.values()))
-        choices = {
-            ours: tuple(name for name in names if column_key(name) not in taken) for ours, names in self.names.items()
-        }
-        return choices | {ours: (theirs,) for ours, theirs in mapped.items()}
+        column_by_key = {column_key(column): column for column in header}
+        matched = {}
+        for role, names in (self.names | {role: (column,) for role, column in mapped.items()}).items():
+            keys = [key for key in map(column_key, names) if role in mapped or key not in taken]
+            if present := [key for key in keys if key in column_by_key]:
+                matched[role] = column_by_key[present[0]]
+        return matched
 
-    def matched(self, columns: Columns, header: Sequence[str]) -> dict[str, str]:
-        """Our name for each column of the header that we know, to the header's name."""
-        present = {column_key(name): name for name in header}
-        return {
-            ours: found[0]
-            for ours, names in self.choices(columns, header).items()
-            if (found := [present[column_key(name)] for name in names if column_key(name) in present])
-        }
+    def covers(self, roles: Collection[str], role: str) -> bool:
+        """Whether `role` or its alternative is among `roles`."""
+        return role in roles or self.alternatives.get(role) in roles
 
-    def lacking(self, matched: Collection[str]) -> list[str]:
-        """The columns that a file must still have, besides those `matched`."""
-        return [
-            name
-            for name in self.required
-            if name not in (*matched, *self.spared) and self.instead.get(name) not in matched
-        ]
+    def lacking(self, roles: Collection[str]) -> list[str]:
+        """List the roles that a file needs besides these."""
+        return [role for role in self.required if role not in self.may_lack and not self.covers(roles, role)]
 
-    def likeness(self, columns: Columns, cells: Sequence[str]) -> tuple[int, int]:
-        """How much a row looks like the header: the required columns that it names, then all it names."""
-        matched = self.matched(columns, cells)
-        required = sum(name in matched or self.instead.get(name) in matched for name in self.required)
-        # Complete headers tie, so that the first wins and no row above a later one is taken for a title.
+    def header_score(self, columns: ColumnMap, cells: Sequence[str]) -> tuple[int, int]:
+        """Rate how much a row looks like the header: first by the required roles that it names, then by all."""
+        matched = self.match(columns, cells)
+        required = sum(self.covers(matched, role) for role in self.required)
+        # The second count is capped so that complete headers tie, and the first of them wins.
         return required, min(len(matched), len(self.required))

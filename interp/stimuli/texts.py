@@ -1,40 +1,44 @@
-"""Read plain texts: a line each, or a table's `text` column."""
+"""Read plain texts, and tell them from a table where a reader may be given either."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import pandas as pd
 
 from interp.arguments import Idle, checked
 from interp.errors import InputError
-from interp.stimuli import formats
-from interp.stimuli.formats import FilePath, Quotes, existing_file, read_text, require_text, require_within
+from interp.stimuli.formats import (
+    FilePath,
+    Quotes,
+    as_python,
+    existing_file,
+    filled_lines,
+    read_text,
+    require_few_rows,
+    require_text,
+)
 from interp.stimuli.pairs import Pair
-from interp.stimuli.records import PLAIN_TEXT, file_records
+from interp.stimuli.records import PLAIN_TEXT, file_records, has_a_text_a_line
 from interp.stimuli.regions import Regions
 from interp.stimuli.schema import Schema
 from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, TableLike, read_rows
+from interp.stimuli.token_ids import NEEDS_TEXT
 from interp.stimuli.words import WordPair
 
-_TEXTS = Schema(required={"text": ("sentence",)}, optional={}, of_texts="text")
+_TEXTS = Schema(required={"text": ("sentence",)}, optional={}, plain_text_role="text")
+
+
+def _is_txt_file(source: object) -> TypeGuard[FilePath]:
+    return isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
 
 
 def _has_no_columns(source: TableLike) -> bool:
     if isinstance(source, str | PathLike):
-        return str(source).lower().endswith(".txt")
+        return _is_txt_file(source)
     return isinstance(source, Sequence) and not any(isinstance(entry, Mapping) for entry in source)
-
-
-def holds_plain_texts(path: FilePath, encoding: str = "utf-8") -> bool:
-    """Whether a file has texts and no columns: a `.txt` file, or a JSON list of strings."""
-    if str(path).lower().endswith(".txt"):
-        return True
-    if "json" not in Path(path).suffix.lower():
-        return False
-    records = file_records(existing_file(path), _TEXTS, {}, encoding, "csv")
-    return any(PLAIN_TEXT in record for record in records)
 
 
 @checked(
@@ -45,7 +49,7 @@ def holds_plain_texts(path: FilePath, encoding: str = "utf-8") -> bool:
 def read_texts(
     source: TableLike, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
 ) -> list[str]:
-    """The lines of a `.txt` file, a table's `text` column, a list of texts (also as JSON), or the sides of pairs.
+    """Read the lines of a `.txt` file, a table's `text` column, a list of texts (also as JSON), or pairs' sides.
 
     Args:
         source: a file, a DataFrame, a list, or items that were read already. A side that repeats is given once.
@@ -53,23 +57,79 @@ def read_texts(
         encoding: that of a text file.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its cells.
     """
-    entries: Any = [text.text for text in source] if isinstance(source, Regions) else source
-    if isinstance(source, str | PathLike) and str(source).lower().endswith(".txt"):
+    entries: Any = source
+    if isinstance(source, Regions):
+        entries = [passage.text for passage in source]
+    elif _is_txt_file(source):
         path = existing_file(source)
-        entries = [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()]
-        require_within(path.name, len(entries), formats.MAX_ROWS, "rows")
+        entries = filled_lines(read_text(path, encoding))
+        require_few_rows(path.name, len(entries))
     elif not isinstance(source, str | PathLike | pd.DataFrame | Mapping):
-        entries = list(entries)
+        entries = list(source)
     if not isinstance(entries, list) or any(isinstance(entry, Mapping) for entry in entries):
         return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding, quotes)]
     if not entries:
         raise InputError("There are no texts.")
-    require_within("The list", len(entries), formats.MAX_ROWS, "rows")
+    require_few_rows("The list", len(entries))
     if not all(isinstance(entry, str) for entry in entries):
-        if strays := [entry for entry in entries if not isinstance(entry, Pair | WordPair)]:
-            raise InputError(f"Give only texts, or only pairs. The list has {strays[0]!r:.60} among them.")
-        sides = ((e.clean, e.corrupt) if isinstance(e, Pair) else (e.first, e.second) for e in entries)
-        return list(dict.fromkeys(text for both in sides for text in both))
+        return _sides_of(entries)
     for number, text in enumerate(entries, 1):
         require_text(f"Text {number}", text)
     return entries
+
+
+def _sides_of(pairs: Sequence[object]) -> list[str]:
+    texts = []
+    for pair in pairs:
+        if isinstance(pair, Pair):
+            texts += [pair.clean, pair.corrupt]
+        elif isinstance(pair, WordPair):
+            texts += [pair.first, pair.second]
+        else:
+            raise InputError(f"Give only texts, or only pairs. The list has {pair!r:.60} among them.")
+    return list(dict.fromkeys(texts))
+
+
+def plain_texts_in(source: Any, schema: Schema, encoding: str) -> list[str] | None:
+    """Give the texts of a list or a file that has no columns, and None for a table. `schema` knows a table's header."""
+    if isinstance(source, str | PathLike):
+        path = existing_file(source)
+        return read_texts(path, encoding=encoding) if _holds_plain_texts(path, schema, encoding) else None
+    first = source[0] if isinstance(source, list) and source else source
+    if isinstance(first, Mapping | pd.DataFrame) and _has_only_ids([str(column) for column in first], schema):
+        raise InputError(f"The input has no texts: {NEEDS_TEXT}")
+    if not isinstance(source, list) or any(isinstance(entry, Mapping) for entry in source):
+        return None
+    for number, entry in enumerate(source, 1):
+        if _are_ids(entry):
+            raise InputError(f"Text {number}: {NEEDS_TEXT}")
+        if isinstance(entry, Pair) and entry.kind != "sentence":
+            raise InputError(
+                f"{entry.where}: a {entry.kind} has more than one text, and only its clean and corrupt sides would be "
+                "read. Use score(model, pairs, surprisal=True), or give the whole texts."
+            )
+        if isinstance(entry, list | tuple):
+            raise InputError(f"Text {number} is a list. Join its words, or give a table with a row for each word.")
+    return read_texts(source)
+
+
+def _has_only_ids(header: Sequence[str], schema: Schema) -> bool:
+    return bool({"input_ids", "clean_ids"} & set(header)) and "text" not in schema.match({}, header)
+
+
+def _are_ids(entry: Any) -> bool:
+    if isinstance(entry, Pair):
+        return "clean_ids" in entry.record()
+    values = as_python(entry)
+    if isinstance(values, list | tuple):
+        return bool(values) and all(isinstance(value, Integral) for value in values)
+    return isinstance(values, Integral)
+
+
+def _holds_plain_texts(path: Path, schema: Schema, encoding: str) -> bool:
+    """Whether a file is a `.txt` file with a text on each line, or a JSON list of strings."""
+    if _is_txt_file(path):
+        return has_a_text_a_line(path, read_text(path, encoding), schema)
+    if "json" not in path.suffix.lower():
+        return False
+    return any(PLAIN_TEXT in record for record in file_records(path, _TEXTS, {}, encoding, "csv"))

@@ -5,6 +5,8 @@ Only in `english` text is "a" or "an" made to fit the word after it. In other la
 
 import re
 
+from interp.stimuli.items import Range
+
 LETTER = r"[\w\u0300-\u036f\u0900-\u0963]"  # `\w` alone lacks combining accents and Devanagari's vowel signs.
 WORD = re.compile(rf"{LETTER}+(?:(?:['’\-]|(?<=\d)[.,:](?=\d)){LETTER}+)*")
 
@@ -16,21 +18,22 @@ _VOWEL_SOUND = re.compile(
 )
 
 
-def find_word(text: str, word: str) -> list[tuple[int, int]]:
-    """Where a word or phrase stands alone, in any case: *just* is not in *adjust* or *just-in-time*."""
+def find_word(text: str, word: str) -> list[Range]:
+    """Find where a word or phrase stands alone, in any case: *just* is not in *adjust* or *just-in-time*."""
     body = r"\s+".join(re.sub("['’]", "['’]", re.escape(part)) for part in word.split())
     pattern = rf"(?<!{LETTER})(?<!\w['’\-]){body}(?!{LETTER}|['’\-]\w)"
-    return [found.span() for found in re.finditer(pattern, text, re.IGNORECASE)]
+    return [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]
 
 
-def delete(text: str, span: tuple[int, int], english: bool = True) -> str:
-    """The text without the span, with spacing, punctuation, a/an and capitals repaired around the gap."""
+def delete(text: str, span: Range, english: bool = True) -> str:
+    """Delete the span, and repair the spacing, punctuation, a/an and capitals around the gap."""
     before, word, after = text[: span[0]], text[slice(*span)], text[span[1] :]
+    # Brackets or quotes around the word alone go with it.
     while before and after and _BRACKETS.get(before[-1]) == after[0]:
         before, after = before[:-1], after[1:]
-    opens = bool(_SENTENCE_START.search(before))
-    quoted = bool(re.search(rf"(?:^|\s)[{re.escape(_OPENERS)}]+$", before))
-    if opens or quoted:
+    starts_sentence = bool(_SENTENCE_START.search(before))
+    starts_quote = bool(re.search(rf"(?:^|\s)[{re.escape(_OPENERS)}]+$", before))
+    if starts_sentence or starts_quote:
         # The word's own comma goes with it, as does the full stop of a sentence that was nothing else.
         after = re.sub(r"^\s*(?:[,;:—–]|-+(?= )|[.!?…]+(?!\d))?\s*", "", after)
         if word[0].isupper():
@@ -39,9 +42,8 @@ def delete(text: str, span: tuple[int, int], english: bool = True) -> str:
     if before.rstrip().endswith(",") and after.lstrip().startswith(","):
         # Commas around an aside both go, unless the first also sets off an opening word, as in "Well, ...".
         if not re.search(r"(?:^|[.!?]\s)\W*\w+\s*,\s*$", before):
-            before, after = before.rstrip()[:-1], after.lstrip()[1:]
-        else:
-            before = before.rstrip()[:-1]
+            after = after.lstrip()[1:]
+        before = before.rstrip()[:-1]
     elif re.match(r"\s*(?:[.!?…;:)\]”](?!\d)|$)", after):
         before = re.sub(r"\s*[,;:—–]\s*$", "", before)
     if not after or re.match(r"\s|[,.!?…;:)\]”\"'’—–]", after):
@@ -51,8 +53,8 @@ def delete(text: str, span: tuple[int, int], english: bool = True) -> str:
     return (before + after).strip()
 
 
-def substitute(text: str, span: tuple[int, int], other: str, english: bool = True) -> str:
-    """The text with `other` in place of the span, in its letter case, and with a/an repaired."""
+def substitute(text: str, span: Range, other: str, english: bool = True) -> str:
+    """Put `other` in place of the span, in the span's letter case, and repair a/an."""
     before, word = text[: span[0]], text[slice(*span)]
     if word.isupper() and len(word) > 1:
         other = other.upper()
@@ -73,6 +75,7 @@ def _capitalised(text: str) -> str:
 
 
 def _with_article(before: str, after: str) -> str:
+    """If `before` ends in "a" or "an", make that fit the first word of `after`."""
     article = re.search(r"(?<![\w'’\-])(an?)$", before, re.IGNORECASE)
     following = re.match(rf"\s+[\"“‘'(]*({WORD.pattern})", after)
     if article is None or following is None:

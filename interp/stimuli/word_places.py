@@ -1,34 +1,38 @@
-"""Where a word stands in its sentence: by its form, its index or its characters."""
+"""Find a word in its sentence, by its form, by its index among the words, or by its characters.
+
+The *form* is the word as the sentence spells it, such as "ran" for the lemma "run". `side` is "first" or "second".
+"""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
+from interp.stimuli.items import Range
 from interp.stimuli.pairs import STRAIGHT_QUOTES
 from interp.stimuli.tables import Row
 from interp.stimuli.word_edits import LETTER
 
-Span = tuple[int, int]
-SIDES = ("first", "second")
+_SIDES = ("first", "second")
 # A letter of a script that puts spaces between words. Thai, kana and Han have no boundaries to match.
-# It is slow to compile, so it is never made part of a pattern for one word.
-_LETTER = re.compile(rf"(?![\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]){LETTER}")
-_WORD = re.compile(rf"(?:{_LETTER.pattern})+")
+# Unlike in joins.UNSPACED, Tibetan is not among them, since it marks the ends of its syllables.
+# This is slow to compile, so it is never made part of a pattern for one word.
+_SPACED_LETTER = re.compile(rf"(?![\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]){LETTER}")
+_WORD = re.compile(rf"(?:{_SPACED_LETTER.pattern})+")
 # Other ways to count characters, each with what must be added to a start and to an end to give Python's.
-_OTHER_COUNTS = {
+_OTHER_CONVENTIONS = {
     "ends name the word's last character": (0, 1),
     "starts and ends count from 1": (-1, -1),
     "starts count from 1, and ends name the word's last character": (-1, 0),
 }
 
 
-def word_span(row: Row, side: str) -> Span:
-    """Find the word's characters in the row's sentence `side`, which is "first" or "second"."""
-    if (span := _given_span(row, side)) is not None:
+def word_span(row: Row, side: str) -> Range:
+    """Find the word's characters, from the most exact of the row's columns."""
+    if (span := _stated_span(row, side)) is not None:
         return _checked_span(row, side, span)
     if (start := _whole_number(row, f"{side}_start")) is not None:
-        return _span_from(row, side, start)
+        return _span_starting_at(row, side, start)
     sentence, form = row.text(side), _form(row, side)
     places = places_of(sentence, form)
     if (index := _whole_number(row, f"{side}_index")) is not None:
@@ -46,28 +50,28 @@ def word_span(row: Row, side: str) -> Span:
     return places[0]
 
 
-def places_of(sentence: str, form: str) -> list[Span]:
+def places_of(sentence: str, form: str) -> list[Range]:
     """Find where a form stands as a whole word, in any letter case."""
     # A lookahead also finds a match that overlaps an earlier one, which may have been part of a longer word.
     matches = re.finditer(f"(?=({_spellings(form)}))", sentence.translate(STRAIGHT_QUOTES), re.IGNORECASE)
-    spans = [found.span(1) for found in matches]
+    spans = [match.span(1) for match in matches]
     return [span for span in spans if not any(_is_inside_a_word(sentence, edge) for edge in span)]
 
 
-def require_pythons_count(rows: Sequence[Row]) -> None:
+def require_offsets_from_zero(rows: Sequence[Row]) -> None:
     """Refuse starts and ends that would give more whole words if they were counted in another way.
 
     This judges all rows together, because one row may rightly name part of a word, such as a stem after a prefix.
     """
-    given = [(row, side, span) for row in rows for side in SIDES if (span := _given_span(row, side))]
-    doubtful = [(row, side, span) for row, side, span in given if not _looks_right(row, side, *span)]
-    for count, (to_start, to_end) in _OTHER_COUNTS.items():
-        right = sum(_looks_right(row, side, start + to_start, end + to_end) for row, side, (start, end) in given)
-        if right > len(given) - len(doubtful):
+    spans = [(row, side, span) for row in rows for side in _SIDES if (span := _stated_span(row, side))]
+    doubtful = [(row, side, span) for row, side, span in spans if not _looks_right(row, side, *span)]
+    for convention, (to_start, to_end) in _OTHER_CONVENTIONS.items():
+        right = sum(_looks_right(row, side, start + to_start, end + to_end) for row, side, (start, end) in spans)
+        if right > len(spans) - len(doubtful):
             row, side, (start, end) = doubtful[0]
             raise row.error(
                 f'characters {start} to {end} of "{side}" are "{row.text(side)[start:end]}". It looks as though '
-                f"{count}. Count from 0, and give as the end the character after the word."
+                f"{convention}. Count from 0, and give as the end the character after the word."
             )
 
 
@@ -75,31 +79,31 @@ def _looks_right(row: Row, side: str, start: int, end: int) -> bool:
     sentence = row.text(side)
     if not 0 <= start < end <= len(sentence):
         return False
-    found = sentence[start:end]
-    if _is_spelt(_form(row, side), found):
+    excerpt = sentence[start:end]
+    if _is_spelt(_form(row, side), excerpt):
         return True
     is_cut = _is_inside_a_word(sentence, start) or _is_inside_a_word(sentence, end)
-    return not is_cut and bool(_LETTER.match(found[0]) and _LETTER.match(found[-1]))
+    return not is_cut and bool(_SPACED_LETTER.match(excerpt[0]) and _SPACED_LETTER.match(excerpt[-1]))
 
 
-def _given_form(row: Row, side: str) -> str:
+def _stated_form(row: Row, side: str) -> str:
     return row.label(f"{side}_form") or row.label("form")
 
 
 def _form(row: Row, side: str) -> str:
-    return _given_form(row, side) or row.required_label("word")
+    return _stated_form(row, side) or row.required_label("word")
 
 
 def _is_inside_a_word(sentence: str, edge: int) -> bool:
-    return edge > 0 and bool(_LETTER.match(sentence, edge - 1) and _LETTER.match(sentence, edge))
+    return edge > 0 and bool(_SPACED_LETTER.match(sentence, edge - 1) and _SPACED_LETTER.match(sentence, edge))
 
 
-def _is_spelt(form: str, found: str) -> bool:
-    return bool(re.fullmatch(_spellings(form), found.translate(STRAIGHT_QUOTES), re.IGNORECASE))
+def _is_spelt(form: str, excerpt: str) -> bool:
+    return bool(re.fullmatch(_spellings(form), excerpt.translate(STRAIGHT_QUOTES), re.IGNORECASE))
 
 
 def _spellings(form: str) -> str:
-    """A pattern for the form, whether its accents are characters of their own or not."""
+    """Make a pattern for the form, whether its accents are characters of their own or not."""
     form = form.translate(STRAIGHT_QUOTES)
     spellings = dict.fromkeys([unicodedata.normalize("NFD", form), unicodedata.normalize("NFC", form)])
     return f"(?:{'|'.join(map(re.escape, spellings))})"
@@ -112,8 +116,8 @@ def _whole_number(row: Row, name: str) -> int | None:
     return int(re.split("[.,]", cell)[0]) if cell else None
 
 
-def _given_span(row: Row, side: str) -> Span | None:
-    """The start and the end, where the row gives both."""
+def _stated_span(row: Row, side: str) -> Range | None:
+    """Give the word's start and end, if the row states both."""
     if ranges := row.label(f"{side}_range"):
         return _span_of_ranges(row, side, ranges)
     start, end = (_whole_number(row, f"{side}_{edge}") for edge in ("start", "end"))
@@ -124,7 +128,7 @@ def _given_span(row: Row, side: str) -> Span | None:
     return start, end
 
 
-def _span_of_ranges(row: Row, side: str, cell: str) -> Span:
+def _span_of_ranges(row: Row, side: str, cell: str) -> Range:
     """Read "4-10", or "4-8,9-11" for a phrase."""
     if not re.fullmatch(r"\d{1,9}-\d{1,9}(, *\d{1,9}-\d{1,9})*", cell):
         raise row.error(f'{side}_range is "{cell}". Give the word\'s start and its end, as in 4-10.')
@@ -138,33 +142,33 @@ def _span_of_ranges(row: Row, side: str, cell: str) -> Span:
     return start, end
 
 
-def _checked_span(row: Row, side: str, span: Span) -> Span:
-    sentence, form = row.text(side), _given_form(row, side)
+def _checked_span(row: Row, side: str, span: Range) -> Range:
+    sentence, form = row.text(side), _stated_form(row, side)
     start, end = span
     if end > len(sentence) or not sentence[start:end].strip():
         raise row.error(
             f'characters {start} to {end} are no word of "{side}", which has {len(sentence)} characters. '
             f"Correct {side}_start and {side}_end."
         )
-    found = sentence[start:end]
-    if form and not _is_spelt(form, found.strip()):
-        raise row.error(f'characters {start} to {end} of "{side}" are "{found}", not "{form}". Correct one of them.')
+    excerpt = sentence[start:end]
+    if form and not _is_spelt(form, excerpt.strip()):
+        raise row.error(f'characters {start} to {end} of "{side}" are "{excerpt}", not "{form}". Correct one of them.')
     # Part of one word may be a stem. Parts of two words, or a part and a space, mean that the sentence has shifted.
     is_cut = _is_inside_a_word(sentence, start) or _is_inside_a_word(sentence, end)
-    if is_cut and not _WORD.fullmatch(found) and not _is_spelt(_form(row, side), found):
+    if is_cut and not _WORD.fullmatch(excerpt) and not _is_spelt(_form(row, side), excerpt):
         raise row.error(
-            f'characters {start} to {end} of "{side}" are "{found}", which cuts through a word. '
+            f'characters {start} to {end} of "{side}" are "{excerpt}", which cuts through a word. '
             f"Correct {side}_start and {side}_end, or if that is meant, give it as {side}_form too."
         )
-    return start + len(found) - len(found.lstrip()), start + len(found.rstrip())
+    return start + len(excerpt) - len(excerpt.lstrip()), start + len(excerpt.rstrip())
 
 
-def _span_from(row: Row, side: str, start: int) -> Span:
+def _span_starting_at(row: Row, side: str, start: int) -> Range:
     """A form is taken letter for letter. A lemma stands for the whole word that starts there."""
     sentence, form = row.text(side), _form(row, side)
-    is_lemma = not _given_form(row, side)
-    if found := re.match(_spellings(form), sentence[start:].translate(STRAIGHT_QUOTES), re.IGNORECASE):
-        end = start + found.end()
+    is_lemma = not _stated_form(row, side)
+    if match := re.match(_spellings(form), sentence[start:].translate(STRAIGHT_QUOTES), re.IGNORECASE):
+        end = start + match.end()
         while is_lemma and _is_inside_a_word(sentence, end):
             end += 1
         return start, end
@@ -176,16 +180,16 @@ def _span_from(row: Row, side: str, start: int) -> Span:
     )
 
 
-def _inflected_at(sentence: str, lemma: str, start: int) -> Span | None:
-    """The word at `start`, such as "ran" for "run", if no word of the sentence is more like the lemma."""
-    words = {found.start(): found[0] for found in _WORD.finditer(sentence)}
+def _inflected_at(sentence: str, lemma: str, start: int) -> Range | None:
+    """Give the word at `start`, such as "ran" for "run", if no word of the sentence is more like the lemma."""
+    words = {match.start(): match[0] for match in _WORD.finditer(sentence)}
     if start not in words or not _WORD.fullmatch(lemma) or words[start][0].casefold() != lemma[0].casefold():
         return None
     likeness = {at: SequenceMatcher(None, lemma.casefold(), word.casefold()).ratio() for at, word in words.items()}
     return (start, start + len(words[start])) if likeness[start] == max(likeness.values()) else None
 
 
-def _indexed_span(row: Row, side: str, index: int, places: list[Span]) -> Span:
+def _indexed_span(row: Row, side: str, index: int, places: list[Range]) -> Range:
     words = list(re.finditer(r"\S+", row.text(side)))
     if index >= len(words):
         raise row.error(f"{side}_index is {index}, but the sentence has {len(words)} words. Count from 0.")
@@ -197,7 +201,7 @@ def _indexed_span(row: Row, side: str, index: int, places: list[Span]) -> Span:
     # one, the file most likely counts from 1.
     bare = re.search(f"{LETTER}(.*{LETTER})?", word.group())
     beside = index > 0 and any(words[index - 1].start() <= start < word.start() for start, _ in places)
-    if bare is None or _given_form(row, side) or (beside and bare.group()[0].lower() != row.label("word")[0].lower()):
+    if bare is None or _stated_form(row, side) or (beside and bare.group()[0].lower() != row.label("word")[0].lower()):
         raise row.error(
             f'{side}_index is {index}, which points at "{word.group()}" and not at the word. '
             f"Count words from 0, or give the form there as {side}_form."

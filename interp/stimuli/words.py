@@ -10,17 +10,17 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.stimuli import formats
 from interp.stimuli.formats import (
     FilePath,
     Quotes,
     existing_file,
+    filled_lines,
     json_values,
     looks_like_json,
     read_text,
-    require_within,
+    require_few_rows,
 )
-from interp.stimuli.items import Items
+from interp.stimuli.items import Items, Range
 from interp.stimuli.records import as_text
 from interp.stimuli.schema import Schema
 from interp.stimuli.tables import (
@@ -29,12 +29,11 @@ from interp.stimuli.tables import (
     QUOTES_IDLE,
     Row,
     TableLike,
-    numbers,
+    read_numbers,
     read_rows,
-    roles_of_columns,
     with_ids,
 )
-from interp.stimuli.word_places import places_of, require_pythons_count, word_span
+from interp.stimuli.word_places import places_of, require_offsets_from_zero, word_span
 
 # The reading of a word pair that averages several others.
 BLEND = "blend"
@@ -55,7 +54,7 @@ _WORD_PAIRS = Schema(
         "second_range": ("ranges2",),
     },
 )
-_LABELS = {
+_SAME_LABELS = {
     **dict.fromkeys(("t", "true", "1", "y", "yes", "same"), True),
     **dict.fromkeys(("f", "false", "0", "n", "no", "different"), False),
 }
@@ -64,22 +63,23 @@ _WIC_LINE = re.compile(r"([^\t]+)\t([^\t]+)\t *(\d+)-(\d+) *\t([^\t]+)\t([^\t]+)
 
 @dataclass(frozen=True)
 class WordPair:
-    """A word, two sentences, and the range of characters where it stands in each."""
+    """A word, two sentences, and the range of characters where it stands in each.
+
+    `human` is how related people found its two senses, and `same` whether they are one. The rest is as in `Pair`.
+    """
 
     id: str
     word: str
     first: str
     second: str
-    first_span: tuple[int, int]
-    second_span: tuple[int, int]
+    first_span: Range
+    second_span: Range
     human: float | None = None
     same: bool | None = None
     group: str = ""
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     where: str = field(default="", compare=False, repr=False)
-    # Whether the id is only a row's number, which does not say what item this is.
     numbered: bool = field(default=False, compare=False, repr=False)
-    # From each header of the input to the role that it was read as, and the headers that had none.
     read_as: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     unused: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -87,9 +87,10 @@ class WordPair:
         object.__setattr__(self, "group", self.group or self.word.casefold())
 
     def record(self) -> dict[str, Any]:
-        """The pair as a row of a word-pair file. Forms and starts appear only where they are needed."""
-        names = ("id", "group", "word", "first", "second", "human", "same")
-        row = {name: value for name in names if (value := getattr(self, name)) is not None}
+        """Write the pair as a row of a word-pair file. Forms and starts appear only where they are needed."""
+        row: dict[str, Any] = {"id": self.id, "group": self.group, "word": self.word}
+        row |= {"first": self.first, "second": self.second}
+        row |= {name: value for name, value in (("human", self.human), ("same", self.same)) if value is not None}
         for side, text, span in (("first", self.first, self.first_span), ("second", self.second, self.second_span)):
             form = text[slice(*span)]
             if places_of(text, self.word) != [span]:
@@ -128,10 +129,10 @@ def read_word_pairs(
     if path and labels is None and (rows or path.suffix == ".data"):
         labels = _gold_beside(path)
     rows = with_ids(rows or read_rows(source, _WORD_PAIRS, columns, encoding, quotes))
-    require_pythons_count(rows)
-    read_as = roles_of_columns(rows[0].sources)
+    require_offsets_from_zero(rows)
+    read_as = rows[0].read_as
     if labels is not None:
-        rows = _labelled(rows, existing_file(labels), encoding)
+        rows = _with_labels(rows, existing_file(labels), encoding)
     return WordPairs(
         WordPair(
             id=row.label("id"),
@@ -149,37 +150,37 @@ def read_word_pairs(
             read_as=read_as,
             unused=row.unused,
         )
-        for row, human in zip(rows, numbers(rows, "human"), strict=True)
+        for row, human in zip(rows, read_numbers(rows, "human"), strict=True)
     )
 
 
 def _wic_rows(path: Path, encoding: str) -> list[Row]:
-    """The rows of a file in WiC's layout, which has no header and no quoting; none for any other file."""
+    """Read a file in WiC's layout, which has no header and no quoting. Any other file gives no rows."""
     if path.suffix.lower() not in (".txt", ".tsv"):
         return []
-    lines = [line.strip() for line in read_text(path, encoding).split("\n") if line.strip()]
-    lines = list(dropwhile(lambda line: line.count("\t") < 2, lines))  # Titles.
+    # Lines with fewer than three cells at the top are titles.
+    lines = list(dropwhile(lambda line: line.count("\t") < 2, filled_lines(read_text(path, encoding))))
     if not lines or not _WIC_LINE.fullmatch(lines[0]):
         return []
-    require_within(path.name, len(lines), formats.MAX_ROWS, "rows")
+    require_few_rows(path.name, len(lines))
     rows = []
     for number, line in enumerate(lines, 1):
         where = f"{path.name}, row {number}"
-        if not (found := _WIC_LINE.fullmatch(line)):
+        if not (match := _WIC_LINE.fullmatch(line)):
             raise InputError(
                 f"{where}: expected WiC's five cells between tabs: the word, its part of speech, "
                 "two word indices such as 2-1, and two sentences."
             )
-        word, pos, i, j, first, second = map(_unquoted, found.groups())
+        word, pos, i, j, first, second = map(_unquote, match.groups())
         cells = {"word": word, "first": first, "second": second, "first_index": i, "second_index": j}
         rows.append(Row(number, where, cells, {"pos": pos}))
     return rows
 
 
-def _unquoted(cell: str) -> str:
+def _unquote(cell: str) -> str:
     """WiC quotes nothing, but a spreadsheet that saves it again quotes the cells that hold a quote."""
-    quoted = re.fullmatch(r'"((?:[^"]*"")+[^"]*)"', cell := cell.strip())
-    return quoted[1].replace('""', '"') if quoted else cell
+    quoted = re.fullmatch(r'"((?:[^"]*"")+[^"]*)"', cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell.strip()
 
 
 def _gold_beside(path: Path) -> Path | None:
@@ -188,7 +189,7 @@ def _gold_beside(path: Path) -> Path | None:
     return gold if gold != path and gold.exists() else None
 
 
-def _labelled(rows: list[Row], path: Path, encoding: str) -> list[Row]:
+def _with_labels(rows: list[Row], path: Path, encoding: str) -> list[Row]:
     text = read_text(path, encoding)
     labels = _tags_by_id(rows, path.name, text) if looks_like_json(path, text) else text.split()
     if len(labels) != len(rows):
@@ -211,6 +212,6 @@ def _tags_by_id(rows: list[Row], name: str, text: str) -> list[str]:
 
 def _same(row: Row) -> bool | None:
     label = row.label("same")
-    if label and label.casefold() not in _LABELS:
+    if label and label.casefold() not in _SAME_LABELS:
         raise row.error(f'the label "{label}" for "same" is neither true nor false. Write T or F.')
-    return _LABELS.get(label.casefold())
+    return _SAME_LABELS.get(label.casefold())

@@ -48,7 +48,7 @@ def read_sheets(path: Path) -> list[Sheet]:
         raise InputError(f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx.") from None
 
 
-def table_in(name: str, sheet: Sheet, header_row: int) -> formats.Grid:
+def table_in(name: str, sheet: Sheet, header_row: int) -> formats.CellRows:
     """Give the rows from the header on, unless one of their cells is broken or lies under two column names."""
     for number, fault in sheet.faults.items():
         if number >= header_row:
@@ -85,7 +85,7 @@ def _read_sheet(worksheet: Any) -> Sheet:
 
 
 def _find_merges_and_formulas(worksheet: Any, sheet: Sheet) -> None:
-    """openpyxl tells of neither while it streams a sheet, and otherwise makes an object for every empty cell."""
+    """Read these from the sheet's XML. openpyxl reports them only in its slow mode, which builds every empty cell."""
     from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
     with worksheet._get_source() as xml:
@@ -106,9 +106,9 @@ def _find_merges_and_formulas(worksheet: Any, sheet: Sheet) -> None:
 
 
 def _fill_down(merge: Merge, sheet: Sheet) -> None:
-    """The file holds a merged cell's value only in its first row.
+    """Copy a merged cell's value, which the file holds only in its first row, into its other rows.
 
-    A row that has nothing of its own is not in `sheet.rows`, so it does not become a copy of the row above.
+    A row that is otherwise empty is not in `sheet.rows`, so it does not become a copy of the row above.
     """
     value, column = _value_of(merge, sheet), merge.columns[0]
     for number in merge.rows[1:]:

@@ -260,3 +260,22 @@ def test_a_sentence_in_place_of_a_file_is_refused_as_such(text):
         read_pairs(text)
     with pytest.raises(InputError, match="There is no file my pairs"):
         read_pairs("my pairs.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_a_file", "is_a_file_among_prompts"),
+    [
+        ("missing.csv", True, True),
+        ("items.xls", True, True),
+        ("my items.csv", True, True),
+        ("Summarise notes.txt", True, False),
+        ("word " * 2000 + "notes.txt", True, False),
+        ("The keys are", False, False),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_files_name_is_told_from_a_text(tmp_path, monkeypatch, text, is_a_file, is_a_file_among_prompts):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my items.csv").touch()
+    assert formats.names_a_file(text) == is_a_file
+    assert formats.names_a_file(text, may_be_a_prompt=True) == is_a_file_among_prompts

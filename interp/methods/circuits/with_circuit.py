@@ -14,7 +14,8 @@ from interp.results import edit_words
 from interp.results.base import By, Result
 from interp.results.edit_words import effect_sign
 from interp.results.text import and_list, counted, number
-from interp.stimuli.circuits import Circuit, Shape, as_circuit
+from interp.stimuli.circuits import Circuit, as_circuit
+from interp.stimuli.mib import ModelShape
 
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
 NO_GAP = "The mean gap between the whole model and the empty circuit may be zero, so no shares of it are given."
@@ -30,7 +31,7 @@ def member_names(members: pd.DataFrame) -> pd.Series:
     return names
 
 
-def circuit_from(source: Any, shape: Shape, size: int | None) -> Circuit:
+def circuit_from(source: Any, shape: ModelShape, size: int | None) -> Circuit:
     """Take the circuit of a result, a list or a file, for a model of this shape. `size` keeps its best members."""
     if isinstance(source, WithCircuit):
         circuit = source._circuit(size)
