@@ -101,7 +101,7 @@ class Recipe:
     identity: dict[str, Any]
 
     @classmethod
-    def of(cls, runner: Runner) -> "Recipe":
+    def for_runner(cls, runner: Runner) -> "Recipe":
         if runner.recipe is None or runner.network.is_hooked:
             raise InputError(
                 "Each worker loads the model itself, so load it from a hub id or a folder, and add no hooks."
@@ -121,7 +121,7 @@ class Recipe:
         loading["device"] = loading["device"] and str(loading["device"]).partition(":")[0]
         return cls(loading, runner.network.standing, identity)
 
-    def made(self) -> Runner:
+    def load(self) -> Runner:
         model = load(**self.loading)
         runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model, masked=True)
         loaded = _identity(runner)

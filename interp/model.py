@@ -69,12 +69,12 @@ class Model:
         """
         import torch
 
-        from interp.edits.standing import standing
+        from interp.edits.interventions import standing_edit
         from interp.engine.selection import sites_or_kinds
 
         with torch.inference_mode(False):
             runner = runner_of(self)
-            edits = [standing(runner.network, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
+            edits = [standing_edit(runner, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
             return Model(runner.with_standing(edits))
 
     def clear_cache(self) -> None:
@@ -88,14 +88,23 @@ class Model:
 
 
 def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None) -> "Runner":
-    """The way in for probes. Those that can read a `masked` model say so.
+    """Give the model's runner, after it has looked for changes to the weights. Every method starts with this.
 
-    A call's second model is got `beside` its first, so that weights that they share are read only once.
+    A method that can read a `masked` model says so. For a call's second model, `beside` is the first one's runner, so
+    that the weights which they share are read only once.
     """
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
-    if not model._runner.network.is_causal and not masked:
+    runner = model._runner
+    if not runner.network.is_causal and not masked:
         raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
-    is_read = beside is not None and beside.network.weights is model._runner.network.weights
-    model._runner.notice_changes(read_weights=not is_read)
-    return model._runner
+    shares_weights = beside is not None and beside.network.weights is runner.network.weights
+    runner.notice_changes(read_weights=not shares_weights)
+    return runner
+
+
+def source_runner(model: Model | None, patched: "Runner") -> "Runner | None":
+    """Give the runner of a `Source`'s model, or None if the values come from the model that is patched."""
+    if model is None or model._runner is patched:
+        return None
+    return runner_of(model, beside=patched)

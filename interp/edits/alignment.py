@@ -16,7 +16,7 @@ from interp.stimuli.pairs import SIDES, Pair
 IN_ANSWERS = ("all", "answer", "answer:first")
 
 
-def other(side: str) -> str:
+def other_side(side: str) -> str:
     return "corrupt" if side == "clean" else "clean"
 
 
@@ -225,10 +225,10 @@ class Aligned:
 
     def answer_partners(self, into: str) -> dict[int, int]:
         """Map the nodes of each answer and foil on the side `into` to those of the same one on the other side."""
-        ours, theirs, found = self.texts[into], self.texts[other(into)], {}
+        ours, theirs, found = self.texts[into], self.texts[other_side(into)], {}
         both = [*zip(ours.answers, theirs.answers, strict=False), *zip(ours.foils, theirs.foils, strict=False)]
         for tokens, their_tokens in both:
-            targets, sources = self.branches[into].along(tokens), self.branches[other(into)].along(their_tokens)
+            targets, sources = self.branches[into].along(tokens), self.branches[other_side(into)].along(their_tokens)
             for target, source in align(tokens, their_tokens):
                 if target < len(targets) and source < len(sources) and targets[target] not in found:
                     found[targets[target]] = sources[source]
@@ -254,12 +254,12 @@ class Aligned:
             if targets[0] not in everywhere:
                 raise InputError(f"position {at} of the {into} text has no partner in the other text.")
             return {targets[0]: everywhere[targets[0]]}
-        sources = self.positions(at, other(into))
+        sources = self.positions(at, other_side(into))
         return {target: source for target, source in everywhere.items() if target in targets and source in sources}
 
     def partners_at(self, at: At, into: str, source_at: At) -> dict[int, int]:
         """Map the tokens that `at` selects to those that `source_at` selects in the other text."""
-        targets, sources = self.positions(at, into), self.positions(source_at, other(into))
+        targets, sources = self.positions(at, into), self.positions(source_at, other_side(into))
         if source_at not in IN_ANSWERS and (isinstance(source_at, int) or source_at == "last" or ":" in source_at):
             return dict.fromkeys(targets, sources[0])
         if source_at in ("answer", "answer:first") and at not in IN_ANSWERS:
@@ -273,10 +273,10 @@ class Aligned:
             # The prompt's tokens are aligned with the prompt's, and the answers' with the answers'.
             in_answers = {t: s for t, s in self.answer_partners(into).items() if t in targets and s in sources}
             targets = [node for node in targets if not self.branches[into].holds(node)]
-            sources = [node for node in sources if not self.branches[other(into)].holds(node)]
+            sources = [node for node in sources if not self.branches[other_side(into)].holds(node)]
         elif source_at == "all":
-            sources = self.positions("each", other(into))
-        ours, theirs = self._tokens(targets, into), self._tokens(sources, other(into))
+            sources = self.positions("each", other_side(into))
+        ours, theirs = self._tokens(targets, into), self._tokens(sources, other_side(into))
         return {targets[t]: sources[s] for t, s in align(ours, theirs)} | in_answers
 
     def _tokens(self, positions: Iterable[int], side: str) -> list[int]:
@@ -286,7 +286,7 @@ class Aligned:
 
     def key_partners(self, queries: Iterable[int], keys: At | None, into: str) -> dict[int, int]:
         """Map the positions of the `keys`, or of all that these queries see, to their partners' positions."""
-        ours, theirs = self.branches[into], self.branches[other(into)]
+        ours, theirs = self.branches[into], self.branches[other_side(into)]
         if keys is None:
             seen = ours.keys_seen_by(queries)
             nodes = self.all_partners(into) | self.answer_partners(into)

@@ -14,8 +14,7 @@ from interp.backend.lens import promoted
 from interp.backend.sites import Site
 from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned
-from interp.engine.cells import Activations
-from interp.engine.features import read, sides_of
+from interp.engine.cells import Activations, read_site, rows_and_inputs
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import warn
@@ -26,7 +25,7 @@ POOR = 0.7
 SHOWN, CONTEXT = 5, 4
 
 
-def texts_of(items: Sequence[Aligned]) -> list[Encoded]:
+def encoded_texts(items: Sequence[Aligned]) -> list[Encoded]:
     return [text.encoded for item in items for text in item.texts.values()]
 
 
@@ -46,7 +45,7 @@ def _each_text(
 
 
 @torch.no_grad()
-def facts_of(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, Any]:
+def basis_facts(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, Any]:
     """Give what a result records of its bases, and warn of an autoencoder that does not suit the texts."""
     names = _names_of_bases(sites)
     facts: dict[str, Any] = {"bases": {name: site.basis.digest for site, name in names.items()} or None}
@@ -56,7 +55,7 @@ def facts_of(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) ->
     totals: dict[Site, list[Any]] = {site: [0, 0, 0, 0] for site in coded}
     for _, activations in _each_text(runner, texts, coded):
         for site in coded:
-            rows, inputs = sides_of(activations, site, slice(None))
+            rows, inputs = rows_and_inputs(activations, site, slice(None))
             x, error = (y.flatten(1).cpu().double() for y in (rows, rows - site.basis.rebuilt(rows, inputs)))
             parts = (len(x), x.sum(0), x.square().sum(), error.square().sum())
             totals[site] = [total + part for total, part in zip(totals[site], parts, strict=True)]
@@ -104,7 +103,7 @@ def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
 
 
 @torch.no_grad()
-def described(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, pd.DataFrame]:
+def describe_features(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, pd.DataFrame]:
     """The table "features": for each site that is one, its strongest tokens in the texts, and what it promotes."""
     if not (features := list(dict.fromkeys(replace(s, at=None) for s in sites if s.basis and s.unit is not None))):
         return {}
@@ -112,7 +111,9 @@ def described(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -
     directions: dict[Site, torch.Tensor] = {}
     for text, activations in _each_text(runner, texts, features):
         labels = runner.tokenizer.labels(text)
-        values = {whole: read(activations, whole).cpu().numpy() for whole in {replace(s, unit=None) for s in features}}
+        values = {
+            whole: read_site(activations, whole).cpu().numpy() for whole in {replace(s, unit=None) for s in features}
+        }
         for site in features:
             by_token = values[replace(site, unit=None)][:, site.unit]
             if by_token[at := int(np.abs(by_token).argmax())]:
@@ -135,7 +136,7 @@ def described(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -
 
 
 def _direction(site: Site, activations: Activations) -> torch.Tensor:
-    rows, inputs = sides_of(activations, site, [0])
+    rows, inputs = rows_and_inputs(activations, site, [0])
     new = (old := site.basis.encode(rows, inputs)).clone()
     new[0, site.unit] += 1
     return site.basis.shift(rows.float(), inputs, old, new)

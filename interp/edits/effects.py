@@ -8,7 +8,7 @@ import torch
 
 from interp.backend.sites import Site
 from interp.edits.patching import Target
-from interp.engine.cells import Cells, Edit
+from interp.engine.cells import ADD, Cells, Edit
 from interp.engine.runner import Runner
 
 JITTERS = 4
@@ -67,5 +67,5 @@ def _jittered(runner: Runner, target: Target) -> Cells:
     steps = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
     rows = np.arange(JITTERS * len(embeddings))
     cells, nodes = np.divmod(rows, len(embeddings))
-    edit = Edit("resid_pre", 0, (steps[:, None] * embeddings).flatten(0, 1), cells, start + nodes, rows, add=True)
+    edit = Edit("resid_pre", 0, (steps[:, None] * embeddings).flatten(0, 1), cells, start + nodes, rows, operation=ADD)
     return target.cells([edit], JITTERS)

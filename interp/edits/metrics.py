@@ -15,7 +15,7 @@ from interp.edits.alignment import Aligned
 from interp.edits.options import MetricChoice, NamedMetric
 from interp.engine.cells import Metric
 from interp.engine.trees import Tree, TreeBuilder
-from interp.errors import InputError, require_choice
+from interp.errors import InputError
 from interp.stimuli.pairs import SIDES, Pair
 
 METRICS = get_args(NamedMetric)
@@ -44,11 +44,6 @@ def read_nodes(item: Aligned, side: str) -> list[int]:
     if item.is_bare:
         return [item.last(side)]
     return sorted({node for chain in _chains(item, side) for node, _ in chain})
-
-
-def require_metric(choice: MetricChoice) -> None:
-    if choice is not None and not callable(choice):
-        require_choice("metric", choice, METRICS)
 
 
 def require_measurable(item: Aligned, choice: MetricChoice) -> None:

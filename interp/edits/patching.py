@@ -1,7 +1,12 @@
-"""From sites and positions to edits: which run is patched, and where the new values come from."""
+"""From sites and positions to the engine's cells.
+
+A `Patching` holds what is the same for all items: the direction, the intervention and the metric. A `Target` is one
+item with its two passes, and makes that item's edits and cells.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 import pandas as pd
 import torch
@@ -9,66 +14,75 @@ import torch
 from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, naming, other
-from interp.edits.fixed import Added, at_scale
-from interp.edits.metrics import build_metric, read_nodes, require_measurable, require_metric, tree_and_chains
-from interp.edits.options import At, MetricChoice
-from interp.edits.replacements import Fixed, FromRun, Replacement, Runs
-from interp.edits.swap import Swap
-from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
-from interp.engine.features import Part, through
+from interp.edits.alignment import Aligned, naming, other_side
+from interp.edits.interventions import Intervention
+from interp.edits.metrics import METRICS, build_metric, read_nodes, require_measurable, tree_and_chains
+from interp.edits.operations import InBasis
+from interp.edits.options import At, Direction, MetricChoice
+from interp.edits.values import OtherRun
+from interp.engine.cells import SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES
 
-DIRECTIONS = ("sufficiency", "necessity")
+DIRECTIONS = get_args(Direction)
 
 
-def wanted_for(sites: Iterable[Site]) -> Wanted:
-    """Most sites are kept in every layer, for the next sweep. A pattern or every expert's output is too large."""
+def activations_to_keep(sites: Iterable[Site]) -> Wanted:
+    """List what a pass must keep for patching these sites.
+
+    Most sites are kept in every layer, since the next sweep may want them. Patterns and experts are too large for that.
+    """
     sites = list(sites)
-    read = {site.basis.reads for site in sites if site.basis and site.basis.reads}
-    return read | {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
+    transcoder_inputs = {site.basis.reads for site in sites if site.basis and site.basis.reads}
+    kept = {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
+    return transcoder_inputs | kept
+
+
+def distinct_ats(sites: Iterable[Site], at: At) -> list[At]:
+    """List the positions at which these sites are edited. `at` is for those that have none of their own."""
+    return list(dict.fromkeys(at if site.at is None else site.at for site in sites)) or [at]
 
 
 @dataclass(frozen=True)
 class Patching:
-    """`keys` are those of every pattern that has none of its own."""
+    """By default it patches from the pair's other text. `keys` are for every pattern that has none of its own."""
 
     direction: str
-    replacement: Replacement = field(default_factory=FromRun)
+    intervention: Intervention = field(default_factory=lambda: Intervention("pair", SET, OtherRun()))
     metric: MetricChoice = None
     seed: int = 0
     keys: At | None = None
 
     def __post_init__(self) -> None:
         require_choice("direction", self.direction, DIRECTIONS)
-        require_metric(self.metric)
-        object.__setattr__(self, "keys", None if self.keys is None else as_at(self.keys))
+        if self.metric is not None and not callable(self.metric):
+            require_choice("metric", self.metric, METRICS)
+        if self.keys is not None:
+            object.__setattr__(self, "keys", as_at(self.keys))
 
     @property
     def arguments(self) -> dict[str, object]:
-        options = {name: getattr(self, name) for name in ("direction", "metric", "seed", "keys")}
-        return options | {"source": None} | self.replacement.arguments
+        """What a saved result records of it."""
+        options = {"direction": self.direction, "metric": self.metric, "seed": self.seed, "keys": self.keys}
+        return options | {"source": None} | self.intervention.arguments
 
     @property
     def into(self) -> str:
-        return "corrupt" if self.direction == "sufficiency" and not self.replacement.ablates else "clean"
+        """The side whose run is edited."""
+        return "corrupt" if self.direction == "sufficiency" and not self.intervention.ablates else "clean"
 
     @property
-    def doses(self) -> dict[float, "Patching"]:
-        """Give the same patching at each scale of an `Add` that has a list of them. Otherwise there are none."""
-        edit = self.replacement.edit if isinstance(self.replacement, Fixed) else None
-        if not isinstance(edit, Added) or not isinstance(edit.scale, list):
-            return {}
-        return {scale: replace(self, replacement=Fixed(at_scale(edit, scale))) for scale in edit.scale}
+    def by_scale(self) -> dict[float, "Patching"]:
+        """The same patching at each scale of an `Add` that has a list of them. Any other edit gives none."""
+        return {scale: replace(self, intervention=scaled) for scale, scaled in self.intervention.by_scale().items()}
 
     def positions(self, item: Aligned, at: At) -> list[int]:
-        """The positions of the patched run that `at` selects."""
-        return self.replacement.positions(item, at, self.into)
+        """List the nodes of the edited run that `at` selects."""
+        return self.intervention.values.positions(item, at, self.into)
 
     def placed(self, site: Site, at: At) -> Site:
-        """The site with the call's positions and keys, where it has none of its own."""
+        """Give the site the call's positions and keys, unless it has its own."""
         keys = self.keys if site.name == "pattern" and site.keys is None else site.keys
         if site.at is not None and keys == site.keys:
             return site
@@ -77,42 +91,49 @@ class Patching:
     def check(
         self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At, swept: bool = False
     ) -> None:
-        """Refuse before any work what could not be done. Where `swept`, each unit is edited by itself."""
+        """Refuse before any work what could not be done. If `swept`, each unit is edited by itself."""
         if self.keys is not None and all(site.name != "pattern" for site in sites):
             raise InputError('keys= narrows attention patterns, so it needs the site "pattern".')
         sites = [self.placed(site, at) for site in sites]
-        next(iter(self.doses.values()), self).replacement.check(runner, items, sites, swept)
-        ats, keys = ats_of(sites, at), {site.keys for site in sites if site.keys is not None}
+        at_first_scale = next(iter(self.by_scale.values()), self)
+        at_first_scale.intervention.check(runner, items, sites, swept)
+        keys = {site.keys for site in sites if site.keys is not None}
         if "each" in keys:
             raise InputError(
                 'The keys of a pattern are edited together, so there is no keys="each". For all of them at once, use '
                 '"all". For one at a time, make a call for each, with keys=0, keys=1 and so on.'
             )
+        selections = [*distinct_ats(sites, at), *keys]
         for item in items:
             with naming(item.pair.where):
                 if not item.open_ended:
                     require_measurable(item, self.metric)
-                for place in (*ats, *keys):
-                    self.positions(item, place)
-        for place in ("answer", "answer:first"):
-            if place in (*ats, *keys) and not any(item.positions(place, self.into) for item in items):
+                for selection in selections:
+                    self.positions(item, selection)
+        for selection in ("answer", "answer:first"):
+            if selection in selections and not any(item.positions(selection, self.into) for item in items):
                 raise InputError(
-                    f'Every answer and foil is one token, after which nothing is scored, so "{place}" selects '
+                    f'Every answer and foil is one token, after which nothing is scored, so "{selection}" selects '
                     'nothing. Use "last", the token that predicts the answer.'
                 )
 
     def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At) -> "Patching":
+        """Give a copy that holds whatever its values need from all the items, such as their mean."""
         placed = [self.placed(site, at) for site in (*sites, *self.left_out(sites))]
-        return replace(self, replacement=self.replacement.prepared(runner, items, placed, wanted_for(sites)))
+        values = self.intervention.values.prepared(runner, items, placed, activations_to_keep(sites))
+        return replace(self, intervention=replace(self.intervention, values=values))
 
     def left_out(self, sites: Iterable[Site]) -> list[Site]:
-        """For each autoencoder among the sites, what it does not rebuild, if the same edit can be made there."""
-        coded = dict.fromkeys(replace(site, unit=None) for site in sites if isinstance(site.basis, Coder))
-        return [replace(site, basis=LeftOut(site.basis)) for site in coded if self.replacement.takes_any_shape]
+        """Give, for each autoencoder among the sites, a site for what it does not rebuild, if this edit suits that."""
+        if not self.intervention.takes_any_shape:
+            return []
+        coded_sites = dict.fromkeys(replace(site, unit=None) for site in sites if isinstance(site.basis, Coder))
+        return [replace(site, basis=LeftOut(site.basis)) for site in coded_sites]
 
-    def targets(self, runner: Runner, items: Sequence[Aligned], sites: Wanted) -> list["Target"]:
-        donors = self.replacement.donors(runner, items, other(self.into), sites)
-        passes = runner.passes([tree_and_chains(item, side)[0] for item in items for side in SIDES], sites)
+    def targets(self, runner: Runner, items: Sequence[Aligned], wanted: Wanted) -> list["Target"]:
+        """Run both texts of each item, and keep the `wanted` activations."""
+        donors = self.intervention.values.source_passes(runner, items, other_side(self.into), wanted)
+        passes = runner.passes([tree_and_chains(item, side)[0] for item in items for side in SIDES], wanted)
         return [
             self.target(runner, item, passes[2 * index], passes[2 * index + 1], donors[index] if donors else None)
             for index, item in enumerate(items)
@@ -120,28 +141,16 @@ class Patching:
 
     def target(self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None) -> "Target":
         logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
-        metrics = {side: build_metric(item, side, self.metric, logits) for side in SIDES if not item.open_ended}
+        metrics = {} if item.open_ended else {side: build_metric(item, side, self.metric, logits) for side in SIDES}
         return Target(self, runner.network, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
-
-
-def ats_of(sites: Iterable[Site], at: At) -> list[At]:
-    return list(dict.fromkeys(at if site.at is None else site.at for site in sites)) or [at]
-
-
-def at_each_dose(targets: Sequence["Target"], measure: Callable[[Sequence["Target"]], pd.DataFrame]) -> pd.DataFrame:
-    """The table that `measure` gives. With several scales it is that of each in turn, with the column `scale`."""
-    frames = []
-    for scale, patching in targets[0].patching.doses.items():
-        frames.append(table := measure([replace(target, patching=patching) for target in targets]))
-        table.insert(0, "scale", scale)
-    if not frames:
-        return measure(targets)
-    return pd.concat(frames, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One pair, run and ready to be patched."""
+    """One item, run and ready to be patched. `passes` and `metrics` are by side.
+
+    There is a `donor` if the values come from a third pass, such as another model's or another item's.
+    """
 
     patching: Patching
     network: Network
@@ -151,44 +160,73 @@ class Target:
     donor: Pass | None
 
     @property
+    def into(self) -> str:
+        return self.patching.into
+
+    @property
     def base(self) -> Pass:
-        return self.passes[self.patching.into]
+        """The pass that is edited."""
+        return self.passes[self.into]
+
+    @property
+    def source(self) -> Pass:
+        """The pass that the values come from."""
+        return self.donor or self.passes[other_side(self.into)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.final.device
 
     def baselines(self) -> list[Cells]:
+        """Make the unedited cell of the clean text, and that of the corrupt text."""
         return [Cells(self.passes[side], self.metrics[side]) for side in SIDES]
 
     def cells(self, edits: Sequence[Edit], count: int = 1) -> Cells:
-        return Cells(self.base, self.metrics[self.patching.into], edits, count)
+        return Cells(self.base, self.metrics[self.into], edits, count)
 
     def patched(self, sites: Sequence[Site], at: At) -> Cells:
-        """One cell, in which all these sites are patched."""
+        """Make the one cell in which all these sites are patched."""
         return self.cells(self.edits(sites, at))
 
-    def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
-        """Make the sites' edits, with `only` at that one of the positions.
-
-        The features of one basis at one place change together.
-        """
-        alike: dict[Site, list[tuple[int | None, Swap]]] = {}
-        for site in sites:
-            swap = self.swap(site, at)
-            place = self.patching.placed(replace(site, unit=None), at) if site.basis else site
-            alike.setdefault(place, []).append((site.unit, swap if only is None else swap.at(only)))
-        return [
-            _of_features(site, swaps) if site.basis else swaps[0][1].edit(site.unit) for site, swaps in alike.items()
-        ]
-
-    def swap(self, site: Site, at: At, swept: bool = False) -> Swap:
-        into = self.patching.into
-        runs = Runs(self.network, self.item, into, self.base, self.donor or self.passes[other(into)])
+    def whole_edit(self, site: Site, at: At, swept: bool = False) -> Edit:
+        """Edit every unit of the site, in one cell. With a basis, this edits features, which `edits` must decode."""
         site = self.patching.placed(site, at)
-        return self.patching.replacement.swap(runs, site, at if site.at is None else site.at, swept)
+        return self.patching.intervention.edit(self, site, at if site.at is None else site.at, swept)
+
+    def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
+        """Make the edits of these sites for one cell, at all their positions or `only` at that one."""
+        # The features of one basis at the same tokens change together, so that the site is encoded only once.
+        groups: dict[Site, list[Site]] = {}
+        for site in sites:
+            key = self.patching.placed(replace(site, unit=None), at) if site.basis else site
+            groups.setdefault(key, []).append(site)
+        edits = []
+        for group in groups.values():
+            whole_edits = [self.whole_edit(site, at).only_node(only) for site in group]
+            if group[0].basis:
+                edits.append(_edit_in_basis(group, whole_edits))
+            else:
+                edits.append(whole_edits[0].only_unit(group[0].unit))
+        return edits
 
 
-def _of_features(site: Site, swaps: Sequence[tuple[int | None, Swap]]) -> Edit:
-    values = torch.cat([swap.values if unit is None else swap.values[:, unit, None] for unit, swap in swaps], dim=1)
-    change = through(site.basis, [Part(unit, swap.add, swap.change) for unit, swap in swaps])
-    first = swaps[0][1]
-    if first.change:
-        change = change._replace(alone_from=first.change.alone_from)
-    return Edit.of(site.name, site.layer, first.nodes, values, change=change)
+def _edit_in_basis(features: Sequence[Site], whole_edits: Sequence[Edit]) -> Edit:
+    """Join the edits of some features of one basis into one edit of the site's activations."""
+    steps, columns = [], []
+    for site, edit in zip(features, whole_edits, strict=True):
+        steps.append((site.unit, edit.operation))
+        columns.append(edit.values if site.unit is None else edit.values[:, site.unit, None])
+    return replace(whole_edits[0], values=torch.cat(columns, dim=1), operation=InBasis(features[0].basis, steps))
+
+
+def at_each_scale(targets: Sequence[Target], measure: Callable[[Sequence[Target]], pd.DataFrame]) -> pd.DataFrame:
+    """Give the table that `measure` makes. With several scales it has the rows of each, and the column `scale`."""
+    by_scale = targets[0].patching.by_scale
+    if not by_scale:
+        return measure(targets)
+    tables = []
+    for scale, patching in by_scale.items():
+        table = measure([replace(target, patching=patching) for target in targets])
+        table.insert(0, "scale", scale)
+        tables.append(table)
+    return pd.concat(tables, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)

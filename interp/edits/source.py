@@ -1,9 +1,9 @@
 """Where a patch's values come from, if not from the same place in the same model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from interp.arguments import require_type
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import as_at
 from interp.edits.options import At
 from interp.errors import InputError, require_count
 from interp.model import Model
@@ -30,8 +30,3 @@ class Source:
             object.__setattr__(self, "at", as_at(self.at))
         if self.at == "each":
             raise InputError('A source has no at="each". Leave it out, and each token takes its partner\'s values.')
-
-
-def origin_of(site: Site, source: Source) -> Site:
-    """Give the site of the source whose values go to this one."""
-    return site if source.layer is None else replace(site, layer=source.layer)

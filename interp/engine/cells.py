@@ -1,5 +1,10 @@
-"""What is asked of the engine: a cached pass, edits to it, and a number to read. Cells come as arrays."""
+"""What the engine is asked to compute: a cached pass, edits to it, and a number to read from the logits.
 
+A *cell* is one edited run and its one number. A sweep has thousands of cells, so `Cells` and `Edit` describe many at
+once, in arrays. A *node* is one token of a `Tree`.
+"""
+
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +16,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.backend.network import Network
+from interp.backend.sites import Site
 from interp.backend.taps import Tap
 from interp.engine.trees import Tree
 
+# By the site's name, and then by layer.
 Activations = dict[str, dict[int, Tensor]]
 TapLists = defaultdict[tuple[str, int], list[Tap]]
 # The activations that a pass must keep: a site in every layer that has it, or a (site, layer).
@@ -37,43 +45,68 @@ class Scored(NamedTuple):
         return [*self.ids, 0][self.start : self.stop]
 
 
-class Change(NamedTuple):
-    """Gives new activations from those that arrive and an edit's values, both `[entry, ...]` and in float32.
+class Operation(ABC):
+    """Makes a new activation from the one that arrives and an edit's values.
 
-    The function gets any entries at once, or else only those of one cell, or of one token. "some" is any, for
-    a user's code, which stays on the user's thread. Where it `reads` another site of the layer, those activations
-    follow the values.
-
-    Where it takes a cell's entries at once, those whose row of the values is `alone_from` or later still come one at
-    a time. They are tokens of answers, which must not reach back into the prompt or across into each other.
+    The engine writes `SET` and `ADD` without calling them, which is faster. `interp.edits.operations` has the others.
     """
 
-    function: Callable[[Tensor, Tensor], Tensor]
-    takes: Literal["any", "some", "cell", "token"] = "any"
-    reads: str | None = None
-    alone_from: int | None = None
+    @abstractmethod
+    def __call__(
+        self, activation: Float[Tensor, "token ..."], values: Float[Tensor, "token ..."]
+    ) -> Float[Tensor, "token ..."]:
+        """Return a new tensor. The activation is in the model's precision, and the caller casts the result to that."""
 
-    def apply(self, activations: Tensor, values: Tensor, cells: Entries, rows: Entries) -> Tensor:
-        arriving, values = activations.float(), values.float()
-        if self.takes in ("any", "some"):
-            return self.function(arriving, values).to(activations)
-        # Entries with the same owner go to the function together.
-        owners = cells if self.takes == "cell" else np.arange(len(cells))
-        if self.alone_from is not None:
-            owners = np.where(rows < self.alone_from, owners, -1 - np.arange(len(cells)))
-        order = np.argsort(owners, kind="stable")
-        parts = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
-        new = torch.cat([self.function(arriving[part.tolist()], values[part.tolist()]) for part in parts])
-        return new[np.argsort(order).tolist()].to(activations)
+    def for_site(self, network: Network, site: Site, swept: bool) -> Self:
+        """Give the operation as it is at this site, or refuse the site. If `swept`, each unit is edited by itself."""
+        return self
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """What a saved result records of it."""
+        return {}
+
+    @property
+    def is_users_code(self) -> bool:
+        """Whether it may call a user's code, which must stay on the user's thread."""
+        return False
+
+    @property
+    def input_site(self) -> str | None:
+        """Another site of the same layer that it needs. That site's activations are appended to the values."""
+        return None
+
+
+@dataclass(frozen=True)
+class SetValues(Operation):
+    def __call__(self, activation: Tensor, values: Tensor) -> Tensor:
+        return values.to(activation, copy=True)
+
+
+@dataclass(frozen=True)
+class AddValues(Operation):
+    def __call__(self, activation: Tensor, values: Tensor) -> Tensor:
+        return activation + values.to(activation)
+
+
+SET, ADD = SetValues(), AddValues()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Edit:
-    """Replace an activation with `values`, `add` them to it, or `change` it by them, in any number of cells.
+    """An operation on one site's activations, at any number of nodes in any number of cells.
 
-    Entry i puts row `rows[i]` of the values at node `nodes[i]` of cell `cells[i]`, and of that row only unit
-    `units[i]` if there are units. For `pattern`, the values' last axis stands for the positions `keys`. Where
-    those are None, the change gets the weights on every key.
+    The arrays have one *entry* for each activation that is edited. Entry i edits node `nodes[i]` of cell `cells[i]`
+    with `values[rows[i]]`. If there are `units`, it edits only unit `units[i]`. This patches two heads at node 5, each
+    in a cell of its own:
+
+        Edit("head", 9, values, cells=[0, 1], nodes=[5, 5], rows=[0, 0], units=[0, 1])
+
+    For a pattern, the last axis of the values stands for the positions `keys`. If those are None, the operation gets
+    the weights on every key.
+
+    The operation gets all entries in one call, unless `joint_rows` is given, as it is for a user's function. The
+    entries whose row is below that number then come in one call for each cell, and the others one at a time.
     """
 
     site: str
@@ -83,47 +116,99 @@ class Edit:
     nodes: Entries
     rows: Entries
     units: Entries | None = None
-    add: bool = False
+    operation: Operation = SET
     keys: Sequence[int] | None = ()
-    change: Change | None = None
+    joint_rows: int | None = None
 
     @classmethod
-    def of(
+    def in_one_cell(
         cls,
         site: str,
         layer: int,
         nodes: Sequence[int],
-        values: Tensor,
-        unit: int | None = None,
-        add: bool = False,
+        values: Float[Tensor, "node ..."],
+        operation: Operation = SET,
         keys: Sequence[int] | None = (),
-        change: Change | None = None,
     ) -> Self:
-        """The edit of one cell, with a row of `values` for each node."""
+        """Edit every unit of the site at these nodes, in cell 0."""
         rows = np.arange(len(nodes))
-        units = None if unit is None else np.full_like(rows, unit)
-        return cls(site, layer, values, np.zeros_like(rows), np.array(nodes, dtype=int), rows, units, add, keys, change)
+        return cls(site, layer, values, np.zeros_like(rows), np.array(nodes, dtype=int), rows, None, operation, keys)
 
     @property
     def is_joint(self) -> bool:
         """Whether a token's new activation may depend on the cell's other tokens, so that none can be left out."""
-        return self.change is not None and self.change.takes == "cell"
+        return bool(self.joint_rows)
+
+    def _with_entries(self, cells: Entries, nodes: Entries, rows: Entries, units: Entries | None) -> "Edit":
+        # This runs for every edit of every batch, where `dataclasses.replace` is too slow.
+        return Edit(
+            self.site, self.layer, self.values, cells, nodes, rows, units, self.operation, self.keys, self.joint_rows
+        )
 
     def take(self, entries: np.ndarray) -> "Edit":
+        """Keep these entries, which are given by their indices or by a mask."""
         units = None if self.units is None else self.units[entries]
-        cells, nodes, rows = self.cells[entries], self.nodes[entries], self.rows[entries]
-        return Edit(self.site, self.layer, self.values, cells, nodes, rows, units, self.add, self.keys, self.change)
+        return self._with_entries(self.cells[entries], self.nodes[entries], self.rows[entries], units)
 
     def moved(self, cells: Entries, nodes: Entries) -> "Edit":
         """Put the same entries in other cells or at other nodes."""
-        return Edit(
-            self.site, self.layer, self.values, cells, nodes, self.rows, self.units, self.add, self.keys, self.change
-        )
+        return self._with_entries(cells, nodes, self.rows, self.units)
 
     def repeated(self, nodes: Sequence[int]) -> "Edit":
-        """The last entry, at each of `nodes`."""
-        change = self.change._replace(takes="token") if self.change and self.is_joint else self.change
-        return replace(self.take(np.full(len(nodes), -1)), nodes=np.array(nodes, dtype=int), change=change)
+        """Repeat the last entry at each of these nodes. A user's function gets each of them by itself."""
+        last_entry = self.take(np.full(len(nodes), -1))
+        joint_rows = None if self.joint_rows is None else 0
+        return replace(last_entry, nodes=np.array(nodes, dtype=int), joint_rows=joint_rows)
+
+    # The methods below are for an edit that has the form of `in_one_cell`.
+
+    def only_unit(self, unit: int | None) -> "Edit":
+        """Edit this unit alone. None stands for every unit."""
+        return self if unit is None else replace(self, units=np.full_like(self.rows, unit))
+
+    def only_node(self, node: int | None) -> "Edit":
+        """Edit this node alone, if it is one of the edit's. None stands for every node."""
+        if node is None:
+            return self
+        kept = self.take(self.nodes == node)
+        return replace(kept, values=self.values[kept.rows.tolist()], rows=np.arange(len(kept.rows)))
+
+    def split(self, positions: Sequence[int] | None, n_units: int | None) -> "Edit":
+        """Give each of the `positions`, and within it each unit, a cell of its own. None keeps them together."""
+        cells_per_position = n_units or 1
+        rows, units = np.divmod(np.arange(len(self.nodes) * cells_per_position), cells_per_position)
+        nodes = self.nodes[rows]
+        cells = units
+        if positions is not None:
+            cells = units + np.searchsorted(np.array(positions), nodes) * cells_per_position
+        return self._with_entries(cells, nodes, rows, units if n_units else None)
+
+    def current(self, base: "Pass") -> Float[Tensor, "node ..."]:
+        """Give the activations of the pass that this edit acts on."""
+        current = base[self.site, self.layer][self.nodes.tolist()]
+        return current[..., list(self.keys)] if self.site == "pattern" and self.keys is not None else current
+
+    def applied_to(
+        self, current: Float[Tensor, "node ..."], positions: Sequence[int] | None, n_units: int | None
+    ) -> Float[Tensor, "node ..."]:
+        """Give the new activation of each node and unit, as its own cell of `split` makes it."""
+        if not len(self.nodes):
+            return current.clone()
+        if self.operation in (SET, ADD) and self.site != "pattern":
+            return self.operation(current, self.values)
+        split = self.split(positions, n_units)
+        return apply_edits(current, [split.moved(split.cells, split.rows)], {})
+
+    def settled(self, base: "Pass", positions: Sequence[int] | None, n_units: int | None) -> "Edit":
+        """Give the `SET` edit that has the same outcome in this pass, as long as nothing else is edited."""
+        if self.operation == SET:
+            return self
+        current = base[self.site, self.layer][self.nodes.tolist()].float()
+        new = self.applied_to(current, positions, n_units)
+        keys = range(current.shape[-1]) if self.keys is None else self.keys
+        if self.site == "pattern":
+            new = new[..., list(keys)]
+        return replace(self, values=new, operation=SET, keys=keys, joint_rows=None)
 
 
 @dataclass(eq=False)
@@ -134,11 +219,13 @@ class Pass:
     activations: Activations
     edits: Sequence[Edit] = ()
 
-    def __getitem__(self, place: tuple[str, int]) -> Float[Tensor, "node ..."]:
-        return self.activations[place[0]][place[1]]
+    def __getitem__(self, location: tuple[str, int]) -> Float[Tensor, "node ..."]:
+        site, layer = location
+        return self.activations[site][layer]
 
-    def __contains__(self, place: tuple[str, int]) -> bool:
-        return place[1] in self.activations.get(place[0], ())
+    def __contains__(self, location: tuple[str, int]) -> bool:
+        site, layer = location
+        return layer in self.activations.get(site, ())
 
     @property
     def final(self) -> Float[Tensor, "node d_model"]:
@@ -146,16 +233,17 @@ class Pass:
 
     @property
     def nbytes(self) -> int:
-        distinct = {id(x): x for layers in self.activations.values() for x in layers.values()}
-        return sum([x.nbytes for x in distinct.values()])
+        # One layer's output is the next one's input, and that tensor counts once.
+        distinct = {id(tensor): tensor for layers in self.activations.values() for tensor in layers.values()}
+        return sum(tensor.nbytes for tensor in distinct.values())
 
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """A number read from the logits at the nodes `reads`, which are in rising order.
+    """A number that is computed from the logits at the nodes `reads`, which are in rising order.
 
-    `combine` gets, for each cell, the `logprobs` or the raw `logits` of `tokens`, each at its entry of
-    `rows` in `reads`; or the whole `vocabulary` at every read.
+    If it `needs` the "vocabulary", `combine` gets all the logits at every read. Otherwise it gets one logit or
+    log-probability for each of the `tokens`, where that of `tokens[i]` is taken at the node `reads[rows[i]]`.
     """
 
     reads: Sequence[int]
@@ -167,9 +255,9 @@ class Metric:
     def of_logits(self, logits: Float[Tensor, "cell read vocab"]) -> Float[Tensor, " cell"]:
         if self.needs == "logprobs":
             logits = logits.double().log_softmax(-1) if logits.is_cpu else logits.log_softmax(-1)
-        return self.combine(
-            logits if self.needs == "vocabulary" else logits[:, list(self.rows), list(self.tokens)]
-        ).float()
+        if self.needs != "vocabulary":
+            logits = logits[:, list(self.rows), list(self.tokens)]
+        return self.combine(logits).float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +275,7 @@ class Tail:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Cells:
-    """So many cells on one pass, with one metric. A cell has those entries of the edits that name it, in order."""
+    """`count` cells that edit the same pass and have the same metric. The edits are made in their order."""
 
     base: Pass
     metric: Metric
@@ -195,63 +283,106 @@ class Cells:
     count: int = 1
 
     def only(self, chosen: Int[np.ndarray, " cell"]) -> Self:
+        """Keep these cells, and number them from 0."""
         numbers = np.full(self.count, -1)
         numbers[chosen] = np.arange(len(chosen))
         edits = (edit.take(numbers[edit.cells] >= 0) for edit in self.edits)
         return replace(self, edits=[edit.moved(numbers[edit.cells], edit.nodes) for edit in edits], count=len(chosen))
 
 
-def writing(edits: Iterable[Edit]) -> TapLists:
-    """Taps that make edits whose `nodes` are rows of the batch."""
-    places: dict[tuple[str, int], list[Edit]] = defaultdict(list)
+def rows_and_inputs(activations: Activations, site: Site, rows: Sequence[int] | slice) -> tuple[Tensor, Tensor | None]:
+    """Give these rows of a site's activations and, if its basis is a transcoder, of the site that it encodes."""
+    index = rows if isinstance(rows, slice) else list(rows)
+    site_rows = activations[site.name][site.layer][index]
+    if site.basis is None or site.basis.reads is None:
+        return site_rows, None
+    return site_rows, activations[site.basis.reads][site.layer][index]
+
+
+def read_site(
+    activations: Activations, site: Site, rows: Sequence[int] | slice = slice(None)
+) -> Float[Tensor, "row ..."]:
+    """Give a site's activations with every unit or, if it has a basis, all its features."""
+    site_rows, inputs = rows_and_inputs(activations, site, rows)
+    if site.basis is None:
+        return site_rows
+    return site.basis.encode(site_rows, inputs) if len(site_rows) else site_rows.new_zeros(0, site.basis.size).float()
+
+
+def edits_on_path(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
+    """Renumber one cell's edits for a batch that holds the nodes `path`, `copies` times over.
+
+    The edits' nodes become rows of that batch, each copy becomes a cell, and entries off the path are dropped.
+    """
+    renumbered, path_nodes = [], np.asarray(path)
+    for edit in edits:
+        kept = edit.take(np.flatnonzero(np.isin(edit.nodes, path_nodes)))
+        batch_rows = np.searchsorted(path_nodes, kept.nodes) + len(path_nodes) * np.arange(copies)[:, None]
+        cells, entries = np.divmod(np.arange(batch_rows.size), max(len(kept.nodes), 1))
+        renumbered.append(kept.take(entries).moved(cells, batch_rows.ravel()))
+    return renumbered
+
+
+def edit_taps(edits: Iterable[Edit]) -> TapLists:
+    """Make the taps that apply these edits while a batch runs. The edits' `nodes` must be rows of that batch."""
+    by_location: dict[tuple[str, int], list[Edit]] = defaultdict(list)
     for edit in edits:
         if len(edit.nodes):
-            places[edit.site, edit.layer].append(edit)
+            by_location[edit.site, edit.layer].append(edit)
     taps: TapLists = defaultdict(list)
-    for (site, layer), site_edits in places.items():
+    for (site, layer), site_edits in by_location.items():
         inputs: dict[str, Tensor] = {}
-        taps[site, layer].append(partial(written, edits=site_edits, inputs=inputs))
-        for name in {edit.change.reads for edit in site_edits if edit.change and edit.change.reads}:
-            taps[name, layer].append(partial(_noted, inputs, name))
+        taps[site, layer].append(partial(apply_edits, edits=site_edits, inputs=inputs))
+        for input_site in {edit.operation.input_site for edit in site_edits}:
+            if input_site is not None:
+                taps[input_site, layer].append(partial(_keep_input, inputs, input_site))
     return taps
 
 
-def _noted(inputs: dict[str, Tensor], site: str, x: Tensor) -> Tensor:
-    inputs[site] = x
-    return x
+def _keep_input(inputs: dict[str, Tensor], site: str, activation: Tensor) -> Tensor:
+    inputs[site] = activation
+    return activation
 
 
-def along(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
-    """The edits of one cell, for a batch of `copies` of the nodes `path`."""
-    found, rows = [], np.asarray(path)
+def apply_edits(activation: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> Tensor:
+    """Give an edited copy of the activation, whose rows the edits' `nodes` must be."""
+    activation = activation.clone()
     for edit in edits:
-        kept = edit.take(np.flatnonzero(np.isin(edit.nodes, rows)))
-        places = np.searchsorted(rows, kept.nodes) + len(rows) * np.arange(copies)[:, None]
-        cells, entries = np.divmod(np.arange(places.size), max(len(kept.nodes), 1))
-        found.append(kept.take(entries).moved(cells, places.ravel()))
-    return found
+        rows = [edit.rows] if edit.units is None else [edit.rows, edit.units]
+        values = edit.values[torch.as_tensor(np.array(rows), device=edit.values.device).unbind()]
+        index, missing_keys = _index_of_entries(edit, activation)
+        if edit.operation not in (SET, ADD):
+            values = values.to(activation.device)
+            if input_site := edit.operation.input_site:
+                values = torch.cat([values.float(), inputs[input_site].to(activation.device)[index[0]].float()], dim=1)
+            values = _operate(edit, torch.nn.functional.pad(activation[index], (0, missing_keys)), values)
+        if missing_keys:
+            values = values[..., :-missing_keys]
+        activation.index_put_(index, values.to(activation), accumulate=edit.operation == ADD)
+    return activation
 
 
-def written(x: Tensor, edits: Sequence[Edit], inputs: Mapping[str, Tensor]) -> Tensor:
-    """A copy of the activation, with edits whose `nodes` are its rows."""
-    x = x.clone()
-    for edit in edits:
-        units = () if edit.units is None else (edit.units,)
-        values = edit.values[torch.as_tensor(np.array([edit.rows, *units]), device=edit.values.device).unbind()]
-        places = [edit.nodes, *units]
-        absent = 0
-        if edit.site == "pattern" and edit.keys is not None:
-            # No row of this batch has the later keys.
-            keys = np.array([key for key in edit.keys if key < x.shape[-1]], dtype=int)
-            heads = [np.arange(x.shape[1])[:, None]] if edit.units is None else []
-            ends = (None,) * (1 + len(heads))
-            places, absent = [*(indices[:, *ends] for indices in places), *heads, keys], len(edit.keys) - len(keys)
-        index = tuple(torch.as_tensor(part, device=x.device) for part in places)
-        if edit.change and edit.change.reads:
-            read = inputs[edit.change.reads].to(x.device)[index[0]]
-            values = torch.cat([values.to(x.device).float(), read.float()], dim=1)
-        if edit.change:
-            arriving = torch.nn.functional.pad(x[index], (0, absent))
-            values = edit.change.apply(arriving, values.to(x.device), edit.cells, edit.rows)
-        x.index_put_(index, (values[..., :-absent] if absent else values).to(x), accumulate=edit.add)
-    return x
+def _index_of_entries(edit: Edit, activation: Tensor) -> tuple[tuple[Tensor, ...], int]:
+    """Give the index of the edited values, and how many of a pattern's last keys lie beyond this batch's texts."""
+    axes = [edit.nodes] if edit.units is None else [edit.nodes, edit.units]
+    missing_keys = 0
+    if edit.site == "pattern" and edit.keys is not None:
+        keys = np.array([key for key in edit.keys if key < activation.shape[-1]], dtype=int)
+        missing_keys = len(edit.keys) - len(keys)
+        if edit.units is None:
+            axes = [edit.nodes[:, None, None], np.arange(activation.shape[1])[:, None], keys]
+        else:
+            axes = [edit.nodes[:, None], edit.units[:, None], keys]
+    return tuple(torch.as_tensor(axis, device=activation.device) for axis in axes), missing_keys
+
+
+def _operate(edit: Edit, activation: Float[Tensor, "entry ..."], values: Float[Tensor, "entry ..."]) -> Tensor:
+    """Call the edit's operation on its entries, which are grouped as `Edit.joint_rows` says."""
+    if edit.joint_rows is None:
+        return edit.operation(activation, values)
+    # A joint entry is in the group of its cell. Every other entry gets a negative number of its own.
+    groups = np.where(edit.rows < edit.joint_rows, edit.cells, -1 - np.arange(len(edit.cells)))
+    order = np.argsort(groups, kind="stable")
+    calls = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    new = torch.cat([edit.operation(activation[entries.tolist()], values[entries.tolist()]) for entries in calls])
+    return new[np.argsort(order).tolist()]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from interp.backend.attention import TreeAttention
 from interp.backend.stack import ATTENTION, STEPS, Needed, Stack
-from interp.engine.cells import Edit, Pass, writing
+from interp.engine.cells import Edit, Pass, edit_taps
 from interp.engine.plan import AFTER, RESTORED, STAGES, CellNumbers, Plan, ranges
 
 
@@ -52,7 +52,7 @@ def run_cells(stack: Stack, plan: Plan, cells: CellNumbers) -> Float[Tensor, "re
             Edit(site, layer, base[site, layer], owners[rows], rows, nodes[rows]) for site in RESTORED.get(stage, ())
         ]
     edits = [edit.moved(edit.cells, edit.nodes + shifts[edit.cells]) for edit in plan.edits_of(cells)]
-    taps = writing([*restoring, *edits])
+    taps = edit_taps([*restoring, *edits])
     for place, parts in joining.items():
         taps[place].insert(0, partial(_join, parts=parts))
     seen = [edit.nodes for edit in edits if edit.is_joint and edit.layer == stack.network.n_layers - 1]

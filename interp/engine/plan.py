@@ -68,7 +68,7 @@ class Plan:
     def calls_users_code(self) -> bool:
         """Whether a metric or an edit may be the user's own function, which stays on the user's thread."""
         return any(group.metric.needs == "vocabulary" for group in self.groups) or any(
-            edit.change and edit.change.takes != "any" for edit in self._edits
+            edit.operation.is_users_code for edit in self._edits
         )
 
     def edits_of(self, cells: CellNumbers) -> list[Edit]:

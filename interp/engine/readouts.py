@@ -8,8 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
-from interp.engine.cells import Activations
-from interp.engine.features import read
+from interp.engine.cells import Activations, read_site
 from interp.engine.route import locations_in
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
@@ -58,6 +57,6 @@ def read_features(
     excerpts = runner.route.excerpts(trees, [own for _, own in places], {(site.name, site.layer) for site in sites})
     found = np.zeros((len(places), len(sites), max(site.basis.size for site in sites)), np.float32)
     for index, site in enumerate(sites):
-        runner.require_finite(features := torch.stack([read(own, site).mean(0) for own in excerpts]))
+        runner.require_finite(features := torch.stack([read_site(own, site).mean(0) for own in excerpts]))
         found[:, index, : site.basis.size] = features.cpu().numpy()
     return found

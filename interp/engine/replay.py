@@ -17,7 +17,7 @@ from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.taps import Taps
 from interp.engine.batching import batches, keep_freed_memory, rows_that_fit
-from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, writing
+from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, edit_taps
 from interp.engine.decoding.decoders import Decoder, ReplayDecoder
 from interp.engine.layout import only_reads
 from interp.engine.measuring import Measured, measure, read
@@ -107,7 +107,7 @@ class Replay:
                     own[site][layer] = copy if site in ATTENDED else copy.to(home)
                 return activation
 
-            taps = writing(edits)
+            taps = edit_taps(edits)
             for site, layer in places:
                 taps[site, layer].append(partial(record, site=site, layer=layer))
             record(self._forward(tree.as_array, taps), "final", 0)
@@ -145,7 +145,7 @@ class Replay:
                     own[site][layer] = part
                 return activation
 
-            taps = writing(())
+            taps = edit_taps(())
             for site, layer in places:
                 taps[site, layer].append(partial(record, site=site, layer=layer))
             taps["resid_post", deepest].append(_enough)

@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.batching import out_of_memory
-from interp.engine.cells import Cells, Edit, Metric, Pass, Wanted
+from interp.engine.cells import ADD, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.plan import Plan
 from interp.engine.route import Route
 from interp.engine.trees import Tree, merged
@@ -68,7 +68,9 @@ class Trial:
     def _moved(self, base: Pass, site: str, layer: int, by: int = 1) -> list[Edit]:
         """Some tokens get their neighbours' activations."""
         values = base[site, layer][self.nodes].roll(by, 0)
-        return [Edit.of(site, layer, self.nodes, values, keys=range(values.shape[-1]) if site == "pattern" else ())]
+        return [
+            Edit.in_one_cell(site, layer, self.nodes, values, keys=range(values.shape[-1]) if site == "pattern" else ())
+        ]
 
     def _distance(self, found: Tensor, expected: Tensor) -> float:
         errors = (found - expected).abs().amax(-1)
@@ -83,7 +85,9 @@ class Trial:
             embeddings, nodes = base["resid_pre", 0], range(len(self.tree))
             nudges = (embeddings * self.network.jitter(seed).to(embeddings.device) for seed in range(2))
             logits = self._logits(
-                self.plain, base, [[], *([Edit.of("resid_pre", 0, nodes, own, add=True)] for own in nudges)]
+                self.plain,
+                base,
+                [[], *([Edit.in_one_cell("resid_pre", 0, nodes, own, operation=ADD)] for own in nudges)],
             )
             moved, spread = self._distance(logits[1:], logits[:1]), logits.abs().max().item()
             self._allowed = 4 * moved + spread * (4 * self.network.last_digit if self.network.is_coarse else 1e-4)

@@ -20,7 +20,7 @@ from interp.backend.taps import Taps
 from interp.backend.unembedding import described
 from interp.backend.whole import whole_logits
 from interp.engine.batching import rows_that_fit, texts_that_fit
-from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, along, writing
+from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted, edit_taps, edits_on_path
 from interp.engine.decoding.decoders import CachedDecoder, Decoder, UncachedDecoder, agree
 from interp.engine.plan import NEVER, CellNumbers, Plan
 from interp.engine.route import locations_in
@@ -37,7 +37,7 @@ class _Text:
 
     @classmethod
     def of(cls, tree: Tree, path: Sequence[int], edits: Sequence[Edit], reads: Sequence[int]) -> "_Text":
-        return cls(tree.as_array[0, path], along(path, edits), np.flatnonzero(np.isin(path, reads)))
+        return cls(tree.as_array[0, path], edits_on_path(path, edits), np.flatnonzero(np.isin(path, reads)))
 
 
 class Whole:
@@ -74,7 +74,7 @@ class Whole:
     def _logits(self, texts: Sequence[_Text], taps: Taps | None = None) -> Sequence[Float[Tensor, "read vocab"]]:
         """Run texts of one length in one batch, and give the logits at their reads."""
         firsts = len(texts[0].tokens) * np.arange(len(texts))
-        own = writing(
+        own = edit_taps(
             replace(edit, nodes=edit.nodes + first)
             for text, first in zip(texts, firsts, strict=True)
             for edit in text.edits

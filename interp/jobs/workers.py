@@ -76,7 +76,7 @@ class _Worker:
         if self.runner is None:
             if self.threads:
                 torch.set_num_threads(self.threads)
-            self.runner = self.recipe.made()
+            self.runner = self.recipe.load()
         return do_chunk(task, self.runner, chunk)
 
 
@@ -84,7 +84,7 @@ class Workers:
     """Starts Ray at the first chunk, and on leaving stops only what it started."""
 
     def __init__(self, runner: Runner, count: int, address: str | None) -> None:
-        self._recipe = Recipe.of(runner)
+        self._recipe = Recipe.for_runner(runner)
         try:
             import ray
         except ImportError:

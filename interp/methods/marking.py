@@ -6,18 +6,16 @@ A probe hands one of these records to `run_job` as `shown=`. It is saved with th
 
 import textwrap
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from interp.backend.encoder import Encoder
 from interp.backend.sites import Site
 from interp.backend.tokenizer import Encoded
-from interp.edits.alignment import Aligned, other
-from interp.edits.fixed import Added
-from interp.edits.options import Add, At
+from interp.edits.alignment import Aligned, other_side
+from interp.edits.options import At
 from interp.edits.patching import Patching
-from interp.edits.replacements import Fixed, FromRun
+from interp.edits.values import OtherRun
 from interp.engine.readouts import TokenSpan
 from interp.engine.runner import Runner
 from interp.methods.behaviour.pieces import Tokenised
@@ -114,7 +112,7 @@ def mark_edit(
 
     With `onwards`, the edit goes on at every token after the prompt.
     """
-    into, replacement = patching.into, patching.replacement
+    into, values = patching.into, patching.intervention.values
     placed = [patching.placed(site, at) for site in sites]
     places = {site.at for site in placed if site.at is not None} or {at}
     edited = {node for place in places for node in patching.positions(item, place)}
@@ -123,11 +121,11 @@ def mark_edit(
         edited |= {*range(item.last(into) + 1, end), *item.branches[into].nodes}
     keys = {node for site in placed if site.keys is not None for node in patching.positions(item, site.keys)}
     marks: dict[str, dict[str, Iterable[int]]] = {into: {"edited": edited, "key": keys}}
-    if isinstance(replacement, FromRun):
-        copied = {node for place in places for node in replacement.partners(item, place, into).values()}
+    if isinstance(values, OtherRun):
+        copied = {node for place in places for node in values.partners(item, place, into).values()}
         if not item.pair.single:
-            marks[other(into)] = {"copied": copied}
-        elif replacement.source.at is not None:
+            marks[other_side(into)] = {"copied": copied}
+        elif values.at is not None:
             marks[into]["copied"] = copied
     if item.pair.kind != "prompt" and not item.open_ended and not item.is_bare:
         for side in marks:
@@ -140,10 +138,8 @@ def mark_steering(runner: Runner, items: Sequence[Aligned], sources: Sequence[Al
     item, patching = items[0], steering.patching
     if not steering.sites:
         return mark_read(runner, item, {patching.into: ()})
-    if steering.shift:
-        patching = replace(patching, replacement=Fixed(Added(Add(0.0))))
     shown = mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
-    if steering.shift and items is not sources:
+    if steering.shift_from and items is not sources:
         shown["shift_from"] = {"pairs": len(sources), "first": sources[0].id}
     return shown
 

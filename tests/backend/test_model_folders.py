@@ -67,7 +67,7 @@ def test_a_worker_finds_the_folder_from_another_working_directory(here, monkeypa
     shutil.copytree(tiny.folder(seed=1), "other/gpt2-small")
     model = interp.load(Path("gpt2-small"))
     monkeypatch.chdir("other")
-    assert_is(interp.Model(Recipe.of(model._runner).made()), tiny.original()[0])
+    assert_is(interp.Model(Recipe.for_runner(model._runner).load()), tiny.original()[0])
 
 
 def test_a_name_that_cannot_mean_what_it_says_is_refused(here):

@@ -267,7 +267,7 @@ def test_workers_never_run_a_model_without_its_changes(change):
     model = tiny.fresh()
     mlp = model.bridge.blocks[1].mlp.original_component
     assert_is(model, tiny.original()[0])
-    assert_is(interp.Model(Recipe.of(model._runner).made()), tiny.original()[0])
+    assert_is(interp.Model(Recipe.for_runner(model._runner).load()), tiny.original()[0])
     if change == "weight":
         next_float(model.bridge.blocks[1].mlp.out.original_component.weight)
     elif change == "setting":
@@ -276,7 +276,7 @@ def test_workers_never_run_a_model_without_its_changes(change):
         mlp.act = torch.nn.ReLU()
     model.run(TEXT)
     with pytest.raises(interp.InputError, match="Use one process"):
-        Recipe.of(model._runner).made()
+        Recipe.for_runner(model._runner).load()
 
 
 @pytest.mark.parametrize("probe", [name for name in PROBES if name not in ("agreement", "combine", "compare")])

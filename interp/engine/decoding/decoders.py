@@ -13,7 +13,7 @@ from interp.backend.attention import StepAttention
 from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.whole import next_logits
-from interp.engine.cells import Edit, Pass, along, writing
+from interp.engine.cells import Edit, Pass, edit_taps, edits_on_path
 from interp.errors import InputError
 
 
@@ -55,7 +55,7 @@ class ReplayDecoder:
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._attention.continue_from(parents)
-        taps = writing(edit.repeated(range(len(tokens))) for edit in self._step_edits)
+        taps = edit_taps(edit.repeated(range(len(tokens))) for edit in self._step_edits)
         final = self._stack.forward(
             np.array(tokens), self._attention.positions, self._attention, taps, {}, embedded=True
         )
@@ -138,7 +138,7 @@ class CachedDecoder:
             prompts, self._places[rows] = np.unique(
                 [self._uncached.texts[row] for row in rows], axis=0, return_inverse=True
             )
-            taps = writing(along(range(length), self._edits, len(prompts)))
+            taps = edit_taps(edits_on_path(range(length), self._edits, len(prompts)))
             logits, self._pasts[length] = next_logits(self._network, prompts, taps, None)
             return logits[self._places[rows].tolist()]
 
@@ -148,7 +148,7 @@ class CachedDecoder:
         def run(length: int, rows: np.ndarray) -> Tensor:
             self._pasts[length].reorder_cache(torch.as_tensor(self._places[rows]))
             self._places[rows] = np.arange(len(rows))
-            taps = writing(edit.repeated(range(len(rows))) for edit in self._step_edits)
+            taps = edit_taps(edit.repeated(range(len(rows))) for edit in self._step_edits)
             return next_logits(self._network, np.array(tokens)[rows, None], taps, self._pasts[length])[0]
 
         self._uncached.extend(parents, tokens)

@@ -13,12 +13,11 @@ from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.backend.wiring import Wires
+from interp.edits.interventions import as_intervention
 from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target
-from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
-from interp.edits.swap import Swap
-from interp.engine.cells import Cells, Edit, Pass, Wanted
+from interp.engine.cells import ADD, Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
@@ -69,7 +68,7 @@ def path_patch(
     below = max((head.layer for head in heads), default=network.n_layers)
     if below == 0:
         raise InputError("No head or MLP comes before a receiver in layer 0.")
-    patching = Patching(direction, replacement_of(runner, replace_with, source, seed), metric, seed)
+    patching = Patching(direction, as_intervention(runner, replace_with, source, seed), metric, seed)
     earlier = {
         kind: [layer for layer in network.layers_with(kind) if layer < below] for kind in listed("senders", senders)
     }
@@ -79,7 +78,7 @@ def path_patch(
     grid = Paths(chosen, as_at(at), patching, receivers=tuple(heads))
     grid.check(runner, items)
     arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
-    cells = sum(grid.size(network, item) for item in items) * (len(patching.doses) or 1)
+    cells = sum(grid.size(network, item) for item in items) * (len(patching.by_scale) or 1)
     shown = mark_edit(runner, items[0], patching, grid.sites, grid.at)
     return run_job(
         PathResult,
@@ -108,11 +107,13 @@ class Paths(Grid):
         layers, positions, found = runner.routing.wiring(PURPOSE).layers, self.positions(target.item), []
         for place, width in zip(self.sites, self.widths(runner.network), strict=True):
             swap = self.new_values(target, place)
-            entries = swap.in_cells(self.swept_positions(target.item), width)
+            entries = swap.split(self.swept_positions(target.item), width)
             cells, nodes = entries.cells, entries.nodes
             rows, changes = np.arange(len(nodes)), _stream_changes(layers[place.layer], swap, target.base)
             edits = (
-                [] if self.receivers else [Edit("resid_post", len(layers) - 1, changes, cells, nodes, rows, add=True)]
+                []
+                if self.receivers
+                else [Edit("resid_post", len(layers) - 1, changes, cells, nodes, rows, operation=ADD)]
             )
             for site in (site for site in self.receivers if site.layer > place.layer):
                 read = layers[site.layer].project(
@@ -124,7 +125,7 @@ class Paths(Grid):
         return found
 
 
-def _stream_changes(wires: Wires, swap: Swap, base: Pass) -> Float[Tensor, "node*sender d_model"]:
+def _stream_changes(wires: Wires, swap: Edit, base: Pass) -> Float[Tensor, "node*sender d_model"]:
     """How the stream would change if each of the site's units, alone, took its new value."""
     own = swap.current(base)
     if swap.site != "head":

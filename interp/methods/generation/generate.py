@@ -9,9 +9,9 @@ import pandas as pd
 from interp.arguments import Idle, checked
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, tokenise
-from interp.edits.coders import facts_of, texts_of
+from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.options import At, Replacing
-from interp.edits.patching import Target, at_each_dose, wanted_for
+from interp.edits.patching import Target, activations_to_keep, at_each_scale
 from interp.edits.source import Source
 from interp.engine.cells import Edit
 from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
@@ -85,7 +85,9 @@ def generate(
     ):
         raise InputError('There is an edit, but no site to make it at. Name one, such as "resid_post.6".')
     chosen = [] if sites is None else as_sites(runner, sites, basis)
-    steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, None, seed)
+    steering = Steering.from_arguments(
+        runner, chosen, as_at(at), direction, replace_with, source, scale, steps, None, seed
+    )
     if chosen:
         steering.check(runner, sources, items)
     how = Decoding(max_tokens, temperature, top_p)
@@ -103,7 +105,7 @@ def generate(
 
     arguments = steering.arguments | {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     arguments["pairs"] = digest(repr(records(sources)))
-    cells = len(items) * (len(steering.patching.doses) or 1)
+    cells = len(items) * (len(steering.patching.by_scale) or 1)
     shown = mark_steering(runner, items, sources, steering)
     return run_job(
         GenerateResult,
@@ -116,7 +118,7 @@ def generate(
         job,
         [ARRAYS],
         shown=shown,
-        **facts_of(runner, texts_of(items), chosen),
+        **basis_facts(runner, encoded_texts(items), chosen),
     )
 
 
@@ -153,7 +155,7 @@ def _continue(
     if steering.sites:
         # One at a time, as the steered ones are, so that rounding cannot make the two differ.
         table["unsteered"] = [write([item])[0] for item in items]
-        table = at_each_dose(steering.patching.targets(runner, items, wanted_for(steering.sites)), steered)
+        table = at_each_scale(steering.patching.targets(runner, items, activations_to_keep(steering.sites)), steered)
     else:
         table["steered"] = table["unsteered"] = write(items)
         table = table[["index", "prompt", "unsteered", "steered"]]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.rendering import render
-from interp.edits.alignment import naming, other, require_both_sides, tokenise
+from interp.edits.alignment import naming, other_side, require_both_sides, tokenise
 from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
@@ -157,7 +157,7 @@ def _rescore(runner: Runner, sources: list[_Source]) -> pd.DataFrame:
     for source in sources:
         for number, turn, draw in source.turns.values():
             row = {"index": source.index, "side": source.side, "draw": number, "response": turn}
-            for column, side in (("logp_own", source.side), ("logp_other", other(source.side))):
+            for column, side in (("logp_own", source.side), ("logp_other", other_side(source.side))):
                 with naming(f"{source.pair.where}, response {turn!r}"):
                     text = render(runner.tokenizer, replace(source.pair, followup=turn), side)
                 span = text.spans["followup"]

@@ -10,10 +10,10 @@ import pandas as pd
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, tokenise
-from interp.edits.coders import described, facts_of, texts_of
+from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.effects import joint_effects
 from interp.edits.options import At, MetricChoice, Replacing
-from interp.edits.patching import Target, at_each_dose, wanted_for
+from interp.edits.patching import Target, activations_to_keep, at_each_scale
 from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
@@ -70,18 +70,20 @@ def steer(
         # These sentences only give the shift. Nothing in them is scored, so they are read to their end.
         sources = [replace(item, open_ended=True) if _is_sentence_pair(item) else item for item in sources]
     chosen = as_sites(runner, sites, basis)
-    steering = Steering.of(runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed)
+    steering = Steering.from_arguments(
+        runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed
+    )
     steering.check(runner, sources, items)
 
     def work(job: Job) -> Tables:
         ready = steering.prepared(runner, sources)
         job.arrays = ready.vectors
-        return job.map("table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1)) | described(
-            runner, texts_of(items), chosen
-        )
+        return job.map(
+            "table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1)
+        ) | describe_features(runner, encoded_texts(items), chosen)
 
     arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
-    cells = len(items) * (len(steering.patching.doses) or 1)
+    cells = len(items) * (len(steering.patching.by_scale) or 1)
     shown = mark_steering(runner, items, sources, steering)
     return run_job(
         PatchResult,
@@ -94,7 +96,7 @@ def steer(
         job,
         [ARRAYS, "features"],
         shown=shown,
-        **facts_of(runner, texts_of(items), chosen),
+        **basis_facts(runner, encoded_texts(items), chosen),
     )
 
 
@@ -103,8 +105,8 @@ def _is_sentence_pair(item: Aligned) -> bool:
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
-    targets = steering.patching.targets(runner, items, wanted_for(steering.sites))
-    table = at_each_dose(targets, partial(_effects, runner, steering))
+    targets = steering.patching.targets(runner, items, activations_to_keep(steering.sites))
+    table = at_each_scale(targets, partial(_effects, runner, steering))
     return {"table": with_columns(table, pairs_of(items))}
 
 

@@ -12,10 +12,10 @@ cells: its usual one, which also stands for "place:last", and an anchor cell for
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from interp.edits.ablations import slots_of
+from interp.edits.ablations import FromOtherItems, slots_of
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching
-from interp.edits.replacements import FromOthers, FromRun
+from interp.edits.values import OtherRun
 from interp.errors import InputError
 
 
@@ -28,18 +28,18 @@ class AnchorCell(NamedTuple):
 
 def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:
     """Give the anchor cells by item id. An item that needs none is left out."""
-    if not isinstance(patching.replacement, FromRun | FromOthers):
+    if not isinstance(patching.intervention.values, OtherRun | FromOtherItems):
         # A fixed edit is the same, whatever the token is called.
         return {}
-    pools = _pools(items, patching.into) if isinstance(patching.replacement, FromOthers) else None
+    pools = _pools(items, patching.into) if isinstance(patching.intervention.values, FromOtherItems) else None
     cells_by_id = {item.id: _cells_of(patching, item, pools) for item in items}
     return {item_id: cells for item_id, cells in cells_by_id.items() if cells}
 
 
 def _cells_of(patching: Patching, item: Aligned, pools: Mapping[str, str] | None) -> list[AnchorCell]:
     def partner(at: str, position: int) -> int | None:
-        if isinstance(patching.replacement, FromRun):
-            return patching.replacement.partners(item, at, patching.into).get(position)
+        if isinstance(patching.intervention.values, OtherRun):
+            return patching.intervention.values.partners(item, at, patching.into).get(position)
         return item.partners(at, patching.into).get(position)
 
     cells, swept = [], item.positions("each", patching.into)

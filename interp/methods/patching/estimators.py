@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from interp.engine.cells import ADD
 from interp.errors import InputError
 from interp.results.text import counted
 
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from interp.edits.patching import Patching, Target
-    from interp.edits.swap import Swap
-    from interp.engine.cells import Cells
+    from interp.engine.cells import Cells, Edit
 
 EstimatorName = Literal["exact", "attribution", "integrated"]
 MOST_STEPS = 10_000
@@ -58,7 +58,7 @@ class GradientEstimator(Estimator):
 
     @abstractmethod
     def backward_passes(
-        self, target: Target, swaps: Sequence[Swap], nudges: Sequence[Tensor]
+        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
     ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
         """Give each run to differentiate, with the nudges that it gives a gradient to.
 
@@ -83,9 +83,9 @@ class Attribution(GradientEstimator):
         return ["Effects were estimated from one gradient (attribution patching)."]
 
     def backward_passes(
-        self, target: Target, swaps: Sequence[Swap], nudges: Sequence[Tensor]
+        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
     ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
-        edits = [swap._replace(values=nudge, add=True).edit() for swap, nudge in zip(swaps, nudges, strict=True)]
+        edits = [replace(swap, values=nudge, operation=ADD) for swap, nudge in zip(swaps, nudges, strict=True)]
         yield target.cells(edits), nudges
 
 
@@ -99,13 +99,13 @@ class Integrated(GradientEstimator):
         return [f"Effects were estimated by integrated gradients, in {counted(self.steps, 'step')}."]
 
     def backward_passes(
-        self, target: Target, swaps: Sequence[Swap], nudges: Sequence[Tensor]
+        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
     ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
         for swap, nudge in zip(swaps, nudges, strict=True):
             change = (swap.values - swap.current(target.base)).float()
             for step in range(self.steps):
-                midpoint = swap._replace(values=change * (step + 0.5) / self.steps + nudge, add=True)
-                yield target.cells([midpoint.edit()]), [nudge]
+                midpoint = replace(swap, values=change * (step + 0.5) / self.steps + nudge, operation=ADD)
+                yield target.cells([midpoint]), [nudge]
 
 
 ESTIMATORS: dict[str, type[Estimator]] = {kind.name: kind for kind in (Exact, Attribution, Integrated)}

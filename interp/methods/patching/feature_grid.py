@@ -20,9 +20,7 @@ from interp.backend.sites import Site
 from interp.edits.effects import estimate_effects, measure_effects
 from interp.edits.options import At
 from interp.edits.patching import Patching, Target
-from interp.edits.swap import Swap
-from interp.engine.cells import Cells, Edit
-from interp.engine.features import read, sides_of
+from interp.engine.cells import ADD, Cells, Edit, read_site, rows_and_inputs
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.methods.patching.estimators import Estimator, GradientEstimator
@@ -58,9 +56,9 @@ class _FeatureEdit(NamedTuple):
             return self.activations
         return self.site.basis.shift(self.activations, self.inputs, self.old, features)
 
-    def as_swap(self) -> Swap:
+    def as_swap(self) -> Edit:
         """The activations with all features changed at once."""
-        return Swap(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
+        return Edit.in_one_cell(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
 
     @torch.no_grad()
     def cells(self, target: Target) -> Cells:
@@ -76,7 +74,9 @@ class _FeatureEdit(NamedTuple):
             shifts.append(self.site.basis.shift(self.activations[nodes], inputs, self.old[nodes], one_changed))
         cell_numbers = np.cumsum(self.has_cell).reshape(self.has_cell.shape) - 1
         cells, edited = cell_numbers[self.rows[node_index], units], np.array(self.nodes, dtype=int)[node_index]
-        edit = Edit(self.site.name, self.site.layer, torch.cat(shifts), cells, edited, np.arange(len(units)), add=True)
+        edit = Edit(
+            self.site.name, self.site.layer, torch.cat(shifts), cells, edited, np.arange(len(units)), operation=ADD
+        )
         return target.cells([edit], self.cell_count)
 
     @torch.enable_grad()
@@ -102,7 +102,7 @@ class FeatureGrid(Grid):
 
     def widths(self, network: Network) -> list[int]:
         # An edit such as an `Add` may make every feature active.
-        stays_sparse = self.patching.replacement.takes_any_shape
+        stays_sparse = self.patching.intervention.takes_any_shape
         return [
             min(site.basis.size, USUALLY_ACTIVE) if stays_sparse and isinstance(site.basis, Coder) else site.basis.size
             for site in self.sites
@@ -130,20 +130,20 @@ class FeatureGrid(Grid):
 
     @torch.no_grad()
     def _feature_edit(self, target: Target, site: Site) -> _FeatureEdit:
-        swap, swept = target.swap(site, self.at, swept=True), self.swept_positions(target.item)
+        swap, swept = target.whole_edit(site, self.at, swept=True), self.swept_positions(target.item)
         positions = self.patching.positions(target.item, self.at)
-        features = read(target.base.activations, site, positions)
-        rows = np.array([positions.index(node) for node in swap.nodes], dtype=int)
+        features = read_site(target.base.activations, site, positions)
+        rows = np.array([positions.index(node) for node in swap.nodes.tolist()], dtype=int)
         old = features[rows.tolist()]
-        new = swap.applied(old, swept, site.basis.size) if swap.change else swap.values + (old if swap.add else 0)
+        new = swap.applied_to(old, swept, site.basis.size)
         has_cell = (features != 0).cpu().numpy()
         has_cell[rows] |= (new != 0).cpu().numpy()
         if swept is None:
             has_cell, rows = has_cell.any(0, keepdims=True), np.zeros_like(rows)
         # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
         has_cell[:, 0] |= ~has_cell.any(1)
-        activations, inputs = sides_of(target.base.activations, site, swap.nodes)
-        return _FeatureEdit(site, swap.nodes, rows, has_cell, activations.float(), inputs, old, new)
+        activations, inputs = rows_and_inputs(target.base.activations, site, swap.nodes.tolist())
+        return _FeatureEdit(site, swap.nodes.tolist(), rows, has_cell, activations.float(), inputs, old, new)
 
     def _keep_subset(self, item_edits: list[_FeatureEdit]) -> None:
         """Take the cells that are not in the grid's subset out of `has_cell`."""

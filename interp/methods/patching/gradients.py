@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.edits.alignment import other
+from interp.edits.alignment import other_side
 from interp.edits.patching import Target
-from interp.edits.swap import Swap
+from interp.engine.cells import Edit
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.methods.patching.estimators import GradientEstimator
@@ -16,7 +16,7 @@ from interp.methods.patching.estimators import GradientEstimator
 
 @torch.enable_grad()
 def metric_gradients(
-    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], swaps: Sequence[Sequence[Swap]]
+    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], swaps: Sequence[Sequence[Edit]]
 ) -> list[list[Float[Tensor, "node ..."]]]:
     """Give the metric's gradient at the activations that `swaps[i][j]` replaces in `targets[i]`, for every i and j."""
     nudges, passes = [], []
@@ -44,7 +44,7 @@ def require_gradient(runner: Runner, target: Target, follows_path: bool) -> None
     if not callable(target.patching.metric):
         return
     into = target.patching.into
-    start, end = (runner.logits(target.passes[side], target.metrics[side].reads) for side in (into, other(into)))
+    start, end = (runner.logits(target.passes[side], target.metrics[side].reads) for side in (into, other_side(into)))
     if end.shape != start.shape:
         # The runs score different numbers of tokens, so any other logits of the right shape have to do.
         end = start.flip(-1)

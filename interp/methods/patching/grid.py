@@ -25,9 +25,8 @@ from interp.backend.sites import WITH_UNITS, Site
 from interp.edits.alignment import Aligned
 from interp.edits.effects import estimate_effects, measure_effects
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target, at_each_dose, wanted_for
-from interp.edits.swap import Swap
-from interp.engine.cells import Cells, Wanted
+from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale
+from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
@@ -122,7 +121,7 @@ class Grid:
 
     def wanted(self, network: Network) -> Wanted:
         """The activations to keep from the unpatched runs."""
-        return wanted_for(self._edited_sites(network))
+        return activations_to_keep(self._edited_sites(network))
 
     def _edited_sites(self, network: Network) -> list[Site]:
         return list(dict.fromkeys(near for site in self.sites for near in self._window_around(network, site)))
@@ -175,7 +174,7 @@ class Grid:
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
         targets = self.patching.targets(runner, items, self.wanted(runner.network))
-        table = at_each_dose(targets, partial(self.effects, runner))
+        table = at_each_scale(targets, partial(self.effects, runner))
         if self.anchor_cells:
             table = self._with_anchor_cells(runner, targets, table)
         return {"table": with_columns(table, pairs_of(items))}
@@ -198,22 +197,22 @@ class Grid:
         groups = []
         for site in self._placed_sites:
             units = runner.network.units(site.name, site.layer)
-            swaps = [target.swap(near, self.at, swept=True) for near in self._window_around(runner.network, site)]
-            edits = [swap.in_cells(positions, units) for swap in swaps]
+            swaps = [target.whole_edit(near, self.at, swept=True) for near in self._window_around(runner.network, site)]
+            edits = [swap.split(positions, units) for swap in swaps]
             groups.append(target.cells(edits, position_count * (units or 1)))
         return groups
 
     def single_cell(self, target: Target, kind: str, layer: int, position: int | None, unit: int | None) -> Cells:
         """Make the one cell that has these labels."""
-        swap = target.swap(Site(kind, layer), self.at, swept=True)
-        if position is not None:
-            swap = swap.at(position)
-        return target.cells([swap.edit(unit)])
+        swap = target.whole_edit(Site(kind, layer), self.at, swept=True)
+        return target.cells([swap.only_node(position).only_unit(unit)])
 
-    def new_values(self, target: Target, site: Site) -> Swap:
+    def new_values(self, target: Target, site: Site) -> Edit:
         """The activations that the cells of a site end up with, also where the edit adds or is a function."""
         units = target.network.units(site.name, site.layer)
-        return target.swap(site, self.at, swept=True).settled(target.base, self.swept_positions(target.item), units)
+        return target.whole_edit(site, self.at, swept=True).settled(
+            target.base, self.swept_positions(target.item), units
+        )
 
     def _estimated_effects(
         self, runner: Runner, estimator: GradientEstimator, targets: Sequence[Target]
@@ -224,7 +223,7 @@ class Grid:
         return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
 
     def _metric_changes(
-        self, target: Target, swaps: Sequence[Swap], gradients: Sequence[torch.Tensor]
+        self, target: Target, swaps: Sequence[Edit], gradients: Sequence[torch.Tensor]
     ) -> Float[np.ndarray, " cell"]:
         """Estimate how far each cell moves the metric: the change of its activations times their gradient."""
         positions, changes = self.swept_positions(target.item), []

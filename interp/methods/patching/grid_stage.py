@@ -29,7 +29,7 @@ def grid_stage(name: str, grid: Grid, network: Network, items: Sequence[Aligned]
     """Make the stage that measures the grid on these items. A dry run scales its time up to `cells_of_job`."""
     chunks = _chunks(grid, network, items)
     trial = grid.with_stride(sum(grid.size(network, item) for item in chunks[0]) // TRIAL_CELLS)
-    share = sum(grid.size(network, item) for item in items) * (len(grid.patching.doses) or 1) / cells_of_job
+    share = sum(grid.size(network, item) for item in items) * (len(grid.patching.by_scale) or 1) / cells_of_job
     middle_pieces = pieces(grid, network, chunks[len(chunks) // 2])
     if len(middle_pieces) > 1 and not grid.estimator.is_exact:
         trial, share = middle_pieces[0][0], share / len(middle_pieces)
@@ -48,7 +48,7 @@ def run_grid(job: Job, grid: Grid, items: Sequence[Aligned], stage: str = "table
     network = job.runner.network
     chunks = _chunks(grid, network, items)
     trial = grid.with_stride(sum(grid.size(network, item) for item in chunks[0]) // TRIAL_CELLS)
-    share = sum(grid.size(network, item) for item in items) * (len(grid.patching.doses) or 1) / job.cells
+    share = sum(grid.size(network, item) for item in items) * (len(grid.patching.by_scale) or 1) / job.cells
     if len(some := pieces(grid, network, chunks[len(chunks) // 2])) > 1 and not grid.estimator.is_exact:
         trial, share = some[0][0], share / len(some)
     check = grid.spot_check(network, items[0])
@@ -88,7 +88,7 @@ def _rows(grid: Grid, item: Aligned) -> int:
     """About how many tokens are run again for one unit of one place."""
     side = grid.patching.into
     end = len(item.texts[side].ids) + sum(len(own) - 1 for own in item.texts[side].answers + item.texts[side].foils)
-    first = item.prefix if grid.patching.replacement.spares_prefix else 0
+    first = item.prefix if grid.patching.intervention.values.spares_prefix else 0
     starts = [position for position in grid.patching.positions(item, grid.at) if position >= first]
     return sum(end - start for start in (starts if grid.at == "each" else starts[:1]))
 

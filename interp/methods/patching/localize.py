@@ -11,10 +11,10 @@ from interp.arguments import checked, listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
-from interp.edits.coders import described, facts_of, texts_of
+from interp.edits.coders import basis_facts, describe_features, encoded_texts
+from interp.edits.interventions import as_intervention
 from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import DIRECTIONS, Patching
-from interp.edits.replacements import replacement_of
 from interp.edits.source import Source
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
@@ -76,7 +76,7 @@ def localize(
     """
     runner, items = prepare(model, pairs)
     network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
-    patching = Patching("sufficiency", replacement_of(runner, replace_with, source, seed), metric, seed, keys)
+    patching = Patching("sufficiency", as_intervention(runner, replace_with, source, seed), metric, seed, keys)
     require_choice("method", method, ESTIMATORS)
     grid = make_grid(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, ESTIMATORS[method]())
     _check(grid, network, ks, directions)
@@ -115,7 +115,7 @@ def localize(
         tables = job.map("table", held_out, chunks, check=held_out.spot_check())
         top = ranking[ranking["rank"] <= max(ks)].itertuples() if bases else ()
         chosen = [Site(row.site, row.layer, row.unit, basis=bases[row.site, row.layer]) for row in top]
-        tables |= described(runner, texts_of(items), chosen)
+        tables |= describe_features(runner, encoded_texts(items), chosen)
         return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
 
     arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
@@ -132,7 +132,7 @@ def localize(
         job,
         ["ranking", "features"],
         shown=shown,
-        **facts_of(runner, texts_of(items), grid.sites),
+        **basis_facts(runner, encoded_texts(items), grid.sites),
     )
     warn_of_missing_controls(result.table, controls)
     return result
@@ -141,7 +141,7 @@ def localize(
 def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -> None:
     if grid.at == "each":
         raise InputError('Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.')
-    if grid.patching.doses:
+    if grid.patching.by_scale:
         raise InputError("Sites are ranked under one edit. Give Add one scale.")
     for direction in directions:
         require_choice("direction", direction, DIRECTIONS)

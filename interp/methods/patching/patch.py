@@ -8,11 +8,11 @@ import pandas as pd
 
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
-from interp.edits.coders import described, facts_of, texts_of
+from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.effects import joint_effects
+from interp.edits.interventions import as_intervention
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target, at_each_dose, ats_of, wanted_for
-from interp.edits.replacements import replacement_of
+from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale, distinct_ats
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
@@ -36,9 +36,9 @@ class PatchJob(Job):
         super().__init__(runner, pairs_of(self.items))
         self.sites = as_sites(runner, options.sites, options.basis)
         self.at = as_at(options.at)
-        if "each" in ats_of(self.sites, self.at):
+        if "each" in distinct_ats(self.sites, self.at):
             raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
-        replacement = replacement_of(runner, options.replace_with, options.source, options.seed)
+        replacement = as_intervention(runner, options.replace_with, options.source, options.seed)
         self.patching = Patching(options.direction, replacement, options.metric, options.seed)
         self.patching.check(runner, self.items, self.sites, self.at)
         self.next_tokens = options.next_tokens
@@ -47,16 +47,16 @@ class PatchJob(Job):
         patching = self.patching.prepared(self.runner, self.items, self.sites, self.at)
         task = partial(_patch, patching=patching, sites=self.sites, at=self.at, next_tokens=self.next_tokens)
         tables = yield Stage("table", task, patching_chunks(self.items, lambda item: 1))
-        return tables | described(self.runner, texts_of(self.items), self.sites)
+        return tables | describe_features(self.runner, encoded_texts(self.items), self.sites)
 
     def count_cells(self) -> int:
-        return len(self.items) * (len(self.patching.doses) or 1)
+        return len(self.items) * (len(self.patching.by_scale) or 1)
 
     def arguments(self) -> dict[str, Any]:
         return {"sites": self.sites, "at": self.at} | self.patching.arguments
 
     def facts(self) -> dict[str, Any]:
-        return facts_of(self.runner, texts_of(self.items), self.sites)
+        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
 
     def marked_item(self) -> Shown:
         return mark_edit(self.runner, self.items[0], self.patching, self.sites, self.at)
@@ -65,7 +65,7 @@ class PatchJob(Job):
 def _patch(
     runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At, next_tokens: int
 ) -> Tables:
-    targets = patching.targets(runner, items, wanted_for(sites))
+    targets = patching.targets(runner, items, activations_to_keep(sites))
 
     def effects(targets: Sequence[Target]) -> pd.DataFrame:
         return joint_effects(runner, targets, sites, lambda target, chosen: target.patched(chosen, at))
@@ -81,9 +81,9 @@ def _patch(
         ]
         return pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
 
-    tables = {"table": at_each_dose(targets, effects)}
+    tables = {"table": at_each_scale(targets, effects)}
     if next_tokens:
-        tables["next_tokens"] = at_each_dose(targets, likeliest)
+        tables["next_tokens"] = at_each_scale(targets, likeliest)
     return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
-from interp.edits.coders import described, facts_of, texts_of
+from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.effects import measure_effects
-from interp.edits.patching import Patching, Target, wanted_for
-from interp.edits.replacements import replacement_of
+from interp.edits.interventions import as_intervention
+from interp.edits.patching import Patching, Target, activations_to_keep
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
@@ -42,7 +42,7 @@ class SweepJob(Job):
     def __init__(self, options: Sweep) -> None:
         runner, self.items = prepare(options.model, options.pairs)
         super().__init__(runner, pairs_of(self.items))
-        replacement = replacement_of(runner, options.replace_with, options.source, options.seed)
+        replacement = as_intervention(runner, options.replace_with, options.source, options.seed)
         patching = Patching(options.direction, replacement, options.metric, options.seed, options.keys)
         sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
         self.grid = make_grid(
@@ -50,7 +50,7 @@ class SweepJob(Job):
         )
         if options.verify and self.grid.estimator.is_exact:
             raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
-        if options.verify and patching.doses:
+        if options.verify and patching.by_scale:
             raise InputError("verify ranks the cells of one edit. Give Add one scale.")
         self.grid.check(runner, self.items)
         self.options = options
@@ -62,17 +62,17 @@ class SweepJob(Job):
         features = [] if self.options.basis is None else _largest(table, grid, DESCRIBED)
         if self.options.verify:
             table = yield from _verify(grid, self.items, table, self.options.verify)
-        return {"table": table} | described(self.runner, texts_of(self.items), features)
+        return {"table": table} | describe_features(self.runner, encoded_texts(self.items), features)
 
     def count_cells(self) -> int:
         cells = sum(self.grid.size(self.runner.network, item) for item in self.items)
-        return cells * (len(self.grid.patching.doses) or 1)
+        return cells * (len(self.grid.patching.by_scale) or 1)
 
     def arguments(self) -> dict[str, Any]:
         return self.grid.arguments
 
     def facts(self) -> dict[str, Any]:
-        return facts_of(self.runner, texts_of(self.items), self.grid.sites)
+        return basis_facts(self.runner, encoded_texts(self.items), self.grid.sites)
 
     def marked_item(self) -> Shown:
         return mark_edit(self.runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
@@ -100,7 +100,7 @@ def _verify(
 
 def _exact(runner: Runner, items: Sequence[Aligned], grid: Grid, chosen: pd.DataFrame) -> Tables:
     named = set(zip(chosen["site"], chosen["layer"], strict=True))
-    wanted = wanted_for(place for place in grid.sites if (place.name, place.layer) in named)
+    wanted = activations_to_keep(place for place in grid.sites if (place.name, place.layer) in named)
     targets = grid.patching.targets(runner, items, wanted)
     rows = [chosen[chosen["id"] == item.pair.id] for item in items]
     cells = [

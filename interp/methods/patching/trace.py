@@ -14,7 +14,7 @@ from interp.edits.alignment import IN_ANSWERS, Aligned, naming
 from interp.edits.metrics import tree_and_chains
 from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
-from interp.engine.cells import Edit
+from interp.engine.cells import ADD, Edit
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count, warn
@@ -166,7 +166,8 @@ def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, d
             scale * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
         )
         noised = (
-            runner.route.passes([clean.tree], wanted, [Edit.of("resid_pre", 0, nodes, n, add=True)])[0] for n in noises
+            runner.route.passes([clean.tree], wanted, [Edit.in_one_cell("resid_pre", 0, nodes, n, operation=ADD)])[0]
+            for n in noises
         )
         table = grid.effects(runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised])
         values = table.select_dtypes(float)

@@ -9,11 +9,11 @@ import pandas as pd
 from interp.arguments import checked
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
-from interp.edits.coders import facts_of, texts_of
+from interp.edits.coders import basis_facts, encoded_texts
+from interp.edits.interventions import NAMED_EDITS, Intervention, as_intervention
 from interp.edits.metrics import METRICS
 from interp.edits.options import MetricChoice, Replacing
 from interp.edits.patching import Patching
-from interp.edits.replacements import NAMES, Replacement, replacement_of
 from interp.edits.source import Source
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
@@ -96,7 +96,7 @@ def _of_sites(
     }
     sites = as_sites(runner, [Site(*place) for place in sorted(ranked)], basis)
     bases = {(site.name, site.layer): site.basis for site in sites if site.basis}
-    facts = facts_of(runner, texts_of([item for items in sets.values() for item in items]), sites)
+    facts = basis_facts(runner, encoded_texts([item for items in sets.values() for item in items]), sites)
     if any(result.meta.get("bases") != facts["bases"] for result in found.values()):
         raise InputError("This is not the basis that the sites were found in, so their numbers mean other features.")
     for items in sets.values():
@@ -160,12 +160,12 @@ def _of_sites(
 
 def _replacement(
     runner: Runner, settings: Mapping[str, Any], replace_with: Replacing | None, source: Source | None
-) -> Replacement:
-    if replace_with is None and settings["replace_with"] not in NAMES:
+) -> Intervention:
+    if replace_with is None and settings["replace_with"] not in NAMED_EDITS:
         raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")
     if source is None and settings.get("source"):
         raise InputError("The sites were found with a source. Pass it again as source=.")
-    return replacement_of(
+    return as_intervention(
         runner, settings["replace_with"] if replace_with is None else replace_with, source, settings["seed"]
     )
 

@@ -15,7 +15,7 @@ from interp.edits.alignment import Aligned, naming, require_both_sides
 from interp.edits.coders import places_read
 from interp.edits.options import At
 from interp.edits.read_items import tokenise_to_read
-from interp.engine.features import read
+from interp.engine.cells import read_site
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.jobs.chunks import chunked
@@ -106,7 +106,7 @@ class ActivationReader:
                 name: {layer: torch.cat([excerpt[name][layer] for excerpt in excerpts])}
                 for name, layer in places_read([site])
             }
-            rows = read(activations, site).float()
+            rows = read_site(activations, site).float()
             if self.pooled:
                 rows = torch.stack([item_rows.mean(0) for item_rows in rows.split([len(at) for at in positions])])
             vectors[site] = rows if site.unit is None else rows[:, site.unit]

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
-from interp.edits.coders import facts_of, texts_of
+from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.options import At
 from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import InputError, require_choice
@@ -68,7 +68,7 @@ def collect(
         job,
         ["norms", ARRAYS],
         shown=shown,
-        **facts_of(runner, texts_of(read), reading.sites),
+        **basis_facts(runner, encoded_texts(read), reading.sites),
     )
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from interp.arguments import Idle, checked, listed
 from interp.backend.sites import Site
-from interp.edits.coders import facts_of
+from interp.edits.coders import basis_facts
 from interp.engine.readouts import TokenSpan, read_features, read_vectors
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
@@ -106,7 +106,7 @@ def similarity(
     shape: dict[str, Any] = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
     if coded:
         shape |= {"d_model": max(site.basis.size for site in coded), "coded": [site.layer for site in coded]}
-    facts = facts_of(runner, [runner.tokenizer.from_ids(own[0][0]) for own in texts] if coded else [], coded)
+    facts = basis_facts(runner, [runner.tokenizer.from_ids(own[0][0]) for own in texts] if coded else [], coded)
     arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
     arguments["replies"] = digest(repr(exchanges)) if exchanges else None
     shown = _marked(runner, read)

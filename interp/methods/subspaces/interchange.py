@@ -25,9 +25,9 @@ from interp.backend.sites import Site
 from interp.backend.tokenizer import Tokenizer
 from interp.edits.alignment import Aligned
 from interp.edits.effects import measure_effects
-from interp.edits.patching import Patching, Target, wanted_for
+from interp.edits.patching import Patching, Target, activations_to_keep
 from interp.engine.batching import a_few_at_a_time
-from interp.engine.cells import Cells, Edit, Metric
+from interp.engine.cells import ADD, Cells, Edit, Metric
 from interp.engine.runner import Runner
 from interp.methods.inputs import pairs_of, with_columns
 from interp.methods.subspaces.fittings import Fitting
@@ -68,7 +68,7 @@ class Interchanges:
         CLEAN_INTO_CORRUPT.check(runner, items, self.sites, "last")
 
     def targets(self, runner: Runner, items: Sequence[Aligned]) -> list[Target]:
-        return CLEAN_INTO_CORRUPT.targets(runner, items, wanted_for(self.sites))
+        return CLEAN_INTO_CORRUPT.targets(runner, items, activations_to_keep(self.sites))
 
     def control_task(self, runner: Runner, target: Target) -> Target:
         """Give the same pair, with each scored token replaced by an unrelated one, which is always the same."""
@@ -127,8 +127,8 @@ def _orthonormal(rows: Directions) -> Directions:
 
 
 def _clean_minus_corrupt(target: Target, site: Site) -> _Addition:
-    swap = target.swap(site, "last")
-    return _Addition(site, swap.nodes, (swap.values.float() - swap.current(target.base).float()).flatten(1))
+    swap = target.whole_edit(site, "last")
+    return _Addition(site, swap.nodes.tolist(), (swap.values.float() - swap.current(target.base).float()).flatten(1))
 
 
 def _cells_adding(target: Target, additions: Sequence[_Addition], metric: Metric | None = None) -> Cells:
@@ -141,7 +141,7 @@ def _cells_adding(target: Target, additions: Sequence[_Addition], metric: Metric
         values = torch.cat([additions[cell].values for cell in cells]).view(-1, *target.base[location].shape[1:])
         nodes = np.concatenate([additions[cell].nodes for cell in cells]).astype(int)
         cell_of_row = np.repeat(cells, [len(additions[cell].nodes) for cell in cells])
-        edits.append(Edit(*location, values, cell_of_row, nodes, np.arange(len(values)), add=True))
+        edits.append(Edit(*location, values, cell_of_row, nodes, np.arange(len(values)), operation=ADD))
     return Cells(target.base, metric or target.metrics["corrupt"], edits, len(additions))
 
 
@@ -179,7 +179,7 @@ class Fitter:
         for batch in a_few_at_a_time(items):
             for target in self.interchanges.targets(runner, batch):
                 for site, activations in by_site.items():
-                    swap = target.swap(site, "last")
+                    swap = target.whole_edit(site, "last")
                     sides = torch.stack([swap.values, swap.current(target.base)]).flatten(2).float().cpu()
                     activations.append(sides.flip(0) if target.item.id in self.reversed_ids else sides)
         return {site: torch.cat(activations, dim=1) for site, activations in by_site.items()}
