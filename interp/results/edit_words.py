@@ -137,7 +137,14 @@ def at_in_words(at: str | int, records: Records = ()) -> str:
         return TOKENS[at]
     name, _, end = at.partition(":")
     span = SPANS.get(name, f'the span "{name}"')
+    if end == "middle":
+        return f"an average token inside {span}"
     return f"the {end} token of {span}" if end else f"the tokens of {span}"
+
+
+def part_in_words(span: str, part: str) -> str:
+    """Name the tokens of a sweep's cell, from its columns `span` and `part`."""
+    return at_in_words("last" if span == "all" else f"{span}:{part}")
 
 
 def sites_in_words(arguments: Arguments, records: Records = ()) -> str:

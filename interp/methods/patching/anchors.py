@@ -18,7 +18,6 @@ ORDER = (
 # A token may have several cells, which then have different anchors. `paired_by` says which is the usual one.
 CELL_OF_TOKEN = ["id", "position", "anchors"]
 BY_POSITION = "position"
-SPOKEN = {"last": "the last token", "suffix:first": "the token after the edit"}
 
 
 def _tokens(table: pd.DataFrame) -> pd.DataFrame:
@@ -81,13 +80,6 @@ def in_reading_order(rows: pd.DataFrame, key: str) -> list[str]:
 
     # The prefix's own tokens, such as a template's, lie all through the spans that it holds.
     return sorted(sorted(places.columns, key=cmp_to_key(compared)), key=lambda name: not name.startswith("prefix:"))
-
-
-def spoken(span: str, part: str) -> str:
-    if (anchor := "last" if span == "all" else f"{span}:{part}") in SPOKEN:
-        return SPOKEN[anchor]
-    name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix", "answer") else span
-    return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"
 
 
 def in_cells(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:

@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.errors import InputError, warn
-from interp.methods.patching.anchors import in_cells, spoken
+from interp.methods.patching.anchors import in_cells
 from interp.methods.patching.inactive import with_inactive
 from interp.methods.patching.sweep_panels import SweepPanels, by_size, is_thin
 from interp.plots import theme
@@ -99,7 +99,7 @@ class SweepComparison(EffectComparison):
         if "position" in row:
             return f"{words} at position {row['position']}"
         if "part" in row:
-            return f"{words} at {spoken(row['span'], row['part'])}"
+            return f"{words} at {edit_words.part_in_words(row['span'], row['part'])}"
         return words
 
     def _draw(self) -> go.Figure:

@@ -128,7 +128,7 @@ class SweepResult(EffectResult):
             first = ", in the first item" if tokens.nunique() > 1 else ""
             place += f" at {quoted(row['token'])} (position {row['position']}{first})"
         elif "part" in row:
-            place += f" at {anchors.spoken(row['span'], row['part'])}"
+            place += f" at {edit_words.part_in_words(row['span'], row['part'])}"
         else:
             place += f" at {edit_words.at_in_words(self.arguments.get('at', 'last'), self.records())}"
         if (window := self.arguments.get("window", 1)) > 1:
