@@ -32,7 +32,6 @@ PATCHING_IDLE = {
     "direction": Idle(lambda call: ablates(call["replace_with"]), "an ablation is of the clean run", "necessity"),
     "seed": only_with("replace_with", "resample"),
 }
-SIDE_IDLE = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
 GREEDY = Idle(lambda call: call["temperature"] == 0, "at temperature=0 nothing is drawn")
 AT_IDLE = Idle(
     lambda call: all("@" in str(site) for site in listed("sites", call["sites"])),

@@ -18,9 +18,9 @@ from interp.edits.patching import Patching
 from interp.edits.values import OtherRun
 from interp.engine.readouts import TokenSpan
 from interp.engine.runner import Runner
-from interp.methods.behaviour.pieces import Tokenised
 from interp.methods.generation.steering import Steering
 from interp.stimuli.pairs import SIDES
+from interp.stimuli.regions import Passage
 
 Shown = dict[str, Any]
 # A token's text, and then its marks.
@@ -73,12 +73,12 @@ def mark_places(runner: Runner, id: str, places: Mapping[str, TokenSpan]) -> Sho
     return shown_as(id, lines)
 
 
-def mark_regions(runner: Runner, text: Tokenised) -> Shown:
+def mark_regions(runner: Runner, passage: Passage, text: Encoded) -> Shown:
     """Mark the tokens that get a surprisal, and show under them how the text was divided."""
-    pieces = [piece.text for piece in text.passage.pieces]
+    pieces = [piece.text for piece in passage.pieces]
     divided = " │ ".join(pieces[:KEPT_AT_EACH_END]) + (" │ …" if len(pieces) > KEPT_AT_EACH_END else "")
-    tokens = mark_text(runner, text.encoded, {"scored": range(1, len(text.encoded.ids))})
-    return shown_as(text.id, {"text": tokens, "pieces": [[textwrap.shorten(divided, 600, placeholder=" …")]]})
+    tokens = mark_text(runner, text, {"scored": range(1, len(text.ids))})
+    return shown_as(passage.id, {"text": tokens, "pieces": [[textwrap.shorten(divided, 600, placeholder=" …")]]})
 
 
 def mark_read(runner: Runner, item: Aligned, positions: Mapping[str, Iterable[int]]) -> Shown:
@@ -88,11 +88,6 @@ def mark_read(runner: Runner, item: Aligned, positions: Mapping[str, Iterable[in
         for side, read in positions.items()
     }
     return shown_as(item.id, lines)
-
-
-def mark_one_token(runner: Runner, item: Aligned, side: str, position: int | None) -> Shown:
-    """Mark the token that a finding about one text describes, which by default is its last."""
-    return mark_read(runner, item, {side: [len(item.texts[side].ids) - 1 if position is None else position]})
 
 
 def mark_score(runner: Runner, item: Aligned) -> Shown:

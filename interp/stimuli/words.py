@@ -35,8 +35,6 @@ from interp.stimuli.tables import (
 )
 from interp.stimuli.word_places import places_of, require_offsets_from_zero, word_span
 
-# The reading of a word pair that averages several others.
-BLEND = "blend"
 _WORD_PAIRS = Schema(
     required={"word": ("lemma",), "first": ("sentence1",), "second": ("sentence2",)},
     optional={

@@ -152,7 +152,7 @@ def held_out(design, column="human"):
     for _, own in table.groupby("replicate"):
         numbers = np.arange(len(own))
         links = pd.DataFrame({"id": own["id"], "reading": "echo", "first": 2 * numbers, "second": 2 * numbers + 1})
-        cells = pd.DataFrame({"vector": geometry.to_cells(vectors[own.index].reshape(-1, 4, 6))})
+        cells = pd.DataFrame({"vector": geometry.to_bytes(vectors[own.index].reshape(-1, 4, 6))})
         tables, shape = {"links": links, "vectors": cells}, {"layers": 1, "d_model": 6}
         rows.append(result("similarity", own, tables, shape, reading=["echo"]).held_out())
     return pd.concat(rows), {"spearman": 0} if column == "human" else {"auc": 0.5, "accuracy": 0.5}

@@ -1,17 +1,16 @@
-"""Does the model notice the difference?"""
+"""The job of `score`: the log-probability of each span, on both sides of each pair."""
 
 import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, groupby, pairwise
-from typing import Unpack
+from itertools import accumulate, chain, groupby, islice
+from typing import Any, NamedTuple
 
 import pandas as pd
 from scipy.special import logsumexp
 
-from interp.arguments import checked
 from interp.backend.rendering import Text
 from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned, naming
@@ -20,50 +19,49 @@ from interp.engine.cells import Scored
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.jobs.chunks import chunked
-from interp.jobs.old import JobOptions, run_job
-from interp.methods.behaviour.score_result import ScoreResult
-from interp.methods.inputs import PairSource, pairs_of, prepare, with_columns
-from interp.methods.marking import mark_score
-from interp.model import Model
+from interp.jobs.job import Job, Stage, Stages
+from interp.methods.behaviour.options import Score
+from interp.methods.inputs import pairs_of, prepare, with_columns
+from interp.methods.marking import Shown, mark_score
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 from interp.stimuli.tables import FILE_PREFIX
 
-# A text's log-probabilities, NaN for the first token, and then those of each answer and each foil.
-Logprobs = list[list[float]]
+CHUNK_TOKENS = 4096
 # No-break spaces join. Spaces that end a text have no word to count for, and stand for themselves.
 WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 
 
-@checked()
-def score(model: Model, pairs: PairSource, *, surprisal: bool = False, **job: Unpack[JobOptions]) -> ScoreResult:
-    """The log-probability of every span on both sides. `surprisal` adds the tables `tokens` and `words`.
+class _Logprobs(NamedTuple):
+    """The log-probability of each token of one side. The text's first token, and the masks of a blank, have NaN."""
 
-    On a masked model, the answer and the foil fill the text's blank, `[MASK]` or `___`, if it has one.
-    """
-    runner, items = prepare(model, pairs, masked=True)
-    for item in items:
-        with naming(item.where):
-            _require_scorable(item)
-    keep = runner.route.name == "replay" and runner.could_cache(sum(item.size for item in items))
-    # In this order, pairs that start alike meet in a batch and share their first tokens.
-    ordered = sorted(items, key=lambda item: item.texts["clean"].ids)
-    chunks = chunked(ordered, (lambda item: item.size, 4096))
-    task = partial(_score, keep=keep, surprisal=surprisal)
-    shown = mark_score(runner, items[0])
-    return run_job(
-        ScoreResult,
-        "score",
-        runner,
-        pairs_of(items),
-        {"surprisal": surprisal},
-        len(items),
-        lambda job: job.map("table", task, chunks),
-        job,
-        shown=shown,
-        tables=("tokens", "words") if surprisal else (),
-        kinds=sorted({item.pair.kind for item in items}),
-    )
+    text: list[float]
+    answers_and_foils: list[list[float]]
+
+
+class ScoreJob(Job):
+    def __init__(self, options: Score) -> None:
+        runner, self.items = prepare(options.model, options.pairs, masked=True)
+        super().__init__(runner, pairs_of(self.items))
+        for item in self.items:
+            with naming(item.where):
+                _require_scorable(item)
+        self.surprisal = options.surprisal
+        self.other_tables = ("tokens", "words") if options.surprisal else ()
+
+    def stages(self) -> Stages:
+        # A patch often follows a score, and then finds its passes in the cache.
+        keep = self.runner.route.name == "replay" and self.runner.could_cache(sum(item.size for item in self.items))
+        # In this order, pairs that start alike meet in a batch and share their first tokens.
+        ordered = sorted(self.items, key=lambda item: item.texts["clean"].ids)
+        chunks = chunked(ordered, (lambda item: item.size, CHUNK_TOKENS))
+        return (yield Stage("table", partial(_score, keep_passes=keep, surprisal=self.surprisal), chunks))
+
+    def facts(self) -> dict[str, Any]:
+        return {"kinds": sorted({item.pair.kind for item in self.items})}
+
+    def marked_item(self) -> Shown:
+        return mark_score(self.runner, self.items[0])
 
 
 def _require_scorable(item: Aligned) -> None:
@@ -81,103 +79,116 @@ def _require_scorable(item: Aligned) -> None:
         )
 
 
-def _score(runner: Runner, items: Sequence[Aligned], keep: bool, surprisal: bool) -> Tables:
-    found = iter((_cached if keep else _uncached)(runner, items))
-    rows, tokens, words = [], [], []
+def _score(runner: Runner, items: Sequence[Aligned], keep_passes: bool, surprisal: bool) -> Tables:
+    side_by_side = _logprobs_from_passes(runner, items) if keep_passes else _logprobs(runner, items)
+    spans, tokens, words = [], [], []
     for index, item in enumerate(items):
-        logprobs = {side: next(found) for side in SIDES}
+        logprobs = {side: next(side_by_side) for side in SIDES}
         if runner.network.is_causal:
-            # The shared start is one computation, whichever batches the two sides were in.
-            logprobs["corrupt"][0][: item.prefix] = logprobs["clean"][0][: item.prefix]
+            # The shared start must cancel exactly, whichever batches the two sides were in.
+            logprobs["corrupt"].text[: item.prefix] = logprobs["clean"].text[: item.prefix]
         clean, corrupt = (_span_totals(item, side, logprobs[side]) for side in SIDES)
         if item.pair.single:
             corrupt = dict.fromkeys(clean, (math.nan, 0))
-        rows += [(index, name, *clean[name], *corrupt[name]) for name in clean if _is_there(item, name)]
-        for side in SIDES[: 1 if item.pair.single else 2] if surprisal else ():
-            text = item.texts[side]
+        spans += [(index, name, *clean[name], *corrupt[name]) for name in clean if _has_text(item, name)]
+        if not surprisal:
+            continue
+        for side in ["clean"] if item.pair.single else SIDES:
+            text, values = item.texts[side], logprobs[side].text
+            if text.answers:
+                values = values + logprobs[side].answers_and_foils[0]
             whole = text.continued.get("answer", text.encoded)
-            labels = runner.tokenizer.labels(whole)
-            values = [value for part in logprobs[side][: 1 + bool(text.answers)] for value in part]
-            tokens += [(index, side, *entry) for entry in zip(range(len(labels)), labels, values, strict=True)]
-            words += [(index, side, *entry) for entry in _words(whole, values)]
-    table = pd.DataFrame(rows, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"])
-    per_token = [table[f"logp_{side}"] / table[f"n_{side}"].where(table[f"n_{side}"] > 0) for side in SIDES]
-    tables = {
-        "table": table.assign(delta=per_token[0] - per_token[1], delta_sum=table["logp_clean"] - table["logp_corrupt"])
-    }
+            labelled = zip(runner.tokenizer.labels(whole), values, strict=True)
+            tokens += [(index, side, position, label, logp) for position, (label, logp) in enumerate(labelled)]
+            words += [(index, side, *word) for word in _word_totals(whole, values)]
+
+    table = pd.DataFrame(spans, columns=["index", "span", "logp_clean", "n_clean", "logp_corrupt", "n_corrupt"])
+    per_token = {side: table[f"logp_{side}"] / table[f"n_{side}"].where(table[f"n_{side}"] > 0) for side in SIDES}
+    table["delta"] = per_token["clean"] - per_token["corrupt"]
+    table["delta_sum"] = table["logp_clean"] - table["logp_corrupt"]
+    tables = {"table": table}
     if surprisal:
-        for name, unit, entries in (("tokens", "token", tokens), ("words", "word", words)):
-            frame = pd.DataFrame(entries, columns=["index", "side", "position", unit, "logp"])
-            tables[name] = frame.assign(surprisal=-frame["logp"] / math.log(2))
-    return {name: with_columns(frame, [item.pair for item in items]) for name, frame in tables.items()}
+        for unit, rows in (("token", tokens), ("word", words)):
+            frame = pd.DataFrame(rows, columns=["index", "side", "position", unit, "logp"])
+            tables[f"{unit}s"] = frame.assign(surprisal=-frame["logp"] / math.log(2))
+    return {name: with_columns(frame, pairs_of(items)) for name, frame in tables.items()}
 
 
-def _is_there(item: Aligned, name: str) -> bool:
-    """Whether a span holds any text on either side. The BOS alone is no text."""
-    if (item.pair.single and name == "prefix") or (name == "blank" and item.texts["clean"].has_blank):
+def _has_text(item: Aligned, span: str) -> bool:
+    """Say whether a span holds any text on either side. The BOS alone is no text."""
+    if (item.pair.single and span == "prefix") or (span == "blank" and item.texts["clean"].has_blank):
         return False
-    return name in ("full", "answer", "foil") or any(
-        item.texts[side].encoded.offsets[position] != (0, 0) for side in SIDES for position in item.spans[side][name]
+    return span in ("full", "answer", "foil") or any(
+        item.texts[side].encoded.offsets[position] != (0, 0) for side in SIDES for position in item.spans[side][span]
     )
 
 
-def _uncached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
+def _logprobs(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
+    """Score each side of each item in turn, and keep nothing in the cache."""
     texts = [item.texts[side] for item in items for side in SIDES]
-    wanted = []
+    sequences = []
     for text in texts:
-        following = () if text.has_blank else text.answers + text.foils
-        wanted.append([(text.ids, 1), *((text.ids + tokens, len(text.ids)) for tokens in following)])
-    entries = [(ids, start, text.words[ids]) for text, parts in zip(texts, wanted, strict=True) for ids, start in parts]
-    found, filled = iter(runner.logprobs(*zip(*entries, strict=True))), _in_blanks(runner, texts)
-    for text, parts in zip(texts, wanted, strict=True):
-        tokens, answers = [math.nan, *next(found)], [next(found) for _ in parts[1:]]
+        sequences.append((text.ids, 1, text.words[text.ids]))
+        if not text.has_blank:
+            continued = [text.ids + option for option in text.answers + text.foils]
+            sequences += [(ids, len(text.ids), text.words[ids]) for ids in continued]
+    scores = iter(runner.logprobs(*zip(*sequences, strict=True)))
+    in_blanks = _logprobs_in_blanks(runner, texts)
+    for text in texts:
+        tokens, options = [math.nan, *next(scores)], text.answers + text.foils
         if text.has_blank:
             tokens = [math.nan if at in text.spans["blank"] else value for at, value in enumerate(tokens)]
-            answers = [[next(filled) for _ in option] for option in text.answers + text.foils]
-        yield [tokens, *answers]
+            yield _Logprobs(tokens, [list(islice(in_blanks, len(option))) for option in options])
+        else:
+            yield _Logprobs(tokens, list(islice(scores, len(options))))
 
 
-def _in_blanks(runner: Runner, texts: Sequence[Text]) -> Iterator[float]:
-    """The log-probability of each token of each answer and foil that fills a blank, from left to right."""
+def _logprobs_in_blanks(runner: Runner, texts: Sequence[Text]) -> Iterator[float]:
+    """Score each token of each answer and foil that fills a blank, from left to right."""
     fillings = [text.fillings[option] for text in texts if text.has_blank for option in text.answers + text.foils]
     # Each token is given as a word by itself, since the masks after it are in place already.
     steps = [Scored(ids, at, at + 1, range(len(ids))) for filling in fillings for ids, at in filling.steps()]
     return iter([float(values[0, 0]) for values in runner.predictions(steps, ())] if steps else [])
 
 
-def _cached(runner: Runner, items: Sequence[Aligned]) -> Iterator[Logprobs]:
-    trees, chains = [], []
+def _logprobs_from_passes(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
+    """Score each side of each item in turn from its pass, which stays in the cache."""
+    trees, chains_by_text = [], []
     for item in items:
         for side in SIDES:
-            tree, continuations = tree_and_chains(item, side)
+            # A chain lists the (node, next token) of each scored token of the text, an answer or a foil.
+            tree, option_chains = tree_and_chains(item, side)
             trees.append(tree)
-            chains.append([list(enumerate(item.texts[side].ids[1:])), *continuations])
+            chains_by_text.append([list(enumerate(item.texts[side].ids[1:])), *option_chains])
     passes = runner.passes(trees, runner.usual_sites())
-    found = runner.cached_logprobs(passes, [[pick for chain in own for pick in chain] for own in chains])
-    for own, values in zip(chains, found, strict=True):
-        text, *answers = (values[start:end] for start, end in pairwise(accumulate(map(len, own), initial=0)))
-        yield [[math.nan, *text], *answers]
+    scores = runner.cached_logprobs(passes, [list(chain(*chains)) for chains in chains_by_text])
+    for chains, values in zip(chains_by_text, map(iter, scores), strict=True):
+        text, *options = (list(islice(values, len(tokens))) for tokens in chains)
+        yield _Logprobs([math.nan, *text], options)
 
 
-def _span_totals(item: Aligned, side: str, logprobs: Logprobs) -> dict[str, tuple[float, int]]:
-    text, (tokens, *continuations) = item.texts[side], logprobs
-    totals, blank = {}, text.spans["blank"] if text.has_blank else ()
+def _span_totals(item: Aligned, side: str, logprobs: _Logprobs) -> dict[str, tuple[float, int]]:
+    """Give each span's summed log-probability and its number of scored tokens, with the spans of the edit last."""
+    text, totals = item.texts[side], {}
+    blank = text.spans["blank"] if text.has_blank else ()
     for name, positions in item.spans[side].items():
         positions = [position for position in positions if position not in blank]
-        scored = [tokens[position] for position in positions if position]
-        totals[name] = (math.fsum(scored) if scored or not positions else math.nan), len(scored)
-    for name, options in (("answer", continuations[: len(text.answers)]), ("foil", continuations[len(text.answers) :])):
-        if options:
-            totals[name] = float(logsumexp([math.fsum(option) for option in options])), len(options[0])
+        scored = [logprobs.text[position] for position in positions if position > 0]
+        is_only_first_token = positions and not scored
+        totals[name] = math.nan if is_only_first_token else math.fsum(scored), len(scored)
+    options, n_answers = logprobs.answers_and_foils, len(text.answers)
+    for name, alternatives in (("answer", options[:n_answers]), ("foil", options[n_answers:])):
+        if alternatives:
+            totals[name] = float(logsumexp([math.fsum(tokens) for tokens in alternatives])), len(alternatives[0])
     return {name: totals[name] for name in sorted(totals, key=lambda name: name in ("prefix", "edit", "suffix"))}
 
 
-def _words(text: Encoded, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
+def _word_totals(text: Encoded, logprobs: list[float]) -> Iterator[tuple[int, str, float]]:
     """A token counts for the word that it ends in, or, if it ends in a space, for the next one."""
-    found = list(WORD.finditer(text.string, text.start))
-    word_ends = [word.end() for word in found]
+    words = list(WORD.finditer(text.string, text.start))
+    word_ends = [word.end() for word in words]
     # Some tokenizers leave spaces out of a token's characters, so its end may lie before an earlier token's.
     ends = accumulate((end for _, end in text.offsets), max)
-    tokens = [(bisect_left(word_ends, end), value) for end, value in zip(ends, logprobs, strict=True) if end]
-    for word, own in groupby(tokens, lambda token: token[0]):
-        yield word, found[word][0], math.fsum(value for _, value in own)
+    tokens = [(bisect_left(word_ends, end), logp) for end, logp in zip(ends, logprobs, strict=True) if end]
+    for number, word_tokens in groupby(tokens, lambda token: token[0]):
+        yield number, words[number][0], math.fsum(logp for _, logp in word_tokens)

@@ -30,7 +30,7 @@ from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_
 from interp.methods.marking import mark_circuit
 from interp.methods.patching.estimators import MOST_STEPS
 from interp.methods.patching.gradients import require_gradient
-from interp.methods.reading.patterns import pattern_rows
+from interp.methods.reading.one_text import pattern_rows
 from interp.model import Model
 from interp.results.files import Tables
 from interp.seeds import stream

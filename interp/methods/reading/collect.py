@@ -1,82 +1,58 @@
-"""What are the activations?"""
+"""The job of `collect`: the activations at some tokens of each item."""
 
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Any
 
-from interp.arguments import checked
 from interp.backend.sites import Site, as_at
 from interp.edits.coders import basis_facts, encoded_texts
-from interp.edits.options import At
-from interp.engine.selection import Sites, bases_in, kind_trained_on, sites_or_kinds
-from interp.errors import InputError, require_choice
-from interp.jobs.old import Job, JobOptions, run_job
-from interp.methods.inputs import PairSource, as_items, pairs_of
-from interp.methods.marking import mark_read
+from interp.engine.selection import bases_in, kind_trained_on, sites_or_kinds
+from interp.errors import InputError
+from interp.jobs.job import Job, Stage, Stages
+from interp.methods.inputs import as_items, pairs_of
+from interp.methods.marking import Shown, mark_read
 from interp.methods.reading.activations import ActivationReader
-from interp.methods.reading.collect_result import CollectResult
-from interp.model import Model, runner_of
-from interp.results.files import ARRAYS, Tables
+from interp.methods.reading.options import Collect
+from interp.model import runner_of
+from interp.results.files import ARRAYS
 
 
-@checked()
-def collect(
-    model: Model,
-    items: PairSource,
-    sites: Sites | None = None,
-    *,
-    at: At = "last",
-    layers: int | Iterable[int] | None = None,
-    pool: str | None = None,
-    side: str = "clean",
-    basis: Any = None,
-    **job: Unpack[JobOptions],
-) -> CollectResult:
-    """The activations at some tokens of each item. With `out=` they go to disk, and need not fit in memory.
+class CollectJob(Job):
+    other_tables = ("norms", ARRAYS)
 
-    Args:
-        items: texts, lists of token ids, pairs or prompts, or a file of them.
-        sites: kinds of site, in each of `layers`, or single ones, such as "head.9.9". The default is "resid_post",
-            or the site that the config of an autoencoder names.
-        at: the tokens, as in `sweep`. The "last" of a bare text is its last token.
-        pool: "mean" gives one row an item, in place of one a token.
-        basis: collect its features, as in `sweep`.
-    """
-    runner = runner_of(model, masked=True)
-    if pool is not None:
-        require_choice("pool", pool, ("mean",))
-    bases = bases_in(basis) or None
-    if sites is None:
-        sites = kind_trained_on(runner, bases) or "resid_post"
-    reading = ActivationReader(sites_or_kinds(runner, sites, layers, bases), as_at(at), side, pool is not None)
-    _require_one_basis_each(reading.sites)
-    read = reading.tokenise(runner, as_items(items))
+    def __init__(self, options: Collect) -> None:
+        runner = runner_of(options.model, masked=True)
+        bases = bases_in(options.basis) or None
+        names = options.sites
+        if names is None:
+            names = kind_trained_on(runner, bases) or "resid_post"
+        self.sites = sites_or_kinds(runner, names, options.layers, bases)
+        self.reader = ActivationReader(self.sites, as_at(options.at), options.side, pooled=options.pool is not None)
+        _require_one_basis_each(self.sites)
+        self.items = self.reader.tokenise(runner, as_items(options.items))
+        super().__init__(runner, pairs_of(self.items))
 
-    def work(job: Job) -> Tables:
-        return job.map("table", reading.tables, reading.chunks(runner, read))
+    def stages(self) -> Stages:
+        return (yield Stage("table", self.reader.tables, self.reader.chunks(self.runner, self.items)))
 
-    arguments = {"sites": reading.sites, "at": reading.at, "pool": pool, "side": side}
-    cells = sum(map(reading.count_rows, read)) + len(read) * len(reading.sites)
-    shown = mark_read(runner, read[0], {side: reading.positions(read[0])})
-    return run_job(
-        CollectResult,
-        "collect",
-        runner,
-        pairs_of(read),
-        arguments,
-        cells,
-        work,
-        job,
-        ["norms", ARRAYS],
-        shown=shown,
-        **basis_facts(runner, encoded_texts(read), reading.sites),
-    )
+    def count_cells(self) -> int:
+        return sum(map(self.reader.count_rows, self.items)) + len(self.items) * len(self.sites)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"sites": self.sites, "at": self.reader.at}
+
+    def facts(self) -> dict[str, Any]:
+        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
+
+    def marked_item(self) -> Shown:
+        return mark_read(self.runner, self.items[0], {self.reader.side: self.reader.positions(self.items[0])})
 
 
 def _require_one_basis_each(sites: Iterable[Site]) -> None:
     """A result names its arrays by their sites alone, so one site can have only one meaning."""
-    bases: dict[str, Any] = {}
+    first_sites: dict[str, Site] = {}
     for site in sites:
-        place = f"{site.name}.{site.layer}"
-        if (first := bases.setdefault(place, site.basis)) != site.basis:
-            both = "with a basis and without one" if first is None or site.basis is None else "with two bases"
-            raise InputError(f"{place} is given {both}, and a result has one name for both. Make a call for each.")
+        name = f"{site.name}.{site.layer}"
+        first = first_sites.setdefault(name, site)
+        if first.basis != site.basis:
+            both = "with a basis and without one" if first.basis is None or site.basis is None else "with two bases"
+            raise InputError(f"{name} is given {both}, and a result has one name for both. Make a call for each.")

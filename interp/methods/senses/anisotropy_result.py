@@ -12,15 +12,14 @@ from interp.results.columns import Columns
 from interp.results.text import and_list, counted, direction_of, doubt, interval, percent
 from interp.stats.statistics import means
 
-CELL = ["correction", "readout", "layer"]
-
 
 class AnisotropyResult(Result):
     question = "Do the vectors of unrelated tokens point the same way?"
-    columns = Columns(keys=tuple(CELL), values=("cosine", "cosine_in_top"), details=("pair",))
+    columns = Columns(keys=("correction", "readout", "layer"), values=("cosine", "cosine_in_top"), details=("pair",))
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        summary = means(self.table, merged_keys(by, CELL, always=CELL), ["cosine", "cosine_in_top"])
+        keys = merged_keys(by, self._summary_keys, always=self._summary_keys)
+        summary = means(self.table, keys, self.columns.values)
         # A share of a mean that is all but zero says nothing.
         share = (summary["cosine_in_top"] / summary["cosine"]).where(summary["cosine"] > 0.02)
         return summary.drop(columns=summary.filter(like="cosine_in_top").columns).assign(top_share=share)
@@ -33,11 +32,9 @@ class AnisotropyResult(Result):
 
     def _describe_procedure(self) -> str:
         arguments = self.arguments
-        source = (
-            f"the {arguments['generate']} tokens that the model wrote after each text"
-            if arguments["generate"]
-            else "the texts"
-        )
+        source = "the texts"
+        if arguments["generate"]:
+            source = f"the {arguments['generate']} tokens that the model wrote after each text"
         corrections = and_list([name for name in arguments["correction"] if name != "none"])
         if not corrections:
             corrected = "with no correction"
@@ -66,7 +63,6 @@ class AnisotropyResult(Result):
     def _draw(self) -> go.Figure:
         figure = self._new_figure("Anisotropy by layer")
         for index, (correction, rows) in enumerate(self.default_summary.groupby("correction", sort=False)):
-            theme.add_by_readout(
-                figure, rows, "cosine", "uncorrected" if correction == "none" else correction, index, self._leading_row
-            )
+            name = "uncorrected" if correction == "none" else correction
+            theme.add_by_readout(figure, rows, "cosine", name, index, self._leading_row)
         return figure.update_yaxes(title="mean cosine of random tokens")

@@ -1,148 +1,170 @@
-"""Does the model represent a word alike in two sentences where people find its senses alike?"""
+"""The job of `similarity`: it reads each word's vectors once, and then takes the cosines of the pairs."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from interp.arguments import Idle, checked, listed
+from interp.arguments import listed
+from interp.backend.rendering import render_request
 from interp.backend.sites import Site
 from interp.edits.coders import basis_facts
 from interp.engine.readouts import TokenSpan, read_features, read_vectors
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
-from interp.errors import InputError, require_choice, warn
+from interp.errors import InputError, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.old import Job, JobOptions, run_job
+from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import Shown, mark_places
-from interp.methods.senses import geometry, word_readings
-from interp.methods.senses.rate import rate
+from interp.methods.senses import geometry
+from interp.methods.senses.options import Similarity
 from interp.methods.senses.rate_result import RateResult
-from interp.methods.senses.similarity_result import SimilarityResult
-from interp.methods.senses.word_vectors import BLEND, WordVectors, single_readings
-from interp.model import Model, runner_of
+from interp.methods.senses.word_readings import BLEND, reading_named, single_readings
+from interp.methods.senses.word_vectors import WordVectors
+from interp.model import runner_of
+from interp.results.base import Result
 from interp.results.files import Tables
 from interp.results.matching import matched
 from interp.results.meta import digest, item_table
-from interp.stimuli.tables import TableLike
-from interp.stimuli.words import WordPairs
+from interp.stimuli.words import WordPair, WordPairs
+
+CHUNK_TEXTS = 128
+# Which of a word's tokens are read, for each value of `multi_token`.
+TOKENS_READ = {"mean": slice(None), "drop": slice(None), "first": slice(1), "last": slice(-1, None)}
 
 
-@checked(
-    layers=Idle(lambda call: call["basis"] is None, "without a basis every layer is read"),
-    replies=Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"'),
-)
-def similarity(
-    model: Model,
-    pairs: TableLike,
-    *,
-    reading: str | Iterable[str] = "echo",
-    correction: str | Iterable[str] | None = None,
-    multi_token: str = "mean",
-    replies: RateResult | None = None,
-    seed: int = 0,
-    basis: Any = None,
-    layers: int | Iterable[int] | None = None,
-    **job: Unpack[JobOptions],
-) -> SimilarityResult:
-    """The cosine between a word's two vectors, at every read-out.
+class _Link(NamedTuple):
+    """The tokens that give a pair's two vectors under one reading."""
 
-    Args:
-        reading: how the word gets its vector. "blend", which is recommended, averages eight readings.
-            A template with `{s}` and `{word}` is read at its last token.
-        correction: "none", "centre", "standardise" or "remove_top". By default none, but "centre" for the blend.
-        multi_token: a word of several tokens is their "mean", its "first" or its "last" token; "drop" leaves its
-            pairs out.
-        replies: for the reading "generated", a result of `rate`. By default, the model is asked now.
-        basis: compare the word's features at `resid_post` of its `layers`, as in `sweep`, and add their `overlap`.
-    """
-    runner, pairs, readings = runner_of(model, masked=True), as_word_pairs(pairs), listed("reading", reading)
-    corrections = None if correction is None else listed("correction", correction)
-    for name in corrections or ():
-        require_choice("correction", name, geometry.CORRECTIONS)
-    for name in readings:
-        word_readings.require_reading(name)
-    require_choice("multi_token", multi_token, ("mean", "first", "last", "drop"))
-    coded = [] if basis is None else sites_in_layers(runner, "resid_post", layers, basis)
-    if coded and BLEND in readings:
-        raise InputError("The blend averages bands of layers, so it has no basis. Choose single readings.")
-    if multi_token == "drop":
-        pairs = _of_one_token(runner, pairs)
-    if "generated" in readings and replies is None:
-        folder = None if (out := job.get("out")) is None else Path(out) / "rate"
-        replies = rate(model, pairs, seed=seed, **job | JobOptions(out=folder))
-    exchanges = _exchanges(replies, pairs) if "generated" in readings and replies else {}
-    single = single_readings(readings)
-    read = [word_readings.read(runner, pair, name, exchanges.get(pair.id)) for name in single for pair in pairs]
-    read = [word_readings.narrowed(own, multi_token) for own in read]
-    _warn_of_blind_spots(read, len(pairs), not runner.network.is_causal)
+    pair: WordPair
+    reading: str
+    first: TokenSpan
+    second: TokenSpan
 
-    numbers = {place: n for n, place in enumerate(sorted({place for r in read for place in r.places or ()}))}
-    links = pd.DataFrame(
-        [(r.pair.id, r.name, *(numbers[place] for place in r.places or ())) for r in read if r.places],
-        columns=["id", "reading", "first", "second"],
-    )
-    texts = [list(own) for _, own in groupby(numbers, lambda place: place[0])]
 
-    def work(job: Job) -> Tables:
-        tables = {"vectors": pd.DataFrame({"vector": []}, dtype=object), "links": links}
-        if texts:
-            tables |= job.map("vectors", partial(_vectors, coded=coded), chunked(texts, (lambda text: 1, 128)))
-        if job.finished:
-            return job.finished
-        vectors = WordVectors(tables, [pair.id for pair in pairs], **shape)
+class SimilarityJob(Job):
+    other_tables = ("vectors", "links")
+
+    def __init__(self, options: Similarity) -> None:
+        runner, self.pairs = runner_of(options.model, masked=True), as_word_pairs(options.pairs)
+        self.multi_token, self.readings = options.multi_token, listed("reading", options.reading)
+        self.corrections = None if options.correction is None else listed("correction", options.correction)
+        self.coded = (
+            [] if options.basis is None else sites_in_layers(runner, "resid_post", options.layers, options.basis)
+        )
+        if self.coded and BLEND in self.readings:
+            raise InputError("The blend averages bands of layers, so it has no basis. Choose single readings.")
+        if options.multi_token == "drop":
+            self.pairs = _pairs_of_one_token(runner, self.pairs)
+        super().__init__(runner, self.pairs)
+
+        rating = options.rating(self.pairs)
+        replies = rating.run() if rating else options.replies
+        self.exchanges = _exchanges(replies, self.pairs) if replies and "generated" in self.readings else {}
+        links = [self._link(pair, name) for name in single_readings(self.readings) for pair in self.pairs]
+        self.links = [link for link in links if link is not None]
+        if uncopied := len(links) - len(self.links):
+            warn(
+                f"{uncopied} of {len(self.pairs)} replies have no faithful copy of the sentences, so their cosines are "
+                "missing."
+            )
+        if runner.network.is_causal:
+            _warn_of_equal_starts(self.links, len(self.pairs))
+        # Many pairs share a sentence, so each distinct span is read once, together with the others of its text.
+        self.spans = sorted({span for link in self.links for span in (link.first, link.second)})
+        self.spans_by_text = [list(spans) for _, spans in groupby(self.spans, lambda span: span[0])]
+
+    def _link(self, pair: WordPair, name: str) -> _Link | None:
+        """Find the word's tokens in both texts. There are none if the model's reply has no copy of the sentences."""
+        reading, tokenizer = reading_named(name), self.runner.tokenizer
+        prompt, reply = self.exchanges.get(pair.id, ("", ""))
+        spans = []
+        for string, characters in reading.locate(pair, reply):
+            text = render_request(tokenizer, prompt, string) if reading.is_of_reply else tokenizer.encode(string)
+            self.runner.require_fits(len(text.ids), pair.where)
+            offset = len(text.string) - len(string) if reading.is_of_reply else 0
+            if characters is None:
+                positions: tuple[int, ...] = (len(text.ids) - 1,)
+            else:
+                positions = text.covering((offset + characters[0], offset + characters[1]))
+            if not positions:
+                raise InputError(f'{pair.where}: no token covers the word "{pair.word}".')
+            spans.append((text.ids, positions[TOKENS_READ[self.multi_token]]))
+        return _Link(pair, name, *spans) if spans else None
+
+    def stages(self) -> Stages:
+        row_of = {span: row for row, span in enumerate(self.spans)}
+        links = [(link.pair.id, link.reading, row_of[link.first], row_of[link.second]) for link in self.links]
+        tables = {
+            "vectors": pd.DataFrame({"vector": []}, dtype=object),
+            "links": pd.DataFrame(links, columns=["id", "reading", "first", "second"]),
+        }
+        if self.links:
+            chunks = chunked(self.spans_by_text, (lambda spans: 1, CHUNK_TEXTS))
+            tables |= yield Stage("vectors", partial(_vectors, coded=self.coded), chunks)
+        vectors = WordVectors(tables, [pair.id for pair in self.pairs], **self._shape())
         frames = [
-            vectors.table(name, how)
-            for name in readings
-            for how in corrections or ["centre" if name == BLEND else "none"]
+            vectors.table(reading, correction)
+            for reading in self.readings
+            for correction in self.corrections or ["centre" if reading == BLEND else "none"]
         ]
         table = pd.concat(frames, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)
-        return tables | {"table": with_word_columns(table, pairs)}
+        return tables | {"table": with_word_columns(table, self.pairs)}
 
-    shape: dict[str, Any] = {"layers": runner.network.n_layers, "d_model": runner.network.d_model}
-    if coded:
-        shape |= {"d_model": max(site.basis.size for site in coded), "coded": [site.layer for site in coded]}
-    facts = basis_facts(runner, [runner.tokenizer.from_ids(own[0][0]) for own in texts] if coded else [], coded)
-    arguments = {"reading": readings, "correction": corrections, "multi_token": multi_token, "seed": seed}
-    arguments["replies"] = digest(repr(exchanges)) if exchanges else None
-    shown = _marked(runner, read)
-    return run_job(
-        SimilarityResult,
-        "similarity",
-        runner,
-        pairs,
-        arguments,
-        len(read) * (shape["layers"] + 3),
-        work,
-        job,
-        ["vectors", "links"],
-        shown=shown,
-        **shape,
-        **facts,
+    def stage_to_time(self) -> Stage:
+        if not self.links:
+            raise InputError("No reply has a faithful copy of its sentences, so there is nothing to estimate.")
+        return super().stage_to_time()
+
+    def stages_to_recheck(self, finished: Result) -> Iterable[Stage]:
+        return super().stages_to_recheck(finished) if self.links else []
+
+    def _shape(self) -> dict[str, Any]:
+        """Give what `WordVectors` needs to unpack the vectors."""
+        shape: dict[str, Any] = {"layers": self.runner.network.n_layers, "d_model": self.runner.network.d_model}
+        if self.coded:
+            shape["d_model"] = max(site.basis.size for site in self.coded)
+            shape["coded"] = [site.layer for site in self.coded]
+        return shape
+
+    def count_cells(self) -> int:
+        n_readouts = len(geometry.readouts(self.runner.network.n_layers))
+        return len(single_readings(self.readings)) * len(self.pairs) * n_readouts
+
+    def arguments(self) -> dict[str, Any]:
+        replies = digest(repr(self.exchanges)) if self.exchanges else None
+        return {"reading": self.readings, "correction": self.corrections, "replies": replies}
+
+    def facts(self) -> dict[str, Any]:
+        texts = [self.runner.tokenizer.from_ids(spans[0][0]) for spans in self.spans_by_text] if self.coded else []
+        return self._shape() | basis_facts(self.runner, texts, self.coded)
+
+    def marked_item(self) -> Shown | None:
+        if not self.links:
+            return None
+        link = self.links[0]
+        return mark_places(self.runner, link.pair.id, {"first": link.first, "second": link.second})
+
+
+def _vectors(runner: Runner, spans_by_text: Sequence[list[TokenSpan]], coded: Sequence[Site]) -> Tables:
+    spans = [span for of_text in spans_by_text for span in of_text]
+    vectors = read_features(runner, spans, coded) if coded else read_vectors(runner, spans)
+    return {"vectors": pd.DataFrame({"vector": geometry.to_bytes(vectors)})}
+
+
+def is_one_token(runner: Runner, pair: WordPair) -> bool:
+    """Say whether the word is one token as it stands in both sentences, after a space."""
+    sides = ((pair.first, pair.first_span), (pair.second, pair.second_span))
+    return all(
+        len(runner.tokenizer.encode(". " + text).covering((start + 2, end + 2))) == 1 for text, (start, end) in sides
     )
 
 
-def _marked(runner: Runner, read: Sequence[word_readings.Reading]) -> Shown | None:
-    """The first pair under the first reading. A pair whose reply holds no copy of the sentences was not read."""
-    for reading in read:
-        if reading.places:
-            first, second = reading.places
-            return mark_places(runner, reading.pair.id, {"first": first, "second": second})
-    return None
-
-
-def _vectors(runner: Runner, texts: Sequence[list[TokenSpan]], coded: Sequence[Site]) -> Tables:
-    wanted = [place for text in texts for place in text]
-    vectors = read_features(runner, wanted, coded) if coded else read_vectors(runner, wanted)
-    return {"vectors": pd.DataFrame({"vector": geometry.to_cells(vectors)})}
-
-
-def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
-    kept = WordPairs(pair for pair in pairs if word_readings.is_one_token(runner, pair))
+def _pairs_of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
+    kept = WordPairs(pair for pair in pairs if is_one_token(runner, pair))
     if not kept:
         raise InputError('Every word has several tokens in this model. Use multi_token="mean".')
     if len(kept) < len(pairs):
@@ -151,28 +173,31 @@ def _of_one_token(runner: Runner, pairs: WordPairs) -> WordPairs:
 
 
 def _exchanges(replies: RateResult, pairs: WordPairs) -> dict[str, tuple[str, str]]:
-    if not isinstance(replies, RateResult) or "reply" not in replies.table:
+    """Give the rating prompt and the model's reply, by the pairs' ids."""
+    if "reply" not in replies.table:
         raise InputError('replies must be a result of rate, with method="beams" or "sampling".')
-    names = matched(item_table(pairs), replies.tables["items"])
-    rows = replies.table[["id", "prompt", "reply"]].to_numpy()
+    id_of_pair = matched(item_table(pairs), replies.tables["items"])
     # Replies to other pairs stay, under their own ids where those are free: a saved job has a digest of them all.
     taken = {pair.id for pair in pairs}
-    found = {
-        names.get(name, name): (prompt, reply) for name, prompt, reply in rows if name in names or name not in taken
+    exchanges = {
+        id_of_pair.get(name, name): (prompt, reply)
+        for name, prompt, reply in replies.table[["id", "prompt", "reply"]].to_numpy()
+        if name in id_of_pair or name not in taken
     }
-    if missing := [pair for pair in pairs if pair.id not in found]:
-        raise InputError(f"{missing[0].where}: the replies have none for this pair. Rate the same pairs.")
-    return found
+    for pair in pairs:
+        if pair.id not in exchanges:
+            raise InputError(f"{pair.where}: the replies have none for this pair. Rate the same pairs.")
+    return exchanges
 
 
-def _warn_of_blind_spots(read: list[word_readings.Reading], total: int, sees_ahead: bool) -> None:
-    if uncopied := sum(r.places is None for r in read):
-        warn(f"{uncopied} of {total} replies have no faithful copy of the sentences, so their cosines are missing.")
-    alike = [
-        r for r in read if r.name == "plain" and r.places and len({ids[: at[-1] + 1] for ids, at in r.places}) == 1
-    ]
-    if alike and not sees_ahead:
+def _warn_of_equal_starts(links: Sequence[_Link], n_pairs: int) -> None:
+    def up_to_word(span: TokenSpan) -> Sequence[int]:
+        ids, positions = span
+        return ids[: positions[-1] + 1]
+
+    equal = [link for link in links if link.reading == "plain" and up_to_word(link.first) == up_to_word(link.second)]
+    if equal:
         warn(
-            f"In {len(alike)} of {total} pairs, such as {alike[0].pair.where}, the sentences are the same up to "
+            f"In {len(equal)} of {n_pairs} pairs, such as {equal[0].pair.where}, the sentences are the same up to "
             'the word, so under the reading "plain" its two vectors are equal. Use "echo".'
         )

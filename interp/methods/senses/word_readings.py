@@ -1,19 +1,23 @@
-"""How a word gets its vector: the text that the model reads, and where in it the word is read."""
+"""The readings of a word: each says what text the model is given, and where in it the word's vector is taken.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+A decoder has not yet seen what follows a word, so most readings repeat the word or ask about it after its sentence:
 
-from interp.backend.rendering import render_request
-from interp.backend.tokenizer import Encoded
-from interp.engine.readouts import TokenSpan
-from interp.engine.runner import Runner
+    plain    The [bank] was shut.
+    echo     The bank was shut. The [bank] was shut.
+    kind     The bank was shut. In this sentence, "bank" refers to a kind [of]
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
 from interp.errors import InputError, require_choice
-from interp.methods.senses.rating_prompt import copy_starts, fill, unknown_fields
+from interp.methods.senses.ways_of_rating import copy_starts, fill, unknown_fields
+from interp.results.text import one_line
 from interp.stimuli.items import Range
-from interp.stimuli.words import BLEND, WordPair
+from interp.stimuli.words import WordPair
 
-# The word is read where it last stands in the text, or, after a cue for its meaning, at the last token.
-IN_PLACE = {"plain": "{s}", "echo": "{s} {s}", "recall": "{s} In this sentence, the word {word}"}
 # Model-written examples: (sentence, word, what kind of thing it is there, a word that could stand for it).
 EXAMPLES = (
     ("The church voted to change its rules.", "church", "organisation", "institution"),
@@ -25,6 +29,7 @@ EXAMPLES = (
     ("She seasoned the salmon with dill.", "salmon", "food", "fillet"),
 )
 BLANK = "X"
+# A cue asks for the word's meaning, and is read at its last token.
 CUES = {
     "anaphor": "{s} That {word}",
     "define": 'In the sentence "{s}", the word "{word}" means in one word: "',
@@ -36,83 +41,102 @@ CUES = {
     "blank": "".join(f'{s.replace(word, BLANK)} Here "{BLANK}" is a kind of: {kind}\n' for s, word, kind, _ in EXAMPLES)
     + f'{{blanked}} Here "{BLANK}" is a kind of:',
 }
-READINGS = ("plain", "echo", "joint", "recall", *CUES, "generated", BLEND)
+# The blend has no vectors. It is the mean of the cosines under these readings.
+BLEND, BLENDED = "blend", ("echo", "recall", *CUES)
 
 
-@dataclass(frozen=True, eq=False)
+class WordInText(NamedTuple):
+    """A text and the word's characters in it. With no `span`, the text's last token is read."""
+
+    text: str
+    span: Range | None
+
+
+@dataclass(frozen=True)
 class Reading:
-    """One pair under one reading. `places` is None where the model's reply has no faithful copy."""
+    # Takes a pair and the model's reply about it. Gives the two words, or none if they cannot be found.
+    locate: Callable[[WordPair, str], list[WordInText]]
+    in_words: str
+    # Whether the texts are the reply, which the model reads after the prompt that it answered.
+    is_of_reply: bool = False
 
-    pair: WordPair
-    name: str
-    places: tuple[TokenSpan, TokenSpan] | None
+
+def _sentences(pair: WordPair) -> list[tuple[str, int, int]]:
+    """Give each sentence without the spaces around it, and where the word starts and ends in that."""
+    sentences = []
+    for sentence, (start, end) in ((pair.first, pair.first_span), (pair.second, pair.second_span)):
+        spaces = len(sentence) - len(sentence.lstrip())
+        sentences.append((sentence.strip(), start - spaces, end - spaces))
+    return sentences
 
 
-def require_reading(name: str) -> None:
+def _in_copies(text: str, offsets: Sequence[int], pair: WordPair) -> list[WordInText]:
+    """Locate the words in a text that has a copy of each sentence at its offset."""
+    copies = zip(offsets, _sentences(pair), strict=True)
+    return [WordInText(text, (offset + start, offset + end)) for offset, (_, start, end) in copies]
+
+
+def _plain(pair: WordPair, reply: str) -> list[WordInText]:
+    return [WordInText(sentence, (start, end)) for sentence, start, end in _sentences(pair)]
+
+
+def _echo(pair: WordPair, reply: str) -> list[WordInText]:
+    return [
+        WordInText(f"{sentence} {sentence}", (len(sentence) + 1 + start, len(sentence) + 1 + end))
+        for sentence, start, end in _sentences(pair)
+    ]
+
+
+def _joint(pair: WordPair, reply: str) -> list[WordInText]:
+    first, second = pair.first.strip(), pair.second.strip()
+    text = f"Sentence 1: {first}\nSentence 2: {second}\n" * 2
+    return _in_copies(text, [len(text) // 2 + len("Sentence 1: "), len(text) - len(f"{second}\n")], pair)
+
+
+def _recall(pair: WordPair, reply: str) -> list[WordInText]:
+    words = []
+    for sentence, start, end in _sentences(pair):
+        text = f"{sentence} In this sentence, the word {sentence[start:end]}"
+        words.append(WordInText(text, (len(text) - (end - start), len(text))))
+    return words
+
+
+def _generated(pair: WordPair, reply: str) -> list[WordInText]:
+    offsets = copy_starts(reply, pair)
+    return _in_copies(reply, offsets, pair) if offsets else []
+
+
+def _cued(template: str, pair: WordPair, reply: str) -> list[WordInText]:
+    words = []
+    for sentence, start, end in _sentences(pair):
+        blanked = sentence[:start] + BLANK + sentence[end:]
+        words.append(WordInText(fill(template, s=sentence, word=sentence[start:end], blanked=blanked), None))
+    return words
+
+
+def _cue(name: str, template: str) -> Reading:
+    return Reading(partial(_cued, template), f'at the last token of the cue "{one_line(name[:40])}"')
+
+
+READINGS = {
+    "plain": Reading(_plain, "at the word"),
+    "echo": Reading(_echo, "at the word in a second copy of its sentence"),
+    "joint": Reading(_joint, "at the word in a second copy of both sentences"),
+    "recall": Reading(_recall, "at the word as it is repeated after its sentence"),
+    **{name: _cue(name, template) for name, template in CUES.items()},
+    "generated": Reading(_generated, "at the word in the model's own copy of the sentences", is_of_reply=True),
+}
+
+
+def reading_named(name: str) -> Reading:
+    """Give one of our readings, or make a cue of the user's template."""
     if "{s}" not in name and "{blanked}" not in name:
-        require_choice("reading", name, READINGS)
+        require_choice("reading", name, [*READINGS, BLEND])
     if unknown := unknown_fields(name, ("s", "word", "blanked")):
         raise InputError(f"The reading has {unknown[0]}, which is none of {{s}}, {{word}} and {{blanked}}.")
+    return READINGS.get(name) or _cue(name, name)
 
 
-def read(runner: Runner, pair: WordPair, name: str, exchange: tuple[str, str] | None = None) -> Reading:
-    """`exchange` is the rating prompt and the model's reply, for the reading "generated"."""
-    sides = [_stripped(pair.first, pair.first_span), _stripped(pair.second, pair.second_span)]
-    (first, _), (second, _) = sides
-    texts: list[tuple[Encoded, Range | None]] = []
-    if name == "joint":
-        once = f"Sentence 1: {first}\nSentence 2: {second}\n"
-        starts = [len(once) + len("Sentence 1: "), 2 * len(once) - len(second) - 1]
-        texts = _in_copies(runner.tokenizer.encode(once * 2), starts, sides)
-    elif name == "generated":
-        prompt, reply = exchange or ("", "")
-        if (copies := copy_starts(reply, pair)) is None:
-            return Reading(pair, name, None)
-        whole = render_request(runner.tokenizer, prompt, reply)
-        texts = _in_copies(whole, [len(whole.string) - len(reply) + start for start in copies], sides)
-    else:
-        for sentence, (start, end) in sides:
-            word = sentence[start:end]
-            string = fill(
-                IN_PLACE.get(name) or CUES.get(name, name),
-                s=sentence,
-                word=word,
-                blanked=sentence[:start] + BLANK + sentence[end:],
-            )
-            shift = len(string) - (end if name == "recall" else len(sentence))
-            texts.append((runner.tokenizer.encode(string), (shift + start, shift + end) if name in IN_PLACE else None))
-    places = []
-    for text, characters in texts:
-        runner.require_fits(len(text.ids), pair.where)
-        positions = (len(text.ids) - 1,) if characters is None else text.covering(characters)
-        if not positions:
-            raise InputError(f'{pair.where}: no token covers the word "{pair.word}".')
-        places.append((text.ids, positions))
-    return Reading(pair, name, (places[0], places[1]))
-
-
-def narrowed(reading: Reading, multi_token: str) -> Reading:
-    """With only the "first" or the "last" of a word's tokens, if it is one of those that is asked for."""
-    if reading.places is None or multi_token not in ("first", "last"):
-        return reading
-    first, second = ((ids, at[:1] if multi_token == "first" else at[-1:]) for ids, at in reading.places)
-    return replace(reading, places=(first, second))
-
-
-def is_one_token(runner: Runner, pair: WordPair) -> bool:
-    """Say whether the word is one token as it stands in both sentences, after a space."""
-    sides = ((pair.first, pair.first_span), (pair.second, pair.second_span))
-    return all(
-        len(runner.tokenizer.encode(". " + text).covering((start + 2, end + 2))) == 1 for text, (start, end) in sides
-    )
-
-
-def _stripped(sentence: str, span: Range) -> tuple[str, Range]:
-    lead = len(sentence) - len(sentence.lstrip())
-    return sentence.strip(), (span[0] - lead, span[1] - lead)
-
-
-def _in_copies(
-    text: Encoded, starts: Sequence[int], sides: list[tuple[str, Range]]
-) -> list[tuple[Encoded, Range | None]]:
-    return [(text, (at + start, at + end)) for at, (_, (start, end)) in zip(starts, sides, strict=True)]
+def single_readings(names: Sequence[str]) -> list[str]:
+    """List the readings that need vectors, with the blend's parts in its place."""
+    return list(dict.fromkeys(part for name in names for part in (BLENDED if name == BLEND else [name])))

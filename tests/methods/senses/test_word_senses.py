@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import interp
-from interp.methods.senses import geometry, rating_prompt
+from interp.methods.senses import geometry, ways_of_rating
 from interp.methods.senses.word_folds import held_out
-from interp.methods.senses.word_vectors import BLENDED, WordVectors
+from interp.methods.senses.word_readings import BLENDED
+from interp.methods.senses.word_vectors import WordVectors
 from interp.stimuli.words import WordPairs
 from tests import loops, tiny
 from tests.items import WORDS
@@ -109,16 +110,19 @@ def test_the_generated_reading_is_taken_in_the_models_own_copy():
     ],
 )
 def test_a_rating_is_read_or_missing_and_never_guessed(ending, expected):
-    assert rating_prompt.parse(REPLY + ending, BANK[0], cut_off=False) == (expected, "ok" if expected else "no number")
+    assert ways_of_rating.parse(REPLY + ending, BANK[0], cut_off=False) == (expected, "ok" if expected else "no number")
 
 
 def test_an_unfaithful_copy_or_a_number_that_was_cut_off_is_missing():
-    assert rating_prompt.parse(REPLY.replace("was shut", "is shut") + "50", BANK[0], cut_off=False) == (None, "no copy")
-    assert rating_prompt.parse(REPLY + "1", BANK[0], cut_off=True) == (None, "no number")
+    assert ways_of_rating.parse(REPLY.replace("was shut", "is shut") + "50", BANK[0], cut_off=False) == (
+        None,
+        "no copy",
+    )
+    assert ways_of_rating.parse(REPLY + "1", BANK[0], cut_off=True) == (None, "no number")
 
 
 def test_the_expectation_is_over_the_models_probabilities_for_the_scale():
-    prompt = rating_prompt.request(rating_prompt.NUMBER_ONLY, BANK[0]) + "\n\nRating score:"
+    prompt = ways_of_rating.WAYS_OF_RATING["expectation"].request(BANK[0]) + "\n\nRating score:"
     ids = loops.encode("gpt2", prompt)
     weights = np.exp(
         [loops.logprob("gpt2", ids, loops.encode("gpt2", f"{prompt} {value}")[len(ids) :]) for value in range(1, 8)]
@@ -187,7 +191,7 @@ def planted(signal, words=40, layers=30):
     links = pairs[["id"]].assign(reading="echo", first=2 * pairs.index, second=2 * pairs.index + 1)
     tables = {
         "links": links,
-        "vectors": pd.DataFrame({"vector": geometry.to_cells(vectors.reshape(-1, layers + 3, 24))}),
+        "vectors": pd.DataFrame({"vector": geometry.to_bytes(vectors.reshape(-1, layers + 3, 24))}),
     }
     return WordVectors(tables, list(pairs["id"]), layers, 24), pairs
 
@@ -211,8 +215,8 @@ def test_corrections_are_fitted_on_the_training_words_alone():
     vectors, _ = planted(1, words=5, layers=8)
     train = np.arange(20) < 12
     before = vectors.cosines("echo", "standardise", train)
-    vectors.cells = vectors.cells.copy()
-    vectors.cells[-1] = geometry.to_cells(np.full((1, 11, 24), 99.0))[0]
+    vectors.packed = vectors.packed.copy()
+    vectors.packed[-1] = geometry.to_bytes(np.full((1, 11, 24), 99.0))[0]
     np.testing.assert_array_equal(vectors.cosines("echo", "standardise", train)[:, :-1], before[:, :-1])
 
 
@@ -243,7 +247,7 @@ def test_counted_vectors_give_the_cosines_of_repeated_ones(count, correction):
     }[correction]
     np.testing.assert_allclose(
         geometry.cosines(geometry.corrected(vectors, correction, vectors, counts), sides),
-        geometry.cosine_parts(plain[sides[:, 0]], plain[sides[:, 1]]).sum(1),
+        geometry.normalised(plain)[sides].prod(1).sum(1),
         atol=1e-8,
     )
 

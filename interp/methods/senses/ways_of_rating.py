@@ -1,7 +1,8 @@
-"""The prompts that ask a model to rate two senses, and what counts as an answer."""
+"""The ways of asking a model how alike two senses are, and what counts as an answer."""
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from interp.stimuli.pairs import STRAIGHT_QUOTES
 from interp.stimuli.words import WordPair
@@ -25,10 +26,8 @@ The word is "{word}".
 Sentence1: {first}
 Sentence2: {second}"""
 
-# The reply is begun for the model with its first label.
 REPLY_OPENING = "Sentence1:"
 NUMBER_OPENING = "Rating score:"
-SCALE = range(1, 8)
 FIELD = re.compile(r"\{(\w+)\}")
 RATING_LINE = re.compile(r"rating score\W*?:[ \t*\n]*(.*)", re.IGNORECASE)
 # A number by itself, out of 100 if of anything; not the start of a range or of a longer number.
@@ -37,8 +36,32 @@ NUMBER = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class WayOfRating:
+    prompt: str
+    # The reply is begun for the model with these words.
+    opening: str
+    highest: int
+    # With no beams, the model writes nothing, and its probabilities for the numbers are read.
+    beams: int | None
+    # How the reply or the rating was obtained, for `describe()`.
+    in_words: str
+
+    def request(self, pair: WordPair) -> str:
+        return fill(self.prompt, word=pair.word, first=pair.first.strip(), second=pair.second.strip())
+
+
+WAYS_OF_RATING = {
+    "beams": WayOfRating(REASON_THEN_NUMBER, REPLY_OPENING, 100, 2, "sampled with two beams"),
+    "sampling": WayOfRating(REASON_THEN_NUMBER, REPLY_OPENING, 100, 1, "sampled"),
+    "expectation": WayOfRating(
+        NUMBER_ONLY, NUMBER_OPENING, 7, None, "the mean of the numbers 1 to 7 under its probabilities for them"
+    ),
+}
+
+
 def fill(template: str, **fields: str) -> str:
-    """Other braces, in the template and in the values, stay as they are."""
+    """Put the fields into the template. Other braces, in the template and in the values, stay as they are."""
     return FIELD.sub(lambda match: fields.get(match[1], match[0]), template)
 
 
@@ -46,13 +69,9 @@ def unknown_fields(template: str, known: Collection[str]) -> list[str]:
     return [match[0] for match in FIELD.finditer(template) if match[1] not in known]
 
 
-def request(template: str, pair: WordPair) -> str:
-    return fill(template, word=pair.word, first=pair.first.strip(), second=pair.second.strip())
-
-
 def copy_starts(reply: str, pair: WordPair) -> tuple[int, int] | None:
     """Find where the reply's copy of each sentence starts, if both stand whole after their labels."""
-    found = [
+    first, second = [
         re.search(
             rf"(?i:sentence ?{number})\**:[ *\"]*?({re.escape(sentence.strip().translate(STRAIGHT_QUOTES))})[ *\"]*$",
             reply.translate(STRAIGHT_QUOTES),
@@ -60,11 +79,11 @@ def copy_starts(reply: str, pair: WordPair) -> tuple[int, int] | None:
         )
         for number, sentence in ((1, pair.first), (2, pair.second))
     ]
-    return (found[0].start(1), found[1].start(1)) if found[0] and found[1] else None
+    return (first.start(1), second.start(1)) if first and second else None
 
 
 def parse(reply: str, pair: WordPair, cut_off: bool) -> tuple[float | None, str]:
-    """The rating and "ok", or None and what is lacking. The last digits of a `cut_off` reply may be missing."""
+    """Give the rating and "ok", or None and what is lacking. A reply that was `cut_off` may have lost digits."""
     if copy_starts(reply, pair) is None:
         return None, "no copy"
     line = RATING_LINE.search(reply)
