@@ -1,17 +1,27 @@
 """Which route does this model take, and can each of its sites be trusted?"""
 
 import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
 from interp.arguments import checked
 from interp.backend.sites import SITES
-from interp.engine.runner import Runner
 from interp.errors import InputError, InterpWarning, printable
 from interp.model import FOR_MASKED, Model, runner_of
 from interp.results.text import compact, number
+
+if TYPE_CHECKING:
+    from interp.engine.runner import Runner
+
+
+class _Row(NamedTuple):
+    site: str
+    layers: str
+    units: int | None
+    distance: float | None
+    status: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,19 +45,9 @@ def check(model: Model) -> Check:
     """Try the model on a short text: its route and why, its sites, and their distance from whole passes."""
     runner = runner_of(model, masked=True)
     if not runner.network.is_causal:
-        rows = [
-            {
-                "site": site,
-                "layers": "all" if layers else "none",
-                "units": runner.network.units(site, 0) if layers else None,
-                "distance": None,
-                "status": "can be read" if layers else "absent",
-            }
-            for site in SITES
-            for layers in [runner.network.layers_with(site)]
-        ]
+        table = _table([_masked_row(runner, site) for site in SITES])
         reason = f"It is a masked model, which works with {FOR_MASKED}."
-        return Check(repr(model), "masked", reason, "Patching, paths and circuits need a decoder.", _table(rows))
+        return Check(repr(model), "masked", reason, "Patching, paths and circuits need a decoder.", table)
     routing = runner.routing
     replayed = not isinstance(routing.replay, str)
     if replayed:
@@ -64,29 +64,28 @@ def check(model: Model) -> Check:
     return Check(repr(model), "replay" if replayed else "plain", reason, circuits, table)
 
 
-def _table(rows: Sequence[Mapping[str, object]]) -> pd.DataFrame:
+def _table(rows: list[_Row]) -> pd.DataFrame:
     return pd.DataFrame(rows).astype({"units": "Int64", "distance": float})
 
 
-def _row(runner: Runner, site: str, replayed: bool) -> dict[str, object]:
+def _masked_row(runner: "Runner", site: str) -> _Row:
+    if not runner.network.layers_with(site):
+        return _Row(site, "none", None, None, "absent")
+    return _Row(site, "all", runner.network.units(site, 0), None, "can be read")
+
+
+def _row(runner: "Runner", site: str, replayed: bool) -> _Row:
     network = runner.network
-    if not (layers := network.layers_with(site)):
-        why = (
-            ", as attention and the MLP are parallel"
-            if site == "resid_mid" and network.parallel
-            else network.why_not(site, network.n_layers - 1)
-        )
-        return {"site": site, "layers": "none", "units": None, "distance": None, "status": f"absent{why}"}
+    layers = network.layers_with(site)
+    if not layers and site == "resid_mid" and network.parallel:
+        return _Row(site, "none", None, None, "absent, as attention and the MLP are parallel")
+    if not layers:
+        return _Row(site, "none", None, None, f"absent{network.why_not(site, network.n_layers - 1)}")
+    # For each route, the verdict has the reason why the site cannot be used on it, or None.
     verdict = runner.routing.verdict(site)
     if verdict.plain is None:
         status = f"on whole passes only: {verdict.replay}" if replayed and verdict.replay else "ok"
     else:
         status = f"refused: {verdict.plain}" if verdict.replay else f"on replay only: {verdict.plain}"
-    named = "all" if len(layers) == network.n_layers else ", ".join(map(str, layers))
-    return {
-        "site": site,
-        "layers": named,
-        "units": network.units(site, layers[-1]),
-        "distance": verdict.distance,
-        "status": status,
-    }
+    listing = "all" if len(layers) == network.n_layers else ", ".join(map(str, layers))
+    return _Row(site, listing, network.units(site, layers[-1]), verdict.distance, status)

@@ -4,16 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 from itertools import chain, zip_longest
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from interp.arguments import checked
-from interp.edits.alignment import Aligned, tokenise
-from interp.engine.runner import Runner
 from interp.errors import printable
-from interp.methods.inputs import PairSource, as_pairs
+from interp.methods.options import PairSource
 from interp.model import Model, runner_of
 from interp.stimuli.pairs import SIDES
+
+if TYPE_CHECKING:
+    from interp.edits.alignment import Aligned
+    from interp.engine.runner import Runner
 
 MOST_SHOWN = 10
 
@@ -50,6 +53,10 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
 
     A dialogue without a follow-up is shown up to where the reply would start, as `collect` and `generate` read it.
     """
+    # These import torch, which the command line must not load for its help.
+    from interp.edits.alignment import tokenise
+    from interp.methods.inputs import as_pairs
+
     runner = runner_of(model, masked=True)
     items = tokenise(runner, as_pairs(pairs), scored=False)
     columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
@@ -57,7 +64,7 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
     return Tokens(table.astype({"position_clean": "Int64", "position_corrupt": "Int64"}))
 
 
-def _rows(runner: Runner, item: Aligned) -> Iterator[tuple[object, ...]]:
+def _rows(runner: "Runner", item: "Aligned") -> Iterator[tuple[object, ...]]:
     labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
     partners = item.all_partners("clean")
     from_clean = [(position, partners.get(position)) for position in range(len(item.texts["clean"].ids))]
