@@ -1,4 +1,7 @@
-"""From a model of transformers, perhaps adapted, quantised or multimodal, to a bridge of its text model."""
+"""Wrap a model of transformers, perhaps adapted, quantised or multimodal, in a TransformerLens bridge.
+
+A *joint* is one projection that computes several things at once, such as q, k and v. The bridge splits it into parts.
+"""
 
 from copy import deepcopy
 from typing import Any
@@ -19,7 +22,7 @@ from interp.backend.network import Network
 from interp.errors import InputError
 
 # transformers' names for a projection that TransformerLens splits.
-JOINTS = ("c_attn", "query_key_value", "qkv_proj", "Wqkv", "gate_up_proj")
+_JOINT_NAMES = ("c_attn", "query_key_value", "qkv_proj", "Wqkv", "gate_up_proj")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -27,12 +30,13 @@ def is_multimodal(config: Any) -> bool:
 
 
 def architecture_of(config: Any, name: str) -> str:
-    """TransformerLens's name for it, which may be spelt in another case than transformers' is."""
+    """Give TransformerLens's name for the architecture, whose letter case may differ from transformers'."""
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{name} is not a decoder-only language model.")
     known = {architecture.casefold(): architecture for architecture in SUPPORTED_ARCHITECTURES}
-    if found := [known[own.casefold()] for own in config.architectures or () if own.casefold() in known]:
-        return found[0]
+    for architecture in config.architectures or ():
+        if architecture.casefold() in known:
+            return known[architecture.casefold()]
     try:
         return determine_architecture_from_hf_config(config)
     except ValueError:
@@ -40,8 +44,8 @@ def architecture_of(config: Any, name: str) -> str:
         raise InputError(f"Cannot load {name}: TransformerLens has no adapter for its architecture, {kind}.") from None
 
 
-def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
-    """To `follow` a model is to leave it as it is, and to see what its owner does to it later."""
+def bridge_model(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
+    """Make a network of the model. With `follow`, it works on a `Mirror`, and the user's model is left as it is."""
     if hasattr(model, "get_base_model"):
         _require_weights_alone(model, name)
         model = model.get_base_model()
@@ -56,7 +60,7 @@ def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
     config.architectures = [type(model).__name__, *(config.architectures or ())]
     quantised = _stand_in_for_quantised_joints(model)
     bridge = build_bridge_from_module(
-        model, architecture_of(config, name), hf_config=config, tokenizer=to_hand_over(tokenizer), model_name=name
+        model, architecture_of(config, name), hf_config=config, tokenizer=nameless_copy(tokenizer), model_name=name
     )
     network = Network(without_empty_parts(bridge), mirror)
     # The bridge's parts of a joint projection are copies of its weights, which would miss an adapter or an edit.
@@ -69,15 +73,15 @@ def bridged(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
     return network
 
 
-def to_hand_over(tokenizer: Any) -> Any:
-    """TransformerLens changes a tokenizer, and reads one that has a name anew, without its options or later edits."""
-    own = deepcopy(tokenizer)
-    own.name_or_path = own.init_kwargs["name_or_path"] = ""
-    return own
+def nameless_copy(tokenizer: Any) -> Any:
+    """Copy a tokenizer for TransformerLens, which changes it. One with a name would be reloaded, losing any edits."""
+    copy = deepcopy(tokenizer)
+    copy.name_or_path = copy.init_kwargs["name_or_path"] = ""
+    return copy
 
 
 def without_empty_parts(bridge: Any) -> Any:
-    """Where a model has no last norm, as OPT-350m has not, TransformerLens puts one that fails when it is called."""
+    """Remove the empty final norm that TransformerLens adds to a model without one, such as OPT-350m. It cannot run."""
     norm = getattr(bridge, "ln_final", None)
     if norm is not None and norm.original_component is None:
         for module in list(bridge.original_model.modules()):
@@ -94,7 +98,7 @@ def _require_weights_alone(model: Any, name: str) -> None:
 
 
 def _text_model(model: Any) -> Any:
-    """A causal language model of the same decoder and head, where transformers has a class for one."""
+    """Reduce a multimodal model to a causal language model with the same decoder and head, if there is such a class."""
     config = model.config.get_text_config()
     if not is_multimodal(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
@@ -108,10 +112,14 @@ def _text_model(model: Any) -> Any:
 
 
 def _stand_in_for_quantised_joints(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """TransformerLens cannot split packed weights, so it is shown a plain layer whose weights number its outputs."""
+    """Replace each quantised joint by a plain layer, and give a map from these stand-ins back to the real ones.
+
+    TransformerLens cannot split packed weights. A stand-in's weights for output i are all i, so the parts that
+    TransformerLens cuts from it show which outputs each of them takes.
+    """
     real = {}
     for owner in list(model.modules()):
-        for name in JOINTS:
+        for name in _JOINT_NAMES:
             joint: Any = owner._modules.get(name)
             if joint is not None and not matrix_of(joint).is_floating_point():
                 inputs, outputs = features(joint)
@@ -121,5 +129,6 @@ def _stand_in_for_quantised_joints(model: nn.Module) -> dict[nn.Module, nn.Modul
                 numbers = torch.arange(outputs, dtype=torch.float32, device=matrix_of(joint).device)
                 weight = numbers[:, None].expand(outputs, inputs)
                 plain.weight, plain.bias = nn.Parameter(weight.T if transposed else weight), nn.Parameter(numbers)
-                owner._modules[name], real[plain] = plain, joint
+                owner._modules[name] = plain
+                real[plain] = joint
     return real

@@ -1,4 +1,8 @@
-"""A tokenizer's chat template: the text that it makes of a dialogue, and where each turn stands in it."""
+"""A tokenizer's chat template: the text that it makes of a dialogue, and where each turn stands in it.
+
+Searching that text for a turn would not do, since a turn may repeat or read like a header. So the template is first
+rendered with placeholders. What stands around them is its *frame*, such as ["<user>", "</user><bot>", "</bot>"].
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,20 +17,17 @@ from interp.stimuli.items import Range
 
 # A role, and what it says.
 Turn = tuple[str, str]
-# What templates are told that today is, so that a score is the same on any day. Llama 3's fall back on it too.
+# Templates are told that this is today's date, so that a score is the same on any day. It is Llama 3's default too.
 TODAY = datetime(2024, 7, 26)
 # transformers passes only data to a template, so its clock is replaced by a macro of the same name.
-_FIELDS = {f"%{code}": TODAY.strftime(f"%{code}") for code in "YymdBbAaHIMSjpFD"} | {
-    "%-d": "26",
-    "%e": "26",
-    "%-m": "7",
-}
+_FIELDS = {f"%{code}": TODAY.strftime(f"%{code}") for code in "YymdBbAaHIMSjpFD"}
+_FIELDS |= {"%-d": "26", "%e": "26", "%-m": "7"}  # Not every system's strftime knows these.
 _FILLED = "".join(f"|replace({field!r}, {text!r})" for field, text in _FIELDS.items())
-CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED + " }}{% endmacro %}{{ '' }}"
-MARK = re.compile("\ue000\\d+\ue001")
+_CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED + " }}{% endmacro %}{{ '' }}"
+_PLACEHOLDER = re.compile("\ue000\\d+\ue001")
 
 
-def _mark(index: int) -> str:
+def _placeholder(index: int) -> str:
     return f"\ue000{index}\ue001"
 
 
@@ -34,7 +35,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, defines_bos: bool) -> None:
         self._hf = tokenizer
         self._variables: dict[str, object] = {"enable_thinking": False}
-        self._variables |= {} if defines_bos else {"bos_token": ""}
+        if not defines_bos:
+            self._variables["bos_token"] = ""
         self._frames: dict[tuple[str, ...], tuple[bool, list[str]]] = {}
 
     @property
@@ -47,13 +49,10 @@ class ChatTemplate:
         return TODAY.date().isoformat() if "strftime_now" in self.source else None
 
     def render(self, turns: Sequence[Turn]) -> tuple[str, list[Range]]:
-        """The turns are found from the frame that the template puts around placeholders.
-
-        Searching for their text would not do, as it may repeat or read like a header.
-        """
-        opener, frame = self._frame([role for role, _ in turns])
+        """Give the dialogue's text, and the characters of each turn in it."""
+        empty_first_turn, frame = self._frame([role for role, _ in turns])
         try:
-            string = self._apply(turns, opener)
+            string = self._apply(turns, empty_first_turn)
         except TemplateError as error:
             raise InputError(f"the chat template cannot render this dialogue: {error}. Use chat=False.") from None
         framed = [(text, after) for (_, text), after in zip(turns, frame[1:], strict=True)]
@@ -68,12 +67,13 @@ class ChatTemplate:
         return string, [match.span(index + 1) for index in range(len(turns))]
 
     def up_to_reply(self, turns: Sequence[Turn]) -> tuple[str, list[Range]]:
-        """The same, as far as where the text of a finished reply would start.
+        """Render the dialogue as far as where the text of a finished reply would start.
 
         A template's own generation prompt may open the model's reasoning there instead.
         """
-        string, (*ranges, (start, _)) = self.render([*turns, ("assistant", _mark(len(turns)))])
-        return string[:start], ranges
+        string, ranges = self.render([*turns, ("assistant", _placeholder(len(turns)))])
+        reply_start, _ = ranges.pop()
+        return string[:reply_start], ranges
 
     def starts_every_turn_with(self, token: str) -> bool:
         try:
@@ -83,28 +83,29 @@ class ChatTemplate:
         return token in frame[0] and token in frame[1]
 
     def _frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
-        """Whether an empty user's turn must come first, and the text before, between and after the turns."""
-        if (key := (self.source, *roles)) not in self._frames:
+        """Say whether the template needs an empty user turn first, and give its frame for these roles."""
+        key = (self.source, *roles)
+        if key not in self._frames:
             self._frames[key] = self._find_frame(roles)
         return self._frames[key]
 
     def _find_frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
-        marks = list(map(_mark, range(len(roles))))
+        placeholders = list(map(_placeholder, range(len(roles))))
         problem = "it does not show each turn once, in order"
-        for opener in (False, True):
+        for empty_first_turn in (False, True):
             try:
-                string = self._apply(list(zip(roles, marks, strict=True)), opener)
+                string = self._apply(list(zip(roles, placeholders, strict=True)), empty_first_turn)
             except TemplateError as error:
                 problem = str(error)
                 continue
-            if MARK.findall(string) == marks:
-                return opener, MARK.split(string)
+            if _PLACEHOLDER.findall(string) == placeholders:
+                return empty_first_turn, _PLACEHOLDER.split(string)
         remedy = "Leave out the system message, or use" if "system" in roles else "Use"
         raise InputError(f"the chat template cannot render this dialogue: {problem}. {remedy} chat=False.")
 
-    def _apply(self, turns: Sequence[Turn], opener: bool) -> str:
+    def _apply(self, turns: Sequence[Turn], empty_first_turn: bool) -> str:
         messages = [{"role": role, "content": text} for role, text in turns]
-        if opener:
-            messages.insert(int(turns[0][0] == "system"), {"role": "user", "content": ""})
-        dated = CLOCK + self._hf.get_chat_template() if self.date else None
+        if empty_first_turn:
+            messages.insert(1 if messages[0]["role"] == "system" else 0, {"role": "user", "content": ""})
+        dated = _CLOCK + self._hf.get_chat_template() if self.date else None
         return self._hf.apply_chat_template(messages, chat_template=dated, tokenize=False, **self._variables)

@@ -55,7 +55,7 @@ class Checkpoint:
 
     @property
     def location(self) -> str:
-        """What transformers is given."""
+        """The path or hub id that transformers is given."""
         return str(self.folder or self.name)
 
     @property
@@ -63,12 +63,12 @@ class Checkpoint:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def file(self, *names: str) -> str | None:
-        """The first of these files that it has."""
-        found = (
+        """Give the local path of the first of these files that the checkpoint has."""
+        paths = (
             cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
             for name in names
         )
-        return next(filter(None, found), None)
+        return next(filter(None, paths), None)
 
     def require_its_revision(self) -> None:
         if self.folder and self.revision not in (None, "main"):
@@ -110,31 +110,31 @@ class Checkpoint:
         return tokenizer
 
     def adapters_base(self) -> "Checkpoint | None":
-        """The model that this adapter is for, or None if this is no adapter."""
+        """Give the model that this adapter is for, or None if this is no adapter."""
         if not (config := self.file(ADAPTER_CONFIG)):
             return None
         if not self.file(ADAPTER_WEIGHTS):
             raise InputError(f"{self.name} has no adapter in safetensors. Pickled weights are never loaded.")
         if not find_spec("peft"):
             raise InputError(f"{self.name} is an adapter, which needs PEFT: pip install peft.")
-        described = json.loads(Path(config).read_text("utf-8"))
-        if not described.get("base_model_name_or_path"):
+        adapter = json.loads(Path(config).read_text("utf-8"))
+        if not adapter.get("base_model_name_or_path"):
             raise InputError(f"{self.name} does not name its base model. Load it with PEFT, and pass that model.")
-        if described.get("task_type") in LABELLING_TASKS:
+        if adapter.get("task_type") in LABELLING_TASKS:
             raise InputError(
-                f"{self.name} is an adapter for the task {described['task_type']}, whose head gives labels or scores "
+                f"{self.name} is an adapter for the task {adapter['task_type']}, whose head gives labels or scores "
                 "and no tokens. Load an adapter of a language model."
             )
-        base = Checkpoint.named(described["base_model_name_or_path"], described.get("revision"), self.trust_remote_code)
-        if rival := self._other_reading_of(base):
+        base = Checkpoint.named(adapter["base_model_name_or_path"], adapter.get("revision"), self.trust_remote_code)
+        if rival := self._other_meaning_of(base):
             raise InputError(
                 f'The adapter {self.name} names its base model "{base.name}", which may mean {rival} or '
                 f"{base.folder or 'the model on the hub'}. Load the one that you mean with PEFT, and pass that model."
             )
         return base
 
-    def _other_reading_of(self, base: "Checkpoint") -> Path | str | None:
-        """An adapter's base is named as it was where the adapter was trained, which may have been elsewhere."""
+    def _other_meaning_of(self, base: "Checkpoint") -> Path | str | None:
+        """Say what else the base's name could mean. It was written in training, perhaps in another working folder."""
         if self.folder is None:
             return "the model on the hub" if base.folder and not Path(base.name).is_absolute() else None
         if self.file("config.json") and self.file(*WEIGHTS) and base.folder != self.folder:

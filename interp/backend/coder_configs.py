@@ -1,4 +1,7 @@
-"""What an autoencoder's config says about the activations that it was trained on."""
+"""The activations that a coder was trained on: what its config says of them, and how they are made from a site's.
+
+A *coder* is a sparse autoencoder, or a transcoder, which reads an MLP's input and predicts its output.
+"""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ ROWS_DEPEND = (
 
 
 class Hook(NamedTuple):
-    """A place in a model, as a config `names` it.
+    """A place in a model, with the `name` that a config gives it.
 
     `part` is the place within the block: one of TransformerLens's hook points, or the path of one of the block's
     modules. The path of the block itself is empty.
@@ -44,13 +47,13 @@ class Hook(NamedTuple):
     def parse(cls, name: str) -> "Hook":
         if name in ("hook_embed", "embed.hook_out") or name.rpartition(".")[2] in ("embed_tokens", "embed_in", "wte"):
             return cls(name, 0, "hook_embed")
-        found = re.fullmatch(r"(?:.*\.)?(?:blocks|layers|layer|h)\.(\d{1,4})(?:\.(.+))?", name)
-        if not found:
+        match = re.fullmatch(r"(?:.*\.)?(?:blocks|layers|layer|h)\.(\d{1,4})(?:\.(.+))?", name)
+        if not match:
             raise InputError(
                 f'The autoencoder was trained on "{name}", which is not in a block of the model, so no site gives '
                 "its input. Use one that was trained on the residual stream, attention or an MLP."
             )
-        return cls(name, int(found[1]), found[2] or "")
+        return cls(name, int(match[1]), match[2] or "")
 
 
 @dataclass(frozen=True)
@@ -74,27 +77,27 @@ def training_of(coder: Any) -> Training:
     config = getattr(coder, "cfg", None)
     metadata = getattr(config, "metadata", None)
 
-    def said(key: str) -> Any:
+    def entry(key: str) -> Any:
         return getattr(metadata, key, None)
 
     if callable(architecture := getattr(config, "architecture", None)) and architecture() == "temporal":
         raise InputError("A temporal autoencoder reads whole texts, and a basis must encode each token by itself.")
     for key in ("hook_head_index", "hook_head_index_out"):
-        if said(key) is not None:
+        if entry(key) is not None:
             raise InputError(
-                f"The autoencoder was trained on one head ({key}={said(key)}), and a basis covers all the heads of "
+                f"The autoencoder was trained on one head ({key}={entry(key)}), and a basis covers all the heads of "
                 "a layer. Collect that head's activations, and encode them yourself."
             )
-    reads, writes = said("hook_name"), said("hook_name_out")
+    reads, writes = entry("hook_name"), entry("hook_name_out")
     # Gemma Scope 2's transcoders read the norm's output. Only their name for transformers says so.
-    if str(reads).endswith(".hook_mlp_in") and said("hf_hook_name"):
-        reads = said("hf_hook_name")
+    if str(reads).endswith(".hook_mlp_in") and entry("hf_hook_name"):
+        reads = entry("hf_hook_name")
     return Training(
         is_transcoder=hasattr(config, "d_out"),
         reads=Hook.parse(reads) if reads else None,
         writes=Hook.parse(writes) if writes else None,
-        has_bos=said("prepend_bos"),
-        processing=_processing(said("model_from_pretrained_kwargs") or {}),
+        has_bos=entry("prepend_bos"),
+        processing=_processing(entry("model_from_pretrained_kwargs") or {}),
         scales_each_row=_scales_each_row(getattr(config, "normalize_activations", None)),
     )
 
@@ -139,16 +142,16 @@ class Preparation:
     centres_output: bool = False
 
     def prepared(self, rows: RowVectors) -> RowVectors:
-        rows = self._moved(rows)
+        rows = self._centred(rows)
         return rows if self.eps is None else rows / self._scale(rows, self.eps)
 
     def in_the_sites_scale(self, change: RowVectors, rows: RowVectors) -> RowVectors:
         """Turn a change of the prepared rows into the change of the `rows` that gives it, at their present scale."""
         if self.eps is None or self.reads:
             return change
-        return change * self._scale(self._moved(rows), self.eps)
+        return change * self._scale(self._centred(rows), self.eps)
 
-    def _moved(self, rows: RowVectors) -> RowVectors:
+    def _centred(self, rows: RowVectors) -> RowVectors:
         rows = rows.float() if self.offset is None else rows.float() - self.offset.to(rows.device)
         return rows - rows.mean(-1, keepdim=True) if self.centres else rows
 
@@ -158,7 +161,7 @@ class Preparation:
 
     @property
     def digest_suffix(self) -> str:
-        """The steps that give a coder of the same weights other features or errors, for its digest."""
+        """Words for the steps that change a coder's features or errors, so that its digest tells them apart."""
         steps = {
             f" of {self.reads}": self.reads not in (None, "mlp_in"),
             " without the value bias": self.offset is not None,

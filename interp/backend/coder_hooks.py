@@ -1,4 +1,4 @@
-"""Finding, in one model, the activations that an autoencoder's config names."""
+"""Find, in one model, the activations that a coder's config names."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ WRITTEN_TO_THE_STREAM = ("resid_pre", "resid_mid", "resid_post", "attn_out", "ml
 REFACTORED = ("q", "k", "v", "head")
 
 
-class Input(NamedTuple):
+class _CoderInput(NamedTuple):
     """A kind of site. With a `norm`, it is the site after that norm's scaling, and before its gain and bias."""
 
     site: str
@@ -33,27 +33,28 @@ class Input(NamedTuple):
 
 def preparation_at(network: Network, site: Site, training: Training) -> Preparation:
     """Work out how the coder gets its input at this site. One that was trained on another kind of site is refused."""
-    given = Input("mlp_in" if training.is_transcoder else site.name)
+    coder_input = _CoderInput("mlp_in" if training.is_transcoder else site.name)
     if training.reads:
-        given = _input_named(network, site.layer, training.reads, training)
+        coder_input = _input_named(network, site.layer, training.reads, training)
     if training.is_transcoder:
-        _require_an_mlps_transcoder(network, site, training, given)
+        _require_transcoder_of_mlp(network, site, training, coder_input)
     else:
-        _require_its_kind_of_site(site, training, given)
-    if "refactor_factored_attn_matrices" in training.processing and given.site in REFACTORED:
+        _require_matching_site(site, training, coder_input)
+    if "refactor_factored_attn_matrices" in training.processing and coder_input.site in REFACTORED:
         raise InputError(
-            f"The autoencoder was trained with refactor_factored_attn_matrices, which gives {given.site} other "
+            f"The autoencoder was trained with refactor_factored_attn_matrices, which gives {coder_input.site} other "
             "coordinates than the model's own. Use one that was trained without it."
         )
     centred = "center_writing_weights" in training.processing and _can_be_centred(network)
-    norm_centres = given.norm is not None and not given.norm.uses_rms_norm
-    lacks_value_bias = "fold_value_biases" in training.processing and given.site in ("head", "v")
+    norm_centres = coder_input.norm is not None and not coder_input.norm.uses_rms_norm
+    lacks_value_bias = "fold_value_biases" in training.processing and coder_input.site in ("head", "v")
+    trained_at = "mlp_out" if training.is_transcoder else coder_input.site
     return Preparation(
-        trained_at=("mlp_out" if training.is_transcoder else given.site) if training.reads else None,
-        reads=given.site if training.is_transcoder else None,
+        trained_at=trained_at if training.reads else None,
+        reads=coder_input.site if training.is_transcoder else None,
         offset=_value_bias(network, site, "fold_ln" in training.processing) if lacks_value_bias else None,
-        centres=norm_centres or (centred and given.site in WRITTEN_TO_THE_STREAM),
-        eps=None if given.norm is None else _eps_of(given.norm),
+        centres=norm_centres or (centred and coder_input.site in WRITTEN_TO_THE_STREAM),
+        eps=None if coder_input.norm is None else _eps_of(coder_input.norm),
         centres_output=centred and training.is_transcoder,
     )
 
@@ -70,11 +71,11 @@ def site_trained_at(network: Network, training: Training) -> str | None:
     return site
 
 
-def _require_an_mlps_transcoder(network: Network, site: Site, training: Training, given: Input) -> None:
+def _require_transcoder_of_mlp(network: Network, site: Site, training: Training, coder_input: _CoderInput) -> None:
     reads, writes = training.reads, training.writes
     if site.name != "mlp_out":
         raise InputError(f"A transcoder reads an MLP's input and writes its output. Use mlp_out, not {site.name}.")
-    if reads and given.site not in ("mlp_in", "resid_mid", "resid_pre"):
+    if reads and coder_input.site not in ("mlp_in", "resid_mid", "resid_pre"):
         raise InputError(f"The transcoder reads {reads.name}. Only one that reads an MLP's input can be a basis.")
     if writes is None:
         return
@@ -83,15 +84,17 @@ def _require_an_mlps_transcoder(network: Network, site: Site, training: Training
         raise InputError(f"The transcoder writes {writes.name}. Only one that writes its MLP's output can be a basis.")
 
 
-def _require_its_kind_of_site(site: Site, training: Training, given: Input) -> None:
-    """Refuse another kind of site, but for a coder of the stream between blocks, which may be tried anywhere in it."""
-    if training.reads is None or given.site == site.name:
+def _require_matching_site(site: Site, training: Training, coder_input: _CoderInput) -> None:
+    """Refuse another kind of site. But a coder of the residual stream between blocks may be tried anywhere in it."""
+    if training.reads is None or coder_input.site == site.name:
         return
-    if given.site not in SITES:
+    if coder_input.site not in SITES:
         raise _no_site(training.reads)
-    is_between_blocks = given.site in ("resid_pre", "resid_post") and given.norm is None
+    is_between_blocks = coder_input.site in ("resid_pre", "resid_post") and coder_input.norm is None
     if not (is_between_blocks and site.name.startswith("resid")):
-        raise InputError(f"The autoencoder was trained on {training.reads.name}. Use {given.site}, not {site.name}.")
+        raise InputError(
+            f"The autoencoder was trained on {training.reads.name}. Use {coder_input.site}, not {site.name}."
+        )
 
 
 def _no_site(hook: Hook) -> InputError:
@@ -101,30 +104,32 @@ def _no_site(hook: Hook) -> InputError:
     )
 
 
-def _input_named(network: Network, index: int, hook: Hook, training: Training) -> Input:
+def _input_named(network: Network, index: int, hook: Hook, training: Training) -> _CoderInput:
+    """Find what a hook's name stands for in the layer `index` of this model."""
     if hook.part in SITE_OF:
-        return Input(SITE_OF[hook.part])
+        return _CoderInput(SITE_OF[hook.part])
     if not network.is_causal:
         raise _no_site(hook)
     if hook.part == "hook_embed" and "hook_pos_embed" not in network.points:
-        return Input("resid_pre")
+        return _CoderInput("resid_pre")
     layer = network.layers[index]
     before_mlp = "resid_pre" if network.parallel else "resid_mid"
     # In some parallel blocks, attention and the MLP share one norm.
     mlp_norm = layer.part("ln2") or (layer.part("ln1") if network.parallel else None)
-    inputs = {"hook_mlp_in": Input(before_mlp), "mlp.hook_in": Input("mlp_in")}
+    inputs = {"hook_mlp_in": _CoderInput(before_mlp), "mlp.hook_in": _CoderInput("mlp_in")}
     for name, norm, stream, reader in (
         ("ln1", layer.part("ln1"), "resid_pre", "attn_in"),
         ("ln2", mlp_norm, before_mlp, "mlp_in"),
     ):
         if norm is not None and _norms_come_first(network, layer):
             # With fold_ln, a norm's gain and bias are moved into the weights after it.
-            normed = Input(stream, norm) if "fold_ln" in training.processing else Input(reader)
-            inputs |= {f"{name}.hook_in": Input(stream), f"{name}.hook_normalized": Input(stream, norm)}
+            normed = _CoderInput(stream, norm) if "fold_ln" in training.processing else _CoderInput(reader)
+            inputs |= {f"{name}.hook_in": _CoderInput(stream), f"{name}.hook_normalized": _CoderInput(stream, norm)}
             inputs |= {f"{name}.hook_out": normed, f"{reader.removesuffix('_in')}.hook_in": normed}
-    if found := inputs.get(hook.part) or _by_hook_point(network, index, hook.part) or _by_module(layer, hook.part):
-        return found
-    raise _no_site(hook)
+    coder_input = inputs.get(hook.part) or _by_hook_point(network, index, hook.part) or _by_module(layer, hook.part)
+    if coder_input is None:
+        raise _no_site(hook)
+    return coder_input
 
 
 def _norms_come_first(network: Network, layer: Layer) -> bool:
@@ -133,14 +138,14 @@ def _norms_come_first(network: Network, layer: Layer) -> bool:
     return not after_the_mlp and getattr(network.config, "do_layer_norm_before", True)
 
 
-def _by_hook_point(network: Network, index: int, part: str) -> Input | None:
-    """TransformerLens has several names for most of its hook points."""
+def _by_hook_point(network: Network, index: int, part: str) -> _CoderInput | None:
+    """Find the site at the same hook point, since TransformerLens has several names for most of them."""
     point = network.points.get(f"blocks.{index}.{part}")
     hooks = network.layers[index].hooks
-    return next((Input(site) for site, name in hooks.items() if network.points[name] is point), None)
+    return next((_CoderInput(site) for site, name in hooks.items() if network.points[name] is point), None)
 
 
-def _by_module(layer: Layer, part: str) -> Input | None:
+def _by_module(layer: Layer, part: str) -> _CoderInput | None:
     """Find the site that is a module's output, or with the ending ".input" its input."""
     side = "in" if part.endswith(".input") else "out"
     path = part.removesuffix(".input").removesuffix(".output")
@@ -150,9 +155,11 @@ def _by_module(layer: Layer, part: str) -> Input | None:
     if module is None:
         return None
     if side == "out" and module is unwrapped(layer.part("ln2")):
-        return Input("mlp_in")
-    places = layer.places.items()
-    return next((Input(site) for site, at in places if at.module is module and (at.side, at.scale) == (side, 1)), None)
+        return _CoderInput("mlp_in")
+    for site, place in layer.places.items():
+        if place.module is module and place.side == side and place.scale == 1:
+            return _CoderInput(site)
+    return None
 
 
 def _can_be_centred(network: Network) -> bool:

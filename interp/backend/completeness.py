@@ -1,4 +1,4 @@
-"""Whether a model is a whole language model. transformers gives random values to any weight that a checkpoint lacks."""
+"""Refuse a model that is not a whole language model. transformers gives random values to any weight that is missing."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,15 +15,15 @@ from interp.backend.modules import unwrapped
 from interp.errors import InputError, first_line
 
 # How transformers' classes are named if their head gives labels or scores, and if it gives tokens.
-LABELLING = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|ForScore")
-PREDICTING = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
+_LABELLING_CLASS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|ForScore")
+_LANGUAGE_CLASS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
 
 
 @dataclass(frozen=True)
 class StrictLoader:
-    """Stands in for `kind`, one of transformers' auto classes, and refuses a checkpoint that does not fit the model."""
+    """Stands in for one of transformers' auto classes, and refuses a checkpoint that does not fit the model."""
 
-    kind: Any
+    auto_class: Any
     name: str
     # The classes that the checkpoint was saved from, as its config names them.
     saved_as: Sequence[str]
@@ -31,8 +31,8 @@ class StrictLoader:
     def from_pretrained(self, location: str, **options: Any) -> Any:
         options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
         try:
-            with _without_a_report():
-                model, report = self.kind.from_pretrained(location, **options)
+            with _quietly():
+                model, report = self.auto_class.from_pretrained(location, **options)
         except SafetensorError as error:
             raise InputError(
                 f"The weights of {self.name} are damaged: {first_line(error)}. Download or save them again."
@@ -55,15 +55,16 @@ class StrictLoader:
                 f"The weights of {self.name} do not fit its config: {key} has the shape {list(saved)}, where the "
                 f"config asks for {list(expected)}. Use the config.json that was saved with these weights."
             )
-        if not (missing := report["missing_keys"]):
+        missing = report["missing_keys"]
+        if not missing:
             return
         if any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
             raise InputError(
-                f"{self.name} lacks weights that its config asks for, and they would be random: {_some_of(missing)}. "
+                f"{self.name} lacks weights that its config asks for, and they would be random: {_listed(missing)}. "
                 "Download or save the whole checkpoint again, with its own config.json."
             )
         raise InputError(
-            f"{self.name} has no language-model head, or not all of it: it lacks {_some_of(missing)}, which would be "
+            f"{self.name} has no language-model head, or not all of it: it lacks {_listed(missing)}, which would be "
             "random. Load a checkpoint that was saved as a language model, such as the one that this was made from."
         )
 
@@ -71,14 +72,14 @@ class StrictLoader:
         """Heads for other tasks may go unused. A layer or a bias of the model itself may not."""
         if left_out := [key for key in unused if _is_part_of(model, key) or _is_part_of(model.base_model, key)]:
             raise InputError(
-                f"The weights of {self.name} do not fit its config, which would leave out {_some_of(left_out)}. Use "
+                f"The weights of {self.name} do not fit its config, which would leave out {_listed(left_out)}. Use "
                 "the config.json that was saved with these weights, or load it with transformers and pass that model."
             )
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         is_tied = head is not None and head.weight is embedding.weight
         saved_as = " ".join(self.saved_as)
         # A masked model's head has more than the tied matrix, so it has been found whole or refused by now.
-        if unused and is_tied and LABELLING.search(saved_as) and model.can_generate():
+        if unused and is_tied and _LABELLING_CLASS.search(saved_as) and model.can_generate():
             raise InputError(
                 f"{self.name} has no language-model head: it was saved as a {saved_as}, which gives labels or scores. "
                 "Load the language model that it was made from. To read tokens off its embeddings all the same, load "
@@ -87,8 +88,8 @@ class StrictLoader:
 
 
 @contextmanager
-def _without_a_report() -> Iterator[None]:
-    """transformers would list the heads for other tasks, which many checkpoints have too."""
+def _quietly() -> Iterator[None]:
+    """Silence transformers, which would list the unused heads for other tasks that many checkpoints have."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -97,7 +98,7 @@ def _without_a_report() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _some_of(keys: Collection[str]) -> str:
+def _listed(keys: Collection[str]) -> str:
     return min(keys) if len(keys) == 1 else f"{min(keys)} and {len(keys) - 1} more"
 
 
@@ -111,7 +112,8 @@ def _is_part_of(model: Any, key: str) -> bool:
             return not any(count for name, count in vars(config).items() if re.search("nextn|mtp", name))
         if step in module._parameters:
             return module._parameters[step] is None
-        if (module := module._modules.get(step)) is None:
+        module = module._modules.get(step)
+        if module is None:
             return False
     return False
 
@@ -129,18 +131,18 @@ def require_a_language_model(model: Any, name: str) -> None:
             )
     is_offloaded = any(hasattr(module, "_hf_hook") for module in model.modules())
     if not is_offloaded and (empty := [key for key, weight in model.named_parameters() if weight.is_meta]):
-        raise InputError(f"{name} has no values for {_some_of(empty)}. Load its weights with from_pretrained.")
+        raise InputError(f"{name} has no values for {_listed(empty)}. Load its weights with from_pretrained.")
     saved_as = " ".join(model.config.architectures or ())
-    if saved_as and not PREDICTING.search(saved_as) and (made_up := _made_up_in_the_head(model)):
+    if saved_as and not _LANGUAGE_CLASS.search(saved_as) and (random_weights := _random_head_weights(model)):
         raise InputError(
             f"{name} was saved as a {saved_as}, with no language-model head, so transformers gave random values to "
-            f"{_some_of(made_up)}. Load a checkpoint that was saved as a language model. If you have trained this "
-            "head since, save the model with save_pretrained and load that folder."
+            f"{_listed(random_weights)}. Load a checkpoint that was saved as a language model. If you have trained "
+            "this head since, save the model with save_pretrained and load that folder."
         )
 
 
-def _made_up_in_the_head(model: Any) -> list[str]:
-    """transformers marks each weight that it reads from a checkpoint, and each module that it has set up."""
+def _random_head_weights(model: Any) -> list[str]:
+    """List the head's weights that were not loaded: transformers has marked their module as set up, but not them."""
 
     def is_marked(part: object) -> bool:
         return getattr(part, "_is_hf_initialized", False)

@@ -34,12 +34,13 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 
 
 def named_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    require_choice("dtype", name := str(dtype).removeprefix("torch."), DTYPES)
+    name = str(dtype).removeprefix("torch.")
+    require_choice("dtype", name, DTYPES)
     return DTYPES[name]
 
 
 def default_dtype(parameters: int, saved: object, device: torch.device, spread: bool) -> torch.dtype:
-    """float32 where it fits on the device, or on all if the model is `spread`; else what it was `saved` in."""
+    """Choose float32 if it fits on the device, or on all if the model is `spread`. Otherwise keep the `saved` one."""
     devices = [device]
     if spread and device.type == "cuda":
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

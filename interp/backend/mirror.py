@@ -1,4 +1,4 @@
-"""A model that a user holds in memory. TransformerLens rebuilds what it is given, so it is given a copy."""
+"""A copy of a user's model in memory. TransformerLens rebuilds the model that it is given, so it is given the copy."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -29,6 +29,7 @@ class Mirror:
         }
 
     def follow(self) -> None:
+        """Repeat in the copy whatever the user has done to the model since the last call."""
         if list(self._model.modules()) != self._modules:
             raise InputError(
                 "Modules of the model have been added, removed or replaced since it was loaded. Load it again."
@@ -36,15 +37,15 @@ class Mirror:
         self._hooks.close()
         for module, twin in self._copies.items():
             old, new = self._seen[module], self._state(module)
-            vars(twin).update(
-                {name: value for name, value in new["settings"].items() if value != old["settings"].get(name)}
-            )
+            changed = {name: value for name, value in new["settings"].items() if value != old["settings"].get(name)}
+            vars(twin).update(changed)
             for table in ("_parameters", "_buffers"):
                 _follow_tensors(module, twin, table, old[table])
             _follow_with_added_bias(module, twin)
             self._seen[module] = new
-            for context in list(with_users_hooks(twin, module)) if users_hooks(module) else ():
-                self._hooks.enter_context(context)
+            if users_hooks(module):
+                for context in list(with_users_hooks(twin, module)):
+                    self._hooks.enter_context(context)
 
 
 def _follow_tensors(module: nn.Module, twin: nn.Module, table: str, before: Mapping[str, Tensor | None]) -> None:

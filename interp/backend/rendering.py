@@ -2,21 +2,30 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
 
 from interp.backend import blanks
 from interp.backend.chat import Turn
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
 from interp.stimuli.items import Ids, Range
-from interp.stimuli.pairs import Pair, locate, turns_before
+from interp.stimuli.pairs import SIDES, Pair, locate, turns_before
 
 
 @dataclass(frozen=True)
 class Text:
-    """`ids` stop before any answer. `continued` is the whole text with its first "answer", and its first "foil".
+    """One side of a pair, tokenised.
 
-    `changes` tells each way in which the model does not read the text just as it was typed.
+    Attributes:
+        encoded: the text up to any answer.
+        spans: the positions of each span's tokens.
+        answers, foils: the tokens of each.
+        continued: under "answer" and "foil", the whole text with the first of each after it.
+        changes: a sentence for each way in which the model does not read the text just as it was typed.
+        words: `Encoded.words`, by the ids of the text, alone or with an answer or foil.
+        has_blank: whether the text holds a masked model's mask. The span "blank" then has the masks.
+        fillings: if the answers and foils fill a blank, how each does so, by its tokens.
     """
 
     encoded: Encoded
@@ -25,11 +34,8 @@ class Text:
     foils: tuple[Ids, ...]
     continued: Mapping[str, Encoded]
     changes: Sequence[str]
-    # By the ids of the text, alone or with an answer or foil: each token's word, if the tokenizer tells them.
     words: Mapping[Ids, Sequence[int]]
-    # Whether it holds the mask of a masked model. The span "blank" then has the masks.
     has_blank: bool = False
-    # Where the answers and foils fill a blank and do not follow the text: how each does so, by its tokens.
     fillings: Mapping[Ids, blanks.Filling] = field(default_factory=dict)
 
     @property
@@ -45,20 +51,19 @@ class Text:
 
 
 def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = False) -> Text:
-    """An `open_ended` text is one to go on from: it stops where the answer or the next turn's text starts."""
-    typed: str = getattr(pair, side)
-    given: Ids = getattr(pair, f"{side}_ids")
+    """Tokenise one side of a pair. An `open_ended` text is one to generate from, so it has no answer or follow-up."""
+    typed, typed_ids = (pair.clean, pair.clean_ids) if side == "clean" else (pair.corrupt, pair.corrupt_ids)
+    is_ids = bool(typed_ids)
     changes: list[str] = []
-    options = {} if open_ended else _options(pair)
     ranges: dict[str, list[Range]] = {}
+    # Where the typed text starts in the encoded string.
     shift = 0
     if pair.kind == "dialogue":
-        encoded, ranges = _dialogue(
-            tokenizer, replace(pair, followup="") if open_ended else pair, typed, open_ended, changes
-        )
-        shift = ranges["utterance"][0][0] - (len(typed) - len(typed.lstrip()))
-    elif given:
-        encoded = tokenizer.from_ids(given)
+        encoded, ranges = _dialogue(tokenizer, pair, typed, open_ended, changes)
+        utterance_start, _ = ranges["utterance"][0]
+        shift = utterance_start - (len(typed) - len(typed.lstrip()))
+    elif is_ids:
+        encoded = tokenizer.from_ids(typed_ids)
         typed = encoded.string
     elif blanks.blanks_in(tokenizer, typed):
         encoded = blanks.with_masks(tokenizer, typed)
@@ -69,74 +74,84 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     if not encoded.ids:
         raise InputError(f"the {side} text has no token.")
 
-    def followed_by(option: str | Ids) -> Encoded:
-        if not isinstance(option, str):
-            return tokenizer.from_ids(option, encoded)
-        return _continued(tokenizer, encoded, _joined(pair, typed, option)[len(encoded.string) :], changes, bool(given))
+    # An ending is an answer or a foil, as a text or as ids.
+    endings_by_role = {} if open_ended else _endings(pair)
+    fillings: dict[Ids, blanks.Filling] = {}
+    if endings_by_role and tokenizer.mask in encoded.ids:
+        with_one_mask = encoded
+        for role, endings in endings_by_role.items():
+            filled = [blanks.fill(tokenizer, with_one_mask, ending, changes, is_ids=is_ids) for ending in endings]
+            fillings |= {filling.tokens: filling for filling in filled}
+            # In tables of tokens, what fills the blank is listed after the text, like any other answer.
+            endings_by_role[role] = [filling.tokens for filling in filled]
+            if role == "answer":
+                encoded = filled[0].masked
 
-    fillings: dict[str, list[blanks.Filling]] = {}
-    if options and tokenizer.mask in encoded.ids:
-        for name, some in options.items():
-            fillings[name] = [blanks.fill(tokenizer, encoded, option, changes, is_ids=bool(given)) for option in some]
-        encoded = fillings["answer"][0].masked
-        # In tables of tokens, what fills the blank is listed after the text, like any other answer.
-        options = {name: [filling.tokens for filling in some] for name, some in fillings.items()}
-    wholes = {name: list(map(followed_by, some)) for name, some in options.items()}
-    every = [encoded, *(whole for some in wholes.values() for whole in some)]
-    if any(map(tokenizer.lost_characters, every)):
+    def followed_by(ending: str | Ids) -> Encoded:
+        if not isinstance(ending, str):
+            return tokenizer.from_ids(ending, after=encoded)
+        rest = _joined(pair, typed, ending)[len(encoded.string) :]
+        return _continued(tokenizer, encoded, rest, changes, is_ids=is_ids)
+
+    wholes = {role: list(map(followed_by, endings)) for role, endings in endings_by_role.items()}
+    every_text = [encoded, *chain.from_iterable(wholes.values())]
+    if any(map(tokenizer.lost_characters, every_text)):
         changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
-    answers, foils = (
-        tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(name, ())))
-        for name in ("answer", "foil")
-    )
+
+    def tokens_of(role: str) -> tuple[Ids, ...]:
+        return tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(role, ())))
 
     ranges |= {name: [(start + shift, end + shift)] for name, (start, end) in _named_spans(pair, side, typed).items()}
     spans = {"full": tuple(range(1, len(encoded.ids)))}
-    spans |= {name: encoded.covering(*places) for name, places in ranges.items()}
-    if tokenizer.mask in encoded.ids:
+    spans |= {name: encoded.covering(*characters) for name, characters in ranges.items()}
+    has_blank = tokenizer.mask in encoded.ids
+    if has_blank:
         spans["blank"] = tuple(position for position, token in enumerate(encoded.ids) if token == tokenizer.mask)
     return Text(
         encoded,
         spans,
-        answers,
-        foils,
-        {name: some[0] for name, some in wholes.items()},
-        changes,
-        {text.ids: text.words for text in every},
-        tokenizer.mask in encoded.ids,
-        {filling.tokens: filling for some in fillings.values() for filling in some},
+        answers=tokens_of("answer"),
+        foils=tokens_of("foil"),
+        continued={role: texts[0] for role, texts in wholes.items()},
+        changes=changes,
+        words={text.ids: text.words for text in every_text},
+        has_blank=has_blank,
+        fillings=fillings,
     )
 
 
-def _options(pair: Pair) -> dict[str, Sequence[str | Ids]]:
-    """The pair's answers and foils, as token ids where it has those."""
-    both = {"answer": pair.answer_ids or pair.answers, "foil": pair.foil_ids or pair.foils}
-    return {name: some for name, some in both.items() if some}
+def _endings(pair: Pair) -> dict[str, Sequence[str | Ids]]:
+    """Give the pair's answers and foils, as token ids where it has those."""
+    by_role = {"answer": pair.answer_ids or pair.answers, "foil": pair.foil_ids or pair.foils}
+    return {role: endings for role, endings in by_role.items() if endings}
 
 
 def _named_spans(pair: Pair, side: str, typed: str) -> dict[str, Range]:
     """Find the characters of each span that the user named."""
-    found = {}
+    ranges = {}
     for name, parts in pair.spans.items():
-        part = parts[side == "corrupt"]
-        place = locate(typed, part) if part else (0, 0)
-        if name in pair.span_starts and typed.startswith(part, start := pair.span_starts[name][side == "corrupt"]):
-            place = start, start + len(part)
-        if place is None:
+        part = parts[SIDES.index(side)]
+        start = pair.span_starts[name][SIDES.index(side)] if name in pair.span_starts else None
+        if start is not None and typed.startswith(part, start):
+            ranges[name] = start, start + len(part)
+        elif not part:
+            ranges[name] = 0, 0
+        elif located := locate(typed, part):
+            ranges[name] = located
+        else:
             raise InputError(f'the span "{name}" is "{part}", which is not in the {side} text.')
-        found[name] = place
-    return found
+    return ranges
 
 
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:
-    """An instruction to the model, followed by the `opening` of its reply."""
+    """Tokenise an instruction to the model, followed by the `opening` of its reply."""
     if not tokenizer.chat:
         return tokenizer.encode(f"{request}\n\n{opening}")
     string, _ = tokenizer.template.up_to_reply([("user", request)])
     return tokenizer.encode(string + opening, templated=True)
 
 
-def capitalise(utterance: str) -> str:
+def _capitalise(utterance: str) -> str:
     # Only one-to-one changes, so that character ranges hold: "ß" would become "SS".
     return re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
 
@@ -152,11 +167,13 @@ def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> E
         blanks.refuse_look_alike(typed, is_masked=tokenizer.mask is not None)
     if pair.answer_ids:
         return tokenizer.encode(typed)
-    goes_on = any(not option[:1].isspace() for option in pair.answers + pair.foils) if pair.answers else open_ended
+    word_follows = any(not text[:1].isspace() for text in pair.answers + pair.foils) if pair.answers else open_ended
     # A closing space goes with the word that follows, whose token starts with it.
-    alone = tokenizer.encode(typed.removesuffix(" ") if goes_on and pair.join == " " else typed)
-    for option in () if open_ended else pair.answers + (() if pair.foil_ids else pair.foils):
-        whole = tokenizer.encode(_joined(pair, typed, option))
+    alone = tokenizer.encode(typed.removesuffix(" ") if word_follows and pair.join == " " else typed)
+    if open_ended:
+        return alone
+    for ending in pair.answers if pair.foil_ids else pair.answers + pair.foils:
+        whole = tokenizer.encode(_joined(pair, typed, ending))
         if whole.ids[: len(alone.ids)] == alone.ids:
             return alone
         if head := _head(tokenizer, whole, alone):
@@ -165,7 +182,7 @@ def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> E
 
 
 def _head(tokenizer: Tokenizer, whole: Encoded, prompt: Encoded) -> Encoded | None:
-    """The first tokens of `whole`, which spell the prompt. None if one token holds its end and more."""
+    """Give the first tokens of `whole`, which spell the prompt, or None if one token holds its end and more."""
     count = sum(end <= len(prompt.string) for _, end in whole.offsets)
     if tokenizer.decode(whole.ids[:count]) != tokenizer.decode(prompt.ids):
         return None
@@ -174,11 +191,12 @@ def _head(tokenizer: Tokenizer, whole: Encoded, prompt: Encoded) -> Encoded | No
 
 def _joined(pair: Pair, typed: str, answer: str) -> str:
     """No space is added beside a space or a line break that is there already."""
-    apart = pair.join == " " and (typed[-1:].isspace() or answer[:1].isspace())
-    return typed + ("" if apart else pair.join) + answer
+    has_space = pair.join == " " and (typed[-1:].isspace() or answer[:1].isspace())
+    return typed + answer if has_space else typed + pair.join + answer
 
 
 def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list[str], is_ids: bool) -> Encoded:
+    """Tokenise the prompt with the answer after it, in such a way that the prompt keeps its tokens."""
     if is_ids and (apart := tokenizer.continued_apart(prompt, answer)):
         return apart
     whole = tokenizer.encode(prompt.string + answer)
@@ -197,8 +215,11 @@ def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list
 def _dialogue(
     tokenizer: Tokenizer, pair: Pair, utterance: str, open_ended: bool, changes: list[str]
 ) -> tuple[Encoded, dict[str, list[Range]]]:
-    count = len(before := turns_before(pair))
-    turns = [*before, ("user", capitalise(utterance)), *[("assistant", pair.followup)] * bool(pair.followup)]
+    turns = turns_before(pair)
+    count = len(turns)
+    turns.append(("user", _capitalise(utterance)))
+    if pair.followup and not open_ended:
+        turns.append(("assistant", pair.followup))
     if not tokenizer.chat:
         string, ranges = _with_speakers(turns, open_ended)
     elif open_ended:
@@ -218,11 +239,12 @@ def _dialogue(
 
 
 def _with_speakers(turns: Sequence[Turn], open_ended: bool) -> tuple[str, list[Range]]:
-    """A line a turn, in which whoever speaks first is Speaker 1."""
+    """Write a line for each turn, for a model without a chat template. Whoever speaks first is Speaker 1."""
     speakers = dict.fromkeys([*(role for role, _ in turns if role != "system"), "assistant"])
     names = {"system": "System"} | {role: f"Speaker {number}" for number, role in enumerate(speakers, 1)}
     string, ranges = "", []
-    for index, (role, text) in enumerate(turns):
-        string += "\n" * bool(index) + f"{names[role]}: {text}"
-        ranges.append((len(string) - len(text), len(string)))
-    return string + f"\n{names['assistant']}: " * open_ended, ranges
+    for role, text in turns:
+        string += f"{names[role]}: "
+        ranges.append((len(string), len(string) + len(text)))
+        string += f"{text}\n"
+    return f"{string}{names['assistant']}: " if open_ended else string.removesuffix("\n"), ranges

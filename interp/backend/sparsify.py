@@ -40,7 +40,7 @@ def decoded(coder: Any, features: Float[Tensor, "row feature"]) -> Float[Tensor,
 
 
 def training_of(coder: Any) -> Training:
-    """Only a folder says which module its coder was trained on. A transcoder that does not say is an MLP's."""
+    """Say what the coder was trained on. Only its folder's name tells, and a transcoder is by default an MLP's."""
     if coder.W_dec is None:
         raise InputError("The autoencoder was loaded without its decoder. Load it with decoder=True.")
     hook = getattr(coder, "trained_on", None)
@@ -68,8 +68,8 @@ class SavedCoder(nn.Module):
         if not self.by_group:
             return scores.topk(self.k)
         groups = scores.unflatten(1, (self.k, -1))
-        values, places = groups.max(2)
-        return values, places + groups.shape[2] * torch.arange(self.k, device=x.device)
+        values, indices = groups.max(2)
+        return values, indices + groups.shape[2] * torch.arange(self.k, device=x.device)
 
     def decode(self, values: Float[Tensor, "row k"], indices: Int[Tensor, "row k"]) -> Float[Tensor, "row width"]:
         return decoded(self, with_every_feature(self, (values, indices)))

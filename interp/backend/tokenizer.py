@@ -9,28 +9,32 @@ from interp.backend.chat import ChatTemplate
 from interp.backend.encoder import Encoder
 from interp.backend.network import Network
 from interp.errors import InputError, warn
-from interp.stimuli.items import Range
+from interp.stimuli.items import Ids, Range
 from interp.stimuli.joins import UNSPACED
 
-# Texts after which another can be tokenised as if it started no word. The first that no token straddles is used.
-ANCHORS = ("\n", ".", "a")
+# Many tokenizers treat the start of a text specially, as by adding a space. To see how a string is tokenised in the
+# middle of a text, it is put after one of these, whose tokens are then dropped.
+_LEAD_INS = ("\n", ".", "a")
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A BOS covers no character. Where it was typed, the text proper begins after it, at `start`.
+    """A string and its tokens.
 
-    For a masked model, `words` numbers the word that each token is of.
+    Attributes:
+        offsets: the characters of each token. A BOS covers none.
+        start: the first character after a BOS that was typed in the string, and otherwise 0.
+        words: for a masked model, the number of the word that each token belongs to.
     """
 
     string: str
-    ids: tuple[int, ...]
+    ids: Ids
     offsets: tuple[Range, ...]
     start: int = 0
     words: tuple[int, ...] = ()
 
     def covering(self, *ranges: Range) -> tuple[int, ...]:
-        """The positions of the tokens that overlap any of these character ranges."""
+        """Give the positions of the tokens that overlap any of these character ranges."""
         return tuple(
             position
             for position, (start, end) in enumerate(self.offsets)
@@ -39,13 +43,16 @@ class Encoded:
 
 
 class Tokenizer:
+    """A model's own tokenizer, with our rules: a plain text gets exactly one BOS, and nothing else is added."""
+
     def __init__(self, network: Network, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = network.tokenizer
-        self._tells_words = not network.is_causal
+        self._numbers_words = not network.is_causal
         # The id of the mask, which only a masked model has.
         self.mask: int | None = network.mask if isinstance(network, Encoder) else None
         if isinstance(network, Encoder):
-            if chat or bos not in (None, True, opening := hf.convert_ids_to_tokens(network.opening[0])):
+            opening = hf.convert_ids_to_tokens(network.opening[0])
+            if chat or bos not in (None, True, opening):
                 raise InputError(
                     "A masked model reads each text between its own special tokens. Leave bos and chat out."
                 )
@@ -63,14 +70,16 @@ class Tokenizer:
         self.chat = bool(hf.chat_template if chat is None else chat)
         self.defines_bos: bool = defines_bos
         self.template = ChatTemplate(hf, defines_bos)
-        self._vocabulary: int = len(network.embedding.weight)  # type: ignore[arg-type]
-        self._ends = getattr(getattr(network.model, "generation_config", None), "eos_token_id", None)
-        # As `load` would take it again.
+        self._vocabulary_size: int = len(network.embedding.weight)  # type: ignore[arg-type]
+        self._end_ids = getattr(getattr(network.model, "generation_config", None), "eos_token_id", None)
+        # This is saved with a result, as the value of bos= that loads the model in the same way.
         self.bos: bool | str = bos if isinstance(bos, str) else bool(defines_bos if bos is None else bos)
-        self.bos_token: str | None = bos if isinstance(bos, str) else hf.bos_token if self.bos else None
+        self.bos_token: str | None = None
+        if self.bos is not False:
+            self.bos_token = bos if isinstance(bos, str) else hf.bos_token
         self._bos_id = None if self.bos_token is None else self._id_of_bos(self.bos_token)
         self._bos_chosen = bos is not None
-        self._reminded = False
+        self._has_warned = False
 
     @property
     def mask_token(self) -> str:
@@ -87,28 +96,30 @@ class Tokenizer:
             raise InputError(
                 f"bos={token!r} is not one token of this tokenizer. Name one, such as {self._hf.eos_token!r}."
             )
-        if ids[0] >= self._vocabulary:
-            raise InputError(f"The BOS {self._beyond(ids[0])} Load with bos=False, or name another token.")
+        if ids[0] >= self._vocabulary_size:
+            raise InputError(f"The BOS {self._beyond_vocabulary(ids[0])} Load with bos=False, or name another token.")
         return ids[0]
 
-    def _beyond(self, token: int) -> str:
-        return f"{self.decode([token])!r} has the id {token:,}, but the model embeds only {self._vocabulary:,} tokens."
+    def _beyond_vocabulary(self, token: int) -> str:
+        size = self._vocabulary_size
+        return f"{self.decode([token])!r} has the id {token:,}, but the model embeds only {size:,} tokens."
 
     def new_call(self) -> None:
-        """A doubtful BOS is warned of once a call."""
-        self._reminded = False
+        """Start a new call of the API. The warning about a doubtful BOS is given once in each."""
+        self._has_warned = False
 
     def encode(self, string: str, *, templated: bool = False) -> Encoded:
+        """Tokenise a string, after a BOS. A `templated` one comes from a chat template, and gets no BOS from us."""
         try:
-            found = self._hf(string, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            output = self._hf(string, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         except TypeError as error:
             raise InputError(f"{string!r} is not valid Unicode text.") from error
-        ids, offsets = tuple(found["input_ids"]), tuple(found["offset_mapping"])
-        if max(ids, default=0) >= self._vocabulary:
-            raise InputError(f"the token {self._beyond(max(ids))} Is this the model's own tokenizer?")
+        ids, offsets = tuple(output["input_ids"]), tuple(output["offset_mapping"])
+        if max(ids, default=0) >= self._vocabulary_size:
+            raise InputError(f"the token {self._beyond_vocabulary(max(ids))} Is this the model's own tokenizer?")
         if templated:
             return Encoded(string, ids, offsets)
-        words = _words(string, offsets, found.word_ids()) if self._tells_words else ()
+        words = _word_numbers(string, offsets, output.word_ids()) if self._numbers_words else ()
         if ids[:1] == (self._hf.bos_token_id if self._bos_id is None else self._bos_id,):
             return Encoded(string, ids, ((0, 0), *offsets[1:]), offsets[0][1], words)
         if self._bos_id is None:
@@ -117,9 +128,9 @@ class Tokenizer:
         return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets), words=(-1, *words) if words else ())
 
     def from_ids(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
-        """Ids as they are, with the text that they spell; or, `after` a text, that text and then they."""
-        if max(ids) >= self._vocabulary:
-            raise InputError(f"there is no token {max(ids):,}: the model's ids go up to {self._vocabulary - 1:,}.")
+        """Take ids as they are, and write out the string that they spell. They may be put `after` a text."""
+        if max(ids) >= self._vocabulary_size:
+            raise InputError(f"there is no token {max(ids):,}: the model's ids go up to {self._vocabulary_size - 1:,}.")
         after = after or Encoded("", (), ())
         labels = [self.label(token) or f"<{token}>" for token in ids]
         offsets = pairwise(accumulate(map(len, labels), initial=len(after.string)))
@@ -128,35 +139,44 @@ class Tokenizer:
     @cached_property
     def ordinary_ids(self) -> list[int]:
         """The ids of all tokens but the special ones."""
-        return sorted(set(range(min(len(self._hf), self._vocabulary))) - self.end_markers)
+        return sorted(set(range(min(len(self._hf), self._vocabulary_size))) - self.end_markers)
 
     @cached_property
     def boundaries(self) -> tuple[frozenset[int], ...]:
-        """The tokens that end a word; of those, the ones that start with whitespace; and all that do not so start."""
-        tokens, head = range(min(len(self._hf), self._vocabulary)), len(self.decode(self._anchor))
-        texts = self._hf.backend_tokenizer.decode_batch([[*self._anchor, token] for token in tokens], False)
-        spaced = frozenset(token for token, text in zip(tokens, texts, strict=True) if text[head : head + 1].isspace())
-        return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary)) - spaced
+        """Three sets of tokens, for telling where a word ends.
+
+        They are those that show that a word has ended (the end token, and all that start with whitespace), those
+        that start with whitespace, and those that do not.
+        """
+        tokens = range(min(len(self._hf), self._vocabulary_size))
+        start = len(self.decode(self._lead_in_ids))
+        texts = self._hf.backend_tokenizer.decode_batch([[*self._lead_in_ids, token] for token in tokens], False)
+        spaced = frozenset(
+            token for token, text in zip(tokens, texts, strict=True) if text[start : start + 1].isspace()
+        )
+        return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary_size)) - spaced
 
     def word_numbers(self, ids: Sequence[int]) -> list[int]:
-        """Numbers the words of ids that came without a text: a token of letters goes on with one that ends in any."""
+        """Number the words of ids that came without a text. A word goes on where letters or digits meet."""
         labels = ["", *map(self.label, ids)]
-        joints = (before[-1:] + label[:1] if before else "" for before, label in pairwise(labels))
-        return list(accumulate(int(not joint.isalnum() or bool(UNSPACED.search(joint))) for joint in joints))
+        # The two characters that meet where each token starts.
+        seams = (before[-1:] + label[:1] if before else "" for before, label in pairwise(labels))
+        starts_word = (not seam.isalnum() or bool(UNSPACED.search(seam)) for seam in seams)
+        return list(accumulate(map(int, starts_word)))
 
     def vocabulary_entries(self, ids: Sequence[int]) -> list[str | None]:
-        """What the vocabulary holds at these ids."""
+        """Look up these ids in the vocabulary, which spells " the" as "Ġthe", say."""
         return self._hf.convert_ids_to_tokens(list(ids))
 
-    def ids_of(self, string: str) -> tuple[int, ...]:
-        """A text of our own, with the BOS and with no warning about it."""
+    def ids_of(self, string: str) -> Ids:
+        """Tokenise a text that is not the user's: with the BOS, but with no warning about it."""
         ids = self.encode(string, templated=True).ids
         return ids if self._bos_id is None else (self._bos_id, *ids)
 
     def _warn_of_chat_marker(self) -> None:
-        if self._bos_chosen or self._reminded or not self.template.source:
+        if self._bos_chosen or self._has_warned or not self.template.source:
             return
-        self._reminded = True
+        self._has_warned = True
         if self.template.starts_every_turn_with(str(self.bos_token)):
             warn(
                 f"Plain text starts with the BOS {self.bos_token}, which in this model is a chat marker: it opens a "
@@ -164,22 +184,22 @@ class Tokenizer:
             )
 
     def lost_characters(self, text: Encoded) -> str:
-        """The characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
-        pieces, gaps, reached = [], [], text.start
+        """Give the characters, spaces aside, for which the tokenizer gave no token or only its unknown one."""
+        lost, gaps, reached = [], [], text.start
         for token, (start, end) in zip(text.ids, text.offsets, strict=True):
             if token == self.unknown and text.string[start:end].strip() != self._hf.unk_token:
-                pieces.append(text.string[start:end])
+                lost.append(text.string[start:end])
             gaps.append((reached, start))
             reached = max(reached, end)
         for start, end in (*gaps, (reached, len(text.string))):
             # An accent that is merged into its letter lies in no token either, but the tokens change without it.
             gap, before = text.string[start:end].strip(), text.string[max(start - 4, 0) : start]
             if gap and self.ids_of(before + gap) == self.ids_of(before):
-                pieces.append(gap)
-        return "".join("".join(pieces).split())
+                lost.append(gap)
+        return "".join("".join(lost).split())
 
     def markers_in(self, string: str) -> list[str]:
-        """The special tokens that are typed in a text, and that the model would read as such."""
+        """List the special tokens that are typed in a text, and that the model would read as such."""
         return [marker for marker in self._markers if marker in string]
 
     @cached_property
@@ -190,15 +210,15 @@ class Tokenizer:
         return self._hf.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def decode_after(self, ids: Sequence[int]) -> str:
-        """What `ids` add to a text. Decoded alone, SentencePiece would drop their leading space."""
-        head, whole = self.decode(self._anchor), self.decode([*self._anchor, *ids])
+        """Give what `ids` add to a text. Decoded alone, SentencePiece would drop their leading space."""
+        head, whole = self.decode(self._lead_in_ids), self.decode([*self._lead_in_ids, *ids])
         return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
 
     def label(self, token: int) -> str:
         return self.decode_after([token])
 
     def labels(self, text: Encoded, positions: Iterable[int] | None = None) -> list[str]:
-        """Of tokens that each hold part of a character, the first shows the character and the others "⋯"."""
+        """Give each token's text. Where tokens share a character, the first shows it and the others show "⋯"."""
         shown = list(accumulate((end for _, end in text.offsets), max, initial=0))
         labels = []
         for position in range(len(text.ids)) if positions is None else positions:
@@ -207,36 +227,39 @@ class Tokenizer:
         return labels
 
     def continued_apart(self, text: Encoded, string: str) -> Encoded | None:
-        """`text` with its own tokens, then `string` as tokens that start no new word. None if it has no such."""
-        for anchor in ANCHORS:
-            before, whole = (self.encode(own, templated=True) for own in (anchor, anchor + string))
-            ids, shift = whole.ids[len(before.ids) :], len(text.string) - len(anchor)
+        """Append `string` without changing the tokens of `text` or adding a space. Give None if no tokens do that."""
+        for lead_in in _LEAD_INS:
+            skipped = len(self.encode(lead_in, templated=True).ids)
+            whole = self.encode(lead_in + string, templated=True)
+            ids, shift = whole.ids[skipped:], len(text.string) - len(lead_in)
             if ids and self.decode_after(ids) == string:
-                offsets = ((start + shift, end + shift) for start, end in whole.offsets[len(before.ids) :])
+                offsets = ((start + shift, end + shift) for start, end in whole.offsets[skipped:])
                 return Encoded(text.string + string, text.ids + ids, (*text.offsets, *offsets), text.start)
         return None
 
     @cached_property
-    def _anchor(self) -> tuple[int, ...]:
-        return next(filter(None, (self.encode(own, templated=True).ids for own in ANCHORS)), ())
+    def _lead_in_ids(self) -> Ids:
+        return next(filter(None, (self.encode(lead_in, templated=True).ids for lead_in in _LEAD_INS)), ())
 
     @cached_property
     def end_markers(self) -> frozenset[int]:
         """Tokens that end a reply: the special ones, and those that the model's generation settings name."""
-        ends = self._ends if isinstance(self._ends, list) else [self._ends]
+        ends = self._end_ids if isinstance(self._end_ids, list) else [self._end_ids]
         return frozenset({*ends, *self._markers.values(), *self._hf.all_special_ids} - {None})
 
 
-def _words(string: str, offsets: Sequence[Range], between_spaces: Sequence[int]) -> tuple[int, ...]:
+def _word_numbers(string: str, offsets: Sequence[Range], between_spaces: Sequence[int]) -> tuple[int, ...]:
     """Number each token's word. Where a script has no spaces to go by, each token is a word.
 
     `between_spaces` are the tokenizer's own numbers, which make one word of a whole Chinese sentence.
     """
     numbers = [0] if offsets else []
     for index in range(1, len(offsets)):
-        (earlier, reached), start = offsets[index - 1], offsets[index][0]
+        previous_start, previous_end = offsets[index - 1]
+        start = offsets[index][0]
         # A lone space, or some of the bytes of a character, is not yet a word.
-        is_whole = start >= reached and bool(string[earlier:reached].strip())
-        breaks = is_whole and bool(UNSPACED.search(string[reached - 1] + string[start : start + 1]))
-        numbers.append(numbers[-1] + (breaks or between_spaces[index] != between_spaces[index - 1]))
+        is_whole = start >= previous_end and bool(string[previous_start:previous_end].strip())
+        breaks = is_whole and bool(UNSPACED.search(string[previous_end - 1] + string[start : start + 1]))
+        starts_word = breaks or between_spaces[index] != between_spaces[index - 1]
+        numbers.append(numbers[-1] + 1 if starts_word else numbers[-1])
     return tuple(numbers)

@@ -1,4 +1,8 @@
-"""Digests of a model's weights. Only they show an edit through `.data` or numpy, of which torch keeps no record."""
+"""Notice when a user has edited a model's weights, so that no stale activations are reused.
+
+torch keeps no record of an edit through `.data` or numpy, so the weights themselves are hashed. A hash of one tensor
+is its *digest*.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +18,9 @@ from interp.backend.joints import Joint
 from interp.backend.modules import unwrapped
 from interp.errors import InputError
 
-# Fewer bytes than this do not repay the start of threads.
+# Hashing fewer bytes than this is quicker than starting threads.
 FEWEST_SHARED_BYTES = 16 << 20
-# On an accelerator, a weight is read as rows of so many 32-bit words, and so many rows at a time.
+# On an accelerator, a weight is read as rows of 32-bit words, a limited number of rows at a time.
 WORDS_IN_A_ROW, ROWS_AT_ONCE = 2048, 2048
 
 
@@ -36,18 +40,16 @@ Digests = dict[Memory, bytes]
 
 
 class Weights:
-    """What a model's weights held when they were last read. A model shares this with its edited models.
-
-    The weights are read at each call, but only once the user can hold them and so edit them.
-    """
+    """The digests of a model's weights when they were last read. A model shares this with its edited models."""
 
     def __init__(self) -> None:
+        # Whether the user can reach the weights. Only from then on are they read, at each call.
         self.are_held = False
-        # Rises with every change that a reading finds.
+        # This rises by one whenever a change is found.
         self.version = 0
-        # The first reading fills this dict, and each later one that finds a change makes a new one.
+        # The first read fills this dict in place. A change makes a new one, so whoever kept the old can compare.
         self.digests: Digests = {}
-        # All else that the model computed with when the user could first hold it.
+        # The model's modules, settings and buffers when the user could first reach them.
         self.first_setup: list[object] | None = None
         self._agreed: dict[nn.Module, _Agreement] = {}
 
@@ -66,9 +68,11 @@ class Weights:
             self.digests.update(digests)
 
     def _follow(self, joint: Joint, digests: Digests) -> None:
-        """The bridge computes with its parts of a joint projection, which would miss an edit of the projection."""
+        """Copy an edit of a joint projection, such as that of q, k and v, into the parts that the bridge runs."""
         parts = [unwrapped(part) for part in joint.parts]
-        if (columns := joint.columns()) is None:
+        columns = joint.columns()
+        if columns is None:
+            # The parts differ from the projection, so one of the two has been edited since they last agreed.
             agreed = self._agreed.get(joint.module)
             if agreed is None or agreed.whole == _state([joint.module], digests):
                 return
@@ -80,14 +84,15 @@ class Weights:
                 )
             for weight in _without(joint.part_weights(), joint.views()):
                 digests.pop(Memory.of(weight), None)
-            joint.renew_parts(columns := agreed.columns)
+            columns = agreed.columns
+            joint.renew_parts(columns)
             digests |= digests_of(_without(joint.part_weights(), joint.views()))
         self._agreed[joint.module] = _Agreement(columns, _state([joint.module], digests), _state(parts, digests))
 
     def checksum(self, tensors: Iterable[Tensor]) -> str:
-        """One digest of every bit of these tensors, which is the same on any device."""
+        """Make one digest of every bit of these tensors, which is the same on any device."""
         checksum = xxhash.xxh3_128()
-        for tensor in _plain(tensors):
+        for tensor in _with_values(tensors):
             known = self.digests.get(Memory.of(tensor)) if tensor.is_cpu else None
             checksum.update(known or _digest_on_the_host(tensor))
             # A square matrix and its transpose can share their bytes.
@@ -114,7 +119,7 @@ def _without(tensors: Iterable[Tensor], unwanted: Iterable[Tensor]) -> list[Tens
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
-    """The module's parameters and buffers, without those of its children."""
+    """List the module's parameters and buffers, without those of its children."""
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
@@ -126,24 +131,26 @@ def are_unchanged(tensors: Iterable[Tensor], earlier: Digests) -> bool:
 
 def digests_of(tensors: Iterable[Tensor]) -> Digests:
     """Read each piece of memory once, on the device that holds it."""
-    distinct = {Memory.of(tensor): tensor for tensor in _plain(tensors)}
+    distinct = {Memory.of(tensor): tensor for tensor in _with_values(tensors)}
     on_host = {memory: tensor for memory, tensor in distinct.items() if tensor.is_cpu}
     threads = torch.get_num_threads()
     if threads > 1 and sum(memory.size for memory in on_host) >= FEWEST_SHARED_BYTES:
         with ThreadPoolExecutor(threads) as pool:
-            found = list(pool.map(_digest_on_the_host, on_host.values()))
+            host_digests = list(pool.map(_digest_on_the_host, on_host.values()))
     else:
-        found = list(map(_digest_on_the_host, on_host.values()))
+        host_digests = list(map(_digest_on_the_host, on_host.values()))
     # All of an accelerator's work is queued before any of it is waited for.
     sums = {memory: weighted_sums(tensor) for memory, tensor in distinct.items() if not tensor.is_cpu}
-    return dict(zip(on_host, found, strict=True)) | {memory: _digest_on_the_host(sums[memory]) for memory in sums}
+    return dict(zip(on_host, host_digests, strict=True)) | {
+        memory: _digest_on_the_host(sums[memory]) for memory in sums
+    }
 
 
-def _plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The tensors that have values. Some quantised weights only wrap the tensors that hold theirs."""
+def _with_values(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Give the tensors that have values. Some quantised weights only wrap the tensors that hold theirs."""
     for tensor in tensors:
         if flatten := getattr(tensor, "__tensor_flatten__", None):
-            yield from _plain(getattr(tensor, name) for name in flatten()[0])
+            yield from _with_values(getattr(tensor, name) for name in flatten()[0])
         elif not tensor.is_meta and tensor.numel():
             yield tensor.data
 
@@ -153,7 +160,7 @@ def _axes_in_memory(tensor: Tensor) -> list[int]:
 
 
 def _bytes_of(tensor: Tensor) -> UInt8[Tensor, " byte"]:
-    """The bytes in the order in which they lie in memory, so that a transposed matrix is not copied."""
+    """Give the bytes in the order in which they lie in memory, so that a transposed matrix is not copied."""
     in_order = tensor.permute(_axes_in_memory(tensor)).contiguous()
     return in_order.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
@@ -163,7 +170,7 @@ def _digest_on_the_host(tensor: Tensor) -> bytes:
 
 
 def weighted_sums(tensor: Tensor) -> Int[Tensor, " row"]:
-    """A digest for an accelerator: each row of the tensor's words is summed with fixed random factors, in 64 bits.
+    """Hash a tensor on an accelerator: each row of its 32-bit words is summed with fixed random factors, in 64 bits.
 
     The factors are odd, so a change to one word always changes its row's sum.
     """

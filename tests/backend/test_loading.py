@@ -184,11 +184,11 @@ def test_a_driver_on_a_cpu_leaves_the_precision_to_its_workers_and_never_mixes_t
 
 def test_a_device_that_disagrees_with_the_cpu_is_not_used():
     right, same, wrong = (interp.load(tiny.folder(seed=seed))._runner.network for seed in (0, 0, 1))
-    assert loading._if_it_agrees(same, right, asked=False) is same
+    assert loading._checked_against_cpu(same, right, asked=False) is same
     with pytest.warns(interp.InterpWarning, match="Using the CPU"):
-        assert loading._if_it_agrees(wrong, right, asked=False) is right
+        assert loading._checked_against_cpu(wrong, right, asked=False) is right
     with pytest.raises(interp.InputError, match="other numbers"):
-        loading._if_it_agrees(wrong, right, asked=True)
+        loading._checked_against_cpu(wrong, right, asked=True)
 
 
 def test_a_model_without_a_last_norm_runs_and_has_no_lens():
