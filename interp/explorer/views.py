@@ -106,7 +106,7 @@ def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
 def sweep(calls: Calls, request: Request) -> View:
     site, method = request["form"]["site"], request["form"]["method"]
     result = calls("sweep", site, at="all" if site == "head" else "each", method=method, **_options(request))
-    return View(result.finding(), _fitted(result._draw(fold=True)).update_layout(meta={"site": site}))
+    return View(result.finding(), _fitted(result.draw_panels(fold_start=True)).update_layout(meta={"site": site}))
 
 
 def heads(calls: Calls, request: Request) -> View:

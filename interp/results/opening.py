@@ -26,7 +26,7 @@ KINDS = {
     "sample": "interp.methods.generation.sample_result:SampleResult",
     "generate": "interp.methods.generation.generate_result:GenerateResult",
     "localize": "interp.methods.patching.localize_result:LocalizeResult",
-    "transfer": "interp.methods.patching.transfer_result:TransferResult",
+    "transfer": "interp.methods.patching.localize_result:TransferResult",
     "similarity": "interp.methods.senses.similarity_result:SimilarityResult",
     "rate": "interp.methods.senses.rate_result:RateResult",
     "anisotropy": "interp.methods.senses.anisotropy_result:AnisotropyResult",

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import interp
-from interp.methods.patching.anchors import by_position
+from interp.methods.patching.grouping import by_position
 from interp.results.text import number
 from interp.results.upgrade import upgraded
 from tests import tiny

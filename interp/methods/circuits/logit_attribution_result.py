@@ -13,7 +13,7 @@ class AttributionResult(SweepResult):
     question = "Which heads and MLPs write the answer?"
 
     @property
-    def _value(self) -> str:
+    def _effect_noun(self) -> str:
         return "direct effect"
 
     @property
@@ -21,15 +21,15 @@ class AttributionResult(SweepResult):
         has_foil = "foil" in edit_words.what_is_scored(self.records())
         return "the answer's logit minus the foil's" if has_foil else "the answer's logit"
 
-    def _change(self, row: pd.Series, target: str) -> str:
+    def _state_direction(self, row: pd.Series, target: str) -> str:
         if self._is_in_doubt(row):
             return f"What it adds to {self._logit} does not clearly differ between the clean and the corrupt run."
         more = "more" if row["effect"] > 0 else "less"
         return f"It adds {more} to {self._logit} in the clean run than in the corrupt one."
 
-    def _nothing_found(self) -> str:
+    def _state_no_effect(self) -> str:
         if self.table["effect"].any():
-            return super()._nothing_found()
+            return super()._state_no_effect()
         return (
             "A direct effect is the clean run's part minus the corrupt run's, and here the two runs are the same. "
             f"The column logit_clean of the table has what each head and MLP adds to {self._logit}."

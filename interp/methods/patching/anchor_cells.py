@@ -1,6 +1,6 @@
 """The further cells that a sweep of each token needs, so that an anchor's column equals the sweep at that anchor.
 
-`anchors.py` says what an anchor is. Take a pair with the span "place":
+`grouping.py` says what an anchor is. Take a pair with the span "place":
 
     clean    in South Korea
     corrupt  in       Japan

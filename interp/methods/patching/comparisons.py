@@ -7,9 +7,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.errors import InputError, warn
-from interp.methods.patching.anchors import in_cells
+from interp.methods.patching.estimators import ESTIMATORS
+from interp.methods.patching.grouping import has_few_groups, largest_first, rows_and_keys
 from interp.methods.patching.inactive import with_inactive
-from interp.methods.patching.sweep_panels import SweepPanels, by_size, is_thin
+from interp.methods.patching.sweep_panels import SweepPanels
 from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Result
@@ -65,7 +66,7 @@ class SweepComparison(EffectComparison):
             for side, result, table in zip("01", (first, second), tables, strict=True)
         ]
         both = pd.concat(sides, ignore_index=True)
-        rows, keys = in_cells(with_inactive(both) if first.provenance.bases else both)
+        rows, keys = rows_and_keys(with_inactive(both) if first.provenance.bases else both)
         keys += scale
         of_tokens = ["position", "token", "span", "part"] if "span" in rows else []
         labels = {name: "first" for name in of_tokens if name in rows and name not in keys}
@@ -77,23 +78,23 @@ class SweepComparison(EffectComparison):
         table = of_first.merge(of_second, on=["id", *keys]).dropna(subset=["first", "second"])
         return table[["id", *keys, *labels, "measure", "first", "second"]], keys
 
-    def _largest_first(self) -> pd.Index:
-        return by_size(self.default_summary.assign(effect=self.default_summary["difference"])).index
+    def _order(self) -> pd.Index:
+        return largest_first(self.default_summary.assign(effect=self.default_summary["difference"])).index
 
     def _choose_leading_row(self) -> Hashable:
-        return self._largest_first()[0]
+        return self._order()[0]
 
     def _rows_for_display(self) -> pd.DataFrame:
         hidden = ["measure", "span", "part"] if "anchor" in self.default_summary else ["measure"]
-        return self.default_summary.loc[self._largest_first()].drop(columns=hidden)
+        return self.default_summary.loc[self._order()].drop(columns=hidden)
 
     @cached_property
     def _test_of_finding(self) -> Pick:
-        candidates = self.default_summary[~is_thin(self.default_summary)]
+        candidates = self.default_summary[~has_few_groups(self.default_summary)]
         return largest_mean(self.table, self._summary_keys, "difference", among=candidates)
 
     def _effect_of_sites(self, row: pd.Series) -> str:
-        is_exact = all(source.arguments.get("method", "exact") == "exact" for source in self._sources)
+        is_exact = all(ESTIMATORS[source.arguments.get("method", "exact")]().is_exact for source in self._sources)
         site = ".".join(str(row[key]) for key in ("site", "layer", "unit") if pd.notna(row.get(key)))
         words = f"the effect of {site}" if is_exact else f"the estimated effect of {site}"
         if "position" in row:
@@ -108,9 +109,9 @@ class SweepComparison(EffectComparison):
         if "position" in cells:
             cells["token"] = cells["position"].map(self.table.groupby("position")["token"].first())
         of_features = any(source.bases for source in self._sources)
-        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", False, of_features)
+        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", of_features)
         first, second = map(short_name, self._run_names())
-        return panels.drawn(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
+        return panels.draw_into(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
 
 
 def _require_same_places(first: Result, second: Result) -> None:

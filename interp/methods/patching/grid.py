@@ -32,9 +32,9 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 from interp.methods.inputs import pairs_of, with_columns
 from interp.methods.patching.anchor_cells import AnchorCell, find_anchor_cells
-from interp.methods.patching.anchors import BY_POSITION
 from interp.methods.patching.estimators import MOST_STEPS, Estimator, Exact, GradientEstimator
 from interp.methods.patching.gradients import metric_gradients
+from interp.methods.patching.grouping import BY_POSITION
 
 TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
 # About how many cells of an item are measured again to check a saved folder.

@@ -20,14 +20,13 @@ from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of, prepare
 from interp.methods.marking import Shown, mark_edit
-from interp.methods.patching.anchors import BY_POSITION, in_cells
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.feature_grid import make_grid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_stage import grid_stage, patching_chunks
+from interp.methods.patching.grouping import BY_POSITION, largest_first, rows_and_keys
 from interp.methods.patching.inactive import means_with_inactive
 from interp.methods.patching.options import Sweep
-from interp.methods.patching.sweep_panels import by_size
 from interp.results.files import Tables
 from interp.stats.statistics import means
 
@@ -80,7 +79,9 @@ class SweepJob(Job):
 
 def _largest(table: pd.DataFrame, grid: Grid, count: int) -> list[Site]:
     """The features of the largest cells."""
-    top = by_size(means_with_inactive(*in_cells(table), ["effect"])).drop_duplicates(["site", "layer", "unit"])[:count]
+    top = largest_first(means_with_inactive(*rows_and_keys(table), ["effect"])).drop_duplicates(
+        ["site", "layer", "unit"]
+    )[:count]
     whole = {(place.name, place.layer): place for place in grid.sites}
     return [replace(whole[row.site, row.layer], unit=int(row.unit)) for row in top.itertuples()]
 
@@ -89,9 +90,9 @@ def _verify(
     grid: Grid, items: Sequence[Aligned], table: pd.DataFrame, count: int
 ) -> Generator[Stage, Tables, pd.DataFrame]:
     """Measure the `count` largest cells exactly, and give the table with the column `exact_effect`."""
-    rows, keys = in_cells(table)
+    rows, keys = rows_and_keys(table)
     average = means if grid.sites[0].basis is None else means_with_inactive
-    top = by_size(average(rows, keys, ["effect"]))[:count]
+    top = largest_first(average(rows, keys, ["effect"]))[:count]
     labels = [*CELL, "paired_by"] if grid.anchor_cells else CELL
     chosen = rows.merge(top[keys], on=keys)[labels].drop_duplicates()
     exact = yield Stage("verify", partial(_exact, grid=grid, chosen=chosen), patching_chunks(items, lambda item: count))

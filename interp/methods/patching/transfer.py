@@ -24,8 +24,7 @@ from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_stage import patching_chunks
 from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
-from interp.methods.patching.localize_result import LocalizeResult
-from interp.methods.patching.transfer_result import TransferResult
+from interp.methods.patching.localize_result import LocalizeResult, TransferResult
 from interp.methods.subspaces.stages import transfer_subspaces
 from interp.methods.subspaces.subspace_result import SubspaceResult
 from interp.model import Model, runner_of

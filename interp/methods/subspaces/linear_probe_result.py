@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.methods.subspaces.subspace_result import one_site
+from interp.methods.subspaces.subspace_result import find_site
 from interp.plots import theme
 from interp.results import description, edit_words
 from interp.results.base import Result, merged_keys
@@ -31,17 +31,18 @@ class ProbeResult(Result):
     @checked()
     def basis(self, layer: int | None = None, *, site: str | None = None) -> np.ndarray:
         """Orthonormal rows that span what the probe reads, fitted on all the items: one fewer than there are labels."""
-        if (name := one_site(self.arguments["sites"], layer, site, None)) not in self.arrays:
+        name = find_site(self.arguments["sites"], layer, site, None)
+        if name not in self.arrays:
             raise InputError(f"The probe at {name} has no basis: it is unfinished, or its decisions are not linear.")
         return np.array(self.arrays[name])
 
     @property
-    def _baseline(self) -> float:
+    def _majority_accuracy(self) -> float:
         """The accuracy of always giving the commonest label, with each group counting once."""
         return float(pd.crosstab(self.table["group"], self.table["label"], normalize="index").mean().max())
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        """The intervals are wider than those of independent groups, as each fold is tested on what the others teach."""
+        """Widen the intervals, because the folds' classifiers share training items, and so are not independent."""
         table = self.table.assign(accuracy=self.table["correct"], control_accuracy=self.table["control_correct"])
         table["selectivity"] = table["accuracy"] - table["control_accuracy"]
         keys = merged_keys(by, self._summary_keys, self._summary_keys)
@@ -60,7 +61,7 @@ class ProbeResult(Result):
 
     @cached_property
     def _test_of_finding(self) -> Pick:
-        rows = self.table.assign(gain=self.table["correct"] - self._baseline)
+        rows = self.table.assign(gain=self.table["correct"] - self._majority_accuracy)
         return largest_mean(rows, self._summary_keys, "gain", sign=1, inflation=TRAINED_ON_OTHER_FOLDS)
 
     @property
@@ -83,15 +84,14 @@ class ProbeResult(Result):
         return f"{widened} {description.picking_in_words('accuracy')}" if len(self.arguments["sites"]) > 1 else widened
 
     def _state_finding(self, row: pd.Series) -> str:
-        baseline = self._baseline
+        baseline = self._majority_accuracy
         site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self.arguments["at"])
         subject = f"It does best at {site}, where its" if len(self.default_summary) > 1 else f"At {site}, its"
         return (
             f"A classifier was trained to {self._task} from the activations at {tokens}. "
             f"{subject} accuracy on held-out items is {self._value_in_words(row, 'accuracy')}."
             f"{held_out_doubt(row, 'accuracy', self._test_of_finding, 'site', baseline)} "
-            "Always giving the commonest label "
-            f"scores {number(baseline)}, and a classifier trained on shuffled labels "
+            f"Always giving the commonest label scores {number(baseline)}, and a classifier trained on shuffled labels "
             f"{interval(row, 'control_accuracy')}."
         )
 
@@ -99,11 +99,8 @@ class ProbeResult(Result):
         sites = dict(list(self.default_summary.groupby("site", sort=False)))
         figure = self._new_figure("Held-out accuracy of a probe", list(sites), across=3, shared_yaxes="all")
         for index, rows in enumerate(sites.values()):
-            place = theme.place_of(figure, index)
-            theme.add_line(figure, rows, "layer", "accuracy", "probe", 0, lead=self._leading_row, **place)
-            theme.add_line(figure, rows, "layer", "control_accuracy", "shuffled labels", 7, **place)
-        return (
-            figure.update_xaxes(title="layer", zeroline=False)
-            .update_yaxes(range=[0, 1.05])
-            .update_yaxes(title="accuracy", col=1)
-        )
+            panel = theme.place_of(figure, index)
+            theme.add_line(figure, rows, "layer", "accuracy", "probe", 0, lead=self._leading_row, **panel)
+            theme.add_line(figure, rows, "layer", "control_accuracy", "shuffled labels", 7, **panel)
+        figure.update_yaxes(range=[0, 1.05]).update_yaxes(title="accuracy", col=1)
+        return figure.update_xaxes(title="layer", zeroline=False)

@@ -10,7 +10,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
+from interp.backend.sites import Site, as_at
 from interp.errors import InputError
+from interp.methods.patching.effect_result import METRIC_COLUMNS
+from interp.methods.subspaces.fittings import FITTINGS
 from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Result, merged_keys
@@ -19,12 +22,7 @@ from interp.results.text import and_list, held_out_doubt, interval, listing, num
 from interp.stats.picking import TRAINED_ON_OTHER_FOLDS, Pick, largest_mean
 from interp.stats.statistics import means
 
-FITTINGS = {
-    "das": "distributed alignment search",
-    "mean": "the difference of means",
-    "probe": "logistic regression",
-    "pca": "the principal components of the differences",
-}
+# For each value, the name and the colour of its line in the figure.
 SERIES = {
     "effect": ("subspace", 0),
     "whole_effect": ("whole site", 6),
@@ -33,27 +31,25 @@ SERIES = {
 }
 
 
-def basis_name(site: object, fold: int | None, control: bool = False) -> str:
-    return f"{site}{'' if fold is None else f' without fold {fold}'}{', control' * control}"
+def basis_name(site: Site | str, fold: int | None, control: bool = False) -> str:
+    """Name a basis among a result's arrays, such as "resid_post.3@last without fold 0, control"."""
+    name = str(site) if fold is None else f"{site} without fold {fold}"
+    return f"{name}, control" if control else name
 
 
-def one_site(sites: list[str], layer: int | None, site: str | None, at: str | int | None) -> str:
-    """The one of `sites` that has what is given."""
-    wanted = (site, layer, at)
-    found = [
-        name
-        for name in sites
-        if all(
-            own is None or str(own) == part
-            for own, part in zip(wanted, [*name.partition("@")[0].split(".")[:2], name.partition("@")[2]], strict=True)
-        )
-    ]
-    if len(found) != 1:
+def find_site(names: list[str], layer: int | None, kind: str | None, at: str | int | None) -> str:
+    """Give the one of the sites' `names` that has this layer, kind and position. None matches any."""
+    matches = []
+    for name in names:
+        site = Site.parse(name)
+        if kind in (None, site.name) and layer in (None, site.layer) and (at is None or as_at(at) == site.at):
+            matches.append(name)
+    if len(matches) != 1:
         raise InputError(
-            f"{'Several' if found else 'No'} sites have that. Name one by layer=, site= and at=: "
-            f"{listing(found or sites)}."
+            f"{'Several' if matches else 'No'} sites have that. Name one by layer=, site= and at=: "
+            f"{listing(matches or names)}."
         )
-    return found[0]
+    return matches[0]
 
 
 class SubspaceResult(Result):
@@ -65,7 +61,7 @@ class SubspaceResult(Result):
         return Columns(
             keys=(*sets, "site", "at", "layer"),
             values=(*SERIES, "flipped"),
-            details=("fold", "metric_clean", "metric_corrupt", "metric_patched"),
+            details=("fold", *METRIC_COLUMNS),
         )
 
     @checked()
@@ -75,19 +71,23 @@ class SubspaceResult(Result):
         """Orthonormal rows, `[rank, width]`: fitted without that `fold`, or else on all the items."""
         if not self.arrays:
             raise InputError("This result holds no basis. A finished result of subspace does.")
-        name = basis_name(one_site(self.arguments["sites"], layer, site, at), fold)
+        name = basis_name(find_site(self.arguments["sites"], layer, site, at), fold)
         if name not in self.arrays:
             raise InputError(f"There is no fold {fold}. The folds go from 0 to {self.arguments['folds'] - 1}.")
         return np.array(self.arrays[name])
 
     def records(self) -> list[dict[str, Any]]:
-        if (targets := self.tables.get("targets")) is None:
+        """After a transfer, give the items of the set that the finding is about, as sets may share ids."""
+        if "targets" not in self.tables:
             return super().records()
+        targets = self.tables["targets"]
         return list(map(json.loads, targets["record"][targets["tried_on"] == self._leading_row["tried_on"]]))
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         table = self.table.assign(selectivity=self.table["effect"] - self.table["control_effect"])
-        values = [*SERIES, "selectivity", *["flipped"] * bool(table["flipped"].notna().any())]
+        values = [*SERIES, "selectivity"]
+        if table["flipped"].notna().any():
+            values.append("flipped")
         return means(table, merged_keys(by, self._summary_keys, self._summary_keys), values, shares=["flipped"])
 
     def _choose_leading_row(self) -> Hashable:
@@ -104,8 +104,8 @@ class SubspaceResult(Result):
         else:
             fitted = (
                 f"At each of {and_list(arguments['sites'])}, a subspace of rank {arguments['rank']} was "
-                f"fitted by {FITTINGS[arguments['method']]}. The groups were split into {arguments['folds']} folds, "
-                "and each fold was tested with what was fitted on the others."
+                f"fitted by {FITTINGS[arguments['method']].words}. The groups were split into {arguments['folds']} "
+                "folds, and each fold was tested with what was fitted on the others."
             )
         effect = edit_words.effect_as_sentences({"metric": None}, self.records())
         return (
@@ -116,9 +116,9 @@ class SubspaceResult(Result):
 
     @cached_property
     def _test_of_finding(self) -> Pick:
-        # Only "das" is trained on the metric itself. A transfer to new items shares no folds with its source.
-        is_crossed = "das" in self.arguments["method"] and self.table["fold"].notna().any()
-        inflation = TRAINED_ON_OTHER_FOLDS if is_crossed else 1
+        # Training on the metric makes the folds' effects depend on each other. New items of a transfer have no fold.
+        is_trained = any(FITTINGS[name].is_trained for name in self.arguments["method"].split(", "))
+        inflation = TRAINED_ON_OTHER_FOLDS if is_trained and self.table["fold"].notna().any() else 1
         return largest_mean(self.table, self._summary_keys, "effect", sign=1, inflation=inflation)
 
     def _state_finding(self, row: pd.Series) -> str:
@@ -147,10 +147,12 @@ class SubspaceResult(Result):
         return finding + edit_words.unedited_note({"at": row["at"]}, records)
 
     def _draw(self) -> go.Figure:
-        cells = list(self.default_summary.groupby(self._summary_keys[:-1], sort=False))
-        names = [" → ".join(key[:-2]) + ", " * (len(key) > 2) + " at ".join(key[-2:]) for key, _ in cells]
+        panels = list(self.default_summary.groupby([key for key in self._summary_keys if key != "layer"], sort=False))
+        names = [
+            f"{' → '.join(sets)}, {site} at {at}" if sets else f"{site} at {at}" for (*sets, site, at), _ in panels
+        ]
         figure = self._new_figure("Held-out effect of a subspace", names, across=3, shared_yaxes="all")
-        for index, (_, rows) in enumerate(cells):
+        for index, (_, rows) in enumerate(panels):
             for value, (name, colour) in SERIES.items():
                 lead = self._leading_row if value == "effect" else None
                 theme.add_line(figure, rows, "layer", value, name, colour, lead=lead, **theme.place_of(figure, index))

@@ -7,7 +7,7 @@ import torch
 
 import interp
 from interp.methods.patching import grid_stage
-from interp.methods.patching.anchors import in_cells
+from interp.methods.patching.grouping import rows_and_keys
 from interp.methods.patching.inactive import with_inactive
 from interp.methods.patching.sweep_result import SweepResult
 from interp.stats.picking import largest_mean
@@ -123,5 +123,5 @@ def test_inactive_features_count_as_if_their_zeros_were_in_the_table(at, by):
     found, expected = (table[names].sort_values(keys, ignore_index=True) for table in (found, expected))
     pd.testing.assert_frame_equal(found, expected, atol=1e-6)
     pd.testing.assert_frame_equal(result.items(), dense.items())
-    whole = largest_mean(*in_cells(filled), "effect", among=result.default_summary.query("n > 1"))
+    whole = largest_mean(*rows_and_keys(filled), "effect", among=result.default_summary.query("n > 1"))
     assert (result._test_of_finding.p, result._test_of_finding.among) == (pytest.approx(whole.p), whole.among)
