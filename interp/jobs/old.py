@@ -163,7 +163,7 @@ class Job:
             self._recheck_by_place(task, chunks if self.extent is Extent.EACH_ITEM else chunks[:1], parts)
             return
         items = [item for chunk in chunks for item in chunk]
-        chosen = items if self.extent is Extent.EACH_ITEM else recheck.a_few(items, self.records)
+        chosen = items if self.extent is Extent.EACH_ITEM else recheck._a_few(items, self.records)
         ids = {item.id for item in chosen}
         own = ({name: t[t["id"].isin(ids)] for name, t in part.items() if "id" in t} for part in parts)
         self.require_same(

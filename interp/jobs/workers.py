@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any, Self
 from unittest import mock
 
 import torch
+from cachetools import LRUCache, cached
 
 from interp.engine.batching import in_parts
 from interp.engine.runner import Runner
@@ -68,16 +68,22 @@ def _private_folder() -> Path:
 
 
 class _Worker:
-    def __init__(self, recipe: Recipe, threads: int | None) -> None:
+    """Lives in a process of Ray's, and loads the model at its first chunk."""
+
+    def __init__(self, recipe: Recipe, threads: int) -> None:
         self.recipe, self.threads = recipe, threads
         self.runner: Runner | None = None
 
-    def do(self, task: Task, chunk: Sequence[Any]) -> Tables:
+    def do(self, number: int, task: Task, chunk: Sequence[Any]) -> tuple[int, Tables, bool]:
+        """Give the chunk's number, its tables, and whether this worker has just taken the place of one that died."""
+        import ray
+
+        is_replacement = False
         if self.runner is None:
-            if self.threads:
-                torch.set_num_threads(self.threads)
+            torch.set_num_threads(self.threads)
             self.runner = self.recipe.load()
-        return do_chunk(task, self.runner, chunk)
+            is_replacement = ray.get_runtime_context().was_current_actor_reconstructed
+        return number, do_chunk(task, self.runner, chunk), is_replacement
 
 
 class Workers:
@@ -138,48 +144,31 @@ class Workers:
         gpus = 0 if self._on_cpu else resources.get("GPU", 0)
         if 0 < gpus < self._count:
             raise InputError(f"{self._count} workers need a GPU each, but there are {gpus:.0f}.")
+        cpus = resources.get("CPU", 1) // self._count
         if self._address:
-            largest = min(node["Resources"].get("CPU", 1) or 1 for node in self._ray.nodes() if node["Alive"])
-            cpus = min(resources.get("CPU", 1) // self._count, largest // 2 or 1)
-        else:
-            cpus = resources.get("CPU", 1) // self._count
-        actor = self._ray.remote(_Worker).options(num_cpus=0 if gpus else cpus, num_gpus=int(gpus > 0))
-        self._actors.append(actor.remote(self._recipe, max(int(cpus), 1)))
-        return self._actors[-1]
+            # On a cluster a worker must fit one node, beside whatever else runs there.
+            smallest_node = min(node["Resources"].get("CPU", 1) for node in self._ray.nodes() if node["Alive"])
+            cpus = min(cpus, max(smallest_node // 2, 1))
+        needs = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": cpus}
+        actor = self._ray.remote(_Worker).options(**needs, max_restarts=-1, max_task_retries=MOST_TRIES - 1)
+        return actor.remote(self._recipe, max(int(cpus), 1))
 
     def map(self, chunks: Mapping[int, tuple[Task, Sequence[Any]]]) -> Iterator[tuple[int, Tables]]:
-        """Each chunk's tables, as they finish. A dead worker is replaced, and its chunk done again."""
-        ray = self._ray
+        """Yield each chunk's number and tables as it finishes. Ray replaces a dead worker, and does its chunk again."""
         self._connect()
         while len(self._actors) < min(self._count, len(chunks)):
-            self._new_actor()
-        waiting, idle = deque(chunks), list(self._actors)
-        # A task may hold much, such as every mean activation, so the one in use is sent once.
-        shared: dict[int, Any] = {}
-        running: dict[Any, tuple[int, Any]] = {}
-        deaths: Counter[int] = Counter()
-        while waiting or running:
-            while waiting and idle:
-                index, actor = waiting.popleft(), idle.pop()
-                task, chunk = chunks[index]
-                if id(task) not in shared:
-                    shared = {id(task): ray.put(task)}
-                running[actor.do.remote(shared[id(task)], chunk)] = index, actor
-            (ready,), _ = ray.wait(list(running))
-            index, actor = running.pop(ready)
-            try:
-                tables = ray.get(ready)
-            except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-                deaths[index] += 1
-                if deaths[index] == MOST_TRIES:
-                    raise
-                warn("A worker died. Another takes its place, and does its chunk again.")
-                self._actors.remove(actor)
-                ray.kill(actor)
-                waiting.appendleft(index)
-                idle.append(self._new_actor())
-            else:
-                idle.append(actor)
-                yield index, tables
+            self._actors.append(self._new_actor())
+        # A task may hold much, such as every mean activation, so the one that is in use is sent only once.
+        send = cached(LRUCache(maxsize=1), key=id)(self._ray.put)
+
+        def submit(actor: Any, number: int) -> Any:
+            task, chunk = chunks[number]
+            return actor.do.remote(number, send(task), chunk)
+
+        try:
+            for number, tables, is_replacement in self._ray.util.ActorPool(self._actors).map_unordered(submit, chunks):
+                if is_replacement:
+                    warn("A worker died. Another has taken its place, and has done its chunk again.")
+                yield number, tables
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from None

@@ -177,9 +177,11 @@ def test_the_precision_of_a_multimodal_checkpoint_is_its_text_models():
 def test_a_driver_on_a_cpu_leaves_the_precision_to_its_workers_and_never_mixes_two():
     workers = Workers(interp.load(tiny.folder())._runner, 2, None)
     assert workers._recipe.loading["dtype"] is None
-    worker = _Worker(replace(workers._recipe, loading=workers._recipe.loading | {"dtype": "bfloat16"}), None)
+    worker = _Worker(
+        replace(workers._recipe, loading=workers._recipe.loading | {"dtype": "bfloat16"}), torch.get_num_threads()
+    )
     with pytest.raises(interp.InputError, match='dtype="bfloat16"'):
-        worker.do(SimpleNamespace(), [])
+        worker.do(0, SimpleNamespace(), [])
 
 
 def test_a_device_that_disagrees_with_the_cpu_is_not_used():
