@@ -79,7 +79,7 @@ class Model:
 
     def clear_cache(self) -> None:
         """Free the memory that the cached runs take. No result depends on this."""
-        self._runner.clear()
+        self._runner.cache.clear()
 
     def __repr__(self) -> str:
         network = self._runner.network

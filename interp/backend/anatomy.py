@@ -1,7 +1,12 @@
-"""Where in a block each site lies, from the bridge's map of the model. No family is named here."""
+"""Where in a block each site lies, found from the bridge's map of the model. No model family is named here.
+
+A *component* is what TransformerLens puts in place of one of the model's modules. It has a hook point at its input
+and one at its output. A *mixer* carries information between tokens without attention, as Mamba's layers do.
+"""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from transformer_lens.hook_points import HookPoint
@@ -11,12 +16,15 @@ from interp.backend.linear import features
 from interp.backend.modules import is_component, unwrapped
 from interp.backend.sites import HOOKS
 
-# What a block may have in place of attention, or beside it, to carry anything between tokens.
 MIXERS = ("linear_attn", "mamba", "mixer", "ssm", "conv")
+# The sites that are as wide as the residual stream.
+STREAM_WIDE = ("resid_pre", "attn_in", "attn_out", "mlp_in", "mlp_out", "resid_post")
+# By site, the shape of one token's activation.
+Shapes = dict[str, tuple[int, ...]]
 
 
-class Place(NamedTuple):
-    """The input or the output of one of the bridge's components, times `scale`."""
+class Port(NamedTuple):
+    """The input or the output of a component, times `scale`. The `side` is "in" or "out"."""
 
     component: Any
     side: str
@@ -29,29 +37,28 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """The parts and sites of one block.
+    """The parts and sites of one block. It has the sites in `shapes`.
 
-    `hooks`, `places` and `shapes` go by site; a shape is that of one token's activation.
-
-    Besides users' sites there are `attn_in` and `mlp_in`: what attention and the MLP read, after any norm.
+    A site is tapped at its entry of `ports` in the model's modules, and at its entry of `hooks` in the bridge.
+    Besides users' sites there are `attn_in` and `mlp_in`, which are what attention and the MLP read, after any norm.
     """
 
     block: Any
-    hooks: dict[str, str]
-    places: dict[str, Place]
-    shapes: dict[str, tuple[int, ...]]
-    mixers: list[Any]
-    joints: list[Joint]
-    router: Any
-    experts: Any
+    ports: dict[str, Port]
+    shapes: Shapes
+    hooks: dict[str, str] = field(default_factory=dict)
+    mixers: Sequence[Any] = ()
+    joints: Sequence[Joint] = ()
+    router: Any = None
+    experts: Any = None
 
     def part(self, *path: str) -> Any:
-        """The component of that name, or None."""
+        """Return the component at that path, as in `part("mlp", "in")`, or None."""
         return _part(self.block, *path)
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """Equal for blocks that are built alike."""
+        """A value that is equal for blocks that are built alike."""
         return tuple(self.shapes.items()), tuple(type(unwrapped(child)) for child in self.block.children())
 
 
@@ -61,87 +68,95 @@ def _part(component: Any, *path: str) -> Any:
     return component if is_component(component) else None
 
 
-def layer_of(bridge: Any, index: int, points: dict[str, HookPoint], parallel: bool) -> Layer:
+def layer_of(bridge: Any, index: int, points: Mapping[str, HookPoint], parallel: bool) -> Layer:
     block, cfg = bridge.blocks[index], bridge.cfg
     attn, mlp = _part(block, "attn"), _part(block, "mlp")
-    mixers = [
-        mixer for name in MIXERS if (mixer := _part(block, name)) is not None and mixer.original_component is not None
-    ]
-    hooks = {site: name for site, hook in HOOKS.items() if (name := f"blocks.{index}.{hook}") in points}
-    owners = _owners(block)
-    places = {site: owners[id(points[name])] for site, name in hooks.items() if id(points[name]) in owners}
-    if hasattr(block, "residual_contribution_scale"):
-        for site, name, scale in (
-            ("attn_out", block.scaled_attn_submodule, block.residual_contribution_scale),
-            ("mlp_out", block.scaled_mlp_submodule, block.mlp_contribution_scale),
-        ):
-            places |= {site: Place(_part(block, name), "out", scale)} if site in hooks else {}
+    candidates = (_part(block, name) for name in MIXERS)
+    mixers = [mixer for mixer in candidates if mixer is not None and mixer.original_component is not None]
+    hooks, ports = _hooks_and_ports(block, f"blocks.{index}.", points, mixers)
 
-    names = {id(point): name for name, point in points.items() if name.startswith(f"blocks.{index}.")}
-
-    def add(site: str, component: Any, side: str) -> None:
-        if component is not None and id(point := getattr(component, f"hook_{side}")) in names:
-            hooks[site], places[site] = names[id(point)], Place(component, side)
-
-    carriers = [own for own in (attn, *mixers) if own is not None]
-    if "attn_out" not in hooks and len(carriers) == 1:
-        add("attn_out", carriers[0], "out")
-    add("attn_in", carriers[0] if len(carriers) == 1 else None, "in")
-    add("mlp_in", mlp if _is_a_module_of_its_own(mlp, block) else _part(mlp, "in"), "in")
-
-    shapes: dict[str, tuple[int, ...]] = {
-        site: (cfg.d_model,) for site in hooks if site.endswith(("_pre", "_post", "_in", "_out"))
-    }
+    shapes: Shapes = {site: (cfg.d_model,) for site in hooks if site in STREAM_WIDE}
     if "attn_out" in shapes and "mlp_out" in shapes and not parallel:
         shapes["resid_mid"] = (cfg.d_model,)
-    shapes |= _attention_shapes(attn, places, cfg)
+    shapes |= _attention_shapes(attn, ports, cfg.n_heads)
     if "pattern" in hooks:
         shapes["pattern"] = shapes.get("head", (cfg.n_heads,))[:1]
-    # For a mixture of experts, the bridge gives the name of the neurons to the whole MLP's output.
-    if (down := places.get("neuron")) and down.side == "in" and (sizes := features(down.module)):
-        shapes["neuron"] = sizes[:1]
-    router, experts = _mixture(unwrapped(mlp))
+    # In a mixture of experts, the bridge gives the neurons' name to the output of the whole MLP.
+    down = ports.get("neuron")
+    if down and down.side == "in" and features(down.module):
+        shapes["neuron"] = features(down.module)[:1]
+    router, experts = _router_and_experts(unwrapped(mlp))
     if router is not None:
-        count = len(router.weight) if features(router) is None else features(router)[1]
-        shapes |= {"router": (count,)} | ({} if experts is None else {"expert": (count, cfg.d_model)})
-    found = Joint.find(attn, "qkv", shapes.get("k", (1,))[0]), Joint.find(mlp, ("gate", "in"))
-    return Layer(block, hooks, places, shapes, mixers, [joint for joint in found if joint], router, experts)
+        n_experts = len(router.weight) if features(router) is None else features(router)[1]
+        shapes["router"] = (n_experts,)
+        if experts is not None:
+            shapes["expert"] = (n_experts, cfg.d_model)
+    joints = Joint.find(attn, "qkv", shapes.get("k", (1,))[0]), Joint.find(mlp, ("gate", "in"))
+    return Layer(block, ports, shapes, hooks, mixers, [joint for joint in joints if joint], router, experts)
 
 
-def _is_a_module_of_its_own(component: Any, block: Any) -> bool:
-    return component is not None and any(child is component for child in unwrapped(block).modules())
+def _hooks_and_ports(
+    block: Any, prefix: str, points: Mapping[str, HookPoint], mixers: Sequence[Any]
+) -> tuple[dict[str, str], dict[str, Port]]:
+    hooks = {site: prefix + hook for site, hook in HOOKS.items() if prefix + hook in points}
+    port_of_point = _ports_by_hook_point(block)
+    ports = {site: port_of_point[points[name]] for site, name in hooks.items() if points[name] in port_of_point}
+    # Some families scale what attention and the MLP add to the residual stream.
+    if hasattr(block, "residual_contribution_scale"):
+        if "attn_out" in hooks:
+            ports["attn_out"] = Port(
+                _part(block, block.scaled_attn_submodule), "out", block.residual_contribution_scale
+            )
+        if "mlp_out" in hooks:
+            ports["mlp_out"] = Port(_part(block, block.scaled_mlp_submodule), "out", block.mlp_contribution_scale)
+
+    # The remaining sites have no usual name, so their hook points are found from their components.
+    name_of_point = {point: name for name, point in points.items() if name.startswith(prefix)}
+
+    def add(site: str, component: Any, side: str) -> None:
+        if component is not None and (name := name_of_point.get(getattr(component, f"hook_{side}"))):
+            hooks[site], ports[site] = name, Port(component, side)
+
+    attention_or_mixers = [part for part in (_part(block, "attn"), *mixers) if part is not None]
+    if len(attention_or_mixers) == 1:
+        if "attn_out" not in hooks:
+            add("attn_out", attention_or_mixers[0], "out")
+        add("attn_in", attention_or_mixers[0], "in")
+    mlp = _part(block, "mlp")
+    # Some blocks hold the MLP's projections themselves, and never call the bridge's MLP.
+    is_called = any(child is mlp for child in unwrapped(block).modules())
+    add("mlp_in", mlp if is_called else _part(mlp, "in"), "in")
+    return hooks, ports
 
 
-def _owners(component: Any) -> dict[int, Place]:
-    """By a hook point's id: the component whose input or output it is."""
-    found = {}
+def _ports_by_hook_point(component: Any) -> dict[HookPoint, Port]:
+    ports = {}
     for name, child in component._modules.items():
         if name in ("hook_in", "hook_out"):
-            found[id(child)] = Place(component, name.removeprefix("hook_"))
+            ports[child] = Port(component, name.removeprefix("hook_"))
         elif is_component(child):
-            found |= _owners(child)
-    return found
+            ports |= _ports_by_hook_point(child)
+    return ports
 
 
-def _attention_shapes(attn: Any, places: dict[str, Place], cfg: Any) -> dict[str, tuple[int, ...]]:
-    if "head" not in places or not (out := features(places["head"].module)):
+def _attention_shapes(attn: Any, ports: dict[str, Port], n_heads: int) -> Shapes:
+    if "head" not in ports or not features(ports["head"].module):
         return {}
-    sizes = (getattr(unwrapped(attn), name, None) for name in ("v_head_dim", "head_dim", "head_size"))
-    width = next(filter(None, sizes), out[0] // cfg.n_heads)
-    shapes: dict[str, tuple[int, ...]] = {"head": (out[0] // width, width)}
-    projected = {name: features(places[name].module) for name in "qkv" if name in places}
-    if len(projected) == 3 and all(projected.values()):
+    width = features(ports["head"].module)[0]
+    stated = (getattr(unwrapped(attn), name, None) for name in ("v_head_dim", "head_dim", "head_size"))
+    d_head = next(filter(None, stated), width // n_heads)
+    shapes: Shapes = {"head": (width // d_head, d_head)}
+    if all(site in ports and features(ports[site].module) for site in "qkv"):
         shapes["q"] = shapes["head"]
-        shapes |= {name: (projected[name][1] // width, width) for name in "kv"}
+        shapes |= {site: (features(ports[site].module)[1] // d_head, d_head) for site in "kv"}
     return shapes
 
 
-def _mixture(mlp: Any) -> tuple[Any, Any]:
-    """The router, and the experts if they take the rows with each one's chosen experts and their weights."""
+def _router_and_experts(mlp: Any) -> tuple[Any, Any]:
+    """The experts can be tapped only if they are called with the rows, each row's chosen experts, and their weights."""
     children = {name: unwrapped(child) for name, child in getattr(mlp, "_modules", {}).items()}
-    router = children.get("gate", children.get("router"))
-    if children.get("experts") is None or getattr(router, "weight", None) is None:
+    router, experts = children.get("gate", children.get("router")), children.get("experts")
+    if experts is None or getattr(router, "weight", None) is None:
         return None, None
-    experts = children["experts"]
-    own = getattr(experts, "base_layer", experts)
-    return router, experts if len(inspect.signature(type(own).forward).parameters) == 4 else None
+    without_adapter = getattr(experts, "base_layer", experts)
+    return router, experts if len(inspect.signature(type(without_adapter).forward).parameters) == 4 else None

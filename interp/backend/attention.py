@@ -15,6 +15,8 @@ from interp.backend.taps import Tap
 
 # One earlier pass: its activations by site and layer, and how many of its tokens are used.
 Past = tuple[Mapping[str, Mapping[int, Tensor]], int]
+# What later tokens need of a pass: attention's keys and values, and the inputs of a recurrent mixer.
+ATTENDED = ("keys", "values", "mixed")
 # A recurrent mixer is given so many tokens at once, at most.
 MOST_MIXED = 1024
 

@@ -14,7 +14,8 @@ from transformer_lens.model_bridge.sources._hf_format import determine_architect
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.pytorch_utils import Conv1D
 
-from interp.backend.joints import Columns
+from interp.backend.bridge_network import BridgeNetwork
+from interp.backend.joints import JointPart
 from interp.backend.linear import features, matrix_of
 from interp.backend.mirror import Mirror
 from interp.backend.modules import is_component
@@ -62,14 +63,14 @@ def bridge_model(model: Any, tokenizer: Any, name: str, follow: bool) -> Network
     bridge = build_bridge_from_module(
         model, architecture_of(config, name), hf_config=config, tokenizer=nameless_copy(tokenizer), model_name=name
     )
-    network = Network(without_empty_parts(bridge), mirror)
+    network = BridgeNetwork(without_empty_parts(bridge), mirror)
     # The bridge's parts of a joint projection are copies of its weights, which would miss an adapter or an edit.
     for joint in (joint for layer in network.layers for joint in layer.joints):
         for part, columns in zip(joint.parts, joint.columns() or (), strict=False):
-            part._modules["_original_component"] = Columns(quantised.get(joint.module, joint.module), columns)
+            part._modules["_original_component"] = JointPart(quantised.get(joint.module, joint.module), columns)
     for module in network.modules:
         module._modules.update({key: quantised[child] for key, child in module._modules.items() if child in quantised})
-    network.look()
+    network.notice_changes()
     return network
 
 

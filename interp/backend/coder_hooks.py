@@ -156,7 +156,7 @@ def _by_module(layer: Layer, part: str) -> _CoderInput | None:
         return None
     if side == "out" and module is unwrapped(layer.part("ln2")):
         return _CoderInput("mlp_in")
-    for site, place in layer.places.items():
+    for site, place in layer.ports.items():
         if place.module is module and place.side == side and place.scale == 1:
             return _CoderInput(site)
     return None
@@ -187,7 +187,7 @@ def _value_bias(network: Network, site: Site, with_the_norms_bias: bool) -> Floa
     stream = torch.zeros(1, network.d_model, dtype=network.dtype, device=network.device)
     if with_the_norms_bias and layer.part("ln1") is not None and _norms_come_first(network, layer):
         stream = _output_of(layer.part("ln1"), stream)
-    bias = _output_of(layer.places["v"].component, stream).view(layer.shapes["v"]).float().cpu()
+    bias = _output_of(layer.ports["v"].component, stream).view(layer.shapes["v"]).float().cpu()
     if not bias.any():
         return None
     return bias.repeat_interleave(layer.shapes[site.name][0] // len(bias), dim=0).flatten()

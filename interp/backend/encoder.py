@@ -1,7 +1,7 @@
-"""A masked language model, such as BERT, run through transformers alone."""
+"""A masked language model, such as BERT, and its forward pass with taps. It is run through transformers alone."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,19 +10,22 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
-from interp.backend.anatomy import Layer
+from interp.backend.anatomy import Layer, Port
 from interp.backend.linear import features, speed_up
-from interp.backend.modules import copied
-from interp.backend.network import Network
+from interp.backend.modules import all_of, copied
+from interp.backend.network import ForwardPass, Network
+from interp.backend.sites import Site
+from interp.backend.taps import FINAL, Location, Tap, Taps, apply_taps, chained
 from interp.backend.weights import Weights
 from interp.errors import InputError
 
 MASKINGS = ("word", "token")
-Place = tuple[str, int]
-# For the batch of this thread: what is done at a place, to its activation `[text, token, width]`.
-_TAPS: ContextVar[Mapping[Place, Callable[[Tensor], Tensor]]] = ContextVar("encoder's taps")
+_UNEMBEDDED: Location = ("unembedded", 0)
+# What the hooks do to each activation, `[text, token, width]`, in the batch that this thread is running.
+_ACTIONS: ContextVar[Mapping[Location, Tap]] = ContextVar("encoder's actions")
 
 
 def is_masked(config: Any) -> bool:
@@ -33,7 +36,7 @@ def is_masked(config: Any) -> bool:
 
 
 class Encoder(Network):
-    """Every token sees all others, so nothing is replayed or patched. A text's `closing` tokens are added here."""
+    """A text stands between the tokens `opening` and `closing`, which for BERT are [CLS] and [SEP]."""
 
     is_causal = False
 
@@ -42,150 +45,147 @@ class Encoder(Network):
             raise InputError(f"A {type(model).__name__} has no language-model head. Load it with AutoModelForMaskedLM.")
         if getattr(tokenizer, "mask_token_id", None) is None or not tokenizer.is_fast:
             raise InputError(f"{name} is a masked model, so it needs a fast tokenizer that has a mask token.")
-        self.model, self._tokenizer, self.name, self.masking = model, tokenizer, name, masking
-        self.bridge, self._mirror, self.standing, self.parallel = None, None, (), False
-        self.config, self.n_layers, self.d_model = (
-            model.config,
-            model.config.num_hidden_layers,
-            model.config.hidden_size,
-        )
-        around = tokenizer(tokenizer.mask_token)["input_ids"]
+        config = model.config
+        self.tokenizer, self.masking, self.d_vocab = tokenizer, masking, config.vocab_size
         self.mask: int = tokenizer.mask_token_id
-        self.opening, self.closing = (
-            tuple(around[: around.index(self.mask)]),
-            tuple(around[around.index(self.mask) + 1 :]),
-        )
+        framed = tuple(tokenizer(tokenizer.mask_token)["input_ids"])
+        self.opening, self.closing = framed[: framed.index(self.mask)], framed[framed.index(self.mask) + 1 :]
         if len(self.opening) != 1:
             raise InputError(f"The tokenizer of {name} does not start a text with one token, as BERT's does.")
-        # RoBERTa's positions start after its padding token's.
-        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-        unused = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
-        longest = min(tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 512) - unused)
-        self.context = longest - len(self.closing)
-        self.modules, self._values, self.jitter_seed = [], [], None
-        self.weights = Weights()
-        self.look()
+        context = min(tokenizer.model_max_length, _count_positions(model)) - len(self.closing)
+        super().__init__(model, name, config.num_hidden_layers, config.hidden_size, context, Weights())
 
     def closing_of(self, ids: Sequence[int]) -> tuple[int, ...]:
-        """The tokens to add to ids that start as a text does, and lack its closing tokens."""
         is_open = tuple(ids[:1]) == self.opening and tuple(ids[len(ids) - len(self.closing) :]) != self.closing
         return self.closing if is_open else ()
 
-    @property
-    def tokenizer(self) -> Any:
-        return self._tokenizer
+    def forward_pass(self, fast: bool = False) -> ForwardPass:
+        return _EncoderPass(self, fast and not (self.is_hooked or self.is_quantised or self.is_offloaded))
+
+    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
+        return self.model(ids.to(self.device)).logits
 
     @property
     def embedding(self) -> nn.Module:
         return self.model.get_input_embeddings()
 
-    @property
-    def device(self) -> torch.device:
-        weight = next(self.embedding.parameters())
-        return torch.device("cpu") if weight.is_meta else weight.device
-
-    @property
-    def d_vocab(self) -> int:
-        return self.config.vocab_size
-
-    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
-        return self.model(ids.to(self.device)).logits
-
-    def _survey(self, found: list[nn.Module]) -> None:
-        self.modules = self.own_modules = found
-        self._survey_weights()
-        lists = (own for own in self.model.base_model.modules() if isinstance(own, nn.ModuleList))
-        blocks: Sequence[Any] = next((list(own) for own in lists if len(own) == self.n_layers), [None] * self.n_layers)
-        # By place: the module, and whether the place is its input.
-        self.places: dict[Place, tuple[nn.Module, bool]] = {}
-        self.layers = [
-            Layer(block, {}, {}, self._sites(index, block), [], [], None, None) for index, block in enumerate(blocks)
-        ]
-
-    def _sites(self, index: int, block: Any) -> dict[str, tuple[int, ...]]:
-        """A block's last three projections are taken for attention's output and the MLP, if their sizes say so."""
-        if block is None:
-            return {}
-        width, heads = self.d_model, self.config.num_attention_heads
-        sites = {"resid_pre": (block, True, (width,)), "resid_post": (block, False, (width,))}
-        last = [module for module in block.modules() if isinstance(module, nn.Linear)][-3:]
-        sizes = [features(module) for module in last]
-        if len(last) == 3 and sizes[0] == (width, width) and sizes[1][0] == sizes[2][1] == width != sizes[2][0]:
-            sites |= {"attn_out": (last[0], False, (width,)), "mlp_out": (last[2], False, (width,))}
-            sites |= {"head": (last[0], True, (heads, width // heads)), "neuron": (last[2], True, sizes[2][:1])}  # type: ignore[dict-item]
-        self.places |= {(name, index): own[:2] for name, own in sites.items()}
-        return {name: own[2] for name, own in sites.items()}
-
-    def why_not(self, site: str, index: int) -> str:
+    def why_absent(self, site: str, layer: int) -> str:
         return " that can be read, as it is a masked model"
 
+    def _current_modules(self) -> list[nn.Module]:
+        return list(self.model.modules())
 
-class Passes:
-    """Batches of texts of one length. A `fast` one runs a copy of the modules, on the fastest kernels."""
+    def _find_sites(self) -> None:
+        self.model_modules = self.modules
+        for module in self.model.base_model.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == self.n_layers:
+                self.layers = [self._layer_of(block) for block in module]
+                return
+        self.layers = [Layer(None, {}, {})] * self.n_layers
+
+    def _layer_of(self, block: nn.Module) -> Layer:
+        """A block's last three projections are taken for attention's output and the MLP's two, if their sizes fit."""
+        width, heads = self.d_model, self.config.num_attention_heads
+        ports = {"resid_pre": Port(block, "in"), "resid_post": Port(block, "out")}
+        shapes: dict[str, tuple[int, ...]] = {}
+        projections = [module for module in block.modules() if isinstance(module, nn.Linear)]
+        if len(projections) >= 3:
+            out, up, down = projections[-3:]
+            if features(out) == (width, width) and up.in_features == down.out_features == width != down.in_features:
+                ports |= {"head": Port(out, "in"), "attn_out": Port(out, "out")}
+                ports |= {"neuron": Port(down, "in"), "mlp_out": Port(down, "out")}
+                shapes = {"head": (heads, width // heads), "neuron": (down.in_features,)}
+        return Layer(block, ports, {site: shapes.get(site, (width,)) for site in ports})
+
+
+def _count_positions(model: Any) -> int:
+    count = getattr(model.config, "max_position_embeddings", 512)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    # RoBERTa's positions start after its padding token's.
+    padding = getattr(table, "padding_idx", None)
+    return count if padding is None else count - padding - 1
+
+
+class _EncoderPass:
+    """A `fast` pass runs a copy of the modules, on the fastest kernels.
+
+    The copy keeps its hooks, so threads can share it. The model itself is hooked only while a batch runs.
+    """
 
     def __init__(self, encoder: Encoder, fast: bool) -> None:
-        self.encoder = encoder
+        self.encoder, self.is_thread_safe = encoder, fast
+        model, layers = encoder.model, enumerate(encoder.layers)
+        self._ports = {(site, index): port for index, layer in layers for site, port in layer.ports.items()}
+        self._ports |= {FINAL: Port(model.base_model, "out"), _UNEMBEDDED: Port(model.get_output_embeddings(), "in")}
         self._copies = {} if fast else {module: module for module in encoder.modules}
-        self._model = copied(encoder.model, self._copies)
-        for module in self._copies.values() if fast else ():
-            speed_up(module)
+        self._model = copied(model, self._copies)
+        if fast:
+            for module in self._copies.values():
+                speed_up(module)
+            self._add_hooks(self._ports)
 
-    @contextmanager
-    def tapping(self, places: Sequence[Place]) -> Iterator[None]:
-        """Around all batches that read these places, or ("logits", 0)."""
+    def _add_hooks(self, locations: Iterable[Location]) -> list[RemovableHandle]:
+        handles = []
+        for location in locations:
+            port = self._ports.get(location)
+            if port is None or port.component not in self._copies:
+                continue
+            module = self._copies[port.component]
+            if port.side == "in":
+                handles.append(module.register_forward_pre_hook(partial(_at_input, location), with_kwargs=True))
+            else:
+                handles.append(module.register_forward_hook(partial(_at_output, location)))
+        return handles
+
+    def __call__(
+        self, tokens: Int[np.ndarray, "text token"], taps: Taps, reads: Int[np.ndarray, " read"]
+    ) -> Float[Tensor, "read vocab"]:
         encoder = self.encoder
-        known = encoder.places | {("logits", 0): (encoder.model.get_output_embeddings(), True)}
-        with encoder.evaluating(), ExitStack() as stack:
-            for place in {*places, ("resid_pre", 0)} & set(known):
-                if (module := self._copies.get(known[place][0])) is not None:
-                    register = module.register_forward_pre_hook if known[place][1] else module.register_forward_hook
-                    stack.enter_context(register(partial(_hook, place), with_kwargs=True))
-            yield
+        for location in sorted(taps.keys() - self._ports.keys()):
+            encoder.require(Site(*location))
+        if encoder.jitter_seed is not None:
+            taps = chained({("resid_pre", 0): [encoder.with_jitter]}, taps)
 
-    def _run(self, module: Any, tokens: Int[np.ndarray, "text token"], taps: dict[Place, Any]) -> Tensor:
-        first = taps.get(("resid_pre", 0), lambda x: x)
-        token = _TAPS.set(taps | {("resid_pre", 0): lambda x: first(self.encoder.jittering(x))})
-        try:
-            ids = torch.as_tensor(tokens, device=self.encoder.device)
-            return module(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
-        finally:
-            _TAPS.reset(token)
-
-    def logits(self, tokens: Int[np.ndarray, "text token"], reads: Sequence[int]) -> Float[Tensor, "text vocab"]:
-        """Give the logits at one position of each text.
-
-        Only that is unembedded, unless a user's hook may be waiting for all.
-        """
-        taps = {} if self.encoder.is_hooked else {("logits", 0): lambda x: x[range(len(x)), list(reads)][:, None]}
-        logits = self._run(self._model, tokens, taps)
-        return (
-            (logits[:, 0] if logits.shape[1] == 1 else logits[range(len(logits)), list(reads)])
-            .float()
-            .to(self.encoder.device)
-        )
-
-    def activations(self, tokens: Int[np.ndarray, "text token"], places: Sequence[Place]) -> dict[Place, Tensor]:
-        """Each is `[text, token, ...]`. ("final", 0) is the encoder's output."""
-        found: dict[Place, Tensor] = {}
-
-        def keep(place: Place, x: Tensor) -> Tensor:
+        def tap_rows(site: str, layer: int, x: Float[Tensor, "text token width"]) -> Tensor:
             if x.shape[:2] != tokens.shape:
-                raise InputError(f"This model's {place[0]} is not one vector a token, so it cannot be read.")
-            found[place] = (
-                x.to(self.encoder.device).unflatten(2, self.encoder.layers[place[1]].shapes[place[0]]).clone()
-            )
-            return x
+                raise InputError(f"This model's {site} is not one vector a token, so it cannot be read.")
+            rows = x.flatten(0, 1).unflatten(1, encoder.layers[layer].shapes.get(site, (-1,)))
+            tapped = apply_taps(taps, site, layer, rows)
+            return x if tapped is rows else tapped.reshape(x.shape)
 
-        final = self._run(self._model.base_model, tokens, {place: partial(keep, place) for place in places})
-        return found | {("final", 0): final.to(self.encoder.device)}
+        actions: dict[Location, Tap] = {location: partial(tap_rows, *location) for location in taps}
+        # Only what is read is unembedded, unless a user's hook may be waiting for all of it.
+        if not encoder.is_hooked:
+            actions[_UNEMBEDDED] = lambda x: x.flatten(0, 1)[reads.tolist()][None]
+        ids = torch.as_tensor(tokens, device=encoder.device)
+        with ExitStack() as stack:
+            stack.callback(_ACTIONS.reset, _ACTIONS.set(actions))
+            if not self.is_thread_safe:
+                stack.enter_context(encoder.evaluating())
+                stack.enter_context(all_of(self._add_hooks(actions)))
+            model = self._model if len(reads) else self._model.base_model
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids))[0].flatten(0, 1)
+        if not len(reads):
+            return torch.zeros(0, encoder.d_vocab, device=encoder.device)
+        if len(logits) != len(reads):
+            logits = logits[reads.tolist()]
+        return logits.float().to(encoder.device)
 
 
-def _hook(place: Place, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any], *out: Any) -> Any:
-    if (tap := _TAPS.get({}).get(place)) is None:
-        return None
-    if out:
-        tap(out[0][0] if isinstance(out[0], tuple) else out[0])
+def _at_input(location: Location, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    action = _ACTIONS.get({}).get(location)
+    if action is None:
         return None
     if arguments:
-        return (tap(arguments[0]), *arguments[1:]), named
-    return arguments, named | {"hidden_states": tap(named["hidden_states"])}
+        return (action(arguments[0]), *arguments[1:]), named
+    return arguments, named | {"hidden_states": action(named["hidden_states"])}
+
+
+def _at_output(location: Location, module: nn.Module, arguments: tuple[Any, ...], out: Any) -> Any:
+    action = _ACTIONS.get({}).get(location)
+    if action is None:
+        return None
+    if isinstance(out, Tensor):
+        return action(out)
+    changed = action(out[0])
+    return None if changed is out[0] else (changed, *out[1:])

@@ -16,6 +16,7 @@ from transformer_lens.model_bridge.sources.transformers.helpers import get_hf_mo
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 from transformers.utils.hub import extract_commit_hash
 
+from interp.backend.bridge_network import BridgeNetwork
 from interp.backend.bridging import architecture_of, bridge_model, is_multimodal, nameless_copy, without_empty_parts
 from interp.backend.checkpoint import ADAPTER_WEIGHTS, WEIGHTS, Checkpoint
 from interp.backend.completeness import StrictLoader, require_a_language_model
@@ -83,7 +84,7 @@ def boot(
             if architecture and not is_adapter and not getattr(config, "quantization_config", None):
                 loader = StrictLoader(get_hf_model_class_for_architecture(architecture), base.name, saved_as)
                 placing = {"device": target} if device_map is None else {"device_map": device_map}
-                return Network(_boot_bridge(source, loader, architecture, tokenizer, dtype=precision, **placing))
+                return BridgeNetwork(_boot_bridge(source, loader, architecture, tokenizer, dtype=precision, **placing))
             options = {"dtype": precision, "device_map": {"": target} if device_map is None else device_map}
             if not is_masked(config):
                 options["attn_implementation"] = "eager"
@@ -185,7 +186,7 @@ def is_in_memory(source: object) -> bool:
 def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> Network:
     """Make a network of a bridge or of a model in memory, which is left as it is."""
     if is_bridge(model):
-        network = Network(model)
+        network = BridgeNetwork(model)
         require_a_language_model(network.model, network.name)
         return network
     name = model.name_or_path or type(model).__name__

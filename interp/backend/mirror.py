@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from interp.backend.modules import copied, settings_of, users_hooks, with_users_hooks
+from interp.backend.modules import copied, settings_of, with_users_hooks
 from interp.errors import InputError
 
 
@@ -43,9 +43,7 @@ class Mirror:
                 _follow_tensors(module, twin, table, old[table])
             _follow_with_added_bias(module, twin)
             self._seen[module] = new
-            if users_hooks(module):
-                for context in list(with_users_hooks(twin, module)):
-                    self._hooks.enter_context(context)
+            self._hooks.enter_context(with_users_hooks(twin, module))
 
 
 def _follow_tensors(module: nn.Module, twin: nn.Module, table: str, before: Mapping[str, Tensor | None]) -> None:

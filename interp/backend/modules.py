@@ -1,8 +1,8 @@
-"""torch modules as data: copies that share their weights, what may have changed in them, and users' hooks."""
+"""Looking into torch modules: copies that share their weights, their settings, and the hooks that users gave them."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from types import MethodType
@@ -13,10 +13,12 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge.generalized_components.base import GeneralizedComponent
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# These hook their own modules, for ends that change no number.
+# The tables that say which hooks take keyword arguments.
+_KEYWORD_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
+# These libraries hook their own modules, in ways that change no number.
 LIBRARIES = ("transformers.", "transformer_lens.", "accelerate.")
 SETTINGS = (bool, int, float, str, type(None))
-_OWN = frozenset(vars(nn.Module()))
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def is_component(module: object) -> bool:
@@ -31,11 +33,12 @@ def unwrapped(module: Any) -> Any:
 
 
 def copied(module: nn.Module, copies: dict[nn.Module, nn.Module], configs: dict[int, Any] | None = None) -> Any:
-    """The module without TransformerLens's wrappers and without hooks. `copies` gains each original's copy.
+    """Copy a module without TransformerLens's wrappers and without hooks. The weights stay the same tensors.
 
-    The weights are the same tensors. Each config is copied once, into `configs`.
+    `copies` is filled with the copy of each module inside it, and `configs` with the copy of each config, by its id.
     """
-    module, configs = unwrapped(module), {} if configs is None else configs
+    module = unwrapped(module)
+    configs = {} if configs is None else configs
     if module not in copies:
         new = copies[module] = object.__new__(type(module))
         vars(new).update({name: _rebound(value, module, new) for name, value in vars(module).items()})
@@ -51,7 +54,7 @@ def copied(module: nn.Module, copies: dict[nn.Module, nn.Module], configs: dict[
 
 
 def _rebound(value: object, old: nn.Module, new: nn.Module) -> object:
-    """accelerate, among others, gives a module a `forward` of its own, which is bound to that module."""
+    """Bind to the copy a `forward` that accelerate, or another library, has bound to the original."""
     if isinstance(value, MethodType) and value.__self__ is old:
         return MethodType(value.__func__, new)
     if isinstance(value, partial) and value.args and value.args[0] is old:
@@ -60,80 +63,92 @@ def _rebound(value: object, old: nn.Module, new: nn.Module) -> object:
 
 
 def settings_of(module: object) -> dict[str, object]:
-    """Copies of its plain attributes, among them a norm's epsilon and which of PEFT's adapters are on."""
-    return {name: copy(value) for name, value in vars(module).items() if name not in _OWN and _is_setting(value)}
+    """Copy its plain attributes, among them a norm's epsilon and which of PEFT's adapters are on."""
+    return {
+        name: copy(value)
+        for name, value in vars(module).items()
+        if name not in _TORCH_ATTRIBUTES and _is_setting(value)
+    }
 
 
 def _is_setting(value: object) -> bool:
-    if type(value) in (list, dict):
-        return all(isinstance(own, SETTINGS) for own in (value.values() if isinstance(value, dict) else value))  # type: ignore[attr-defined]
+    if type(value) is dict:
+        value = list(value.values())
+    if type(value) is list:
+        return all(isinstance(entry, SETTINGS) for entry in value)
     return isinstance(value, SETTINGS)
 
 
 def users_hooks(module: nn.Module) -> list[tuple[str, int]]:
     """List the hooks that a user added, each by its table and its key there."""
     # A hook point wraps whatever function it is given in one of its own.
-    given = (
-        {own.hook.id: own.user_hook for own in (*module.fwd_hooks, *module.bwd_hooks)}
-        if isinstance(module, HookPoint)
-        else {}
-    )
-    return [
-        (table, key)
-        for table in HOOK_TABLES
-        for key, hook in vars(module)[table].items()
-        if not _is_a_librarys(given.get(key) or hook, "transformer_lens.model_bridge" if key in given else LIBRARIES)
-    ]
+    handles = (*module.fwd_hooks, *module.bwd_hooks) if isinstance(module, HookPoint) else ()
+    wrapped = {handle.hook.id: handle.user_hook for handle in handles}
+    hooks = []
+    for table in HOOK_TABLES:
+        for key, hook in vars(module)[table].items():
+            libraries = "transformer_lens.model_bridge" if key in wrapped else LIBRARIES
+            if not _is_defined_in(libraries, wrapped.get(key) or hook):
+                hooks.append((table, key))
+    return hooks
 
 
 def is_altered(module: nn.Module) -> bool:
     """Whether a user's code runs with it: a hook, or a `forward` that is not its class's."""
-    own = (vars(module).get(name) for name in ("forward", "_old_forward"))
-    replaced = any(
-        f and not _is_a_librarys(f) and getattr(f, "__func__", None) is not type(module).forward for f in own
-    )
-    return replaced or bool(users_hooks(module))
+    for forward in filter(None, map(vars(module).get, ("forward", "_old_forward"))):
+        if not _is_defined_in(LIBRARIES, forward) and getattr(forward, "__func__", None) is not type(module).forward:
+            return True
+    return bool(users_hooks(module))
 
 
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
-def _is_a_librarys(function: Callable[..., object], modules: str | tuple[str, ...] = LIBRARIES) -> bool:
+def _is_defined_in(packages: str | tuple[str, ...], function: Callable[..., object]) -> bool:
     while isinstance(function, partial):
         function = function.func
-    names = getattr(function, "__globals__", {})
-    return names.get("__name__", "").startswith(modules)
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(packages)
 
 
 @contextmanager
 def swapped(table: dict[Any, Any], key: object, value: object) -> Iterator[None]:
-    """Set one entry of a module's own dicts for a while."""
-    had, old = key in table, table.get(key)
+    """Set one entry of a dict for a while."""
+    was_set, old = key in table, table.get(key)
     table[key] = value
     try:
         yield
     finally:
-        if had:
+        if was_set:
             table[key] = old
         else:
             del table[key]
 
 
-def without_users_hooks(modules: Iterable[nn.Module]) -> Iterator[Any]:
-    """Contexts in which these modules have only the libraries' hooks."""
+@contextmanager
+def all_of(contexts: Iterable[AbstractContextManager[Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def without_users_hooks(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Leave these modules only the libraries' hooks for a while."""
+    swaps = []
     for module in modules:
-        theirs = users_hooks(module)
-        for table in {table for table, _ in theirs}:
-            kept = OrderedDict((key, hook) for key, hook in vars(module)[table].items() if (table, key) not in theirs)
-            yield swapped(vars(module), table, kept)
+        hooks = users_hooks(module)
+        for table in {table for table, _ in hooks}:
+            kept = OrderedDict((key, hook) for key, hook in vars(module)[table].items() if (table, key) not in hooks)
+            swaps.append(swapped(vars(module), table, kept))
+    return all_of(swaps)
 
 
-def with_users_hooks(module: nn.Module, owner: nn.Module) -> Iterator[Any]:
-    """Contexts in which `module` also has the hooks that a user gave `owner`."""
-    theirs = users_hooks(owner)
-    for table in {table for table, _ in theirs}:
-        lent = {key: vars(owner)[table][key] for own, key in theirs if own == table}
-        yield swapped(vars(module), table, OrderedDict(lent | vars(module)[table]))
-    for flags in ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs") if theirs else ():
-        yield swapped(vars(module), flags, vars(module)[flags] | vars(owner)[flags])
+def with_users_hooks(module: nn.Module, lender: nn.Module) -> AbstractContextManager[None]:
+    """Give `module` the hooks that a user gave `lender` for a while."""
+    tables: dict[str, dict[int, Any]] = {}
+    for table, key in users_hooks(lender):
+        tables.setdefault(table, {})[key] = vars(lender)[table][key]
+    if tables:
+        tables |= {flags: vars(lender)[flags] for flags in _KEYWORD_FLAGS}
+    return all_of(swapped(vars(module), name, OrderedDict(lent | vars(module)[name])) for name, lent in tables.items())

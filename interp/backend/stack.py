@@ -24,15 +24,14 @@ from interp.backend.linear import Linear, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
 from interp.backend.taps import Taps, apply_taps, tap_features, through_experts, through_router, with_stream
-from interp.backend.unembedding import Unembedding
-from interp.backend.whole import after_unembedding
+from interp.backend.unembedding import Unembedding, scale_and_cap
 
 IMPLEMENTATION = "interp_replay"
 OUTSIDE_THE_INTERFACE = "its attention does not go through transformers' attention interface"
 # The steps of a block that a row may be spared, in order.
-ATTENTION, ATTENTION_OUTPUT, MLP, MLP_OUTPUT = range(STEPS := 4)
+ATTENTION, ATTENTION_OUTPUT, MLP, MLP_OUTPUT = range(N_STEPS := 4)
 # By layer and step: how many leading rows need it, or which ones. The others get zeros.
-Needed = Mapping[tuple[int, int], int | Int[Tensor, " row"]]
+NeededRows = Mapping[tuple[int, int], int | Int[Tensor, " row"]]
 Forward = Callable[..., Any]
 
 
@@ -51,7 +50,7 @@ class _Batch:
     size: int
     attend: Attend
     taps: Taps
-    needed: Needed
+    needed: NeededRows
     stream: Tensor | None
     layer: int = 0
     attended: set[int] = field(default_factory=set)
@@ -94,7 +93,7 @@ class Stack:
             if module not in routers:
                 speed_up(module)
         head = self._copy(network.bridge.unembed)
-        self.unembed = Unembedding(Linear.of(head, network.dtype, network.device), *after_unembedding(network))
+        self.unembedding = Unembedding(Linear.of(head, network.dtype, network.device), *scale_and_cap(network))
         _wrap(head, _keep_final)
         # What each block gives back after the stream, which its stand-in must give too while it has no rows.
         self._extras: dict[int, tuple[None, ...] | None] = {}
@@ -117,13 +116,13 @@ class Stack:
         positions: Int[np.ndarray, " row"],
         attend: Attend,
         taps: Taps,
-        needed: Needed,
-        embedded: bool = False,
+        needed: NeededRows,
+        start_empty: bool = False,
     ) -> Float[Tensor, "row d_model"]:
         """What the unembedding reads. Unless the tokens are `embedded`, taps must add the stream's rows."""
         network = self.network
         ids, places = torch.as_tensor(np.stack([tokens, positions])[:, None], device=network.device)
-        empty = None if embedded else torch.empty(0, network.d_model, dtype=network.dtype, device=network.device)
+        empty = None if not start_empty else torch.empty(0, network.d_model, dtype=network.dtype, device=network.device)
         token = _BATCH.set(batch := _Batch(len(tokens), attend, network.after_standing(taps), needed, empty))
         try:
             # Without a mask, transformers would take every jump in the positions for the start of a text.
@@ -149,7 +148,7 @@ class Stack:
         incoming, *rest = arguments or [named.pop("hidden_states")]
         batch.layer = index
         x = batch.stream = batch.tap(
-            "resid_pre", self.network.jittering(incoming[0]) if batch.stream is None else batch.stream
+            "resid_pre", self.network.with_jitter(incoming[0]) if batch.stream is None else batch.stream
         )
         if len(x):
             if len(x) < batch.size:
@@ -168,7 +167,7 @@ class Stack:
 
     def _add_taps(self, layer: Layer) -> None:
         """Each wrapper goes around the earlier ones, so that a tap sees every row, and a module only those needed."""
-        places, shapes = layer.places, layer.shapes
+        places, shapes = layer.ports, layer.shapes
         projections: dict[str, tuple[Any, Tensor | None]] = {
             site: (self._copies.get(places[site].module), None) for site in "qkv" if site in shapes
         }

@@ -10,17 +10,31 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Tap = Callable[[Tensor], Tensor]
-# The taps to apply, in order, at each (site, layer).
-Taps = Mapping[tuple[str, int], Sequence[Tap]]
+# A site's name and a layer. Besides users' sites there are some of our own, such as FINAL.
+Location = tuple[str, int]
+# The taps to apply, in order, at each location.
+Taps = Mapping[Location, Sequence[Tap]]
+# What the unembedding reads.
+FINAL: Location = ("final", 0)
+_MULTIPLIES = (torch.nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class Misshapen(ValueError):
     """An activation does not have its site's width."""
+
+
+def chained(*tables: Taps) -> Taps:
+    """Join tables of taps. At each location, the taps of an earlier table go first."""
+    joined: dict[Location, list[Tap]] = {}
+    for table in tables:
+        for location, taps in table.items():
+            joined.setdefault(location, []).extend(taps)
+    return joined
 
 
 def apply_taps(taps: Taps, site: str, layer: int, activation: Tensor) -> Tensor:
@@ -54,46 +68,41 @@ def with_stream(added_tap: Tap, stream_tap: Tap, stream: Tensor, added: Tensor) 
     return added if tapped is total else added + (tapped - total)
 
 
-MULTIPLIES = (torch.nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def through_experts(forward: Callable[..., Tensor], tap: Tap, n_experts: int, *arguments: Any, **named: Any) -> Tensor:
+    """Run a mixture's experts, and tap each one's weighted output before they are summed. An idle one gives zeros.
 
-
-def through_experts(forward: Callable[..., Tensor], tap: Tap, count: int, *arguments: Any, **named: Any) -> Tensor:
-    """The experts' sum, after `tap` has had each one's weighted output. Those not chosen give zeros."""
+    The module returns only the sum, so each row is passed to it once for each of its chosen experts.
+    """
     x, chosen, weights = *arguments, *named.values()
-    rows = x.reshape(-1, x.shape[-1])
-    slots = forward(rows.repeat_interleave(chosen.shape[1], dim=0), chosen.reshape(-1, 1), weights.reshape(-1, 1))
-    return tap(_by_expert(slots.view(*chosen.shape, -1), chosen, count)).sum(1).view(x.shape)
-
-
-def _by_expert(
-    slots: Float[Tensor, "row slot d_model"], chosen: Int[Tensor, "row slot"], count: int
-) -> Float[Tensor, "row expert d_model"]:
-    index = chosen.long().to(slots.device)[..., None].expand_as(slots)
-    return slots.new_zeros(len(slots), count, slots.shape[-1]).scatter_add(1, index, slots)
+    rows = x.reshape(-1, x.shape[-1]).repeat_interleave(chosen.shape[1], dim=0)
+    by_choice = forward(rows, chosen.reshape(-1, 1), weights.reshape(-1, 1)).view(*chosen.shape, -1)
+    index = chosen.long().to(by_choice.device)[..., None].expand_as(by_choice)
+    by_expert = by_choice.new_zeros(len(chosen), n_experts, by_choice.shape[-1]).scatter_add(1, index, by_choice)
+    return tap(by_expert).sum(1).view(x.shape)
 
 
 def through_router(
-    router: Any, forward: Callable[..., Any], tap: Tap, count: int, *arguments: Any, **named: Any
+    router: Any, forward: Callable[..., Any], tap: Tap, n_experts: int, *arguments: Any, **named: Any
 ) -> Any:
-    """The router's choice, made from the logits that `tap` gives back."""
+    """Run a mixture's router, and tap its logits before the experts are chosen by them."""
     if not type(router).__module__.startswith("transformers"):
-        # A linear layer, perhaps quantised or adapted, whose owner chooses.
-        return _tapped(forward(*arguments, **named), tap)
-    with _AtLogits(tap, count):
+        # It is a linear layer, perhaps quantised or adapted, and its parent module chooses.
+        return _tap_logits(forward(*arguments, **named), tap)
+    with _TapAtMultiply(tap, n_experts):
         return forward(*arguments, **named)
 
 
-def _tapped(logits: Float[Tensor, "*row expert"], tap: Tap) -> Float[Tensor, "*row expert"]:
+def _tap_logits(logits: Float[Tensor, "*row expert"], tap: Tap) -> Float[Tensor, "*row expert"]:
     return tap(logits.reshape(-1, logits.shape[-1])).view(logits.shape)
 
 
-class _AtLogits(TorchFunctionMode):
-    """A router multiplies and chooses in one step, so its logits are caught as they leave the multiply."""
+class _TapAtMultiply(TorchFunctionMode):
+    """transformers' routers multiply and choose in one step, so their logits are caught as they leave the multiply."""
 
-    def __init__(self, tap: Tap, count: int) -> None:
+    def __init__(self, tap: Tap, n_experts: int) -> None:
         super().__init__()
-        self.tap, self.count = tap, count
+        self.tap, self.n_experts = tap, n_experts
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         out = function(*arguments, **named or {})
-        return _tapped(out, self.tap) if function in MULTIPLIES and out.shape[-1] == self.count else out
+        return _tap_logits(out, self.tap) if function in _MULTIPLIES and out.shape[-1] == self.n_experts else out

@@ -1,87 +1,120 @@
-"""Logits from the final norm's output, in float32, computing only as many as are needed."""
+"""Logits from what the unembedding reads, in float32. Only as many are computed as are needed.
+
+A *pick* is one token at one row: pick i is token `tokens[i]` of row `rows[i]`.
+"""
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.linear import Linear
+from interp.backend.network import Network
 
 # On a CPU, logits are made a slice of the vocabulary at a time, so that they stay in its cache.
 VOCABULARY_SLICE = 2048
+Picks = Int[Tensor, " pick"]
+# Each column marks the tokens of one set with ones.
+TokenSets = Float[Tensor, "vocab set"]
+
+
+class NoUnembedding:
+    """Stands in for an `Unembedding` where the model has made the logits itself."""
+
+    def logits(self, outputs: Tensor) -> Float[Tensor, "*row vocab"]:
+        return outputs
+
+    def pick_logits(self, outputs: Tensor, rows: Picks, tokens: Picks) -> Float[Tensor, " pick"]:
+        return outputs[rows, tokens]
+
+    def pick_logprobs(self, outputs: Tensor, rows: Picks, tokens: Picks, sets: TokenSets | None = None) -> Tensor:
+        return _pick_logprobs([outputs - outputs.amax(-1, keepdim=True)], rows, tokens, sets)
 
 
 class Unembedding:
-    def __init__(self, linear: Linear, scale: float = 1.0, cap: float | None = None) -> None:
-        self.linear = linear
-        self.scale, self.cap = scale, cap
-        vocabulary = len(linear.weight)
-        self._size = VOCABULARY_SLICE if linear.weight.is_cpu else vocabulary
-        self._slices = [linear.outputs(slice(start, start + self._size)) for start in range(0, vocabulary, self._size)]
-        # GPT-2's logits share an offset near -100, which costs their sums two of float32's digits. The softmax
-        # ignores an offset, so log-probabilities come from weights less their mean row.
-        centring = cap is None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
-        self._centre = linear.weight.mean(0) if centring else None
+    """The model multiplies by `linear`, then by `scale`, and last applies a soft `cap`, if it has one."""
 
-    def _capped(self, logits: Tensor) -> Tensor:
+    def __init__(self, linear: Linear, scale: float = 1.0, cap: float | None = None) -> None:
+        self.linear, self.scale, self.cap = linear, scale, cap
+        weight = linear.weight
+        size = VOCABULARY_SLICE if weight.is_cpu else len(weight)
+        self._slices = [linear.outputs(slice(start, start + size)) for start in range(0, len(weight), size)]
+        # GPT-2's logits share an offset near -100, which costs their sums two of float32's digits. The softmax
+        # ignores an offset, so log-probabilities come from the weights less their mean row.
+        self._mean_row = weight.mean(0) if cap is None and weight.is_cpu and weight.dtype == torch.float32 else None
+
+    def _scaled_and_capped(self, logits: Tensor) -> Tensor:
         logits = logits.float() if self.scale == 1 else logits.float() * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def logits(self, final: Float[Tensor, "*row d_model"]) -> Float[Tensor, "*row vocab"]:
-        return self._capped(self.linear(final))
+        return self._scaled_and_capped(self.linear(final))
 
-    def pick_logits(
-        self, final: Float[Tensor, "row d_model"], rows: Int[Tensor, " pick"], tokens: Int[Tensor, " pick"]
-    ) -> Float[Tensor, " pick"]:
+    def pick_logits(self, final: Float[Tensor, "row d_model"], rows: Picks, tokens: Picks) -> Float[Tensor, " pick"]:
         tokens = tokens.to(self.linear.weight.device)
         logits = torch.linalg.vecdot(final[rows].float().to(tokens.device), self.linear.weight[tokens].float())
-        return self._capped(logits if self.linear.bias is None else logits + self.linear.bias[tokens]).to(final.device)
+        if self.linear.bias is not None:
+            logits = logits + self.linear.bias[tokens]
+        return self._scaled_and_capped(logits).to(final.device)
 
     def pick_logprobs(
-        self,
-        final: Float[Tensor, "row d_model"],
-        rows: Int[Tensor, " pick"],
-        tokens: Int[Tensor, " pick"],
-        sets: Float[Tensor, "vocab set"] | None = None,
+        self, final: Float[Tensor, "row d_model"], rows: Picks, tokens: Picks, sets: TokenSets | None = None
     ) -> Float[Tensor, " pick *value"]:
-        """As `described` gives them."""
-        home = final.device
+        """With `sets`, a second axis has the log-probability, its row's entropy, and the probability of each set."""
+        device = final.device
         final, rows, tokens = (x.to(self.linear.weight.device) for x in (final, rows, tokens))
+        slices: Iterable[Linear] = self._slices
         # A backward pass would keep every centred slice, which is a copy of the weights.
-        centre = None if final.requires_grad else self._centre
-        parts = (part if centre is None else Linear(part.weight - centre, part.bias) for part in self._slices)
-        return described((self._capped(part(final)) for part in parts), rows, tokens, sets).to(home)
+        if self._mean_row is not None and not final.requires_grad:
+            slices = (Linear(part.weight - self._mean_row, part.bias) for part in self._slices)
+        return _pick_logprobs((self._scaled_and_capped(part(final)) for part in slices), rows, tokens, sets).to(device)
 
 
-def described(
-    slices: Iterable[Float[Tensor, "row some"]],
-    rows: Int[Tensor, " pick"],
-    tokens: Int[Tensor, " pick"],
-    sets: Float[Tensor, "vocab set"] | None,
+def _pick_logprobs(
+    slices: Iterable[Float[Tensor, "row slice"]], rows: Picks, tokens: Picks, sets: TokenSets | None
 ) -> Float[Tensor, " pick *value"]:
-    """Each token's log-probability at its row, from logits that come a slice of the vocabulary at a time.
-
-    With `sets`, which mark some tokens each, the row's entropy and each set's probability follow on a second axis.
-    """
-    picked, start = torch.zeros(len(rows), device=rows.device), 0
-    totals, within = [], []
+    """The logits come a slice of the vocabulary at a time. Each slice gets a softmax, and these are then combined."""
+    picked = torch.zeros(len(rows), device=rows.device)
+    normalisers, within_slices = [], []
+    start = 0
     for logits in slices:
-        local, size = tokens - start, logits.shape[1]
-        # Later slices overwrite the tokens that lie beyond this one.
-        picked = torch.where(local >= 0, logits[rows, local.clamp(0, size - 1)], picked)
-        # The normaliser comes from this one fused kernel sooner than from `logsumexp`.
+        columns, size = tokens - start, logits.shape[1]
+        # A token that lies beyond this slice is overwritten by a later one.
+        picked = torch.where(columns >= 0, logits[rows, columns.clamp(0, size - 1)], picked)
+        # The normaliser comes sooner from this one fused kernel than from `logsumexp`.
         logprobs = logits.log_softmax(-1)
-        totals.append(logits[:, 0] - logprobs[:, 0])
+        normalisers.append(logits[:, 0] - logprobs[:, 0])
         if sets is not None:
             marks = sets[start : start + size].to(logits.device)
-            chances = logprobs.exp()
-            entropy = -torch.linalg.vecdot(chances, logprobs.clamp_(min=-1e4))
-            within.append(torch.cat([entropy[:, None], chances[:, : len(marks)] @ marks], dim=1))
+            probabilities = logprobs.exp()
+            entropy = -torch.linalg.vecdot(probabilities, logprobs.clamp_(min=-1e4))
+            within_slices.append(torch.cat([entropy[:, None], probabilities[:, : len(marks)] @ marks], dim=1))
         start += size
-    total = torch.stack(totals).logsumexp(0)
+    normaliser = torch.stack(normalisers).logsumexp(0)
+    picked = picked - normaliser[rows]
     if sets is None:
-        return picked - total[rows]
-    shares, values = (torch.stack(totals) - total)[..., None], torch.stack(within)
-    values[..., :1] -= shares
-    return torch.cat([(picked - total[rows])[:, None], (shares.exp() * values).sum(0)[rows]], dim=1)
+        return picked
+    # Each slice counts by its share of the probability, and the choice of a slice adds to the entropy.
+    log_shares = (torch.stack(normalisers) - normaliser)[..., None]
+    values = torch.stack(within_slices)
+    values[..., :1] -= log_shares
+    return torch.cat([picked[:, None], (log_shares.exp() * values).sum(0)[rows]], dim=1)
+
+
+def scale_and_cap(network: Network) -> tuple[float, float | None]:
+    """Find the factor and the soft cap that the model puts on its logits, by giving it a tiny, a huge and a few others.
+
+    Raises NotImplementedError if it does more than that.
+    """
+    raw = torch.tensor([2.0**-20, 2.0**30, -7, 1, 12], device=network.device)
+    with network.unhooked():
+        taps = {("logits", 0): [lambda _: raw[None]]}
+        logits = network.forward_pass()(np.zeros((1, 1), int), taps, np.arange(1))[0]
+    scale, scale_of_huge = (logits[:2] / raw[:2]).tolist()
+    cap = None if scale_of_huge > scale / 2 else logits[1].item()
+    expected = raw * scale if cap is None else torch.tanh(raw * scale / cap) * cap
+    if not torch.allclose(logits, expected, rtol=1e-5):
+        raise NotImplementedError("it changes its logits by more than a factor and a soft cap")
+    return (1.0 if abs(scale - 1) < 1e-6 else scale), cap

@@ -14,7 +14,7 @@ from interp.backend.anatomy import Layer
 from interp.backend.linear import Linear, is_plain, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
-from interp.backend.whole import after_unembedding
+from interp.backend.unembedding import scale_and_cap
 
 # What the run must hold.
 TRACED = ("resid_pre", "attn_in", "head", "attn_out", "mlp_in", "mlp_out", "resid_post")
@@ -92,7 +92,7 @@ class Wiring:
     @cached_property
     def unembedding(self) -> Float[Tensor, "vocab d_model"]:
         """Give the unembedding's weights, which apply before any soft cap."""
-        weight, factor = self._linear(self.network.bridge.unembed).weight, after_unembedding(self.network)[0]
+        weight, factor = self._linear(self.network.bridge.unembed).weight, scale_and_cap(self.network)[0]
         return weight if factor == 1 else weight * factor
 
     def _own(self, component: Any) -> Any:
@@ -138,7 +138,7 @@ class Wiring:
             before_mlp = self._giving(run.get("mlp_in", stream[:0]), [read], norms[::-1], f"the MLP of layer {index}")[
                 0
             ]
-        post_norm, scale = layer.part("ln1_post"), layer.places["attn_out"].scale
+        post_norm, scale = layer.part("ln1_post"), layer.ports["attn_out"].scale
         after = (lambda x: x if scale == 1 else x * scale) if post_norm is None else self._norm(post_norm)
         d_head = layer.shapes.get("head", (0, 0))[1]
         wires = Wires(
@@ -155,7 +155,7 @@ class Wiring:
         return wires
 
     def _projections(self, layer: Layer) -> dict[str, Linear]:
-        found = {"o": self._linear(layer.places["head"].component)} if "head" in layer.shapes else {}
+        found = {"o": self._linear(layer.ports["head"].component)} if "head" in layer.shapes else {}
         joint = next((joint for joint in layer.joints if len(joint.parts) == 3), None)
         if (
             joint
@@ -165,7 +165,7 @@ class Wiring:
             whole = self._linear(joint.module)
             found |= {name: whole.outputs(own) for name, own in zip("qkv", columns, strict=True)}
         else:
-            found |= {name: self._linear(layer.places[name].component) for name in "qkv" if name in layer.shapes}
+            found |= {name: self._linear(layer.ports[name].component) for name in "qkv" if name in layer.shapes}
         heads, width = layer.shapes.get("q", (0, 0))
         if heads and len(found["q"].weight) == 2 * heads * width:
             # Gated attention puts each head's gate after its query.

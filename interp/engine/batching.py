@@ -1,4 +1,4 @@
-"""How many rows a batch may hold, and cutting work into batches of even size."""
+"""Cutting work into batches: how many rows fit, batches of even size, and smaller ones when memory runs out."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -22,19 +22,20 @@ MOST_LANE_SHARE = 0.6
 # The passes of so many pairs are held at once.
 MOST_PAIRS = 16
 
-Thing = TypeVar("Thing")
+Item = TypeVar("Item")
+Done = TypeVar("Done")
 
 
 def rows_that_fit(network: Network) -> int:
-    """How many tokens a batch may hold, in a quarter of the free memory."""
+    """Return how many tokens a batch may hold, in a quarter of the free memory."""
     on_cpu = network.device.type == "cpu"
     widest = max((math.prod(shape) for layer in network.layers for shape in layer.shapes.values()), default=0)
-    row = 4 * (3 * widest + 16 * network.d_model + (0 if on_cpu else 3 * network.d_vocab))
-    return min(max(free_memory(network.device) // 4 // row, 16), MOST_CPU_ROWS if on_cpu else MOST_GPU_ROWS)
+    row_bytes = 4 * (3 * widest + 16 * network.d_model + (0 if on_cpu else 3 * network.d_vocab))
+    return min(max(free_memory(network.device) // 4 // row_bytes, 16), MOST_CPU_ROWS if on_cpu else MOST_GPU_ROWS)
 
 
 def keep_freed_memory() -> None:
-    """Let a batch reuse the last one's memory, where a CPU would spend a tenth of a sweep on faulting it in again.
+    """Let a batch reuse the last one's memory. A CPU would otherwise spend a tenth of a sweep on faulting it in again.
 
     glibc keeps free memory up to twice the largest block under 32 MiB that it has freed: see mallopt(3).
     """
@@ -42,57 +43,50 @@ def keep_freed_memory() -> None:
 
 
 def batches(
-    things: Sequence[Thing] | np.ndarray,
+    items: Sequence[Item] | np.ndarray,
     sizes: Sequence[int] | np.ndarray,
-    most: int,
+    most_rows: int,
     lanes: int = 1,
     shared: Sequence[int] = (),
 ) -> list[Any]:
-    """Consecutive runs of `things`, as even as can be, of at most `most` rows unless one thing has more.
+    """Cut `items` into consecutive batches of even size, and into as many for each lane.
 
-    `shared[i]` of a thing's `sizes[i]` rows cost nothing in a batch that holds the thing before it.
+    Item i has `sizes[i]` rows. It shares the first `shared[i]` with item i − 1, so they count once if both are in one
+    batch. A batch has at most `most_rows`, unless a single item has more.
     """
-    free = np.array(shared) if shared else np.zeros(len(sizes), dtype=int)
-    ends = [0, *np.cumsum(np.asarray(sizes, dtype=int) - free).tolist()]
+    shared_rows = np.array(shared) if shared else np.zeros(len(sizes), dtype=int)
+    ends = [0, *np.cumsum(np.asarray(sizes, dtype=int) - shared_rows).tolist()]
 
     def cut(limit: int) -> list[Any]:
-        found, start = [], 0
-        while start < len(things):
-            stop = max(bisect_right(ends, ends[start] - free[start] + limit) - 1, start + 1)
-            found.append(things[start:stop])
+        parts, start = [], 0
+        while start < len(items):
+            stop = max(bisect_right(ends, ends[start] - shared_rows[start] + limit) - 1, start + 1)
+            parts.append(items[start:stop])
             start = stop
-        return found
+        return parts
 
-    fewest = len(cut(most))
-    wanted = fewest + -fewest % lanes
-    limit = bisect_left(range(most), True, key=lambda limit: len(cut(limit)) <= wanted)
+    fewest = len(cut(most_rows))
+    count = math.ceil(fewest / lanes) * lanes
+    # The lowest limit that gives no more batches than that makes them even.
+    limit = bisect_left(range(most_rows), True, key=lambda limit: len(cut(limit)) <= count)
     if fewest == 1 and not FEWEST_LANE_ROWS <= max(limit, np.max(sizes)) <= MOST_LANE_SHARE * ends[-1]:
-        return [things]
+        return [items]
     return cut(limit)
 
 
-def dealt(things: Sequence[Thing], costs: Iterable[int], lanes: int) -> list[list[Thing]]:
-    """A share for each lane, about equal in cost, each in the order of `things`."""
-    shares: list[list[Thing]] = [[] for _ in range(lanes)]
+def share_among_lanes(items: Sequence[Item], costs: Iterable[int], lanes: int) -> list[list[Item]]:
+    """Give each item in turn to the lane that has the least to do so far."""
+    shares: list[list[Item]] = [[] for _ in range(lanes)]
     loads = [0] * lanes
-    for thing, cost in zip(things, costs, strict=True):
+    for item, cost in zip(items, costs, strict=True):
         lightest = loads.index(min(loads))
-        shares[lightest].append(thing)
+        shares[lightest].append(item)
         loads[lightest] += cost
     return shares
 
 
-def a_few_at_a_time(pairs: Sequence[Thing]) -> list[Sequence[Thing]]:
+def a_few_at_a_time(pairs: Sequence[Item]) -> list[Sequence[Item]]:
     return [pairs[start : start + MOST_PAIRS] for start in range(0, len(pairs), MOST_PAIRS)]
-
-
-def texts_that_fit(rows: int, length: int = 1) -> int:
-    """A backward pass keeps every layer's activations, so with gradients a batch has a quarter of the `rows`."""
-    return max(rows // (4 if torch.is_grad_enabled() else 1) // length, 1)
-
-
-Item = TypeVar("Item")
-Done = TypeVar("Done")
 
 
 class Shrinking(Protocol):
@@ -100,7 +94,10 @@ class Shrinking(Protocol):
 
 
 def in_parts(work: Callable[[Sequence[Item]], Done], runner: Shrinking, items: Sequence[Item]) -> Iterator[Done]:
-    """What `work` gives for all the items at once, or else for consecutive parts of them."""
+    """Yield what `work` gives for all the items at once, or if that fails, for each half, and so on.
+
+    Halving makes the work fit the memory, and finds the item at which the model gives a value that is not finite.
+    """
     try:
         done = work(items)
     except NotFinite as error:
@@ -112,7 +109,7 @@ def in_parts(work: Callable[[Sequence[Item]], Done], runner: Shrinking, items: S
     else:
         yield done
         return
-    # Outside the handlers, so that the failed attempt's tensors are freed.
+    # This is outside the handlers, so that the failed attempt's tensors are freed.
     half = len(items) // 2
     for part in filter(None, (items[:half], items[half:])):
         yield from in_parts(work, runner, part)
@@ -120,5 +117,5 @@ def in_parts(work: Callable[[Sequence[Item]], Done], runner: Shrinking, items: S
 
 def out_of_memory(error: Exception) -> bool:
     # On the CPU and on MPS, torch raises a plain RuntimeError.
-    words = ("can't allocate memory", "out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+    phrases = ("can't allocate memory", "out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)

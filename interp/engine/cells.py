@@ -260,19 +260,6 @@ class Metric:
         return self.combine(logits).float()
 
 
-@dataclass(frozen=True, eq=False)
-class Tail:
-    """A tree whose nodes from `start` on are run under taps. `past` has what replay keeps of the nodes before."""
-
-    tree: Tree
-    start: int
-    past: Activations
-    metric: Metric
-
-    def __len__(self) -> int:
-        return len(self.tree) - self.start
-
-
 @dataclass(frozen=True, eq=False, slots=True)
 class Cells:
     """`count` cells that edit the same pass and have the same metric. The edits are made in their order."""

@@ -1,18 +1,24 @@
-"""Which part of its pass each cell must run again: from its first edit to its last read, for all cells at once."""
+"""Which part of its pass each cell must run again: the tokens from its first edit to its last read, and the layers
+from its first edit on. This is worked out for all cells at once.
+"""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from interp.engine.cells import Cells, Edit
 
-# Where in a block a cell can join, by the site of its first edit. It is spared the steps before that.
-BEFORE, AT_HEADS, AFTER_ATTENTION, AT_NEURONS, AFTER_MLP, AFTER = range(STAGES := 6)
-STAGE = {"head": AT_HEADS, "neuron": AT_NEURONS, "mlp_out": AFTER_MLP, "resid_post": AFTER}
-STAGE |= dict.fromkeys(("attn_out", "resid_mid", "router", "expert"), AFTER_ATTENTION)
-# What a cell that joins there takes from its pass, besides the stream.
+# The points in a block at which a cell can join the batch. It is spared the block's steps before that point.
+N_JOIN_POINTS = 6
+BEFORE_BLOCK, AT_HEADS, AFTER_ATTENTION, AT_NEURONS, AFTER_MLP, AFTER_BLOCK = range(N_JOIN_POINTS)
+# Where a cell joins, by the site of its first edit. With any other site it joins before the block.
+JOIN_POINT = {"head": AT_HEADS, "neuron": AT_NEURONS, "mlp_out": AFTER_MLP, "resid_post": AFTER_BLOCK}
+JOIN_POINT |= dict.fromkeys(("attn_out", "resid_mid", "router", "expert"), AFTER_ATTENTION)
+# What a cell that joins there takes from its pass, besides the residual stream.
 RESTORED = {
     AT_HEADS: ["head"],
     AFTER_ATTENTION: ["attn_out"],
@@ -22,6 +28,8 @@ RESTORED = {
 NEVER = np.iinfo(int).max
 
 CellNumbers = Int[np.ndarray, " cell"]
+# Some cells, and their metrics.
+Measured = tuple[CellNumbers, Float[Tensor, " cell"]]
 
 
 def stays_at_its_token(site: str, layer: int, n_layers: int) -> bool:
@@ -30,15 +38,15 @@ def stays_at_its_token(site: str, layer: int, n_layers: int) -> bool:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Each start and the numbers after it, `counts` in all, end to end."""
+    """Join many ranges. The starts [5, 20] with the counts [3, 2] give [5, 6, 7, 20, 21]."""
     return np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
 
 
 class Plan:
     """The cells of all `groups`, numbered end to end.
 
-    A cell runs the nodes from its `start` to before its `stop`, and `joins` at its layer times STAGES plus its
-    stage. Where no edit can reach its metric, that is NEVER.
+    Cell i is one of group `group[i]`, and runs the nodes from `start[i]` to before `stop[i]`. `joins[i]` is the layer
+    at which it joins times N_JOIN_POINTS, plus its join point. If no edit can reach its metric, that is NEVER.
     """
 
     def __init__(self, groups: Sequence[Cells], n_layers: int) -> None:
@@ -49,20 +57,28 @@ class Plan:
         self.stop = np.repeat([group.metric.reads[-1] + 1 for group in groups], counts)
         self.joins = np.full(len(self.group), NEVER)
         self._edits: list[Edit] = []
-        for group, first in zip(groups, np.cumsum([0, *counts]), strict=False):
+        for group, first_cell in zip(groups, np.cumsum([0, *counts]), strict=False):
             for edit in group.edits:
-                if len((own := _reaching(edit, group, n_layers)).cells):
-                    self._edits.append(own := own.moved(own.cells + first, own.nodes))
-                    np.minimum.at(self.start, own.cells, own.nodes)
-                    if own.is_joint:
-                        np.maximum.at(self.stop, own.cells, own.nodes + 1)
-                    self.joins[own.cells] = np.minimum(self.joins[own.cells], edit.layer * STAGES + _stage(edit, group))
-        # All the edits' entries in the order of their cells, so that any cells' are found without a search.
-        sizes = [len(edit.cells) for edit in self._edits]
-        cells = np.concatenate([np.zeros(0, int), *(edit.cells for edit in self._edits)])
-        self._entries, self._firsts = np.argsort(cells, kind="stable"), np.cumsum([0, *sizes])
-        self._counts = np.bincount(cells, minlength=len(self.group))
-        self._starts = np.cumsum(self._counts) - self._counts
+                reaching = _entries_that_reach(edit, group.metric.reads, n_layers)
+                if len(reaching.cells):
+                    self._add(reaching.moved(reaching.cells + first_cell, reaching.nodes), _join_point(edit, group))
+
+        # The entries of all edits are numbered end to end, and sorted by cell, so that `edits_of` needs no search.
+        cell_of_entry = np.concatenate([np.zeros(0, int), *(edit.cells for edit in self._edits)])
+        self._entries_by_cell = np.argsort(cell_of_entry, kind="stable")
+        self._first_entry_of_edit = np.cumsum([0, *(len(edit.cells) for edit in self._edits)])
+        self._entry_counts = np.bincount(cell_of_entry, minlength=len(self.group))
+        self._first_entry_of_cell = np.cumsum(self._entry_counts) - self._entry_counts
+
+    def _add(self, edit: Edit, join_point: int) -> None:
+        self._edits.append(edit)
+        np.minimum.at(self.start, edit.cells, edit.nodes)
+        if edit.is_joint:
+            np.maximum.at(self.stop, edit.cells, edit.nodes + 1)
+        self.joins[edit.cells] = np.minimum(self.joins[edit.cells], edit.layer * N_JOIN_POINTS + join_point)
+
+    def group_of(self, cell: int) -> Cells:
+        return self.groups[self.group[cell]]
 
     @property
     def calls_users_code(self) -> bool:
@@ -72,43 +88,46 @@ class Plan:
         )
 
     def edits_of(self, cells: CellNumbers) -> list[Edit]:
-        """Their edits, in order, in which each cell is numbered by its place in `cells`."""
-        counts = self._counts[cells]
-        entries, owners = self._entries[ranges(self._starts[cells], counts)], np.repeat(np.arange(len(cells)), counts)
+        """Return these cells' edits, in order. In them, each cell is numbered by its place in `cells`."""
+        counts = self._entry_counts[cells]
+        entries = self._entries_by_cell[ranges(self._first_entry_of_cell[cells], counts)]
         order = np.argsort(entries, kind="stable")
-        entries, owners = entries[order], owners[order]
-        cuts = np.searchsorted(entries, self._firsts)
-        found = []
+        entries, cell_of_entry = entries[order], np.repeat(np.arange(len(cells)), counts)[order]
+        cuts = np.searchsorted(entries, self._first_entry_of_edit)
+        edits = []
         for number in np.flatnonzero(np.diff(cuts)):
-            own = slice(cuts[number], cuts[number + 1])
-            taken = self._edits[number].take(entries[own] - self._firsts[number])
-            found.append(taken.moved(owners[own], taken.nodes))
-        return found
+            stretch = slice(cuts[number], cuts[number + 1])
+            edit = self._edits[number].take(entries[stretch] - self._first_entry_of_edit[number])
+            edits.append(edit.moved(cell_of_entry[stretch], edit.nodes))
+        return edits
 
     def stretches(self, cells: CellNumbers) -> list[tuple[Cells, slice]]:
-        """Each stretch of `cells` that are of one group."""
+        """Cut `cells` wherever the group changes, and return each stretch with its group."""
         groups = self.group[cells]
         cuts = [0, *(np.flatnonzero(np.diff(groups)) + 1), len(cells)]
         return [(self.groups[groups[start]], slice(start, stop)) for start, stop in pairwise(cuts) if stop > start]
 
     def unchanged(self) -> list[CellNumbers]:
-        """The cells that no edit reaches, in sets that have the same pass and metric, and so the same value."""
+        """Return the cells that no edit reaches, in sets that have the same pass and metric, and so the same value."""
         cells = np.flatnonzero(self.joins == NEVER)
-        found: dict[object, list[CellNumbers]] = {}
-        for group, own in self.stretches(cells):
-            found.setdefault((group.base, group.metric), []).append(cells[own])
-        return list(map(np.concatenate, found.values()))
+        sets = defaultdict(list)
+        for group, stretch in self.stretches(cells):
+            sets[group.base, group.metric].append(cells[stretch])
+        return list(map(np.concatenate, sets.values()))
 
 
-def _reaching(edit: Edit, group: Cells, n_layers: int) -> Edit:
-    reads = group.metric.reads
-    stays = stays_at_its_token(edit.site, edit.layer, n_layers)
-    kept = np.isin(edit.nodes, reads) if stays else edit.nodes <= reads[-1]
+def _entries_that_reach(edit: Edit, reads: Sequence[int], n_layers: int) -> Edit:
+    """Drop the entries that cannot change any read. This holds only in a causal model."""
+    if stays_at_its_token(edit.site, edit.layer, n_layers):
+        kept = np.isin(edit.nodes, reads)
+    else:
+        kept = edit.nodes <= reads[-1]
     if edit.is_joint:
         kept = np.isin(edit.cells, edit.cells[kept])
     return edit if kept.all() else edit.take(kept)
 
 
-def _stage(edit: Edit, group: Cells) -> int:
-    stage = STAGE.get(edit.site, BEFORE)
-    return stage if all((site, edit.layer) in group.base for site in RESTORED.get(stage, ())) else BEFORE
+def _join_point(edit: Edit, group: Cells) -> int:
+    point = JOIN_POINT.get(edit.site, BEFORE_BLOCK)
+    can_restore = all((site, edit.layer) in group.base for site in RESTORED.get(point, ()))
+    return point if can_restore else BEFORE_BLOCK

@@ -1,66 +1,350 @@
-"""What replay and whole passes both do."""
+"""A route is a way to run the model: by replay (`replay.py`) or by whole passes (`whole.py`).
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+Each route does three things in its own way. It lays trees out as batches of *rows*, one row for each token, which it
+runs with taps. It measures cells. And it decodes. All else is written once, here, on top of `Route.run`.
+
+A route's *outputs* are what it has of a row at the end of a pass: the logits on whole passes, and on replay what the
+unembedding reads. Its `unembedding` turns either into logits.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.backend.attention import ATTENDED
+from interp.backend.lanes import side_by_side
 from interp.backend.network import Network
-from interp.backend.taps import Taps
-from interp.engine.cells import Activations, Edit, Pass, Scored, Tail, Wanted
+from interp.backend.taps import FINAL, Location, Taps, chained
+from interp.backend.unembedding import NoUnembedding, TokenSets, Unembedding
+from interp.engine.batching import keep_freed_memory, rows_that_fit
+from interp.engine.cells import Activations, Cells, Edit, Metric, Pass, Wanted, edit_taps
 from interp.engine.decoding.decoders import Decoder
-from interp.engine.plan import CellNumbers, Plan
+from interp.engine.plan import Measured, Plan
 from interp.engine.trees import Tree
 
+MOST_VOCABULARY_ROWS = 256
+Rows = Int[np.ndarray, " row"]
+Part = TypeVar("Part")
+Done = TypeVar("Done")
 
-class Route(Protocol):
-    name: str
-    # How many tokens a batch may hold.
-    rows: int
+
+@dataclass(frozen=True, eq=False)
+class RunRequest:
+    """A tree to run with some edits, and the nodes that are read from it. If it branches, they are in rising order.
+
+    Given the keys and values of the nodes before `start` in a `past`, replay does not run those nodes again.
+    """
+
+    tree: Tree
+    reads: Sequence[int]
+    edits: Sequence[Edit] = ()
+    start: int = 0
+    past: Pass | None = None
 
     @property
-    def lanes(self) -> int: ...
+    def can_share_rows(self) -> bool:
+        """Whether its tokens are computed just as those of any other text that starts alike."""
+        return not self.edits and self.past is None
 
-    def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
-        """With `edits`, there is one tree."""
 
-    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
-        """Some activations at a few nodes of each tree. Nothing is cached."""
+@dataclass(frozen=True, eq=False)
+class Tail(RunRequest):
+    """The nodes of a pass from `start` on, to be run again and again under different taps."""
 
-    def logprobs(self, texts: Sequence[Scored], sets: Float[Tensor, "vocab set"] | None = None) -> list[Tensor]:
-        """For each text, its scored tokens as `unembedding.described` gives them. Nothing is cached."""
+    metric: Metric = field(kw_only=True)
 
-    def pick_logprobs(
-        self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
-    ) -> list[Float[Tensor, " pick"]]:
-        """Give, for each pass, the log-probability of each (node, next token)."""
+    @classmethod
+    def of(cls, run: Pass, start: int, metric: Metric) -> "Tail":
+        """Copy what is needed of the pass, so that the rest of it can be freed."""
+        past = {
+            site: {layer: x[:start].clone() for layer, x in run.activations.get(site, {}).items()} for site in ATTENDED
+        }
+        return cls(run.tree, metric.reads, start=start, past=Pass(run.tree, past), metric=metric)
 
-    def measure(self, plan: Plan) -> Iterator[tuple[CellNumbers, Float[Tensor, " cell"]]]:
-        """Every cell's metric, a batch at a time and in any order."""
+    def __len__(self) -> int:
+        return len(self.tree) - self.start
 
-    def measure_tails(
-        self, tails: Sequence[Tail], taps: Callable[[Int[np.ndarray, " row"]], Taps], with_logits: bool
-    ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
-        """Each one's metric, and perhaps its logits, under taps that are made for each pass that this takes.
+    @property
+    def nbytes(self) -> int:
+        return self.past.nbytes if self.past else 0
 
-        They are told which rows it has, counted through the tails end to end. A node before its tail is -1.
-        """
 
+class Placement(NamedTuple):
+    """Where request number `request` lies in a batch. A tree with branches may have several placements."""
+
+    request: int
+    # The row of each of the tree's nodes, or -1 for a node that is not run here.
+    rows: Rows
+    # Those of the request's reads that are taken from here.
+    reads: Sequence[int]
+
+
+class RunRows(Protocol):
+    def __call__(self, taps: Taps, reads: Rows, with_outputs: bool) -> Float[Tensor, "read output"] | None:
+        """Run one batch. Only the rows `reads` have to be right, in the taps and in the outputs."""
+
+
+class Batch(NamedTuple):
+    placements: Sequence[Placement]
+    size: int
+    run: RunRows
+
+
+# Given a batch, some outputs, and which of them belongs to each of the batch's reads: a value for each of the reads.
+ReadOutputs = Callable[[Batch, Float[Tensor, "row output"], Int[Tensor, " read"]], Float[Tensor, "read ..."]]
+
+
+class Route(ABC):
+    # What a result records as its engine.
+    name: str
+    unembedding: Unembedding | NoUnembedding
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        # How many rows a batch may hold.
+        self.rows = rows_that_fit(network)
+        keep_freed_memory()
+
+    @property
+    @abstractmethod
+    def lanes(self) -> int:
+        """How many batches may run side by side."""
+
+    @abstractmethod
+    def lay_out(self, requests: Sequence[RunRequest], most_rows: int, lanes: int) -> list[Batch]:
+        """Cut the requests into batches, so that each of their reads is in exactly one placement."""
+
+    @abstractmethod
+    def measure(self, plan: Plan) -> Iterator[Measured]:
+        """Yield every cell's metric, a batch at a time and in any order."""
+
+    @abstractmethod
     def decoder(
         self,
         prompts: Sequence[Sequence[int]],
-        owners: Sequence[int],
+        prompt_of_row: Sequence[int],
         most_steps: int,
-        edits: Sequence[Edit] = (),
-        step_edits: Sequence[Edit] = (),
-    ) -> Decoder: ...
+        edits: Sequence[Edit],
+        step_edits: Sequence[Edit],
+    ) -> Decoder:
+        """Start continuing the prompts. The `edits` are made in a prompt, and the `step_edits` at every new token."""
+
+    def in_batches(
+        self, work: Callable[[Part], Done], cut: Callable[[int, int], Sequence[Part]], in_lanes: bool = True
+    ) -> Iterator[Done]:
+        """Do `work` on each batch that `cut` makes, given the most rows that a batch may hold and the number of lanes.
+
+        Work that calls a user's function must stay on the user's thread, and so not run `in_lanes`. With gradients, a
+        batch has a quarter of the rows, and runs only when it is asked for, after the last one's backward pass.
+        """
+        if torch.is_grad_enabled():
+            return map(work, cut(max(self.rows // 4, 1), 1))
+        lanes = self.lanes if in_lanes else 1
+        return iter(side_by_side(work, cut(self.rows, lanes), lanes))
+
+    def run(
+        self,
+        requests: Sequence[RunRequest],
+        taps: Callable[[Batch], Taps] = lambda batch: {},
+        read: ReadOutputs | None = lambda batch, outputs, rows: outputs[rows],
+    ) -> list[Float[Tensor, "read ..."]]:
+        """Run the requests, each batch with the `taps` that are made for it. Nothing is cached.
+
+        Return for each request what `read` makes of the outputs at its reads. With `read=None` only the taps matter.
+        """
+        parts: list[list[tuple[Sequence[int], Tensor]]] = [[] for _ in requests]
+
+        def run_batch(batch: Batch) -> None:
+            edits = [_at_rows(edit, rows) for request, rows, _ in batch.placements for edit in requests[request].edits]
+            # Texts that start alike read the same rows, which are unembedded once.
+            distinct, index = np.unique(_read_rows(batch), return_inverse=True)
+            outputs = batch.run(chained(edit_taps(edits), taps(batch)), distinct, with_outputs=read is not None)
+            if read is not None and outputs is not None:
+                values = read(batch, outputs, torch.as_tensor(index, device=outputs.device))
+                counts = [len(placement.reads) for placement in batch.placements]
+                for (request, _, reads), share in zip(batch.placements, values.split(counts), strict=True):
+                    parts[request].append((reads, share))
+
+        # An edit may be a user's function, and tails come from work that has chosen its lanes already.
+        in_lanes = all(request.can_share_rows for request in requests)
+        list(self.in_batches(run_batch, partial(self.lay_out, requests), in_lanes))
+        return [] if read is None else list(map(_in_node_order, parts))
+
+    def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
+        """Record the `wanted` activations at every node, and whatever else this route needs to measure cells."""
+        return self._record_passes(trees, locations_in(self.network, [*wanted, ("resid_pre", 0), FINAL]), edits)
+
+    def _record_passes(self, trees: Sequence[Tree], locations: set[Location], edits: Sequence[Edit]) -> list[Pass]:
+        recorded = self._record([RunRequest(tree, range(len(tree)), edits) for tree in trees], locations, apart=True)
+        return [Pass(tree, activations, edits) for tree, activations in zip(trees, recorded, strict=True)]
+
+    def excerpts(self, trees: Sequence[Tree], nodes: Sequence[Sequence[int]], wanted: Wanted) -> list[Activations]:
+        """Record the `wanted` activations at a few nodes of each text."""
+        requests = []
+        for tree, reads in zip(trees, nodes, strict=True):
+            closing = self.network.closing_of(tree.tokens)
+            requests.append(RunRequest(Tree.line(tree.tokens + closing) if closing else tree, reads))
+        return self._record(requests, locations_in(self.network, wanted), apart=False)
+
+    def _record(
+        self, requests: Sequence[RunRequest], locations: Collection[Location], apart: bool
+    ) -> list[Activations]:
+        """With `apart`, each request gets tensors of its own, so that each can be freed alone."""
+        parts: list[list[tuple[Sequence[int], Activations]]] = [[] for _ in requests]
+        device = self.network.device
+
+        def recording_taps(batch: Batch) -> Taps:
+            recorded: list[Activations] = [{} for _ in batch.placements]
+            for placement, activations in zip(batch.placements, recorded, strict=True):
+                parts[placement.request].append((placement.reads, activations))
+            counts = [len(placement.reads) for placement in batch.placements]
+            all_rows = torch.as_tensor(_read_rows(batch), device=device)
+            row_sets = all_rows.split(counts) if apart else [all_rows]
+
+            def record(site: str, layer: int, activation: Tensor) -> Tensor:
+                # Keys and values stay on their layer's device, where attention needs them.
+                home = activation.device if site in ATTENDED else device
+                copies = [activation.index_select(0, rows.to(activation.device)).to(home) for rows in row_sets]
+                shares = copies if apart else copies[0].split(counts)
+                for placement, activations, share in zip(batch.placements, recorded, shares, strict=True):
+                    if site == "pattern":
+                        # The last axis is the key's position, which in a batch goes as far as its longest text.
+                        n_keys = max(requests[placement.request].tree.positions) + 1
+                        share = torch.nn.functional.pad(share, (0, n_keys - share.shape[-1]))
+                    activations.setdefault(site, {})[layer] = share
+                return activation
+
+            return {location: [partial(record, *location)] for location in locations}
+
+        self.run(requests, recording_taps, read=None)
+        return list(map(_joined_activations, parts))
+
+    def logprobs(
+        self, requests: Sequence[RunRequest], tokens: Sequence[Sequence[int]], sets: TokenSets | None
+    ) -> list[Float[Tensor, " read *value"]]:
+        """Score `tokens[i]` at the reads of text i, as `Unembedding.pick_logprobs` does."""
+
+        def read(batch: Batch, outputs: Tensor, rows: Tensor) -> Tensor:
+            picks = [token for placement in batch.placements for token in tokens[placement.request]]
+            return self.unembedding.pick_logprobs(outputs, rows, rows.new_tensor(picks), sets)
+
+        return self.run(requests, read=read)
+
+    def measure_tails(
+        self, tails: Sequence[Tail], taps: Callable[[Rows], Taps], with_logits: bool
+    ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
+        """Return each tail's metric under some taps, and if asked, its logits.
+
+        The `taps` are made for each batch, from what its rows are. The tails' nodes are numbered end to end for that,
+        and a node before its tail, which a whole pass runs too, is -1.
+        """
+        firsts = np.cumsum([0, *map(len, tails)])
+
+        def batch_taps(batch: Batch) -> Taps:
+            numbers = np.full(batch.size, -1)
+            for request, rows, _ in batch.placements:
+                tail_rows = rows[tails[request].start :]
+                present = np.flatnonzero(tail_rows >= 0)
+                numbers[tail_rows[present]] = firsts[request] + present
+            return taps(numbers)
+
+        outputs = torch.cat(self.run(tails, batch_taps))
+        values = read_metrics(self.unembedding, outputs, [(tail.metric, 1) for tail in tails])
+        if not with_logits:
+            return values, ()
+        return values, self.unembedding.logits(outputs).split([len(tail.reads) for tail in tails])
+
+    def logits(
+        self, base: Pass, reads: Sequence[int], edits_by_cell: Sequence[Sequence[Edit]] = ((),)
+    ) -> list[Float[Tensor, "read vocab"]]:
+        """Return a pass's logits under each list of edits. Each list is a cell, whose metric keeps the logits."""
+        kept: dict[int, Tensor] = {}
+
+        def keep(cell: int, logits: Float[Tensor, "1 read vocab"]) -> Float[Tensor, " 1"]:
+            kept[cell] = logits[0]
+            return logits[:, 0, 0]
+
+        cells = [
+            Cells(base, Metric(reads, "vocabulary", partial(keep, n)), edits) for n, edits in enumerate(edits_by_cell)
+        ]
+        list(self.measure(Plan(cells, self.network.n_layers)))
+        return [kept[cell] for cell in range(len(cells))]
 
 
-def locations_in(network: Network, wanted: Wanted) -> set[tuple[str, int]]:
+def locations_in(network: Network, wanted: Wanted) -> set[Location]:
+    """Expand each site that is named without a layer to all the layers that have it."""
+    locations = {entry for entry in wanted if not isinstance(entry, str)}
+    for site in (entry for entry in wanted if isinstance(entry, str)):
+        locations |= {(site, layer) for layer in network.layers_with(site)}
+    return locations
+
+
+def read_metrics(
+    unembedding: Unembedding | NoUnembedding,
+    outputs: Float[Tensor, "read output"],
+    counts: Sequence[tuple[Metric, int]],
+) -> Float[Tensor, " cell"]:
+    """Compute the metrics of cells whose reads lie end to end in `outputs`. Each of `counts` is a metric and how many
+    consecutive cells have it.
+    """
+    cells_of: dict[Metric, list[int]] = defaultdict(list)
+    first_rows_of: dict[Metric, list[int]] = defaultdict(list)
+    cell = row = 0
+    for metric, count in counts:
+        cells_of[metric] += range(cell, cell + count)
+        first_rows_of[metric] += range(row, row + count * len(metric.reads), len(metric.reads))
+        cell += count
+        row += count * len(metric.reads)
+
+    as_tensor = partial(torch.as_tensor, device=outputs.device)
+    values: dict[Metric, Tensor] = {}
+    # All metrics that pick the same kind of value share one call of the unembedding.
+    for needs, pick in (("logits", unembedding.pick_logits), ("logprobs", unembedding.pick_logprobs)):
+        if metrics := [metric for metric in cells_of if metric.needs == needs]:
+            rows = [np.add.outer(first_rows_of[metric], metric.rows).ravel() for metric in metrics]
+            tokens = [np.tile(metric.tokens, len(cells_of[metric])) for metric in metrics]
+            picked = pick(outputs, as_tensor(np.concatenate(rows)), as_tensor(np.concatenate(tokens)))
+            for metric, part in zip(metrics, picked.split(list(map(len, rows))), strict=True):
+                values[metric] = metric.combine(part.view(len(cells_of[metric]), -1)).float()
+    for metric in cells_of:
+        if metric.needs == "vocabulary":
+            reads = as_tensor(np.add.outer(first_rows_of[metric], np.arange(len(metric.reads))))
+            parts = reads.split(max(MOST_VOCABULARY_ROWS // len(metric.reads), 1))
+            values[metric] = torch.cat([metric.combine(unembedding.logits(outputs[part])).float() for part in parts])
+    order = np.argsort(np.concatenate([cells_of[metric] for metric in values]))
+    return torch.cat(list(values.values()))[as_tensor(order)]
+
+
+def _read_rows(batch: Batch) -> Rows:
+    return np.concatenate([rows[list(reads)] for _, rows, reads in batch.placements])
+
+
+def _at_rows(edit: Edit, rows: Rows) -> Edit:
+    """Move an edit from a tree's nodes to their rows in a batch."""
+    present = edit.take(rows[edit.nodes] >= 0)
+    return present.moved(present.cells, rows[present.nodes])
+
+
+def _in_node_order(parts: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
+    """Join what several placements gave for their reads."""
+    if len(parts) == 1:
+        return parts[0][1]
+    order = np.argsort([node for reads, _ in parts for node in reads])
+    return torch.cat([values for _, values in parts])[order.tolist()]
+
+
+def _joined_activations(parts: Sequence[tuple[Sequence[int], Activations]]) -> Activations:
+    if len(parts) == 1:
+        return parts[0][1]
     return {
-        place
-        for own in wanted
-        for place in ([(own, layer) for layer in network.layers_with(own)] if isinstance(own, str) else [own])
+        site: {layer: _in_node_order([(reads, part[site][layer]) for reads, part in parts]) for layer in layers}
+        for site, layers in parts[0][1].items()
     }

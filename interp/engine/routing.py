@@ -1,4 +1,4 @@
-"""Which route a call takes, and why; and which sites can be trusted on it."""
+"""Which route a call takes and why, and which sites can be trusted on it."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,115 +13,132 @@ from interp.backend.wiring import TRACED, Wiring
 from interp.engine.batching import out_of_memory
 from interp.engine.replay import Replay
 from interp.engine.route import Route
-from interp.engine.selfcheck import Trial, Verdict
+from interp.engine.selfcheck import SelfCheck, Verdict
 from interp.engine.whole import Whole
 from interp.errors import InputError, first_line, warn
 
-HOOKED = "the model has hooks of its own, which may count on whole texts"
-# An edit of these changes what a head or an MLP sends, and not how that arrives.
-SENDERS_OWN = ("head", "neuron", "router", "expert", "mlp_out")
+# An edit of these sites changes what a head or an MLP adds to the residual stream, which still is the sum of them all.
+INSIDE_A_SENDER = ("head", "neuron", "router", "expert", "mlp_out")
 
 
 class Routing:
+    """`engine` is what the user asked for: "auto", "replay" or "plain"."""
+
     def __init__(self, network: Network, tokenizer: Tokenizer, engine: str) -> None:
         self.network, self.tokenizer, self.engine = network, tokenizer, engine
         self._warned: set[str] = set()
         self.new_call(rebuilt=True, changed=True)
 
     def new_call(self, rebuilt: bool, changed: bool) -> None:
+        """Forget what no longer holds, given what `Network.notice_changes` has found."""
         if rebuilt:
             # What a site is depends on how the model is built, and not on its weights.
             self._verdicts: dict[tuple[str, bool], Verdict] = {}
         if changed:
-            self.whole = Whole(self.network)
-            self._trial: Trial | None = None
+            self.whole = Whole(self.network, fast=self.engine != "plain")
+            self._check: SelfCheck | None = None
             self._replay: Replay | str | None = None
             self._wiring: Wiring | None = None
+            # How far replay's logits were from those of whole passes in the check.
             self.distance: float | None = None
         self.whole.new_call()
-        # Why this call alone cannot be replayed, and the sites that it could have only on replay.
-        self._this_call: str | None = None
-        self._replayed_sites: list[str] = []
+        self._why_not_this_call: str | None = None
+        self._sites_only_on_replay: list[str] = []
 
     @contextmanager
-    def _trying(self) -> Iterator[Trial]:
+    def _checking(self) -> Iterator[SelfCheck]:
         with torch.inference_mode(False), torch.no_grad(), self.network.unhooked():
-            self._trial = self._trial or Trial(self.network, self.tokenizer, Whole(self.network))
+            self._check = self._check or SelfCheck(self.network, self.tokenizer, Whole(self.network))
             with warnings.catch_warnings():
-                # TransformerLens warns of a hook that has no effect, which is what a trial is there to find.
+                # TransformerLens warns of a hook that has no effect, which is what the check is there to find.
                 warnings.filterwarnings("ignore", "A hook on ", module="transformer_lens")
-                yield self._trial
+                yield self._check
 
     @property
     def replay(self) -> Replay | str:
-        """Give the replay, or say why the model cannot be replayed."""
-        if self.engine == "plain" or self.network.is_hooked:
-            return 'it was loaded with engine="plain"' if self.engine == "plain" else HOOKED
+        """The replay route, or the reason why the model cannot be replayed."""
+        if not self.network.is_causal:
+            return "every token sees all others"
+        if self.engine == "plain":
+            return 'it was loaded with engine="plain"'
+        if self.network.is_hooked:
+            return "the model has hooks of its own, which may count on whole texts"
         if self._replay is None:
-            with self._trying() as trial:
-                self._replay = self._checked_replay(trial)
+            self._replay = self._checked_replay()
         return self._replay
 
-    def _checked_replay(self, trial: Trial) -> Replay | str:
-        try:
-            self.distance = trial.of_replay(replay := Replay(self.network))
-        except NotImplementedError as reason:
-            return str(reason)
-        except Exception as error:  # A family that no one has tried may fail in any way, in code that is not ours.
-            if out_of_memory(error):
-                raise
-            return f"its layers do not run on flat rows ({type(error).__name__}: {first_line(error)[:100]})"
+    def _checked_replay(self) -> Replay | str:
+        with self._checking() as check:
+            try:
+                replay = Replay(self.network)
+                self.distance = check.compare_routes(replay)
+            except NotImplementedError as reason:
+                return str(reason)
+            except Exception as error:  # A family that no one has tried may fail in any way, in code that is not ours.
+                if out_of_memory(error):
+                    raise
+                return f"its layers do not run on flat rows ({type(error).__name__}: {first_line(error)[:100]})"
         return replay
 
     @property
     def route(self) -> Route:
-        replay = self._this_call or self.replay
-        if not isinstance(replay, str):
+        replay = self._why_not_this_call or self.replay
+        if isinstance(replay, Replay):
             return replay
         if self.engine == "replay":
             raise InputError(f'This model cannot be replayed: {replay}. Use engine="auto".')
-        if self.engine != "plain" and replay not in self._warned:
+        if self.engine == "auto" and self.network.is_causal and replay not in self._warned:
             self._warned.add(replay)
             warn(f"Using whole passes, which are slower, because {replay}.")
         return self.whole
 
     def note_length(self, tokens: int) -> None:
-        if not isinstance(replay := self.replay, str) and tokens > replay.stack.longest:
-            self._this_call = f"beyond {replay.stack.longest:,} tokens its positions depend on the text's length"
+        """Send this call to whole passes if a text is too long for replay."""
+        replay = self.replay
+        if isinstance(replay, Replay) and tokens > replay.stack.longest:
+            self._why_not_this_call = (
+                f"beyond {replay.stack.longest:,} tokens its positions depend on the text's length"
+            )
 
     def verdict(self, site: str) -> Verdict:
-        replay = None if isinstance(self.replay, str) else self.replay
-        if (key := (site, replay is None)) not in self._verdicts:
-            with self._trying() as trial:
-                self._verdicts[key] = trial.of_site(site, replay)
+        replay = self.replay if isinstance(self.replay, Replay) else None
+        key = site, replay is None
+        if key not in self._verdicts:
+            with self._checking() as check:
+                self._verdicts[key] = check.try_site(site, replay)
         return self._verdicts[key]
 
     def require(self, site: Site) -> None:
-        """The site must be there, and pass its trial. If it does so only on whole passes, this call takes those."""
+        """Refuse a site that is absent or fails its check. If it works only on whole passes, this call takes those."""
         self.network.require(site)
-        verdict = self.verdict(site.name)
-        if verdict.replay is None and self._this_call is None:
-            self._replayed_sites += [site.name] * (verdict.plain is not None)
+        if not self.network.is_causal:
+            # The check tries edits, and a masked model is only read.
             return
-        for name in (site.name, *self._replayed_sites):
+        verdict = self.verdict(site.name)
+        if verdict.replay is None and self._why_not_this_call is None:
+            if verdict.plain is not None:
+                self._sites_only_on_replay.append(site.name)
+            return
+        for name in (site.name, *self._sites_only_on_replay):
             if problem := self.verdict(name).plain:
                 raise InputError(f'The site "{name}" cannot be used on this model\'s whole passes: {problem}.')
-        if not isinstance(self.replay, str):
-            self._this_call = self._this_call or f'the site "{site.name}" fails on replay: {verdict.replay}'
+        if isinstance(self.replay, Replay) and self._why_not_this_call is None:
+            self._why_not_this_call = f'the site "{site.name}" fails on replay: {verdict.replay}'
 
     def wiring(self, purpose: str) -> Wiring:
-        """How the heads and MLPs add up into the stream, for methods that take that apart."""
+        """Return how the heads and MLPs add up in the residual stream. `purpose` starts the message if they do not."""
         try:
-            if self.network.is_hooked or self.network.bridge.compatibility_mode:
-                raise NotImplementedError(
-                    "it has hooks of its own" if self.network.is_hooked else "the bridge is in compatibility mode"
-                )
-            if edited := [own.site for own in self.network.standing if own.site.name not in SENDERS_OWN]:
-                raise NotImplementedError(f"with {edited[0].name} edited, its heads and MLPs no longer add up")
+            if self.network.is_hooked:
+                raise NotImplementedError("it has hooks of its own")
+            if self.network.in_compatibility_mode:
+                raise NotImplementedError("the bridge is in compatibility mode")
+            for edit in self.network.standing:
+                if edit.site.name not in INSIDE_A_SENDER:
+                    raise NotImplementedError(f"with {edit.site.name} edited, its heads and MLPs no longer add up")
             if self._wiring is None:
                 route = self.route
-                with self._trying() as trial:
-                    self._wiring = Wiring(self.network, trial.run(route, TRACED).activations)
+                with self._checking() as check:
+                    self._wiring = Wiring(self.network, check.run(route, TRACED).activations)
         except NotImplementedError as reason:
             raise InputError(f"{purpose} is not available for this model: {reason}.") from None
         return self._wiring

@@ -10,11 +10,9 @@ from torch import Tensor
 
 from interp.backend.sites import SITES, Site
 from interp.backend.weights import are_unchanged
-from interp.backend.whole import whole_logits
 from interp.engine.cells import Pass
 from interp.engine.replay import Replay
 from interp.engine.runner import Runner
-from interp.engine.selfcheck import logits_of
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
 from interp.stimuli.token_ids import as_ids
@@ -40,12 +38,12 @@ class Run:
         runner.require_fits(len(self.ids), "The text")
         self._tree = Tree.line(self.ids)
         self._pass = runner.passes([self._tree], runner.usual_sites())[0]
-        self._route, self._version = runner.route, runner.version
-        self._digests = runner.network.weights.digests
-        if self._route.name != "replay":
+        self._version, self._digests = runner.version, runner.network.weights.digests
+        self._replay = runner.route if isinstance(runner.route, Replay) else None
+        if self._replay is None:
             # A whole pass that was made later might meet other hooks or weights.
             self._logits = runner.logits(self._pass, range(len(self.ids)))
-        runner.cache.release()
+        runner.cache.latest.clear()
 
     @property
     def tokens(self) -> list[str]:
@@ -55,20 +53,20 @@ class Run:
     @torch.no_grad()
     def logprobs(self) -> Float[Tensor, " token"]:
         """Each token's log-probability. The first token has none, and is NaN."""
-        if self._route.name == "replay":
-            self._require_the_same_unembedding()
-            found = self._route.pick_logprobs([self._pass], [list(enumerate(self.ids[1:]))])[0]
+        if self._replay is None:
+            logprobs = self._logits.log_softmax(-1)[range(len(self.ids) - 1), self.ids[1:]]
         else:
-            found = self._logits.log_softmax(-1)[range(len(self.ids) - 1), self.ids[1:]]
-        return torch.tensor([torch.nan, *found.tolist()])
+            self._require_the_same_unembedding(self._replay)
+            logprobs = self._replay.logprobs_in([self._pass], [list(enumerate(self.ids[1:]))])[0]
+        return torch.tensor([torch.nan, *logprobs.tolist()])
 
     @property
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
-        if self._route.name != "replay":
+        if self._replay is None:
             return self._logits.clone()
-        self._require_the_same_unembedding()
-        return logits_of(self._route, self._runner.network, [(self._pass, range(len(self.ids)), ())])[0]
+        self._require_the_same_unembedding(self._replay)
+        return self._replay.logits(self._pass, range(len(self.ids)))[0]
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -83,12 +81,13 @@ class Run:
                 warn(f"{name}= does nothing here: a run gives every token.")
         if site.basis is not None:
             raise InputError("A run gives a site's own activations. For features, use collect.")
-        if is_new := (site.name, site.layer) not in self._pass:
+        is_new = (site.name, site.layer) not in self._pass
+        if is_new:
             self._require_the_same_model()
         self._runner.routing.require(site)
         if is_new:
             more = self._runner.passes([self._tree], [site.name])[0]
-            self._runner.cache.release()
+            self._runner.cache.latest.clear()
             self._pass = Pass(self._tree, self._pass.activations | {site.name: more.activations[site.name]})
         activation = self._pass[site.name, site.layer].clone()
         if site.unit is not None:
@@ -106,28 +105,26 @@ class Run:
             seen.append(activation.clone())
             return activation
 
-        whole_logits(self._runner.network, np.array([self.ids]), {(name, 0): [keep]})
+        self._runner.network.forward_pass()(np.array([self.ids]), {(name, 0): [keep]}, np.arange(len(self.ids)))
         return seen[0]
 
     def _require_the_same_model(self) -> None:
-        """What is computed only now must belong to the same pass as what was computed at first."""
+        """An activation that is computed later must come from the same model as those that were computed at first."""
         runner = self._runner
         runner.notice_changes()
         runner.require_fits(len(self.ids), "The text")
         if runner.version == self._version:
             return
-        now = runner.passes([self._tree])[0].final
-        if not torch.allclose(
-            now, self._pass.final, rtol=0, atol=min(1000 * runner.network.last_digit, 0.05) * now.abs().max().item()
-        ):
+        final = runner.passes([self._tree])[0].final
+        tolerance = min(1000 * runner.network.last_digit, 0.05) * final.abs().max().item()
+        if not torch.allclose(final, self._pass.final, rtol=0, atol=tolerance):
             raise InputError(CHANGED)
 
-    def _require_the_same_unembedding(self) -> None:
+    def _require_the_same_unembedding(self, replay: Replay) -> None:
         """Logits are made when they are asked for, from this run's last activations and the model's weights."""
-        if isinstance(self._route, Replay):
-            head = self._route.stack.unembed.linear
-            if not are_unchanged([x for x in (head.weight, head.bias) if x is not None], self._digests):
-                raise InputError(CHANGED)
+        linear = replay.stack.unembedding.linear
+        if not are_unchanged([x for x in (linear.weight, linear.bias) if x is not None], self._digests):
+            raise InputError(CHANGED)
 
     def __repr__(self) -> str:
         return f"Run({self.tokens})"

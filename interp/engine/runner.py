@@ -1,4 +1,4 @@
-"""Everything that probes ask of a model, on whichever route suits it."""
+"""The runner is what methods ask for numbers. It holds a model's cache of passes, and asks the chosen route."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,26 +6,55 @@ from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.encoder import Encoder
 from interp.backend.linear import PACKS
 from interp.backend.network import Network, Standing
+from interp.backend.taps import Location
 from interp.backend.tokenizer import Tokenizer
-from interp.engine.cache import PassCache
+from interp.backend.unembedding import TokenSets
+from interp.engine.batching import batches
 from interp.engine.cells import Cells, Edit, Pass, Scored, Wanted
-from interp.engine.masked import MaskedRouting
 from interp.engine.plan import Plan
-from interp.engine.route import Route, locations_in
+from interp.engine.replay import Replay
+from interp.engine.route import Route, RunRequest, locations_in
 from interp.engine.routing import Routing
-from interp.engine.selfcheck import logits_of
 from interp.engine.trees import Tree
 from interp.errors import InputError, NotFinite
 
-# Kept by passes that are made for another purpose, so that the usual sweeps find them in the cache.
+# Passes that are made for another purpose keep these, so that the usual sweeps find them in the cache.
 USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head")
 MOST_TOKENS = 16_384
+# A masked model reads a copy of a text for each of its tokens. The copies that are made at once hold so many in all.
+MOST_COPIED_TOKENS = 1 << 20
+
+
+class PassCache:
+    """Passes by their tree, within a `budget` of bytes. The least recently used goes first."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.passes: LRUCache[Tree, Pass] = LRUCache(budget, getsizeof=lambda run: run.nbytes)
+        # The passes that were asked for last. They are kept even beyond the budget, as the next cells need them too.
+        self.latest: dict[Tree, Pass] = {}
+
+    def get(self, tree: Tree, locations: Collection[Location]) -> Pass | None:
+        run = self.passes.get(tree) or self.latest.get(tree)
+        return run if run and all(location in run for location in locations) else None
+
+    def put(self, run: Pass) -> None:
+        """Add a pass, which takes over the activations of an earlier one of the same tree."""
+        if earlier := self.passes.pop(run.tree, None):
+            for site, layers in earlier.activations.items():
+                run.activations[site] = layers | run.activations.get(site, {})
+        if run.nbytes <= self.budget:
+            self.passes[run.tree] = run
+
+    def clear(self) -> None:
+        self.passes.clear()
+        self.latest = {}
 
 
 class Runner:
@@ -34,62 +63,60 @@ class Runner:
     ) -> None:
         self.network = network
         self.tokenizer = tokenizer
-        self.routing = (MaskedRouting if not network.is_causal else Routing)(network, tokenizer, engine)
+        self.routing = Routing(network, tokenizer, engine)
         self.cache = PassCache(cache_bytes)
         # The arguments of `load` that make this model again in another process.
         self.recipe = recipe
-        # Rises whenever the model may compute something else than before.
+        # This rises whenever the model may compute something else than before.
         self.version = 0
-        self._differentiable: int | None = None
-        self._cached_by: Route | None = None
+        self._version_with_gradients: int | None = None
+        self._route_of_cache: Route | None = None
         self._fingerprint: str | None = None
         self._checksum: str | None = None
 
     def notice_changes(self, read_weights: bool = True) -> None:
-        """Look for changes to the model, as each call does at its start.
+        """Look for changes to the model, as each public call does at its start.
 
-        With a user's hook or function, whose closure may change, nothing cached is kept.
+        A user's hook or function may depend on anything, so with one of those, nothing cached is kept.
         """
         self.tokenizer.new_call()
-        rebuilt, changed = self.network.look(read_weights)
+        rebuilt, changed = self.network.notice_changes(read_weights)
         self.routing.new_call(rebuilt, changed)
         standing = self.network.standing
         if changed:
             self._fingerprint = self._checksum = None
         if changed or self.network.is_hooked or any(edit.is_users_code for edit in standing):
             self.version += 1
-            self.clear()
+            self.cache.clear()
         for edit in standing:
             self.routing.require(edit.site)
 
     def with_standing(self, more: Sequence[Standing]) -> "Runner":
-        """One that shares the weights, and has a cache of its own."""
+        """Return a runner that shares the weights, makes `more` standing edits, and has a cache of its own."""
         network = self.network.with_standing(more)
         return Runner(network, self.tokenizer, self.routing.engine, self.cache.budget, self.recipe)
 
-    def clear(self) -> None:
-        self.cache.clear()
-
     @property
     def route(self) -> Route:
-        if (route := self.routing.route) is not self._cached_by:
+        route = self.routing.route
+        if route is not self._route_of_cache:
             self.cache.clear()
-            self._cached_by = route
+            self._route_of_cache = route
         return route
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """After this block, batches that were halved get their size back, and the cache keeps to its budget."""
+        """Wrap a job. After it, batches that were halved get their size back, and the cache keeps to its budget."""
         route, rows = self.route, self.route.rows
         try:
             with PACKS.for_a_job():
                 yield
         finally:
             route.rows = rows
-            self.cache.release()
+            self.cache.latest.clear()
 
     def shrink(self) -> bool:
-        """Free memory, and halve the batches. False if they can get no smaller."""
+        """Free memory, and halve the batches. Return False if they can get no smaller."""
         self.cache.clear()
         PACKS.drop()
         torch.cuda.empty_cache()
@@ -98,25 +125,26 @@ class Runner:
         self.route.rows //= 2
         return True
 
+    @contextmanager
+    def jittered(self, seed: int) -> Iterator[None]:
+        """Move the embeddings in their last digit for a while. Whatever that moves in a result is rounding."""
+        self.cache.clear()
+        self.network.jitter_seed = seed
+        try:
+            yield
+        finally:
+            self.network.jitter_seed = None
+            self.cache.clear()
+
     def checksum(self) -> str:
-        """Give a checksum of every weight, as they were at the start of this call."""
+        """Return a checksum of every weight, as they were at the start of this call."""
         self._checksum = self._checksum or self.network.checksum()
         return self._checksum
 
-    @contextmanager
-    def jittered(self, seed: int) -> Iterator[None]:
-        """With the embeddings moved in their last digit, whatever moves in a result is rounding."""
-        self.cache.clear()
-        try:
-            with self.network.jittered(seed):
-                yield
-        finally:
-            self.cache.clear()
-
     def identity(self) -> dict[str, Any]:
-        """What a saved result records of the model, and a resumed job compares."""
+        """Return what a saved result records of the model, and a resumed job compares."""
         self._fingerprint = self._fingerprint or self.network.fingerprint()
-        return {
+        identity = {
             "model": self.network.name,
             "revision": (self.recipe or {}).get("revision"),
             "weights": self._fingerprint,
@@ -126,8 +154,11 @@ class Runner:
             "chat": self.tokenizer.chat,
             "date": self.tokenizer.template.date if self.tokenizer.chat else None,
             "engine": self.route.name,
-            "edits": [{"site": str(own.site), **own.described} for own in self.network.standing] or None,
-        } | ({"masking": self.network.masking} if isinstance(self.network, Encoder) else {})
+            "edits": [{"site": str(edit.site), **edit.described} for edit in self.network.standing] or None,
+        }
+        if self.network.masking:
+            identity["masking"] = self.network.masking
+        return identity
 
     def require_fits(self, count: int, where: str) -> None:
         limit = min(self.network.context, MOST_TOKENS)
@@ -136,96 +167,123 @@ class Runner:
             raise InputError(f"{where}: {count:,} tokens are more than {name} of {limit:,}. Shorten the text.")
         self.routing.note_length(count)
 
-    def require_finite(self, *values: Tensor) -> None:
-        if values and not torch.cat([own.isfinite().all()[None] for own in values]).all():
-            raise self.not_finite()
-
-    def not_finite(self) -> NotFinite:
+    def require_finite(self, *tensors: Tensor) -> None:
+        if not tensors or torch.stack([x.isfinite().all() for x in tensors]).all():
+            return
         cause = "Look for one in its weights, a hook or an edit, or for an edit that is too large."
         if self.network.dtype == torch.float16:
             cause = 'It probably overflows float16. Load it with dtype="float32" or "bfloat16".'
-        return NotFinite(f"the model gave a value that is not finite. {cause}")
+        raise NotFinite(f"the model gave a value that is not finite. {cause}")
 
     @torch.no_grad()
     def passes(self, trees: Sequence[Tree], wanted: Wanted = ()) -> list[Pass]:
-        route, places = self.route, locations_in(self.network, wanted)
-        found = {tree: self.cache.get(tree, places) for tree in trees}
-        self.cache.release()
-        missing = [tree for tree, cached in found.items() if cached is None]
-        made = dict(zip(missing, route.passes(missing, wanted), strict=True))
-        self.require_finite(*(new.final for new in made.values()))
-        for new in made.values():
-            self.cache.put(new)
-        return self.cache.hold([found[tree] or made[tree] for tree in trees])
+        """Return each tree's pass with the `wanted` activations, from the cache if it is there."""
+        route, locations = self.route, locations_in(self.network, wanted)
+        cached = {tree: self.cache.get(tree, locations) for tree in trees}
+        self.cache.latest.clear()
+        missing = [tree for tree, run in cached.items() if run is None]
+        new = dict(zip(missing, route.passes(missing, wanted), strict=True))
+        self.require_finite(*(run.final for run in new.values()))
+        for run in new.values():
+            self.cache.put(run)
+        self.cache.latest = {tree: run or new[tree] for tree, run in cached.items()}
+        return [self.cache.latest[tree] for tree in trees]
 
     def usual_sites(self) -> list[str]:
-        """None on whole passes, where a hook point that no one has asked for may not even work."""
-        return list(USUAL_SITES) if self.route.name == "replay" else []
+        """There are none on whole passes, where a hook point that no one has asked for may not even work."""
+        return list(USUAL_SITES) if isinstance(self.route, Replay) else []
 
     def could_cache(self, tokens: int) -> bool:
-        """Whether passes over so many tokens fit together. If not, they would only evict each other."""
-        network = self.network
-        width = sum(
-            4 * network.d_model + 2 * np.prod(layer.shapes.get("k", network.d_model)) for layer in network.layers
-        )
-        return tokens * int(width) * network.dtype.itemsize <= self.cache.budget
+        """Whether passes over so many tokens fit the cache together. If not, they would only evict each other."""
+        d_model = self.network.d_model
+        width = sum(4 * d_model + 2 * np.prod(layer.shapes.get("k", d_model)) for layer in self.network.layers)
+        return tokens * int(width) * self.network.dtype.itemsize <= self.cache.budget
 
-    @torch.no_grad()
+    def line_to(self, ids: Sequence[int], last: int) -> Tree:
+        """Return what must be run to read a text up to a position. In a causal model, later tokens change nothing."""
+        return Tree.line(ids[: last + 1] if self.network.is_causal else ids)
+
     def logprobs(
         self, texts: Sequence[Sequence[int]], starts: Sequence[int], words: Sequence[Sequence[int]] = ()
     ) -> list[list[float]]:
-        """Give, for each text, the log-probability of every token from its start on. Nothing is cached."""
+        """Return, for each text, the log-probability of every token from its start on. Nothing is cached."""
         entries = zip(texts, starts, words or [()] * len(texts), strict=True)
-        return self._on_host(self.route.logprobs([Scored(ids, start, len(ids), own) for ids, start, own in entries]))
+        scored = [Scored(ids, start, len(ids), word_numbers) for ids, start, word_numbers in entries]
+        return self._score(scored, sets=None)
 
-    @torch.no_grad()
     def predictions(
         self, texts: Sequence[Scored], sets: Sequence[Collection[int]]
     ) -> list[Float[np.ndarray, "token value"]]:
-        """Give each scored token's log-probability, its prediction's entropy, and the chance there of each set."""
+        """Return each scored token's log-probability, its prediction's entropy, and each set's probability there."""
         marks = torch.zeros(self.network.d_vocab if sets else 0, len(sets), device="cpu")
         for column, tokens in enumerate(sets):
             marks[[token for token in tokens if token < len(marks)], column] = 1
-        found = self._on_host(self.route.logprobs(texts, marks.to(self.network.device)))
-        return [np.reshape(own, (-1, 2 + len(sets))) for own in found]
+        values = self._score(texts, marks.to(self.network.device))
+        return [np.reshape(text_values, (-1, 2 + len(sets))) for text_values in values]
 
-    def line_to(self, ids: Sequence[int], last: int) -> Tree:
-        """What must be run to read a text up to a position. In a decoder, the later tokens cannot change that."""
-        return Tree.line(ids if not self.network.is_causal else ids[: last + 1])
+    @torch.no_grad()
+    def _score(self, texts: Sequence[Scored], sets: TokenSets | None) -> list[list[float]]:
+        counts = [text.stop - text.start for text in texts]
+        if self.network.is_causal:
+            # A token is predicted at the position before it.
+            requests = [RunRequest(Tree.line(text.ids), range(text.start - 1, text.stop - 1)) for text in texts]
+            return self._on_host(self.route.logprobs(requests, [text.tokens for text in texts], sets), counts)
+        parts = []
+        for batch in batches(texts, [len(text.ids) ** 2 for text in texts], MOST_COPIED_TOKENS):
+            requests = [request for text in batch for request in self._masked_copies(text)]
+            parts += self.route.logprobs(requests, [[token] for text in batch for token in text.tokens], sets)
+        return self._on_host(parts, counts)
+
+    def _masked_copies(self, text: Scored) -> Iterator[RunRequest]:
+        """A masked model scores each token in a copy of the text that hides it, and perhaps the rest of its word."""
+        ids = [*text.ids, *self.network.closing_of(text.ids)]
+        words: Sequence[int] = ()
+        if self.network.masking == "word":
+            words = text.words or self.tokenizer.word_numbers(text.ids)
+        for position in range(text.start, text.stop):
+            stop = position + 1
+            while stop < len(words) and words[stop] == words[position]:
+                stop += 1
+            masks: list[Any] = [self.tokenizer.mask] * (stop - position)
+            yield RunRequest(Tree.line(ids[:position] + masks + ids[stop:]), [position])
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
-        """Give, for each pass, the log-probability of each (node, next token)."""
-        return self._on_host(self.route.pick_logprobs(passes, picks))
+        """Return, for each pass, the log-probability of each (node, next token). Only replay can do this."""
+        route = self.route
+        assert isinstance(route, Replay)
+        return self._on_host(route.logprobs_in(passes, picks), list(map(len, picks)))
 
-    def _on_host(self, parts: Sequence[Tensor]) -> list[list[float]]:
-        flat = torch.cat(list(parts)).cpu() if parts else torch.zeros(0)
-        self.require_finite(flat)
-        return [own.tolist() for own in flat.split([len(part) for part in parts])] if parts else []
+    def _on_host(self, parts: Sequence[Tensor], counts: Sequence[int]) -> list[list[float]]:
+        """Bring the values to the host in one transfer, and cut them into lists of these lengths."""
+        values = torch.cat(list(parts)).cpu() if parts else torch.zeros(0)
+        self.require_finite(values)
+        return [part.tolist() for part in values.split(list(counts))] if counts else []
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Cells]) -> Float[np.ndarray, " cell"]:
-        """The metric of each group's cells, end to end. They come to the host in one transfer."""
-        cells, values = zip(*self.route.measure(Plan(groups, self.network.n_layers)), strict=True)
-        self.require_finite(found := torch.cat(values).cpu())
-        return found.numpy().astype(float)[np.argsort(np.concatenate(cells))]
+        """Return the metric of each group's cells, end to end. They come to the host in one transfer."""
+        cells, parts = zip(*self.route.measure(Plan(groups, self.network.n_layers)), strict=True)
+        values = torch.cat(parts).cpu()
+        self.require_finite(values)
+        return values.numpy().astype(float)[np.argsort(np.concatenate(cells))]
 
     @torch.no_grad()
     def logits(self, base: Pass, reads: Sequence[int], edits: Sequence[Edit] = ()) -> Float[Tensor, "read vocab"]:
-        return logits_of(self.route, self.network, [(base, reads, edits)])[0]
+        return self.route.logits(base, reads, [edits])[0]
 
     @torch.enable_grad()
     def backpropagate(self, groups: Sequence[Cells], leaves: Sequence[Sequence[Tensor]]) -> Float[np.ndarray, " cell"]:
-        """Add to each of `leaves[i]` the gradient of the metrics of `groups[i]`, and give those. No weight gets one."""
-        if self._differentiable != self.version:
+        """Return the cells' metrics, and add the gradient of those of `groups[i]` to each tensor in `leaves[i]`."""
+        if self._version_with_gradients != self.version:
             self.network.require_gradients()
-            self._differentiable = self.version
+            self._version_with_gradients = self.version
         plan = Plan(groups, self.network.n_layers)
-        values = np.zeros(len(plan.group))
-        for cells, found in self.route.measure(plan):
-            self.require_finite(found)
-            values[cells] = found.detach().cpu().numpy()
+        metrics = np.zeros(len(plan.group))
+        for cells, values in self.route.measure(plan):
+            self.require_finite(values)
+            metrics[cells] = values.detach().cpu().numpy()
             inputs = [leaf for group in np.unique(plan.group[cells]) for leaf in leaves[group]]
-            if found.requires_grad and inputs:
-                found.sum().backward(inputs=inputs)
-        return values
+            if values.requires_grad and inputs:
+                values.sum().backward(inputs=inputs)
+        return metrics

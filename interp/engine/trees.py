@@ -1,4 +1,10 @@
-"""Texts that start alike, stored and run as one tree of tokens."""
+"""Texts that start alike, stored and run as one tree of tokens.
+
+A *node* is one token of a tree. "The cat is" and "The cat are" make a tree of four nodes:
+
+    tokens    The  cat  is  are
+    parents    -1    0   1    1
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,6 +27,10 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def up_to(self, node: int) -> "Tree":
+        """Drop the nodes after this one. A parent comes before its children, so what is left is a tree."""
+        return self if node + 1 == len(self) else Tree(self.tokens[: node + 1], self.parents[: node + 1])
 
     @cached_property
     def positions(self) -> tuple[int, ...]:
@@ -66,14 +76,14 @@ class TreeBuilder:
 
 
 def merged(trees: Iterable[Tree]) -> tuple[Tree, list[list[int]]]:
-    """One tree that holds them all, and each one's nodes in it."""
+    """Return one tree that holds them all, and where each one's nodes went in it."""
     builder = TreeBuilder()
     members = [builder.add(tree) for tree in trees]
     return builder.build(), members
 
 
-def overlaps(trees: Sequence[Tree]) -> list[int]:
-    """How many of each tree's nodes the trees before it have too."""
+def count_shared_nodes(trees: Sequence[Tree]) -> list[int]:
+    """Count, for each tree, the nodes that the trees before it have too."""
     builder, counts = TreeBuilder(), []
     for tree in trees:
         before = len(builder)

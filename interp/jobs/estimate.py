@@ -66,7 +66,7 @@ def estimate_job(job: Job, is_saved: bool) -> Estimate:
     with torch.inference_mode(False), runner.working():
         stage = job.stage_to_time()
         chunk = stage.chunks[len(stage.chunks) // 2]
-        runner.clear()
+        runner.cache.clear()
         return _scaled_up(
             partial(do_chunk, stage.trial or stage.task, runner, chunk),
             share_of_items=len(chunk) / sum(map(len, stage.chunks)),

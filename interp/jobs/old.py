@@ -89,7 +89,7 @@ class Job:
         if DRY_RUN.get():
             chunk = chunks[len(chunks) // 2]
             thinner, share = trial or (task, 1.0)
-            self.runner.clear()
+            self.runner.cache.clear()
             room = self.runner.cache.budget * (len(chunks) > 1)
             work = partial(do_chunk, thinner, self.runner, chunk)
             raise _Estimated(_scaled_up(work, len(chunk) / total, share, self.cells, room, self.would_save))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.backend import lanes
-from interp.engine.batching import batches, dealt
+from interp.engine.batching import batches, share_among_lanes
 from tests import tiny
 from tests.items import DIALOGUES, IOI, WORDS
 
@@ -94,6 +94,6 @@ def test_batches_keep_every_thing_in_order_and_within_the_limit(sizes, most, cou
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=40))
 def test_shares_differ_by_no_more_than_the_dearest_thing(costs):
-    first, second = dealt(costs, costs, 2)
+    first, second = share_among_lanes(costs, costs, 2)
     assert sorted(first + second) == sorted(costs)
     assert np.abs(sum(first) - sum(second)) <= max(costs)

@@ -48,11 +48,11 @@ def test_a_sweep_after_a_score_makes_no_pass_again():
 def test_the_cache_keeps_only_what_is_needed_detached_and_within_its_budget():
     model = tiny.fresh(cache_bytes=100_000)
     cache, sizes = model._runner.cache, []
-    interp.sweep(model, IOI, "resid_post", at="last", progress=lambda *_: sizes.append(cache.nbytes))
+    interp.sweep(model, IOI, "resid_post", at="last", progress=lambda *_: sizes.append(cache.passes.currsize))
     assert 50_000 < max(sizes) <= 100_000
-    for kept, size in cache._entries.values():
+    for kept in cache.passes.values():
         assert set(kept.activations) == {"resid_pre", "resid_post", "keys", "values", "final"}
-        assert size == len(kept.tree) * 32 * 4 * (4 + 3 + 3 + 1)
+        assert kept.nbytes == len(kept.tree) * 32 * 4 * (4 + 3 + 3 + 1)
         assert not kept.final.requires_grad
 
 

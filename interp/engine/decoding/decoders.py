@@ -10,9 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.attention import StepAttention
+from interp.backend.bridge_network import next_logits
 from interp.backend.network import Network
 from interp.backend.stack import Stack
-from interp.backend.whole import next_logits
 from interp.engine.cells import Edit, Pass, edit_taps, edits_on_path
 from interp.errors import InputError
 
@@ -32,7 +32,7 @@ class Uncacheable(Exception):
     """Steps with a key-value cache do not give what whole passes do. The route's next decoder has none."""
 
 
-def agree(network: Network, found: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
+def logits_agree(network: Network, found: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
     """Whether two ways to the same logits differ by no more than rounding."""
     spread = (expected - expected.mean(-1, keepdim=True)).abs().max()
     error = (found.log_softmax(-1) - expected.log_softmax(-1)).abs().max()
@@ -51,15 +51,13 @@ class ReplayDecoder:
         self._attention = StepAttention([(p.activations, len(p.tree)) for p in prompts], owners, most_steps)
 
     def first(self) -> Float[Tensor, "row vocab"]:
-        return self._stack.unembed.logits(self._finals)[self._attention.owners.tolist()]
+        return self._stack.unembedding.logits(self._finals)[self._attention.owners.tolist()]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._attention.continue_from(parents)
         taps = edit_taps(edit.repeated(range(len(tokens))) for edit in self._step_edits)
-        final = self._stack.forward(
-            np.array(tokens), self._attention.positions, self._attention, taps, {}, embedded=True
-        )
-        return self._stack.unembed.logits(final)
+        final = self._stack.forward(np.array(tokens), self._attention.positions, self._attention, taps, {})
+        return self._stack.unembedding.logits(final)
 
     def finish(self) -> None:
         pass
@@ -162,6 +160,6 @@ class CachedDecoder:
         texts = self._uncached.texts
         ends = sorted({0, len(texts) - 1})
         expected = self._uncached.last_logits([texts[row] for row in ends], self._uncached.steps)
-        if not agree(self._network, self._latest[ends], expected):
+        if not logits_agree(self._network, self._latest[ends], expected):
             self._give_up()
             raise Uncacheable

@@ -18,13 +18,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.backend.lanes import side_by_side
 from interp.backend.taps import Taps
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching, Target
-from interp.engine.batching import a_few_at_a_time, batches, texts_that_fit
-from interp.engine.cells import Tail, TapLists
-from interp.engine.replay import ATTENDED
+from interp.engine.batching import a_few_at_a_time, batches
+from interp.engine.cells import TapLists
+from interp.engine.route import Tail
 from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.ledger import Ledger
 
@@ -58,18 +57,13 @@ class PreparedPair:
         tokens = range(start, len(clean.tree))
         corrupt = graph.sender_outputs(target.passes["corrupt"], [partners.get(token, 0) for token in tokens])
         has_partner = corrupt.new_tensor([token in partners for token in tokens])[:, None, None]
-        past = {
-            site: {layer: x[:start].clone() for layer, x in clean.activations.get(site, {}).items()}
-            for site in ATTENDED
-        }
         logits = graph.runner.logits(clean, metric.reads) if with_logprobs else corrupt.new_zeros(0, 1)
         places = graph.token_places(target.item, len(clean.tree))[start:]
-        return cls(Tail(clean.tree, start, past, metric), corrupt, has_partner, places, logits.log_softmax(-1))
+        return cls(Tail.of(clean, start, metric), corrupt, has_partner, places, logits.log_softmax(-1))
 
     @property
     def nbytes(self) -> int:
-        past = (x for layers in self.tail.past.values() for x in layers.values())
-        return sum(x.nbytes for x in (self.corrupt_outputs, self.clean_logprobs, *past))
+        return self.corrupt_outputs.nbytes + self.clean_logprobs.nbytes + self.tail.nbytes
 
 
 def prepare_pairs(graph: Graph, patching: Patching, items: Sequence[Aligned]) -> Iterator[tuple[Target, PreparedPair]]:
@@ -80,15 +74,15 @@ def prepare_pairs(graph: Graph, patching: Patching, items: Sequence[Aligned]) ->
 
 def in_batches(graph: Graph, pairs: Sequence[PreparedPair], work: Callable[[range], Tensor]) -> Iterator[Tensor]:
     """Call `work` with the indices into `pairs` of one batch at a time, and refuse an answer that is not finite."""
-    route = graph.runner.route
     outputs_that_fit = BATCH_BYTES // (4 * len(graph.senders) * graph.network.d_model)
-    most_rows = max(min(outputs_that_fit, texts_that_fit(route.rows)), 1)
     # A run has a matrix of edges for each token, and one for each place.
     sizes = [max(len(pair.tail), len(graph.places)) for pair in pairs]
-    # Gradients and a user's metric stay on the user's thread.
-    lanes = 1 if torch.is_grad_enabled() or pairs[0].tail.metric.needs == "vocabulary" else route.lanes
-    parts = batches(range(len(pairs)), sizes, most_rows, lanes)
-    for answer in map(work, parts) if lanes == 1 else side_by_side(work, parts, lanes):
+
+    def cut(most_rows: int, lanes: int) -> list[range]:
+        return batches(range(len(pairs)), sizes, max(min(most_rows, outputs_that_fit), 1), lanes)
+
+    # A metric of the whole vocabulary may be the user's function.
+    for answer in graph.runner.route.in_batches(work, cut, in_lanes=pairs[0].tail.metric.needs != "vocabulary"):
         graph.runner.require_finite(answer)
         yield answer
 

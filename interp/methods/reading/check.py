@@ -80,7 +80,7 @@ def _row(runner: "Runner", site: str, replayed: bool) -> _Row:
     if not layers and site == "resid_mid" and network.parallel:
         return _Row(site, "none", None, None, "absent, as attention and the MLP are parallel")
     if not layers:
-        return _Row(site, "none", None, None, f"absent{network.why_not(site, network.n_layers - 1)}")
+        return _Row(site, "none", None, None, f"absent{network.why_absent(site, network.n_layers - 1)}")
     # For each route, the verdict has the reason why the site cannot be used on it, or None.
     verdict = runner.routing.verdict(site)
     if verdict.plain is None:
