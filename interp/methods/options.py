@@ -56,14 +56,14 @@ MetricOption = Annotated[
 ]
 
 # The options of an edit.
+EVERY_SITE_HAS_POSITIONS = Idle(
+    lambda call: all("@" in str(site) for site in listed("sites", call["sites"])), "every site has positions of its own"
+)
 SitesAtOption = Annotated[
     At,
     Option(
         f"The tokens that are edited, at each site that names none of its own. {POSITIONS}",
-        idle=Idle(
-            lambda call: all("@" in str(site) for site in listed("sites", call["sites"])),
-            "every site has positions of its own",
-        ),
+        idle=EVERY_SITE_HAS_POSITIONS,
     ),
 ]
 ABLATION_IS_OF_CLEAN = Idle(

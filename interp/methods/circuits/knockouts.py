@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
+from interp.edits.patching import Target
 from interp.methods.circuits.graph import Graph
 from interp.methods.circuits.members import Members
 from interp.methods.circuits.rewiring import PreparedPair, measure_circuits
@@ -81,7 +82,7 @@ class Knockouts:
             kept[switched] = not kept[switched]
         return self.circuits[control].members.edges(kept, outside=switched == MODEL_RUN)
 
-    def measure(self, graph: Graph, pair: PreparedPair) -> pd.DataFrame:
+    def measure(self, graph: Graph, target: Target, pair: PreparedPair) -> pd.DataFrame:
         """Give each check's `effect`, in the metric's own unit, beside the pair's `gap`."""
         measured = measure_circuits(graph, pair, [*self._runs, None], self._edges)
         (metric, kl), (empty_metric, empty_kl) = measured[:, :-1], measured[:, -1]

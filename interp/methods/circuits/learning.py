@@ -8,18 +8,23 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching
+from interp.engine.runner import Runner
+from interp.jobs.job import Stage
 from interp.methods.circuits.graph import Graph
 from interp.methods.circuits.members import Members
 from interp.methods.circuits.rewiring import PreparedPair, in_batches, measure_circuits, prepare_pairs, run_circuits
+from interp.methods.circuits.searches import PAIRS_PER_UPDATE
+from interp.results.files import Tables
 from interp.seeds import stream
 
-PAIRS_PER_UPDATE, LEARNING_RATE = 16, 0.15
+LEARNING_RATE = 0.15
 # The metric's squared error counts this much beside the divergence. Each is divided by the empty circuit's.
 METRIC_WEIGHT = 2.0
 # The expected size starts at SURPLUS times the circuit's, and shrinks to it over this share of the updates.
@@ -31,7 +36,31 @@ CACHE_BYTES = 1 << 30
 MemberOrder = Int[np.ndarray, " member"]
 
 
-class MaskLearner:
+def learning_stage(
+    graph: Graph,
+    members: Members,
+    patching: Patching,
+    items: Sequence[Aligned],
+    scores: Float[np.ndarray, " member"],
+    sizes: Sequence[int],
+    updates: int,
+) -> Stage:
+    # The task may go to a worker, so it must not hold the graph, which holds the model.
+    at = graph.at
+
+    def learn(runner: Runner, chunk: Sequence[Aligned]) -> Tables:
+        order = _MaskLearner(Graph(runner, at), members, patching, chunk).order(scores, sizes, updates)
+        return baselines(runner, chunk) | {"order": pd.DataFrame({"member": order})}
+
+    def baselines(runner: Runner, chunk: Sequence[Aligned]) -> Tables:
+        """A saved folder is checked by these, since learning again would take as long as the job."""
+        cells = [cell for target in patching.targets(runner, chunk[:2], ()) for cell in target.baselines()]
+        return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
+
+    return Stage("fit", learn, [items], check=baselines)
+
+
+class _MaskLearner:
     def __init__(self, graph: Graph, members: Members, patching: Patching, items: Sequence[Aligned]) -> None:
         self.graph, self.members = graph, members
         self._batches = _endless_batches(graph, patching, items)

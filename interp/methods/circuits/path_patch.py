@@ -1,101 +1,82 @@
-"""Which senders matter through their direct path to these receivers?"""
+"""Which senders matter through their direct path to these receivers?
 
-from collections.abc import Iterable
+With every head and MLP in between frozen, a sender's patch reaches a receiver only as a change of the residual stream.
+So no layer in between is run: the receiver's input is computed from the stream plus that change.
+"""
+
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.arguments import checked, listed
+from interp.arguments import listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.backend.wiring import Wires
 from interp.edits.interventions import as_intervention
-from interp.edits.options import At, MetricChoice, Replacing
 from interp.edits.patching import Patching, Target
-from interp.edits.source import Source
 from interp.engine.cells import ADD, Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
-from interp.jobs.old import JobOptions, run_job
-from interp.methods.circuits.path_patch_result import PathResult
-from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
-from interp.methods.marking import mark_edit
+from interp.jobs.job import Job, Stages
+from interp.methods.circuits.options import PathPatch
+from interp.methods.inputs import pairs_of, prepare
+from interp.methods.marking import Shown, mark_edit
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_stage import run_grid
-from interp.model import Model
+from interp.methods.patching.grid_stage import grid_stage
 
 PURPOSE = "Path patching"
 
 
-@checked(**PATCHING_IDLE)
-def path_patch(
-    model: Model,
-    pairs: PairSource,
-    receivers: Site | str | Iterable[Site | str] = "logits",
-    *,
-    senders: str | Iterable[str] = "head",
-    at: At = "all",
-    direction: str = "sufficiency",
-    replace_with: Replacing = "pair",
-    metric: MetricChoice = None,
-    seed: int = 0,
-    source: Source | None = None,
-    **job: Unpack[JobOptions],
-) -> PathResult:
-    """Patch one sender at a time, in what the receivers read and nowhere else.
+class PathPatchJob(Job):
+    def __init__(self, options: PathPatch) -> None:
+        runner, self.items = prepare(options.model, options.pairs)
+        super().__init__(runner, pairs_of(self.items))
+        # This refuses a model whose heads and MLPs do not simply add to the stream.
+        runner.routing.wiring(PURPOSE)
+        to_logits = listed("receivers", options.receivers) == ["logits"]
+        receivers = [] if to_logits else as_sites(runner, options.receivers)
+        for receiver in receivers:
+            require_choice("kind of receiver", receiver.name, ("q", "k", "v"))
+            if receiver.at is not None:
+                raise InputError(
+                    f"A receiver reads the positions of its sender, so {receiver} can have none of its own."
+                )
+        earlier = range(max((receiver.layer for receiver in receivers), default=runner.network.n_layers))
+        if not earlier:
+            raise InputError("No head or MLP comes before a receiver in layer 0.")
+        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+        patching = Patching(options.direction, intervention, options.metric, options.seed)
+        senders = []
+        for kind in listed("senders", options.senders):
+            # If no earlier layer has this kind of site, asking for them all gets the error that says so.
+            layers = [layer for layer in runner.network.layers_with(kind) if layer in earlier] or earlier
+            senders += sites_in_layers(runner, kind, layers)
+        self.grid = PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers))
+        self.grid.check(runner, self.items)
 
-    Every head and MLP between them is frozen; what comes after the receivers is computed anew.
+    def stages(self) -> Stages:
+        grid = self.grid.prepared(self.runner, self.items)
+        return (yield grid_stage("table", grid, self.runner.network, self.items, self.count_cells()))
 
-    Args:
-        receivers: "logits", or sites of the kinds "q", "k" and "v", such as "q.9.9".
-        senders: the kinds to sweep, in every earlier layer: "head", "attn_out" or "mlp_out".
-    """
-    runner, items = prepare(model, pairs)
-    network = runner.network
-    runner.routing.wiring(PURPOSE)
-    heads = [] if listed("receivers", receivers) == ["logits"] else as_sites(runner, receivers)
-    for head in heads:
-        require_choice("kind of receiver", head.name, ("q", "k", "v"))
-        if head.at is not None:
-            raise InputError(f"A receiver reads the positions of its sender, so {head} can have none of its own.")
-    for kind in listed("senders", senders):
-        require_choice("kind of sender", kind, ("head", "attn_out", "mlp_out"))
-    below = max((head.layer for head in heads), default=network.n_layers)
-    if below == 0:
-        raise InputError("No head or MLP comes before a receiver in layer 0.")
-    patching = Patching(direction, as_intervention(runner, replace_with, source, seed), metric, seed)
-    earlier = {
-        kind: [layer for layer in network.layers_with(kind) if layer < below] for kind in listed("senders", senders)
-    }
-    chosen = [
-        site for kind, layers in earlier.items() for site in sites_in_layers(runner, kind, layers or range(below))
-    ]
-    grid = Paths(chosen, as_at(at), patching, receivers=tuple(heads))
-    grid.check(runner, items)
-    arguments = grid.arguments | {"receivers": list(map(str, heads)) or ["logits"]}
-    cells = sum(grid.size(network, item) for item in items) * (len(patching.by_scale) or 1)
-    shown = mark_edit(runner, items[0], patching, grid.sites, grid.at)
-    return run_job(
-        PathResult,
-        "path_patch",
-        runner,
-        pairs_of(items),
-        arguments,
-        cells,
-        lambda job: run_grid(job, grid.prepared(runner, items), items),
-        job,
-        shown=shown,
-    )
+    def count_cells(self) -> int:
+        cells = sum(self.grid.size(self.runner.network, item) for item in self.items)
+        return cells * (len(self.grid.patching.by_scale) or 1)
+
+    def arguments(self) -> dict[str, Any]:
+        return self.grid.arguments | {"receivers": list(map(str, self.grid.receivers)) or ["logits"]}
+
+    def marked_item(self) -> Shown:
+        return mark_edit(self.runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
 
 
 @dataclass(frozen=True)
-class Paths(Grid):
-    """No `receivers` stands for the logits."""
+class PathGrid(Grid):
+    """A sweep whose sites are the senders. With no `receivers`, the paths go to the logits."""
 
     receivers: tuple[Site, ...] = ()
 
@@ -104,33 +85,31 @@ class Paths(Grid):
 
     @torch.no_grad()
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
-        layers, positions, found = runner.routing.wiring(PURPOSE).layers, self.positions(target.item), []
-        for place, width in zip(self.sites, self.widths(runner.network), strict=True):
-            swap = self.new_values(target, place)
-            entries = swap.split(self.swept_positions(target.item), width)
-            cells, nodes = entries.cells, entries.nodes
-            rows, changes = np.arange(len(nodes)), _stream_changes(layers[place.layer], swap, target.base)
-            edits = (
-                []
-                if self.receivers
-                else [Edit("resid_post", len(layers) - 1, changes, cells, nodes, rows, operation=ADD)]
-            )
-            for site in (site for site in self.receivers if site.layer > place.layer):
-                read = layers[site.layer].project(
-                    site.name, target.base["resid_pre", site.layer][nodes.tolist()] + changes
-                )
-                units = None if site.unit is None else np.full_like(rows, site.unit)
-                edits.append(Edit(site.name, site.layer, read, cells, nodes, rows, units))
-            found.append(target.cells(edits, len(positions) * width))
-        return found
+        layers, cells = runner.routing.wiring(PURPOSE).layers, []
+        for sender, width in zip(self.sites, self.widths(runner.network), strict=True):
+            patch = self.new_values(target, sender)
+            changes = _stream_changes(layers[sender.layer], patch, target.base)
+            # The patch, split into cells, has an entry for each row of `changes`.
+            split = patch.split(self.swept_positions(target.item), width)
+            rows = np.arange(len(split.nodes))
+            edits = []
+            if not self.receivers:
+                edits = [Edit("resid_post", len(layers) - 1, changes, split.cells, split.nodes, rows, operation=ADD)]
+            for receiver in self.receivers:
+                if receiver.layer > sender.layer:
+                    stream = target.base["resid_pre", receiver.layer][split.nodes.tolist()] + changes
+                    values = layers[receiver.layer].project(receiver.name, stream)
+                    units = None if receiver.unit is None else np.full_like(rows, receiver.unit)
+                    edits.append(Edit(receiver.name, receiver.layer, values, split.cells, split.nodes, rows, units))
+            cells.append(target.cells(edits, len(self.positions(target.item)) * width))
+        return cells
 
 
-def _stream_changes(wires: Wires, swap: Edit, base: Pass) -> Float[Tensor, "node*sender d_model"]:
-    """How the stream would change if each of the site's units, alone, took its new value."""
-    own = swap.current(base)
-    if swap.site != "head":
-        return (swap.values - own).to(own)
-    alone = torch.eye(own.shape[1], dtype=torch.bool, device=own.device)[:, :, None]
-    return (
-        wires.attn_out(torch.where(alone, swap.values.to(own)[:, None], own[:, None])) - wires.attn_out(own)[:, None]
-    ).flatten(0, 1)
+def _stream_changes(wires: Wires, patch: Edit, base: Pass) -> Float[Tensor, "token*unit d_model"]:
+    """Give the change of the stream if each of the site's units, alone, took its new value."""
+    old = patch.current(base)
+    if patch.site != "head":
+        return (patch.values - old).to(old)
+    is_patched_head = torch.eye(old.shape[1], dtype=torch.bool, device=old.device)[:, :, None]
+    one_head_new = torch.where(is_patched_head, patch.values.to(old)[:, None], old[:, None])
+    return (wires.attn_out(one_head_new) - wires.attn_out(old)[:, None]).flatten(0, 1)

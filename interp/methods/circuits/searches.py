@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from interp.jobs.job import Stage
 from interp.results.edit_words import effect_sign
 from interp.results.text import counted
+
+if TYPE_CHECKING:
+    from interp.methods.circuits.circuit import CircuitJob
+
+PAIRS_PER_UPDATE = 16
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,13 @@ class ByScore:
     steps: int
     circuit_in_words = "circuit"
     order_in_words = "by estimated effect"
+
+    def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage | None:
+        """Give a stage whose table "order" lists each `member` by its number, or None to order them by `scores`."""
+        return None
+
+    def count_gradient_runs(self, n_pairs: int) -> int:
+        return n_pairs * self.steps
 
     def in_words(self) -> str:
         return f"integrated gradients in {counted(self.steps, 'step')}"
@@ -34,6 +47,15 @@ class ByLearning(ByScore):
     updates: int
     circuit_in_words = "learned circuit"
     order_in_words = "as learned"
+
+    def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage:
+        # Results use this file, and they must open without torch.
+        from interp.methods.circuits.learning import learning_stage
+
+        return learning_stage(job.graph, job.members, job.patching, job.train, scores, job.sizes, self.updates)
+
+    def count_gradient_runs(self, n_pairs: int) -> int:
+        return super().count_gradient_runs(n_pairs) + self.updates * min(PAIRS_PER_UPDATE, n_pairs)
 
     def in_words(self) -> str:
         return f"masks that were trained for {self.updates:,} updates, starting from {super().in_words()}"

@@ -1,15 +1,16 @@
 """Does the difference change what the model would say next?"""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from statistics import fmean
-from typing import Unpack
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from interp.arguments import checked
 from interp.backend.rendering import render
 from interp.edits.alignment import naming, other_side, require_both_sides, tokenise
 from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
@@ -17,11 +18,12 @@ from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
-from interp.jobs.old import JobOptions, run_job
-from interp.methods.generation.sample_result import SampleResult
-from interp.methods.inputs import GREEDY, PairSource, as_pairs, with_columns
-from interp.methods.marking import mark_read
-from interp.model import Model, runner_of
+from interp.jobs.job import Job, Stage, Stages
+from interp.methods.generation.options import MOST_DRAWS, Sample
+from interp.methods.inputs import as_pairs, with_columns
+from interp.methods.marking import Shown, mark_read
+from interp.model import runner_of
+from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.pairs import SIDES, Pair
@@ -29,148 +31,138 @@ from interp.stimuli.pairs import SIDES, Pair
 SPEAKER_LABEL = re.compile(r"^\s*(speaker\s*\d+\s*:\s*)+", re.IGNORECASE)
 # Room in the context for what a template puts after a turn.
 CLOSING_TOKENS = 8
-MOST_DRAWS = 10_000_000
 
 
-@checked(top_p=GREEDY, top_k=GREEDY, seed=GREEDY)
-def sample(
-    model: Model,
-    pairs: PairSource,
-    n: int = 50,
-    *,
-    seed: int = 0,
-    temperature: float = 1.0,
-    top_p: float = 0.9,
-    top_k: int | None = None,
-    max_tokens: int = 64,
-    max_draws: int | None = None,
-    **job: Unpack[JobOptions],
-) -> SampleResult:
-    """Draw `n` distinct next turns from each side of each dialogue, and score each under both sides.
+class SampleJob(Job):
+    def __init__(self, options: Sample) -> None:
+        runner, self.pairs = runner_of(options.model), as_pairs(options.pairs)
+        super().__init__(runner, self.pairs)
+        require_both_sides(self.pairs, "rescoring the responses")
+        max_draws = options.max_draws
+        if max_draws is None:
+            max_draws = options.n * (10 if runner.tokenizer.chat else 4)
+        require_count("max_draws", max_draws, least=options.n, most=MOST_DRAWS)
+        decoding = Decoding(options.max_tokens, options.temperature, options.top_p, options.top_k)
+        for pair in self.pairs:
+            if pair.kind != "dialogue":
+                raise InputError(
+                    f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
+                )
+        self.items = tokenise(runner, self.pairs, open_ended=True)
+        for item in self.items:
+            length = max(len(text.ids) for text in item.texts.values()) + options.max_tokens + CLOSING_TOKENS
+            runner.require_fits(length, f"{item.where}, with room for a response")
+        repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in self.items}) for side in SIDES}
+        self.sampler = _Sampler(options.n, max_draws, options.seed, decoding, repeated)
 
-    A turn ends at a newline, an end marker or `max_tokens`. Drawing stops at `max_draws` a side: by
-    default 10n with a chat template, and 4n without.
-    """
-    runner, pairs = runner_of(model), as_pairs(pairs)
-    require_both_sides(pairs, "rescoring the responses")
-    require_count("n", n, most=MOST_DRAWS // 10)
-    max_draws = n * (10 if runner.tokenizer.chat else 4) if max_draws is None else max_draws
-    require_count("max_draws", max_draws, least=n, most=MOST_DRAWS)
-    decoding = Decoding(max_tokens, temperature, top_p, top_k)
-    for pair in pairs:
-        if pair.kind != "dialogue":
-            raise InputError(
-                f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
+    def stages(self) -> Stages:
+        sampler = self.sampler
+        chunks = chunked(self.pairs, (lambda pair: 2 * sampler.n, 200))
+        return (yield Stage("table", sampler, chunks, check=replace(sampler, n=min(sampler.n, 2))))
+
+    def count_cells(self) -> int:
+        return 2 * self.sampler.n * len(self.pairs)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"max_draws": self.sampler.max_draws}
+
+    def marked_item(self) -> Shown:
+        return mark_read(self.runner, self.items[0], dict.fromkeys(SIDES, ()))
+
+    def warn_about(self, result: Result) -> None:
+        counts = Counter(zip(result.table["id"], result.table["side"], strict=True))
+        short = [(pair.id, side) for pair in self.pairs for side in SIDES if counts[pair.id, side] < self.sampler.n]
+        if short:
+            name, side = short[0]
+            warn(
+                f"Fewer than {self.sampler.n} distinct turns came in {self.sampler.max_draws} draws for {len(short)} "
+                f"of {2 * len(self.pairs)} prompts, such as the {side} side of {name}, with {counts[name, side]}."
             )
-    items = tokenise(runner, pairs, open_ended=True)
-    for item in items:
-        longest = max(len(text.ids) for text in item.texts.values())
-        runner.require_fits(longest + max_tokens + CLOSING_TOKENS, f"{item.pair.where}, with room for a response")
-    repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in items}) for side in SIDES}
-    task = partial(_sample, n=n, seed=seed, decoding=decoding, max_draws=max_draws, repeated=repeated)
-    chunks = chunked(pairs, (lambda pair: 2 * n, 200))
-    arguments = {"n": n, "seed": seed, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-    arguments |= {"max_tokens": max_tokens, "max_draws": max_draws}
-    shown = mark_read(runner, items[0], dict.fromkeys(SIDES, ()))
-    result = run_job(
-        SampleResult,
-        "sample",
-        runner,
-        pairs,
-        arguments,
-        2 * n * len(pairs),
-        lambda job: job.map("table", task, chunks, check=partial(task, n=min(n, 2))),
-        job,
-        shown=shown,
-    )
-    counts = result.table.groupby(["id", "side"]).size().to_dict()
-    if short := [(pair, side) for pair in pairs for side in SIDES if counts.get((pair.id, side), 0) < n]:
-        pair, side = short[0]
-        warn(
-            f"Fewer than {n} distinct turns came in {max_draws} draws for {len(short)} of {2 * len(pairs)} prompts, "
-            f"such as the {side} side of {pair.id}, with {counts.get((pair.id, side), 0)}."
-        )
-    return result
+
+
+class _Turn(NamedTuple):
+    number: int
+    text: str
+    draw: Draw
 
 
 @dataclass
-class _Source:
-    """One side of one pair, and the distinct turns drawn from it so far."""
+class _Prompt:
+    """One side of one pair, and the distinct turns drawn from it so far, by their text without case and spaces."""
 
     index: int
     pair: Pair
     side: str
-    prompt: tuple[int, ...]
-    # Whether another pair has the same prompt on this side.
-    is_repeated: bool
-    drawn: int = 0
-    turns: dict[str, tuple[int, str, Draw]] = field(default_factory=dict)
-
-    def draw(self, seed: int, number: int) -> Draw:
-        name = [self.pair.id] if self.is_repeated else []
-        return Draw(self.prompt, stream(seed, self.side, self.prompt, number, *name))
+    ids: tuple[int, ...]
+    n_drawn: int = 0
+    turns: dict[str, _Turn] = field(default_factory=dict)
 
 
-def _sample(
-    runner: Runner,
-    pairs: Sequence[Pair],
-    n: int,
-    seed: int,
-    decoding: Decoding,
-    max_draws: int,
-    repeated: Mapping[str, frozenset[str]],
-) -> Tables:
-    sources = [
-        _Source(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids, pair.id in repeated[side])
-        for index, pair in enumerate(pairs)
-        for side in SIDES
-    ]
-    _draw_distinct(runner, sources, n, seed, decoding, max_draws)
-    return {"table": with_columns(_rescore(runner, sources), pairs)}
+@dataclass(frozen=True)
+class _Sampler:
+    """The task of drawing and scoring turns. `repeated` has, for each side, the pairs whose prompt another has too."""
+
+    n: int
+    max_draws: int
+    seed: int
+    decoding: Decoding
+    repeated: Mapping[str, frozenset[str]]
+
+    def __call__(self, runner: Runner, pairs: Sequence[Pair]) -> Tables:
+        prompts = [
+            _Prompt(index, pair, side, render(runner.tokenizer, pair, side, open_ended=True).ids)
+            for index, pair in enumerate(pairs)
+            for side in SIDES
+        ]
+        self._draw_turns(runner, prompts)
+        return {"table": with_columns(_score_turns(runner, prompts), pairs)}
+
+    def _draw_turns(self, runner: Runner, prompts: list[_Prompt]) -> None:
+        """Draw in rounds until each prompt has `n` distinct turns. A draw's number seeds it, whatever its round."""
+        tokenizer = runner.tokenizer
+        ends_turn = cache(lambda token: token in tokenizer.end_markers or "\n" in tokenizer.label(token))
+        while batch := [(prompt, number) for prompt in prompts for number in self._next_numbers(prompt)]:
+            draws = [self._new_draw(prompt, number) for prompt, number in batch]
+            continue_draws(runner, draws, self.decoding, lambda tokens: ends_turn(tokens[-1]))
+            for (prompt, number), draw in zip(batch, draws, strict=True):
+                prompt.n_drawn += 1
+                text = tokenizer.decode_after([token for token in draw.tokens if token not in tokenizer.end_markers])
+                text = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
+                if text and len(prompt.turns) < self.n:
+                    prompt.turns.setdefault("".join(text.casefold().split()), _Turn(number, text, draw))
+
+    def _next_numbers(self, prompt: _Prompt) -> range:
+        # A round takes as long as its longest turn, so few rounds are best. Allow for as many repeats as so far.
+        needed = math.ceil((self.n - len(prompt.turns)) * (prompt.n_drawn + 1) / (len(prompt.turns) + 1))
+        return range(prompt.n_drawn, min(prompt.n_drawn + needed, self.max_draws))
+
+    def _new_draw(self, prompt: _Prompt, number: int) -> Draw:
+        seed_parts: list[object] = [prompt.side, prompt.ids, number]
+        if prompt.pair.id in self.repeated[prompt.side]:
+            seed_parts.append(prompt.pair.id)
+        return Draw(prompt.ids, stream(self.seed, *seed_parts))
 
 
-def _draw_distinct(
-    runner: Runner, sources: list[_Source], n: int, seed: int, decoding: Decoding, max_draws: int
-) -> None:
-    """Each source keeps its first `n` distinct turns. A draw's seed is its number, so rounds change nothing."""
-    tokenizer = runner.tokenizer
-    ends_turn = cache(lambda token: token in tokenizer.end_markers or "\n" in tokenizer.label(token))
-    while wanting := [source for source in sources if len(source.turns) < n and source.drawn < max_draws]:
-        batch = []
-        for source in wanting:
-            # A round takes as many steps as its longest turn, so ask for as many as repeats have made needful.
-            needed = -(-(n - len(source.turns)) * (source.drawn + 1) // (len(source.turns) + 1))
-            numbers = range(source.drawn, min(source.drawn + needed, max_draws))
-            batch += [(source, i, source.draw(seed, i)) for i in numbers]
-            source.drawn = numbers.stop
-        continue_draws(runner, [draw for _, _, draw in batch], decoding, lambda tokens: ends_turn(tokens[-1]))
-        for source, number, draw in batch:
-            text = tokenizer.decode_after([t for t in draw.tokens if t not in tokenizer.end_markers])
-            turn = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
-            if turn and len(source.turns) < n:
-                source.turns.setdefault("".join(turn.casefold().split()), (number, turn, draw))
-
-
-def _rescore(runner: Runner, sources: list[_Source]) -> pd.DataFrame:
-    """Each turn is tokenised again, as the follow-up of both sides."""
-    rows, wanted = [], []
-    for source in sources:
-        for number, turn, draw in source.turns.values():
-            row = {"index": source.index, "side": source.side, "draw": number, "response": turn}
-            for column, side in (("logp_own", source.side), ("logp_other", other_side(source.side))):
-                with naming(f"{source.pair.where}, response {turn!r}"):
-                    text = render(runner.tokenizer, replace(source.pair, followup=turn), side)
-                span = text.spans["followup"]
-                ids, start = text.ids[: span[-1] + 1], span[0]
-                runner.require_fits(len(ids), f"{source.pair.where}, with a response")
+def _score_turns(runner: Runner, prompts: list[_Prompt]) -> pd.DataFrame:
+    """Tokenise each turn again as the follow-up of both sides, and give its mean log-probability after each."""
+    rows, unscored = [], []
+    for prompt in prompts:
+        for number, text, draw in prompt.turns.values():
+            row = {"index": prompt.index, "side": prompt.side, "draw": number, "response": text}
+            for column, side in (("logp_own", prompt.side), ("logp_other", other_side(prompt.side))):
+                with naming(f"{prompt.pair.where}, response {text!r}"):
+                    dialogue = render(runner.tokenizer, replace(prompt.pair, followup=text), side)
+                span = dialogue.spans["followup"]
+                ids, start = dialogue.ids[: span[-1] + 1], span[0]
+                runner.require_fits(len(ids), f"{prompt.pair.where}, with a response")
                 if ids[:start] == draw.prompt and ids[start:] == tuple(draw.tokens[: len(span)]):
                     # These very tokens were drawn after this very prompt, and scored then.
                     row[column] = fmean(draw.logprobs[: len(span)])
                 else:
-                    wanted.append((row, column, ids, start))
+                    unscored.append((row, column, ids, start))
             rows.append(row)
-    found = runner.logprobs([ids for _, _, ids, _ in wanted], [start for *_, start in wanted])
-    for (row, column, _, _), logprobs in zip(wanted, found, strict=True):
+    scores = runner.logprobs([ids for _, _, ids, _ in unscored], [start for *_, start in unscored])
+    for (row, column, _, _), logprobs in zip(unscored, scores, strict=True):
         row[column] = fmean(logprobs)
     types = {"index": int, "side": "str", "draw": int, "response": "str", "logp_own": float, "logp_other": float}
     table = pd.DataFrame(rows, columns=list(types)).astype(types)

@@ -1,103 +1,83 @@
 """What does steering these sites do to the model's scores?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Unpack
+from typing import Any
 
 import pandas as pd
 
-from interp.arguments import checked
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.effects import joint_effects
-from interp.edits.options import At, MetricChoice, Replacing
+from interp.edits.options import MetricChoice
 from interp.edits.patching import Target, activations_to_keep, at_each_scale
-from interp.edits.source import Source
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.jobs.old import Job, JobOptions, run_job
+from interp.jobs.job import Job, Stage, Stages
+from interp.methods.generation.options import Generate, Steer
 from interp.methods.generation.steering import Steering
-from interp.methods.inputs import (
-    AT_IDLE,
-    PATCHING_IDLE,
-    PairSource,
-    as_pairs,
-    pairs_of,
-    prepare,
-    records,
-    with_columns,
-)
-from interp.methods.marking import mark_steering
+from interp.methods.inputs import as_pairs, pairs_of, prepare, records, with_columns
+from interp.methods.marking import Shown, mark_steering
 from interp.methods.patching.grid_stage import patching_chunks
-from interp.methods.patching.patch_result import PatchResult
-from interp.model import Model
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 
 
-@checked(**PATCHING_IDLE, at=AT_IDLE)
-def steer(
-    model: Model,
-    pairs: PairSource,
-    sites: Site | str | Iterable[Site | str],
-    *,
-    on: PairSource | None = None,
-    at: At = "last",
-    direction: str = "sufficiency",
-    replace_with: Literal["shift"] | Replacing = "shift",
-    scale: float = 1.0,
-    steps: str = "prompt",
-    metric: MetricChoice = None,
-    seed: int = 0,
-    source: Source | None = None,
-    basis: Any = None,
-    **job: Unpack[JobOptions],
-) -> PatchResult:
-    """Measure the pairs with `sites` shifted, patched or ablated.
+class SteeringJob(Job):
+    """What `steer` and `generate` share. A shift comes from the pairs `sources`, and `items` are steered."""
 
-    Args:
-        on: other pairs to steer, with the shift that `pairs` give.
-        replace_with: "shift" adds `scale` times the mean clean-minus-corrupt activation to the corrupt
-            run, or for "necessity" takes it from the clean run. The others are those of `sweep`.
-        steps: "prompt" edits the positions `at`; "every" also edits each scored token after them.
-    """
-    runner, sources = prepare(model, pairs)
-    items = sources if on is None else tokenise(runner, as_pairs(on))
-    if on is not None and not any(map(_is_sentence_pair, items)):
-        # These sentences only give the shift. Nothing in them is scored, so they are read to their end.
-        sources = [replace(item, open_ended=True) if _is_sentence_pair(item) else item for item in sources]
-    chosen = as_sites(runner, sites, basis)
-    steering = Steering.from_arguments(
-        runner, chosen, as_at(at), direction, replace_with, source, scale, steps, metric, seed
-    )
-    steering.check(runner, sources, items)
+    def __init__(
+        self,
+        runner: Runner,
+        sources: Sequence[Aligned],
+        items: Sequence[Aligned],
+        options: Steer | Generate,
+        metric: MetricChoice,
+    ) -> None:
+        super().__init__(runner, pairs_of(items))
+        self.sources, self.items = sources, items
+        self.sites = [] if options.sites is None else as_sites(runner, options.sites, options.basis)
+        self.steering = Steering.from_options(runner, self.sites, options, metric)
+        if self.sites:
+            self.steering.check(runner, sources, items)
 
-    def work(job: Job) -> Tables:
-        ready = steering.prepared(runner, sources)
-        job.arrays = ready.vectors
-        return job.map(
-            "table", partial(_measure, steering=ready), patching_chunks(items, lambda item: 1)
-        ) | describe_features(runner, encoded_texts(items), chosen)
+    def prepare_steering(self) -> Steering:
+        """Work out the shift, and keep it for the result."""
+        steering = self.steering.prepared(self.runner, self.sources) if self.sites else self.steering
+        self.arrays = steering.vectors
+        return steering
 
-    arguments = steering.arguments | {"pairs": digest(repr(records(sources)))}
-    cells = len(items) * (len(steering.patching.by_scale) or 1)
-    shown = mark_steering(runner, items, sources, steering)
-    return run_job(
-        PatchResult,
-        "steer",
-        runner,
-        pairs_of(items),
-        arguments,
-        cells,
-        work,
-        job,
-        [ARRAYS, "features"],
-        shown=shown,
-        **basis_facts(runner, encoded_texts(items), chosen),
-    )
+    def count_cells(self) -> int:
+        return len(self.items) * (len(self.steering.patching.by_scale) or 1)
+
+    def arguments(self) -> dict[str, Any]:
+        return self.steering.arguments | {"pairs": digest(repr(records(self.sources)))}
+
+    def facts(self) -> dict[str, Any]:
+        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
+
+    def marked_item(self) -> Shown:
+        return mark_steering(self.runner, self.items, self.sources, self.steering)
+
+
+class SteerJob(SteeringJob):
+    other_tables = (ARRAYS, "features")
+
+    def __init__(self, options: Steer) -> None:
+        runner, sources = prepare(options.model, options.pairs)
+        items = sources if options.on is None else tokenise(runner, as_pairs(options.on))
+        if options.on is not None and not any(map(_is_sentence_pair, items)):
+            # These sentences only give the shift. Nothing in them is scored, so they are read to their end.
+            sources = [replace(item, open_ended=True) if _is_sentence_pair(item) else item for item in sources]
+        super().__init__(runner, sources, items, options, options.metric)
+
+    def stages(self) -> Stages:
+        task = partial(_measure, steering=self.prepare_steering())
+        tables = yield Stage("table", task, patching_chunks(self.items, lambda item: 1))
+        return tables | describe_features(self.runner, encoded_texts(self.items), self.sites)
 
 
 def _is_sentence_pair(item: Aligned) -> bool:
@@ -105,20 +85,16 @@ def _is_sentence_pair(item: Aligned) -> bool:
 
 
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
-    targets = steering.patching.targets(runner, items, activations_to_keep(steering.sites))
-    table = at_each_scale(targets, partial(_effects, runner, steering))
-    return {"table": with_columns(table, pairs_of(items))}
-
-
-def _effects(runner: Runner, steering: Steering, targets: Sequence[Target]) -> pd.DataFrame:
-    def cell(target: Target, sites: Sequence[Site]) -> Cells:
+    def steered_cell(target: Target, sites: Sequence[Site]) -> Cells:
         edits, repeating = steering.edits(target, sites)
-        side = steering.patching.into
         # The lone space that "last" may stand on is a scored token too.
-        start = min(target.item.last(side) + 1, len(target.item.texts[side].ids))
-        later = range(start, len(target.base.tree))
-        return target.cells(
-            edits + [edit.repeated([node for node in later if node not in edit.nodes]) for edit in repeating]
-        )
+        first_scored = min(target.item.last(target.into) + 1, len(target.item.texts[target.into].ids))
+        scored = range(first_scored, len(target.base.tree))
+        repeats = [edit.repeated([node for node in scored if node not in edit.nodes]) for edit in repeating]
+        return target.cells(edits + repeats)
 
-    return joint_effects(runner, targets, steering.sites, cell)
+    def effects(targets: Sequence[Target]) -> pd.DataFrame:
+        return joint_effects(runner, targets, steering.sites, steered_cell)
+
+    targets = steering.patching.targets(runner, items, activations_to_keep(steering.sites))
+    return {"table": with_columns(at_each_scale(targets, effects), pairs_of(items))}

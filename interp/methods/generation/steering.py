@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
-from interp.backend.sites import Site
+from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
-from interp.edits.interventions import NAMED_EDITS, Intervention, as_intervention
-from interp.edits.options import Add, At, MetricChoice, Replacing
+from interp.edits.interventions import Intervention, as_intervention
+from interp.edits.options import Add, At, MetricChoice
 from interp.edits.patching import Patching, Target, activations_to_keep, distinct_ats
-from interp.edits.source import Source
 from interp.edits.values import Constant, OtherRun, UsersVector, Zeros
 from interp.edits.vectors import Vectors
 from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import ADD, Edit, read_site
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_choice
+from interp.errors import InputError
+from interp.methods.generation.options import Generate, Steer
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,11 @@ class Steering:
     steps: str
 
     @classmethod
-    def from_arguments(
-        cls,
-        runner: Runner,
-        sites: Sequence[Site],
-        at: At,
-        direction: str,
-        replace_with: Literal["shift"] | Replacing,
-        source: Source | None,
-        scale: float,
-        steps: str,
-        metric: MetricChoice,
-        seed: int,
+    def from_options(
+        cls, runner: Runner, sites: Sequence[Site], options: Steer | Generate, metric: MetricChoice
     ) -> Self:
-        if isinstance(replace_with, str):
-            require_choice("replace_with", replace_with, ("shift", *NAMED_EDITS))
-        require_choice("steps", steps, ("prompt", "every"))
+        at, direction, replace_with, source = as_at(options.at), options.direction, options.replace_with, options.source
+        scale, steps, seed = options.scale, options.steps, options.seed
         if isinstance(replace_with, str) and replace_with == "shift":
             shift_from = Patching(direction, as_intervention(runner, "pair", source), metric, seed)
             intervention = Intervention("shift", ADD, Zeros())

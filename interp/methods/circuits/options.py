@@ -1,0 +1,203 @@
+"""The options of the methods that trace paths and circuits. Nothing here imports torch."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
+
+from interp.arguments import Option, only_with
+from interp.backend.sites import Site
+from interp.edits.options import At
+from interp.jobs.job import Job
+from interp.methods.circuits.check_circuit_result import CheckResult
+from interp.methods.circuits.circuit_result import CircuitResult
+from interp.methods.circuits.logit_attribution_result import AttributionResult
+from interp.methods.circuits.path_patch_result import PathResult
+from interp.methods.method import Method, public_function
+from interp.methods.options import (
+    POSITIONS,
+    DirectionOption,
+    MetricOption,
+    ModelOption,
+    PairsOption,
+    PairSource,
+    ReplaceWithOption,
+    ResampleSeedOption,
+    SeedOption,
+    SourceOption,
+)
+from interp.methods.patching.estimators import MOST_STEPS
+
+SenderKind = Literal["head", "attn_out", "mlp_out"]
+PLACES = (
+    'Places, each a span, "last" or a position. Each place has edges or nodes of its own, and so do all the other '
+    "tokens together."
+)
+ControlsOption = Annotated[int, Option("How many random circuits of each size to compare with.", least=0, most=10_000)]
+
+
+@dataclass(frozen=True)
+class PathPatch(Method[PathResult]):
+    """Patch one sender at a time, in what the receivers read and nowhere else.
+
+    Every head and MLP between them is frozen, and what comes after the receivers is computed anew. The result is that
+    of a `sweep` over the senders.
+    """
+
+    name = "path_patch"
+    result = PathResult
+
+    model: ModelOption
+    pairs: PairsOption
+    receivers: Annotated[
+        Site | str | Iterable[Site | str],
+        Option('"logits", or sites of the kinds "q", "k" and "v", such as "q.9.9".', flag="--receiver"),
+    ] = "logits"
+    _: KW_ONLY
+    senders: Annotated[
+        SenderKind | Iterable[SenderKind],
+        Option('What is swept in earlier layers: "head", "attn_out" or "mlp_out".', flag="--sender", recorded=False),
+    ] = "head"
+    at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "all"
+    direction: DirectionOption = "sufficiency"
+    replace_with: ReplaceWithOption = "pair"
+    metric: MetricOption = None
+    seed: ResampleSeedOption = 0
+    source: SourceOption = None
+
+    def plan(self) -> Job:
+        from interp.methods.circuits.path_patch import PathPatchJob
+
+        return PathPatchJob(self)
+
+
+@dataclass(frozen=True)
+class LogitAttribution(Method[AttributionResult]):
+    """Read what each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
+
+    Norms are held at their scale in each run. The result's table has a row for each pair and head or MLP, whose
+    `effect` is the clean run's part, `logit_clean`, minus the corrupt run's, `logit_corrupt`.
+    """
+
+    name = "logit_attribution"
+    result = AttributionResult
+
+    model: ModelOption
+    pairs: PairsOption
+
+    def plan(self) -> Job:
+        from interp.methods.circuits.logit_attribution import LogitAttributionJob
+
+        return LogitAttributionJob(self)
+
+
+@dataclass(frozen=True)
+class FindCircuit(Method[CircuitResult]):
+    """Rank every edge or node on training pairs, and test the top ones exactly on held-out pairs.
+
+    The result's `edges()` or `nodes()` is the ranking. Its summary has a row for each size of circuit, whose `recovery`
+    is the share that it recovers of the gap between the whole model and the empty circuit.
+    """
+
+    name = "circuit"
+    result = CircuitResult
+
+    model: ModelOption
+    pairs: PairsOption
+    _: KW_ONLY
+    held_out: Annotated[
+        PairSource | None, Option("The pairs to test on. By default, half of the groups of the pairs are set aside.")
+    ] = None
+    edges: Annotated[
+        int | Iterable[int] | None,
+        Option(
+            "The sizes of circuit to test, besides none and all. By default, from 0.1% to 20% of the edges.",
+            least=0,
+            recorded=False,
+        ),
+    ] = None
+    steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS)] = 5
+    controls: ControlsOption = 2
+    metric: MetricOption = None
+    seed: SeedOption = 0
+    method: Annotated[
+        Literal["integrated", "learned"],
+        Option('"integrated" ranks by integrated gradients, and "learned" trains masks that start from those.'),
+    ] = "integrated"
+    level: Annotated[
+        Literal["edge", "node"], Option('What a circuit is made of: "edge", or "node" for whole heads and MLPs.')
+    ] = "edge"
+    at: Annotated[At | Iterable[At] | None, Option(PLACES)] = None
+    nodes: Annotated[
+        int | Iterable[int] | None,
+        Option(
+            "The sizes to test of a circuit of nodes. By default, from 2.5% to 50% of the nodes.",
+            least=0,
+            idle=only_with("level", "node"),
+            recorded=False,
+        ),
+    ] = None
+    updates: Annotated[
+        int,
+        Option(
+            "How often the masks are updated. The sizes share these updates.",
+            least=1,
+            most=1_000_000,
+            idle=only_with("method", "learned"),
+        ),
+    ] = 400
+
+    def plan(self) -> Job:
+        from interp.methods.circuits.circuit import CircuitJob
+
+        return CircuitJob(self)
+
+
+@dataclass(frozen=True)
+class CheckCircuit(Method[CheckResult]):
+    """Check whether a circuit is faithful, complete and minimal.
+
+    It is run on all the pairs, whole and with parts taken out, beside random circuits of its size. The result's summary
+    has a row for each check, whose `value` is a share of the gap between the whole model and the empty circuit.
+    """
+
+    name = "check_circuit"
+    result = CheckResult
+
+    model: ModelOption
+    pairs: PairsOption
+    circuit: Annotated[
+        Any,
+        Option(
+            'A result of `circuit`, a list of sites such as "head.9.9@last" or of edges such as "head.9.9->logits", or '
+            "the JSON file of EAP-IG, of MIB or of `to_json`.",
+            in_python='An edge may also be a pair, such as ("head.9.9", "logits").',
+        ),
+    ]
+    _: KW_ONLY
+    size: Annotated[
+        int | None,
+        Option("Take so many of its best members, if it has scores. By default, a result's is that of its finding."),
+    ] = None
+    at: Annotated[At | Iterable[At] | None, Option(f"{PLACES} By default, those of the circuit.")] = None
+    subsets: Annotated[
+        int | None,
+        Option(
+            "How many subsets to take out, besides none. By default, from 32 for a small circuit to 2 for a large one.",
+            least=0,
+            most=10_000,
+        ),
+    ] = None
+    controls: ControlsOption = 2
+    metric: MetricOption = None
+    seed: SeedOption = 0
+
+    def plan(self) -> Job:
+        from interp.methods.circuits.check_circuit import CheckCircuitJob
+
+        return CheckCircuitJob(self)
+
+
+path_patch = public_function(PathPatch)
+logit_attribution = public_function(LogitAttribution)
+circuit = public_function(FindCircuit)
+check_circuit = public_function(CheckCircuit)
