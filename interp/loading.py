@@ -20,9 +20,7 @@ from interp.model import Model, runner_of
 CPU_CACHE_BYTES = 256 << 20
 
 
-@checked(
-    trust_remote_code=Idle(lambda call: is_bridge(call["source"]), "the model is loaded already"),
-)
+@checked(trust_remote_code=Idle(lambda call: is_bridge(call["source"]), "the model is loaded already"))
 @torch.inference_mode(False)
 def load(
     source: str | PathLike[str] | Any,
@@ -46,6 +44,7 @@ def load(
     left as it is.
 
     Args:
+        source: the hub id, the folder, or the model in memory.
         device: by default the first there is of CUDA, MPS and the CPU.
         dtype: by default float32, or on a GPU that cannot hold that, the precision that the checkpoint was saved in.
         revision: a branch, tag or commit of a model on the hub. By default, the main branch.
@@ -58,6 +57,9 @@ def load(
         tokenizer: one of transformers, in place of the one that is saved with the model.
         masking: what a masked model has hidden while a token is scored: the rest of its "word" too, as by default, or
             only that "token".
+
+    Returns:
+        The model, which every method takes first, as in `interp.score(interp.load("gpt2"), "pairs.csv")`.
     """
     require_choice("masking", "word" if masking is None else masking, MASKINGS)
     require_choice("engine", engine, ("auto", "replay", "plain"))
@@ -77,8 +79,8 @@ def load(
         raise InputError(
             f"Expected a hub id, a folder, a transformers model or a TransformerBridge, not a {type(source).__name__}."
         )
-    elif given := [name for name, value in loading.items() if value is not None]:
-        raise InputError(f"A model in memory is used as it is. Set {given[0]} when you make it.")
+    elif needless := [name for name, value in loading.items() if value is not None]:
+        raise InputError(f"A model in memory is used as it is. Set {needless[0]} when you make it.")
     else:
         network = adopt(source, tokenizer, trust_remote_code, masking or "word")
         network.hand_out()
@@ -94,7 +96,7 @@ def load(
 
 @dataclass(frozen=True)
 class Recipe:
-    """What makes a model again in another process, and what it must then be."""
+    """How a worker makes the same model: the arguments of `load`, the model's edits, and the identity to expect."""
 
     loading: dict[str, Any]
     standing: Sequence[Standing]
@@ -115,15 +117,18 @@ class Recipe:
         if identity["engine"] == "plain":
             loading["engine"] = "plain"
         if runner.network.device.type != "cpu":
-            # Otherwise a worker's GPU chooses, by what it can hold.
+            # Otherwise each worker would choose the precision that its own GPU can hold.
             loading["dtype"] = identity["dtype"]
-        # Ray shows each worker its own GPU as the first.
-        loading["device"] = loading["device"] and str(loading["device"]).partition(":")[0]
+        if loading["device"]:
+            # Ray shows each worker its own GPU as the first, so "cuda:1" must become "cuda".
+            loading["device"] = str(loading["device"]).partition(":")[0]
         return cls(loading, runner.network.standing, identity)
 
     def load(self) -> Runner:
         model = load(**self.loading)
-        runner = runner_of(Model(model._runner.with_standing(self.standing)) if self.standing else model, masked=True)
+        if self.standing:
+            model = Model(runner_of(model).with_standing(self.standing))
+        runner = runner_of(model, masked=True)
         loaded = _identity(runner)
         if loaded["dtype"] != self.identity["dtype"]:
             raise InputError(

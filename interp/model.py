@@ -46,7 +46,7 @@ class Model:
 
     @checked()
     def run(self, text: str | Iterable[int]) -> "Run":
-        """The cached forward pass of a plain text, or of token ids as they are."""
+        """Run a plain text, or token ids as they are, and give the `Run` that holds its activations and logits."""
         import torch
 
         from interp.engine.run import Run
@@ -61,11 +61,12 @@ class Model:
         replace_with: Replacing,
         layers: int | Iterable[int] | None = None,
     ) -> "Model":
-        """A model that shares these weights, and makes an edit at every token. This one stays as it is.
+        """Give a model that shares these weights, and makes an edit at every token. This one stays as it is.
 
         Args:
             sites: such as "head.9.9", or kinds of site, such as "resid_post", in each of `layers`.
             replace_with: `Add`, `Remove`, an array, "zero", or a function that treats each token by itself.
+            layers: the layers of the kinds of site. By default, all that have them.
         """
         import torch
 

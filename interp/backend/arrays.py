@@ -18,24 +18,28 @@ MOST_NUMBERS = 1 << 28
 
 
 @torch.inference_mode(False)
-def as_tensor(given: Any) -> Tensor:
-    if isinstance(given, np.ndarray | Tensor) and math.prod(given.shape) > MOST_NUMBERS:
-        raise InputError(f"An array of shape {list(given.shape)} has more than the limit of {MOST_NUMBERS:,} numbers.")
-    if isinstance(given, range) and given[MOST_NUMBERS:]:
-        raise InputError(f"{given} has more than the limit of {MOST_NUMBERS:,} numbers.")
-    tensor = given.detach() if isinstance(given, Tensor) else None
+def as_tensor(numbers: Any) -> Tensor:
+    """Copy a user's array, list or number into a float32 tensor on the CPU."""
+    if isinstance(numbers, np.ndarray | Tensor) and math.prod(numbers.shape) > MOST_NUMBERS:
+        raise InputError(
+            f"An array of shape {list(numbers.shape)} has more than the limit of {MOST_NUMBERS:,} numbers."
+        )
+    if isinstance(numbers, range) and numbers[MOST_NUMBERS:]:  # The `len` of a huge range overflows.
+        raise InputError(f"{numbers} has more than the limit of {MOST_NUMBERS:,} numbers.")
+    tensor = numbers.detach() if isinstance(numbers, Tensor) else None
     with suppress(ValueError, TypeError, RuntimeError):
-        if tensor is None and (array := np.asarray(given)).dtype.kind in "fiu":
-            tensor = torch.from_numpy(np.array(array, dtype=np.float64, order="C"))
+        if tensor is None and np.asarray(numbers).dtype.kind in "fiu":
+            tensor = torch.from_numpy(np.array(numbers, dtype=np.float64, order="C"))
     if tensor is None or tensor.is_complex() or tensor.dtype == torch.bool or not tensor.numel():
-        raise InputError(f"Expected an array of real numbers, from numpy or torch, not {given!r:.60}.")
+        raise InputError(f"Expected an array of real numbers, from numpy or torch, not {numbers!r:.60}.")
     return tensor.to("cpu", torch.float32, copy=True).contiguous()
 
 
-def read_arrays(file: str | PathLike[str]) -> Any:
-    """An array, or where a file has several, a dict that names each by its site."""
+def read_arrays(file: str | PathLike[str]) -> np.ndarray | Tensor | dict[str, Tensor]:
+    """Read the file's array or, if it has several, a dict of them by the names of their sites."""
     path = existing_file(file)
-    if (suffix := path.suffix.lower()) not in (".npy", ".safetensors"):
+    suffix = path.suffix.lower()
+    if suffix not in (".npy", ".safetensors"):
         raise InputError(f"Cannot read {path.name} as a vector. Save it as .npy or .safetensors.")
     try:
         if suffix == ".npy":

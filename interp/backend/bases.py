@@ -1,4 +1,8 @@
-"""Features in place of a site's own coordinates: the rows of an array, or whatever encodes and decodes."""
+"""A *basis* describes a site's activations by features, which can be read and edited in place of its units.
+
+It is a set of directions (`Subspace`), or an autoencoder or transcoder (`Coder`). An edit of features adds
+`decode(new) − decode(old)` to the activation, so whatever the basis does not capture stays as it was.
+"""
 
 import hashlib
 import math
@@ -23,34 +27,28 @@ from interp.stimuli.formats import FilePath
 
 Features = Float[Tensor, "row feature"]
 Rows = Float[Tensor, "row ..."]
+# An autoencoder is tried on so many random rows, with as many others around them.
 TRIAL_ROWS = 8
 
 
 class Basis(ABC):
-    """`rows` are a site's activations. `inputs` are those of the site that it `reads`, where that is another."""
+    """In the methods, `rows` are the site's activations, and `inputs` are those of the site that it `reads`."""
 
+    # The site that a transcoder encodes, which is not the one that it decodes to.
     reads: str | None = None
-    # How many features it has. It is known once it has been fitted to a site.
+    # The number of features, which is known after `fit`.
     size: int
-
-    @staticmethod
-    def of(given: Any) -> "Basis":
-        if isinstance(given, str | PathLike):
-            return read_basis(given)
-        if isinstance(given, Basis):
-            return given
-        return Coder(given) if hasattr(given, "encode") and hasattr(given, "decode") else Subspace(given)
 
     @abstractmethod
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
-        """Refuse a site of this shape, unless it has features there."""
+        """Refuse the site unless the basis takes activations of this shape."""
 
     @abstractmethod
     def encode(self, rows: Rows, inputs: Rows | None) -> Features: ...
 
     @abstractmethod
     def shift(self, rows: Rows, inputs: Rows | None, old: Features, new: Features) -> Rows:
-        """decode(new) − decode(old), in the shape of `rows`."""
+        """Give `decode(new) − decode(old)`, in the shape of `rows`."""
 
     @property
     @abstractmethod
@@ -78,7 +76,8 @@ class Subspace(Basis):
         self.size = len(self.directions)
 
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
-        if self.directions.shape[1:] != (width := math.prod(shape),):
+        width = math.prod(shape)
+        if self.directions.shape[1:] != (width,):
             raise InputError(f"{site} takes a basis of shape [rank, {width}], not {list(self.directions.shape)}.")
         if not self.directions.isfinite().all() or not self.directions.any():
             raise InputError(
@@ -122,12 +121,12 @@ class Coder(Basis):
 
     @property
     def hook(self) -> str | None:
-        """Give the name of the place that it was trained on, if it says."""
+        """The name of the hook that it was trained on, if its config says."""
         return self.training.reads.name if self.training.reads else None
 
     @property
     def layer(self) -> int | None:
-        """Give the layer that it was trained on, if it says."""
+        """The layer that it was trained on, if its config says."""
         return self.training.reads.layer if self.training.reads else None
 
     @torch.no_grad()
@@ -149,17 +148,18 @@ class Coder(Basis):
         self.size, self._fitted = features.shape[1], shape
 
     def _require_independent_rows(self, rows: Rows) -> None:
-        """Encode the same rows between others that are zero, and then between others that are large."""
+        """A row's features must not depend on the rest of its batch, so try zeros and then large rows around it."""
         before, tried, after = rows.split([TRIAL_ROWS // 2, TRIAL_ROWS, TRIAL_ROWS // 2])
         tried = torch.stack([row * 2.0**power for power, row in enumerate(tried)])
-        found = []
+        features = []
         for factor in (0, 1000):
             batch = torch.cat([before * factor, tried, after * factor])
-            found.append(self.encode(batch, batch)[len(before) : -len(after)])
-        if not torch.allclose(found[0], found[1], rtol=1e-3, atol=1e-4, equal_nan=True):
+            features.append(self.encode(batch, batch)[len(before) : -len(after)])
+        if not torch.allclose(features[0], features[1], rtol=1e-3, atol=1e-4, equal_nan=True):
             raise InputError(ROWS_DEPEND)
 
-    def _as_it_takes(self, x: Tensor) -> Tensor:
+    def _like_weights(self, x: Tensor) -> Tensor:
+        """Move a tensor to the device and the precision of the autoencoder's weights."""
         weights = self.coder.parameters() if isinstance(self.coder, nn.Module) else vars(self.coder).values()
         like = next((weight for weight in weights if isinstance(weight, Tensor) and weight.is_floating_point()), None)
         return x.float() if like is None else x.to(like.device, like.dtype)
@@ -172,7 +172,7 @@ class Coder(Basis):
         if getattr(self.coder, "hook_z_reshaping_mode", False):
             x = x.view(rows.shape)
         with torch.set_grad_enabled(x.requires_grad):
-            features = self.coder.encode(self._as_it_takes(x))
+            features = self.coder.encode(self._like_weights(x))
             if self._lists_top:
                 features = sparsify.with_every_feature(self.coder, features)
             if not isinstance(features, Tensor):
@@ -181,9 +181,10 @@ class Coder(Basis):
 
     def _decode(self, rows: Rows, inputs: Rows | None, features: Features) -> Float[Tensor, "row width"]:
         if self.training.scales_each_row:
+            # SAELens's decoder undoes the scaling of the rows that were encoded last.
             self.encode(rows, inputs)
         with torch.set_grad_enabled(features.requires_grad):
-            features = self._as_it_takes(features)
+            features = self._like_weights(features)
             decoded = sparsify.decoded(self.coder, features) if self._lists_top else self.coder.decode(features)
             return decoded.float().to(rows.device).reshape(rows.flatten(1).shape)
 
@@ -192,16 +193,17 @@ class Coder(Basis):
         return self.preparation.in_the_sites_scale(change, rows.flatten(1)).view(rows.shape)
 
     def rebuilt(self, rows: Rows, inputs: Rows | None) -> Rows:
-        """Give what it makes of the site's activations, with whatever was taken out of them for it put back."""
-        flat, given = rows.flatten(1).float(), self._input(rows, inputs)
-        made = self._decode(rows, inputs, self.encode(rows, inputs))
-        if (skip := getattr(self.coder, "W_skip", None)) is not None:
-            made = made + (given.to(skip) @ skip.detach().T).to(made)
+        """Give the autoencoder's reconstruction of the site's activations, with their preparation undone."""
+        flat, prepared = rows.flatten(1).float(), self._input(rows, inputs)
+        rebuilt = self._decode(rows, inputs, self.encode(rows, inputs))
+        skip = getattr(self.coder, "W_skip", None)
+        if skip is not None:
+            rebuilt = rebuilt + (prepared.to(skip) @ skip.detach().T).to(rebuilt)
         if not self.reads:
-            made = flat + self.preparation.in_the_sites_scale(made - given, flat)
+            rebuilt = flat + self.preparation.in_the_sites_scale(rebuilt - prepared, flat)
         elif self.preparation.centres_output:
-            made = made + flat.mean(-1, keepdim=True)
-        return made.view(rows.shape)
+            rebuilt = rebuilt + flat.mean(-1, keepdim=True)
+        return rebuilt.view(rows.shape)
 
     @property
     def _key(self) -> Hashable:
@@ -209,13 +211,13 @@ class Coder(Basis):
 
     @cached_property
     def digest(self) -> str:
-        held = self.coder.state_dict() if isinstance(self.coder, nn.Module) else vars(self.coder)
-        weights = [weight for weight in held.values() if isinstance(weight, Tensor)]
+        state = self.coder.state_dict() if isinstance(self.coder, nn.Module) else vars(self.coder)
+        weights = [weight for weight in state.values() if isinstance(weight, Tensor)]
         return f"{type(self.coder).__name__}:{_digest(weights)}{self.preparation.digest_suffix}"
 
 
 class LeftOut(Basis):
-    """What a coder does not rebuild, as features of its own."""
+    """An autoencoder's error: its features are the coordinates of the activation minus its reconstruction."""
 
     def __init__(self, coder: Coder) -> None:
         self.coder, self.reads, self.size = coder, coder.reads, coder.width
@@ -245,28 +247,39 @@ def _digest(tensors: list[Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_basis(name: str | PathLike[str]) -> Basis:
+def as_basis(basis: object) -> Basis:
+    """Make a basis of an array, a file's or folder's name, or any object that has `encode` and `decode`."""
+    if isinstance(basis, Basis):
+        return basis
+    if isinstance(basis, str | PathLike):
+        return _read_basis(basis)
+    return Coder(basis) if hasattr(basis, "encode") and hasattr(basis, "decode") else Subspace(basis)
+
+
+def _read_basis(name: str | PathLike[str]) -> Basis:
     """Read a .npy or .safetensors file, a folder of sparsify or of SAELens, or SAELens's RELEASE:ID."""
     require_type("basis", name, FilePath)
-    is_folder = (path := Path(name).expanduser()).is_dir()
+    path = Path(name).expanduser()
+    is_folder = path.is_dir()
     if not is_folder and (path.suffix.lower() in (".npy", ".safetensors") or ":" not in str(name)):
         return Subspace(read_arrays(path))
     if not is_folder:
-        return Coder(_of_saelens(name), str(name))
-    if not (path / sparsify.CONFIG).exists() and (inner := sorted(path.glob(f"*/{sparsify.CONFIG}"))):
+        return Coder(_load_with_saelens(name), str(name))
+    inner = sorted(path.glob(f"*/{sparsify.CONFIG}"))
+    if inner and not (path / sparsify.CONFIG).exists():
         raise InputError(f"{name} holds a folder for each autoencoder. Give one of them, such as {inner[0].parent}.")
-    coder = sparsify.read_folder(path) if (path / sparsify.WEIGHTS).exists() else _of_saelens(path)
+    coder = sparsify.read_folder(path) if (path / sparsify.WEIGHTS).exists() else _load_with_saelens(path)
     return Coder(coder, str(path.resolve()))
 
 
-def _of_saelens(name: str | PathLike[str]) -> Any:
+def _load_with_saelens(name: str | PathLike[str]) -> Any:
     try:
         from sae_lens import SAE
     except ImportError:
         raise InputError('Loading an autoencoder needs SAELens: pip install "interp[sae]".') from None
     try:
         with warnings.catch_warnings():
-            # SAELens advises loading the model with processed weights. Their activations are worked out here.
+            # SAELens advises loading the model with processed weights. `Preparation` works out their activations.
             warnings.filterwarnings("ignore", r"\s*This SAE has non-empty model_from_pretrained_kwargs")
             if Path(name).is_dir():
                 return SAE.load_from_disk(name)

@@ -59,9 +59,9 @@ class Site:
             if self.name == "pattern":
                 raise InputError("A pattern has no fixed size, so it has no basis.")
             # Imported here because it needs torch, which naming a site does not.
-            from interp.backend.bases import Basis
+            from interp.backend.bases import as_basis
 
-            object.__setattr__(self, "basis", Basis.of(self.basis))
+            object.__setattr__(self, "basis", as_basis(self.basis))
         if self.unit is not None:
             if self.name not in WITH_UNITS and self.basis is None:
                 raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}; or give a basis.")

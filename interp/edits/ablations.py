@@ -19,7 +19,6 @@ from torch import Tensor
 
 from interp.backend.sites import Site
 from interp.edits.alignment import IN_ANSWERS, Aligned
-from interp.edits.metrics import tree_and_chains
 from interp.edits.options import At
 from interp.edits.values import EditValues
 from interp.engine.batching import a_few_at_a_time, in_parts
@@ -41,7 +40,7 @@ def slots_of(item: Aligned, at: At) -> dict[int, int]:
     for index, node in enumerate(in_text):
         slots[node] = 0 if node == 0 else len(in_text) - index
     for node in in_answers:
-        slots[node] = len(branches.text.ids) - 1 - branches.position(node)
+        slots[node] = branches.prompt_length - 1 - branches.position(node)
     return slots
 
 
@@ -112,7 +111,7 @@ def _mean_by_slot(
     sums: dict[Site, Tensor] = {}
 
     def run(batch: Sequence[Aligned]) -> list[tuple[Aligned, Pass]]:
-        passes = runner.passes([tree_and_chains(item, "corrupt")[0] for item in batch], wanted)
+        passes = runner.passes([item.tree("corrupt") for item in batch], wanted)
         return list(zip(batch, passes, strict=True))
 
     def add_to_sums(item: Aligned, corrupt: Pass, at: At) -> None:
@@ -155,7 +154,7 @@ class Resample(FromOtherItems):
         return replace(self, donors=draw_donors(items, self.seed))
 
     def source_passes(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
-        return runner.passes([tree_and_chains(self.donors[item.id], "corrupt")[0] for item in items], wanted)
+        return runner.passes([self.donors[item.id].tree("corrupt") for item in items], wanted)
 
     def _values_by_slot(
         self, target: "Target", site: Site, at: At, slots: Iterable[int]

@@ -1,17 +1,28 @@
-"""A pair as tokens: its spans, which tokens are partners, and what `at` selects."""
+"""A pair as tokens: its spans, which tokens are partners, and what `at` selects.
+
+A token's *partner* is the token of the other text that it is patched from. A text's answers and foils are run as
+branches after its prompt, and each token of that tree is a *node*. In the prompt and the first answer, a node is the
+token's position. An answer's final token predicts nothing that is scored, so it is not run and has no node:
+
+    prompt   The  capital  is      answer   New  York  City      foil   San  Diego
+    node      0      1     2                 3    4                      5
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from interp.backend.rendering import Text, render
-from interp.edits.branches import Branches, starts_with_lone_space
 from interp.edits.options import At
 from interp.engine.runner import Runner
+from interp.engine.trees import Tree
 from interp.errors import InputError, warn
+from interp.stimuli.items import Ids
 from interp.stimuli.pairs import SIDES, Pair
 
+# The tokens that are scored together, such as one answer's. Each comes as (the node that predicts it, the token).
+Chain = list[tuple[int, int]]
 # The forms of `at` that select tokens in every answer and foil.
 IN_ANSWERS = ("all", "answer", "answer:first")
 
@@ -21,7 +32,7 @@ def other_side(side: str) -> str:
 
 
 def common_ends(first: Sequence[int], second: Sequence[int]) -> tuple[int, int]:
-    """The length of the longest common start, and then of the longest common end of the rest."""
+    """Give the length of the longest common start, and then that of the longest common end of the rest."""
     shorter = min(len(first), len(second))
     prefix = next((i for i in range(shorter) if first[i] != second[i]), shorter)
     suffix = next((i for i in range(shorter - prefix) if first[-1 - i] != second[-1 - i]), shorter - prefix)
@@ -29,7 +40,7 @@ def common_ends(first: Sequence[int], second: Sequence[int]) -> tuple[int, int]:
 
 
 def align(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
-    """Partners by index: the common start from the left, and everything else from the right."""
+    """Pair up the indices of two texts: their common start from the left, and everything else from the right."""
     prefix, _ = common_ends(first, second)
     rest = min(len(first), len(second)) - prefix
     return [(i, i) for i in range(prefix)] + [(len(first) - i, len(second) - i) for i in range(rest, 0, -1)]
@@ -37,10 +48,46 @@ def align(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
 
 @contextmanager
 def naming(where: str) -> Iterator[None]:
+    """Put `where` before the message of an `InputError` that is raised in the block."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+class Branches:
+    """The nodes of one text's answers and foils. Those that start with the same tokens share these nodes."""
+
+    def __init__(self, text: Text) -> None:
+        self.prompt_length = len(text.ids)
+        # A node is known by the tokens that lead to it from the end of the prompt.
+        self.node_after: dict[Ids, int] = {(): self.prompt_length - 1}
+        self._positions: dict[int, int] = {}
+        for tokens in text.answers + text.foils:
+            for length in range(1, len(tokens)):
+                node = self.node_after.setdefault(tokens[:length], self.prompt_length + len(self._positions))
+                self._positions[node] = self.prompt_length + length - 1
+        self.nodes = list(self._positions)
+
+    def along(self, tokens: Ids) -> list[int]:
+        """List the nodes of one answer or foil."""
+        return [self.node_after[tokens[:length]] for length in range(1, len(tokens))]
+
+    def holds(self, node: int) -> bool:
+        """Whether the node comes after the prompt."""
+        return node >= self.prompt_length
+
+    def position(self, node: int) -> int:
+        """Give any node's position in the text that it belongs to. An answer and a foil have the same positions."""
+        return self._positions.get(node, node)
+
+    def positions(self, nodes: Iterable[int]) -> list[int]:
+        """List the distinct positions of these nodes. Attention names its keys by position."""
+        return sorted({self.position(node) for node in nodes})
+
+    def keys_seen_by(self, nodes: Iterable[int]) -> range:
+        """Give the positions of the whole prompt, and of the answers as far as these nodes reach."""
+        return range(max([self.prompt_length - 1, *map(self.position, nodes)]) + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +96,7 @@ class Aligned:
 
     `prefix` and `suffix` count the tokens that both texts start and end with. If it is `open_ended`, nothing is
     scored, so "last" is the end of the text. `lone_spaces` has the sides whose answers and foils all start with a
-    token that is only a space.
+    token that is only a space, as " 7" does in many tokenizers.
     """
 
     pair: Pair
@@ -58,6 +105,7 @@ class Aligned:
     suffix: int
     open_ended: bool = False
     lone_spaces: frozenset[str] = frozenset()
+    _partners_by_at: dict[tuple[At, str], dict[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def id(self) -> str:
@@ -69,57 +117,69 @@ class Aligned:
 
     @property
     def size(self) -> int:
+        """The number of tokens on both sides, with all answers and foils."""
         return sum(len(text.ids) + sum(map(len, text.answers + text.foils)) for text in self.texts.values())
 
     @cached_property
     def spans(self) -> dict[str, dict[str, Sequence[int]]]:
-        """Give the spans' positions, by side and then by name.
-
-        The answer and the foil, which follow the text, are not among them.
-        """
-        found = {}
+        """The spans' positions, by side and then by name. The answer and the foil are not among them."""
+        spans = {}
         for side, text in self.texts.items():
             end = len(text.ids)
-            shared = {
-                "prefix": range(self.prefix),
-                "edit": range(self.prefix, end - self.suffix),
-                "suffix": range(end - self.suffix, end),
-            }
-            found[side] = {**text.spans, **{name: shared[name] for name in shared if name not in text.spans}}
-        return found
+            spans[side] = dict[str, Sequence[int]](text.spans)
+            spans[side].setdefault("prefix", range(self.prefix))
+            spans[side].setdefault("edit", range(self.prefix, end - self.suffix))
+            spans[side].setdefault("suffix", range(end - self.suffix, end))
+        return spans
 
     @cached_property
     def branches(self) -> dict[str, Branches]:
-        """By side, the tokens of the answers and foils."""
         return {side: Branches(text) for side, text in self.texts.items()}
 
+    def tree(self, side: str) -> Tree:
+        """Give the tokens that the model runs for one side: the text, and a branch for each answer and foil."""
+        prompt, node_after = Tree.line(self.texts[side].ids), self.branches[side].node_after
+        tokens = [path[-1] for path in node_after if path]
+        parents = [node_after[path[:-1]] for path in node_after if path]
+        return Tree((*prompt.tokens, *tokens), (*prompt.parents, *parents))
+
+    def chains(self, side: str) -> list[Chain]:
+        """Give a chain for each answer, and then for each foil."""
+        text, node_after = self.texts[side], self.branches[side].node_after
+        return [
+            [(node_after[tokens[:index]], token) for index, token in enumerate(tokens)]
+            for tokens in text.answers + text.foils
+        ]
+
     def blank(self, side: str) -> Sequence[int]:
-        """The positions of the masks that a masked model fills in, if the text has any."""
+        """Give the positions of the masks that a masked model fills in, if the text has any."""
         return () if "blank" in self.pair.spans else self.spans[side].get("blank", ())
 
     def place(self, side: str, position: int) -> tuple[str, str]:
-        """The most specific span that holds a token, and whether the token is its first, middle or last."""
+        """Name the most specific span that holds a token, and say if the token is its first, middle or last."""
         if self.branches[side].holds(position):
             return "answer", "first"
         spans = self.spans[side]
-        name = next(n for n in (*self.pair.spans, *spans) if n != "full" and position in spans[n])
-        return name, {spans[name][0]: "first", spans[name][-1]: "last"}.get(position, "middle")
+        name = next(name for name in (*self.pair.spans, *spans) if name != "full" and position in spans[name])
+        if position == spans[name][-1]:
+            return name, "last"
+        return name, "first" if position == spans[name][0] else "middle"
 
     def anchors(self, side: str) -> dict[int, list[str]]:
-        """List, by position, each `at` that selects that token alone, and so names the same place in any item."""
+        """List by position the *anchors*: each `at` that selects that one token, and names a like one in any item."""
         spans = self.spans[side]
         named = (*self.pair.spans, *(name for name in ("utterance", "edit") if name in spans))
         ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
         if "context" in spans:
             ats += ["context:last", "context:first"]
-        found: dict[int, list[str]] = {}
+        anchors: dict[int, list[str]] = {}
         for at in ats:
             with suppress(InputError):
-                found.setdefault(self.positions(at, side)[0], []).append(at)
-        return found
+                anchors.setdefault(self.positions(at, side)[0], []).append(at)
+        return anchors
 
     def scored(self, side: str) -> Sequence[int]:
-        """The positions whose tokens the metric scores, for pairs without an answer."""
+        """Give the positions whose tokens the metric scores, in a pair that has no answer."""
         if self.pair.kind == "dialogue":
             if not self.pair.followup:
                 raise InputError("there is no follow-up to measure a patch on. Add a followup column.")
@@ -136,17 +196,17 @@ class Aligned:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is one text with nothing to be read after it."""
+        """Whether it is a single text with no answer or follow-up."""
         return self.pair.single and self.pair.kind == "sentence"
 
     def last(self, side: str) -> int:
-        """The position of the token that predicts the answer, or the first of the tokens that are scored."""
+        """Give the position of the token that predicts the first scored token."""
         if blank := self.blank(side):
             return blank[0]
         return self._prompt(side)[-1] + (1 if side in self.lone_spaces else 0)
 
     def _prompt(self, side: str) -> range:
-        """The positions before the tokens that are scored."""
+        """Give the positions before the tokens that are scored."""
         is_one_text = self.pair.kind == "sentence" and self.pair.clean == self.pair.corrupt and not self.suffix
         if self.pair.kind == "prompt" or self.open_ended or is_one_text or self.blank(side):
             return range(len(self.texts[side].ids))
@@ -181,7 +241,9 @@ class Aligned:
         if not span:
             remedy = 'For the token after a deletion, use "suffix:first".' if name == "edit" else "Use another."
             raise InputError(f'the span "{name}" is empty in the {side} text. {remedy}')
-        return {"first": span[:1], "last": span[-1:]}.get(end, span)
+        if end == "first":
+            return span[:1]
+        return span[-1:] if end == "last" else span
 
     def _in_answers(self, at: str, side: str) -> list[int]:
         branches = self.branches[side]
@@ -209,59 +271,58 @@ class Aligned:
         Each of the three is counted from its first token.
         """
         text, chosen = self.texts[side], set(nodes)
-        found = {"text": sorted(node for node in chosen if node < len(text.ids))}
+        indices = {"text": sorted(node for node in chosen if node < len(text.ids))}
         for name, options in (("answer", text.answers), ("foil", text.foils)):
             path = self.branches[side].along(options[0]) if options else []
-            found[name] = [index for index, node in enumerate(path) if node in chosen]
-        return found
-
-    @cached_property
-    def _partners(self) -> list[tuple[int, int]]:
-        return align(self.texts["clean"].ids, self.texts["corrupt"].ids)
+            indices[name] = [index for index, node in enumerate(path) if node in chosen]
+        return indices
 
     def all_partners(self, into: str) -> dict[int, int]:
         """Map positions in the text `into` to their partners in the other. The answers are left out."""
-        return dict(self._partners) if into == "clean" else {b: a for a, b in self._partners}
+        return dict(align(self.texts[into].ids, self.texts[other_side(into)].ids))
 
-    def answer_partners(self, into: str) -> dict[int, int]:
+    def _answer_partners(self, into: str) -> dict[int, int]:
         """Map the nodes of each answer and foil on the side `into` to those of the same one on the other side."""
-        ours, theirs, found = self.texts[into], self.texts[other_side(into)], {}
-        both = [*zip(ours.answers, theirs.answers, strict=False), *zip(ours.foils, theirs.foils, strict=False)]
-        for tokens, their_tokens in both:
-            targets, sources = self.branches[into].along(tokens), self.branches[other_side(into)].along(their_tokens)
-            for target, source in align(tokens, their_tokens):
-                if target < len(targets) and source < len(sources) and targets[target] not in found:
-                    found[targets[target]] = sources[source]
-        return dict(sorted(found.items()))
+        text, source = self.texts[into], self.texts[other_side(into)]
+        options = [*zip(text.answers, source.answers, strict=False), *zip(text.foils, source.foils, strict=False)]
+        partners: dict[int, int] = {}
+        for tokens, source_tokens in options:
+            nodes, source_nodes = (
+                self.branches[into].along(tokens),
+                self.branches[other_side(into)].along(source_tokens),
+            )
+            for index, source_index in align(tokens, source_tokens):
+                if index < len(nodes) and source_index < len(source_nodes):
+                    partners.setdefault(nodes[index], source_nodes[source_index])
+        return dict(sorted(partners.items()))
 
     def partners(self, at: At, into: str) -> dict[int, int]:
         """Map the nodes that `at` selects in the text `into` to their partners."""
-        if (at, into) not in self._selected:
-            self._selected[at, into] = self._select(at, into)
-        return self._selected[at, into]
+        if (at, into) not in self._partners_by_at:
+            self._partners_by_at[at, into] = self._find_partners(at, into)
+        return self._partners_by_at[at, into]
 
-    @cached_property
-    def _selected(self) -> dict[tuple[At, str], dict[int, int]]:
-        return {}
-
-    def _select(self, at: At, into: str) -> dict[int, int]:
-        targets = self.positions(at, into)
-        by_index = at in ("each", *IN_ANSWERS) or (at == "prompt" and at not in self.pair.spans)
-        if not by_index and not isinstance(at, int):
+    def _find_partners(self, at: At, into: str) -> dict[int, int]:
+        """A span is aligned with the same span of the other text. Any other `at` follows the texts' own alignment."""
+        nodes = self.positions(at, into)
+        is_whole_text = at in ("each", *IN_ANSWERS) or (at == "prompt" and at not in self.pair.spans)
+        if not is_whole_text and not isinstance(at, int):
             return self.partners_at(at, into, at)
-        everywhere = self.all_partners(into) | self.answer_partners(into)
+        partners = self.all_partners(into) | self._answer_partners(into)
         if isinstance(at, int):
-            if targets[0] not in everywhere:
+            if nodes[0] not in partners:
                 raise InputError(f"position {at} of the {into} text has no partner in the other text.")
-            return {targets[0]: everywhere[targets[0]]}
-        sources = self.positions(at, other_side(into))
-        return {target: source for target, source in everywhere.items() if target in targets and source in sources}
+            return {nodes[0]: partners[nodes[0]]}
+        source_nodes = self.positions(at, other_side(into))
+        return {node: partner for node, partner in partners.items() if node in nodes and partner in source_nodes}
 
     def partners_at(self, at: At, into: str, source_at: At) -> dict[int, int]:
-        """Map the tokens that `at` selects to those that `source_at` selects in the other text."""
-        targets, sources = self.positions(at, into), self.positions(source_at, other_side(into))
-        if source_at not in IN_ANSWERS and (isinstance(source_at, int) or source_at == "last" or ":" in source_at):
-            return dict.fromkeys(targets, sources[0])
+        """Map the nodes that `at` selects in the text `into` to those that `source_at` selects in the other."""
+        source_side = other_side(into)
+        nodes, source_nodes = self.positions(at, into), self.positions(source_at, source_side)
+        is_one_token = isinstance(source_at, int) or source_at == "last" or ":" in source_at
+        if is_one_token and source_at not in IN_ANSWERS:
+            return dict.fromkeys(nodes, source_nodes[0])
         if source_at in ("answer", "answer:first") and at not in IN_ANSWERS:
             raise InputError(f'the source "{source_at}" gives values only to the answer. Patch at="answer".')
         if at in ("answer", "answer:first") and source_at not in IN_ANSWERS:
@@ -271,13 +332,15 @@ class Aligned:
         in_answers = {}
         if at in ("each", *IN_ANSWERS):
             # The prompt's tokens are aligned with the prompt's, and the answers' with the answers'.
-            in_answers = {t: s for t, s in self.answer_partners(into).items() if t in targets and s in sources}
-            targets = [node for node in targets if not self.branches[into].holds(node)]
-            sources = [node for node in sources if not self.branches[other_side(into)].holds(node)]
+            for node, partner in self._answer_partners(into).items():
+                if node in nodes and partner in source_nodes:
+                    in_answers[node] = partner
+            nodes = [node for node in nodes if not self.branches[into].holds(node)]
+            source_nodes = [node for node in source_nodes if not self.branches[source_side].holds(node)]
         elif source_at == "all":
-            sources = self.positions("each", other_side(into))
-        ours, theirs = self._tokens(targets, into), self._tokens(sources, other_side(into))
-        return {targets[t]: sources[s] for t, s in align(ours, theirs)} | in_answers
+            source_nodes = self.positions("each", source_side)
+        aligned = align(self._tokens(nodes, into), self._tokens(source_nodes, source_side))
+        return {nodes[index]: source_nodes[source_index] for index, source_index in aligned} | in_answers
 
     def _tokens(self, positions: Iterable[int], side: str) -> list[int]:
         text = self.texts[side]
@@ -286,20 +349,20 @@ class Aligned:
 
     def key_partners(self, queries: Iterable[int], keys: At | None, into: str) -> dict[int, int]:
         """Map the positions of the `keys`, or of all that these queries see, to their partners' positions."""
-        ours, theirs = self.branches[into], self.branches[other_side(into)]
+        branches, source_branches = self.branches[into], self.branches[other_side(into)]
         if keys is None:
-            seen = ours.keys_seen_by(queries)
-            nodes = self.all_partners(into) | self.answer_partners(into)
-            nodes = {target: source for target, source in nodes.items() if ours.position(target) in seen}
+            seen = branches.keys_seen_by(queries)
+            partners = self.all_partners(into) | self._answer_partners(into)
+            partners = {node: partner for node, partner in partners.items() if branches.position(node) in seen}
         else:
-            nodes = self.partners(keys, into)
-        found = {(ours.position(target), theirs.position(source)) for target, source in nodes.items()}
-        if len(dict(found)) < len(found):
+            partners = self.partners(keys, into)
+        positions = {(branches.position(node), source_branches.position(partner)) for node, partner in partners.items()}
+        if len(dict(positions)) < len(positions):
             raise InputError(
                 f"{self.where}: the answers are cut into other tokens on the two sides, so their attention weights "
                 'have no partners. Use at="prompt".'
             )
-        return dict(sorted(found))
+        return dict(sorted(positions))
 
     def pairs_unlike_tokens(self, at: At) -> bool:
         """Whether `SPAN:last` pairs two different tokens, in a span that was not meant to differ."""
@@ -339,20 +402,25 @@ def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False,
             runner.require_fits(text.longest, pair.where)
         # A masked model predicts no token from the one before it, so it has no space to step over.
         sides = SIDES if runner.network.is_causal else ()
-        lone_spaces = frozenset(side for side in sides if starts_with_lone_space(runner.tokenizer, texts[side]))
+        lone_spaces = frozenset(side for side in sides if _starts_with_lone_space(runner, texts[side]))
         items.append(Aligned(pair, texts, *common_ends(clean.ids, corrupt.ids), is_open, lone_spaces))
-    warn_about(
-        [item for item in items if item.prefix == 0 and scored and not open_ended],
-        "the texts differ in their first token, which has no score because no BOS comes before it.",
-    )
-    changed: dict[str, list[Aligned]] = {}
+    if scored and not open_ended:
+        problem = "the texts differ in their first token, which has no score because no BOS comes before it."
+        warn_about([item for item in items if item.prefix == 0], problem)
+    items_by_change: dict[str, list[Aligned]] = {}
     for item in items:
         for change in dict.fromkeys(change for text in item.texts.values() for change in text.changes):
-            changed.setdefault(change, []).append(item)
-    for change, affected in changed.items():
-        warn_about(affected, change)
-    warn_about(
-        [i for i in items if i.pair.clean != i.pair.corrupt and i.texts["clean"].ids == i.texts["corrupt"].ids],
-        "clean and corrupt are typed differently, but the model reads the same tokens.",
-    )
+            items_by_change.setdefault(change, []).append(item)
+    for change, changed_items in items_by_change.items():
+        warn_about(changed_items, change)
+    typed_differently = [item for item in items if item.pair.clean != item.pair.corrupt]
+    read_alike = [item for item in typed_differently if item.texts["clean"].ids == item.texts["corrupt"].ids]
+    warn_about(read_alike, "clean and corrupt are typed differently, but the model reads the same tokens.")
     return items
+
+
+def _starts_with_lone_space(runner: Runner, text: Text) -> bool:
+    options = text.answers + text.foils
+    if not options or any(len(tokens) < 2 or tokens[0] != options[0][0] for tokens in options):
+        return False
+    return runner.tokenizer.label(options[0][0]) == " "

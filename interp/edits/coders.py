@@ -19,10 +19,12 @@ from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import warn
 
-# Of more texts than this, so many are read, evenly spaced.
+# If there are more texts than this, so many are read, evenly spaced.
 MOST_TEXTS = 256
-POOR = 0.7
-SHOWN, CONTEXT = 5, 4
+# An autoencoder that explains less of the variance than this gets a warning.
+POOR_FIT = 0.7
+# How many tokens are listed for a feature, and how many tokens of context come before each.
+TOKENS_LISTED, CONTEXT_TOKENS = 5, 4
 
 
 def encoded_texts(items: Sequence[Aligned]) -> list[Encoded]:
@@ -30,18 +32,21 @@ def encoded_texts(items: Sequence[Aligned]) -> list[Encoded]:
 
 
 def places_read(sites: Sequence[Site]) -> set[tuple[str, int]]:
-    return {(name, site.layer) for site in sites for name in (site.name, site.basis and site.basis.reads) if name}
+    """Give the (site, layer) of each site, and of each transcoder's input."""
+    inputs = {(site.basis.reads, site.layer) for site in sites if site.basis and site.basis.reads}
+    return {(site.name, site.layer) for site in sites} | inputs
 
 
-def _each_text(
+def _run_texts(
     runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]
 ) -> Iterator[tuple[Encoded, Activations]]:
-    """With its activations after the first token, whose size is unlike all others'."""
+    """Give each text with its activations. The first token is left out, as its activation is unusually large."""
     distinct = [text for text in {text.ids: text for text in texts}.values() if len(text.ids) > 1]
     chosen = distinct[:: len(distinct) // MOST_TEXTS + 1]
-    for some in (chosen[start : start + 32] for start in range(0, len(chosen), 32)):
-        trees, nodes = [Tree.line(text.ids) for text in some], [range(1, len(text.ids)) for text in some]
-        yield from zip(some, runner.route.excerpts(trees, nodes, places_read(sites)), strict=True)
+    for start in range(0, len(chosen), 32):
+        batch = chosen[start : start + 32]
+        trees, nodes = [Tree.line(text.ids) for text in batch], [range(1, len(text.ids)) for text in batch]
+        yield from zip(batch, runner.route.excerpts(trees, nodes, places_read(sites)), strict=True)
 
 
 @torch.no_grad()
@@ -49,22 +54,24 @@ def basis_facts(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site])
     """Give what a result records of its bases, and warn of an autoencoder that does not suit the texts."""
     names = _names_of_bases(sites)
     facts: dict[str, Any] = {"bases": {name: site.basis.digest for site, name in names.items()} or None}
-    if not (coded := [site for site in names if isinstance(site.basis, Coder)]):
+    coded_sites = [site for site in names if isinstance(site.basis, Coder)]
+    if not coded_sites:
         return facts
-    # For each site: the count of tokens, their sum, their sum of squares, and that of the errors.
-    totals: dict[Site, list[Any]] = {site: [0, 0, 0, 0] for site in coded}
-    for _, activations in _each_text(runner, texts, coded):
-        for site in coded:
+    # For each site: the number of tokens, the sum of their activations and of their squares, and the squared errors.
+    totals: dict[Site, list[Any]] = {site: [0, 0, 0, 0] for site in coded_sites}
+    for _, activations in _run_texts(runner, texts, coded_sites):
+        for site in coded_sites:
             rows, inputs = rows_and_inputs(activations, site, slice(None))
-            x, error = (y.flatten(1).cpu().double() for y in (rows, rows - site.basis.rebuilt(rows, inputs)))
-            parts = (len(x), x.sum(0), x.square().sum(), error.square().sum())
-            totals[site] = [total + part for total, part in zip(totals[site], parts, strict=True)]
+            error = (rows - site.basis.rebuilt(rows, inputs)).flatten(1).cpu().double()
+            rows = rows.flatten(1).cpu().double()
+            terms = (len(rows), rows.sum(0), rows.square().sum(), error.square().sum())
+            totals[site] = [total + term for total, term in zip(totals[site], terms, strict=True)]
     explained = {
         names[site]: round(float(1 - errors / (squares - total.square().sum() / count)), 4)
         for site, (count, total, squares, errors) in totals.items()
         if count > 1
     }
-    for site in coded:
+    for site in coded_sites:
         _warn_of_misfit(runner, site, explained.get(names[site], 1))
     return facts | {"variance_explained": explained}
 
@@ -73,10 +80,10 @@ def _names_of_bases(sites: Sequence[Site]) -> dict[Site, str]:
     """Name each basis by its site. A second one on that site is named like "resid_post.6 (2)"."""
     names: dict[Site, str] = {}
     counts: Counter[str] = Counter()
-    for site in sites:
-        if site.basis and (whole := replace(site, unit=None, at=None)) not in names:
-            counts[name := str(whole)] += 1
-            names[whole] = name if counts[name] == 1 else f"{name} ({counts[name]})"
+    for site in dict.fromkeys(replace(site, unit=None, at=None) for site in sites if site.basis):
+        name = str(site)
+        counts[name] += 1
+        names[site] = name if counts[name] == 1 else f"{name} ({counts[name]})"
     return names
 
 
@@ -90,12 +97,12 @@ def _is_where_it_was_trained(site: Site) -> bool:
 def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
     if not _is_where_it_was_trained(site):
         warn(f"The basis was trained on {site.basis.hook}, and is used at {site}.")
-    wanted = site.basis.training.has_bos
+    needs_bos = site.basis.training.has_bos
     # Configs say that a BOS was put first even for models that have none.
-    can_follow = runner.network.is_causal and (not wanted or runner.tokenizer.defines_bos)
-    if wanted is not None and can_follow and wanted != bool(runner.tokenizer.bos):
-        warn(f"The basis was trained {'with' if wanted else 'without'} a BOS. Load the model with bos={wanted}.")
-    if not explained >= POOR:
+    can_comply = runner.network.is_causal and (not needs_bos or runner.tokenizer.defines_bos)
+    if needs_bos is not None and can_comply and needs_bos != bool(runner.tokenizer.bos):
+        warn(f"The basis was trained {'with' if needs_bos else 'without'} a BOS. Load the model with bos={needs_bos}.")
+    if not explained >= POOR_FIT:
         warn(
             f"At {site} the autoencoder explains only {explained:.0%} of the variance on these items, so its features "
             "miss much. Was it trained on this model and site, and on texts like these?"
@@ -104,47 +111,42 @@ def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
 
 @torch.no_grad()
 def describe_features(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, pd.DataFrame]:
-    """The table "features": for each site that is one, its strongest tokens in the texts, and what it promotes."""
-    if not (features := list(dict.fromkeys(replace(s, at=None) for s in sites if s.basis and s.unit is not None))):
+    """Make the table "features": each feature's strongest tokens in the texts, and the tokens that it promotes."""
+    features = list(dict.fromkeys(replace(site, at=None) for site in sites if site.basis and site.unit is not None))
+    if not features:
         return {}
-    seen: dict[Site, dict[str, float]] = {site: {} for site in features}
-    directions: dict[Site, torch.Tensor] = {}
-    for text, activations in _each_text(runner, texts, features):
-        labels = runner.tokenizer.labels(text)
-        values = {
-            whole: read_site(activations, whole).cpu().numpy() for whole in {replace(s, unit=None) for s in features}
-        }
+    whole_sites = {replace(site, unit=None) for site in features}
+    # For each feature, its activation at the strongest token of each text, by that token in its context.
+    peaks: dict[Site, dict[str, float]] = {site: {} for site in features}
+    promotes: dict[Site, list[str]] = {}
+    for text, activations in _run_texts(runner, texts, features):
+        labels = runner.tokenizer.labels(text)[1:]
+        encoded = {site: read_site(activations, site).cpu().numpy() for site in whole_sites}
         for site in features:
-            by_token = values[replace(site, unit=None)][:, site.unit]
-            if by_token[at := int(np.abs(by_token).argmax())]:
-                context = "".join(labels[max(at + 1 - CONTEXT, 1) : at + 1])
-                seen[site][f"{context}«{labels[at + 1]}»".strip()] = float(by_token[at])
-            if site not in directions:
-                directions[site] = _direction(site, activations)
-    rows = [
-        (
-            site.name,
-            site.layer,
-            site.unit,
-            sorted(seen[site], key=lambda token: -abs(seen[site][token]))[:SHOWN],
-            _words(runner, site, directions.get(site)),
-        )
-        for site in features
-    ]
-    table = pd.DataFrame(rows, columns=["site", "layer", "unit", "strongest", "promotes"])
-    return {"features": table}
+            by_token = encoded[replace(site, unit=None)][:, site.unit]
+            peak = int(np.abs(by_token).argmax())
+            if by_token[peak]:
+                context = "".join(labels[max(peak - CONTEXT_TOKENS, 0) : peak])
+                peaks[site][f"{context}«{labels[peak]}»".strip()] = float(by_token[peak])
+            if site not in promotes:
+                promotes[site] = _promoted_tokens(runner, site, activations)
+    rows = []
+    for site in features:
+        strongest = sorted(peaks[site], key=lambda token: -abs(peaks[site][token]))[:TOKENS_LISTED]
+        rows.append((site.name, site.layer, site.unit, strongest, promotes.get(site, [])))
+    return {"features": pd.DataFrame(rows, columns=["site", "layer", "unit", "strongest", "promotes"])}
 
 
-def _direction(site: Site, activations: Activations) -> torch.Tensor:
-    rows, inputs = rows_and_inputs(activations, site, [0])
-    new = (old := site.basis.encode(rows, inputs)).clone()
-    new[0, site.unit] += 1
-    return site.basis.shift(rows.float(), inputs, old, new)
-
-
-def _words(runner: Runner, site: Site, direction: torch.Tensor | None) -> list[str]:
-    """Only what is written to the stream can be read through the unembedding."""
-    if direction is None or not site.name.startswith(("resid", "attn_out", "mlp_out")) or not direction.any():
+def _promoted_tokens(runner: Runner, feature: Site, activations: Activations) -> list[str]:
+    """Read the feature's direction through the unembedding, if its site writes to the residual stream."""
+    if not feature.name.startswith(("resid", "attn_out", "mlp_out")):
         return []
-    (tokens,) = promoted(runner.network, direction * (100 / direction.norm()), SHOWN)
+    rows, inputs = rows_and_inputs(activations, feature, [0])
+    old = feature.basis.encode(rows, inputs)
+    new = old.clone()
+    new[0, feature.unit] += 1
+    direction = feature.basis.shift(rows.float(), inputs, old, new)
+    if not direction.any():
+        return []
+    (tokens,) = promoted(runner.network, direction * (100 / direction.norm()), TOKENS_LISTED)
     return list(map(runner.tokenizer.label, tokens))

@@ -1,4 +1,8 @@
-"""Measuring cells against their pair's baselines, for every probe that patches."""
+"""Measuring cells against their pair's baselines, for every method that patches.
+
+An *effect* is how far an edit moves the metric: from the corrupt run's value up to the patched one, or from the clean
+run's down to it.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,20 +19,22 @@ JITTERS = 4
 
 
 def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cells]]) -> pd.DataFrame:
-    """A row per cell, in order, with its target's `index`, the three metrics and the effect."""
+    """Measure each target's cells. The table has a row for each, with the target's `index`, metrics and effect."""
     cells = list(cells)
-    values = runner.measure([group for own in cells for group in own] + _baselines(targets))
-    counts = [sum(group.count for group in own) for own in cells]
-    return _effect_table(runner, targets, counts, *np.split(values, [sum(counts)]))
+    metrics = runner.measure([group for groups in cells for group in groups] + _baselines(targets))
+    counts = [sum(group.count for group in groups) for groups in cells]
+    patched, baselines = np.split(metrics, [sum(counts)])
+    return _effect_table(runner, targets, counts, patched, baselines)
 
 
 def joint_effects(
     runner: Runner, targets: Sequence[Target], sites: Sequence[Site], cell: Callable[[Target, Sequence[Site]], Cells]
 ) -> pd.DataFrame:
-    """A row for each target's `cell` of these sites, with the effect of the same on what autoencoders leave out."""
+    """Measure each target's one `cell` of these sites. `error_effect` is that of what their autoencoders leave out."""
     table = measure_effects(runner, targets, ([cell(target, sites)] for target in targets))
-    if errors := targets[0].patching.left_out(sites):
-        table["error_effect"] = measure_effects(runner, targets, ([cell(own, errors)] for own in targets))["effect"]
+    if error_sites := targets[0].patching.left_out(sites):
+        error_cells = ([cell(target, error_sites)] for target in targets)
+        table["error_effect"] = measure_effects(runner, targets, error_cells)["effect"]
     return table
 
 
@@ -36,9 +42,9 @@ def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequenc
     """Make the table of effects from each target's expected changes to the metric of the patched run."""
     baselines = runner.measure(_baselines(targets))
     clean, corrupt = baselines.reshape(-1, 2).T
-    starts = clean if targets[0].patching.into == "clean" else corrupt
+    starts = clean if targets[0].into == "clean" else corrupt
     patched = np.concatenate([start + change.astype(float) for start, change in zip(starts, changes, strict=True)])
-    return _effect_table(runner, targets, [len(own) for own in changes], patched, baselines)
+    return _effect_table(runner, targets, [len(change) for change in changes], patched, baselines)
 
 
 def _baselines(targets: Sequence[Target]) -> list[Cells]:
@@ -48,10 +54,10 @@ def _baselines(targets: Sequence[Target]) -> list[Cells]:
 def _effect_table(
     runner: Runner, targets: Sequence[Target], counts: list[int], patched: np.ndarray, baselines: np.ndarray
 ) -> pd.DataFrame:
-    """`patched` holds each target's `counts` cells, and `baselines` each one's clean and corrupt."""
+    """`patched` has `counts[i]` metrics of target i. `baselines` has each target's clean and corrupt metric."""
     index = np.repeat(np.arange(len(targets)), counts)
     clean, corrupt = baselines.reshape(-1, 2)[index].T
-    into_clean = targets[0].patching.into == "clean"
+    into_clean = targets[0].into == "clean"
     table = pd.DataFrame({"index": index, "metric_clean": clean, "metric_corrupt": corrupt, "metric_patched": patched})
     table["effect"] = clean - patched if into_clean else patched - corrupt
     if runner.network.is_coarse:
@@ -61,11 +67,11 @@ def _effect_table(
 
 
 def _jittered(runner: Runner, target: Target) -> Cells:
-    """Patches of the embeddings' last digit. Every later rounding then falls anew, as it does after any patch."""
-    start = min(target.item.prefix, target.metrics[target.patching.into].reads[0])
+    """Make cells that move the embeddings in their last digit, so that only rounding changes the metric."""
+    start = min(target.item.prefix, target.metrics[target.into].reads[0])
     embeddings = target.base["resid_pre", 0][start:]
-    steps = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
-    rows = np.arange(JITTERS * len(embeddings))
+    factors = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
+    changes = (factors[:, None] * embeddings).flatten(0, 1)
+    rows = np.arange(len(changes))
     cells, nodes = np.divmod(rows, len(embeddings))
-    edit = Edit("resid_pre", 0, (steps[:, None] * embeddings).flatten(0, 1), cells, start + nodes, rows, operation=ADD)
-    return target.cells([edit], JITTERS)
+    return target.cells([Edit("resid_pre", 0, changes, cells, start + nodes, rows, operation=ADD)], JITTERS)

@@ -16,7 +16,7 @@ from interp.backend.sites import Site
 from interp.edits.ablations import Mean, Resample
 from interp.edits.alignment import Aligned
 from interp.edits.operations import CallFunction, InBasis, ProjectOut
-from interp.edits.options import Add, At, NamedEdit, Remove, Replacing, ablates, vectors_of
+from interp.edits.options import Add, At, NamedEdit, Remove, Replacing, vectors_of
 from interp.edits.source import Source
 from interp.edits.values import Constant, EditValues, OtherRun, SourceModel, UsersVector, Zeros
 from interp.edits.vectors import Vectors
@@ -33,12 +33,11 @@ NAMED_EDITS = get_args(NamedEdit)
 
 @dataclass(frozen=True)
 class Intervention:
-    """`name` is saved as a result's `replace_with`. One that `ablates` is always made in the clean run."""
+    """Its `name` is what a result records as `replace_with`."""
 
     name: str
     operation: Operation
     values: EditValues
-    ablates: bool = False
     _by_site: dict[tuple[Site, bool], Operation] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -104,10 +103,10 @@ def as_intervention(
     if isinstance(replace_with, Add):
         return Intervention("add", ADD, UsersVector(vectors_of(replace_with), replace_with.scale))
     if isinstance(replace_with, Remove):
-        return Intervention("remove", ProjectOut(vectors_of(replace_with)), Zeros(), ablates(replace_with))
+        return Intervention("remove", ProjectOut(vectors_of(replace_with)), Zeros())
     if name is not None:
         values = {"zero": Zeros(), "mean": Mean(), "resample": Resample(seed)}[name]
-        return Intervention(name, SET, values, ablates(replace_with))
+        return Intervention(name, SET, values)
     return Intervention("set", SET, UsersVector(Vectors(replace_with)))
 
 

@@ -26,6 +26,8 @@ else:
 
 
 MOST_SCALES = 1000
+# The edits that take something away, by the names that results record. They are always made in the clean run.
+ABLATIONS = ("zero", "mean", "resample", "remove")
 
 
 class Add:
@@ -79,10 +81,8 @@ MetricChoice = NamedMetric | MetricFunction | None
 
 
 def ablates(replace_with: object) -> bool:
-    """Say whether this `replace_with` takes something away. Such an edit is always made in the clean run."""
-    if isinstance(replace_with, str):
-        return replace_with in ("zero", "mean", "resample")
-    return isinstance(replace_with, Remove)
+    """Say whether a user's `replace_with` is one of the `ABLATIONS`."""
+    return isinstance(replace_with, Remove) or (isinstance(replace_with, str) and replace_with in ABLATIONS)
 
 
 def vectors_of(edit: Add | Remove) -> "Vectors":

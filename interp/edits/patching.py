@@ -16,9 +16,9 @@ from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, naming, other_side
 from interp.edits.interventions import Intervention
-from interp.edits.metrics import METRICS, build_metric, read_nodes, require_measurable, tree_and_chains
+from interp.edits.metrics import METRICS, build_metric, read_nodes, require_measurable
 from interp.edits.operations import InBasis
-from interp.edits.options import At, Direction, MetricChoice
+from interp.edits.options import ABLATIONS, At, Direction, MetricChoice
 from interp.edits.values import OtherRun
 from interp.engine.cells import SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
@@ -70,7 +70,7 @@ class Patching:
     @property
     def into(self) -> str:
         """The side whose run is edited."""
-        return "corrupt" if self.direction == "sufficiency" and not self.intervention.ablates else "clean"
+        return "corrupt" if self.direction == "sufficiency" and self.intervention.name not in ABLATIONS else "clean"
 
     @property
     def by_scale(self) -> dict[float, "Patching"]:
@@ -133,7 +133,7 @@ class Patching:
     def targets(self, runner: Runner, items: Sequence[Aligned], wanted: Wanted) -> list["Target"]:
         """Run both texts of each item, and keep the `wanted` activations."""
         donors = self.intervention.values.source_passes(runner, items, other_side(self.into), wanted)
-        passes = runner.passes([tree_and_chains(item, side)[0] for item in items for side in SIDES], wanted)
+        passes = runner.passes([item.tree(side) for item in items for side in SIDES], wanted)
         return [
             self.target(runner, item, passes[2 * index], passes[2 * index + 1], donors[index] if donors else None)
             for index, item in enumerate(items)

@@ -1,4 +1,4 @@
-"""Items for the probes that only read activations. These score nothing, so "last" need not stop before anything."""
+"""Items for the methods that only read activations. These score nothing, so they read a text to its end."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,11 +23,12 @@ def tokenise_to_read(
     so that the logit lens shows the prediction of the digit. `collect` must not append it: only prompts whose answer
     is a number would end in a space, so a classifier could read the answer off the vectors.
     """
-    name, items = str(at).partition(":")[0], []
+    span = str(at).partition(":")[0]
+    items = []
     for item in tokenise(runner, pairs, scored=False):
-        if item.pair.kind == "prompt" and name in ("answer", "foil"):
+        if item.pair.kind == "prompt" and span in ("answer", "foil"):
             with naming(item.where):
-                texts = {side: _with_continuation(item, side, name) for side in SIDES}
+                texts = {side: _with_continuation(item, side, span) for side in SIDES}
         elif with_lone_space:
             texts = {side: _with_lone_space(item, side) for side in SIDES}
         else:
@@ -37,8 +38,8 @@ def tokenise_to_read(
     return items
 
 
-def _spans_as_they_are(item: Aligned, side: str) -> dict[str, tuple[int, ...]]:
-    """The spans of the prompt, which must not grow when the text does."""
+def _fixed_spans(item: Aligned, side: str) -> dict[str, tuple[int, ...]]:
+    """Write out the prompt's spans, so that they do not grow when tokens are appended to the text."""
     spans = {"prompt": item.positions("prompt", side), **item.spans[side]}
     return {name: tuple(positions) for name, positions in spans.items()}
 
@@ -48,15 +49,9 @@ def _with_lone_space(item: Aligned, side: str) -> Text:
     if side not in item.lone_spaces:
         return text
     whole, length = text.continued["answer"], len(text.ids) + 1
-    return replace(
-        text,
-        encoded=replace(
-            whole, string=text.encoded.string + " ", ids=whole.ids[:length], offsets=whole.offsets[:length]
-        ),
-        spans=_spans_as_they_are(item, side),
-        answers=tuple(tokens[1:] for tokens in text.answers),
-        foils=tuple(tokens[1:] for tokens in text.foils),
-    )
+    encoded = replace(whole, string=text.encoded.string + " ", ids=whole.ids[:length], offsets=whole.offsets[:length])
+    answers, foils = tuple(tokens[1:] for tokens in text.answers), tuple(tokens[1:] for tokens in text.foils)
+    return replace(text, encoded=encoded, spans=_fixed_spans(item, side), answers=answers, foils=foils)
 
 
 def _with_continuation(item: Aligned, side: str, name: str) -> Text:
@@ -67,5 +62,5 @@ def _with_continuation(item: Aligned, side: str, name: str) -> Text:
     if count != 1:
         raise InputError(f'at="{name}" reads the tokens of one {name}, but this prompt has {count}. Give it one.')
     whole = text.continued[name]
-    spans = _spans_as_they_are(item, side) | {name: tuple(range(len(text.ids), len(whole.ids)))}
+    spans = _fixed_spans(item, side) | {name: tuple(range(len(text.ids), len(whole.ids)))}
     return replace(text, encoded=whole, spans=spans, answers=(), foils=(), continued={})

@@ -12,7 +12,6 @@ from torch import Tensor
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, naming, require_both_sides, warn_about
-from interp.edits.metrics import tree_and_chains
 from interp.edits.operations import HideKeys
 from interp.edits.options import At
 from interp.edits.vectors import Vectors, is_edited_by_unit
@@ -247,7 +246,7 @@ class OtherRun(EditValues):
     def source_passes(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
         if self.model is None and self.layer is None:
             return None
-        trees, locations = [tree_and_chains(item, side)[0] for item in items], locations_in(runner.network, wanted)
+        trees, locations = [item.tree(side) for item in items], locations_in(runner.network, wanted)
         if self.layer is not None:
             locations = {(name, self.layer) for name, _ in locations}
         if self.model is None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from interp.arguments import listed
-from interp.backend.bases import Basis, Coder
+from interp.backend.bases import Basis, Coder, as_basis
 from interp.backend.coder_hooks import preparation_at, site_trained_at
 from interp.backend.sites import SITES, Site
 from interp.engine.runner import Runner
@@ -54,12 +54,12 @@ def _with_coders_prepared(runner: Runner, sites: list[Site]) -> list[Site]:
 def bases_in(basis: Any) -> Bases:
     """Give the bases by layer. One that serves any layer is under None."""
     if not isinstance(basis, Mapping):
-        return {} if basis is None else {None: Basis.of(basis)}
+        return {} if basis is None else {None: as_basis(basis)}
     if not basis:
         raise InputError("basis is empty. Give one for each layer, as in {6: basis}.")
     for layer in (layer for layer in basis if layer is not None):
         require_count("a basis's layer", layer, least=0)
-    return {layer if layer is None else int(layer): Basis.of(given) for layer, given in basis.items()}
+    return {layer if layer is None else int(layer): as_basis(given) for layer, given in basis.items()}
 
 
 def sites_in_layers(

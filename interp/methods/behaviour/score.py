@@ -14,7 +14,6 @@ from scipy.special import logsumexp
 from interp.backend.rendering import Text
 from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned, naming
-from interp.edits.metrics import tree_and_chains
 from interp.engine.cells import Scored
 from interp.engine.runner import Runner
 from interp.errors import InputError
@@ -157,7 +156,7 @@ def _logprobs_from_passes(runner: Runner, items: Sequence[Aligned]) -> Iterator[
     for item in items:
         for side in SIDES:
             # A chain lists the (node, next token) of each scored token of the text, an answer or a foil.
-            tree, option_chains = tree_and_chains(item, side)
+            tree, option_chains = item.tree(side), item.chains(side)
             trees.append(tree)
             chains_by_text.append([list(enumerate(item.texts[side].ids[1:])), *option_chains])
     passes = runner.passes(trees, runner.usual_sites())

@@ -11,7 +11,6 @@ import torch
 
 from interp.arguments import checked
 from interp.edits.alignment import IN_ANSWERS, Aligned, naming
-from interp.edits.metrics import tree_and_chains
 from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
 from interp.engine.cells import ADD, Edit
@@ -145,7 +144,7 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
 
 
 def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
-    trees, chains = zip(*(tree_and_chains(item, "clean") for item in items), strict=True)
+    trees, chains = [item.tree("clean") for item in items], [item.chains("clean") for item in items]
     correct = []
     for item, run, item_chains in zip(items, runner.passes(trees), chains, strict=True):
         answers = (list(zip(*chain, strict=True)) for chain in item_chains[: len(item.texts["clean"].answers)])
@@ -157,7 +156,7 @@ def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
 def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int, span: str) -> Tables:
     tables, wanted = [], grid.wanted(runner.network)
     for index, item in enumerate(items):
-        clean = runner.passes([tree_and_chains(item, "clean")[0]], wanted)[0]
+        clean = runner.passes([item.tree("clean")], wanted)[0]
         nodes = list(item.spans["clean"]["edit"])
         if span in ("last", *IN_ANSWERS):
             nodes += filter(item.branches["clean"].holds, item.positions(span, "clean"))

@@ -12,7 +12,6 @@ from interp.arguments import listed
 from interp.backend.lens import lens
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned
-from interp.edits.metrics import tree_and_chains
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.jobs.job import Job, Stage, Stages
@@ -75,7 +74,7 @@ class AttentionJob(OneTextJob):
 
 def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:
     text, n_layers = items[0].texts[side], runner.network.n_layers
-    tree, _ = tree_and_chains(items[0], side)
+    tree = items[0].tree(side)
     run = runner.passes([tree], ["resid_post"])[0]
     residuals = torch.stack([run["resid_post", layer][: len(text.ids)] for layer in range(n_layers)])
     answer_token = text.answers[0][0] if text.answers else None
@@ -99,7 +98,7 @@ def pattern_rows(
 ) -> pd.DataFrame:
     """Give a row for each head, query and key. `heads` goes by layer, and `most` keeps only so many last tokens."""
     labels = np.array(runner.tokenizer.labels(item.texts[side].encoded), dtype=object)
-    tree, _ = tree_and_chains(item, side)
+    tree, _ = item.tree(side), item.chains(side)
     run = runner.passes([tree], [("pattern", layer) for layer in heads])[0]
     n_kept = min(len(labels), most or len(labels))
     frames = []
