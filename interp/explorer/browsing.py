@@ -66,7 +66,7 @@ def _node(folder: Path, node: str, saved_at: str | None) -> list[Any]:
     if not isinstance(found, CircuitResult) or _saved_at(folder) != saved_at:
         raise InputError(f"The result in {folder} has changed since this graph was drawn. Reload the page.")
     effect, edges, attention = found.node_details(node)
-    view = [parts.message(effect, "finding"), parts.table(Table.of(f"The edges of {node}", edges))]
+    view = [parts.message(effect, "finding"), parts.table(Table.from_frame(f"The edges of {node}", edges))]
     return view if attention is None else [*view, _graph(attention, f"{folder}/{node}")]
 
 
@@ -102,10 +102,10 @@ def _view(root: Path, name: str) -> list[Any]:
             *(_circuit(figure, name + title) if title == GRAPH_TITLE else [_graph(figure, name + title)]),
         ]
     view += [parts.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
-    if saved.method:
+    if saved.settings:
         groups = [
             html.P([html.B(f"{title}. "), "; ".join(f"{key}: {value}" for key, value in group.items())])
-            for title, group in saved.method.items()
+            for title, group in saved.settings.items()
         ]
         view.append(html.Details([html.Summary("Method and versions"), *groups], className="note"))
         view.append(parts.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)"))

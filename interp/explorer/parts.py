@@ -6,7 +6,7 @@ from typing import Any
 from dash import dcc, html
 
 from interp.errors import InputError
-from interp.results.marked import STYLES, MarkedItem, Piece
+from interp.results.marked import STYLES, MarkedItem, MarkedToken
 from interp.results.report import Table
 
 
@@ -30,17 +30,17 @@ def marked(item: MarkedItem) -> html.Div:
     """Show the first item's tokens as the model saw them, under a heading with the key to their marks."""
     heading: list[Any] = [item.heading(f'"{item.id}"')]
     for mark in item.marks:
-        heading += [" ", _marked_token(Piece(mark, (mark,)))]
+        heading += [" ", _marked_token(MarkedToken(mark, (mark,)))]
     lines: list[Any] = []
     for line in item.lines:
-        lines += [html.Span(line.label), html.Bdi([_marked_token(piece) for piece in line.pieces])]
+        lines += [html.Span(line.label), html.Bdi([_marked_token(token) for token in line.tokens])]
     return html.Div([html.P(heading, className="note"), html.Div(lines, className="lines")], className="marked")
 
 
-def _marked_token(piece: Piece) -> html.Span:
+def _marked_token(token: MarkedToken) -> html.Span:
     # The styles are those of the report and of a notebook. Dash takes them as a dictionary.
-    style = dict(rule.split(":") for mark in piece.marks for rule in STYLES[mark].split(";"))
-    return html.Span(piece.visible, style=style, title=" and ".join(piece.marks))
+    style = dict(rule.split(":") for mark in token.marks for rule in STYLES[mark].split(";"))
+    return html.Span(token.visible, style=style, title=" and ".join(token.marks))
 
 
 def description(paragraph: str) -> html.Details:

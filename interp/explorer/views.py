@@ -135,7 +135,7 @@ def features(calls: Calls, request: Request) -> View:
             table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
             return View(
                 result.finding(),
-                body=[parts.table(Table.of(FEATURES, table.sort_values("effect", key=abs, ascending=False)))],
+                body=[parts.table(Table.from_frame(FEATURES, table.sort_values("effect", key=abs, ascending=False)))],
             )
     known = (getattr(own, "hook", None) if at is None else f"layer {at}" for at, own in calls.bases.items())
     raise InputError(f"There is no basis for {site}.{layer}. Click a cell of {', '.join(map(str, known))}.")
@@ -150,7 +150,7 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
     )
     bars.update(marker_color=[theme.colour(int(effect < 0)) for effect in effects])
     figure = go.Figure(
-        bars, {"template": theme.TEMPLATE, "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}}
+        bars, {"template": theme.template(), "height": 220, "hovermode": "x", "margin": {"t": 10, "b": 10, "r": 10}}
     )
     figure.update_xaxes(title=f"{site} of layer {request['layer']}", type="category").update_yaxes(title=value)
     figure.update_layout(meta={"site": site, "layer": request["layer"], "at": request["at"]})
@@ -205,7 +205,9 @@ def _next_token(token: str, probability: float) -> html.P:
 def rest(calls: Calls, request: Request) -> View:
     result, notes = _patch_set(calls, request)
     notes.append(html.P("Every pair that this tab has shown is left out, with its group.", className="note"))
-    tables = [parts.table(shown) for shown in (Table.of("Summary", result.summary()), *extremes(result.items()))]
+    tables = [
+        parts.table(shown) for shown in (Table.from_frame("Summary", result.summary()), *extremes(result.items()))
+    ]
     return View(result.finding(), _fitted(result.figure()), [*notes, *tables])
 
 

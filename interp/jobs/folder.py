@@ -21,7 +21,7 @@ ELSEWHERE = "Choose another folder, or delete it."
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold `folder` while a job runs. If the job is stopped, its error says how to go on."""
-    with folders.held(folder):
+    with folders.locked(folder):
         try:
             yield
             files.remove_parts(folder)

@@ -1,7 +1,9 @@
 """The first item of a call as the model sees it, with marks on the tokens that are edited, read or scored.
 
-A probe hands one of these records to `run_job` as `shown=`. It is saved with the result, and
-`results/marked.py` shows it.
+A job gives one of these records as `shown`. It is saved with the result, and `results/marked.py` shows it. A record has
+a line for each text, in which a token is a list of its text and its marks:
+
+    {"id": "1", "lines": [{"label": "clean", "tokens": [["The"], [" keys", "edited"], [" are", "scored"]]}]}
 """
 
 import textwrap
@@ -23,7 +25,6 @@ from interp.stimuli.pairs import SIDES
 from interp.stimuli.regions import Passage
 
 Shown = dict[str, Any]
-# A token's text, and then its marks.
 Token = list[str]
 # The positions that carry each mark: "copied", "edited", "key", "noised", "read" or "scored".
 Marks = Mapping[str, Container[int]]
@@ -42,19 +43,20 @@ def mark_text(runner: Runner, text: Encoded, marks: Marks, start: int = 0) -> li
         positions = list(run)
         left_out = len(positions) - 2 * KEPT_AT_EACH_END
         if left_out > KEPT_AT_EACH_END:
-            del positions[KEPT_AT_EACH_END:-KEPT_AT_EACH_END]
-        labels = runner.tokenizer.labels(text, positions)
-        if left_out > KEPT_AT_EACH_END:
+            labels = runner.tokenizer.labels(text, positions[:KEPT_AT_EACH_END] + positions[-KEPT_AT_EACH_END:])
             labels.insert(KEPT_AT_EACH_END, f" … {left_out:,} more tokens … ")
+        else:
+            labels = runner.tokenizer.labels(text, positions)
         tokens += [[label, *shared_marks] for label in labels]
     if start == 0 and isinstance(runner.network, Encoder):
         # BERT's tokenizer writes a space before every token, even before the one that opens the text.
         tokens[0][0] = tokens[0][0].lstrip(" ")
-        tokens += _closing(runner, text)
+        tokens += _closing_tokens(runner, text)
     return tokens
 
 
-def _closing(runner: Runner, text: Encoded) -> list[Token]:
+def _closing_tokens(runner: Runner, text: Encoded) -> list[Token]:
+    """List the special tokens that a masked model puts after a text, such as [SEP]."""
     closing = runner.network.closing_of(text.ids) if isinstance(runner.network, Encoder) else ()
     return [[runner.tokenizer.label(token)] for token in closing]
 
@@ -93,7 +95,7 @@ def mark_read(runner: Runner, item: Aligned, positions: Mapping[str, Iterable[in
 def mark_score(runner: Runner, item: Aligned) -> Shown:
     """Mark what the finding of `score` is about: the answer and the foil, the follow-up, or else the whole text."""
     marks = {}
-    for side in _sides(item):
+    for side in ["clean"] if item.pair.single else SIDES:
         spans = item.spans[side]
         scored = () if item.pair.kind == "prompt" else spans.get("followup") or spans.get("utterance") or spans["full"]
         marks[side] = {"scored": scored}
@@ -109,15 +111,16 @@ def mark_edit(
     """
     into, values = patching.into, patching.intervention.values
     placed = [patching.placed(site, at) for site in sites]
-    places = {site.at for site in placed if site.at is not None} or {at}
-    edited = {node for place in places for node in patching.positions(item, place)}
+    # Each site may have tokens of its own, as in "mlp.3@subject".
+    ats = {site.at for site in placed if site.at is not None} or {at}
+    edited = {node for site_at in ats for node in patching.positions(item, site_at)}
     if onwards:
         end = len(item.texts[into].ids)
         edited |= {*range(item.last(into) + 1, end), *item.branches[into].nodes}
     keys = {node for site in placed if site.keys is not None for node in patching.positions(item, site.keys)}
     marks: dict[str, dict[str, Iterable[int]]] = {into: {"edited": edited, "key": keys}}
     if isinstance(values, OtherRun):
-        copied = {node for place in places for node in values.partners(item, place, into).values()}
+        copied = {node for site_at in ats for node in values.partners(item, site_at, into).values()}
         if not item.pair.single:
             marks[other_side(into)] = {"copied": copied}
         elif values.at is not None:
@@ -148,38 +151,41 @@ def mark_circuit(runner: Runner, item: Aligned) -> Shown:
 def mark_item(
     runner: Runner, item: Aligned, marks: Mapping[str, Mapping[str, Iterable[int]]], foil_of: str = "clean"
 ) -> Shown:
-    """Show the sides that `marks` has, with the marks on their nodes. A prompt's answer and foil count as scored."""
+    """Show the sides that `marks` has, with each mark on the nodes of the side's token tree that it lists.
+
+    A prompt's answer follows it on the same line, and the foil of the side `foil_of` gets a line below. Both count as
+    scored. A text with a blank has both below.
+    """
     lines = {}
     for side, by_mark in marks.items():
-        found = {mark: item.tokens_among(nodes, side) for mark, nodes in by_mark.items()}
+        positions = {mark: item.tokens_among(nodes, side) for mark, nodes in by_mark.items()}
         text = item.texts[side]
-        line = mark_text(runner, text.encoded, {mark: set(parts["text"]) for mark, parts in found.items()})
-        options = {name: _mark_option(runner, item, side, name, found) for name in text.continued}
+        line = mark_text(runner, text.encoded, {mark: set(parts["text"]) for mark, parts in positions.items()})
+        options = {name: _mark_option(runner, item, side, name, positions) for name in text.continued}
         if not text.fillings:
             # A masked model's closing tokens come after the answer.
-            end = len(line) - len(_closing(runner, text.encoded))
+            end = len(line) - len(_closing_tokens(runner, text.encoded))
             line[end:end] = options.pop("answer", [])
         lines[_label(item, side, len(marks))] = line
         if side == foil_of:
-            below = options
-    return shown_as(item.id, lines | below)
+            lines_below = options
+    return shown_as(item.id, lines | lines_below)
 
 
 def _mark_option(
-    runner: Runner, item: Aligned, side: str, name: str, found: Mapping[str, Mapping[str, Sequence[int]]]
+    runner: Runner, item: Aligned, side: str, name: str, positions: Mapping[str, Mapping[str, Sequence[int]]]
 ) -> list[Token]:
     """List the tokens of the first "answer" or "foil", and say how many others there are."""
     text = item.texts[side]
     whole, start = text.continued[name], len(text.ids)
-    marks: dict[str, Container[int]] = {mark: {start + index for index in parts[name]} for mark, parts in found.items()}
+    marks: dict[str, Container[int]] = {
+        mark: {start + index for index in parts[name]} for mark, parts in positions.items()
+    }
     tokens = mark_text(runner, whole, marks | {"scored": range(start, len(whole.ids))}, start)
-    if others := len(text.answers if name == "answer" else text.foils) - 1:
+    others = len(text.answers if name == "answer" else text.foils) - 1
+    if others:
         tokens.append([f" (or {others:,} more)"])
     return tokens
-
-
-def _sides(item: Aligned) -> Sequence[str]:
-    return SIDES[:1] if item.pair.single else SIDES
 
 
 def _label(item: Aligned, side: str, sides_shown: int) -> str:

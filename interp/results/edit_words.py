@@ -1,4 +1,4 @@
-"""The words for an edit, its tokens and its metric, from the arguments and items that a result has saved."""
+"""The words for an edit, its tokens and its metric, from the arguments and the items that a result has saved."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ Records = Sequence[Mapping[str, Any]]
 
 UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"
+# The tokens that a site's attention goes to, as in "pattern.0[subject]".
 KEYS = re.compile(r"\[(.+)\]")
 # These values of `replace_with` take something away, and are always made in the clean run.
 ABLATIONS = ("zero", "mean", "resample", "remove")
@@ -74,12 +75,12 @@ def effect_sign(arguments: Arguments) -> int:
 
 
 def effect_unit(arguments: Arguments) -> str:
-    """The unit in short, for an axis."""
+    """Name the unit in short, for an axis."""
     return UNITS.get(arguments["metric"], "metric units") if "metric" in arguments else "logits"
 
 
 def unit_in_words(arguments: Arguments, records: Records) -> str:
-    """The unit as it follows a number in a sentence, which says whether it is a sum or a mean over tokens."""
+    """Name the unit as it follows a number in a sentence, saying whether it is a sum or a mean over tokens."""
     unit = effect_unit(arguments)
     if unit == "probability":
         return "in probability"
@@ -98,7 +99,7 @@ def unit_in_words(arguments: Arguments, records: Records) -> str:
 def metric_in_words(metric: str | None, records: Records) -> str:
     """Such as "the answer's log-probability minus the foil's"."""
     if metric == "kl":
-        return f"the KL divergence from the clean run's prediction {where_predicted(records)}"
+        return f"the KL divergence from the clean run's prediction {_where_predicted(records)}"
     if metric not in UNITS:
         return f"the metric {function_name(metric)}"
     measure = "log-probability" if metric in (None, "logp") else "probability"
@@ -115,7 +116,7 @@ def metric_in_words(metric: str | None, records: Records) -> str:
     return f"the {measure} of {tokens}"
 
 
-def where_predicted(records: Records) -> str:
+def _where_predicted(records: Records) -> str:
     """Say at which tokens two runs' whole predictions are compared."""
     scored = what_is_scored(records)
     if scored == {"nothing"}:
@@ -152,10 +153,10 @@ def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
     sites = arguments["sites"]
     if _shared_keys(sites) is not None:
         sites = [KEYS.sub("", site, count=1) for site in sites]
-    places = {site.partition("@")[2] or str(arguments["at"]) for site in sites}
-    if len(places) == 1:
+    positions = {site.partition("@")[2] or str(arguments["at"]) for site in sites}
+    if len(positions) == 1:
         names = and_list([site.partition("@")[0] for site in sites], 6)
-        words = f"{names} at {at_in_words(places.pop(), records)}"
+        words = f"{names} at {at_in_words(positions.pop(), records)}"
     elif all("@" in site for site in sites):
         words = and_list(sites, 6)
     else:
@@ -166,22 +167,26 @@ def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
 
 
 def _shared_keys(sites: Sequence[str]) -> str | None:
-    """The keys that all of the sites name, as "pattern.0[subject]" and "pattern.1[subject]" do."""
-    named = {found[1] if (found := KEYS.search(site)) else None for site in sites}
-    return named.pop() if len(named) == 1 else None
+    """Give the keys that all of the sites name, as "pattern.0[subject]" and "pattern.1[subject]" do."""
+    keys = {match[1] if match else None for match in map(KEYS.search, sites)}
+    return keys.pop() if len(keys) == 1 else None
 
 
 def unedited_note(arguments: Arguments, records: Records) -> str:
-    """A sentence to add where "all" or "each" leaves out the scored tokens, as it does in dialogues and sentences."""
-    places = {arguments.get("at"), *(site.partition("@")[2] for site in arguments.get("sites", ()))}
-    stops_short = places & {"all", "each"} and arguments.get("steps") != "every"
+    """Say so where "all" or "each" leaves out the scored tokens, as it does in dialogues and sentences."""
+    positions = {arguments.get("at"), *(site.partition("@")[2] for site in arguments.get("sites", ()))}
+    stops_short = positions & {"all", "each"} and arguments.get("steps") != "every"
     if stops_short and what_is_scored(records) & {"followup", "suffix"}:
         return " The scored tokens were not edited."
     return ""
 
 
 def edit_in_words(
-    arguments: Arguments, sided: bool = True, direction: str | None = None, target: str = "it", times: Any = None
+    arguments: Arguments,
+    sided: bool = True,
+    direction: str | None = None,
+    target: str = "it",
+    times: float | None = None,
 ) -> str:
     """Such as "Zeroing head.9.9 at the last token in the clean run".
 
@@ -191,13 +196,14 @@ def edit_in_words(
         times: The one scale that is meant, where an `Add` had several.
     """
     into, other = ("clean", "corrupt") if patches_clean(arguments, direction) else ("corrupt", "clean")
-    kind, run = arguments["replace_with"], f" in the {into} run" if sided else ""
-    named = _shared_keys(arguments["sites"]) if arguments.get("keys") is None else arguments["keys"]
-    keys = "" if named is None else f" to {at_in_words(named)}"
-    if kind == "zero" and (keys or all("[" in site for site in arguments["sites"])):
-        return f"Masking the attention from {target}{keys}{run}"
-    if keys:
-        target = f"the attention from {target}{keys}"
+    kind = arguments["replace_with"]
+    run = f" in the {into} run" if sided else ""
+    keys = _shared_keys(arguments["sites"]) if arguments.get("keys") is None else arguments["keys"]
+    to_keys = "" if keys is None else f" to {at_in_words(keys)}"
+    if kind == "zero" and (to_keys or all("[" in site for site in arguments["sites"])):
+        return f"Masking the attention from {target}{to_keys}{run}"
+    if to_keys:
+        target = f"the attention from {target}{to_keys}"
     if kind == "add":
         return f"Adding {_multiple(arguments.get('times', 1) if times is None else times)}the vector to {target}{run}"
     if kind == "shift":
@@ -213,6 +219,7 @@ def edit_in_words(
 
 
 def _multiple(scale: float | list[float]) -> str:
+    """Such as "2 times ", and nothing for a scale of 1."""
     if isinstance(scale, list):
         return f"{and_list([number(each) for each in scale])} times "
     return "" if scale == 1 else f"{number(scale)} times "
@@ -220,7 +227,8 @@ def _multiple(scale: float | list[float]) -> str:
 
 def _origin(arguments: Arguments) -> str:
     """Say where a `Source` took the values from."""
-    source, parts = arguments.get("source") or {}, []
+    source = arguments.get("source") or {}
+    parts = []
     if source.get("at") is not None:
         parts.append(f"at {at_in_words(source['at'])}")
     if source.get("layer") is not None:

@@ -1,7 +1,7 @@
 """The saved format: a folder of Parquet tables and `meta.json`, written so that a crash loses nothing.
 
 `meta.json` says `"complete": true` only once every table is in place. Until then, each finished chunk
-of a job is a folder of tables under `parts/`.
+of a job is a *part*: a folder of tables under `parts/`, named for its stage and its number, such as `table-000003`.
 """
 
 import hashlib
@@ -29,7 +29,9 @@ FORMAT_REVISION = 1
 SPREADSHEET_ROWS = 1 << 20
 # Writing numbers as text is most of saving, so threads share it, so many rows at a time.
 CSV_ROWS = 1 << 14
-PART = re.compile(r"(table(-\d+)?|rank|verify|edges|filter|vectors(-\d+)?|fit|curve)-\d{6}(\+\d{6})?")
+PART = re.compile(r"(?P<stage>\w+)(-\d+)?-\d{6}(\+\d{6})?")
+# A part is known by its digests. Those of these stages may be from a release that wrote none.
+STAGES_WITHOUT_DIGESTS = ("table", "rank", "verify", "edges", "filter", "vectors", "fit", "curve")
 # Among a chunk's tables, the one that holds rows of the result's arrays; and the file in which they end up.
 ARRAYS, ARRAYS_FILE = "arrays", "vectors.safetensors"
 # In a chunk's folder: the digests of its tables.
@@ -46,10 +48,10 @@ def digest_of(path: Path) -> str:
 def require_unchanged(path: Path, digest: str, remedy: str) -> None:
     """Refuse a file that is not the one that was saved. A table that has lost rows would read without an error."""
     try:
-        found = digest_of(path)
+        actual = digest_of(path)
     except OSError as error:
         raise InputError(f"{path} is missing or damaged: {error.strerror}. {remedy}") from None
-    if found != digest:
+    if actual != digest:
         raise InputError(f"{path} is damaged, or is from a different job: it has changed since it was saved. {remedy}")
 
 
@@ -60,7 +62,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def read_meta(folder: Path) -> dict[str, Any]:
     try:
         meta = json.loads((folder / "meta.json").read_text("utf-8"))
-        version, _ = int(meta["format_version"]), meta["probe"]
+        version, _probe = int(meta["format_version"]), meta["probe"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{folder} holds no saved result: its meta.json is missing or is not ours.") from None
     if version > FORMAT_VERSION:
@@ -82,13 +84,14 @@ def read_table(path: Path) -> pd.DataFrame:
         table = pd.read_parquet(path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from None
+    # Lists come back from Parquet as arrays.
     for name in table.columns[table.dtypes == "object"]:
         table[name] = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in table[name]]
     return table
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """For spreadsheets: no text cell can be taken for a formula, and lists are JSON."""
+    """Write a table for spreadsheets: no text cell can be taken for a formula, and lists are JSON."""
 
     def cell(value: object) -> str:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else spreadsheet_safe(str(value))
@@ -110,6 +113,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     def write(draft: Path) -> None:
         starts, threads = range(0, max(len(safe), 1), CSV_ROWS), min(pa.cpu_count(), 8)
         with draft.open("wb") as file, ThreadPoolExecutor(threads) as pool:
+            # Only a few stretches are formatted ahead, so that the whole text is never in memory.
             for first in range(0, len(starts), 2 * threads):
                 file.writelines(pool.map(formatted, starts[first : first + 2 * threads]))
 
@@ -134,11 +138,18 @@ def write_part(path: Path, tables: Tables) -> None:
 
 
 def parts_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("parts/*") if PART.fullmatch(path.name) and path.is_dir())
+    return sorted(filter(_is_part, folder.glob("parts/*")))
+
+
+def _is_part(path: Path) -> bool:
+    name = PART.fullmatch(path.name)
+    if name is None or not path.is_dir():
+        return False
+    return name["stage"] in STAGES_WITHOUT_DIGESTS or (path / PART_DIGESTS).exists()
 
 
 def read_parts(paths: Sequence[Path]) -> list[Tables]:
-    """The parts of one stage, which all have the same tables. Their arrays stay on disk."""
+    """Read the parts of one stage, which all have the same tables. Their arrays stay on disk."""
     parts = [{file.stem: file for file in sorted(path.glob("*.parquet"))} for path in paths]
     names = {name for part in parts for name in part}
     for path, part in zip(paths, parts, strict=True):
@@ -164,7 +175,7 @@ def arrays_in(paths: Sequence[Path]) -> Chunked | None:
 
 
 def remove_parts(folder: Path) -> None:
-    """Anything else that was put among them stays."""
+    """Remove the parts and their drafts. Anything else that was put among them stays."""
     for path in [*parts_in(folder), *folder.glob("parts/.*.draft")]:
         for file in [*path.glob("*.parquet"), *path.glob(PART_DIGESTS)]:
             file.unlink()
@@ -175,11 +186,14 @@ def remove_parts(folder: Path) -> None:
 
 
 def joined(parts: Iterable[Tables], ids: Iterable[str]) -> Tables:
-    """The parts' tables end to end, with their rows in the order of the items."""
+    """Put the parts' tables end to end, with their rows in the order of the items."""
     parts = list(parts)
+    if not parts:
+        return {}
     order = {item: index for index, item in enumerate(ids)}
     tables = {}
-    for name in parts[0] if parts else ():
+    for name in parts[0]:
+        # An empty table's columns have no types, and would spoil those of the others.
         table = pd.concat([part[name] for part in parts if len(part[name])] or [parts[0][name]], ignore_index=True)
         if "id" in table:
             codes, names = pd.factorize(table["id"])

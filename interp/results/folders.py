@@ -27,16 +27,17 @@ Writers = Mapping[str, Callable[[Path], object]]
 
 
 def names_of(tables: Iterable[str]) -> list[str]:
-    """The files of a result that has these tables, besides its meta.json."""
+    """Name the files of a result that has these tables, besides its meta.json."""
     return [*(ARRAYS_FILE if name == ARRAYS else f"{name}.parquet" for name in tables), *FOR_PEOPLE]
 
 
 @contextmanager
-def held(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. What a writer that was killed left half done is undone first."""
     lock = FileLock(folder / ".lock", blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        # Our lock is always empty, and locking would empty a user's file of that name.
         if (folder / ".lock").is_file() and (folder / ".lock").stat().st_size:
             require_ours(folder, [".lock"], None)
         lock.acquire()
@@ -66,12 +67,13 @@ def _is_ours(path: Path, saved: Mapping[str, Any] | None) -> bool:
 
 
 def replace_all(folder: Path, writers: Writers, meta: Mapping[str, Any], saved: Mapping[str, Any] | None) -> None:
-    """Put new files and their meta.json in place of the result that `saved` describes. The folder must be `held`.
+    """Put new files and their meta.json in place of the result that `saved` describes. The folder must be `locked`.
 
     If anything fails on the way, the folder holds the old result as before.
     """
     require_ours(folder, writers, saved)
-    old_names = [name for name in (saved["files"] if saved else ()) if _is_ours(folder / Path(name).name, saved)]
+    saved_names = saved["files"] if saved else ()
+    old_names = [name for name in saved_names if _is_ours(folder / Path(name).name, saved)]
     for name in (*old_names, "meta.json"):
         require_replaceable(folder / name)
     try:
@@ -93,14 +95,15 @@ def replace_all(folder: Path, writers: Writers, meta: Mapping[str, Any], saved: 
 
 
 def path_of(folder: Path, name: str) -> Path:
-    """Say where a file lies of the result that the folder's meta.json describes."""
+    """Find a file of the result that the folder's meta.json describes. An unfinished change may have moved it."""
     is_set_aside = _new(folder, "meta.json").exists() and _old(folder, name).exists()
     return _old(folder, name) if is_set_aside else folder / name
 
 
 def _clear_stage(folder: Path) -> None:
     """Remove the stage. If its change was not made final, first undo that, by the same moves in reverse."""
-    if (new_meta := _new(folder, "meta.json")).exists():
+    new_meta = _new(folder, "meta.json")
+    if new_meta.exists():
         staged = json.loads(new_meta.read_text("utf-8"))
         for name in (Path(name).name for name in staged["files"]):
             if not _new(folder, name).exists() and _is_ours(folder / name, staged):

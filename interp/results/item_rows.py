@@ -7,17 +7,17 @@ from interp.results.base import Result
 from interp.results.marked import TEXTS
 from interp.stimuli.joins import with_every_join
 
-Record = dict[str, Any]
+InputRow = dict[str, Any]
 
 
-def item_rows(result: Result) -> list[Record]:
+def item_rows(result: Result) -> list[InputRow]:
     """Give every column of each item, and then its values from `result.items()`, in that table's order.
 
     That table shows only the texts, which would be read back without their groups, spans and joins.
     """
-    shown = result.items()
-    added = [column for column in shown if column not in ("id", *TEXTS)]
-    values = {row["id"]: {column: row[column] for column in added} for row in shown.to_dict("records")}
+    ranked = result.items()
+    added = [column for column in ranked if column not in ("id", *TEXTS)]
+    values = {row["id"]: {column: row[column] for column in added} for row in ranked.to_dict("records")}
     records = result.records()
     if any("pieces" in record for record in records):
         rows = _rows_of_pieces(records, values)
@@ -29,16 +29,16 @@ def item_rows(result: Result) -> list[Record]:
     return [{column: row.get(column) for column in columns} for row in rows]
 
 
-def _rows_of_pieces(records: Sequence[Record], values: Mapping[str, Record]) -> list[Record]:
+def _rows_of_pieces(records: Sequence[InputRow], values: Mapping[str, InputRow]) -> list[InputRow]:
     """Texts in regions have a row for each piece. They keep the input's order, which is also that of the conditions."""
     rows = {}
     for record in records:
-        for _region, _region_number, place, join, cells in record["pieces"]:
-            rows[place] = _with_values({**cells, "join": join}, values.get(record["id"], {}))
-    return [rows[place] for place in sorted(rows)]
+        for _region, _region_number, row, join, cells in record["pieces"]:
+            rows[row] = _with_values({**cells, "join": join}, values.get(record["id"], {}))
+    return [rows[row] for row in sorted(rows)]
 
 
-def _with_values(record: Record, values: Record) -> Record:
+def _with_values(record: InputRow, values: InputRow) -> InputRow:
     """A column of the input that is named like a value is prefixed with `input_`, as in a result's table."""
     row = {}
     for column, cell in record.items():

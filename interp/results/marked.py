@@ -25,11 +25,11 @@ TEXTS: tuple[str, ...] = (
 LONGEST_TEXT = 600
 
 
-class Piece(NamedTuple):
+class MarkedToken(NamedTuple):
     """One token, or the words that stand for the tokens that are left out of a long text."""
 
     text: str
-    marks: tuple[str, ...]
+    marks: tuple[str, ...] = ()
 
     @property
     def visible(self) -> str:
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     """One text of an item, with a label such as "clean" or "foil"."""
 
     label: str
-    pieces: Sequence[Piece]
+    tokens: Sequence[MarkedToken]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class MarkedItem:
         """Show an item's texts without tokens, where the result has not recorded what the model saw."""
         texts = {name: cell_as_text(item[name]) for name in TEXTS if item.get(name)}
         lines = [
-            Line(name, [Piece(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …", ())])
+            Line(name, [MarkedToken(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …")])
             for name, text in texts.items()
         ]
         return cls(item["id"], lines, is_tokenised=False) if lines else None
@@ -65,7 +65,7 @@ class MarkedItem:
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         lines = [
-            Line(line["label"], [Piece(text, tuple(marks)) for text, *marks in line["tokens"]])
+            Line(line["label"], [MarkedToken(text, tuple(marks)) for text, *marks in line["tokens"]])
             for line in record["lines"]
         ]
         return cls(record["id"], lines)
@@ -73,7 +73,7 @@ class MarkedItem:
     @property
     def marks(self) -> list[str]:
         """The kinds of mark that occur."""
-        used = {mark for line in self.lines for piece in line.pieces for mark in piece.marks}
+        used = {mark for line in self.lines for token in line.tokens for mark in token.marks}
         return [mark for mark in BRACKETS if mark in used]
 
     @property
@@ -84,15 +84,15 @@ class MarkedItem:
     def text(self) -> str:
         """The heading, and under it a line for each text."""
         width = max(len(line.label) for line in self.lines) + 1
-        rows = [f"  {_visible(line.label) + ':':<{width}} {_in_brackets(line.pieces)}" for line in self.lines]
+        rows = [f"  {_visible(line.label) + ':':<{width}} {_in_brackets(line.tokens)}" for line in self.lines]
         return "\n".join([self.key, *rows])
 
     def html(self) -> str:
         """The same as `text`, with colours for brackets and a hairline between tokens."""
-        heading = self.heading(escape(f'"{self.id}"'), [_styled(Piece(mark, (mark,))) for mark in self.marks])
+        heading = self.heading(escape(f'"{self.id}"'), [_styled(MarkedToken(mark, (mark,))) for mark in self.marks])
         rows = "".join(
             f'<span style="opacity:.7">{escape(line.label)}</span>'
-            f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, line.pieces))}</bdi>'
+            f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, line.tokens))}</bdi>'
             for line in self.lines
         )
         grid = "display:grid;grid-template-columns:max-content 1fr;gap:3px 10px;margin-top:3px;font-family:monospace"
@@ -118,17 +118,17 @@ def _bracketed(text: str, marks: Sequence[str]) -> str:
     return text
 
 
-def _in_brackets(pieces: Sequence[Piece]) -> str:
-    stretches = groupby(pieces, key=lambda piece: piece.marks)
+def _in_brackets(tokens: Sequence[MarkedToken]) -> str:
+    stretches = groupby(tokens, key=lambda token: token.marks)
     return "".join(_bracketed(_visible(_joined(list(run))), marks) for marks, run in stretches)
 
 
-def _joined(pieces: Sequence[Piece]) -> str:
+def _joined(tokens: Sequence[MarkedToken]) -> str:
     """A token that only ends the character before it is labelled "⋯". Plain text shows it only where a mark starts."""
-    return pieces[0].text + "".join(piece.text for piece in pieces[1:] if piece.text != "⋯")
+    return tokens[0].text + "".join(token.text for token in tokens[1:] if token.text != "⋯")
 
 
-def _styled(piece: Piece) -> str:
-    style = ";".join(["box-shadow:inset -1px 0 #8884", *(STYLES[mark] for mark in piece.marks)])
-    title = f' title="{" and ".join(piece.marks)}"' if piece.marks else ""
-    return f'<span style="{style}"{title}>{escape(piece.visible)}</span>'
+def _styled(token: MarkedToken) -> str:
+    style = ";".join(["box-shadow:inset -1px 0 #8884", *(STYLES[mark] for mark in token.marks)])
+    title = f' title="{" and ".join(token.marks)}"' if token.marks else ""
+    return f'<span style="{style}"{title}>{escape(token.visible)}</span>'

@@ -1,8 +1,8 @@
-"""The record of how a result was made."""
+"""Writing `meta`, the record of how a result was made, and telling whether two such records are of the same call."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral, Real
@@ -14,7 +14,7 @@ import pandas as pd
 from interp.results.files import FORMAT_REVISION, FORMAT_VERSION
 
 LIBRARIES = ("interp", "torch", "transformer-lens", "transformers", "numpy", "scipy", "pandas")
-# What may differ between two runs of the same call, as long as their rows come out the same.
+# The entries that may differ between two runs of the same call, as long as their rows come out the same.
 FREE = (
     *("complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
     *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained", "unmeasured"),
@@ -35,10 +35,18 @@ NAMES = {
 
 
 class Recorded(Protocol):
+    """An item of any kind. It is `numbered` if its id is only its row's number."""
+
     @property
     def id(self) -> str: ...
     @property
     def numbered(self) -> bool: ...
+    @property
+    def read_as(self) -> Mapping[str, str]: ...
+    @property
+    def unused(self) -> Sequence[str] | None: ...
+    @property
+    def extra(self) -> Mapping[str, str]: ...
     def record(self) -> dict[str, Any]: ...
 
 
@@ -47,6 +55,7 @@ def digest(text: str) -> str:
 
 
 def item_table(items: Sequence[Recorded]) -> pd.DataFrame:
+    """Make the table "items" that every result has, with each item as JSON."""
     records = [json.dumps(item.record(), ensure_ascii=False) for item in items]
     return pd.DataFrame(
         {"id": [item.id for item in items], "record": records, "numbered": [item.numbered for item in items]}
@@ -58,9 +67,9 @@ def columns_of(items: Sequence[Recorded]) -> dict[str, Any]:
     read: dict[str, str] = {}
     carried: dict[str, None] = {}
     for item in items:
-        read |= getattr(item, "read_as", {})
-        unused = getattr(item, "unused", None)
-        carried |= dict.fromkeys(getattr(item, "extra", {}) if unused is None else unused)
+        read |= item.read_as
+        # An item that came from no table has no headers, but may have columns of its own.
+        carried |= dict.fromkeys(item.extra if item.unused is None else item.unused)
     return {"read": read, "unused": [name for name in carried if name not in read]}
 
 
@@ -85,6 +94,7 @@ def _versions() -> dict[str, str]:
 
 
 def _plain(value: object) -> Any:
+    """Turn an argument into what JSON can hold."""
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, Real):
@@ -96,46 +106,41 @@ def _plain(value: object) -> Any:
     return [_plain(entry) for entry in value] if isinstance(value, Iterable) else str(value)
 
 
-def _function(function: Callable[..., object]) -> str:
+def _function(function: Any) -> str:
     """Name a function, with a digest of its own code and simple values, so that two lambdas can be told apart.
 
     Equal names prove nothing. `jobs/users_code.py` has the digest of all that a function refers to.
     """
-    inner, held = _held(function)
-    simple = [value for value in held if isinstance(value, str | bytes | Real)]
-    return f"{getattr(inner, '__qualname__', type(inner).__qualname__)}:{digest(repr(simple))}"
-
-
-def _held(function: Any) -> tuple[object, list[object]]:
-    held: list[object] = []
+    contents: list[object] = []
     while isinstance(function, partial):
-        held += [*function.args, *function.keywords.values()]
+        contents += [*function.args, *function.keywords.values()]
         function = function.func
     if code := getattr(function, "__code__", None):
-        held += [code.co_code, *code.co_names, *code.co_consts, *(function.__defaults__ or ())]
+        contents += [code.co_code, *code.co_names, *code.co_consts, *(function.__defaults__ or ())]
         # A name that is not bound yet has an empty cell.
-        held += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
-        held += [function.__globals__.get(name) for name in code.co_names]
-    return function, held
+        contents += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+        contents += [function.__globals__.get(name) for name in code.co_names]
+    simple = [value for value in contents if isinstance(value, str | bytes | Real)]
+    return f"{getattr(function, '__qualname__', type(function).__qualname__)}:{digest(repr(simple))}"
 
 
 def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     """Say in what two records of a call differ, if that could change the numbers."""
     if saved["probe"] != asked["probe"]:
         return [f"the probe was {saved['probe']}, not {asked['probe']}"]
-    old, new = _binding(saved), _binding(asked)
+    old, new = _entries_that_must_agree(saved), _entries_that_must_agree(asked)
     if old.get("weights") != new.get("weights") and saved["model"] != asked["model"]:
         return [f"the model was {saved['model']}, not {asked['model']}"]
     if "weights_checksum" not in old or "weights_checksum" not in new:
         # Only a call with `out=` pays for the checksum.
         old["weights_checksum"] = new["weights_checksum"] = None
-    found = []
-    for key in old | new:
-        if old.get(key) == new.get(key):
-            continue
-        found.append(f"{NAMES[key]} changed" if key in NAMES else f"{key} was {old.get(key)!r}, not {new.get(key)!r}")
-    return list(dict.fromkeys(found))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    phrases = [
+        f"{NAMES[key]} changed" if key in NAMES else f"{key} was {old.get(key)!r}, not {new.get(key)!r}"
+        for key in changed
+    ]
+    return list(dict.fromkeys(phrases))
 
 
-def _binding(meta: Mapping[str, Any]) -> dict[str, Any]:
+def _entries_that_must_agree(meta: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in meta.items() if key not in (*FREE, "arguments")} | meta["arguments"]

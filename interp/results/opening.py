@@ -63,10 +63,11 @@ def open_result(folder: str | PathLike[str]) -> Result:
     kind = kind_of_saved(meta)
     digests, names = meta.pop("files", {}), meta.pop("tables", None)
     if not names:
+        # The job is unfinished, so its rows are still in its parts.
         items = files.read_table(_checked_path(folder, "items.parquet", digests))
         paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
-        parts = files.joined(files.read_parts(paths), items["id"])
-        tables = {"table": pd.DataFrame({"id": []})} | parts | {"items": items}
+        finished_rows = files.joined(files.read_parts(paths), items["id"])
+        tables = {"table": pd.DataFrame({"id": []}), **finished_rows, "items": items}
         return kind(*upgrade.upgraded(tables, meta), files.arrays_in(paths))
     tables = {name: files.read_table(_checked_path(folder, f"{Path(name).name}.parquet", digests)) for name in names}
     if not digests:

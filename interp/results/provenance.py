@@ -12,8 +12,8 @@ class Provenance:
     probe: str
     arguments: dict[str, Any]
     # Whether the job has done all its items, and how many it was given.
-    complete: bool
-    items: int
+    complete: bool = True
+    items: int = 0
     # The kinds of pair among the items, such as "prompt".
     kinds: list[str] = field(default_factory=list)
     # The input's headers: those that were "read", each with its role, and those that were "unused".

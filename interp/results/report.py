@@ -3,13 +3,11 @@
 import json
 import re
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.resources import files as package_files
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import pandas as pd
@@ -32,7 +30,8 @@ MOST_ROWS = 50
 # Printed at 7/10 of this, it fills the width of A4, with text of 7 points.
 FIGURE_WIDTH = 960
 EXTREME_ITEMS = 3
-NOT_METHOD = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
+# These entries of `meta` are shown elsewhere on the page, or tell a reader nothing.
+NOT_SETTINGS = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Table:
     total: int
 
     @classmethod
-    def of(cls, title: str, frame: pd.DataFrame) -> "Table":
+    def from_frame(cls, title: str, frame: pd.DataFrame) -> "Table":
         shown = compact(frame[:MOST_ROWS])
         numeric = [pd.api.types.is_numeric_dtype(frame[name]) for name in shown]
         return cls(title, list(shown.columns), shown.to_numpy().tolist(), numeric, len(frame))
@@ -63,7 +62,7 @@ class Section:
     figure: go.Figure | None = None
     summary: Table | None = None
     items: list[Table] = field(default_factory=list)
-    method: dict[str, dict[str, str]] = field(default_factory=dict)
+    settings: dict[str, dict[str, str]] = field(default_factory=dict)
     question: str = ""
     # By their titles, what the probe found besides.
     more_figures: dict[str, go.Figure] = field(default_factory=dict)
@@ -77,11 +76,13 @@ class Section:
 def report(folder: str | PathLike[str]) -> Path:
     """Write `report.html` into a folder, with every saved result under it."""
     root = Path(folder)
-    names, path = saved_under(root), root / "report.html"
+    names = saved_under(root)
+    path = root / "report.html"
     if not _is_a_report(path):
         folders.require_ours(root, [path.name], None)
     sections = [section(root, name) for name in names]
-    terms = terms_in(" ".join([own.finding, *(own.summary.columns if own.summary else ())]) for own in sections)
+    headers = [name for shown in sections if shown.summary for name in shown.summary.columns]
+    terms = terms_in([*(shown.finding for shown in sections), *headers])
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["plain"] = lambda figure: json.loads(fitted(figure, FIGURE_WIDTH).to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
@@ -92,23 +93,22 @@ def report(folder: str | PathLike[str]) -> Path:
 
 
 def _is_a_report(path: Path) -> bool:
-    """Ours are known by how they start."""
+    """Our reports are known by how they start."""
     with suppress(OSError), path.open("rb") as file:
         return bool(re.match(r"(?s)\s*<!doctype html>.* · interp report</title>".encode(), file.read(4096)))
     return False
 
 
 def saved_under(root: Path) -> list[str]:
-    """The results' folders, relative to `root`, with "2-x" before "10-x". Links and remains count, to be explained."""
+    """List the results' folders, relative to `root`, with "2-x" before "10-x".
+
+    Links and damaged results are listed too, so that the report can say why it does not show them.
+    """
     try:
         paths = list(root.rglob("*"))
-        found = {
-            path.parent
-            for path in paths
-            if path.name in ("meta.json", "items.parquet", "summary.csv") and _is_ours(path)
-        }
-        found |= {path for path in paths if path.is_symlink() and (path.is_dir() or not path.exists())}
-        names = [path.relative_to(root).as_posix() for path in found]
+        saved = {path.parent for path in paths if _shows_a_result(path)}
+        links = {path for path in paths if path.is_symlink() and (path.is_dir() or not path.exists())}
+        names = [path.relative_to(root).as_posix() for path in saved | links]
     except OSError as error:
         raise InputError(f"Cannot read {root}: {error.strerror}.") from None
     if not names:
@@ -116,12 +116,15 @@ def saved_under(root: Path) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name).split("/"))
 
 
-def _is_ours(path: Path) -> bool:
+def _shows_a_result(path: Path) -> bool:
     """Without a meta.json, a folder is one of ours only if it has our table too."""
-    return path.name == "meta.json" or path.with_name("table.parquet").exists()
+    if path.name in ("items.parquet", "summary.csv"):
+        return path.with_name("table.parquet").exists()
+    return path.name == "meta.json"
 
 
 def section(root: Path, name: str) -> Section:
+    """Make the section of one folder under `root`. If it cannot be shown, the section says why."""
     title = root.resolve().name if name == "." else name
     if name != "." and (root / name).is_symlink():
         reason = "is a link, and links are not followed, so that a report shows nothing from outside its folder"
@@ -136,36 +139,45 @@ def section(root: Path, name: str) -> Section:
 
 
 def _section(name: str, result: Result) -> Section:
-    meta = result.meta
-    heading = name, result.finding(), "partial" * result.partial, f"{meta['probe']} on {result.model_name}"
-    told = Section(
-        *heading,
-        method=_method(meta),
+    in_words = Section(
+        name,
+        result.finding(),
+        state="partial" if result.partial else "",
+        subject=f"{result.provenance.probe} on {result.model_name}",
+        settings=_settings(result),
         question=result.question,
         description=result.paragraph(),
         marked=result.marked_item,
     )
     if result.table.empty:
-        return told
-    summary, more = Table.of("Summary", result.overview()), result.report_extras()
-    figures = {title: own for title, own in more.items() if isinstance(own, go.Figure)}
-    tables = [Table.of(title, own) for title, own in more.items() if title not in figures]
-    items = extremes(result.items())
-    return replace(told, figure=result.figure(), summary=summary, items=items, more_figures=figures, more_tables=tables)
+        return in_words
+    extras = result.report_extras()
+    figures = {title: extra for title, extra in extras.items() if isinstance(extra, go.Figure)}
+    return replace(
+        in_words,
+        figure=result.figure(),
+        summary=Table.from_frame("Summary", result.overview()),
+        items=extremes(result.items()),
+        more_figures=figures,
+        more_tables=[Table.from_frame(title, extra) for title, extra in extras.items() if title not in figures],
+    )
 
 
 def extremes(items: pd.DataFrame) -> list[Table]:
     if len(items) <= 2 * EXTREME_ITEMS:
-        return [Table.of("Items, the strongest first", items)] if len(items) else []
-    return [Table.of("Strongest items", items[:EXTREME_ITEMS]), Table.of("Weakest items", items[::-1][:EXTREME_ITEMS])]
+        return [Table.from_frame("Items, the strongest first", items)] if len(items) else []
+    return [
+        Table.from_frame("Strongest items", items[:EXTREME_ITEMS]),
+        Table.from_frame("Weakest items", items[::-1][:EXTREME_ITEMS]),
+    ]
 
 
-def _method(meta: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+def _settings(result: Result) -> dict[str, dict[str, str]]:
     groups = {
-        "Run": {key: value for key, value in meta.items() if key not in NOT_METHOD},
-        "Arguments": meta["arguments"],
-        "Versions": meta["versions"],
-        "Sources": {name: f"{s['probe']} on {s['model']}" for name, s in meta.get("sources", {}).items()},
+        "Run": {key: value for key, value in result.meta.items() if key not in NOT_SETTINGS},
+        "Arguments": result.arguments,
+        "Versions": result.meta["versions"],
+        "Sources": {name: f"{source.probe} on {source.model}" for name, source in result.provenance.sources.items()},
     }
     return {
         title: {key: _as_text(value) for key, value in group.items() if value is not None}

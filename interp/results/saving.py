@@ -1,8 +1,8 @@
-"""Writing a result into a folder."""
+"""Writing a result into a folder, and making a *derived* result: one that is worked out from others, with no model."""
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -31,7 +31,7 @@ def save(result: "Result", folder: Path) -> Path:
     folder = folder.expanduser()
     with writing_to(folder):
         _require_free(folder)
-        with folders.held(folder):
+        with folders.locked(folder):
             _require_free(folder)
             write(result, folder, None)
     return folder
@@ -52,34 +52,39 @@ def derived(
     vectors: arrays.Arrays | None = None,
     lost: Lost[Kind] | None = None,
 ) -> Kind:
-    """Make a result that is worked out from other results, and save it in `out` if that is given."""
-    columns = ["id", "record", "numbered"]
-    known = pd.concat([source.tables["items"] for source in sources.values()] or [pd.DataFrame(columns=columns)])
-    items = pd.DataFrame({"id": tables["table"]["id"].unique()}).merge(known.drop_duplicates("id")[columns], how="left")
-    items["numbered"] = items["numbered"].fillna(False).astype(bool)
-    items["record"] = (
-        items["record"].fillna(items["id"].map(lambda name: json.dumps({"id": name}, ensure_ascii=False))).astype("str")
-    )
-    models = {"model": ", ".join(dict.fromkeys(source.meta["model"] for source in sources.values())) or "no model"}
-    meta = describe(probe, models, arguments, items) | {"sources": {name: s.meta for name, s in sources.items()}}
+    """Make a result from those in `sources`, and save it in `out` if that is given."""
+    items = _items_from(sources.values(), tables["table"]["id"].unique())
+    models = ", ".join(dict.fromkeys(source.provenance.model for source in sources.values()))
+    meta = describe(probe, {"model": models or "no model"}, arguments, items)
+    meta["sources"] = {name: source.meta for name, source in sources.items()}
     meta["complete"] = not any(source.partial for source in sources.values())
     result = kind(tables | {"items": items}, meta, vectors)
     if out is not None:
-        save_over(result, Path(out), lost or _lost_source)
+        _save_over(result, Path(out).expanduser(), lost or _lost_source)
     return result
 
 
-def save_over(result: Kind, folder: Path, lost: Lost[Kind]) -> None:
+def _items_from(sources: Iterable["Result"], ids: Iterable[str]) -> pd.DataFrame:
+    """Take each id's item from the first source that has it. An item that none has is recorded by its id alone."""
+    ids = list(ids)
+    records = [json.dumps({"id": id}, ensure_ascii=False) for id in ids]
+    bare = pd.DataFrame({"id": ids, "record": records, "numbered": False})
+    known = pd.concat([*(source.tables["items"] for source in sources), bare]).drop_duplicates("id")
+    return bare[["id"]].merge(known[bare.columns], how="left")
+
+
+def _save_over(result: Kind, folder: Path, lost: Lost[Kind]) -> None:
     """Save a derived result. It replaces one of its kind only if nothing is lost by that."""
-    folder = folder.expanduser()
+    probe = result.provenance.probe
     with writing_to(folder):
-        if not (folder / "meta.json").exists() or files.read_meta(folder)["probe"] != result.meta["probe"]:
+        if not (folder / "meta.json").exists() or files.read_meta(folder)["probe"] != probe:
             save(result, folder)
             return
-        with folders.held(folder):
-            if (what := lost(folder, result)) is not None:
+        with folders.locked(folder):
+            what = lost(folder, result)
+            if what is not None:
                 raise InputError(
-                    f"{folder} holds another result of {result.meta['probe']}, and replacing it would lose {what}. "
+                    f"{folder} holds another result of {probe}, and replacing it would lose {what}. "
                     "Choose another folder, or delete it."
                 )
             write(result, folder, upgrade.with_digests(folder, files.read_meta(folder)))
@@ -90,18 +95,18 @@ def _lost_source(folder: Path, result: "Result") -> str | None:
     for name, source in saved["sources"].items():
         if name not in sources or not is_same_call(source, sources[name]):
             return f'its values for "{name}" ({source["probe"]} on {source["model"]})'
-    if not upgrade.is_older(saved) and saved["arguments"] != result.meta["arguments"]:
+    if not upgrade.is_older(saved) and saved["arguments"] != result.arguments:
         return "its values, which were worked out with other arguments"
     return None
 
 
 def is_same_call(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Say whether the meta of two results records the same call on the same model and items."""
+    """Say whether the `meta` of two results records the same call on the same model and items."""
     return not differences(upgrade.as_asked(first, second), upgrade.as_asked(second, first))
 
 
 def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> None:
-    """Write into a folder that is held, in place of the result whose meta.json is `saved`, and of nothing else."""
+    """Write into a folder that is locked, in place of the result whose meta.json is `saved`, and of nothing else."""
     writers: dict[str, Callable[[Path], object]] = {
         f"{name}.parquet": partial(files.write_table, table=table) for name, table in result.tables.items()
     }
@@ -109,8 +114,8 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
         writers[files.ARRAYS_FILE] = partial(arrays.write, arrays=result.arrays)
     writers["table.csv"] = partial(files.write_csv, table=result.table)
     if not result.table.empty:
-        writers["summary.csv"] = lambda path: files.write_csv(path, result.default_summary)
-        writers["figure.html"] = partial(_write_figure, result=result)
+        writers["summary.csv"] = partial(files.write_csv, table=result.default_summary)
+        writers["figure.html"] = lambda path: path.write_bytes(file_content(result.figure(), ".html"))
     folders.replace_all(folder, writers, result.meta | {"tables": list(result.tables)}, saved)
     if len(result.table) >= files.SPREADSHEET_ROWS:
         warn(
@@ -118,7 +123,3 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
             f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: "
             "table.parquet holds the same."
         )
-
-
-def _write_figure(path: Path, result: "Result") -> None:
-    path.write_bytes(file_content(result.figure(), ".html"))

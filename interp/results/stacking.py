@@ -24,7 +24,7 @@ def gathered(parts: Sequence[tuple[Labels, Tables]]) -> Tables:
     return kept | {"table": stacked([(labels, tables["table"]) for labels, tables in parts])}
 
 
-def of_part(named: Mapping[str, Value], number: int) -> dict[str, Value]:
+def of_part(by_name: Mapping[str, Value], number: int) -> dict[str, Value]:
     """Take one part's tables or arrays out of a combined result's, under the names that they have in the part."""
     prefix = f"{number}-"
-    return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+    return {name.removeprefix(prefix): value for name, value in by_name.items() if name.startswith(prefix)}

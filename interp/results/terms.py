@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-# term: (what shows that a report uses it, what it means)
+# For each term: a pattern that shows that a report uses it, and what it means.
 TERMS = {
     "clean, corrupt": ("clean|corrupt", "The two texts of a pair, which differ in one respect."),
     "answer, foil": ("answer|foil", "What should follow the clean text, and a wrong alternative to it."),
@@ -78,4 +78,4 @@ TERMS = {
 
 def terms_in(texts: Iterable[str]) -> dict[str, str]:
     text = " ".join(texts)
-    return {term: meaning for term, (sign, meaning) in TERMS.items() if re.search(rf"\b({sign})\b", text)}
+    return {term: meaning for term, (pattern, meaning) in TERMS.items() if re.search(rf"\b({pattern})\b", text)}

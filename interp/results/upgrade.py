@@ -57,6 +57,7 @@ def as_asked(saved: Meta, asked: Meta) -> Meta:
 
 
 def _filled(saved: Any, asked: Any) -> Any:
+    """Go through two JSON values together, and add to `saved` each entry that only `asked` has."""
     if isinstance(saved, dict) and isinstance(asked, dict):
         return asked | {key: _filled(value, asked.get(key)) for key, value in saved.items()}
     if isinstance(saved, list) and isinstance(asked, list) and len(saved) == len(asked):
@@ -142,7 +143,7 @@ def _fill_in_read_tokens(tables: Tables, meta: Meta) -> None:
 
 
 def _rename_all_to_prompt(tables: Tables, meta: Meta) -> None:
-    """For a prompt, "all" left out the tokens of the answer and the foil. That is now called "prompt"."""
+    """For a prompt, "all" left out the tokens of the answer and the foil. Today that is "prompt"."""
     arguments, records = meta["arguments"], map(json.loads, tables["items"]["record"])
     if meta["probe"] not in EDITING or not all("answer" in record or "answer_ids" in record for record in records):
         return
@@ -190,7 +191,7 @@ def _add_anchors(tables: Tables, meta: Meta) -> None:
     table = tables["table"]
     if meta["probe"] not in SWEEPING or meta["arguments"]["at"] != "each" or table.empty:
         return
-    # The input's own columns follow "group".
+    # In what a release saved, the input's columns follow "group", and one of them may be called "anchors".
     if "anchors" in table.loc[:, :"group"]:
         return
     anchors = {}

@@ -1,4 +1,4 @@
-"""Splits by group."""
+"""Splitting items into folds for cross-validation. A group's items always stay in one fold."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ def fold_by_name(group: str, folds: int, seed: int) -> int:
 
 
 def even_folds(groups: Iterable[str], folds: int, seed: int) -> dict[str, int]:
+    """Give each group a fold, so that the folds differ in size by one group at most."""
     shuffled = sorted(set(groups), key=lambda group: stream(seed, "order", group).random())
     if len(shuffled) < folds:
         raise InputError(f"{folds} folds need at least {folds} groups, but there are {len(shuffled)}.")
@@ -19,13 +20,12 @@ def even_folds(groups: Iterable[str], folds: int, seed: int) -> dict[str, int]:
 
 
 def stable_folds(groups: Iterable[str], folds: int, seed: int) -> dict[str, int]:
-    """A group's fold follows from its name, so it is the same in every pool that holds the group.
+    """Give each group the fold that follows from its name, which is the same in every set of items that has it.
 
-    Only where that leaves a fold with under half its share, as it can with few groups, are they dealt
-    out evenly instead.
+    With few groups, that may leave a fold with under half its share. Then the groups are spread evenly instead.
     """
-    found = {group: fold_by_name(group, folds, seed) for group in groups}
-    sizes = Counter(found.values())
-    if all(2 * folds * sizes[fold] >= max(len(found), 1) for fold in range(folds)):
-        return found
-    return even_folds(found, folds, seed)
+    fold_of = {group: fold_by_name(group, folds, seed) for group in groups}
+    sizes = Counter(fold_of.values())
+    if all(2 * folds * sizes[fold] >= max(len(fold_of), 1) for fold in range(folds)):
+        return fold_of
+    return even_folds(fold_of, folds, seed)

@@ -1,8 +1,9 @@
 """How easily noise gives a mean as large as one that was picked as the largest of many.
 
 The largest of 144 means of pure noise looks convincing beside its own interval. So it is compared with the largest
-of the same 144 in data that are made to have no effect. These keep each cell's spread, and the correlations between
-cells, so a hundred cells that move together count as one.
+of the same 144 in copies of the data that are made to have no effect. The copies keep each cell's spread, and the
+correlations between cells, so a hundred cells that move together count as one. A *cell* is one of the means, and a
+copy is a *hit* if any of its means is as large as the picked one.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy
 from jaxtyping import Bool, Float
-from scipy import stats
 
 from interp.seeds import stream
 
@@ -26,7 +27,7 @@ TIE = 1e-5
 # this value keeps false claims near the level in the simulations of tests/results/test_noise.py.
 TRAINED_ON_OTHER_FOLDS = 1.8
 
-Cells = Float[np.ndarray, "group cell"]
+CellValues = Float[np.ndarray, "group cell"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def largest_mean(
     keys = list(keys)
     if among is not None and keys:
         rows = rows.merge(among[keys].drop_duplicates(), on=keys)
-    return largest_column(by_group_and_cell(rows, keys, value), sign, inflation)
+    return largest_column(_by_group_and_cell(rows, keys, value), sign, inflation)
 
 
 def highest_against_average(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Pick:
@@ -67,13 +68,13 @@ def highest_against_average(rows: pd.DataFrame, keys: Sequence[str], value: str)
 
     It is for values such as accuracies or surprisals, which are all above zero even where no cell stands out.
     """
-    values = by_group_and_cell(rows, keys, value)
+    values = _by_group_and_cell(rows, keys, value)
     if not np.isnan(values).any():
         return largest_column(values - values.mean(1, keepdims=True), sign=1)
     return largest_column(values - np.nanmean(values), sign=1)
 
 
-def by_group_and_cell(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Cells:
+def _by_group_and_cell(rows: pd.DataFrame, keys: Sequence[str], value: str) -> CellValues:
     """Give each group's mean in each cell, and NaN where it has none."""
     rows = rows[rows[value].notna()]
     if rows.empty:
@@ -81,13 +82,13 @@ def by_group_and_cell(rows: pd.DataFrame, keys: Sequence[str], value: str) -> Ce
     cells = rows.groupby(list(keys) or np.zeros(len(rows)), dropna=False, sort=False).ngroup().to_numpy()
     groups = pd.factorize(rows["group"], sort=True)[0]
     shape = (groups.max() + 1, cells.max() + 1)
-    places = np.ravel_multi_index((groups, cells), shape)
-    sums = np.bincount(places, rows[value].to_numpy(float), shape[0] * shape[1])
-    counts = np.bincount(places, minlength=len(sums))
+    slots = np.ravel_multi_index((groups, cells), shape)
+    sums = np.bincount(slots, rows[value].to_numpy(float), shape[0] * shape[1])
+    counts = np.bincount(slots, minlength=len(sums))
     return (sums / np.where(counts, counts, np.nan)).reshape(shape)
 
 
-def largest_column(values: Cells, sign: int = 0, inflation: float = 1) -> Pick:
+def largest_column(values: CellValues, sign: int = 0, inflation: float = 1) -> Pick:
     """Do the same as `largest_mean`, for an array with a row for each group and a column for each cell.
 
     For one cell this is Student's t test. For several, the mean has to pass two tests. Random rotations of the groups
@@ -95,7 +96,8 @@ def largest_column(values: Cells, sign: int = 0, inflation: float = 1) -> Pick:
     wins and losses, which rotations would flatter.
     """
     values = values[:, ~np.isnan(values).all(0)] * (sign or 1)
-    if not (among := values.shape[1]):
+    among = values.shape[1]
+    if not among:
         return Pick(np.nan, 0)
     present = ~np.isnan(values)
     values, counts = np.where(present, values, 0), present.sum(0)
@@ -105,43 +107,47 @@ def largest_column(values: Cells, sign: int = 0, inflation: float = 1) -> Pick:
         shrunk = means / np.sqrt(inflation)
         values, means = np.where(present, values - means + shrunk, 0), shrunk
     sizes = means if sign else np.abs(means)
+    # Of equal means, the one with the most groups is taken.
     picked = np.lexsort([counts, sizes])[-1]
     if counts[picked] < 2:
         return Pick(np.nan, among)
     if sizes[picked] <= 0:
         return Pick(1.0, among)
 
-    # From here on the picked mean is 1. No draw takes a cell's mean beyond its root mean square.
+    # From here on the picked mean is 1. No copy takes a cell's mean beyond its root mean square, which is its reach.
+    # So only the cells that reach 1, the rivals, can make a hit.
     values = values / sizes[picked]
     reach = np.sqrt(np.square(values).sum(0) / counts)
     rivals = (reach >= 1 - TIE) & (counts > 1)
-    alone = np.zeros(among)
-    alone[rivals] = _rotated_alone(reach[rivals], counts[rivals]) / (2 if sign else 1)
+    p_alone = np.zeros(among)
+    p_alone[rivals] = _rotated_alone(reach[rivals], counts[rivals]) / (2 if sign else 1)
     if among == 1:
-        return Pick(float(alone[picked]), among)
+        return Pick(float(p_alone[picked]), among)
 
     draws = _Draws(values[:, rivals], present[:, rivals], two_sided=not sign)
-    rotated = np.clip(_share_of_hits(draws.rotated), alone[picked], alone.sum())
+    # The true p lies between that of the picked cell alone and the sum of all cells' (Bonferroni's bound).
+    rotated = np.clip(_share_of_hits(draws.rotated), p_alone[picked], p_alone.sum())
     flipped = _share_of_hits(lambda: draws.flipped(present[:, picked]))
     return Pick(float(min(max(rotated, flipped), 1)), among)
 
 
 def _rotated_alone(reach: Float[np.ndarray, " cell"], counts: np.ndarray) -> Float[np.ndarray, " cell"]:
-    """Give the share of rotations that make the size of each cell's mean 1 or more."""
-    return stats.beta.sf(np.minimum(1 / reach**2, 1), 1 / 2, (counts - 1) / 2)
+    """Give each cell's own p: the share of rotations that make the size of its mean 1 or more."""
+    return scipy.stats.beta.sf(np.minimum(1 / reach**2, 1), 1 / 2, (counts - 1) / 2)
 
 
 def _share_of_hits(draw: Callable[[], Bool[np.ndarray, " draw"]]) -> float:
     hits = tries = 0
     while tries < DRAWS and hits < ENOUGH_HITS:
-        hits, tries = hits + int(draw().sum()), tries + DRAWS_AT_ONCE
+        hits += int(draw().sum())
+        tries += DRAWS_AT_ONCE
     return hits / tries
 
 
 class _Draws:
-    """Draws data with no effect, and says of each draw whether any cell's mean reaches 1."""
+    """Draws copies of the data with no effect, and says of each whether it is a hit."""
 
-    def __init__(self, values: Cells, present: Bool[np.ndarray, "group cell"], two_sided: bool) -> None:
+    def __init__(self, values: CellValues, present: Bool[np.ndarray, "group cell"], two_sided: bool) -> None:
         self.values, self.counts = values.astype(np.float32), present.sum(0).astype(np.float32)
         # Where every cell has every group, one column stands for all.
         self.present = (present[:, :1] if present.all() else present).astype(np.float32)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import pandas as pd
+import scipy
 from jaxtyping import Float
-from scipy import stats
 
 from interp.errors import InputError
 from interp.stats import intervals
@@ -17,6 +17,7 @@ Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def group_means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
+    """Average the rows of each group, for each combination of `keys`."""
     by = list(dict.fromkeys([*keys, "group"]))
     return table.groupby(by, dropna=False, sort=False)[list(values)].mean().reset_index()
 
@@ -37,9 +38,10 @@ def require_distinct(columns: Sequence[str]) -> None:
 def means(
     table: pd.DataFrame, keys: Sequence[str], values: Sequence[str], shares: Collection[str] = ()
 ) -> pd.DataFrame:
-    """By `keys`: each value's mean over groups with its interval, and `n`, the groups that have a value.
+    """Give each value's mean over the groups, with its interval, in a row for each combination of `keys`.
 
-    Where one value `x` is a mean of fewer groups than `n`, the column `x_n` counts those.
+    `n` counts the groups that have a value. Where one value `x` is a mean of fewer, the column `x_n` counts those.
+    The values named in `shares` lie between 0 and 1, and get the interval of a share.
     """
     require_distinct([*keys, *columns_of_means(values)])
     groups = group_means(table, keys, values)
@@ -58,12 +60,13 @@ def means(
 
 
 def with_counts(summary: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
+    """Add the column `x_n` for each value `x` that is somewhere a mean of fewer groups than `n`."""
     fewer = [name for name, count in counts.items() if ((count > 0) & (count < summary["n"])).any()]
     return summary.assign(**{f"{name}_n": counts[name] for name in fewer})
 
 
 def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> float:
-    """One-sided: how often random signs give a mean as high as this one."""
+    """Give a one-sided p: how often random signs give a mean as high as this one."""
     differences = differences[~np.isnan(differences)]
     if not len(differences):
         return np.nan
@@ -77,7 +80,7 @@ def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> floa
 
 
 def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picked: int, seed: int = 0) -> float:
-    """The same for one of several settings: how often random signs give any of them a mean as high as it has.
+    """Do the same for one of several settings: how often random signs give any of them a mean as high as it has.
 
     A group has one sign in all settings, so settings that move together count as one (Westfall and Young 1993).
     """
@@ -86,11 +89,12 @@ def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picke
         return np.nan
     shares = np.nan_to_num(differences[:, counts > 0]) / counts[counts > 0]
     totals = shares.sum(0)
-    ahead = totals - totals[np.count_nonzero(counts[:picked])]
+    # Flipping some groups lowers a setting's mean by twice their shares. It may fall by its lead over the picked one.
+    lead = totals - totals[np.count_nonzero(counts[:picked])]
     random, count = np.random.default_rng(seed), 0
     for _ in range(FLIPS // 1000):
         flipped = random.integers(0, 2, (1000, len(shares)), dtype=bool)
-        count += int((2 * (flipped @ shares) <= ahead).any(1).sum())
+        count += int((2 * (flipped @ shares) <= lead).any(1).sum())
     return (count + 1) / (FLIPS + 1)
 
 
@@ -98,7 +102,7 @@ def wilcoxon_p(differences: pd.Series, alternative: str = "two-sided") -> float:
     differences = differences.dropna()
     if not differences.any():
         return 1.0 if len(differences) else np.nan
-    return float(stats.wilcoxon(differences, alternative=alternative).pvalue)
+    return float(scipy.stats.wilcoxon(differences, alternative=alternative).pvalue)
 
 
 def bonferroni(p: pd.Series) -> pd.Series:
@@ -106,7 +110,7 @@ def bonferroni(p: pd.Series) -> pd.Series:
 
 
 def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
-    """NaN, without a warning, where either side is constant."""
+    """It is NaN, without a warning, where either side is constant."""
     x, y = x - x.mean(-1, keepdims=True), y - y.mean()
     spread = np.sqrt((x * x).sum(-1) * (y @ y))
     return (x @ y) / np.where(spread > 1e-12, spread, np.nan)
@@ -114,7 +118,7 @@ def pearson(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) -
 
 def _ranks(x: Float[np.ndarray, "*series row"]) -> Float[np.ndarray, "*series row"]:
     if x.ndim > 1:
-        return stats.rankdata(x, axis=-1)
+        return scipy.stats.rankdata(x, axis=-1)
     # The same, without scipy's overhead, which a jackknife would pay hundreds of times.
     ordered = np.sort(x)
     return (np.searchsorted(ordered, x, "left") + np.searchsorted(ordered, x, "right") + 1) / 2
@@ -125,7 +129,7 @@ def spearman(x: Float[np.ndarray, "*series row"], y: Float[np.ndarray, " row"]) 
 
 
 def auc(x: Float[np.ndarray, "*series row"], labels: Float[np.ndarray, " row"]) -> Float[np.ndarray, "*series"]:
-    """The chance that a row labelled 1 has a higher value than one labelled 0."""
+    """Give the probability that a row labelled 1 has a higher value than one labelled 0."""
     ones, zeros = labels.sum(), len(labels) - labels.sum()
     return (_ranks(x) @ labels - ones * (ones + 1) / 2) / (ones * zeros or np.nan)
 
@@ -137,16 +141,17 @@ def accuracy(calls: Float[np.ndarray, " row"], labels: Float[np.ndarray, " row"]
 def with_interval(
     statistic: Statistic, x: np.ndarray, y: np.ndarray, groups: pd.Series, folds: np.ndarray | None = None
 ) -> np.ndarray:
-    """A correlation, an AUC or an accuracy, and the ends of its interval, on the first axis.
+    """Give a correlation, an AUC or an accuracy, and the two ends of its interval, along the first axis.
 
-    With `folds`, it is taken in each fold that has one, and these are averaged.
+    With `folds`, the statistic is taken in each fold where it is defined, and these are averaged.
     """
     parts = [np.ones(len(y), bool)] if folds is None else [folds == fold for fold in np.unique(folds)]
 
     def of_rows(kept: np.ndarray) -> np.ndarray:
-        found = np.array([statistic(x[..., rows], y[rows]) for part in parts if (rows := part & kept).any()])
-        counts = (~np.isnan(found)).sum(0)
-        return np.nansum(found, 0) / np.where(counts, counts, np.nan)
+        masks = [part & kept for part in parts]
+        by_fold = np.array([statistic(x[..., rows], y[rows]) for rows in masks if rows.any()])
+        counts = (~np.isnan(by_fold)).sum(0)
+        return np.nansum(by_fold, 0) / np.where(counts, counts, np.nan)
 
     if statistic in (spearman, pearson):
         ends = intervals.of_correlation(of_rows, groups, len(parts))

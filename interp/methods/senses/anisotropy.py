@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,9 @@ class _SourceText:
     start: int
     drawn: tuple[_DrawnToken, ...] = ()
     numbered = True
+    # It was read from no table's columns.
+    read_as = extra = MappingProxyType[str, str]({})
+    unused = None
 
     def record(self) -> dict[str, str]:
         return {"id": self.id, "text": self.string}
