@@ -143,7 +143,7 @@ def test_learning_drops_a_backup_and_keeps_nothing_that_leads_nowhere():
     random = interp.circuit(tiny.model(), UNEQUAL, method="learned", edges=[8, 30], at=["edit", "last"], updates=20)
     for size in (8, 30):
         edges = random.edges(size)
-        assert set(edges["receiver"].map(random._node)) <= {"logits", *edges["sender"]}
+        assert set(edges["receiver"].map(random._node_of)) <= {"logits", *edges["sender"]}
 
 
 def test_the_checks_are_what_their_definitions_give():
