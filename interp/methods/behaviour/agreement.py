@@ -17,7 +17,7 @@ from interp.stimuli.ratings import RATINGS, names_conditions, ratings_in
 from interp.stimuli.tables import TableLike, read_rows
 
 # The measures of a model's preference, each with the span and the column of a score's table that it is read from.
-MEASURES = {"delta": ("full", "delta"), "delta_sum": ("full", "delta_sum"), "followup": ("followup", "delta")}
+MEASURE_SOURCES = {"delta": ("full", "delta"), "delta_sum": ("full", "delta_sum"), "followup": ("followup", "delta")}
 # Columns of the table and the summary, which a column of the user's would overwrite.
 TAKEN = ("judge", "measure", "value", "z", "human", "items", "mean", "positive", "p", "spearman")
 
@@ -130,7 +130,7 @@ def _judgements(
     people = ratings[kept].groupby("item", sort=False)[["value", "z"]].mean()
     judges = [pd.DataFrame({"judge": PEOPLE, "measure": "rating", "value": people["value"], "z": people["z"]})]
     for name, result in scores.items():
-        for measure, (span, column) in MEASURES.items():
+        for measure, (span, column) in MEASURE_SOURCES.items():
             values = result.table[result.table["span"] == span].set_index("id")[column].dropna()
             judges.append(
                 pd.DataFrame({"judge": name, "measure": measure, "value": values, "z": _standardised(values)})

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy
 
 from interp.results.text import interval, is_clear, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, Pick, largest_column
@@ -234,9 +234,9 @@ def _welch_test(first: pd.Series, second: pd.Series) -> tuple[pd.Series, float]:
 
 def _t_test(estimate: float, error: float, freedom: float) -> tuple[pd.Series, float]:
     """Give the estimate with its 95% interval, and its two-sided p."""
-    margin = error * stats.t.ppf(0.975, freedom)
+    margin = error * scipy.stats.t.ppf(0.975, freedom)
     row = pd.Series({"estimate": estimate, "estimate_low": estimate - margin, "estimate_high": estimate + margin})
-    return row, float(2 * stats.t.sf(abs(estimate) / max(error, np.finfo(float).eps), freedom))
+    return row, float(2 * scipy.stats.t.sf(abs(estimate) / max(error, np.finfo(float).eps), freedom))
 
 
 def _find_crossing(texts: Sequence[Passage]) -> Crossing | None:

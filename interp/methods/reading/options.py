@@ -10,9 +10,8 @@ from interp.edits.options import At
 from interp.jobs.job import Job
 from interp.methods.method import Method, public_function
 from interp.methods.options import POSITIONS, BasisOption, LayersOption, ModelOption, PairSource
-from interp.methods.reading.attention_result import AttentionResult
 from interp.methods.reading.collect_result import CollectResult
-from interp.methods.reading.logit_lens_result import LensResult
+from interp.methods.reading.one_text_result import AttentionResult, LensResult
 from interp.stimuli.pairs import Pair
 
 Side = Literal["clean", "corrupt"]

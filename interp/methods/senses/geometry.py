@@ -9,8 +9,8 @@ from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
+import scipy
 from jaxtyping import Float, Int
-from scipy.linalg import eigh
 
 Correction = Literal["none", "centre", "standardise", "remove_top"]
 CORRECTIONS: tuple[Correction, ...] = get_args(Correction)
@@ -60,7 +60,7 @@ def corrected(
     # The smaller of the two Gram matrices has the same leading components.
     is_wide = len(sample) < sample.shape[1]
     gram = sample @ sample.T if is_wide else sample.T @ sample
-    top = eigh(gram, subset_by_index=(len(gram) - count, len(gram) - 1))[1].T
+    top = scipy.linalg.eigh(gram, subset_by_index=(len(gram) - count, len(gram) - 1))[1].T
     top = np.nan_to_num(normalised(top @ sample) if is_wide else top)
     return vectors - vectors @ top.T @ top
 

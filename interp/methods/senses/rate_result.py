@@ -71,7 +71,7 @@ class RateResult(Result):
     def _describe_procedure(self) -> str:
         asked = "The model was asked how alike the word's senses are in the two sentences."
         if not self._way.beams:
-            return f"{asked} Its rating is {self._way.in_words}."
+            return f"{asked} Its rating is the mean of the numbers 1 to 7 under its probabilities for them."
         return (
             f"{asked} Its reply was {self._way.in_words}, for up to {self.arguments['max_tokens']} tokens. A reply "
             "counted only if it copied both sentences and gave a number from 1 to 100."

@@ -8,9 +8,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
-from interp.methods.senses import word_folds
 from interp.methods.senses.word_readings import BLEND, reading_named
-from interp.methods.senses.word_vectors import WordVectors
+from interp.methods.senses.word_vectors import WordVectors, cross_validate
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Result, merged_keys, rows_of
@@ -58,7 +57,7 @@ class SimilarityResult(Result):
         shape = self.meta["layers"], self.meta["d_model"], self._coded_layers
         vectors = WordVectors(self.tables, list(pairs["id"]), *shape)
         seed = self.arguments["seed"] if seed is None else seed
-        return word_folds.held_out(vectors, pairs, self.arguments["reading"], seed)
+        return cross_validate(vectors, pairs, self.arguments["reading"], seed)
 
     @checked()
     def three_way(self, ratings: Result, **cell: object) -> pd.DataFrame:

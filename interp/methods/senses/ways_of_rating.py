@@ -44,7 +44,7 @@ class WayOfRating:
     highest: int
     # With no beams, the model writes nothing, and its probabilities for the numbers are read.
     beams: int | None
-    # How the reply or the rating was obtained, for `describe()`.
+    # How the reply was written, for `describe()`.
     in_words: str
 
     def request(self, pair: WordPair) -> str:
@@ -54,9 +54,7 @@ class WayOfRating:
 WAYS_OF_RATING = {
     "beams": WayOfRating(REASON_THEN_NUMBER, REPLY_OPENING, 100, 2, "sampled with two beams"),
     "sampling": WayOfRating(REASON_THEN_NUMBER, REPLY_OPENING, 100, 1, "sampled"),
-    "expectation": WayOfRating(
-        NUMBER_ONLY, NUMBER_OPENING, 7, None, "the mean of the numbers 1 to 7 under its probabilities for them"
-    ),
+    "expectation": WayOfRating(NUMBER_ONLY, NUMBER_OPENING, 7, None, ""),
 }
 
 

@@ -76,15 +76,13 @@ def _in_copies(text: str, offsets: Sequence[int], pair: WordPair) -> list[WordIn
     return [WordInText(text, (offset + start, offset + end)) for offset, (_, start, end) in copies]
 
 
-def _plain(pair: WordPair, reply: str) -> list[WordInText]:
-    return [WordInText(sentence, (start, end)) for sentence, start, end in _sentences(pair)]
-
-
-def _echo(pair: WordPair, reply: str) -> list[WordInText]:
-    return [
-        WordInText(f"{sentence} {sentence}", (len(sentence) + 1 + start, len(sentence) + 1 + end))
-        for sentence, start, end in _sentences(pair)
-    ]
+def _in_sentence(lead: str, pair: WordPair, reply: str) -> list[WordInText]:
+    """Locate the word in its sentence, which comes after the template `lead`."""
+    words = []
+    for sentence, start, end in _sentences(pair):
+        before = fill(lead, s=sentence)
+        words.append(WordInText(before + sentence, (len(before) + start, len(before) + end)))
+    return words
 
 
 def _joint(pair: WordPair, reply: str) -> list[WordInText]:
@@ -119,8 +117,8 @@ def _cue(name: str, template: str) -> Reading:
 
 
 READINGS = {
-    "plain": Reading(_plain, "at the word"),
-    "echo": Reading(_echo, "at the word in a second copy of its sentence"),
+    "plain": Reading(partial(_in_sentence, ""), "at the word"),
+    "echo": Reading(partial(_in_sentence, "{s} "), "at the word in a second copy of its sentence"),
     "joint": Reading(_joint, "at the word in a second copy of both sentences"),
     "recall": Reading(_recall, "at the word as it is repeated after its sentence"),
     **{name: _cue(name, template) for name, template in CUES.items()},

@@ -8,9 +8,8 @@ import torch
 
 import interp
 from interp.methods.senses import geometry, ways_of_rating
-from interp.methods.senses.word_folds import held_out
 from interp.methods.senses.word_readings import BLENDED
-from interp.methods.senses.word_vectors import WordVectors
+from interp.methods.senses.word_vectors import WordVectors, cross_validate
 from interp.stimuli.words import WordPairs
 from tests import loops, tiny
 from tests.items import WORDS
@@ -89,6 +88,13 @@ def test_the_generated_reading_is_taken_in_the_models_own_copy():
         hidden("llama", prompt + REPLY[: REPLY.index(word)], word, templated=True) for word in ("bank", "Bank")
     )
     assert_cosines(interp.similarity(tiny.model("llama"), BANK, reading="generated", replies=replies), first, second)
+
+
+def test_a_dry_run_of_the_generated_reading_times_the_rating_and_saves_nothing(tmp_path):
+    with scripted(REPLY + "40\n"):
+        estimate = interp.estimate(interp.similarity, tiny.model("llama"), BANK, reading="generated", out=tmp_path)
+    assert estimate.cells == len(BANK)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -197,16 +203,18 @@ def planted(signal, words=40, layers=30):
 
 
 def test_the_held_out_figure_finds_a_planted_layer_and_gains_nothing_from_choosing_among_noise():
-    row = held_out(*planted(1), ["echo"], 0).iloc[0]
+    row = cross_validate(*planted(1), ["echo"], 0).iloc[0]
     assert row["spearman_low"] > 0.7
     assert all(choice.startswith("layer 7") for choice in row["chosen"].split("; "))
-    row = held_out(*planted(0), ["echo"], 0).iloc[0]
+    row = cross_validate(*planted(0), ["echo"], 0).iloc[0]
     assert row["spearman_low"] < 0 < row["spearman_high"]
 
 
 def test_labels_get_a_held_out_auc_and_accuracy():
     vectors, pairs = planted(1, layers=10)
-    row = held_out(vectors, pairs.assign(same=(pairs["human"] > 0.5).astype(float), human=np.nan), ["echo"], 0).iloc[0]
+    row = cross_validate(
+        vectors, pairs.assign(same=(pairs["human"] > 0.5).astype(float), human=np.nan), ["echo"], 0
+    ).iloc[0]
     assert row["auc"] > 0.9
     assert row["accuracy"] > 0.8
 
