@@ -138,14 +138,20 @@ def at_in_words(at: str | int, records: Records = ()) -> str:
         return TOKENS[at]
     name, _, end = at.partition(":")
     span = SPANS.get(name, f'the span "{name}"')
-    if end == "middle":
-        return f"an average token inside {span}"
     return f"the {end} token of {span}" if end else f"the tokens of {span}"
 
 
 def part_in_words(span: str, part: str) -> str:
-    """Name the tokens of a sweep's cell, from its columns `span` and `part`."""
-    return at_in_words("last" if span == "all" else f"{span}:{part}")
+    """Name the token of a sweep's cell, from its columns `span` and `part`.
+
+    Unlike `at_in_words`, it calls a span by the name that the sweep's table and figure show beside the finding.
+    """
+    if span == "all":
+        return "the last token"
+    if (span, part) == ("suffix", "first"):
+        return "the token after the edit"
+    name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix", "answer") else span
+    return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"
 
 
 def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
