@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint bench
+.PHONY: demo test reproduce lint bench
 
 demo: .venv/.core
 	$(BIN)/interp demo
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(if $(CI),,-m 'not slow')
+	$(PYTEST) -m '$(if $(CI),not reproduction,not slow)'
+
+reproduce: .venv/.dev
+	$(PYTEST) -m reproduction
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -1,3 +1,12 @@
+"""Settings and fixtures of all tests. The folders mirror the package, and the modules beside this one are shared:
+
+tiny, tiny_families, tiny_masked    tiny random models, each in interp and in plain transformers
+loops                               edits and scores done the slow way, with hooks on plain transformers
+items, every_probe                  small stimuli, and a small result of every probe
+simulated_devices, on_accelerator   two simulated accelerators, and every probe run on them
+chromium                            a browser, for figures and the explorer
+"""
+
 import gc
 import os
 import subprocess
@@ -50,5 +59,5 @@ def data_dir(shared, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """The real models go first, so that a second process does all the rest meanwhile."""
+    """The real models go first, since a long test at the end would leave the other process idle."""
     items.sort(key=lambda item: item.path.name != "test_reference.py")

@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack
 from unittest import mock
 
+import numpy as np
 import torch
 
 from tests import tiny
@@ -61,13 +62,13 @@ def _on_projection(attention, site, change):
     def within(output):
         output = output.clone()
         if joint is None:
-            own = output.unflatten(1, (4, -1))[..., :8] if site == "q" else output.unflatten(1, (-1, 8))
+            heads = output.unflatten(1, (4, -1))[..., :8] if site == "q" else output.unflatten(1, (-1, 8))
         elif joint is getattr(attention, "query_key_value", None) and output.shape[1] == 96:
-            own = output.unflatten(1, (4, 3, 8))[:, :, which]
+            heads = output.unflatten(1, (4, 3, 8))[:, :, which]
         else:
             shared = (output.shape[1] - 32) // 2
-            own = output.narrow(1, (0, 32, 32 + shared)[which], shared if which else 32).unflatten(1, (-1, 8))
-        own.copy_(change(own.clone()))
+            heads = output.narrow(1, (0, 32, 32 + shared)[which], shared if which else 32).unflatten(1, (-1, 8))
+        heads.copy_(change(heads.clone()))
         return output
 
     return _on_output(joint or getattr(attention, f"{site}_proj"), within)
@@ -78,7 +79,7 @@ def _on_router(router, change):
     forward, linear = router.forward, torch.nn.functional.linear
 
     def changed(*arguments):
-        with mock.patch("torch.nn.functional.linear", lambda *own: _rows(change, linear(*own))):
+        with mock.patch("torch.nn.functional.linear", lambda *operands: _rows(change, linear(*operands))):
             return forward(*arguments)
 
     return mock.patch.object(router, "forward", changed)
@@ -94,52 +95,66 @@ def _on_experts(experts, change):
     return mock.patch.object(experts, "forward", changed)
 
 
+def _hooks_of_layer(network, layer, changes, current_layer):
+    """Make the hooks that apply the changes of one layer, all but that of its attention pattern."""
+    block, modules = blocks(network)[layer], parts(network, layer)
+    factor, stream = getattr(network.config, "residual_multiplier", 1), []
+
+    def change(site, x):
+        return changes[site, layer](x) if (site, layer) in changes else x
+
+    def enter(x):
+        current_layer[0] = layer
+        stream.append(change("resid_pre", x))
+        return stream[-1]
+
+    def add_attention(x):
+        x = change("attn_out", x * factor)
+        if ("resid_mid", layer) in changes:
+            x = change("resid_mid", stream[-1] + x) - stream[-1]
+        return x / factor
+
+    def leave(x):
+        current_layer[0] = None
+        return change("resid_post", x)
+
+    if ("head", layer) in changes:
+        yield _on_input(modules["head"], lambda x: change("head", x.unflatten(1, (4, -1))).flatten(1))
+    if ("mlp_out", layer) in changes:
+        yield _on_output(modules["mlp_out"], lambda x: change("mlp_out", x * factor) / factor)
+    for site, attach in {"neuron": _on_input, "router": _on_router, "expert": _on_experts}.items():
+        if (site, layer) in changes:
+            yield attach(modules[site], changes[site, layer])
+    for site in "qkv":
+        if (site, layer) in changes:
+            yield _on_projection(modules["attention"], site, changes[site, layer])
+    yield _on_input(block, enter)
+    yield _on_output(modules["attn_out"], add_attention)
+    yield _on_output(block, leave)
+
+
 def logits(family, ids, changes=None):
     """`changes[site, layer]` maps an activation, [token, (unit,) ...], to its replacement."""
     network, _ = tiny.original(family)
-    changes, streams, layer_now = changes or {}, {}, []
-    factor = getattr(network.config, "residual_multiplier", 1)
+    changes, current_layer = changes or {}, [None]
 
     def dropout(x, *args, **kwargs):
         # Eager attention's only dropout on four axes is that of its pattern.
-        change = changes.get(("pattern", layer_now[-1])) if x.ndim == 4 else None
+        change = changes.get(("pattern", current_layer[0])) if x.ndim == 4 else None
         return change(x[0].transpose(0, 1)).transpose(0, 1)[None] if change else x
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch("torch.nn.functional.dropout", dropout))
-        if family == "falcon":
-            # It has no dropout there.
-            stack.enter_context(mock.patch("torch.nn.functional.softmax", lambda x, dim, **_: dropout(x.softmax(dim))))
-        for layer, block in enumerate(blocks(network)):
-            own = parts(network, layer)
-
-            def change(site, layer=layer):
-                return changes.get((site, layer), lambda x: x)
-
-            def enter(x, layer=layer, change=change):
-                layer_now.append(layer)
-                streams[layer] = change("resid_pre")(x)
-                return streams[layer]
-
-            def add(x, layer=layer, change=change):
-                x = change("attn_out")(x * factor)
-                mid = ("resid_mid", layer) in changes
-                return (change("resid_mid")(streams[layer] + x) - streams[layer] if mid else x) / factor
-
-            hooks = {
-                "head": lambda own, change: _on_input(
-                    own["head"], lambda x: change(x.unflatten(1, (4, -1))).flatten(1)
-                ),
-                "neuron": lambda own, change: _on_input(own["neuron"], change),
-                "mlp_out": lambda own, change: _on_output(own["mlp_out"], lambda x: change(x * factor) / factor),
-                "router": lambda own, change: _on_router(own["router"], change),
-                "expert": lambda own, change: _on_experts(own["expert"], change),
-            }
-            made = [hook(own, change(site)) for site, hook in hooks.items() if (site, layer) in changes]
-            made += [_on_input(block, enter), _on_output(own["attn_out"], add), _on_output(block, change("resid_post"))]
-            made += [_on_projection(own["attention"], site, change(site)) for site in "qkv" if (site, layer) in changes]
-            for hook in made:
-                stack.enter_context(hook)
+        if any(site == "pattern" for site, _ in changes):
+            stack.enter_context(mock.patch.object(torch.nn.functional, "dropout", dropout))
+            if family == "falcon":
+                # It has no dropout there.
+                stack.enter_context(
+                    mock.patch("torch.nn.functional.softmax", lambda x, dim, **_: dropout(x.softmax(dim)))
+                )
+        for layer in range(len(blocks(network))):
+            if any(changed == layer for _, changed in changes):
+                for hook in _hooks_of_layer(network, layer, changes, current_layer):
+                    stack.enter_context(hook)
         return network(torch.tensor([ids]), use_cache=False).logits[0]
 
 
@@ -151,9 +166,8 @@ def activation(family, ids, site, layer, changes=None):
 
 def encode(family, text):
     _, tokenizer = tiny.original(family)
-    return [tokenizer.bos_token_id] * (tokenizer.bos_token is not None) + tokenizer.encode(
-        text, add_special_tokens=False
-    )
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return ids if tokenizer.bos_token is None else [tokenizer.bos_token_id, *ids]
 
 
 def logprob(family, prompt, ids, changes=None):
@@ -198,28 +212,41 @@ def putting(values, places, unit=None, keys=None):
 
 
 @torch.no_grad()
-def word_surprisals(network, tokenizer, words, window, stride, corrected):
-    """For each word its surprisal and the entropy before it, in bits, with a whole pass for each window."""
-    found = tokenizer(" ".join(words), add_special_tokens=False, return_offsets_mapping=True)
-    ids, owners = found["input_ids"], [" ".join(words)[:end].count(" ") for _, end in found["offset_mapping"]]
+@torch.no_grad()
+def word_surprisals(network, tokenizer, words, window, stride):
+    """Give each word's surprisal and the entropy before it, in bits, with a whole pass for each window.
+
+    The answer has such an array for each `correction` of `surprisal`: None and "space".
+    """
+    text = " ".join(words)
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    ids, word_of_token = encoded["input_ids"], [text.count(" ", 0, end) for _, end in encoded["offset_mapping"]]
     anchor = tokenizer("a", add_special_tokens=False)["input_ids"]
-    spaced = torch.tensor([tokenizer.decode([*anchor, own])[1:2].isspace() for own in range(len(tokenizer))])
-    ends = spaced.index_fill(0, torch.tensor(tokenizer.eos_token_id), True)
-    rows = []
+    after_anchor = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
+    has_space = torch.tensor([decoded[1:2].isspace() for decoded in after_anchor])
+    ends_a_word = has_space.index_fill(0, torch.tensor(tokenizer.eos_token_id), True)
+    # Before each token, and after the last: its log-probability, the entropy, and the log-probabilities of any token
+    # that ends a word and of any token without a space.
+    token_logp, entropy, any_end, any_unspaced = [], [], [], []
     for start in range(0, len(ids), stride):
-        held = ids[start : start + window - 1]
-        logits = network(torch.tensor([[tokenizer.bos_token_id, *held]])).logits[0]
-        for position in range(len(rows), start + len(held) + (start + len(held) == len(ids))):
+        in_window = ids[start : start + window - 1]
+        logits = network(torch.tensor([[tokenizer.bos_token_id, *in_window]])).logits[0]
+        stop = start + len(in_window)
+        for position in range(len(entropy), stop + 1 if stop == len(ids) else stop):
             logprobs = logits[position - start].double().log_softmax(-1)
-            masses = (logprobs[own].logsumexp(0) for own in (ends, ~spaced))
-            rows.append([logprobs[[*ids, 0][position]], -(logprobs.exp() * logprobs).sum(), *masses])
-        if len(rows) > len(ids):
+            probabilities = logprobs.exp()
+            token_logp.append(logprobs[[*ids, 0][position]].item())
+            entropy.append(-(probabilities @ logprobs).item())
+            any_end.append(math.log((probabilities * ends_a_word).sum()))
+            any_unspaced.append(math.log((probabilities * ~has_space).sum()))
+        if stop == len(ids):
             break
-    values = []
+    rows = {None: [], "space": []}
     for word in range(len(words)):
-        first, after = owners.index(word), owners.index(word) + owners.count(word)
-        logp = sum(row[0] for row in rows[first:after])
-        if corrected:
-            logp += rows[after][2] - rows[first][2 if spaced[ids[first]] else 3]
-        values.append([-logp, rows[first][1]])
-    return torch.tensor(values).numpy() / math.log(2)
+        first = word_of_token.index(word)
+        after = first + word_of_token.count(word)
+        logp = sum(token_logp[first:after])
+        before = any_end[first] if has_space[ids[first]] else any_unspaced[first]
+        rows[None].append([-logp, entropy[first]])
+        rows["space"].append([-(logp + any_end[after] - before), entropy[first]])
+    return {correction: np.array(values) / math.log(2) for correction, values in rows.items()}

@@ -3,12 +3,11 @@
 Their tensors wrap CPU values, and refuse what a real accelerator refuses: mixed devices, float64 and `.numpy()`.
 """
 
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -28,7 +27,8 @@ torch.autograd._engine_run_backward = torch.autograd.set_multithreading_enabled(
     torch.autograd._engine_run_backward
 )
 # As on CUDA, the indices of these may stay on the host.
-INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+INDEXING = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+CPU, DEVICES = torch.device("cpu"), [torch.device("sim", index) for index in range(2)]
 
 
 class Simulated(torch.Tensor):
@@ -42,51 +42,91 @@ class Simulated(torch.Tensor):
             values.stride(),
             values.storage_offset(),
             dtype=values.dtype,
-            device=torch.device("sim", device.index or 0),
+            device=DEVICES[device.index or 0],
         )
-        self.held = values
+        self.on_cpu = values
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __repr__(self):
-        return f"Simulated({self.held}, {self.device})"
+        return f"Simulated({self.on_cpu}, {self.device})"
 
     def tolist(self):
-        return self.held.tolist()
+        return self.on_cpu.tolist()
 
     def data_ptr(self):
-        return self.held.data_ptr()
+        return self.on_cpu.data_ptr()
 
     def __tensor_flatten__(self):
-        return ["held"], self.device
+        return ["on_cpu"], self.device
 
     @staticmethod
     def __tensor_unflatten__(inner, device, size, stride):
-        return Simulated(inner["held"], device)
+        return Simulated(inner["on_cpu"], device)
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        return return_and_correct_aliasing(op, args, kwargs or {}, _on_the_cpu(op, *args, **kwargs or {}))
+        output = _on_the_cpu(op, *args, **kwargs or {})
+        return return_and_correct_aliasing(op, args, kwargs or {}, output) if _aliases(op) else output
+
+
+@cache
+def _aliases(op):
+    """Say whether the operation returns a view of an argument, or writes into one."""
+    return any(value.alias_info for value in (*op._schema.arguments, *op._schema.returns))
+
+
+def _unwrapped(values, devices):
+    """Put the CPU's tensors in place of simulated ones, and add to `devices` where each tensor was."""
+    unwrapped = []
+    for value in values:
+        if type(value) in (list, tuple):
+            value = _unwrapped(value, devices)
+        elif isinstance(value, Simulated):
+            devices.add(value.device)
+            value = value.on_cpu
+        elif isinstance(value, torch.Tensor) and value.ndim:
+            # A single number may stay on the host.
+            devices.add(value.device)
+        unwrapped.append(value)
+    return unwrapped
+
+
+def _wrapped(output, device):
+    if isinstance(output, torch.Tensor):
+        return Simulated(output, device)
+    if type(output) in (list, tuple):
+        return type(output)(_wrapped(part, device) for part in output)
+    return output
 
 
 def _on_the_cpu(op, /, *args, **kwargs):
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    indices = {id(x) for x in args[1] if x is not None and x.is_cpu} if op in INDEXING else ()
-    devices = {x.device for x in tensors if id(x) not in indices and (x.ndim or not x.is_cpu)}
-    if len(devices) > 1 and op is not aten.copy_.default:
+    devices = set()
+    if op in INDEXING:
+        indices = _unwrapped(args[1], devices)
+        devices.discard(CPU)
+        indexed, *rest = _unwrapped([args[0], *args[2:]], devices)
+        arguments = [indexed, indices, *rest]
+    else:
+        arguments = _unwrapped(args, devices)
+    options = dict(zip(kwargs, _unwrapped(kwargs.values(), devices), strict=True))
+    if op is aten.copy_.default:
+        devices = {args[0].device}
+    if len(devices) > 1:
         raise RuntimeError(f"{op} was given tensors on several devices: {sorted(map(str, devices))}.")
-    target = kwargs.get("device") or (args[0].device if op is aten.copy_.default else devices.pop())
-    args, kwargs = tree_map_only(Simulated, lambda x: x.held, (args, kwargs))
+    target = kwargs.get("device") or devices.pop()
+    if kwargs.get("device"):
+        options["device"] = CPU
     if op is aten.histc.default:
         # Only the CPU's cannot count integers.
-        args = args[0].float(), *args[1:]
-    out = op(*args, **kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
-    return out if target.type == "cpu" else tree_map_only(torch.Tensor, lambda x: Simulated(x, target), out)
+        arguments[0] = arguments[0].float()
+    output = op(*arguments, **options)
+    return output if target == CPU else _wrapped(output, target)
 
 
 def _copy_from(source, target, non_blocking=False):
-    getattr(target, "held", target).copy_(getattr(source, "held", source))
+    getattr(target, "on_cpu", target).copy_(getattr(source, "on_cpu", source))
     return target
 
 

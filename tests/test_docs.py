@@ -1,3 +1,5 @@
+"""The examples in the README and the docs run, and print what their pages say."""
+
 import os
 import re
 import shlex

@@ -1,7 +1,7 @@
 """The studies' published settings run from end to end, on tiny models of their families."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import interp
 from experiments import greater_than, reading_times, tracing
 from experiments.ioi import __main__ as ioi
 from experiments.particles import __main__ as particles
+from experiments.particles import settings
 from experiments.particles.runs import SENSES, pool
 from experiments.particles.settings import Checkpoint, Setting, family
 from experiments.polysemy import __main__ as polysemy
@@ -33,6 +34,8 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     monkeypatch.setattr(Setting, "pairs", lambda _: interp.Pairs(pair for own in shortest for pair in own))
     sizes = {"every": 200, "responses": 7, "max_tokens": 2}
     setting = replace(particles.SETTINGS["paper"], families=families, out=tmp_path / "out", **sizes)
+    # The study holds one checkpoint at a time, and would load the tiny ones again and again.
+    monkeypatch.setattr(settings, "_load", cache(settings._load.__wrapped__))
     # Writing some eighty figures is not what is tested here.
     monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
     particles.run(setting, list(particles.PARTS))

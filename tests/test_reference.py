@@ -1,7 +1,10 @@
-"""Real models on real data, against values from plain transformers and from the literature."""
+"""Real models on real data, against values from plain transformers and from the literature.
+
+A published figure that takes minutes is marked `reproduction`, for `make reproduce`, and has a small case beside it.
+"""
 
 import re
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -14,10 +17,17 @@ from benchmarks.with_transformer_lens import fitted_by_das
 from tests import loops
 from tests.items import IOI
 
-GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, SMALL_GPT2, CHAT = "openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 METRICS = ["metric_clean", "metric_corrupt", "metric_patched"]
-load = lru_cache(maxsize=1)(lambda name: interp.load(name, device="cpu"))
+load = cache(lambda name: interp.load(name, device="cpu"))
 pytestmark = pytest.mark.usefixtures("data_dir")
+slow, reproduction = pytest.mark.slow, pytest.mark.reproduction
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_the_models():
+    yield
+    load.cache_clear()
 
 
 def assert_agrees(table, reference, keys, columns, tolerance):
@@ -36,7 +46,7 @@ def assert_scores_agree(result, reference):
     assert_agrees(*means, ["id", "span"], ["mean_clean", "mean_corrupt"], 1e-4)
 
 
-@pytest.mark.slow
+@slow
 def test_gpt2_scores_and_the_human_figures(shared):
     scores = interp.score(load(GPT2), interp.datasets.particles())
     assert_scores_agree(scores, pd.read_csv(shared / "reference/score_gpt2.csv"))
@@ -51,10 +61,18 @@ def test_gpt2_scores_and_the_human_figures(shared):
 @pytest.mark.parametrize(
     ("paradigm", "accuracy"), [("anaphor_gender_agreement", 0.997), ("regular_plural_subject_verb_agreement_1", 0.966)]
 )
-@pytest.mark.slow
+@slow
+@reproduction
 def test_gpt2_on_blimp(data_dir, paradigm, accuracy):
     result = interp.score(load(GPT2), data_dir / f"blimp/{paradigm}.jsonl")
     assert result.summary().set_index("span").loc["full", "accuracy"] == pytest.approx(accuracy, abs=0.003)
+
+
+@pytest.mark.parametrize("paradigm", ["anaphor_gender_agreement", "regular_plural_subject_verb_agreement_1"])
+@slow
+def test_gpt2_prefers_the_grammatical_sentence_in_a_sample_of_blimp(data_dir, paradigm):
+    result = interp.score(load(GPT2), interp.read_pairs(data_dir / f"blimp/{paradigm}.jsonl")[::40])
+    assert result.summary().set_index("span").loc["full", "accuracy"] >= 0.9
 
 
 def test_gpt2_sweeps(shared):
@@ -75,23 +93,36 @@ def top_heads(result, count):
     return {f"{row.layer}.{row.unit}" for row in top.itertuples()}
 
 
-@pytest.mark.slow
+NAME_MOVERS, INHIBITORS = ["q.9.9", "q.9.6", "q.10.0"], {"7.3", "7.9", "8.6", "8.10"}
+PUBLISHED = INHIBITORS | {"9.9", "9.6", "10.0", "10.7", "11.10", "5.5", "5.8", "5.9", "6.9", "0.1", "0.10", "3.0"}
+
+
+@slow
+def test_gpt2_shows_the_heads_of_the_published_circuit_on_a_few_pairs():
+    model, pairs = load(GPT2), IOI[:4]
+    assert top_heads(interp.sweep(model, pairs, "head", at="all", method="integrated"), 5) <= PUBLISHED
+    assert top_heads(interp.path_patch(model, pairs, NAME_MOVERS, at="last"), 2) <= INHIBITORS
+    circuit = interp.circuit(model, pairs, edges=649, controls=0).summary()
+    assert circuit["edges"].tolist() == [0, 649, 32_491]
+    assert circuit["effect"][1] > circuit["effect"][2] / 2 > 1
+
+
+@slow
+@reproduction
 def test_gpt2_shows_the_published_circuit():
-    inhibitors = {"7.3", "7.9", "8.6", "8.10"}
-    published = inhibitors | {"9.9", "9.6", "10.0", "10.7", "11.10", "5.5", "5.8", "5.9", "6.9", "0.1", "0.10", "3.0"}
     exact, estimated = (
         interp.sweep(load(GPT2), IOI, "head", at="all", method=method) for method in ("exact", "integrated")
     )
-    assert len(top_heads(exact, 10) & published) >= 8
+    assert len(top_heads(exact, 10) & PUBLISHED) >= 8
     effects = exact.summary()["effect"]
     assert np.linalg.norm(estimated.summary()["effect"] - effects) / np.linalg.norm(effects) <= 0.12
-    assert top_heads(interp.path_patch(load(GPT2), IOI, ["q.9.9", "q.9.6", "q.10.0"], at="last"), 3) <= inhibitors
+    assert top_heads(interp.path_patch(load(GPT2), IOI, NAME_MOVERS, at="last"), 3) <= INHIBITORS
     circuit = interp.circuit(load(GPT2), IOI, edges=649, controls=0).summary()
     assert circuit["edges"].tolist() == [0, 649, 32_491]
     assert circuit["recovery"].tolist() == [0, pytest.approx(1, abs=0.15), pytest.approx(1, abs=1e-4)]
 
 
-@pytest.mark.slow
+@slow
 def test_gpt2_word_similarity(shared):
     pairs = interp.datasets.polysemy()
     joint = interp.similarity(load(GPT2), pairs, reading="joint")
@@ -102,13 +133,18 @@ def test_gpt2_word_similarity(shared):
         "last4": "readout == 'last4'",
     }.items():
         assert_agrees(joint.table.query(rows), reference.assign(cosine=reference[column]), ["id"], ["cosine"], 1e-4)
-    echo = interp.similarity(load(GPT2), pairs, correction=["none", "standardise"]).summary()
-    finals = pd.concat([joint.summary(), echo]).query("readout == 'final'")["spearman"]
+    assert joint.summary().query("readout == 'final'")["spearman"].item() == pytest.approx(0.064, abs=0.01)
+
+
+@slow
+def test_gpt2s_echoes_of_words_follow_peoples_ratings():
+    echo = interp.similarity(load(GPT2), interp.datasets.polysemy(), correction=["none", "standardise"]).summary()
+    finals = echo.query("readout == 'final'")["spearman"]
     best = echo.query("correction == 'none'").nlargest(1, "spearman").iloc[0]
-    assert [*finals, best["spearman"], best["layer"]] == pytest.approx([0.064, 0.253, 0.441, 0.459, 3], abs=0.01)
+    assert [*finals, best["spearman"], best["layer"]] == pytest.approx([0.253, 0.441, 0.459, 3], abs=0.01)
 
 
-@pytest.mark.slow
+@slow
 def test_chat_model_scores(shared):
     """Every fourth item, for time."""
     scores = interp.score(load(CHAT), interp.datasets.particles()[::4])
@@ -116,7 +152,7 @@ def test_chat_model_scores(shared):
     assert_scores_agree(scores, reference[reference["id"].isin(scores.table["id"])])
 
 
-@pytest.mark.slow
+@slow
 def test_chat_model_sweeps(shared):
     reference = pd.read_csv(shared / "reference/sweep_dialogue_smollm2_instruct.csv")
     pairs = interp.datasets.particles().filter(id=set(reference["id"]))
@@ -136,7 +172,7 @@ def test_a_chat_prompt_keeps_its_closing_newline_and_the_loaded_commit_is_saved(
         load(CHAT).run("Plain text")
 
 
-@pytest.mark.slow
+@slow
 def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
     pairs = interp.datasets.dialogues()[:2]
     half, full = (
@@ -147,23 +183,30 @@ def test_a_real_model_in_bfloat16_takes_replay_and_is_near_float32():
     assert (half.table["effect"] - full.table["effect"]).abs().max() < 3 * half.table["noise_floor"].max() < 0.2
 
 
-@pytest.mark.slow
-def test_das_on_agreement_has_nine_tenths_of_the_held_out_effect_of_transformer_lens():
-    model, pairs = interp.load(GPT2, device="cpu"), inputs.agreement(64)
-    found = interp.subspace(model, pairs, at=list(inputs.AGREEMENT_PLACES), layers=[8, 11])
+@pytest.mark.parametrize(
+    ("count", "places", "layers", "epochs"),
+    [
+        pytest.param(64, list(inputs.AGREEMENT_PLACES), [8, 11], 50, marks=reproduction, id="whole"),
+        pytest.param(16, ["last"], [11], 10, id="small"),
+    ],
+)
+@slow
+def test_das_on_agreement_has_nine_tenths_of_the_held_out_effect_of_transformer_lens(count, places, layers, epochs):
+    model, pairs = interp.load(GPT2, device="cpu"), inputs.agreement(count)
+    found = interp.subspace(model, pairs, at=places, layers=layers)
     best = found.summary().sort_values("effect").iloc[-1]
     theirs = []
     for _, rows in found.table.drop_duplicates("id").groupby("fold"):
         held_out = np.isin([pair.id for pair in pairs], rows["id"])
         cell = int(best["layer"]), inputs.AGREEMENT_PLACES[best["at"]]
-        basis = fitted_by_das(model.bridge, pairs[~held_out], *cell, epochs=50, batch_size=16)
+        basis = fitted_by_das(model.bridge, pairs[~held_out], *cell, epochs=epochs, batch_size=16)
         theirs += list(
             interp.patch(model, pairs[held_out], f"resid_post.{cell[0]}", at=best["at"], basis=basis).table["effect"]
         )
     assert best["effect"] >= 0.9 * np.mean(theirs) > 1
 
 
-@pytest.mark.parametrize("pattern", ["npz_ambig.json", pytest.param("*.json", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pattern", ["npz_ambig.json", pytest.param("*.json", marks=[slow, reproduction])])
 def test_gpt2s_verdicts_on_syntaxgym_are_the_published_ones(pattern, data_dir):
     model = interp.load(load(GPT2).bridge, bos=False)
     published = pd.read_csv(data_dir / "syntaxgym/published_gpt2.csv").groupby("suite")["correct"].agg(list)
@@ -173,18 +216,18 @@ def test_gpt2s_verdicts_on_syntaxgym_are_the_published_ones(pattern, data_dir):
         assert found["correct"].tolist() == published[found["suite"][0]], path.name
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("correction", [None, "space"])
-def test_a_natural_story_equals_a_plain_windowed_loop(correction, data_dir):
-    story = interp.read_regions(data_dir / "naturalstories/all_stories.tok")[:1]
-    table = interp.surprisal(load(GPT2), story, correction=correction).table
-    plain = AutoModelForCausalLM.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
-    expected = loops.word_surprisals(*plain, list(table["word"]), 1024, 512, bool(correction))
-    assert table["n_tokens"].sum() > 1024
-    np.testing.assert_allclose(table[["surprisal", "entropy"]], expected, atol=1e-3, rtol=0)
+@slow
+def test_a_natural_story_equals_a_plain_windowed_loop(data_dir):
+    story, model = interp.read_regions(data_dir / "naturalstories/all_stories.tok")[:1], load(SMALL_GPT2)
+    tables = {correction: interp.surprisal(model, story, correction=correction).table for correction in (None, "space")}
+    plain = AutoModelForCausalLM.from_pretrained(SMALL_GPT2), AutoTokenizer.from_pretrained(SMALL_GPT2)
+    expected = loops.word_surprisals(*plain, list(tables[None]["word"]), 1024, 512)
+    for correction, table in tables.items():
+        assert table["n_tokens"].sum() > 1024
+        np.testing.assert_allclose(table[["surprisal", "entropy"]], expected[correction], atol=1e-3, rtol=0)
 
 
-@pytest.mark.slow
+@slow
 def test_a_published_circuit_in_mibs_format_reads_as_it_is(data_dir):
     found = interp.check_circuit(load(GPT2), IOI[:1], data_dir / "mib/ioi-eap-ig.json", subsets=0, controls=0)
     assert len(found.members) == 756

@@ -1,4 +1,8 @@
-"""Tiny random models of every family, saved as folders, with tokenizers and templates of their kind."""
+"""Tiny random models of every family, saved as folders, with tokenizers and templates of their kind.
+
+`model` is shared by all tests and must not be changed, `fresh` loads one that may be, and `original` is the same
+model in plain transformers.
+"""
 
 import atexit
 import json
@@ -59,12 +63,12 @@ TEMPLATES |= dict.fromkeys(("qwen3", "qwen3_5"), _THINKING)
 
 
 @cache
-def _tokenizer(family):
-    """Byte-level, or for Mistral and Gemma in SentencePiece's manner, which adds its own BOS and space."""
+def _trained_tokenizer(is_sentencepiece):
+    """Byte-level, or in SentencePiece's manner, which adds its own BOS and space."""
     texts = [f"{p.clean} {p.answer} Answer" for p in interp.datasets.ioi()]
     texts += [f"Speaker 1: {p.clean} {p.followup} user assistant" for p in interp.datasets.dialogues()]
     special = ["<s>", "</s>", "<|turn|>", "<|end|>"]
-    if family in ("mistral", "gemma", "gemma2"):
+    if is_sentencepiece:
         core = Tokenizer(models.BPE())
         core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         core.train_from_iterator(
@@ -85,6 +89,12 @@ def _tokenizer(family):
             texts,
             trainers.BpeTrainer(vocab_size=520, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
         )
+    return core
+
+
+@cache
+def _tokenizer(family):
+    core = _trained_tokenizer(family in ("mistral", "gemma", "gemma2"))
     bos = None if family.startswith("qwen") else "<s>"
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token=bos, eos_token="</s>", pad_token=bos, chat_template=TEMPLATES.get(family)
@@ -145,5 +155,6 @@ def original(family="gpt2"):
 
 
 def offered(model):
+    """List the kinds of site that can be used on this model."""
     table = interp.check(model).table
     return table["site"][~table["status"].str.match("absent|refused")].tolist()

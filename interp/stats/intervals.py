@@ -33,9 +33,9 @@ OfRows = Callable[[Bool[np.ndarray, " row"]], Series]
 
 def student(groups: int | np.ndarray | pd.Series) -> float | np.ndarray:
     """Say how many standard errors lie between a mean of so many groups and each end of its interval."""
-    if isinstance(groups, pd.Series):
-        return groups.map({count: student(count) for count in groups.unique()}).to_numpy(float)
-    return scipy.stats.t.ppf(0.975, groups - 1)
+    # `stdtrit` is `scipy.stats.t.ppf` without its overhead. Many cells share a few counts, so each is done once.
+    counts, which = np.unique(np.asarray(groups, float), return_inverse=True)
+    return scipy.special.stdtrit(counts - 1, 0.975)[which]
 
 
 def of_mean(values: Groups, weights: Groups | None = None) -> tuple[float, float]:
@@ -79,8 +79,8 @@ def by_bootstrap(values: Groups, weights: Groups | None = None, seed: int = 0) -
 def of_share(share: Series, count: Series) -> tuple[Series, Series]:
     """Give Clopper and Pearson's interval for `count` independent trials. It and the hits need not be whole numbers."""
     hits, misses = share * count, (1 - share) * count
-    low = np.where(hits == 0, 0, scipy.stats.beta.ppf(0.025, hits, misses + 1))
-    return low, np.where(misses == 0, 1, scipy.stats.beta.ppf(0.975, hits + 1, misses))
+    low = np.where(hits == 0, 0, scipy.special.betaincinv(hits, misses + 1, 0.025))
+    return low, np.where(misses == 0, 1, scipy.special.betaincinv(hits + 1, misses, 0.975))
 
 
 def of_cross_validated_share(share: Series, error: Series, groups: Series) -> tuple[Series, Series]:
@@ -139,7 +139,7 @@ def jackknife_margin(statistic: OfRows, groups: pd.Series, freedom: float = 1) -
     if count < 2:
         return statistic(blocks == 0) * np.nan
     without_each = np.stack([statistic(blocks != block) for block in range(count)])
-    return scipy.stats.t.ppf(0.975, freedom * (count - 1)) * np.sqrt((count - 1) * without_each.var(0))
+    return scipy.special.stdtrit(freedom * (count - 1), 0.975) * np.sqrt((count - 1) * without_each.var(0))
 
 
 def of_correlation(statistic: OfRows, groups: pd.Series, parts: int = 1) -> tuple[Series, Series]:

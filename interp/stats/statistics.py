@@ -45,24 +45,26 @@ def means(
     """
     require_distinct([*keys, *columns_of_means(values)])
     groups = group_means(table, keys, values)
-    cells = groups.groupby(list(keys) or np.zeros(len(groups)), dropna=False, sort=False)
-    counts = cells[list(values)].count()
-    summary = pd.DataFrame({"n": counts.max(axis=1)})
+    cells = groups.groupby(list(keys) or np.zeros(len(groups)), dropna=False, sort=False)[list(values)]
+    counts, averages, errors = cells.count(), cells.mean(), cells.sem()
+    # The columns are arrays until the end, since pandas takes longer to align a small column than to compute it.
+    columns = {"n": counts.to_numpy(int).max(axis=1)}
     for value in values:
-        summary[value] = mean = cells[value].mean()
+        mean, count = averages[value].values, counts[value].to_numpy(int)
         if value in shares:
-            ends = intervals.of_share(mean.where(counts[value] > 1).to_numpy(), counts[value].to_numpy())
+            low, high = intervals.of_share(np.where(count > 1, mean, np.nan), count)
         else:
-            margin = cells[value].sem() * intervals.student(counts[value])
-            ends = mean - margin, mean + margin
-        summary[f"{value}_low"], summary[f"{value}_high"] = ends
-    return with_counts(summary, counts).reset_index(drop=not keys)
+            margin = errors[value].values * intervals.student(count)
+            low, high = mean - margin, mean + margin
+        columns |= {value: mean, f"{value}_low": low, f"{value}_high": high}
+    return with_counts(pd.DataFrame(columns, counts.index), counts).reset_index(drop=not keys)
 
 
 def with_counts(summary: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
     """Add the column `x_n` for each value `x` that is somewhere a mean of fewer groups than `n`."""
-    fewer = [name for name, count in counts.items() if ((count > 0) & (count < summary["n"])).any()]
-    return summary.assign(**{f"{name}_n": counts[name] for name in fewer})
+    sizes = counts.to_numpy(int)
+    has_fewer = ((sizes > 0) & (sizes < summary["n"].to_numpy()[:, None])).any(axis=0)
+    return summary.assign(**{f"{name}_n": counts[name] for name in counts.columns[has_fewer]})
 
 
 def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> float:

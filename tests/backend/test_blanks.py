@@ -8,7 +8,7 @@ import transformers as hf
 
 import interp
 from tests import tiny
-from tests.engine.test_masked import FAMILIES, loaded, original
+from tests.tiny_masked import FAMILIES, loaded, original
 
 
 def by_loop(network, tokenizer, before, tokens, after):

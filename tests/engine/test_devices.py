@@ -1,10 +1,18 @@
-import subprocess
-import sys
-from pathlib import Path
+"""Every probe runs on simulated devices, which refuse what a real accelerator refuses."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def run_apart():
+    """Run Python in one other process, since the simulated devices change torch for good."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda code: process.submit(exec, code, {}).result()
 
 
 @pytest.mark.parametrize(
@@ -17,17 +25,21 @@ pytestmark = pytest.mark.slow
         ("qwen3_5", 1, "replay"),
     ],
 )
-def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, engine):
-    command = [sys.executable, "-m", "tests.on_accelerator", family, str(devices), engine]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
+def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, engine, run_apart):
+    run_apart(f"from tests.on_accelerator import main; main({family!r}, {devices}, {engine!r})")
 
 
-def test_the_command_for_a_gpu_runs_small_on_the_simulated_device():
-    program = "import tests.simulated_devices, benchmarks.gpu; benchmarks.gpu.main()"
-    command = [sys.executable, "-c", program, "--device", "sim", "--small", "--layers", "2", "--repeats", "1"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    rows = [line.split("|") for line in done.stdout.splitlines()[-2:]]
+GPU_BENCHMARK = """
+import contextlib, sys, tests.simulated_devices, benchmarks.gpu
+sys.argv[1:] = "--device sim --small --layers 2 --repeats 1".split()
+with open({path!r}, "w", encoding="utf-8") as printed, contextlib.redirect_stdout(printed):
+    benchmarks.gpu.main()
+"""
+
+
+def test_the_command_for_a_gpu_runs_small_on_the_simulated_device(run_apart, tmp_path):
+    printed = tmp_path / "printed.md"
+    run_apart(GPU_BENCHMARK.format(path=str(printed)))
+    rows = [line.split("|") for line in printed.read_text("utf-8").splitlines()[-2:]]
     assert [row[1].strip() for row in rows] == ["resid", "heads"]
     assert all(float(spread) > 0.1 and float(distance) < 1e-4 for _, _, spread, distance, *_ in rows)

@@ -16,9 +16,9 @@ from interp.loading import Recipe
 from tests import tiny
 from tests.backend.test_loading import TEXT
 from tests.backend.test_model_folders import assert_is
-from tests.engine.test_masked import original as masked_original
 from tests.every_probe import PROBES
 from tests.items import IOI, PROMPTS
+from tests.tiny_masked import original as masked_original
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

@@ -1,5 +1,8 @@
 """Replay, whole passes and hooks on plain transformers give the same numbers."""
 
+from functools import cache
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +25,12 @@ def sites_of(family):
     return [site for site in SITES if site not in ("router", "expert") and (family, site) != ("neox", "resid_mid")]
 
 
+@cache
+def unpatched(family, clean, corrupt, answer, foil):
+    pair = SimpleNamespace(clean=clean, corrupt=corrupt, answer=answer, foil=foil)
+    return [loops.difference(family, pair, side) for side in ("clean", "corrupt")]
+
+
 def by_hooks(family, pair, into, sites, position=None):
     """The three metrics, with the sites patched at one position, or else in the prompt, the answer and the foil."""
     source = "clean" if into == "corrupt" else "corrupt"
@@ -42,7 +51,7 @@ def by_hooks(family, pair, into, sites, position=None):
             for s in sites
         }
         scores.append(loops.logprob(family, ids[into], ending, changes))
-    return [loops.difference(family, pair, side) for side in ("clean", "corrupt")] + [scores[0] - scores[1]]
+    return [*unpatched(family, pair.clean, pair.corrupt, pair.answer, pair.foil), scores[0] - scores[1]]
 
 
 def site_of(row):
@@ -63,7 +72,7 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
             pair, into = PROMPTS[(number + layer) % 2], ("corrupt", "clean")[number // 2 % 2]
             direction = "sufficiency" if into == "corrupt" else "necessity"
             expected = by_hooks(family, pair, into, [site])
-            for engine in ("auto", "plain")[: 1 + (layer == 1)]:
+            for engine in ("auto", "plain") if layer == 1 else ("auto",):
                 assert_close(
                     interp.patch(tiny.model(family, engine), pair, site, direction=direction).table[METRICS].iloc[0],
                     expected,

@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import time
-from dataclasses import replace
 from unittest import mock
 
 import pandas as pd
@@ -16,26 +15,8 @@ import interp
 from interp.backend.stack import Stack
 from interp.jobs.estimate import _scaled_up
 from tests import tiny
-from tests.items import DIALOGUES, IOI, PROMPTS
-
-MANY = interp.Pairs(replace(pair, id=f"{pair.id}-{n}", group=f"{pair.id}-{n}") for n in range(3) for pair in DIALOGUES)
-JOBS = {
-    "sweep": lambda model, **job: interp.sweep(model, MANY, ["attn_out", "head"], at="utterance:last", **job),
-    "sample": lambda model, **job: interp.sample(model, DIALOGUES[:4], 51, max_tokens=2, **job),
-    "localize": lambda model, **job: interp.localize(model, MANY, "attn_out", at="last", k=1, **job),
-}
-
-
-def assert_same_table(found, expected):
-    pd.testing.assert_frame_equal(found.table, expected.table, rtol=0, atol=1e-5)
-
-
-def stop_after_a_chunk(error):
-    def report(done, total):
-        if done:
-            raise error
-
-    return report
+from tests.items import IOI, PROMPTS
+from tests.jobs.small_jobs import JOBS, MANY, assert_same_table, stop_after_a_chunk
 
 
 def kill_and_rerun(probe, folder, root):

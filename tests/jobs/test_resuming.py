@@ -14,7 +14,7 @@ from interp.results.files import digest_of
 from tests import tiny
 from tests.every_probe import PROBES, SAVED
 from tests.items import DIALOGUES, IOI, PROMPTS
-from tests.jobs.test_checkpoints import JOBS, assert_same_table, stop_after_a_chunk
+from tests.jobs.small_jobs import JOBS, assert_same_table, stopped
 
 VERSION_1 = Path(__file__).parents[1] / "results/format-1"
 RUN_A_MODEL = [probe for probe in PROBES if probe not in ("combine", "compare", "agreement")]
@@ -37,11 +37,6 @@ def released_model():
     if model._runner.identity()["weights"] != interp.open_result(VERSION_1 / "score").meta["weights"]:
         pytest.skip("this torch draws other random weights than those that the folders were made with")
     return model
-
-
-def stopped(job, *arguments, **options):
-    with pytest.raises(KeyboardInterrupt):
-        job(*arguments, **options, progress=stop_after_a_chunk(KeyboardInterrupt()))
 
 
 def holding(values):

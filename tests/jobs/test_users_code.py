@@ -15,8 +15,7 @@ import interp
 from interp.jobs.users_code import digest_of
 from tests import tiny
 from tests.items import IOI
-from tests.jobs.test_checkpoints import assert_same_table
-from tests.jobs.test_resuming import stopped
+from tests.jobs.small_jobs import assert_same_table, stopped
 
 # It is among the first chunk's items, and not one of the few that are always measured again.
 ODD = IOI[4].id

@@ -12,7 +12,7 @@ import pytest
 
 import interp
 from tests import tiny
-from tests.jobs.test_checkpoints import JOBS
+from tests.jobs.small_jobs import JOBS
 
 ray = pytest.importorskip("ray")
 

@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import interp
+from interp.methods.subspaces import classifying
+from interp.stats import intervals
+from interp.stats.picking import LEVEL
 from tests.results import simulated_findings
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -17,16 +21,25 @@ PICKING = [
     simulated_findings.transfer,
 ]
 PROBES = [simulated_findings.linear_probe, simulated_findings.linear_probe_of_pairs]
-GROUPS, TRIALS = 32, 300
+TRIALS = 300
 
 
 def drawn(simulation):
     random = np.random.default_rng(0)
-    return [simulation(random, GROUPS) for _ in range(TRIALS)]
+    return [simulation(random) for _ in range(TRIALS)]
 
 
-def share_claimed(results):
-    return np.mean(["chance" not in result.finding() for result in results])
+def share_claimed(experiments):
+    """Count the findings that claim an effect. Of those whose p allows no claim, only the first few are read."""
+    claims = 0
+    for number, experiment in enumerate(experiments):
+        if experiment.p < LEVEL or number < 8:
+            result = experiment.make_result()
+            assert result._test_of_finding.p == pytest.approx(experiment.p, abs=1e-3)
+            if "chance" not in result.finding():
+                assert experiment.p < LEVEL
+                claims += 1
+    return claims / len(experiments)
 
 
 @pytest.mark.slow
@@ -38,15 +51,29 @@ def test_noise_is_called_an_effect_about_once_in_twenty(simulation):
 @pytest.mark.slow
 @pytest.mark.parametrize("simulation", PROBES)
 def test_random_labels_are_rarely_called_readable_and_the_interval_covers_a_half(simulation):
-    results = drawn(simulation)
-    assert 0.01 <= share_claimed(results) <= 0.08
-    summaries = [result.summary() for result in results]
-    assert np.mean([(rows["accuracy_low"] <= 0.5) & (rows["accuracy_high"] >= 0.5) for rows in summaries]) >= 0.95
+    experiments = drawn(simulation)
+    assert 0.01 <= share_claimed(experiments) <= 0.08
+    accuracies = np.stack([experiment.values for experiment in experiments])
+    groups = np.array(simulated_findings.GROUPS)
+    low, high = intervals.of_cross_validated_share(accuracies.mean(1), stats.sem(accuracies, axis=1), groups)
+    for number, experiment in enumerate(experiments[:5]):
+        summary = experiment.make_result().summary()
+        np.testing.assert_allclose(summary[["accuracy_low", "accuracy_high"]].T, [low[number], high[number]])
+    assert np.mean((low <= 0.5) & (high >= 0.5)) >= 0.95
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_the_simulations_classifier_predicts_what_the_probes_does(paired):
+    activations, labels, _, folds = simulated_findings.labelled_activations(np.random.default_rng(0), paired=paired)
+    expected = [
+        classifying.held_out_predictions(classifying.default_classifier(), x, labels, folds, 0) for x in activations
+    ]
+    np.testing.assert_array_equal(simulated_findings.held_out_predictions(activations, labels, folds), expected)
 
 
 @pytest.mark.parametrize("simulation", PICKING + PROBES)
 def test_a_real_effect_in_one_layer_is_found_and_named(simulation):
-    finding = simulation(np.random.default_rng(0), GROUPS, size=1.5).finding()
+    finding = simulation(np.random.default_rng(0), size=1.5).make_result().finding()
     assert "chance" not in finding
     assert "resid_post.2" in finding or "layer 2" in finding
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import interp
+from interp.stats.picking import LEVEL, largest_mean
 from tests import tiny
 from tests.every_probe import SAVED
 from tests.items import DIALOGUES, IOI
@@ -31,12 +32,25 @@ PROBES = {
 }
 
 
+def p_alone(result):
+    """Give the p that a result has before it is set beside others."""
+    if "effect" in result.table:
+        return largest_mean(result.table, ["layer"] if result.meta["probe"] == "sweep" else [], "effect").p
+    return largest_mean(result.table[result.table["span"] == "full"], [], "delta").p
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("probe", PROBES)
 def test_on_noise_the_highest_of_five_results_seldom_claims_an_effect(probe):
-    result, random, trials = PROBES[probe](), np.random.default_rng(0), 200
-    findings = [interp.combine({name: redrawn(result, random) for name in "abcde"}).finding() for _ in range(trials)]
-    assert sum("chance" not in finding for finding in findings) <= 0.08 * trials
+    """Of the trials in which no result would claim an effect even alone, only the first few are combined."""
+    result, random, trials, claims = PROBES[probe](), np.random.default_rng(0), 200, 0
+    for trial in range(trials):
+        results = {name: redrawn(result, random) for name in "abcde"}
+        is_tempting = any(p_alone(noise) < LEVEL for noise in results.values())
+        if (is_tempting or trial < 5) and "chance" not in interp.combine(results).finding():
+            assert is_tempting
+            claims += 1
+    assert 0 < claims <= 0.08 * trials
 
 
 def test_a_real_effect_is_found_among_noise_and_a_marginal_one_is_doubted():

@@ -1,7 +1,5 @@
 """Every interval that is shown holds the truth as often as it says, and nothing stands in for a missing value."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,25 +25,37 @@ DESIGNS = {
     },
     "rate": (simulated_summaries.rate, 600, 8, 6),
     "similarity": (simulated_summaries.similarity, 600, 1, 1),
-    "held_out, ratings": (simulated_summaries.held_out, 300, 6, 4),
-    "held_out, labels": (partial(simulated_summaries.held_out, column="same"), 300, 6, 4),
+    "held_out": (simulated_summaries.held_out, 300, 6, 4),
 }
+
+
+def summary_of(simulation):
+    """Summarise every replicate. A shortcut must give the first few just the intervals that the probe gives them."""
+    if simulation.shortcut is None:
+        return simulation.summarise(simulation.table)
+    summaries = [simulation.shortcut(columns) for columns in simulation.replicates()]
+    for number, summary in enumerate(summaries[:5]):
+        real = simulation.summarise(simulation.table[simulation.table["replicate"] == str(number)])
+        pd.testing.assert_frame_equal(pd.DataFrame(summary), real.filter(regex="_(low|high)$"), check_like=True)
+    return pd.DataFrame([row for summary in summaries for row in summary])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [4, 8, 32])
 @pytest.mark.parametrize("name", DESIGNS)
 def test_every_interval_covers_the_truth(name, groups):
-    simulation, replicates, most, least = DESIGNS[name]
-    # held_out() refuses fewer words than its five folds.
-    groups = max(groups, 5 * name.startswith("held_out"))
-    found = simulated_summaries.coverage(
-        *simulation(simulated_summaries.Design(np.random.default_rng(0), replicates, groups, most, least))
-    )
-    assert found
-    for column, (covered, shown) in found.items():
-        assert shown > replicates / 4, column
-        assert covered >= 0.92, column
+    simulate, replicates, most, least = DESIGNS[name]
+    if name == "held_out":
+        # It refuses fewer words than its five folds.
+        groups = max(groups, 5)
+    simulation = simulate(simulated_summaries.Design(np.random.default_rng(0), replicates, groups, most, least))
+    summary = summary_of(simulation)
+    columns = [column.removesuffix("_low") for column in summary if column.endswith("_low")]
+    assert columns
+    for column in columns:
+        shown, truth = summary.dropna(subset=f"{column}_low"), simulation.truth[column]
+        assert len(shown) > replicates / 4, column
+        assert ((shown[f"{column}_low"] <= truth) & (truth <= shown[f"{column}_high"])).mean() >= 0.92, column
 
 
 def test_twelve_of_twelve_has_clopper_and_pearsons_interval():

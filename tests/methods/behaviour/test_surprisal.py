@@ -20,7 +20,7 @@ INTERACTION = {"ambiguous": 1, "ambiguous_comma": -1, "plain": -1, "plain_comma"
 def test_words_equal_a_plain_windowed_loop(family, engine, window, stride, correction):
     table = interp.surprisal(tiny.model(family, engine), " ".join(WORDS), window, stride, correction).table
     window = window or 1024
-    expected = loops.word_surprisals(*tiny.original(family), WORDS, window, stride or window // 2, bool(correction))
+    expected = loops.word_surprisals(*tiny.original(family), WORDS, window, stride or window // 2)[correction]
     assert table["text"].tolist() == WORDS
     np.testing.assert_allclose(table[["surprisal", "entropy"]], expected, atol=1e-4)
 
@@ -170,7 +170,7 @@ def test_combined_results_keep_each_ones_numbers(tmp_path):
 
 def test_a_column_that_holds_only_a_full_stop_is_scored_as_the_sentence_is_written():
     table = interp.surprisal(tiny.model(), [{"item": 1, "subject": "The dog", "verb": "went", "end": "."}]).table
-    expected = loops.word_surprisals(*tiny.original("gpt2"), ["The", "dog", "went."], 1024, 512, False)
+    expected = loops.word_surprisals(*tiny.original("gpt2"), ["The", "dog", "went."], 1024, 512)[None]
     assert table["surprisal"].sum() == pytest.approx(np.asarray(expected)[:, 0].sum(), abs=1e-4)
 
 
