@@ -16,7 +16,7 @@ from interp import Result
 from interp.methods.subspaces import classifying
 from interp.stats.picking import TRAINED_ON_OTHER_FOLDS, largest_column
 from interp.stats.statistics import sign_flip_p_of_picked
-from tests.stats.simulated_summaries import result
+from tests.stats.simulated_summaries import meta_of, result
 
 GROUPS, LAYERS, WIDTH = 32, 6, 12
 # Padded, so that the groups' names sort as their numbers do.
@@ -55,8 +55,8 @@ def compare(random, size=0.0):
 
     def make_result():
         table = by_layer("difference", difference, first=0.0, second=difference.ravel(), measure="effect")
-        source = {"probe": "sweep", "model": "a", "arguments": PATCH}
-        facts = {"sources": {"first": source, "second": source | {"model": "b"}}}
+        sources = {name: meta_of("sweep", {"model": name}, **PATCH) for name in ("first", "second")}
+        facts = {"sources": sources}
         compared = result("compare", table, ITEMS, facts, keys=["site", "layer"])
         compared.meta["arguments"]["probe"] = "sweep"
         return compared

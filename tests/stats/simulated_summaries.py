@@ -19,10 +19,14 @@ from tests.stats import plain_intervals
 MEAN = 0.7
 
 
+def meta_of(probe, facts=(), /, **arguments):
+    arguments = {"seed": 0, "metric": None} | arguments
+    return {"probe": probe, "complete": True, "items": 0, "arguments": arguments, **dict(facts)}
+
+
 def result(probe, table, tables=(), facts=(), **arguments):
     """Make a result from a table, with no model."""
-    meta = {"probe": probe, "complete": True, "items": 0, **dict(facts)}
-    meta["arguments"] = {"seed": 0, "metric": None} | arguments
+    meta = meta_of(probe, facts, **arguments)
     return kind_of_saved(meta)({"table": table, **dict(tables)}, meta)
 
 
@@ -97,7 +101,10 @@ def anisotropy(design):
 
 def compare(design):
     table = design.rows("first", "second", measure="effect").eval("difference = second - first")
-    return Simulation(table, by_replicate("compare", keys=[]), {"first": MEAN, "second": MEAN, "difference": 0})
+    facts = {"sources": {"first": meta_of("patch"), "second": meta_of("patch")}}
+    return Simulation(
+        table, by_replicate("compare", facts=facts, keys=[]), {"first": MEAN, "second": MEAN, "difference": 0}
+    )
 
 
 def _in_folds(design, **columns):
@@ -145,7 +152,7 @@ def rate(design):
     values, human, truth = _judged(design, correlation=0.0)
     table = design.rows(rating=values, human=human, same=(human > 0).astype(float), status="ok")
     shortcut = partial(plain_intervals.against_people, value="rating")
-    return Simulation(table, by_replicate("rate"), truth | {"rating": 0}, shortcut)
+    return Simulation(table, by_replicate("rate", method="expectation"), truth | {"rating": 0}, shortcut)
 
 
 def similarity(design):
