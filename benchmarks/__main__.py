@@ -61,7 +61,7 @@ OURS |= {f"masked-{masking}": ("masked", masking) for masking in ("word", "token
 for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():
     tolerance, peers = WORKLOADS[name]
     OURS[f"{name}-whole"] = (*ours, "plain")
-    WORKLOADS[f"{name}-whole"] = tolerance, {peer: own for peer, own in peers.items() if peer != "nnsight"}
+    WORKLOADS[f"{name}-whole"] = tolerance, {peer: contender for peer, contender in peers.items() if peer != "nnsight"}
 
 
 def compare(workload: str, repeats: int, only: list[str] | None) -> None:
@@ -88,7 +88,7 @@ def compare(workload: str, repeats: int, only: list[str] | None) -> None:
     for contender in contenders.values():
         contender.close()
 
-    seconds = {name: median(run.seconds for run in own) for name, own in runs.items()}
+    seconds = {name: median(run.seconds for run in repeats) for name, repeats in runs.items()}
     for peer in peers:
         times = f"{seconds['interp']:.2f} | {seconds[peer]:.3g} | {seconds[peer] / seconds['interp']:.3g}×"
         print(

@@ -52,7 +52,7 @@ def ours(model: "interp.Model", pairs: interp.Pairs, workload: str) -> np.ndarra
 @torch.no_grad()
 def theirs(model: "interp.Model", pairs: interp.Pairs, workload: str) -> np.ndarray:
     bridge = model.bridge
-    clean, corrupt, answer, foil = (own.to(bridge.cfg.device) for own in inputs.prompt_tokens(bridge.tokenizer, pairs))
+    clean, corrupt, answer, foil = (ids.to(bridge.cfg.device) for ids in inputs.prompt_tokens(bridge.tokenizer, pairs))
 
     def metric(logits: torch.Tensor) -> torch.Tensor:
         return (logits[:, -1].gather(1, answer) - logits[:, -1].gather(1, foil)).mean()
@@ -70,11 +70,13 @@ def compare(model: "interp.Model", pairs: interp.Pairs, workload: str, repeats: 
     for name, values in others.items():
         np.testing.assert_allclose(replayed, values, rtol=0, atol=TOLERANCE, err_msg=name)
     distance = max(np.abs(replayed - values).max() for values in others.values())
-    own, peer = (
+    seconds, peer = (
         median(timeit.repeat(lambda run=run: run(model, pairs, workload), number=1, repeat=repeats))
         for run in (ours, theirs)
     )
-    return f"| {workload} | {np.ptp(replayed):.3g} | {distance:.1e} | {own:.2f} | {peer:.3g} | {peer / own:.3g}× |"
+    return (
+        f"| {workload} | {np.ptp(replayed):.3g} | {distance:.1e} | {seconds:.2f} | {peer:.3g} | {peer / seconds:.3g}× |"
+    )
 
 
 def main() -> None:

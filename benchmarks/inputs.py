@@ -105,7 +105,7 @@ def prompt_tokens(tokenizer: Any, pairs: interp.Pairs | None = None) -> list[tor
     pairs = pairs or prompts()
     texts = [[tokenizer.bos_token + getattr(pair, side) for pair in pairs] for side in ("clean", "corrupt")]
     texts += [[" " + getattr(pair, word) for pair in pairs] for word in ("answer", "foil")]
-    return [torch.tensor(tokenizer(own, add_special_tokens=False)["input_ids"]) for own in texts]
+    return [torch.tensor(tokenizer(batch, add_special_tokens=False)["input_ids"]) for batch in texts]
 
 
 @dataclass(frozen=True)
@@ -145,9 +145,10 @@ def agreement(count: int) -> interp.Pairs:
     for index in range(count):
         noun, plural = nouns[index % len(nouns)], (index + index // len(nouns)) % 2
         preposition = random.choice(["near", "behind", "beside", "with"])
-        other = random.choice([own for own in nouns if own != noun]) + random.choice(["", "s"])
+        other = random.choice([word for word in nouns if word != noun]) + random.choice(["", "s"])
         row = {"id": index, "group": noun, "answer": ("is", "are")[plural], "foil": ("are", "is")[plural]}
-        for side, subject in (("clean", noun + "s" * plural), ("corrupt", noun + "s" * (1 - plural))):
+        forms = (f"{noun}s", noun) if plural else (noun, f"{noun}s")
+        for side, subject in zip(("clean", "corrupt"), forms, strict=True):
             row[side] = f"The {subject} {preposition} the {other}"
             row |= {f"subject.{side}": subject, f"preposition.{side}": preposition}
         rows.append(row)

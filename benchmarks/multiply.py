@@ -28,11 +28,11 @@ def rate() -> Work:
     for rows, inner, outer in ((384, 768, 3072), (768, 3072, 768), (768, 768, 768)):
         x, weight, flop = torch.randn(rows, inner), torch.randn(outer, inner), 2 * rows * inner * outer
         layouts = [weight, weight.T.contiguous().T]
-        calls += [(flop, partial(torch.nn.functional.linear, x, own)) for own in layouts]
+        calls += [(flop, partial(torch.nn.functional.linear, x, laid_out)) for laid_out in layouts]
         if torch.backends.mkldnn.is_available():
             layouts.append(torch.ops.mkldnn._reorder_linear_weight(weight, rows))
             multiply = torch.ops.mkldnn._linear_pointwise
-            calls += [(flop, partial(multiply, x, own, None, "none", [], "")) for own in layouts]
+            calls += [(flop, partial(multiply, x, laid_out, None, "none", [], "")) for laid_out in layouts]
     threads = torch.get_num_threads()
 
     def best(streams: int) -> float:

@@ -21,8 +21,8 @@ def word_pairs() -> list[dict[str, object]]:
     words = sorted({word for text in inputs.texts(500) for word in text.split() if word.isalpha() and word.islower()})
     rows = []
     for word in [word for word in words if len(word) > 3][:112]:
-        others = ([own for own in next(sentences).split() if word not in own.lower()] for _ in range(4))
-        texts = [" ".join([own[0], word, *own[1:5]]) for own in others]
+        others = ([other for other in next(sentences).split() if word not in other.lower()] for _ in range(4))
+        texts = [" ".join([words[0], word, *words[1:5]]) for words in others]
         rows += [{"word": word, "first": a, "second": b, "human": random.random()} for a, b in combinations(texts, 2)]
     return rows
 
@@ -68,7 +68,7 @@ def main() -> None:
     print("| job | dry run's estimate (s) | with out= (s) | saving alone (s) | held_out (s) |\n" + "| --- " * 5 + "|")
     for job in given.job or JOBS:
         runs = [measure(model, job) for _ in range(given.repeats)]
-        print(f"| {job} | {' | '.join(f'{median(own):.3g}' for own in zip(*runs, strict=True))} |", flush=True)
+        print(f"| {job} | {' | '.join(f'{median(times):.3g}' for times in zip(*runs, strict=True))} |", flush=True)
 
 
 if __name__ == "__main__":

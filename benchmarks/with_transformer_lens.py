@@ -84,9 +84,11 @@ def dialogue(batched: bool) -> Work:
         values = []
         for name in names:
             logits = bridge.run_with_hooks(padded(corrupt), fwd_hooks=[(name, partial(put, name=name))])
-            reads = (own[len(text.prompt) - 1 :][: len(text.reply)] for own, text in zip(logits, corrupt, strict=True))
+            reads = (
+                rows[len(text.prompt) - 1 :][: len(text.reply)] for rows, text in zip(logits, corrupt, strict=True)
+            )
             values.append(
-                [inputs.mean_logprob(own, text.reply).item() for own, text in zip(reads, corrupt, strict=True)]
+                [inputs.mean_logprob(rows, text.reply).item() for rows, text in zip(reads, corrupt, strict=True)]
             )
         return values
 

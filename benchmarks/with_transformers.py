@@ -43,7 +43,7 @@ def sample() -> Work:
             ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt + reply) for reply in batch], batch_first=True)
             logits = model(ids[:, :-1], logits_to_keep=len(batch[-1]), use_cache=False).logits
             scores += [
-                inputs.mean_logprob(own[: len(reply)], reply).item() for own, reply in zip(logits, batch, strict=True)
+                inputs.mean_logprob(rows[: len(reply)], reply).item() for rows, reply in zip(logits, batch, strict=True)
             ]
         return scores
 

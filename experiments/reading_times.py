@@ -14,8 +14,10 @@ from experiments.common import publish
 def slopes(table: pd.DataFrame) -> pd.Series:
     """In one story: milliseconds a bit for a word and for the one before, beside both lengths and its place."""
     words = table.assign(zone=table["zone"].astype(int), letters=table["word"].str.len()).sort_values("zone")
-    own = words[["surprisal", "letters"]]
-    predictors = pd.concat([own, own.shift().add_prefix("previous "), words["zone"]], axis=1).assign(constant=1)[1:]
+    of_word = words[["surprisal", "letters"]]
+    predictors = pd.concat([of_word, of_word.shift().add_prefix("previous "), words["zone"]], axis=1).assign(
+        constant=1
+    )[1:]
     fit = np.linalg.lstsq(predictors.to_numpy(float), words["meanItemRT"][1:].to_numpy(float))[0]
     return pd.Series(fit, predictors.columns)[["surprisal", "previous surprisal"]]
 

@@ -90,7 +90,9 @@ def _on_experts(experts, change):
     forward = experts.forward
 
     def changed(x, chosen, weights):
-        return change(torch.stack([forward(x, chosen, weights * (chosen == one)) for one in range(4)], dim=1)).sum(1)
+        return change(
+            torch.stack([forward(x, chosen, weights.where(chosen == one, 0)) for one in range(4)], dim=1)
+        ).sum(1)
 
     return mock.patch.object(experts, "forward", changed)
 

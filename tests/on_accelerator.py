@@ -14,7 +14,7 @@ from tests.items import IOI, PROMPTS
 
 MORE = {
     "edited": lambda model: interp.sweep(
-        model.edited("resid_post", interp.Remove(torch.ones(32))).edited("mlp_out.1", lambda own, source: own / 2),
+        model.edited("resid_post", interp.Remove(torch.ones(32))).edited("mlp_out.1", lambda base, source: base / 2),
         PROMPTS,
         "mlp_out",
         replace_with=interp.Add(torch.arange(32) / 32),
@@ -23,7 +23,7 @@ MORE = {
         model,
         PROMPTS,
         "mlp_out.0",
-        replace_with=lambda own, source: own + source.mean(0),
+        replace_with=lambda base, source: base + source.mean(0),
         source=interp.Source(layer=2),
     ),
     "knockout": lambda model: interp.generate(

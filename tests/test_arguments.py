@@ -17,10 +17,8 @@ from hypothesis import strategies as st
 
 import interp
 from tests import tiny
-from tests.every_probe import PROBES, RATED, RATINGS, lengths
+from tests.every_probe import PROBES, RATED, RATINGS, VERSION_1, lengths
 from tests.items import DIALOGUES, IOI, PROMPTS
-
-VERSION_1 = Path(__file__).parent / "results/format-1"
 
 
 @cache
@@ -143,11 +141,12 @@ def options_of(function):
         for parameter in parameters
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     ]
-    return [
-        *names,
-        *["unknown"] * hasattr(function, "__wrapped__"),
-        *["out", "workers", "address", "progress"] * any(p.name == "job" for p in parameters),
-    ]
+    if hasattr(function, "__wrapped__") or hasattr(function, "__signature__"):
+        # Its arguments are checked, so it must refuse one that it does not know.
+        names.append("unknown")
+    if any(parameter.name == "job" for parameter in parameters):
+        names += ["out", "workers", "address", "progress"]
+    return names
 
 
 @pytest.fixture

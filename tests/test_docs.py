@@ -40,7 +40,7 @@ def test_a_garden_path_study_runs_by_commands_and_finds_what_its_page_says(study
     run_commands(text := study("A garden-path study"), monkeypatch)
     printed, figures = capsys.readouterr().out, re.findall(r"\*\*(.+?)\*\*", text)
     assert figures
-    assert [own for own in figures if own not in printed] == []
+    assert [figure for figure in figures if figure not in printed] == []
 
 
 @pytest.mark.usefixtures("data_dir")
@@ -103,7 +103,7 @@ def test_each_recipe_runs_on_the_public_api_and_finds_what_its_page_says(tmp_pat
         assert not re.search(r"\.bridge|\._\w|from interp", code)
         exec(code, names)
         printed = capsys.readouterr().out
-        assert all(own in printed and own in prose for own in findings), printed
+        assert all(finding in printed and finding in prose for finding in findings), printed
 
 
 @pytest.mark.slow

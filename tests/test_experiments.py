@@ -31,7 +31,7 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     kinds = [{"word": "not"}, {"word": "only"}, *({"word": "just", "sense": sense} for sense in SENSES)]
     items = interp.datasets.particles()
     shortest = [sorted(items.filter(**kind), key=lambda pair: len(str(pair.record())))[:2] for kind in kinds]
-    monkeypatch.setattr(Setting, "pairs", lambda _: interp.Pairs(pair for own in shortest for pair in own))
+    monkeypatch.setattr(Setting, "pairs", lambda _: interp.Pairs(pair for of_kind in shortest for pair in of_kind))
     sizes = {"every": 200, "responses": 7, "max_tokens": 2}
     setting = replace(particles.SETTINGS["paper"], families=families, out=tmp_path / "out", **sizes)
     # The study holds one checkpoint at a time, and would load the tiny ones again and again.

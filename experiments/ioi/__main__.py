@@ -59,18 +59,19 @@ def circuits(model: interp.Model, setting: Setting, out: Path) -> None:
         "nodes": {"nodes": len(setting.heads), "level": "node"},
     }
     found = {
-        name: interp.circuit(model, train, held_out=test, **own, out=out / f"7-{name}") for name, own in kinds.items()
+        name: interp.circuit(model, train, held_out=test, **options, out=out / f"7-{name}")
+        for name, options in kinds.items()
     }
     for name, result in found.items():
         publish(out / "tables", f"7-{name}", result.summary(), result.graph(setting.edges))
-    publish(out / "tables", "7-areas", stacked("circuit", {name: own.areas() for name, own in found.items()}))
+    publish(out / "tables", "7-areas", stacked("circuit", {name: result.areas() for name, result in found.items()}))
     publish(out / "tables", "7-overlap", found["learned"].overlap(found["attributed"], setting.edges))
     exported = found["learned"].to_mib(out / "learned.json", setting.edges)
     # As in the paper, every MLP is kept.
     published = [*(f"head.{head}" for head in setting.heads), *(f"mlp.{layer}" for layer in range(model.n_layers))]
     checks = {
-        name: interp.check_circuit(model, test[: setting.checked], own, out=out / f"8-check-{name}")
-        for name, own in (("learned", exported), ("published", published))
+        name: interp.check_circuit(model, test[: setting.checked], members, out=out / f"8-check-{name}")
+        for name, members in (("learned", exported), ("published", published))
     }
     publish(out / "tables", "8-checks", interp.combine(checks, "circuit").summary())
     publish(out / "tables", "8-overlap", checks["learned"].overlap(published))

@@ -90,7 +90,8 @@ def localisation(setting: Setting) -> None:
             facet_col="site",
             facet_row="direction",
         )
-        publish(setting.tables, f"3a-localisation-by-{ranking}{'-other-word' * setting.other_word}", table, figure)
+        ending = "-other-word" if setting.other_word else ""
+        publish(setting.tables, f"3a-localisation-by-{ranking}{ending}", table, figure)
 
 
 def control(setting: Setting) -> None:

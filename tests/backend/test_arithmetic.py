@@ -52,7 +52,9 @@ def packings(monkeypatch):
     """With oneDNN as the multiply of float32: the shape of each weight that gets packed."""
     shapes, pack = [], torch.ops.mkldnn._reorder_linear_weight
     monkeypatch.setitem(MULTIPLIES, torch.float32, on_onednn)
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", lambda own: shapes.append(own.shape) or pack(own))
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_reorder_linear_weight", lambda weight: shapes.append(weight.shape) or pack(weight)
+    )
     return shapes
 
 
@@ -69,11 +71,11 @@ def packings(monkeypatch):
 def test_a_multiply_and_its_gradient_are_rounded_once_before_and_after_packing(monkeypatch, layout, dtype, multiply):
     monkeypatch.setitem(MULTIPLIES, dtype, multiply)
     weight, bias, pull = LAYOUTS[layout]().to(dtype), torch.randn(24, dtype=dtype), torch.randn(19, 24, dtype=dtype)
-    own = Linear(weight, bias)
+    layer = Linear(weight, bias)
     with PACKS.for_a_job():
         for _ in range(linear.USES_BEFORE_PACKING + 2):
             x = torch.randn(19, 16, dtype=dtype, requires_grad=True)
-            (out := own(x)).backward(pull)
+            (out := layer(x)).backward(pull)
             torch.testing.assert_close(out, functional.linear(x.double(), weight.double(), bias.double()).to(dtype))
             torch.testing.assert_close(x.grad, (pull.double() @ weight.double()).to(dtype))
 
@@ -87,13 +89,13 @@ def test_a_weight_is_widened_in_parts(monkeypatch):
 
 @needs_onednn
 def test_a_packed_weight_does_not_outlive_its_job(packings):
-    own, x = Linear(torch.randn(24, 16), None), torch.randn(8, 16)
+    layer, x = Linear(torch.randn(24, 16), None), torch.randn(8, 16)
     for jobs in (1, 2):
-        own.weight.data *= 2
-        torch.testing.assert_close(own(x), x @ own.weight.T)
+        layer.weight.data *= 2
+        torch.testing.assert_close(layer(x), x @ layer.weight.T)
         with PACKS.for_a_job():
             for _ in range(10):
-                torch.testing.assert_close(own(x), x @ own.weight.T)
+                torch.testing.assert_close(layer(x), x @ layer.weight.T)
         assert len(packings) == jobs
 
 
@@ -102,9 +104,9 @@ def test_only_weights_that_are_used_often_are_packed_and_only_into_a_share_of_th
     monkeypatch.setattr(linear, "free_memory", lambda _: 8 * 4 * 16 * 30)
     with PACKS.for_a_job():
         for outputs, uses in ((8, linear.USES_BEFORE_PACKING), (24, 10), (12, 10), (6, 10)):
-            own = Linear(torch.randn(outputs, 16), None)
+            layer = Linear(torch.randn(outputs, 16), None)
             for _ in range(uses):
-                own(torch.randn(8, 16))
+                layer(torch.randn(8, 16))
     assert packings == [(24, 16), (6, 16)]
 
 

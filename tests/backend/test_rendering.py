@@ -38,7 +38,8 @@ def test_a_typed_bos_is_not_doubled():
 def test_chat_ids_are_the_templates_own(family):
     pair = one_pair(context=["Hi."], clean="i only ask.", corrupt="i ask.", followup="Go on.")[0]
     roles = [("assistant", "Hi."), ("user", "I only ask."), ("assistant", "Go on.")]
-    messages = [{"role": role, "content": text} for role, text in [("user", "")] * (family == "mistral") + roles]
+    turns = [("user", ""), *roles] if family == "mistral" else roles
+    messages = [{"role": role, "content": text} for role, text in turns]
     expected = tiny.original(family)[1].apply_chat_template(messages, enable_thinking=False)["input_ids"]
     assert list(rendered(family, pair)[1].ids) == expected
 

@@ -251,7 +251,7 @@ def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(r
     held = []
 
     def load(name):
-        assert not any(own() for own in held)
+        assert not any(reference() for reference in held)
         held.append(weakref.ref(model := interp.loading.load(name)))
         return model
 
@@ -260,8 +260,8 @@ def test_several_models_and_files_give_one_table_with_one_model_held_at_a_time(r
     status, output, errors = run(line)
     assert status == 0, errors
     table = interp.open_result("all").table
-    own = table.query("model == 'gpt2' and file == 'ioi'").reset_index(drop=True)
-    pd.testing.assert_frame_equal(own[expected.columns], expected, atol=1e-4)
+    rows = table.query("model == 'gpt2' and file == 'ioi'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(rows[expected.columns], expected, atol=1e-4)
     assert len(table.drop_duplicates(["model", "file"])) == len(interp.open_result("all").figure().data) * 2 == 4
     assert run(line)[:2] == (0, output)
 

@@ -28,7 +28,8 @@ def coder(kind):
     torch.manual_seed(0)
     made = KINDS[kind]()
     for weight in made.requires_grad_(False).parameters():
-        weight.copy_(weight / 3 + torch.rand_like(weight) / 10 * (weight.ndim == 1))
+        offset = torch.rand_like(weight) / 10
+        weight.copy_(weight / 3 + offset if weight.ndim == 1 else weight / 3)
     return made.requires_grad_(True)
 
 
@@ -48,18 +49,18 @@ def by_hooks(family, pair, kind, units, at="prompt", layers=(1,)):
     partners = {len(corrupt) - 1: len(clean) - 1} if at == "prompt:last" else partners
     targets, sources = list(partners), list(partners.values())
     mlps = [loops.blocks(tiny.original(family)[0])[layer].mlp for layer in layers]
-    handles = [own.register_forward_pre_hook(lambda _, x: seen.update(input=x[0][0].clone())) for own in mlps]
+    handles = [mlp.register_forward_pre_hook(lambda _, x: seen.update(input=x[0][0].clone())) for mlp in mlps]
 
     def read(x):
         return seen["input"] if kind == "transcoder" else x
 
     def hook(x, given):
-        own, old = read(x)[targets], sae.encode(read(x)[targets])
+        inputs, old = read(x)[targets], sae.encode(read(x)[targets])
         rebuilt, new = sae.decode(old), old.clone()
         if units == "error":
             return x.index_put((torch.tensor(targets),), rebuilt + given["error"])
         new[:, units] = given["features"][:, units]
-        sae.encode(own)
+        sae.encode(inputs)
         return x.index_put((torch.tensor(targets),), x[targets] + sae.decode(new) - rebuilt)
 
     def noting(given):
@@ -95,11 +96,11 @@ def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(famil
     for options in ({}, {"replace_with": "zero"}, {"replace_with": "mean"}, {"replace_with": "resample"}):
         # Of heads that are all zeroed, a basis leaves only rounding, which a norm after attention blows up.
         sites = ["mlp_out.1"] if options.get("replace_with") == "zero" else ["head.0", "mlp_out.1"]
-        close(*(interp.patch(model, PROMPTS, sites, basis=own, **options).table["effect"] for own in (full, None)))
+        close(*(interp.patch(model, PROMPTS, sites, basis=basis, **options).table["effect"] for basis in (full, None)))
     close(
         *(
-            interp.sweep(model, PROMPTS, "neuron", at="last", layers=1, basis=own).table["effect"]
-            for own in (np.eye(48), None)
+            interp.sweep(model, PROMPTS, "neuron", at="last", layers=1, basis=basis).table["effect"]
+            for basis in (np.eye(48), None)
         )
     )
 
@@ -181,8 +182,8 @@ def test_an_autoencoder_is_loaded_and_used_as_its_config_says(tmp_path):
     assert {"trained on blocks.1.hook_resid_pre", "trained without a BOS"} == {
         text
         for text in ("trained on blocks.1.hook_resid_pre", "trained without a BOS")
-        for own in caught
-        if text in str(own.message)
+        for warning in caught
+        if text in str(warning.message)
     }
     x = tiny.model().run("Dan went")["resid_post", 1][-1:]
     close(found["resid_post", 1], sae.encode(x - x.mean()).detach())

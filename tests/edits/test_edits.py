@@ -95,9 +95,9 @@ def test_a_sweep_edits_each_head_by_itself_and_add_adds_in_either_direction(fami
         close(table["metric_patched"], expected)
 
 
-def mixing(own, source):
+def mixing(base, source):
     """Each token's new value depends on all the others."""
-    return own.flip(0) / 2 + source.mean(0) + source / 3
+    return base.flip(0) / 2 + source.mean(0) + source / 3
 
 
 @everywhere
@@ -120,7 +120,7 @@ def test_a_function_gets_each_cells_own_tokens_whole(family, engine, site):
 def test_a_function_sees_what_an_earlier_edit_has_made(family, engine):
     sites = ["resid_post.0", "mlp_out.1", "resid_post.2"]
     table = interp.patch(
-        model_of(family, engine), PROMPTS, sites, at="prompt:last", replace_with=lambda own, _: own * 1.5
+        model_of(family, engine), PROMPTS, sites, at="prompt:last", replace_with=lambda base, _: base * 1.5
     ).table
     expected = []
     for pair in PROMPTS:
@@ -232,7 +232,7 @@ def edited(family, engine):
     """A model that is edited four times, and the same as hooks."""
     model = model_of(family, engine).edited("resid_post", interp.Remove(V), layers=[0, 1])
     model = model.edited(["resid_pre.1", "resid_mid.1", "attn_out.2"], interp.Add(V, 0.3))
-    model = model.edited("head.1.2", "zero").edited("mlp_out", lambda own, source: own.tanh())
+    model = model.edited("head.1.2", "zero").edited("mlp_out", lambda base, source: base.tanh())
     hooks = {("resid_post", layer): without(V[None]) for layer in (0, 1)}
     hooks |= dict.fromkeys([("resid_pre", 1), ("resid_mid", 1), ("attn_out", 2)], lambda x: x + 0.3 * V)
     hooks |= {("head", 1): lambda x: x * torch.tensor([1, 1, 0, 1])[:, None]}
@@ -250,10 +250,16 @@ def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine)
     for row in table.itertuples():
         pair, place = PROMPTS.filter(id=row.id)[0], (row.site, row.layer)
         clean, corrupt = (ids_of(family, pair, side) for side in ("clean", "corrupt"))
-        own, seen = hooks.get(place, lambda x: x), []
-        loops.logits(family, clean, hooks | {place: lambda x, own=own, seen=seen: seen.append(own(x)) or own(x)})
+        standing, seen = hooks.get(place, lambda x: x), []
+        loops.logits(
+            family,
+            clean,
+            hooks | {place: lambda x, standing=standing, seen=seen: seen.append(standing(x)) or standing(x)},
+        )
         put = loops.putting(seen[0], loops.partners(corrupt, clean), 1 if row.site == "head" else None)
-        expected.append(loops.difference(family, pair, "corrupt", hooks | {place: lambda x, a=own, b=put: b(a(x))}))
+        expected.append(
+            loops.difference(family, pair, "corrupt", hooks | {place: lambda x, a=standing, b=put: b(a(x))})
+        )
     close(table["metric_patched"], expected)
     ids = ids_of(family, PROMPTS[0], "clean")
     close(model.run(ids).logits, loops.logits(family, ids, hooks))
@@ -277,7 +283,7 @@ def test_an_edited_model_writes_as_one_with_hooks_does(family, engine):
 @everywhere
 def test_gradients_estimate_small_edits_also_on_an_edited_model(family, engine):
     model = model_of(family, engine).edited("resid_post.1", interp.Remove(V))
-    for edit in (interp.Add(SMALL, 0.01), lambda own, source: own + (source.mean(0) - own) / 100):
+    for edit in (interp.Add(SMALL, 0.01), lambda base, source: base + (source.mean(0) - base) / 100):
         exact, estimated = (
             interp.sweep(model, PROMPTS, "head", at="prompt", replace_with=edit, method=method).table["effect"]
             for method in ("exact", "attribution")
@@ -307,7 +313,7 @@ def test_collect_reads_every_site(family, engine):
                 for pair in SPANS
             ]
             close(found[site, layer], torch.cat(rows))
-        close(pooled[site, 0], torch.stack([own.mean(0) for own in rows]))
+        close(pooled[site, 0], torch.stack([of_item.mean(0) for of_item in rows]))
 
 
 def test_paths_in_a_model_without_a_head_are_those_of_one_whose_weights_lack_it():

@@ -64,7 +64,7 @@ def test_sites_found_with_an_edit_are_tried_with_it(model):
         ("neuron.0.3", interp.Remove([1.0]), "no direction"),
         ("pattern.0", interp.Add(V), "no fixed size"),
         ("mlp_out.0", interp.Add({"mlp_out.1": V}), "no vector for mlp_out.0, only for mlp_out.1"),
-        ("mlp_out.0", lambda own, source: own[:, :3], r"mlp_out.0 .* shape \[\d+, 32\], not \[\d+, 3\]"),
+        ("mlp_out.0", lambda base, source: base[:, :3], r"mlp_out.0 .* shape \[\d+, 32\], not \[\d+, 3\]"),
     ],
 )
 def test_a_wrong_edit_is_refused_by_its_site_and_shape(model, site, edit, message):
@@ -76,13 +76,13 @@ def test_a_wrong_edit_is_refused_by_its_site_and_shape(model, site, edit, messag
 
 def test_a_function_is_refused_where_it_could_not_be_right(model):
     with pytest.raises(interp.InputError, match=r"\(id longer\): at mlp_out.0 .* not finite"):
-        interp.patch(model, PROMPTS, "mlp_out.0", replace_with=lambda own, source: own / 0)
+        interp.patch(model, PROMPTS, "mlp_out.0", replace_with=lambda base, source: base / 0)
     with pytest.raises(interp.InputError, match="a single text has none"):
-        interp.patch(model, SINGLES, "mlp_out.0", replace_with=lambda own, source: source)
+        interp.patch(model, SINGLES, "mlp_out.0", replace_with=lambda base, source: source)
     with pytest.raises(interp.InputError, match="cannot use `source`"):
-        model.edited("mlp_out", lambda own, source: source)
+        model.edited("mlp_out", lambda base, source: source)
     with pytest.raises(interp.InputError, match="each token by itself"):
-        model.edited("mlp_out", lambda own, source: own - own.mean(0))
+        model.edited("mlp_out", lambda base, source: base - base.mean(0))
 
 
 def test_a_source_with_other_tokens_or_shapes_is_refused(model):
@@ -97,7 +97,7 @@ def test_a_source_with_other_tokens_or_shapes_is_refused(model):
 
 
 def scaled_by(factors):
-    return lambda own, source: own * factors
+    return lambda base, source: base * factors
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def scaled_by(factors):
         (interp.Add(V), interp.Add(V + 1e-3 * np.eye(32)[5])),
         (interp.Add(V), interp.Add(V, 2)),
         (interp.Remove(V), V),
-        (lambda own, source: own / 2, lambda own, source: own / 3),
+        (lambda base, source: base / 2, lambda base, source: base / 3),
         (scaled_by(torch.ones(32)), scaled_by(torch.linspace(0, 1, 32))),
     ],
 )
@@ -145,7 +145,7 @@ def test_a_score_of_single_prompts_has_no_difference_and_not_one_of_zero(model):
     table = interp.score(model, SINGLES).table
     assert table[["logp_corrupt", "delta", "delta_sum"]].isna().all(axis=None)
     both = interp.score(model, IOI[:4]).table
-    np.testing.assert_allclose(*(own[own["span"] == "foil"]["logp_clean"] for own in (table, both)), atol=1e-5)
+    np.testing.assert_allclose(*(rows[rows["span"] == "foil"]["logp_clean"] for rows in (table, both)), atol=1e-5)
 
 
 def test_token_ids_are_used_as_they_are(model):
@@ -166,7 +166,7 @@ def test_a_file_of_texts_with_the_answers_ids_reads_by_mapping_them(model, tmp_p
     row = {"clean": pairs[0].clean, "corrupted": pairs[0].corrupt, "correct_idx": answer, "incorrect_idx": foil}
     pd.DataFrame([row]).to_csv(tmp_path / "task.csv")
     read = interp.read_pairs(tmp_path / "task.csv", columns={"answer_ids": "correct_idx", "foil_ids": "incorrect_idx"})
-    np.testing.assert_allclose(*(interp.sweep(model, own).table["effect"] for own in (read, pairs)), atol=1e-6)
+    np.testing.assert_allclose(*(interp.sweep(model, items).table["effect"] for items in (read, pairs)), atol=1e-6)
 
 
 def test_collected_vectors_are_saved_as_safetensors_and_resume(model, tmp_path, monkeypatch):

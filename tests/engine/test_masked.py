@@ -64,7 +64,7 @@ def test_activations_see_the_whole_text(family):
         states = network(tokenizer(text, return_tensors="pt")["input_ids"], output_hidden_states=True).hidden_states
         np.testing.assert_allclose(found["resid_pre", 0][row], states[0][0, 2], atol=1e-5)
         np.testing.assert_allclose(found["resid_post", 1][row], states[2][0, 2], atol=1e-5)
-    down = [own for own in network.base_model.modules() if getattr(own, "in_features", 0) == 48][1]
+    down = [module for module in network.base_model.modules() if getattr(module, "in_features", 0) == 48][1]
     np.testing.assert_allclose(down(torch.tensor(found["neuron", 1])), found["mlp_out", 1], atol=1e-5)
     assert found["head", 1].shape == (2, 4, 8)
 
@@ -89,8 +89,8 @@ def test_a_probe_that_needs_a_decoder_says_so(probe):
 
 def test_a_folder_loads_resumes_and_needs_its_head(tmp_path):
     network, tokenizer = original("bert")
-    for name, own in (("whole", network), ("headless", network.base_model)):
-        own.save_pretrained(tmp_path / name)
+    for name, saved in (("whole", network), ("headless", network.base_model)):
+        saved.save_pretrained(tmp_path / name)
         tokenizer.save_pretrained(tmp_path / name)
     for _ in range(2):
         found = interp.score(interp.load(tmp_path / "whole"), SENTENCES, out=tmp_path / "out")

@@ -67,10 +67,10 @@ def test_a_layer_that_passes_no_gradient_is_refused():
 def test_attribution_at_the_minimum_of_a_divergence_is_refused(options):
     clean = {pair.id: tiny.model().run(pair.clean).logits[-1].log_softmax(-1) for pair in PROMPTS}
 
-    def own(logits, pair):
+    def users_divergence(logits, pair):
         return (clean[pair.id].exp() * (clean[pair.id] - logits[0].log_softmax(-1))).sum()
 
-    for metric in ("kl", own):
+    for metric in ("kl", users_divergence):
         with pytest.raises(interp.InputError, match="gradient is zero"):
             ESTIMATES["attribution"](tiny.model(), metric=metric, **options)
         assert ESTIMATES["integrated"](tiny.model(), metric=metric, **options).table["effect"].abs().max() > 1e-5
@@ -101,7 +101,9 @@ def test_a_model_that_overflows_is_refused_by_every_probe(probe):
 @pytest.mark.parametrize("options", [{}, {"replace_with": "mean"}])
 def test_the_pair_at_fault_is_named_and_not_its_neighbours_in_the_batch(options):
     model = tiny.fresh("llama")
-    pairs = [{"clean": "Dan went", "corrupt": "Kevin went" + " ~" * (n == 5), "answer": "to"} for n in range(8)]
+    pairs = [
+        {"clean": "Dan went", "corrupt": "Kevin went ~" if n == 5 else "Kevin went", "answer": "to"} for n in range(8)
+    ]
     with torch.no_grad():
         model.bridge.embed.original_component.weight[model.run("~").ids[-1]] = torch.nan
     with pytest.raises(interp.InputError, match=r"row 6 .*not finite"):

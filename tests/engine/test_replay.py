@@ -132,15 +132,15 @@ def test_ablations_equal_hooks_on_transformers(family):
             changes = [
                 {
                     (site.name, site.layer): loops.putting(
-                        own, every, site.unit, every if site.name == "pattern" else None
+                        replacement, every, site.unit, every if site.name == "pattern" else None
                     )
                 }
-                for own in values
+                for replacement in values
             ]
             table = interp.patch(tiny.model(family), pairs, site, replace_with=kind).table
             assert_close(
                 table["metric_patched"],
-                [loops.difference(family, pair, "clean", own) for pair, own in zip(pairs, changes, strict=True)],
+                [loops.difference(family, pair, "clean", hooks) for pair, hooks in zip(pairs, changes, strict=True)],
             )
             assert_close(table["effect"], table["metric_clean"] - table["metric_patched"])
 
@@ -150,8 +150,8 @@ def test_the_mean_at_the_last_token_is_over_texts_of_any_length():
     table = interp.patch(tiny.model(), PROMPTS, Site("attn_out", 1), at="prompt:last", replace_with="mean").table
     places = [{len(loops.encode("gpt2", pair.clean)) - 1: 0} for pair in PROMPTS]
     expected = [
-        loops.difference("gpt2", pair, "clean", {("attn_out", 1): loops.putting(mean, own)})
-        for pair, own in zip(PROMPTS, places, strict=True)
+        loops.difference("gpt2", pair, "clean", {("attn_out", 1): loops.putting(mean, at_last)})
+        for pair, at_last in zip(PROMPTS, places, strict=True)
     ]
     assert_close(table["metric_patched"], expected)
 

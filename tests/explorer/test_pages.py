@@ -146,7 +146,7 @@ def test_saved_results_are_browsed_and_a_damaged_one_says_so(browser, tmp_path):
 
 def test_a_saved_circuits_node_opens_its_effect_its_edges_and_its_attention(browser, tmp_path):
     found = interp.circuit(tiny.model(), IOI[1:3], held_out=IOI[:1], edges=60, steps=1, out=tmp_path / "circuit")
-    head = next(own for own in found.edges(60)["sender"] if own.startswith("head"))
+    head = next(sender for sender in found.edges(60)["sender"] if sender.startswith("head"))
     with opened(browser, tmp_path) as page:
         page.locator("#circuit-graph .annotation", has_text=head.removeprefix("head.")).last.locator("g").last.click()
         total = found.edges().query("sender == @head")["estimated_effect"].sum()

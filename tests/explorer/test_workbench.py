@@ -86,7 +86,9 @@ def test_a_long_sweep_of_one_pair_shows_its_progress_and_stops(browser, monkeypa
         fill(page, {"clean": f"Dan{rest}", "corrupt": f"Laura{rest}", "answer": "to"})
         page.click("#sweep")
         expect(page.locator("#sweep-card .progress")).to_contain_text(re.compile(r"[1-9]\d?%"))
-        (ticket,) = (own for (_, name), own in page.server.app.extensions["desk"]._tickets.items() if name == "sweep")
+        (ticket,) = (
+            queued for (_, name), queued in page.server.app.extensions["desk"]._tickets.items() if name == "sweep"
+        )
         page.click("#sweep-stop")
         expect(page.locator("#sweep-card .caution")).to_contain_text("Stopped")
         assert type(ticket.future.exception(60)).__name__ == "CancelledError"

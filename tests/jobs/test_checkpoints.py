@@ -20,7 +20,7 @@ from tests.jobs.small_jobs import JOBS, MANY, assert_same_table, stop_after_a_ch
 
 
 def kill_and_rerun(probe, folder, root):
-    """Twenty times: fork the job, kill it at a random moment, and finish it. Returns how many kills cut it short."""
+    """Fork the job, kill it, and finish it, once in each eighth of its time. Count the kills that cut it short."""
     # With one thread, torch survives a fork.
     torch.set_num_threads(1)
     # Otherwise most moments would fall while the figure is being written.
@@ -30,14 +30,14 @@ def kill_and_rerun(probe, folder, root):
     start = time.perf_counter()
     unbroken = JOBS[probe](model, out=root / "unbroken")
     seconds, cut_short = time.perf_counter() - start, 0
-    for number in range(20):
+    for number in range(8):
         out = root / str(number)
         if (child := os.fork()) == 0:
             try:
                 JOBS[probe](model, out=out)
             finally:
                 os._exit(0)
-        time.sleep(moments.uniform(0, seconds))
+        time.sleep(moments.uniform(number, number + 1) / 8 * seconds)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         cut_short += (out / "meta.json").exists() and interp.open_result(out).partial

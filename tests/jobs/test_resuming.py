@@ -28,7 +28,8 @@ def as_first_released(folder):
     meta = json.loads((folder / "meta.json").read_text())
     later = ["setting", "weights_checksum", "bos_token", "date", "format_revision"]
     # Arrays came later too, and are known by the list of files.
-    later += ["files"] * ("vectors.safetensors" not in meta["files"])
+    if "vectors.safetensors" not in meta["files"]:
+        later.append("files")
     (folder / "meta.json").write_text(json.dumps({key: meta[key] for key in meta if key not in later}))
 
 
@@ -242,7 +243,8 @@ def test_rounding_on_another_engine_is_no_difference(dtype, tmp_path):
 
 
 def test_a_stale_row_of_an_unusual_text_is_found_among_many(tmp_path):
-    pairs = [{"clean": f"Dan went {n}" + "\n" * (n == 11), "corrupt": "Dan", "answer": "to"} for n in range(40)]
+    pairs = [{"clean": f"Dan went {n}", "corrupt": "Dan", "answer": "to"} for n in range(40)]
+    pairs[11]["clean"] += "\n"
     table = interp.score(tiny.model(), pairs, out=tmp_path).table
     table.loc[table["id"] == "12", "logp_clean"] -= 20
     table.to_parquet(tmp_path / "table.parquet")

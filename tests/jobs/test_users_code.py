@@ -54,8 +54,8 @@ PLACES = {
     "large array": lambda odd, *_: ("big[-1] if pair.id == ODD else 1", {"big": np.r_[np.ones(200_000), odd]}),
     "tensor": lambda odd, *_: ("held if pair.id == ODD else 1", {"held": torch.tensor(odd)}),
     "unpicklable": lambda odd, *_: (
-        "own.odd if pair.id == ODD else 1",
-        {"own": SimpleNamespace(odd=odd, lock=threading.Lock())},
+        "holder.odd if pair.id == ODD else 1",
+        {"holder": SimpleNamespace(odd=odd, lock=threading.Lock())},
     ),
     "module": lambda odd, patch, _: ("helpers.weight(pair.id)", {"helpers": in_a_module(odd, patch)}),
     "file": lambda odd, _, folder: (
@@ -119,7 +119,7 @@ def test_a_function_may_hold_the_model():
 PROGRAM = """
 import dataclasses, pandas as pd, torch
 from interp.jobs.users_code import digest_of
-table, words, vector = pd.DataFrame({"a": ["x", "y"], "b": [1.0, 2.0]}), {"one", "two", "three"}, torch.ones(3)
+table, words, vector = pd.DataFrame({"a": ["x", "y"], "b": [1.0, 2.0]}), set("a set of so many words has many orders".split()), torch.ones(3)
 @dataclasses.dataclass
 class Scale:
     by: float
@@ -129,10 +129,10 @@ print(digest_of(lambda word: [table["b"].sum() * scale.by * vector for _ in word
 
 
 @pytest.mark.slow
-def test_a_digest_is_the_same_in_another_process():
-    found = {
-        subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | {"PYTHONHASHSEED": seed}, text=True)
-        for seed in "12"
-    }
-    assert len(found) == 1
-    assert found != {"None\n"}
+def test_a_digest_is_the_same_in_another_process(capsys):
+    """This process hashes texts with a random seed, and has imported much that the other has not."""
+    exec(PROGRAM, {"__name__": "__main__"})
+    elsewhere = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True
+    )
+    assert capsys.readouterr().out == elsewhere != "None\n"

@@ -23,7 +23,8 @@ def once_both_workers_are_up():
         family, workers = psutil.Process().children(recursive=True), []
         for child in family:
             with suppress(psutil.NoSuchProcess):
-                workers += [child] * ("ray::_Worker" in " ".join(child.cmdline()))
+                if "ray::_Worker" in " ".join(child.cmdline()):
+                    workers.append(child)
         if len(workers) == 2:
             return family, workers
         time.sleep(0.05)
@@ -39,7 +40,10 @@ def asked_with_another_token(address):
 
 @pytest.mark.slow
 def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_killed():
-    model, killed, addresses, commands, folders = tiny.model("llama"), [], set(), [], []
+    """The model is an edited one and the values are another model's, so that both have to travel."""
+    model = tiny.model("llama").edited("mlp_out", lambda base, source: base / 2)
+    source = interp.Source(interp.load(tiny.folder("llama", seed=1), device="cpu"))
+    killed, addresses, commands, folders = [], set(), [], []
 
     def kill_one(done, total):
         if done and not killed:
@@ -53,8 +57,8 @@ def test_two_workers_on_loopback_give_the_table_of_one_process_even_if_one_is_ki
             killed.append(workers[0].kill())
 
     with pytest.warns(interp.InterpWarning, match="A worker died"):
-        shared = JOBS["sweep"](model, workers=2, progress=kill_one)
-    pd.testing.assert_frame_equal(shared.table, JOBS["sweep"](model).table, rtol=0, atol=1e-5)
+        shared = JOBS["sweep"](model, source=source, workers=2, progress=kill_one)
+    pd.testing.assert_frame_equal(shared.table, JOBS["sweep"](model, source=source).table, rtol=0, atol=1e-5)
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses), addresses
     assert not any("dashboard.py" in command for command in commands)
@@ -87,15 +91,14 @@ def test_a_bridge_cannot_go_to_workers():
 
 
 @pytest.mark.slow
-def test_workers_take_an_edited_model_a_source_and_a_users_probe():
-    model = tiny.model("llama").edited("mlp_out", lambda own, source: own / 2)
-    source, pairs = interp.Source(interp.load(tiny.folder("llama", seed=1), device="cpu")), interp.datasets.ioi()
+def test_a_worker_takes_an_edited_model_and_a_users_probe():
+    # The pairs make one chunk, so only one worker has to start.
+    model, pairs = tiny.model("llama").edited("mlp_out", lambda base, source: base / 2), interp.datasets.ioi()[:4]
 
     def last_norm(model, chunk):
-        return [{"id": pair.id, "norm": model.run(pair.clean)["resid_post", 1][-1].norm()} for pair in chunk]
+        norms = {pair.id: model.run(pair.clean)["resid_post", 1][-1].norm() for pair in chunk}
+        return [{"id": name, "norm": norm, "process": os.getpid()} for name, norm in norms.items()]
 
-    for call in (
-        lambda **job: interp.patch(model, pairs, "attn_out.1", source=source, **job),
-        lambda **job: interp.run_probe(last_norm, model, pairs, values="norm", **job),
-    ):
-        pd.testing.assert_frame_equal(call(workers=2).table, call().table, atol=1e-5)
+    there, here = (interp.run_probe(last_norm, model, pairs, values="norm", workers=count).table for count in (2, 1))
+    assert os.getpid() not in set(there["process"])
+    pd.testing.assert_frame_equal(there.drop(columns="process"), here.drop(columns="process"), atol=1e-5)

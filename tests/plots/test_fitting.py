@@ -29,9 +29,9 @@ CROWDED = {
     "six panels": lambda model: interp.transfer(
         model, {"a long name": found(model, IOI[:4])}, {"b": IOI[4:6], "c": IOI[6:8]}
     ),
-    "shaded": lambda model: interp.surprisal(model, " ".join([*chromium.AWKWARD, *(own.clean for own in IOI)])),
+    "shaded": lambda model: interp.surprisal(model, " ".join([*chromium.AWKWARD, *(pair.clean for pair in IOI)])),
     "interaction": lambda model: interp.compare(
-        *(interp.sweep(model, GARDEN[:16].to_pairs(f"{own}_comma", own, "verb")) for own in ("plain", "ambiguous"))
+        *(interp.sweep(model, GARDEN[:16].to_pairs(f"{kind}_comma", kind, "verb")) for kind in ("plain", "ambiguous"))
     ),
     "places": lambda model: interp.circuit(model, IOI[:4], edges=10, steps=1, at=["edit", "last"]).graph(200),
     "graph": lambda model: interp.circuit(model, IOI[:4], edges=10, steps=1).graph(200),
@@ -90,11 +90,11 @@ def test_the_report_prints_on_a4_with_nothing_cut(browser, tmp_path):
     width = int((210 - 2 * 14) / 25.4 * 96)
     page = browser.new_page(viewport={"width": width, "height": 1000})
     page.goto(interp.report(tmp_path).as_uri())
-    page.wait_for_function("[...document.querySelectorAll('.figure')].every(own => own.querySelector('svg'))")
+    page.wait_for_function("[...document.querySelectorAll('.figure')].every(node => node.querySelector('svg'))")
     page.emulate_media(media="print")
     beyond = """width => [...document.querySelectorAll("main :is(svg.main-svg, table, p, dd, .scroll, .figure)")]
-        .filter(own => own.getBoundingClientRect().right > width + 1
-            || (own.matches("div") && own.scrollHeight > own.clientHeight + 1))
-        .map(own => own.outerHTML.slice(0, 80))"""
+        .filter(node => node.getBoundingClientRect().right > width + 1
+            || (node.matches("div") && node.scrollHeight > node.clientHeight + 1))
+        .map(node => node.outerHTML.slice(0, 80))"""
     assert page.evaluate(beyond, width) == []
     assert re.search(rb"/MediaBox \[0 0 59[45]\.\d* 84[12]", page.pdf(prefer_css_page_size=True))

@@ -37,7 +37,7 @@ def faults(page, figure, width, height=None):
     drawn = json.loads(with_vector_cells(fitted(figure, width, height)).to_json())
     across, down, texts, scales = page.evaluate(MEASURE, drawn)
     assert texts
-    texts = [own for own in texts if own[4] > own[2]]
+    texts = [box for box in texts if box[4] > box[2]]
     found = [f"small: {text}" for text, size, *_ in texts if size < SMALLEST]
     found += [f"cut: {text}" for text, _, a, b, c, d in texts if min(a, b) < -0.5 or c > across + 0.5 or d > down + 0.5]
     found += ["cut: a colour bar" for length in scales if length > across]

@@ -186,7 +186,10 @@ def test_a_sweep_that_moves_nothing_names_no_cell():
 def test_columns_of_mixed_shapes_are_what_patching_at_that_place_gives(pairs):
     result = interp.sweep(tiny.model(), pairs, "resid_post", layers=[0, 1])
     summary = result.summary()
-    for at in ("last", "suffix:first", *["utterance:last"] * (pairs[0].kind == "dialogue")):
+    anchors = ["last", "suffix:first"]
+    if pairs[0].kind == "dialogue":
+        anchors.append("utterance:last")
+    for at in anchors:
         expected = interp.sweep(tiny.model(), pairs, "resid_post", layers=[0, 1], at=at).summary()
         found = summary[summary["anchor"] == at]
         np.testing.assert_allclose(found[["n", "effect"]], expected[["n", "effect"]], atol=1e-5)
@@ -194,7 +197,7 @@ def test_columns_of_mixed_shapes_are_what_patching_at_that_place_gives(pairs):
     # As the first release saved it.
     table = by_position(result.table).drop(columns=["anchors", "paired_by"], errors="ignore")
     older = type(result)(*upgraded(result.tables | {"table": table}, result.meta | {"format_revision": 0}))
-    np.testing.assert_allclose(*(own.summary().query("anchor == 'last'")["effect"] for own in (older, result)))
+    np.testing.assert_allclose(*(swept.summary().query("anchor == 'last'")["effect"] for swept in (older, result)))
 
 
 def test_a_column_that_one_item_has_is_marked_and_never_the_headline():
@@ -208,7 +211,7 @@ def test_a_column_that_one_item_has_is_marked_and_never_the_headline():
     assert leading(result)["n"] == 4
     assert "among the places that most items have" in result.finding()
     figure = result.figure()
-    veiled = {figure.data[0].x[round(own.x0 + 0.5)] for own in figure.layout.shapes if own.name == "few items"}
+    veiled = {figure.data[0].x[round(shape.x0 + 0.5)] for shape in figure.layout.shapes if shape.name == "few items"}
     assert "edit:last (n = 1)" in veiled == {label for label in figure.data[0].x if "(n = 1)" in label}
     assert figure.layout.coloraxis.cmax < 99
 

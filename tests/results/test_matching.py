@@ -80,11 +80,11 @@ def test_the_same_texts_under_other_ids_are_not_held_out():
 def test_ratings_and_replies_go_with_their_own_texts():
     rows = [row | {"human": n % 5} for n, row in enumerate(without_ids(WORDS[:8]))]
     cosines = interp.similarity(tiny.model(), rows)
-    ordered, reverse = (interp.rate(tiny.model(), own, method="expectation") for own in (rows, rows[::-1]))
+    ordered, reverse = (interp.rate(tiny.model(), words, method="expectation") for words in (rows, rows[::-1]))
     assert cosines.three_way(reverse)["spearman"].tolist() == pytest.approx(
         cosines.three_way(ordered)["spearman"].tolist()
     )
-    scores = {name: interp.score(tiny.model(), own) for name, own in (("a", ROWS), ("b", ROWS[::-1]))}
+    scores = {name: interp.score(tiny.model(), pairs) for name, pairs in (("a", ROWS), ("b", ROWS[::-1]))}
     with pytest.raises(interp.InputError, match="could be of either"):
         interp.agreement([{"rater": 1, "item": 1, "value": 3}], scores)
 

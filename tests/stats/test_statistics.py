@@ -61,10 +61,11 @@ def null_trial(random, groups=40, layers=30, k=3):
     ranking = _rank(swept.assign(metric_clean=1, metric_corrupt=0), folds, "effect", 1)
     orders = ranking.groupby("fold")["layer"].agg(list).to_dict()
     differences = []
-    for group, own in enumerate(values):
+    for group, by_layer in enumerate(values):
         order = orders[folds[group]]
         differences.append(
-            own[order[:k]].sum() - np.mean([own[random.choice(order[k:], k, replace=False)].sum() for _ in range(4)])
+            by_layer[order[:k]].sum()
+            - np.mean([by_layer[random.choice(order[k:], k, replace=False)].sum() for _ in range(4)])
         )
     differences = np.array(differences)
     return sign_flip_p(differences), 2 * min(sign_flip_p(differences[fold::2]) for fold in (0, 1))

@@ -26,7 +26,7 @@ def suite(**changes):
         return [
             {
                 "condition_name": row["condition"],
-                "regions": [{"region_number": n, "content": own} for n, own in enumerate(list(row.values())[2:], 1)],
+                "regions": [{"region_number": n, "content": text} for n, text in enumerate(list(row.values())[2:], 1)],
             }
             for row in rows
         ]

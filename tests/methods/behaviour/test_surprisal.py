@@ -28,8 +28,8 @@ def test_words_equal_a_plain_windowed_loop(family, engine, window, stride, corre
 def test_the_vocabulary_may_come_in_slices(monkeypatch):
     monkeypatch.setattr("interp.backend.unembedding.VOCABULARY_SLICE", 100)
     found, expected = (
-        interp.surprisal(own, WORDS[:4], correction="space").table
-        for own in (tiny.fresh(), tiny.model("gpt2", "plain"))
+        interp.surprisal(model, WORDS[:4], correction="space").table
+        for model in (tiny.fresh(), tiny.model("gpt2", "plain"))
     )
     pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
@@ -61,7 +61,7 @@ def test_unspaced_pieces_are_scored_and_one_without_a_token_gets_no_zero():
     with pytest.raises(interp.InputError, match="joined without any"):
         interp.surprisal(tiny.model(), pieces, correction="space")
     with pytest.warns(interp.InterpWarning, match='one token holds "When"'):
-        table = interp.surprisal(tiny.model(), [{"item": 1, "text": own, "join": ""} for own in ("Wh", "en")]).table
+        table = interp.surprisal(tiny.model(), [{"item": 1, "text": piece, "join": ""} for piece in ("Wh", "en")]).table
     assert table["surprisal"].isna().tolist() == [True, False]
 
 
@@ -130,7 +130,7 @@ def test_a_region_is_a_span_at_its_own_place_also_where_its_words_come_twice():
         == len(model.run(pairs[0].clean).ids) - 1
     )
     np.testing.assert_allclose(
-        *(interp.collect(model, own, at="again")["resid_post", 1] for own in (pairs, regions[::2])), atol=1e-5
+        *(interp.collect(model, items, at="again")["resid_post", 1] for items in (pairs, regions[::2])), atol=1e-5
     )
     answers = interp.score(model, pairs).table.query("span == 'answer'")
     differences = interp.surprisal(model, regions).contrast({"a": -1, "b": 1}, "verb")["estimate"].item()
@@ -141,11 +141,11 @@ def test_a_region_is_a_span_at_its_own_place_also_where_its_words_come_twice():
 @pytest.mark.parametrize(("site", "at"), [("resid_post", "each"), ("head", "last"), ("mlp_out", "noun")])
 def test_two_sweeps_are_compared_cell_by_cell(site, at, tmp_path):
     sets = [GARDEN[:20].to_pairs(f"{name}_comma", name, "verb") for name in ("plain", "ambiguous")]
-    interp.compare(*(interp.sweep(tiny.model(), own, site, at=at) for own in sets), out=tmp_path)
+    interp.compare(*(interp.sweep(tiny.model(), pairs, site, at=at) for pairs in sets), out=tmp_path)
     found = interp.open_result(tmp_path)
     row = found._leading_row
     place = interp.Site(site, row["layer"], row.get("unit"), at=row.get("anchor", at))
-    first, second = (interp.patch(tiny.model(), own, place).table["effect"] for own in sets)
+    first, second = (interp.patch(tiny.model(), pairs, place).table["effect"] for pairs in sets)
     assert (row["difference"], row["n"]) == (pytest.approx((second - first).mean(), abs=1e-4), 5)
     assert f"the effect of {str(place).partition('@')[0]}" in found.finding()
 
@@ -165,7 +165,9 @@ def test_combined_results_keep_each_ones_numbers(tmp_path):
     with pytest.raises(interp.InputError, match="several probes"):
         interp.combine({"a": results["gpt2"], "b": interp.score(tiny.model(), PROMPTS)})
     with pytest.raises(interp.InputError, match="measured in several ways"):
-        interp.combine({str(own): interp.patch(tiny.model(), IOI[:2], "head.1", metric=own) for own in ("kl", "prob")})
+        interp.combine(
+            {str(metric): interp.patch(tiny.model(), IOI[:2], "head.1", metric=metric) for metric in ("kl", "prob")}
+        )
 
 
 def test_a_column_that_holds_only_a_full_stop_is_scored_as_the_sentence_is_written():

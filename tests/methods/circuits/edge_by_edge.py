@@ -19,8 +19,8 @@ def _forward(family, ids, carried):
         for site in "qkv":
             units = range(loops.activation(family, ids, site, layer).shape[1])
             inputs = [{("resid_pre", layer): stream(f"{site}.{layer}.{unit}", before)} for unit in units]
-            own = torch.stack([loops.activation(family, ids, site, layer, inputs[n])[:, n] for n in units], dim=1)
-            projected[site, layer] = lambda _, own=own: own
+            heads = torch.stack([loops.activation(family, ids, site, layer, inputs[n])[:, n] for n in units], dim=1)
+            projected[site, layer] = lambda _, heads=heads: heads
         is_parallel = getattr(network.config, "use_parallel_residual", False)
         mlp_input = {("resid_pre", layer): stream(f"mlp.{layer}", before)} if is_parallel else None
         z, out = loops.activation(family, ids, "head", layer, projected), loops.parts(network, layer)["head"]
@@ -35,12 +35,12 @@ def _forward(family, ids, carried):
 def metric_and_kl(family, pair, is_kept):
     """`is_kept(sender, receiver, position)`. Answer and foil are one token each."""
     clean, corrupt = (loops.encode(family, text) for text in (pair.clean, pair.corrupt))
-    others, _ = _forward(family, corrupt, lambda sender, receiver, own: own)
+    others, _ = _forward(family, corrupt, lambda sender, receiver, sent: sent)
     partners = loops.partners(clean, corrupt)
 
-    def carried(sender, receiver, own):
+    def carried(sender, receiver, sent):
         cut = {at: source for at, source in partners.items() if not is_kept(sender, receiver, at)}
-        return loops.putting(others[sender], cut)(own)
+        return loops.putting(others[sender], cut)(sent)
 
     found = _forward(family, clean, carried)[1][-1].log_softmax(-1)
     whole = loops.logits(family, clean)[-1].log_softmax(-1)

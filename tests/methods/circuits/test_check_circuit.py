@@ -50,7 +50,9 @@ def test_a_circuit_equals_an_edge_by_edge_pass(family, engine, level, at):
         }
 
         def is_kept(sender, receiver, position, places=places):
-            name = (sender, *[receiver] * (level == "edge"), *[places.get(position, "other")] * bool(at))
+            name = (sender, receiver) if level == "edge" else (sender,)
+            if at:
+                name = (*name, places.get(position, "other"))
             return name in kept or (level, sender) == ("node", "embed")
 
         row = found.table.query(f"id == @pair.id and {level}s == @size").iloc[0]
@@ -67,7 +69,7 @@ def test_scores_at_places_and_of_nodes_add_up_to_those_of_edges():
         interp.circuit(tiny.model(), UNEQUAL, level="node", at=at, controls=0) for at in (None, ["edit", "last"])
     )
     for name, keys in (("edges", ["sender", "receiver"]), ("nodes", ["sender"])):
-        sums = [getattr(own, name)().groupby(keys)["estimated_effect"].sum() for own in (plain, placed)]
+        sums = [getattr(result, name)().groupby(keys)["estimated_effect"].sum() for result in (plain, placed)]
         pd.testing.assert_series_equal(*sums, atol=1e-5)
     sent = plain.edges().groupby("sender")["estimated_effect"].sum().drop("embed")
     pd.testing.assert_series_equal(sent, sums[0], atol=1e-5)
@@ -119,7 +121,7 @@ def planted():
 
 
 PLANTED = ["head.0.0", "head.0.1", "mlp_out.1"]
-PLANTED_EDGES = [own for n in "01" for own in (("embed", f"v.0.{n}"), f"a0.h{n}->m1")] + ["mlp.1 → logits"]
+PLANTED_EDGES = [edge for n in "01" for edge in (("embed", f"v.0.{n}"), f"a0.h{n}->m1")] + ["mlp.1 → logits"]
 
 
 @pytest.mark.parametrize(
@@ -127,8 +129,8 @@ PLANTED_EDGES = [own for n in "01" for own in (("embed", f"v.0.{n}"), f"a0.h{n}-
     [(PLANTED, "head.2.3", PLANTED[1:]), (PLANTED_EDGES, ("head.1.1", "logits"), PLANTED_EDGES[2:])],
 )
 def test_an_idle_member_fails_minimality_and_a_missing_backup_completeness(whole, idle, lacking):
-    results = [interp.check_circuit(*planted(), own) for own in (whole, [*whole, idle], lacking)]
-    values = [own.summary().set_index("check")["value"].round(2).tolist() for own in results]
+    results = [interp.check_circuit(*planted(), members) for members in (whole, [*whole, idle], lacking)]
+    values = [result.summary().set_index("check")["value"].round(2).tolist() for result in results]
     assert values == [[1, 0, 1], [1, 0, 0], [1, 1, 1]]
     assert results[1].members["sender"][0] == (idle if isinstance(idle, str) else idle[0])
     assert results[1].members["sender"][0] in results[1].finding()
@@ -160,9 +162,11 @@ def test_the_checks_are_what_their_definitions_give():
 
     gap = abs(metric(nodes) - edge_by_edge.metric_and_kl("gpt2", pair, lambda sender, *_: sender == "embed")[0])
     subsets = [set(), *found.subsets.groupby("subset")["sender"].agg(set)]
-    complete = max(abs(metric(set(circuit) - own) - metric(set(nodes) - own)) for own in subsets)
+    complete = max(abs(metric(set(circuit) - subset) - metric(set(nodes) - subset)) for subset in subsets)
     effects = {
-        name: max(abs(metric((set(circuit) - own) | {name}) - metric(set(circuit) - own - {name})) for own in subsets)
+        name: max(
+            abs(metric((set(circuit) - subset) | {name}) - metric(set(circuit) - subset - {name})) for subset in subsets
+        )
         / gap
         for name in circuit
     }
@@ -275,7 +279,7 @@ def test_a_circuit_that_is_not_one_of_this_model_is_refused(circuit, message):
 
 
 def test_generated_pairs_are_seeded_and_the_test_split_shares_no_name_or_template():
-    train, test = (interp.datasets.generated_ioi(200, split=own) for own in ("train", "test"))
+    train, test = (interp.datasets.generated_ioi(200, split=split) for split in ("train", "test"))
     assert train == interp.datasets.generated_ioi(200) != interp.datasets.generated_ioi(200, seed=1)
     assert len({pair.clean for pair in train}) == 200
     for column in ("answer", "template"):

@@ -161,7 +161,7 @@ def test_tracing_equals_noise_and_restoring_by_hooks(family):
         noised = (
             {("resid_pre", 0): lambda x, noise=noise: x.index_add(0, torch.tensor(subject), noise)} for noise in noises
         )
-        return np.mean([loops.logprob(family, ids, [answer], own | changes).exp() for own in noised])
+        return np.mean([loops.logprob(family, ids, [answer], noise_hooks | changes).exp() for noise_hooks in noised])
 
     row = table.query("layer == 1 and span == 'subject' and part == 'last'").iloc[0]
     assert [row["metric_corrupt"], row["metric_patched"]] == pytest.approx(
@@ -238,7 +238,8 @@ def test_direct_attribution_is_a_heads_share_of_the_final_logit_difference(famil
     biases = sum(bias for layer in range(3) if (bias := loops.parts(network, layer)["head"].bias) is not None)
 
     def spread(x):
-        return (x - x.mean() * isinstance(norm, torch.nn.LayerNorm)).square().mean().sqrt()
+        centred = x - x.mean() if isinstance(norm, torch.nn.LayerNorm) else x
+        return centred.square().mean().sqrt()
 
     rest = final - start - biases
     expected = (norm(rest) - norm(0 * rest)) @ direction * spread(rest) / spread(final)

@@ -31,7 +31,8 @@ def by_hand(family, pair, side, response):
         )
         before, whole = loops.encode(family, prompt), loops.encode(family, f"{prompt} {response}")
     # A token that is only the space before the response is no part of its text.
-    before = whole[: len(before) + (tokenizer.decode(whole[len(before)]) == " ")]
+    has_lone_space = tokenizer.decode(whole[len(before)]) == " "
+    before = whole[: len(before) + 1] if has_lone_space else whole[: len(before)]
     return loops.logprob(family, before, whole[len(before) :]).item() / (len(whole) - len(before))
 
 
@@ -39,9 +40,9 @@ def by_hand(family, pair, side, response):
 def test_advantages_equal_a_plain_transformers_loop(family):
     for row in drawn(family, DIALOGUES[:2]).table.itertuples():
         pair, other = DIALOGUES.filter(id=row.id)[0], "corrupt" if row.side == "clean" else "clean"
-        own, elsewhere = (by_hand(family, pair, side, row.response) for side in (row.side, other))
+        on_its_side, elsewhere = (by_hand(family, pair, side, row.response) for side in (row.side, other))
         assert [row.logp_own, row.logp_other, row.advantage] == pytest.approx(
-            [own, elsewhere, own - elsewhere], abs=1e-4
+            [on_its_side, elsewhere, on_its_side - elsewhere], abs=1e-4
         )
 
 

@@ -122,7 +122,7 @@ def test_a_mistake_gets_a_message_that_names_the_way_out(pairs, options, message
 def estimate_by_hooks(family, pair, site, layer, fractions):
     """(clean - corrupt) × the gradient, summed over tokens, with the site moved by each fraction."""
     ids = {side: loops.encode(family, getattr(pair, side)) for side in ("clean", "corrupt")}
-    clean, corrupt = (loops.activation(family, own, site, layer) for own in ids.values())
+    clean, corrupt = (loops.activation(family, tokens, site, layer) for tokens in ids.values())
     change = loops.putting(clean, loops.partners(ids["corrupt"], ids["clean"]))(corrupt) - corrupt
     nudge = torch.zeros_like(change, requires_grad=True)
     for fraction in fractions:

@@ -32,7 +32,7 @@ class Sparse:
 
     def encode(self, x):
         values = x @ self.weights
-        return values * (values >= values.topk(3).values[..., -1:])
+        return values.where(values >= values.topk(3).values[..., -1:], 0)
 
     def decode(self, features):
         return features @ self.weights.T / 32

@@ -53,8 +53,8 @@ def test_each_method_finds_a_planted_direction_also_where_the_sides_are_mixed(me
 def test_only_training_tells_what_is_read_from_what_merely_differs():
     model, rows = planted(nuisance=2.0)
     learned, principal = (
-        interp.subspace(model, rows, "resid_pre", layers=0, method=own, **more)
-        for own, more in (("das", {"learning_rate": 0.02}), ("pca", {}))
+        interp.subspace(model, rows, "resid_pre", layers=0, method=method, **more)
+        for method, more in (("das", {"learning_rate": 0.02}), ("pca", {}))
     )
     assert abs(principal.basis() @ NUISANCE) > 0.85
     assert abs(learned.basis() @ PLANTED) > abs(principal.basis() @ PLANTED) + 0.2
@@ -69,10 +69,10 @@ def test_effects_are_those_of_patching_the_basis_that_was_fitted_without_the_ite
     model = tiny.model("gemma2", engine)
     found = interp.subspace(model, pairs, ["resid_post", "head"], at=at, layers=1, rank=2, epochs=2)
     for (site, fold), rows in found.table.groupby(["site", "fold"]):
-        basis, own = found.basis(1, fold, site=site), pairs.filter(id=list(rows["id"]))
+        basis, in_fold = found.basis(1, fold, site=site), pairs.filter(id=list(rows["id"]))
         np.testing.assert_allclose(basis @ basis.T, np.eye(2), atol=1e-5)
         for column, given in (("effect", basis), ("whole_effect", None)):
-            expected = interp.patch(model, own, f"{site}.1", at=at, basis=given).table["effect"]
+            expected = interp.patch(model, in_fold, f"{site}.1", at=at, basis=given).table["effect"]
             np.testing.assert_allclose(rows[column], expected, atol=1e-4)
 
 
