@@ -119,7 +119,7 @@ def test_a_function_may_hold_the_model():
 PROGRAM = """
 import dataclasses, pandas as pd, torch
 from interp.jobs.users_code import digest_of
-table, words, vector = pd.DataFrame({"a": ["x", "y"], "b": [1.0, 2.0]}), set("a set of so many words has many orders".split()), torch.ones(3)
+table, words, vector = pd.DataFrame({"a": ["x", "y"], "b": [1.0, 2.0]}), set("abcdefgh"), torch.ones(3)
 @dataclasses.dataclass
 class Scale:
     by: float
