@@ -20,8 +20,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    # Torch and transformers leave a million objects, which every full collection of garbage would walk through.
+    """Collect garbage seldom, and never look through the million objects that importing torch and transformers left."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
