@@ -20,11 +20,11 @@ from .methods.generation.options import generate as generate
 from .methods.generation.options import sample as sample
 from .methods.generation.options import steer as steer
 from .methods.method import estimate as estimate
-from .methods.patching.localize import localize as localize
+from .methods.patching.options import localize as localize
 from .methods.patching.options import patch as patch
 from .methods.patching.options import sweep as sweep
-from .methods.patching.trace import trace as trace
-from .methods.patching.transfer import transfer as transfer
+from .methods.patching.options import trace as trace
+from .methods.patching.options import transfer as transfer
 from .methods.reading.check import check as check
 from .methods.reading.options import attention as attention
 from .methods.reading.options import collect as collect
@@ -33,8 +33,8 @@ from .methods.reading.tokens import tokens as tokens
 from .methods.senses.options import anisotropy as anisotropy
 from .methods.senses.options import rate as rate
 from .methods.senses.options import similarity as similarity
-from .methods.subspaces.linear_probe import linear_probe as linear_probe
-from .methods.subspaces.subspace import subspace as subspace
+from .methods.subspaces.options import linear_probe as linear_probe
+from .methods.subspaces.options import subspace as subspace
 from .model import Model as Model
 from .results.base import Result as Result
 from .results.combine import combine as combine

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import interp
-from interp.methods.patching.localize import _rank
+from interp.methods.patching.localize import rank_sites
 from interp.methods.patching.patch_result import PatchResult
 from interp.stats.folds import stable_folds
 from interp.stats.statistics import auc, means, sign_flip_p, spearman
@@ -58,7 +58,7 @@ def null_trial(random, groups=40, layers=30, k=3):
     group, layer = np.indices(values.shape).reshape(2, -1)
     swept = pd.DataFrame({"group": group, "site": "mlp_out", "layer": layer, "unit": pd.NA, "effect": values.ravel()})
     folds = {group: group % 2 for group in range(groups)}
-    ranking = _rank(swept.assign(metric_clean=1, metric_corrupt=0), folds, "effect", 1)
+    ranking = rank_sites(swept.assign(metric_clean=1, metric_corrupt=0), folds, "effect", 1)
     orders = ranking.groupby("fold")["layer"].agg(list).to_dict()
     differences = []
     for group, by_layer in enumerate(values):

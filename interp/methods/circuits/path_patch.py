@@ -22,20 +22,17 @@ from interp.engine.cells import ADD, Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
-from interp.jobs.job import Job, Stages
 from interp.methods.circuits.options import PathPatch
-from interp.methods.inputs import pairs_of, prepare
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.inputs import prepare
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_stage import grid_stage
+from interp.methods.patching.grid_job import GridJob
 
 PURPOSE = "Path patching"
 
 
-class PathPatchJob(Job):
+class PathPatchJob(GridJob):
     def __init__(self, options: PathPatch) -> None:
-        runner, self.items = prepare(options.model, options.pairs)
-        super().__init__(runner, pairs_of(self.items))
+        runner, items = prepare(options.model, options.pairs)
         # This refuses a model whose heads and MLPs do not simply add to the stream.
         runner.routing.wiring(PURPOSE)
         to_logits = listed("receivers", options.receivers) == ["logits"]
@@ -56,22 +53,11 @@ class PathPatchJob(Job):
             # If no earlier layer has this kind of site, asking for them all gets the error that says so.
             layers = [layer for layer in runner.network.layers_with(kind) if layer in earlier] or earlier
             senders += sites_in_layers(runner, kind, layers)
-        self.grid = PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers))
-        self.grid.check(runner, self.items)
-
-    def stages(self) -> Stages:
-        grid = self.grid.prepared(self.runner, self.items)
-        return (yield grid_stage("table", grid, self.runner.network, self.items, self.count_cells()))
-
-    def count_cells(self) -> int:
-        cells = sum(self.grid.size(self.runner.network, item) for item in self.items)
-        return cells * (len(self.grid.patching.by_scale) or 1)
+        super().__init__(runner, items, PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers)))
+        self.receivers = [str(receiver) for receiver in receivers] or ["logits"]
 
     def arguments(self) -> dict[str, Any]:
-        return self.grid.arguments | {"receivers": list(map(str, self.grid.receivers)) or ["logits"]}
-
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
+        return self.grid.arguments | {"receivers": self.receivers}
 
 
 @dataclass(frozen=True)

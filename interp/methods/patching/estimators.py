@@ -4,22 +4,16 @@ A new estimator is a subclass of `GradientEstimator`, whose name is added to `Es
 and results read this file, so it imports no torch.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from interp.engine.cells import ADD
 from interp.errors import InputError
 from interp.results.text import counted
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from interp.edits.patching import Patching, Target
-    from interp.engine.cells import Cells, Edit
+    from interp.edits.patching import Patching
 
 EstimatorName = Literal["exact", "attribution", "integrated"]
 MOST_STEPS = 10_000
@@ -38,7 +32,7 @@ class Estimator(ABC):
     def is_exact(self) -> bool:
         return not isinstance(self, GradientEstimator)
 
-    def check(self, patching: Patching) -> None:  # noqa: B027
+    def check(self, patching: "Patching") -> None:  # noqa: B027
         """Refuse a patch whose effects this estimator cannot give."""
 
     @abstractmethod
@@ -57,13 +51,11 @@ class GradientEstimator(Estimator):
     """Estimates an effect as the change of the activation times the metric's gradient there."""
 
     @abstractmethod
-    def backward_passes(
-        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
-    ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
-        """Give each run to differentiate, with the nudges that it gives a gradient to.
+    def runs(self, site_count: int) -> Iterator[dict[int, float]]:
+        """List the runs in which gradients are taken. A site's gradient is the mean over the runs that name it.
 
-        `nudges[i]` is a tensor of zeros. Added to the activation that `swaps[i]` replaces, it receives that
-        activation's gradient.
+        Each run maps the index of a site to the share of its patch that is made. So `{0: 0.5}` is a run with the
+        first site halfway to its new values, and gives the gradient there.
         """
 
 
@@ -72,7 +64,7 @@ class Attribution(GradientEstimator):
 
     name = "attribution"
 
-    def check(self, patching: Patching) -> None:
+    def check(self, patching: "Patching") -> None:
         if patching.metric == "kl" and patching.into == "clean":
             raise InputError(
                 "In the clean run the divergence from it is at its minimum, so its gradient is zero and attribution "
@@ -82,11 +74,8 @@ class Attribution(GradientEstimator):
     def sentences(self) -> list[str]:
         return ["Effects were estimated from one gradient (attribution patching)."]
 
-    def backward_passes(
-        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
-    ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
-        edits = [replace(swap, values=nudge, operation=ADD) for swap, nudge in zip(swaps, nudges, strict=True)]
-        yield target.cells(edits), nudges
+    def runs(self, site_count: int) -> Iterator[dict[int, float]]:
+        yield dict.fromkeys(range(site_count), 0.0)
 
 
 class Integrated(GradientEstimator):
@@ -98,14 +87,10 @@ class Integrated(GradientEstimator):
     def sentences(self) -> list[str]:
         return [f"Effects were estimated by integrated gradients, in {counted(self.steps, 'step')}."]
 
-    def backward_passes(
-        self, target: Target, swaps: Sequence[Edit], nudges: Sequence[Tensor]
-    ) -> Iterator[tuple[Cells, Sequence[Tensor]]]:
-        for swap, nudge in zip(swaps, nudges, strict=True):
-            change = (swap.values - swap.current(target.base)).float()
+    def runs(self, site_count: int) -> Iterator[dict[int, float]]:
+        for site in range(site_count):
             for step in range(self.steps):
-                midpoint = replace(swap, values=change * (step + 0.5) / self.steps + nudge, operation=ADD)
-                yield target.cells([midpoint]), [nudge]
+                yield {site: (step + 0.5) / self.steps}
 
 
 ESTIMATORS: dict[str, type[Estimator]] = {kind.name: kind for kind in (Exact, Attribution, Integrated)}

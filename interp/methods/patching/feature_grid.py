@@ -18,12 +18,11 @@ from interp.backend.bases import Coder
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.effects import estimate_effects, measure_effects
-from interp.edits.options import At
-from interp.edits.patching import Patching, Target
+from interp.edits.patching import Target
 from interp.engine.cells import ADD, Cells, Edit, read_site, rows_and_inputs
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.methods.patching.estimators import Estimator, GradientEstimator
+from interp.methods.patching.estimators import GradientEstimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grid import Grid
 
@@ -56,8 +55,8 @@ class _FeatureEdit(NamedTuple):
             return self.activations
         return self.site.basis.shift(self.activations, self.inputs, self.old, features)
 
-    def as_swap(self) -> Edit:
-        """The activations with all features changed at once."""
+    def of_all_features(self) -> Edit:
+        """Give the edit of the activations in which all features change at once."""
         return Edit.in_one_cell(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
 
     @torch.no_grad()
@@ -74,9 +73,8 @@ class _FeatureEdit(NamedTuple):
             shifts.append(self.site.basis.shift(self.activations[nodes], inputs, self.old[nodes], one_changed))
         cell_numbers = np.cumsum(self.has_cell).reshape(self.has_cell.shape) - 1
         cells, edited = cell_numbers[self.rows[node_index], units], np.array(self.nodes, dtype=int)[node_index]
-        edit = Edit(
-            self.site.name, self.site.layer, torch.cat(shifts), cells, edited, np.arange(len(units)), operation=ADD
-        )
+        values = torch.cat(shifts)
+        edit = Edit(self.site.name, self.site.layer, values, cells, edited, np.arange(len(values)), operation=ADD)
         return target.cells([edit], self.cell_count)
 
     @torch.enable_grad()
@@ -108,8 +106,7 @@ class FeatureGrid(Grid):
             for site in self.sites
         ]
 
-    def single_cell(self, target: Target, kind: str, layer: int, position: int | None, unit: int | None) -> Cells:
-        site = next(site for site in self.sites if (site.name, site.layer) == (kind, layer))
+    def single_cell(self, target: Target, site: Site, position: int | None, unit: int | None) -> Cells:
         return target.cells(target.edits([replace(site, unit=unit)], self.at, position))
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
@@ -130,20 +127,21 @@ class FeatureGrid(Grid):
 
     @torch.no_grad()
     def _feature_edit(self, target: Target, site: Site) -> _FeatureEdit:
-        swap, swept = target.whole_edit(site, self.at, swept=True), self.swept_positions(target.item)
+        edit = target.whole_edit(site, self.at, swept=True)
+        nodes, swept = edit.nodes.tolist(), self.swept_positions(target.item)
         positions = self.patching.positions(target.item, self.at)
         features = read_site(target.base.activations, site, positions)
-        rows = np.array([positions.index(node) for node in swap.nodes.tolist()], dtype=int)
+        rows = np.array([positions.index(node) for node in nodes], dtype=int)
         old = features[rows.tolist()]
-        new = swap.applied_to(old, swept, site.basis.size)
+        new = edit.applied_to(old, swept, site.basis.size)
         has_cell = (features != 0).cpu().numpy()
         has_cell[rows] |= (new != 0).cpu().numpy()
         if swept is None:
             has_cell, rows = has_cell.any(0, keepdims=True), np.zeros_like(rows)
         # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
         has_cell[:, 0] |= ~has_cell.any(1)
-        activations, inputs = rows_and_inputs(target.base.activations, site, swap.nodes.tolist())
-        return _FeatureEdit(site, swap.nodes.tolist(), rows, has_cell, activations.float(), inputs, old, new)
+        activations, inputs = rows_and_inputs(target.base.activations, site, nodes)
+        return _FeatureEdit(site, nodes, rows, has_cell, activations.float(), inputs, old, new)
 
     def _keep_subset(self, item_edits: list[_FeatureEdit]) -> None:
         """Take the cells that are not in the grid's subset out of `has_cell`."""
@@ -182,15 +180,9 @@ class FeatureGrid(Grid):
 def _estimated_effects(
     runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], edits: list[list[_FeatureEdit]]
 ) -> pd.DataFrame:
-    swaps = [[edit.as_swap() for edit in item_edits] for item_edits in edits]
+    site_edits = [[edit.of_all_features() for edit in item_edits] for item_edits in edits]
     changes = [
         np.concatenate([edit.metric_changes(gradient) for edit, gradient in zip(item_edits, gradients, strict=True)])
-        for item_edits, gradients in zip(edits, metric_gradients(runner, estimator, targets, swaps), strict=True)
+        for item_edits, gradients in zip(edits, metric_gradients(runner, estimator, targets, site_edits), strict=True)
     ]
     return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
-
-
-def make_grid(sites: list[Site], at: At, patching: Patching, estimator: Estimator, window: int = 1) -> Grid:
-    """Make the grid of the sites' features if they have a basis, and otherwise that of their units."""
-    kind = FeatureGrid if sites[0].basis else Grid
-    return kind(sites, at, patching, estimator, window)

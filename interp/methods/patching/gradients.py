@@ -1,6 +1,7 @@
 """The gradients of the metric that a sweep's estimates are made from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from interp.edits.alignment import other_side
 from interp.edits.patching import Target
-from interp.engine.cells import Edit
+from interp.engine.cells import ADD, Edit
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.methods.patching.estimators import GradientEstimator
@@ -16,16 +17,20 @@ from interp.methods.patching.estimators import GradientEstimator
 
 @torch.enable_grad()
 def metric_gradients(
-    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], swaps: Sequence[Sequence[Edit]]
+    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], edits: Sequence[Sequence[Edit]]
 ) -> list[list[Float[Tensor, "node ..."]]]:
-    """Give the metric's gradient at the activations that `swaps[i][j]` replaces in `targets[i]`, for every i and j."""
-    nudges, passes = [], []
-    for target, item_swaps in zip(targets, swaps, strict=True):
+    """Give the metric's gradient at the activations that `edits[i][j]` sets in `targets[i]`, for every i and j."""
+    nudges, cells, leaves = [], [], []
+    for target, item_edits in zip(targets, edits, strict=True):
         require_gradient(runner, target, estimator.follows_path)
-        item_nudges = [torch.zeros_like(swap.values, dtype=torch.float32, requires_grad=True) for swap in item_swaps]
+        # A nudge is a tensor of zeros. Added to an activation, it receives that activation's gradient.
+        item_nudges = [torch.zeros_like(edit.values, dtype=torch.float32, requires_grad=True) for edit in item_edits]
         nudges.append(item_nudges)
-        passes += estimator.backward_passes(target, item_swaps, item_nudges)
-    runner.backpropagate([cells for cells, _ in passes], [leaves for _, leaves in passes])
+        for shares in estimator.runs(len(item_edits)):
+            additions = [_partway(target, item_edits[site], share, item_nudges[site]) for site, share in shares.items()]
+            cells.append(target.cells(additions))
+            leaves.append([item_nudges[site] for site in shares])
+    runner.backpropagate(cells, leaves)
 
     def mean_gradient(nudge: Tensor) -> Tensor:
         if nudge.grad is None:
@@ -36,6 +41,12 @@ def metric_gradients(
     gradients = [[mean_gradient(nudge) for nudge in item_nudges] for item_nudges in nudges]
     runner.require_finite(*(gradient for item_gradients in gradients for gradient in item_gradients))
     return gradients
+
+
+def _partway(target: Target, edit: Edit, share: float, nudge: Tensor) -> Edit:
+    """Make the edit that goes this share of the way to the new values, and adds the nudge."""
+    values = share * (edit.values - edit.current(target.base)).float() + nudge if share else nudge
+    return replace(edit, values=values, operation=ADD)
 
 
 @torch.enable_grad()

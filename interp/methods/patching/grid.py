@@ -29,17 +29,16 @@ from interp.edits.patching import Patching, Target, activations_to_keep, at_each
 from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_count
+from interp.errors import InputError
 from interp.methods.inputs import pairs_of, with_columns
 from interp.methods.patching.anchor_cells import AnchorCell, find_anchor_cells
-from interp.methods.patching.estimators import MOST_STEPS, Estimator, Exact, GradientEstimator
+from interp.methods.patching.estimators import Estimator, Exact, GradientEstimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grouping import BY_POSITION
 
 TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
 # About how many cells of an item are measured again to check a saved folder.
 SPOT_CHECKED_CELLS = 6
-MOST_WINDOW = 10_000
 
 
 class CellSubset(NamedTuple):
@@ -81,8 +80,6 @@ class Grid:
     anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        require_count("steps", self.estimator.steps, most=MOST_STEPS)
-        require_count("window", self.window, most=MOST_WINDOW)
         self.estimator.check(self.patching)
         if self.window > 1 and not self.estimator.is_exact:
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
@@ -103,6 +100,9 @@ class Grid:
             "window": self.window,
             **self.patching.arguments,
         }
+
+    def site(self, kind: str, layer: int) -> Site:
+        return next(site for site in self.sites if (site.name, site.layer) == (kind, layer))
 
     def swept_positions(self, item: Aligned) -> list[int] | None:
         """The positions that each have cells of their own, or None if each cell edits all the tokens of `at`."""
@@ -197,47 +197,44 @@ class Grid:
         groups = []
         for site in self._placed_sites:
             units = runner.network.units(site.name, site.layer)
-            swaps = [target.whole_edit(near, self.at, swept=True) for near in self._window_around(runner.network, site)]
-            edits = [swap.split(positions, units) for swap in swaps]
+            window = self._window_around(runner.network, site)
+            edits = [target.whole_edit(near, self.at, swept=True).split(positions, units) for near in window]
             groups.append(target.cells(edits, position_count * (units or 1)))
         return groups
 
-    def single_cell(self, target: Target, kind: str, layer: int, position: int | None, unit: int | None) -> Cells:
+    def single_cell(self, target: Target, site: Site, position: int | None, unit: int | None) -> Cells:
         """Make the one cell that has these labels."""
-        swap = target.whole_edit(Site(kind, layer), self.at, swept=True)
-        return target.cells([swap.only_node(position).only_unit(unit)])
+        return target.cells([target.whole_edit(site, self.at, swept=True).only_node(position).only_unit(unit)])
 
     def new_values(self, target: Target, site: Site) -> Edit:
-        """The activations that the cells of a site end up with, also where the edit adds or is a function."""
-        units = target.network.units(site.name, site.layer)
-        return target.whole_edit(site, self.at, swept=True).settled(
-            target.base, self.swept_positions(target.item), units
-        )
+        """Give the activations that the cells of a site end up with, also where the edit adds or is a function."""
+        positions, units = self.swept_positions(target.item), target.network.units(site.name, site.layer)
+        return target.whole_edit(site, self.at, swept=True).settled(target.base, positions, units)
 
     def _estimated_effects(
         self, runner: Runner, estimator: GradientEstimator, targets: Sequence[Target]
     ) -> pd.DataFrame:
-        swaps = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
-        gradients = metric_gradients(runner, estimator, targets, swaps)
-        changes = list(map(self._metric_changes, targets, swaps, gradients))
+        edits = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
+        gradients = metric_gradients(runner, estimator, targets, edits)
+        changes = list(map(self._metric_changes, targets, edits, gradients))
         return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
 
     def _metric_changes(
-        self, target: Target, swaps: Sequence[Edit], gradients: Sequence[torch.Tensor]
+        self, target: Target, edits: Sequence[Edit], gradients: Sequence[torch.Tensor]
     ) -> Float[np.ndarray, " cell"]:
         """Estimate how far each cell moves the metric: the change of its activations times their gradient."""
         positions, changes = self.swept_positions(target.item), []
-        for swap, gradient in zip(swaps, gradients, strict=True):
-            products = (swap.values - swap.current(target.base)).float() * gradient
-            if swap.site not in WITH_UNITS:
+        for edit, gradient in zip(edits, gradients, strict=True):
+            products = (edit.values - edit.current(target.base)).float() * gradient
+            if edit.site not in WITH_UNITS:
                 products = products[:, None]
             by_node_and_unit = products.sum(-1) if products.ndim == 3 else products
             if positions is None:
                 changes.append(by_node_and_unit.sum(0))
                 continue
-            # A swap lacks the positions at which nothing changes.
+            # An edit lacks the positions at which nothing changes.
             by_position = products.new_zeros(len(positions), products.shape[1])
-            by_position[np.searchsorted(positions, swap.nodes).tolist()] = by_node_and_unit
+            by_position[np.searchsorted(positions, edit.nodes).tolist()] = by_node_and_unit
             changes.append(by_position.flatten())
         return torch.cat(changes).cpu().numpy()
 

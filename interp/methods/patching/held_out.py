@@ -31,14 +31,18 @@ class HeldOutPatch:
     # For each fold, the sites from best to worst by the items outside that fold: `LocalizeResult.ranking`.
     ranking: pd.DataFrame
     fold_of: Mapping[str, int]
-    ks: Sequence[int]
+    # Each kind and layer that is ranked, with its basis if the units are features.
+    sites: Sequence[Site]
     at: At
     patching: Patching
+    ks: Sequence[int]
     directions: Sequence[str]
     # How many random sets each group gets.
     controls: int
-    # By kind and layer, the basis whose features are the units.
-    bases: Mapping[tuple[str, int], Basis]
+
+    @cached_property
+    def _bases(self) -> dict[tuple[str, int], Basis]:
+        return {(site.name, site.layer): site.basis for site in self.sites if site.basis}
 
     @cached_property
     def _ranked(self) -> dict[tuple[int, str], list[tuple[int, int | None]]]:
@@ -52,16 +56,12 @@ class HeldOutPatch:
     def _kinds(self) -> list[str]:
         return list(self.ranking["site"].unique())
 
-    @property
-    def cells_per_item(self) -> int:
-        return len(self._kinds) * len(self.ks) * len(self.directions) * (1 + self.controls)
-
     def spot_check(self) -> Self:
         """Give a copy that measures only a few of the same rows."""
         return replace(self, ks=self.ks[:1], directions=self.directions[:1])
 
     def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
-        wanted = {*self._kinds, *(basis.reads for basis in self.bases.values() if basis.reads)}
+        wanted = {*self._kinds, *(basis.reads for basis in self._bases.values() if basis.reads)}
         tables = [
             self._effects(runner, replace(self.patching, direction=direction).targets(runner, items, wanted))
             for direction in self.directions
@@ -109,7 +109,7 @@ class HeldOutPatch:
             for _ in range(self.controls):
                 sets.append([others[index] for index in random.choice(len(others), k, replace=False)])
         return [
-            [Site(kind, layer, unit, basis=self.bases.get((kind, layer))) for layer, unit in chosen] for chosen in sets
+            [Site(kind, layer, unit, basis=self._bases.get((kind, layer))) for layer, unit in chosen] for chosen in sets
         ]
 
 

@@ -1,194 +1,172 @@
-"""Do the sites that carry the difference on some items carry it on others?"""
+"""The job of `localize`: rank the sites on some folds, and patch the top k together on the remaining one."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import pandas as pd
 
-from interp.arguments import checked, listed
+from interp.arguments import listed
 from interp.backend.network import Network
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.interventions import as_intervention
-from interp.edits.options import At, MetricChoice, Replacing
-from interp.edits.patching import DIRECTIONS, Patching
-from interp.edits.source import Source
+from interp.edits.patching import Patching
 from interp.engine.selection import sites_in_layers
-from interp.errors import InputError, InterpWarning, require_choice, require_count, warn
-from interp.jobs.old import Job, JobOptions, run_job
+from interp.errors import InputError, InterpWarning, warn
+from interp.jobs.job import Stage, Stages
 from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import PATCHING_IDLE, PairSource, pairs_of, prepare
-from interp.methods.marking import mark_edit
+from interp.methods.inputs import prepare
+from interp.methods.marking import Shown, mark_edit
+from interp.methods.patching.effect_result import SMALLEST_GAP
 from interp.methods.patching.estimators import ESTIMATORS
-from interp.methods.patching.feature_grid import make_grid
+from interp.methods.patching.feature_grid import FeatureGrid
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_stage import patching_chunks, run_grid
+from interp.methods.patching.grid_job import GridJob, patching_chunks
 from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.inactive import with_inactive
-from interp.methods.patching.localize_result import LocalizeResult
-from interp.model import Model
+from interp.methods.patching.options import Localize
+from interp.results.base import Result
 from interp.results.edit_words import effect_sign
-from interp.results.files import Tables
 from interp.stats.folds import stable_folds
 from interp.stats.statistics import group_means
 
-PLACE = ["site", "layer", "unit"]
-SMALLEST_GAP = 1e-6
+SITE_COLUMNS = ["site", "layer", "unit"]
 
 
-@checked(direction=PATCHING_IDLE["direction"])
-def localize(
-    model: Model,
-    pairs: PairSource,
-    sites: str | Iterable[str] = ("attn_out", "mlp_out", "resid_post"),
-    *,
-    at: At = "last",
-    k: int | Iterable[int] = (1, 3),
-    direction: str | Iterable[str] = "necessity",
-    layers: int | Iterable[int] | None = None,
-    replace_with: Replacing = "pair",
-    metric: MetricChoice = None,
-    controls: int = 4,
-    folds: int = 2,
-    rank_by: str = "effect",
-    rank_on: str = "all",
-    method: str = "exact",
-    seed: int = 0,
-    interval: str = "t",
-    source: Source | None = None,
-    keys: At | None = None,
-    basis: Any = None,
-    **job: Unpack[JobOptions],
-) -> LocalizeResult:
-    """Rank each kind of site on some groups, and patch the top `k` together on the others.
+class LocalizeJob(GridJob):
+    """Its grid is the sweep that ranks the sites."""
 
-    Sites are ranked one at a time, clean into corrupt; `direction` is that of the held-out patch.
+    other_tables = ("ranking", "features")
 
-    Args:
-        controls: how many random sets of k other sites each group is also patched with.
-        rank_by: the mean "effect", or the mean of each pair's own "recovery", which tiny gaps dominate.
-        rank_on: "all" pairs, or the "first" of those that share an `item` column, as responses do.
-        method: how to rank, as in `sweep`. The held-out patch is always exact.
-        interval: "t", or the percentile "bootstrap" of the particle study, which is too narrow for few groups.
-    """
-    runner, items = prepare(model, pairs)
-    network, ks, directions = runner.network, listed("k", k), listed("direction", direction)
-    patching = Patching("sufficiency", as_intervention(runner, replace_with, source, seed), metric, seed, keys)
-    require_choice("method", method, ESTIMATORS)
-    grid = make_grid(sites_in_layers(runner, sites, layers, basis), as_at(at), patching, ESTIMATORS[method]())
-    _check(grid, network, ks, directions)
-    require_choice("rank_by", rank_by, ("effect", "recovery"))
-    require_choice("rank_on", rank_on, ("all", "first"))
-    require_choice("interval", interval, ("t", "bootstrap"))
-    require_count("controls", controls, least=0)
-    require_count("folds", folds, least=2)
-    require_count("seed", seed, least=0)
-    if rank_on == "first" and not any("item" in item.pair.extra for item in items):
-        warn('rank_on= does nothing here: the pairs have no column "item".')
-    grid.check(runner, items)
-    if "necessity" in directions:
-        # Positions are those of the patched run, which is then the clean one.
-        with warnings.catch_warnings(action="ignore", category=InterpWarning):
-            replace(grid, patching=replace(patching, direction="necessity")).check(runner, items)
-    fold_of = stable_folds((item.pair.group for item in items), folds, seed)
-    warn_of_twins(items, fold_of)
-    rankers = _first_of_each(items) if rank_on == "first" else items
-    ranking_cells = sum(grid.size(network, item) for item in rankers)
-    cells = ranking_cells + len(items) * len(grid.kinds) * len(ks) * len(directions) * (1 + controls)
+    def __init__(self, options: Localize) -> None:
+        runner, items = prepare(options.model, options.pairs)
+        self.options, self.ks, self.directions = options, listed("k", options.k), listed("direction", options.direction)
+        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+        patching = Patching("sufficiency", intervention, options.metric, options.seed, options.keys)
+        sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
+        grid_class = FeatureGrid if sites[0].basis else Grid
+        grid = grid_class(sites, as_at(options.at), patching, ESTIMATORS[options.method]())
+        _require_rankable(grid, runner.network, max(self.ks))
+        if options.rank_on == "first" and not any("item" in item.pair.extra for item in items):
+            warn('rank_on= does nothing here: the pairs have no column "item".')
+        super().__init__(runner, items, grid)
+        if "necessity" in self.directions:
+            # Positions are those of the patched run, which is then the clean one. Any warning has been given already.
+            with warnings.catch_warnings(action="ignore", category=InterpWarning):
+                replace(grid, patching=replace(patching, direction="necessity")).check(runner, items)
+        self.fold_of = stable_folds((item.pair.group for item in items), options.folds, options.seed)
+        warn_of_twins(items, self.fold_of)
+        self.ranked_on = _first_of_each_item(items) if options.rank_on == "first" else items
 
-    bases = {(place.name, place.layer): place.basis for place in grid.sites if place.basis}
+    def stages(self) -> Stages:
+        grid = self.grid.prepared(self.runner, self.items)
+        effects = (yield self.grid_stage("rank", grid, self.ranked_on))["table"]
+        if self.options.basis is not None:
+            effects = with_inactive(effects)
+        ranking = rank_sites(effects, self.fold_of, self.options.rank_by, effect_sign({"metric": self.options.metric}))
+        _require_effects(ranking, self.ks)
+        tables = yield self._held_out_stage(ranking, grid.patching)
+        if self.options.basis is not None:
+            top = ranking[ranking["rank"] <= max(self.ks)]
+            features = [replace(grid.site(row.site, row.layer), unit=row.unit) for row in top.itertuples()]
+            tables |= describe_features(self.runner, encoded_texts(self.items), features)
+        if not grid.estimator.is_exact:
+            ranking = ranking.assign(estimate=grid.estimator.name)
+        return tables | {"ranking": ranking}
 
-    def work(job: Job) -> Tables:
-        ready = grid.prepared(runner, items)
-        if job.finished:
-            ranking = job.finished["ranking"]
-        else:
-            swept = run_grid(job, ready, rankers, "rank")["table"]
-            swept = swept if basis is None else with_inactive(swept)
-            ranking = _rank(swept, fold_of, rank_by, effect_sign({"metric": metric}))
-        _require_effects(ranking, min(ks), max(ks))
-        held_out = HeldOutPatch(ranking, fold_of, ks, grid.at, ready.patching, directions, controls, bases)
-        chunks = patching_chunks(items, lambda item: held_out.cells_per_item)
-        tables = job.map("table", held_out, chunks, check=held_out.spot_check())
-        top = ranking[ranking["rank"] <= max(ks)].itertuples() if bases else ()
-        chosen = [Site(row.site, row.layer, row.unit, basis=bases[row.site, row.layer]) for row in top]
-        tables |= describe_features(runner, encoded_texts(items), chosen)
-        return tables | {"ranking": ranking if method == "exact" else ranking.assign(estimate=method)}
+    def _held_out_stage(self, ranking: pd.DataFrame, patching: Patching) -> Stage:
+        task = HeldOutPatch(
+            ranking,
+            self.fold_of,
+            self.grid.sites,
+            self.grid.at,
+            patching,
+            self.ks,
+            self.directions,
+            self.options.controls,
+        )
+        return Stage("table", task, patching_chunks(self.items, lambda item: self._cells_per_item), task.spot_check())
 
-    arguments = grid.arguments | {"k": ks, "direction": directions, "controls": controls, "folds": folds}
-    arguments |= {"rank_by": rank_by, "rank_on": rank_on, "interval": interval}
-    shown = mark_edit(runner, items[0], replace(patching, direction=directions[0]), grid.sites, grid.at)
-    result = run_job(
-        LocalizeResult,
-        "localize",
-        runner,
-        pairs_of(items),
-        arguments,
-        cells,
-        work,
-        job,
-        ["ranking", "features"],
-        shown=shown,
-        **basis_facts(runner, encoded_texts(items), grid.sites),
-    )
-    warn_of_missing_controls(result.table, controls)
-    return result
+    def stages_to_recheck(self, finished: Result) -> list[Stage]:
+        return [self._held_out_stage(finished.tables["ranking"], self.grid.prepared(self.runner, self.items).patching)]
+
+    @property
+    def _cells_per_item(self) -> int:
+        return len(self.grid.kinds) * len(self.ks) * len(self.directions) * (1 + self.options.controls)
+
+    def count_cells(self) -> int:
+        return self.count_grid_cells(self.ranked_on) + len(self.items) * self._cells_per_item
+
+    def arguments(self) -> dict[str, Any]:
+        return self.grid.arguments | {"k": self.ks, "direction": self.directions}
+
+    def facts(self) -> dict[str, Any]:
+        return basis_facts(self.runner, encoded_texts(self.items), self.grid.sites)
+
+    def marked_item(self) -> Shown:
+        patching = replace(self.grid.patching, direction=self.directions[0])
+        return mark_edit(self.runner, self.items[0], patching, self.grid.sites, self.grid.at)
+
+    def warn_about(self, result: Result) -> None:
+        warn_of_missing_controls(result.table, self.options.controls)
 
 
-def _check(grid: Grid, network: Network, ks: list[int], directions: list[str]) -> None:
+def _require_rankable(grid: Grid, network: Network, k: int) -> None:
     if grid.at == "each":
         raise InputError('Sites are chosen for all items alike, so there is no at="each". Use "all", "last" or a span.')
     if grid.patching.by_scale:
         raise InputError("Sites are ranked under one edit. Give Add one scale.")
-    for direction in directions:
-        require_choice("direction", direction, DIRECTIONS)
-    for k in ks:
-        require_count("k", k)
     for kind in sorted(grid.kinds):
-        count = sum(
-            network.shape(place)[0] if place.basis else network.units(kind, place.layer) or 1
-            for place in grid.sites
-            if place.name == kind
-        )
-        if max(ks) > count:
-            raise InputError(f"k = {max(ks)} is more than the {count} {kind} sites there are.")
+        sites = [site for site in grid.sites if site.name == kind]
+        count = sum(site.basis.size if site.basis else network.units(kind, site.layer) or 1 for site in sites)
+        if k > count:
+            raise InputError(f"k = {k} is more than the {count} {kind} sites there are.")
 
 
-def _require_effects(ranking: pd.DataFrame, k: int, most: int) -> None:
-    for (_, site), scores in ranking.groupby(["fold", "site"])["score"]:
-        if len(scores) < most:
-            raise InputError(f"k = {most} is more than the {len(scores)} features of {site} that are active.")
-        if len(scores) > k and not scores.any():
+def _require_effects(ranking: pd.DataFrame, ks: list[int]) -> None:
+    for (_, kind), scores in ranking.groupby(["fold", "site"])["score"]:
+        if len(scores) < max(ks):
+            raise InputError(f"k = {max(ks)} is more than the {len(scores)} features of {kind} that are active.")
+        if len(scores) > min(ks) and not scores.any():
             raise InputError(
-                f"On one fold no {site} site has any effect, so there is nothing to rank. Do the texts differ "
+                f"On one fold no {kind} site has any effect, so there is nothing to rank. Do the texts differ "
                 "at or before the patched tokens, and can these layers reach the tokens that are scored?"
             )
 
 
-def _first_of_each(items: Sequence[Aligned]) -> list[Aligned]:
-    return list({item.pair.extra.get("item", item.pair.id): item for item in reversed(items)}.values())[::-1]
+def _first_of_each_item(items: Sequence[Aligned]) -> list[Aligned]:
+    """Of the pairs that have one value in the column `item`, as responses to one prompt do, keep the first."""
+    # They are ordered by each value's last pair, which the chunks of saved folders depend on.
+    firsts = {item.pair.extra.get("item", item.id): item for item in reversed(items)}
+    return list(reversed(firsts.values()))
 
 
-def _rank(swept: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, sign: int) -> pd.DataFrame:
-    """For each fold, the sites by their mean score over the other folds' groups. Ties go to the lower layer."""
-    gap = (sign * (swept["metric_clean"] - swept["metric_corrupt"])).clip(lower=SMALLEST_GAP)
-    if rank_by == "recovery" and len(flat := swept["id"][gap == SMALLEST_GAP].unique()):
-        warn(
-            f"{len(flat)} pairs, such as {flat[0]}, have no gap in favour of the clean side. Their effects are divided "
-            f'by {SMALLEST_GAP:g}, as published, and so decide the ranking. rank_by="effect" does not have this fault.'
-        )
-    scores = group_means(
-        swept.assign(score=sign * swept["effect"] / (gap if rank_by == "recovery" else 1)), PLACE, ["score"]
-    )
-    kinds = list(swept["site"].unique())
-    rankings = []
+def rank_sites(effects: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, sign: int) -> pd.DataFrame:
+    """For each fold, rank each kind's sites by their mean score in the other folds. Ties go to the lower layer.
+
+    `sign` is -1 for a metric that falls as the run comes closer to the clean one.
+    """
+    scores = sign * effects["effect"]
+    if rank_by == "recovery":
+        gaps = (sign * (effects["metric_clean"] - effects["metric_corrupt"])).clip(lower=SMALLEST_GAP)
+        scores = scores / gaps
+        if len(no_gap := effects["id"][gaps == SMALLEST_GAP].unique()):
+            warn(
+                f"{len(no_gap)} pairs, such as {no_gap[0]}, have no gap in favour of the clean side. Their effects are "
+                f'divided by {SMALLEST_GAP:g}, as published, and so decide the ranking. rank_by="effect" does not have '
+                "this fault."
+            )
+    by_group = group_means(effects.assign(score=scores), SITE_COLUMNS, ["score"])
+    kinds, rankings = effects["site"].unique(), []
     for fold in sorted(set(fold_of.values())):
-        train = scores[scores["group"].map(fold_of) != fold]
-        mean = train.groupby(PLACE, dropna=False)["score"].mean().reset_index().set_index("site").loc[kinds]
-        for site, own in mean.groupby("site", sort=False):
-            ranked = own.sort_values("score", ascending=False, kind="stable").reset_index(drop=True)
-            rankings.append(ranked.assign(fold=fold, site=site, rank=ranked.index + 1))
-    return pd.concat(rankings, ignore_index=True)[["fold", *PLACE, "score", "rank"]]
+        other_folds = by_group[by_group["group"].map(fold_of) != fold]
+        sites = other_folds.groupby(SITE_COLUMNS, dropna=False)["score"].mean().reset_index()
+        for kind in kinds:
+            ranked = sites[sites["site"] == kind].sort_values(
+                "score", ascending=False, kind="stable", ignore_index=True
+            )
+            rankings.append(ranked.assign(fold=fold, rank=ranked.index + 1))
+    return pd.concat(rankings, ignore_index=True)[["fold", *SITE_COLUMNS, "score", "rank"]]

@@ -20,9 +20,10 @@ from interp.errors import InputError
 from interp.methods.patching.comparisons import LocalizeComparison
 from interp.methods.patching.effect_result import METRIC_COLUMNS, PatchingResult
 from interp.methods.patching.estimators import ESTIMATORS
+from interp.methods.subspaces.subspace_result import SubspaceResult
 from interp.plots import theme
 from interp.results import description, edit_words
-from interp.results.base import merged_keys
+from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
 from interp.results.text import and_list, counted, direction_of, doubt, listing, number, p_value
 from interp.stats import intervals
@@ -273,6 +274,10 @@ class LocalizeResult(HeldOutResult):
 class TransferResult(HeldOutResult):
     question = "Do sites found on one set of items work on another?"
     columns = Columns(keys=("found_on", "tried_on", *SETTING), values=VALUES, details=DETAILS)
+
+    @classmethod
+    def class_for(cls, meta: dict[str, Any]) -> type[Result]:
+        return SubspaceResult if "subspaces" in meta["arguments"] else cls
 
     def contrast(self) -> pd.DataFrame:
         """The effect for one set minus that for another, two-sided, corrected within each comparison.

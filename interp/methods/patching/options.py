@@ -1,13 +1,15 @@
 """The options of the methods that patch activations. Nothing here imports torch."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from interp.arguments import Option, only_with
-from interp.edits.options import At
+from interp.edits.options import At, Direction, Replacing
 from interp.jobs.job import Job
 from interp.methods.method import Method, public_function
 from interp.methods.options import (
+    ABLATION_IS_OF_CLEAN,
     POSITIONS,
     BasisOption,
     DirectionOption,
@@ -16,18 +18,27 @@ from interp.methods.options import (
     MetricOption,
     ModelOption,
     PairsOption,
+    PairSource,
     ReplaceWithOption,
     ResampleSeedOption,
+    SeedOption,
     SiteKindsOption,
     SitesAtOption,
     SitesOption,
     SourceOption,
 )
+from interp.methods.patching.estimators import MOST_STEPS, EstimatorName
+from interp.methods.patching.localize_result import LocalizeResult, TransferResult
 from interp.methods.patching.patch_result import PatchResult
-from interp.methods.patching.sweep_result import SweepResult
+from interp.methods.patching.sweep_result import SweepResult, TraceResult
+from interp.methods.subspaces.subspace_result import SubspaceResult
 
+MOST_WINDOW = 10_000
+WindowOption = Annotated[
+    int, Option("How many neighbouring layers each cell patches together.", least=1, most=MOST_WINDOW)
+]
 EstimatorOption = Annotated[
-    Literal["exact", "attribution", "integrated"],
+    EstimatorName,
     Option(
         '"exact" runs every patch. "attribution" estimates them all from one gradient, and "integrated" from the mean '
         "of several, taken on the way from one run to the other."
@@ -56,9 +67,12 @@ class Sweep(Method[SweepResult]):
     replace_with: ReplaceWithOption = "pair"
     metric: MetricOption = None
     method: EstimatorOption = "exact"
-    steps: Annotated[int, Option("How many gradients are integrated.", idle=only_with("method", "integrated"))] = 5
+    steps: Annotated[
+        int,
+        Option("How many gradients are integrated.", least=1, most=MOST_STEPS, idle=only_with("method", "integrated")),
+    ] = 5
     verify: Annotated[int, Option("How many of the largest estimates are measured exactly as well.", least=0)] = 0
-    window: Annotated[int, Option("How many neighbouring layers each cell patches together.")] = 1
+    window: WindowOption = 1
     seed: ResampleSeedOption = 0
     source: SourceOption = None
     keys: KeysOption = None
@@ -101,5 +115,143 @@ class Patch(Method[PatchResult]):
         return PatchJob(self)
 
 
+@dataclass(frozen=True)
+class Trace(Method[TraceResult]):
+    """Trace causally: add Gaussian noise to a span's embeddings, and restore one cell at a time.
+
+    The result's table is that of a sweep of each token, with the noised run as the corrupt one.
+    """
+
+    name = "trace"
+    result = TraceResult
+    reader = "read_prompts"
+
+    model: ModelOption
+    prompts: Annotated[
+        PairSource,
+        Option(
+            "A file or rows with `prompt`, `subject` and `answer`. Of pairs, only the clean side is used.",
+            recorded=False,
+        ),
+    ]
+    sites: SiteKindsOption = "resid_post"
+    _: KW_ONLY
+    span: Annotated[str, Option("The tokens that get the noise, named as in the `at` of `patch`.")] = "subject"
+    noise: Annotated[
+        float, Option("The noise's standard deviation, in standard deviations of the model's token embeddings.")
+    ] = 3.0
+    draws: Annotated[int, Option("How many draws of the noise each effect is averaged over.", least=1)] = 10
+    window: WindowOption = 1
+    layers: LayersOption = None
+    only_correct: Annotated[
+        bool,
+        Option(
+            "Leave out the prompts whose answer is not the model's top choice, token by token.",
+            flag="--only-correct/--all-prompts",
+        ),
+    ] = True
+    metric: Annotated[MetricOption, Option("What is measured, as in `sweep`.")] = "prob"
+    seed: SeedOption = 0
+
+    def plan(self) -> Job:
+        from interp.methods.patching.trace import TraceJob
+
+        return TraceJob(self)
+
+
+@dataclass(frozen=True)
+class Localize(Method[LocalizeResult]):
+    """Rank each kind of site on some groups, and patch the top k together on the others.
+
+    Sites are ranked one at a time, clean into corrupt, by `method`. The held-out patch is always exact. The result's
+    table has its `effect` for each pair, kind of site, k and direction, beside the `random_effect` of other sites.
+    """
+
+    name = "localize"
+    result = LocalizeResult
+
+    model: ModelOption
+    pairs: PairsOption
+    sites: SiteKindsOption = ("attn_out", "mlp_out", "resid_post")
+    _: KW_ONLY
+    at: Annotated[At, Option(f"The tokens that are patched. {POSITIONS}")] = "last"
+    k: Annotated[int | Iterable[int], Option("How many sites are patched together.", least=1, flag="--k -k")] = (1, 3)
+    direction: Annotated[
+        Direction | Iterable[Direction],
+        Option(
+            'That of the held-out patch: "sufficiency" is clean into corrupt, and "necessity" is the reverse.',
+            idle=ABLATION_IS_OF_CLEAN,
+        ),
+    ] = "necessity"
+    layers: LayersOption = None
+    replace_with: ReplaceWithOption = "pair"
+    metric: MetricOption = None
+    controls: Annotated[int, Option("How many random sets of k other sites each group also gets.", least=0)] = 4
+    folds: Annotated[int, Option("How many folds the groups are split into.", least=2)] = 2
+    rank_by: Annotated[
+        Literal["effect", "recovery"],
+        Option('The mean "effect", or the mean of each pair\'s own "recovery", which tiny gaps dominate.'),
+    ] = "effect"
+    rank_on: Annotated[
+        Literal["all", "first"],
+        Option('Rank on "all" pairs, or on the "first" of those that share an `item` column, as responses do.'),
+    ] = "all"
+    method: EstimatorOption = "exact"
+    seed: Annotated[int, Option("The seed of the folds, the random sites and the tests.", least=0)] = 0
+    interval: Annotated[
+        Literal["t", "bootstrap"],
+        Option(
+            'Student\'s "t", or the percentile "bootstrap" of the particle study, which few groups make too narrow.'
+        ),
+    ] = "t"
+    source: SourceOption = None
+    keys: KeysOption = None
+    basis: BasisOption = None
+
+    def plan(self) -> Job:
+        from interp.methods.patching.localize import LocalizeJob
+
+        return LocalizeJob(self)
+
+
+def _passed_again(what: str) -> Option:
+    return Option(f"It is needed only if `localize` was given {what}, which no result holds.", recorded=False)
+
+
+@dataclass(frozen=True)
+class Transfer(Method[TransferResult | SubspaceResult]):
+    """Try the sites of each `localize` result, or the bases of each `subspace` result, on each named set of pairs.
+
+    Only those carry over, with their settings. The activations come from the pair that is patched. A group that a
+    source has seen gets what was chosen without it. The table is the source's, with `found_on` and `tried_on`.
+    """
+
+    name = "transfer"
+    result = TransferResult
+
+    model: ModelOption
+    found: Annotated[Mapping[str, LocalizeResult | SubspaceResult], Option("The results, by name.", recorded=False)]
+    pairs: Annotated[Mapping[str, PairSource], Option("The sets of pairs to try them on, by name.", recorded=False)]
+    _: KW_ONLY
+    controls: Annotated[
+        int | None,
+        Option("How many random sets of sites are also tried. By default, as in the source.", least=0, recorded=False),
+    ] = None
+    metric: Annotated[MetricOption, _passed_again("a function as its metric")] = None
+    replace_with: Annotated[Replacing | None, _passed_again("an edit of your own")] = None
+    source: Annotated[SourceOption, _passed_again("a source")] = None
+    basis: Annotated[BasisOption, _passed_again("a basis")] = None
+
+    def plan(self) -> Job:
+        from interp.methods.patching.transfer import SiteTransferJob, SubspaceTransferJob
+
+        if any(isinstance(result, SubspaceResult) for result in self.found.values()):
+            return SubspaceTransferJob(self)
+        return SiteTransferJob(self)
+
+
 sweep = public_function(Sweep)
 patch = public_function(Patch)
+trace = public_function(Trace)
+localize = public_function(Localize)
+transfer = public_function(Transfer)

@@ -1,4 +1,4 @@
-"""What do these sites carry together?"""
+"""The job of `patch`: edit several sites together, in one run of each pair."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,19 +13,15 @@ from interp.edits.effects import joint_effects
 from interp.edits.interventions import as_intervention
 from interp.edits.options import At
 from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale, distinct_ats
-from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of, prepare, with_columns
 from interp.methods.marking import Shown, mark_edit
-from interp.methods.patching.grid_stage import patching_chunks
+from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.options import Patch
 from interp.results.files import Tables
-from interp.stimuli.pairs import SIDES
-
-RUNS = ("clean", "corrupt", "patched")
 
 
 class PatchJob(Job):
@@ -38,8 +34,8 @@ class PatchJob(Job):
         self.at = as_at(options.at)
         if "each" in distinct_ats(self.sites, self.at):
             raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
-        replacement = as_intervention(runner, options.replace_with, options.source, options.seed)
-        self.patching = Patching(options.direction, replacement, options.metric, options.seed)
+        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+        self.patching = Patching(options.direction, intervention, options.metric, options.seed)
         self.patching.check(runner, self.items, self.sites, self.at)
         self.next_tokens = options.next_tokens
 
@@ -65,30 +61,26 @@ class PatchJob(Job):
 def _patch(
     runner: Runner, items: Sequence[Aligned], patching: Patching, sites: list[Site], at: At, next_tokens: int
 ) -> Tables:
-    targets = patching.targets(runner, items, activations_to_keep(sites))
-
     def effects(targets: Sequence[Target]) -> pd.DataFrame:
         return joint_effects(runner, targets, sites, lambda target, chosen: target.patched(chosen, at))
 
-    def likeliest(targets: Sequence[Target]) -> pd.DataFrame:
-        rows = [
-            (index, run, *entry)
-            for index, target in enumerate(targets)
-            for run, side, cell in zip(
-                RUNS, [*SIDES, patching.into], [*target.baselines(), target.patched(sites, at)], strict=True
-            )
-            for entry in _likeliest(runner, cell, target.item.last(side), next_tokens)
-        ]
+    def likeliest_tokens(targets: Sequence[Target]) -> pd.DataFrame:
+        rows = []
+        for index, target in enumerate(targets):
+            clean, corrupt = target.baselines()
+            runs = {"clean": clean, "corrupt": corrupt, "patched": target.patched(sites, at)}
+            for run, cell in runs.items():
+                last = target.item.last(patching.into if run == "patched" else run)
+                probabilities = runner.logits(cell.base, [last], cell.edits)[0].softmax(-1)
+                top = probabilities.topk(min(next_tokens, len(probabilities)))
+                for rank, (token, probability) in enumerate(
+                    zip(top.indices.tolist(), top.values.tolist(), strict=True), 1
+                ):
+                    rows.append((index, run, rank, runner.tokenizer.label(token), probability))
         return pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
 
+    targets = patching.targets(runner, items, activations_to_keep(sites))
     tables = {"table": at_each_scale(targets, effects)}
     if next_tokens:
-        tables["next_tokens"] = at_each_scale(targets, likeliest)
-    return {name: with_columns(table, [item.pair for item in items]) for name, table in tables.items()}
-
-
-def _likeliest(runner: Runner, cell: Cells, node: int, count: int) -> list[tuple[int, str, float]]:
-    """List the likeliest tokens after this node of the cell's run."""
-    probabilities = runner.logits(cell.base, [node], cell.edits)[0].softmax(-1)
-    values, tokens = (part.tolist() for part in probabilities.topk(min(count, len(probabilities))))
-    return list(zip(range(1, count + 1), map(runner.tokenizer.label, tokens), values, strict=False))
+        tables["next_tokens"] = at_each_scale(targets, likeliest_tokens)
+    return {name: with_columns(table, pairs_of(items)) for name, table in tables.items()}

@@ -1,108 +1,100 @@
-"""Causal tracing (Meng et al. 2022): which clean activations restore a prompt that noise has corrupted?"""
+"""The job of `trace`, which is causal tracing (Meng et al. 2022).
 
-from collections.abc import Iterable, Iterator, Sequence
+It is a sweep of each token in which the corrupt run is the clean prompt with noise on some of its embeddings.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 
-from interp.arguments import checked
 from interp.edits.alignment import IN_ANSWERS, Aligned, naming
-from interp.edits.options import MetricChoice
 from interp.edits.patching import Patching
 from interp.engine.cells import ADD, Edit
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
-from interp.errors import InputError, require_count, warn
+from interp.errors import InputError, warn
 from interp.jobs.chunks import Task, chunked
-from interp.jobs.estimate import DRY_RUN
-from interp.jobs.old import Job, JobOptions, run_job
-from interp.methods.inputs import PairSource, as_pairs, pairs_of, prepare, with_columns
-from interp.methods.marking import mark_item
+from interp.jobs.job import Stage, Stages
+from interp.methods.inputs import as_pairs, pairs_of, prepare, with_columns
+from interp.methods.marking import Shown, mark_item
+from interp.methods.options import PairSource
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_stage import pieces
-from interp.methods.patching.sweep_result import TraceResult
-from interp.model import Model
+from interp.methods.patching.grid_job import CELLS_PER_CHUNK, GridJob, split_grid
+from interp.methods.patching.options import Trace
+from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.pair_files import read_prompts
 from interp.stimuli.pairs import SIDES, Pair, Pairs
 
+TOKENS_PER_FILTER_CHUNK = 2048
 
-@checked()
-def trace(
-    model: Model,
-    prompts: PairSource,
-    sites: str | Iterable[str] = "resid_post",
-    *,
-    span: str = "subject",
-    noise: float = 3.0,
-    draws: int = 10,
-    window: int = 1,
-    layers: int | Iterable[int] | None = None,
-    only_correct: bool = True,
-    metric: MetricChoice = "prob",
-    seed: int = 0,
-    **job: Unpack[JobOptions],
-) -> TraceResult:
-    """Add Gaussian noise to a span's embeddings, then restore one cell at a time, averaging over `draws`.
 
-    Args:
-        prompts: a file or rows with `prompt`, `subject` and `answer`, or pairs, of which only the clean side is used.
-        span: the tokens that get the noise, named as in the `at` of `patch`.
-        noise: the noise's standard deviation, in standard deviations of the model's token embeddings.
-        window: how many neighbouring layers each cell restores together.
-        only_correct: leave out prompts whose answer is not the model's top choice, token by token.
-    """
-    runner, items = prepare(model, _as_prompts(prompts, span))
-    require_count("draws", draws)
-    if not noise > 0:
-        raise InputError(f"noise must be above 0, not {noise}.")
-    grid = Grid(
-        sites_in_layers(runner, sites, layers), "each", Patching("sufficiency", metric=metric, seed=seed), window=window
-    )
-    given, items = pairs_of(items), [_noised_in(item, span) for item in items]
-    grid.check(runner, items)
+class TraceJob(GridJob):
+    def __init__(self, options: Trace) -> None:
+        runner, prompts = prepare(options.model, _as_prompts(options.prompts, options.span))
+        if not options.noise > 0:
+            raise InputError(f"noise must be above 0, not {options.noise}.")
+        patching = Patching("sufficiency", metric=options.metric, seed=options.seed)
+        grid = Grid(sites_in_layers(runner, options.sites, options.layers), "each", patching, window=options.window)
+        super().__init__(runner, [_with_span_as_edit(prompt, options.span) for prompt in prompts], grid)
+        # The result lists the prompts as they were given.
+        self.inputs = pairs_of(prompts)
+        self.options = options
 
-    def work(job: Job) -> Tables:
-        kept = items
-        if job.finished:
-            traced = set(job.finished["table"]["id"])
-            kept = [item for item in items if item.id in traced]
-        elif only_correct and not DRY_RUN.get():
-            right = job.map("filter", _is_correct, chunked(items, (lambda item: item.size, 2048)))["correct"]
-            kept = [item for item, correct in zip(items, right["correct"], strict=True) if correct]
-            if not kept:
-                raise InputError(
-                    "The model gets none of the prompts right. Pass only_correct=False to trace them anyway."
-                )
-        task = partial(_trace, grid=grid, scale=noise * runner.network.embedding_spread(), draws=draws, span=span)
-        chunks = chunked(kept, (lambda item: grid.size(runner.network, item) * draws, 4096))
-        check = partial(task, grid=grid.spot_check(runner.network, kept[0]))
+    def stages(self) -> Stages:
+        items = self.items
+        if self.options.only_correct:
+            tables = yield Stage(
+                "filter", _is_correct, chunked(items, (lambda item: item.size, TOKENS_PER_FILTER_CHUNK))
+            )
+            items = [item for item, is_correct in zip(items, tables["correct"]["correct"], strict=True) if is_correct]
+        if not items:
+            raise InputError("The model gets none of the prompts right. Pass only_correct=False to trace them anyway.")
+        return (yield self._tracing_stage(items))
 
-        def cut(chunk: Sequence[Aligned]) -> list[tuple[Task, Task]]:
-            return [
-                (partial(task, grid=piece), partial(task, grid=few))
-                for piece, few in pieces(grid, runner.network, chunk, draws)
-            ]
+    def _tracing_stage(self, items: Sequence[Aligned]) -> Stage:
+        network, draws = self.runner.network, self.options.draws
 
-        return job.map("table", task, chunks, check=check, cut=cut)
+        def task_for(grid: Grid) -> Task:
+            return partial(_trace, grid=grid, deviation=deviation, draws=draws, span=self.options.span)
 
-    arguments = grid.arguments | {"span": span, "noise": noise, "draws": draws, "only_correct": only_correct}
-    cells = draws * sum(grid.size(runner.network, item) for item in items)
-    shown = mark_item(runner, items[0], {"clean": {"noised": items[0].positions(span, "clean")}})
-    result = run_job(TraceResult, "trace", runner, given, arguments, cells, work, job, shown=shown)
-    if wrong := len(items) - result.table["id"].nunique():
-        warn(f"{wrong} of {len(items)} prompts are left out, because the model does not get them right.")
-    return result
+        def split(chunk: Sequence[Aligned]) -> list[tuple[Task, Task]]:
+            return [(task_for(part), task_for(check)) for part, check in split_grid(self.grid, network, chunk, draws)]
+
+        deviation = self.options.noise * network.embedding_spread()
+        chunks = chunked(items, (lambda item: self.grid.size(network, item) * draws, CELLS_PER_CHUNK))
+        check = task_for(self.grid.spot_check(network, items[0]))
+        return Stage("table", task_for(self.grid), chunks, check=check, split=split)
+
+    def stage_to_time(self) -> Stage:
+        return self._tracing_stage(self.items)
+
+    def stages_to_recheck(self, finished: Result) -> list[Stage]:
+        traced = set(finished.table["id"])
+        return [self._tracing_stage([item for item in self.items if item.id in traced])]
+
+    def count_cells(self) -> int:
+        return self.options.draws * super().count_cells()
+
+    def marked_item(self) -> Shown:
+        first = self.items[0]
+        return mark_item(self.runner, first, {"clean": {"noised": first.positions(self.options.span, "clean")}})
+
+    def warn_about(self, result: Result) -> None:
+        if wrong := len(self.items) - result.table["id"].nunique():
+            warn(f"{wrong} of {len(self.items)} prompts are left out, because the model does not get them right.")
 
 
 def _as_prompts(source: PairSource, span: str) -> Pairs:
     """Read pairs that have the span, or else rows of a prompt, its subject and its answer."""
-    source = list(source) if isinstance(source, Iterator) else source
+    if isinstance(source, Iterator):
+        # It may have to be read twice.
+        source = list(source)
     try:
         pairs = as_pairs(source)
     except InputError as not_pairs:
@@ -112,13 +104,14 @@ def _as_prompts(source: PairSource, span: str) -> Pairs:
             if str(not_prompts) == str(not_pairs):
                 raise
             raise InputError(f"{not_prompts} Nor can it be read as pairs: {not_pairs}") from None
-    has_column = any("subject" in pair.extra and "subject" not in pair.spans for pair in pairs)
-    is_read = isinstance(source, Pair | Pairs) or (isinstance(source, Sequence) and isinstance(source[0], Pair))
-    return read_prompts(source) if has_column and not is_read and span.startswith("subject") else pairs
+    # To `read_pairs` a column "subject" is only a label. `read_prompts` makes a span of it.
+    subject_is_a_label = any("subject" in pair.extra and "subject" not in pair.spans for pair in pairs)
+    was_read = isinstance(source, Pair | Pairs) or (isinstance(source, Sequence) and isinstance(source[0], Pair))
+    return read_prompts(source) if subject_is_a_label and not was_read and span.startswith("subject") else pairs
 
 
-def _noised_in(item: Aligned, span: str) -> Aligned:
-    """The clean text on both sides, with the span as its edit."""
+def _with_span_as_edit(item: Aligned, span: str) -> Aligned:
+    """Make a pair that has the clean text on both sides, and whose sides count as differing in the span."""
     with naming(item.pair.where):
         if item.pair.kind != "prompt":
             raise InputError("causal tracing needs prompts with an answer. Read them with read_prompts.")
@@ -128,7 +121,8 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
             raise InputError(
                 'there is no subject to put the noise on. Add a column "subject", or name other tokens with span=.'
             )
-        if not (nodes := item.positions(span, "clean")):
+        nodes = item.positions(span, "clean")
+        if not nodes:
             raise InputError(f'"{span}" selects no token that a scored one follows. Name a span of the prompt.')
     text = item.texts["clean"]
     # The edit is the part of the span that lies in the prompt.
@@ -144,32 +138,34 @@ def _noised_in(item: Aligned, span: str) -> Aligned:
 
 
 def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
-    trees, chains = [item.tree("clean") for item in items], [item.chains("clean") for item in items]
+    """Say for each item whether every token of one of its answers is the model's top choice."""
     correct = []
-    for item, run, item_chains in zip(items, runner.passes(trees), chains, strict=True):
-        answers = (list(zip(*chain, strict=True)) for chain in item_chains[: len(item.texts["clean"].answers)])
+    for item, run in zip(items, runner.passes([item.tree("clean") for item in items]), strict=True):
+        answer_chains = item.chains("clean")[: len(item.texts["clean"].answers)]
+        answers = (zip(*chain, strict=True) for chain in answer_chains)
         correct.append(any(tuple(runner.logits(run, nodes).argmax(-1).tolist()) == tokens for nodes, tokens in answers))
     return {"correct": pd.DataFrame({"correct": correct})}
 
 
 @torch.no_grad()
-def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, scale: float, draws: int, span: str) -> Tables:
+def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, deviation: float, draws: int, span: str) -> Tables:
+    """Measure the grid against `draws` noised runs of each item, and give the means over those."""
     tables, wanted = [], grid.wanted(runner.network)
     for index, item in enumerate(items):
-        clean = runner.passes([item.tree("clean")], wanted)[0]
+        (clean,) = runner.passes([item.tree("clean")], wanted)
         nodes = list(item.spans["clean"]["edit"])
         if span in ("last", *IN_ANSWERS):
+            # These may go on past the prompt, into the tokens of the answers.
             nodes += filter(item.branches["clean"].holds, item.positions(span, "clean"))
         random = stream(grid.patching.seed, "noise", item.texts["clean"].ids)
-        noises = torch.as_tensor(
-            scale * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
-        )
-        noised = (
-            runner.route.passes([clean.tree], wanted, [Edit.in_one_cell("resid_pre", 0, nodes, n, operation=ADD)])[0]
-            for n in noises
-        )
-        table = grid.effects(runner, [grid.patching.target(runner, item, clean, corrupt) for corrupt in noised])
+        noises = deviation * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
+        targets = []
+        for noise in torch.as_tensor(noises):
+            edit = Edit.in_one_cell("resid_pre", 0, nodes, noise, operation=ADD)
+            (noised,) = runner.route.passes([clean.tree], wanted, [edit])
+            targets.append(grid.patching.target(runner, item, clean, noised))
+        table = grid.effects(runner, targets)
         values = table.select_dtypes(float)
         means = values.to_numpy().reshape(draws, len(values) // draws, values.shape[1]).mean(0)
         tables.append(table[: len(means)].assign(index=index, **dict(zip(values, means.T, strict=True))))
-    return {"table": with_columns(pd.concat(tables, ignore_index=True), [item.pair for item in items])}
+    return {"table": with_columns(pd.concat(tables, ignore_index=True), pairs_of(items))}

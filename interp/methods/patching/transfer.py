@@ -1,197 +1,232 @@
-"""Do sites found on one set of pairs work on another?"""
+"""The jobs of `transfer`: try what was found on one set of pairs on other sets.
 
-from collections.abc import Mapping, Sequence
+A source is a result of `localize`, whose sites are tried, or of `subspace`, whose directions are.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import pandas as pd
 
-from interp.arguments import checked
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import basis_facts, encoded_texts
-from interp.edits.interventions import NAMED_EDITS, Intervention, as_intervention
+from interp.edits.interventions import NAMED_EDITS, as_intervention
 from interp.edits.metrics import METRICS
-from interp.edits.options import MetricChoice, Replacing
 from interp.edits.patching import Patching
-from interp.edits.source import Source
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.errors import InputError, require_count
-from interp.jobs.old import Job, JobOptions, run_job
+from interp.errors import InputError
+from interp.jobs.chunks import Task
+from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import folds_in_source
-from interp.methods.inputs import PairSource, as_pairs, pairs_of, records
-from interp.methods.marking import mark_edit
-from interp.methods.patching.grid_stage import patching_chunks
+from interp.methods.inputs import as_pairs, pairs_of
+from interp.methods.marking import Shown, mark_edit
+from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
-from interp.methods.patching.localize_result import LocalizeResult, TransferResult
-from interp.methods.subspaces.stages import transfer_subspaces
-from interp.methods.subspaces.subspace_result import SubspaceResult
-from interp.model import Model, runner_of
+from interp.methods.patching.localize_result import LocalizeResult
+from interp.methods.patching.options import Transfer
+from interp.methods.subspaces.interchange import CELLS_PER_SITE, CLEAN_INTO_CORRUPT, Interchanges
+from interp.model import runner_of
+from interp.results.arrays import in_memory
+from interp.results.base import Result
 from interp.results.files import Tables
 from interp.results.meta import digest, item_table
 from interp.stats.folds import fold_by_name
 
-SHARED = ("sites", "at", "k", "direction", "replace_with", "metric", "seed")
+# The arguments of `localize` that all sources must agree on, and that the transfer takes over.
+SHARED_ARGUMENTS = ("sites", "at", "k", "direction", "replace_with", "metric", "seed", "keys")
 
 
-@checked()
-def transfer(
-    model: Model,
-    found: Mapping[str, LocalizeResult | SubspaceResult],
-    pairs: Mapping[str, PairSource],
-    *,
-    controls: int | None = None,
-    metric: MetricChoice = None,
-    replace_with: Replacing | None = None,
-    source: Source | None = None,
-    basis: Any = None,
-    **job: Unpack[JobOptions],
-) -> TransferResult | SubspaceResult:
-    """Try the sites of each `localize` result, or the bases of each `subspace` result, on each named set of pairs.
+class TransferJob(Job):
+    """A stage for each set of pairs, in which every source is tried."""
 
-    Only those carry over, with their settings; activations come from the pair being patched. A group that a source
-    has seen gets what was chosen without it. `metric`, `replace_with`, `source` and `basis` are needed only if
-    `localize` was given a function, an edit of your own, a source or a basis, which no result holds.
-    """
-    runner = runner_of(model)
-    if subspaces := {name: own for name, own in found.items() if isinstance(own, SubspaceResult)}:
-        if len(subspaces) < len(found) or any(own is not None for own in (controls, replace_with, source, basis)):
-            raise InputError("Subspaces are tried by themselves, with no controls=, replace_with=, source= or basis=.")
-        return transfer_subspaces(runner, subspaces, pairs, metric, job)
-    return _of_sites(runner, found, pairs, controls, metric, replace_with, source, basis, job)
+    other_tables = ("targets",)
+    cells_per_item: int
 
+    def __init__(self, options: Transfer) -> None:
+        runner = runner_of(options.model)
+        self.sources = options.found
+        self.sets = {name: tokenise(runner, as_pairs(pairs)) for name, pairs in options.pairs.items()}
+        self.items = [item for items in self.sets.values() for item in items]
+        # Sets may share ids. The result lists one pair for each id, and the table "targets" has them all.
+        pairs_by_id = {item.id: item.pair for items in reversed(self.sets.values()) for item in items}
+        super().__init__(runner, list(pairs_by_id.values()))
 
-def _of_sites(
-    runner: Runner,
-    found: Mapping[str, Any],
-    pairs: Mapping[str, PairSource],
-    controls: int | None,
-    metric: MetricChoice,
-    replace_with: Replacing | None,
-    source: Source | None,
-    basis: Any,
-    job: JobOptions,
-) -> TransferResult:
-    settings = _shared_settings(found, pairs)
-    if metric is None and settings["metric"] not in (None, *METRICS):
-        raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
-    controls = settings["controls"] if controls is None else controls
-    require_count("controls", controls, least=0)
-    at, seed = settings["at"], settings["seed"]
-    replacement = _replacement(runner, settings, replace_with, source)
-    patching = Patching(settings["direction"][0], replacement, metric or settings["metric"], seed, settings.get("keys"))
-    sets = {name: tokenise(runner, as_pairs(source)) for name, source in pairs.items()}
-    if basis is None and any(result.meta.get("bases") for result in found.values()):
-        raise InputError("The sites were found among the features of a basis. Pass it again as basis=.")
-    for result in found.values():
-        last = result.ranking.sort_values(["layer", "unit"]).groupby("site").tail(1)
-        names = [f"{r.site}.{r.layer}" + ("" if pd.isna(r.unit) else f".{r.unit}") for r in last.itertuples()]
-        as_sites(runner, names, basis)
-    ranked = {
-        place
-        for result in found.values()
-        for place in zip(result.ranking["site"], result.ranking["layer"], strict=True)
-    }
-    sites = as_sites(runner, [Site(*place) for place in sorted(ranked)], basis)
-    bases = {(site.name, site.layer): site.basis for site in sites if site.basis}
-    facts = basis_facts(runner, encoded_texts([item for items in sets.values() for item in items]), sites)
-    if any(result.meta.get("bases") != facts["bases"] for result in found.values()):
-        raise InputError("This is not the basis that the sites were found in, so their numbers mean other features.")
-    for items in sets.values():
-        patching.check(runner, items, sites, at, swept=True)
-    total = sum(map(len, sets.values()))
-    folds = {(source, name): _folds(found[source], sets[name]) for source in found for name in sets}
+    @abstractmethod
+    def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
+        """By source, give the tasks that try it on a set, and then the tasks that check their saved rows."""
 
-    def work(job: Job) -> Tables:
+    def _stage_by_set(self) -> Iterator[Stage]:
+        for number, (name, items) in enumerate(self.sets.items()):
+            tasks, checks = self._tasks(name)
+            yield Stage(
+                f"table-{number}",
+                partial(_try_sources, tasks=tasks, set_name=name),
+                patching_chunks(items, lambda item: self.cells_per_item),
+                check=partial(_try_sources, tasks=checks, set_name=name),
+                trial_share=len(items) / len(self.items),
+            )
+
+    def stages(self) -> Stages:
         tables = []
-        for number, (name, items) in enumerate(sets.items()):
-            ready = patching.prepared(runner, items, sites, at)
-            sources = {
-                source: HeldOutPatch(
-                    result.ranking,
-                    folds[source, name],
-                    settings["k"],
-                    at,
-                    ready,
-                    settings["direction"],
-                    controls,
-                    bases,
-                )
-                for source, result in found.items()
-            }
-            task = partial(_try, sources=sources, name=name)
-            chunks = patching_chunks(items, lambda item: per_item)
-            check = partial(task, sources={source: own.spot_check() for source, own in sources.items()})
-            tables.append(job.map(f"table-{number}", task, chunks, (task, len(items) / total), check)["table"])
-        targets = pd.concat(
-            [item_table(pairs_of(items)).assign(tried_on=name) for name, items in sets.items()], ignore_index=True
-        )
-        return job.finished or {"table": pd.concat(tables, ignore_index=True), "targets": targets}
+        for stage in self._stage_by_set():
+            tables.append((yield stage)["table"])
+        targets = [item_table(pairs_of(items)).assign(tried_on=name) for name, items in self.sets.items()]
+        return {"table": pd.concat(tables, ignore_index=True), "targets": pd.concat(targets, ignore_index=True)}
 
-    per_item = len(found) * len(settings["sites"]) * len(settings["k"]) * len(settings["direction"]) * (1 + controls)
-    arguments = {name: settings[name] for name in SHARED} | {"controls": controls, "metric": patching.metric}
-    arguments |= {"keys": patching.keys} | replacement.arguments
-    arguments["interval"] = settings.get("interval", "t")
-    arguments["found"] = {
-        name: digest(result.ranking[["site", "layer", "unit"]].to_csv()) for name, result in found.items()
-    }
-    arguments["pairs"] = {name: digest(repr(records(items))) for name, items in sets.items()}
-    # Sets may share ids, and the table "targets" tells their pairs apart.
-    listing = list({item.id: item.pair for items in reversed(sets.values()) for item in items}.values())
-    shown = mark_edit(runner, next(iter(sets.values()))[0], patching, sites, at)
-    tried = run_job(
-        TransferResult,
-        "transfer",
-        runner,
-        listing,
-        arguments,
-        per_item * total,
-        work,
-        job,
-        ["targets"],
-        shown=shown,
-        **facts,
-    )
-    warn_of_missing_controls(tried.table, controls)
-    return tried
+    def stages_to_recheck(self, finished: Result) -> Iterator[Stage]:
+        return self._stage_by_set()
+
+    def count_cells(self) -> int:
+        return self.cells_per_item * len(self.items)
+
+    def arguments(self) -> dict[str, Any]:
+        records = {name: [item.pair.record() for item in items] for name, items in self.sets.items()}
+        return {"pairs": {name: digest(repr(set_records)) for name, set_records in records.items()}}
 
 
-def _replacement(
-    runner: Runner, settings: Mapping[str, Any], replace_with: Replacing | None, source: Source | None
-) -> Intervention:
-    if replace_with is None and settings["replace_with"] not in NAMED_EDITS:
-        raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")
-    if source is None and settings.get("source"):
-        raise InputError("The sites were found with a source. Pass it again as source=.")
-    return as_intervention(
-        runner, settings["replace_with"] if replace_with is None else replace_with, source, settings["seed"]
-    )
-
-
-def _shared_settings(found: Mapping[str, LocalizeResult], pairs: Mapping[str, PairSource]) -> dict[str, Any]:
-    if not (isinstance(found, Mapping) and isinstance(pairs, Mapping) and found and pairs):
-        raise InputError('Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).')
-    for name, result in found.items():
-        if not isinstance(result, LocalizeResult) or result.partial:
-            raise InputError(f'The source "{name}" is not a finished result of localize.')
-    first, *rest = (result.meta["arguments"] for result in found.values())
-    if differing := [name for name in (*SHARED, "keys") if any(other.get(name) != first.get(name) for other in rest)]:
-        raise InputError(f"The sources were localised with different {differing[0]}, so they cannot be compared.")
-    return first
-
-
-def _folds(source: LocalizeResult, items: Sequence[Aligned]) -> dict[str, int]:
-    arguments = source.meta["arguments"]
-    new = {item.pair.group: fold_by_name(item.pair.group, arguments["folds"], arguments["seed"]) for item in items}
-    return folds_in_source(source, items, new)
-
-
-def _try(runner: Runner, items: Sequence[Aligned], sources: Mapping[str, HeldOutPatch], name: str) -> Tables:
+def _try_sources(runner: Runner, items: Sequence[Aligned], tasks: Mapping[str, Task], set_name: str) -> Tables:
     tables = []
-    for source, held_out in sources.items():
-        table = held_out(runner, items)["table"]
-        table.insert(1, "found_on", source)
-        table.insert(2, "tried_on", name)
+    for source_name, task in tasks.items():
+        table = task(runner, items)["table"]
+        table.insert(1, "found_on", source_name)
+        table.insert(2, "tried_on", set_name)
         tables.append(table)
     return {"table": pd.concat(tables, ignore_index=True)}
+
+
+class SiteTransferJob(TransferJob):
+    def __init__(self, options: Transfer) -> None:
+        self.settings = settings = _shared_settings(options)
+        super().__init__(options)
+        self.controls = settings["controls"] if options.controls is None else options.controls
+        replace_with = settings["replace_with"] if options.replace_with is None else options.replace_with
+        intervention = as_intervention(self.runner, replace_with, options.source, settings["seed"])
+        metric = options.metric or settings["metric"]
+        self.patching = Patching(settings["direction"][0], intervention, metric, settings["seed"], settings.get("keys"))
+        self.sites = self._ranked_sites(options.basis)
+        self.basis_facts = basis_facts(self.runner, encoded_texts(self.items), self.sites)
+        if any(source.provenance.bases != (self.basis_facts["bases"] or {}) for source in self.sources.values()):
+            raise InputError(
+                "This is not the basis that the sites were found in, so their numbers mean other features."
+            )
+        self.folds = {}
+        for set_name, items in self.sets.items():
+            self.patching.check(self.runner, items, self.sites, settings["at"], swept=True)
+            self.folds[set_name] = {name: _folds(source, items) for name, source in self.sources.items()}
+        setting_count = len(settings["sites"]) * len(settings["k"]) * len(settings["direction"])
+        self.cells_per_item = len(self.sources) * setting_count * (1 + self.controls)
+
+    def _ranked_sites(self, basis: object) -> list[Site]:
+        """Give each kind and layer that some source ranks. A model that lacks any of the ranked units is refused."""
+        rankings = pd.concat([source.tables["ranking"] for source in self.sources.values()])
+        last = rankings.sort_values(["layer", "unit"]).groupby("site").tail(1)
+        names = [f"{row.site}.{row.layer}" + ("" if pd.isna(row.unit) else f".{row.unit}") for row in last.itertuples()]
+        as_sites(self.runner, names, basis)
+        locations = sorted(set(zip(rankings["site"], rankings["layer"], strict=True)))
+        return as_sites(self.runner, [Site(kind, layer) for kind, layer in locations], basis)
+
+    def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
+        at, ks, directions = (self.settings[name] for name in ("at", "k", "direction"))
+        patching = self.patching.prepared(self.runner, self.sets[set_name], self.sites, at)
+        tasks = {}
+        for name, fold_of in self.folds[set_name].items():
+            ranking = self.sources[name].tables["ranking"]
+            tasks[name] = HeldOutPatch(ranking, fold_of, self.sites, at, patching, ks, directions, self.controls)
+        return tasks, {name: task.spot_check() for name, task in tasks.items()}
+
+    def arguments(self) -> dict[str, Any]:
+        rankings = {name: source.tables["ranking"][["site", "layer", "unit"]] for name, source in self.sources.items()}
+        return {
+            **{name: self.settings.get(name) for name in SHARED_ARGUMENTS},
+            "controls": self.controls,
+            "metric": self.patching.metric,
+            **self.patching.intervention.arguments,
+            "interval": self.settings.get("interval", "t"),
+            "found": {name: digest(ranking.to_csv()) for name, ranking in rankings.items()},
+            **super().arguments(),
+        }
+
+    def facts(self) -> dict[str, Any]:
+        return self.basis_facts
+
+    def marked_item(self) -> Shown:
+        return mark_edit(self.runner, self.items[0], self.patching, self.sites, self.settings["at"])
+
+    def warn_about(self, result: Result) -> None:
+        warn_of_missing_controls(result.table, self.controls)
+
+
+def _shared_settings(options: Transfer) -> dict[str, Any]:
+    """Give the arguments that the sites were found with. What a result cannot hold must be among the options."""
+    if not options.found or not options.pairs:
+        raise InputError('Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).')
+    for name, source in options.found.items():
+        if not isinstance(source, LocalizeResult) or source.partial:
+            raise InputError(f'The source "{name}" is not a finished result of localize.')
+    settings, *others = (source.arguments for source in options.found.values())
+    for name in SHARED_ARGUMENTS:
+        if any(other.get(name) != settings.get(name) for other in others):
+            raise InputError(f"The sources were localised with different {name}, so they cannot be compared.")
+    if options.metric is None and settings["metric"] not in (None, *METRICS):
+        raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
+    if options.replace_with is None and settings["replace_with"] not in NAMED_EDITS:
+        raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")
+    if options.source is None and settings.get("source"):
+        raise InputError("The sites were found with a source. Pass it again as source=.")
+    if options.basis is None and any(source.provenance.bases for source in options.found.values()):
+        raise InputError("The sites were found among the features of a basis. Pass it again as basis=.")
+    return settings
+
+
+def _folds(source: Result, items: Sequence[Aligned]) -> dict[str, int]:
+    """Give each group a fold whose sites were chosen without it. Any will do for a group that is new."""
+    folds, seed = source.arguments["folds"], source.arguments["seed"]
+    by_name = {item.pair.group: fold_by_name(item.pair.group, folds, seed) for item in items}
+    return folds_in_source(source, items, by_name)
+
+
+class SubspaceTransferJob(TransferJob):
+    def __init__(self, options: Transfer) -> None:
+        has_sites = any(isinstance(source, LocalizeResult) for source in options.found.values())
+        for_sites = (options.controls, options.replace_with, options.source, options.basis)
+        if has_sites or any(option is not None for option in for_sites):
+            raise InputError("Subspaces are tried by themselves, with no controls=, replace_with=, source= or basis=.")
+        is_unfit = any(source.partial or source.provenance.probe != "subspace" for source in options.found.values())
+        if is_unfit or options.metric is not None or not options.pairs:
+            raise InputError("Give finished results of subspace, at least one set of pairs, and no metric.")
+        super().__init__(options)
+        self.tasks: dict[str, dict[str, Task]] = {set_name: {} for set_name in self.sets}
+        for name, source in self.sources.items():
+            self.sites = as_sites(self.runner, source.arguments["sites"])
+            if source.provenance.weights != self.runner.identity()["weights"]:
+                raise InputError(
+                    f'The subspaces of "{name}" are directions in {source.provenance.model}, which is another model.'
+                )
+            interchanges = Interchanges(self.sites, source.arguments["rank"], source.arguments["seed"])
+            task = partial(interchanges.held_out_effects, bases=in_memory(source.arrays))
+            for set_name, items in self.sets.items():
+                interchanges.check(self.runner, items)
+                self.tasks[set_name][name] = partial(task, fold_of=folds_in_source(source, items, {}))
+        self.cells_per_item = CELLS_PER_SITE * sum(len(source.arguments["sites"]) for source in self.sources.values())
+
+    def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
+        return self.tasks[set_name], self.tasks[set_name]
+
+    def arguments(self) -> dict[str, Any]:
+        def of_all_sources(name: str) -> str:
+            return ", ".join(dict.fromkeys(str(source.arguments[name]) for source in self.sources.values()))
+
+        bases = {name: [basis.tobytes() for basis in source.arrays.values()] for name, source in self.sources.items()}
+        return {
+            "subspaces": {name: digest(repr(source_bases)) for name, source_bases in bases.items()},
+            **super().arguments(),
+            "method": of_all_sources("method"),
+            "rank": of_all_sources("rank"),
+        }
+
+    def marked_item(self) -> Shown:
+        return mark_edit(self.runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")

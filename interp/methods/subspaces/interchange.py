@@ -127,8 +127,8 @@ def _orthonormal(rows: Directions) -> Directions:
 
 
 def _clean_minus_corrupt(target: Target, site: Site) -> _Addition:
-    swap = target.whole_edit(site, "last")
-    return _Addition(site, swap.nodes.tolist(), (swap.values.float() - swap.current(target.base).float()).flatten(1))
+    edit = target.whole_edit(site, "last")
+    return _Addition(site, edit.nodes.tolist(), (edit.values.float() - edit.current(target.base).float()).flatten(1))
 
 
 def _cells_adding(target: Target, additions: Sequence[_Addition], metric: Metric | None = None) -> Cells:
@@ -179,8 +179,8 @@ class Fitter:
         for batch in a_few_at_a_time(items):
             for target in self.interchanges.targets(runner, batch):
                 for site, activations in by_site.items():
-                    swap = target.whole_edit(site, "last")
-                    sides = torch.stack([swap.values, swap.current(target.base)]).flatten(2).float().cpu()
+                    edit = target.whole_edit(site, "last")
+                    sides = torch.stack([edit.values, edit.current(target.base)]).flatten(2).float().cpu()
                     activations.append(sides.flip(0) if target.item.id in self.reversed_ids else sides)
         return {site: torch.cat(activations, dim=1) for site, activations in by_site.items()}
 

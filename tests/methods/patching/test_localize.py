@@ -80,7 +80,7 @@ def test_too_few_other_sites_give_no_control_and_too_large_a_k_is_an_error():
 
 
 def test_one_pair_with_no_gap_decides_the_published_ranking_and_not_ours():
-    from interp.methods.patching.localize import _rank
+    from interp.methods.patching.localize import rank_sites
 
     swept = interp.sweep(tiny.model(), IOI[:6], "mlp_out", at="last").table
     swept = swept.assign(metric_clean=1.0, metric_corrupt=0.0, effect=swept["layer"].map({0: 0.1, 1: 0.5, 2: 0.0}))
@@ -88,7 +88,8 @@ def test_one_pair_with_no_gap_decides_the_published_ranking_and_not_ours():
     swept.loc[tiny_gap, ["metric_clean", "effect"]] = [[1e-8, 1e-3], [1e-8, 0], [1e-8, 0]]
     folds = {pair.group: int(index > 2) for index, pair in enumerate(IOI[:6])}
     best = {
-        by: _rank(swept, folds, by, 1).query("fold == 1 and rank == 1")["layer"].item() for by in ("effect", "recovery")
+        by: rank_sites(swept, folds, by, 1).query("fold == 1 and rank == 1")["layer"].item()
+        for by in ("effect", "recovery")
     }
     assert best == {"effect": 1, "recovery": 0}
 
