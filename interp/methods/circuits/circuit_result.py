@@ -55,6 +55,11 @@ class CircuitResult(WithCircuit):
         return self.default_summary["recovery"].notna().any()
 
     @property
+    def _has_several_sizes(self) -> bool:
+        """Whether more than one size was tested, besides the empty circuit and the whole model."""
+        return len(self.arguments[self._size]) > 3
+
+    @property
     def _shown_value(self) -> str:
         return "recovery" if self._has_gap else "effect"
 
@@ -176,7 +181,7 @@ class CircuitResult(WithCircuit):
                 intervals.of_ratio(groups[value].to_numpy(), groups["gap"].to_numpy()) if usable else intervals.NONE
                 for (_, groups), usable in zip(groups_by_row, clear, strict=True)
             ]
-        shown = [f"{value}{end}" for value in values[:2] for end in ("", "_low", "_high")]
+        shown = [name + end for name in ("effect", "random_effect") for end in ("", "_low", "_high")]
         summary = summary.join(effects[shown])
         return summary.join(means(table, keys, ["kl", "random_kl"]).drop(columns=[*keys, "n"]))
 
@@ -224,7 +229,7 @@ class CircuitResult(WithCircuit):
         )
 
     def _describe_statistics(self) -> str:
-        if len(self.arguments[self._size]) <= 3:
+        if not self._has_several_sizes:
             return super()._describe_statistics()
         return (
             f"{super()._describe_statistics()} The test of the smallest circuit that recovers {FAITHFUL:.0%} allows "
@@ -251,9 +256,9 @@ class CircuitResult(WithCircuit):
             f"The share of the held-out gap that it recovers is {self._value_in_words(row, 'recovery')}."
             + picked_doubt(row, "recovery", self._test_of_size(row), "size"),
         ]
-        if len(self.default_summary) > 3 and row["recovery"] >= FAITHFUL:
+        if self._has_several_sizes and row["recovery"] >= FAITHFUL:
             sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")
-        elif len(self.default_summary) > 3:
+        elif self._has_several_sizes:
             sentences.append(f"It is the largest tested circuit, and none recovers {FAITHFUL:.0%}.")
         if pd.notna(row["random_recovery"]):
             sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
@@ -275,9 +280,8 @@ class CircuitResult(WithCircuit):
         unit = "share of the gap" if self._has_gap else effect_unit(self.arguments)
         # Powers of ten would leave a size that was asked for alone without its number.
         ticks = {"tickvals": summary[self._size].tolist(), "tickformat": ","} if len(summary) <= 2 else {"dtick": 1}
-        return figure.update_xaxes(title=self._size, type="log", **ticks).update_yaxes(
-            title=f"{self._shown_value} ({unit})"
-        )
+        figure.update_xaxes(title=self._size, type="log", **ticks)
+        return figure.update_yaxes(title=f"{self._shown_value} ({unit})")
 
 
 def _write_json(path: str | PathLike[str], document: dict[str, Any]) -> Path:

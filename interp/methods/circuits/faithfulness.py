@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import scipy
 from jaxtyping import Float
-from scipy import stats
 
 from interp.stats import intervals
 
@@ -32,7 +32,7 @@ def shares_of_gap(
         return shares
     shares[0] = effects.mean(0) / gaps.mean()
     if len(gaps) > 1:
-        shares[1:] = intervals.of_ratios(effects, gaps, stats.t.isf(0.025 / comparisons, len(gaps) - 1))
+        shares[1:] = intervals.of_ratios(effects, gaps, scipy.stats.t.isf(0.025 / comparisons, len(gaps) - 1))
     return shares
 
 

@@ -13,6 +13,10 @@ class AttributionResult(SweepResult):
     question = "Which heads and MLPs write the answer?"
 
     @property
+    def columns(self) -> Columns:
+        return replace(super().columns, details=("metric_clean", "logit_clean", "metric_corrupt", "logit_corrupt"))
+
+    @property
     def _effect_noun(self) -> str:
         return "direct effect"
 
@@ -34,10 +38,6 @@ class AttributionResult(SweepResult):
             "A direct effect is the clean run's part minus the corrupt run's, and here the two runs are the same. "
             f"The column logit_clean of the table has what each head and MLP adds to {self._logit}."
         )
-
-    @property
-    def columns(self) -> Columns:
-        return replace(super().columns, details=("metric_clean", "logit_clean", "metric_corrupt", "logit_corrupt"))
 
     def _name_and_unit(self, value: str) -> tuple[str, str]:
         return value, "logits"

@@ -44,19 +44,20 @@ class Steering:
     def from_options(
         cls, runner: Runner, sites: Sequence[Site], options: Steer | Generate, metric: MetricChoice
     ) -> Self:
-        at, direction, replace_with, source = as_at(options.at), options.direction, options.replace_with, options.source
-        scale, steps, seed = options.scale, options.steps, options.seed
+        at, replace_with = as_at(options.at), options.replace_with
         if isinstance(replace_with, str) and replace_with == "shift":
-            shift_from = Patching(direction, as_intervention(runner, "pair", source), metric, seed)
+            shift_from = Patching(
+                options.direction, as_intervention(runner, "pair", options.source), metric, options.seed
+            )
             intervention = Intervention("shift", ADD, Zeros())
         else:
-            shift_from, intervention = None, as_intervention(runner, replace_with, source, seed)
-            if scale != 1:
+            shift_from, intervention = None, as_intervention(runner, replace_with, options.source, options.seed)
+            if options.scale != 1:
                 remedy = "Give it to Add" if isinstance(replace_with, Add) else "Leave it out"
                 raise InputError(f'scale multiplies a shift, and "{intervention.name}" has none. {remedy}.')
         for pattern in (site for site in sites if site.name == "pattern"):
             hides_keys = intervention.name == "zero" and pattern.keys is not None
-            if shift_from or (steps == "every" and not hides_keys):
+            if shift_from or (options.steps == "every" and not hides_keys):
                 raise InputError(
                     'A pattern has no fixed size, so it has no shift, and only "zero" on some keys can go on at every '
                     'step. Use "head", "q" or "k".'
@@ -65,7 +66,8 @@ class Steering:
             raise InputError("A site is steered in one basis. Join the bases, or steer with each by itself.")
         if "each" in distinct_ats(sites, at):
             raise InputError('Steering edits its positions together, so it has no at="each". Use "all".')
-        return cls(sites, at, Patching(direction, intervention, metric, seed), shift_from, scale, steps)
+        patching = Patching(options.direction, intervention, metric, options.seed)
+        return cls(sites, at, patching, shift_from, options.scale, options.steps)
 
     @property
     def arguments(self) -> dict[str, object]:
