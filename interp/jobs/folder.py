@@ -12,7 +12,7 @@ import pandas as pd
 from interp.errors import InputError
 from interp.results import files, folders, upgrade
 from interp.results.base import Result
-from interp.results.meta import differences
+from interp.results.meta import call_differences
 from interp.results.opening import open_result
 
 ELSEWHERE = "Choose another folder, or delete it."
@@ -63,5 +63,5 @@ def finished_in(folder: Path, asked: dict[str, Any]) -> Result | None:
 
 
 def _require_same_job(folder: Path, saved: dict[str, Any], asked: dict[str, Any]) -> None:
-    if found := differences(saved, asked):
+    if found := call_differences(saved, asked):
         raise InputError(f"{folder} holds a different job: {'; '.join(found)}. {ELSEWHERE}")

@@ -213,8 +213,8 @@ def run_job(
     if folder:
         facts["weights_checksum"] = runner.checksum()
     facts["setting"] = recheck.setting_of(runner, arguments)
-    for_people = {"columns": meta.columns_of(inputs)} | ({} if shown is None else {"shown": shown})
-    described = meta.describe(probe, runner.identity() | facts | for_people, arguments, items)
+    for_people = {"columns": meta.use_of_columns(inputs)} | ({} if shown is None else {"shown": shown})
+    described = meta.new_meta(probe, runner.identity() | facts | for_people, arguments, items)
     job = Job(
         probe,
         runner,

@@ -89,10 +89,10 @@ def _meta_of(job: Job, name: str, arguments: Mapping[str, Any], items: pd.DataFr
     if is_saved:
         facts["weights_checksum"] = job.runner.checksum()
     facts["setting"] = recheck.setting_of(job.runner, arguments)
-    facts["columns"] = meta.columns_of(job.inputs)
+    facts["columns"] = meta.use_of_columns(job.inputs)
     if marked := job.marked_item():
         facts["shown"] = marked
-    return meta.describe(name, job.runner.identity() | facts, arguments, items)
+    return meta.new_meta(name, job.runner.identity() | facts, arguments, items)
 
 
 def _require_same_numbers(execution: "Execution", finished: Result, rechecker: Rechecker) -> None:

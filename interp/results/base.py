@@ -25,7 +25,7 @@ from interp.results.arrays import Arrays
 from interp.results.columns import Columns
 from interp.results.files import Tables
 from interp.results.marked import TEXTS, MarkedItem
-from interp.results.provenance import Provenance
+from interp.results.meta import Provenance
 from interp.results.text import compact, counted, interval
 from interp.stats.picking import Pick
 from interp.stats.statistics import means

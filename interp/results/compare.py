@@ -4,10 +4,13 @@
 compared names a subclass of `CompareResult` as its `comparison`.
 """
 
+import re
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -15,19 +18,24 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.plots import theme
-from interp.results import causes, description, opening
+from interp.results import description, opening
 from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
 from interp.results.matching import require_matched
-from interp.results.provenance import Provenance
+from interp.results.meta import Provenance
 from interp.results.saving import ROUNDING, derived
-from interp.results.text import and_list, number, picked_doubt
+from interp.results.text import and_list, number, one_line, picked_doubt
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import bonferroni, group_means, means, wilcoxon_p
 
 # Where these entries of `meta` agree, two results' unedited runs are the same.
 SAME_RUN = ("weights", "edits", "dtype", "bos", "chat", "input_hash")
 RUNS = ["the first run", "the second run"]
+LONGEST_VALUE = 60
+# A vector or a function is recorded by a digest, which tells a reader nothing.
+DIGEST = re.compile(r"[0-9a-f]{16}")
+# What meta.json records of how a model was loaded, and the words for it.
+LOADING = {"dtype": "precision", "chat": "use of a chat template", "bos_token": "BOS token", "masking": "masking"}
 
 
 @checked()
@@ -207,7 +215,7 @@ class CompareResult(Result):
 
     def _causes_in_words(self) -> str:
         """Say how the two runs differ, unless their names say it all."""
-        differences = causes.in_models(*self.meta["sources"].values()) + self._differing_arguments()
+        differences = _model_differences(*self.meta["sources"].values()) + self._differing_arguments()
         if not differences or (len(differences) == 1 and self._run_names() != RUNS):
             return ""
         mixed = ", so the difference cannot be put down to one of these" if len(differences) > 1 else ""
@@ -215,11 +223,11 @@ class CompareResult(Result):
 
     def _differing_arguments(self) -> list[str]:
         first, second = self._sources
-        return causes.in_arguments(first.arguments, second.arguments, self.harmless_arguments)
+        return _argument_differences(first.arguments, second.arguments, self.harmless_arguments)
 
     def _run_names(self) -> list[str]:
         """The runs go by their models' names only where they were made by the same call."""
-        models = [causes.model_name(source) for source in self._sources]
+        models = [_full_model_name(source) for source in self._sources]
         return RUNS if models[0] == models[1] or self._differing_arguments() else models
 
     def _draw(self) -> go.Figure:
@@ -237,3 +245,55 @@ class CompareResult(Result):
         figure.add_scatter(x=[leading["first"]], y=[leading["second"]], mode="markers", marker=diamond, name="mean")
         x_title, y_title = (f"{leading['measure']}, {description.short_name(name)}" for name in self._run_names())
         return figure.update_xaxes(title=theme.literal(x_title)).update_yaxes(title=theme.literal(y_title))
+
+
+def _full_model_name(provenance: Provenance) -> str:
+    """Such as "pythia-70m@step1000 (edited)"."""
+    revision = f"@{provenance.revision}" if provenance.revision else ""
+    return provenance.model + revision + (" (edited)" if provenance.edits else "")
+
+
+def _model_differences(first_meta: Mapping[str, Any], second_meta: Mapping[str, Any]) -> list[str]:
+    """Name each way in which two results' models differ."""
+    first, second = Provenance.from_meta(first_meta), Provenance.from_meta(second_meta)
+    names = [_full_model_name(replace(provenance, edits=[])) for provenance in (first, second)]
+    causes = []
+    if names[0] != names[1]:
+        causes.append(f"the model ({names[0]} against {names[1]})")
+    if first.edits != second.edits:
+        sites = [[edit["site"] for edit in provenance.edits] for provenance in (first, second)]
+        causes.append(f"the model's edits{_both_values(*sites)}")
+    # Two different models are expected to differ in how they were loaded.
+    if names[0] == names[1]:
+        for key in _differing(first_meta, second_meta, LOADING):
+            causes.append(f"the {LOADING[key]}{_both_values(first_meta[key], second_meta[key])}")
+    if not causes and first.weights != second.weights:
+        return ["the model's weights"]
+    return causes
+
+
+def _argument_differences(first: Mapping[str, Any], second: Mapping[str, Any], harmless: Container[str]) -> list[str]:
+    """Name each argument that differs between two calls, except the `harmless` ones."""
+    names = [name for name in _differing(first, second, first) if name not in harmless]
+    return [f"the argument {name}{_both_values(first[name], second[name])}" for name in names]
+
+
+def _differing(first: Mapping[str, Any], second: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    # What only one of them records is not known to differ.
+    return [key for key in keys if key in first and key in second and first[key] != second[key]]
+
+
+def _both_values(first: object, second: object) -> str:
+    """Such as " (zero against mean)". Values that a reader could not tell apart are left out."""
+    words = [_in_words(value) for value in (first, second)]
+    if words[0] == words[1] or max(map(len, words)) > LONGEST_VALUE or any(map(DIGEST.search, words)):
+        return ""
+    return f" ({words[0]} against {words[1]})"
+
+
+def _in_words(value: object) -> str:
+    if value is None or value == []:
+        return "none"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {entry}" for key, entry in value.items() if entry is not None)
+    return one_line(and_list(value, 3) if isinstance(value, list) else str(value))

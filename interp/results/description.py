@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from interp.results.edit_words import PER_TOKEN, SUMMED, Arguments, Records, unit_in_words
-from interp.results.provenance import Provenance
+from interp.results.meta import Provenance
 from interp.results.text import and_list, counted
 
 MEAN_INTERVALS = (

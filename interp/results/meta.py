@@ -1,13 +1,14 @@
-"""Writing `meta`, the record of how a result was made, and telling whether two such records are of the same call."""
+"""`meta`, the record of how a result was made: writing it, reading it, and telling whether two are of the same call."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral, Real
 from types import CellType
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import pandas as pd
 
@@ -50,6 +51,50 @@ class Recorded(Protocol):
     def record(self) -> dict[str, Any]: ...
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """The entries of `meta` that many probes share, as typed attributes. One that it lacks has the default below."""
+
+    probe: str
+    arguments: dict[str, Any]
+    # Whether the job has done all its items, and how many it was given.
+    complete: bool = True
+    items: int = 0
+    # The kinds of pair among the items, such as "prompt".
+    kinds: list[str] = field(default_factory=list)
+    # The input's headers: those that were "read", each with its role, and those that were "unused".
+    columns: dict[str, Any] = field(default_factory=dict)
+    # The first item as the model saw it, and whatever else only the description needs.
+    shown: dict[str, Any] = field(default_factory=dict)
+
+    model: str = ""
+    revision: str | None = None
+    dtype: str | None = None
+    # A fingerprint of the weights.
+    weights: str | None = None
+    bos: bool | None = None
+    bos_token: str | None = None
+    chat: bool = False
+    # How a masked model hides a token: "word" or "token". A causal model has None.
+    masking: str | None = None
+    # The edits of an edited model, which are made in every run.
+    edits: list[dict[str, Any]] = field(default_factory=list)
+    # By site: a digest of the basis that its features are in, and the share of the variance that this explains.
+    bases: dict[str, Any] = field(default_factory=dict)
+    variance_explained: dict[str, float] = field(default_factory=dict)
+    # Digests of what may change without changing the numbers, such as the user's functions.
+    setting: dict[str, Any] = field(default_factory=dict)
+
+    # The results that this one was worked out from, by name.
+    sources: dict[str, "Provenance"] = field(default_factory=dict)
+
+    @classmethod
+    def from_meta(cls, meta: Mapping[str, Any]) -> Self:
+        entries = {entry.name: meta[entry.name] for entry in fields(cls) if meta.get(entry.name) is not None}
+        entries["sources"] = {name: cls.from_meta(source) for name, source in meta.get("sources", {}).items()}
+        return cls(**entries)
+
+
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
@@ -62,7 +107,7 @@ def item_table(items: Sequence[Recorded]) -> pd.DataFrame:
     )
 
 
-def columns_of(items: Sequence[Recorded]) -> dict[str, Any]:
+def use_of_columns(items: Sequence[Recorded]) -> dict[str, Any]:
     """Say which of the input's columns were read in which role, and which were only carried along."""
     read: dict[str, str] = {}
     carried: dict[str, None] = {}
@@ -73,7 +118,7 @@ def columns_of(items: Sequence[Recorded]) -> dict[str, Any]:
     return {"read": read, "unused": [name for name in carried if name not in read]}
 
 
-def describe(probe: str, model: Mapping[str, Any], arguments: Mapping[str, Any], items: pd.DataFrame) -> dict[str, Any]:
+def new_meta(probe: str, model: Mapping[str, Any], arguments: Mapping[str, Any], items: pd.DataFrame) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "format_revision": FORMAT_REVISION,
@@ -124,7 +169,7 @@ def _function(function: Any) -> str:
     return f"{getattr(function, '__qualname__', type(function).__qualname__)}:{digest(repr(simple))}"
 
 
-def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+def call_differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
     """Say in what two records of a call differ, if that could change the numbers."""
     if saved["probe"] != asked["probe"]:
         return [f"the probe was {saved['probe']}, not {asked['probe']}"]

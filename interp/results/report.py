@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.resources import files as package_files
@@ -22,7 +23,6 @@ from interp.results import folders
 from interp.results.base import Result
 from interp.results.marked import MarkedItem
 from interp.results.opening import open_result
-from interp.results.terms import terms_in
 from interp.results.text import compact
 from interp.stimuli.atomic import write_file
 
@@ -32,6 +32,77 @@ FIGURE_WIDTH = 960
 EXTREME_ITEMS = 3
 # These entries of `meta` are shown elsewhere on the page, or tell a reader nothing.
 NOT_SETTINGS = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
+# For each term: a pattern that shows that a report uses it, and what it means.
+TERMS = {
+    "clean, corrupt": ("clean|corrupt", "The two texts of a pair, which differ in one respect."),
+    "answer, foil": ("answer|foil", "What should follow the clean text, and a wrong alternative to it."),
+    "follow-up": ("follow-up", "The reply that came after a dialogue's utterance."),
+    "nats": ("nats|log-probability", "The unit of a log-probability. One nat more is about 2.7 times as likely."),
+    "n": ("n|groups?", "The number of groups behind a mean. Items that are not independent share a group."),
+    "95% interval": ("interval", "The range of means that these items leave plausible. In tables it is in brackets."),
+    "chance": ("chance", "Noise alone could give such a value, allowing for its being picked from several."),
+    "span": ("span", "A named stretch of the text. The prefix and suffix are what both texts start and end with."),
+    "edit": ("edit|anchor", "The tokens in which the two texts differ."),
+    "anchor": ("anchor", "A place that is the same in every item, such as the last token of the utterance."),
+    "delta, delta_sum": ("delta(_sum)?", "A span's log-probability, clean minus corrupt: per token, and summed."),
+    "margin": ("margin", "The answer's log-probability minus the foil's; without a foil, clean minus corrupt."),
+    "accuracy": ("accuracy", "The share of items in which the model prefers the right alternative."),
+    "gap": ("gap", "What is measured in the clean run, minus the same in the corrupt run."),
+    "effect": (
+        "effect",
+        "Patched minus corrupt, where the corrupt run is patched; clean minus patched, where the clean one is.",
+    ),
+    "recovery": ("recovery", "The effect as a share of the gap: 1 is all of it, and a negative one works against it."),
+    "sufficiency": ("sufficiency", "Clean activations are put into the corrupt run: are they enough?"),
+    "necessity": ("necessity", "The clean run loses them: are they needed?"),
+    "site": ("site", "A place in the model, as kind.layer.unit: head.9.6 is head 6 of layer 9. Both count from 0."),
+    "resid_pre, resid_post": (
+        r"resid_\w+",
+        "The residual stream, the model's running state, before and after a layer.",
+    ),
+    "attn_out, mlp_out": ("attn_out|mlp_out", "What a layer's attention, and its MLP, add to the residual stream."),
+    "held out, fold": (
+        "held-out|fold",
+        "Items are dealt into folds, and a choice is tested on a fold that it was not made on.",
+    ),
+    "circuit, edge": (
+        "circuit",
+        "An edge carries one part's output to a later part's input; a circuit is a set of edges.",
+    ),
+    "KL": ("KL|kl", "How far one whole prediction is from another, in nats; 0 is the same."),
+    "complete, minimal": (
+        "complete|minimal",
+        "A circuit is complete if it breaks as the model does when parts are taken out, and minimal if each part "
+        "matters.",
+    ),
+    "p": (
+        "p|p_corrected",
+        "The probability of so large a value if there were no effect; corrected, for the number of tests.",
+    ),
+    "advantage": ("advantage", "How much likelier a response is after its own prompt than after the other, per token."),
+    "cosine": ("cosines?", "How far two vectors point the same way: 1 for the same, 0 for unrelated."),
+    "Spearman": ("[Ss]pearman", "How far two measures rank the items alike, from -1 to 1."),
+    "AUC": (
+        "AUC|auc",
+        "The probability that a same-sense pair is ranked above a different-sense one; 0.5 is guessing.",
+    ),
+    "ICC(A,k)": ("ICC", "How far the mean of these raters would agree with that of others, up to 1."),
+    "feature": (
+        "features?|autoencoder",
+        "One direction of a basis, such as a sparse autoencoder's. error_effect is that of what it leaves out.",
+    ),
+    "subspace": ("subspace", "A few directions of a site, fitted on other items than those it is tested on."),
+    "selectivity": (
+        "selectivity",
+        "The result less that of the same fitting on a control task, which has nothing to find.",
+    ),
+    "surprisal": (
+        "[Ss]urprisal",
+        "How unexpected some words are where they stand, in bits. One more is half as likely.",
+    ),
+    "region, condition": ("region|condition", "A stretch of an item's text, and one of the versions of that text."),
+    "noise_floor": ("noise_floor", "How far rounding alone moves what is measured."),
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +153,7 @@ def report(folder: str | PathLike[str]) -> Path:
         folders.require_ours(root, [path.name], None)
     sections = [section(root, name) for name in names]
     headers = [name for shown in sections if shown.summary for name in shown.summary.columns]
-    terms = terms_in([*(shown.finding for shown in sections), *headers])
+    terms = _terms_in([*(shown.finding for shown in sections), *headers])
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["plain"] = lambda figure: json.loads(fitted(figure, FIGURE_WIDTH).to_json())
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
@@ -188,3 +259,8 @@ def _settings(result: Result) -> dict[str, dict[str, str]]:
 
 def _as_text(value: object) -> str:
     return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _terms_in(texts: Iterable[str]) -> dict[str, str]:
+    text = " ".join(texts)
+    return {term: meaning for term, (pattern, meaning) in TERMS.items() if re.search(rf"\b({pattern})\b", text)}

@@ -13,7 +13,7 @@ import pandas as pd
 from interp.errors import InputError, warn
 from interp.plots.export import file_content
 from interp.results import arrays, files, folders, upgrade
-from interp.results.meta import describe, differences
+from interp.results.meta import call_differences, new_meta
 from interp.stimuli.atomic import writing_to
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def derived(
     """Make a result from those in `sources`, and save it in `out` if that is given."""
     items = _items_from(sources.values(), tables["table"]["id"].unique())
     models = ", ".join(dict.fromkeys(source.provenance.model for source in sources.values()))
-    meta = describe(probe, {"model": models or "no model"}, arguments, items)
+    meta = new_meta(probe, {"model": models or "no model"}, arguments, items)
     meta["sources"] = {name: source.meta for name, source in sources.items()}
     meta["complete"] = not any(source.partial for source in sources.values())
     result = kind(tables | {"items": items}, meta, vectors)
@@ -102,7 +102,7 @@ def _lost_source(folder: Path, result: "Result") -> str | None:
 
 def is_same_call(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Say whether the `meta` of two results records the same call on the same model and items."""
-    return not differences(upgrade.as_asked(first, second), upgrade.as_asked(second, first))
+    return not call_differences(upgrade.as_asked(first, second), upgrade.as_asked(second, first))
 
 
 def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> None:
@@ -115,7 +115,7 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
     writers["table.csv"] = partial(files.write_csv, table=result.table)
     if not result.table.empty:
         writers["summary.csv"] = partial(files.write_csv, table=result.default_summary)
-        writers["figure.html"] = lambda path: path.write_bytes(file_content(result.figure(), ".html"))
+        writers["figure.html"] = partial(_write_figure, result=result)
     folders.replace_all(folder, writers, result.meta | {"tables": list(result.tables)}, saved)
     if len(result.table) >= files.SPREADSHEET_ROWS:
         warn(
@@ -123,3 +123,7 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
             f"{len(result.table):,} rows are more than a spreadsheet opens. It may be deleted: "
             "table.parquet holds the same."
         )
+
+
+def _write_figure(path: Path, result: "Result") -> None:
+    path.write_bytes(file_content(result.figure(), ".html"))

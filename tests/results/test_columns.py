@@ -4,8 +4,9 @@ import pytest
 import interp
 from interp.results.columns import Columns
 from interp.results.means_result import MeansResult
+from interp.results.upgrade import upgraded
 from tests import tiny
-from tests.every_probe import PROBES
+from tests.every_probe import PROBES, SAVED
 from tests.items import DIALOGUES
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -45,3 +46,19 @@ def test_a_question_and_columns_make_a_whole_result():
     assert result.finding().startswith("The mean of norm is farthest from zero at layer")
     assert "Student's t" in result.describe()
     assert result.figure().layout.xaxis.title.text == "layer"
+
+
+def test_a_released_sweep_with_an_input_column_named_paired_by_keeps_its_finding():
+    saved = interp.open_result(SAVED["trace"])
+    tables = saved.tables | {"table": saved.table.assign(paired_by="a colleague")}
+    older = type(saved)(*upgraded(tables, saved.meta | {"format_revision": 0}))
+    assert older.input_columns == ["input_paired_by"]
+    pd.testing.assert_frame_equal(older.summary(by="position"), saved.summary(by="position"))
+
+
+def test_a_combination_stacks_any_further_table_of_its_parts_and_nothing_else():
+    part = interp.open_result(SAVED["patch"])
+    combined = interp.combine({"a": part, "b": part})
+    assert len(combined.next_tokens) == 2 * len(part.next_tokens)
+    with pytest.raises(AttributeError, match=r"Use \.part\(name\)"):
+        _ = combined.shift

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import interp
+from interp.results import files
 from tests import tiny
 from tests.every_probe import SAVED
 from tests.items import IOI, PROMPTS
@@ -190,3 +191,12 @@ def test_a_cut_table_of_the_first_release_is_refused_too(probe, has_csv, tmp_pat
     rows[: len(rows) // 2].to_parquet(folder / "table.parquet")
     with pytest.raises(interp.InputError, match=r"table\.parquet is damaged"):
         interp.open_result(folder)
+
+
+def test_a_part_of_any_stage_is_known_by_its_digests_and_a_users_folder_is_left(tmp_path):
+    table = pd.DataFrame({"id": ["1"]})
+    files.write_part(tmp_path / files.part_name("new_stage", 0), {"table": table})
+    (tmp_path / "parts" / "backup-000001").mkdir()
+    table.to_parquet(tmp_path / "parts" / "backup-000001" / "table.parquet")
+    files.remove_parts(tmp_path)
+    assert [path.name for path in (tmp_path / "parts").iterdir()] == ["backup-000001"]
