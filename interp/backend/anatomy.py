@@ -57,6 +57,10 @@ class Layer:
         return _part(self.block, *path)
 
     @property
+    def joint_qkv(self) -> Joint | None:
+        return next((joint for joint in self.joints if len(joint.parts) == 3), None)
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """A value that is equal for blocks that are built alike."""
         return tuple(self.shapes.items()), tuple(type(unwrapped(child)) for child in self.block.children())

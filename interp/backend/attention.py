@@ -1,5 +1,10 @@
-"""Attention for rows that belong to many texts and share keys and values."""
+"""Attention for a flat list of rows that belong to many texts, and that share the keys and values of their prefixes.
 
+`TreeAttention` serves passes and cells, and `StepAttention` serves decoding. They give the same numbers as the model's
+own attention, whose details come in an `AttentionRule`.
+"""
+
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,15 +28,15 @@ MOST_MIXED = 1024
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """The rule behind transformers' mask, such as a sliding window, which stands in for that mask.
+    """Stands in for transformers' mask. It holds the function behind that mask, such as a sliding window's.
 
-    None lets a token see all before it.
+    With no function, a token sees all tokens before it.
     """
 
     function: Callable[..., Tensor] | None
     device: Any
 
-    def allows(self, queries: Int[Tensor, "*place"], keys: Int[Tensor, "*place"]) -> Bool[Tensor, "*place"]:
+    def allows(self, queries: Int[Tensor, "*pair"], keys: Int[Tensor, "*pair"]) -> Bool[Tensor, "*pair"]:
         if self.function is None:
             return keys <= queries
         first = torch.zeros((), dtype=torch.long, device=self.device)
@@ -39,8 +44,8 @@ class Mask:
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
-    """How one layer turns queries and keys into a pattern. `tap` gets that by position: [row, head, key]."""
+class AttentionRule:
+    """How one layer turns queries and keys into a pattern. `tap` gets the pattern as `[row, head, key's position]`."""
 
     layer: int
     mask: Mask
@@ -61,20 +66,24 @@ class Rule:
 
 
 class TreeAttention:
-    """Each row sees itself and its ancestors in a pool: the tokens of `pasts`, and then the rows.
+    """Each row attends to itself and its ancestors in the *pool*, which is the tokens of `pasts` and then the rows.
 
-    `parents` gives each pool entry's parent, or -1. Rows are cut into tiles, and a tile gathers each
-    key that any of its rows sees once, so cells that share a prefix share one copy of it. Any leading
-    part of the rows may be passed.
+    `parents` gives each pool entry's parent, or -1. The rows are cut into *tiles* of equal size. A tile gathers each
+    key that any of its rows sees once, and a mask hides the others from each row. For example, a past "The cat" and
+    the rows "is" and "are" have the parents [-1, 0, 1, 1]. Their tile has four keys, of which each row sees three.
+
+    A call may pass only the first so many rows.
     """
 
     def __init__(self, parents: Int[np.ndarray, " pool"], pasts: Sequence[Past], on_cpu: bool) -> None:
         self.pasts = pasts
         self.first_row = sum(length for _, length in pasts)
-        lineage = [np.arange(self.first_row, len(parents))]
-        step = np.append(parents, -1)
-        while ((older := step[lineage[-1]]) >= 0).any():
-            lineage.append(older)
+        # The added entry is what -1 indexes, so that the parent of no token is no token.
+        parent_of = np.append(parents, -1)
+        lineage, generation = [], np.arange(self.first_row, len(parents))
+        while (generation >= 0).any():
+            lineage.append(generation)
+            generation = parent_of[generation]
         # ancestors[row, n]: the row's nth ancestor in the pool, or -1.
         self.ancestors = np.stack(lineage, axis=1)
         self.tile = int(np.clip(len(lineage) // 3, 16 if on_cpu else 128, 256))
@@ -82,23 +91,25 @@ class TreeAttention:
         ancestors = np.pad(self.ancestors, ((0, -len(self.ancestors) % self.tile), (0, 0)), mode="edge")
         self.positions = (ancestors >= 0).sum(1) - 1
         # Each tile's entries are numbered apart from the others', so that one sort serves them all.
-        tiles, seen, pool = np.arange(len(ancestors)) // self.tile, ancestors >= 0, len(parents)
-        distinct, places = np.unique((ancestors + pool * tiles[:, None])[seen], return_inverse=True)
-        owners, keys = np.divmod(distinct, pool)
-        counts = np.bincount(owners)
-        columns = np.arange(len(distinct)) - (np.cumsum(counts) - counts)[owners]
+        tile_of_row, exists = np.arange(len(ancestors)) // self.tile, ancestors >= 0
+        distinct, inverse = np.unique((ancestors + len(parents) * tile_of_row[:, None])[exists], return_inverse=True)
+        tile_of_key, keys = np.divmod(distinct, len(parents))
+        counts = np.bincount(tile_of_key)
+        columns = np.arange(len(distinct)) - (np.cumsum(counts) - counts)[tile_of_key]
+        # widths[tile]: the most keys that it or an earlier tile has. keys[tile, column]: that key's entry in the pool.
         self.widths = np.maximum.accumulate(counts)
         self.keys = np.zeros((len(counts), self.widths[-1]), dtype=int)
-        self.keys[owners, columns] = keys
+        self.keys[tile_of_key, columns] = keys
         # columns[row, n]: where the row's nth ancestor stands among its tile's keys, or one past them all.
         self.columns = np.full_like(ancestors, self.widths[-1])
-        self.columns[seen] = columns[places]
-        self._kept: dict[tuple[object, ...], Any] = {}
+        self.columns[exists] = columns[inverse]
+        self._made: dict[tuple[object, ...], Any] = {}
 
     def _once(self, key: tuple[object, ...], make: Callable[[], Any]) -> Any:
-        if key not in self._kept:
-            self._kept[key] = make()
-        return self._kept[key]
+        """Make a tensor that every layer needs only in the first of them."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def _pool(self, site: str, layer: int, x: Tensor) -> Tensor:
         return torch.cat([*(past[site][layer][:length] for past, length in self.pasts), x]) if self.pasts else x
@@ -110,9 +121,9 @@ class TreeAttention:
         added.scatter_(1, torch.as_tensor(self.columns).masked_fill(~allowed, beyond), 0.0)
         return added[:, :-1].to(like.device).repeat_interleave(group, dim=0).unflatten(0, (-1, 1, self.tile * group))
 
-    def __call__(self, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]:
+    def __call__(self, rule: AttentionRule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]:
         rows, group = len(q), q.shape[1] // k.shape[1]
-        tiles = -(-rows // self.tile)
+        tiles = math.ceil(rows / self.tile)
         width = int(self.widths[tiles - 1])
         k, v = self._pool("keys", rule.layer, k), self._pool("values", rule.layer, v)
         keys = self._once(("keys", q.device), lambda: torch.as_tensor(self.keys, device=q.device))
@@ -137,109 +148,117 @@ class TreeAttention:
     def _tapped(
         self, pattern: Float[Tensor, "row head column"], tap: Tap, rows: int
     ) -> Float[Tensor, "row head column"]:
-        """The tap sees keys by their position. Those after a row's own have a column that is thrown away."""
+        """Show the tap each row's keys by their position. Later positions get a column that is thrown away."""
         width = pattern.shape[-1]
         back = self.positions[:rows, None] - np.arange(self.columns.shape[1])
         columns = np.where(back >= 0, np.take_along_axis(self.columns[:rows], back.clip(min=0), axis=1), width)
         index = torch.as_tensor(columns, device=pattern.device)[:, None].expand(-1, pattern.shape[1], -1)
         padded = functional.pad(pattern[:rows], (0, 1))
-        if (new := tap(own := padded.gather(2, index))) is own:
+        by_position = padded.gather(2, index)
+        tapped = tap(by_position)
+        if tapped is by_position:
             return pattern
-        return functional.pad(padded.scatter(2, index, new)[..., :width], (0, 0, 0, 0, 0, len(pattern) - rows))
+        return functional.pad(padded.scatter(2, index, tapped)[..., :width], (0, 0, 0, 0, 0, len(pattern) - rows))
 
     def mix(self, layer: int, mixer: Callable[[Tensor], Tensor], x: Float[Tensor, "row d_model"]) -> Tensor:
-        """Each text is run whole, behind its prefix's cached inputs. Padding follows it, and so cannot reach it."""
-        texts, places = self._once(("texts", len(x), x.device), lambda: self._texts(len(x), x.device))
+        """Run a recurrent mixer on each whole text. Padding follows a text, and so cannot change it."""
+        texts, index_of_row = self._once(("texts", len(x), x.device), lambda: self._texts(len(x), x.device))
         pool = self._pool("mixed", layer, x)
-        parts = [mixer(pool[some]).flatten(0, 1) for some in texts.split(MOST_MIXED // texts.shape[1] or 1)]
-        return torch.cat(parts).index_select(0, places)
+        parts = [mixer(pool[batch]).flatten(0, 1) for batch in texts.split(max(MOST_MIXED // texts.shape[1], 1))]
+        return torch.cat(parts).index_select(0, index_of_row)
 
     def _texts(self, rows: int, device: torch.device) -> tuple[Int[Tensor, "text token"], Int[Tensor, " row"]]:
-        """The pool's entries from a root to each leaf among these rows, and a place among them for each row."""
+        """Return the pool's entries from a root to each leaf among the rows, and where each row is among all those."""
         ancestors = self.ancestors[:rows]
         leaves = np.flatnonzero(~np.isin(ancestors[:, 0], ancestors[:, 1:2]))
         back = self.positions[leaves, None] - np.arange(self.positions[:rows].max() + 1)
         texts = np.take_along_axis(ancestors[leaves], back.clip(min=0), axis=1)
-        places, own = np.empty(rows, dtype=int), np.flatnonzero((back >= 0) & (texts >= self.first_row))
-        places[texts.flat[own] - self.first_row] = own
-        return torch.as_tensor(texts, device=device), torch.as_tensor(places, device=device)
+        at_rows = np.flatnonzero((back >= 0) & (texts >= self.first_row))
+        index_of_row = np.empty(rows, dtype=int)
+        index_of_row[texts.flat[at_rows] - self.first_row] = at_rows
+        return torch.as_tensor(texts, device=device), torch.as_tensor(index_of_row, device=device)
 
 
 class StepAttention:
-    """Each row sees its prompt's keys, which are held once, and its own earlier steps."""
+    """Each row is the newest token of one continuation. It attends to its prompt, which is held once for all its rows,
+    and to its own earlier steps.
+    """
 
-    def __init__(self, prompts: Sequence[Past], owners: Sequence[int], most_steps: int) -> None:
+    def __init__(self, prompts: Sequence[Past], prompt_of_row: Sequence[int], most_steps: int) -> None:
         def stacked(site: str, layer: int) -> Float[Tensor, "prompt kv token d_head"]:
             tensors = [prompt[site][layer] for prompt, _ in prompts]
             padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side="left")
             return padded.transpose(1, 2).contiguous()
 
-        self.shared = {layer: (stacked("keys", layer), stacked("values", layer)) for layer in prompts[0][0]["keys"]}
-        self.own = {
-            layer: [x.new_empty(len(owners), x.shape[1], most_steps, x.shape[3]) for x in both]
-            for layer, both in self.shared.items()
+        # Both caches hold the keys and the values of each layer.
+        self.prompt_cache = {
+            layer: (stacked("keys", layer), stacked("values", layer)) for layer in prompts[0][0]["keys"]
+        }
+        self.step_cache = {
+            layer: [x.new_empty(len(prompt_of_row), x.shape[1], most_steps, x.shape[3]) for x in both]
+            for layer, both in self.prompt_cache.items()
         }
         self.steps = 0
         self.lengths = np.array([length for _, length in prompts])
-        self._seat(np.array(owners))
+        self._seat(np.array(prompt_of_row))
 
-    def _seat(self, owners: Int[np.ndarray, " row"]) -> None:
+    def _seat(self, prompt_of_row: Int[np.ndarray, " row"]) -> None:
         """Give each row a place in a prompt × seat grid, so that one multiply serves a prompt's rows."""
-        order = np.argsort(owners, kind="stable")
-        self.owners, self.seats = owners, np.empty_like(owners)
-        self.seats[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
-        self._places: dict[torch.device, Tensor] = {}
+        order = np.argsort(prompt_of_row, kind="stable")
+        self.prompt_of_row, self.seats = prompt_of_row, np.empty_like(prompt_of_row)
+        self.seats[order] = np.arange(len(prompt_of_row)) - np.searchsorted(prompt_of_row[order], prompt_of_row[order])
+        self._grid_index: dict[torch.device, Tensor] = {}
         self._hidden: dict[tuple[Mask, torch.device], Tensor] = {}
 
     @property
     def positions(self) -> Int[np.ndarray, " row"]:
-        return self.lengths[self.owners] + self.steps - 1
+        return self.lengths[self.prompt_of_row] + self.steps - 1
 
     def continue_from(self, parents: Sequence[int]) -> None:
         """Row i now continues what row `parents[i]` was. Rows that keep their place cost nothing."""
         moved = [row for row, parent in enumerate(parents) if row != parent]
         if moved and self.steps:
             sources = [parents[row] for row in moved]
-            for x in (x for both in self.own.values() for x in both):
+            for x in (x for both in self.step_cache.values() for x in both):
                 x[moved, :, : self.steps] = x[sources, :, : self.steps]
-        self._seat(self.owners[list(parents)])
+        self._seat(self.prompt_of_row[list(parents)])
         self.steps += 1
 
-    def _with_prompt(self, x: Float[Tensor, "row kv group a"], shared: Float[Tensor, "prompt kv a b"]) -> Tensor:
-        if x.device not in self._places:
-            self._places[x.device] = torch.as_tensor(np.stack([self.owners, self.seats]), device=x.device)
-        owners, seats = self._places[x.device]
+    def _with_prompt(self, x: Float[Tensor, "row kv group a"], matrices: Float[Tensor, "prompt kv a b"]) -> Tensor:
+        """Multiply each row by the matrices of its prompt."""
+        if x.device not in self._grid_index:
+            self._grid_index[x.device] = torch.as_tensor(np.stack([self.prompt_of_row, self.seats]), device=x.device)
+        prompts, seats = self._grid_index[x.device]
         _, kv_heads, group, width = x.shape
-        grid = x.new_zeros(len(shared), kv_heads, self.seats.max() + 1, group, width)
-        grid[owners, :, seats] = x
-        return (grid.flatten(2, 3) @ shared).unflatten(2, (-1, group))[owners, :, seats]
+        grid = x.new_zeros(len(matrices), kv_heads, self.seats.max() + 1, group, width)
+        grid[prompts, :, seats] = x
+        return (grid.flatten(2, 3) @ matrices).unflatten(2, (-1, group))[prompts, :, seats]
 
     def _hidden_keys(self, mask: Mask, count: int, device: torch.device) -> Bool[Tensor, "row 1 key"]:
-        """The prompts' padding, and what the model's own mask hides."""
+        """Mark the prompts' padding, and what the model's own mask hides."""
         if (mask, device) not in self._hidden:
             queries = torch.as_tensor(self.positions)[:, None]
             keys = queries + torch.arange(1 - count, 1)
             self._hidden[mask, device] = ((keys < 0) | ~mask.allows(queries, keys.clamp(min=0)))[:, None].to(device)
         return self._hidden[mask, device]
 
-    def __call__(self, rule: Rule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]:
-        keys, values = (x[: len(q), :, : self.steps] for x in self.own[rule.layer])
+    def __call__(self, rule: AttentionRule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]:
+        keys, values = (x[: len(q), :, : self.steps] for x in self.step_cache[rule.layer])
         keys[:, :, -1], values[:, :, -1] = k, v
-        shared_keys, shared_values = self.shared[rule.layer]
-        longest = shared_keys.shape[2]
+        prompt_keys, prompt_values = self.prompt_cache[rule.layer]
+        longest = prompt_keys.shape[2]
         q = q.unflatten(1, (k.shape[1], -1))
-        scores = rule.scores(torch.cat([self._with_prompt(q, shared_keys.mT), q @ keys.mT], dim=-1)).flatten(1, 2)
+        scores = rule.scores(torch.cat([self._with_prompt(q, prompt_keys.mT), q @ keys.mT], dim=-1)).flatten(1, 2)
         scores.masked_fill_(self._hidden_keys(rule.mask, scores.shape[-1], q.device), -torch.inf)
         pattern = rule.pattern(scores).to(q.dtype)
         if rule.tap:
             # The tap sees keys by their position, so each row's padding is turned to its end, and back.
-            padding = torch.as_tensor(longest - self.lengths[self.owners], device=q.device)[:, None, None]
-            turned = ((torch.arange(pattern.shape[-1], device=q.device) + padding) % pattern.shape[-1]).expand_as(
-                pattern
-            )
+            padding = torch.as_tensor(longest - self.lengths[self.prompt_of_row], device=q.device)[:, None, None]
+            n_keys = pattern.shape[-1]
+            turned = ((torch.arange(n_keys, device=q.device) + padding) % n_keys).expand_as(pattern)
             pattern = pattern.scatter(2, turned, rule.tap(pattern.gather(2, turned)))
         pattern = pattern.unflatten(1, q.shape[1:3])
-        z = self._with_prompt(pattern[..., :longest], shared_values) + pattern[..., longest:] @ values
+        z = self._with_prompt(pattern[..., :longest], prompt_values) + pattern[..., longest:] @ values
         return z.flatten(1, 2)
 
     def mix(self, layer: int, mixer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

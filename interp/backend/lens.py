@@ -1,4 +1,4 @@
-"""TransformerLens's logit lens."""
+"""The logit lens: vectors of the residual stream, read through the model's last norm and its unembedding."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,45 +11,49 @@ from transformer_lens.tools.analysis.logit_lens import logit_readout
 from interp.backend.network import Network
 from interp.errors import InputError
 
+VECTORS_AT_ONCE = 128
+
+
+def lens(network: Network, residuals: Float[Tensor, "*vector d_model"], token: int | None) -> tuple[Tensor, ...]:
+    """Return each vector's top token and its probability. Given a `token`, its probability and its rank follow."""
+    parts = []
+    with _ready_to_read(network):
+        for vectors in residuals.flatten(0, -2).split(VECTORS_AT_ONCE):
+            probabilities = _read(network, vectors, "probs")
+            highest, top_token = probabilities.max(-1)
+            columns = [top_token, highest]
+            if token is not None:
+                of_token = probabilities[:, token].clone()
+                columns += [of_token, (probabilities > of_token[:, None]).sum(-1) + 1]
+            parts.append(columns)
+    return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+@torch.no_grad()
+def promoted(network: Network, directions: Float[Tensor, "vector d_model"], count: int) -> list[list[int]]:
+    """Return the tokens that each direction raises most. It is compared with its opposite, so every bias cancels."""
+    directions = directions.to(network.device, network.dtype)
+    with _ready_to_read(network):
+        raised = _read(network, directions, "logits") - _read(network, -directions, "logits")
+    return raised.topk(count).indices.tolist()
+
 
 @contextmanager
-def _reading(network: Network) -> Iterator[None]:
+def _ready_to_read(network: Network) -> Iterator[None]:
     norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
     if norm.original_component is None:
         raise InputError("The logit lens reads through a model's last norm, and this model has none.")
+    weight = next(norm.parameters(), None)
     with network.evaluating(), ExitStack() as stack:
-        # The lens takes the norm and the unembedding to be on one device.
-        if (weight := next(norm.parameters(), None)) is not None and not weight.is_meta:
+        # TransformerLens takes the norm and the unembedding to be on one device.
+        if weight is not None and not weight.is_meta:
             stack.enter_context(norm.register_forward_pre_hook(lambda _, inputs: inputs[0].to(weight.device)))
             stack.enter_context(norm.register_forward_hook(lambda _, __, out: out.to(network.bridge.W_U.device)))
         yield
 
 
-def lens(network: Network, residuals: Float[Tensor, "*place d_model"], token: int | None) -> tuple[Tensor, ...]:
-    """The top token, its probability, and then `token`'s and its rank."""
-    with _reading(network):
-        parts = [_top_and_own(_read(network, some, "probs"), token) for some in residuals.flatten(0, -2).split(128)]
-    return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-
-def _read(network: Network, residuals: Float[Tensor, "place d_model"], kind: str) -> Float[Tensor, "place vocab"]:
+def _read(network: Network, residuals: Float[Tensor, "vector d_model"], kind: str) -> Float[Tensor, "vector vocab"]:
     try:
         return logit_readout(network.bridge, residuals, return_type=kind, chunk_size=len(residuals)).values
     except ValueError as error:
         raise InputError(f"The logit lens is not available for this model: {error}") from error
-
-
-def _top_and_own(probabilities: Float[Tensor, "place vocab"], token: int | None) -> tuple[Tensor, ...]:
-    highest, top = probabilities.max(-1)
-    if token is None:
-        return top, highest
-    own = probabilities[:, token].clone()
-    return top, highest, own, (probabilities > own[:, None]).sum(-1) + 1
-
-
-@torch.no_grad()
-def promoted(network: Network, directions: Float[Tensor, "place d_model"], count: int) -> list[list[int]]:
-    """The tokens that each direction of the stream raises most. Against its opposite, every bias cancels."""
-    with _reading(network):
-        logits = [_read(network, (sign * directions).to(network.device, network.dtype), "logits") for sign in (1, -1)]
-    return (logits[0] - logits[1]).topk(count).indices.tolist()

@@ -1,4 +1,7 @@
-"""Matrix multiplies with a model's own weights."""
+"""Matrix multiplies with a model's own weights, by the fastest kernel that this processor has for their precision.
+
+One such kernel is oneDNN's. It is faster still on a *packed* weight, which is a copy in oneDNN's own layout.
+"""
 
 import math
 import threading
@@ -17,12 +20,23 @@ from transformers.pytorch_utils import Conv1D
 from interp.backend.devices import free_memory
 
 TANH_GELUS = ("NewGELUActivation", "GELUTanh")
+# A multiply gets rows, a weight `[out, in]` and a bias.
+Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+# Packing costs about what it saves in so many multiplies.
+USES_BEFORE_PACKING = 4
+# The packed weights take at most this share of the free memory.
+PACKED_SHARE = 1 / 8
+# Fewer rows do not repay the widening of a weight, which is done for so many of its values at a time.
+FEWEST_WIDENED_ROWS, WIDENED_VALUES = 8, 1 << 20
 
 
 def features(module: Any) -> Any:
-    """A projection's numbers of inputs and of outputs, or None for any other module."""
-    sizes = [getattr(module, name, None) for name in ("in_features", "out_features", "nx", "nf")]
-    return next((tuple(own) for own in (sizes[:2], sizes[2:]) if all(own)), None)
+    """Return a projection's numbers of inputs and of outputs, or None for any other module."""
+    for names in (("in_features", "out_features"), ("nx", "nf")):
+        sizes = tuple(getattr(module, name, None) for name in names)
+        if all(sizes):
+            return sizes
+    return None
 
 
 def is_plain(module: Any) -> bool:
@@ -31,20 +45,20 @@ def is_plain(module: Any) -> bool:
 
 
 def matrix_of(module: Any) -> Float[Tensor, "out in"]:
-    """The weight, without any adapter's."""
+    """Return a projection's weight, without any adapter's."""
     module = getattr(module, "base_layer", module)
     return module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
 
 
-def speed_up(module: nn.Module) -> None:
-    """For a module of our own copy of a model: no gradient for its weights, and the fastest kernel that is exact."""
+def speed_up(module: Any) -> None:
+    """Give a module of our copy of a model the fastest exact kernel, and stop it recording its weights' gradients."""
     for name, weight in module._parameters.items():
         if weight is not None and type(weight) is nn.Parameter and not weight.is_meta and not weight.is_inference():
             module._parameters[name] = nn.Parameter(weight.detach(), requires_grad=False)
     # accelerate has moved the module's own forward aside, if it sends the inputs to their device.
     forward = "_old_forward" if "_old_forward" in vars(module) else "forward"
     if is_plain(module) and not matrix_of(module).is_meta:
-        vars(module)[forward] = Linear(matrix_of(module), module.bias)  # type: ignore[arg-type]
+        vars(module)[forward] = Linear(matrix_of(module), module.bias)
     elif type(module).__name__ in TANH_GELUS:
         vars(module)[forward] = tanh_gelu
 
@@ -66,8 +80,8 @@ class Linear:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, module: Any, dtype: torch.dtype, device: torch.device) -> Self:
-        """A view of a plain projection. Any other, adapted or quantised, is read off its outputs."""
+    def from_module(cls, module: Any, dtype: torch.dtype, device: torch.device) -> Self:
+        """Share a plain projection's weights. Those of an adapted or quantised one are read off its outputs."""
         if is_plain(module) and not module.weight.is_meta:
             return cls(matrix_of(module), None if module.bias is None else module.bias.detach())
         weight = next(module.parameters())
@@ -104,16 +118,7 @@ class _WithGradient(torch.autograd.Function):
 
 def _on_cpu(x: Float[Tensor, "row in"], linear: Linear) -> Float[Tensor, "row out"]:
     multiply = MULTIPLIES[x.dtype]
-    return multiply(x, PACKS.of(linear, linear.weight) if multiply is on_onednn else linear.weight, linear.bias)
-
-
-# Gets rows, a weight `[out, in]` and a bias.
-Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-# Packing costs about what it saves in so many multiplies.
-USES_BEFORE_PACKING = 4
-PACKED_SHARE = 1 / 8
-# Fewer rows do not repay the widening of a weight, which is done for so many of its values at a time.
-FEWEST_WIDENED_ROWS, WIDENED_VALUES = 8, 1 << 20
+    return multiply(x, PACKS.packed(linear, linear.weight) if multiply is on_onednn else linear.weight, linear.bias)
 
 
 def on_onednn(
@@ -138,31 +143,31 @@ def widened(
     wide, out = x.float(), x.new_empty(len(x), len(weight))
     size = max(WIDENED_VALUES // x.shape[1], 256)
     for start in range(0, len(weight), size):
-        some = slice(start, start + size)
-        own = None if bias is None else bias[some].float()
-        out[:, some] = MULTIPLIES.get(torch.float32, functional.linear)(wide, weight[some].float(), own)
+        outputs = slice(start, start + size)
+        wide_bias = None if bias is None else bias[outputs].float()
+        out[:, outputs] = MULTIPLIES.get(torch.float32, functional.linear)(wide, weight[outputs].float(), wide_bias)
     return out
 
 
 def multiplies_for(cpu: Mapping[str, Any], has_onednn: bool) -> dict[torch.dtype, Multiply]:
-    """The multiply of each precision for which torch's own is not the fastest on this processor."""
-    found: dict[torch.dtype, Multiply] = {}
+    """Choose a multiply for each precision for which torch's own is not the fastest on this processor."""
+    multiplies: dict[torch.dtype, Multiply] = {}
     # torch's own is MKL's, which is the faster on Intel but leaves AVX-512 unused on AMD. Only AMD has SSE4a.
     if has_onednn and cpu.get("avx512_f") and cpu.get("sse4a"):
-        found[torch.float32] = on_onednn
+        multiplies[torch.float32] = on_onednn
     for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16")):
         if cpu.get("avx2") and not (cpu.get(f"avx512_{name}") or cpu.get(f"amx_{name}")):
-            found[dtype] = widened
+            multiplies[dtype] = widened
         elif cpu.get("avx2") and has_onednn and dtype == torch.bfloat16:
-            found[dtype] = on_onednn
-    return found
+            multiplies[dtype] = on_onednn
+    return multiplies
 
 
 MULTIPLIES = multiplies_for(torch.cpu.get_capabilities(), torch.backends.mkldnn.is_available())
 
 
 class Packs:
-    """Copies of weights in oneDNN's own layout, which it would otherwise make again for each multiply.
+    """Packed weights, which oneDNN would otherwise make again for each multiply.
 
     None outlives its job, so they take no memory between calls. After an edit, a weight has a new owner and is packed
     anew.
@@ -187,18 +192,19 @@ class Packs:
         finally:
             self.drop()
 
-    def of(self, owner: object, weight: Float[Tensor, "out in"]) -> Float[Tensor, "out in"]:
-        """The owner's weight, packed once it has been used often enough, if there is room."""
-        if (packed := self._packed.get(owner)) is not None:
+    def packed(self, owner: object, weight: Float[Tensor, "out in"]) -> Float[Tensor, "out in"]:
+        """Return the owner's weight, packed once it has been used often enough, if there is room."""
+        # Another thread may drop the packs meanwhile, so this call keeps to the table that it started with.
+        table = self._packed
+        if (packed := table.get(owner)) is not None:
             return packed
         with self._lock:
-            kept = self._packed
             self._uses[owner] = uses = self._uses.get(owner, 0) + 1
             if uses != USES_BEFORE_PACKING + 1 or weight.nbytes > self._room:
                 return weight
             self._room -= weight.nbytes
-        kept[owner] = packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
-        return packed
+        table[owner] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+        return table[owner]
 
 
 PACKS = Packs()

@@ -1,4 +1,4 @@
-"""The places inside a block that can be read or patched."""
+"""The activations inside a block that can be read or edited, and how users name them."""
 
 import re
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ NUMBER = re.compile(r"-?\d{1,9}")
 
 
 def as_at(at: str | int) -> str | int:
-    """A position is a number, also where it was typed as text."""
+    """Turn a position that was typed as text, such as "-1", into a number. A name, such as "last", stays as it is."""
     return int(at) if not isinstance(at, str) or NUMBER.fullmatch(at) else at
 
 
@@ -68,7 +68,8 @@ class Site:
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
         for name in ("at", "keys"):
-            if (positions := getattr(self, name)) is not None:
+            positions = getattr(self, name)
+            if positions is not None:
                 require_type(name, positions, str | int | None)
                 object.__setattr__(self, name, as_at(positions))
         if self.keys is not None and self.name != "pattern":
@@ -77,16 +78,17 @@ class Site:
     def __str__(self) -> str:
         unit = "" if self.unit is None else f".{self.unit}"
         keys = "" if self.keys is None else f"[{self.keys}]"
-        return f"{self.name}.{self.layer}{unit}{keys}" + ("" if self.at is None else f"@{self.at}")
+        at = "" if self.at is None else f"@{self.at}"
+        return f"{self.name}.{self.layer}{unit}{keys}{at}"
 
     @classmethod
     def parse(cls, site: "Site | str", basis: Any = None) -> "Site":
         """Read a site as `str(site)` writes it: `head.9`, `head.9.9`, `head.9.9@last` or `pattern.6[subject]@last`."""
         if isinstance(site, Site):
             return site
-        place, _, at = str(site).partition("@")
-        keys = re.fullmatch(r"(.*?)\[(.+)\]", place)
-        name, *numbers = (keys[1] if keys else place).split(".")
+        before_at, _, at = str(site).partition("@")
+        keys = re.fullmatch(r"(.*?)\[(.+)\]", before_at)
+        name, *numbers = (keys[1] if keys else before_at).split(".")
         if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None

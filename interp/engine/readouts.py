@@ -1,5 +1,6 @@
-"""Vectors read from a text at every depth."""
+"""The mean vector of some tokens of a text, at every depth of the model or as the features of a basis."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import Site
+from interp.backend.taps import FINAL
 from interp.engine.cells import Activations, read_site
 from interp.engine.route import locations_in
 from interp.engine.runner import Runner
@@ -18,45 +20,44 @@ TokenSpan = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @torch.no_grad()
-def read_vectors(runner: Runner, places: Sequence[TokenSpan]) -> Float[np.ndarray, "place readout d_model"]:
-    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass per distinct text."""
-    wanted: dict[tuple[int, ...], set[int]] = {}
-    for ids, positions in places:
-        wanted.setdefault(ids, set()).update(positions)
+def read_vectors(runner: Runner, spans: Sequence[TokenSpan]) -> Float[np.ndarray, "span readout d_model"]:
+    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass for each distinct text."""
+    wanted: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for ids, positions in spans:
+        wanted[ids].update(positions)
     nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
-    route, stream = runner.route, locations_in(runner.network, ["resid_post"])
-    cached = {ids: run for ids in nodes if (run := runner.cache.get(Tree.line(ids), stream))}
-    found = {ids: _streams(run.activations)[:, nodes[ids]] for ids, run in cached.items()}
-    rest = [ids for ids in nodes if ids not in cached]
-    trees = [runner.line_to(ids, nodes[ids][-1]) for ids in rest]
-    excerpts = route.excerpts(trees, [nodes[ids] for ids in rest], [("resid_pre", 0), "resid_post", ("final", 0)])
-    found |= zip(rest, map(_streams, excerpts), strict=True)
-    means = torch.stack([found[ids][:, [nodes[ids].index(p) for p in positions]].mean(1) for ids, positions in places])
+    route, locations = runner.route, locations_in(runner.network, [("resid_pre", 0), "resid_post", FINAL])
+    vectors = {}
+    for ids in nodes:
+        if run := runner.cache.get(Tree.line(ids), locations):
+            vectors[ids] = _by_depth(run.activations)[:, nodes[ids]]
+    uncached = [ids for ids in nodes if ids not in vectors]
+    trees = [runner.line_to(ids, nodes[ids][-1]) for ids in uncached]
+    excerpts = route.excerpts(trees, [nodes[ids] for ids in uncached], locations)
+    vectors |= zip(uncached, map(_by_depth, excerpts), strict=True)
+    means = torch.stack([vectors[ids][:, list(map(nodes[ids].index, positions))].mean(1) for ids, positions in spans])
     runner.require_finite(means)
-    # As transformers' hidden states do, the last four have `final` in place of the last block's output.
+    # As in transformers' hidden states, the last four have `final` in place of the last block's output.
     last4 = torch.cat([means[:, :-2], means[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
     return torch.cat([means, last4], dim=1).cpu().numpy()
 
 
-def _streams(activations: Activations) -> Float[Tensor, "depth node d_model"]:
-    return torch.stack(
-        [
-            activations["resid_pre"][0],
-            *(x for _, x in sorted(activations["resid_post"].items())),
-            activations["final"][0],
-        ]
-    ).float()
+def _by_depth(activations: Activations) -> Float[Tensor, "depth node d_model"]:
+    blocks = [x for _, x in sorted(activations["resid_post"].items())]
+    return torch.stack([activations["resid_pre"][0], *blocks, activations["final"][0]]).float()
 
 
 @torch.no_grad()
 def read_features(
-    runner: Runner, places: Sequence[TokenSpan], sites: Sequence[Site]
-) -> Float[np.ndarray, "place site feature"]:
-    """The mean of each place's tokens' features. A basis with fewer than the largest is padded with zeros."""
-    trees = [runner.line_to(ids, positions[-1]) for ids, positions in places]
-    excerpts = runner.route.excerpts(trees, [own for _, own in places], {(site.name, site.layer) for site in sites})
-    found = np.zeros((len(places), len(sites), max(site.basis.size for site in sites)), np.float32)
+    runner: Runner, spans: Sequence[TokenSpan], sites: Sequence[Site]
+) -> Float[np.ndarray, "span site feature"]:
+    """Average the features of each span's tokens. A basis with fewer features than the largest is padded with zeros."""
+    trees = [runner.line_to(ids, positions[-1]) for ids, positions in spans]
+    locations = {(site.name, site.layer) for site in sites}
+    excerpts = runner.route.excerpts(trees, [positions for _, positions in spans], locations)
+    means = np.zeros((len(spans), len(sites), max(site.basis.size for site in sites)), np.float32)
     for index, site in enumerate(sites):
-        runner.require_finite(features := torch.stack([read_site(own, site).mean(0) for own in excerpts]))
-        found[:, index, : site.basis.size] = features.cpu().numpy()
-    return found
+        features = torch.stack([read_site(excerpt, site).mean(0) for excerpt in excerpts])
+        runner.require_finite(features)
+        means[:, index, : site.basis.size] = features.cpu().numpy()
+    return means

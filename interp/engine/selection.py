@@ -1,4 +1,7 @@
-"""From the ways to name sites to those that a model has."""
+"""From the ways in which users name sites to the checked sites of one model.
+
+A *kind* of site is a name without a layer, such as "head".
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,39 +19,44 @@ Bases = dict[int | None, Basis]
 
 
 def as_sites(runner: Runner, sites: Sites, basis: Any = None) -> list[Site]:
-    """Check the sites against the model.
+    """Parse the sites, and check them against the model.
 
-    `basis` is that of every site that has none of its own: one for all, or a dict of them by layer.
+    `basis` is that of every site that has none of its own. It is one basis for all, or a dict of them by layer.
     """
-    bases, found = bases_in(basis), []
-    for site in listed("sites", sites):
-        if bases and not getattr(site, "basis", None):
-            site = Site.parse(str(site), next(iter(bases.values())))
-            if (for_layer := bases.get(site.layer, bases.get(None))) is None:
-                raise InputError(f"There is no basis for layer {site.layer}, only for {', '.join(map(str, bases))}.")
-            site = replace(site, basis=for_layer)
-        found.append(Site.parse(site))
-    found = _with_coders_prepared(runner, listed("sites", found))
-    for site in found:
+    bases = bases_in(basis)
+    parsed = listed("sites", [_with_basis(site, bases) for site in listed("sites", sites)])
+    prepared = _with_coders_prepared(runner, parsed)
+    for site in prepared:
         runner.routing.require(site)
-    return found
+    return prepared
+
+
+def _with_basis(site: Site | str, bases: Bases) -> Site:
+    if not bases or (isinstance(site, Site) and site.basis):
+        return Site.parse(site)
+    # A site that has no units can name a feature only if it has a basis, so it is parsed with any of them.
+    site = Site.parse(str(site), next(iter(bases.values())))
+    if site.layer not in bases and None not in bases:
+        raise InputError(f"There is no basis for layer {site.layer}, only for {', '.join(map(str, bases))}.")
+    return replace(site, basis=bases.get(site.layer) or bases[None])
 
 
 def _with_coders_prepared(runner: Runner, sites: list[Site]) -> list[Site]:
     """Tell each autoencoder how it gets, at its site of this model, the input that it was trained on."""
-    prepared: dict[Site, Coder] = {}
-    found = []
+    coders: dict[tuple[str, int, Coder], Coder] = {}
+    prepared = []
     for site in sites:
         if isinstance(site.basis, Coder):
-            if (whole := Site(site.name, site.layer, basis=site.basis)) not in prepared:
+            key = site.name, site.layer, site.basis
+            if key not in coders:
                 runner.routing.require(Site(site.name, site.layer))
                 preparation = preparation_at(runner.network, site, site.basis.training)
                 if preparation.reads in SITES:
                     runner.routing.require(Site(preparation.reads, site.layer))
-                prepared[whole] = site.basis.prepared(preparation, runner.network.device)
-            site = replace(site, basis=prepared[whole])
-        found.append(site)
-    return found
+                coders[key] = site.basis.prepared(preparation, runner.network.device)
+            site = replace(site, basis=coders[key])
+        prepared.append(site)
+    return prepared
 
 
 def bases_in(basis: Any) -> Bases:
@@ -59,28 +67,32 @@ def bases_in(basis: Any) -> Bases:
         raise InputError("basis is empty. Give one for each layer, as in {6: basis}.")
     for layer in (layer for layer in basis if layer is not None):
         require_count("a basis's layer", layer, least=0)
-    return {layer if layer is None else int(layer): as_basis(given) for layer, given in basis.items()}
+    return {layer if layer is None else int(layer): as_basis(value) for layer, value in basis.items()}
 
 
 def sites_in_layers(
     runner: Runner, sites: str | Iterable[str], layers: int | Iterable[int] | None, basis: Any = None
 ) -> list[Site]:
-    """Each kind of site in each layer: by default, in every layer that has it, or that the basis is for."""
+    """Return each kind of site in each of `layers`: by default those that the basis is for, or all that have it."""
     bases = bases_in(basis)
-    found = [site for kind in listed("sites", sites) for site in _in_layers(runner, kind, layers, bases)]
-    return as_sites(runner, found, bases or None)
+    expanded = [site for kind in listed("sites", sites) for site in _in_layers(runner, kind, layers, bases)]
+    return as_sites(runner, expanded, bases or None)
 
 
 def _in_layers(runner: Runner, kind: object, layers: int | Iterable[int] | None, bases: Bases) -> list[Site]:
     if not isinstance(kind, str):
         raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {kind!r}.')
     require_choice("site", kind, SITES)
-    of_bases = [getattr(basis, "layer", None) if layer is None else layer for layer, basis in bases.items()]
+    # An autoencoder that was given without a layer may know the one that it was trained on.
+    basis_layers = [
+        basis.layer if layer is None and isinstance(basis, Coder) else layer for layer, basis in bases.items()
+    ]
     if layers is not None:
         chosen = listed("layers", layers)
-    elif of_bases and None not in of_bases:
-        chosen = of_bases
+    elif basis_layers and None not in basis_layers:
+        chosen = basis_layers
     else:
+        # If no layer has it, the check of layer 0 says why.
         chosen = runner.network.layers_with(kind) or [0]
     return [Site(kind, layer) for layer in sorted(chosen)]
 
@@ -91,10 +103,10 @@ def sites_or_kinds(runner: Runner, sites: Sites, layers: int | Iterable[int] | N
     kinds = [site for site in named if isinstance(site, str) and "." not in site]
     if layers is not None and not kinds:
         warn("layers= does nothing here: every site has a layer of its own.")
-    found: list[Site | str] = []
+    expanded: list[Site | str] = []
     for site in named:
-        found += _in_layers(runner, site, layers, bases or {}) if site in kinds else [site]
-    return as_sites(runner, found, bases)
+        expanded += _in_layers(runner, site, layers, bases or {}) if site in kinds else [site]
+    return as_sites(runner, expanded, bases)
 
 
 def kind_trained_on(runner: Runner, basis: Any) -> str | None:

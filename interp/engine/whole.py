@@ -60,10 +60,10 @@ class Whole(Route):
                 self._batching = self._hooks_take_batches(texts[[0, -1]])
             for members in batches(range(len(paths)), [length] * len(paths), most_rows if self._batching else 1):
                 placements = []
-                for place, member in enumerate(members):
+                for text, member in enumerate(members):
                     number, path, reads = paths[member]
                     rows = np.full(len(requests[number].tree), -1)
-                    rows[path] = np.arange(place * length, (place + 1) * length)
+                    rows[path] = text * length + np.arange(length)
                     placements.append(Placement(number, rows, reads))
                 laid_out.append(Batch(placements, len(members) * length, partial(self._run_rows, texts[members])))
         return laid_out

@@ -1,8 +1,9 @@
-"""Next-token logits a step at a time, on either route."""
+"""Decoders give the next token's logits a step at a time, for many rows. Each row is one text in the making."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,41 +18,49 @@ from interp.engine.cells import Edit, Pass, edit_taps, edits_on_path
 from interp.errors import InputError
 
 
-class Decoder(Protocol):
+class Decoder(ABC):
+    @abstractmethod
     def first(self) -> Float[Tensor, "row vocab"]:
         """Give the logits after each row's prompt."""
 
+    @abstractmethod
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        """Row i goes on from what row `parents[i]` was."""
+        """Make row i the text of row `parents[i]` followed by `tokens[i]`, and give the logits after it."""
 
     def finish(self) -> None:
-        """Raises Uncacheable, as the other two may, if the decoding must be done again."""
+        """Raise Uncacheable if the decoding must be done again. The other two methods may raise it too."""
+        return
 
 
 class Uncacheable(Exception):
     """Steps with a key-value cache do not give what whole passes do. The route's next decoder has none."""
 
 
-def logits_agree(network: Network, found: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
+def logits_agree(network: Network, logits: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
     """Whether two ways to the same logits differ by no more than rounding."""
     spread = (expected - expected.mean(-1, keepdim=True)).abs().max()
-    error = (found.log_softmax(-1) - expected.log_softmax(-1)).abs().max()
+    error = (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().max()
     return bool(error <= spread * (0.1 if network.is_coarse else 1e-4))
 
 
-class ReplayDecoder:
+class ReplayDecoder(Decoder):
     """Runs each prompt once and each new token once."""
 
     def __init__(
-        self, stack: Stack, prompts: list[Pass], owners: Sequence[int], most_steps: int, step_edits: Sequence[Edit]
+        self,
+        stack: Stack,
+        prompts: list[Pass],
+        prompt_of_row: Sequence[int],
+        most_steps: int,
+        step_edits: Sequence[Edit],
     ) -> None:
         self._stack = stack
         self._step_edits = step_edits
         self._finals = torch.stack([prompt.final[-1] for prompt in prompts])
-        self._attention = StepAttention([(p.activations, len(p.tree)) for p in prompts], owners, most_steps)
+        self._attention = StepAttention([(p.activations, len(p.tree)) for p in prompts], prompt_of_row, most_steps)
 
     def first(self) -> Float[Tensor, "row vocab"]:
-        return self._stack.unembedding.logits(self._finals)[self._attention.owners.tolist()]
+        return self._stack.unembedding.logits(self._finals)[self._attention.prompt_of_row.tolist()]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._attention.continue_from(parents)
@@ -59,11 +68,8 @@ class ReplayDecoder:
         final = self._stack.forward(np.array(tokens), self._attention.positions, self._attention, taps, {})
         return self._stack.unembedding.logits(final)
 
-    def finish(self) -> None:
-        pass
 
-
-class UncachedDecoder:
+class UncachedDecoder(Decoder):
     """Runs every row's whole text again at each step. `last_logits` gets the texts and how many tokens are new."""
 
     def __init__(
@@ -85,11 +91,8 @@ class UncachedDecoder:
         self.extend(parents, tokens)
         return self.first()
 
-    def finish(self) -> None:
-        pass
 
-
-class CachedDecoder:
+class CachedDecoder(Decoder):
     """Whole passes with transformers' key-value cache, one for the rows of each length.
 
     A hook that indexes positions would see only the newest token, so the first step and the last are compared
@@ -106,51 +109,49 @@ class CachedDecoder:
     ) -> None:
         self._network, self._uncached, self._give_up = network, uncached, give_up
         self._edits, self._step_edits = edits, step_edits
-        # For each row: the length of its prompt, and its place in that length's cache.
+        # For each row: the length of its prompt, and its row in that length's cache.
         self._lengths = np.array([len(text) for text in uncached.texts])
-        self._places = np.zeros_like(self._lengths)
-        self._pasts: dict[int, Any] = {}
+        self._cache_rows = np.zeros_like(self._lengths)
+        self._caches: dict[int, Any] = {}
         self._latest = torch.empty(0)
 
     @contextmanager
-    def _trying(self) -> Iterator[None]:
+    def _giving_up_on_errors(self) -> Iterator[None]:
         try:
             yield
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
-        except (
-            Exception
-        ) as error:  # A hook or a family may fail in any way. A true error comes again without the cache.
+        except Exception as error:
+            # A hook or a family may fail in any way. A true error comes again without the cache.
             self._give_up()
             raise Uncacheable from error
 
     def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
         rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
-        with self._trying():
+        with self._giving_up_on_errors():
             logits = torch.cat([run(int(self._lengths[batch[0]]), batch) for batch in rows])
         self._latest = logits[np.argsort(np.concatenate(rows)).tolist()]
         return self._latest
 
     def first(self) -> Float[Tensor, "row vocab"]:
         def run(length: int, rows: np.ndarray) -> Tensor:
-            prompts, self._places[rows] = np.unique(
-                [self._uncached.texts[row] for row in rows], axis=0, return_inverse=True
-            )
+            texts = [self._uncached.texts[row] for row in rows]
+            prompts, self._cache_rows[rows] = np.unique(texts, axis=0, return_inverse=True)
             taps = edit_taps(edits_on_path(range(length), self._edits, len(prompts)))
-            logits, self._pasts[length] = next_logits(self._network, prompts, taps, None)
-            return logits[self._places[rows].tolist()]
+            logits, self._caches[length] = next_logits(self._network, prompts, taps, None)
+            return logits[self._cache_rows[rows].tolist()]
 
         return self._by_length(run)
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         def run(length: int, rows: np.ndarray) -> Tensor:
-            self._pasts[length].reorder_cache(torch.as_tensor(self._places[rows]))
-            self._places[rows] = np.arange(len(rows))
+            self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
+            self._cache_rows[rows] = np.arange(len(rows))
             taps = edit_taps(edit.repeated(range(len(rows))) for edit in self._step_edits)
-            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._pasts[length])[0]
+            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._caches[length])[0]
 
         self._uncached.extend(parents, tokens)
-        self._lengths, self._places = self._lengths[list(parents)], self._places[list(parents)]
+        self._lengths, self._cache_rows = self._lengths[list(parents)], self._cache_rows[list(parents)]
         logits = self._by_length(run)
         if self._uncached.steps == 1:
             self.finish()

@@ -1,4 +1,4 @@
-"""How a next token is drawn."""
+"""How a next token is drawn. A *draw* is one continuation of a prompt, with a random generator of its own."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -45,7 +45,7 @@ class Draw:
 
 
 def sharing_a_prompt(prompts: Mapping[str, Hashable]) -> frozenset[str]:
-    """Of items' prompts by id, give the ids whose prompt another item has too.
+    """Given each item's prompt by its id, return the ids whose prompt another item has too.
 
     A draw is seeded by its prompt. These items need their id in the seed as well, or they would all draw one text.
     """
@@ -60,9 +60,8 @@ def choose(
     if decoding.temperature == 0:
         return logits.argmax(-1)
     if decoding.top_k is not None:
-        logits = logits.masked_fill(
-            logits < logits.topk(min(decoding.top_k, logits.shape[1])).values[:, -1:], -torch.inf
-        )
+        lowest_kept = logits.topk(min(decoding.top_k, logits.shape[1])).values[:, -1:]
+        logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
     probabilities = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
     tokens = torch.empty(len(logits), dtype=torch.long, device=logits.device)
     pending = torch.arange(len(logits), device=logits.device)
@@ -78,10 +77,10 @@ def choose(
 
 
 def _race(weights: Float[Tensor, "row vocab"], randoms: Sequence[np.random.Generator]) -> Int[Tensor, " row"]:
-    """An exponential race between buckets of tokens, then within the winner.
+    """Draw a token in proportion to its weight: first a bucket of tokens, and then a token of that bucket.
 
-    Unlike a search in cumulative sums, its outcome all but never turns on rounding, so a draw does not
-    depend on the batch that it was in.
+    Each weight is divided by an exponential random number, and the largest quotient wins. Unlike a search in cumulative
+    sums, this almost never turns on rounding, so a draw does not depend on the batch that it was in.
     """
     if spare := -weights.shape[1] % BUCKET:
         weights = functional.pad(weights, (0, spare))

@@ -10,7 +10,7 @@ from torch import Tensor
 from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
 from interp.engine.cells import Edit
-from interp.engine.decoding.beams import search
+from interp.engine.decoding.beams import beam_search
 from interp.engine.decoding.decoders import Decoder, Uncacheable
 from interp.engine.decoding.draws import Decoding, Draw, choose
 from interp.engine.runner import Runner
@@ -25,34 +25,40 @@ def continue_draws(
     edits: Sequence[Edit] = (),
     step_edits: Sequence[Edit] = (),
 ) -> None:
-    """Fill in each draw, up to and including the token that makes it `finished`."""
+    """Fill in each draw, up to and including the token that makes it `finished`.
+
+    The `edits` are made in the prompt, and the `step_edits` at every new token.
+    """
     route = runner.route
 
-    def attempt(some: Sequence[Draw]) -> None:
-        prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(draw.prompt for draw in some))}
-        owners = [prompts[draw.prompt] for draw in some for _ in range(decoding.beams)]
-        decoder = _Checked(route.decoder(list(prompts), owners, decoding.max_tokens, edits, step_edits), runner)
-        (_sample if decoding.beams == 1 else search)(decoder, list(some), decoding, finished)
+    def attempt(batch: Sequence[Draw]) -> None:
+        prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(draw.prompt for draw in batch))}
+        prompt_of_row = [prompts[draw.prompt] for draw in batch for _ in range(decoding.beams)]
+        decoder = route.decoder(list(prompts), prompt_of_row, decoding.max_tokens, edits, step_edits)
+        search = _sample if decoding.beams == 1 else beam_search
+        search(_FiniteDecoder(decoder, runner), list(batch), decoding, finished)
         decoder.finish()
 
-    def run(some: Sequence[Draw]) -> None:
-        states = [draw.random.bit_generator.state for draw in some]
+    def run(batch: Sequence[Draw]) -> None:
+        states = [draw.random.bit_generator.state for draw in batch]
         try:
-            attempt(some)
+            attempt(batch)
         except Uncacheable:
-            for draw, state in zip(some, states, strict=True):
-                draw.random.bit_generator.state, draw.tokens, draw.logprobs = state, [], []
-            attempt(some)
+            # The second attempt has no cache, and must draw the same random numbers.
+            for draw, state in zip(batch, states, strict=True):
+                draw.random.bit_generator.state = state
+                draw.tokens, draw.logprobs = [], []
+            attempt(batch)
 
-    # Whole passes, which a model with a recurrent mixer decodes by, share the bridge's hooks.
+    # A model with a recurrent mixer decodes by whole passes, whose hooks the lanes would share.
     lanes = 1 if any(layer.mixers for layer in runner.network.layers) else route.lanes
     parts = batches(draws, [decoding.beams] * len(draws), max(route.rows // 3, 1), lanes)
     side_by_side(run, parts, lanes)
 
 
 @dataclass(frozen=True)
-class _Checked:
-    """Among logits that are not numbers, the first token would seem the likeliest."""
+class _FiniteDecoder(Decoder):
+    """Refuses logits that are not numbers, among which the first token would seem the likeliest."""
 
     decoder: Decoder
     runner: Runner
@@ -62,9 +68,6 @@ class _Checked:
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         return self._finite(self.decoder.step(parents, tokens))
-
-    def finish(self) -> None:
-        self.decoder.finish()
 
     def _finite(self, logits: Float[Tensor, "row vocab"]) -> Float[Tensor, "row vocab"]:
         self.runner.require_finite(logits.amax(-1))
