@@ -60,9 +60,6 @@ class BridgeNetwork(Network):
     def forward_pass(self, fast: bool = False) -> ForwardPass:
         return _BridgePass(self)
 
-    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
-        return self.bridge(ids.to(self.device))
-
     @property
     def embedding(self) -> nn.Module:
         return modules.unwrapped(self.bridge.embed)

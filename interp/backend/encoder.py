@@ -62,9 +62,6 @@ class Encoder(Network):
     def forward_pass(self, fast: bool = False) -> ForwardPass:
         return _EncoderPass(self, fast and not (self.is_hooked or self.is_quantised or self.is_offloaded))
 
-    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
-        return self.model(ids.to(self.device)).logits
-
     @property
     def embedding(self) -> nn.Module:
         return self.model.get_input_embeddings()

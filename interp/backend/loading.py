@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from transformer_lens.model_bridge import TransformerBridge
@@ -161,8 +162,9 @@ def _default_dtype(config: Any, source: Checkpoint, target: torch.device, spread
 @torch.no_grad()
 def _checked_against_cpu(network: Network, on_cpu: Network, asked: bool) -> Network:
     """Keep the network on MPS only if it agrees with the CPU. Some MPS kernels have silently given wrong numbers."""
-    ids = network.tokenizer("When the shop closed, the two of them walked home.", return_tensors="pt")["input_ids"]
-    actual, expected = (each.plain_logits(ids).float().log_softmax(-1).cpu() for each in (network, on_cpu))
+    ids = network.tokenizer("When the shop closed, the two of them walked home.", return_tensors="np")["input_ids"]
+    rows = np.arange(ids.size)
+    actual, expected = (each.forward_pass()(ids, {}, rows).log_softmax(-1).cpu() for each in (network, on_cpu))
     if (actual - expected).abs().max() <= expected.abs().max() * (0.05 if network.is_coarse else 1e-3):
         return network
     if asked:

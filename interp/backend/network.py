@@ -80,10 +80,6 @@ class Network(ABC):
     def forward_pass(self, fast: bool = False) -> ForwardPass:
         """A `fast` pass may use other kernels than the model's own. It is valid until the model changes."""
 
-    @abstractmethod
-    def plain_logits(self, ids: Int[Tensor, "text token"]) -> Float[Tensor, "text token vocab"]:
-        """Run the model with nothing of ours in between."""
-
     @property
     @abstractmethod
     def embedding(self) -> nn.Module: ...

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from interp.backend.taps import FINAL, Location, Taps, chained
 from interp.backend.unembedding import NoUnembedding, TokenSets, Unembedding
 from interp.engine.batching import keep_freed_memory, rows_that_fit
 from interp.engine.cells import Activations, Cells, Edit, Metric, Pass, Wanted, edit_taps
-from interp.engine.decoding.decoders import Decoder
+from interp.engine.decoding.decoders import Decoder, Prompts
 from interp.engine.plan import Measured, Plan
 from interp.engine.trees import Tree
 
@@ -87,15 +87,11 @@ class Placement(NamedTuple):
     reads: Sequence[int]
 
 
-class RunRows(Protocol):
-    def __call__(self, taps: Taps, reads: Rows, with_outputs: bool) -> Float[Tensor, "read output"] | None:
-        """Run one batch. Only the rows `reads` have to be right, in the taps and in the outputs."""
-
-
 class Batch(NamedTuple):
     placements: Sequence[Placement]
     size: int
-    run: RunRows
+    # It gets taps, the only rows that have to come out right, and whether to return their outputs.
+    run: Callable[[Taps, Rows, bool], Float[Tensor, "read output"] | None]
 
 
 # Given a batch, some outputs, and which of them belongs to each of the batch's reads: a value for each of the reads.
@@ -127,15 +123,8 @@ class Route(ABC):
         """Yield every cell's metric, a batch at a time and in any order."""
 
     @abstractmethod
-    def decoder(
-        self,
-        prompts: Sequence[Sequence[int]],
-        prompt_of_row: Sequence[int],
-        most_steps: int,
-        edits: Sequence[Edit],
-        step_edits: Sequence[Edit],
-    ) -> Decoder:
-        """Start continuing the prompts. The `edits` are made in a prompt, and the `step_edits` at every new token."""
+    def decoder(self, prompts: Prompts) -> Decoder:
+        """Start continuing the prompts."""
 
     def in_batches(
         self, work: Callable[[Part], Done], cut: Callable[[int, int], Sequence[Part]], in_lanes: bool = True
@@ -166,7 +155,7 @@ class Route(ABC):
             edits = [_at_rows(edit, rows) for request, rows, _ in batch.placements for edit in requests[request].edits]
             # Texts that start alike read the same rows, which are unembedded once.
             distinct, index = np.unique(_read_rows(batch), return_inverse=True)
-            outputs = batch.run(chained(edit_taps(edits), taps(batch)), distinct, with_outputs=read is not None)
+            outputs = batch.run(chained(edit_taps(edits), taps(batch)), distinct, read is not None)
             if read is not None and outputs is not None:
                 values = read(batch, outputs, torch.as_tensor(index, device=outputs.device))
                 counts = [len(placement.reads) for placement in batch.placements]

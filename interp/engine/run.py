@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.sites import SITES, Site
+from interp.backend.unembedding import Unembedding
 from interp.backend.weights import are_unchanged
 from interp.engine.cells import Pass
-from interp.engine.replay import Replay
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
@@ -39,10 +39,10 @@ class Run:
         self._tree = Tree.line(self.ids)
         self._pass = runner.passes([self._tree], runner.usual_sites())[0]
         self._version, self._digests = runner.version, runner.network.weights.digests
-        self._replay = runner.route if isinstance(runner.route, Replay) else None
-        if self._replay is None:
-            # A whole pass that was made later might meet other hooks or weights.
-            self._logits = runner.logits(self._pass, range(len(self.ids)))
+        self._unembedding = runner.route.unembedding
+        # On whole passes the logits are made at once, as a later pass might meet other hooks or weights.
+        is_replayed = isinstance(self._unembedding, Unembedding)
+        self._outputs = self._pass.final if is_replayed else runner.logits(self._pass, range(len(self.ids)))
         runner.cache.latest.clear()
 
     @property
@@ -53,20 +53,16 @@ class Run:
     @torch.no_grad()
     def logprobs(self) -> Float[Tensor, " token"]:
         """Each token's log-probability. The first token has none, and is NaN."""
-        if self._replay is None:
-            logprobs = self._logits.log_softmax(-1)[range(len(self.ids) - 1), self.ids[1:]]
-        else:
-            self._require_the_same_unembedding(self._replay)
-            logprobs = self._replay.logprobs_in([self._pass], [list(enumerate(self.ids[1:]))])[0]
+        self._require_the_same_unembedding()
+        rows, tokens = torch.tensor([range(len(self.ids) - 1), self.ids[1:]], dtype=torch.long).to(self._outputs.device)
+        logprobs = self._unembedding.pick_logprobs(self._outputs, rows, tokens)
         return torch.tensor([torch.nan, *logprobs.tolist()])
 
     @property
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
-        if self._replay is None:
-            return self._logits.clone()
-        self._require_the_same_unembedding(self._replay)
-        return self._replay.logits(self._pass, range(len(self.ids)))[0]
+        self._require_the_same_unembedding()
+        return self._unembedding.logits(self._outputs.clone())
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -120,11 +116,12 @@ class Run:
         if not torch.allclose(final, self._pass.final, rtol=0, atol=tolerance):
             raise InputError(CHANGED)
 
-    def _require_the_same_unembedding(self, replay: Replay) -> None:
-        """Logits are made when they are asked for, from this run's last activations and the model's weights."""
-        linear = replay.stack.unembedding.linear
-        if not are_unchanged([x for x in (linear.weight, linear.bias) if x is not None], self._digests):
-            raise InputError(CHANGED)
+    def _require_the_same_unembedding(self) -> None:
+        """On replay, logits are made when they are asked for, from this run's last activations and the model's weights."""
+        if isinstance(self._unembedding, Unembedding):
+            linear = self._unembedding.linear
+            if not are_unchanged([x for x in (linear.weight, linear.bias) if x is not None], self._digests):
+                raise InputError(CHANGED)
 
     def __repr__(self) -> str:
         return f"Run({self.tokens})"

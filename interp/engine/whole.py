@@ -19,8 +19,7 @@ from interp.backend.network import Network
 from interp.backend.taps import Taps
 from interp.backend.unembedding import NoUnembedding
 from interp.engine.batching import batches
-from interp.engine.cells import Edit
-from interp.engine.decoding.decoders import CachedDecoder, Decoder, UncachedDecoder, logits_agree
+from interp.engine.decoding.decoders import CachedDecoder, Decoder, Prompts, UncachedDecoder, logits_agree
 from interp.engine.plan import NEVER, CellNumbers, Measured, Plan
 from interp.engine.route import Batch, Placement, Route, Rows, RunRequest
 from interp.engine.trees import Tree
@@ -41,7 +40,8 @@ class Whole(Route):
         self._batching: bool | None = True
         if self.network.is_hooked:
             self._batching = None if self.network.is_causal else False
-        self._caching = True
+        # Whether decoding may use transformers' key-value cache.
+        self.can_cache = True
 
     @property
     def lanes(self) -> int:
@@ -100,28 +100,18 @@ class Whole(Route):
 
         return self.in_batches(measure_batch, partial(batches, cell_sets, [longest] * len(cell_sets)), in_lanes=False)
 
-    def decoder(
-        self,
-        prompts: Sequence[Sequence[int]],
-        prompt_of_row: Sequence[int],
-        most_steps: int,
-        edits: Sequence[Edit],
-        step_edits: Sequence[Edit],
-    ) -> Decoder:
+    def decoder(self, prompts: Prompts) -> Decoder:
         def last_logits(texts: Sequence[Sequence[int]], steps: int) -> Float[Tensor, "text vocab"]:
             requests = []
             for text in texts:
-                at_new_tokens = [edit.repeated(range(len(text) - steps, len(text))) for edit in step_edits]
-                requests.append(RunRequest(Tree.line(text), [len(text) - 1], [*edits, *at_new_tokens]))
+                at_new_tokens = [edit.repeated(range(len(text) - steps, len(text))) for edit in prompts.step_edits]
+                requests.append(RunRequest(Tree.line(text), [len(text) - 1], [*prompts.edits, *at_new_tokens]))
             return torch.cat(self.run(requests))
 
-        def stop_caching() -> None:
-            self._caching = False
-
-        uncached = UncachedDecoder(last_logits, [prompts[prompt] for prompt in prompt_of_row])
+        uncached = UncachedDecoder(last_logits, prompts)
         # With a cache, a pattern's hook would get only the newest query.
-        if self._caching and all(edit.site != "pattern" for edit in step_edits):
-            return CachedDecoder(self.network, uncached, edits, step_edits, stop_caching)
+        if self.can_cache and all(edit.site != "pattern" for edit in prompts.step_edits):
+            return CachedDecoder(self.network, uncached, prompts)
         return uncached
 
 

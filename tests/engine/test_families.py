@@ -45,7 +45,7 @@ def test_decoding_gives_the_likeliest_tokens_of_transformers(family):
             ids = [*ids, loops.logits(family, ids)[-1].argmax().item()]
         new = [token for token in ids[len(prompt) :] if token not in model._runner.tokenizer.end_markers]
         assert found == model._runner.tokenizer.decode_after(new)
-    assert model._runner.routing.whole._caching
+    assert model._runner.routing.whole.can_cache
 
 
 EQUAL = interp.read_pairs(

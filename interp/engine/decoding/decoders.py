@@ -1,9 +1,8 @@
 """Decoders give the next token's logits a step at a time, for many rows. Each row is one text in the making."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +13,22 @@ from interp.backend.attention import StepAttention
 from interp.backend.bridge_network import next_logits
 from interp.backend.network import Network
 from interp.backend.stack import Stack
+from interp.backend.taps import Taps
 from interp.engine.cells import Edit, Pass, edit_taps, edits_on_path
 from interp.errors import InputError
+
+
+class Prompts(NamedTuple):
+    """Row i continues `texts[text_of_row[i]]`. The `edits` are made in it, and the `step_edits` at every new token."""
+
+    texts: Sequence[Sequence[int]]
+    text_of_row: Sequence[int]
+    most_steps: int
+    edits: Sequence[Edit]
+    step_edits: Sequence[Edit]
+
+    def step_taps(self, n_rows: int) -> Taps:
+        return edit_taps(edit.repeated(range(n_rows)) for edit in self.step_edits)
 
 
 class Decoder(ABC):
@@ -33,7 +46,7 @@ class Decoder(ABC):
 
 
 class Uncacheable(Exception):
-    """Steps with a key-value cache do not give what whole passes do. The route's next decoder has none."""
+    """Steps with a key-value cache do not give what whole passes do."""
 
 
 def logits_agree(network: Network, logits: Float[Tensor, "read vocab"], expected: Float[Tensor, "read vocab"]) -> bool:
@@ -46,25 +59,18 @@ def logits_agree(network: Network, logits: Float[Tensor, "read vocab"], expected
 class ReplayDecoder(Decoder):
     """Runs each prompt once and each new token once."""
 
-    def __init__(
-        self,
-        stack: Stack,
-        prompts: list[Pass],
-        prompt_of_row: Sequence[int],
-        most_steps: int,
-        step_edits: Sequence[Edit],
-    ) -> None:
-        self._stack = stack
-        self._step_edits = step_edits
-        self._finals = torch.stack([prompt.final[-1] for prompt in prompts])
-        self._attention = StepAttention([(p.activations, len(p.tree)) for p in prompts], prompt_of_row, most_steps)
+    def __init__(self, stack: Stack, passes: Sequence[Pass], prompts: Prompts) -> None:
+        self._stack, self._prompts = stack, prompts
+        self._finals = torch.stack([run.final[-1] for run in passes])
+        pasts = [(run.activations, len(run.tree)) for run in passes]
+        self._attention = StepAttention(pasts, prompts.text_of_row, prompts.most_steps)
 
     def first(self) -> Float[Tensor, "row vocab"]:
         return self._stack.unembedding.logits(self._finals)[self._attention.prompt_of_row.tolist()]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._attention.continue_from(parents)
-        taps = edit_taps(edit.repeated(range(len(tokens))) for edit in self._step_edits)
+        taps = self._prompts.step_taps(len(tokens))
         final = self._stack.forward(np.array(tokens), self._attention.positions, self._attention, taps, {})
         return self._stack.unembedding.logits(final)
 
@@ -72,11 +78,9 @@ class ReplayDecoder(Decoder):
 class UncachedDecoder(Decoder):
     """Runs every row's whole text again at each step. `last_logits` gets the texts and how many tokens are new."""
 
-    def __init__(
-        self, last_logits: Callable[[Sequence[Sequence[int]], int], Tensor], prompts: Sequence[Sequence[int]]
-    ) -> None:
+    def __init__(self, last_logits: Callable[[Sequence[Sequence[int]], int], Tensor], prompts: Prompts) -> None:
         self.last_logits = last_logits
-        self.texts = [tuple(prompt) for prompt in prompts]
+        self.texts = [tuple(prompts.texts[number]) for number in prompts.text_of_row]
         self.steps = 0
 
     def first(self) -> Float[Tensor, "row vocab"]:
@@ -99,37 +103,23 @@ class CachedDecoder(Decoder):
     with the `uncached` decoder's.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        uncached: UncachedDecoder,
-        edits: Sequence[Edit],
-        step_edits: Sequence[Edit],
-        give_up: Callable[[], None],
-    ) -> None:
-        self._network, self._uncached, self._give_up = network, uncached, give_up
-        self._edits, self._step_edits = edits, step_edits
+    def __init__(self, network: Network, uncached: UncachedDecoder, prompts: Prompts) -> None:
+        self._network, self._uncached, self._prompts = network, uncached, prompts
         # For each row: the length of its prompt, and its row in that length's cache.
         self._lengths = np.array([len(text) for text in uncached.texts])
         self._cache_rows = np.zeros_like(self._lengths)
         self._caches: dict[int, Any] = {}
         self._latest = torch.empty(0)
 
-    @contextmanager
-    def _giving_up_on_errors(self) -> Iterator[None]:
+    def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
+        rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
         try:
-            yield
+            logits = torch.cat([run(int(self._lengths[batch[0]]), batch) for batch in rows])
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             # A hook or a family may fail in any way. A true error comes again without the cache.
-            self._give_up()
             raise Uncacheable from error
-
-    def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
-        rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
-        with self._giving_up_on_errors():
-            logits = torch.cat([run(int(self._lengths[batch[0]]), batch) for batch in rows])
         self._latest = logits[np.argsort(np.concatenate(rows)).tolist()]
         return self._latest
 
@@ -137,7 +127,7 @@ class CachedDecoder(Decoder):
         def run(length: int, rows: np.ndarray) -> Tensor:
             texts = [self._uncached.texts[row] for row in rows]
             prompts, self._cache_rows[rows] = np.unique(texts, axis=0, return_inverse=True)
-            taps = edit_taps(edits_on_path(range(length), self._edits, len(prompts)))
+            taps = edit_taps(edits_on_path(range(length), self._prompts.edits, len(prompts)))
             logits, self._caches[length] = next_logits(self._network, prompts, taps, None)
             return logits[self._cache_rows[rows].tolist()]
 
@@ -147,7 +137,7 @@ class CachedDecoder(Decoder):
         def run(length: int, rows: np.ndarray) -> Tensor:
             self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
             self._cache_rows[rows] = np.arange(len(rows))
-            taps = edit_taps(edit.repeated(range(len(rows))) for edit in self._step_edits)
+            taps = self._prompts.step_taps(len(rows))
             return next_logits(self._network, np.array(tokens)[rows, None], taps, self._caches[length])[0]
 
         self._uncached.extend(parents, tokens)
@@ -162,5 +152,4 @@ class CachedDecoder(Decoder):
         ends = sorted({0, len(texts) - 1})
         expected = self._uncached.last_logits([texts[row] for row in ends], self._uncached.steps)
         if not logits_agree(self._network, self._latest[ends], expected):
-            self._give_up()
             raise Uncacheable
