@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from transformer_lens.hook_points import HookPoint
 
-from interp.backend.joints import Joint
+from interp.backend.joints import ColumnNumbers, Joint
 from interp.backend.linear import features
 from interp.backend.modules import is_component, unwrapped
 from interp.backend.sites import HOOKS
@@ -24,11 +24,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Port(NamedTuple):
-    """The input or the output of a component, times `scale`. The `side` is "in" or "out"."""
+    """The input or the output of a component, or some `columns` of it, times `scale`. `side` is "in" or "out"."""
 
     component: Any
     side: str
     scale: float = 1.0
+    columns: ColumnNumbers | None = None
 
     @property
     def module(self) -> Any:

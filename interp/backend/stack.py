@@ -20,7 +20,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from interp.backend.anatomy import Layer
+from interp.backend.anatomy import Layer, Port
 from interp.backend.attention import AttentionRule, Mask
 from interp.backend.lanes import stop_if_abandoned
 from interp.backend.linear import Linear, speed_up
@@ -35,6 +35,8 @@ INSIDE_THE_MLP = ("neuron", "router", "expert")
 # The steps of a block that a row may be spared, in order.
 N_STEPS = 4
 ATTENTION, ATTENTION_OUTPUT, MLP, MLP_OUTPUT = range(N_STEPS)
+# The step that the module at each of these sites does.
+STEP_AT_PORT = {"q": ATTENTION, "k": ATTENTION, "v": ATTENTION, "head": ATTENTION_OUTPUT, "neuron": MLP_OUTPUT}
 # By layer and step: how many of the first rows need it, or which rows. The others get zeros. By default all need it.
 NeededRows = Mapping[tuple[int, int], int | Int[Tensor, " row"]]
 Forward = Callable[..., Any]
@@ -103,9 +105,9 @@ class Stack:
         self._other_outputs: dict[int, tuple[None, ...] | None] = {}
         for index, layer in enumerate(network.layers):
             # Each wrapper goes around the earlier ones, so a tap sees every row, and a module only those that need it.
-            projections = self._attention_projections(layer)
-            self._spare_unneeded_rows(layer, [module for module, _ in projections.values()])
-            self._add_taps(layer, projections)
+            ports = self._ports(layer)
+            self._spare_unneeded_rows(layer, ports)
+            self._add_taps(layer, ports)
             _wrap(self._copy_of(layer.block), partial(self._run_block, index))
 
     @property
@@ -175,31 +177,28 @@ class Stack:
         others = self._other_outputs[index]
         return out if others is None else (out, *others)
 
-    def _attention_projections(self, layer: Layer) -> dict[str, tuple[nn.Module, Tensor | None]]:
-        """Find the module that gives each of q, k and v, and which of its outputs, if it gives all three."""
-        for joint in layer.joints:
-            if self.network.columns(joint) is None:
-                raise NotImplementedError("the bridge's parts of a joint projection differ from the model's")
-        if layer.joint_qkv:
-            module, layout = self._copy_of(layer.joint_qkv.module), self.network.columns(layer.joint_qkv) or ()
-            return {site: (module, columns) for site, columns in zip("qkv", layout, strict=True)}
-        originals = {site: layer.ports[site].module for site in "qkv" if site in layer.shapes}
-        if any(module not in self._copies for module in originals.values()):
+    def _ports(self, layer: Layer) -> dict[str, Port]:
+        """Find the sites in the model's own modules. `_run_block` taps the residual stream, so that is left out."""
+        if any(self.network.columns(joint) is None for joint in layer.joints):
+            raise NotImplementedError("the bridge's parts of a joint projection differ from the model's")
+        sites = layer.shapes.keys() - {"resid_pre", "resid_post"}
+        ports = {site: port for site, port in layer.ports.items() if site in sites}
+        if joint := layer.joint_qkv:
+            layout = zip("qkv", self.network.columns(joint) or (), strict=True)
+            ports |= {site: Port(joint.module, "out", columns=columns) for site, columns in layout}
+        elif any(ports[site].module not in self._copies for site in "qkv" if site in ports):
             raise NotImplementedError("the bridge's q, k and v are not the model's own modules")
-        return {site: (self._copies[module], None) for site, module in originals.items()}
+        return ports
 
-    def _spare_unneeded_rows(self, layer: Layer, attention_projections: list[nn.Module]) -> None:
-        steps = dict.fromkeys(attention_projections, ATTENTION)
-        if "head" in layer.shapes:
-            steps[self._copy_of(layer.ports["head"].component)] = ATTENTION_OUTPUT
-        if "neuron" in layer.shapes:
+    def _spare_unneeded_rows(self, layer: Layer, ports: Mapping[str, Port]) -> None:
+        steps = {self._copy_of(ports[site].component): step for site, step in STEP_AT_PORT.items() if site in ports}
+        if "neuron" in ports:
             inputs = [unwrapped(layer.part("mlp", name)) for name in ("gate", "in", "dense_gate", "dense_in")]
             inputs += [joint.module for joint in layer.joints if joint is not layer.joint_qkv]
             steps |= {self._copies[module]: MLP for module in inputs if module in self._copies}
-            steps[self._copy_of(layer.ports["neuron"].component)] = MLP_OUTPUT
         for module, step in steps.items():
             _wrap(module, partial(_run_where_needed, step))
-        if "mlp_in" in layer.shapes and layer.ports["mlp_in"].component is layer.part("mlp"):
+        if "mlp_in" in ports and ports["mlp_in"].component is layer.part("mlp"):
             _wrap(self._copy_of(layer.part("mlp")), _run_mlp)
         if len(layer.mixers) > 1:
             raise NotImplementedError("a block has several recurrent mixers")
@@ -207,18 +206,13 @@ class Stack:
             replaces_attention = layer.part("attn") is None and "attn_out" in layer.shapes
             _wrap(self._copy_of(layer.mixers[0]), partial(_run_mixer, replaces_attention))
 
-    def _add_taps(self, layer: Layer, projections: Mapping[str, tuple[nn.Module, Tensor | None]]) -> None:
+    def _add_taps(self, layer: Layer, ports: Mapping[str, Port]) -> None:
         shapes = layer.shapes
-        for site, (module, columns) in projections.items():
-            _wrap(module, partial(_tap_output, site, shapes[site], columns, 1.0))
-        for site, port in layer.ports.items():
-            # `_run_block` taps the residual stream.
-            if site not in shapes or site in projections or site in ("resid_pre", "resid_post"):
-                continue
+        for site, port in ports.items():
             if port.side == "in":
                 _wrap(self._copy_of(port.component), partial(_tap_input, site, shapes[site]))
             else:
-                _wrap(self._copy_of(port.component), partial(_tap_output, site, shapes[site], None, port.scale))
+                _wrap(self._copy_of(port.component), partial(_tap_output, site, shapes[site], port))
         if "router" in shapes:
             router = self._copy_of(layer.router)
             _wrap(router, partial(_tap_in_mixture, "router", partial(through_router, router), shapes["router"][0]))
@@ -305,16 +299,7 @@ def _tap_input(site: str, shape: tuple[int, ...], forward: Forward, *arguments: 
     return forward(x, *rest, **named) if arguments else forward(**named | {"hidden_states": x})
 
 
-def _tap_output(
-    site: str,
-    shape: tuple[int, ...],
-    columns: Tensor | None,
-    scale: float,
-    forward: Forward,
-    *arguments: Any,
-    **named: Any,
-) -> Any:
-    """The site is the module's output, or some `columns` of it, times `scale`."""
+def _tap_output(site: str, shape: tuple[int, ...], port: Port, forward: Forward, *arguments: Any, **named: Any) -> Any:
     out, state = forward(*arguments, **named), _STATE.get()
     tap: Tap = partial(state.tap, site)
     if site == "attn_out" and state.has_taps("resid_mid") and state.stream is not None:
@@ -322,16 +307,16 @@ def _tap_output(
     elif not state.has_taps(site):
         return out
     rows = activation = _first(out).reshape(state.rows, -1)
+    columns = None if port.columns is None else port.columns.to(rows.device)
     if columns is not None:
-        columns = columns.to(rows.device)
         activation = rows.index_select(1, columns)
-    if scale != 1:
-        activation = activation * scale
+    if port.scale != 1:
+        activation = activation * port.scale
     tapped = tap_features(tap, activation, shape)
     if tapped is activation:
         return out
-    if scale != 1:
-        tapped = tapped / scale
+    if port.scale != 1:
+        tapped = tapped / port.scale
     if columns is not None:
         tapped = rows.index_copy(1, columns, tapped)
     return _with_first(out, tapped.view(_first(out).shape))

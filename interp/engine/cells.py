@@ -296,20 +296,6 @@ def read_site(
     return site.basis.encode(site_rows, inputs) if len(site_rows) else site_rows.new_zeros(0, site.basis.size).float()
 
 
-def edits_on_path(path: Sequence[int], edits: Iterable[Edit], copies: int = 1) -> list[Edit]:
-    """Renumber one cell's edits for a batch that holds the nodes `path`, `copies` times over.
-
-    The edits' nodes become rows of that batch, each copy becomes a cell, and entries off the path are dropped.
-    """
-    renumbered, path_nodes = [], np.asarray(path)
-    for edit in edits:
-        kept = edit.take(np.flatnonzero(np.isin(edit.nodes, path_nodes)))
-        batch_rows = np.searchsorted(path_nodes, kept.nodes) + len(path_nodes) * np.arange(copies)[:, None]
-        cells, entries = np.divmod(np.arange(batch_rows.size), max(len(kept.nodes), 1))
-        renumbered.append(kept.take(entries).moved(cells, batch_rows.ravel()))
-    return renumbered
-
-
 def edit_taps(edits: Iterable[Edit]) -> TapLists:
     """Make the taps that apply these edits while a batch runs. The edits' `nodes` must be rows of that batch."""
     by_location: dict[tuple[str, int], list[Edit]] = defaultdict(list)

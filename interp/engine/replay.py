@@ -36,7 +36,7 @@ from interp.engine.plan import AFTER_BLOCK, N_JOIN_POINTS, NEVER, RESTORED, Cell
 from interp.engine.route import Batch, Placement, Route, Rows, RunRequest, locations_in, read_metrics
 from interp.engine.trees import Tree, count_shared_nodes, merged
 
-AFTER_ATTENTION = ("resid_mid", "router", "expert", "neuron", "mlp_out")
+AFTER_THE_HEADS = ("resid_mid", "router", "expert", "neuron", "mlp_out")
 
 
 class RowLayout(NamedTuple):
@@ -97,18 +97,13 @@ class Replay(Route):
             placements.append(Placement(number, np.where(nodes < request.start, -1, nodes + shift), request.reads))
         return Batch(placements, len(layout.tokens), partial(self._forward, layout, False))
 
-    def _forward(
-        self, layout: RowLayout, can_spare: bool, taps: Taps, reads: Rows, with_outputs: bool
-    ) -> Tensor | None:
-        """With `can_spare`, no tap needs the rows that are not read, so the last layer's later steps leave them out."""
+    def _forward(self, layout: RowLayout, shared: bool, taps: Taps, reads: Rows, with_outputs: bool) -> Tensor | None:
         if not with_outputs and FINAL not in taps:
             taps = chained(taps, {("resid_post", max(layer for _, layer in taps)): [_stop_the_pass]})
-        needed = (
-            _spare_unread_rows(self.network.n_layers, reads, len(layout.tokens)) if can_spare and len(reads) else {}
-        )
+        # Rows that lie end to end have edits or taps, which may look at the rows that are not read.
+        needed = _spare_unread_rows(self.network.n_layers, reads, len(layout.tokens)) if shared and len(reads) else {}
         with suppress(_PassStopped):
-            final = self._run_stack(layout, taps, needed)
-            final = apply_taps(taps, *FINAL, final)
+            final = apply_taps(taps, *FINAL, self._run_stack(layout, taps, needed))
             if with_outputs:
                 return final[torch.as_tensor(reads, device=final.device)]
         return None
@@ -117,7 +112,7 @@ class Replay(Route):
         network = self.network
         locations = locations_in(network, [*wanted, "resid_post", FINAL]) | self._attended
         # A cell whose first edit comes after attention takes attention's output from its pass.
-        layers = {layer for site, layer in locations if site in AFTER_ATTENTION}
+        layers = {layer for site, layer in locations if site in AFTER_THE_HEADS}
         locations |= {("attn_out", layer) for layer in layers.intersection(network.layers_with("attn_out"))}
         # A block's input is stored once, as the output of the block before, unless a standing edit changes it.
         layers = {0, *(edit.site.layer for edit in network.standing if edit.site.name == "resid_pre")}

@@ -32,6 +32,8 @@ from interp.engine.trees import Tree
 
 MOST_VOCABULARY_ROWS = 256
 Rows = Int[np.ndarray, " row"]
+# For each placement of one request: its reads, and a value for each of them.
+Shares = list[tuple[Sequence[int], Tensor]]
 Part = TypeVar("Part")
 Done = TypeVar("Done")
 
@@ -149,7 +151,7 @@ class Route(ABC):
 
         Return for each request what `read` makes of the outputs at its reads. With `read=None` only the taps matter.
         """
-        parts: list[list[tuple[Sequence[int], Tensor]]] = [[] for _ in requests]
+        parts: list[Shares] = [[] for _ in requests]
 
         def run_batch(batch: Batch) -> None:
             edits = [_at_rows(edit, rows) for request, rows, _ in batch.placements for edit in requests[request].edits]
@@ -187,13 +189,10 @@ class Route(ABC):
         self, requests: Sequence[RunRequest], locations: Collection[Location], apart: bool
     ) -> list[Activations]:
         """With `apart`, each request gets tensors of its own, so that each can be freed alone."""
-        parts: list[list[tuple[Sequence[int], Activations]]] = [[] for _ in requests]
+        parts: list[dict[Location, Shares]] = [defaultdict(list) for _ in requests]
         device = self.network.device
 
         def recording_taps(batch: Batch) -> Taps:
-            recorded: list[Activations] = [{} for _ in batch.placements]
-            for placement, activations in zip(batch.placements, recorded, strict=True):
-                parts[placement.request].append((placement.reads, activations))
             counts = [len(placement.reads) for placement in batch.placements]
             all_rows = torch.as_tensor(_read_rows(batch), device=device)
             row_sets = all_rows.split(counts) if apart else [all_rows]
@@ -203,18 +202,22 @@ class Route(ABC):
                 home = activation.device if site in ATTENDED else device
                 copies = [activation.index_select(0, rows.to(activation.device)).to(home) for rows in row_sets]
                 shares = copies if apart else copies[0].split(counts)
-                for placement, activations, share in zip(batch.placements, recorded, shares, strict=True):
+                for (request, _, reads), share in zip(batch.placements, shares, strict=True):
                     if site == "pattern":
                         # The last axis is the key's position, which in a batch goes as far as its longest text.
-                        n_keys = max(requests[placement.request].tree.positions) + 1
+                        n_keys = max(requests[request].tree.positions) + 1
                         share = torch.nn.functional.pad(share, (0, n_keys - share.shape[-1]))
-                    activations.setdefault(site, {})[layer] = share
+                    parts[request][site, layer].append((reads, share))
                 return activation
 
             return {location: [partial(record, *location)] for location in locations}
 
         self.run(requests, recording_taps, read=None)
-        return list(map(_joined_activations, parts))
+        recorded: list[Activations] = [{} for _ in requests]
+        for activations, by_location in zip(recorded, parts, strict=True):
+            for (site, layer), shares in by_location.items():
+                activations.setdefault(site, {})[layer] = _in_node_order(shares)
+        return recorded
 
     def logprobs(
         self, requests: Sequence[RunRequest], tokens: Sequence[Sequence[int]], sets: TokenSets | None
@@ -322,18 +325,8 @@ def _at_rows(edit: Edit, rows: Rows) -> Edit:
     return present.moved(present.cells, rows[present.nodes])
 
 
-def _in_node_order(parts: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
-    """Join what several placements gave for their reads."""
+def _in_node_order(parts: Shares) -> Tensor:
     if len(parts) == 1:
         return parts[0][1]
     order = np.argsort([node for reads, _ in parts for node in reads])
     return torch.cat([values for _, values in parts])[order.tolist()]
-
-
-def _joined_activations(parts: Sequence[tuple[Sequence[int], Activations]]) -> Activations:
-    if len(parts) == 1:
-        return parts[0][1]
-    return {
-        site: {layer: _in_node_order([(reads, part[site][layer]) for reads, part in parts]) for layer in layers}
-        for site, layers in parts[0][1].items()
-    }

@@ -117,7 +117,7 @@ class Run:
             raise InputError(CHANGED)
 
     def _require_the_same_unembedding(self) -> None:
-        """On replay, logits are made when they are asked for, from this run's last activations and the model's weights."""
+        """On replay, logits are made when they are asked for, with the weights that the model has then."""
         if isinstance(self._unembedding, Unembedding):
             linear = self._unembedding.linear
             if not are_unchanged([x for x in (linear.weight, linear.bias) if x is not None], self._digests):

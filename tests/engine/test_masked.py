@@ -1,11 +1,18 @@
 """Masked models, against plain transformers one masked text at a time."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import interp
+from interp.engine.replay import Replay
+from interp.engine.route import Route, RunRequest
+from interp.engine.trees import Tree
+from interp.engine.whole import Whole
+from tests import tiny
 from tests.every_probe import PROBES
 from tests.items import PROMPTS, WORDS
 from tests.tiny_masked import FAMILIES, loaded, original
@@ -108,3 +115,30 @@ def test_a_users_hook_is_run():
         expected = by_loop("bert", SENTENCES[0]["clean"]).sum()
         assert interp.score(model, SENTENCES).table["logp_clean"][0] == pytest.approx(expected, abs=1e-4)
     assert abs(before - expected) > 1e-3
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_masked_model_and_a_decoder_are_scored_and_read_through_one_protocol(family, engine):
+    model = loaded(engine=engine) if family == "bert" else tiny.model(family, engine)
+    text = SENTENCES[0]["clean"]
+    # The first use of a site runs checks, which would count as calls.
+    interp.collect(model, [text], "resid_post")
+    model.clear_cache()
+    assert type(model._runner.route) in (Replay, Whole)
+    assert model._runner.network.is_causal == (family == "llama")
+    for call in (lambda: interp.surprisal(model, text), lambda: interp.collect(model, [text], "resid_post")):
+        with mock.patch.object(Route, "run", autospec=True, side_effect=Route.run) as run:
+            call()
+        assert run.called
+
+
+@pytest.mark.parametrize("engine", ["auto", "plain"])
+def test_a_tap_changes_a_masked_models_logits_as_a_hook_does(engine):
+    network, tokenizer = original("bert")
+    ids = tokenizer(SENTENCES[0]["clean"])["input_ids"]
+    with network.bert.encoder.layer[1].output.dense.register_forward_hook(lambda module, x, out: out * 0):
+        expected = network(torch.tensor([ids])).logits[0, [1, 3]]
+    route = loaded(engine=engine)._runner.route
+    (logits,) = route.run([RunRequest(Tree.line(ids), [1, 3])], lambda batch: {("mlp_out", 1): [torch.zeros_like]})
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)

@@ -14,7 +14,7 @@ from interp.backend.bridge_network import next_logits
 from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.taps import Taps
-from interp.engine.cells import Edit, Pass, edit_taps, edits_on_path
+from interp.engine.cells import Edit, Pass, edit_taps
 from interp.errors import InputError
 
 
@@ -127,7 +127,8 @@ class CachedDecoder(Decoder):
         def run(length: int, rows: np.ndarray) -> Tensor:
             texts = [self._uncached.texts[row] for row in rows]
             prompts, self._cache_rows[rows] = np.unique(texts, axis=0, return_inverse=True)
-            taps = edit_taps(edits_on_path(range(length), self._prompts.edits, len(prompts)))
+            firsts = range(0, prompts.size, length)
+            taps = edit_taps(edit.moved(edit.cells, edit.nodes + row) for row in firsts for edit in self._prompts.edits)
             logits, self._caches[length] = next_logits(self._network, prompts, taps, None)
             return logits[self._cache_rows[rows].tolist()]
 
