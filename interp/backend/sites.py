@@ -7,25 +7,26 @@ from typing import Any
 from interp.arguments import require_type
 from interp.errors import InputError, require_choice, require_count
 
-# In the order that a block computes them.
-SITES = (
-    *("resid_pre", "q", "k", "v", "pattern", "head", "attn_out"),
-    *("resid_mid", "router", "expert", "neuron", "mlp_out", "resid_post"),
-)
-WITH_UNITS = ("q", "k", "v", "pattern", "head", "router", "expert", "neuron")
-# TransformerLens's names for those that are one of its hook points.
-HOOKS = {
-    "resid_pre": "hook_resid_pre",
-    "q": "attn.hook_q",
-    "k": "attn.hook_k",
-    "v": "attn.hook_v",
-    "pattern": "attn.hook_pattern",
-    "head": "attn.hook_z",
-    "attn_out": "hook_attn_out",
-    "neuron": "mlp.hook_post",
-    "mlp_out": "hook_mlp_out",
-    "resid_post": "hook_resid_post",
+# Each kind of site, in the order that a block computes them: whether it has units, and TransformerLens's hook point
+# for it, if one gives it.
+_KINDS = {
+    "resid_pre": (False, "hook_resid_pre"),
+    "q": (True, "attn.hook_q"),
+    "k": (True, "attn.hook_k"),
+    "v": (True, "attn.hook_v"),
+    "pattern": (True, "attn.hook_pattern"),
+    "head": (True, "attn.hook_z"),
+    "attn_out": (False, "hook_attn_out"),
+    "resid_mid": (False, None),
+    "router": (True, None),
+    "expert": (True, None),
+    "neuron": (True, "mlp.hook_post"),
+    "mlp_out": (False, "hook_mlp_out"),
+    "resid_post": (False, "hook_resid_post"),
 }
+SITES = tuple(_KINDS)
+WITH_UNITS = tuple(name for name, (has_units, _) in _KINDS.items() if has_units)
+HOOKS = {name: hook for name, (_, hook) in _KINDS.items() if hook}
 NUMBER = re.compile(r"-?\d{1,9}")
 
 
