@@ -76,9 +76,9 @@ def _wanted(entries: list[str]) -> dict[str, list[str]]:
 
 def _responses(folder: Path, sampling: dict[str, Any], options: dict[str, Any], wanted: dict[str, list[str]]) -> Any:
     result: Any = interp.open_result(folder)
-    if result.meta["probe"] != "sample" or result.partial:
+    if result.provenance.probe != "sample" or result.partial:
         state = "an unfinished result" if result.partial else "a result"
-        raise InputError(f"{folder} holds {state} of {result.meta['probe']}. Only a finished sample gives pairs.")
+        raise InputError(f"{folder} holds {state} of {result.provenance.probe}. Only a finished sample gives pairs.")
     if options:
         raise InputError(f"{next(iter(options))}= is for files, and {folder} holds sampled responses.")
     return result.to_pairs(sampling.pop("sampled_from", "clean"), **sampling, **wanted)

@@ -72,7 +72,7 @@ def run_each(
     folders = {(model, file): Path(_folder(model), _folder(file)) for model in named for file in items}
     if out and len({str(folder).casefold() for folder in folders.values()}) < len(folders):
         raise InputError("Two of the models or files would be saved under one name. Rename one.")
-    if out and (out / "meta.json").exists() and (saved := interp.open_result(out).meta["probe"]) != "combine":
+    if out and (out / "meta.json").exists() and (saved := interp.open_result(out).provenance.probe) != "combine":
         raise InputError(f"{out} holds a result of {saved}. Choose another folder.")
     results: dict[str, Any] = {}
     for name, source in named.items():

@@ -48,7 +48,7 @@ def table(
     given |= {} if prediction is None else {"prediction": int(prediction) if prediction.isdecimal() else prediction}
     given |= {} if ratings is None else {"ratings": interp.open_result(ratings)}
     if (found := getattr(result, name, None)) is None:
-        raise InputError(f'A result of {result.meta["probe"]} has no table "{name}".')
+        raise InputError(f'A result of {result.provenance.probe} has no table "{name}".')
     takes = inspect.signature(found).parameters if callable(found) else {}
     if idle := [option for option in given if option not in takes and (option, name) != ("readout", "three_way")]:
         raise InputError(f'{idle[0]}= is not for the table "{name}".')
@@ -103,8 +103,8 @@ def export_circuit(
 ) -> None:
     """Write a saved result of circuit as JSON."""
     result: Any = interp.open_result(folder)
-    if result.meta["probe"] != "circuit":
-        raise InputError(f"{folder} holds a result of {result.meta['probe']}, not of circuit.")
+    if result.provenance.probe != "circuit":
+        raise InputError(f"{folder} holds a result of {result.provenance.probe}, not of circuit.")
     _require_new(file)
     typer.echo(f"Wrote {(result.to_mib if mib else result.to_json)(file, flags['size'])}.")
 

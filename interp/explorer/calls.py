@@ -56,9 +56,9 @@ class Calls:
             *(f"    {record!r}," for record in self._records),
             "])",
         ]
-        if self.result.meta.get("bases"):
+        if self.result.provenance.bases:
             lines.insert(2, "basis = ...  # the one that the explorer was given")
-        if edits := self.result.meta.get("edits"):
+        if edits := self.result.provenance.edits:
             lines.insert(2, f"# The explored model was edited at {len(edits)} sites. Edit this one likewise.")
         return "\n".join([*lines, *self._lines, "print(result)"])
 

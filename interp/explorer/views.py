@@ -144,7 +144,7 @@ def features(calls: Calls, request: Request) -> View:
 def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:
     """A bar for each unit. The one that was asked for is selected, or else the largest."""
     site, effects = rows["site"].iloc[0], rows["effect"]
-    value = f"{value} ({effect_unit(result.meta['arguments'])})"
+    value = f"{value} ({effect_unit(result.arguments)})"
     bars = go.Bar(
         x=list(map(str, rows["unit"])), y=list(effects), hovertemplate=f"{site} %{{x}}: %{{y:.4g}}<extra></extra>"
     )
@@ -193,7 +193,7 @@ def joint(calls: Calls, request: Request) -> View:
         )
         for run, own in result.next_tokens.groupby("run", sort=False)
     ]
-    key = f"The metric in each run, in {effect_unit(result.meta['arguments'])}, and its likeliest next tokens."
+    key = f"The metric in each run, in {effect_unit(result.arguments)}, and its likeliest next tokens."
     return View(result.finding(), body=[*notes, html.Div(runs, className="runs"), html.P(key, className="note")])
 
 
