@@ -3,14 +3,13 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import typer
 
-from interp.cli import methods, probes, tables, tools
+from interp.cli import methods, tables, tools
+from interp.cli.flags import Command, CommandRefusingRepeats
 from interp.cli.messages import with_flags_named
-from interp.cli.repeats import CommandRefusingRepeats
 from interp.errors import InputError, InterpWarning, printable
 from interp.methods.method import exported_methods
 
@@ -20,16 +19,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-COMMANDS: tuple[Callable[..., None], ...] = (
+COMMANDS: tuple[Command, ...] = (
     tools.demo,
     tools.check,
-    probes.tokens,
-    *(methods.command_for(method) for method in exported_methods().values() if method.name in probes.PROBES),
-    *(probes.command(name) for name in probes.PROBES if name not in exported_methods()),
-    probes.run_probe,
-    probes.transfer,
-    probes.logit_lens,
-    probes.attention,
+    tools.tokens,
+    *map(methods.command_for, exported_methods().values()),
     tools.mine,
     tables.to_pairs,
     tools.agreement,
@@ -51,7 +45,7 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("default", InterpWarning)
-        warnings.showwarning = lambda message, *_, **__: typer.echo(_shown(f"{message}", "Warning"), err=True)
+        warnings.showwarning = lambda message, *_, **__: typer.echo(_for_terminal(f"{message}", "Warning"), err=True)
         try:
             app()
         except InputError as error:
@@ -60,7 +54,8 @@ def main() -> None:
             _fail(error, 1)
 
 
-def _shown(message: str, kind: str) -> str:
+def _for_terminal(message: str, kind: str) -> str:
+    """Give an error or a warning with flags in the place of Python's arguments."""
     commands: Any = typer.main.get_command(app).commands  # type: ignore[attr-defined]
     # Where commands spell an argument differently, the one that is running decides.
     running = [commands[word] for word in sys.argv[1:2] if word in commands]
@@ -70,5 +65,5 @@ def _shown(message: str, kind: str) -> str:
 
 
 def _fail(error: Exception, status: int) -> NoReturn:
-    typer.echo(_shown("\n".join([str(error), *getattr(error, "__notes__", [])]), "Error"), err=True)
+    typer.echo(_for_terminal("\n".join([str(error), *getattr(error, "__notes__", [])]), "Error"), err=True)
     sys.exit(status)

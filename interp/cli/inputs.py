@@ -6,36 +6,46 @@ from typing import Annotated, Any
 import typer
 
 import interp
-from interp.cli.options import FILE
+from interp.cli.flags import flag
 from interp.errors import InputError, require_choice
 
-OF_SAMPLES = ("top", "per_item", "sampled_from")
+ENCODING = flag("encoding", str, "The file's encoding, if it is not UTF-8.")
+TABLE = (
+    flag("columns", list[str], "OURS=THEIRS, for a column with another name. NAME=None leaves one out. It repeats."),
+    ENCODING,
+    flag("quotes", str, "With text, the quotes in a CSV or TSV file are part of its texts. By default, csv."),
+)
+JOIN = flag("join", str, 'What joins a prompt and its answer, or two pieces: a space, or "".')
+WHERE = flag("where", list[str], "COLUMN=VALUE keeps only the items that have this value. It repeats.")
+SAMPLED = (
+    flag("top", int, "Of sampled responses, keep this many, with the highest advantage."),
+    flag("per_item", int, "Of sampled responses, keep this many of each item."),
+    flag("sampled_from", str, "Of sampled responses, keep those to the clean side, as by default, or the corrupt one."),
+)
+DESIGN = (
+    flag("regions", list[str], "A column that is a region, or with --split a name for one. It repeats.", "--region"),
+    flag("split", str, 'The mark between the regions of whole sentences, such as "/".'),
+)
+# Each reader is the public function of that name, but for "read_items", which takes pairs or a text on each line.
 READER_FLAGS = {
-    "read_pairs": (*FILE, "join", "where", *OF_SAMPLES),
-    "read_items": (*FILE, "join", "where"),
-    "read_prompts": (*FILE, "join", "where"),
-    "read_word_pairs": (*FILE, "labels", "where"),
-    "read_regions": (*FILE, "join", "regions", "split", "where"),
-    "read_texts": FILE,
+    "read_pairs": (*TABLE, JOIN, WHERE, *SAMPLED),
+    "read_items": (*TABLE, JOIN, WHERE),
+    "read_prompts": (*TABLE, JOIN, WHERE),
+    "read_word_pairs": (*TABLE, flag("labels", Path, "A file of T and F labels, like WiC's."), WHERE),
+    "read_regions": (*TABLE, JOIN, *DESIGN, WHERE),
+    "read_texts": TABLE,
 }
 DATASETS = (
-    "ioi",
-    "dialogues",
-    "facts",
-    "garden_paths",
-    "word_senses",
-    "particles",
-    "polysemy",
-    "particle_ratings",
-    "dailydialog",
+    *("ioi", "dialogues", "facts", "garden_paths", "word_senses"),
+    *("particles", "polysemy", "particle_ratings", "dailydialog"),
 )
 _FILE = "A file, a named data set such as dataset:ioi, or for pairs a folder of sampled responses."
 File = Annotated[str, typer.Argument(help=_FILE, show_default=False)]
 Files = Annotated[list[str], typer.Argument(help=f"{_FILE} Several give one table.", show_default=False)]
 
 
-def resolved(file: str) -> Any:
-    """A data set's items, or else the file's path."""
+def path_or_dataset(file: str) -> Any:
+    """Give the items of a data set such as "dataset:ioi", or else the file's path."""
     if not file.startswith("dataset:"):
         return Path(file)
     name, _, paradigm = file.removeprefix("dataset:").partition("/")
@@ -48,23 +58,25 @@ def resolved(file: str) -> Any:
 
 
 def read(reader: str, file: str, options: dict[str, Any]) -> Any:
-    options, source = dict(options), resolved(file)
+    """Read a command's FILE with this reader, given the values of the reader's flags."""
+    options, source = dict(options), path_or_dataset(file)
     wanted = _wanted(options.pop("where", []))
-    sampling = {name: options.pop(name) for name in OF_SAMPLES if name in options}
+    sampling = {each.name: options.pop(each.name) for each in SAMPLED if each.name in options}
     if reader == "read_pairs" and isinstance(source, Path) and (source / "meta.json").is_file():
         return _responses(source, sampling, options, wanted)
     if sampling:
         raise InputError(f"{next(iter(sampling))}= chooses among sampled responses. Give a folder of `interp sample`.")
-    if reader == "read_items" and file.lower().endswith(".txt") and "join" not in options:
-        reader = "read_texts"
-    if reader == "read_texts" and (idle := [*["where"] * bool(wanted), *(set(options) - set(FILE))]):
-        raise InputError(f"{idle[0]}= is for tables, and {file} has a text on each line.")
-    items = getattr(interp, "read_pairs" if reader == "read_items" else reader)(source, **options)
+    if reader == "read_items":
+        has_text_on_each_line = file.lower().endswith(".txt") and "join" not in options
+        reader = "read_texts" if has_text_on_each_line else "read_pairs"
+    if reader == "read_texts" and wanted:
+        raise InputError(f"where= is for tables, and {file} has a text on each line.")
+    items = getattr(interp, reader)(source, **options)
     return items.filter(None, **wanted) if wanted else items
 
 
 def _wanted(entries: list[str]) -> dict[str, list[str]]:
-    """A column that is named again may have any of its values."""
+    """Read the values of --where. A column that is named again may have any of its values."""
     wanted: dict[str, list[str]] = {}
     for entry in entries:
         column, equals, value = entry.partition("=")

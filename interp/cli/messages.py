@@ -11,24 +11,30 @@ _ARGUMENT = re.compile(
 
 
 def with_flags_named(message: str, flags: Mapping[str, str]) -> str:
-    """`flags` has the flag for each argument."""
+    """Reword `at="last"` as `--at last`, for each argument that `flags` has a flag for."""
 
-    def reworded(found: re.Match[str]) -> str:
-        name, value = found["name"] or found["subject"], found["value"] or ""
-        if name not in flags:
-            return found[0]
-        if (name, value) == ("steps", '"every"'):
-            return "--every-step"
-        if value in ("True", "False"):
-            return flags[name] if value == "True" else {"only_correct": "--all-prompts"}.get(name, f"--no-{name}")
-        texts = re.findall(r"""["']([^"']*)["']""", value)
-        if value.startswith("{"):
-            texts = re.findall(r"""["']([^"']*)["']""", value.replace(": None", ': "None"'))
-            texts = [f"{key}={own}" for key, own in zip(texts[::2], texts[1::2], strict=False)]
-        values = [text if re.fullmatch(r"[\w.:=-]+", text) else f'"{text}"' for text in texts] or [value]
-        flag = "--bos-token" if name == "bos" and texts else flags[name]
-        return " ".join(f"{flag} {own}".strip() for own in values)
+    def reworded(match: re.Match[str]) -> str:
+        name = match["name"] or match["subject"]
+        return _as_flag(name, match["value"] or "", flags[name]) if name in flags else match[0]
 
     # Python's readers are called apart from the probe, but a command takes the flags of both.
     message = re.sub(r"read the input first with read_[a-z_]+,? and (?:pass )?", "pass ", message)
     return _ARGUMENT.sub(reworded, message)
+
+
+def _as_flag(name: str, value: str, flag: str) -> str:
+    """`value` is written as in Python, and is empty where a message only names the argument."""
+    if (name, value) == ("steps", '"every"'):
+        return "--every-step"
+    if value == "True":
+        return flag
+    if value == "False":
+        return "--all-prompts" if name == "only_correct" else f"--no-{name}"
+    texts = re.findall(r"""["']([^"']*)["']""", value.replace(": None", ': "None"'))
+    if not texts:
+        return f"{flag} {value}".strip()
+    if value.startswith("{"):
+        texts = [f"{key}={entry}" for key, entry in zip(texts[::2], texts[1::2], strict=False)]
+    if name == "bos":
+        flag = "--bos-token"
+    return " ".join(f"{flag} {text}" if re.fullmatch(r"[\w.:=-]+", text) else f'{flag} "{text}"' for text in texts)

@@ -12,51 +12,62 @@ from typing import Any, Literal, get_args, get_origin
 
 import interp
 from interp.arguments import alternatives, split_annotation
-from interp.cli.edits import with_edit
+from interp.cli.flags import BASIS, LAYERS, Flag, flag, take
 from interp.cli.inputs import read
-from interp.cli.options import flag_parameter, shared_flag, take
 from interp.errors import InputError
 from interp.methods.method import JOB_OPTIONS, Method, help_of
 
-# For an option, the shared flags that stand for it.
+# The flags that stand for an option which is not simply a number or a text.
 SPELT_OUT = {
-    "replace_with": ("add", "remove", "set", "scale"),
-    "source": ("source_model", "source_layer", "source_at"),
-    "layers": ("layers",),
-    "basis": ("basis",),
-    "circuit": ("circuit",),
+    "replace_with": (
+        flag("add", Path, "Add the vector in this .npy or .safetensors file."),
+        flag("remove", Path, "Project out the directions in this file."),
+        flag("set", Path, "Set the activation to the vector in this file."),
+        flag("scale", list[float], "How many times to add the vector or the shift. With --add it repeats."),
+    ),
+    "source": (
+        flag("source_model", str, "Take the patch's values from this model."),
+        flag("source_layer", int, "Take the patch's values from this layer."),
+        flag("source_at", str, "Take the patch's values from these positions."),
+    ),
+    "layers": (LAYERS,),
+    "basis": (BASIS,),
+    "circuit": (
+        flag("circuit", list[str], "A saved circuit's folder or JSON file. Or a site, or an edge A->B, which repeats."),
+    ),
 }
 EVERY_STEP = "--every-step"
 
 
-def flags_of(method: type[Method[Any]], skip: int = 2) -> list[inspect.Parameter]:
-    """Make the flags for a method's options after the first `skip`, which are the model and the items."""
-    flags: dict[str, inspect.Parameter] = {}
-    for parameter in _options_of(method)[skip:]:
-        flag = _flag_for(parameter)
-        if flag is not None:
-            flags.setdefault(flag.name, flag)
-        flags |= {name: shared_flag(name) for name in SPELT_OUT.get(parameter.name, ())}
+def flags_of(method: type[Method[Any]], inputs: int = 2) -> list[Flag]:
+    """Make the flags for a method's options. The first ones are its `inputs`, such as the model and the items."""
+    flags: dict[str, Flag] = {}
+    for name, parameter in list(method.signature().parameters.items())[inputs:]:
+        plain_flag = _flag_for(parameter)
+        if plain_flag is not None:
+            flags.setdefault(name, plain_flag)
+        flags |= {each.name: each for each in SPELT_OUT.get(name, ())}
     return list(flags.values())
 
 
 def options_from(
-    flags: dict[str, Any], method: type[Method[Any]], loading: dict[str, Any], reading: dict[str, Any]
+    values: dict[str, Any], method: type[Method[Any]], loading: dict[str, Any], reading: dict[str, Any]
 ) -> dict[str, Any]:
-    """Turn the flags that were given into the method's options.
+    """Turn the values of the flags from `flags_of` into the method's options.
 
     A source's model is loaded as `loading` says, and further pairs are read as `reading` says.
     """
-    options = with_edit(take(flags), loading)
-    parameters = {parameter.name: parameter for parameter in _options_of(method)}
+    parameters = method.signature().parameters
+    for name, value in values.items():
+        if value is None and name in parameters and parameters[name].default is Flag.empty:
+            raise InputError(f"{name}= is missing. {help_of(parameters[name])}")
+    options = take(values)
+    _join_edit_flags(options)
+    _join_source_flags(options, loading)
     if "scale" in options and "scale" not in parameters:
         raise InputError("--scale multiplies the vector of --add. Give that too, or leave it out.")
-    for flag in flags_of(method):
-        parameter = parameters.get(flag.name)
-        if parameter is not None and parameter.default is parameter.empty and flag.name not in options:
-            raise InputError(f"{flag.name}= is missing. {help_of(parameter)}")
 
-    for name in set(options) & set(parameters):
+    for name in options.keys() & parameters.keys():
         hint, option = split_annotation(parameters[name].annotation)
         if name == "circuit":
             options[name] = _circuit(options[name])
@@ -64,23 +75,49 @@ def options_from(
             options[name] = "every"
         elif _is_table(hint):
             # --where chooses among the items of the main file only.
-            options[name] = read(
-                method.reader, options[name], {key: reading[key] for key in reading.keys() - {"where"}}
-            )
+            options[name] = read(method.reader, options[name], reading | {"where": []})
     return options
 
 
-def _options_of(method: type[Method[Any]]) -> list[inspect.Parameter]:
-    return [parameter for name, parameter in method.signature().parameters.items() if name != "progress"]
+def _join_edit_flags(options: dict[str, Any]) -> None:
+    """Put `replace_with` in the place of --add, --remove or --set."""
+    edits = [name for name in ("add", "remove", "set", "replace_with") if name in options]
+    if len(edits) > 1:
+        raise InputError(f"Give one edit, not both --{edits[0]} and --{edits[1].replace('_', '-')}.")
+    scales = options.pop("scale", [])
+    if len(scales) > 1:
+        if "add" not in options:
+            raise InputError("Several --scale are for --add.")
+        options["scale"] = scales
+    elif scales:
+        options["scale"] = scales[0]
+
+    if "add" in options:
+        options["replace_with"] = interp.Add(options.pop("add"), options.pop("scale", 1.0))
+    elif "remove" in options:
+        options["replace_with"] = interp.Remove(options.pop("remove"))
+    elif "set" in options:
+        from interp.backend.arrays import read_arrays
+
+        options["replace_with"] = read_arrays(options.pop("set"))
 
 
-def _flag_for(parameter: inspect.Parameter) -> inspect.Parameter | None:
+def _join_source_flags(options: dict[str, Any], loading: dict[str, Any]) -> None:
+    source = {name: options.pop(f"source_{name}") for name in ("model", "layer", "at") if f"source_{name}" in options}
+    if "model" in source:
+        shared = {name: loading[name] for name in ("device", "dtype", "engine", "device_map") if name in loading}
+        source["model"] = interp.load(source["model"], **shared)
+    if source:
+        options["source"] = interp.Source(**source)
+
+
+def _flag_for(parameter: inspect.Parameter) -> Flag | None:
     """An option that cannot be typed, such as a classifier, has no flag."""
     hint, option = split_annotation(parameter.annotation)
     if option.flag == EVERY_STEP:
-        return flag_parameter(parameter.name, bool, "Also edit every token after the prompt.", EVERY_STEP)
-    kind = str if parameter.name == "replace_with" else _flag_type(hint)
-    if kind is None:
+        return flag(parameter.name, bool, "Also edit every token after the prompt.", EVERY_STEP)
+    kind = _flag_type(hint)
+    if kind is None or parameter.name == "progress":
         return None
 
     text = help_of(parameter)
@@ -96,7 +133,7 @@ def _flag_for(parameter: inspect.Parameter) -> inspect.Parameter | None:
     if spelling is None and parameter.default is True:
         words = parameter.name.replace("_", "-")
         spelling = f"--{words}/--no-{words}"
-    return flag_parameter(parameter.name, kind, text, spelling, "Running" if parameter.name in JOB_OPTIONS else None)
+    return flag(parameter.name, kind, text, spelling, "Running" if parameter.name in JOB_OPTIONS else None)
 
 
 def _flag_type(hint: Any) -> Any:

@@ -1,28 +1,128 @@
-"""The commands that run a method on a model."""
+"""The commands that run a method on a model.
+
+Most read files of items, and `command_for` makes them from the method's options alone. The few whose input is something
+else are written out below it.
+"""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+import runpy
+from typing import Annotated, Any
+
+import typer
 
 import interp
-from interp.cli.inputs import READER_FLAGS, Files, read
+from interp.cli.flags import BY, DRY_RUN, LOADING, MODEL, MODELS, Command, named, take, with_flags
+from interp.cli.inputs import READER_FLAGS, File, Files, read
 from interp.cli.method_flags import flags_of, options_from
-from interp.cli.options import MODEL, take, with_flags
-from interp.cli.running import run_each, short_names, show
+from interp.cli.running import run, run_each, short_names, show
+from interp.errors import InputError
 from interp.methods.method import Method
+from interp.stimuli.formats import existing_file, has_table_ending
+
+AnyMethod = type[Method[Any]]
 
 
-def command_for(method: type[Method[Any]]) -> Callable[..., None]:
-    """Make the command that runs a method on each of some files, with each of some models."""
+def command_for(method: AnyMethod) -> Command:
+    make_command = OTHER_INPUTS.get(method.name, _on_files)
+    command = make_command(method)
+    command.__name__, command.__doc__ = method.name, inspect.getdoc(command) or inspect.getdoc(method)
+    return command
+
+
+def _on_files(method: AnyMethod) -> Command:
     reader_flags = READER_FLAGS[method.reader]
 
-    @with_flags(*flags_of(method), "by", *reader_flags, "models", *MODEL[1:], "dry_run")
-    def command(files: Files, **flags: Any) -> None:
-        models, by = flags.pop("models"), flags.pop("by")
-        reading, loading = take(flags, *reader_flags), take(flags, *MODEL[1:])
-        options = options_from(flags, method, loading, reading)
+    @with_flags(*flags_of(method), BY, *reader_flags, MODELS, *LOADING, DRY_RUN)
+    def command(files: Files, **values: Any) -> None:
+        models, by = values.pop("models"), values.pop("by")
+        reading, loading = take(values, *reader_flags), take(values, *LOADING)
+        options = options_from(values, method, loading, reading)
         items = {name: read(method.reader_for(options), file, reading) for name, file in short_names(files).items()}
         show(run_each(getattr(interp, method.name), models, loading, items, **options), options.get("out"), by)
 
-    command.__name__, command.__doc__ = method.name, inspect.getdoc(method)
     return command
+
+
+def _on_one_text(method: AnyMethod) -> Command:
+    reader_flags = READER_FLAGS[method.reader]
+
+    @with_flags(*flags_of(method), *reader_flags, MODEL, *LOADING, DRY_RUN)
+    def command(
+        text: Annotated[str, typer.Argument(help="A text, or a pair file of which --where chooses one item.")],
+        **values: Any,
+    ) -> None:
+        model, reading, loading = values.pop("model"), take(values, *reader_flags), take(values, *LOADING)
+        options = options_from(values, method, loading, reading)
+        item = _one_item(text, reading)
+        show(run(getattr(interp, method.name), interp.load(model, **loading), item, **options), options.get("out"))
+
+    return command
+
+
+def _one_item(text: str, reading: dict[str, Any]) -> Any:
+    if not text.startswith("dataset:") and not has_table_ending(text):
+        if reading:
+            raise InputError(f"{next(iter(reading))}= is for a file, and this is a text.")
+        return text
+    items = read("read_items", text, reading)
+    if len(items) > 1:
+        raise InputError(f"{text} has {len(items)} items. Choose one, as in --where id={getattr(items[0], 'id', 1)}.")
+    return items[0]
+
+
+def _on_a_function(method: AnyMethod) -> Command:
+    reader_flags = READER_FLAGS[method.reader]
+
+    @with_flags(*flags_of(method, inputs=3), *reader_flags, MODEL, *LOADING, DRY_RUN)
+    def command(
+        function: Annotated[str, typer.Argument(help="FILE.py:NAME, a function of yours. The file is run.")],
+        file: File,
+        **values: Any,
+    ) -> None:
+        path, _, name = function.rpartition(":")
+        if not path:
+            raise InputError("Name the function as FILE.py:NAME.")
+        model, reading, loading = values.pop("model"), take(values, *reader_flags), take(values, *LOADING)
+        options = options_from(values, method, loading, reading)
+        items = read(method.reader, file, reading)
+        probe = runpy.run_path(str(existing_file(path))).get(name)
+        if not callable(probe):
+            raise InputError(f'{path} has no function "{name}".')
+        show(run(interp.run_probe, probe, interp.load(model, **loading), items, **options), options.get("out"))
+
+    return command
+
+
+def _on_saved_results(method: AnyMethod) -> Command:
+    reader_flags = READER_FLAGS[method.reader]
+
+    @with_flags(*flags_of(method, inputs=3), BY, *reader_flags, MODEL, *LOADING, DRY_RUN)
+    def command(
+        found: Annotated[list[str], typer.Option(help="NAME=DIR, a saved result of localize or subspace. It repeats.")],
+        on: Annotated[list[str], typer.Option(help="NAME=FILE, pairs to try the sites on. It repeats.")],
+        **values: Any,
+    ) -> None:
+        """Try the sites found on one set of pairs on others.
+
+        --where NAME:COLUMN=VALUE narrows only that set of --on.
+        """
+        model, by, where = values.pop("model"), values.pop("by"), values.pop("where") or []
+        reading, loading = take(values, *reader_flags), take(values, *LOADING)
+        sources = {name: interp.open_result(folder) for name, folder in named(found, "--found NAME=DIR").items()}
+        files, targets = named(on, "--on NAME=FILE"), {}
+        for name, file in files.items():
+            other_names = files.keys() - {name}
+            filters = [entry.removeprefix(f"{name}:") for entry in where if entry.partition(":")[0] not in other_names]
+            targets[name] = read(method.reader, file, reading | {"where": filters})
+        options = options_from(values, method, loading, reading)
+        show(run(interp.transfer, interp.load(model, **loading), sources, targets, **options), options.get("out"), by)
+
+    return command
+
+
+OTHER_INPUTS = {
+    "logit_lens": _on_one_text,
+    "attention": _on_one_text,
+    "run_probe": _on_a_function,
+    "transfer": _on_saved_results,
+}

@@ -4,13 +4,18 @@ import inspect
 from pathlib import Path
 from typing import Annotated, Any
 
+import pandas as pd
 import typer
 
 import interp
+from interp.cli.flags import BY, OUT, SEED, flag, named, take, with_flags
 from interp.cli.inputs import READER_FLAGS, File, read
-from interp.cli.options import named, take, with_flags
 from interp.cli.running import as_text, short_names, show
 from interp.errors import InputError, printable, require_choice
+from interp.results.files import write_csv
+from interp.results.item_rows import item_rows
+from interp.results.text import counted
+from interp.stimuli.atomic import writing_to
 
 Folder = Annotated[Path, typer.Argument(help="A folder of saved results.", show_default=False)]
 TABLES = (
@@ -19,7 +24,7 @@ TABLES = (
 )
 
 
-@with_flags("by", "seed")
+@with_flags(BY, SEED)
 def table(
     folder: Folder,
     name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TABLES)}.")] = "summary",
@@ -34,27 +39,17 @@ def table(
     **flags: Any,
 ) -> None:
     """Print one of a saved result's tables, or save it as CSV. Saved items can be read again as input."""
-    import pandas as pd
-
-    from interp.results.files import write_csv
-    from interp.results.item_rows import item_rows
-    from interp.results.text import counted
-    from interp.stimuli.atomic import writing_to
-
-    require_choice("table", name := name.replace("-", "_"), TABLES)
+    name = name.replace("-", "_")
+    require_choice("table", name, TABLES)
     result = interp.open_result(folder)
-    given = take(flags | {"region": region, "readout": readout})
-    given |= {} if weights is None else {"weights": _numbers(named(weights, "--weight CONDITION=NUMBER"))}
-    given |= {} if prediction is None else {"prediction": int(prediction) if prediction.isdecimal() else prediction}
-    given |= {} if ratings is None else {"ratings": interp.open_result(ratings)}
-    if (found := getattr(result, name, None)) is None:
-        raise InputError(f'A result of {result.provenance.probe} has no table "{name}".')
-    takes = inspect.signature(found).parameters if callable(found) else {}
-    if idle := [option for option in given if option not in takes and (option, name) != ("readout", "three_way")]:
-        raise InputError(f'{idle[0]}= is not for the table "{name}".')
-    if needed := [own.name for own in takes.values() if own.default is own.empty and own.name not in (*given, "cell")]:
-        raise InputError(f'The table "{name}" needs {needed[0]}=.')
-    rows = found(**given) if callable(found) else found
+    options = take(flags | {"region": region, "readout": readout})
+    if weights is not None:
+        options["weights"] = _numbers(named(weights, "--weight CONDITION=NUMBER"))
+    if prediction is not None:
+        options["prediction"] = int(prediction) if prediction.isdecimal() else prediction
+    if ratings is not None:
+        options["ratings"] = interp.open_result(ratings)
+    rows = _table_of(result, name, options)
     if csv is None:
         typer.echo(as_text(rows))
         return
@@ -65,6 +60,23 @@ def table(
         csv.parent.mkdir(parents=True, exist_ok=True)
         write_csv(csv, rows)
     typer.echo(f"Wrote {counted(len(rows), 'row')} to {csv}.")
+
+
+def _table_of(result: "interp.Result", name: str, options: dict[str, Any]) -> pd.DataFrame:
+    """A result gives each table by an attribute of that name, or by a method that takes the options."""
+    attribute = getattr(result, name, None)
+    if attribute is None:
+        raise InputError(f'A result of {result.provenance.probe} has no table "{name}".')
+    parameters = inspect.signature(attribute).parameters if callable(attribute) else {}
+    for option in options:
+        # three_way takes `readout` among its `**cell`.
+        if option not in parameters and (name, option) != ("three_way", "readout"):
+            raise InputError(f'{option}= is not for the table "{name}".')
+    for parameter in parameters.values():
+        is_needed = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if is_needed and parameter.name not in options:
+            raise InputError(f'The table "{name}" needs {parameter.name}=.')
+    return attribute(**options) if callable(attribute) else attribute
 
 
 def _numbers(texts: dict[str, str]) -> dict[str, float]:
@@ -94,7 +106,7 @@ def to_pairs(
     typer.echo(f"Wrote {len(pairs):,} pairs to {pairs.save(out)}.")
 
 
-@with_flags("size")
+@with_flags(flag("size", int, "Write only this many of the best members."))
 def export_circuit(
     folder: Folder,
     file: Annotated[Path, typer.Argument(help="The JSON file to write.", show_default=False)],
@@ -109,21 +121,21 @@ def export_circuit(
     typer.echo(f"Wrote {(result.to_mib if mib else result.to_json)(file, flags['size'])}.")
 
 
-@with_flags("by", "out")
+@with_flags(BY, OUT)
 def compare(first: Folder, second: Folder, **flags: Any) -> None:
     """Compare two saved results item by item, such as a base and a tuned checkpoint's."""
-    found = interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"])
-    show(found, flags["out"], flags["by"])
+    comparison = interp.compare(interp.open_result(first), interp.open_result(second), out=flags["out"])
+    show(comparison, flags["out"], flags["by"])
 
 
-@with_flags("out")
+@with_flags(OUT)
 def combine(
     folders: Annotated[list[str], typer.Argument(help="Saved results of one probe, each as DIR or NAME=DIR.")],
     by: Annotated[str, typer.Option(help="The column for their names.")] = "model",
     **flags: Any,
 ) -> None:
     """Set saved results side by side, in one table and one figure."""
-    plain = short_names([folder for folder in folders if "=" not in folder or Path(folder).is_dir()], suffixes=True)
+    plain = short_names([folder for folder in folders if "=" not in folder or Path(folder).is_dir()], keep_suffix=True)
     names = {folder: f"{name}={folder}" for name, folder in plain.items()}
     sources = named([names.get(folder, folder) for folder in folders], "NAME=DIR")
     results = {name: interp.open_result(folder) for name, folder in sources.items()}

@@ -1,4 +1,4 @@
-"""The commands that are not a probe on a file."""
+"""The commands that need a model or a corpus, but do not run a method."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import interp
-from interp.cli.inputs import READER_FLAGS, read, resolved
-from interp.cli.options import FILE, MODEL, named, take, with_flags
-from interp.cli.running import load, show
+from interp.cli.demo import walk_through
+from interp.cli.flags import BASIS, LOADING, MODEL, OUT, SEED, flag, named, take, with_flags
+from interp.cli.inputs import ENCODING, READER_FLAGS, TABLE, File, path_or_dataset, read
+from interp.cli.running import show
 from interp.errors import InputError, warn
 
 
@@ -17,21 +18,28 @@ def demo(
     out: Annotated[Path, typer.Option(help="Where the figures and the report go.")] = Path("interp-demo"),
 ) -> None:
     """Score and sweep the samples that ship with interp, and say what was found."""
-    from interp.cli.demo import walk_through
-
     for paragraph in walk_through(model, out):
         typer.echo(paragraph + "\n")
 
 
-@with_flags(*MODEL[1:])
+@with_flags(*LOADING)
 def check(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)], **flags: Any
 ) -> None:
     """Say which route a model takes and why, which sites it has, and how far each is from whole passes."""
-    typer.echo(repr(interp.check(load(flags | {"model": model}))))
+    typer.echo(repr(interp.check(interp.load(model, **take(flags)))))
 
 
-@with_flags("seed", "language", "encoding")
+@with_flags(*READER_FLAGS["read_pairs"], MODEL, *LOADING)
+def tokens(file: File, **flags: Any) -> None:
+    """Show the pairs' tokens, spans and alignment."""
+    pairs = read("read_pairs", file, take(flags, *READER_FLAGS["read_pairs"]))
+    typer.echo(repr(interp.tokens(interp.load(flags.pop("model"), **take(flags)), pairs)))
+
+
+@with_flags(
+    SEED, flag("language", str, "The corpus's language, such as en or de. Only in English is a/an repaired."), ENCODING
+)
 def mine(
     corpus: Annotated[
         str, typer.Argument(help="DailyDialog's format, JSON Lines with messages, or dataset:dailydialog.")
@@ -50,13 +58,13 @@ def mine(
     if out.exists():
         raise InputError(f"{out} is already there, perhaps pruned by hand. Choose another --out, or delete it.")
     options: dict[str, Any] = {"exclude": exclude or (), "repeated": repeated, "context": context, "control": control}
-    pairs = interp.mine(resolved(corpus), word, out=out, **options, **take(flags))
+    pairs = interp.mine(path_or_dataset(corpus), word, out=out, **options, **take(flags))
     typer.echo(f"Wrote {len(pairs):,} pairs to {out}.")
     for reason, count in pairs.left_out.items():
         typer.echo(f"Left out {count:,}: {reason}")
 
 
-@with_flags(*FILE, "out")
+@with_flags(*TABLE, OUT)
 def agreement(
     ratings: Annotated[str, typer.Argument(help="A file of rater, item and value, or dataset:particle_ratings.")],
     scores: Annotated[list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")] = None,
@@ -66,11 +74,11 @@ def agreement(
 ) -> None:
     """Set people's ratings beside models' scores."""
     models = {name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()}
-    table = interp.read_ratings(resolved(ratings), **take(flags, *FILE))
+    table = interp.read_ratings(path_or_dataset(ratings), **take(flags, *TABLE))
     show(interp.agreement(table, models, by=by, neutral=neutral, out=flags["out"]), flags["out"])
 
 
-@with_flags("basis", *READER_FLAGS["read_pairs"], *MODEL[1:])
+@with_flags(BASIS, *READER_FLAGS["read_pairs"], *LOADING)
 def explore(
     source: Annotated[str | None, typer.Argument(help="A pair file, or a folder of saved results.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Not needed for saved results.")] = None,
@@ -81,8 +89,8 @@ def explore(
 ) -> None:
     """Explore a model, or saved results, in the browser."""
     if source is not None and Path(source).is_dir():
-        if given := take(flags | {"model": model}):
-            warn(f"--{next(iter(given)).replace('_', '-')} does nothing here: saved results need no model or file.")
+        if needless := take(flags | {"model": model}):
+            warn(f"--{next(iter(needless)).replace('_', '-')} does nothing here: saved results need no model or file.")
         interp.explore(source, port=port, proxy=proxy)
         return
     if model is None:
@@ -91,5 +99,5 @@ def explore(
     if source is None and reading:
         raise InputError(f"{next(iter(reading))}= is for a pair file, and none is given.")
     pairs = None if source is None else read("read_pairs", source, reading)
-    basis = take(flags, "basis")
-    interp.explore(load(flags | {"model": model}), pairs, **basis, port=port, out=out, proxy=proxy)
+    basis = take(flags, BASIS)
+    interp.explore(interp.load(model, **take(flags)), pairs, **basis, port=port, out=out, proxy=proxy)

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -22,7 +21,6 @@ from interp.jobs.workers import do_chunk
 from interp.results import files
 from interp.results.files import Tables
 
-DRY_RUN: ContextVar[bool] = ContextVar("dry_run", default=False)
 # A row of a table, with the copies that joining and saving it make.
 ROW_BYTES = 400
 # Saving is timed on a table of up to this size.
@@ -42,21 +40,6 @@ class Estimate:
             f"{self.cells:,} cells. Expected time: {timedelta(seconds=round(self.seconds))} in one process. "
             f"Expected memory: {self.memory_bytes / 2**30:.1f} GB{gpu}."
         )
-
-
-class _Estimated(Exception):
-    def __init__(self, estimate: Estimate) -> None:
-        self.estimate = estimate
-
-
-@contextmanager
-def for_real() -> Iterator[None]:
-    """Probes that a user's probe calls must run, also while it is being timed."""
-    token = DRY_RUN.set(False)
-    try:
-        yield
-    finally:
-        DRY_RUN.reset(token)
 
 
 def estimate_job(job: Job, is_saved: bool) -> Estimate:

@@ -22,6 +22,7 @@ from interp.errors import ArgumentError, InputError
 from interp.jobs.job import Job
 from interp.jobs.progress import Report
 from interp.results.base import Result
+from interp.results.opening import RESULT_CLASSES
 
 if TYPE_CHECKING:
     from interp.jobs.estimate import Estimate
@@ -111,6 +112,7 @@ def public_function(method: Callable[Options, Method[Outcome]]) -> Callable[Opti
     """Make the function that users call from a subclass of `Method`. It checks its arguments, and runs the method."""
     method_class = cast(type[Method[Outcome]], method)
     METHODS[method_class.name] = method_class
+    RESULT_CLASSES[method_class.name] = method_class.result
     make = _checked_constructor(method_class)
 
     def run(*arguments: Any, **options: Any) -> Outcome:
@@ -132,16 +134,6 @@ def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> "
     name = getattr(probe, "__name__", "This function")
     if not takes(probe, *arguments, **options):
         raise ArgumentError(f"{name} cannot be called with these arguments.")
-    if name not in METHODS:
-        from interp.jobs.estimate import DRY_RUN, _Estimated
-
-        token = DRY_RUN.set(True)
-        try:
-            probe(*arguments, **options)
-        except _Estimated as stop:
-            return stop.estimate
-        finally:
-            DRY_RUN.reset(token)
     if name not in METHODS or probe.__module__ != METHODS[name].__module__:
         raise InputError(f"{name} is not a probe that runs a model, as interp.sweep is. There is nothing to estimate.")
     return _checked_constructor(METHODS[name])(*arguments, **options).estimate()
@@ -151,7 +143,7 @@ def exported_methods() -> dict[str, type[Method[Any]]]:
     """Import every method in the package's list of exports, and give them by name."""
     exports = ast.parse(files("interp").joinpath("__init__.pyi").read_text(encoding="utf-8"))
     for line in exports.body:
-        if isinstance(line, ast.ImportFrom) and str(line.module).endswith(".options"):
+        if isinstance(line, ast.ImportFrom) and str(line.module).startswith("methods."):
             import_module(f"interp.{line.module}")
     return METHODS
 

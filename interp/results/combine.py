@@ -20,7 +20,7 @@ from interp.errors import InputError, require_choice
 from interp.plots import theme
 from interp.results.base import Result
 from interp.results.columns import Columns
-from interp.results.opening import kind_of_saved, open_result
+from interp.results.opening import RESULT_CLASSES, kind_of_saved, open_result
 from interp.results.saving import ROUNDING, derived, is_same_call
 from interp.results.stacking import Labels, gathered, of_part, stacked
 from interp.results.text import and_list, counted, interval, p_value
@@ -312,3 +312,6 @@ def _gives_a_table(kind: type[Result], name: str) -> bool:
     elif isinstance(function, cached_property):
         function = function.func
     return inspect.isfunction(function) and inspect.signature(function).return_annotation is pd.DataFrame
+
+
+RESULT_CLASSES["combine"] = CombinedResult

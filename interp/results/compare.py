@@ -23,6 +23,7 @@ from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
 from interp.results.matching import require_matched
 from interp.results.meta import Provenance
+from interp.results.opening import RESULT_CLASSES, kind_of_saved
 from interp.results.saving import ROUNDING, derived
 from interp.results.text import and_list, number, one_line, picked_doubt
 from interp.stats.picking import Pick, largest_mean
@@ -116,6 +117,10 @@ class CompareResult(Result):
     compared = Columns()
     # The arguments that only decide how many rows or tables there are, and so cannot cause a difference.
     harmless_arguments: tuple[str, ...] = ()
+
+    @classmethod
+    def class_for(cls, meta: dict[str, Any]) -> type[Result]:
+        return kind_of_saved(meta["sources"]["first"]).comparison or cls
 
     @classmethod
     def side_by_side(
@@ -297,3 +302,6 @@ def _in_words(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key} {entry}" for key, entry in value.items() if entry is not None)
     return one_line(and_list(value, 3) if isinstance(value, list) else str(value))
+
+
+RESULT_CLASSES["compare"] = CompareResult

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import interp
 from interp import cli
 from interp.cli.demo import _journey
-from interp.cli.inputs import OF_SAMPLES, READER_FLAGS
+from interp.cli.inputs import READER_FLAGS, SAMPLED
 from tests import tiny
 from tests.every_probe import RATED, RATINGS
 from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
@@ -59,7 +59,7 @@ def test_help_answers_without_torch():
 @pytest.mark.parametrize("reader", sorted(set(READER_FLAGS) - {"read_items"}))
 def test_every_option_of_a_reader_is_a_flag(reader):
     options = list(inspect.signature(getattr(interp, reader)).parameters)[1:]
-    assert set(READER_FLAGS[reader]) - {"where", *OF_SAMPLES} == set(options)
+    assert {flag.name for flag in READER_FLAGS[reader] if flag not in SAMPLED} - {"where"} == set(options)
 
 
 def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):

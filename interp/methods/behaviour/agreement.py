@@ -12,6 +12,7 @@ from interp.methods.behaviour.agreement_result import PEOPLE, AgreementResult
 from interp.results.base import Result
 from interp.results.matching import numbered_in, records_of
 from interp.results.meta import digest
+from interp.results.opening import RESULT_CLASSES
 from interp.results.saving import derived
 from interp.stimuli.ratings import RATINGS, names_conditions, ratings_in
 from interp.stimuli.tables import TableLike, read_rows
@@ -187,3 +188,6 @@ def _one_way_icc(grid: pd.DataFrame) -> dict[str, float]:
         within = np.average(grid.var(axis=1), weights=counts - 1)
         icc = (between - within) / between if between > 0 else np.nan
     return {"n": len(grid), "raters": raters, "icc": icc, "one_way": True}
+
+
+RESULT_CLASSES["agreement"] = AgreementResult
