@@ -2,7 +2,6 @@
 from .backend.sites import Site as Site
 from .edits.options import Add as Add
 from .edits.options import Remove as Remove
-from .edits.source import Source as Source
 from .engine.run import Run as Run
 from .errors import InputError as InputError
 from .errors import InterpWarning as InterpWarning
@@ -36,6 +35,7 @@ from .methods.senses.options import similarity as similarity
 from .methods.subspaces.options import linear_probe as linear_probe
 from .methods.subspaces.options import subspace as subspace
 from .model import Model as Model
+from .model import Source as Source
 from .results.base import Result as Result
 from .results.combine import combine as combine
 from .results.compare import compare as compare

@@ -11,7 +11,7 @@ from interp.arguments import Idle, checked
 from interp.backend.checkpoint import Checkpoint
 from interp.backend.encoder import MASKINGS
 from interp.backend.loading import adopt, boot, is_bridge, is_in_memory
-from interp.backend.network import Standing
+from interp.backend.network import StandingEdit
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count, warn
@@ -99,7 +99,7 @@ class Recipe:
     """How a worker makes the same model: the arguments of `load`, the model's edits, and the identity to expect."""
 
     loading: dict[str, Any]
-    standing: Sequence[Standing]
+    standing: Sequence[StandingEdit]
     identity: dict[str, Any]
 
     @classmethod

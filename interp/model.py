@@ -1,16 +1,17 @@
-"""The model that users hold.
+"""The model that users hold, and `Source`, with which a patch takes its values from another model.
 
 The options of every method mention `Model`, and the command line reads those without loading torch. So whatever
 needs torch is imported where it is used.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from interp.arguments import checked
-from interp.backend.sites import Site
-from interp.edits.options import Replacing
-from interp.errors import InputError
+from interp.arguments import checked, require_type
+from interp.backend.sites import Site, as_at
+from interp.edits.options import At, UsersEdit
+from interp.errors import InputError, require_count
 
 if TYPE_CHECKING:
     from interp.engine.run import Run
@@ -58,7 +59,7 @@ class Model:
     def edited(
         self,
         sites: Site | str | Iterable[Site | str],
-        replace_with: Replacing,
+        replace_with: str | UsersEdit,
         layers: int | Iterable[int] | None = None,
     ) -> "Model":
         """Give a model that shares these weights, and makes an edit at every token. This one stays as it is.
@@ -86,6 +87,29 @@ class Model:
         network = self._runner.network
         edits = f", edited at {len(network.standing)} sites" if network.standing else ""
         return f"Model({self.name!r}, {self.n_layers} layers, {network.dtype}, {network.device}{edits})"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Take a patch's values from another `model`, another `layer`, or other positions `at`.
+
+    They still come from the other side of the pair, or from a single text itself. The model reads the very same tokens.
+    """
+
+    model: Model | None = None
+    layer: int | None = None
+    at: At | None = None
+
+    def __post_init__(self) -> None:
+        require_type("model", self.model, Model | None)
+        require_type("at", self.at, At | None)
+        if self.layer is not None:
+            require_count("layer", self.layer, least=0)
+            object.__setattr__(self, "layer", int(self.layer))
+        if self.at is not None:
+            object.__setattr__(self, "at", as_at(self.at))
+        if self.at == "each":
+            raise InputError('A source has no at="each". Leave it out, and each token takes its partner\'s values.')
 
 
 def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None) -> "Runner":

@@ -120,11 +120,6 @@ class Coder(Basis):
         return copy
 
     @property
-    def hook(self) -> str | None:
-        """The name of the hook that it was trained on, if its config says."""
-        return self.training.reads.name if self.training.reads else None
-
-    @property
     def layer(self) -> int | None:
         """The layer that it was trained on, if its config says."""
         return self.training.reads.layer if self.training.reads else None

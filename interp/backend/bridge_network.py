@@ -15,7 +15,7 @@ from transformer_lens.hook_points import HookPoint
 from interp.backend import modules
 from interp.backend.anatomy import layer_of
 from interp.backend.mirror import Mirror
-from interp.backend.network import ForwardPass, Network, Standing
+from interp.backend.network import ForwardPass, Network, StandingEdit
 from interp.backend.taps import (
     FINAL,
     Location,
@@ -44,7 +44,7 @@ class BridgeNetwork(Network):
         self,
         bridge: Any,
         mirror: Mirror | None = None,
-        standing: Sequence[Standing] = (),
+        standing: Sequence[StandingEdit] = (),
         weights: Weights | None = None,
     ) -> None:
         cfg, model = bridge.cfg, bridge.original_model
@@ -54,7 +54,7 @@ class BridgeNetwork(Network):
         self.tokenizer, self.d_vocab, self.parallel = bridge.tokenizer, cfg.d_vocab, bool(cfg.parallel_attn_mlp)
         super().__init__(model, cfg.model_name, len(bridge.blocks), cfg.d_model, cfg.n_ctx, weights or Weights())
 
-    def with_standing(self, more: Sequence[Standing]) -> Network:
+    def with_standing(self, more: Sequence[StandingEdit]) -> Network:
         return BridgeNetwork(self.bridge, self._mirror, (*self.standing, *more), self.weights)
 
     def forward_pass(self, fast: bool = False) -> ForwardPass:

@@ -24,16 +24,16 @@ from interp.backend.weights import Memory, Weights, tensors_of
 from interp.errors import InputError
 
 
-class Standing(NamedTuple):
-    """An edit that belongs to a model. `described` is what a saved result records of it."""
+class StandingEdit(NamedTuple):
+    """An edit that a model from `Model.edited` makes at every token. A saved result records its `arguments`."""
 
     site: Site
     tap: Tap
-    described: Mapping[str, object]
+    arguments: Mapping[str, object]
 
     @property
     def is_users_code(self) -> bool:
-        return "function" in self.described or isinstance(self.site.basis, Coder)
+        return "function" in self.arguments or isinstance(self.site.basis, Coder)
 
 
 class ForwardPass(Protocol):
@@ -66,7 +66,7 @@ class Network(ABC):
     parallel = False
     # What a masked model hides while a token is scored: the rest of its "word", or only that "token".
     masking: str | None = None
-    standing: tuple[Standing, ...] = ()
+    standing: tuple[StandingEdit, ...] = ()
     jitter_seed: int | None = None
 
     def __init__(self, model: Any, name: str, n_layers: int, d_model: int, context: int, weights: Weights) -> None:
@@ -99,7 +99,7 @@ class Network(ABC):
         """Return the tokens that must follow a text when it is run, such as BERT's [SEP]."""
         return ()
 
-    def with_standing(self, more: Sequence[Standing]) -> "Network":
+    def with_standing(self, more: Sequence[StandingEdit]) -> "Network":
         """Return a network that shares these weights and has `more` standing edits."""
         raise InputError(f"{self.name} cannot be edited.")
 

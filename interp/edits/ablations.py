@@ -57,14 +57,12 @@ class FromOtherItems(EditValues):
             raise InputError(f"Patterns of texts of different lengths have no {self.name}. Use pair or zero.")
 
     @abstractmethod
-    def _values_by_slot(
-        self, target: "Target", site: Site, at: At, slots: Iterable[int]
-    ) -> tuple[Float[Tensor, "row ..."], Mapping[int, int]]:
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
         """Give rows of values, and the row of each of these slots that has one."""
 
     def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
         item, slot_of = target.item, slots_of(target.item, at)
-        all_values, row_of_slot = self._values_by_slot(target, site, at, slot_of.values())
+        all_values, row_of_slot = self._by_slot(target, site, at, slot_of.values())
         partners = item.partners(at, target.into)
         nodes = [node for node, partner in partners.items() if slot_of[partner] in row_of_slot]
         values = all_values[[row_of_slot[slot_of[partners[node]]] for node in nodes]].to(target.device)
@@ -93,9 +91,7 @@ class Mean(FromOtherItems):
         whole_sites = list(dict.fromkeys(replace(site, unit=None, keys=None) for site in sites))
         return replace(self, means=_mean_by_slot(runner, items, whole_sites, wanted))
 
-    def _values_by_slot(
-        self, target: "Target", site: Site, at: At, slots: Iterable[int]
-    ) -> tuple[Tensor, Mapping[int, int]]:
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
         return self.means[replace(site, unit=None, keys=None)], {slot: slot for slot in slots}
 
 
@@ -156,9 +152,7 @@ class Resample(FromOtherItems):
     def source_passes(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
         return runner.passes([self.donors[item.id].tree("corrupt") for item in items], wanted)
 
-    def _values_by_slot(
-        self, target: "Target", site: Site, at: At, slots: Iterable[int]
-    ) -> tuple[Tensor, Mapping[int, int]]:
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
         donor = self.donors[target.item.id]
         node_of_slot = {slot: node for node, slot in slots_of(donor, at).items() if slot >= 0}
         # An answer's or a foil's tokens take those of the donor's first answer. If that is too short, they take the

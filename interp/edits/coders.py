@@ -96,7 +96,7 @@ def _is_where_it_was_trained(site: Site) -> bool:
 
 def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
     if not _is_where_it_was_trained(site):
-        warn(f"The basis was trained on {site.basis.hook}, and is used at {site}.")
+        warn(f"The basis was trained on {site.basis.training.reads.name}, and is used at {site}.")
     needs_bos = site.basis.training.has_bos
     # Configs say that a BOS was put first even for models that have none.
     can_comply = runner.network.is_causal and (not needs_bos or runner.tokenizer.defines_bos)

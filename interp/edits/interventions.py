@@ -11,19 +11,18 @@ from typing import TYPE_CHECKING, get_args
 import torch
 from torch import Tensor
 
-from interp.backend.network import Network, Standing
+from interp.backend.network import Network, StandingEdit
 from interp.backend.sites import Site
 from interp.edits.ablations import Mean, Resample
 from interp.edits.alignment import Aligned
 from interp.edits.operations import CallFunction, InBasis, ProjectOut
-from interp.edits.options import Add, At, NamedEdit, Remove, Replacing, vectors_of
-from interp.edits.source import Source
+from interp.edits.options import Add, At, NamedEdit, Remove, Replacing, UsersEdit, vectors_of
 from interp.edits.values import Constant, EditValues, OtherRun, SourceModel, UsersVector, Zeros
 from interp.edits.vectors import Vectors
 from interp.engine.cells import ADD, SET, Edit, Operation
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_choice
-from interp.model import source_runner
+from interp.errors import InputError
+from interp.model import Source, source_runner
 
 if TYPE_CHECKING:
     from interp.edits.patching import Target
@@ -87,17 +86,16 @@ def as_intervention(
     runner: Runner, replace_with: Replacing, source: Source | None = None, seed: int = 0
 ) -> Intervention:
     """Give the intervention that a user's `replace_with` and `source` stand for."""
-    name = None
-    if isinstance(replace_with, str):
-        require_choice("replace_with", replace_with, NAMED_EDITS)
-        name = replace_with
+    name = replace_with if isinstance(replace_with, str) else None
     source = source or Source()
     if name == "pair" or callable(replace_with):
         other_runner = source_runner(source.model, runner)
-        other_run = OtherRun(SourceModel(other_runner) if other_runner else None, source.layer, source.at)
+        model = SourceModel(other_runner) if other_runner else None
         if callable(replace_with):
-            return Intervention("function", CallFunction(replace_with), replace(other_run, for_function=True))
-        return Intervention("pair", SET, other_run)
+            return Intervention(
+                "function", CallFunction(replace_with), OtherRun(model, source.layer, source.at, for_function=True)
+            )
+        return Intervention("pair", SET, OtherRun(model, source.layer, source.at))
     if source != Source():
         raise InputError('source= says where the values of "pair" or of a function come from. This edit takes none.')
     if isinstance(replace_with, Add):
@@ -110,7 +108,7 @@ def as_intervention(
     return Intervention("set", SET, UsersVector(Vectors(replace_with)))
 
 
-def standing_edit(runner: Runner, site: Site, replace_with: Replacing) -> Standing:
+def standing_edit(runner: Runner, site: Site, replace_with: str | UsersEdit) -> StandingEdit:
     """Make the edit that a model from `Model.edited` applies at this site, at every token of every pass."""
     if site.at is not None:
         raise InputError(f"An edited model edits every token, so {site} can have no positions. Use patch or steer.")
@@ -122,7 +120,8 @@ def standing_edit(runner: Runner, site: Site, replace_with: Replacing) -> Standi
         raise InputError(
             f'"{replace_with}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
         )
-    network, intervention = runner.network, as_intervention(runner, replace_with)
+    network = runner.network
+    intervention = as_intervention(runner, "zero" if isinstance(replace_with, str) else replace_with)
     operation = intervention.operation.for_site(network, site, swept=False)
     if isinstance(intervention.values, Constant):
         values = intervention.values.for_site(network, site, swept=False)
@@ -132,10 +131,10 @@ def standing_edit(runner: Runner, site: Site, replace_with: Replacing) -> Standi
         _require_token_by_token(operation, site, network)
     if site.basis is None:
         values = values if site.unit is None else values[site.unit]
-        return Standing(site, partial(_edit_every_token, operation, values, site.unit), intervention.arguments)
+        return StandingEdit(site, partial(_edit_every_token, operation, values, site.unit), intervention.arguments)
     values = values if site.unit is None else values[site.unit, None]
     tap = partial(_edit_every_token, InBasis(site.basis, [(site.unit, operation)]), values, None)
-    return Standing(site, tap, intervention.arguments | {"basis": site.basis.digest})
+    return StandingEdit(site, tap, intervention.arguments | {"basis": site.basis.digest})
 
 
 def _edit_every_token(operation: Operation, values: Tensor, unit: int | None, activation: Tensor) -> Tensor:

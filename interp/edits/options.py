@@ -72,8 +72,10 @@ Direction = Literal["sufficiency", "necessity"]
 NamedEdit = Literal["pair", "zero", "mean", "resample"]
 # It gets the activation and the source's, and returns the new activation.
 EditFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
-# Every form of `replace_with`. An array, a number, a list or a dict of them is put in the activation's place.
-Replacing = NamedEdit | Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | EditFunction
+# An array, a number, a list or a dict of them is put in the activation's place.
+UsersEdit = Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | EditFunction
+# Every form of `replace_with`.
+Replacing = NamedEdit | UsersEdit
 
 NamedMetric = Literal["logp", "prob", "prob_diff", "kl"]
 MetricFunction = Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]]

@@ -1,13 +1,15 @@
-"""From sites and positions to the engine's cells.
+"""From sites and positions to the engine's cells, and from those to a table of effects.
 
 A `Patching` holds what is the same for all items: the direction, the intervention and the metric. A `Target` is one
-item with its two passes, and makes that item's edits and cells.
+item with its two passes, and makes that item's edits and cells. An *effect* is how far an edit moves the metric: up
+from the corrupt run's value, or down from the clean run's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -16,16 +18,17 @@ from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, naming, other_side
 from interp.edits.interventions import Intervention
-from interp.edits.metrics import METRICS, build_metric, read_nodes, require_measurable
+from interp.edits.metrics import build_metric, read_nodes, require_measurable
 from interp.edits.operations import InBasis
 from interp.edits.options import ABLATIONS, At, Direction, MetricChoice
 from interp.edits.values import OtherRun
-from interp.engine.cells import SET, Cells, Edit, Metric, Pass, Wanted
+from interp.engine.cells import ADD, SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES
 
-DIRECTIONS = get_args(Direction)
+# In a coarse precision, the noise floor of an effect is the largest of so many changes by rounding alone.
+JITTERS = 4
 
 
 def activations_to_keep(sites: Iterable[Site]) -> Wanted:
@@ -55,9 +58,7 @@ class Patching:
     keys: At | None = None
 
     def __post_init__(self) -> None:
-        require_choice("direction", self.direction, DIRECTIONS)
-        if self.metric is not None and not callable(self.metric):
-            require_choice("metric", self.metric, METRICS)
+        require_choice("direction", self.direction, get_args(Direction))
         if self.keys is not None:
             object.__setattr__(self, "keys", as_at(self.keys))
 
@@ -230,3 +231,62 @@ def at_each_scale(targets: Sequence[Target], measure: Callable[[Sequence[Target]
         table.insert(0, "scale", scale)
         tables.append(table)
     return pd.concat(tables, ignore_index=True).sort_values("index", kind="stable", ignore_index=True)
+
+
+def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cells]]) -> pd.DataFrame:
+    """Measure each target's cells. The table has a row for each, with the target's `index`, metrics and effect."""
+    cells = list(cells)
+    metrics = runner.measure([group for groups in cells for group in groups] + _baselines(targets))
+    counts = [sum(group.count for group in groups) for groups in cells]
+    patched, baselines = np.split(metrics, [sum(counts)])
+    return _effect_table(runner, targets, counts, patched, baselines)
+
+
+def joint_effects(
+    runner: Runner, targets: Sequence[Target], sites: Sequence[Site], cell: Callable[[Target, Sequence[Site]], Cells]
+) -> pd.DataFrame:
+    """Measure each target's one `cell` of these sites. `error_effect` is that of what their autoencoders leave out."""
+    table = measure_effects(runner, targets, ([cell(target, sites)] for target in targets))
+    if error_sites := targets[0].patching.left_out(sites):
+        error_cells = ([cell(target, error_sites)] for target in targets)
+        table["error_effect"] = measure_effects(runner, targets, error_cells)["effect"]
+    return table
+
+
+def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]) -> pd.DataFrame:
+    """Make the table of effects from each target's expected changes to the metric of the patched run."""
+    baselines = runner.measure(_baselines(targets))
+    clean, corrupt = baselines.reshape(-1, 2).T
+    starts = clean if targets[0].into == "clean" else corrupt
+    patched = np.concatenate([start + change.astype(float) for start, change in zip(starts, changes, strict=True)])
+    return _effect_table(runner, targets, [len(change) for change in changes], patched, baselines)
+
+
+def _baselines(targets: Sequence[Target]) -> list[Cells]:
+    return [cell for target in targets for cell in target.baselines()]
+
+
+def _effect_table(
+    runner: Runner, targets: Sequence[Target], counts: list[int], patched: np.ndarray, baselines: np.ndarray
+) -> pd.DataFrame:
+    """`patched` has `counts[i]` metrics of target i. `baselines` has each target's clean and corrupt metric."""
+    index = np.repeat(np.arange(len(targets)), counts)
+    clean, corrupt = baselines.reshape(-1, 2)[index].T
+    into_clean = targets[0].into == "clean"
+    table = pd.DataFrame({"index": index, "metric_clean": clean, "metric_corrupt": corrupt, "metric_patched": patched})
+    table["effect"] = clean - patched if into_clean else patched - corrupt
+    if runner.network.is_coarse:
+        jittered = runner.measure([_jittered(runner, target) for target in targets]).reshape(-1, JITTERS)
+        table["noise_floor"] = np.abs(jittered[index] - (clean if into_clean else corrupt)[:, None]).max(1)
+    return table
+
+
+def _jittered(runner: Runner, target: Target) -> Cells:
+    """Make cells that move the embeddings in their last digit, so that only rounding changes the metric."""
+    start = min(target.item.prefix, target.metrics[target.into].reads[0])
+    embeddings = target.base["resid_pre", 0][start:]
+    factors = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
+    changes = (factors[:, None] * embeddings).flatten(0, 1)
+    rows = np.arange(len(changes))
+    cells, nodes = np.divmod(rows, len(embeddings))
+    return target.cells([Edit("resid_pre", 0, changes, cells, start + nodes, rows, operation=ADD)], JITTERS)

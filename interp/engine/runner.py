@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.linear import PACKS
-from interp.backend.network import Network, Standing
+from interp.backend.network import Network, StandingEdit
 from interp.backend.taps import Location
 from interp.backend.tokenizer import Tokenizer
 from interp.backend.unembedding import TokenSets
@@ -91,7 +91,7 @@ class Runner:
         for edit in standing:
             self.routing.require(edit.site)
 
-    def with_standing(self, more: Sequence[Standing]) -> "Runner":
+    def with_standing(self, more: Sequence[StandingEdit]) -> "Runner":
         """Return a runner that shares the weights, makes `more` standing edits, and has a cache of its own."""
         network = self.network.with_standing(more)
         return Runner(network, self.tokenizer, self.routing.engine, self.cache.budget, self.recipe)
@@ -154,7 +154,7 @@ class Runner:
             "chat": self.tokenizer.chat,
             "date": self.tokenizer.template.date if self.tokenizer.chat else None,
             "engine": self.route.name,
-            "edits": [{"site": str(edit.site), **edit.described} for edit in self.network.standing] or None,
+            "edits": [{"site": str(edit.site), **edit.arguments} for edit in self.network.standing] or None,
         }
         if self.network.masking:
             identity["masking"] = self.network.masking

@@ -39,7 +39,7 @@ def setting_of(runner: Runner, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "template": digest(runner.tokenizer.template.source),
         "hooks": runner.network.is_hooked or bool(arguments.get("source_hooks")),
-        "edit_functions": digests_of_functions([edit.described for edit in runner.network.standing], runner),
+        "edit_functions": digests_of_functions([edit.arguments for edit in runner.network.standing], runner),
         "functions": digests_of_functions(arguments, runner),
     }
 

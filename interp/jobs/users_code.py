@@ -113,4 +113,4 @@ def _other_model(runner: Runner) -> object:
     runner.notice_changes()
     if runner.network.is_hooked:
         raise _OutOfReach
-    return runner.checksum(), [(edit.site, edit.described) for edit in runner.network.standing]
+    return runner.checksum(), [(edit.site, edit.arguments) for edit in runner.network.standing]

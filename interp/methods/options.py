@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from interp.arguments import Idle, Option, listed, only_with
 from interp.backend.sites import Site
 from interp.edits.options import At, Direction, MetricChoice, Replacing, ablates
-from interp.edits.source import Source
-from interp.model import Model
+from interp.model import Model, Source
 from interp.stimuli.pairs import Pair
 from interp.stimuli.tables import TableLike
 

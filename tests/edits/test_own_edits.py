@@ -250,3 +250,29 @@ def test_a_probe_of_ones_own_may_call_ours_also_in_a_dry_run(model):
 def test_rows_that_cannot_be_summarised_are_refused(model, rows, message):
     with pytest.raises(interp.InputError, match=message):
         interp.run_probe(lambda model, chunk: rows, model, PROMPTS, values="x")
+
+
+def test_an_edited_model_names_only_the_edits_that_it_can_make(model):
+    for word in ("mean", "nought"):
+        with pytest.raises(interp.InputError, match=f'"{word}" is no edit that a model can make alone. Use Add'):
+            model.edited("resid_post.0", word)
+
+
+@pytest.mark.parametrize("basis", [None, np.eye(32)[:3]])
+@pytest.mark.parametrize("kind", ["set", "add", "remove", "zero", "function"])
+def test_a_patch_steering_and_an_edited_model_make_the_same_edit(model, kind, basis):
+    vector = V if basis is None else V[:3]
+    edit = {
+        "set": vector,
+        "add": interp.Add(vector, 2),
+        "remove": interp.Remove(vector),
+        "zero": "zero",
+        "function": lambda activation, source: activation.tanh(),
+    }[kind]
+    site = interp.Site("mlp_out", 0, basis=basis)
+    patched = interp.patch(model, SINGLES, site, at="all", replace_with=edit).table
+    steered = interp.steer(model, SINGLES, site, at="prompt", steps="every", replace_with=edit).table
+    edited = interp.patch(model.edited(site, edit), SINGLES, "resid_post.1", replace_with=interp.Add(V, 0)).table
+    assert patched["effect"].abs().max() > 1e-3
+    np.testing.assert_allclose(steered["metric_patched"], patched["metric_patched"], atol=1e-4)
+    np.testing.assert_allclose(edited["metric_clean"], patched["metric_patched"], atol=1e-4)

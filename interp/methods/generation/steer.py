@@ -10,9 +10,8 @@ import pandas as pd
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
-from interp.edits.effects import joint_effects
 from interp.edits.options import MetricChoice
-from interp.edits.patching import Target, activations_to_keep, at_each_scale
+from interp.edits.patching import Target, activations_to_keep, at_each_scale, joint_effects
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites

@@ -46,9 +46,8 @@ class Steering:
     ) -> Self:
         at, replace_with = as_at(options.at), options.replace_with
         if isinstance(replace_with, str) and replace_with == "shift":
-            shift_from = Patching(
-                options.direction, as_intervention(runner, "pair", options.source), metric, options.seed
-            )
+            from_pair = as_intervention(runner, "pair", options.source)
+            shift_from = Patching(options.direction, from_pair, metric, options.seed)
             intervention = Intervention("shift", ADD, Zeros())
         else:
             shift_from, intervention = None, as_intervention(runner, replace_with, options.source, options.seed)

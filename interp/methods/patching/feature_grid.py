@@ -17,8 +17,7 @@ from torch import Tensor
 from interp.backend.bases import Coder
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.edits.effects import estimate_effects, measure_effects
-from interp.edits.patching import Target
+from interp.edits.patching import Target, estimate_effects, measure_effects
 from interp.engine.cells import ADD, Cells, Edit, read_site, rows_and_inputs
 from interp.engine.runner import Runner
 from interp.errors import InputError

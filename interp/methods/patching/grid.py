@@ -23,9 +23,15 @@ from jaxtyping import Bool, Float
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
 from interp.edits.alignment import Aligned
-from interp.edits.effects import estimate_effects, measure_effects
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale
+from interp.edits.patching import (
+    Patching,
+    Target,
+    activations_to_keep,
+    at_each_scale,
+    estimate_effects,
+    measure_effects,
+)
 from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner

@@ -13,10 +13,9 @@ from interp.backend.bases import Basis
 from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned
-from interp.edits.effects import measure_effects
 from interp.edits.metrics import read_nodes
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target
+from interp.edits.patching import Patching, Target, measure_effects
 from interp.engine.plan import stays_at_its_token
 from interp.engine.runner import Runner
 from interp.errors import warn

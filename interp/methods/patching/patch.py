@@ -9,10 +9,9 @@ import pandas as pd
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
-from interp.edits.effects import joint_effects
 from interp.edits.interventions import as_intervention
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale, distinct_ats
+from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale, distinct_ats, joint_effects
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError

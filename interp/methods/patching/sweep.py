@@ -10,9 +10,8 @@ import pandas as pd
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
-from interp.edits.effects import measure_effects
 from interp.edits.interventions import as_intervention
-from interp.edits.patching import Patching, Target, activations_to_keep
+from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers

@@ -24,8 +24,7 @@ from torch import Tensor
 from interp.backend.sites import Site
 from interp.backend.tokenizer import Tokenizer
 from interp.edits.alignment import Aligned
-from interp.edits.effects import measure_effects
-from interp.edits.patching import Patching, Target, activations_to_keep
+from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.cells import ADD, Cells, Edit, Metric
 from interp.engine.runner import Runner
