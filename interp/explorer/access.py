@@ -45,5 +45,5 @@ class TokenGate:
             return self._guarded(environ, start_privately)
         return Response(ASKING_FOR_TOKEN, 403, mimetype="text/html")(environ, start_privately)
 
-    def _is_token(self, given: str) -> bool:
-        return secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
+    def _is_token(self, offered: str) -> bool:
+        return secrets.compare_digest(offered.encode(errors="replace"), self.token.encode())

@@ -69,8 +69,8 @@ def explore(
     else:
         Console().print(f"The explorer is at {url} (Ctrl+C stops it).", soft_wrap=True)
         server.serve_forever()
-        if desk := app.server.extensions.get("desk"):
-            desk.close()
+        if queue := app.server.extensions.get("queue"):
+            queue.close()
 
 
 def address_of(app: Any, port: int, proxy: str | None = None) -> str:
@@ -80,7 +80,7 @@ def address_of(app: Any, port: int, proxy: str | None = None) -> str:
 
 
 def _notebooks_proxy() -> str | None:
-    """What Dash has learnt from the notebook, if `jupyter_dash.infer_jupyter_proxy_config()` was called."""
+    """Give the notebook's proxy, which Dash knows if `jupyter_dash.infer_jupyter_proxy_config()` was called."""
     known = getattr(sys.modules.get("dash._jupyter"), "_jupyter_config", {})
     if "server_url" not in known:
         return None
@@ -99,7 +99,7 @@ def build(
     from dash import Dash
     from werkzeug.exceptions import SecurityError
 
-    from interp.explorer import browsing
+    from interp.explorer import folder_page
     from interp.explorer.access import TokenGate
 
     app = Dash(
@@ -123,12 +123,14 @@ def build(
             raise InputError(
                 f"Give a folder of results alone, or a model, as in interp.load({str(model_or_folder)!r})."
             )
-        browsing.attach(app, Path(model_or_folder).resolve())
+        folder_page.attach(app, Path(model_or_folder).resolve())
     elif isinstance(model_or_folder, interp.Model):
         # It loads torch, which saved results do not need.
-        from interp.explorer import probing
+        from interp.explorer import model_page
 
-        probing.attach(app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out), basis)
+        model_page.attach(
+            app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out), basis
+        )
     else:
         raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}.")
     return app

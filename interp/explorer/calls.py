@@ -1,15 +1,16 @@
-"""Calls of the public API that write themselves down, so that the Python shown is the Python that ran."""
+"""Call the public API and record each call as code, so that the Python that a card shows is the Python that ran."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import interp
 from interp.edits.alignment import Aligned
+from interp.explorer.work_queue import ProgressReport
 from interp.methods.inputs import as_pairs, prepare
 from interp.stimuli.items import Record
 
-OF_ONE_PAIR = ("attention", "logit_lens")
+_TAKE_ONE_PAIR = ("attention", "logit_lens")
 
 
 class Calls:
@@ -19,15 +20,15 @@ class Calls:
         self,
         model: "interp.Model",
         records: Sequence[Record],
-        progress: Callable[[float, int], None],
+        progress: ProgressReport,
         bases: Mapping[int | None, Any],
     ) -> None:
         self.bases = bases
         self.model, self._records, self._progress = model, records, progress
         self._pairs = as_pairs(list(records))
         self._lines: list[str] = []
-        self._loading: dict[str, Any] = {}
-        # That of the last call.
+        self._load_options: dict[str, Any] = {}
+        # The result of the last call.
         self.result: Any = None
 
     @cached_property
@@ -38,20 +39,20 @@ class Calls:
         return prepare(self.model, list(records))[1]
 
     def __call__(self, probe: str, *arguments: object, into: str = "result", **options: object) -> Any:
-        name, pairs = ("pairs[0]", self._pairs[0]) if probe in OF_ONE_PAIR else ("pairs", self._pairs)
-        self._lines.append(f"{into} = {_written(probe, ['model', name, *map(repr, arguments)], options)}")
+        name, pairs = ("pairs[0]", self._pairs[0]) if probe in _TAKE_ONE_PAIR else ("pairs", self._pairs)
+        self._lines.append(f"{into} = {_call_as_code(probe, ['model', name, *map(repr, arguments)], options)}")
         if probe == "tokens":
             return interp.tokens(self.model, pairs)
         result = getattr(interp, probe)(self.model, pairs, *arguments, **options, progress=self._progress)
-        self._loading = {key: result.meta[key] for key in ("revision", "dtype", "bos", "chat")}
+        self._load_options = {key: result.meta[key] for key in ("revision", "dtype", "bos", "chat")}
         self.result = result
         return result
 
     def python(self) -> str:
-        """A script that stands alone."""
+        """Write the calls so far as a script that runs by itself."""
         lines = [
             "import interp\n",
-            f"model = {_written('load', [repr(self.model.name)], self._loading)}",
+            f"model = {_call_as_code('load', [repr(self.model.name)], self._load_options)}",
             "pairs = interp.read_pairs([",
             *(f"    {record!r}," for record in self._records),
             "])",
@@ -63,7 +64,7 @@ class Calls:
         return "\n".join([*lines, *self._lines, "print(result)"])
 
 
-def _written(function: str, arguments: list[str], options: Mapping[str, object]) -> str:
+def _call_as_code(function: str, arguments: list[str], options: Mapping[str, object]) -> str:
     named = [
         f"{name}={name if name == 'basis' else repr(value)}" for name, value in options.items() if value is not None
     ]

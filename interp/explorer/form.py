@@ -11,7 +11,7 @@ from dash import dcc, html
 
 import interp
 from interp.errors import InputError
-from interp.explorer.sets import AS_CLICKED
+from interp.explorer.site_set import AS_CLICKED
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 
@@ -38,26 +38,22 @@ CHOICES = {
     "direction": ["sufficiency", "necessity"],
     "metric": ["logp", "prob", "prob_diff", "kl"],
 }
-# By card: what it depends on besides the pair.
+# For each card, the controls that it depends on besides the pair.
 SETTINGS = {"sweep": tuple(CHOICES), **dict.fromkeys(("joint", "rest"), ("direction", "metric", "sites", "positions"))}
 
 
-def texts_of(pair: Pair) -> dict[str, str]:
-    record: dict[str, Any] = {
-        "clean": pair.clean,
-        "corrupt": pair.corrupt,
-        "answer": pair.answer or "",
-        "foil": pair.foil or "",
-    }
-    record = record | pair.record() | {"context": "\n".join(pair.context)}
+def field_texts(pair: Pair) -> dict[str, str]:
+    """Give what each field of the form shows for this pair."""
+    texts = {"clean": pair.clean, "corrupt": pair.corrupt, "answer": pair.answer or "", "foil": pair.foil or ""}
+    record: dict[str, Any] = texts | pair.record() | {"context": "\n".join(pair.context)}
     record["space"] = next((choice for choice, join in JOINS.items() if join == record.get("join")), "")
     cells = {name: record.get(name, "") for name in FIELDS}
     return {name: json.dumps(c, ensure_ascii=False) if isinstance(c, list) else c for name, c in cells.items()}
 
 
 def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Record:
-    """A picked pair keeps its id and its named spans until it is edited."""
-    if picked and picked.kind == kind and texts_of(picked) == texts:
+    """Make a pair's record from the form. A picked pair keeps its id and its named spans until it is edited."""
+    if picked and picked.kind == kind and field_texts(picked) == texts:
         return picked.record()
     record: dict[str, Any] = {name: texts[name] for name in KINDS[kind] if texts[name] or name != "foil"}
     if space := record.pop("space", ""):
@@ -68,13 +64,14 @@ def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Recor
         record["context"] = texts["context"].splitlines()
         if picked and picked.kind == kind:
             # The form shows no roles, so turns that are as they were keep theirs.
-            kept = ["system_message", *["context"] * (texts_of(picked)["context"] == texts["context"])]
+            has_same_turns = field_texts(picked)["context"] == texts["context"]
+            kept = ["system_message", "context"] if has_same_turns else ["system_message"]
             record |= {name: cell for name, cell in picked.record().items() if name in kept}
     return record
 
 
 def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
-    """In the form's own words, where a file's would name rows and columns."""
+    """Find a mistake in the form. The readers would find it too, but their messages name rows and columns."""
     needed = [name for name in KINDS[kind] if name not in ("context", "foil", "space") and not texts[name].strip(" ")]
     if needed:
         return f"Fill in: {', '.join(FIELDS[name].lower() for name in needed)}."
@@ -86,7 +83,8 @@ def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
             lists[name] = json.loads(texts[name]) if re.match(r"""\s*\[\s*["'“‘]""", texts[name]) else [texts[name]]
         except ValueError:
             return f'The {name} starts like a list, but is not one. Write ["he", "she"], or one text.'
-    if {str(text).strip() for text in lists["answer"]} == {str(text).strip() for text in lists["foil"]} != {""}:
+    answers, foils = ({str(text).strip() for text in lists[name]} for name in ("answer", "foil"))
+    if answers == foils and answers != {""}:
         return "The answer and the foil are the same, so every effect would be zero. Change the foil, or empty it."
     return None
 
@@ -112,18 +110,18 @@ def sighting(kind: str, texts: Mapping[str, str]) -> Record:
 def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
     """Give the pairs of those groups in which no pair was looked at, with its sides either way round."""
 
-    def texts_read(sighted: Record) -> tuple[str, frozenset[str]]:
-        return sighted.get("context", "").strip(), frozenset(str(sighted[side]).strip() for side in SIDES)
+    def texts_read(seen_pair: Record) -> tuple[str, frozenset[str]]:
+        return seen_pair.get("context", "").strip(), frozenset(str(seen_pair[side]).strip() for side in SIDES)
 
     shown = set(map(texts_read, seen))
-    groups = {pair.group for pair in pairs if texts_read(sighting(pair.kind, texts_of(pair))) in shown}
+    groups = {pair.group for pair in pairs if texts_read(sighting(pair.kind, field_texts(pair))) in shown}
     others: list[Record] = [pair.record() for pair in pairs if pair.group not in groups]
     if not others:
         raise InputError("You have looked at a pair of every group in the file, so none is left to test on.")
     return others
 
 
-def file_mark(pairs: Sequence[Pair]) -> str:
+def file_hash(pairs: Sequence[Pair]) -> str:
     """Give a short text that changes whenever the pairs do."""
     return hashlib.sha256(json.dumps([pair.record() for pair in pairs], sort_keys=True).encode()).hexdigest()[:16]
 
@@ -134,11 +132,11 @@ def pairs_in(loaded: Sequence[Record] | None, served: Sequence[Pair]) -> Sequenc
         return interp.read_pairs(list(loaded)) if loaded else served
 
 
-def listed(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+def picker_options(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
     return [{"label": f"{pair.id}: {pair.clean[:80]}", "value": index} for index, pair in enumerate(pairs)]
 
 
-def positions(pairs: Sequence[Pair], chosen: str) -> list[str]:
+def position_options(pairs: Sequence[Pair], chosen: str) -> list[str]:
     """List the choices of Positions. The chosen one stays among them, also where these pairs lack its span."""
     spans = dict.fromkeys(["edit", "suffix", "utterance", *(name for pair in pairs for name in pair.spans)])
     choices = [AS_CLICKED, "all", "last", *(span + end for span in spans for end in ("", ":first", ":last"))]
@@ -161,7 +159,7 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
     def buttons(*both: Any) -> html.Div:
         return html.Div(both, className="halves")
 
-    picker = dcc.Dropdown(listed(pairs), state["picked"], id="picked", placeholder="Pick a pair from the file")
+    picker = dcc.Dropdown(picker_options(pairs), state["picked"], id="picked", placeholder="Pick a pair from the file")
     loading = [
         html.Summary("Load or paste pairs"),
         html.Label(["A table with its header, as in a file", area("pasted", placeholder="clean,corrupt,answer,foil")]),
@@ -195,7 +193,7 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
                 ["Type or paste sites, then Enter", dcc.Input(id="typed", value="", placeholder="head.9.9@last")]
             ),
             html.Div(id="typed-status"),
-            choice("positions", positions(pairs, state["positions"])),
+            choice("positions", position_options(pairs, state["positions"])),
             buttons(
                 html.Button("Patch together", id="joint", className="main"),
                 html.Button(

@@ -11,10 +11,10 @@ from dash import Dash, Input, Output, State, ctx, no_update
 
 import interp
 from interp.errors import InputError, InterpWarning
-from interp.explorer import form, parts
+from interp.explorer import form, widgets
 from interp.results.text import counted
 
-# They are kept in the page's address, which browsers limit.
+# The pairs are kept in the page's address, which browsers limit.
 MOST_CHARACTERS = 300_000
 TOO_LARGE = "That is too much to keep in the page's address. Start the explorer with the file: interp explore FILE."
 NO_OPTIONS = (
@@ -49,25 +49,24 @@ def attach(app: Dash) -> None:
         """Read the pairs. The upload is emptied afterwards, or choosing the same file again would do nothing."""
         try:
             with warnings.catch_warnings(record=True, action="always", category=InterpWarning) as caught:
-                is_file = ctx.triggered_id == "upload"
-                pairs = (
-                    _read(name, b64decode(upload.partition(",")[2]))
-                    if is_file
-                    else _read("pasted.txt", pasted.encode(errors="replace"))
-                )
+                if ctx.triggered_id == "upload":
+                    pairs = _read(name, b64decode(upload.partition(",")[2]))
+                else:
+                    pairs = _read("pasted.txt", pasted.encode(errors="replace"))
         except InputError as error:
             unchanged = dict.fromkeys(ctx.outputs_grouping, no_update)
-            return unchanged | {"status": parts.message(_with_way_out(error), "mistake"), "upload": None}
-        cautions = [parts.message(str(said.message), "caution") for said in caught if said.category is InterpWarning]
+            return unchanged | {"status": widgets.message(_with_way_out(error), "mistake"), "upload": None}
+        messages = [str(warning.message) for warning in caught if warning.category is InterpWarning]
+        cautions = [widgets.message(message, "caution") for message in messages]
         records = [pair.record() for pair in pairs]
         return {
-            "status": [parts.message(f"Loaded {counted(len(pairs), 'pair')}.", "finding"), *cautions],
+            "status": [widgets.message(f"Loaded {counted(len(pairs), 'pair')}.", "finding"), *cautions],
             "records": records,
-            "file": form.file_mark(form.pairs_in(records, [])),
+            "file": form.file_hash(form.pairs_in(records, [])),
             "upload": None,
-            "listed": form.listed(pairs),
+            "listed": form.picker_options(pairs),
             "picked": 0,
-            "positions": form.positions(pairs, position),
+            "positions": form.position_options(pairs, position),
             "hidden": False,
             "disabled": False,
         }

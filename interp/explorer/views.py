@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -10,9 +10,9 @@ from dash import html
 
 from interp.edits.alignment import Aligned
 from interp.errors import InputError
-from interp.explorer import parts
+from interp.explorer import widgets
 from interp.explorer.calls import Calls
-from interp.explorer.sets import AS_CLICKED, patched_side, placed
+from interp.explorer.site_set import AS_CLICKED, patched_side, sites_to_patch
 from interp.methods.patching.sweep_panels import KEPT_OF_START, LONGEST_START
 from interp.model import runner_of
 from interp.plots import theme
@@ -24,10 +24,10 @@ from interp.results.text import number
 Request = Mapping[str, Any]
 TOP_NEURONS = 12
 NEXT_TOKENS = 5
-# The lens shows so many tokens around the one that was clicked.
+# How many tokens the lens shows before and after the one that was clicked.
 LENS_BEFORE, LENS_AFTER = 11, 2
 INSIDE_A_CELL = ("heads", "neurons", "lens")
-# A token with so many bits of surprisal, or more, gets the darkest shade.
+# A token with this many bits of surprisal, or more, gets the darkest shade.
 DARKEST_BITS = 20
 
 
@@ -44,35 +44,31 @@ class View:
 def tokens(calls: Calls, request: Request) -> View:
     aligned = calls("tokens", into="aligned").table
     scored = calls("score", surprisal=True)
-    rows, start = [], _folded(calls.items[0])
-    folded = [html.Td(f"{start} shared tokens", className="gap", title="".join(aligned["token_clean"][:start]))] * bool(
-        start
-    )
+    start = _count_folded(calls.items[0])
+    rows, folded, spans = [], [], []
+    if start:
+        folded.append(html.Td(f"{start} shared tokens", className="gap", title="".join(aligned["token_clean"][:start])))
+        spans.append(html.Td())
     for side in dict.fromkeys(scored.tokens["side"]):
         bits = scored.tokens[scored.tokens["side"] == side].set_index("position")["surprisal"]
         positions = aligned[f"position_{side}"]
         # The answer's tokens have no position in the text, and are scored as those that follow it.
         answer = (aligned["spans"] == "answer") & aligned[f"token_{side}"].notna()
         values = positions.mask(answer, positions.max() + answer.cumsum()).map(bits)
-        cells = map(_token, aligned[f"token_{side}"], positions, values, aligned["spans"])
+        cells = map(_token_cell, aligned[f"token_{side}"], positions, values, aligned["spans"])
         rows.append(html.Tr([html.Th(side), *folded, *list(cells)[start:]], className=side))
     names = aligned["spans"][start:]
-    stretches = names.groupby((names != names.shift()).cumsum())
-    spans = [
-        *[html.Td()] * bool(start),
-        *(html.Td(own.iloc[0], colSpan=len(own), className="span") for _, own in stretches),
-    ]
-    strip = html.Div(
-        html.Table(html.Tbody([*rows, html.Tr([html.Th(), *spans])]), className="tokens"), className="figure"
-    )
+    for _, stretch in names.groupby((names != names.shift()).cumsum()):
+        spans.append(html.Td(stretch.iloc[0], colSpan=len(stretch), className="span"))
+    table = html.Table(html.Tbody([*rows, html.Tr([html.Th(), *spans])]), className="tokens")
     key = html.P(
         "A column holds two partners, with the position above and the surprisal in bits below.", className="note"
     )
-    return View(scored.finding(), body=[strip, key])
+    return View(scored.finding(), body=[html.Div(table, className="figure"), key])
 
 
-def _folded(item: Aligned) -> int:
-    """How many of the tokens before the edit are shown as one."""
+def _count_folded(item: Aligned) -> int:
+    """Count how many of the tokens before the edit are shown as one."""
     has_edit = item.texts["clean"].ids != item.texts["corrupt"].ids
     return item.prefix - KEPT_OF_START if has_edit and item.prefix > LONGEST_START else 0
 
@@ -81,15 +77,15 @@ def _options(request: Request) -> dict[str, str]:
     return {name: request["form"][name] for name in ("direction", "metric")}
 
 
-def _clicked(calls: Calls, request: Request) -> int:
-    """The position in the clean text of the token that was clicked. For all tokens at once, it is the last."""
+def _clicked_position(calls: Calls, request: Request) -> int:
+    """Give the position in the clean text of the token that was clicked. For all tokens at once, it is the last."""
     item, at = calls.items[0], request["at"]
     if not isinstance(at, int):
         return item.last("clean")
     return at if patched_side(request["patched"]) == "clean" else item.partners(at, "corrupt")[at]
 
 
-def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
+def _token_cell(token: str, position: int, bits: float, spans: str) -> html.Td:
     if pd.isna(token):
         return html.Td(className="gap")
     lines = [
@@ -98,20 +94,21 @@ def _token(token: str, position: int, bits: float, spans: str) -> html.Td:
         html.Small("" if pd.isna(bits) else f"{bits:.1f}", className="bits"),
     ]
     shade = theme.colour(4, 0 if pd.isna(bits) else round(0.8 * min(bits / DARKEST_BITS, 1), 3))
-    return html.Td(
-        lines, style={"background": shade}, className="edit" * ("edit" in spans.split(", ")), title=repr(token)
-    )
+    kind = "edit" if "edit" in spans.split(", ") else ""
+    return html.Td(lines, style={"background": shade}, className=kind, title=repr(token))
 
 
 def sweep(calls: Calls, request: Request) -> View:
     site, method = request["form"]["site"], request["form"]["method"]
     result = calls("sweep", site, at="all" if site == "head" else "each", method=method, **_options(request))
-    return View(result.finding(), _fitted(result.draw_panels(fold_start=True)).update_layout(meta={"site": site}))
+    return View(
+        result.finding(), _without_title(result.draw_panels(fold_start=True)).update_layout(meta={"site": site})
+    )
 
 
 def heads(calls: Calls, request: Request) -> View:
     result = calls("sweep", "head", layers=request["layer"], at=request["at"], **_options(request))
-    return _units(result, result.table, "effect", request)
+    return _unit_bars(result, result.table, "effect", request)
 
 
 def neurons(calls: Calls, request: Request) -> View:
@@ -120,29 +117,29 @@ def neurons(calls: Calls, request: Request) -> View:
     site = "expert" if layer in runner_of(calls.model).network.layers_with("expert") else "neuron"
     result = calls("sweep", site, layers=layer, at=request["at"], method="attribution", **_options(request))
     top = result.table.sort_values("effect", key=abs, ascending=False, kind="stable")[:TOP_NEURONS]
-    return _units(result, top, "estimated effect", {**request, "unit": None})
+    return _unit_bars(result, top, "estimated effect", {**request, "unit": None})
 
 
 def features(calls: Calls, request: Request) -> View:
     site, layer = request["site"], request["layer"]
     # A layer's input is the output of the one before, and a basis may be for either name.
     twins = {"resid_pre": ("resid_post", layer - 1), "resid_post": ("resid_pre", layer + 1)}
-    for name, own in ((site, layer), twins.get(site, (site, layer))):
-        basis = calls.bases.get(own, calls.bases.get(None))
-        if basis is not None and (None not in calls.bases or getattr(basis, "layer", None) in (None, own)):
+    for name, index in ((site, layer), twins.get(site, (site, layer))):
+        basis = calls.bases.get(index, calls.bases.get(None))
+        if basis is not None and (None not in calls.bases or getattr(basis, "layer", None) in (None, index)):
             options = {"method": "attribution", "verify": TOP_NEURONS, "basis": basis, **_options(request)}
-            result = calls("sweep", name, layers=own, at=request["at"], **options)
+            result = calls("sweep", name, layers=index, at=request["at"], **options)
             table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
             return View(
                 result.finding(),
-                body=[parts.table(Table.from_frame(FEATURES, table.sort_values("effect", key=abs, ascending=False)))],
+                body=[widgets.table(Table.from_frame(FEATURES, table.sort_values("effect", key=abs, ascending=False)))],
             )
-    known = (getattr(own, "hook", None) if at is None else f"layer {at}" for at, own in calls.bases.items())
+    known = (getattr(basis, "hook", None) if at is None else f"layer {at}" for at, basis in calls.bases.items())
     raise InputError(f"There is no basis for {site}.{layer}. Click a cell of {', '.join(map(str, known))}.")
 
 
-def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:
-    """A bar for each unit. The one that was asked for is selected, or else the largest."""
+def _unit_bars(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:
+    """Draw a bar for each unit. The one that was asked for is selected, or else the largest."""
     site, effects = rows["site"].iloc[0], rows["effect"]
     value = f"{value} ({effect_unit(result.arguments)})"
     bars = go.Bar(
@@ -159,21 +156,21 @@ def _units(result: Any, rows: pd.DataFrame, value: str, request: Request) -> Vie
 
 
 def attention(calls: Calls, request: Request) -> View:
-    result = calls("attention", request["layer"], request["unit"], at=(at := _clicked(calls, request)))
-    return View(result.finding(), _fitted(result.draw_from(min(_folded(calls.items[0]), at))))
+    at = _clicked_position(calls, request)
+    result = calls("attention", request["layer"], request["unit"], at=at)
+    return View(result.finding(), _without_title(result.draw_from(min(_count_folded(calls.items[0]), at))))
 
 
 def lens(calls: Calls, request: Request) -> View:
-    result = calls("logit_lens", at=(at := _clicked(calls, request)))
-    return View(
-        result.finding(),
-        _fitted(result.draw_between(max(at - LENS_BEFORE, 0), at + LENS_AFTER)).update_layout(width=None),
-    )
+    at = _clicked_position(calls, request)
+    result = calls("logit_lens", at=at)
+    figure = result.draw_between(max(at - LENS_BEFORE, 0), at + LENS_AFTER)
+    return View(result.finding(), _without_title(figure).update_layout(width=None))
 
 
 def _patch_set(calls: Calls, request: Request, **options: Any) -> tuple[Any, list[html.P]]:
     """Patch the set. Give the result, and a note on each clicked site that lies elsewhere in these pairs."""
-    sites = placed(calls, request)
+    sites = sites_to_patch(calls, request)
     result = calls("patch", list(dict.fromkeys(sites.values())), **options, **_options(request))
     notes = [
         html.P(f"{name} is patched as {site}, which is the place of the token that you clicked.", className="note")
@@ -188,10 +185,10 @@ def joint(calls: Calls, request: Request) -> View:
     row = result.table.iloc[0]
     runs = [
         html.Div(
-            [html.H3(run), html.B(number(row[f"metric_{run}"])), *map(_next_token, own["token"], own["probability"])],
+            [html.H3(run), html.B(number(row[f"metric_{run}"])), *map(_next_token, top["token"], top["probability"])],
             className=run,
         )
-        for run, own in result.next_tokens.groupby("run", sort=False)
+        for run, top in result.next_tokens.groupby("run", sort=False)
     ]
     key = f"The metric in each run, in {effect_unit(result.arguments)}, and its likeliest next tokens."
     return View(result.finding(), body=[*notes, html.Div(runs, className="runs"), html.P(key, className="note")])
@@ -206,25 +203,30 @@ def rest(calls: Calls, request: Request) -> View:
     result, notes = _patch_set(calls, request)
     notes.append(html.P("Every pair that this tab has shown is left out, with its group.", className="note"))
     tables = [
-        parts.table(shown) for shown in (Table.from_frame("Summary", result.summary()), *extremes(result.items()))
+        widgets.table(shown) for shown in (Table.from_frame("Summary", result.summary()), *extremes(result.items()))
     ]
-    return View(result.finding(), _fitted(result.figure()), [*notes, *tables])
+    return View(result.finding(), _without_title(result.figure()), [*notes, *tables])
 
 
-def _fitted(figure: go.Figure) -> go.Figure:
-    """The card has a heading already."""
+def _without_title(figure: go.Figure) -> go.Figure:
+    """Take off the figure's title, since the card has a heading already."""
     return figure.update_layout(title_text="", margin={"t": 28, "b": 10}, height=figure.layout.height - 90)
 
 
-# In the page's order, each with its heading.
-CARDS: dict[str, tuple[str, Callable[[Calls, Request], View]]] = {
-    "tokens": ("Tokens and surprisal", tokens),
-    "sweep": ("Sweep: click a cell to look inside", sweep),
-    "heads": ("The layer's heads", heads),
-    "neurons": ("Its top neurons or experts, estimated", neurons),
-    "features": ("Its top features", features),
-    "attention": ("The head's attention in the clean text", attention),
-    "lens": ("Logit lens on the clean text", lens),
-    "joint": ("The set, patched together", joint),
-    "rest": ("The set on the rest of the file", rest),
+class Card(NamedTuple):
+    heading: str
+    make_view: Callable[[Calls, Request], View]
+
+
+# In the page's order.
+CARDS = {
+    "tokens": Card("Tokens and surprisal", tokens),
+    "sweep": Card("Sweep: click a cell to look inside", sweep),
+    "heads": Card("The layer's heads", heads),
+    "neurons": Card("Its top neurons or experts, estimated", neurons),
+    "features": Card("Its top features", features),
+    "attention": Card("The head's attention in the clean text", attention),
+    "lens": Card("Logit lens on the clean text", lens),
+    "joint": Card("The set, patched together", joint),
+    "rest": Card("The set on the rest of the file", rest),
 }

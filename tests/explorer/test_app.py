@@ -59,11 +59,11 @@ print("torch" in sys.modules)
     ],
 )
 def test_editing_one_text_of_a_picked_pair_keeps_the_others(record):
-    from interp.explorer.form import record_of, texts_of
+    from interp.explorer.form import field_texts, record_of
 
     pair = interp.read_pairs([record])[0]
-    assert interp.read_pairs([record_of(pair.kind, texts_of(pair), pair)])[0] == pair
-    edited = interp.read_pairs([record_of(pair.kind, texts_of(pair) | {"clean": "a d"}, pair)])[0]
+    assert interp.read_pairs([record_of(pair.kind, field_texts(pair), pair)])[0] == pair
+    edited = interp.read_pairs([record_of(pair.kind, field_texts(pair) | {"clean": "a d"}, pair)])[0]
     assert edited.clean == "a d"
     for name in ("kind", "corrupt", "answers", "foils", "join", "context", "followup"):
         assert getattr(edited, name) == getattr(pair, name)

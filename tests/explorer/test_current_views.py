@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def test_a_pair_counts_as_seen_by_its_texts_and_not_by_its_id():
-    from interp.explorer.form import sighting, texts_of, unseen
+    from interp.explorer.form import field_texts, sighting, unseen
 
     turn = {"clean": "I just left.", "corrupt": "I left.", "followup": "Why?"}
     pairs = interp.read_pairs(
@@ -25,7 +25,7 @@ def test_a_pair_counts_as_seen_by_its_texts_and_not_by_its_id():
     )
     (shown,) = interp.read_pairs([turn | {"context": ["Well?"]}])
     assert shown.id == pairs[0].id
-    assert unseen(pairs, [sighting(shown.kind, texts_of(shown))]) == [pairs[0].record()]
+    assert unseen(pairs, [sighting(shown.kind, field_texts(shown))]) == [pairs[0].record()]
 
 
 def test_an_address_that_does_not_say_which_texts_were_shown_is_not_read():

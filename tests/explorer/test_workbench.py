@@ -87,7 +87,7 @@ def test_a_long_sweep_of_one_pair_shows_its_progress_and_stops(browser, monkeypa
         page.click("#sweep")
         expect(page.locator("#sweep-card .progress")).to_contain_text(re.compile(r"[1-9]\d?%"))
         (ticket,) = (
-            queued for (_, name), queued in page.server.app.extensions["desk"]._tickets.items() if name == "sweep"
+            queued for (_, name), queued in page.server.app.extensions["queue"]._tickets.items() if name == "sweep"
         )
         page.click("#sweep-stop")
         expect(page.locator("#sweep-card .caution")).to_contain_text("Stopped")

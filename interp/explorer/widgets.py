@@ -1,4 +1,4 @@
-"""Pieces that both pages show. Dash sets every string as text, never as markup."""
+"""Components that both pages show. Dash sets every string as text, never as markup."""
 
 import logging
 from typing import Any

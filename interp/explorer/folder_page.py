@@ -6,7 +6,7 @@ from typing import Any
 from dash import Dash, Input, Output, State, dcc, html
 
 from interp.errors import InputError
-from interp.explorer import parts
+from interp.explorer import widgets
 from interp.methods.circuits.circuit_result import GRAPH_TITLE, CircuitResult
 from interp.plots import theme
 from interp.results.opening import open_result
@@ -17,8 +17,9 @@ def attach(app: Dash, root: Path) -> None:
     offered = set(saved_under(root))
 
     def layout() -> html.Div:
-        """Made at each load, which so finds the results of jobs that are still running."""
-        offered.update(names := saved_under(root))
+        """Dash calls this at each load, so the list also has results that were saved since the start."""
+        names = saved_under(root)
+        offered.update(names)
         options = [{"label": root.name if name == "." else name, "value": name} for name in names]
         side = [html.H1("interp"), html.P(root.name, className="note"), html.H2("Results")]
         side.append(dcc.RadioItems(options, names[0], id="result"))
@@ -29,7 +30,7 @@ def attach(app: Dash, root: Path) -> None:
 
     @app.callback(Output("shown", "children"), Input("result", "value"))
     def show(name: str) -> list[Any]:
-        return _view(root, name) if name in offered else [parts.message("There is no such result.", "mistake")]
+        return _view(root, name) if name in offered else [widgets.message("There is no such result.", "mistake")]
 
     app.clientside_callback(
         "click => click.annotation.name",
@@ -49,7 +50,7 @@ def attach(app: Dash, root: Path) -> None:
         try:
             return _node(root / name, node, saved_at)
         except Exception as error:  # Whatever went wrong, the last node's numbers must not stay under this one's name.
-            return [parts.failure(error)]
+            return [widgets.failure(error)]
 
 
 def _saved_at(folder: Path) -> str | None:
@@ -62,11 +63,11 @@ def _saved_at(folder: Path) -> str | None:
 
 def _node(folder: Path, node: str, saved_at: str | None) -> list[Any]:
     """Show a node of the circuit that the folder held when its graph was drawn."""
-    found = open_result(folder)
-    if not isinstance(found, CircuitResult) or _saved_at(folder) != saved_at:
+    result = open_result(folder)
+    if not isinstance(result, CircuitResult) or _saved_at(folder) != saved_at:
         raise InputError(f"The result in {folder} has changed since this graph was drawn. Reload the page.")
-    effect, edges, attention = found.node_details(node)
-    view = [parts.message(effect, "finding"), parts.table(Table.from_frame(f"The edges of {node}", edges))]
+    effect, edges, attention = result.node_details(node)
+    view = [widgets.message(effect, "finding"), widgets.table(Table.from_frame(f"The edges of {node}", edges))]
     return view if attention is None else [*view, _graph(attention, f"{folder}/{node}")]
 
 
@@ -89,24 +90,24 @@ def _view(root: Path, name: str) -> list[Any]:
         html.H2(saved.name),
         html.P(saved.subject, className="note"),
     ]
-    view += [html.P(html.I(saved.question)), parts.message(saved.finding, kind)]
+    view += [html.P(html.I(saved.question)), widgets.message(saved.finding, kind)]
     if saved.marked:
-        view.append(parts.marked(saved.marked))
+        view.append(widgets.marked(saved.marked))
     if saved.description:
-        view.append(parts.description(saved.description))
+        view.append(widgets.description(saved.description))
     if saved.figure is not None:
         view.append(_graph(saved.figure, name))
     for title, figure in saved.more_figures.items():
-        view += [
-            html.H3(title),
-            *(_circuit(figure, name + title) if title == GRAPH_TITLE else [_graph(figure, name + title)]),
-        ]
-    view += [parts.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
+        view.append(html.H3(title))
+        view += _circuit(figure, name + title) if title == GRAPH_TITLE else [_graph(figure, name + title)]
+    view += [widgets.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
     if saved.settings:
         groups = [
             html.P([html.B(f"{title}. "), "; ".join(f"{key}: {value}" for key, value in group.items())])
             for title, group in saved.settings.items()
         ]
         view.append(html.Details([html.Summary("Method and versions"), *groups], className="note"))
-        view.append(parts.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)"))
+        view.append(
+            widgets.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)")
+        )
     return view

@@ -1,4 +1,8 @@
-"""A set of sites on other pairs than those it was collected on."""
+"""The set of sites that the user collects by clicking, and where those sites lie in other pairs.
+
+A click gives a position in one pair, such as token 7. In a pair of another length that number means another word, so
+it is replaced by an anchor that the token has, such as "last" or "edit:first".
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,12 +22,12 @@ def patched_side(direction: str) -> str:
     return "clean" if direction == "necessity" else "corrupt"
 
 
-def placed(calls: Calls, request: Mapping[str, Any]) -> dict[str, str]:
+def sites_to_patch(calls: Calls, request: Mapping[str, Any]) -> dict[str, str]:
     """Map each site of the set to the site that is patched in the call's pairs.
 
     A typed site is patched as it is written. A clicked one goes to the place that it had in the pair of the click.
     """
-    settings, found = request["form"], {}
+    settings, patched = request["form"], {}
     if not settings["sites"]:
         raise InputError("The set is empty. Click a cell, a head or a neuron and add it, or type a site.")
     for name in settings["sites"]:
@@ -31,16 +35,18 @@ def placed(calls: Calls, request: Mapping[str, Any]) -> dict[str, str]:
         if settings["positions"] != AS_CLICKED:
             site = replace(site, at=settings["positions"])
         elif origin and isinstance(site.at, int):
-            sides = map(patched_side, (origin["direction"], settings["direction"]))
-            site = replace(site, at=_carried(site, calls.aligned([origin["pair"]])[0], calls.items, *sides))
-        found[name] = str(site)
-    return found
+            [clicked_in] = calls.aligned([origin["pair"]])
+            side, into = patched_side(origin["direction"]), patched_side(settings["direction"])
+            site = replace(site, at=_position_in(site, clicked_in, calls.items, side, into))
+        patched[name] = str(site)
+    return patched
 
 
-def _carried(site: "interp.Site", origin: Aligned, items: Sequence[Aligned], side: str, into: str) -> str | int:
-    position, shape = int(site.at or 0), _shape(origin)
+def _position_in(site: "interp.Site", origin: Aligned, items: Sequence[Aligned], side: str, into: str) -> str | int:
+    """Carry a position on one `side` of the `origin` over to the side `into` of all the `items`."""
+    position, layout = int(site.at or 0), _token_layout(origin)
     partner = position if side == into else origin.all_partners(side).get(position)
-    if partner is not None and all(_shape(item) == shape for item in items):
+    if partner is not None and all(_token_layout(item) == layout for item in items):
         return partner
     for anchor in origin.anchors(side).get(position, []):
         with suppress(InputError):
@@ -52,7 +58,7 @@ def _carried(site: "interp.Site", origin: Aligned, items: Sequence[Aligned], sid
     )
 
 
-def _shape(item: Aligned) -> list[object]:
+def _token_layout(item: Aligned) -> list[object]:
     # A typed pair has no named spans, which do not change where its tokens lie.
     plain = replace(item, pair=replace(item.pair, spans={}))
     return [(len(item.texts[side].ids), plain.anchors(side)) for side in SIDES]

@@ -12,12 +12,13 @@ from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 import interp
 from interp.engine.selection import bases_in
 from interp.errors import InputError
-from interp.explorer import address, cards, form, keeping, parts, uploads
+from interp.explorer import address, cards, exporting, form, uploads, widgets
 from interp.explorer.cards import PICKABLE
 from interp.explorer.views import CARDS, INSIDE_A_CELL, Request
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import Pair
 
+# For each button of the side bar, the card that it fills.
 ASKED_BY = {"read": "tokens", "sweep": "sweep", "joint": "joint", "rest": "rest"}
 VALUES = (*form.FIELDS, *form.CHOICES, "kind", "picked", "sites", "positions")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
@@ -35,10 +36,11 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, 
         shown = [cards.card(name, state[f"{name}-request"], state[f"{name}-pick"]) for name in CARDS]
         notes = [html.P(WELCOME, className="welcome")]
         if not was_read:
-            notes.append(parts.message(UNREADABLE, "mistake"))
+            notes.append(widgets.message(UNREADABLE, "mistake"))
+        tab = uuid4().hex
         stores = [dcc.Store(name, data=state[name]) for name in address.TAB_STORES]
-        stores += [dcc.Store("tab", data=(tab := uuid4().hex)), dcc.Store("filled"), dcc.Download("download")]
-        # Dash calls nothing at the start whose inputs are other callbacks' outputs.
+        stores += [dcc.Store("tab", data=tab), dcc.Store("filled"), dcc.Download("download")]
+        # Dash does not call the callback that writes the address when the page loads, so one tick of this timer does.
         stores.append(dcc.Interval(id="started", interval=20, max_intervals=1))
         side = form.side_bar(model, form.pairs_in(state["loaded"], served), state)
         return html.Div([side, html.Main([*notes, *shown]), *stores], className="page", key=tab)
@@ -48,7 +50,7 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, 
         if "kind" in request["form"]:
             return [request["pair"]]
         pairs = form.pairs_in(loaded, served)
-        if request["form"].get("file") != form.file_mark(pairs):
+        if request["form"].get("file") != form.file_hash(pairs):
             raise InputError(OTHER_FILE)
         return form.unseen(pairs, request["form"]["seen"])
 
@@ -56,14 +58,15 @@ def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, 
     interp.score(model, WARM_UP, progress=False)
     interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
     app.layout = html.Div([dcc.Location("address"), html.Div(id="root")])
-    cards.attach(app, model, bases, shelf := keeping.Shelf(), records)
-    keeping.attach(app, shelf, out)
+    results = exporting.RecentResults()
+    cards.attach(app, model, bases, results, records)
+    exporting.attach(app, results, out)
     uploads.attach(app)
     _attach_address(app)
     _attach_form(app, served)
     _attach_picks(app)
     _attach_set(app)
-    _attach_drilling(app, bool(bases))
+    _attach_looking_inside(app, bool(bases))
 
 
 def _attach_address(app: Dash) -> None:
@@ -86,7 +89,7 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
         if picked is None:
             return no_update
         pair = form.pairs_in(loaded, served)[picked]
-        return [uuid4().hex, pair.kind, *form.texts_of(pair).values()]
+        return [uuid4().hex, pair.kind, *form.field_texts(pair).values()]
 
     @app.callback(
         output={"seen": Output("seen", "data")}
@@ -100,7 +103,8 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
     )
     def ask(_clicks: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         picked = None if values["picked"] is None else form.pairs_in(stored["loaded"], served)[values["picked"]]
-        card, tokens = ASKED_BY.get(ctx.triggered_id, "tokens"), form.request("tokens", values | stored, picked)
+        card = ASKED_BY.get(ctx.triggered_id, "tokens")
+        tokens = form.request("tokens", values | stored, picked)
         seen = _with_sightings(stored["seen"], None if "mistake" in tokens else values, picked)
         request = form.request(card, values | stored | {"seen": seen}, picked)
         if card in ("joint", "rest"):
@@ -114,10 +118,10 @@ def _with_sightings(seen: list[Record], typed: Mapping[str, Any] | None, picked:
     """Add the pair in the form to those that were seen, and the picked pair, of which it may be an edited copy."""
     sightings = [form.sighting(typed["kind"], typed)] if typed else []
     if picked:
-        sightings.append(form.sighting(picked.kind, form.texts_of(picked)))
-    for sighted in sightings:
-        if sighted not in seen:
-            seen = [*seen, sighted]
+        sightings.append(form.sighting(picked.kind, form.field_texts(picked)))
+    for sighting in sightings:
+        if sighting not in seen:
+            seen = [*seen, sighting]
     return seen
 
 
@@ -151,34 +155,36 @@ def _attach_set(app: Dash) -> None:
                 *(Input(name, "n_clicks") for name in ("clear", *(f"{card}-add" for card in PICKABLE))),
             ],
             "picks": {card: [State(f"{card}-pick", "data"), State(f"{card}-request", "data")] for card in PICKABLE},
-            "held": [State("sites", "options"), State("sites", "value"), State("origins", "data")],
+            "current": [State("sites", "options"), State("sites", "value"), State("origins", "data")],
             "typed": State("typed", "value"),
         },
         prevent_initial_call=True,
     )
-    def collect(_clicks: object, picks: dict[str, Any], held: list[Any], typed: str) -> Any:
+    def collect(_clicks: object, picks: dict[str, Any], current: list[Any], typed: str) -> Any:
         if ctx.triggered_id == "clear":
             return [], [], {}, no_update, None
         if ctx.triggered_id == "typed":
             # A typed position is a number in whichever text is patched, so it belongs to no pair.
             origin = None
             try:
-                new = [str(interp.Site.parse(site)) for site in re.findall(r"""[^\s,;"']+""", _unlisted(typed))]
+                new = [str(interp.Site.parse(site)) for site in re.findall(r"""[^\s,;"']+""", _without_brackets(typed))]
             except InputError as error:
-                return *[no_update] * 4, parts.message(str(error), "mistake")
+                return *[no_update] * 4, widgets.message(str(error), "mistake")
         else:
             pick, request = picks[ctx.triggered_id.removesuffix("-add")]
             new, origin = [pick], {"pair": request["pair"], "direction": request["form"]["direction"]}
-        lists = (list(dict.fromkeys([*sites, *new])) for sites in held[:2])
-        return *lists, held[2] | dict.fromkeys(new, origin), "" if ctx.triggered_id == "typed" else no_update, None
+        listed, ticked, origins = current
+        listed, ticked = list(dict.fromkeys([*listed, *new])), list(dict.fromkeys([*ticked, *new]))
+        typed_text = "" if ctx.triggered_id == "typed" else no_update
+        return listed, ticked, origins | dict.fromkeys(new, origin), typed_text, None
 
 
-def _unlisted(text: str) -> str:
-    """Sites may be pasted as a list of Python's."""
+def _without_brackets(text: str) -> str:
+    """Sites may be pasted as a Python list."""
     return text.strip()[1:].removesuffix("]") if text.strip().startswith("[") else text
 
 
-def _attach_drilling(app: Dash, has_basis: bool) -> None:
+def _attach_looking_inside(app: Dash, has_basis: bool) -> None:
     inside_a_cell = (*INSIDE_A_CELL, "features") if has_basis else INSIDE_A_CELL
     for parent, inner in (("sweep", inside_a_cell), ("heads", ("attention",))):
 
@@ -191,15 +197,19 @@ def _attach_drilling(app: Dash, has_basis: bool) -> None:
         def look_inside(
             pick: str | None, outer: Request | None, *shown: Request | None, inner: Sequence[str] = inner
         ) -> list[Any]:
-            asked = [_inside(card, pick, outer) if pick and outer else None for card in inner]
+            asked = [_inner_request(card, pick, outer) if pick and outer else None for card in inner]
             return [no_update if new == old else new for new, old in zip(asked, shown, strict=True)]
 
 
-def _inside(card: str, pick: str, outer: Request) -> dict[str, Any]:
+def _inner_request(card: str, pick: str, outer: Request) -> dict[str, Any]:
+    """Make the request of a card that looks inside the site that was picked in the `outer` card."""
     site = interp.Site.parse(pick)
     # Attention and the lens patch nothing, but a position is one of the run that was patched.
     unused = ("site", "method", "direction", "metric") if card in ("attention", "lens") else ("site", "method")
     settings = {name: value for name, value in outer["form"].items() if name not in unused}
-    place: dict[str, Any] = {"layer": site.layer, "unit": site.unit} if card != "lens" else {}
-    place |= {"site": site.name} if card == "features" else {}
-    return {"pair": outer["pair"], "form": settings, "at": site.at, "patched": outer["form"]["direction"], **place}
+    request = {"pair": outer["pair"], "form": settings, "at": site.at, "patched": outer["form"]["direction"]}
+    if card != "lens":
+        request |= {"layer": site.layer, "unit": site.unit}
+    if card == "features":
+        request["site"] = site.name
+    return request

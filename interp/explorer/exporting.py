@@ -1,4 +1,4 @@
-"""Taking a view away: as a figure, a table, or a saved result that goes into a report."""
+"""Export a view: as a figure, a table, or a saved result that goes into a report."""
 
 import re
 from collections import OrderedDict
@@ -11,15 +11,15 @@ from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
 from interp.errors import InputError
-from interp.explorer import parts
+from interp.explorer import widgets
 from interp.explorer.views import CARDS
 from interp.results import files
 
-WAYS = {"svg": "SVG", "pdf": "PDF", "csv": "CSV", "save": "Save"}
+BUTTONS = {"svg": "SVG", "pdf": "PDF", "csv": "CSV", "save": "Save"}
 MOST_KEPT = 64
 
 
-class Shelf:
+class RecentResults:
     """The results behind the views that were shown last."""
 
     def __init__(self) -> None:
@@ -38,38 +38,40 @@ class Shelf:
 
 
 def buttons(card: str) -> list[html.Button]:
-    return [html.Button(label, id=f"{card}-{way}", className="keep") for way, label in WAYS.items()]
+    return [html.Button(label, id=f"{card}-{action}", className="keep") for action, label in BUTTONS.items()]
 
 
-def attach(app: Dash, shelf: Shelf, out: Path) -> None:
+def attach(app: Dash, results: RecentResults, out: Path) -> None:
     @app.callback(
         Output("download", "data"),
         Output("kept-status", "children"),
         inputs={
             "_clicks": [
                 Input("report", "n_clicks"),
-                *(Input(f"{card}-{way}", "n_clicks") for card in CARDS for way in WAYS),
+                *(Input(f"{card}-{action}", "n_clicks") for card in CARDS for action in BUTTONS),
             ],
             "tab": State("tab", "data"),
         },
         prevent_initial_call=True,
     )
-    def keep(_clicks: object, tab: str) -> tuple[Any, Any]:
-        card, _, way = ctx.triggered_id.partition("-")
+    def export(_clicks: object, tab: str) -> tuple[Any, Any]:
+        card, _, action = ctx.triggered_id.partition("-")
         try:
             if card == "report":
                 if not any(out.glob("*/meta.json")):
                     raise InputError("No view is saved yet. Press Save on a view first.")
-                return dcc.send_file(path := interp.report(out)), parts.message(f"Wrote {path}.", "finding")
-            if way == "save":
-                return no_update, parts.message(f"Saved in {_saved(shelf.get((tab, card)), out, card)}.", "finding")
-            return _download(shelf.get((tab, card)), f"{card}.{way}"), None
+                path = interp.report(out)
+                return dcc.send_file(path), widgets.message(f"Wrote {path}.", "finding")
+            result = results.get((tab, card))
+            if action == "save":
+                return no_update, widgets.message(f"Saved in {_save(result, out, card)}.", "finding")
+            return _download(result, f"{card}.{action}"), None
         except InputError as error:
-            return no_update, parts.message(str(error), "mistake")
+            return no_update, widgets.message(str(error), "mistake")
 
 
-def _saved(result: "interp.Result", out: Path, card: str) -> Path:
-    numbers = [int(found[0]) for path in out.glob("*") if (found := re.match(r"\d+(?=-)", path.name))]
+def _save(result: "interp.Result", out: Path, card: str) -> Path:
+    numbers = [int(match[0]) for path in out.glob("*") if (match := re.match(r"\d+(?=-)", path.name))]
     return result.save(out / f"{max(numbers, default=0) + 1}-{card}")
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from interp.errors import InterpWarning
 
-Work = Callable[[Callable[[float, int], None]], Any]
+# It is told how much is done, and of how much.
+ProgressReport = Callable[[float, int], None]
+Work = Callable[[ProgressReport], Any]
 # Tabs that were closed never collect their answers.
 MOST_TICKETS = 256
 # One for the process, since two explorers in a notebook may share a model.
@@ -19,6 +21,8 @@ _WORKER = ThreadPoolExecutor(1, thread_name_prefix="interp-explorer")
 
 @dataclass
 class Ticket:
+    """One request in the queue, with its progress and the warnings that it gave."""
+
     request: object
     future: Future[Any] = field(init=False)
     started: float | None = None
@@ -33,16 +37,18 @@ class Ticket:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InterpWarning)
             answer = work(self.report)
-        self.cautions = list(dict.fromkeys(str(w.message) for w in caught if w.category is InterpWarning))
+        messages = [str(warning.message) for warning in caught if warning.category is InterpWarning]
+        self.cautions = list(dict.fromkeys(messages))
         return answer
 
     def report(self, done: float, total: int) -> None:
+        """Note the progress. This is also where work that has been stopped ends."""
         if self.stopped:
             raise CancelledError
         self.done, self.total = done, total
 
 
-class Desk:
+class WorkQueue:
     """Each asker, a card in a tab, has one ticket at most. A new request stops its earlier work."""
 
     def __init__(self) -> None:
@@ -66,10 +72,10 @@ class Desk:
     def forget(self, asker: Hashable, only: Ticket | None = None) -> None:
         """Stop the asker's work, unless `only` has been replaced by a newer ticket meanwhile."""
         with self._lock:
-            if (ticket := self._tickets.get(asker)) and (only is None or only is ticket):
+            ticket = self._tickets.get(asker)
+            if ticket and (only is None or only is ticket):
                 self._tickets.pop(asker).stopped = True
 
-    def close(self, chosen: Callable[[Any], bool] = bool) -> None:
-        """Stop the work of the `chosen` askers: by default, of all."""
-        for asker in filter(chosen, list(self._tickets)):
+    def close(self) -> None:
+        for asker in list(self._tickets):
             self.forget(asker)
