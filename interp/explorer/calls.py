@@ -7,7 +7,7 @@ from typing import Any
 import interp
 from interp.edits.alignment import Aligned
 from interp.explorer.work_queue import ProgressReport
-from interp.methods.inputs import as_pairs, prepare
+from interp.methods.inputs import as_pairs, runner_and_items
 from interp.stimuli.items import Record
 
 _TAKE_ONE_PAIR = ("attention", "logit_lens")
@@ -36,7 +36,7 @@ class Calls:
         return self.aligned(self._records)
 
     def aligned(self, records: Sequence[Record]) -> list[Aligned]:
-        return prepare(self.model, list(records))[1]
+        return runner_and_items(self.model, list(records))[1]
 
     def __call__(self, probe: str, *arguments: object, into: str = "result", **options: object) -> Any:
         name, pairs = ("pairs[0]", self._pairs[0]) if probe in _TAKE_ONE_PAIR else ("pairs", self._pairs)

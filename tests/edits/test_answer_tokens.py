@@ -7,7 +7,7 @@ import transformers as hf
 
 import interp
 from interp.edits.ablations import draw_donors
-from interp.methods.inputs import prepare
+from interp.methods.inputs import runner_and_items
 from tests import loops, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -184,7 +184,7 @@ def test_mean_and_resample_match_the_answers_tokens_from_their_start(engine):
         for depth in range(max(map(len, runs))):
             by_depth.setdefault(depth, []).append(torch.stack([run[depth] for run in runs if depth < len(run)]).mean(0))
     means = torch.stack([torch.stack(values).mean(0) for values in by_depth.values()])
-    donors = draw_donors(prepare(model, PAIRS)[1], seed=0)
+    donors = draw_donors(runner_and_items(model, PAIRS)[1], seed=0)
     for name in ("mean", "resample"):
         expected = []
         for pair in PAIRS:

@@ -20,7 +20,7 @@ from interp.errors import InputError
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.behaviour.options import Score
-from interp.methods.inputs import pairs_of, prepare, with_columns
+from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import Shown, mark_score
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
@@ -40,7 +40,7 @@ class _Logprobs(NamedTuple):
 
 class ScoreJob(Job):
     def __init__(self, options: Score) -> None:
-        runner, self.items = prepare(options.model, options.pairs, masked=True)
+        runner, self.items = runner_and_items(options.model, options.pairs, masked=True)
         super().__init__(runner, pairs_of(self.items))
         for item in self.items:
             with naming(item.where):

@@ -27,7 +27,7 @@ from interp.methods.circuits.members import Members
 from interp.methods.circuits.options import CheckCircuit
 from interp.methods.circuits.rewiring import PreparedPair, measure_circuits
 from interp.methods.circuits.with_circuit import circuit_from
-from interp.methods.inputs import prepare
+from interp.methods.inputs import runner_and_items
 from interp.methods.marking import Shown, mark_circuit
 from interp.results.meta import digest
 from interp.seeds import stream
@@ -41,7 +41,7 @@ class CheckCircuitJob(GraphJob):
     other_tables = ("members", "subsets", "curve")
 
     def __init__(self, options: CheckCircuit) -> None:
-        runner, self.items = prepare(options.model, options.pairs)
+        runner, self.items = runner_and_items(options.model, options.pairs)
         circuit = circuit_from(options.circuit, Graph(runner).shape, options.size)
         if circuit.members.empty:
             raise InputError("The circuit has no members. If it is a file of scores, choose how many with size=.")

@@ -27,7 +27,7 @@ from interp.methods.circuits.options import FindCircuit
 from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits
 from interp.methods.circuits.searches import helpful_first, search_in
 from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import as_pairs, prepare
+from interp.methods.inputs import as_pairs, runner_and_items
 from interp.methods.marking import Shown, mark_circuit
 from interp.methods.options import PairSource
 from interp.methods.patching.gradients import require_gradient
@@ -46,7 +46,7 @@ KEPT_TOKENS = 40
 
 class CircuitJob(GraphJob):
     def __init__(self, options: FindCircuit) -> None:
-        runner, items = prepare(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs)
         self.train, self.test = _split(runner, items, options.held_out, options.seed)
         super().__init__(runner, self.train + self.test, options.at, options.metric, options.seed)
         runner.network.require_gradients()

@@ -18,7 +18,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.circuits.options import LogitAttribution
-from interp.methods.inputs import pairs_of, prepare, with_columns
+from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import Shown, mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import patching_chunks
@@ -31,7 +31,7 @@ PURPOSE = "Direct logit attribution"
 
 class LogitAttributionJob(Job):
     def __init__(self, options: LogitAttribution) -> None:
-        runner, self.items = prepare(options.model, options.pairs)
+        runner, self.items = runner_and_items(options.model, options.pairs)
         super().__init__(runner, pairs_of(self.items))
         require_both_sides(pairs_of(self.items), "a direct effect")
         # This refuses a model whose heads and MLPs do not simply add to the stream.

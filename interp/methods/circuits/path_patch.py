@@ -23,7 +23,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
 from interp.methods.circuits.options import PathPatch
-from interp.methods.inputs import prepare
+from interp.methods.inputs import runner_and_items
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob
 
@@ -32,7 +32,7 @@ PURPOSE = "Path patching"
 
 class PathPatchJob(GridJob):
     def __init__(self, options: PathPatch) -> None:
-        runner, items = prepare(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs)
         # This refuses a model whose heads and MLPs do not simply add to the stream.
         runner.routing.wiring(PURPOSE)
         to_logits = listed("receivers", options.receivers) == ["logits"]

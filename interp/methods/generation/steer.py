@@ -18,7 +18,7 @@ from interp.engine.selection import as_sites
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.generation.options import Generate, Steer
 from interp.methods.generation.steering import Steering
-from interp.methods.inputs import as_pairs, pairs_of, prepare, records, with_columns
+from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
 from interp.methods.marking import Shown, mark_steering
 from interp.methods.patching.grid_job import patching_chunks
 from interp.results.files import ARRAYS, Tables
@@ -53,7 +53,7 @@ class SteeringJob(Job):
         return len(self.items) * (len(self.steering.patching.by_scale) or 1)
 
     def arguments(self) -> dict[str, Any]:
-        return self.steering.arguments | {"pairs": digest(repr(records(self.sources)))}
+        return self.steering.arguments | {"pairs": digest(repr([item.pair.record() for item in self.sources]))}
 
     def facts(self) -> dict[str, Any]:
         return basis_facts(self.runner, encoded_texts(self.items), self.sites)
@@ -66,7 +66,7 @@ class SteerJob(SteeringJob):
     other_tables = (ARRAYS, "features")
 
     def __init__(self, options: Steer) -> None:
-        runner, sources = prepare(options.model, options.pairs)
+        runner, sources = runner_and_items(options.model, options.pairs)
         items = sources if options.on is None else tokenise(runner, as_pairs(options.on))
         if options.on is not None and not any(map(_is_sentence_pair, items)):
             # These sentences only give the shift. Nothing in them is scored, so they are read to their end.

@@ -136,7 +136,7 @@ class FeatureGrid(Grid):
         has_cell = (features != 0).cpu().numpy()
         has_cell[rows] |= (new != 0).cpu().numpy()
         if swept is None:
-            has_cell, rows = has_cell.any(0, keepdims=True), np.zeros_like(rows)
+            has_cell, rows = np.atleast_2d(has_cell.any(0)), np.zeros_like(rows)
         # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
         has_cell[:, 0] |= ~has_cell.any(1)
         activations, inputs = rows_and_inputs(target.base.activations, site, nodes)

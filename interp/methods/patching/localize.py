@@ -18,7 +18,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, warn
 from interp.jobs.job import Stage, Stages
 from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import prepare
+from interp.methods.inputs import runner_and_items
 from interp.methods.marking import Shown, mark_edit
 from interp.methods.patching.effect_result import SMALLEST_GAP
 from interp.methods.patching.estimators import ESTIMATORS
@@ -42,7 +42,7 @@ class LocalizeJob(GridJob):
     other_tables = ("ranking", "features")
 
     def __init__(self, options: Localize) -> None:
-        runner, items = prepare(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs)
         self.options, self.ks, self.directions = options, listed("k", options.k), listed("direction", options.direction)
         intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
         patching = Patching("sufficiency", intervention, options.metric, options.seed, options.keys)

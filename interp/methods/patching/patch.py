@@ -16,7 +16,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
-from interp.methods.inputs import pairs_of, prepare, with_columns
+from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import Shown, mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.options import Patch
@@ -27,7 +27,7 @@ class PatchJob(Job):
     other_tables = ("features", "next_tokens")
 
     def __init__(self, options: Patch) -> None:
-        runner, self.items = prepare(options.model, options.pairs)
+        runner, self.items = runner_and_items(options.model, options.pairs)
         super().__init__(runner, pairs_of(self.items))
         self.sites = as_sites(runner, options.sites, options.basis)
         self.at = as_at(options.at)

@@ -17,7 +17,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import Stage, Stages
-from interp.methods.inputs import prepare
+from interp.methods.inputs import runner_and_items
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.feature_grid import FeatureGrid
 from interp.methods.patching.grid import Grid
@@ -35,7 +35,7 @@ class SweepJob(GridJob):
     other_tables = ("features",)
 
     def __init__(self, options: Sweep) -> None:
-        runner, items = prepare(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs)
         intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
         patching = Patching(options.direction, intervention, options.metric, options.seed, options.keys)
         sites = sites_in_layers(runner, options.sites, options.layers, options.basis)

@@ -19,7 +19,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, warn
 from interp.jobs.chunks import Task, chunked
 from interp.jobs.job import Stage, Stages
-from interp.methods.inputs import as_pairs, pairs_of, prepare, with_columns
+from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
 from interp.methods.marking import Shown, mark_item
 from interp.methods.options import PairSource
 from interp.methods.patching.grid import Grid
@@ -36,7 +36,7 @@ TOKENS_PER_FILTER_CHUNK = 2048
 
 class TraceJob(GridJob):
     def __init__(self, options: Trace) -> None:
-        runner, prompts = prepare(options.model, _as_prompts(options.prompts, options.span))
+        runner, prompts = runner_and_items(options.model, _as_prompts(options.prompts, options.span))
         if not options.noise > 0:
             raise InputError(f"noise must be above 0, not {options.noise}.")
         patching = Patching("sufficiency", metric=options.metric, seed=options.seed)

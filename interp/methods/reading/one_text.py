@@ -1,6 +1,7 @@
 """The jobs of `logit_lens` and `attention`, which look inside the model as it reads a single text."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,26 +11,31 @@ import torch
 
 from interp.arguments import listed
 from interp.backend.lens import lens
-from interp.backend.sites import Site
-from interp.edits.alignment import Aligned
+from interp.backend.sites import Site, as_at
+from interp.edits.alignment import Aligned, naming
+from interp.edits.options import At
+from interp.edits.read_items import tokenise_to_read
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
+from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
-from interp.methods.inputs import one_position, one_text, pairs_of, with_columns
+from interp.methods.inputs import pairs_of, text_as_pair, with_columns
 from interp.methods.marking import Shown, mark_read
 from interp.methods.reading.options import Attention, LogitLens
 from interp.model import runner_of
 from interp.results.files import Tables
+from interp.stimuli.joins import doubtful_space
+from interp.stimuli.pairs import Pair, trimmed
 
 
 class OneTextJob(Job):
     def __init__(self, options: LogitLens | Attention, answer: str | None = None) -> None:
         runner = runner_of(options.model)
-        self.item = one_text(runner, options.text, options.side, answer)
+        self.item = _tokenise_one(runner, options.text, options.side, answer)
         super().__init__(runner, [self.item.pair])
         self.side = options.side
         self.n_tokens = len(self.item.texts[self.side].ids)
-        self.position = one_position(self.item, options.at, self.side)
+        self.position = None if options.at is None else _one_position(self.item, options.at, self.side)
 
     def arguments(self) -> dict[str, Any]:
         return {"at": self.position}
@@ -37,6 +43,35 @@ class OneTextJob(Job):
     def marked_item(self) -> Shown:
         position = self.n_tokens - 1 if self.position is None else self.position
         return mark_read(self.runner, self.item, {self.side: [position]})
+
+
+def _tokenise_one(runner: Runner, text: str | Pair, side: str, answer: str | None = None) -> Aligned:
+    """Tokenise the one text or pair that a probe reads."""
+    if isinstance(text, str) and text.strip():
+        text = text_as_pair(text, "1", "The text")
+    if not isinstance(text, Pair):
+        raise InputError("Give a text that is not empty, or one pair, such as pairs[0].")
+    if answer is not None:
+        if not answer:
+            raise InputError("The answer is empty. Give a text, or leave it out.")
+        if text.kind == "dialogue":
+            raise InputError("A dialogue has a follow-up, and takes no answer.")
+        if "join" not in text.record() and doubtful_space([getattr(text, side)], [answer]):
+            raise InputError(
+                f'The answer "{answer}" could follow the text with a space or without one. For a space, write '
+                f'answer=" {answer}". For none, give a pair that was read with join="".'
+            )
+        text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
+    return tokenise_to_read(runner, [text], with_lone_space=True)[0]
+
+
+def _one_position(item: Aligned, at: At, side: str) -> int:
+    """Give the position of the token that the finding describes."""
+    with naming(item.where):
+        positions = item.positions(as_at(at), side)
+        if len(positions) != 1:
+            raise InputError(f'at="{at}" is {len(positions)} tokens. Name one, as "last" or "SPAN:last" does.')
+    return positions[0]
 
 
 class LogitLensJob(OneTextJob):

@@ -17,7 +17,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import column_of, pairs_of, prepare
+from interp.methods.inputs import column_of, pairs_of, runner_and_items
 from interp.methods.marking import Shown, mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS
@@ -37,7 +37,7 @@ class SubspaceJob(Job):
     other_tables = (ARRAYS,)
 
     def __init__(self, options: FitSubspace) -> None:
-        runner, self.items = prepare(options.model, options.pairs)
+        runner, self.items = runner_and_items(options.model, options.pairs)
         super().__init__(runner, pairs := pairs_of(self.items))
         self.options, fitting = options, FITTINGS[options.method]
         ats = dict.fromkeys(map(as_at, listed("at", options.at)))
