@@ -11,7 +11,8 @@ from interp.cli import methods, tables, tools
 from interp.cli.flags import Command, CommandRefusingRepeats
 from interp.cli.messages import with_flags_named
 from interp.errors import InputError, InterpWarning, printable
-from interp.methods.method import exported_methods
+from interp.methods.method import METHODS
+from interp.results.opening import import_all_methods
 
 app = typer.Typer(
     help="Mechanistic interpretability on minimal pairs.",
@@ -19,11 +20,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+import_all_methods()
 COMMANDS: tuple[Command, ...] = (
     tools.demo,
     tools.check,
     tools.tokens,
-    *map(methods.command_for, exported_methods().values()),
+    *map(methods.command_for, METHODS.values()),
     tools.mine,
     tables.to_pairs,
     tools.agreement,

@@ -54,7 +54,7 @@ def estimate_job(job: Job, is_saved: bool) -> Estimate:
             partial(do_chunk, stage.trial or stage.task, runner, chunk),
             share_of_items=len(chunk) / sum(map(len, stage.chunks)),
             share_of_work=stage.trial_share,
-            cells=job.count_cells(),
+            cells=job.cells,
             bytes_to_cache=runner.cache.budget if len(stage.chunks) > 1 else 0,
             is_saved=is_saved,
         )

@@ -5,7 +5,7 @@ it. Nothing here imports torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -55,11 +55,15 @@ class Job(ABC):
     """One call of a method, with its input read and checked.
 
     A subclass checks its options in `__init__`, so that a mistake is refused before any work, and writes `stages`.
-    The other methods have defaults that suit a job of one stage.
+    The other methods and attributes have defaults that suit a job of one stage.
 
     Attributes:
         runner: the model.
         inputs: the items that the result lists, such as pairs.
+        cells: how many numbers the job will measure, for a dry run and for the limit on a job's size.
+        arguments: the entries of `meta["arguments"]` that are not simply an option's value, such as the sites in full.
+        facts: further entries of `meta`, which the result needs and cannot work out without the model.
+        marked_item: the first item as the model sees it, from `methods/marking.py`. By default its texts are shown.
         arrays: the result's arrays. They are set to those of each stage that gives any, and `stages` may set them too.
     """
 
@@ -69,27 +73,15 @@ class Job(ABC):
     def __init__(self, runner: "Runner", inputs: Sequence[Recorded]) -> None:
         self.runner = runner
         self.inputs = inputs
+        self.cells = len(inputs)
+        self.arguments: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
+        self.marked_item: dict[str, Any] | None = None
         self.arrays: Arrays | None = None
 
     @abstractmethod
     def stages(self) -> Stages:
         """Yield each stage in turn, and return the result's tables."""
-
-    def count_cells(self) -> int:
-        """Count the numbers that the job will measure, for a dry run and for the limit on a job's size."""
-        return len(self.inputs)
-
-    def arguments(self) -> Mapping[str, Any]:
-        """Give the entries of `meta["arguments"]` that are not simply an option's value, such as the sites in full."""
-        return {}
-
-    def facts(self) -> Mapping[str, Any]:
-        """Give further entries of `meta`, which the result needs and cannot work out without the model."""
-        return {}
-
-    def marked_item(self) -> Mapping[str, Any] | None:
-        """Give the first item as the model sees it, from `methods/marking.py`. By default its texts are shown."""
-        return None
 
     def stage_to_time(self) -> Stage:
         """Give the stage that a dry run times."""

@@ -72,10 +72,9 @@ def run_job(
 
 def checked_items(job: Job) -> pd.DataFrame:
     """Make the result's table of items. A job that is too large, or that has one id twice, is refused."""
-    cells = job.count_cells()
-    if cells > MOST_CELLS:
+    if job.cells > MOST_CELLS:
         raise InputError(
-            f"{cells:,} cells are more than the limit of {MOST_CELLS:,}. Use fewer items, layers or positions."
+            f"{job.cells:,} cells are more than the limit of {MOST_CELLS:,}. Use fewer items, layers or positions."
         )
     items = meta.item_table(job.inputs)
     repeated = items["id"][items["id"].duplicated()]
@@ -85,13 +84,13 @@ def checked_items(job: Job) -> pd.DataFrame:
 
 
 def _meta_of(job: Job, name: str, arguments: Mapping[str, Any], items: pd.DataFrame, is_saved: bool) -> dict[str, Any]:
-    facts = dict(job.facts())
+    facts = dict(job.facts)
     if is_saved:
         facts["weights_checksum"] = job.runner.checksum()
     facts["setting"] = recheck.setting_of(job.runner, arguments)
     facts["columns"] = meta.use_of_columns(job.inputs)
-    if marked := job.marked_item():
-        facts["shown"] = marked
+    if job.marked_item:
+        facts["shown"] = job.marked_item
     return meta.new_meta(name, job.runner.identity() | facts, arguments, items)
 
 

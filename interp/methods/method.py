@@ -5,14 +5,11 @@ and the arguments in `meta.json` all come from those fields. Nothing here import
 opening a result stay quick.
 """
 
-import ast
 import inspect
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from importlib import import_module
-from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
@@ -92,7 +89,7 @@ class Method(ABC, Generic[Outcome]):
         result = run_job(
             job,
             self.name,
-            {name: getattr(self, name) for name in recorded} | dict(job.arguments()),
+            {name: getattr(self, name) for name in recorded} | job.arguments,
             self.result,
             out=None if self.out is None else Path(self.out).expanduser(),
             workers=self.workers,
@@ -137,15 +134,6 @@ def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> "
     if name not in METHODS or probe.__module__ != METHODS[name].__module__:
         raise InputError(f"{name} is not a probe that runs a model, as interp.sweep is. There is nothing to estimate.")
     return _checked_constructor(METHODS[name])(*arguments, **options).estimate()
-
-
-def exported_methods() -> dict[str, type[Method[Any]]]:
-    """Import every method in the package's list of exports, and give them by name."""
-    exports = ast.parse(files("interp").joinpath("__init__.pyi").read_text(encoding="utf-8"))
-    for line in exports.body:
-        if isinstance(line, ast.ImportFrom) and str(line.module).startswith("methods."):
-            import_module(f"interp.{line.module}")
-    return METHODS
 
 
 def _checked_constructor(method: type[Method[Outcome]]) -> Callable[..., Method[Outcome]]:

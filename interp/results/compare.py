@@ -23,7 +23,7 @@ from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
 from interp.results.matching import require_matched
 from interp.results.meta import Provenance
-from interp.results.opening import RESULT_CLASSES, kind_of_saved
+from interp.results.opening import RESULT_CLASSES, import_all_methods, kind_of_saved
 from interp.results.saving import ROUNDING, derived
 from interp.results.text import and_list, number, one_line, picked_doubt
 from interp.stats.picking import Pick, largest_mean
@@ -70,8 +70,9 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
 
 
 def _comparable_probes() -> list[str]:
-    kinds = (opening.kind_of_saved({"probe": probe, "arguments": {}}) for probe in opening.KINDS if probe != "compare")
-    return list(dict.fromkeys(probe for kind in kinds if kind.comparison for probe in kind.comparison.probes))
+    import_all_methods()
+    comparisons = (result.comparison for result in RESULT_CLASSES.values() if result.comparison)
+    return list(dict.fromkeys(probe for comparison in comparisons for probe in comparison.probes))
 
 
 def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
@@ -304,4 +305,4 @@ def _in_words(value: object) -> str:
     return one_line(and_list(value, 3) if isinstance(value, list) else str(value))
 
 
-RESULT_CLASSES["compare"] = CompareResult
+RESULT_CLASSES["compare"] = CompareResult  # type: ignore[type-abstract]

@@ -1,7 +1,8 @@
 """Reading a saved result back."""
 
+import ast
 from collections.abc import Mapping
-from importlib import import_module
+from importlib import import_module, resources
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,14 @@ from interp.results.base import Result
 LARGEST_CHECKED_ARRAYS = 1 << 28
 # By a probe's name, the class of its results. Each probe adds its own when it is imported.
 RESULT_CLASSES: dict[str, type[Result]] = {}
+
+
+def import_all_methods() -> None:
+    """Import every method that the package exports, so that each has registered itself."""
+    exports = ast.parse(resources.files("interp").joinpath("__init__.pyi").read_text(encoding="utf-8"))
+    for line in exports.body:
+        if isinstance(line, ast.ImportFrom) and str(line.module).startswith("methods."):
+            import_module(f"interp.{line.module}")
 
 
 def kind_of_saved(meta: Mapping[str, Any]) -> type[Result]:

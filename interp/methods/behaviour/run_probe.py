@@ -34,12 +34,11 @@ class RunProbeJob(Job):
                 raise InputError(f'"{name}" says what a row is, so it cannot be among the values.')
         require_distinct([*self.by, *columns_of_means(self.values)])
 
+        self.arguments = {"values": self.values, "by": self.by}
+
     def stages(self) -> Stages:
         task = partial(_call_function, function=self.options.function, values=self.values, by=self.by)
         return (yield Stage("table", task, chunked(self.inputs, (lambda pair: 1, self.options.chunk_size))))
-
-    def arguments(self) -> dict[str, Any]:
-        return {"values": self.values, "by": self.by}
 
     def warn_about(self, result: Result) -> None:
         if without_rows := len(self.inputs) - result.table["id"].nunique():

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from scipy.special import logsumexp
@@ -21,7 +21,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.behaviour.options import Score
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
-from interp.methods.marking import Shown, mark_score
+from interp.methods.marking import mark_score
 from interp.results.files import Tables
 from interp.stimuli.pairs import SIDES
 from interp.stimuli.tables import FILE_PREFIX
@@ -48,6 +48,9 @@ class ScoreJob(Job):
         self.surprisal = options.surprisal
         self.other_tables = ("tokens", "words") if options.surprisal else ()
 
+        self.facts = {"kinds": sorted({item.pair.kind for item in self.items})}
+        self.marked_item = mark_score(runner, self.items[0])
+
     def stages(self) -> Stages:
         # A patch often follows a score, and then finds its passes in the cache.
         keep = self.runner.route.name == "replay" and self.runner.could_cache(sum(item.size for item in self.items))
@@ -55,12 +58,6 @@ class ScoreJob(Job):
         ordered = sorted(self.items, key=lambda item: item.texts["clean"].ids)
         chunks = chunked(ordered, (lambda item: item.size, CHUNK_TOKENS))
         return (yield Stage("table", partial(_score, keep_passes=keep, surprisal=self.surprisal), chunks))
-
-    def facts(self) -> dict[str, Any]:
-        return {"kinds": sorted({item.pair.kind for item in self.items})}
-
-    def marked_item(self) -> Shown:
-        return mark_score(self.runner, self.items[0])
 
 
 def _require_scorable(item: Aligned) -> None:

@@ -21,7 +21,7 @@ from interp.errors import InputError, require_count, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.behaviour.options import Surprisal
-from interp.methods.marking import Shown, mark_regions
+from interp.methods.marking import mark_regions
 from interp.model import runner_of
 from interp.results.files import Tables
 from interp.stimuli.formats import names_a_file
@@ -73,6 +73,10 @@ class SurprisalJob(Job):
         if not self.texts[0].has_bos:
             warn("No BOS comes before a text's first token, so its first piece has no surprisal.")
 
+        self.cells = sum(len(text.pieces) for text in self.passages)
+        self.arguments = {"window": self.window, "stride": self.stride}
+        self.marked_item = mark_regions(runner, self.passages[0], self.texts[0].encoded)
+
     def stages(self) -> Stages:
         pieces = [piece for text in self.passages for piece in text.pieces]
         names = list(dict.fromkeys(name for piece in pieces for name in piece.cells))
@@ -82,15 +86,6 @@ class SurprisalJob(Job):
         tables = yield Stage("table", task, chunked(ordered, (lambda text: len(text.encoded.ids), CHUNK_TOKENS)))
         input_order = np.argsort([piece.row for piece in pieces], kind="stable")
         return {"table": tables["table"].take(input_order).reset_index(drop=True)}
-
-    def count_cells(self) -> int:
-        return sum(len(text.pieces) for text in self.passages)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"window": self.window, "stride": self.stride}
-
-    def marked_item(self) -> Shown:
-        return mark_regions(self.runner, self.passages[0], self.texts[0].encoded)
 
 
 def _as_regions(source: Any) -> Regions:

@@ -11,7 +11,7 @@ Several *subsets* of the members are taken out in turn, of which the first is em
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ from interp.methods.circuits.options import CheckCircuit
 from interp.methods.circuits.rewiring import PreparedPair, measure_circuits
 from interp.methods.circuits.with_circuit import circuit_from
 from interp.methods.inputs import runner_and_items
-from interp.methods.marking import Shown, mark_circuit
+from interp.methods.marking import mark_circuit
 from interp.results.meta import digest
 from interp.seeds import stream
 
@@ -62,6 +62,19 @@ class CheckCircuitJob(GraphJob):
         self.subsets = int(np.clip(256 // len(self.members), 2, 32)) if options.subsets is None else options.subsets
         self.knockouts = Knockouts.draw(self.graph, self.members, self.subsets, options.controls, options.seed)
 
+        self.cells = len(self.items) * self.knockouts.n_runs
+        by_size, by_sign = [digest(ranked.names.to_csv()) for ranked in self.rankings] or (None, None)
+        self.arguments = {
+            "circuit": digest(self.members.names.to_csv()),
+            "level": self.members.level,
+            "size": len(self.members),
+            "at": self.graph.at,
+            "subsets": self.subsets,
+            "ranking": by_size,
+            "signed_ranking": by_sign,
+        }
+        self.marked_item = mark_circuit(runner, self.items[0])
+
     def _warn_of_overlap(self) -> None:
         for item in self.items:
             positions = [position for span in self.graph.spans(item) for position in span]
@@ -85,24 +98,6 @@ class CheckCircuitJob(GraphJob):
         if self.rankings and len(self.rankings[0]) == len(Members.all_in(self.graph, self.members.level)):
             tables |= yield self.curve_stage(self.items, *self.rankings)
         return tables
-
-    def count_cells(self) -> int:
-        return len(self.items) * self.knockouts.n_runs
-
-    def arguments(self) -> dict[str, Any]:
-        by_size, by_sign = [digest(ranked.names.to_csv()) for ranked in self.rankings] or (None, None)
-        return {
-            "circuit": digest(self.members.names.to_csv()),
-            "level": self.members.level,
-            "size": len(self.members),
-            "at": self.graph.at,
-            "subsets": self.subsets,
-            "ranking": by_size,
-            "signed_ranking": by_sign,
-        }
-
-    def marked_item(self) -> Shown:
-        return mark_circuit(self.runner, self.items[0])
 
 
 class _Candidate(NamedTuple):

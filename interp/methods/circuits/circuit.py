@@ -5,7 +5,6 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +27,7 @@ from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_
 from interp.methods.circuits.searches import helpful_first, search_in
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import as_pairs, runner_and_items
-from interp.methods.marking import Shown, mark_circuit
+from interp.methods.marking import mark_circuit
 from interp.methods.options import PairSource
 from interp.methods.patching.gradients import require_gradient
 from interp.methods.reading.one_text import pattern_rows
@@ -58,6 +57,14 @@ class CircuitJob(GraphJob):
         self.ranking_table = f"{options.level}s"
         self.other_tables = ["edges", self.ranking_table, "curve", "attention"]
 
+        # A run with a backward pass counts twice.
+        tests = len(self.test) * len(self.sizes) * (1 + self.options.controls)
+        self.cells = 2 * self.search.count_gradient_runs(len(self.train)) + tests
+        # A search that has no updates records None for them.
+        search = {"updates": None} | asdict(self.search)
+        self.arguments = search | {self.ranking_table: self.sizes, "held_out": len(self.test), "at": self.graph.at}
+        self.marked_item = mark_circuit(runner, self.test[0])
+
     def stages(self) -> Stages:
         tables = yield from self._rank()
         ranking = tables[self.ranking_table]
@@ -73,7 +80,7 @@ class CircuitJob(GraphJob):
         group_sizes = Counter(item.pair.group for item in self.train)
         weights = {group: 1 / size / len(group_sizes) for group, size in group_sizes.items()}
         task = partial(_score, at=graph.at, patching=self.patching, steps=steps, weights=weights)
-        share = 2 * len(self.train) * steps / self.count_cells()
+        share = 2 * len(self.train) * steps / self.cells
         scored = yield Stage("edges", task, chunked(self.train, (lambda item: 1, 8)), trial_share=share)
         # Each chunk gave its part of the sum, for every place and edge.
         by_chunk = scored["scores"]["score"].to_numpy().reshape(-1, len(graph.places), graph.edges.sum())
@@ -98,19 +105,6 @@ class CircuitJob(GraphJob):
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         names = finished.tables[self.ranking_table][self.members.names.columns]
         return [self._test_stage(Members.from_names(self.graph, names))]
-
-    def count_cells(self) -> int:
-        # A run with a backward pass counts twice.
-        tests = len(self.test) * len(self.sizes) * (1 + self.options.controls)
-        return 2 * self.search.count_gradient_runs(len(self.train)) + tests
-
-    def arguments(self) -> dict[str, Any]:
-        # A search that has no updates records None for them.
-        search = {"updates": None} | asdict(self.search)
-        return search | {self.ranking_table: self.sizes, "held_out": len(self.test), "at": self.graph.at}
-
-    def marked_item(self) -> Shown:
-        return mark_circuit(self.runner, self.test[0])
 
 
 def _split(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -47,8 +46,7 @@ class GraphJob(Job):
             with naming(item.where):
                 self.graph.spans(item)
 
-    def facts(self) -> dict[str, Any]:
-        return self.graph.shape
+        self.facts = self.graph.shape
 
     def task_for(self, table: str, rows_of_pair: RowsOfPair) -> Task:
         """Make the task that fills a table with each pair's rows."""

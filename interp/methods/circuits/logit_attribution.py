@@ -19,7 +19,7 @@ from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.circuits.options import LogitAttribution
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
-from interp.methods.marking import Shown, mark_item
+from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import patching_chunks
 from interp.results.files import Tables
@@ -50,15 +50,12 @@ class LogitAttributionJob(Job):
         # Nothing is patched. The grid only labels the rows, as it does those of a sweep.
         self.grid = Grid(sites + sites_in_layers(runner, "mlp_out", None), "last", Patching("sufficiency"))
 
+        self.cells = sum(self.grid.size(runner.network, item) for item in self.items)
+        item = self.items[0]
+        self.marked_item = mark_item(runner, item, {side: {"read": [item.last(side)]} for side in SIDES})
+
     def stages(self) -> Stages:
         return (yield Stage("table", partial(_attribute, grid=self.grid), patching_chunks(self.items, lambda item: 1)))
-
-    def count_cells(self) -> int:
-        return sum(self.grid.size(self.runner.network, item) for item in self.items)
-
-    def marked_item(self) -> Shown:
-        item = self.items[0]
-        return mark_item(self.runner, item, {side: {"read": [item.last(side)]} for side in SIDES})
 
 
 def _predicted(item: Aligned, side: str) -> list[Ids]:

@@ -5,7 +5,6 @@ So no layer in between is run: the receiver's input is computed from the stream 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,8 +55,7 @@ class PathPatchJob(GridJob):
         super().__init__(runner, items, PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers)))
         self.receivers = [str(receiver) for receiver in receivers] or ["logits"]
 
-    def arguments(self) -> dict[str, Any]:
-        return self.grid.arguments | {"receivers": self.receivers}
+        self.arguments = self.grid.arguments | {"receivers": self.receivers}
 
 
 @dataclass(frozen=True)

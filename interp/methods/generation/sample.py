@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -21,7 +21,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.generation.options import MOST_DRAWS, Sample
 from interp.methods.inputs import as_pairs, with_columns
-from interp.methods.marking import Shown, mark_read
+from interp.methods.marking import mark_read
 from interp.model import runner_of
 from interp.results.base import Result
 from interp.results.files import Tables
@@ -55,19 +55,14 @@ class SampleJob(Job):
         repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in self.items}) for side in SIDES}
         self.sampler = _Sampler(options.n, max_draws, options.seed, decoding, repeated)
 
+        self.cells = 2 * self.sampler.n * len(self.pairs)
+        self.arguments = {"max_draws": self.sampler.max_draws}
+        self.marked_item = mark_read(runner, self.items[0], dict.fromkeys(SIDES, ()))
+
     def stages(self) -> Stages:
         sampler = self.sampler
         chunks = chunked(self.pairs, (lambda pair: 2 * sampler.n, 200))
         return (yield Stage("table", sampler, chunks, check=replace(sampler, n=min(sampler.n, 2))))
-
-    def count_cells(self) -> int:
-        return 2 * self.sampler.n * len(self.pairs)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"max_draws": self.sampler.max_draws}
-
-    def marked_item(self) -> Shown:
-        return mark_read(self.runner, self.items[0], dict.fromkeys(SIDES, ()))
 
     def warn_about(self, result: Result) -> None:
         counts = Counter(zip(result.table["id"], result.table["side"], strict=True))

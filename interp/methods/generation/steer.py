@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -19,7 +18,7 @@ from interp.jobs.job import Job, Stage, Stages
 from interp.methods.generation.options import Generate, Steer
 from interp.methods.generation.steering import Steering
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
-from interp.methods.marking import Shown, mark_steering
+from interp.methods.marking import mark_steering
 from interp.methods.patching.grid_job import patching_chunks
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
@@ -43,23 +42,18 @@ class SteeringJob(Job):
         if self.sites:
             self.steering.check(runner, sources, items)
 
+        self.cells = len(self.items) * (len(self.steering.patching.by_scale) or 1)
+        self.arguments = self.steering.arguments | {
+            "pairs": digest(repr([item.pair.record() for item in self.sources]))
+        }
+        self.facts = basis_facts(runner, encoded_texts(self.items), self.sites)
+        self.marked_item = mark_steering(runner, self.items, self.sources, self.steering)
+
     def prepare_steering(self) -> Steering:
         """Work out the shift, and keep it for the result."""
         steering = self.steering.prepared(self.runner, self.sources) if self.sites else self.steering
         self.arrays = steering.vectors
         return steering
-
-    def count_cells(self) -> int:
-        return len(self.items) * (len(self.steering.patching.by_scale) or 1)
-
-    def arguments(self) -> dict[str, Any]:
-        return self.steering.arguments | {"pairs": digest(repr([item.pair.record() for item in self.sources]))}
-
-    def facts(self) -> dict[str, Any]:
-        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
-
-    def marked_item(self) -> Shown:
-        return mark_steering(self.runner, self.items, self.sources, self.steering)
 
 
 class SteerJob(SteeringJob):

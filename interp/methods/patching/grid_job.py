@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from interp.backend.network import Network
 from interp.backend.sites import Site
@@ -18,7 +17,7 @@ from interp.engine.runner import Runner
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.marking import mark_edit
 from interp.methods.patching.grid import CellSubset, Grid
 
 # Chunks are large enough to fill batches, and small enough to hold every run and to lose little in a crash.
@@ -38,21 +37,16 @@ class GridJob(Job):
         self.items = items
         self.grid = grid
 
+        self.cells = self.count_grid_cells(self.items)
+        self.arguments = self.grid.arguments
+        self.marked_item = mark_edit(runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
+
     def stages(self) -> Stages:
         return (yield self.grid_stage("table", self.grid.prepared(self.runner, self.items), self.items))
-
-    def count_cells(self) -> int:
-        return self.count_grid_cells(self.items)
 
     def count_grid_cells(self, items: Sequence[Aligned]) -> int:
         scales = len(self.grid.patching.by_scale) or 1
         return scales * sum(self.grid.size(self.runner.network, item) for item in items)
-
-    def arguments(self) -> dict[str, Any]:
-        return self.grid.arguments
-
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
 
     def grid_stage(self, name: str, grid: Grid, items: Sequence[Aligned]) -> Stage:
         """Make the stage that measures the prepared `grid` on these items."""
@@ -72,7 +66,7 @@ class GridJob(Job):
             chunks,
             check=grid.spot_check(network, items[0]),
             trial=trial,
-            trial_share=trial_share * self.count_grid_cells(items) / self.count_cells(),
+            trial_share=trial_share * self.count_grid_cells(items) / self.cells,
             split=partial(split_grid, grid, network),
         )
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import pandas as pd
 
@@ -19,7 +18,7 @@ from interp.errors import InputError, InterpWarning, warn
 from interp.jobs.job import Stage, Stages
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import runner_and_items
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.marking import mark_edit
 from interp.methods.patching.effect_result import SMALLEST_GAP
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.feature_grid import FeatureGrid
@@ -61,6 +60,12 @@ class LocalizeJob(GridJob):
         warn_of_twins(items, self.fold_of)
         self.ranked_on = _first_of_each_item(items) if options.rank_on == "first" else items
 
+        self.cells = self.count_grid_cells(self.ranked_on) + len(self.items) * self._cells_per_item
+        self.arguments = self.grid.arguments | {"k": self.ks, "direction": self.directions}
+        self.facts = basis_facts(runner, encoded_texts(self.items), self.grid.sites)
+        patching = replace(self.grid.patching, direction=self.directions[0])
+        self.marked_item = mark_edit(runner, self.items[0], patching, self.grid.sites, self.grid.at)
+
     def stages(self) -> Stages:
         grid = self.grid.prepared(self.runner, self.items)
         effects = (yield self.grid_stage("rank", grid, self.ranked_on))["table"]
@@ -96,19 +101,6 @@ class LocalizeJob(GridJob):
     @property
     def _cells_per_item(self) -> int:
         return len(self.grid.kinds) * len(self.ks) * len(self.directions) * (1 + self.options.controls)
-
-    def count_cells(self) -> int:
-        return self.count_grid_cells(self.ranked_on) + len(self.items) * self._cells_per_item
-
-    def arguments(self) -> dict[str, Any]:
-        return self.grid.arguments | {"k": self.ks, "direction": self.directions}
-
-    def facts(self) -> dict[str, Any]:
-        return basis_facts(self.runner, encoded_texts(self.items), self.grid.sites)
-
-    def marked_item(self) -> Shown:
-        patching = replace(self.grid.patching, direction=self.directions[0])
-        return mark_edit(self.runner, self.items[0], patching, self.grid.sites, self.grid.at)
 
     def warn_about(self, result: Result) -> None:
         warn_of_missing_controls(result.table, self.options.controls)

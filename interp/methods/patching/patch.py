@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -17,7 +16,7 @@ from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.options import Patch
 from interp.results.files import Tables
@@ -38,23 +37,16 @@ class PatchJob(Job):
         self.patching.check(runner, self.items, self.sites, self.at)
         self.next_tokens = options.next_tokens
 
+        self.cells = len(self.items) * (len(self.patching.by_scale) or 1)
+        self.arguments = {"sites": self.sites, "at": self.at} | self.patching.arguments
+        self.facts = basis_facts(runner, encoded_texts(self.items), self.sites)
+        self.marked_item = mark_edit(runner, self.items[0], self.patching, self.sites, self.at)
+
     def stages(self) -> Stages:
         patching = self.patching.prepared(self.runner, self.items, self.sites, self.at)
         task = partial(_patch, patching=patching, sites=self.sites, at=self.at, next_tokens=self.next_tokens)
         tables = yield Stage("table", task, patching_chunks(self.items, lambda item: 1))
         return tables | describe_features(self.runner, encoded_texts(self.items), self.sites)
-
-    def count_cells(self) -> int:
-        return len(self.items) * (len(self.patching.by_scale) or 1)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"sites": self.sites, "at": self.at} | self.patching.arguments
-
-    def facts(self) -> dict[str, Any]:
-        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
-
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], self.patching, self.sites, self.at)
 
 
 def _patch(

@@ -49,6 +49,8 @@ class SweepJob(GridJob):
         super().__init__(runner, items, grid)
         self.options = options
 
+        self.facts = basis_facts(runner, encoded_texts(self.items), self.grid.sites)
+
     def stages(self) -> Stages:
         grid = self.grid.prepared(self.runner, self.items)
         table = (yield self.grid_stage("table", grid, self.items))["table"]
@@ -56,9 +58,6 @@ class SweepJob(GridJob):
         if self.options.verify:
             table = yield from self._verify(grid, table, self.options.verify)
         return {"table": table} | describe_features(self.runner, encoded_texts(self.items), features)
-
-    def facts(self) -> dict[str, Any]:
-        return basis_facts(self.runner, encoded_texts(self.items), self.grid.sites)
 
     def _largest_features(self, table: pd.DataFrame) -> list[Site]:
         cells = largest_first(means_with_inactive(*rows_and_keys(table), ["effect"]))

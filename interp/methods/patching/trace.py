@@ -20,7 +20,7 @@ from interp.errors import InputError, warn
 from interp.jobs.chunks import Task, chunked
 from interp.jobs.job import Stage, Stages
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
-from interp.methods.marking import Shown, mark_item
+from interp.methods.marking import mark_item
 from interp.methods.options import PairSource
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import CELLS_PER_CHUNK, GridJob, split_grid
@@ -45,6 +45,10 @@ class TraceJob(GridJob):
         # The result lists the prompts as they were given.
         self.inputs = pairs_of(prompts)
         self.options = options
+
+        self.cells *= options.draws
+        first = self.items[0]
+        self.marked_item = mark_item(runner, first, {"clean": {"noised": first.positions(self.options.span, "clean")}})
 
     def stages(self) -> Stages:
         items = self.items
@@ -77,13 +81,6 @@ class TraceJob(GridJob):
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         traced = set(finished.table["id"])
         return [self._tracing_stage([item for item in self.items if item.id in traced])]
-
-    def count_cells(self) -> int:
-        return self.options.draws * super().count_cells()
-
-    def marked_item(self) -> Shown:
-        first = self.items[0]
-        return mark_item(self.runner, first, {"clean": {"noised": first.positions(self.options.span, "clean")}})
 
     def warn_about(self, result: Result) -> None:
         if wrong := len(self.items) - result.table["id"].nunique():

@@ -23,7 +23,7 @@ from interp.jobs.chunks import Task
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import as_pairs, pairs_of
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.localize_result import LocalizeResult
@@ -55,6 +55,9 @@ class TransferJob(Job):
         pairs_by_id = {item.id: item.pair for items in reversed(self.sets.values()) for item in items}
         super().__init__(runner, list(pairs_by_id.values()))
 
+        records = {name: [item.pair.record() for item in items] for name, items in self.sets.items()}
+        self.arguments = {"pairs": {name: digest(repr(set_records)) for name, set_records in records.items()}}
+
     @abstractmethod
     def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
         """By source, give the tasks that try it on a set, and then the tasks that check their saved rows."""
@@ -80,13 +83,6 @@ class TransferJob(Job):
     def stages_to_recheck(self, finished: Result) -> Iterator[Stage]:
         return self._stage_by_set()
 
-    def count_cells(self) -> int:
-        return self.cells_per_item * len(self.items)
-
-    def arguments(self) -> dict[str, Any]:
-        records = {name: [item.pair.record() for item in items] for name, items in self.sets.items()}
-        return {"pairs": {name: digest(repr(set_records)) for name, set_records in records.items()}}
-
 
 def _try_sources(runner: Runner, items: Sequence[Aligned], tasks: Mapping[str, Task], set_name: str) -> Tables:
     tables = []
@@ -108,8 +104,8 @@ class SiteTransferJob(TransferJob):
         metric = options.metric or settings["metric"]
         self.patching = Patching(settings["direction"][0], intervention, metric, settings["seed"], settings.get("keys"))
         self.sites = self._ranked_sites(options.basis)
-        self.basis_facts = basis_facts(self.runner, encoded_texts(self.items), self.sites)
-        if any(source.provenance.bases != (self.basis_facts["bases"] or {}) for source in self.sources.values()):
+        self.facts = basis_facts(self.runner, encoded_texts(self.items), self.sites)
+        if any(source.provenance.bases != (self.facts["bases"] or {}) for source in self.sources.values()):
             raise InputError(
                 "This is not the basis that the sites were found in, so their numbers mean other features."
             )
@@ -119,6 +115,18 @@ class SiteTransferJob(TransferJob):
             self.folds[set_name] = {name: _folds(source, items) for name, source in self.sources.items()}
         setting_count = len(settings["sites"]) * len(settings["k"]) * len(settings["direction"])
         self.cells_per_item = len(self.sources) * setting_count * (1 + self.controls)
+        self.cells = self.cells_per_item * len(self.items)
+
+        rankings = {name: source.tables["ranking"][["site", "layer", "unit"]] for name, source in self.sources.items()}
+        self.arguments |= {
+            **{name: self.settings.get(name) for name in SHARED_ARGUMENTS},
+            "controls": self.controls,
+            "metric": self.patching.metric,
+            **self.patching.intervention.arguments,
+            "interval": self.settings.get("interval", "t"),
+            "found": {name: digest(ranking.to_csv()) for name, ranking in rankings.items()},
+        }
+        self.marked_item = mark_edit(self.runner, self.items[0], self.patching, self.sites, self.settings["at"])
 
     def _ranked_sites(self, basis: object) -> list[Site]:
         """Give each kind and layer that some source ranks. A model that lacks any of the ranked units is refused."""
@@ -137,24 +145,6 @@ class SiteTransferJob(TransferJob):
             ranking = self.sources[name].tables["ranking"]
             tasks[name] = HeldOutPatch(ranking, fold_of, self.sites, at, patching, ks, directions, self.controls)
         return tasks, {name: task.spot_check() for name, task in tasks.items()}
-
-    def arguments(self) -> dict[str, Any]:
-        rankings = {name: source.tables["ranking"][["site", "layer", "unit"]] for name, source in self.sources.items()}
-        return {
-            **{name: self.settings.get(name) for name in SHARED_ARGUMENTS},
-            "controls": self.controls,
-            "metric": self.patching.metric,
-            **self.patching.intervention.arguments,
-            "interval": self.settings.get("interval", "t"),
-            "found": {name: digest(ranking.to_csv()) for name, ranking in rankings.items()},
-            **super().arguments(),
-        }
-
-    def facts(self) -> dict[str, Any]:
-        return self.basis_facts
-
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], self.patching, self.sites, self.settings["at"])
 
     def warn_about(self, result: Result) -> None:
         warn_of_missing_controls(result.table, self.controls)
@@ -212,21 +202,18 @@ class SubspaceTransferJob(TransferJob):
                 interchanges.check(self.runner, items)
                 self.tasks[set_name][name] = partial(task, fold_of=folds_in_source(source, items, {}))
         self.cells_per_item = CELLS_PER_SITE * sum(len(source.arguments["sites"]) for source in self.sources.values())
+        self.cells = self.cells_per_item * len(self.items)
 
-    def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
-        return self.tasks[set_name], self.tasks[set_name]
-
-    def arguments(self) -> dict[str, Any]:
         def of_all_sources(name: str) -> str:
             return ", ".join(dict.fromkeys(str(source.arguments[name]) for source in self.sources.values()))
 
         bases = {name: [basis.tobytes() for basis in source.arrays.values()] for name, source in self.sources.items()}
-        return {
+        self.arguments |= {
             "subspaces": {name: digest(repr(source_bases)) for name, source_bases in bases.items()},
-            **super().arguments(),
             "method": of_all_sources("method"),
             "rank": of_all_sources("rank"),
         }
+        self.marked_item = mark_edit(self.runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
 
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
+    def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:
+        return self.tasks[set_name], self.tasks[set_name]

@@ -1,7 +1,6 @@
 """The job of `collect`: the activations at some tokens of each item."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from interp.backend.sites import Site, as_at
 from interp.edits.coders import basis_facts, encoded_texts
@@ -9,7 +8,7 @@ from interp.engine.selection import bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import as_items, pairs_of
-from interp.methods.marking import Shown, mark_read
+from interp.methods.marking import mark_read
 from interp.methods.reading.activations import ActivationReader
 from interp.methods.reading.options import Collect
 from interp.model import runner_of
@@ -31,20 +30,13 @@ class CollectJob(Job):
         self.items = self.reader.tokenise(runner, as_items(options.items))
         super().__init__(runner, pairs_of(self.items))
 
+        self.cells = sum(map(self.reader.count_rows, self.items)) + len(self.items) * len(self.sites)
+        self.arguments = {"sites": self.sites, "at": self.reader.at}
+        self.facts = basis_facts(runner, encoded_texts(self.items), self.sites)
+        self.marked_item = mark_read(runner, self.items[0], {self.reader.side: self.reader.positions(self.items[0])})
+
     def stages(self) -> Stages:
         return (yield Stage("table", self.reader.tables, self.reader.chunks(self.runner, self.items)))
-
-    def count_cells(self) -> int:
-        return sum(map(self.reader.count_rows, self.items)) + len(self.items) * len(self.sites)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"sites": self.sites, "at": self.reader.at}
-
-    def facts(self) -> dict[str, Any]:
-        return basis_facts(self.runner, encoded_texts(self.items), self.sites)
-
-    def marked_item(self) -> Shown:
-        return mark_read(self.runner, self.items[0], {self.reader.side: self.reader.positions(self.items[0])})
 
 
 def _require_one_basis_each(sites: Iterable[Site]) -> None:

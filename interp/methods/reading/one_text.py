@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of, text_as_pair, with_columns
-from interp.methods.marking import Shown, mark_read
+from interp.methods.marking import mark_read
 from interp.methods.reading.options import Attention, LogitLens
 from interp.model import runner_of
 from interp.results.files import Tables
@@ -37,12 +36,9 @@ class OneTextJob(Job):
         self.n_tokens = len(self.item.texts[self.side].ids)
         self.position = None if options.at is None else _one_position(self.item, options.at, self.side)
 
-    def arguments(self) -> dict[str, Any]:
-        return {"at": self.position}
-
-    def marked_item(self) -> Shown:
+        self.arguments = {"at": self.position}
         position = self.n_tokens - 1 if self.position is None else self.position
-        return mark_read(self.runner, self.item, {self.side: [position]})
+        self.marked_item = mark_read(runner, self.item, {self.side: [position]})
 
 
 def _tokenise_one(runner: Runner, text: str | Pair, side: str, answer: str | None = None) -> Aligned:
@@ -78,11 +74,10 @@ class LogitLensJob(OneTextJob):
     def __init__(self, options: LogitLens) -> None:
         super().__init__(options, options.answer)
 
+        self.cells = self.runner.network.n_layers * self.n_tokens
+
     def stages(self) -> Stages:
         return (yield Stage("table", partial(_lens, side=self.side), [[self.item]]))
-
-    def count_cells(self) -> int:
-        return self.runner.network.n_layers * self.n_tokens
 
 
 class AttentionJob(OneTextJob):
@@ -95,16 +90,13 @@ class AttentionJob(OneTextJob):
         self.heads: list[int] = listed("heads", all_heads if options.heads is None else options.heads)
         as_sites(self.runner, [Site("pattern", self.layer, head) for head in self.heads])
 
+        self.cells = len(self.heads) * self.n_tokens**2 // 2
+        self.arguments["heads"] = self.heads
+
     def stages(self) -> Stages:
         return (
             yield Stage("table", partial(_attention, side=self.side, heads={self.layer: self.heads}), [[self.item]])
         )
-
-    def count_cells(self) -> int:
-        return len(self.heads) * self.n_tokens**2 // 2
-
-    def arguments(self) -> dict[str, Any]:
-        return super().arguments() | {"heads": self.heads}
 
 
 def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:

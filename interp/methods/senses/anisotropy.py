@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.jobs.recheck import FEW_ITEMS
 from interp.jobs.workers import do_chunk
-from interp.methods.marking import Shown, mark_text, shown_as
+from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses import geometry
 from interp.methods.senses.options import Anisotropy
 from interp.methods.senses.rate_result import RateResult
@@ -77,6 +77,11 @@ class AnisotropyJob(Job):
             raise InputError("The texts have too few tokens to draw a pair from.")
         self.pairs, self.texts_to_read = _draw_pairs(usable, lengths, options.pairs, options.seed)
 
+        self.cells = self.options.pairs * len(self.corrections) * len(geometry.readouts(runner.network.n_layers))
+        self.arguments = {"correction": self.corrections}
+        first = self.texts[0]
+        self.marked_item = shown_as(first.id, {"text": mark_text(runner, runner.tokenizer.from_ids(first.ids), {})})
+
     def stages(self) -> Stages:
         tables = yield self._vectors_stage(self.texts_to_read)
         return {"table": self._cosines(tables["vectors"], self.corrections)}
@@ -112,16 +117,6 @@ class AnisotropyJob(Job):
 
         # A cosine needs vectors from two chunks, so the whole stage is this one's only item.
         return [Stage("table", first_cosines, [[self._vectors_stage(texts)]])]
-
-    def count_cells(self) -> int:
-        return self.options.pairs * len(self.corrections) * len(geometry.readouts(self.runner.network.n_layers))
-
-    def arguments(self) -> dict[str, Any]:
-        return {"correction": self.corrections}
-
-    def marked_item(self) -> Shown:
-        first = self.texts[0]
-        return shown_as(first.id, {"text": mark_text(self.runner, self.runner.tokenizer.from_ids(first.ids), {})})
 
 
 def _tokenise(runner: Runner, source: TableLike | RateResult) -> list[_SourceText]:

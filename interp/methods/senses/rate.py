@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from interp.errors import InputError, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import as_word_pairs, with_word_columns
-from interp.methods.marking import Shown, mark_text, shown_as
+from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses.options import Rate
 from interp.methods.senses.ways_of_rating import RATING_LINE, WAYS_OF_RATING, WayOfRating, parse, unknown_fields
 from interp.model import runner_of
@@ -51,15 +50,12 @@ class RateJob(Job):
             request = render_request(runner.tokenizer, way.request(pair), way.opening)
             runner.require_fits(len(request.ids) + reply_tokens, f"{pair.where}, with the reply")
 
+        self.arguments = {"prompt": self.way.prompt}
+        request = render_request(runner.tokenizer, self.way.request(self.pairs[0]), self.way.opening)
+        self.marked_item = shown_as(self.pairs[0].id, {"request": mark_text(runner, request, {})})
+
     def stages(self) -> Stages:
         return (yield Stage("table", self.task, chunked(self.pairs, (lambda pair: 1, CHUNK_PAIRS))))
-
-    def arguments(self) -> dict[str, Any]:
-        return {"prompt": self.way.prompt}
-
-    def marked_item(self) -> Shown:
-        request = render_request(self.runner.tokenizer, self.way.request(self.pairs[0]), self.way.opening)
-        return shown_as(self.pairs[0].id, {"request": mark_text(self.runner, request, {})})
 
     def warn_about(self, result: Result) -> None:
         if missing := result.table["rating"].isna().sum():

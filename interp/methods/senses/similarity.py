@@ -18,7 +18,7 @@ from interp.errors import InputError, warn
 from interp.jobs.chunks import chunked
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import as_word_pairs, with_word_columns
-from interp.methods.marking import Shown, mark_places
+from interp.methods.marking import mark_places
 from interp.methods.senses import geometry
 from interp.methods.senses.options import Similarity
 from interp.methods.senses.rate_result import RateResult
@@ -77,6 +77,16 @@ class SimilarityJob(Job):
         self.spans = sorted({span for link in self.links for span in (link.first, link.second)})
         self.spans_by_text = [list(spans) for _, spans in groupby(self.spans, lambda span: span[0])]
 
+        n_readouts = len(geometry.readouts(runner.network.n_layers))
+        self.cells = len(single_readings(self.readings)) * len(self.pairs) * n_readouts
+        replies_digest = digest(repr(self.exchanges)) if self.exchanges else None
+        self.arguments = {"reading": self.readings, "correction": self.corrections, "replies": replies_digest}
+        texts = [runner.tokenizer.from_ids(spans[0][0]) for spans in self.spans_by_text] if self.coded else []
+        self.facts = self._shape() | basis_facts(runner, texts, self.coded)
+        if self.links:
+            link = self.links[0]
+            self.marked_item = mark_places(runner, link.pair.id, {"first": link.first, "second": link.second})
+
     def _link(self, pair: WordPair, name: str) -> _Link | None:
         """Find the word's tokens in both texts. There are none if the model's reply has no copy of the sentences."""
         reading, tokenizer = reading_named(name), self.runner.tokenizer
@@ -129,24 +139,6 @@ class SimilarityJob(Job):
             shape["d_model"] = max(site.basis.size for site in self.coded)
             shape["coded"] = [site.layer for site in self.coded]
         return shape
-
-    def count_cells(self) -> int:
-        n_readouts = len(geometry.readouts(self.runner.network.n_layers))
-        return len(single_readings(self.readings)) * len(self.pairs) * n_readouts
-
-    def arguments(self) -> dict[str, Any]:
-        replies = digest(repr(self.exchanges)) if self.exchanges else None
-        return {"reading": self.readings, "correction": self.corrections, "replies": replies}
-
-    def facts(self) -> dict[str, Any]:
-        texts = [self.runner.tokenizer.from_ids(spans[0][0]) for spans in self.spans_by_text] if self.coded else []
-        return self._shape() | basis_facts(self.runner, texts, self.coded)
-
-    def marked_item(self) -> Shown | None:
-        if not self.links:
-            return None
-        link = self.links[0]
-        return mark_places(self.runner, link.pair.id, {"first": link.first, "second": link.second})
 
 
 def _vectors(runner: Runner, spans_by_text: Sequence[list[TokenSpan]], coded: Sequence[Site]) -> Tables:

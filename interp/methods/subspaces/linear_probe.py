@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,7 @@ from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import as_items, column_of, with_columns
-from interp.methods.marking import Shown, mark_read
+from interp.methods.marking import mark_read
 from interp.methods.reading.activations import ActivationReader
 from interp.methods.subspaces import classifying
 from interp.methods.subspaces.options import LinearProbe
@@ -58,6 +57,12 @@ class LinearProbeJob(Job):
         self.folds = classifying.stratified_folds(self.labels, self.groups, self.fold_count, self.seed)
         _require_learnable(self.labels, self.folds, options.label)
         warn_of_twins(self.items, dict(zip(self.groups, self.folds, strict=True)))
+
+        self.cells = len(self.labels) * len(self.sites)
+        estimator = " ".join(repr(self.classifier).split())
+        self.arguments = {"sites": self.sites, "at": self.at, "folds": self.fold_count, "estimator": estimator}
+        first = self.items[0]
+        self.marked_item = mark_read(runner, first, {reader.side: reader.positions(first) for reader in self.readers})
 
     def _stage_by_side(self) -> list[Stage]:
         return [
@@ -107,17 +112,6 @@ class LinearProbeJob(Job):
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         return self._stage_by_side()
-
-    def count_cells(self) -> int:
-        return len(self.labels) * len(self.sites)
-
-    def arguments(self) -> dict[str, Any]:
-        estimator = " ".join(repr(self.classifier).split())
-        return {"sites": self.sites, "at": self.at, "folds": self.fold_count, "estimator": estimator}
-
-    def marked_item(self) -> Shown:
-        first = self.items[0]
-        return mark_read(self.runner, first, {reader.side: reader.positions(first) for reader in self.readers})
 
 
 def _require_learnable(labels: np.ndarray, folds: np.ndarray, label: str | None) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import column_of, pairs_of, runner_and_items
-from interp.methods.marking import Shown, mark_edit
+from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS
 from interp.methods.subspaces.interchange import CELLS_PER_SITE, CLEAN_INTO_CORRUPT, Fitter, Interchanges
@@ -60,6 +59,10 @@ class SubspaceJob(Job):
             self.interchanges, fitting, reversed_ids, options.epochs, options.batch_size, options.learning_rate
         )
 
+        self.cells = CELLS_PER_SITE * len(self.sites) * len(self.items)
+        self.arguments = {"sites": self.sites}
+        self.marked_item = mark_edit(runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
+
     def stages(self) -> Stages:
         options = self.options
         task = partial(_fit, fitter=self.fitter, items=self.items, fold_of=self.fold_of)
@@ -85,15 +88,6 @@ class SubspaceJob(Job):
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         return [self._held_out_stage(arrays.in_memory(finished.arrays))]
-
-    def count_cells(self) -> int:
-        return CELLS_PER_SITE * len(self.sites) * len(self.items)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"sites": self.sites}
-
-    def marked_item(self) -> Shown:
-        return mark_edit(self.runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
 
 
 def _warn_if_differences_cancel(pairs: Sequence[Pair]) -> None:
