@@ -7,9 +7,8 @@ it. Nothing here imports torch.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from interp.jobs.chunks import Task
 from interp.results.arrays import Arrays
 from interp.results.base import Result
 from interp.results.files import Tables
@@ -17,6 +16,28 @@ from interp.results.meta import Recorded
 
 if TYPE_CHECKING:
     from interp.engine.runner import Runner
+
+Item = TypeVar("Item")
+# Gives the tables of one chunk.
+Task = Callable[["Runner", Sequence[Any]], Tables]
+
+
+def chunked(items: Sequence[Item], *limits: tuple[Callable[[Item], int], int]) -> list[list[Item]]:
+    """Cut the items into consecutive chunks that keep within every limit. A chunk is done, and saved, at once.
+
+    A limit is a function that gives an item's size, and the most that a chunk's sizes may add up to. So
+    `(lambda item: 1, 16)` allows 16 items. An item that is over a limit by itself gets a chunk of its own.
+    """
+    chunks: list[list[Item]] = []
+    room: list[int] = []
+    for item in items:
+        sizes = [size_of(item) for size_of, _ in limits]
+        if not chunks or any(size > left for size, left in zip(sizes, room, strict=True)):
+            chunks.append([])
+            room = [most for _, most in limits]
+        chunks[-1].append(item)
+        room = [left - size for size, left in zip(sizes, room, strict=True)]
+    return chunks
 
 
 @dataclass(frozen=True)
@@ -29,7 +50,7 @@ class Stage:
     Attributes:
         name: names the saved chunks. The rows of the stage "table" are what an unfinished result shows.
         task: gives the tables of one chunk.
-        chunks: the items, cut the same way whenever the job is made.
+        chunks: the items. The cut must depend on nothing but the job, to be the same on resuming on any machine.
         check: gives a few of the task's rows for each item. Saved rows are compared with these before they are
             trusted. By default the task itself is used.
         trial: a quicker task for a dry run to time. By default the task itself is timed.

@@ -14,8 +14,7 @@ import numpy as np
 
 from interp.engine.batching import a_few_at_a_time
 from interp.engine.runner import Runner
-from interp.jobs.chunks import Task
-from interp.jobs.job import Job, Stage
+from interp.jobs.job import Job, Stage, Task
 from interp.jobs.same_numbers import require_same
 from interp.jobs.users_code import digests_of_functions
 from interp.jobs.workers import do_chunk

@@ -12,9 +12,8 @@ import torch
 
 from interp.errors import InputError
 from interp.jobs import recheck
-from interp.jobs.chunks import Task
 from interp.jobs.folder import begin, claimed, finished_in
-from interp.jobs.job import Job, Stage
+from interp.jobs.job import Job, Stage, Task
 from interp.jobs.progress import Report, reporting
 from interp.jobs.recheck import Extent, Rechecker
 from interp.jobs.workers import Workers, do_chunk

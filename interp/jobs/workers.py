@@ -17,7 +17,7 @@ from cachetools import LRUCache, cached
 from interp.engine.batching import in_parts
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
-from interp.jobs.chunks import Task
+from interp.jobs.job import Task
 from interp.loading import Recipe
 from interp.results.files import Tables, joined
 

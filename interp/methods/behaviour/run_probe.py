@@ -11,8 +11,7 @@ import pyarrow as pa
 from interp.arguments import listed
 from interp.engine.runner import Runner
 from interp.errors import InputError, first_line, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.jobs.progress import unseen
 from interp.methods.behaviour.options import ProbeFunction, RunProbe
 from interp.methods.inputs import as_items, with_columns

@@ -17,8 +17,7 @@ from interp.edits.alignment import Aligned, naming
 from interp.engine.cells import Scored
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.behaviour.options import Score
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_score

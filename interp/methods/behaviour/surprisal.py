@@ -18,8 +18,7 @@ from interp.edits.alignment import naming
 from interp.engine.cells import Scored
 from interp.engine.runner import MOST_TOKENS, Runner
 from interp.errors import InputError, require_count, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.behaviour.options import Surprisal
 from interp.methods.marking import mark_regions
 from interp.model import runner_of

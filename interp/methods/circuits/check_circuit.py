@@ -19,8 +19,7 @@ from jaxtyping import Bool
 
 from interp.edits.patching import Target
 from interp.errors import InputError, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Stage, Stages
+from interp.jobs.job import Stage, Stages, chunked
 from interp.methods.circuits.graph import OTHER, Graph
 from interp.methods.circuits.graph_job import GraphJob
 from interp.methods.circuits.members import Members

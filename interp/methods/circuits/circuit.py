@@ -16,8 +16,7 @@ from interp.edits.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Stage, Stages
+from interp.jobs.job import Stage, Stages, chunked
 from interp.methods.circuits.circuit_result import MOST_DRAWN
 from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.graph_job import GraphJob

@@ -13,8 +13,7 @@ from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.jobs.chunks import Task, chunked
-from interp.jobs.job import Job, Stage
+from interp.jobs.job import Job, Stage, Task, chunked
 from interp.methods.circuits.faithfulness import MIB_SHARES
 from interp.methods.circuits.graph import OTHER, Graph
 from interp.methods.circuits.members import Members

@@ -12,8 +12,7 @@ from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Stage, Stages
+from interp.jobs.job import Stage, Stages, chunked
 from interp.methods.generation.options import Generate
 from interp.methods.generation.steer import SteeringJob
 from interp.methods.generation.steering import Steering

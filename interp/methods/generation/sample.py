@@ -17,8 +17,7 @@ from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.generation.options import MOST_DRAWS, Sample
 from interp.methods.inputs import as_pairs, with_columns
 from interp.methods.marking import mark_read

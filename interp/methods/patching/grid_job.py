@@ -14,8 +14,7 @@ from interp.backend.sites import Site
 from interp.edits.alignment import Aligned
 from interp.engine.batching import MOST_PAIRS
 from interp.engine.runner import Runner
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.inputs import pairs_of
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid import CellSubset, Grid

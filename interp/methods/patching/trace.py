@@ -17,8 +17,7 @@ from interp.engine.cells import ADD, Edit
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, warn
-from interp.jobs.chunks import Task, chunked
-from interp.jobs.job import Stage, Stages
+from interp.jobs.job import Stage, Stages, Task, chunked
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_item
 from interp.methods.options import PairSource

@@ -19,8 +19,7 @@ from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
-from interp.jobs.chunks import Task
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, Task
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import as_pairs, pairs_of
 from interp.methods.marking import mark_edit

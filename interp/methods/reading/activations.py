@@ -18,7 +18,7 @@ from interp.edits.read_items import tokenise_to_read
 from interp.engine.cells import read_site
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.jobs.chunks import chunked
+from interp.jobs.job import chunked
 from interp.methods.inputs import pairs_of, with_columns
 from interp.results import arrays
 from interp.results.files import ARRAYS, Tables

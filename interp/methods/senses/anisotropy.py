@@ -16,8 +16,7 @@ from interp.engine.decoding.generate import continue_draws
 from interp.engine.readouts import read_vectors
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.jobs.recheck import FEW_ITEMS
 from interp.jobs.workers import do_chunk
 from interp.methods.marking import mark_text, shown_as

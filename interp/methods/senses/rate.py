@@ -14,8 +14,7 @@ from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
 from interp.engine.decoding.generate import continue_draws
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses.options import Rate

@@ -15,8 +15,7 @@ from interp.engine.readouts import TokenSpan, read_features, read_vectors
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, warn
-from interp.jobs.chunks import chunked
-from interp.jobs.job import Job, Stage, Stages
+from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.inputs import as_word_pairs, with_word_columns
 from interp.methods.marking import mark_places
 from interp.methods.senses import geometry
