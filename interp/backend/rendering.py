@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from interp.backend import blanks
-from interp.backend.chat import Turn
-from interp.backend.tokenizer import Encoded, Tokenizer
+from interp.backend.tokenizer import Encoded, Tokenizer, Turn
 from interp.errors import InputError
 from interp.stimuli.items import Ids, Range
 from interp.stimuli.pairs import SIDES, Pair, locate, turns_before

@@ -15,7 +15,7 @@ from interp.engine.cells import Pass
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
-from interp.stimuli.token_ids import as_ids
+from interp.stimuli.records import as_ids
 
 CHANGED = "The model's weights or hooks have changed since this run was made. Run the text again."
 

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from interp.explorer import form
-from interp.explorer.site_set import AS_CLICKED
+from interp.explorer.calls import AS_CLICKED
 from interp.explorer.views import CARDS
 from interp.stimuli.pairs import Pair
 

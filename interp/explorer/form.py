@@ -11,7 +11,7 @@ from dash import dcc, html
 
 import interp
 from interp.errors import InputError
-from interp.explorer.site_set import AS_CLICKED
+from interp.explorer.calls import AS_CLICKED
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 

@@ -11,8 +11,7 @@ from dash import html
 from interp.edits.alignment import Aligned
 from interp.errors import InputError
 from interp.explorer import widgets
-from interp.explorer.calls import Calls
-from interp.explorer.site_set import AS_CLICKED, patched_side, sites_to_patch
+from interp.explorer.calls import AS_CLICKED, Calls, patched_side, sites_to_patch
 from interp.methods.patching.sweep_panels import KEPT_OF_START, LONGEST_START
 from interp.model import runner_of
 from interp.plots import theme

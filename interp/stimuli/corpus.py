@@ -8,9 +8,9 @@ from os import PathLike
 from typing import Any
 
 from interp.errors import InputError, warn
-from interp.stimuli.formats import FilePath, existing_file, json_values, looks_like_json, read_text, require_text
+from interp.stimuli import formats
+from interp.stimuli.formats import FilePath, column_key, json_values, looks_like_json
 from interp.stimuli.pairs import END_OF_TURN
-from interp.stimuli.schema import column_key
 
 Corpus = FilePath | Iterable[Any]
 
@@ -41,8 +41,8 @@ def read_corpus(corpus: Corpus, encoding: str = "utf-8") -> list[Conversation]:
     """Read the conversations of a file or a list. One without an `id` of its own is numbered from 1."""
     entries: Iterable[tuple[str, Any]]
     if isinstance(corpus, str | PathLike):
-        path = existing_file(corpus)
-        text = read_text(path, encoding)
+        path = formats.existing_file(corpus)
+        text = formats.read_text(path, encoding)
         entries = _json_entries(path.name, text) if looks_like_json(path, text) else _text_entries(path.name, text)
     elif isinstance(corpus, Iterable):
         entries = ((f"the corpus, conversation {number}", entry) for number, entry in enumerate(corpus, 1))
@@ -110,7 +110,7 @@ def _turns(where: str, messages: Any) -> tuple[str, ...]:
             spoken.append((role, text))
     turns = tuple(" ".join(text for _, text in run) for _, run in groupby(spoken, key=lambda message: message[0]))
     for number, turn in enumerate(turns, 1):
-        require_text(f"{where}: turn {number}", turn)
+        formats.require_text(f"{where}: turn {number}", turn)
     return turns
 
 

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.formats import column_key
+from interp.stimuli.records import Schema
 from interp.stimuli.tables import FILE_PREFIX, Row, set_aside
 
 # The words that names of columns are made of, in the singular.

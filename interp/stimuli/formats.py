@@ -70,6 +70,11 @@ def as_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def column_key(name: str) -> str:
+    """Reduce a column's name to what is left when case, spaces, hyphens and underscores do not count."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
 def filled_lines(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 

@@ -17,8 +17,7 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import ArgumentError, InputError
 from interp.stimuli.atomic import require_replaceable, write_file, writing_to
-from interp.stimuli.formats import FilePath, spreadsheet_safe
-from interp.stimuli.schema import column_key
+from interp.stimuli.formats import FilePath, column_key, spreadsheet_safe
 
 Ids = tuple[int, ...]
 # The characters text[start:end], as (start, end).
@@ -41,7 +40,7 @@ _TEXT_COLUMNS = (
 
 
 @runtime_checkable
-class Item(Protocol):
+class SavableItem(Protocol):
     """A pair, a word pair or a text in regions. `extra` has the columns of its file that had no role."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -53,7 +52,7 @@ class Item(Protocol):
     def record(self) -> dict[str, Any]: ...
 
 
-T = TypeVar("T", bound=Item)
+T = TypeVar("T", bound=SavableItem)
 
 
 class Items(Sequence[T], Generic[T]):
@@ -137,7 +136,7 @@ class Items(Sequence[T], Generic[T]):
         return f"<p>{escape(repr(self))}</p>{self[:10].to_frame().to_html(index=False, escape=True)}"
 
 
-def column_value(item: Item, column: str) -> Any:
+def column_value(item: SavableItem, column: str) -> Any:
     """Look up a column of the item's record, in any spelling, or else one of its fields."""
     record = item.record()
     if spellings := [name for name in record if column_key(name) == column_key(column)]:

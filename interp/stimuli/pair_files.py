@@ -9,22 +9,13 @@ from typing import Any
 
 from interp.arguments import Idle, checked
 from interp.errors import warn
-from interp.stimuli import doubts, notation
-from interp.stimuli.formats import Quotes
+from interp.stimuli import doubts, notation, tables
+from interp.stimuli.formats import Quotes, column_key
 from interp.stimuli.items import first_few
 from interp.stimuli.pair_rows import has_join, is_single, pair_of_row, prompt_of_row
-from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, Kind, Pair, Pairs, mark_in, occurrences, sign_on_one_version
-from interp.stimuli.schema import Schema, column_key
-from interp.stimuli.tables import (
-    ALREADY_READ,
-    ENCODING_IDLE,
-    QUOTES_IDLE,
-    Row,
-    TableLike,
-    read_rows,
-    set_aside,
-    with_ids,
-)
+from interp.stimuli.pairs import RESERVED_SPANS, Pair, PairKind, Pairs, mark_in, occurrences, sign_on_one_version
+from interp.stimuli.records import Schema
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
 
 _ROLES_WITH_IDS = ("clean", "corrupt", "answer", "foil")
 _FOIL_ALIASES = ("foils", "wrong_answer", "wrong_answers")
@@ -86,7 +77,9 @@ def read_pairs(
     """
     if isinstance(source, Pairs):
         return source
-    rows = [_with_span_roles(row) for row in with_ids(read_rows(source, _PAIRS, columns, encoding, quotes))]
+    rows = [
+        _with_span_roles(row) for row in tables.with_ids(tables.read_rows(source, _PAIRS, columns, encoding, quotes))
+    ]
     rows = _texts_or_ids(rows)
     doubts.require_one_column_each(rows, _PAIRS)
     rows = doubts.require_settled(rows, doubts.about_pairs(rows))
@@ -126,7 +119,7 @@ def read_prompts(
     """
     if isinstance(source, Pairs):
         return source
-    rows = with_ids(read_rows(source, _PROMPTS, columns, encoding, quotes))
+    rows = tables.with_ids(tables.read_rows(source, _PROMPTS, columns, encoding, quotes))
     doubts.require_one_column_each(rows, _PROMPTS)
     rows = doubts.require_settled(rows, doubts.about_the_foil(rows))
     pairs = _finish(rows, [prompt_of_row(row, join) for row in rows], join)
@@ -163,7 +156,7 @@ def _finish(rows: Sequence[Row], pairs: Sequence[Pair], join: str | None) -> Pai
     return Pairs(replace(pair, read_as=read_as, unused=unused, stated=stated) for pair in pairs)
 
 
-def _has_subjects_to_fill_in(rows: Sequence[Row], kind: Kind) -> bool:
+def _has_subjects_to_fill_in(rows: Sequence[Row], kind: PairKind) -> bool:
     """Whether these are prompts for causal tracing, as in "The {} is in", whose braces the model must not see."""
     subject = next((column for column in rows[0].extra if column_key(column) == "subject"), None)
     templates = [row for row in rows if "{}" in row.label("clean")]
@@ -197,7 +190,7 @@ def _texts_or_ids(rows: list[Row]) -> list[Row]:
         if role not in rows[0].cells or ids not in rows[0].cells:
             continue
         if ids in rows[0].stated:
-            unread, extra_name = role, set_aside(role)
+            unread, extra_name = role, tables.set_aside(role)
         else:
             warn(f'There are both "{role}" and "{ids}", and the text is read. For the ids, map them in columns=.')
             unread, extra_name = ids, ids
@@ -205,7 +198,7 @@ def _texts_or_ids(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _kind(row: Row) -> Kind:
+def _kind(row: Row) -> PairKind:
     dialogue = [name for name in ("context", "followup") if name in row.cells]
     if dialogue and {"clean_ids", "corrupt_ids"} & set(row.cells):
         raise row.file_error(f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
@@ -244,7 +237,7 @@ def _with_span_roles(row: Row) -> Row:
 def _span_names(row: Row) -> list[str]:
     names = list(dict.fromkeys(column.rpartition(".")[0] for column in row.cells if "." in column))
     for name in names:
-        if name in BUILT_IN_SPANS + POSITIONS or ":" in name or not name:
+        if name in RESERVED_SPANS or ":" in name or not name:
             raise row.file_error(f'names a span "{name}", which already has a meaning in at=. Rename it.')
         for side in ["clean"] if is_single(row) else ["clean", "corrupt"]:
             if f"{name}.{side}" not in row.cells:

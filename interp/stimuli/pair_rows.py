@@ -7,14 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from interp.errors import InputError
-from interp.stimuli.formats import as_python
+from interp.stimuli.formats import as_python, column_key
 from interp.stimuli.items import Ids
 from interp.stimuli.joins import require_clear_space
-from interp.stimuli.pairs import END_OF_TURN, SIDES, Kind, Pair, alternating_roles, locate, occurrences, trimmed
-from interp.stimuli.records import as_text
-from interp.stimuli.schema import column_key
+from interp.stimuli.pairs import END_OF_TURN, SIDES, Pair, PairKind, alternating_roles, locate, occurrences, trimmed
+from interp.stimuli.records import as_ids, as_text
 from interp.stimuli.tables import Row
-from interp.stimuli.token_ids import as_ids
 
 # The role in a chat that each name of a speaker stands for.
 _CHAT_ROLES = {
@@ -25,7 +23,7 @@ _CHAT_ROLES = {
 _NOT_SPEAKERS = {"tool", "function", "ipython"}
 
 
-def pair_of_row(row: Row, kind: Kind, span_names: Sequence[str], join: str | None) -> Pair:
+def pair_of_row(row: Row, kind: PairKind, span_names: Sequence[str], join: str | None) -> Pair:
     corrupt_side = "clean" if is_single(row) else "corrupt"
     clean_ids, corrupt_ids = _text_ids(row, "clean_ids"), _text_ids(row, f"{corrupt_side}_ids")
     clean = _ids_as_text(clean_ids) if clean_ids else row.text("clean")
@@ -79,7 +77,7 @@ def has_join(row: Row) -> bool:
 
 
 def _pair_with_texts(
-    row: Row, kind: Kind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str | None
+    row: Row, kind: PairKind, clean: str, corrupt: str, spans: Mapping[str, tuple[str, str]], join: str | None
 ) -> Pair:
     if has_join(row):
         join = str(row.cells["join"])

@@ -13,10 +13,11 @@ from interp.stimuli import notation
 from interp.stimuli.items import Ids, Items, Range
 from interp.stimuli.joins import doubtful_space, with_every_join
 
-Kind = Literal["prompt", "dialogue", "sentence"]
+PairKind = Literal["prompt", "dialogue", "sentence"]
 SIDES = ("clean", "corrupt")
 BUILT_IN_SPANS = ("full", "answer", "foil", "context", "utterance", "followup", "prefix", "suffix", "edit")
-POSITIONS = ("each", "all", "last")
+# The names that have a meaning in at= already, so that no span of the user's may take them.
+RESERVED_SPANS = (*BUILT_IN_SPANS, "each", "all", "last")
 END_OF_TURN = "__eou__"
 STRAIGHT_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
 
@@ -48,7 +49,7 @@ class Pair:
     clean: str
     corrupt: str
     group: str
-    kind: Kind
+    kind: PairKind
     answers: tuple[str, ...] = ()
     foils: tuple[str, ...] = ()
     join: str = " "

@@ -8,8 +8,8 @@ import pandas as pd
 from interp.arguments import checked
 from interp.errors import warn
 from interp.stimuli.doubts import require_one_column_each
-from interp.stimuli.formats import Quotes
-from interp.stimuli.schema import Schema, column_key
+from interp.stimuli.formats import Quotes, column_key
+from interp.stimuli.records import Schema
 from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, TableLike, read_numbers, read_rows
 
 RATINGS = Schema(

@@ -1,7 +1,8 @@
-"""The rows of a file, a DataFrame or a list, as dicts under the input's own column names.
+"""Find the header of a file, a DataFrame or a list, and give its rows as dicts under its own column names.
 
-In a text file or a workbook the header need not be the first row, since titles may stand above it. It is taken to be
-the first row that names most of the columns that the reader needs.
+A reader's `Schema` lists its *roles*, which are our names for columns. In a BLiMP file, the column "sentence_good" has
+the role "clean". The header need not be a file's first row, since titles may stand above it. It is taken to be the
+first row that names most of the required roles.
 """
 
 import csv
@@ -9,7 +10,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +20,11 @@ import pandas as pd
 
 from interp.errors import InputError, warn
 from interp.stimuli import formats, workbooks
-from interp.stimuli.formats import CellRows, Quotes, as_python, require_few_rows
-from interp.stimuli.items import Item
-from interp.stimuli.schema import ColumnMap, Schema
+from interp.stimuli.formats import CellRows, Quotes, as_python, column_key, require_few_rows
+from interp.stimuli.items import Ids, SavableItem
 
+# What `columns=` takes: a role to a column, a column to a role, or either of them to None, which leaves it out.
+ColumnMap = Mapping[str, str | None]
 RawRecord = Mapping[str, str | list[Any]]
 # The one column of a record that stands for a plain text. Names are stripped, so no user's column has this one.
 PLAIN_TEXT = " text "
@@ -31,6 +34,86 @@ _HEADER_WITHIN_ROWS = 100
 # More rows than this, just above a header and as wide as it, are data and not titles.
 _MOST_TITLES = 3
 _SEPARATORS = (",", "\t", ";", "|")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The roles that a reader knows.
+
+    Attributes:
+        required, optional: each role, with the other names that its column may have.
+        reserved: names that are not read, but that no extra column may keep.
+        role_endings: `columns=` takes any name with one of these endings as a role, such as "subject.clean".
+        alternatives: for a required role, another that does as well, as token ids do for a text.
+        may_lack: required roles that help to recognise the header, but that a file may leave out.
+        plain_text_role: the role of the texts in a plain list of them, if the reader takes such a list.
+    """
+
+    required: Mapping[str, tuple[str, ...]]
+    optional: Mapping[str, tuple[str, ...]]
+    reserved: tuple[str, ...] = ()
+    role_endings: tuple[str, ...] = ()
+    alternatives: Mapping[str, str] = field(default_factory=dict)
+    may_lack: tuple[str, ...] = ()
+    plain_text_role: str = ""
+
+    @property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """For each role, all the names that its column may have, the best first."""
+        return {role: (role, *aliases) for role, aliases in {**self.required, **self.optional}.items()}
+
+    def mapped(self, columns: ColumnMap, header: Iterable[str]) -> dict[str, str]:
+        """Read `columns=`, whose entries may be written in either direction, as a map from role to column."""
+        header_keys = set(map(column_key, header))
+
+        def fit(role: str, column: str) -> tuple[bool, bool]:
+            return role in self.names or role.endswith(self.role_endings), column_key(column) in header_keys
+
+        mapped = {}
+        for left, right in columns.items():
+            if right is None:
+                continue
+            left, right = str(left), str(right)
+            role, column = (left, right) if fit(left, right) >= fit(right, left) else (right, left)
+            is_known_role, _ = fit(role, column)
+            if not is_known_role:
+                raise InputError(
+                    f'columns= maps "{left}" to "{right}", but neither is one of: {", ".join(self.names)}.'
+                )
+            mapped[role] = column
+        return mapped
+
+    def left_out(self, columns: ColumnMap) -> set[str]:
+        """Give the keys of the columns that are mapped to None. Leaving out a role leaves out all its names."""
+        names = [str(name) for name, value in columns.items() if value is None]
+        return {column_key(spelling) for name in names for spelling in self.names.get(name, (name,))}
+
+    def match(self, columns: ColumnMap, header: Sequence[str]) -> dict[str, str]:
+        """Find the column of each role that the header has: the one that `columns=` names, or else one by its name."""
+        mapped = self.mapped(columns, header)
+        taken = self.left_out(columns) | set(map(column_key, mapped.values()))
+        column_by_key = {column_key(column): column for column in header}
+        matched = {}
+        for role, names in (self.names | {role: (column,) for role, column in mapped.items()}).items():
+            keys = [key for key in map(column_key, names) if role in mapped or key not in taken]
+            if present := [key for key in keys if key in column_by_key]:
+                matched[role] = column_by_key[present[0]]
+        return matched
+
+    def covers(self, roles: Collection[str], role: str) -> bool:
+        """Whether `role` or its alternative is among `roles`."""
+        return role in roles or self.alternatives.get(role) in roles
+
+    def lacking(self, roles: Collection[str]) -> list[str]:
+        """List the roles that a file needs besides these."""
+        return [role for role in self.required if role not in self.may_lack and not self.covers(roles, role)]
+
+    def header_score(self, columns: ColumnMap, cells: Sequence[str]) -> tuple[int, int]:
+        """Rate how much a row looks like the header: first by the required roles that it names, then by all."""
+        matched = self.match(columns, cells)
+        required = sum(self.covers(matched, role) for role in self.required)
+        # The second count is capped so that complete headers tie, and the first of them wins.
+        return required, min(len(matched), len(self.required))
 
 
 class _SplitLine(NamedTuple):
@@ -97,7 +180,7 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
             records.append({PLAIN_TEXT: str(entry)})
         elif isinstance(entry, Mapping):
             records.append(dict(_flatten(entry)))
-        elif not isinstance(entry, Item):
+        elif not isinstance(entry, SavableItem):
             raise InputError(f"{name}, row {number}: expected a dict of column names, not {entry!r:.60}.")
         elif "pieces" in entry.__dataclass_fields__:
             raise InputError("These are texts in regions. Make pairs of two conditions first, with to_pairs.")
@@ -252,3 +335,12 @@ def _flatten(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
         else:
             value = as_python(value) if isinstance(value, Sized) else value
             yield column, list(value) if pd.api.types.is_list_like(value) else as_text(value)
+
+
+def as_ids(values: Iterable[Any]) -> Ids:
+    texts = [as_text(as_python(value)).strip() for value in values]
+    if wrong := [text for text in texts if not re.fullmatch(r"[0-9]{1,9}(\.0*)?", text)]:
+        raise InputError(f'"{wrong[0][:40]}" is not a token id. Give whole numbers from 0, as in [464, 3290].')
+    if not texts:
+        raise InputError("there are no token ids. Give whole numbers from 0, as in [464, 3290].")
+    return tuple(int(float(text)) for text in texts)

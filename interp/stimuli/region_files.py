@@ -12,23 +12,15 @@ import pandas as pd
 
 from interp.arguments import checked, listed
 from interp.errors import InputError, warn
-from interp.stimuli.formats import Quotes, as_python, existing_file
+from interp.stimuli import region_checks
+from interp.stimuli.formats import Quotes, as_python, column_key, existing_file
 from interp.stimuli.notation import natural_joins
-from interp.stimuli.records import INDEX_COLUMN, as_text
-from interp.stimuli.region_checks import (
-    advice_on_conditions,
-    check_design,
-    differing_columns,
-    region_of,
-    require_no_notation,
-    require_one_version,
-)
+from interp.stimuli.records import INDEX_COLUMN, Schema, as_text
+from interp.stimuli.region_checks import advice_on_conditions, differing_columns, region_of
 from interp.stimuli.region_layouts import LABELS, from_columns, from_marks, from_suite, is_suite, suite_in
 from interp.stimuli.regions import Passage, Piece, Regions, split_at_spaces
-from interp.stimuli.schema import Schema, column_key
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, FILE_PREFIX, QUOTES_IDLE, Row, TableLike, read_rows
-from interp.stimuli.texts import plain_texts_in
-from interp.stimuli.token_ids import refuse_ids
+from interp.stimuli.texts import plain_texts_in, refuse_ids
 
 _PIECES = Schema(
     required={"item": ("item_number", "item_id", "item_no", "story", "story_id", "text_id", "sentence_id", "id")},
@@ -110,8 +102,8 @@ def read_regions(
         for passage in _passages(name, rows, join)
     )
     if join is None:
-        require_no_notation(passages)
-    check_design(name, passages)
+        region_checks.require_no_notation(passages)
+    region_checks.check_design(name, passages)
     return passages
 
 
@@ -130,7 +122,7 @@ def _split_into_words(texts: Sequence[str], join: str | None) -> Regions:
         )
     passages = split_at_spaces(texts)
     if join is None:
-        require_no_notation(passages)
+        region_checks.require_no_notation(passages)
     return passages
 
 
@@ -192,7 +184,7 @@ def _passages(name: str, rows: Sequence[Row], join: str | None) -> Iterator[Pass
 def _in_reading_order(indexed_rows: list[_IndexedRow]) -> list[_IndexedRow]:
     """Sort one passage's rows by the columns that number them, and otherwise as in the file."""
     rows = [row for _, row in indexed_rows]
-    require_one_version(rows)
+    region_checks.require_one_version(rows)
     sort_by = [role for role in ("region_number", "position") if role in rows[0].cells]
     if "position" not in sort_by and _repeats_itself([region for region, _ in groupby(map(region_of, rows))]):
         raise rows[-1].error(

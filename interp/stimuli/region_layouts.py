@@ -12,12 +12,12 @@ from typing import Any, TypeGuard
 
 from interp.errors import InputError, warn
 from interp.stimuli import formats
+from interp.stimuli.formats import column_key
 from interp.stimuli.notation import is_sentence
 from interp.stimuli.records import INDEX_COLUMN, as_text
 from interp.stimuli.region_checks import advice_on_conditions, differing_columns
-from interp.stimuli.schema import column_key
 from interp.stimuli.tables import Row
-from interp.stimuli.token_ids import refuse_ids
+from interp.stimuli.texts import refuse_ids
 
 # The roles that together say which passage a row belongs to.
 LABELS = ("suite", "item", "condition")

@@ -20,7 +20,7 @@ from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.stimuli import notation
 from interp.stimuli.items import Items, Range, first_few
-from interp.stimuli.pairs import BUILT_IN_SPANS, POSITIONS, Pair, Pairs
+from interp.stimuli.pairs import RESERVED_SPANS, Pair, Pairs
 
 # No-break spaces join the words on both sides of them.
 _SPACE_AND_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
@@ -158,7 +158,7 @@ class Regions(Items[Passage]):
         if clean == corrupt:
             raise InputError(f'clean and corrupt are both "{clean}". Name two conditions.')
         items = [
-            (_Prompt.before(first, measure), _Prompt.before(second, measure))
+            (_CutPassage.before(first, measure), _CutPassage.before(second, measure))
             for first, second in in_conditions(self, [clean, corrupt])
         ]
         differing = [first.passage for first, second in items if first.answer != second.answer]
@@ -283,7 +283,7 @@ def in_conditions(passages: Sequence[Passage], conditions: Sequence[str]) -> lis
 
 
 @dataclass(frozen=True)
-class _Prompt:
+class _CutPassage:
     """A passage that is cut before the measured `region`, whose words are the `answer`."""
 
     passage: Passage
@@ -306,7 +306,7 @@ class _Prompt:
         return cls(passage, region, passage.text[: start - len(join)], join, passage.text[start:end], earlier)
 
 
-def _pair(clean: _Prompt, corrupt: _Prompt, has_foil: bool, has_suites: bool) -> Pair:
+def _pair(clean: _CutPassage, corrupt: _CutPassage, has_foil: bool, has_suites: bool) -> Pair:
     first, second = clean.passage, corrupt.passage
     if clean.join != corrupt.join:
         raise InputError(
@@ -337,7 +337,7 @@ def _spans(sides: Sequence[Passage], regions_by_side: Sequence[Mapping[str, Rang
     for region in dict.fromkeys(name for regions in regions_by_side for name in regions):
         # The span's name must not have another meaning in at=.
         name = region.replace(":", " ")
-        while name in (*BUILT_IN_SPANS, *POSITIONS, *spans) or name.isdigit():
+        while name in (*RESERVED_SPANS, *spans) or name.isdigit():
             name = f"region_{name}"
         ranges = [regions.get(region, (0, 0)) for regions in regions_by_side]
         spans[name] = tuple(side.text[start:end] for side, (start, end) in zip(sides, ranges, strict=True))

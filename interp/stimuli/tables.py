@@ -14,10 +14,18 @@ import pandas as pd
 from interp.arguments import Idle
 from interp.errors import InputError, require_choice, warn
 from interp.stimuli import formats
-from interp.stimuli.formats import FilePath, Quotes
+from interp.stimuli.formats import FilePath, Quotes, column_key
 from interp.stimuli.items import Items
-from interp.stimuli.records import INDEX_COLUMN, PLAIN_TEXT, RawRecord, as_text, file_records, memory_records
-from interp.stimuli.schema import ColumnMap, Schema, column_key
+from interp.stimuli.records import (
+    INDEX_COLUMN,
+    PLAIN_TEXT,
+    ColumnMap,
+    RawRecord,
+    Schema,
+    as_text,
+    file_records,
+    memory_records,
+)
 
 TableLike: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 

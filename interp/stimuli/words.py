@@ -10,29 +10,11 @@ from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.stimuli.formats import (
-    FilePath,
-    Quotes,
-    existing_file,
-    filled_lines,
-    json_values,
-    looks_like_json,
-    read_text,
-    require_few_rows,
-)
+from interp.stimuli import formats, tables
+from interp.stimuli.formats import FilePath, Quotes
 from interp.stimuli.items import Items, Range
-from interp.stimuli.records import as_text
-from interp.stimuli.schema import Schema
-from interp.stimuli.tables import (
-    ALREADY_READ,
-    ENCODING_IDLE,
-    QUOTES_IDLE,
-    Row,
-    TableLike,
-    read_numbers,
-    read_rows,
-    with_ids,
-)
+from interp.stimuli.records import Schema, as_text
+from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
 from interp.stimuli.word_places import places_of, require_offsets_from_zero, word_span
 
 _WORD_PAIRS = Schema(
@@ -122,15 +104,15 @@ def read_word_pairs(
     """
     if isinstance(source, WordPairs):
         return source
-    path = existing_file(source) if isinstance(source, str | PathLike) else None
+    path = formats.existing_file(source) if isinstance(source, str | PathLike) else None
     rows = _wic_rows(path, encoding) if path else []
     if path and labels is None and (rows or path.suffix == ".data"):
         labels = _gold_beside(path)
-    rows = with_ids(rows or read_rows(source, _WORD_PAIRS, columns, encoding, quotes))
+    rows = tables.with_ids(rows or tables.read_rows(source, _WORD_PAIRS, columns, encoding, quotes))
     require_offsets_from_zero(rows)
     read_as = rows[0].read_as
     if labels is not None:
-        rows = _with_labels(rows, existing_file(labels), encoding)
+        rows = _with_labels(rows, formats.existing_file(labels), encoding)
     return WordPairs(
         WordPair(
             id=row.label("id"),
@@ -148,7 +130,7 @@ def read_word_pairs(
             read_as=read_as,
             unused=row.unused,
         )
-        for row, human in zip(rows, read_numbers(rows, "human"), strict=True)
+        for row, human in zip(rows, tables.read_numbers(rows, "human"), strict=True)
     )
 
 
@@ -157,10 +139,10 @@ def _wic_rows(path: Path, encoding: str) -> list[Row]:
     if path.suffix.lower() not in (".txt", ".tsv"):
         return []
     # Lines with fewer than three cells at the top are titles.
-    lines = list(dropwhile(lambda line: line.count("\t") < 2, filled_lines(read_text(path, encoding))))
+    lines = list(dropwhile(lambda line: line.count("\t") < 2, formats.filled_lines(formats.read_text(path, encoding))))
     if not lines or not _WIC_LINE.fullmatch(lines[0]):
         return []
-    require_few_rows(path.name, len(lines))
+    formats.require_few_rows(path.name, len(lines))
     rows = []
     for number, line in enumerate(lines, 1):
         where = f"{path.name}, row {number}"
@@ -188,8 +170,8 @@ def _gold_beside(path: Path) -> Path | None:
 
 
 def _with_labels(rows: list[Row], path: Path, encoding: str) -> list[Row]:
-    text = read_text(path, encoding)
-    labels = _tags_by_id(rows, path.name, text) if looks_like_json(path, text) else text.split()
+    text = formats.read_text(path, encoding)
+    labels = _tags_by_id(rows, path.name, text) if formats.looks_like_json(path, text) else text.split()
     if len(labels) != len(rows):
         raise InputError(f"{path.name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line.")
     return [replace(row, cells={**row.cells, "same": label}) for row, label in zip(rows, labels, strict=True)]
@@ -198,7 +180,7 @@ def _with_labels(rows: list[Row], path: Path, encoding: str) -> list[Row]:
 def _tags_by_id(rows: list[Row], name: str, text: str) -> list[str]:
     """Give each row its label from MCL-WiC's gold, which is a JSON list like [{"id": "dev.en-en.0", "tag": "T"}]."""
     tags = {}
-    for _, value in json_values(name, text):
+    for _, value in formats.json_values(name, text):
         for entry in value if isinstance(value, list) else [value]:
             if not isinstance(entry, dict) or not {"id", "tag"} <= set(entry):
                 raise InputError(f'{name}: a label in JSON needs an "id" and a "tag". Or give one T or F a line.')
