@@ -72,7 +72,7 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
 def _comparable_probes() -> list[str]:
     import_all_methods()
     comparisons = (result.comparison for result in RESULT_CLASSES.values() if result.comparison)
-    return list(dict.fromkeys(probe for comparison in comparisons for probe in comparison.probes))
+    return sorted({probe for comparison in comparisons for probe in comparison.probes})
 
 
 def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
