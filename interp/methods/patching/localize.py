@@ -8,12 +8,9 @@ import pandas as pd
 
 from interp.arguments import listed
 from interp.backend.network import Network
-from interp.backend.sites import as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
-from interp.edits.interventions import as_intervention
 from interp.edits.patching import Patching
-from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, InterpWarning, warn
 from interp.jobs.job import Stage, Stages
 from interp.methods.holding_out import warn_of_twins
@@ -21,12 +18,12 @@ from interp.methods.inputs import runner_and_items
 from interp.methods.marking import mark_edit
 from interp.methods.patching.effect_result import SMALLEST_GAP
 from interp.methods.patching.estimators import ESTIMATORS
-from interp.methods.patching.feature_grid import FeatureGrid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob, patching_chunks
 from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.inactive import with_inactive
 from interp.methods.patching.options import Localize
+from interp.methods.patching.sweep import make_grid
 from interp.results.base import Result
 from interp.results.edit_words import effect_sign
 from interp.stats.folds import stable_folds
@@ -43,11 +40,7 @@ class LocalizeJob(GridJob):
     def __init__(self, options: Localize) -> None:
         runner, items = runner_and_items(options.model, options.pairs)
         self.options, self.ks, self.directions = options, listed("k", options.k), listed("direction", options.direction)
-        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
-        patching = Patching("sufficiency", intervention, options.metric, options.seed, options.keys)
-        sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
-        grid_class = FeatureGrid if sites[0].basis else Grid
-        grid = grid_class(sites, as_at(options.at), patching, ESTIMATORS[options.method]())
+        grid = make_grid(runner, options, "sufficiency", ESTIMATORS[options.method]())
         _require_rankable(grid, runner.network, max(self.ks))
         if options.rank_on == "first" and not any("item" in item.pair.extra for item in items):
             warn('rank_on= does nothing here: the pairs have no column "item".')
@@ -55,7 +48,7 @@ class LocalizeJob(GridJob):
         if "necessity" in self.directions:
             # Positions are those of the patched run, which is then the clean one. Any warning has been given already.
             with warnings.catch_warnings(action="ignore", category=InterpWarning):
-                replace(grid, patching=replace(patching, direction="necessity")).check(runner, items)
+                replace(grid, patching=replace(grid.patching, direction="necessity")).check(runner, items)
         self.fold_of = stable_folds((item.pair.group for item in items), options.folds, options.seed)
         warn_of_twins(items, self.fold_of)
         self.ranked_on = _first_of_each_item(items) if options.rank_on == "first" else items
@@ -83,17 +76,10 @@ class LocalizeJob(GridJob):
         return tables | {"ranking": ranking}
 
     def _held_out_stage(self, ranking: pd.DataFrame, patching: Patching) -> Stage:
-        task = HeldOutPatch(
-            ranking,
-            self.fold_of,
-            self.grid.sites,
-            self.grid.at,
-            patching,
-            self.ks,
-            self.directions,
-            self.options.controls,
-        )
-        return Stage("table", task, patching_chunks(self.items, lambda item: self._cells_per_item), task.spot_check())
+        sites, at, controls = self.grid.sites, self.grid.at, self.options.controls
+        task = HeldOutPatch(ranking, self.fold_of, sites, at, patching, self.ks, self.directions, controls)
+        chunks = patching_chunks(self.items, lambda item: self._cells_per_item)
+        return Stage("table", task, chunks, check=task.spot_check())
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         return [self._held_out_stage(finished.tables["ranking"], self.grid.prepared(self.runner, self.items).patching)]
@@ -157,8 +143,7 @@ def rank_sites(effects: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, 
         other_folds = by_group[by_group["group"].map(fold_of) != fold]
         sites = other_folds.groupby(SITE_COLUMNS, dropna=False)["score"].mean().reset_index()
         for kind in kinds:
-            ranked = sites[sites["site"] == kind].sort_values(
-                "score", ascending=False, kind="stable", ignore_index=True
-            )
+            of_kind = sites[sites["site"] == kind]
+            ranked = of_kind.sort_values("score", ascending=False, kind="stable", ignore_index=True)
             rankings.append(ranked.assign(fold=fold, rank=ranked.index + 1))
     return pd.concat(rankings, ignore_index=True)[["fold", *SITE_COLUMNS, "score", "rank"]]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from scipy import stats
+import scipy
 
 from interp.errors import InputError
 from interp.methods.patching.comparisons import LocalizeComparison
@@ -341,6 +341,6 @@ class TransferResult(HeldOutResult):
 def _welch(first: pd.Series, second: pd.Series) -> tuple[float, float, float, str, float]:
     low = high = p = np.nan
     if min(len(first), len(second)) > 1 and first.var() + second.var() > 0:
-        test = stats.ttest_ind(first, second, equal_var=False)
+        test = scipy.stats.ttest_ind(first, second, equal_var=False)
         (low, high), p = test.confidence_interval(), test.pvalue
     return first.mean() - second.mean(), low, high, "Welch", p

@@ -11,6 +11,7 @@ from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.interventions import as_intervention
+from interp.edits.options import Direction
 from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
@@ -18,17 +19,28 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import Stage, Stages
 from interp.methods.inputs import runner_and_items
-from interp.methods.patching.estimators import ESTIMATORS
+from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.feature_grid import FeatureGrid
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob, patching_chunks
 from interp.methods.patching.grouping import BY_POSITION, largest_first, rows_and_keys
 from interp.methods.patching.inactive import FEATURE, means_with_inactive
-from interp.methods.patching.options import Sweep
+from interp.methods.patching.options import Localize, Sweep
 from interp.results.files import Tables
 from interp.stats.statistics import means
 
 DESCRIBED_FEATURES = 20
+
+
+def make_grid(
+    runner: Runner, options: Sweep | Localize, direction: Direction, estimator: Estimator, window: int = 1
+) -> Grid:
+    """Make the grid of the sites' features if they have a basis, and otherwise that of their units."""
+    intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+    patching = Patching(direction, intervention, options.metric, options.seed, options.keys)
+    sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
+    grid_class = FeatureGrid if sites[0].basis else Grid
+    return grid_class(sites, as_at(options.at), patching, estimator, window)
 
 
 class SweepJob(GridJob):
@@ -36,15 +48,11 @@ class SweepJob(GridJob):
 
     def __init__(self, options: Sweep) -> None:
         runner, items = runner_and_items(options.model, options.pairs)
-        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
-        patching = Patching(options.direction, intervention, options.metric, options.seed, options.keys)
-        sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
         estimator = ESTIMATORS[options.method](options.steps)
-        grid_class = FeatureGrid if sites[0].basis else Grid
-        grid = grid_class(sites, as_at(options.at), patching, estimator, options.window)
+        grid = make_grid(runner, options, options.direction, estimator, options.window)
         if options.verify and estimator.is_exact:
             raise InputError('verify checks estimates. Use it with method="attribution" or "integrated".')
-        if options.verify and patching.by_scale:
+        if options.verify and grid.patching.by_scale:
             raise InputError("verify ranks the cells of one edit. Give Add one scale.")
         super().__init__(runner, items, grid)
         self.options = options
