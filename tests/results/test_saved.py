@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.results.files import write_csv
-from interp.results.opening import KINDS
+from interp.results.opening import RESULT_CLASSES, import_all_methods
 from interp.stimuli.pairs import Pair
 from tests import tiny
 from tests.every_probe import PROBES, SAVED, VERSION_1
@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 
 def test_every_probe_has_a_sample_here():
-    assert set(PROBES) == set(KINDS) == set(SAVED)
+    import_all_methods()
+    assert set(PROBES) == {*RESULT_CLASSES, "combine", "compare"} == set(SAVED)
 
 
 @pytest.mark.parametrize("probe", PROBES)
