@@ -1,6 +1,8 @@
 """A small result of every probe: `PROBES` makes one, and `SAVED` has the folder of one that a release saved."""
 
+import shutil
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import interp
@@ -70,3 +72,22 @@ PROBES = {
     "combine": lambda model, **job: interp.combine({name: _scores(name) for name in ("gpt2", "llama")}, **job),
     "compare": lambda model, **job: interp.compare(_scores("gpt2"), _scores("llama"), **job),
 }
+
+
+@cache
+def shared_result(probe):
+    """Give the probe's result on the tiny Llama. All tests share it, so none may change it."""
+    return PROBES[probe](tiny.model("llama"))
+
+
+@cache
+def _first_saved(probe):
+    folder = tiny.temporary_folder()
+    return PROBES[probe](tiny.model("llama"), out=folder), folder
+
+
+def saved_in(folder, probe):
+    """Give the shared result of a call with `out=`, and put a copy of what that saved into `folder`."""
+    result, first = _first_saved(probe)
+    shutil.copytree(first, folder, dirs_exist_ok=True)
+    return result

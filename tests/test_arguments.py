@@ -4,7 +4,6 @@ import inspect
 import math
 import shutil
 import warnings
-from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -17,13 +16,8 @@ from hypothesis import strategies as st
 
 import interp
 from tests import tiny
-from tests.every_probe import PROBES, RATED, RATINGS, VERSION_1, lengths
+from tests.every_probe import PROBES, RATED, RATINGS, VERSION_1, lengths, shared_result
 from tests.items import DIALOGUES, IOI, PROMPTS
-
-
-@cache
-def made(probe):
-    return PROBES[probe](tiny.model("llama"))
 
 
 def calls():
@@ -41,7 +35,7 @@ def calls():
         "linear_probe": model | {"items": IOI[:4], "layers": 1},
         "surprisal": model | {"regions": ["Dan went"]},
         "read_regions": {"source": [{"item": 1, "text": "a"}]},
-        "combine": {"results": {"a": made("patch")}},
+        "combine": {"results": {"a": shared_result("patch")}},
         "Pairs": {"items": list(PROMPTS)},
         "Site": {"name": "head", "layer": 1},
         "agreement": {"ratings": RATINGS, "scores": {"a": interp.score(**talk)}},
@@ -50,7 +44,7 @@ def calls():
         "check": model,
         "circuit": talk | {"edges": 3, "steps": 1},
         "check_circuit": prompts | {"circuit": ["head.1.1"], "subsets": 1},
-        "compare": {"first": made("patch"), "second": made("patch")},
+        "compare": {"first": shared_result("patch"), "second": shared_result("patch")},
         "controls": {"pairs": DIALOGUES, "kind": "shuffle"},
         "estimate": prompts | {"probe": interp.score},
         "explore": {"model_or_folder": VERSION_1},
@@ -71,16 +65,16 @@ def calls():
         "read_word_pairs": {"source": [RATED[0].record()]},
         "report": {"folder": "saved"},
         "sample": talk | {"n": 1, "max_tokens": 2},
-        "save_figure": {"figure_or_result": made("patch"), "path": "figure.html"},
+        "save_figure": {"figure_or_result": shared_result("patch"), "path": "figure.html"},
         "score": prompts,
         "similarity": words,
         "steer": prompts | {"sites": "mlp_out.1"},
         "sweep": prompts | {"sites": "mlp_out", "at": "last"},
-        "to_latex": {"table": made("score").summary()},
-        "to_markdown": {"table": made("score").summary()},
+        "to_latex": {"table": shared_result("score").summary()},
+        "to_markdown": {"table": shared_result("score").summary()},
         "tokens": prompts,
         "trace": model | {"prompts": interp.datasets.facts()[:1], "layers": 0, "draws": 1, "only_correct": False},
-        "transfer": model | {"found": {"a": made("localize")}, "pairs": {"b": DIALOGUES[4:6]}},
+        "transfer": model | {"found": {"a": shared_result("localize")}, "pairs": {"b": DIALOGUES[4:6]}},
     }
 
 
@@ -128,7 +122,7 @@ def wrong_values():
         PROMPTS,
         PROMPTS[0],
         RATED,
-        made("rate"),
+        shared_result("rate"),
         interp.Site("q", 0),
     ]
     return plain + texts + several + arrays + frames + ours
@@ -235,7 +229,7 @@ def test_a_function_that_refuses_everything_fails_the_fuzzers(fuzzer, monkeypatc
 @pytest.mark.parametrize("probe", PROBES)
 @pytest.mark.slow
 def test_a_results_methods_give_a_result_or_an_input_error(probe):
-    result, failures = made(probe), []
+    result, failures = shared_result(probe), []
     methods = [
         method for name, method in inspect.getmembers(type(result), inspect.isfunction) if not name.startswith("_")
     ]
@@ -279,7 +273,7 @@ def test_a_wrong_argument_is_named_before_any_work(name, changes, message):
 
 def test_a_summary_cannot_go_by_a_column_of_lists():
     with pytest.raises(interp.InputError, match='cannot go by "layers"'):
-        made("localize").summary(by="layers")
+        shared_result("localize").summary(by="layers")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -48,6 +49,9 @@ CONFIGS = {
     ),
 }
 FAMILIES = tuple(CONFIGS)
+# As parameters of a test. The variants of another family's block are left to the slow tests.
+VARIANTS = ("neox_serial", "mistral", "gemma", "qwen2", "qwen3")
+EVERY_FAMILY = [pytest.param(name, marks=pytest.mark.slow) if name in VARIANTS else name for name in FAMILIES]
 
 _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ CONTENT }}<|end|>\n{% endfor %}"
 _PROMPT = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -121,11 +125,17 @@ def random_network(family="gpt2", seed=0, **changes):
     return network.eval()
 
 
+def temporary_folder():
+    """Make a folder that lasts as long as this process."""
+    path = Path(tempfile.mkdtemp(prefix="interp-tiny-"))
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return path
+
+
 @cache
 def folder(family="gpt2", seed=0, **changes):
     network, tokenizer = random_network(family, seed, **changes), _tokenizer(family)
-    root = Path(tempfile.mkdtemp(prefix="interp-tiny-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    root = temporary_folder()
     network.save_pretrained(root / family)
     tokenizer.save_pretrained(root / family)
     return root / family

@@ -12,6 +12,8 @@ from interp.errors import InputError
 from interp.stats import intervals
 
 FLIPS = 20_000
+# Up to so many differences, scipy's Wilcoxon test tries every choice of signs, which with ties takes it a second.
+MOST_ENUMERATED = 13
 
 Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -104,7 +106,17 @@ def wilcoxon_p(differences: pd.Series, alternative: str = "two-sided") -> float:
     differences = differences.dropna()
     if not differences.any():
         return 1.0 if len(differences) else np.nan
-    return float(scipy.stats.wilcoxon(differences, alternative=alternative).pvalue)
+    if len(differences) > MOST_ENUMERATED:
+        return float(scipy.stats.wilcoxon(differences, alternative=alternative).pvalue)
+    nonzero = differences[differences != 0].to_numpy(float)
+    ranks = _ranks(np.abs(nonzero))
+    # The sum of the positive differences' ranks, under every choice of signs.
+    sums = np.zeros(1)
+    for rank in ranks:
+        sums = np.concatenate([sums, sums + rank])
+    observed = ranks[nonzero > 0].sum()
+    greater, less = float(np.mean(sums >= observed)), float(np.mean(sums <= observed))
+    return {"greater": greater, "less": less, "two-sided": min(2 * min(greater, less), 1.0)}[alternative]
 
 
 def bonferroni(p: pd.Series) -> pd.Series:

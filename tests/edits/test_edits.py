@@ -12,7 +12,12 @@ from tests.items import PROMPTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 everywhere = pytest.mark.parametrize(
-    ("family", "engine"), [(family, engine) for family in ("gpt2", "llama", "gemma2") for engine in ("replay", "plain")]
+    ("family", "engine"),
+    [
+        *((family, "replay") for family in ("gpt2", "llama", "gemma2")),
+        ("llama", "plain"),
+        *(pytest.param(family, "plain", marks=pytest.mark.slow) for family in ("gpt2", "gemma2")),
+    ],
 )
 RANDOM = torch.Generator().manual_seed(0)
 V, BASIS, SMALL = (torch.randn(shape, generator=RANDOM) for shape in ([32], [3, 32], [8]))

@@ -19,7 +19,7 @@ def written(family, texts, decoding, engine="auto", finished=lambda tokens: Fals
     return draws
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_greedy_text_in_a_mixed_batch_is_that_of_an_uncached_loop(family):
     for draw in written(family, TEXTS, Decoding(7, temperature=0))[::2]:
         ids = list(draw.prompt)

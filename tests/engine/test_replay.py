@@ -58,12 +58,12 @@ def site_of(row):
     return Site(row.site, row.layer, None if pd.isna(row.unit) else row.unit)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_each_takes_replay(family):
     assert interp.score(tiny.model(family), PROMPTS).meta["engine"] == "replay"
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
     """One cell for each site and layer; its unit, its pair and the direction vary with them."""
     for number, name in enumerate(sites_of(family)):
@@ -79,7 +79,7 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
                 )
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 @pytest.mark.slow
 def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
     table = interp.sweep(tiny.model(family), PROMPTS, sites_of(family), at="each").table
@@ -93,7 +93,7 @@ def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
         assert_close([row.metric_clean, row.metric_corrupt, row.metric_patched], expected)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_sites_patched_together_equal_hooks_on_transformers(family):
     sites = [Site("attn_out", 0), Site("head", 1, 2), Site("k", 1, 0), Site("neuron", 1, 5), Site("mlp_out", 2)]
     for engine in ("auto", "plain"):
@@ -101,7 +101,7 @@ def test_sites_patched_together_equal_hooks_on_transformers(family):
         assert_close(table[METRICS], [by_hooks(family, pair, "corrupt", sites) for pair in PROMPTS])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_dialogue_sweeps_agree_between_the_paths(family):
     options = {"sites": ["attn_out", "resid_post"], "at": "utterance:last", "direction": "necessity"}
     replay, plain = (
@@ -111,7 +111,7 @@ def test_dialogue_sweeps_agree_between_the_paths(family):
     assert_close(replay[METRICS], plain[METRICS])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_ablations_equal_hooks_on_transformers(family):
     pairs = interp.read_pairs(
         [
@@ -186,7 +186,7 @@ def test_metrics_are_what_their_names_say():
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_patching_a_residual_site_everywhere_gives_the_donor(family, engine):
     pair = interp.read_pairs([{"clean": "When a went to", "corrupt": "When the went to", "answer": "the", "foil": "a"}])
     sites = [site for site in sites_of(family) if site.startswith("resid")]
@@ -195,7 +195,7 @@ def test_patching_a_residual_site_everywhere_gives_the_donor(family, engine):
     assert_close(table["metric_patched"], table["metric_clean"])
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_the_stream_is_the_sum_of_what_is_added_to_it(family):
     run = tiny.model(family).run("When Kevin and Laura went to the store")
     assert_close(run.logits, loops.logits(family, run.ids))

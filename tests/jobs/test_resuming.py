@@ -12,7 +12,7 @@ import torch
 import interp
 from interp.results.files import digest_of
 from tests import tiny
-from tests.every_probe import PROBES, SAVED
+from tests.every_probe import PROBES, SAVED, shared_result
 from tests.items import DIALOGUES, IOI, PROMPTS
 from tests.jobs.small_jobs import JOBS, assert_same_table, stopped
 
@@ -265,7 +265,7 @@ def test_a_part_without_its_table_is_named(tmp_path):
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_no_probe_replaces_a_file_that_it_did_not_write(probe, tmp_path):
-    result = PROBES[probe](tiny.model("llama"))
+    result = shared_result(probe)
     with mock.patch("plotly.graph_objects.Figure.to_html", return_value=""):
         names = [path.name for path in result.save(tmp_path / "ours").iterdir()]
     for name in names:

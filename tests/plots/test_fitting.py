@@ -7,7 +7,7 @@ import pytest
 
 import interp
 from tests import chromium, tiny
-from tests.every_probe import PROBES
+from tests.every_probe import PROBES, shared_result
 from tests.items import DIALOGUES, GARDEN, IOI
 from tests.plots import text_boxes
 
@@ -52,7 +52,7 @@ def page(browser):
 @pytest.mark.parametrize("name", PROBES | CROWDED)
 @pytest.mark.slow
 def test_no_text_overlaps_is_cut_or_is_too_small(page, name):
-    result = (PROBES | CROWDED)[name](tiny.model("llama"))
+    result = shared_result(name) if name in PROBES else CROWDED[name](tiny.model("llama"))
     for width in (317, 662):
         assert text_boxes.faults(page, result, width) == []
 

@@ -6,7 +6,7 @@ from interp.results.columns import Columns
 from interp.results.means_result import MeansResult
 from interp.results.upgrade import upgraded
 from tests import tiny
-from tests.every_probe import PROBES, SAVED
+from tests.every_probe import PROBES, SAVED, shared_result
 from tests.items import DIALOGUES
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_every_column_is_declared_or_comes_from_the_input(probe):
-    result = PROBES[probe](tiny.model("llama"))
+    result = shared_result(probe)
     in_the_input = {name for record in result.records() for name in record}
     assert {name.removeprefix("input_") for name in result.input_columns} <= in_the_input
 

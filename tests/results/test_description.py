@@ -7,7 +7,7 @@ import pytest
 
 import interp
 from tests import tiny
-from tests.every_probe import PROBES, SAVED
+from tests.every_probe import PROBES, SAVED, saved_in
 from tests.items import DIALOGUES, IOI, PROMPTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -28,7 +28,7 @@ def assert_is_prose(description):
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_every_result_describes_itself_and_still_does_once_it_is_saved(probe, tmp_path):
-    result = PROBES[probe](tiny.model("llama"), out=tmp_path)
+    result = saved_in(tmp_path, probe)
     description = result.describe()
     assert_is_prose(description)
     assert probe == "combine" or result._describe_procedure() in description

@@ -14,7 +14,7 @@ from interp.methods.patching.grouping import by_position
 from interp.results.text import number
 from interp.results.upgrade import upgraded
 from tests import tiny
-from tests.every_probe import PROBES, RATED
+from tests.every_probe import PROBES, RATED, shared_result
 from tests.items import DIALOGUES, IOI, PROMPTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -166,7 +166,7 @@ VALUES = {
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_every_probe_asks_a_question_and_quotes_its_leading_row(probe):
-    result = PROBES[probe](tiny.model("llama"))
+    result = shared_result(probe)
     assert result.question.endswith("?")
     if probe == "generate":
         # Its table shows the texts themselves.

@@ -16,7 +16,7 @@ from interp.results.files import write_csv
 from interp.results.opening import RESULT_CLASSES, import_all_methods
 from interp.stimuli.pairs import Pair
 from tests import tiny
-from tests.every_probe import PROBES, SAVED, VERSION_1
+from tests.every_probe import PROBES, SAVED, VERSION_1, saved_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
@@ -28,7 +28,7 @@ def test_every_probe_has_a_sample_here():
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_a_saved_result_reads_back_equal(probe, tmp_path):
-    made = PROBES[probe](tiny.model("llama"), out=tmp_path)
+    made = saved_in(tmp_path, probe)
     assert {"table.parquet", "table.csv", "summary.csv", "figure.html", "meta.json"} <= {
         path.name for path in tmp_path.iterdir()
     }

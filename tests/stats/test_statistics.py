@@ -7,7 +7,7 @@ import interp
 from interp.methods.patching.localize import rank_sites
 from interp.methods.patching.patch_result import PatchResult
 from interp.stats.folds import stable_folds
-from interp.stats.statistics import auc, means, sign_flip_p, spearman
+from interp.stats.statistics import auc, means, sign_flip_p, spearman, wilcoxon_p
 from tests import tiny
 from tests.items import DIALOGUES
 
@@ -115,3 +115,13 @@ def test_summaries_become_markdown_and_latex_with_users_text_escaped():
     assert interp.to_markdown(table).splitlines()[2] == r"| a\|b \<i\> 5% \$x\$ | 0.123 [0.1, 0.2] |"
     assert r"a\textbar{}b \textless{}i\textgreater{} 5\% \$x\$ & 0.123 {[}0.1, 0.2{]} \\" in interp.to_latex(table)
     assert r"word\_class & effect" in interp.to_latex(table)
+
+
+@pytest.mark.parametrize("alternative", ["two-sided", "greater"])
+@pytest.mark.parametrize(
+    "differences",
+    [[2], [-1, 0], [1, 1, -1, 0, 2, 3], [-2, -2, -3, 0.5, 0, 0, -2], np.arange(13) - 3.2, np.arange(14) // 2 - 2],
+)
+def test_wilcoxons_p_is_scipys_with_ties_and_zeros_too(differences, alternative):
+    expected = stats.wilcoxon(differences, alternative=alternative).pvalue
+    assert wilcoxon_p(pd.Series(differences), alternative) == pytest.approx(expected, rel=1e-12)

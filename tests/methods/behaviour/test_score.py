@@ -8,7 +8,7 @@ from tests import loops, tiny
 from tests.items import DIALOGUES, PROMPTS, one_pair
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
 def test_scores_are_chain_rule_sums_with_and_without_the_cache(family):
     models = (tiny.model(family), tiny.model(family, "plain"), interp.load(tiny.model(family).bridge, cache_bytes=0))
     pair = PROMPTS[1]
