@@ -38,13 +38,15 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     monkeypatch.setattr(settings, "_load", cache(settings._load.__wrapped__))
     # Writing some eighty figures is not what is tested here.
     monkeypatch.setattr("plotly.graph_objects.Figure.to_html", lambda *_, **__: "")
+    # Nor is the report on all the results, so it covers those of one experiment.
+    monkeypatch.setattr(interp, "report", lambda out, report=interp.report: report(out / "3b-transfer"))
     particles.run(setting, list(particles.PARTS))
     header, _, *rows = (setting.tables / "3-effects-times-100.md").read_text().splitlines()
     assert (len(rows), header.count("|")) == (12, 13)
     assert (setting.tables / "2-generation.md").read_text().count("-tuned") == 4 * 3 * 2
     found = interp.open_result(setting.out / "3a-localisation" / "only-top-by-recovery")
     assert (found.meta["dtype"], found.meta["chat"]) == ("float16", True)
-    assert (setting.out / "report.html").exists()
+    assert (setting.out / "3b-transfer/report.html").exists()
 
 
 @pytest.mark.slow

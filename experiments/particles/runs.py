@@ -1,4 +1,7 @@
-"""Every model run of the study. Each is saved, so asking for it again only reads it back."""
+"""Every model run of the study. Each is saved, so asking for it again reads it back and checks a few of its items.
+
+The runs that others build on are also kept in memory, so that they are checked only once.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -34,6 +37,7 @@ def as_its_base(checkpoint: Checkpoint, base_scores: interp.Result) -> Checkpoin
     return replace(checkpoint, chat=False, bos=base_scores.meta["bos_token"] or False)
 
 
+@cache
 def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
     out = setting.out / "2-generation" / checkpoint.label
     return interp.sample(
@@ -72,6 +76,7 @@ def pool(setting: Setting, name: str) -> interp.Pairs:
     return _without_other_word(setting, pairs) if setting.other_word else pairs
 
 
+@cache
 def found(setting: Setting, name: str, ranking: str) -> interp.Result:
     return interp.localize(
         setting.load(setting.localised),
