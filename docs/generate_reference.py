@@ -1,0 +1,132 @@
+"""A Sphinx extension that writes the reference from the package's exports and commands, and links to it.
+
+Its pages go into `reference/generated/`, which is not kept in git.
+"""
+
+import inspect
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import typer
+from docutils import nodes
+from pygments.lexers import TextLexer
+from rich.markup import render
+from sphinx import addnodes
+from sphinx.application import Sphinx
+
+import interp
+from interp import cli
+from interp.results.opening import RESULT_CLASSES
+
+# By the start of an export's module, the section that lists it. The first match counts.
+SECTIONS = {
+    "interp.stimuli": "Reading and making items",
+    "interp.methods.behaviour": "Behaviour",
+    "interp.methods.patching": "Patching",
+    "interp.methods.circuits": "Circuits",
+    "interp.methods.subspaces": "Subspaces and probes",
+    "interp.methods.reading": "Reading activations",
+    "interp.methods.generation": "Generation",
+    "interp.methods.senses": "Word senses",
+    "interp.results": "Results, figures and reports",
+    "interp": "Models, edits and the rest",
+}
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.add_lexer("csv", TextLexer)
+    app.connect("builder-inited", write_pages)
+    app.connect("doctree-read", link_exports)
+    return {"parallel_read_safe": True}
+
+
+def write_pages(app: Sphinx) -> None:
+    folder = Path(app.srcdir) / "reference/generated"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    pages = {name: export_page(name) for name in interp.__all__ if name.islower()}
+    # Some file systems cannot tell Site.rst from site.rst.
+    pages |= {f"class-{name}": export_page(name) for name in interp.__all__ if not name.islower()}
+    pages |= {"python": python_index(), "commands": commands_page()}
+    for name, text in pages.items():
+        (folder / f"{name}.rst").write_text(text, encoding="utf-8")
+
+
+def heading(title: str, underline: str) -> str:
+    return f"{title}\n{underline * len(title)}\n\n"
+
+
+def export_page(name: str) -> str:
+    export, page = getattr(interp, name), heading(f"interp.{name}", "=")
+    if inspect.ismodule(export):
+        page += f".. py:module:: interp.{name}\n\n{inspect.getdoc(export)}\n\n"
+        return page + "".join(f".. autofunction:: interp.{name}.{function}\n\n" for function in export.__all__)
+    if inspect.isclass(export):
+        return page + f".. autoclass:: interp.{name}\n   :members: {', '.join(documented_members(export))}\n"
+    page += f".. autofunction:: interp.{name}\n\n"
+    if name in RESULT_CLASSES:
+        page += result_section(RESULT_CLASSES[name])
+    return page
+
+
+def documented_members(owner: type) -> list[str]:
+    """List the attributes that are meant for users: those that have a docstring and are not marked as private."""
+    members = {name: inspect.getattr_static(owner, name) for name in dir(owner) if not name.startswith("_")}
+    return [
+        name
+        for name, member in members.items()
+        if (callable(member) or inspect.isdatadescriptor(member) or hasattr(member, "func"))
+        and getattr(getattr(member, "fget", member), "__module__", "").startswith("interp")
+        and inspect.getdoc(member)
+    ]
+
+
+def result_section(result: type) -> str:
+    members = [name for name in documented_members(result) if name not in dir(interp.Result)]
+    return (
+        heading("Its result", "-")
+        + "It has all that an `interp.Result` has.\n\n"
+        + f".. autoclass:: {result.__module__}.{result.__name__}()\n   :no-index:\n"
+        + (f"   :members: {', '.join(members)}\n   :inherited-members:\n" if members else "")
+    )
+
+
+def python_index() -> str:
+    names_by_section: dict[str, list[str]] = {title: [] for title in SECTIONS.values()}
+    for name in interp.__all__:
+        export = getattr(interp, name)
+        module = export.__name__ if inspect.ismodule(export) else export.__module__
+        names_by_section[next(title for start, title in SECTIONS.items() if module.startswith(start))].append(name)
+
+    page = heading("Python functions", "=")
+    for title, names in names_by_section.items():
+        files = [name if name.islower() else f"class-{name}" for name in names]
+        page += heading(title, "-") + ".. list-table::\n   :widths: 1 3\n\n"
+        for name, file in zip(names, files, strict=True):
+            summary = " ".join(str(inspect.getdoc(getattr(interp, name))).split("\n\n")[0].split())
+            page += f"   * - :doc:`{name} <{file}>`\n     - {summary}\n"
+        page += "\n.. toctree::\n   :hidden:\n\n" + "".join(f"   {file}\n" for file in files) + "\n"
+    return page
+
+
+def commands_page() -> str:
+    page = heading("Commands", "=")
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        page += heading(f"interp {name}", "-") + inspect.cleandoc(command.help).split("\f")[0] + "\n\n"
+        for parameter in command.params:
+            spellings = [*parameter.opts, *parameter.secondary_opts]
+            term = ", ".join(spellings) if spellings[0].startswith("-") else parameter.name.upper()
+            page += f"``{term}``\n   {render(parameter.help or '').plain}\n\n"
+    return page
+
+
+def link_exports(app: Sphinx, page: nodes.document) -> None:
+    """Make each `interp.NAME` in running text a link to its reference."""
+    for literal in list(page.findall(nodes.literal)):
+        match = re.fullmatch(r"interp\.(\w+)", literal.astext())
+        if match and match[1] in interp.__all__ and not isinstance(literal.parent, nodes.reference | nodes.title):
+            link = addnodes.pending_xref(refdomain="py", reftype="obj", reftarget=match[0], refwarn=True)
+            literal.replace_self(link)
+            link += literal

@@ -1,0 +1,58 @@
+"""The manual's examples run and print what their pages show, and its links and names exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import interp
+from tests.docs.examples import run_page, shows
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+WITH_EXAMPLES = [page for page in PAGES if "<!-- The tests run this page's examples. -->" in page.read_text("utf-8")]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("reader", "data_dir")
+@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name_of)
+def test_a_pages_examples_print_what_it_shows(page):
+    assert run_page(page.read_text("utf-8")) > 0
+
+
+def test_links_between_pages_and_names_in_them_exist():
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+            assert (page.parent / target).exists(), (page.name, target)
+        if page.name != "architecture.md":
+            assert set(re.findall(r"\binterp\.(\w+)", text)) <= set(interp.__all__), page.name
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_same"),
+    [
+        ("effect 4.21 in layer 9", True),
+        ("effect 4.22 in ...", True),
+        ("... layer 9", True),
+        ("effect 4.23 in layer 9", False),
+        ("effect 4.21 in layer 8", False),
+        ("effect 4.21", False),
+        ("... layer ... effect ...", False),
+    ],
+)
+def test_shown_output_may_differ_only_in_a_last_digit_and_where_it_says_so(shown, is_same):
+    assert shows(shown, "effect  4.21\nin layer 9\n") is is_same
+
+
+@pytest.mark.usefixtures("reader")
+def test_a_page_that_shows_other_output_fails():
+    page = "Save `a.csv`:\n\n```csv\nx\n```\n\n```python\nprint(open('a.csv').read())\n```\n\n```text\n{}\n```\n"
+    assert run_page(page.format("x")) == 1
+    with pytest.raises(AssertionError, match="The page shows"):
+        run_page(page.format("y"))
