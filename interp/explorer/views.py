@@ -12,7 +12,7 @@ from interp.edits.alignment import Aligned
 from interp.errors import InputError
 from interp.explorer import widgets
 from interp.explorer.calls import AS_CLICKED, Calls, patched_side, sites_to_patch
-from interp.methods.patching.sweep_panels import KEPT_OF_START, LONGEST_START
+from interp.methods.patching.sweep_result import KEPT_OF_START, LONGEST_START
 from interp.model import runner_of
 from interp.plots import theme
 from interp.results.base import FEATURES

@@ -80,7 +80,7 @@ def test_views_are_kept_as_figures_tables_and_results_in_a_report(browser, tmp_p
 
 
 def test_a_long_sweep_of_one_pair_shows_its_progress_and_stops(browser, monkeypatch):
-    monkeypatch.setattr("interp.methods.patching.grid_job.ROWS_PER_PART", 20)
+    monkeypatch.setattr("interp.methods.patching.sweep.ROWS_PER_PART", 20)
     rest = " went to the store" * 100
     with opened(browser, tiny.fresh()) as page:
         fill(page, {"clean": f"Dan{rest}", "corrupt": f"Laura{rest}", "answer": "to"})

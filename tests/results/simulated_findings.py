@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.special import expit
 
 from interp import Result
-from interp.methods.subspaces import classifying
+from interp.methods.subspaces.linear_probe import stratified_folds
 from interp.stats.picking import TRAINED_ON_OTHER_FOLDS, largest_column
 from interp.stats.statistics import sign_flip_p_of_picked
 from tests.stats.simulated_summaries import meta_of, result
@@ -171,7 +171,7 @@ def labelled_activations(random, size=0.0, paired=False):
         common += 2 * by_group[groups]
     activations = common + random.normal(size=(4, *common.shape))
     activations[2] += 2 * size * labels[:, None]
-    return activations, labels, groups, classifying.stratified_folds(labels, groups.astype(str), 5, 0)
+    return activations, labels, groups, stratified_folds(labels, groups.astype(str), 5, 0)
 
 
 def linear_probe(random, size=0.0, paired=False):

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import interp
-from interp.methods.subspaces import classifying
+from interp.methods.subspaces.linear_probe import default_classifier, held_out_predictions
 from interp.stats import intervals
 from interp.stats.picking import LEVEL
 from tests.results import simulated_findings
@@ -65,9 +65,7 @@ def test_random_labels_are_rarely_called_readable_and_the_interval_covers_a_half
 @pytest.mark.parametrize("paired", [False, True])
 def test_the_simulations_classifier_predicts_what_the_probes_does(paired):
     activations, labels, _, folds = simulated_findings.labelled_activations(np.random.default_rng(0), paired=paired)
-    expected = [
-        classifying.held_out_predictions(classifying.default_classifier(), x, labels, folds, 0) for x in activations
-    ]
+    expected = [held_out_predictions(default_classifier(), x, labels, folds, 0) for x in activations]
     np.testing.assert_array_equal(simulated_findings.held_out_predictions(activations, labels, folds), expected)
 
 

@@ -14,7 +14,7 @@ from interp.errors import InputError, require_count
 from interp.methods.circuits.drawing import draw_graph
 from interp.methods.circuits.searches import helpful_first, search_in
 from interp.methods.circuits.with_circuit import WithCircuit, member_names
-from interp.methods.patching.effect_result import gap_is_clear
+from interp.methods.patching.patch_result import gap_is_clear
 from interp.plots import theme
 from interp.results.base import merged_keys
 from interp.results.columns import Columns

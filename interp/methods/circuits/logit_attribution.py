@@ -21,7 +21,7 @@ from interp.methods.circuits.options import LogitAttribution
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_item
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_job import patching_chunks
+from interp.methods.patching.sweep import patching_chunks
 from interp.results.files import Tables
 from interp.stimuli.items import Ids
 from interp.stimuli.pairs import SIDES

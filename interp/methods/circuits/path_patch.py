@@ -24,7 +24,7 @@ from interp.errors import InputError, require_choice
 from interp.methods.circuits.options import PathPatch
 from interp.methods.inputs import runner_and_items
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_job import GridJob
+from interp.methods.patching.sweep import GridJob
 
 PURPOSE = "Path patching"
 

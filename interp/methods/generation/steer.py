@@ -19,7 +19,7 @@ from interp.methods.generation.options import Generate, Steer
 from interp.methods.generation.steering import Steering
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_steering
-from interp.methods.patching.grid_job import patching_chunks
+from interp.methods.patching.sweep import patching_chunks
 from interp.results.files import ARRAYS, Tables
 from interp.results.meta import digest
 

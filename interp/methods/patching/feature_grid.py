@@ -1,7 +1,7 @@
 """The grid of a sweep over the features of a basis, such as an autoencoder's.
 
 Few of an autoencoder's features are active at any token. So a feature has a cell only where it is active before the
-edit or after it. `inactive.py` counts the others as zeros when means are taken.
+edit or after it. `grouping.py` counts the others as zeros when means are taken.
 """
 
 from collections.abc import Sequence
@@ -55,7 +55,6 @@ class _FeatureEdit(NamedTuple):
         return self.site.basis.shift(self.activations, self.inputs, self.old, features)
 
     def of_all_features(self) -> Edit:
-        """Give the edit of the activations in which all features change at once."""
         return Edit.in_one_cell(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ A cell is one patched run. A sweep of "head" at "each" token has a cell for ever
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
@@ -22,6 +22,7 @@ from jaxtyping import Bool, Float
 
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
+from interp.edits.ablations import FromOtherItems, slots_of
 from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.edits.patching import (
@@ -32,12 +33,12 @@ from interp.edits.patching import (
     estimate_effects,
     measure_effects,
 )
+from interp.edits.values import OtherRun
 from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.methods.inputs import pairs_of, with_columns
-from interp.methods.patching.anchor_cells import AnchorCell, find_anchor_cells
 from interp.methods.patching.estimators import Estimator, Exact, GradientEstimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grouping import BY_POSITION
@@ -45,6 +46,13 @@ from interp.methods.patching.grouping import BY_POSITION
 TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
 # About how many cells of an item are measured again to check a saved folder.
 SPOT_CHECKED_CELLS = 6
+
+
+class AnchorCell(NamedTuple):
+    """A token, and some of its anchors, which all give it the same values, unlike those of its usual cell."""
+
+    position: int
+    anchors: list[str]
 
 
 class CellSubset(NamedTuple):
@@ -327,3 +335,63 @@ def _masked(groups: Sequence[Cells], mask: Bool[np.ndarray, " cell"]) -> list[Ce
     """Keep the cells that the mask selects. It runs over the cells of all the groups, end to end."""
     group_masks = np.split(mask, np.cumsum([group.count for group in groups])[:-1])
     return [group.only(np.flatnonzero(kept)) for group, kept in zip(groups, group_masks, strict=True)]
+
+
+def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:
+    """Give the anchor cells by item id, which make an anchor's column equal to the sweep at that anchor.
+
+    Take "in South Korea" and the corrupt "in Japan", with the span "place". Token by token, "Japan" is patched from
+    "Korea", but at="place:first" patches it from "South". So that token has its usual cell, and an anchor cell too.
+    """
+    if not isinstance(patching.intervention.values, OtherRun | FromOtherItems):
+        # A fixed edit is the same, whatever the token is called.
+        return {}
+    pools = _pools(items, patching.into) if isinstance(patching.intervention.values, FromOtherItems) else None
+    cells_by_id = {item.id: _cells_of(patching, item, pools) for item in items}
+    return {item_id: cells for item_id, cells in cells_by_id.items() if cells}
+
+
+def _cells_of(patching: Patching, item: Aligned, pools: Mapping[str, str] | None) -> list[AnchorCell]:
+    def partner(at: str, position: int) -> int | None:
+        if isinstance(patching.intervention.values, OtherRun):
+            return patching.intervention.values.partners(item, at, patching.into).get(position)
+        return item.partners(at, patching.into).get(position)
+
+    cells, swept = [], item.positions("each", patching.into)
+    for position, anchors in sorted(item.anchors(patching.into).items()):
+        if position not in swept:
+            continue
+        # The values that a token gets depend on its partner and on its pool. Together these are their origin.
+        by_origin: dict[Hashable, list[str]] = {}
+        for anchor in anchors:
+            if pools is not None and anchor not in pools:
+                continue
+            try:
+                origin = (partner(anchor, position), "each" if pools is None else pools[anchor])
+            except InputError:
+                # The span is empty in the other text, so there is no sweep at this anchor to agree with.
+                continue
+            if origin != (partner("each", position), "each"):
+                by_origin.setdefault(origin, []).append(anchor)
+        cells += [AnchorCell(position, names) for names in by_origin.values()]
+    return cells
+
+
+def _pools(items: Sequence[Aligned], into: str) -> dict[str, str]:
+    """Name each anchor's pool: the tokens, one from every item, that a mean or a resample there draws on.
+
+    A pool is named "each" if the token-by-token sweep has it too, and otherwise after the first anchor that has it.
+    An anchor that some item lacks is left out, as a sweep at it would be refused.
+    """
+    slots = [slots_of(item, "each") for item in items]
+    pools: dict[str, str] = {}
+    first_anchor_with: dict[tuple[int, ...], str] = {}
+    for anchor in dict.fromkeys(anchor for anchors in items[0].anchors(into).values() for anchor in anchors):
+        try:
+            nodes = tuple(node for item in items for node in item.partners(anchor, into).values())
+        except InputError:
+            continue
+        anchor_slots = {item_slots.get(node) for item_slots, node in zip(slots, nodes, strict=True)}
+        is_one_slot = len(anchor_slots) == 1 and None not in anchor_slots
+        pools[anchor] = "each" if is_one_slot else first_anchor_with.setdefault(nodes, anchor)
+    return pools

@@ -1,4 +1,4 @@
-"""Which rows of a sweep's table are averaged together, when the items differ in length.
+"""Which rows of a sweep's table are averaged together, and how.
 
 An anchor names the same place in every item, as an `at` that selects one token does. Here "place" is a span:
 
@@ -9,13 +9,20 @@ An anchor names the same place in every item, as an `at` that selects one token 
 
 The table's column `anchors` lists each token's anchors, as JSON. Items of one shape are averaged by position, and
 others by anchor.
+
+A sweep of features has rows only for those that are active. An inactive feature's effect of zero counts in every mean,
+but nearly all are inactive at any token, so the zeros are only written out for the few cells that need them.
 """
 
 import json
+from collections.abc import Sequence
 from functools import cmp_to_key
 
 import numpy as np
 import pandas as pd
+
+from interp.stats import intervals
+from interp.stats.statistics import means
 
 # Of two anchors that name the same tokens in every item, the earlier one is kept. The user's spans come after "last".
 PREFERRED_ANCHORS = (
@@ -28,9 +35,14 @@ PREFERRED_ANCHORS = (
     "context:last",
     "context:first",
 )
-# A token may have several cells with different anchors (see `anchor_cells.py`). Its usual one is `paired_by` this.
+# A token may have several cells with different anchors (see `grid.AnchorCell`). Its usual one is `paired_by` this.
 BY_POSITION = "position"
 TOKEN_CELL = ["id", "position", "anchors"]
+SITE_COLUMNS = ["site", "layer", "unit"]
+# The columns that say which token of which layer a row is about.
+TOKEN = ("site", "layer", "scale", "id", "position", "anchors", "anchor")
+# The values of a feature. The table's others are the same for all features at a token.
+EFFECTS = ("effect", "exact_effect")
 
 
 def rows_and_keys(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFrame, list[str]]:
@@ -116,6 +128,10 @@ def in_reading_order(tokens: pd.DataFrame) -> list[str]:
     return sorted(sorted(positions.columns, key=cmp_to_key(compare)), key=lambda name: not name.startswith("prefix:"))
 
 
+def site_name(row: pd.Series) -> str:
+    return ".".join(str(row[key]) for key in SITE_COLUMNS if pd.notna(row.get(key)))
+
+
 def has_few_groups(summary: pd.DataFrame) -> pd.Series:
     """Whether a row has under half as many groups as the fullest row, or only one of several."""
     most = summary["n"].max()
@@ -125,3 +141,57 @@ def has_few_groups(summary: pd.DataFrame) -> pd.Series:
 def largest_first(summary: pd.DataFrame) -> pd.DataFrame:
     """Sort by the size of the effect, whatever its sign. Rows that have few groups come last."""
     return summary.iloc[np.lexsort([-summary["effect"].abs(), has_few_groups(summary)])]
+
+
+def _token_columns(rows: pd.DataFrame) -> list[str]:
+    return [name for name in TOKEN if name in rows]
+
+
+def _tokens(rows: pd.DataFrame) -> pd.DataFrame:
+    """Give one row for each token in each layer, without the columns of the features."""
+    return rows.drop_duplicates(_token_columns(rows)).drop(columns=["unit", *EFFECTS], errors="ignore")
+
+
+def with_inactive(rows: pd.DataFrame, cells: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Add a row of no effect wherever an item lacks a feature that another has.
+
+    With `cells`, which has `unit` and other columns of the table, only the rows of those cells are given.
+    """
+    cells = rows[SITE_COLUMNS] if cells is None else cells
+    every_row = _tokens(rows).merge(cells.drop_duplicates(), on=list(cells.columns.drop("unit")))
+    keys, values = [*_token_columns(rows), "unit"], [name for name in EFFECTS if name in rows]
+    filled = every_row.merge(rows[[*keys, *values]], how="left", on=keys)
+    filled = filled.assign(**{name: filled[name].mask(filled["effect"].isna(), 0.0) for name in values})
+    return filled[rows.columns]
+
+
+def means_with_inactive(rows: pd.DataFrame, keys: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
+    """Give what `means` would give for `with_inactive(rows)`. The first of the `values` is "effect"."""
+    keys, token_keys = list(keys), [key for key in keys if key != "unit"]
+    tokens, features = _tokens(rows), rows[SITE_COLUMNS].drop_duplicates()
+    # With a stand-in for the effect, this gives `n` and the values that all features share.
+    summary = means(tokens.assign(effect=0.0), token_keys, values)
+    if "unit" in keys:
+        layers = tokens[list(dict.fromkeys([*token_keys, "site", "layer"]))].drop_duplicates()
+        summary = layers.merge(features, on=["site", "layer"])[keys].drop_duplicates().merge(summary, on=token_keys)
+        tokens = tokens.assign(row_count=1)
+    else:
+        counts = features.groupby(["site", "layer"]).size().rename("row_count")
+        tokens = tokens.drop(columns="row_count", errors="ignore").join(counts, on=["site", "layer"])
+
+    # A group's mean is the sum of its active rows, divided by how many rows it would have with the inactive ones.
+    groups = _sums(rows, [*keys, "group"], ["effect"]).merge(_sums(tokens, [*token_keys, "group"], ["row_count"]))
+    effects = groups["effect"].astype(float) / groups["row_count"]
+    totals = _sums(groups.assign(effect=effects, square=effects**2), keys, ["effect", "square"])
+    totals = summary[keys].merge(totals, how="left", on=keys)[["effect", "square"]].fillna(0)
+
+    # Student's interval, from the sum of the groups' means and of their squares. A group with no row adds 0 to both.
+    n = summary["n"]
+    mean = totals["effect"] / n
+    variance = (totals["square"] - n * mean**2).clip(lower=0) / (n - 1).where(n > 1)
+    margin = np.sqrt(variance / n) * intervals.student(n)
+    return summary.assign(effect=mean, effect_low=mean - margin, effect_high=mean + margin)
+
+
+def _sums(rows: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
+    return rows.groupby(list(dict.fromkeys(keys)), dropna=False, sort=False)[values].sum().reset_index()

@@ -17,10 +17,9 @@ import plotly.graph_objects as go
 import scipy
 
 from interp.errors import InputError
-from interp.methods.patching.comparisons import LocalizeComparison
-from interp.methods.patching.effect_result import METRIC_COLUMNS, PatchingResult
 from interp.methods.patching.estimators import ESTIMATORS
-from interp.methods.subspaces.subspace_result import SubspaceResult
+from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectComparison, PatchingResult
+from interp.methods.subspaces.results import SubspaceResult
 from interp.plots import theme
 from interp.results import description, edit_words
 from interp.results.base import Result, merged_keys
@@ -235,6 +234,15 @@ class HeldOutResult(PatchingResult):
 def _layer_and_unit(site: str) -> list[int]:
     """Read [9, 6] from "head.9.6", and [3] from "mlp_out.3"."""
     return [int(part) for part in site.split(".")[1:]]
+
+
+class LocalizeComparison(EffectComparison):
+    probes = ("localize",)
+    compared = Columns(keys=("site", "k", "direction"), values=("effect",))
+    harmless_arguments = ("sites", "k", "direction", "controls", "interval")
+
+    def _effect_of_sites(self, row: pd.Series) -> str:
+        return f"the {row['direction']} effect of the top {row['k']} of {row['site']}"
 
 
 class LocalizeResult(HeldOutResult):

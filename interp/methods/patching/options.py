@@ -7,31 +7,13 @@ from typing import Annotated, Literal
 from interp.arguments import Option, only_with
 from interp.edits.options import At, Direction, Replacing
 from interp.jobs.job import Job
+from interp.methods import options as common
 from interp.methods.method import Method, public_function
-from interp.methods.options import (
-    ABLATION_IS_OF_CLEAN,
-    POSITIONS,
-    BasisOption,
-    DirectionOption,
-    KeysOption,
-    LayersOption,
-    MetricOption,
-    ModelOption,
-    PairsOption,
-    PairSource,
-    ReplaceWithOption,
-    ResampleSeedOption,
-    SeedOption,
-    SiteKindsOption,
-    SitesAtOption,
-    SitesOption,
-    SourceOption,
-)
 from interp.methods.patching.estimators import MOST_STEPS, EstimatorName
 from interp.methods.patching.localize_result import LocalizeResult, TransferResult
 from interp.methods.patching.patch_result import PatchResult
 from interp.methods.patching.sweep_result import SweepResult, TraceResult
-from interp.methods.subspaces.subspace_result import SubspaceResult
+from interp.methods.subspaces.results import SubspaceResult
 
 MOST_WINDOW = 10_000
 WindowOption = Annotated[
@@ -57,15 +39,17 @@ class Sweep(Method[SweepResult]):
     name = "sweep"
     result = SweepResult
 
-    model: ModelOption
-    pairs: PairsOption
-    sites: SiteKindsOption = "resid_pre"
+    model: common.ModelOption
+    pairs: common.PairsOption
+    sites: common.SiteKindsOption = "resid_pre"
     _: KW_ONLY
-    at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "each"
-    layers: LayersOption = None
-    direction: DirectionOption = "sufficiency"
-    replace_with: ReplaceWithOption = "pair"
-    metric: MetricOption = None
+    at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {common.POSITIONS}')] = (
+        "each"
+    )
+    layers: common.LayersOption = None
+    direction: common.DirectionOption = "sufficiency"
+    replace_with: common.ReplaceWithOption = "pair"
+    metric: common.MetricOption = None
     method: EstimatorOption = "exact"
     steps: Annotated[
         int,
@@ -73,10 +57,10 @@ class Sweep(Method[SweepResult]):
     ] = 5
     verify: Annotated[int, Option("How many of the largest estimates are measured exactly as well.", least=0)] = 0
     window: WindowOption = 1
-    seed: ResampleSeedOption = 0
-    source: SourceOption = None
-    keys: KeysOption = None
-    basis: BasisOption = None
+    seed: common.ResampleSeedOption = 0
+    source: common.SourceOption = None
+    keys: common.KeysOption = None
+    basis: common.BasisOption = None
 
     def plan(self) -> Job:
         from interp.methods.patching.sweep import SweepJob
@@ -94,20 +78,20 @@ class Patch(Method[PatchResult]):
     name = "patch"
     result = PatchResult
 
-    model: ModelOption
-    pairs: PairsOption
-    sites: SitesOption
+    model: common.ModelOption
+    pairs: common.PairsOption
+    sites: common.SitesOption
     _: KW_ONLY
-    at: SitesAtOption = "all"
-    direction: DirectionOption = "sufficiency"
-    replace_with: ReplaceWithOption = "pair"
-    metric: MetricOption = None
+    at: common.SitesAtOption = "all"
+    direction: common.DirectionOption = "sufficiency"
+    replace_with: common.ReplaceWithOption = "pair"
+    metric: common.MetricOption = None
     next_tokens: Annotated[
         int, Option("How many of each run's likeliest next tokens the result lists, in `next_tokens`.", least=0)
     ] = 0
-    seed: ResampleSeedOption = 0
-    source: SourceOption = None
-    basis: BasisOption = None
+    seed: common.ResampleSeedOption = 0
+    source: common.SourceOption = None
+    basis: common.BasisOption = None
 
     def plan(self) -> Job:
         from interp.methods.patching.patch import PatchJob
@@ -126,15 +110,15 @@ class Trace(Method[TraceResult]):
     result = TraceResult
     reader = "read_prompts"
 
-    model: ModelOption
+    model: common.ModelOption
     prompts: Annotated[
-        PairSource,
+        common.PairSource,
         Option(
             "A file or rows with `prompt`, `subject` and `answer`. Of pairs, only the clean side is used.",
             recorded=False,
         ),
     ]
-    sites: SiteKindsOption = "resid_post"
+    sites: common.SiteKindsOption = "resid_post"
     _: KW_ONLY
     span: Annotated[str, Option("The tokens that get the noise, named as in the `at` of `patch`.")] = "subject"
     noise: Annotated[
@@ -142,7 +126,7 @@ class Trace(Method[TraceResult]):
     ] = 3.0
     draws: Annotated[int, Option("How many draws of the noise each effect is averaged over.", least=1)] = 10
     window: WindowOption = 1
-    layers: LayersOption = None
+    layers: common.LayersOption = None
     only_correct: Annotated[
         bool,
         Option(
@@ -150,8 +134,8 @@ class Trace(Method[TraceResult]):
             flag="--only-correct/--all-prompts",
         ),
     ] = True
-    metric: Annotated[MetricOption, Option("What is measured, as in `sweep`.")] = "prob"
-    seed: SeedOption = 0
+    metric: Annotated[common.MetricOption, Option("What is measured, as in `sweep`.")] = "prob"
+    seed: common.SeedOption = 0
 
     def plan(self) -> Job:
         from interp.methods.patching.trace import TraceJob
@@ -170,22 +154,22 @@ class Localize(Method[LocalizeResult]):
     name = "localize"
     result = LocalizeResult
 
-    model: ModelOption
-    pairs: PairsOption
-    sites: SiteKindsOption = ("attn_out", "mlp_out", "resid_post")
+    model: common.ModelOption
+    pairs: common.PairsOption
+    sites: common.SiteKindsOption = ("attn_out", "mlp_out", "resid_post")
     _: KW_ONLY
-    at: Annotated[At, Option(f"The tokens that are patched. {POSITIONS}")] = "last"
+    at: Annotated[At, Option(f"The tokens that are patched. {common.POSITIONS}")] = "last"
     k: Annotated[int | Iterable[int], Option("How many sites are patched together.", least=1, flag="--k -k")] = (1, 3)
     direction: Annotated[
         Direction | Iterable[Direction],
         Option(
             'That of the held-out patch: "sufficiency" is clean into corrupt, and "necessity" is the reverse.',
-            idle=ABLATION_IS_OF_CLEAN,
+            idle=common.ABLATION_IS_OF_CLEAN,
         ),
     ] = "necessity"
-    layers: LayersOption = None
-    replace_with: ReplaceWithOption = "pair"
-    metric: MetricOption = None
+    layers: common.LayersOption = None
+    replace_with: common.ReplaceWithOption = "pair"
+    metric: common.MetricOption = None
     controls: Annotated[int, Option("How many random sets of k other sites each group also gets.", least=0)] = 4
     folds: Annotated[int, Option("How many folds the groups are split into.", least=2)] = 2
     rank_by: Annotated[
@@ -204,9 +188,9 @@ class Localize(Method[LocalizeResult]):
             'Student\'s "t", or the percentile "bootstrap" of the particle study, which few groups make too narrow.'
         ),
     ] = "t"
-    source: SourceOption = None
-    keys: KeysOption = None
-    basis: BasisOption = None
+    source: common.SourceOption = None
+    keys: common.KeysOption = None
+    basis: common.BasisOption = None
 
     def plan(self) -> Job:
         from interp.methods.patching.localize import LocalizeJob
@@ -229,18 +213,20 @@ class Transfer(Method[TransferResult | SubspaceResult]):
     name = "transfer"
     result = TransferResult
 
-    model: ModelOption
+    model: common.ModelOption
     found: Annotated[Mapping[str, LocalizeResult | SubspaceResult], Option("The results, by name.", recorded=False)]
-    pairs: Annotated[Mapping[str, PairSource], Option("The sets of pairs to try them on, by name.", recorded=False)]
+    pairs: Annotated[
+        Mapping[str, common.PairSource], Option("The sets of pairs to try them on, by name.", recorded=False)
+    ]
     _: KW_ONLY
     controls: Annotated[
         int | None,
         Option("How many random sets of sites are also tried. By default, as in the source.", least=0, recorded=False),
     ] = None
-    metric: Annotated[MetricOption, _passed_again("a function as its metric")] = None
+    metric: Annotated[common.MetricOption, _passed_again("a function as its metric")] = None
     replace_with: Annotated[Replacing | None, _passed_again("an edit of your own")] = None
-    source: Annotated[SourceOption, _passed_again("a source")] = None
-    basis: Annotated[BasisOption, _passed_again("a basis")] = None
+    source: Annotated[common.SourceOption, _passed_again("a source")] = None
+    basis: Annotated[common.BasisOption, _passed_again("a basis")] = None
 
     def plan(self) -> Job:
         from interp.methods.patching.transfer import SiteTransferJob, SubspaceTransferJob

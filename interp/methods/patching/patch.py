@@ -17,8 +17,8 @@ from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_edit
-from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.options import Patch
+from interp.methods.patching.sweep import patching_chunks
 from interp.results.files import Tables
 
 
@@ -63,11 +63,9 @@ def _patch(
             for run, cell in runs.items():
                 last = target.item.last(patching.into if run == "patched" else run)
                 probabilities = runner.logits(cell.base, [last], cell.edits)[0].softmax(-1)
-                top = probabilities.topk(min(next_tokens, len(probabilities)))
-                for rank, (token, probability) in enumerate(
-                    zip(top.indices.tolist(), top.values.tolist(), strict=True), 1
-                ):
-                    rows.append((index, run, rank, runner.tokenizer.label(token), probability))
+                tokens = probabilities.topk(min(next_tokens, len(probabilities))).indices.tolist()
+                for rank, token in enumerate(tokens, 1):
+                    rows.append((index, run, rank, runner.tokenizer.label(token), probabilities[token].item()))
         return pd.DataFrame(rows, columns=["index", "run", "rank", "token", "probability"])
 
     targets = patching.targets(runner, items, activations_to_keep(sites))

@@ -1,17 +1,179 @@
-"""The effect of patching or steering several sites together."""
+"""The result of `patch`, and what it shares with the others: the summary of effects, and the sentences on one.
+
+The gap is the metric in the clean run minus that in the corrupt run. Recovery is an effect as a share of the gap.
+"""
 
 from collections.abc import Hashable
+from functools import cached_property
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.errors import warn
 from interp.methods.generation.with_shift import WithShift
-from interp.methods.patching.comparisons import EffectComparison
-from interp.methods.patching.effect_result import EffectResult
 from interp.plots import theme
-from interp.results import edit_words
-from interp.results.base import merged_keys
-from interp.results.text import number
+from interp.results import description, edit_words
+from interp.results.base import By, Result, merged_keys
+from interp.results.columns import Columns
+from interp.results.compare import CompareResult
+from interp.results.text import and_list, direction_of, number, percent, picked_doubt
+from interp.stats.picking import LEVEL, Pick, largest_mean
+from interp.stats.statistics import means
+
+METRIC_COLUMNS = ("metric_clean", "metric_corrupt", "metric_patched")
+# A smaller gap than this is no more than rounding.
+SMALLEST_GAP = 1e-6
+
+
+def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
+    """Whether the mean `gap` is far enough from zero to divide by."""
+    may_be_zero = (summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)
+    return ~may_be_zero & (summary["gap"].abs() > SMALLEST_GAP)
+
+
+class PatchingResult(Result):
+    """Any result whose table has the `effect` of a patch."""
+
+    @property
+    def features(self) -> pd.DataFrame:
+        """List the largest or chosen features, their `strongest` tokens in the items, and what each `promotes`."""
+        return self._extra_table("features", "Give a basis, and for a patch the features' numbers as units.")
+
+    @property
+    def _effect_title(self) -> str:
+        return f"effect ({edit_words.effect_unit(self.arguments)})"
+
+    def _state_size(self, row: pd.Series) -> str:
+        """Say how large a row's effect is. A divergence is stated as a positive number."""
+        unit = edit_words.unit_in_words(self.arguments, self.records())
+        if self.arguments.get("metric") != "kl":
+            return f"The mean effect is {self._value_in_words(row, 'effect', unit)}."
+        ends = {"effect_low": -row["effect_high"], "effect_high": -row["effect_low"]}
+        negated = pd.Series({"n": row["n"], "effect": -row["effect"], **ends}, dtype=float)
+        in_table = ", which the table gives as a negative effect" if row["effect"] < 0 else ""
+        if edit_words.patches_clean(self.arguments, row.get("direction")):
+            # The clean run does not diverge from itself, so its effect is minus the edited run's divergence.
+            return f"The mean divergence is {self._value_in_words(negated.clip(lower=0), 'effect', unit)}{in_table}."
+        if row["effect"] < 0:
+            return f"Its mean fall is {self._value_in_words(negated, 'effect', unit)}{in_table}."
+        return f"Its mean rise is {self._value_in_words(row, 'effect', unit)}."
+
+
+class EffectResult(PatchingResult):
+    """A result that sets each mean effect beside the gap: that of a patch, or of a sweep."""
+
+    # What a row of the summary is called, where the finding picks one of several.
+    _row_noun = "cell"
+
+    @property
+    def columns(self) -> Columns:
+        # An `Add` with a list of scales is measured at each of them.
+        keys = ("scale",) if isinstance(self.arguments.get("times"), list) else ()
+        return Columns(keys=keys, values=("effect", "noise_floor", "error_effect"), details=METRIC_COLUMNS)
+
+    @cached_property
+    def _has_sides(self) -> bool:
+        return edit_words.has_sides(self.records())
+
+    def summary(self, by: By = None) -> pd.DataFrame:
+        summary = super().summary(by)
+        if "recovery" not in summary and self._has_sides:
+            warn("The mean gap between clean and corrupt may be zero, so effects are shown without recovery.")
+        return summary
+
+    def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
+        return means(table, keys, values)
+
+    def _mean_effects(self, table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+        """Average the effects, and give recovery as a ratio of means wherever the gap is clear."""
+        table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
+        summary = self._means(table, keys, [name for name in ("effect", "gap", "error_effect") if name in table])
+        is_clear = gap_is_clear(summary)
+        if is_clear.any():
+            summary["recovery"] = (summary["effect"] / summary["gap"]).where(is_clear)
+        if "noise_floor" in table:
+            summary["noise_floor"] = self._means(table, keys, ["effect", "noise_floor"])["noise_floor"]
+        return summary.drop(columns=["gap", "gap_low", "gap_high"])
+
+    @cached_property
+    def _test_of_finding(self) -> Pick:
+        return largest_mean(self.table, self._summary_keys, "effect") if self._summary_keys else Pick(float("nan"), 1)
+
+    def _is_in_doubt(self, row: pd.Series) -> bool:
+        """Whether the items leave the effect's sign open. One item has no interval, but its own sign is certain."""
+        if direction_of(row, "effect") == 0:
+            return True
+        return pd.notna(row["effect_low"]) and self._test_of_finding.among > 1 and not self._test_of_finding.p < LEVEL
+
+    def _edit_in_words(self, target: str, scale: float | None = None) -> str:
+        """Say what was done to the `target`, such as "Zeroing head.9.9 in the clean run"."""
+        return edit_words.edit_in_words(self.arguments, self._has_sides, target=target, times=scale)
+
+    def _state_outcome(self, row: pd.Series, target: str) -> str:
+        """Say what the edit of the `target` does, how much, whether that may be chance, and its share of the gap."""
+        sentences = f"{self._state_direction(row, target)} {self._state_size(row)}"
+        sentences += picked_doubt(row, "effect", self._test_of_finding, self._row_noun)
+        if "noise_floor" in row:
+            sentences += f" Rounding alone gives {number(row['noise_floor'])}."
+        if self._has_sides:
+            sentences += f" {self._state_recovery(row)}"
+        return sentences + edit_words.unedited_note(self.arguments, self.records())
+
+    def _state_direction(self, row: pd.Series, target: str) -> str:
+        patches_clean = edit_words.patches_clean(self.arguments)
+        if not self._is_in_doubt(row):
+            # In the clean run, an effect is how far the metric falls. In the corrupt run, it is how far it rises.
+            verb = "lowers" if (row["effect"] > 0) == patches_clean else "raises"
+        elif self.arguments["metric"] == "kl" and patches_clean:
+            # Any edit of the clean run gives some divergence, so only its size is open.
+            verb = "was measured by"
+        else:
+            verb = "has no clear effect on" if row["effect"] else "has no mean effect on"
+        edit = self._edit_in_words(target, row["scale"] if "scale" in self.columns.keys else None)
+        return f"{edit} {verb} {edit_words.metric_in_words(self.arguments['metric'], self.records())}."
+
+    def _state_recovery(self, row: pd.Series) -> str:
+        if pd.isna(row.get("recovery")):
+            return "The gap between clean and corrupt may be zero, so no share of it is given."
+        rows = self._rows_behind_finding()
+        gap = (rows["metric_clean"] - rows["metric_corrupt"]).groupby(rows["group"]).mean().mean()
+        if self.arguments.get("metric") == "kl":
+            the_gap = f"the corrupt run's divergence from the clean one ({number(abs(gap))})"
+        else:
+            the_gap = f"the gap between clean and corrupt ({number(gap)})"
+            if gap < 0:
+                the_gap += ", which is in favour of the corrupt side"
+        if row["recovery"] < 0:
+            return f"The effect works against {the_gap}, by {percent(-row['recovery'])} of it."
+        return f"The effect is {percent(row['recovery'])} of {the_gap}."
+
+    def _describe_statistics(self) -> str:
+        sentences = [description.MEAN_INTERVALS]
+        if self._has_sides:
+            sentences.append("Recovery is the mean effect divided by the mean gap between clean and corrupt.")
+        if not self.table.empty and len(self.default_summary) > 1:
+            sentences.append(description.picking_in_words(self._row_noun))
+        return " ".join(sentences)
+
+
+class EffectComparison(CompareResult):
+    probes: tuple[str, ...] = ("patch", "steer")
+    compared = Columns(values=("effect",))
+    harmless_arguments: tuple[str, ...] = ("next_tokens",)
+
+    def _effect_of_sites(self, row: pd.Series) -> str:
+        first, second = (source.arguments["sites"] for source in self._sources)
+        return f"the effect of {and_list(first, 6)}" if first == second else "the effect"
+
+    def _subject(self, row: pd.Series) -> str:
+        first, second = (source.arguments for source in self._sources)
+        words = self._effect_of_sites(row)
+        sites_name_tokens = any("@" in site for site in first["sites"] + second["sites"])
+        if first["at"] == second["at"] != "each" and not sites_name_tokens:
+            words += f" at {edit_words.at_in_words(first['at'], self.records())}"
+        if "scale" in row:
+            words += f", at scale {number(row['scale'])},"
+        return f"{words} on {edit_words.metric_in_words(first.get('metric'), self.records())}"
 
 
 class PatchResult(EffectResult, WithShift):

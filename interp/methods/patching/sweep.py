@@ -1,35 +1,142 @@
-"""The job of `sweep`: patch one cell at a time, and measure the largest estimates exactly if asked to."""
+"""The job of `sweep`, and `GridJob`, which runs any grid in chunks of items and parts of a chunk's cells.
 
-from collections.abc import Generator, Sequence
+A stopped job is resumed by the numbers of its chunks and parts. So the cuts depend on nothing but the job, and must
+stay the same from one release to the next.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.interventions import as_intervention
 from interp.edits.options import Direction
 from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
+from interp.engine.batching import MOST_PAIRS
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
-from interp.jobs.job import Stage, Stages
-from interp.methods.inputs import runner_and_items
+from interp.jobs.job import Job, Stage, Stages, chunked
+from interp.methods.inputs import pairs_of, runner_and_items
+from interp.methods.marking import mark_edit
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.feature_grid import FeatureGrid
-from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_job import GridJob, patching_chunks
-from interp.methods.patching.grouping import BY_POSITION, largest_first, rows_and_keys
-from interp.methods.patching.inactive import FEATURE, means_with_inactive
+from interp.methods.patching.grid import CellSubset, Grid
+from interp.methods.patching.grouping import (
+    BY_POSITION,
+    SITE_COLUMNS,
+    largest_first,
+    means_with_inactive,
+    rows_and_keys,
+)
 from interp.methods.patching.options import Localize, Sweep
 from interp.results.files import Tables
 from interp.stats.statistics import means
 
+# Chunks are large enough to fill batches, and small enough to hold every run and to lose little in a crash.
+TOKENS_PER_CHUNK, CELLS_PER_CHUNK, ESTIMATES_PER_CHUNK = 1024, 4096, 2_000_000
+# A part runs about so many tokens again, and holds at most so many attention weights of each run.
+ROWS_PER_PART, WEIGHTS_PER_PART = 12_288, 1 << 24
+# A dry run times about so many cells.
+TRIAL_CELLS = 400
 DESCRIBED_FEATURES = 20
+
+
+class GridJob(Job):
+    """A job that measures a grid on some items."""
+
+    def __init__(self, runner: Runner, items: list[Aligned], grid: Grid) -> None:
+        super().__init__(runner, pairs_of(items))
+        grid.check(runner, items)
+        self.items = items
+        self.grid = grid
+
+        self.cells = self.count_grid_cells(self.items)
+        self.arguments = self.grid.arguments
+        self.marked_item = mark_edit(runner, self.items[0], self.grid.patching, self.grid.sites, self.grid.at)
+
+    def stages(self) -> Stages:
+        return (yield self.grid_stage("table", self.grid.prepared(self.runner, self.items), self.items))
+
+    def count_grid_cells(self, items: Sequence[Aligned]) -> int:
+        scales = len(self.grid.patching.by_scale) or 1
+        return scales * sum(self.grid.size(self.runner.network, item) for item in items)
+
+    def grid_stage(self, name: str, grid: Grid, items: Sequence[Aligned]) -> Stage:
+        """Make the stage that measures the prepared `grid` on these items."""
+        network = self.runner.network
+        size = partial(grid.size, network)
+        if grid.estimator.is_exact:
+            chunks = patching_chunks(items, size)
+            trial = grid.with_stride(sum(map(size, chunks[0])) // TRIAL_CELLS)
+            trial_share = 1 / trial.subset.stride
+        else:
+            chunks = chunked(items, (lambda item: item.size, TOKENS_PER_CHUNK), (size, ESTIMATES_PER_CHUNK))
+            parts = split_grid(grid, network, chunks[len(chunks) // 2])
+            trial, trial_share = parts[0][0], 1 / len(parts)
+        return Stage(
+            name,
+            grid,
+            chunks,
+            check=grid.spot_check(network, items[0]),
+            trial=trial,
+            trial_share=trial_share * self.count_grid_cells(items) / self.cells,
+            split=partial(split_grid, grid, network),
+        )
+
+
+def patching_chunks(items: Sequence[Aligned], count_cells: Callable[[Aligned], int]) -> list[list[Aligned]]:
+    return chunked(
+        items, (lambda item: 1, MOST_PAIRS), (lambda item: item.size, TOKENS_PER_CHUNK), (count_cells, CELLS_PER_CHUNK)
+    )
+
+
+def split_grid(grid: Grid, network: Network, items: Sequence[Aligned], repeats: int = 1) -> list[tuple[Grid, Grid]]:
+    """Split a chunk's cells into parts that each take seconds and fit in memory. Give each with its spot check.
+
+    Sites are added to a part until it is full. A site that is too much for one part is cut into sections. Each cell
+    is run `repeats` times.
+    """
+    rows_per_unit = repeats * sum(_rows_run_again(grid, item) for item in items)
+    # An estimator that follows a path runs the items again for each step of each site. Any other runs them only once.
+    rows_on_path = grid.estimator.steps * sum(item.size for item in items) if grid.estimator.follows_path else 0
+    weights_per_head = sum(len(item.texts[grid.patching.into].ids) ** 2 for item in items)
+    fewest_positions = min(len(grid.positions(item)) for item in items)
+    groups: list[tuple[list[Site], int]] = []
+    room = 0.0
+    for site, width in zip(grid.sites, grid.widths(network), strict=True):
+        rows = rows_per_unit * width if grid.estimator.is_exact else rows_on_path
+        weights = weights_per_head * width if site.name == "pattern" else 0
+        share_of_part = max(rows / ROWS_PER_PART, weights / WEIGHTS_PER_PART)
+        if not groups or share_of_part > room:
+            sections = min(math.ceil(rows / ROWS_PER_PART), fewest_positions * width) if grid.estimator.is_exact else 1
+            groups.append(([], max(sections, 1)))
+            room = 1.0
+        groups[-1][0].append(site)
+        room -= share_of_part
+    parts = [
+        replace(grid, sites=sites, subset=CellSubset(section, sections))
+        for sites, sections in groups
+        for section in range(sections)
+    ]
+    return [(part, part.spot_check(network, items[0])) for part in parts]
+
+
+def _rows_run_again(grid: Grid, item: Aligned) -> int:
+    """Count roughly how many tokens are run again for one unit of one site: all that follow each edit."""
+    text = item.texts[grid.patching.into]
+    end = len(text.ids) + sum(len(tokens) - 1 for tokens in text.answers + text.foils)
+    first = item.prefix if grid.patching.intervention.values.spares_prefix else 0
+    starts = [position for position in grid.patching.positions(item, grid.at) if position >= first]
+    return sum(end - start for start in (starts if grid.at == "each" else starts[:1]))
 
 
 def make_grid(
@@ -69,7 +176,7 @@ class SweepJob(GridJob):
 
     def _largest_features(self, table: pd.DataFrame) -> list[Site]:
         cells = largest_first(means_with_inactive(*rows_and_keys(table), ["effect"]))
-        top = cells.drop_duplicates(FEATURE)[:DESCRIBED_FEATURES]
+        top = cells.drop_duplicates(SITE_COLUMNS)[:DESCRIBED_FEATURES]
         return [replace(self.grid.site(row.site, row.layer), unit=int(row.unit)) for row in top.itertuples()]
 
     def _verify(self, grid: Grid, table: pd.DataFrame, count: int) -> Generator[Stage, Tables, pd.DataFrame]:

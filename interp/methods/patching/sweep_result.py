@@ -1,33 +1,230 @@
-"""The result of a sweep: an effect for every cell."""
+"""The results of `sweep` and `trace`, which have an effect for every cell, with their figure and their comparison."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.errors import InputError
+from interp.errors import InputError, warn
 from interp.methods.patching import grouping
-from interp.methods.patching.comparisons import SweepComparison
-from interp.methods.patching.effect_result import EffectResult
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
-from interp.methods.patching.inactive import means_with_inactive, with_inactive
-from interp.methods.patching.sweep_panels import SweepPanels
+from interp.methods.patching.patch_result import EffectComparison, EffectResult
+from interp.plots import theme
 from interp.results import edit_words
-from interp.results.base import merged_keys
+from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
-from interp.results.description import layers_in_words
+from interp.results.description import layers_in_words, short_name
 from interp.results.text import and_list, counted, number, quoted
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import means, pearson
 
+# With more units than a heatmap can show, the largest cells are drawn as points.
+MOST_UNITS_IN_A_HEATMAP, MOST_POINTS = 128, 30
+# A start without effects is folded into one column if it has more tokens than this. Its last few stay.
+LONGEST_START, KEPT_OF_START = 20, 3
+# What the units of a site are, where they are not heads.
+UNIT_NAMES = {"neuron": "neuron", "router": "expert", "expert": "expert"}
 # The columns that say where a cell is.
 CELL_COLUMNS = ["site", "layer", "position", "anchor", "span", "part", "unit"]
 # A little under 1, so that rounding leaves out no cell that could reach the leading mean.
 RIVAL_SHARE = 0.99
+
+
+@dataclass(frozen=True)
+class SweepPanels:
+    """A panel for each kind of site that has tokens or units, and one of lines by layer for the rest."""
+
+    summary: pd.DataFrame
+    # The rows that the summary averages.
+    rows: pd.DataFrame
+    leading_row: pd.Series
+    value_title: str
+    of_features: bool
+    fold_start: bool = False
+
+    @cached_property
+    def _panels_and_lines(self) -> tuple[dict[str, pd.DataFrame], dict[str, pd.DataFrame]]:
+        """By name, the summary's rows for each panel, and for each line of the last panel."""
+        panels, lines = {}, {}
+        for (site, *scale), cells in self.summary.groupby(["site", *self.summary.filter(["scale"])], sort=False):
+            name = f"{site}, scale {number(scale[0])}" if scale else site
+            if "span" in self.rows or ("unit" in cells and cells["unit"].notna().any()):
+                panels[name] = cells
+            else:
+                lines[name] = cells
+        return panels, lines
+
+    @cached_property
+    def _has_few_groups(self) -> pd.Series:
+        return grouping.has_few_groups(self.summary)
+
+    @property
+    def names(self) -> list[str]:
+        panels, lines = self._panels_and_lines
+        return [*panels, ""] if lines else list(panels)
+
+    def draw_into(self, figure: go.Figure) -> go.Figure:
+        """Fill a figure that has a panel for each of `names`."""
+        panels, lines = self._panels_and_lines
+        for row, cells in enumerate(panels.values(), 1):
+            units = cells["unit"].nunique() if "unit" in cells else 0
+            if self.of_features or units > MOST_UNITS_IN_A_HEATMAP or (units and "span" in self.rows):
+                self._add_largest(figure, cells, row)
+            else:
+                self._add_heatmap(figure, cells, row)
+        row = len(panels) + 1
+        for index, (name, cells) in enumerate(lines.items()):
+            theme.add_line(figure, cells, "layer", "effect", name, index, row, lead=self.leading_row)
+            figure.update_xaxes(title="layer", zeroline=False, row=row).update_yaxes(title=self.value_title, row=row)
+        if largest := self.summary["effect"][~self._has_few_groups].abs().max():
+            figure.update_coloraxes(cmin=-largest, cmax=largest)
+        return figure.update_layout(showlegend=bool(lines), legend={"y": 0, "yanchor": "bottom"} if panels else {})
+
+    def _add_heatmap(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
+        # `labels` has each cell's column, and `order` lists the columns from left to right.
+        if "unit" in cells and cells["unit"].notna().any():
+            title, labels = UNIT_NAMES.get(cells["site"].iloc[0], "head"), cells["unit"].astype(int)
+            order = sorted(labels.unique())
+        elif "position" in cells:
+            title = "token of the first pair (position)" if self.rows["id"].nunique() > 1 else "token (position)"
+            labels, order = self._position_columns(cells)
+        else:
+            title = "place (a middle is the mean of its tokens)"
+            labels, order = self._anchor_columns(cells)
+        effects = cells.assign(label=labels).pivot_table("effect", "layer", "label").reindex(columns=order)
+        theme.add_heatmap(figure, effects, title, "layer", self.value_title, row)
+        for label in labels[self._has_few_groups[cells.index]].unique():
+            theme.veil_column(figure, order.index(label), row)
+        if "position" in cells:
+            self._bracket_edit(figure, labels.groupby(cells["position"]).first().map(order.index), row)
+        if self.leading_row.name in cells.index:
+            column = order.index(labels[self.leading_row.name])
+            theme.mark_cell(figure, column, effects.index.get_loc(self.leading_row["layer"]), row)
+
+    def _position_columns(self, cells: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+        tokens = cells.groupby("position")["token"].first()
+        names = pd.Series(theme.token_labels(tokens, tokens.index), tokens.index)
+        before_first_effect = int((cells["effect"] == 0).groupby(cells["position"]).all().cummin().sum())
+        if self.fold_start and before_first_effect > LONGEST_START:
+            folded = before_first_effect - KEPT_OF_START
+            names.iloc[:folded] = f"{folded} shared tokens"
+        return cells["position"].map(names), list(names.unique())
+
+    def _anchor_columns(self, cells: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+        def anchors_in(table: pd.DataFrame) -> pd.Series:
+            return table["anchor"] if "anchor" in cells else table["span"] + ":" + table["part"]
+
+        tokens = self.rows.drop_duplicates(["id", "position", "span", "part"])
+        group_counts = cells["n"].groupby(anchors_in(cells)).max()
+        names = {}
+        for anchor in grouping.in_reading_order(tokens.assign(anchor=anchors_in(tokens))):
+            names[anchor] = (
+                "after the edit" if anchor == "suffix:first" and "anchor" in cells else theme.literal(anchor)
+            )
+            if group_counts[anchor] < self.summary["n"].max():
+                names[anchor] += f" (n = {group_counts[anchor]})"
+        return anchors_in(cells).map(names), list(names.values())
+
+    def _bracket_edit(self, figure: go.Figure, column_by_position: pd.Series, row: int) -> None:
+        """Mark the columns of the tokens that differ. For a deletion, the mark is a line between two columns."""
+        if "anchors" not in self.rows:
+            return
+        anchors = self.rows.drop_duplicates("position").set_index("position")["anchors"].fillna("")
+        edges = []
+        for anchor, offset in (("edit:first", 0), ("edit:last", 1), ("suffix:first", 0)):
+            edges += (column_by_position[anchors.index[anchors.str.contains(f'"{anchor}"')]] + offset).tolist()
+        if edges:
+            theme.bracket_columns(figure, min(edges), max(edges), row)
+
+    def _add_largest(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
+        cells = cells[~self._has_few_groups[cells.index]]
+        top = cells.sort_values("effect", key=abs, ascending=False, kind="stable")[:MOST_POINTS]
+        labels = top["layer"].astype(str) + "." + top["unit"].astype(str)
+        title = "the largest cells, as layer.unit"
+        if place := next((key for key in ("position", "anchor", "part") if key in top), None):
+            labels += "@" + (top["span"] + ":" + top["part"] if place == "part" else top[place].astype(str))
+            title += "@place"
+        theme.add_points(figure, top, labels, "effect", "", 0, row=row, lead=self.leading_row)
+        figure.update_xaxes(title=title, row=row).update_yaxes(title=self.value_title, row=row)
+
+
+class SweepComparison(EffectComparison):
+    probes = ("sweep",)
+    harmless_arguments = ("sites", "layers", "verify")
+
+    @classmethod
+    def side_by_side(
+        cls, first: Result, second: Result, tables: Sequence[pd.DataFrame], scale: list[str]
+    ) -> tuple[pd.DataFrame, list[str]]:
+        """Keep the cells that both sweeps have. Texts of different shapes meet at their anchors."""
+        _require_same_places(first, second)
+        # The cells are worked out for both sweeps at once, so an item's id starts with its side: 0 or 1.
+        sides = [
+            table.dropna(subset="id").drop(columns=result.input_columns).assign(id=side + table["id"].dropna())
+            for side, result, table in zip("01", (first, second), tables, strict=True)
+        ]
+        both = pd.concat(sides, ignore_index=True)
+        rows, keys = grouping.rows_and_keys(grouping.with_inactive(both) if first.provenance.bases else both)
+        keys += scale
+        of_tokens = ["position", "token", "span", "part"] if "span" in rows else []
+        labels = {name: "first" for name in of_tokens if name in rows and name not in keys}
+        cells = rows.groupby(["id", *keys], sort=False, dropna=False).agg({"effect": "mean", **labels}).reset_index()
+        is_first = cells["id"].str[0] == "0"
+        cells["id"] = cells["id"].str[1:]
+        of_first = cells[is_first].rename(columns={"effect": "first"}).assign(measure="effect")
+        of_second = cells.loc[~is_first, ["id", *keys, "effect"]].rename(columns={"effect": "second"})
+        table = of_first.merge(of_second, on=["id", *keys]).dropna(subset=["first", "second"])
+        return table[["id", *keys, *labels, "measure", "first", "second"]], keys
+
+    def _order(self) -> pd.Index:
+        return grouping.largest_first(self.default_summary.assign(effect=self.default_summary["difference"])).index
+
+    def _choose_leading_row(self) -> Hashable:
+        return self._order()[0]
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        hidden = ["measure", "span", "part"] if "anchor" in self.default_summary else ["measure"]
+        return self.default_summary.loc[self._order()].drop(columns=hidden)
+
+    @cached_property
+    def _test_of_finding(self) -> Pick:
+        candidates = self.default_summary[~grouping.has_few_groups(self.default_summary)]
+        return largest_mean(self.table, self._summary_keys, "difference", among=candidates)
+
+    def _effect_of_sites(self, row: pd.Series) -> str:
+        is_exact = all(ESTIMATORS[source.arguments.get("method", "exact")]().is_exact for source in self._sources)
+        words = f"the {'effect' if is_exact else 'estimated effect'} of {grouping.site_name(row)}"
+        if "position" in row:
+            return f"{words} at position {row['position']}"
+        if "part" in row:
+            return f"{words} at {edit_words.part_in_words(row['span'], row['part'])}"
+        return words
+
+    def _draw(self) -> go.Figure:
+        summary = self.default_summary
+        cells = summary.assign(**{f"effect{end}": summary[f"difference{end}"] for end in ("", "_low", "_high")})
+        if "position" in cells:
+            cells["token"] = cells["position"].map(self.table.groupby("position")["token"].first())
+        of_features = any(source.bases for source in self._sources)
+        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", of_features)
+        first, second = map(short_name, self._run_names())
+        return panels.draw_into(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
+
+
+def _require_same_places(first: Result, second: Result) -> None:
+    if ("span" in first.table) != ("span" in second.table):
+        raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
+    if first.provenance.bases != second.provenance.bases:
+        raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
+    if first.arguments["at"] != second.arguments["at"]:
+        warn(
+            f'The first sweep is at "{first.arguments["at"]}" and the second at "{second.arguments["at"]}", so some '
+            "of the difference is that of the places."
+        )
 
 
 class SweepResult(EffectResult):
@@ -61,7 +258,9 @@ class SweepResult(EffectResult):
         if not self._is_of_features:
             return means(rows[is_verified], keys, ["effect", "exact_effect"])
         is_active = (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
-        return means(with_inactive(rows, rows[is_verified & is_active][keys]), keys, ["effect", "exact_effect"])
+        return means(
+            grouping.with_inactive(rows, rows[is_verified & is_active][keys]), keys, ["effect", "exact_effect"]
+        )
 
     @property
     def _estimator(self) -> Estimator:
@@ -86,10 +285,14 @@ class SweepResult(EffectResult):
 
     def _rows_behind(self, summary_rows: pd.DataFrame) -> pd.DataFrame:
         cells = summary_rows[self._summary_keys]
-        return with_inactive(self._rows, cells) if self._is_of_features else self._rows.merge(cells, on=list(cells))
+        return (
+            grouping.with_inactive(self._rows, cells)
+            if self._is_of_features
+            else self._rows.merge(cells, on=list(cells))
+        )
 
     def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
-        return means_with_inactive(table, keys, values) if self._is_of_features else means(table, keys, values)
+        return grouping.means_with_inactive(table, keys, values) if self._is_of_features else means(table, keys, values)
 
     def _split_columns(self) -> list[str]:
         columns = super()._split_columns()
@@ -149,9 +352,7 @@ class SweepResult(EffectResult):
         return finding
 
     def _cell_in_words(self, row: pd.Series) -> str:
-        words = ".".join(str(row[key]) for key in ("site", "layer", "unit") if pd.notna(row.get(key)))
-        if self._is_of_features:
-            words = f"the feature {words}"
+        words = f"the feature {grouping.site_name(row)}" if self._is_of_features else grouping.site_name(row)
         if "token" in row:
             whose = ", in the first item" if self._rows_behind_finding()["token"].nunique() > 1 else ""
             words += f" at {quoted(row['token'])} (position {row['position']}{whose})"

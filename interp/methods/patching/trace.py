@@ -22,8 +22,8 @@ from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_col
 from interp.methods.marking import mark_item
 from interp.methods.options import PairSource
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.grid_job import CELLS_PER_CHUNK, GridJob, split_grid
 from interp.methods.patching.options import Trace
+from interp.methods.patching.sweep import CELLS_PER_CHUNK, GridJob, split_grid
 from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
@@ -52,9 +52,8 @@ class TraceJob(GridJob):
     def stages(self) -> Stages:
         items = self.items
         if self.options.only_correct:
-            tables = yield Stage(
-                "filter", _is_correct, chunked(items, (lambda item: item.size, TOKENS_PER_FILTER_CHUNK))
-            )
+            chunks = chunked(items, (lambda item: item.size, TOKENS_PER_FILTER_CHUNK))
+            tables = yield Stage("filter", _is_correct, chunks)
             items = [item for item, is_correct in zip(items, tables["correct"]["correct"], strict=True) if is_correct]
         if not items:
             raise InputError("The model gets none of the prompts right. Pass only_correct=False to trace them anyway.")

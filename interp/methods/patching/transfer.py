@@ -23,11 +23,12 @@ from interp.jobs.job import Job, Stage, Stages, Task
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import as_pairs, pairs_of
 from interp.methods.marking import mark_edit
-from interp.methods.patching.grid_job import patching_chunks
-from interp.methods.patching.held_out import HeldOutPatch, warn_of_missing_controls
+from interp.methods.patching.grouping import site_name
+from interp.methods.patching.localize import HeldOutPatch, warn_of_missing_controls
 from interp.methods.patching.localize_result import LocalizeResult
 from interp.methods.patching.options import Transfer
-from interp.methods.subspaces.interchange import CELLS_PER_SITE, CLEAN_INTO_CORRUPT, Interchanges
+from interp.methods.patching.sweep import patching_chunks
+from interp.methods.subspaces.subspace import CELLS_PER_SITE, CLEAN_INTO_CORRUPT, Interchanges
 from interp.model import runner_of
 from interp.results.arrays import in_memory
 from interp.results.base import Result
@@ -131,8 +132,7 @@ class SiteTransferJob(TransferJob):
         """Give each kind and layer that some source ranks. A model that lacks any of the ranked units is refused."""
         rankings = pd.concat([source.tables["ranking"] for source in self.sources.values()])
         last = rankings.sort_values(["layer", "unit"]).groupby("site").tail(1)
-        names = [f"{row.site}.{row.layer}" + ("" if pd.isna(row.unit) else f".{row.unit}") for row in last.itertuples()]
-        as_sites(self.runner, names, basis)
+        as_sites(self.runner, [site_name(row) for _, row in last.iterrows()], basis)
         locations = sorted(set(zip(rankings["site"], rankings["layer"], strict=True)))
         return as_sites(self.runner, [Site(kind, layer) for kind, layer in locations], basis)
 

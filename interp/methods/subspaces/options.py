@@ -7,19 +7,10 @@ from typing import Annotated, Any
 from interp.arguments import Idle, Option, only_with
 from interp.edits.options import At
 from interp.jobs.job import Job
+from interp.methods import options as common
 from interp.methods.method import Method, public_function
-from interp.methods.options import (
-    POSITIONS,
-    LayersOption,
-    ModelOption,
-    PairsOption,
-    PairSource,
-    SeedOption,
-    SiteKindsOption,
-)
 from interp.methods.subspaces.fittings import FITTINGS, FittingName
-from interp.methods.subspaces.linear_probe_result import ProbeResult
-from interp.methods.subspaces.subspace_result import SubspaceResult
+from interp.methods.subspaces.results import ProbeResult, SubspaceResult
 
 MOST_EPOCHS = 100_000
 ONLY_FOR_DAS = only_with("method", "das")
@@ -36,15 +27,17 @@ class FitSubspace(Method[SubspaceResult]):
     name = "subspace"
     result = SubspaceResult
 
-    model: ModelOption
-    pairs: PairsOption
-    sites: SiteKindsOption = "resid_post"
+    model: common.ModelOption
+    pairs: common.PairsOption
+    sites: common.SiteKindsOption = "resid_post"
     _: KW_ONLY
     at: Annotated[
         At | Iterable[At],
-        Option(f"The tokens that are patched. Of several, each gets its own subspaces. {POSITIONS}", recorded=False),
+        Option(
+            f"The tokens that are patched. Of several, each gets its own subspaces. {common.POSITIONS}", recorded=False
+        ),
     ] = "last"
-    layers: LayersOption = None
+    layers: common.LayersOption = None
     method: Annotated[
         FittingName,
         Option(
@@ -75,7 +68,7 @@ class FitSubspace(Method[SubspaceResult]):
     ] = None
     batch_size: Annotated[int, Option("How many pairs a step of training takes.", least=1, idle=ONLY_FOR_DAS)] = 16
     learning_rate: Annotated[float, Option("The learning rate of Adam.", idle=ONLY_FOR_DAS)] = 5e-3
-    seed: SeedOption = 0
+    seed: common.SeedOption = 0
 
     def plan(self) -> Job:
         from interp.methods.subspaces.subspace import SubspaceJob
@@ -95,16 +88,16 @@ class LinearProbe(Method[ProbeResult]):
     result = ProbeResult
     reader = "read_items"
 
-    model: ModelOption
-    items: Annotated[PairSource, Option("Pairs, or texts with a label, or a file of them.", recorded=False)]
-    sites: SiteKindsOption = "resid_post"
+    model: common.ModelOption
+    items: Annotated[common.PairSource, Option("Pairs, or texts with a label, or a file of them.", recorded=False)]
+    sites: common.SiteKindsOption = "resid_post"
     _: KW_ONLY
     label: Annotated[
         str | None,
         Option("The column to predict, from the clean side. Without one, the probe tells clean from corrupt."),
     ] = None
-    at: Annotated[At, Option(f"The tokens that are read. Of several, the mean is taken. {POSITIONS}")] = "last"
-    layers: LayersOption = None
+    at: Annotated[At, Option(f"The tokens that are read. Of several, the mean is taken. {common.POSITIONS}")] = "last"
+    layers: common.LayersOption = None
     estimator: Annotated[
         Any, Option("A classifier of scikit-learn. By default a logistic regression, on activations scaled as a whole.")
     ] = None
@@ -112,7 +105,7 @@ class LinearProbe(Method[ProbeResult]):
         int | None,
         Option("How many folds the groups are split into. By default 5, or as many as there are groups.", least=2),
     ] = None
-    seed: SeedOption = 0
+    seed: common.SeedOption = 0
 
     def plan(self) -> Job:
         from interp.methods.subspaces.linear_probe import LinearProbeJob

@@ -6,9 +6,7 @@ import pytest
 import torch
 
 import interp
-from interp.methods.patching import grid_job
-from interp.methods.patching.grouping import rows_and_keys
-from interp.methods.patching.inactive import with_inactive
+from interp.methods.patching.grouping import rows_and_keys, with_inactive
 from interp.methods.patching.sweep_result import SweepResult
 from interp.stats.picking import largest_mean
 from tests import loops, tiny
@@ -96,7 +94,7 @@ def test_the_cells_of_anchors_are_verified_cut_into_pieces_resumed_and_compared(
     exact = interp.sweep(model, PAIRS, **options)
     checked = interp.sweep(model, PAIRS, method="attribution", verify=100, **options).verification()
     close(checked["exact_effect"], checked[["layer", "anchor", "unit"]].merge(exact.summary())["effect"])
-    monkeypatch.setattr(grid_job, "ROWS_PER_PART", 100)
+    monkeypatch.setattr("interp.methods.patching.sweep.ROWS_PER_PART", 100)
     for _ in range(2):
         cut = interp.sweep(model, PAIRS, out=tmp_path, **options)
         pd.testing.assert_frame_equal(cut.table, exact.table, atol=1e-5)
