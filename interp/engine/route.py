@@ -89,11 +89,16 @@ class Placement(NamedTuple):
     reads: Sequence[int]
 
 
-class Batch(NamedTuple):
+@dataclass
+class Batch:
     placements: Sequence[Placement]
     size: int
     # It gets taps, the only rows that have to come out right, and whether to return their outputs.
     run: Callable[[Taps, Rows, bool], Float[Tensor, "read output"] | None]
+
+    def __post_init__(self) -> None:
+        self.read_counts = [len(placement.reads) for placement in self.placements]
+        self.read_rows = np.concatenate([rows[list(reads)] for _, rows, reads in self.placements])
 
 
 # Given a batch, some outputs, and which of them belongs to each of the batch's reads: a value for each of the reads.
@@ -156,12 +161,11 @@ class Route(ABC):
         def run_batch(batch: Batch) -> None:
             edits = [_at_rows(edit, rows) for request, rows, _ in batch.placements for edit in requests[request].edits]
             # Texts that start alike read the same rows, which are unembedded once.
-            distinct, index = np.unique(_read_rows(batch), return_inverse=True)
+            distinct, index = np.unique(batch.read_rows, return_inverse=True)
             outputs = batch.run(chained(edit_taps(edits), taps(batch)), distinct, read is not None)
             if read is not None and outputs is not None:
                 values = read(batch, outputs, torch.as_tensor(index, device=outputs.device))
-                counts = [len(placement.reads) for placement in batch.placements]
-                for (request, _, reads), share in zip(batch.placements, values.split(counts), strict=True):
+                for (request, _, reads), share in zip(batch.placements, values.split(batch.read_counts), strict=True):
                     parts[request].append((reads, share))
 
         # An edit may be a user's function, and tails come from work that has chosen its lanes already.
@@ -189,35 +193,34 @@ class Route(ABC):
         self, requests: Sequence[RunRequest], locations: Collection[Location], apart: bool
     ) -> list[Activations]:
         """With `apart`, each request gets tensors of its own, so that each can be freed alone."""
-        parts: list[dict[Location, Shares]] = [defaultdict(list) for _ in requests]
+        parts: list[list[tuple[Sequence[int], Activations]]] = [[] for _ in requests]
         device = self.network.device
 
         def recording_taps(batch: Batch) -> Taps:
-            counts = [len(placement.reads) for placement in batch.placements]
-            all_rows = torch.as_tensor(_read_rows(batch), device=device)
-            row_sets = all_rows.split(counts) if apart else [all_rows]
+            recorded: list[Activations] = [defaultdict(dict) for _ in batch.placements]
+            for (request, _, reads), activations in zip(batch.placements, recorded, strict=True):
+                parts[request].append((reads, activations))
+            all_rows = torch.as_tensor(batch.read_rows, device=device)
+            row_sets = all_rows.split(batch.read_counts) if apart else [all_rows]
 
             def record(site: str, layer: int, activation: Tensor) -> Tensor:
+                copies = [activation.index_select(0, rows.to(activation.device)) for rows in row_sets]
                 # Keys and values stay on their layer's device, where attention needs them.
-                home = activation.device if site in ATTENDED else device
-                copies = [activation.index_select(0, rows.to(activation.device)).to(home) for rows in row_sets]
-                shares = copies if apart else copies[0].split(counts)
-                for (request, _, reads), share in zip(batch.placements, shares, strict=True):
+                if activation.device != device and site not in ATTENDED:
+                    copies = [copy.to(device) for copy in copies]
+                shares = copies if apart else copies[0].split(batch.read_counts)
+                for placement, activations, share in zip(batch.placements, recorded, shares, strict=True):
                     if site == "pattern":
                         # The last axis is the key's position, which in a batch goes as far as its longest text.
-                        n_keys = max(requests[request].tree.positions) + 1
+                        n_keys = max(requests[placement.request].tree.positions) + 1
                         share = torch.nn.functional.pad(share, (0, n_keys - share.shape[-1]))
-                    parts[request][site, layer].append((reads, share))
+                    activations[site][layer] = share
                 return activation
 
             return {location: [partial(record, *location)] for location in locations}
 
         self.run(requests, recording_taps, read=None)
-        recorded: list[Activations] = [{} for _ in requests]
-        for activations, by_location in zip(recorded, parts, strict=True):
-            for (site, layer), shares in by_location.items():
-                activations.setdefault(site, {})[layer] = _in_node_order(shares)
-        return recorded
+        return list(map(_joined_activations, parts))
 
     def logprobs(
         self, requests: Sequence[RunRequest], tokens: Sequence[Sequence[int]], sets: TokenSets | None
@@ -315,10 +318,6 @@ def read_metrics(
     return torch.cat(list(values.values()))[as_tensor(order)]
 
 
-def _read_rows(batch: Batch) -> Rows:
-    return np.concatenate([rows[list(reads)] for _, rows, reads in batch.placements])
-
-
 def _at_rows(edit: Edit, rows: Rows) -> Edit:
     """Move an edit from a tree's nodes to their rows in a batch."""
     present = edit.take(rows[edit.nodes] >= 0)
@@ -330,3 +329,12 @@ def _in_node_order(parts: Shares) -> Tensor:
         return parts[0][1]
     order = np.argsort([node for reads, _ in parts for node in reads])
     return torch.cat([values for _, values in parts])[order.tolist()]
+
+
+def _joined_activations(parts: Sequence[tuple[Sequence[int], Activations]]) -> Activations:
+    if len(parts) == 1:
+        return dict(parts[0][1])
+    return {
+        site: {layer: _in_node_order([(reads, part[site][layer]) for reads, part in parts]) for layer in layers}
+        for site, layers in parts[0][1].items()
+    }

@@ -1,7 +1,7 @@
 """The runner is what methods ask for numbers. It holds a model's cache of passes, and asks the chosen route."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,8 @@ class PassCache:
         if earlier := self.passes.pop(run.tree, None):
             for site, layers in earlier.activations.items():
                 run.activations[site] = layers | run.activations.get(site, {})
-        if run.nbytes <= self.budget:
+        # The cache refuses a pass that is larger than its whole budget.
+        with suppress(ValueError):
             self.passes[run.tree] = run
 
     def clear(self) -> None:
