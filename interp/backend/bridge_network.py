@@ -1,5 +1,6 @@
 """A causal model in a TransformerBridge, and its ordinary forward pass with taps at the bridge's hook points."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -113,12 +114,17 @@ class _BridgePass:
 
 
 def next_logits(
-    network: Network, tokens: Int[np.ndarray, "text token"], taps: Taps, cache: Any
+    network: Network, tokens: Int[np.ndarray, "text token"], taps: Taps, cache: Any = None, n_cached: int = 0
 ) -> tuple[Float[Tensor, "text vocab"], Any]:
-    """Run `tokens` after what transformers' key-value `cache` holds. Return the last logits and the new cache."""
+    """Run `tokens` after the `n_cached` in transformers' key-value `cache`. Return the last logits and the cache."""
+    ids = torch.as_tensor(tokens, device=network.device)
+    inputs = {"past_key_values": cache, "use_cache": True}
+    # Not every model works out from its cache where the new tokens stand.
+    if n_cached and "position_ids" in inspect.signature(network.model.forward).parameters:
+        inputs["position_ids"] = n_cached + torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     last_rows = None if network.is_hooked else torch.arange(1, len(tokens) + 1) * tokens.shape[1] - 1
     with _tapped(network, tokens.shape, taps, last_rows):
-        out = network.model(torch.as_tensor(tokens, device=network.device), past_key_values=cache, use_cache=True)
+        out = network.model(ids, **inputs)
     logits = out.logits[:, -1] if last_rows is None else out.logits[0]
     return logits.float().to(network.device), out.past_key_values
 

@@ -129,7 +129,7 @@ class CachedDecoder(Decoder):
             prompts, self._cache_rows[rows] = np.unique(texts, axis=0, return_inverse=True)
             firsts = range(0, prompts.size, length)
             taps = edit_taps(edit.moved(edit.cells, edit.nodes + row) for row in firsts for edit in self._prompts.edits)
-            logits, self._caches[length] = next_logits(self._network, prompts, taps, None)
+            logits, self._caches[length] = next_logits(self._network, prompts, taps)
             return logits[self._cache_rows[rows].tolist()]
 
         return self._by_length(run)
@@ -139,7 +139,8 @@ class CachedDecoder(Decoder):
             self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
             self._cache_rows[rows] = np.arange(len(rows))
             taps = self._prompts.step_taps(len(rows))
-            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._caches[length])[0]
+            n_cached = length + self._uncached.steps - 1
+            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._caches[length], n_cached)[0]
 
         self._uncached.extend(parents, tokens)
         self._lengths, self._cache_rows = self._lengths[list(parents)], self._cache_rows[list(parents)]
