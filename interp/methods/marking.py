@@ -20,7 +20,6 @@ from interp.edits.patching import Patching
 from interp.edits.values import OtherRun
 from interp.engine.readouts import TokenSpan
 from interp.engine.runner import Runner
-from interp.methods.generation.steering import Steering
 from interp.stimuli.pairs import SIDES
 from interp.stimuli.regions import Passage
 
@@ -129,17 +128,6 @@ def mark_edit(
         for side in marks:
             marks[side]["scored"] = item.scored(side)
     return mark_item(runner, item, {side: marks[side] for side in SIDES if side in marks}, foil_of=into)
-
-
-def mark_steering(runner: Runner, items: Sequence[Aligned], sources: Sequence[Aligned], steering: Steering) -> Shown:
-    """Mark the first item's steered tokens. A shift is a mean over the pairs `sources`, so no token is copied."""
-    item, patching = items[0], steering.patching
-    if not steering.sites:
-        return mark_read(runner, item, {patching.into: ()})
-    shown = mark_edit(runner, item, patching, steering.sites, steering.at, onwards=steering.steps == "every")
-    if steering.shift_from and items is not sources:
-        shown["shift_from"] = {"pairs": len(sources), "first": sources[0].id}
-    return shown
 
 
 def mark_circuit(runner: Runner, item: Aligned) -> Shown:

@@ -9,9 +9,8 @@ Several *subsets* of the members are taken out in turn, of which the first is em
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -20,9 +19,8 @@ from jaxtyping import Bool
 from interp.edits.patching import Target
 from interp.errors import InputError, warn
 from interp.jobs.job import Stage, Stages, chunked
-from interp.methods.circuits.graph import OTHER, Graph
-from interp.methods.circuits.graph_job import GraphJob
-from interp.methods.circuits.members import Members
+from interp.methods.circuits.circuit import GraphJob
+from interp.methods.circuits.graph import OTHER, Graph, KeptEdges, Members
 from interp.methods.circuits.options import CheckCircuit
 from interp.methods.circuits.rewiring import PreparedPair, measure_circuits
 from interp.methods.circuits.with_circuit import circuit_from
@@ -32,8 +30,8 @@ from interp.results.meta import digest
 from interp.seeds import stream
 
 RUNS_PER_CHUNK = 2048
-# In place of the number of a switched member: a run of the circuit as it is, and one of the whole model.
-CIRCUIT_RUN, MODEL_RUN = -1, -2
+# In place of the number of a switched member: a run of the circuit as it is, of the whole model, or of no member.
+CIRCUIT_RUN, MODEL_RUN, EMPTY_RUN = -1, -2, -3
 
 
 class CheckCircuitJob(GraphJob):
@@ -52,14 +50,13 @@ class CheckCircuitJob(GraphJob):
         if options.at is None and not circuit.places:
             self._warn_of_overlap()
 
-        self.members = Members.from_names(self.graph, circuit.members)
+        self.members = Members(self.graph, circuit.members)
         # A circuit with scores has two rankings: by their size, and by their signed value.
-        self.rankings = [
-            Members.from_names(self.graph, names) for names in (circuit.ranking, circuit.by_sign) if names is not None
-        ]
+        rankings = (circuit.ranking, circuit.by_sign)
+        self.rankings = [Members(self.graph, names) for names in rankings if names is not None]
         # By default minimality takes about 256 runs a pair, unless the circuit is large.
-        self.subsets = int(np.clip(256 // len(self.members), 2, 32)) if options.subsets is None else options.subsets
-        self.knockouts = Knockouts.draw(self.graph, self.members, self.subsets, options.controls, options.seed)
+        subsets = int(np.clip(256 // len(self.members), 2, 32)) if options.subsets is None else options.subsets
+        self.knockouts = Knockouts.draw(self.graph, self.members, subsets, options.controls, options.seed)
 
         self.cells = len(self.items) * self.knockouts.n_runs
         by_size, by_sign = [digest(ranked.names.to_csv()) for ranked in self.rankings] or (None, None)
@@ -68,7 +65,7 @@ class CheckCircuitJob(GraphJob):
             "level": self.members.level,
             "size": len(self.members),
             "at": self.graph.at,
-            "subsets": self.subsets,
+            "subsets": subsets,
             "ranking": by_size,
             "signed_ranking": by_sign,
         }
@@ -82,97 +79,78 @@ class CheckCircuitJob(GraphJob):
                 return
 
     def stages(self) -> Stages:
-        knockouts, thinned = self.knockouts, self.knockouts.thinned()
-        quick_task = self.task_for("table", thinned.measure)
-        tables = yield Stage(
-            "table",
-            self.task_for("table", knockouts.measure),
-            chunked(self.items, (lambda item: knockouts.n_runs, RUNS_PER_CHUNK)),
-            check=quick_task,
-            trial=quick_task,
-            trial_share=thinned.n_runs / knockouts.n_runs,
-        )
-        tables |= {"members": self.members.names, "subsets": knockouts.subsets_table()}
+        knockouts = self.knockouts
+        # A dry run, and the check of a saved folder, leave out the controls and switch only two members.
+        few = Knockouts([(self.members, range(len(self.members))[:2])], knockouts.subsets)
+        task, quick_task = self.task_for("table", knockouts.measure), self.task_for("table", few.measure)
+        chunks = chunked(self.items, (lambda item: knockouts.n_runs, RUNS_PER_CHUNK))
+        share = few.n_runs / knockouts.n_runs
+        tables = yield Stage("table", task, chunks, check=quick_task, trial=quick_task, trial_share=share)
+        tables["members"] = self.members.names
+        tables["subsets"] = pd.DataFrame(np.argwhere(knockouts.subsets), columns=["subset", "member"])
         # MIB's areas need a score for every member of the model.
-        if self.rankings and len(self.rankings[0]) == len(Members.all_in(self.graph, self.members.level)):
+        every_member = self.graph.all_members(self.members.level, at_each_place=True)
+        if self.rankings and len(self.rankings[0]) == len(every_member):
             tables |= yield self.curve_stage(self.items, *self.rankings)
         return tables
 
 
-class _Candidate(NamedTuple):
-    members: Members
-    to_switch: Sequence[int]
-
-
 @dataclass(frozen=True, eq=False)
 class Knockouts:
-    """The runs of the checks. The first of the `circuits` is the user's, and the others are random controls."""
+    """The runs of the checks."""
 
-    circuits: Sequence[_Candidate]
+    # The user's circuit and then the random controls, each with the numbers of the members to switch.
+    circuits: Sequence[tuple[Members, Sequence[int]]]
     subsets: Bool[np.ndarray, "subset member"]
 
     @classmethod
     def draw(cls, graph: Graph, members: Members, subsets: int, controls: int, seed: int) -> Self:
-        circuits = [_Candidate(members, range(len(members)))]
+        circuits: list[tuple[Members, Sequence[int]]] = [(members, range(len(members)))]
         for number in range(controls):
             control = members.random_like(graph, stream(seed, "random circuit", number))
             # Of a control only the weakest member is reported, and none is weaker than one with no path to the logits.
-            dead_ends = np.flatnonzero(~control.reach_logits(graph, np.ones(len(control), dtype=bool)))
-            circuits.append(_Candidate(control, dead_ends[:1].tolist() or range(len(control))))
+            dead_ends = np.flatnonzero(~control.reach_logits(graph, np.arange(len(control))))
+            circuits.append((control, dead_ends[:1].tolist() or range(len(control))))
         return cls(circuits, _draw_subsets(len(members), subsets, stream(seed, "subsets")))
-
-    def thinned(self) -> Self:
-        """Keep a few of the same runs, for a dry run or a check of a saved folder."""
-        members, to_switch = self.circuits[0]
-        return replace(self, circuits=[_Candidate(members, to_switch[:2])])
 
     @property
     def n_runs(self) -> int:
-        return 1 + len(self.subsets) * sum(2 + len(circuit.to_switch) for circuit in self.circuits)
+        return 1 + len(self.subsets) * sum(2 + len(to_switch) for _, to_switch in self.circuits)
 
-    @cached_property
-    def _runs(self) -> list[tuple[int, int, int]]:
-        return [
-            (control, subset, switched)
-            for control, circuit in enumerate(self.circuits)
-            for subset in range(len(self.subsets))
-            for switched in (CIRCUIT_RUN, MODEL_RUN, *circuit.to_switch)
-        ]
-
-    def _edges(self, run: tuple[int, int, int] | None) -> Bool[np.ndarray, "place sender receiver"]:
-        """Give the edges that a run keeps. None is the run of the empty circuit."""
-        if run is None:
-            return self.circuits[0].members.edges_of(np.arange(0))
+    def _edges(self, run: tuple[int, int, int]) -> KeptEdges:
         control, subset, switched = run
+        members, _ = self.circuits[control]
+        if switched == EMPTY_RUN:
+            return members.edges(np.arange(0))
         kept = ~self.subsets[subset]
         if switched >= 0:
             kept[switched] = not kept[switched]
-        return self.circuits[control].members.edges(kept, outside=switched == MODEL_RUN)
+        return members.edges(kept, outside=switched == MODEL_RUN)
 
     def measure(self, graph: Graph, target: Target, pair: PreparedPair) -> pd.DataFrame:
         """Give each check's `effect`, in the metric's own unit, beside the pair's `gap`."""
-        measured = measure_circuits(graph, pair, [*self._runs, None], self._edges)
+        runs = [
+            (control, subset, switched)
+            for control, (_, to_switch) in enumerate(self.circuits)
+            for subset in range(len(self.subsets))
+            for switched in (CIRCUIT_RUN, MODEL_RUN, *to_switch)
+        ]
+        measured = measure_circuits(graph, pair, [*runs, (0, 0, EMPTY_RUN)], self._edges)
         (metric, kl), (empty_metric, empty_kl) = measured[:, :-1], measured[:, -1]
-        table = pd.DataFrame(self._runs, columns=["control", "subset", "switched"])
+        table = pd.DataFrame(runs, columns=["control", "subset", "switched"])
         switched = table.pop("switched")
-        # Each run is compared with the latest run of a circuit as it is, which has the same control and subset.
-        change = metric - metric[np.maximum.accumulate(np.where(switched == CIRCUIT_RUN, table.index, 0))]
+        # Each run is compared with the CIRCUIT_RUN of its control and subset, which is the first of them.
+        change = metric - pd.Series(metric).groupby([table["control"], table["subset"]]).transform("first")
         # An effect is the metric with a member minus that without it, or the circuit's minus the model's.
         is_put_back = (switched >= 0) & self.subsets[table["subset"], switched.clip(lower=0)]
         is_whole = (switched == CIRCUIT_RUN) & (table["subset"] == 0)
         table.insert(0, "check", switched.map({CIRCUIT_RUN: "faithful", MODEL_RUN: "complete"}).fillna("minimal"))
-        table = table.assign(
-            member=switched.where(switched >= 0).astype("Int64"),
-            effect=np.select([is_whole, is_put_back], [metric - empty_metric, change], -change),
-            # The second run is the model with nothing taken out.
-            gap=metric[1] - empty_metric,
-            kl=np.where(is_whole, kl, np.nan),
-            empty_kl=np.where(is_whole, empty_kl, np.nan),
-        )
+        table["member"] = switched.where(switched >= 0).astype("Int64")
+        table["effect"] = np.select([is_whole, is_put_back], [metric - empty_metric, change], -change)
+        table["gap"] = metric[runs.index((0, 0, MODEL_RUN))] - empty_metric
+        table["kl"] = np.where(is_whole, kl, np.nan)
+        table["empty_kl"] = np.where(is_whole, empty_kl, np.nan)
         return table[is_whole | (switched != CIRCUIT_RUN)]
-
-    def subsets_table(self) -> pd.DataFrame:
-        return pd.DataFrame(np.argwhere(self.subsets), columns=["subset", "member"])
 
 
 def _draw_subsets(n_members: int, count: int, random: np.random.Generator) -> Bool[np.ndarray, "subset member"]:

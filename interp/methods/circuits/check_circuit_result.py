@@ -6,8 +6,15 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.methods.circuits.faithfulness import WithInterval, absolute, effects_and_gaps, shares_of_gap
-from interp.methods.circuits.with_circuit import WithCircuit, member_names
+from interp.methods.circuits.with_circuit import (
+    WithCircuit,
+    WithInterval,
+    absolute,
+    as_columns,
+    effects_and_gaps,
+    member_names,
+    shares_of_gap,
+)
 from interp.plots import theme
 from interp.results.columns import Columns
 from interp.results.edit_words import PER_TOKEN, unit_in_words
@@ -36,10 +43,6 @@ def _check_value(check: str, rows: pd.DataFrame) -> WithInterval:
     return shares[:, 0] if check == "faithful" else absolute(shares).max(1)
 
 
-def _as_columns(name: str, values: WithInterval) -> dict[str, np.ndarray]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
-
-
 class CheckResult(WithCircuit):
     """`table` has a row for each pair and run. `control` is 0 for the user's circuit, and counts the random ones."""
 
@@ -51,7 +54,7 @@ class CheckResult(WithCircuit):
     def members(self) -> pd.DataFrame:
         """Each member's largest effect over the subsets, as a share of the gap. `member` is its number in `table`."""
         names = self._extra_table("members", "")
-        values = _as_columns("value", _member_values(self.table.query("check == 'minimal' and control == 0")))
+        values = as_columns("value", _member_values(self.table.query("check == 'minimal' and control == 0")))
         return names.assign(member=range(len(names)), **values).sort_values("value", kind="stable", ignore_index=True)
 
     @property
@@ -60,7 +63,7 @@ class CheckResult(WithCircuit):
         return self._extra_table("subsets", "").join(self._extra_table("members", ""), on="member")
 
     def _circuit(self, size: int | None) -> Circuit:
-        return Circuit(self._extra_table("members", ""), places=self._places, shape=self._shape).top(size)
+        return Circuit(self._extra_table("members", ""), places=self.arguments["at"], shape=self._shape).top(size)
 
     def _split_columns(self) -> list[str]:
         return [name for name in super()._split_columns() if name not in RUN]
@@ -70,17 +73,14 @@ class CheckResult(WithCircuit):
         for labels, rows in self.table.groupby(keys, sort=False, dropna=False):
             row = dict(zip(keys, labels, strict=True)) | {"n": rows["group"].nunique()}
             value, *controls = (_check_value(row["check"], runs) for _, runs in rows.groupby("control"))
-            row |= _as_columns("value", value)
-            row |= _as_columns("random_value", np.mean(controls, axis=0) if controls else np.full(3, np.nan))
+            row |= as_columns("value", value)
+            row |= as_columns("random_value", np.mean(controls, axis=0) if controls else np.full(3, np.nan))
             if row["check"] == "faithful":
                 is_control = rows["control"] > 0
                 divergences = rows.assign(kl=rows["kl"].mask(is_control), random_kl=rows["kl"].where(is_control))
                 row |= means(divergences, [], ["kl", "random_kl", "empty_kl"]).drop(columns="n").iloc[0].to_dict()
             summary.append(row)
         return pd.DataFrame(summary)
-
-    def _rows_for_display(self) -> pd.DataFrame:
-        return self.default_summary.dropna(axis=1, how="all")
 
     def _rows_behind_finding(self) -> pd.DataFrame:
         return self.table.query("check == 'faithful' and control == 0")
@@ -116,16 +116,13 @@ class CheckResult(WithCircuit):
                 f"The gap between the whole model and the empty circuit is {size}. "
                 "That may be chance and the true gap may be zero, so no share of it is given."
             )
-        sentences = [
-            ran,
-            f"The share of the gap that it recovers is {self._value_in_words(row, 'value')}.{doubt(row, 'value')}",
-        ]
-        if pd.notna(row["random_value"]):
-            sentences.append(f"Random circuits of that size recover {interval(row, 'random_value')}.")
-        sentences.append(self._gap_in_words(gap["gap"]))
-        sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}, {empty}.")
         _, complete, minimal = (check for _, check in self.default_summary.iterrows())
-        return " ".join([*sentences, self._completeness(complete), self._minimality(minimal)])
+        return (
+            f"{ran} The share of the gap that it recovers is {self._value_in_words(row, 'value')}."
+            f"{doubt(row, 'value')} {self._controls_and_gap_in_words(row, gap['gap'])} "
+            f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}, {empty}. "
+            f"{self._completeness(complete)} {self._minimality(minimal)}"
+        )
 
     def _completeness(self, row: pd.Series) -> str:
         # Subset 0 is the empty one.

@@ -1,31 +1,31 @@
-"""How few edges or nodes does the model need?"""
+"""The job of `circuit`, which asks how few edges or nodes the model needs, and what `check_circuit` shares with it."""
 
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from functools import partial
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from interp.arguments import listed
-from interp.edits.alignment import Aligned, tokenise
-from interp.edits.options import At
+from interp.backend.sites import as_at
+from interp.edits.alignment import Aligned, naming, require_both_sides, tokenise
+from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
-from interp.jobs.job import Stage, Stages, chunked
+from interp.jobs.job import Job, Stage, Stages, Task, chunked
 from interp.methods.circuits.circuit_result import MOST_DRAWN
-from interp.methods.circuits.graph import SENDER_SITES, Graph
-from interp.methods.circuits.graph_job import GraphJob
-from interp.methods.circuits.members import Members
+from interp.methods.circuits.graph import OTHER, SENDER_SITES, Graph, Members
+from interp.methods.circuits.learning import PAIRS_PER_UPDATE, MaskLearner
 from interp.methods.circuits.options import FindCircuit
-from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits
+from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.searches import helpful_first, search_in
+from interp.methods.circuits.with_circuit import MIB_SHARES
 from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import as_pairs, runner_and_items
+from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_circuit
 from interp.methods.options import PairSource
 from interp.methods.patching.gradients import require_gradient
@@ -36,10 +36,66 @@ from interp.seeds import stream
 from interp.stats.folds import even_folds
 from interp.stimuli.items import stimulus_key
 
+MOST_PLACES = 32
 # The sizes that are tested by default, as shares of the model's members.
 DEFAULT_SHARES = {"edge": (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2), "node": (0.025, 0.05, 0.1, 0.2, 0.5)}
 # For the explorer, the attention among this many last tokens of the first held-out text is kept.
 KEPT_TOKENS = 40
+
+
+class GraphJob(Job):
+    """A job that runs pairs with edges cut.
+
+    A task may go to a worker, so it must not hold the job or its graph, which hold the model. It makes its own graph.
+    """
+
+    def __init__(
+        self, runner: Runner, items: Sequence[Aligned], at: At | Iterable[At] | None, metric: MetricChoice, seed: int
+    ) -> None:
+        super().__init__(runner, pairs_of(items))
+        self.patching = Patching("necessity", metric=metric, seed=seed)
+        places = [] if at is None else list(dict.fromkeys(map(as_at, listed("at", at))))
+        if {"each", "all", OTHER} & set(places) or len(places) > MOST_PLACES:
+            raise InputError(
+                f'A circuit has up to {MOST_PLACES} places, each a span, "last" or a position, as in '
+                f'at=["edit", "last"]. The remaining tokens are the place "{OTHER}".'
+            )
+        require_both_sides(pairs_of(items), "a circuit")
+        self.patching.check(runner, items, [], "all")
+        self.graph = Graph(runner, places)
+        # This refuses a pair that lacks one of the places.
+        for item in items:
+            with naming(item.where):
+                self.graph.spans(item)
+        self.facts = self.graph.shape
+
+    def task_for(self, table: str, rows_of_pair: Callable[[Graph, Target, PreparedPair], pd.DataFrame]) -> Task:
+        """Make the task that fills a table with each pair's rows."""
+        at, patching = self.graph.at, self.patching
+
+        def tabulate(runner: Runner, items: Sequence[Aligned]) -> Tables:
+            graph = Graph(runner, at)
+            prepared = enumerate(prepare_pairs(graph, patching, items))
+            frames = [rows_of_pair(graph, target, pair).assign(index=index) for index, (target, pair) in prepared]
+            return {table: with_columns(pd.concat(frames, ignore_index=True), pairs_of(items), extra=table == "table")}
+
+        return tabulate
+
+    def curve_stage(self, items: Sequence[Aligned], by_size: Members, by_sign: Members) -> Stage:
+        """Measure, at each of MIB's shares, the members with the largest scores and the most helpful ones."""
+        sizes = [int(len(by_size) * share) for share in MIB_SHARES]
+        distinct = sorted({0, *sizes})
+
+        def curve_rows(graph: Graph, target: Target, pair: PreparedPair) -> pd.DataFrame:
+            # MIB prunes the nodes with no way in or out. They can stay: one with no way in writes its corrupt output
+            # anyway, and nothing reads one with no way out.
+            rows = pd.DataFrame({"share": MIB_SHARES})
+            for column, ranked in (("effect", by_size), ("signed_effect", by_sign)):
+                metrics, _ = measure_circuits(graph, pair, list(map(np.arange, distinct)), ranked.edges)
+                rows[column] = metrics[np.searchsorted(distinct, sizes)] - metrics[0]
+            return rows.assign(gap=rows["effect"].iloc[-1])
+
+        return Stage("curve", self.task_for("curve", curve_rows), chunked(items, (lambda item: 1, 8)))
 
 
 class CircuitJob(GraphJob):
@@ -50,60 +106,97 @@ class CircuitJob(GraphJob):
         runner.network.require_gradients()
         self.options = options
         self.search = search_in(vars(options))
-        self.members = Members.all_in(self.graph, options.level)
+        self.members = Members(self.graph, self.graph.all_members(options.level, at_each_place=True))
         self.sizes = _sizes(options, len(self.members))
         # The table of ranked members is "edges" or "nodes". A circuit of nodes has both, to draw its graph.
         self.ranking_table = f"{options.level}s"
         self.other_tables = ["edges", self.ranking_table, "curve", "attention"]
 
         # A run with a backward pass counts twice.
-        tests = len(self.test) * len(self.sizes) * (1 + self.options.controls)
-        self.cells = 2 * self.search.count_gradient_runs(len(self.train)) + tests
-        # A search that has no updates records None for them.
-        search = {"updates": None} | asdict(self.search)
-        self.arguments = search | {self.ranking_table: self.sizes, "held_out": len(self.test), "at": self.graph.at}
+        tests = len(self.test) * len(self.sizes) * (1 + options.controls)
+        learning_runs = (self.search.updates or 0) * min(PAIRS_PER_UPDATE, len(self.train))
+        self.cells = 2 * (len(self.train) * options.steps + learning_runs) + tests
+        self.arguments = {self.ranking_table: self.sizes, "held_out": len(self.test), "at": self.graph.at}
+        self.arguments["updates"] = self.search.updates
         self.marked_item = mark_circuit(runner, self.test[0])
 
     def stages(self) -> Stages:
-        tables = yield from self._rank()
-        ranking = tables[self.ranking_table]
-        by_size = Members.from_names(self.graph, ranking[self.members.names.columns])
-        tables |= yield self._test_stage(by_size)
-        by_sign = Members.from_names(self.graph, helpful_first(ranking, vars(self.options)))
-        tables |= yield self.curve_stage(self.test, by_size, by_sign)
-        return tables | _attention(self.runner, self.test[0], tables["edges"])
-
-    def _rank(self) -> Generator[Stage, Tables, Tables]:
-        """Score every edge on the training pairs, and give the tables of the members in their order."""
-        graph, steps = self.graph, self.options.steps
-        group_sizes = Counter(item.pair.group for item in self.train)
-        weights = {group: 1 / size / len(group_sizes) for group, size in group_sizes.items()}
-        task = partial(_score, at=graph.at, patching=self.patching, steps=steps, weights=weights)
-        share = 2 * len(self.train) * steps / self.cells
-        scored = yield Stage("edges", task, chunked(self.train, (lambda item: 1, 8)), trial_share=share)
+        graph = self.graph
+        scored = yield self._scoring_stage()
         # Each chunk gave its part of the sum, for every place and edge.
         by_chunk = scored["scores"]["score"].to_numpy().reshape(-1, len(graph.places), graph.edges.sum())
         scores = np.zeros(self.members.member_of_edge.shape)
         scores[:, graph.edges] = by_chunk.sum(0)
-
         order = None
         if stage := self.search.ordering_stage(self, self.members.sum_scores(scores)):
             order = (yield stage)["order"]["member"]
-        tables = {self.ranking_table: _ranking(self.members, scores, order)}
-        if "edges" not in tables:
-            tables["edges"] = _ranking(Members.all_in(graph, "edge"), scores, order=None)
-        return tables
+        ranking = _ranking(self.members, scores, order)
+        tables = {self.ranking_table: ranking}
+        if self.members.level == "node":
+            tables["edges"] = _ranking(Members(graph, graph.all_members("edge", at_each_place=True)), scores, None)
+
+        by_size = Members(graph, ranking[self.members.names.columns])
+        tables |= yield self._test_stage(by_size)
+        tables |= yield self.curve_stage(self.test, by_size, Members(graph, helpful_first(ranking, vars(self.options))))
+        return tables | _attention(self.runner, self.test[0], tables["edges"])
+
+    def _scoring_stage(self) -> Stage:
+        """Score every edge on the training pairs, with each group counting the same."""
+        at, patching, steps = self.graph.at, self.patching, self.options.steps
+        group_sizes = Counter(item.pair.group for item in self.train)
+
+        def score(runner: Runner, items: Sequence[Aligned]) -> Tables:
+            graph, targets = Graph(runner, at), patching.targets(runner, items, SENDER_SITES)
+            for target in targets:
+                require_gradient(runner, target, follows_path=True)
+            weights = [1 / group_sizes[item.pair.group] / len(group_sizes) for item in items]
+            scores = edge_scores(graph, targets, weights, steps)
+            return {"scores": pd.DataFrame({"score": scores[:, graph.edges].ravel()})}
+
+        share = 2 * len(self.train) * steps / self.cells
+        return Stage("edges", score, chunked(self.train, (lambda item: 1, 8)), trial_share=share)
+
+    def learning_stage(self, scores: Float[np.ndarray, " member"]) -> Stage:
+        at, members, patching = self.graph.at, self.members, self.patching
+        sizes, updates = self.sizes, self.options.updates
+
+        def learn(runner: Runner, items: Sequence[Aligned]) -> Tables:
+            order = MaskLearner(Graph(runner, at), members, patching, items).order(scores, sizes, updates)
+            return baselines(runner, items) | {"order": pd.DataFrame({"member": order})}
+
+        def baselines(runner: Runner, items: Sequence[Aligned]) -> Tables:
+            """A saved folder is checked by these, since learning again would take as long as the job."""
+            cells = [cell for target in patching.targets(runner, items[:2], ()) for cell in target.baselines()]
+            return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
+
+        return Stage("fit", learn, [self.train], check=baselines)
 
     def _test_stage(self, ranked: Members) -> Stage:
-        size_columns = {self.ranking_table: self.sizes}
+        """Measure the top members at each size, and random circuits of that size, which each group draws anew."""
+        sizes, controls = self.sizes, self.options.controls
+        top = [np.arange(size) for size in sizes]
+        size_columns = pd.DataFrame({self.ranking_table: sizes})
         if ranked.level == "node":
-            size_columns["edges"] = [ranked.edges_of(np.arange(size)).sum() for size in self.sizes]
-        task = self.task_for("table", partial(_test_rows, ranked, self.sizes, size_columns, self.options.controls))
-        return Stage("table", task, chunked(self.test, (lambda item: 1, 4)))
+            size_columns["edges"] = [ranked.edges(chosen).sum() for chosen in top]
+
+        def test_rows(graph: Graph, target: Target, pair: PreparedPair) -> pd.DataFrame:
+            random = stream(target.patching.seed, "circuits", target.item.pair.group)
+            drawn = [random.choice(len(ranked), size, replace=False) for size in sizes[1:-1] for _ in range(controls)]
+            of_top, of_drawn = np.hsplit(measure_circuits(graph, pair, top + drawn, ranked.edges), [len(top)])
+            # The empty circuit and the whole model are their own controls.
+            of_controls = of_top.copy()
+            of_controls[:, 1:-1] = of_drawn.reshape(2, -1, controls).mean(2) if controls else np.nan
+            (metric, kl), (random_metric, random_kl) = of_top, of_controls
+            clean, corrupt = graph.runner.measure(target.baselines())
+            rows = size_columns.assign(metric_clean=clean, metric_corrupt=corrupt, metric_empty=metric[0])
+            rows = rows.assign(metric_circuit=metric, metric_random=random_metric, effect=metric - metric[0])
+            return rows.assign(kl=kl, random_kl=random_kl)
+
+        return Stage("table", self.task_for("table", test_rows), chunked(self.test, (lambda item: 1, 4)))
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
         names = finished.tables[self.ranking_table][self.members.names.columns]
-        return [self._test_stage(Members.from_names(self.graph, names))]
+        return [self._test_stage(Members(self.graph, names))]
 
 
 def _split(
@@ -113,8 +206,8 @@ def _split(
     if held_out is None:
         folds = even_folds((item.pair.group for item in items), 2, seed)
         warn_of_twins(items, folds)
-        train, test = ([item for item in items if folds[item.pair.group] == fold] for fold in (0, 1))
-        return train, test
+        train = [item for item in items if folds[item.pair.group] == 0]
+        return train, [item for item in items if folds[item.pair.group] == 1]
     test = tokenise(runner, as_pairs(held_out))
     if both := sorted({item.pair.group for item in items} & {item.pair.group for item in test}):
         raise InputError(
@@ -141,57 +234,11 @@ def _sizes(options: FindCircuit, total: int) -> list[int]:
     return sorted({0, *sizes, total})
 
 
-def _score(
-    runner: Runner,
-    items: Sequence[Aligned],
-    at: Sequence[At],
-    patching: Patching,
-    steps: int,
-    weights: Mapping[str, float],
-) -> Tables:
-    graph, targets = Graph(runner, at), patching.targets(runner, items, SENDER_SITES)
-    for target in targets:
-        require_gradient(runner, target, follows_path=True)
-    scores = edge_scores(graph, targets, [weights[item.pair.group] for item in items], steps)
-    return {"scores": pd.DataFrame({"score": scores[:, graph.edges].ravel()})}
-
-
 def _ranking(members: Members, scores: np.ndarray, order: pd.Series | None) -> pd.DataFrame:
     """List the members with their estimated effects: in this `order`, or else the largest first."""
     effects = members.sum_scores(scores)
     rows = np.argsort(-np.abs(effects), kind="stable") if order is None else order
     return members.names.assign(estimated_effect=effects).take(rows).reset_index(drop=True)
-
-
-def _test_rows(
-    ranked: Members,
-    sizes: list[int],
-    size_columns: Mapping[str, list[int]],
-    controls: int,
-    graph: Graph,
-    target: Target,
-    pair: PreparedPair,
-) -> pd.DataFrame:
-    """Measure the top members at each size, and random circuits of that size, which each group draws anew."""
-    random = stream(target.patching.seed, "circuits", target.item.pair.group)
-    top = [np.arange(size) for size in sizes]
-    drawn = [random.choice(len(ranked), size, replace=False) for size in sizes[1:-1] for _ in range(controls)]
-    of_top, of_drawn = np.hsplit(measure_circuits(graph, pair, top + drawn, ranked.edges_of), [len(top)])
-    # The empty circuit and the whole model are their own controls.
-    of_controls = of_top.copy()
-    of_controls[:, 1:-1] = of_drawn.reshape(2, -1, controls).mean(2) if controls else np.nan
-    (metric, kl), (random_metric, random_kl) = of_top, of_controls
-    clean, corrupt = graph.runner.measure(target.baselines())
-    return pd.DataFrame(size_columns).assign(
-        metric_clean=clean,
-        metric_corrupt=corrupt,
-        metric_empty=metric[0],
-        metric_circuit=metric,
-        metric_random=random_metric,
-        effect=metric - metric[0],
-        kl=kl,
-        random_kl=random_kl,
-    )
 
 
 def _attention(runner: Runner, item: Aligned, edges: pd.DataFrame) -> Tables:

@@ -1,26 +1,25 @@
-"""A circuit's members, and how faithful it is on held-out pairs."""
+"""The result of `circuit`: the ranked members, how faithful they are on held-out pairs, and their drawing."""
 
 import json
+import math
 from collections.abc import Hashable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, require_count
-from interp.methods.circuits.drawing import draw_graph
 from interp.methods.circuits.searches import helpful_first, search_in
-from interp.methods.circuits.with_circuit import WithCircuit, member_names
-from interp.methods.patching.patch_result import gap_is_clear
+from interp.methods.circuits.with_circuit import WithCircuit, as_columns, member_names, shares_of_gap
 from interp.plots import theme
 from interp.results.base import merged_keys
 from interp.results.columns import Columns
 from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
 from interp.results.text import and_list, counted, interval, number, picked_doubt
-from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import group_means, means
 from interp.stimuli import mib
@@ -31,6 +30,10 @@ from interp.stimuli.circuits import Circuit
 FAITHFUL = 0.85
 USUALLY_DRAWN, MOST_DRAWN = 60, 200
 GRAPH_TITLE = "The circuit"
+# A row of the drawing has room for labels with this many characters in all.
+ROW_CHARACTERS = 30
+# A node of the drawing: its name and its place.
+Node = tuple[str, str]
 
 
 class CircuitResult(WithCircuit):
@@ -72,15 +75,12 @@ class CircuitResult(WithCircuit):
                 "No edge has any effect on the training pairs, so there is no ranking. Do their texts differ?"
             )
         chosen = ranked[:count]
-        chosen.attrs["places"] = self._places
+        chosen.attrs["places"] = self.arguments["at"]
         return chosen
 
     @checked()
     def edges(self, count: int | None = None) -> pd.DataFrame:
-        """List the top `count` edges, each with its estimated effect on the training pairs.
-
-        They are ranked by the size of that, unless they were learned.
-        """
+        """List the top `count` edges: as learned, or by the size of their estimated effects on the training pairs."""
         return self._ranked("edges", count)
 
     @checked()
@@ -94,7 +94,7 @@ class CircuitResult(WithCircuit):
         row = self._leading_row if self._has_gap else self.default_summary.iloc[-2]
         scored = self._ranked(self._size, None)
         ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self.arguments)
-        return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self._places, self._shape).top(size)
+        return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self.arguments["at"], self._shape).top(size)
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
@@ -103,7 +103,12 @@ class CircuitResult(WithCircuit):
         if count is None and not self._has_gap:
             raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
         members = self._ranked(self._size, self._smallest_faithful()[self._size] if count is None else count)
-        document = {"model": self.provenance.model, "level": self._level, "places": self._places, "shape": self._shape}
+        document = {
+            "model": self.provenance.model,
+            "level": self._level,
+            "places": self.arguments["at"],
+            "shape": self._shape,
+        }
         if self._level == "edge":
             document["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node_of)})
         return _write_json(path, document | {self._size: members.to_dict("records")})
@@ -114,7 +119,7 @@ class CircuitResult(WithCircuit):
 
         A score is positive if the member helps. A learned member's is its rank, from 1 for the best down to near 0.
         """
-        if self._places:
+        if self.arguments["at"]:
             raise InputError("MIB's format has no places. Use to_json.")
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
         scores = search_in(self.arguments).signed_scores(members, effect_sign(self.arguments))
@@ -143,7 +148,7 @@ class CircuitResult(WithCircuit):
         else:
             title = f"edges among {counted(len(self._circuit(None).members), 'node')}, by estimated effect"
         figure = self._new_figure(f"The top {len(edges)} {title}")
-        return draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
+        return _draw_graph(figure, edges, self.meta["layers"], list(map(str, self.arguments["at"])))
 
     def node_details(self, node: str) -> tuple[str, pd.DataFrame, go.Figure | None]:
         """Give the effect in words, the drawn edges and the attention of a node in the report's graph."""
@@ -172,18 +177,13 @@ class CircuitResult(WithCircuit):
         table["random_effect"] = table["metric_random"] - table["metric_empty"]
         values = ["effect", "random_effect", "gap"]
         effects = means(table, keys, values)
-        groups_by_row = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
         summary = effects[keys].assign(share=effects[self._size] / self.arguments[self._size][-1], n=effects["n"])
-        clear = gap_is_clear(effects)
+        groups = group_means(table, keys, values).groupby(keys, sort=False, dropna=False)
         for name, value in (("recovery", "effect"), ("random_recovery", "random_effect")):
-            summary[name] = (effects[value] / effects["gap"]).where(clear)
-            summary[[f"{name}_low", f"{name}_high"]] = [
-                intervals.of_ratio(groups[value].to_numpy(), groups["gap"].to_numpy()) if usable else intervals.NONE
-                for (_, groups), usable in zip(groups_by_row, clear, strict=True)
-            ]
-        shown = [name + end for name in ("effect", "random_effect") for end in ("", "_low", "_high")]
-        summary = summary.join(effects[shown])
-        return summary.join(means(table, keys, ["kl", "random_kl"]).drop(columns=[*keys, "n"]))
+            shares = [shares_of_gap(rows[value].to_numpy(), rows["gap"].to_numpy()) for _, rows in groups]
+            summary = summary.assign(**as_columns(name, np.transpose(shares)))
+        summary = summary.join(effects.loc[:, "effect":"random_effect_high"])
+        return summary.join(means(table, keys, ["kl", "random_kl"]).loc[:, "kl":])
 
     def _smallest_faithful(self) -> pd.Series:
         """Give the summary's first row that is faithful, or else that of the whole model."""
@@ -201,7 +201,7 @@ class CircuitResult(WithCircuit):
         return self._shown_value, self._leading_row
 
     def _rows_for_display(self) -> pd.DataFrame:
-        rows = self.default_summary.dropna(axis=1, how="all")
+        rows = super()._rows_for_display()
         return rows.drop(columns=rows.filter(regex="^random_(effect|kl)"))
 
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
@@ -236,13 +236,6 @@ class CircuitResult(WithCircuit):
             "for the number of sizes, by Bonferroni's rule."
         )
 
-    def _test_of_size(self, row: pd.Series) -> Pick:
-        """Test the leading circuit. Unless it was picked for passing the mark, it is simply the largest."""
-        # The empty circuit and the whole model are no candidates.
-        among = max(len(self.default_summary) - 2, 1) if row["recovery"] >= FAITHFUL else 1
-        alone = largest_mean(self._rows_behind_finding(), [], "effect").p
-        return Pick(min(alone * among, 1), among)
-
     def _state_finding(self, row: pd.Series) -> str:
         if not self._has_gap:
             gap = self._value_in_words(row, "effect", unit_in_words(self.arguments, self.records()))
@@ -250,19 +243,20 @@ class CircuitResult(WithCircuit):
                 f"The held-out gap between the whole model and the empty circuit is {gap}. "
                 "That may be chance and the true gap may be zero, so no circuit can be said to recover it."
             )
+        # A circuit that passes the mark was picked from all sizes but the empty circuit and the whole model.
+        among = max(len(self.default_summary) - 2, 1) if row["recovery"] >= FAITHFUL else 1
+        test = Pick(min(largest_mean(self._rows_behind_finding(), [], "effect").p * among, 1), among)
         kind = search_in(self.arguments).circuit_in_words
         sentences = [
             f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
             f"The share of the held-out gap that it recovers is {self._value_in_words(row, 'recovery')}."
-            + picked_doubt(row, "recovery", self._test_of_size(row), "size"),
+            + picked_doubt(row, "recovery", test, "size"),
         ]
         if self._has_several_sizes and row["recovery"] >= FAITHFUL:
             sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")
         elif self._has_several_sizes:
             sentences.append(f"It is the largest tested circuit, and none recovers {FAITHFUL:.0%}.")
-        if pd.notna(row["random_recovery"]):
-            sentences.append(f"Random circuits of that size recover {interval(row, 'random_recovery')}.")
-        sentences.append(self._gap_in_words(self.default_summary["effect"].iloc[-1]))
+        sentences.append(self._controls_and_gap_in_words(row, self.default_summary["effect"].iloc[-1]))
         if pd.notna(row["kl"]):
             sentences.append(f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}.")
         if row[self._size] and self._size in self.tables:
@@ -289,3 +283,98 @@ def _write_json(path: str | PathLike[str], document: dict[str, Any]) -> Path:
         return write_file(Path(path), json.dumps(document, indent=1, allow_nan=False).encode())
     except ValueError as error:
         raise InputError(f"Cannot write {path}: {error}") from None
+
+
+def _draw_graph(figure: go.Figure, edges: pd.DataFrame, n_layers: int, at: list[str]) -> go.Figure:
+    """Draw the edges of `_edges_to_draw`, with the layers from bottom to top and a column for each place."""
+    edge_places = edges["at"] if at else pd.Series("", edges.index)
+    # The tokens that are in no named place come first.
+    places = sorted(edge_places.unique(), key=lambda place: at.index(place) if place in at else -1) or [""]
+    edges = _with_ends(edges, edge_places)
+    points, row_layers = _lay_out(edges, n_layers, places)
+    # The largest are drawn last, and so lie on top.
+    figure.add_traces(_lines(edges, points)[::-1])
+    box = {"showarrow": False, "bgcolor": "white", "bordercolor": theme.GREY, "font": {"size": 11}}
+    labels = [
+        {"x": x, "y": y, "text": theme.literal(name.removeprefix("head.")), "name": name, "captureevents": True, **box}
+        for (name, _), (x, y) in points.items()
+    ]
+    middles = [(column + 0.5) / len(places) for column in range(len(places))]
+    figure.update_xaxes(visible=bool(at), range=[0, 1], showgrid=False, zeroline=False, title="place")
+    figure.update_xaxes(tickvals=middles, ticktext=list(map(theme.literal, places)))
+    figure.update_layout(annotations=labels)
+    for column in range(1, len(places), 2):
+        shading = {"fillcolor": "#F3F3F3", "line_width": 0, "layer": "below"}
+        figure.add_vrect(column / len(places), (column + 1) / len(places), name="place", **shading)
+    ticks = {str(layer): row_layers.index(layer) for layer in row_layers if 0 <= layer < n_layers}
+    figure.update_yaxes(title="layer", tickvals=list(ticks.values()), ticktext=list(ticks), zeroline=False)
+    figure.update_yaxes(range=[-0.6, len(row_layers) - 0.4])
+    height = max(420, 140 + 38 * len(row_layers))
+    return figure.update_layout(height=height, meta={**figure.layout.meta, "keeps_height": True})
+
+
+def _lines(edges: pd.DataFrame, points: dict[Node, tuple[float, int]]) -> list[go.Scatter]:
+    sizes = edges["estimated_effect"].abs()
+    weights = 6 * np.sqrt(sizes / (sizes.max() or 1))
+    lines, in_legend = [], set()
+    for edge, weight, label in zip(edges.itertuples(), weights, member_names(edges), strict=True):
+        # A third point in the middle gives the pointer something to hover over.
+        x, y = np.linspace(points[edge.start], points[edge.end], 3).T.tolist()
+        name, colour = ("raises the metric", 0) if edge.estimated_effect > 0 else ("lowers the metric", 1)
+        text = f"{theme.literal(label)}: {edge.estimated_effect:.3g} (estimate)"
+        line = {"width": 0.4 + 0.13 * weight**2, "color": theme.colour(colour, round(0.2 + 0.09 * weight, 3))}
+        legend = {"name": name, "legendgroup": name, "showlegend": name not in in_legend}
+        lines.append(go.Scatter(x=x, y=y, mode="lines", line=line, hovertext=text, hoverinfo="text", **legend))
+        in_legend.add(name)
+    return lines
+
+
+def _with_ends(edges: pd.DataFrame, places: pd.Series) -> pd.DataFrame:
+    """Add the nodes at which each edge has its `start` and its `end`.
+
+    A key or a value is read from other tokens, so an edge into one ends at the place where its head sends most.
+    """
+    sent = edges["estimated_effect"].abs().groupby([edges["sender"], places]).sum()
+    main_place = dict(sent.sort_values(kind="stable").index)
+    ends = [
+        (node, main_place.get(node, place) if receiver.startswith(("k.", "v.", "attn.")) else place)
+        for node, receiver, place in zip(edges["node"], edges["receiver"], places, strict=True)
+    ]
+    return edges.assign(start=list(zip(edges["sender"], places, strict=True)), end=ends)
+
+
+def _lay_out(edges: pd.DataFrame, n_layers: int, places: list[str]) -> tuple[dict[Node, tuple[float, int]], list[int]]:
+    """Give each node's x and row, and each row's layer. A node lies near its senders, so that few edges cross."""
+    heights = {node: _height(node[0], n_layers) for node in sorted({*edges["start"], *edges["end"]})}
+    senders = edges.groupby("end")["start"].agg(list).to_dict()
+    points: dict[Node, tuple[float, int]] = {}
+    row_layers: list[int] = []
+
+    def senders_x(node: Node) -> float:
+        xs = [points[sender][0] for sender in senders.get(node, ()) if sender in points]
+        return float(np.mean(xs)) if xs else 0.5
+
+    for height in sorted(set(heights.values())):
+        nodes = sorted((node for node in heights if heights[node] == height), key=senders_x)
+        longest_label = max(5, *(len(name.removeprefix("head.")) for name, _ in nodes))
+        side_by_side = max(ROW_CHARACTERS // longest_label // len(places), 1)
+        by_place = [[node for node in nodes if node[1] == place] for place in places]
+        n_rows = math.ceil(max(map(len, by_place)) / side_by_side)
+        for row in range(n_rows):
+            y = len(row_layers)
+            row_layers.append(math.floor(height))
+            for column, column_nodes in enumerate(by_place):
+                in_row = column_nodes[row::n_rows]
+                for index, node in enumerate(in_row):
+                    # Rows are staggered, so that the edges between lone nodes do not all lie on one line.
+                    stagger = np.sin(2.4 * y) * (1 / len(in_row) - 1 / side_by_side) * 0.4
+                    points[node] = (column + (index + 0.5) / len(in_row) + stagger) / len(places), y
+    return points, row_layers
+
+
+def _height(name: str, n_layers: int) -> float:
+    """Within a layer, shared keys and values come first, then the heads, and then the MLP."""
+    kind, *numbers = name.split(".")
+    if not numbers:
+        return -1 if kind == "embed" else n_layers
+    return int(numbers[0]) + {"head": 0.25, "attn": 0.25, "mlp": 0.5}.get(kind, 0)

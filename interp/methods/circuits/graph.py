@@ -6,12 +6,17 @@ sender that comes before it. A *place* is a group of tokens, such as "last", tha
 
 A layer without heads, such as a recurrent mixer, has the one sender "attn.LAYER". That is also the name of a receiver,
 where no single projection gives the queries, keys and values, or where a gate reads the stream too.
+
+A circuit's *members* are edges, or else *nodes*: whole heads and MLPs, each with all the edges that it sends. Where
+there are places, a member is at one of them. The embedding is no node: a circuit of nodes always has its edges.
 """
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -21,11 +26,15 @@ from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.engine.cells import Pass
 from interp.engine.runner import Runner
+from interp.errors import InputError
 
 # The place of the tokens that are in none of the places that the user named.
 OTHER = "other"
 # The activations from which the senders' outputs are computed.
 SENDER_SITES = ("resid_pre", "head", "attn_out", "mlp_out")
+# In place of a member's number: the edge belongs to no member, or it is in every circuit.
+OUTSIDE, ALWAYS = -2, -1
+KeptEdges = Bool[np.ndarray, "place sender receiver"]
 
 
 class Graph:
@@ -95,6 +104,16 @@ class Graph:
             "parallel": network.parallel,
         }
 
+    def all_members(self, level: str, at_each_place: bool = False) -> pd.DataFrame:
+        """Name all the edges or all the nodes, as `Members` takes them."""
+        names = pd.DataFrame({"sender": self.senders[1:]})
+        if level == "edge":
+            ends = pd.MultiIndex.from_product([self.senders, self.receivers], names=["sender", "receiver"])
+            names = ends[self.edges.ravel()].to_frame(index=False)
+        if at_each_place and self.at:
+            return pd.concat([names.assign(at=place) for place in self.places], ignore_index=True)
+        return names
+
     def spans(self, item: Aligned) -> list[list[int]]:
         """List the clean text's positions at each place of `at`."""
         return [list(item.positions(at, "clean")) for at in self.at]
@@ -128,3 +147,84 @@ class Graph:
             if wires.before_mlp:
                 outputs.append(run["mlp_out", layer][tokens, None])
         return torch.cat(outputs, dim=1)
+
+
+class Members:
+    """Some edges or nodes of a graph, numbered as the rows of `names`.
+
+    A row has the member's `sender`, for an edge its `receiver`, and with places its `at`. An empty `at` is every place.
+    """
+
+    def __init__(self, graph: Graph, names: pd.DataFrame) -> None:
+        self.names = names.reset_index(drop=True)
+        self.level = "edge" if "receiver" in names else "node"
+        senders = _indices(graph.senders, names["sender"], "sender")
+        if self.level == "edge":
+            receivers = _indices(graph.receivers, names["receiver"], "receiver")
+            backwards = names[~graph.edges[senders, receivers]]
+            if len(backwards):
+                sender, receiver = backwards.iloc[0][["sender", "receiver"]]
+                raise InputError(f"There is no edge {sender} → {receiver}: that receiver does not read that sender.")
+        ats = names["at"].to_numpy(str) if "at" in names else np.full(len(names), "")
+        self.member_of_edge = np.full((len(graph.places), *graph.edges.shape), OUTSIDE, dtype=np.int32)
+        for matrix, place in zip(self.member_of_edge, graph.places, strict=True):
+            here = np.flatnonzero((ats == place) | (ats == ""))
+            ends = names.iloc[here].drop(columns="at", errors="ignore")
+            if ends.duplicated().any():
+                raise InputError(f"The circuit has {' → '.join(ends[ends.duplicated()].iloc[0])} twice.")
+            if self.level == "edge":
+                matrix[senders[here], receivers[here]] = here
+            else:
+                matrix[0] = ALWAYS
+                matrix[senders[here]] = here[:, None]
+                matrix[~graph.edges] = OUTSIDE
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def edges(self, chosen: np.ndarray, outside: bool = False) -> KeptEdges:
+        """Mark the edges of the members `chosen` by numbers or by a mask, and with `outside` those of no member."""
+        kept = np.zeros(len(self) + 2, dtype=bool)
+        kept[: len(self)][chosen] = True
+        kept[OUTSIDE], kept[ALWAYS] = outside, True
+        return kept[self.member_of_edge]
+
+    def random_like(self, graph: Graph, random: np.random.Generator) -> "Members":
+        """Draw as many of the model's edges or nodes, at the same places."""
+        available, parts = graph.all_members(self.level), []
+        ats = self.names.get("at", pd.Series("", self.names.index))
+        for at, count in ats.value_counts().sort_index().items():
+            drawn = available.sample(count, random_state=random)
+            parts.append(drawn.assign(at=at))
+            if at == "":
+                # These are at every place, so no place can have them again.
+                available = available.drop(drawn.index)
+        return Members(graph, pd.concat(parts)[self.names.columns])
+
+    def sum_scores(self, scores: Float[np.ndarray, "place sender receiver"]) -> Float[np.ndarray, " member"]:
+        has_member = self.member_of_edge >= 0
+        return np.bincount(self.member_of_edge[has_member], scores[has_member], len(self))
+
+    def reach_logits(self, graph: Graph, chosen: np.ndarray) -> Bool[np.ndarray, " member"]:
+        """Mark the chosen members that have a path of chosen edges to the logits. The others change nothing."""
+        edges = self.edges(chosen)
+        # Whether a receiver has such a path, at each place. The last receiver is the logits.
+        reaches = np.zeros((len(graph.places), len(graph.receivers)), dtype=bool)
+        reaches[:, -1] = True
+        for receiver in reversed(range(len(graph.receivers) - 1)):
+            by_place = (edges[:, graph.feeds[receiver]] & reaches[:, None]).any((1, 2))
+            # A query and an MLP's input act only on their own token. A key or a value is read from other places too.
+            is_local = graph.receivers[receiver].startswith(("q.", "mlp."))
+            reaches[:, receiver] = by_place if is_local else by_place.any()
+        return self.sum_scores(edges & reaches[:, None]) > 0
+
+
+def _indices(known: list[str], names: pd.Series, role: str) -> Int[np.ndarray, " name"]:
+    indices = pd.Index(known).get_indexer(names)
+    if (indices < 0).any():
+        unknown = names[indices < 0].iloc[0]
+        near = get_close_matches(unknown, known) or known[:3]
+        raise InputError(
+            f'This model has no {role} "{unknown}". Is the circuit another model\'s? It has {", ".join(near)}, ….'
+        )
+    return indices

@@ -8,23 +8,17 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching
-from interp.engine.runner import Runner
-from interp.jobs.job import Stage
-from interp.methods.circuits.graph import Graph
-from interp.methods.circuits.members import Members
+from interp.methods.circuits.graph import Graph, Members
 from interp.methods.circuits.rewiring import PreparedPair, in_batches, measure_circuits, prepare_pairs, run_circuits
-from interp.methods.circuits.searches import PAIRS_PER_UPDATE
-from interp.results.files import Tables
 from interp.seeds import stream
 
-LEARNING_RATE = 0.15
+PAIRS_PER_UPDATE, LEARNING_RATE = 16, 0.15
 # The metric's squared error counts this much beside the divergence. Each is divided by the empty circuit's.
 METRIC_WEIGHT = 2.0
 # The expected size starts at SURPLUS times the circuit's, and shrinks to it over this share of the updates.
@@ -36,38 +30,14 @@ CACHE_BYTES = 1 << 30
 MemberOrder = Int[np.ndarray, " member"]
 
 
-def learning_stage(
-    graph: Graph,
-    members: Members,
-    patching: Patching,
-    items: Sequence[Aligned],
-    scores: Float[np.ndarray, " member"],
-    sizes: Sequence[int],
-    updates: int,
-) -> Stage:
-    # The task may go to a worker, so it must not hold the graph, which holds the model.
-    at = graph.at
-
-    def learn(runner: Runner, chunk: Sequence[Aligned]) -> Tables:
-        order = _MaskLearner(Graph(runner, at), members, patching, chunk).order(scores, sizes, updates)
-        return baselines(runner, chunk) | {"order": pd.DataFrame({"member": order})}
-
-    def baselines(runner: Runner, chunk: Sequence[Aligned]) -> Tables:
-        """A saved folder is checked by these, since learning again would take as long as the job."""
-        cells = [cell for target in patching.targets(runner, chunk[:2], ()) for cell in target.baselines()]
-        return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
-
-    return Stage("fit", learn, [items], check=baselines)
-
-
-class _MaskLearner:
+class MaskLearner:
     def __init__(self, graph: Graph, members: Members, patching: Patching, items: Sequence[Aligned]) -> None:
         self.graph, self.members = graph, members
         self._batches = _endless_batches(graph, patching, items)
         self._random = stream(patching.seed, "masks")
         gaps, divergences = [], []
         for pair, clean_metric in next(self._batches):
-            metric, divergence = measure_circuits(graph, pair, [np.arange(0)], members.edges_of)[:, 0]
+            metric, divergence = measure_circuits(graph, pair, [np.arange(0)], members.edges)[:, 0]
             gaps.append(metric - clean_metric)
             divergences.append(divergence)
         self._empty_error = max(float(np.square(gaps).mean()), 1e-12)
@@ -92,7 +62,7 @@ class _MaskLearner:
 
     def _replace_dead_ends(self, order: MemberOrder, size: int) -> MemberOrder:
         """Of the first `size` members, replace each that has no path to the logits by the next best that has one."""
-        kept = self.members.reach_logits(self.graph, self.members.mask(order[:size]))
+        kept = self.members.reach_logits(self.graph, order[:size])
         for candidate in order:
             if kept.sum() == size:
                 break
@@ -115,7 +85,7 @@ class _MaskLearner:
             noise = torch.tensor(self._random.logistic(size=len(candidates)), dtype=torch.float32, device="cpu")
             # A noisy sigmoid is stretched to (-0.1, 1.1) and clipped, so that many gates are exactly 0 or 1.
             gates = (torch.sigmoid((_shift_to_size(log_odds, expected_size) + noise) * 1.5) * 1.2 - 0.1).clamp(0, 1)
-            # As in `Members.edges`, the last two entries are for the edges that are OUTSIDE and ALWAYS.
+            # Two more entries, a 0 and a 1, are for the edges whose member is OUTSIDE (-2) or ALWAYS (-1).
             all_gates = torch.cat([gates.new_zeros(len(self.members) + 1), gates.new_ones(1)])
             kept = all_gates.index_put((torch.as_tensor(candidates, device="cpu"),), gates)[member_of_edge]
             optimiser.zero_grad()

@@ -8,30 +8,21 @@ from interp.arguments import Option, only_with
 from interp.backend.sites import Site
 from interp.edits.options import At
 from interp.jobs.job import Job
+from interp.methods import options as common
 from interp.methods.circuits.check_circuit_result import CheckResult
 from interp.methods.circuits.circuit_result import CircuitResult
-from interp.methods.circuits.logit_attribution_result import AttributionResult
-from interp.methods.circuits.path_patch_result import PathResult
+from interp.methods.circuits.direct_paths_result import AttributionResult, PathResult
 from interp.methods.method import Method, public_function
-from interp.methods.options import (
-    POSITIONS,
-    DirectionOption,
-    MetricOption,
-    ModelOption,
-    PairsOption,
-    PairSource,
-    ReplaceWithOption,
-    ResampleSeedOption,
-    SeedOption,
-    SourceOption,
-)
+from interp.methods.options import POSITIONS, PairSource
 from interp.methods.patching.estimators import MOST_STEPS
 
+Sizes = int | Iterable[int] | None
 SenderKind = Literal["head", "attn_out", "mlp_out"]
 PLACES = (
     'Places, each a span, "last" or a position. Each place has edges or nodes of its own, and so do all the other '
     "tokens together."
 )
+FOR_NODES, FOR_LEARNING = only_with("level", "node"), only_with("method", "learned")
 ControlsOption = Annotated[int, Option("How many random circuits of each size to compare with.", least=0, most=10_000)]
 
 
@@ -46,8 +37,8 @@ class PathPatch(Method[PathResult]):
     name = "path_patch"
     result = PathResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
     receivers: Annotated[
         Site | str | Iterable[Site | str],
         Option('"logits", or sites of the kinds "q", "k" and "v", such as "q.9.9".', flag="--receiver"),
@@ -58,14 +49,14 @@ class PathPatch(Method[PathResult]):
         Option('What is swept in earlier layers: "head", "attn_out" or "mlp_out".', flag="--sender", recorded=False),
     ] = "head"
     at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "all"
-    direction: DirectionOption = "sufficiency"
-    replace_with: ReplaceWithOption = "pair"
-    metric: MetricOption = None
-    seed: ResampleSeedOption = 0
-    source: SourceOption = None
+    direction: common.DirectionOption = "sufficiency"
+    replace_with: common.ReplaceWithOption = "pair"
+    metric: common.MetricOption = None
+    seed: common.ResampleSeedOption = 0
+    source: common.SourceOption = None
 
     def plan(self) -> Job:
-        from interp.methods.circuits.path_patch import PathPatchJob
+        from interp.methods.circuits.direct_paths import PathPatchJob
 
         return PathPatchJob(self)
 
@@ -81,11 +72,11 @@ class LogitAttribution(Method[AttributionResult]):
     name = "logit_attribution"
     result = AttributionResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
 
     def plan(self) -> Job:
-        from interp.methods.circuits.logit_attribution import LogitAttributionJob
+        from interp.methods.circuits.direct_paths import LogitAttributionJob
 
         return LogitAttributionJob(self)
 
@@ -101,24 +92,20 @@ class FindCircuit(Method[CircuitResult]):
     name = "circuit"
     result = CircuitResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
     _: KW_ONLY
     held_out: Annotated[
-        PairSource | None, Option("The pairs to test on. By default, half of the groups of the pairs are set aside.")
+        PairSource | None,
+        Option("The pairs to test on. By default, half of the groups of the pairs are set aside."),
     ] = None
     edges: Annotated[
-        int | Iterable[int] | None,
-        Option(
-            "The sizes of circuit to test, besides none and all. By default, from 0.1% to 20% of the edges.",
-            least=0,
-            recorded=False,
-        ),
+        Sizes, Option("The sizes to test, besides none and all. By default, 0.1% to 20%.", least=0, recorded=False)
     ] = None
     steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS)] = 5
     controls: ControlsOption = 2
-    metric: MetricOption = None
-    seed: SeedOption = 0
+    metric: common.MetricOption = None
+    seed: common.SeedOption = 0
     method: Annotated[
         Literal["integrated", "learned"],
         Option('"integrated" ranks by integrated gradients, and "learned" trains masks that start from those.'),
@@ -128,22 +115,10 @@ class FindCircuit(Method[CircuitResult]):
     ] = "edge"
     at: Annotated[At | Iterable[At] | None, Option(PLACES)] = None
     nodes: Annotated[
-        int | Iterable[int] | None,
-        Option(
-            "The sizes to test of a circuit of nodes. By default, from 2.5% to 50% of the nodes.",
-            least=0,
-            idle=only_with("level", "node"),
-            recorded=False,
-        ),
+        Sizes, Option("The sizes to test, in nodes. By default, 2.5% to 50%.", least=0, idle=FOR_NODES, recorded=False)
     ] = None
     updates: Annotated[
-        int,
-        Option(
-            "How often the masks are updated. The sizes share these updates.",
-            least=1,
-            most=1_000_000,
-            idle=only_with("method", "learned"),
-        ),
+        int, Option("How many updates of the masks the sizes share.", least=1, most=1_000_000, idle=FOR_LEARNING)
     ] = 400
 
     def plan(self) -> Job:
@@ -163,8 +138,8 @@ class CheckCircuit(Method[CheckResult]):
     name = "check_circuit"
     result = CheckResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
     circuit: Annotated[
         Any,
         Option(
@@ -181,15 +156,11 @@ class CheckCircuit(Method[CheckResult]):
     at: Annotated[At | Iterable[At] | None, Option(f"{PLACES} By default, those of the circuit.")] = None
     subsets: Annotated[
         int | None,
-        Option(
-            "How many subsets to take out, besides none. By default, from 32 for a small circuit to 2 for a large one.",
-            least=0,
-            most=10_000,
-        ),
+        Option("How many subsets to take out. By default 32, and down to 2 for a large circuit.", least=0, most=10_000),
     ] = None
     controls: ControlsOption = 2
-    metric: MetricOption = None
-    seed: SeedOption = 0
+    metric: common.MetricOption = None
+    seed: common.SeedOption = 0
 
     def plan(self) -> Job:
         from interp.methods.circuits.check_circuit import CheckCircuitJob

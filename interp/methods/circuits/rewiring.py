@@ -9,13 +9,12 @@ Only the *tail* of the text is run. That is all that follows the start which bot
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.taps import Taps
@@ -24,30 +23,21 @@ from interp.edits.patching import Patching, Target
 from interp.engine.batching import a_few_at_a_time, batches
 from interp.engine.cells import TapLists
 from interp.engine.route import Tail
-from interp.methods.circuits.graph import SENDER_SITES, Graph
-from interp.methods.circuits.ledger import Ledger
+from interp.methods.circuits.graph import SENDER_SITES, Graph, KeptEdges
 
 # The senders' outputs in one batch take at most this much memory.
 BATCH_BYTES = 192 << 20
 Key = TypeVar("Key")
 
 
-@dataclass(frozen=True, eq=False)
 class PreparedPair:
     """All that is needed to run a pair with edges cut, for each token of the clean text's tail.
 
     A token that has no partner in the corrupt text keeps its clean values.
     """
 
-    tail: Tail
-    corrupt_outputs: Float[Tensor, "token sender d_model"]
-    has_partner: Float[Tensor, "token 1 1"]
-    places: Int[np.ndarray, " token"]
-    clean_logprobs: Float[Tensor, "read vocab"]
-
-    @classmethod
     @torch.no_grad()
-    def from_target(cls, graph: Graph, target: Target, with_logprobs: bool = True) -> Self:
+    def __init__(self, graph: Graph, target: Target, with_logprobs: bool = True) -> None:
         clean, metric = target.base, target.metrics["clean"]
         start = min(target.item.prefix, metric.reads[0])
         partners = target.item.partners("all", "clean")
@@ -56,20 +46,19 @@ class PreparedPair:
             partners = partners | dict(zip(metric.reads, target.metrics["corrupt"].reads, strict=True))
         tokens = range(start, len(clean.tree))
         corrupt = graph.sender_outputs(target.passes["corrupt"], [partners.get(token, 0) for token in tokens])
-        has_partner = corrupt.new_tensor([token in partners for token in tokens])[:, None, None]
         logits = graph.runner.logits(clean, metric.reads) if with_logprobs else corrupt.new_zeros(0, 1)
-        places = graph.token_places(target.item, len(clean.tree))[start:]
-        return cls(Tail.of(clean, start, metric), corrupt, has_partner, places, logits.log_softmax(-1))
-
-    @property
-    def nbytes(self) -> int:
-        return self.corrupt_outputs.nbytes + self.clean_logprobs.nbytes + self.tail.nbytes
+        self.tail = Tail.of(clean, start, metric)
+        self.corrupt_outputs: Float[Tensor, "token sender d_model"] = corrupt
+        self.has_partner = corrupt.new_tensor([token in partners for token in tokens])[:, None, None]
+        self.places = graph.token_places(target.item, len(clean.tree))[start:]
+        self.clean_logprobs: Float[Tensor, "read vocab"] = logits.log_softmax(-1)
+        self.nbytes = corrupt.nbytes + logits.nbytes + self.tail.nbytes
 
 
 def prepare_pairs(graph: Graph, patching: Patching, items: Sequence[Aligned]) -> Iterator[tuple[Target, PreparedPair]]:
     for batch in a_few_at_a_time(items):
         for target in patching.targets(graph.runner, batch, SENDER_SITES):
-            yield target, PreparedPair.from_target(graph, target)
+            yield target, PreparedPair(graph, target)
 
 
 def in_batches(graph: Graph, pairs: Sequence[PreparedPair], work: Callable[[range], Tensor]) -> Iterator[Tensor]:
@@ -89,10 +78,7 @@ def in_batches(graph: Graph, pairs: Sequence[PreparedPair], work: Callable[[rang
 
 @torch.no_grad()
 def measure_circuits(
-    graph: Graph,
-    pair: PreparedPair,
-    circuits: Sequence[Key],
-    edges_of: Callable[[Key], Bool[np.ndarray, "place sender receiver"]],
+    graph: Graph, pair: PreparedPair, circuits: Sequence[Key], edges_of: Callable[[Key], KeptEdges]
 ) -> Float[np.ndarray, "2 circuit"]:
     """Give one pair's metric under each circuit, and its KL divergence from the clean run.
 
@@ -151,7 +137,7 @@ def edge_scores(
     """
     changes = {}
     for target in targets:
-        pair = PreparedPair.from_target(graph, target, with_logprobs=False)
+        pair = PreparedPair(graph, target, with_logprobs=False)
         clean_outputs = graph.sender_outputs(target.base, list(range(pair.tail.start, len(pair.tail.tree))))
         changes[pair] = (clean_outputs - pair.corrupt_outputs) * pair.has_partner
     runs = [pair for pair in changes for _ in range(steps)]
@@ -187,8 +173,9 @@ def edge_scores(
 class _Rows:
     """The tails of a batch's pairs, end to end. For each row there is its `pair`, its `place` and its `token`.
 
-    A pair may be in the batch many times, so `token` counts through the distinct pairs. Each array has one more entry,
-    for the row -1: that stands for a token before the tail, which a whole pass must run too and which nothing changes.
+    A pair's values are held once, however often it is in the batch. With the pairs A, B, A, of two tokens each, `pair`
+    is 0 0 1 1 2 2 and `token` is 0 1 2 3 0 1. Each array ends with an entry for the row -1, which is how a route that
+    runs whole texts numbers the tokens before a tail. Its values are zeros, so nothing changes those tokens.
     """
 
     def __init__(self, graph: Graph, pairs: Sequence[PreparedPair]) -> None:
@@ -263,3 +250,54 @@ def _rewiring_taps(
         taps[site, layer].append(partial(feed, site=site, layer=layer))
     taps["resid_post", graph.network.n_layers - 1].append(feed_logits)
     return taps
+
+
+class Ledger:
+    """The senders' outputs during one forward pass, of which each receiver takes a weighted sum.
+
+    It computes `weights @ torch.cat(outputs_so_far)`. Written that way, the backward pass would keep a copy of all
+    earlier outputs for every layer. So the outputs go into one buffer, and their gradients into another.
+    """
+
+    def __init__(self, buffer: Float[Tensor, "row sender d_model"]) -> None:
+        self.count = 0
+        self._outputs = buffer
+        self._gradient = torch.zeros_like(buffer) if torch.is_grad_enabled() else buffer[:0]
+        # Autograd cannot see into the buffers, so this scalar links each sum to the outputs before it. An output then
+        # gets its gradient only after every sum that reads it has added to that.
+        self._link = buffer.new_zeros(())
+
+    def append(self, outputs: Float[Tensor, "row sender d_model"]) -> None:
+        senders = slice(self.count, self.count + outputs.shape[1])
+        self._link = _Append.apply(self._link, outputs, self._outputs[:, senders].data, self._gradient[:, senders])
+        self.count = senders.stop
+
+    def weighted_sums(self, weights: Float[Tensor, "row receiver sender"]) -> Float[Tensor, "row receiver d_model"]:
+        """Sum the outputs of the first senders, as many as `weights` has columns for."""
+        senders = slice(weights.shape[2])
+        return _WeightedSums.apply(self._link, weights, self._outputs[:, senders], self._gradient[:, senders])
+
+
+class _Append(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, link: Tensor, outputs: Tensor, buffer: Tensor, gradient: Tensor) -> Tensor:
+        buffer.copy_(outputs)
+        context.gradient = gradient
+        return link.clone()
+
+    @staticmethod
+    def backward(context: Any, link_gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return link_gradient, context.gradient.clone(), None, None
+
+
+class _WeightedSums(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, link: Tensor, weights: Tensor, outputs: Tensor, gradient: Tensor) -> Tensor:
+        context.weights, context.outputs, context.gradient = weights.detach(), outputs, gradient
+        return weights @ outputs
+
+    @staticmethod
+    def backward(context: Any, sums_gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        if context.needs_input_grad[0]:
+            context.gradient.baddbmm_(context.weights.mT, sums_gradient)
+        return sums_gradient.new_zeros(()), sums_gradient @ context.outputs.mT, None, None

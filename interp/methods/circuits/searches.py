@@ -14,23 +14,19 @@ from interp.results.text import counted
 if TYPE_CHECKING:
     from interp.methods.circuits.circuit import CircuitJob
 
-PAIRS_PER_UPDATE = 16
-
 
 @dataclass(frozen=True)
 class ByScore:
     """Order the members by the size of their effects, as integrated gradients estimate them."""
 
     steps: int
+    updates: int | None = None
     circuit_in_words = "circuit"
     order_in_words = "by estimated effect"
 
     def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage | None:
         """Give a stage whose table "order" lists each `member` by its number, or None to order them by `scores`."""
         return None
-
-    def count_gradient_runs(self, n_pairs: int) -> int:
-        return n_pairs * self.steps
 
     def in_words(self) -> str:
         return f"integrated gradients in {counted(self.steps, 'step')}"
@@ -40,22 +36,14 @@ class ByScore:
         return ranked["estimated_effect"] * sign
 
 
-@dataclass(frozen=True)
 class ByLearning(ByScore):
     """Start from those estimates, and train masks over the members."""
 
-    updates: int
     circuit_in_words = "learned circuit"
     order_in_words = "as learned"
 
     def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage:
-        # Results use this file, and they must open without torch.
-        from interp.methods.circuits.learning import learning_stage
-
-        return learning_stage(job.graph, job.members, job.patching, job.train, scores, job.sizes, self.updates)
-
-    def count_gradient_runs(self, n_pairs: int) -> int:
-        return super().count_gradient_runs(n_pairs) + self.updates * min(PAIRS_PER_UPDATE, n_pairs)
+        return job.learning_stage(scores)
 
     def in_words(self) -> str:
         return f"masks that were trained for {self.updates:,} updates, starting from {super().in_words()}"

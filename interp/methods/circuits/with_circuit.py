@@ -1,24 +1,64 @@
-"""What the results of `circuit` and `check_circuit` share: MIB's areas, the overlap with another circuit, and words."""
+"""What the results of `circuit` and `check_circuit` share: shares of the gap, MIB's areas, overlaps, and words.
+
+The *gap* is the whole model's metric minus the empty circuit's.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
+from jaxtyping import Float
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.methods.circuits.faithfulness import mib_areas
+from interp.methods.patching.patch_result import SMALLEST_GAP
 from interp.results import edit_words
 from interp.results.base import By, Result
-from interp.results.edit_words import effect_sign
-from interp.results.text import and_list, counted, number
+from interp.results.text import and_list, counted, interval, number
+from interp.stats import intervals
 from interp.stimuli.circuits import Circuit, as_circuit
 from interp.stimuli.mib import ModelShape
 
+# MIB, the Mechanistic Interpretability Benchmark, measures circuits that have these shares of a model's members.
+MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# Values, the low ends of their intervals, and the high ends.
+WithInterval = Float[np.ndarray, "3 *cell"]
 SHAPE = ("layers", "heads", "key_heads", "d_model", "parallel")
 NO_GAP = "The mean gap between the whole model and the empty circuit may be zero, so no shares of it are given."
+
+
+def effects_and_gaps(rows: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, Float[np.ndarray, " group"]]:
+    """Give each group's mean `effect`, with a column for each combination of `keys`, and its mean `gap`."""
+    effects = rows.groupby(["group", *keys])["effect"].mean().unstack(keys)
+    return effects, rows.groupby("group")["gap"].mean().to_numpy()
+
+
+def shares_of_gap(
+    effects: Float[np.ndarray, " group *cell"], gaps: Float[np.ndarray, " group"], comparisons: int = 1
+) -> WithInterval:
+    """Divide the mean effects by the mean gap. All is NaN if that gap may be zero.
+
+    The intervals are Fieller's, widened by Bonferroni's rule for a value that is picked from so many `comparisons`.
+    """
+    shares = np.full((3, *effects.shape[1:]), np.nan)
+    low, high = intervals.of_mean(gaps)
+    if low <= 0 <= high or abs(gaps.mean()) <= SMALLEST_GAP:
+        return shares
+    shares[0] = effects.mean(0) / gaps.mean()
+    if len(gaps) > 1:
+        shares[1:] = intervals.of_ratios(effects, gaps, scipy.stats.t.isf(0.025 / comparisons, len(gaps) - 1))
+    return shares
+
+
+def absolute(shares: WithInterval) -> WithInterval:
+    value, low, high = shares
+    return np.stack([np.abs(value), np.maximum(np.maximum(low, -high), 0), np.maximum(high, -low)])
+
+
+def as_columns(name: str, values: WithInterval) -> dict[str, np.ndarray]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
 
 
 def member_names(members: pd.DataFrame) -> pd.Series:
@@ -60,18 +100,14 @@ class WithCircuit(Result):
     def _level(self) -> str:
         return self.arguments["level"]
 
-    @property
-    def _places(self) -> list[str | int]:
-        return self.arguments["at"]
-
     def _describe_circuit_runs(self) -> str:
         sentences = [
             "A circuit runs on the clean text, while all that lies outside it takes its value from the corrupt run."
         ]
         if self._level == "node":
             sentences.append("The embedding was part of every circuit, also of the empty one.")
-        if self._places:
-            places = [*map(edit_words.at_in_words, self._places), "the other tokens"]
+        if self.arguments["at"]:
+            places = [*map(edit_words.at_in_words, self.arguments["at"]), "the other tokens"]
             sentences.append(f"There were separate members for {and_list(places)}.")
         sentences.append(edit_words.metric_as_sentence(self.arguments, self.records()))
         sentences.append(f"The controls were {counted(self.arguments['controls'], 'random circuit')} of each size.")
@@ -87,16 +123,21 @@ class WithCircuit(Result):
         """Give the words of a finding that follow the name of a circuit."""
         return f"was run on the clean texts, while every other {self._level} had its corrupt value at all tokens"
 
-    def _gap_in_words(self, gap: float) -> str:
-        """Give the sentence on the mean gap, of which the circuits recover a share."""
+    def _controls_and_gap_in_words(self, row: pd.Series, gap: float) -> str:
+        """Say what share the random circuits recover, and how large the mean gap is."""
+        random = f"random_{self._share_column}"
+        controls = f"Random circuits of that size recover {interval(row, random)}. " if pd.notna(row[random]) else ""
         arguments, records = self.arguments, self.records()
-        size = gap * effect_sign(arguments)
+        size = gap * edit_words.effect_sign(arguments)
         wrong_way = ", which is in favour of the corrupt side" if size < 0 else ""
         return (
-            f"The gap between the whole model and the empty circuit is {number(size)} "
+            f"{controls}The gap between the whole model and the empty circuit is {number(size)} "
             f"{edit_words.unit_in_words(arguments, records)}{wrong_way}. "
             f"The metric is {edit_words.metric_in_words(arguments['metric'], records)}."
         )
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary.dropna(axis=1, how="all")
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
@@ -119,7 +160,13 @@ class WithCircuit(Result):
         return areas
 
     def _areas(self) -> pd.DataFrame:
-        return mib_areas(self._extra_table("curve", "That needs a score for every member: run circuit again."))
+        curve = self._extra_table("curve", "That needs a score for every member: run circuit again.")
+        by_size, gaps = effects_and_gaps(curve, ["share"])
+        by_sign, _ = effects_and_gaps(curve.assign(effect=curve["signed_effect"]), ["share"])
+        x = by_size.columns.to_numpy(float)
+        cpr = shares_of_gap(np.trapezoid(by_sign.to_numpy(), x), gaps)
+        cmd = np.trapezoid(absolute(shares_of_gap(by_size.to_numpy() - gaps[:, None], gaps, len(x))), x)
+        return pd.DataFrame({"area": ["CPR", "CMD"], "n": len(gaps), **as_columns("value", np.transpose([cpr, cmd]))})
 
     @checked()
     def overlap(self, other: Any, size: int | None = None) -> pd.DataFrame:
@@ -128,22 +175,19 @@ class WithCircuit(Result):
         `iou` is the shared ones over those in either. With `size`, both are cut to so many members.
         """
         first, second = self._circuit(size).members, circuit_from(other, self._shape, size).members
-        rows = []
-
-        def count(level: str, names_in: Callable[[pd.DataFrame], Iterable[str]]) -> None:
-            a, b = set(names_in(first)), set(names_in(second))
-            rows.append((level, len(a), len(b), len(a & b), len(a & b) / len(a | b) if a | b else np.nan))
-
+        names = {}
         if "receiver" in first and "receiver" in second:
-            count("edge", lambda members: member_names(members[["sender", "receiver"]]))
-        count("node", self._nodes_in)
+            names["edge"] = [set(member_names(members[["sender", "receiver"]])) for members in (first, second)]
+        names["node"] = [self._nodes_in(first), self._nodes_in(second)]
         if "at" in first and first.columns.equals(second.columns):
-            count(f"{self._level} at a place", member_names)
-        return pd.DataFrame(rows, columns=["level", "first", "second", "shared", "iou"])
+            names[f"{self._level} at a place"] = [set(member_names(first)), set(member_names(second))]
+        rows = [(level, len(a), len(b), len(a & b)) for level, (a, b) in names.items()]
+        table = pd.DataFrame(rows, columns=["level", "first", "second", "shared"])
+        return table.assign(iou=table["shared"] / (table["first"] + table["second"] - table["shared"]))
 
-    def _nodes_in(self, members: pd.DataFrame) -> list[str]:
+    def _nodes_in(self, members: pd.DataFrame) -> set[str]:
         ends = [*members["sender"], *map(self._node_of, members.get("receiver", ()))]
-        return [name for name in ends if name.startswith(("head.", "mlp.", "attn."))]
+        return {name for name in ends if name.startswith(("head.", "mlp.", "attn."))}
 
     def _node_of(self, receiver: str) -> str:
         """Name the head that a query, key or value belongs to. A key or value that heads share is a node by itself."""

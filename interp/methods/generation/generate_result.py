@@ -1,20 +1,40 @@
-"""Text that a model wrote with and without steering."""
+"""Text that a model wrote with and without steering, and the vectors that `steer` and `generate` added."""
 
 from collections.abc import Hashable
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.methods.generation.with_shift import WithShift
+from interp.errors import InputError
 from interp.plots import theme
 from interp.plots.lettering import with_passages
 from interp.results import description, edit_words
-from interp.results.base import merged_keys
+from interp.results.arrays import BySite
+from interp.results.base import Result, merged_keys
 from interp.results.columns import Columns
 from interp.results.text import counted, number
 from interp.stats.statistics import means
 
 MOST_SHOWN, LONGEST_PROMPT = 20, 400
+
+
+class WithShift(Result):
+    """A result that may hold a *shift*, which is the vector that steering adds at a site."""
+
+    def _describe_inputs(self) -> list[str]:
+        sentences = super()._describe_inputs()
+        if source := self.provenance.shown.get("shift_from"):
+            pairs = counted(source["pairs"], "other pair")
+            sentences.append(f'The difference to steer by came from {pairs}, starting with "{source["first"]}".')
+        return sentences
+
+    @property
+    def shift(self) -> dict[str, np.ndarray]:
+        """Give the vectors that were added, by site, before any scale and sign."""
+        if not self.arrays:
+            raise InputError('This result holds no shift. It is kept by steer and generate, with "shift" or Add.')
+        return BySite({site: vector.copy() for site, vector in self.arrays.items()})
 
 
 class GenerateResult(WithShift):

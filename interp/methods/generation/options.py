@@ -8,23 +8,11 @@ from interp.arguments import Idle, Option, only_with
 from interp.backend.sites import Site
 from interp.edits.options import At, Replacing
 from interp.jobs.job import Job
+from interp.methods import options as common
 from interp.methods.generation.generate_result import GenerateResult
 from interp.methods.generation.sample_result import SampleResult
 from interp.methods.method import Method, public_function
-from interp.methods.options import (
-    EVERY_SITE_HAS_POSITIONS,
-    POSITIONS,
-    BasisOption,
-    DirectionOption,
-    MetricOption,
-    ModelOption,
-    PairsOption,
-    PairSource,
-    ResampleSeedOption,
-    SitesAtOption,
-    SitesOption,
-    SourceOption,
-)
+from interp.methods.options import EVERY_SITE_HAS_POSITIONS, POSITIONS, PairSource
 from interp.methods.patching.patch_result import PatchResult
 
 MOST_DRAWS = 10_000_000
@@ -50,9 +38,7 @@ ShiftOption = Annotated[
 ScaleOption = Annotated[float, Option("How many times the shift is added.")]
 MaxTokensOption = Annotated[int, Option("How many new tokens a text may have.")]
 TemperatureOption = Annotated[float, Option("What the logits are divided by before a token is drawn. 0 is greedy.")]
-TopPOption = Annotated[
-    float, Option("Draw only from the likeliest tokens that together have this probability.", idle=GREEDY)
-]
+TopPOption = Annotated[float, Option("Draw from the likeliest tokens, up to this total probability.", idle=GREEDY)]
 
 
 @dataclass(frozen=True)
@@ -66,22 +52,20 @@ class Steer(Method[PatchResult]):
     name = "steer"
     result = PatchResult
 
-    model: ModelOption
-    pairs: PairsOption
-    sites: SitesOption
+    model: common.ModelOption
+    pairs: common.PairsOption
+    sites: common.SitesOption
     _: KW_ONLY
-    on: Annotated[
-        PairSource | None, Option("Other pairs to steer, with the shift that `pairs` give.", recorded=False)
-    ] = None
-    at: SitesAtOption = "last"
-    direction: DirectionOption = "sufficiency"
+    on: Annotated[PairSource | None, Option("Other pairs to steer, with the shift of `pairs`.", recorded=False)] = None
+    at: common.SitesAtOption = "last"
+    direction: common.DirectionOption = "sufficiency"
     replace_with: ShiftOption = "shift"
     scale: ScaleOption = 1.0
     steps: Annotated[Literal["prompt", "every"], Option(STEPS, flag="--every-step")] = "prompt"
-    metric: MetricOption = None
-    seed: ResampleSeedOption = 0
-    source: SourceOption = None
-    basis: BasisOption = None
+    metric: common.MetricOption = None
+    seed: common.ResampleSeedOption = 0
+    source: common.SourceOption = None
+    basis: common.BasisOption = None
 
     def plan(self) -> Job:
         from interp.methods.generation.steer import SteerJob
@@ -100,21 +84,18 @@ class Generate(Method[GenerateResult]):
     name = "generate"
     result = GenerateResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
     sites: Annotated[
         Site | str | Iterable[Site | str] | None,
         Option('The sites that are steered together, such as "resid_post.6" or "head.9.9@last".', flag="--site"),
     ] = None
     _: KW_ONLY
     on: Annotated[
-        PairSource | None, Option("Other texts or items to continue, with the shift that `pairs` give.", recorded=False)
+        PairSource | None, Option("Other texts or items to continue, with the shift of `pairs`.", recorded=False)
     ] = None
-    at: Annotated[
-        At,
-        Option(f"The tokens that are edited, at each site that names none of its own. {POSITIONS}", idle=AT_IS_UNUSED),
-    ] = "last"
-    direction: DirectionOption = "sufficiency"
+    at: Annotated[At, Option(f"The edited tokens, at sites that name none. {POSITIONS}", idle=AT_IS_UNUSED)] = "last"
+    direction: common.DirectionOption = "sufficiency"
     replace_with: ShiftOption = "shift"
     scale: ScaleOption = 1.0
     steps: Annotated[Literal["prompt", "every"], Option(STEPS, flag="--every-step", idle=UNSTEERED)] = "prompt"
@@ -122,8 +103,8 @@ class Generate(Method[GenerateResult]):
     temperature: TemperatureOption = 0.0
     top_p: TopPOption = 1.0
     seed: Annotated[int, Option("The seed of every random choice.", idle=NOTHING_IS_DRAWN)] = 0
-    source: SourceOption = None
-    basis: BasisOption = None
+    source: common.SourceOption = None
+    basis: common.BasisOption = None
 
     @classmethod
     def reader_for(cls, options: dict[str, Any]) -> str:
@@ -131,7 +112,7 @@ class Generate(Method[GenerateResult]):
         return "read_pairs" if needs_pairs else "read_items"
 
     def plan(self) -> Job:
-        from interp.methods.generation.generate import GenerateJob
+        from interp.methods.generation.steer import GenerateJob
 
         return GenerateJob(self)
 
@@ -147,8 +128,8 @@ class Sample(Method[SampleResult]):
     name = "sample"
     result = SampleResult
 
-    model: ModelOption
-    pairs: PairsOption
+    model: common.ModelOption
+    pairs: common.PairsOption
     n: Annotated[
         int, Option("How many distinct turns to draw from each side.", least=1, most=MOST_DRAWS // 10, flag="--n -n")
     ] = 50

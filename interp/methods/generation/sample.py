@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import fmean
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -47,16 +46,16 @@ class SampleJob(Job):
                 raise InputError(
                     f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
                 )
-        self.items = tokenise(runner, self.pairs, open_ended=True)
-        for item in self.items:
+        items = tokenise(runner, self.pairs, open_ended=True)
+        for item in items:
             length = max(len(text.ids) for text in item.texts.values()) + options.max_tokens + CLOSING_TOKENS
             runner.require_fits(length, f"{item.where}, with room for a response")
-        repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in self.items}) for side in SIDES}
+        repeated = {side: sharing_a_prompt({item.id: item.texts[side].ids for item in items}) for side in SIDES}
         self.sampler = _Sampler(options.n, max_draws, options.seed, decoding, repeated)
 
-        self.cells = 2 * self.sampler.n * len(self.pairs)
-        self.arguments = {"max_draws": self.sampler.max_draws}
-        self.marked_item = mark_read(runner, self.items[0], dict.fromkeys(SIDES, ()))
+        self.cells = 2 * options.n * len(self.pairs)
+        self.arguments = {"max_draws": max_draws}
+        self.marked_item = mark_read(runner, items[0], dict.fromkeys(SIDES, ()))
 
     def stages(self) -> Stages:
         sampler = self.sampler
@@ -74,12 +73,6 @@ class SampleJob(Job):
             )
 
 
-class _Turn(NamedTuple):
-    number: int
-    text: str
-    draw: Draw
-
-
 @dataclass
 class _Prompt:
     """One side of one pair, and the distinct turns drawn from it so far, by their text without case and spaces."""
@@ -89,7 +82,8 @@ class _Prompt:
     side: str
     ids: tuple[int, ...]
     n_drawn: int = 0
-    turns: dict[str, _Turn] = field(default_factory=dict)
+    # Each turn has the number of its draw, its text and the draw.
+    turns: dict[str, tuple[int, str, Draw]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -123,7 +117,7 @@ class _Sampler:
                 text = tokenizer.decode_after([token for token in draw.tokens if token not in tokenizer.end_markers])
                 text = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
                 if text and len(prompt.turns) < self.n:
-                    prompt.turns.setdefault("".join(text.casefold().split()), _Turn(number, text, draw))
+                    prompt.turns.setdefault("".join(text.casefold().split()), (number, text, draw))
 
     def _next_numbers(self, prompt: _Prompt) -> range:
         # A round takes as long as its longest turn, so few rounds are best. Allow for as many repeats as so far.

@@ -89,7 +89,7 @@ def test_the_ledgers_gradient_is_that_of_joining_the_entries_anew(monkeypatch):
             return weights @ torch.cat(self.parts, dim=1)[:, : weights.shape[2]]
 
     graph, target = graph_and_target("llama", UNEQUAL[0])
-    pair, gradients = rewiring.PreparedPair.from_target(graph, target), []
+    pair, gradients = rewiring.PreparedPair(graph, target), []
     kept = torch.rand(1, 1, *graph.edges.shape, generator=torch.Generator().manual_seed(0)).requires_grad_()
     for ledger in (rewiring.Ledger, Plain):
         monkeypatch.setattr(rewiring, "Ledger", ledger)

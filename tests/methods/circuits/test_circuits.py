@@ -98,9 +98,9 @@ def test_cutting_edges_equals_patching_what_they_connect(family):
         for site in ("head.1.2", "k.1.1")
     ]
     path = interp.path_patch(model, PAIR, "q.1.3", direction="necessity").table["metric_patched"][1]
-    assert measure_circuits(graph, PreparedPair.from_target(graph, target), circuits[:, None], np.asarray)[
-        0
-    ] == pytest.approx([loops.difference(family, PAIR, "clean").item(), *patched, path], abs=1e-4)
+    assert measure_circuits(graph, PreparedPair(graph, target), circuits[:, None], np.asarray)[0] == pytest.approx(
+        [loops.difference(family, PAIR, "clean").item(), *patched, path], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "neox", "qwen3"])

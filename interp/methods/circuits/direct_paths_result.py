@@ -1,4 +1,4 @@
-"""What each head and MLP adds directly to the answer's logit."""
+"""The results of `path_patch` and `logit_attribution`. Both are shown as a sweep over the senders."""
 
 from dataclasses import replace
 
@@ -7,18 +7,27 @@ import pandas as pd
 from interp.methods.patching.sweep_result import SweepResult
 from interp.results import edit_words
 from interp.results.columns import Columns
+from interp.results.text import and_list, listing
+
+
+class PathResult(SweepResult):
+    question = "Which parts matter through their direct path to the receivers?"
+
+    def _edit_in_words(self, target: str, scale: float | None = None) -> str:
+        receivers = and_list(self.arguments["receivers"], 4)
+        return super()._edit_in_words(f"{target}, on its path to {receivers} alone,", scale)
+
+    def _title(self) -> str:
+        return f"Paths to {listing(self.arguments['receivers'], 4)} ({self._edit_in_title})"
 
 
 class AttributionResult(SweepResult):
     question = "Which heads and MLPs write the answer?"
+    _effect_noun = "direct effect"
 
     @property
     def columns(self) -> Columns:
         return replace(super().columns, details=("metric_clean", "logit_clean", "metric_corrupt", "logit_corrupt"))
-
-    @property
-    def _effect_noun(self) -> str:
-        return "direct effect"
 
     @property
     def _logit(self) -> str:
