@@ -10,7 +10,7 @@ import torch
 from interp.arguments import Idle, checked
 from interp.backend.checkpoint import Checkpoint
 from interp.backend.encoder import MASKINGS
-from interp.backend.loading import adopt, boot, is_bridge, is_in_memory
+from interp.backend.loading import adopt, boot, is_bridge, is_in_memory, tokenizer_named
 from interp.backend.network import StandingEdit
 from interp.backend.tokenizer import Tokenizer
 from interp.engine.runner import Runner
@@ -54,7 +54,7 @@ def load(
         device_map: spreads the model over devices, as in transformers.
         cache_bytes: the budget for cached runs. By default 256 MiB, or a tenth of a GPU's memory.
         trust_remote_code: whether code that is saved with the model may run.
-        tokenizer: one of transformers, in place of the one that is saved with the model.
+        tokenizer: a hub id, a folder or a tokenizer of transformers, in place of the one saved with the model.
         masking: what a masked model has hidden while a token is scored: the rest of its "word" too, as by default, or
             only that "token".
 
@@ -66,8 +66,12 @@ def load(
     if cache_bytes is not None:
         require_count("cache_bytes", cache_bytes, least=0)
     loading: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
+    if isinstance(tokenizer, str | PathLike) and not is_bridge(source):
+        tokenizer = tokenizer_named(tokenizer, trust_remote_code)
     if tokenizer is not None and (is_bridge(source) or not getattr(tokenizer, "is_fast", False)):
-        raise InputError("tokenizer= takes a fast tokenizer of transformers, for a model that is not yet in a bridge.")
+        raise InputError(
+            "tokenizer= takes a hub id, a folder or a fast tokenizer, for a model that is not in a bridge."
+        )
     recipe = None
     if isinstance(source, str | PathLike):
         checkpoint = Checkpoint.named(source, revision, trust_remote_code)

@@ -38,6 +38,11 @@ class Model:
         return network.bridge
 
     @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer of transformers. To see a text's tokens as a probe does, use `run(text).tokens`."""
+        return self._runner.network.tokenizer
+
+    @property
     def name(self) -> str:
         return self._runner.network.name
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from os import PathLike
 from typing import Any
 from unittest import mock
 
@@ -202,6 +203,13 @@ def is_in_memory(source: object) -> bool:
         isinstance(source, torch.nn.Module) and hasattr(source, "peft_config") and hasattr(source, "get_base_model")
     )
     return is_peft or isinstance(source, transformers.PreTrainedModel)
+
+
+def tokenizer_named(source: str | PathLike[str], trust_remote_code: bool) -> Any:
+    """Load the tokenizer of a hub id or a folder."""
+    checkpoint = Checkpoint.named(source, None, trust_remote_code)
+    with _explaining_failure(f"{checkpoint.name} (for its tokenizer)"):
+        return checkpoint.tokenizer()
 
 
 def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> Network:

@@ -29,6 +29,8 @@ def table(
     folder: Folder,
     name: Annotated[str, typer.Argument(help=f"One of: {', '.join(TABLES)}.")] = "summary",
     csv: Annotated[Path | None, typer.Option(help="Write it to this file, with every digit.")] = None,
+    latex: Annotated[bool, typer.Option("--latex", help="Print it as a LaTeX table, for booktabs.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print it as a Markdown table.")] = False,
     weights: Annotated[
         list[str] | None, typer.Option("--weight", help="CONDITION=NUMBER, for a contrast. Repeats.")
     ] = None,
@@ -41,6 +43,8 @@ def table(
     """Print one of a saved result's tables, or save it as CSV. Saved items can be read again as input."""
     name = name.replace("-", "_")
     require_choice("table", name, TABLES)
+    if [csv is not None, latex, markdown].count(True) > 1:
+        raise InputError("Give only one of --csv, --latex and --markdown.")
     result = interp.open_result(folder)
     options = take(flags | {"region": region, "readout": readout})
     if weights is not None:
@@ -50,6 +54,9 @@ def table(
     if ratings is not None:
         options["ratings"] = interp.open_result(ratings)
     rows = _table_of(result, name, options)
+    if latex or markdown:
+        typer.echo(interp.to_latex(rows) if latex else interp.to_markdown(rows), nl=False)
+        return
     if csv is None:
         typer.echo(as_text(rows))
         return

@@ -21,7 +21,7 @@ CHANGED = "The model's weights or hooks have changed since this run was made. Ru
 
 
 class Run:
-    """`run["resid_post", 6]` is a site's activation and `run["blocks.6.ln1.hook_out"]` any hook's.
+    """`run["resid_post", 6]` or `run["head.3.1"]` is a site's activation, and `run["blocks.6.ln1.hook_out"]` a hook's.
 
     Both are copies with no batch axis. A site's first axis is the token and its second the unit, but for
     `pattern`, which is `[head, query, key]` as in TransformerLens.
@@ -68,7 +68,8 @@ class Run:
     @torch.no_grad()
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:
         if isinstance(key, str):
-            return self._at_hook(key)
+            kind, dot, _ = key.partition(".")
+            return self[Site.parse(key)] if dot and kind in SITES else self._at_hook(key)
         if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
             raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
         site = key if isinstance(key, Site) else Site(*key)

@@ -284,3 +284,10 @@ def test_a_column_is_left_out_and_a_language_is_named_with_flags(run):
     Path("german.txt").write_text("Er denkt an nur dich . __eou__ Ja .")
     assert run("mine german.txt --word nur --language de --out german.csv")[0] == 0
     assert interp.read_pairs("german.csv")[0].corrupt == "Er denkt an dich."
+
+
+def test_a_saved_table_is_printed_as_latex_or_markdown(run):
+    summary = interp.score(tiny.model("llama"), PROMPTS, out="scores").summary()
+    assert run("table scores --latex")[1] == interp.to_latex(summary)
+    assert run("table scores --markdown")[1] == interp.to_markdown(summary)
+    assert "only one of" in run("table scores --latex --csv scores.csv")[2]

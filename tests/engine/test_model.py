@@ -25,6 +25,10 @@ def test_a_run_gives_tokens_logprobs_sites_and_any_hook():
     torch.testing.assert_close(run["blocks.1.ln1.hook_out"], cache["blocks.1.ln1.hook_out"][0])
     torch.testing.assert_close(run["pattern", 2], cache["blocks.2.attn.hook_pattern"][0])
     torch.testing.assert_close(run["neuron", 1], loops.activation("llama", run.ids, "neuron", 1))
+    torch.testing.assert_close(run["head.2.1"], run["head", 2][:, 1])
+    torch.testing.assert_close(run["resid_post.1"], run["resid_post", 1])
+    with pytest.raises(interp.InputError, match="is not a site"):
+        run["head.two"]
     with pytest.raises(interp.InputError, match="no hook"):
         run["blocks.1.nothing"]
 
@@ -178,3 +182,11 @@ def test_pickled_weights_are_refused(tmp_path):
     torch.save(tiny.original()[0].state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(interp.InputError, match="safetensors"):
         interp.load(tmp_path)
+
+
+def test_a_tokenizer_is_taken_by_name_and_given_back():
+    model = interp.load(tiny.random_network("llama"), tokenizer=str(tiny.folder("llama")))
+    ids = model.tokenizer(TEXT, add_special_tokens=False)["input_ids"]
+    assert model.run(TEXT).ids[1:] == ids == tiny.original("llama")[1](TEXT)["input_ids"]
+    with pytest.raises(interp.InputError, match="no folder"):
+        interp.load(tiny.folder("llama"), tokenizer="./nowhere/at/all")
