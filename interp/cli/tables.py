@@ -12,8 +12,8 @@ from interp.cli.flags import BY, OUT, SEED, flag, named, take, with_flags
 from interp.cli.inputs import READER_FLAGS, File, read
 from interp.cli.running import as_text, short_names, show
 from interp.errors import InputError, printable, require_choice
+from interp.results.export import items_as_input
 from interp.results.files import write_csv
-from interp.results.item_rows import item_rows
 from interp.results.text import counted
 from interp.stimuli.atomic import writing_to
 
@@ -62,7 +62,7 @@ def table(
         return
     _require_new(csv)
     if name == "items":
-        rows = pd.DataFrame(item_rows(result), dtype=object)
+        rows = pd.DataFrame(items_as_input(result), dtype=object)
     with writing_to(csv):
         csv.parent.mkdir(parents=True, exist_ok=True)
         write_csv(csv, rows)

@@ -6,7 +6,7 @@ from typing import Any
 from dash import dcc, html
 
 from interp.errors import InputError
-from interp.results.marked import STYLES, MarkedItem, MarkedToken
+from interp.results.description import STYLES, MarkedItem, MarkedToken
 from interp.results.report import Table
 
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from interp.results.arrays import Arrays
 from interp.results.base import Result
-from interp.results.files import Tables
+from interp.results.files import Arrays, Tables
 from interp.results.meta import Recorded
 
 if TYPE_CHECKING:

@@ -18,9 +18,8 @@ from interp.jobs.progress import Report, reporting
 from interp.jobs.recheck import Extent, Rechecker
 from interp.jobs.workers import Workers, do_chunk
 from interp.results import files, meta, saving, upgrade
-from interp.results.arrays import Chunked, Saved
 from interp.results.base import Result
-from interp.results.files import Tables
+from interp.results.files import Chunked, Saved, Tables
 
 MOST_CELLS = 50_000_000
 # Entries of meta that only tell people what was run. A finished result gets those of the call that opens it.

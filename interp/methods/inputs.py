@@ -14,7 +14,7 @@ import pandas as pd
 from interp.errors import InputError
 from interp.methods.options import PairSource
 from interp.model import Model, runner_of
-from interp.results.columns import input_column_name
+from interp.results.base import input_column_name
 from interp.stimuli.items import column_value
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs

@@ -1,7 +1,7 @@
 """The first item of a call as the model sees it, with marks on the tokens that are edited, read or scored.
 
-A job gives one of these records as `shown`. It is saved with the result, and `results/marked.py` shows it. A record has
-a line for each text, in which a token is a list of its text and its marks:
+A job gives one of these records as `shown`. It is saved with the result, and `MarkedItem` shows it. A record has a line
+for each text, in which a token is a list of its text and its marks:
 
     {"id": "1", "lines": [{"label": "clean", "tokens": [["The"], [" keys", "edited"], [" are", "scored"]]}]}
 """

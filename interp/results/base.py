@@ -7,7 +7,8 @@ marks it, and the items are sorted by how well they bear it out.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from os import PathLike
@@ -21,10 +22,8 @@ from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.plots import theme
 from interp.results import description, saving
-from interp.results.arrays import Arrays
-from interp.results.columns import Columns
-from interp.results.files import Tables
-from interp.results.marked import TEXTS, MarkedItem
+from interp.results.description import TEXTS, MarkedItem
+from interp.results.files import Arrays, Tables
 from interp.results.meta import Provenance
 from interp.results.text import compact, counted, interval
 from interp.stats.picking import Pick
@@ -37,6 +36,36 @@ By = str | Iterable[str] | None
 SHOWN_ROWS = 20
 FEATURES = "The features: their «strongest tokens» in these texts, and the tokens that they promote"
 MASKED = " The model is a masked one, so these are pseudo-log-likelihoods, in which a token also sees those after it."
+# Some results read a meaning into the mere presence of these columns, so no input column may keep such a name.
+RESERVED = frozenset(
+    {"found_on", "tried_on", "span", "part", "anchors", "anchor", "paired_by", "token"}
+    | {"error_effect", "exact_effect", "estimate", "noise_floor", "gap", "n", "recovery"}
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that a probe writes. A table need not have all of them.
+
+    For example, `Columns(keys=("layer",), values=("norm",))` is a table with a norm for each item and layer. Every
+    table also has `id` and `group`. Any other column is an *input column*, carried over from the user's file.
+
+    Attributes:
+        keys: They say what was measured. The summary has a row for each combination of them.
+        values: The numbers that the summary averages. The finding is about the first.
+        details: Whatever else the probe writes, such as a token's text or the metric before an edit.
+    """
+
+    keys: tuple[str, ...] = ()
+    values: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
+
+
+def input_column_name(name: str, taken: Container[str]) -> str:
+    """Name an input column in a table that has the columns `taken`: "effect" may become "input_effect"."""
+    while name in taken or name in RESERVED:
+        name = f"input_{name}"
+    return name
 
 
 class Result(ABC):
@@ -278,7 +307,8 @@ class Result(ABC):
     @property
     def input_columns(self) -> list[str]:
         """The columns of `table` that were carried over from the user's file."""
-        return self.columns.inputs_in(self.table)
+        declared = {"id", "group", *self.columns.keys, *self.columns.values, *self.columns.details}
+        return [name for name in self.table if name not in declared]
 
     @cached_property
     def default_summary(self) -> pd.DataFrame:

@@ -18,11 +18,10 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, require_choice
 from interp.plots import theme
-from interp.results.base import Result
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result
+from interp.results.files import Labels, gathered, of_part, stacked
 from interp.results.opening import RESULT_CLASSES, kind_of_saved, open_result
 from interp.results.saving import ROUNDING, derived, is_same_call
-from interp.results.stacking import Labels, gathered, of_part, stacked
 from interp.results.text import and_list, counted, interval, p_value
 from interp.stats import intervals
 from interp.stats.picking import LEVEL

@@ -1,8 +1,10 @@
-"""Figures and tables for a paper: a figure as a file, and a table as Markdown or LaTeX."""
+"""A result for use elsewhere: a figure as a file, a table as Markdown or LaTeX, and the items as an input file."""
 
 import re
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -12,9 +14,12 @@ from interp.errors import InputError, require_choice, require_count
 from interp.plots.export import FORMATS, WIDTH, file_content
 from interp.plots.layout import fitted, is_ours
 from interp.results.base import Result
+from interp.results.description import TEXTS
 from interp.results.text import compact, one_line
 from interp.stimuli.atomic import write_file
+from interp.stimuli.joins import with_every_join
 
+InputRow = dict[str, Any]
 # In CSS pixels.
 SIZES = {"column": 317, "page": 662}
 MOST_PIXELS = 20_000
@@ -93,3 +98,43 @@ def to_latex(table: pd.DataFrame) -> str:
     columns = "".join("r" if name in numeric else "l" for name in compact(table[:0]))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def items_as_input(result: Result) -> list[InputRow]:
+    """Give the items as the rows of an input file, so that they can be pruned and run again.
+
+    The values and the order are those of `result.items()`, but that table lacks the groups, spans and joins.
+    """
+    ranked = result.items()
+    added = [column for column in ranked if column not in ("id", *TEXTS)]
+    values = {row["id"]: {column: row[column] for column in added} for row in ranked.to_dict("records")}
+    records = result.records()
+    if any("pieces" in record for record in records):
+        rows = _rows_of_pieces(records, values)
+    else:
+        ranks = {id: rank for rank, id in enumerate(values)}
+        records = sorted(records, key=lambda record: ranks.get(record["id"], len(ranks)))
+        rows = with_every_join([_with_values(record, values.get(record["id"], {})) for record in records])
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return [{column: row.get(column) for column in columns} for row in rows]
+
+
+def _rows_of_pieces(records: Sequence[InputRow], values: Mapping[str, InputRow]) -> list[InputRow]:
+    """Texts in regions have a row for each piece. They keep the input's order, which is also that of the conditions."""
+    rows = {}
+    for record in records:
+        for _region, _region_number, row, join, cells in record["pieces"]:
+            rows[row] = _with_values({**cells, "join": join}, values.get(record["id"], {}))
+    return [rows[row] for row in sorted(rows)]
+
+
+def _with_values(record: InputRow, values: InputRow) -> InputRow:
+    """A column of the input that is named like a value is prefixed with `input_`, as in a result's table."""
+    row = {}
+    for column, cell in record.items():
+        name = column
+        if column in values and values[column] != cell:
+            while name in values or name in record:
+                name = f"input_{name}"
+        row[name] = cell
+    return row | values

@@ -11,7 +11,7 @@ import pandas as pd
 
 from interp.arguments import checked
 from interp.errors import InputError
-from interp.results import arrays, files, folders, upgrade
+from interp.results import files, saving, upgrade
 from interp.results.base import Result
 
 # In bytes. Larger arrays are read only where they are used, so only their file's length is checked.
@@ -55,13 +55,13 @@ def open_result(folder: str | PathLike[str]) -> Result:
     tables = {name: files.read_table(_checked_path(folder, f"{Path(name).name}.parquet", digests)) for name in names}
     if not digests:
         upgrade.require_all_rows(folder, tables, meta)
-    vectors = arrays.Saved(_checked_path(folder, files.ARRAYS_FILE, digests)) if files.ARRAYS_FILE in digests else None
+    vectors = files.Saved(_checked_path(folder, files.ARRAYS_FILE, digests)) if files.ARRAYS_FILE in digests else None
     return kind(*upgrade.upgraded(tables, meta), vectors)
 
 
 def _checked_path(folder: Path, name: str, digests: Mapping[str, str]) -> Path:
     """Find one of the result's files, and refuse it if it has changed since it was saved."""
-    path = folders.path_of(folder, name)
+    path = saving.path_of(folder, name)
     is_large_array = name == files.ARRAYS_FILE and path.is_file() and path.stat().st_size > LARGEST_CHECKED_ARRAYS
     if name in digests and not is_large_array:
         files.require_unchanged(path, digests[name], files.RESTORE)

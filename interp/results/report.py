@@ -19,10 +19,10 @@ from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
 from interp.plots import theme
 from interp.plots.layout import fitted
-from interp.results import folders
 from interp.results.base import Result
-from interp.results.marked import MarkedItem
+from interp.results.description import MarkedItem
 from interp.results.opening import open_result
+from interp.results.saving import require_ours
 from interp.results.text import compact
 from interp.stimuli.atomic import write_file
 
@@ -150,7 +150,7 @@ def report(folder: str | PathLike[str]) -> Path:
     names = saved_under(root)
     path = root / "report.html"
     if not _is_a_report(path):
-        folders.require_ours(root, [path.name], None)
+        require_ours(root, [path.name], None)
     sections = [section(root, name) for name in names]
     headers = [name for shown in sections if shown.summary for name in shown.summary.columns]
     terms = _terms_in([*(shown.finding for shown in sections), *headers])

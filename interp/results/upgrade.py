@@ -13,8 +13,7 @@ from typing import Any
 import pandas as pd
 
 from interp.errors import InputError
-from interp.results import folders, stacking
-from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of
+from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of, gathered, names_of, of_part
 from interp.results.meta import digest
 from interp.stimuli.joins import doubtful_space
 
@@ -72,7 +71,7 @@ def with_digests(folder: Path, meta: Meta) -> Meta:
     """Give a folder's meta.json with the digests of its files. The first release listed only the tables."""
     if "files" in meta:
         return meta
-    names = folders.names_of(Path(name).name for name in meta.get("tables", ()))
+    names = names_of(Path(name).name for name in meta.get("tables", ()))
     return meta | {"files": {name: digest_of(folder / name) for name in names if (folder / name).is_file()}}
 
 
@@ -92,9 +91,9 @@ def require_all_rows(folder: Path, tables: Tables, meta: Meta) -> None:
 def _upgrade_parts(tables: Tables, meta: Meta) -> None:
     parts = []
     for number, (labels, name) in enumerate(zip(meta["arguments"]["parts"], meta["sources"], strict=True)):
-        part_tables, meta["sources"][name] = upgraded(stacking.of_part(tables, number), meta["sources"][name])
+        part_tables, meta["sources"][name] = upgraded(of_part(tables, number), meta["sources"][name])
         parts.append((labels, part_tables))
-    tables |= stacking.gathered(parts)
+    tables |= gathered(parts)
 
 
 def _mark_numbered_ids(tables: Tables, meta: Meta) -> None:

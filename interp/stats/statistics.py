@@ -1,7 +1,7 @@
-"""Means, correlations and tests. The unit is always the group, since its rows are not independent."""
+"""Means, correlations, tests and folds. The unit is always the group, since its rows are not independent."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import scipy
 from jaxtyping import Float
 
 from interp.errors import InputError
+from interp.seeds import stream
 from interp.stats import intervals
 
 FLIPS = 20_000
@@ -173,3 +174,72 @@ def with_interval(
         trials = 2 * min(y.sum(), len(y) - y.sum()) if statistic is auc else len(y)
         ends = intervals.of_clustered_share(of_rows, groups, trials, crossed=statistic is accuracy)
     return np.stack([of_rows(np.ones(len(y), bool)), *ends])
+
+
+# By the column that holds people's judgement.
+STATISTICS: dict[str, dict[str, Statistic]] = {
+    "human": {"spearman": spearman, "pearson": pearson},
+    "same": {"auc": auc},
+}
+
+
+def correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
+    """Give a row for each series, with intervals by word. `n` counts the pairs that have a value and a judgement."""
+    masks = pd.Series([has_value.tobytes() for has_value in ~np.isnan(values)])
+    alike = masks.groupby(masks, sort=False).indices.values()
+    return pd.concat([_correlations(values[series], pairs).set_axis(series) for series in alike]).sort_index()
+
+
+def _correlations(values: Float[np.ndarray, "series pair"], pairs: pd.DataFrame) -> pd.DataFrame:
+    """Correlate series that all lack the same pairs."""
+    has_value = ~np.isnan(values[0])
+    columns: dict[str, object] = {"n": has_value.sum()}
+    counts = {}
+    for column, statistics in reversed(STATISTICS.items()):
+        usable = has_value & pairs[column].notna().to_numpy()
+        if usable.sum() > 2:
+            columns["n"] = usable.sum()
+            for name, statistic in statistics.items():
+                ends = with_interval(
+                    statistic, values[:, usable], pairs[column].to_numpy()[usable], pairs["group"][usable]
+                )
+                columns |= dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
+                counts[f"{name}_n"] = usable.sum()
+    columns |= {name: count for name, count in counts.items() if count != columns["n"]}
+    return pd.DataFrame(columns, index=range(len(values)))
+
+
+def agreement_by_item(values: pd.Series, pairs: pd.DataFrame, statistic: str, overall: float) -> pd.Series:
+    """Say how much each item adds to the `overall` value of a statistic.
+
+    An item adds most to a positive correlation if the model and the people both rank it very high, or both very low.
+    """
+    people = pairs.set_index("id")["same" if statistic == "auc" else "human"].reindex(values.index).dropna()
+    model_ranks, people_ranks = values[people.index].rank(), people.rank()
+    agreement = (model_ranks - model_ranks.mean()) * (people_ranks - people_ranks.mean())
+    chance = 0.5 if statistic == "auc" else 0
+    return -agreement if overall < chance else agreement
+
+
+def fold_by_name(group: str, folds: int, seed: int) -> int:
+    return int(stream(seed, "fold", group).integers(folds))
+
+
+def even_folds(groups: Iterable[str], folds: int, seed: int) -> dict[str, int]:
+    """Give each group a fold, so that the folds differ in size by one group at most."""
+    shuffled = sorted(set(groups), key=lambda group: stream(seed, "order", group).random())
+    if len(shuffled) < folds:
+        raise InputError(f"{folds} folds need at least {folds} groups, but there are {len(shuffled)}.")
+    return {group: index % folds for index, group in enumerate(shuffled)}
+
+
+def stable_folds(groups: Iterable[str], folds: int, seed: int) -> dict[str, int]:
+    """Give each group the fold that follows from its name, which is the same in every set of items that has it.
+
+    With few groups, that may leave a fold with under half its share. Then the groups are spread evenly instead.
+    """
+    fold_of = {group: fold_by_name(group, folds, seed) for group in groups}
+    sizes = Counter(fold_of.values())
+    if all(2 * folds * sizes[fold] >= max(len(fold_of), 1) for fold in range(folds)):
+        return fold_of
+    return even_folds(fold_of, folds, seed)

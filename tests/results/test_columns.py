@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.results.columns import Columns
+from interp.results.base import Columns
 from interp.results.means_result import MeansResult
 from interp.results.upgrade import upgraded
 from tests import tiny

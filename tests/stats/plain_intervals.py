@@ -10,8 +10,7 @@ from scipy import special
 
 from interp.methods.senses import geometry
 from interp.stats import intervals
-from interp.stats.folds import even_folds
-from interp.stats.statistics import accuracy, auc, pearson, spearman, with_interval
+from interp.stats.statistics import accuracy, auc, even_folds, pearson, spearman, with_interval
 
 
 def _named(name, ends):

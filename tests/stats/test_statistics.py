@@ -6,8 +6,7 @@ from scipy import stats
 import interp
 from interp.methods.patching.localize import rank_sites
 from interp.methods.patching.patch_result import PatchResult
-from interp.stats.folds import stable_folds
-from interp.stats.statistics import auc, means, sign_flip_p, spearman, wilcoxon_p
+from interp.stats.statistics import auc, means, sign_flip_p, spearman, stable_folds, wilcoxon_p
 from tests import tiny
 from tests.items import DIALOGUES
 

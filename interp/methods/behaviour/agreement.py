@@ -10,7 +10,7 @@ from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.methods.behaviour.agreement_result import PEOPLE, AgreementResult
 from interp.results.base import Result
-from interp.results.matching import numbered_in, records_of
+from interp.results.compare import numbered_in, records_of
 from interp.results.meta import digest
 from interp.results.opening import RESULT_CLASSES
 from interp.results.saving import derived

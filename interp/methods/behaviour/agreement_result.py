@@ -8,12 +8,10 @@ import plotly.graph_objects as go
 
 from interp.plots import theme
 from interp.results import description
-from interp.results.base import Result, rows_of
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, rows_of
 from interp.results.text import and_list, counted, doubt, interval, number
 from interp.stats.intervals import jackknife_margin
-from interp.stats.judgements import agreement_by_item
-from interp.stats.statistics import bonferroni, group_means, spearman, wilcoxon_p, with_interval
+from interp.stats.statistics import agreement_by_item, bonferroni, group_means, spearman, wilcoxon_p, with_interval
 
 PEOPLE = "people"
 # A finding gives the numbers of so many conditions.

@@ -1,6 +1,6 @@
 """The rows of a user's own probe. They open without its code."""
 
-from interp.results.columns import Columns
+from interp.results.base import Columns
 from interp.results.means_result import MeansResult
 from interp.results.text import and_list, counted, function_name
 

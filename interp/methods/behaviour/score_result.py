@@ -8,8 +8,7 @@ import plotly.graph_objects as go
 
 from interp.plots import theme
 from interp.results import edit_words
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
 from interp.results.compare import CompareResult
 from interp.results.edit_words import SUMMED
 from interp.results.text import direction_of, doubt, interval

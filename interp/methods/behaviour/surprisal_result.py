@@ -15,9 +15,8 @@ from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
 from interp.methods.behaviour import design, formulas
 from interp.plots import theme
-from interp.plots.shading import NARROW, WIDE, shaded
-from interp.results.base import By, Result, merged_keys, rows_of
-from interp.results.columns import Columns
+from interp.plots.lettering import NARROW, WIDE, shaded
+from interp.results.base import By, Columns, Result, merged_keys, rows_of
 from interp.results.text import counted, interval, listing, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, highest_against_average
 from interp.stats.statistics import means

@@ -16,7 +16,7 @@ from interp.methods.circuits.with_circuit import (
     shares_of_gap,
 )
 from interp.plots import theme
-from interp.results.columns import Columns
+from interp.results.base import Columns
 from interp.results.edit_words import PER_TOKEN, unit_in_words
 from interp.results.text import counted, doubt, interval, number
 from interp.stats.statistics import means

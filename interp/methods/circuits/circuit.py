@@ -33,7 +33,7 @@ from interp.methods.reading.one_text import pattern_rows
 from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
-from interp.stats.folds import even_folds
+from interp.stats.statistics import even_folds
 from interp.stimuli.items import stimulus_key
 
 MOST_PLACES = 32

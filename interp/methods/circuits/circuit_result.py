@@ -16,8 +16,7 @@ from interp.errors import InputError, require_count
 from interp.methods.circuits.searches import helpful_first, search_in
 from interp.methods.circuits.with_circuit import WithCircuit, as_columns, member_names, shares_of_gap
 from interp.plots import theme
-from interp.results.base import merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, merged_keys
 from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
 from interp.results.text import and_list, counted, interval, number, picked_doubt
 from interp.stats.picking import Pick, largest_mean

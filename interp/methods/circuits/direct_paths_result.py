@@ -6,7 +6,7 @@ import pandas as pd
 
 from interp.methods.patching.sweep_result import SweepResult
 from interp.results import edit_words
-from interp.results.columns import Columns
+from interp.results.base import Columns
 from interp.results.text import and_list, listing
 
 

@@ -10,9 +10,8 @@ from interp.errors import InputError
 from interp.plots import theme
 from interp.plots.lettering import with_passages
 from interp.results import description, edit_words
-from interp.results.arrays import BySite
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
+from interp.results.files import BySite
 from interp.results.text import counted, number
 from interp.stats.statistics import means
 

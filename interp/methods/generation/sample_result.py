@@ -12,10 +12,8 @@ from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.plots import theme
 from interp.results import description
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
-from interp.results.compare import CompareResult
-from interp.results.matching import numbered_in
+from interp.results.base import Columns, Result, merged_keys
+from interp.results.compare import CompareResult, numbered_in
 from interp.results.text import direction_of, doubt, interval
 from interp.stats.statistics import means
 from interp.stimuli.pair_files import read_pairs

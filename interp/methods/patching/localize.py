@@ -35,8 +35,7 @@ from interp.methods.patching.sweep import GridJob, make_grid, patching_chunks
 from interp.results.base import Result
 from interp.results.edit_words import effect_sign
 from interp.seeds import stream
-from interp.stats.folds import stable_folds
-from interp.stats.statistics import group_means
+from interp.stats.statistics import group_means, stable_folds
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,7 @@ from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectCompariso
 from interp.methods.subspaces.results import SubspaceResult
 from interp.plots import theme
 from interp.results import description, edit_words
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
 from interp.results.text import and_list, counted, direction_of, doubt, listing, number, p_value
 from interp.stats import intervals
 from interp.stats.picking import LEVEL, Pick

@@ -13,8 +13,7 @@ from interp.errors import warn
 from interp.methods.generation.generate_result import WithShift
 from interp.plots import theme
 from interp.results import description, edit_words
-from interp.results.base import By, Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import By, Columns, Result, merged_keys
 from interp.results.compare import CompareResult
 from interp.results.text import and_list, direction_of, number, percent, picked_doubt
 from interp.stats.picking import LEVEL, Pick, largest_mean

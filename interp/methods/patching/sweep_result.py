@@ -14,8 +14,7 @@ from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.patch_result import EffectComparison, EffectResult
 from interp.plots import theme
 from interp.results import edit_words
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
 from interp.results.description import layers_in_words, short_name
 from interp.results.text import and_list, counted, number, quoted
 from interp.stats import intervals

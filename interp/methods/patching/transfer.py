@@ -30,11 +30,10 @@ from interp.methods.patching.options import Transfer
 from interp.methods.patching.sweep import patching_chunks
 from interp.methods.subspaces.subspace import CELLS_PER_SITE, CLEAN_INTO_CORRUPT, Interchanges
 from interp.model import runner_of
-from interp.results.arrays import in_memory
 from interp.results.base import Result
-from interp.results.files import Tables
+from interp.results.files import Tables, in_memory
 from interp.results.meta import digest, item_table
-from interp.stats.folds import fold_by_name
+from interp.stats.statistics import fold_by_name
 
 # The arguments of `localize` that all sources must agree on, and that the transfer takes over.
 SHARED_ARGUMENTS = ("sites", "at", "k", "direction", "replace_with", "metric", "seed", "keys")

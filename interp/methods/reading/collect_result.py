@@ -7,9 +7,8 @@ import plotly.graph_objects as go
 from interp.errors import InputError
 from interp.plots import theme
 from interp.results import edit_words
-from interp.results.arrays import name_of
-from interp.results.base import Result, merged_keys, rows_of
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys, rows_of
+from interp.results.files import name_of
 from interp.results.text import and_list, counted
 from interp.stats.statistics import means
 

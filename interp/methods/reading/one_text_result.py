@@ -8,8 +8,7 @@ import plotly.graph_objects as go
 
 from interp.plots import theme
 from interp.plots.lettering import shortened
-from interp.results.base import Result
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result
 from interp.results.text import and_list, number, quoted
 
 # In pixels.

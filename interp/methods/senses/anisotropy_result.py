@@ -7,8 +7,7 @@ import plotly.graph_objects as go
 
 from interp.methods.senses.geometry import TOP_DIMENSIONS
 from interp.plots import theme
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
 from interp.results.text import and_list, counted, direction_of, doubt, interval, percent
 from interp.stats.statistics import means
 

@@ -6,12 +6,10 @@ import plotly.graph_objects as go
 from interp.methods.senses.ways_of_rating import WAYS_OF_RATING, WayOfRating
 from interp.plots import theme
 from interp.results import description
-from interp.results.base import Result
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result
 from interp.results.compare import CompareResult
 from interp.results.text import counted, doubt_of_words, interval
-from interp.stats.judgements import agreement_by_item, correlations
-from interp.stats.statistics import means
+from interp.stats.statistics import agreement_by_item, correlations, means
 
 # Each statistic in words, and its value by chance.
 AGAINST_PEOPLE = {

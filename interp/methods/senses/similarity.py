@@ -25,8 +25,8 @@ from interp.methods.senses.word_readings import BLEND, reading_named, single_rea
 from interp.methods.senses.word_vectors import WordVectors
 from interp.model import runner_of
 from interp.results.base import Result
+from interp.results.compare import matched
 from interp.results.files import Tables
-from interp.results.matching import matched
 from interp.results.meta import digest, item_table
 from interp.stimuli.words import WordPair, WordPairs
 

@@ -12,12 +12,10 @@ from interp.methods.senses.word_readings import BLEND, reading_named
 from interp.methods.senses.word_vectors import WordVectors, cross_validate
 from interp.plots import theme
 from interp.results import description
-from interp.results.base import Result, merged_keys, rows_of
-from interp.results.columns import Columns
-from interp.results.matching import require_matched
+from interp.results.base import Columns, Result, merged_keys, rows_of
+from interp.results.compare import require_matched
 from interp.results.text import and_list, counted, doubt_of_words, interval, number
-from interp.stats.judgements import agreement_by_item, correlations
-from interp.stats.statistics import means, spearman, with_interval
+from interp.stats.statistics import agreement_by_item, correlations, means, spearman, with_interval
 
 KEYS = ["reading", "correction", "readout", "layer"]
 # Each statistic as the finding states it, and as an axis names it. The first that the summary has is used.

@@ -16,8 +16,7 @@ from interp.methods.senses import geometry
 from interp.methods.senses.geometry import CORRECTIONS
 from interp.methods.senses.word_readings import BLEND, BLENDED, single_readings
 from interp.results.files import Tables
-from interp.stats.folds import even_folds
-from interp.stats.statistics import Statistic, accuracy, auc, spearman, with_interval
+from interp.stats.statistics import Statistic, accuracy, auc, even_folds, spearman, with_interval
 
 FOLDS = 5
 # Stretches of layers that the blend can average, as shares of the depth. Its table has "upper".

@@ -16,8 +16,7 @@ from interp.methods.patching.patch_result import METRIC_COLUMNS
 from interp.methods.subspaces.fittings import FITTINGS
 from interp.plots import theme
 from interp.results import description, edit_words
-from interp.results.base import Result, merged_keys
-from interp.results.columns import Columns
+from interp.results.base import Columns, Result, merged_keys
 from interp.results.text import and_list, held_out_doubt, interval, listing, number, share_of_items
 from interp.stats import intervals
 from interp.stats.picking import TRAINED_ON_OTHER_FOLDS, Pick, largest_mean

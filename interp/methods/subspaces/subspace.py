@@ -43,7 +43,7 @@ from interp.results import arrays
 from interp.results.base import Result
 from interp.results.files import ARRAYS, Tables
 from interp.seeds import stream
-from interp.stats.folds import stable_folds
+from interp.stats.statistics import stable_folds
 from interp.stimuli.pairs import Pair
 
 Directions = Float[Tensor, "rank width"]
