@@ -33,11 +33,11 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.hub import extract_commit_hash
 
+from interp.backend.anatomy import JointPart
 from interp.backend.bridge_network import BridgeNetwork
 from interp.backend.checkpoint import ADAPTER_WEIGHTS, WEIGHTS, Checkpoint, StrictLoader, require_a_language_model
 from interp.backend.devices import choose_device, default_dtype, named_dtype
 from interp.backend.encoder import Encoder, is_masked
-from interp.backend.joints import JointPart
 from interp.backend.linear import features, matrix_of
 from interp.backend.mirror import Mirror
 from interp.backend.modules import is_component

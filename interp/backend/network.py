@@ -15,9 +15,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.backend import modules
-from interp.backend.anatomy import Layer
+from interp.backend.anatomy import Joint, JointPart, Layer
 from interp.backend.bases import Coder
-from interp.backend.joints import Joint, JointPart
 from interp.backend.sites import WITH_UNITS, Site
 from interp.backend.taps import Tap, Taps, chained
 from interp.backend.weights import Memory, Weights, tensors_of
@@ -106,8 +105,6 @@ class Network(ABC):
     def after_standing(self, taps: Taps) -> Taps:
         return chained(*({(edit.site.name, edit.site.layer): [edit.tap]} for edit in self.standing), taps)
 
-    # What the model is
-
     @property
     def device(self) -> torch.device:
         """Where the tokens go in, and where activations are kept."""
@@ -161,8 +158,6 @@ class Network(ABC):
             if gradient is None or not gradient.any():
                 raise InputError(f'This model\'s {kind.__name__} layers give no gradients here. Use method="exact".')
 
-    # Its sites
-
     def units(self, site: str, layer: int) -> int | None:
         return self.layers[layer].shapes.get(site, (0,))[0] if site in WITH_UNITS else None
 
@@ -202,8 +197,6 @@ class Network(ABC):
         if joint not in self._columns:
             self._columns[joint] = joint.columns()
         return self._columns[joint]
-
-    # Changes that a user makes to it
 
     def notice_changes(self, read_weights: bool = True) -> tuple[bool, bool]:
         """Return whether modules have been replaced since the last call, and whether anything at all has changed.
@@ -287,8 +280,6 @@ class Network(ABC):
     def _comparable_weights(self) -> Iterator[Tensor]:
         # Weights of 4 bits are repacked at their first use, so their bytes say nothing.
         return (w for w in self.model.parameters() if not w.is_meta and not hasattr(w, "quant_state"))
-
-    # Running it otherwise for a while
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ NeededRows = Mapping[tuple[int, int], int | Int[Tensor, " row"]]
 Forward = Callable[..., Any]
 
 
-class Attention(Protocol):
+class RowAttention(Protocol):
     """Decides which earlier tokens each row sees, in attention and in a recurrent mixer."""
 
     def __call__(self, rule: AttentionRule, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "row head d_head"]: ...
@@ -58,7 +58,7 @@ class _PassState:
     """
 
     size: int
-    attention: Attention
+    attention: RowAttention
     taps: Taps
     needed: NeededRows
     stream: Tensor | None
@@ -125,7 +125,7 @@ class Stack:
         self,
         tokens: Int[np.ndarray, " row"],
         positions: Int[np.ndarray, " row"],
-        attention: Attention,
+        attention: RowAttention,
         taps: Taps,
         needed: NeededRows,
         start_empty: bool = False,

@@ -14,7 +14,7 @@ import xxhash
 from jaxtyping import Int, UInt8
 from torch import Tensor, nn
 
-from interp.backend.joints import Joint
+from interp.backend.anatomy import Joint
 from interp.backend.modules import unwrapped
 from interp.errors import InputError
 

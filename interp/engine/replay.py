@@ -33,7 +33,7 @@ from interp.engine.batching import FEWEST_LANE_ROWS, batches, share_among_lanes
 from interp.engine.cells import Edit, Pass, Wanted, edit_taps
 from interp.engine.decoding.decoders import Decoder, Prompts, ReplayDecoder
 from interp.engine.plan import AFTER_BLOCK, N_JOIN_POINTS, NEVER, RESTORED, CellNumbers, Measured, Plan, ranges
-from interp.engine.route import Batch, Placement, Route, Rows, RunRequest, locations_in, read_metrics
+from interp.engine.route import Batch, Placement, Route, RowNumbers, RunRequest, locations_in, read_metrics
 from interp.engine.trees import Tree, count_shared_nodes, merged
 
 AFTER_THE_HEADS = ("resid_mid", "router", "expert", "neuron", "mlp_out")
@@ -42,8 +42,8 @@ AFTER_THE_HEADS = ("resid_mid", "router", "expert", "neuron", "mlp_out")
 class RowLayout(NamedTuple):
     """The rows of a batch. `parents` and `pasts` say what each row attends to, as `TreeAttention` takes them."""
 
-    tokens: Rows
-    positions: Rows
+    tokens: RowNumbers
+    positions: RowNumbers
     parents: Int[np.ndarray, " pool"]
     pasts: Sequence[Past] = ()
 
@@ -97,7 +97,9 @@ class Replay(Route):
             placements.append(Placement(number, np.where(nodes < request.start, -1, nodes + shift), request.reads))
         return Batch(placements, len(layout.tokens), partial(self._forward, layout, False))
 
-    def _forward(self, layout: RowLayout, shared: bool, taps: Taps, reads: Rows, with_outputs: bool) -> Tensor | None:
+    def _forward(
+        self, layout: RowLayout, shared: bool, taps: Taps, reads: RowNumbers, with_outputs: bool
+    ) -> Tensor | None:
         if not with_outputs and FINAL not in taps:
             taps = chained(taps, {("resid_post", max(layer for _, layer in taps)): [_stop_the_pass]})
         # Rows that lie end to end have edits or taps, which may look at the rows that are not read.
@@ -125,24 +127,6 @@ class Replay(Route):
                 for layer in range(network.n_layers)
             }
         return passes
-
-    def logprobs_in(
-        self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]
-    ) -> list[Float[Tensor, " pick"]]:
-        """Return, for each pass, the log-probability of each (node, next token), without running any layer again."""
-
-        def unembed(members: Sequence[int]) -> Sequence[Tensor]:
-            rows, tokens, first_row = [], [], 0
-            for number in members:
-                rows += [first_row + node for node, _ in picks[number]]
-                tokens += [token for _, token in picks[number]]
-                first_row += len(passes[number].tree)
-            final = torch.cat([passes[number].final for number in members])
-            index = torch.tensor([rows, tokens], dtype=torch.long, device=final.device)
-            return self.unembedding.pick_logprobs(final, *index).split([len(picks[number]) for number in members])
-
-        cut = partial(batches, range(len(passes)), [len(run.tree) for run in passes])
-        return [logprobs for part in self.in_batches(unembed, cut) for logprobs in part]
 
     def measure(self, plan: Plan) -> Iterator[Measured]:
         # A cell that no edit reaches is read off its cached pass.
@@ -260,14 +244,14 @@ def _add_rows(parts: Sequence[tuple[Tensor, np.ndarray]], stream: Float[Tensor, 
     return torch.cat([stream, *(rows.to(stream.device) for rows in new_rows)])
 
 
-def _spare_unread_rows(n_layers: int, reads: Rows, n_rows: int) -> dict[tuple[int, int], Tensor]:
+def _spare_unread_rows(n_layers: int, reads: RowNumbers, n_rows: int) -> dict[tuple[int, int], Tensor]:
     """After the last layer's attention, only the rows that are read still matter."""
     if len(reads) == n_rows:
         return {}
     return {(n_layers - 1, step): torch.as_tensor(reads) for step in range(ATTENTION + 1, N_STEPS)}
 
 
-def _needed_rows(n_layers: int, joins: CellNumbers, first_rows: CellNumbers, reads: Rows) -> NeededRows:
+def _needed_rows(n_layers: int, joins: CellNumbers, first_rows: CellNumbers, reads: RowNumbers) -> NeededRows:
     """A cell needs the step of a block that has number n if it joins at that block's point n or earlier."""
     needed: dict[tuple[int, int], int | Tensor] = {}
     for layer in np.unique(joins // N_JOIN_POINTS).tolist():

@@ -31,10 +31,10 @@ from interp.engine.plan import Measured, Plan
 from interp.engine.trees import Tree
 
 MOST_VOCABULARY_ROWS = 256
-Rows = Int[np.ndarray, " row"]
+RowNumbers = Int[np.ndarray, " row"]
 # For each placement of one request: its reads, and a value for each of them.
 Shares = list[tuple[Sequence[int], Tensor]]
-Part = TypeVar("Part")
+Items = TypeVar("Items")
 Done = TypeVar("Done")
 
 
@@ -84,7 +84,7 @@ class Placement(NamedTuple):
 
     request: int
     # The row of each of the tree's nodes, or -1 for a node that is not run here.
-    rows: Rows
+    rows: RowNumbers
     # Those of the request's reads that are taken from here.
     reads: Sequence[int]
 
@@ -94,7 +94,7 @@ class Batch:
     placements: Sequence[Placement]
     size: int
     # It gets taps, the only rows that have to come out right, and whether to return their outputs.
-    run: Callable[[Taps, Rows, bool], Float[Tensor, "read output"] | None]
+    run: Callable[[Taps, RowNumbers, bool], Float[Tensor, "read output"] | None]
 
     def __post_init__(self) -> None:
         self.read_counts = [len(placement.reads) for placement in self.placements]
@@ -134,7 +134,7 @@ class Route(ABC):
         """Start continuing the prompts."""
 
     def in_batches(
-        self, work: Callable[[Part], Done], cut: Callable[[int, int], Sequence[Part]], in_lanes: bool = True
+        self, work: Callable[[Items], Done], cut: Callable[[int, int], Sequence[Items]], in_lanes: bool = True
     ) -> Iterator[Done]:
         """Do `work` on each batch that `cut` makes, given the most rows that a batch may hold and the number of lanes.
 
@@ -234,7 +234,7 @@ class Route(ABC):
         return self.run(requests, read=read)
 
     def measure_tails(
-        self, tails: Sequence[Tail], taps: Callable[[Rows], Taps], with_logits: bool
+        self, tails: Sequence[Tail], taps: Callable[[RowNumbers], Taps], with_logits: bool
     ) -> tuple[Float[Tensor, " tail"], Sequence[Float[Tensor, "read vocab"]]]:
         """Return each tail's metric under some taps, and if asked, its logits.
 
@@ -318,7 +318,7 @@ def read_metrics(
     return torch.cat(list(values.values()))[as_tensor(order)]
 
 
-def _at_rows(edit: Edit, rows: Rows) -> Edit:
+def _at_rows(edit: Edit, rows: RowNumbers) -> Edit:
     """Move an edit from a tree's nodes to their rows in a batch."""
     present = edit.take(rows[edit.nodes] >= 0)
     return present.moved(present.cells, rows[present.nodes])

@@ -1,7 +1,9 @@
 """The runner is what methods ask for numbers. It holds a model's cache of passes, and asks the chosen route."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,12 @@ from torch import Tensor
 
 from interp.backend.linear import PACKS
 from interp.backend.network import Network, StandingEdit
-from interp.backend.taps import Location
+from interp.backend.sites import Site
+from interp.backend.taps import FINAL, Location
 from interp.backend.tokenizer import Tokenizer
 from interp.backend.unembedding import TokenSets
 from interp.engine.batching import batches
-from interp.engine.cells import Cells, Edit, Pass, Scored, Wanted
+from interp.engine.cells import Activations, Cells, Edit, Pass, Scored, Wanted, read_site
 from interp.engine.plan import Plan
 from interp.engine.replay import Replay
 from interp.engine.route import Route, RunRequest, locations_in
@@ -29,6 +32,8 @@ USUAL_SITES = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head")
 MOST_TOKENS = 16_384
 # A masked model reads a copy of a text for each of its tokens. The copies that are made at once hold so many in all.
 MOST_COPIED_TOKENS = 1 << 20
+# A text's tokens, and the positions whose vectors are averaged.
+TokenSpan = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class PassCache:
@@ -250,10 +255,21 @@ class Runner:
 
     @torch.no_grad()
     def cached_logprobs(self, passes: Sequence[Pass], picks: Sequence[Sequence[tuple[int, int]]]) -> list[list[float]]:
-        """Return, for each pass, the log-probability of each (node, next token). Only replay can do this."""
+        """Return, for each pass of replay, the log-probability of each (node, next token). No layer runs again."""
         route = self.route
+
+        def unembed(members: Sequence[int]) -> Tensor:
+            rows, tokens, first_row = [], [], 0
+            for number in members:
+                rows += [first_row + node for node, _ in picks[number]]
+                tokens += [token for _, token in picks[number]]
+                first_row += len(passes[number].tree)
+            final = torch.cat([passes[number].final for number in members])
+            return route.unembedding.pick_logprobs(final, *final.new_tensor([rows, tokens], dtype=torch.long))
+
         assert isinstance(route, Replay)
-        return self._on_host(route.logprobs_in(passes, picks), list(map(len, picks)))
+        cut = partial(batches, range(len(passes)), [len(run.tree) for run in passes])
+        return self._on_host(list(route.in_batches(unembed, cut)), list(map(len, picks)))
 
     def _on_host(self, parts: Sequence[Tensor], counts: Sequence[int]) -> list[list[float]]:
         """Bring the values to the host in one transfer, and cut them into lists of these lengths."""
@@ -288,3 +304,47 @@ class Runner:
             if values.requires_grad and inputs:
                 values.sum().backward(inputs=inputs)
         return metrics
+
+
+@torch.no_grad()
+def read_vectors(runner: Runner, spans: Sequence[TokenSpan]) -> Float[np.ndarray, "span readout d_model"]:
+    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass for each distinct text."""
+    wanted: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for ids, positions in spans:
+        wanted[ids].update(positions)
+    nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
+    route, locations = runner.route, locations_in(runner.network, [("resid_pre", 0), "resid_post", FINAL])
+    vectors = {}
+    for ids in nodes:
+        if run := runner.cache.get(Tree.line(ids), locations):
+            vectors[ids] = _by_depth(run.activations)[:, nodes[ids]]
+    uncached = [ids for ids in nodes if ids not in vectors]
+    trees = [runner.line_to(ids, nodes[ids][-1]) for ids in uncached]
+    excerpts = route.excerpts(trees, [nodes[ids] for ids in uncached], locations)
+    vectors |= zip(uncached, map(_by_depth, excerpts), strict=True)
+    means = torch.stack([vectors[ids][:, list(map(nodes[ids].index, positions))].mean(1) for ids, positions in spans])
+    runner.require_finite(means)
+    # As in transformers' hidden states, the last four have `final` in place of the last block's output.
+    last4 = torch.cat([means[:, :-2], means[:, -1:]], dim=1)[:, -4:].mean(1, keepdim=True)
+    return torch.cat([means, last4], dim=1).cpu().numpy()
+
+
+def _by_depth(activations: Activations) -> Float[Tensor, "depth node d_model"]:
+    blocks = [x for _, x in sorted(activations["resid_post"].items())]
+    return torch.stack([activations["resid_pre"][0], *blocks, activations["final"][0]]).float()
+
+
+@torch.no_grad()
+def read_features(
+    runner: Runner, spans: Sequence[TokenSpan], sites: Sequence[Site]
+) -> Float[np.ndarray, "span site feature"]:
+    """Average the features of each span's tokens. A basis with fewer features than the largest is padded with zeros."""
+    trees = [runner.line_to(ids, positions[-1]) for ids, positions in spans]
+    locations = {(site.name, site.layer) for site in sites}
+    excerpts = runner.route.excerpts(trees, [positions for _, positions in spans], locations)
+    means = np.zeros((len(spans), len(sites), max(site.basis.size for site in sites)), np.float32)
+    for index, site in enumerate(sites):
+        features = torch.stack([read_site(excerpt, site).mean(0) for excerpt in excerpts])
+        runner.require_finite(features)
+        means[:, index, : site.basis.size] = features.cpu().numpy()
+    return means

@@ -56,36 +56,23 @@ class Tree:
         return paths
 
 
-class TreeBuilder:
-    def __init__(self) -> None:
-        self._nodes: dict[tuple[int, int], int] = {}
-
-    def __len__(self) -> int:
-        return len(self._nodes)
-
-    def add(self, tree: Tree) -> list[int]:
-        """Merge `tree` in, and return where each of its nodes went."""
-        nodes: list[int] = []
-        for token, parent in zip(tree.tokens, tree.parents, strict=True):
-            nodes.append(self._nodes.setdefault((token, -1 if parent < 0 else nodes[parent]), len(self._nodes)))
-        return nodes
-
-    def build(self) -> Tree:
-        tokens, parents = zip(*self._nodes, strict=True)
-        return Tree(tokens, parents)
-
-
 def merged(trees: Iterable[Tree]) -> tuple[Tree, list[list[int]]]:
     """Return one tree that holds them all, and where each one's nodes went in it."""
-    builder = TreeBuilder()
-    members = [builder.add(tree) for tree in trees]
-    return builder.build(), members
+    node_of: dict[tuple[int, int], int] = {}
+    members = []
+    for tree in trees:
+        nodes: list[int] = []
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            nodes.append(node_of.setdefault((token, -1 if parent < 0 else nodes[parent]), len(node_of)))
+        members.append(nodes)
+    return Tree(tuple(token for token, _ in node_of), tuple(parent for _, parent in node_of)), members
 
 
 def count_shared_nodes(trees: Sequence[Tree]) -> list[int]:
     """Count, for each tree, the nodes that the trees before it have too."""
-    builder, counts = TreeBuilder(), []
-    for tree in trees:
-        before = len(builder)
-        counts.append(sum(node < before for node in builder.add(tree)))
+    seen: set[int] = set()
+    counts = []
+    for nodes in merged(trees)[1]:
+        counts.append(len(seen.intersection(nodes)))
+        seen.update(nodes)
     return counts

@@ -19,9 +19,9 @@ from interp.backend.network import Network
 from interp.backend.taps import Taps
 from interp.backend.unembedding import NoUnembedding
 from interp.engine.batching import batches
-from interp.engine.decoding.decoders import CachedDecoder, Decoder, Prompts, UncachedDecoder, logits_agree
+from interp.engine.decoding.decoders import Decoder, Prompts, WholeDecoder, logits_agree
 from interp.engine.plan import NEVER, CellNumbers, Measured, Plan
-from interp.engine.route import Batch, Placement, Route, Rows, RunRequest
+from interp.engine.route import Batch, Placement, Route, RowNumbers, RunRequest
 from interp.engine.trees import Tree
 
 
@@ -68,7 +68,9 @@ class Whole(Route):
                 laid_out.append(Batch(placements, len(members) * length, partial(self._run_rows, texts[members])))
         return laid_out
 
-    def _run_rows(self, texts: Int[np.ndarray, "text token"], taps: Taps, reads: Rows, with_outputs: bool) -> Tensor:
+    def _run_rows(
+        self, texts: Int[np.ndarray, "text token"], taps: Taps, reads: RowNumbers, with_outputs: bool
+    ) -> Tensor:
         return self._forward(texts, taps, reads if with_outputs else reads[:0])
 
     @torch.no_grad()
@@ -108,11 +110,9 @@ class Whole(Route):
                 requests.append(RunRequest(Tree.line(text), [len(text) - 1], [*prompts.edits, *at_new_tokens]))
             return torch.cat(self.run(requests))
 
-        uncached = UncachedDecoder(last_logits, prompts)
         # With a cache, a pattern's hook would get only the newest query.
-        if self.can_cache and all(edit.site != "pattern" for edit in prompts.step_edits):
-            return CachedDecoder(self.network, uncached, prompts)
-        return uncached
+        use_cache = self.can_cache and all(edit.site != "pattern" for edit in prompts.step_edits)
+        return WholeDecoder(self.network, last_logits, prompts, use_cache)
 
 
 def _paths_to_reads(request: RunRequest) -> Iterator[tuple[list[int], Sequence[int]]]:

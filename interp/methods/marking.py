@@ -18,8 +18,7 @@ from interp.edits.alignment import Aligned, other_side
 from interp.edits.options import At
 from interp.edits.patching import Patching
 from interp.edits.values import OtherRun
-from interp.engine.readouts import TokenSpan
-from interp.engine.runner import Runner
+from interp.engine.runner import Runner, TokenSpan
 from interp.stimuli.pairs import SIDES
 from interp.stimuli.regions import Passage
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from interp.engine.decoding.draws import Decoding, Draw, choose
-from interp.engine.decoding.generate import continue_draws
+from interp.engine.decoding.generate import Decoding, Draw, choose, continue_draws
 from interp.seeds import stream
 from tests import loops, tiny
 

@@ -16,6 +16,7 @@ from interp.backend.stack import Stack
 from interp.backend.taps import Taps
 from interp.engine.cells import Edit, Pass, edit_taps
 from interp.errors import InputError
+from interp.stimuli.items import Ids
 
 
 class Prompts(NamedTuple):
@@ -75,83 +76,66 @@ class ReplayDecoder(Decoder):
         return self._stack.unembedding.logits(final)
 
 
-class UncachedDecoder(Decoder):
-    """Runs every row's whole text again at each step. `last_logits` gets the texts and how many tokens are new."""
+class WholeDecoder(Decoder):
+    """Decodes by whole passes. `last_logits` runs whole texts, given those and how many of their tokens are new.
 
-    def __init__(self, last_logits: Callable[[Sequence[Sequence[int]], int], Tensor], prompts: Prompts) -> None:
-        self.last_logits = last_logits
-        self.texts = [tuple(prompts.texts[number]) for number in prompts.text_of_row]
-        self.steps = 0
-
-    def first(self) -> Float[Tensor, "row vocab"]:
-        rows = {text: row for row, text in enumerate(dict.fromkeys(self.texts))}
-        return self.last_logits(list(rows), self.steps)[[rows[text] for text in self.texts]]
-
-    def extend(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
-        self.texts = [(*self.texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
-        self.steps += 1
-
-    def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        self.extend(parents, tokens)
-        return self.first()
-
-
-class CachedDecoder(Decoder):
-    """Whole passes with transformers' key-value cache, one for the rows of each length.
-
-    A hook that indexes positions would see only the newest token, so the first step and the last are compared
-    with the `uncached` decoder's.
+    With `use_cache`, the steps use transformers' key-value cache in its place, one cache for the rows of each length. A
+    hook that indexes positions would then see only the newest token, so the first and the last step are compared.
     """
 
-    def __init__(self, network: Network, uncached: UncachedDecoder, prompts: Prompts) -> None:
-        self._network, self._uncached, self._prompts = network, uncached, prompts
-        # For each row: the length of its prompt, and its row in that length's cache.
-        self._lengths = np.array([len(text) for text in uncached.texts])
-        self._cache_rows = np.zeros_like(self._lengths)
+    def __init__(
+        self, network: Network, last_logits: Callable[[list[Ids], int], Tensor], prompts: Prompts, use_cache: bool
+    ) -> None:
+        self._network, self._last_logits, self._prompts, self._use_cache = network, last_logits, prompts, use_cache
+        self._texts = [tuple(prompts.texts[number]) for number in prompts.text_of_row]
+        self._steps = 0
+        # The caches go by the length of their prompts, and each row has a row in its cache.
         self._caches: dict[int, Any] = {}
-        self._latest = torch.empty(0)
+        self._cache_rows = np.zeros(len(self._texts), dtype=int)
 
-    def _by_length(self, run: Callable[[int, np.ndarray], Tensor]) -> Float[Tensor, "row vocab"]:
-        rows = [np.flatnonzero(self._lengths == length) for length in np.unique(self._lengths)]
+    def first(self) -> Float[Tensor, "row vocab"]:
+        return self._next_logits()
+
+    def _next_logits(self) -> Float[Tensor, "row vocab"]:
+        if not self._use_cache:
+            row_of = {text: row for row, text in enumerate(dict.fromkeys(self._texts))}
+            return self._last_logits(list(row_of), self._steps)[[row_of[text] for text in self._texts]]
+        lengths = np.array([len(text) - self._steps for text in self._texts])
+        rows_by_length = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
         try:
-            logits = torch.cat([run(int(self._lengths[batch[0]]), batch) for batch in rows])
+            logits = torch.cat([self._run_with_cache(length, rows) for length, rows in rows_by_length.items()])
         except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             # A hook or a family may fail in any way. A true error comes again without the cache.
             raise Uncacheable from error
-        self._latest = logits[np.argsort(np.concatenate(rows)).tolist()]
+        self._latest = logits[np.argsort(np.concatenate(list(rows_by_length.values()))).tolist()]
         return self._latest
 
-    def first(self) -> Float[Tensor, "row vocab"]:
-        def run(length: int, rows: np.ndarray) -> Tensor:
-            texts = [self._uncached.texts[row] for row in rows]
-            prompts, self._cache_rows[rows] = np.unique(texts, axis=0, return_inverse=True)
+    def _run_with_cache(self, length: int, rows: np.ndarray) -> Float[Tensor, "row vocab"]:
+        if self._steps == 0:
+            prompts, self._cache_rows[rows] = np.unique([self._texts[row] for row in rows], axis=0, return_inverse=True)
             firsts = range(0, prompts.size, length)
             taps = edit_taps(edit.moved(edit.cells, edit.nodes + row) for row in firsts for edit in self._prompts.edits)
             logits, self._caches[length] = next_logits(self._network, prompts, taps)
             return logits[self._cache_rows[rows].tolist()]
-
-        return self._by_length(run)
+        self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
+        self._cache_rows[rows] = np.arange(len(rows))
+        newest, n_cached = np.array([self._texts[row][-1:] for row in rows]), length + self._steps - 1
+        return next_logits(self._network, newest, self._prompts.step_taps(len(rows)), self._caches[length], n_cached)[0]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
-        def run(length: int, rows: np.ndarray) -> Tensor:
-            self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
-            self._cache_rows[rows] = np.arange(len(rows))
-            taps = self._prompts.step_taps(len(rows))
-            n_cached = length + self._uncached.steps - 1
-            return next_logits(self._network, np.array(tokens)[rows, None], taps, self._caches[length], n_cached)[0]
-
-        self._uncached.extend(parents, tokens)
-        self._lengths, self._cache_rows = self._lengths[list(parents)], self._cache_rows[list(parents)]
-        logits = self._by_length(run)
-        if self._uncached.steps == 1:
+        self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
+        self._cache_rows = self._cache_rows[list(parents)]
+        self._steps += 1
+        logits = self._next_logits()
+        if self._steps == 1:
             self.finish()
         return logits
 
     def finish(self) -> None:
-        texts = self._uncached.texts
-        ends = sorted({0, len(texts) - 1})
-        expected = self._uncached.last_logits([texts[row] for row in ends], self._uncached.steps)
-        if not logits_agree(self._network, self._latest[ends], expected):
-            raise Uncacheable
+        if self._use_cache:
+            ends = sorted({0, len(self._texts) - 1})
+            expected = self._last_logits([self._texts[row] for row in ends], self._steps)
+            if not logits_agree(self._network, self._latest[ends], expected):
+                raise Uncacheable

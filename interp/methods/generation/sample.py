@@ -12,8 +12,7 @@ import pandas as pd
 
 from interp.backend.rendering import render
 from interp.edits.alignment import naming, other_side, require_both_sides, tokenise
-from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.decoding.generate import continue_draws
+from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages, chunked

@@ -22,8 +22,7 @@ from interp.edits.values import Constant, OtherRun, UsersVector, Zeros
 from interp.edits.vectors import Vectors
 from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import ADD, Cells, Edit, read_site
-from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.decoding.generate import continue_draws
+from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 
 from interp.arguments import listed
-from interp.backend.lens import lens
 from interp.backend.sites import Site, as_at
+from interp.backend.unembedding import lens
 from interp.edits.alignment import Aligned, naming
 from interp.edits.options import At
 from interp.edits.read_items import tokenise_to_read

@@ -11,10 +11,8 @@ import pandas as pd
 
 from interp.arguments import listed
 from interp.backend.rendering import render_request
-from interp.engine.decoding.draws import Decoding, Draw
-from interp.engine.decoding.generate import continue_draws
-from interp.engine.readouts import read_vectors
-from interp.engine.runner import Runner
+from interp.engine.decoding.generate import Decoding, Draw, continue_draws
+from interp.engine.runner import Runner, read_vectors
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.jobs.recheck import FEW_ITEMS

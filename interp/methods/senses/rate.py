@@ -10,8 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from interp.backend.rendering import render_request
 from interp.edits.alignment import common_ends
-from interp.engine.decoding.draws import Decoding, Draw, sharing_a_prompt
-from interp.engine.decoding.generate import continue_draws
+from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages, chunked

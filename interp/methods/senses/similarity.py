@@ -11,8 +11,7 @@ from interp.arguments import listed
 from interp.backend.rendering import render_request
 from interp.backend.sites import Site
 from interp.edits.coders import basis_facts
-from interp.engine.readouts import TokenSpan, read_features, read_vectors
-from interp.engine.runner import Runner
+from interp.engine.runner import Runner, TokenSpan, read_features, read_vectors
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
