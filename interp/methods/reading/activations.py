@@ -20,7 +20,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.jobs.job import chunked
 from interp.methods.inputs import pairs_of, with_columns
-from interp.results import arrays
+from interp.results import files
 from interp.results.files import ARRAYS, Tables
 from interp.stimuli.pairs import SIDES, Pair
 
@@ -92,7 +92,7 @@ class ActivationReader:
         return {
             "table": with_columns(table, pairs_of(items)),
             "norms": with_columns(norms, pairs_of(items), extra=False),
-            ARRAYS: arrays.packed({str(site): rows for site, rows in vectors.items()}),
+            ARRAYS: files.packed({str(site): rows for site, rows in vectors.items()}),
         }
 
     @torch.no_grad()

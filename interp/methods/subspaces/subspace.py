@@ -39,7 +39,7 @@ from interp.methods.patching.sweep import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS, Fitting
 from interp.methods.subspaces.options import FitSubspace
 from interp.methods.subspaces.results import basis_name
-from interp.results import arrays
+from interp.results import files
 from interp.results.base import Result
 from interp.results.files import ARRAYS, Tables
 from interp.seeds import stream
@@ -322,7 +322,7 @@ class SubspaceJob(Job):
             trial=partial(task, fitter=replace(self.fitter, epochs=1), items=trial_items),
             trial_share=min(TRIAL_STEPS / (options.folds * steps), 1) if self.fitter.fitting.is_trained else 1,
         )
-        self.arrays = bases = arrays.in_memory(self.arrays or {})
+        self.arrays = bases = files.in_memory(self.arrays or {})
         return (yield self._held_out_stage(bases))
 
     def _held_out_stage(self, bases: Mapping[str, np.ndarray]) -> Stage:
@@ -330,7 +330,7 @@ class SubspaceJob(Job):
         return Stage("table", task, patching_chunks(self.items, lambda item: CELLS_PER_SITE * len(self.sites)))
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
-        return [self._held_out_stage(arrays.in_memory(finished.arrays))]
+        return [self._held_out_stage(files.in_memory(finished.arrays))]
 
 
 def _warn_if_differences_cancel(pairs: Sequence[Pair]) -> None:
@@ -359,7 +359,7 @@ def _fit(
         # The few items of a dry run may all be in the fold.
         training_items = [item for item in items if fold_of[item.pair.group] != fold] or items
         bases |= fitter.fit(runner, training_items, fold)
-    return _unpatched_metrics(runner, folds, fitter, items) | {ARRAYS: arrays.packed(bases)}
+    return _unpatched_metrics(runner, folds, fitter, items) | {ARRAYS: files.packed(bases)}
 
 
 def _unpatched_metrics(runner: Runner, folds: Sequence[int | None], fitter: Fitter, items: Sequence[Aligned]) -> Tables:
