@@ -98,6 +98,7 @@ PUBLISHED = INHIBITORS | {"9.9", "9.6", "10.0", "10.7", "11.10", "5.5", "5.8", "
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:The mean gap")
 def test_gpt2_shows_the_heads_of_the_published_circuit_on_a_few_pairs():
     model, pairs = load(GPT2), IOI[:4]
     assert top_heads(interp.sweep(model, pairs, "head", at="all", method="integrated"), 5) <= PUBLISHED

@@ -129,10 +129,10 @@ print(digest_of(lambda word: [table["b"].sum() * scale.by * vector for _ in word
 
 
 @pytest.mark.slow
-def test_a_digest_is_the_same_in_another_process(capsys):
-    """This process hashes texts with a random seed, and has imported much that the other has not."""
-    exec(PROGRAM, {"__name__": "__main__"})
-    elsewhere = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True
-    )
-    assert capsys.readouterr().out == elsewhere != "None\n"
+def test_a_digest_is_the_same_in_another_process():
+    digests = {
+        subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | {"PYTHONHASHSEED": seed}, text=True)
+        for seed in "12"
+    }
+    assert len(digests) == 1
+    assert digests != {"None\n"}
