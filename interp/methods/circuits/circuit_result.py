@@ -13,8 +13,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, require_count
+from interp.methods.circuits.faithfulness import WithCircuit, as_columns, member_names, shares_of_gap
 from interp.methods.circuits.searches import helpful_first, search_in
-from interp.methods.circuits.with_circuit import WithCircuit, as_columns, member_names, shares_of_gap
 from interp.plots import theme
 from interp.results.base import Columns, merged_keys
 from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
@@ -74,7 +74,7 @@ class CircuitResult(WithCircuit):
                 "No edge has any effect on the training pairs, so there is no ranking. Do their texts differ?"
             )
         chosen = ranked[:count]
-        chosen.attrs["places"] = self.arguments["at"]
+        chosen.attrs["places"] = self._places
         return chosen
 
     @checked()
@@ -93,7 +93,7 @@ class CircuitResult(WithCircuit):
         row = self._leading_row if self._has_gap else self.default_summary.iloc[-2]
         scored = self._ranked(self._size, None)
         ranking, by_sign = scored.drop(columns="estimated_effect"), helpful_first(scored, self.arguments)
-        return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self.arguments["at"], self._shape).top(size)
+        return Circuit(ranking[: int(row[self._size])], ranking, by_sign, self._places, self._shape).top(size)
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
@@ -102,12 +102,7 @@ class CircuitResult(WithCircuit):
         if count is None and not self._has_gap:
             raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
         members = self._ranked(self._size, self._smallest_faithful()[self._size] if count is None else count)
-        document = {
-            "model": self.provenance.model,
-            "level": self._level,
-            "places": self.arguments["at"],
-            "shape": self._shape,
-        }
+        document = {"model": self.provenance.model, "level": self._level, "places": self._places, "shape": self._shape}
         if self._level == "edge":
             document["nodes"] = sorted({*members["sender"], *members["receiver"].map(self._node_of)})
         return _write_json(path, document | {self._size: members.to_dict("records")})
@@ -118,7 +113,7 @@ class CircuitResult(WithCircuit):
 
         A score is positive if the member helps. A learned member's is its rank, from 1 for the best down to near 0.
         """
-        if self.arguments["at"]:
+        if self._places:
             raise InputError("MIB's format has no places. Use to_json.")
         count, members = len(self._circuit(size).members), self._ranked(self._size, None)
         scores = search_in(self.arguments).signed_scores(members, effect_sign(self.arguments))
@@ -147,7 +142,7 @@ class CircuitResult(WithCircuit):
         else:
             title = f"edges among {counted(len(self._circuit(None).members), 'node')}, by estimated effect"
         figure = self._new_figure(f"The top {len(edges)} {title}")
-        return _draw_graph(figure, edges, self.meta["layers"], list(map(str, self.arguments["at"])))
+        return _draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
 
     def node_details(self, node: str) -> tuple[str, pd.DataFrame, go.Figure | None]:
         """Give the effect in words, the drawn edges and the attention of a node in the report's graph."""
@@ -218,12 +213,11 @@ class CircuitResult(WithCircuit):
         return USUALLY_DRAWN
 
     def _describe_procedure(self) -> str:
-        arguments = self.arguments
-        how = search_in(arguments).in_words()
-        sizes = and_list([f"{size:,}" for size in arguments[self._size]], 12)
+        how = search_in(self.arguments).in_words()
+        sizes = and_list([f"{size:,}" for size in self.arguments[self._size]], 12)
         return (
             f"Every {self._level} was ranked on the training items by {how}. Circuits of the top {sizes} "
-            f"{self._level}s were then run exactly on {counted(arguments['held_out'], 'held-out item')}. "
+            f"{self._level}s were then run exactly on {counted(self.arguments['held_out'], 'held-out item')}. "
             f"{self._describe_circuit_runs()}"
         )
 
@@ -246,11 +240,9 @@ class CircuitResult(WithCircuit):
         among = max(len(self.default_summary) - 2, 1) if row["recovery"] >= FAITHFUL else 1
         test = Pick(min(largest_mean(self._rows_behind_finding(), [], "effect").p * among, 1), among)
         kind = search_in(self.arguments).circuit_in_words
-        sentences = [
-            f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all, {self._how_it_ran()}.",
-            f"The share of the held-out gap that it recovers is {self._value_in_words(row, 'recovery')}."
-            + picked_doubt(row, "recovery", test, "size"),
-        ]
+        ran = self._run_in_words(f"A {kind} of {counted(row[self._size], self._level)}, {row['share']:.1%} of all,")
+        recovery, doubt = self._value_in_words(row, "recovery"), picked_doubt(row, "recovery", test, "size")
+        sentences = [f"{ran}. The share of the held-out gap that it recovers is {recovery}.{doubt}"]
         if self._has_several_sizes and row["recovery"] >= FAITHFUL:
             sentences.append(f"It is the smallest tested circuit that recovers {FAITHFUL:.0%}.")
         elif self._has_several_sizes:

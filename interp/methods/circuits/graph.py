@@ -104,13 +104,13 @@ class Graph:
             "parallel": network.parallel,
         }
 
-    def all_members(self, level: str, at_each_place: bool = False) -> pd.DataFrame:
+    def all_members(self, level: str, by_place: bool = False) -> pd.DataFrame:
         """Name all the edges or all the nodes, as `Members` takes them."""
         names = pd.DataFrame({"sender": self.senders[1:]})
         if level == "edge":
             ends = pd.MultiIndex.from_product([self.senders, self.receivers], names=["sender", "receiver"])
             names = ends[self.edges.ravel()].to_frame(index=False)
-        if at_each_place and self.at:
+        if by_place and self.at:
             return pd.concat([names.assign(at=place) for place in self.places], ignore_index=True)
         return names
 
@@ -223,8 +223,6 @@ def _indices(known: list[str], names: pd.Series, role: str) -> Int[np.ndarray, "
     indices = pd.Index(known).get_indexer(names)
     if (indices < 0).any():
         unknown = names[indices < 0].iloc[0]
-        near = get_close_matches(unknown, known) or known[:3]
-        raise InputError(
-            f'This model has no {role} "{unknown}". Is the circuit another model\'s? It has {", ".join(near)}, ….'
-        )
+        near = ", ".join(get_close_matches(unknown, known) or known[:3])
+        raise InputError(f'This model has no {role} "{unknown}". Is the circuit another model\'s? It has {near}, ….')
     return indices

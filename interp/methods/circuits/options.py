@@ -9,9 +9,9 @@ from interp.backend.sites import Site
 from interp.edits.options import At
 from interp.jobs.job import Job
 from interp.methods import options as common
-from interp.methods.circuits.check_circuit_result import CheckResult
 from interp.methods.circuits.circuit_result import CircuitResult
 from interp.methods.circuits.direct_paths_result import AttributionResult, PathResult
+from interp.methods.circuits.faithfulness import CheckResult
 from interp.methods.method import Method, public_function
 from interp.methods.options import POSITIONS, PairSource
 from interp.methods.patching.estimators import MOST_STEPS
@@ -96,11 +96,10 @@ class FindCircuit(Method[CircuitResult]):
     pairs: common.PairsOption
     _: KW_ONLY
     held_out: Annotated[
-        PairSource | None,
-        Option("The pairs to test on. By default, half of the groups of the pairs are set aside."),
+        PairSource | None, Option("The pairs to test on. By default, half of the groups of the pairs are set aside.")
     ] = None
     edges: Annotated[
-        Sizes, Option("The sizes to test, besides none and all. By default, 0.1% to 20%.", least=0, recorded=False)
+        Sizes, Option("How many edges to test, besides none and all. By default, 0.1% to 20%.", least=0, recorded=False)
     ] = None
     steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS)] = 5
     controls: ControlsOption = 2
@@ -115,7 +114,7 @@ class FindCircuit(Method[CircuitResult]):
     ] = "edge"
     at: Annotated[At | Iterable[At] | None, Option(PLACES)] = None
     nodes: Annotated[
-        Sizes, Option("The sizes to test, in nodes. By default, 2.5% to 50%.", least=0, idle=FOR_NODES, recorded=False)
+        Sizes, Option("How many nodes to test. By default, 2.5% to 50%.", least=0, idle=FOR_NODES, recorded=False)
     ] = None
     updates: Annotated[
         int, Option("How many updates of the masks the sizes share.", least=1, most=1_000_000, idle=FOR_LEARNING)
@@ -163,7 +162,7 @@ class CheckCircuit(Method[CheckResult]):
     seed: common.SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.circuits.check_circuit import CheckCircuitJob
+        from interp.methods.circuits.circuit import CheckCircuitJob
 
         return CheckCircuitJob(self)
 

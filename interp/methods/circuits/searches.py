@@ -14,6 +14,8 @@ from interp.results.text import counted
 if TYPE_CHECKING:
     from interp.methods.circuits.circuit import CircuitJob
 
+PAIRS_PER_UPDATE = 16
+
 
 @dataclass(frozen=True)
 class ByScore:

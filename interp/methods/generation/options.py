@@ -9,8 +9,7 @@ from interp.backend.sites import Site
 from interp.edits.options import At, Replacing
 from interp.jobs.job import Job
 from interp.methods import options as common
-from interp.methods.generation.generate_result import GenerateResult
-from interp.methods.generation.sample_result import SampleResult
+from interp.methods.generation.results import GenerateResult, SampleResult
 from interp.methods.method import Method, public_function
 from interp.methods.options import EVERY_SITE_HAS_POSITIONS, POSITIONS, PairSource
 from interp.methods.patching.patch_result import PatchResult
@@ -68,7 +67,7 @@ class Steer(Method[PatchResult]):
     basis: common.BasisOption = None
 
     def plan(self) -> Job:
-        from interp.methods.generation.steer import SteerJob
+        from interp.methods.generation.jobs import SteerJob
 
         return SteerJob(self)
 
@@ -112,7 +111,7 @@ class Generate(Method[GenerateResult]):
         return "read_pairs" if needs_pairs else "read_items"
 
     def plan(self) -> Job:
-        from interp.methods.generation.steer import GenerateJob
+        from interp.methods.generation.jobs import GenerateJob
 
         return GenerateJob(self)
 
@@ -144,7 +143,7 @@ class Sample(Method[SampleResult]):
     ] = None
 
     def plan(self) -> Job:
-        from interp.methods.generation.sample import SampleJob
+        from interp.methods.generation.jobs import SampleJob
 
         return SampleJob(self)
 

@@ -10,7 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.errors import warn
-from interp.methods.generation.generate_result import WithShift
+from interp.methods.generation.results import WithShift
 from interp.plots import theme
 from interp.results import description, edit_words
 from interp.results.base import By, Columns, Result, merged_keys
