@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import torch
+from cachetools import LRUCache, cached
 
 from interp.arguments import Idle, checked
 from interp.backend.checkpoint import Checkpoint
@@ -13,9 +15,10 @@ from interp.backend.encoder import MASKINGS
 from interp.backend.loading import adopt, boot, is_bridge, is_in_memory, tokenizer_named
 from interp.backend.network import StandingEdit
 from interp.backend.tokenizer import Tokenizer
+from interp.edits.values import OtherRun
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice, require_count, warn
-from interp.model import Model, runner_of
+from interp.model import Model, Source, runner_of
 
 CPU_CACHE_BYTES = 256 << 20
 
@@ -149,3 +152,29 @@ class Recipe:
 
 def _identity(runner: Runner) -> dict[str, Any]:
     return runner.identity() | {"checksum": runner.checksum(), "template": runner.tokenizer.template.source}
+
+
+@dataclass(frozen=True)
+class _SourceModel:
+    """Calling it gives the runner of a `Source`'s model. A worker gets the recipe, and loads that at the first call."""
+
+    runner: Runner
+
+    def __call__(self) -> Runner:
+        return self.runner
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial, (_load_once, Recipe.for_runner(self.runner))
+
+
+@cached(LRUCache(1), key=lambda recipe: repr((recipe.loading, recipe.identity)))
+def _load_once(recipe: Recipe) -> Runner:
+    return recipe.load()
+
+
+def source_values(patched: Runner, source: Source | None) -> OtherRun | None:
+    """Give the values that a user's `source` asks for, or None if it asks for nothing."""
+    if source is None or source == Source():
+        return None
+    runner = patched if source.model is None else runner_of(source.model, beside=patched)
+    return OtherRun(None if runner is patched else _SourceModel(runner), source.layer, source.at)

@@ -126,15 +126,10 @@ def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
     runner = model._runner
+    if runner is beside:
+        return runner
     if not runner.network.is_causal and not masked:
         raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
     shares_weights = beside is not None and beside.network.weights is runner.network.weights
     runner.notice_changes(read_weights=not shares_weights)
     return runner
-
-
-def source_runner(model: Model | None, patched: "Runner") -> "Runner | None":
-    """Give the runner of a `Source`'s model, or None if the values come from the model that is patched."""
-    if model is None or model._runner is patched:
-        return None
-    return runner_of(model, beside=patched)

@@ -38,6 +38,8 @@ class Basis(ABC):
     reads: str | None = None
     # The number of features, which is known after `fit`.
     size: int
+    # Two bases are the same if their keys are.
+    key: Hashable
 
     @abstractmethod
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
@@ -54,15 +56,11 @@ class Basis(ABC):
     @abstractmethod
     def digest(self) -> str: ...
 
-    @property
-    def _key(self) -> Hashable:
-        return self.digest
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Basis) and self._key == other._key
+        return isinstance(other, Basis) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self.key)
 
     def __repr__(self) -> str:
         return f"<basis {self.digest}>"
@@ -73,7 +71,7 @@ class Subspace(Basis):
 
     def __init__(self, directions: Any) -> None:
         self.directions = torch.atleast_2d(as_tensor(directions))
-        self.size = len(self.directions)
+        self.size, self.key = len(self.directions), self.digest
 
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
         width = math.prod(shape)
@@ -108,8 +106,11 @@ class Coder(Basis):
 
     def __init__(self, coder: Any, name: str | None = None) -> None:
         self.coder, self.name = coder, name
+        self.key = name or id(coder)
         self._lists_top = sparsify.lists_its_top_features(coder)
         self.training = sparsify.training_of(coder) if self._lists_top else training_of(coder)
+        # The layer that it was trained on, if its config says.
+        self.layer = self.training.reads.layer if self.training.reads else None
         self.preparation = Preparation()
         self._fitted: tuple[int, ...] | None = None
 
@@ -118,11 +119,6 @@ class Coder(Basis):
         copy = Coder(self.coder if self.name is None else self.coder.to(device), self.name)
         copy.preparation, copy.reads = preparation, preparation.reads
         return copy
-
-    @property
-    def layer(self) -> int | None:
-        """The layer that it was trained on, if its config says."""
-        return self.training.reads.layer if self.training.reads else None
 
     @torch.no_grad()
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
@@ -139,19 +135,14 @@ class Coder(Basis):
             ) from None
         if not fits:
             raise InputError(f"At {site} the basis must encode [row, {self.width}] as [row, feature].")
-        self._require_independent_rows(rows)
-        self.size, self._fitted = features.shape[1], shape
-
-    def _require_independent_rows(self, rows: Rows) -> None:
-        """A row's features must not depend on the rest of its batch, so try zeros and then large rows around it."""
+        # A row's features must not depend on the rest of its batch, so try zeros and then large rows around it.
         before, tried, after = rows.split([TRIAL_ROWS // 2, TRIAL_ROWS, TRIAL_ROWS // 2])
         tried = torch.stack([row * 2.0**power for power, row in enumerate(tried)])
-        features = []
-        for factor in (0, 1000):
-            batch = torch.cat([before * factor, tried, after * factor])
-            features.append(self.encode(batch, batch)[len(before) : -len(after)])
-        if not torch.allclose(features[0], features[1], rtol=1e-3, atol=1e-4, equal_nan=True):
+        batches = [torch.cat([before * factor, tried, after * factor]) for factor in (0, 1000)]
+        among_zeros, among_large = (self.encode(batch, batch)[len(before) : -len(after)] for batch in batches)
+        if not torch.allclose(among_zeros, among_large, rtol=1e-3, atol=1e-4, equal_nan=True):
             raise InputError(ROWS_DEPEND)
+        self.size, self._fitted = features.shape[1], shape
 
     def _like_weights(self, x: Tensor) -> Tensor:
         """Move a tensor to the device and the precision of the autoencoder's weights."""
@@ -200,10 +191,6 @@ class Coder(Basis):
             rebuilt = rebuilt + flat.mean(-1, keepdim=True)
         return rebuilt.view(rows.shape)
 
-    @property
-    def _key(self) -> Hashable:
-        return self.name or id(self.coder)
-
     @cached_property
     def digest(self) -> str:
         state = self.coder.state_dict() if isinstance(self.coder, nn.Module) else vars(self.coder)
@@ -216,6 +203,7 @@ class LeftOut(Basis):
 
     def __init__(self, coder: Coder) -> None:
         self.coder, self.reads, self.size = coder, coder.reads, coder.width
+        self.key = "left out", coder.key
 
     def fit(self, site: str, shape: tuple[int, ...]) -> None:
         self.coder.fit(site, shape)
@@ -230,10 +218,6 @@ class LeftOut(Basis):
     def digest(self) -> str:
         return f"left out by {self.coder.digest}"
 
-    @property
-    def _key(self) -> Hashable:
-        return "left out", self.coder._key
-
 
 def _digest(tensors: list[Tensor]) -> str:
     digest = hashlib.sha256()
@@ -243,26 +227,19 @@ def _digest(tensors: list[Tensor]) -> str:
 
 
 def as_basis(basis: object) -> Basis:
-    """Make a basis of an array, a file's or folder's name, or any object that has `encode` and `decode`."""
+    """Make a basis of an array or its file, an autoencoder or its folder, or SAELens's RELEASE:ID."""
     if isinstance(basis, Basis):
         return basis
-    if isinstance(basis, str | PathLike):
-        return _read_basis(basis)
-    return Coder(basis) if hasattr(basis, "encode") and hasattr(basis, "decode") else Subspace(basis)
-
-
-def _read_basis(name: str | PathLike[str]) -> Basis:
-    """Read a .npy or .safetensors file, a folder of sparsify or of SAELens, or SAELens's RELEASE:ID."""
-    require_type("basis", name, FilePath)
-    path = Path(name).expanduser()
-    is_folder = path.is_dir()
-    if not is_folder and (path.suffix.lower() in (".npy", ".safetensors") or ":" not in str(name)):
-        return Subspace(read_arrays(path))
-    if not is_folder:
-        return Coder(_load_with_saelens(name), str(name))
+    if not isinstance(basis, str | PathLike):
+        return Coder(basis) if hasattr(basis, "encode") and hasattr(basis, "decode") else Subspace(basis)
+    require_type("basis", basis, FilePath)
+    path = Path(basis).expanduser()
+    if not path.is_dir():
+        is_release = ":" in str(basis) and path.suffix.lower() not in (".npy", ".safetensors")
+        return Coder(_load_with_saelens(basis), str(basis)) if is_release else Subspace(read_arrays(path))
     inner = sorted(path.glob(f"*/{sparsify.CONFIG}"))
     if inner and not (path / sparsify.CONFIG).exists():
-        raise InputError(f"{name} holds a folder for each autoencoder. Give one of them, such as {inner[0].parent}.")
+        raise InputError(f"{basis} holds a folder for each autoencoder. Give one of them, such as {inner[0].parent}.")
     coder = sparsify.read_folder(path) if (path / sparsify.WEIGHTS).exists() else _load_with_saelens(path)
     return Coder(coder, str(path.resolve()))
 

@@ -213,7 +213,11 @@ class Aligned:
         return range(self.scored(side)[0])
 
     def positions(self, at: At, side: str) -> Sequence[int]:
-        """List what `at` selects in one text, taken alone. A token of an answer or a foil is given by its node."""
+        """List the nodes that `at` selects in one text, taken alone.
+
+        In the module's example, "last" is [2], "each" and "prompt" are [0, 1, 2], "answer" is [3, 4, 5],
+        "answer:first" is [3, 5], and "all" is all six. A lone space takes the place of "last", so "each" has it too.
+        """
         if isinstance(at, int):
             count = len(self.texts[side].ids) + (1 if side in self.lone_spaces else 0)
             if not -count <= at < count:
@@ -284,13 +288,11 @@ class Aligned:
     def _answer_partners(self, into: str) -> dict[int, int]:
         """Map the nodes of each answer and foil on the side `into` to those of the same one on the other side."""
         text, source = self.texts[into], self.texts[other_side(into)]
+        branches, source_branches = self.branches[into], self.branches[other_side(into)]
         options = [*zip(text.answers, source.answers, strict=False), *zip(text.foils, source.foils, strict=False)]
         partners: dict[int, int] = {}
         for tokens, source_tokens in options:
-            nodes, source_nodes = (
-                self.branches[into].along(tokens),
-                self.branches[other_side(into)].along(source_tokens),
-            )
+            nodes, source_nodes = branches.along(tokens), source_branches.along(source_tokens)
             for index, source_index in align(tokens, source_tokens):
                 if index < len(nodes) and source_index < len(source_nodes):
                     partners.setdefault(nodes[index], source_nodes[source_index])
@@ -317,7 +319,10 @@ class Aligned:
         return {node: partner for node, partner in partners.items() if node in nodes and partner in source_nodes}
 
     def partners_at(self, at: At, into: str, source_at: At) -> dict[int, int]:
-        """Map the nodes that `at` selects in the text `into` to those that `source_at` selects in the other."""
+        """Map the nodes that `at` selects in the text `into` to those that `source_at` selects in the other.
+
+        One source token goes to every node. Several are paired up with the nodes by `align`.
+        """
         source_side = other_side(into)
         nodes, source_nodes = self.positions(at, into), self.positions(source_at, source_side)
         is_one_token = isinstance(source_at, int) or source_at == "last" or ":" in source_at

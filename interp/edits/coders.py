@@ -1,6 +1,5 @@
 """What a result says of its autoencoders: how well they fit these items, and what their features respond to."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -52,7 +51,11 @@ def _run_texts(
 @torch.no_grad()
 def basis_facts(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]) -> dict[str, Any]:
     """Give what a result records of its bases, and warn of an autoencoder that does not suit the texts."""
-    names = _names_of_bases(sites)
+    # A basis is named by its site. A second one on that site is named like "resid_post.6 (2)".
+    names: dict[Site, str] = {}
+    for site in dict.fromkeys(replace(site, unit=None, at=None) for site in sites if site.basis):
+        earlier = [other for other in names if str(other) == str(site)]
+        names[site] = f"{site} ({len(earlier) + 1})" if earlier else str(site)
     facts: dict[str, Any] = {"bases": {name: site.basis.digest for site, name in names.items()} or None}
     coded_sites = [site for site in names if isinstance(site.basis, Coder)]
     if not coded_sites:
@@ -76,26 +79,11 @@ def basis_facts(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site])
     return facts | {"variance_explained": explained}
 
 
-def _names_of_bases(sites: Sequence[Site]) -> dict[Site, str]:
-    """Name each basis by its site. A second one on that site is named like "resid_post.6 (2)"."""
-    names: dict[Site, str] = {}
-    counts: Counter[str] = Counter()
-    for site in dict.fromkeys(replace(site, unit=None, at=None) for site in sites if site.basis):
-        name = str(site)
-        counts[name] += 1
-        names[site] = name if counts[name] == 1 else f"{name} ({counts[name]})"
-    return names
-
-
-def _is_where_it_was_trained(site: Site) -> bool:
-    trained = site.basis.preparation.trained_at, site.basis.layer
+def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
+    trained_at = site.basis.preparation.trained_at, site.basis.layer
     # A layer's output is the next one's input.
     twins = {"resid_pre": ("resid_post", site.layer - 1), "resid_post": ("resid_pre", site.layer + 1)}
-    return None in trained or trained in ((site.name, site.layer), twins.get(site.name))
-
-
-def _warn_of_misfit(runner: Runner, site: Site, explained: float) -> None:
-    if not _is_where_it_was_trained(site):
+    if None not in trained_at and trained_at not in ((site.name, site.layer), twins.get(site.name)):
         warn(f"The basis was trained on {site.basis.training.reads.name}, and is used at {site}.")
     needs_bos = site.basis.training.has_bos
     # Configs say that a BOS was put first even for models that have none.

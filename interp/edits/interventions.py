@@ -1,111 +1,171 @@
 """From a user's `replace_with` to an *intervention*: an operation, and the values that it works with.
 
-An intervention makes the engine's `Edit` for any item and site. It also makes the tap of an edited model.
+`SET` and `ADD` are the engine's operations. Those here work in float32. An edited model's taps are made here too.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
+import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.arrays import Vectors, is_edited_by_unit
+from interp.backend.bases import Basis, Subspace
 from interp.backend.network import Network, StandingEdit
 from interp.backend.sites import Site
-from interp.edits.ablations import Mean, Resample
-from interp.edits.alignment import Aligned
-from interp.edits.operations import CallFunction, InBasis, ProjectOut
-from interp.edits.options import Add, At, NamedEdit, Remove, Replacing, UsersEdit, vectors_of
-from interp.edits.values import Constant, EditValues, OtherRun, SourceModel, UsersVector, Zeros
-from interp.edits.vectors import Vectors
-from interp.engine.cells import ADD, SET, Edit, Operation
+from interp.edits.kinds import EDIT_KINDS
+from interp.edits.options import Add, EditFunction, NamedEdit, Remove, UsersEdit, edit_name
+from interp.edits.values import Constant, EditValues, Mean, OtherRun, Resample
+from interp.engine.cells import ADD, SET, Operation
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.model import Source, source_runner
-
-if TYPE_CHECKING:
-    from interp.edits.patching import Target
 
 NAMED_EDITS = get_args(NamedEdit)
 
 
+class ProjectOut(Operation):
+    """Remove the part of the activation that lies in the span of the user's vectors. It uses no values."""
+
+    def __init__(self, vectors: Vectors, directions: Float[Tensor, "rank width"] | None = None) -> None:
+        # `for_site` works out the directions, which are an orthonormal basis of the span.
+        self.vectors, self.directions = vectors, directions
+        self.arguments = {"vector": vectors.digest}
+
+    def for_site(self, network: Network, site: Site, swept: bool) -> Operation:
+        shape, by_unit, anywhere = network.shape(site), is_edited_by_unit(site, swept), replace(site, at=None)
+        if by_unit and len(shape) == 1 and site.name != "pattern":
+            unit = "feature" if site.basis else site.name
+            raise InputError(f'One {unit} is one number, with no direction to remove from {anywhere}. Use "zero".')
+        # At a site with heads, a vector is as wide as one head or as all of them together.
+        widths = {shape[-1]} if by_unit else {shape[-1], math.prod(shape)}
+        expected = " or ".join(f"[{width}] or [rank, {width}]" for width in sorted(widths))
+        vectors = self.vectors.checked_for_site(site, lambda size: len(size) in (1, 2) and size[-1] in widths, expected)
+        # A short vector counts as much as a long one, so each is normalised first.
+        normalised = torch.nn.functional.normalize(torch.atleast_2d(vectors).double(), dim=1, eps=1e-300)
+        _, singular_values, directions = torch.linalg.svd(normalised, full_matrices=False)
+        directions = directions[singular_values > 1e-5 * singular_values[0]].float()
+        if not len(directions):
+            raise InputError(f"The vector for {anywhere} is zero, so it has no direction to remove.")
+        return ProjectOut(self.vectors, directions)
+
+    def __call__(self, activation: Tensor, values: Tensor) -> Tensor:
+        assert self.directions is not None
+        directions = self.directions.to(activation.device)
+        rows = activation.float().reshape(-1, directions.shape[1])
+        return (rows - rows @ directions.T @ directions).view(activation.shape)
+
+
+@dataclass
+class CallFunction(Operation):
+    """Call a user's function with the activation and the values, which it knows as `source`.
+
+    The other fields are for error messages. `where` names the item, which an edited model does not know.
+    """
+
+    function: EditFunction
+    site: Site | None = None
+    where: str | None = None
+    lacks_source: bool = False
+    is_users_code = True
+
+    def __post_init__(self) -> None:
+        self.arguments = {"function": self.function}
+
+    def for_site(self, network: Network, site: Site, swept: bool) -> Operation:
+        return replace(self, site=replace(site, at=None))
+
+    def __call__(self, activation: Tensor, values: Tensor) -> Tensor:
+        activation, shape = activation.float(), list(activation.shape)
+        # The function gets copies, since it may change its arguments in place.
+        returned: object = self.function(activation.clone(), values.to(torch.float32, copy=True))
+        if not isinstance(returned, Tensor | np.ndarray) or returned.shape != activation.shape:
+            shown = list(returned.shape) if hasattr(returned, "shape") else f"{returned!r:.60}"
+            raise InputError(f"At {self.site} the function must return a tensor of shape {shape}, not {shown}.")
+        new = torch.as_tensor(returned).to(activation)
+        if self.where is not None and not new.isfinite().all() and activation.isfinite().all():
+            message = f"the function must return finite numbers of shape {shape}, but a value is not finite."
+            if self.lacks_source:
+                message += " If it uses `source`: a single text has none. Add a corrupt column, or give source=."
+            raise InputError(f"{self.where}: at {self.site} {message}")
+        return new
+
+
+class InBasis(Operation):
+    """Apply operations to a basis's features, and add to the activation `decode(new) − decode(old)`.
+
+    Each step is an operation with its feature, or with None for all of them. The values hold each step's columns in
+    turn, and then a transcoder's inputs.
+    """
+
+    def __init__(self, basis: Basis, steps: Sequence[tuple[int | None, Operation]]) -> None:
+        self.basis, self.steps = basis, steps
+        self.is_users_code = not isinstance(basis, Subspace) or any(operation.is_users_code for _, operation in steps)
+        self.input_site = basis.reads
+
+    def __call__(self, activation: Tensor, values: Tensor) -> Tensor:
+        activation = activation.float()
+        widths = [self.basis.size if feature is None else 1 for feature, _ in self.steps]
+        *values_by_step, inputs = values.float().split([*widths, values.shape[1] - sum(widths)], dim=1)
+        old = self.basis.encode(activation, inputs)
+        new = old.clone()
+        for (feature, operation), step_values in zip(self.steps, values_by_step, strict=True):
+            if feature is None:
+                new[:] = operation(new.clone(), step_values)
+            else:
+                new[:, feature] = operation(new[:, feature].clone(), step_values[:, 0])
+        return activation + self.basis.shift(activation, inputs, old, new)
+
+
 @dataclass(frozen=True)
 class Intervention:
-    """Its `name` is what a result records as `replace_with`."""
+    """Its `name` is its key in `EDIT_KINDS`, and what a result records as `replace_with`."""
 
     name: str
     operation: Operation
     values: EditValues
     _by_site: dict[tuple[Site, bool], Operation] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        if self.name not in EDIT_KINDS:
+            raise LookupError(f'No result could describe the edit "{self.name}". Give it words in EDIT_KINDS.')
+
     @property
     def arguments(self) -> dict[str, object]:
         """What a saved result records of it."""
-        return {"replace_with": self.name} | self.operation.arguments | self.values.arguments
+        return {"replace_with": self.name, **self.operation.arguments, **self.values.arguments}
 
     @property
     def takes_any_shape(self) -> bool:
         """Whether it suits any number of features, such as those of what an autoencoder leaves out."""
         return self.name in NAMED_EDITS
 
-    def by_scale(self) -> dict[float, "Intervention"]:
-        """Split an `Add` that has a list of scales into one intervention for each. Anything else gives none."""
-        if not isinstance(self.values, UsersVector) or not isinstance(self.values.scale, list):
-            return {}
-        return {scale: replace(self, values=UsersVector(self.values.vectors, scale)) for scale in self.values.scale}
-
-    def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
-        self.values.check(runner, items, sites, swept)
-        for site in sites:
-            self._operation_at(runner.network, site, swept)
-
-    def _operation_at(self, network: Network, site: Site, swept: bool) -> Operation:
+    def operation_at(self, network: Network, site: Site, swept: bool) -> Operation:
         if (site, swept) not in self._by_site:
             self._by_site[site, swept] = self.operation.for_site(network, site, swept)
         return self._by_site[site, swept]
 
-    def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        """Edit every unit of the site at the tokens `at`. If the site has a basis, this is an edit of its features."""
-        edit = self.values.edit(target, site, at, swept)
-        if self.operation == SET:
-            return edit
-        operation = self._operation_at(target.network, site, swept)
-        if not isinstance(operation, CallFunction):
-            return replace(edit, operation=operation)
-        item = target.item
-        lacks_source = isinstance(self.values, OtherRun) and self.values.lacks_source(item)
-        # The function sees the prompt's tokens together. It sees an answer's one at a time, so that nothing reaches
-        # back from an answer into the prompt, or across into a foil.
-        in_prompt = sum(not item.branches[target.into].holds(node) for node in edit.nodes.tolist())
-        operation = replace(operation, where=item.where, lacks_source=lacks_source)
-        return replace(edit, operation=operation, joint_rows=in_prompt)
 
-
-def as_intervention(
-    runner: Runner, replace_with: Replacing, source: Source | None = None, seed: int = 0
-) -> Intervention:
-    """Give the intervention that a user's `replace_with` and `source` stand for."""
-    name = replace_with if isinstance(replace_with, str) else None
-    source = source or Source()
-    if name == "pair" or callable(replace_with):
-        other_runner = source_runner(source.model, runner)
-        model = SourceModel(other_runner) if other_runner else None
-        if callable(replace_with):
-            return Intervention(
-                "function", CallFunction(replace_with), OtherRun(model, source.layer, source.at, for_function=True)
-            )
-        return Intervention("pair", SET, OtherRun(model, source.layer, source.at))
-    if source != Source():
+def as_intervention(replace_with: str | UsersEdit, source: OtherRun | None = None, seed: int = 0) -> Intervention:
+    """Give the intervention that a user's `replace_with` stands for."""
+    name = edit_name(replace_with)
+    if name == "pair":
+        return Intervention(name, SET, source or OtherRun())
+    if callable(replace_with):
+        return Intervention(name, CallFunction(replace_with), replace(source or OtherRun(), for_function=True))
+    if source:
         raise InputError('source= says where the values of "pair" or of a function come from. This edit takes none.')
     if isinstance(replace_with, Add):
-        return Intervention("add", ADD, UsersVector(vectors_of(replace_with), replace_with.scale))
+        return Intervention(name, ADD, Constant(replace_with.vectors, replace_with.scale))
     if isinstance(replace_with, Remove):
-        return Intervention("remove", ProjectOut(vectors_of(replace_with)), Zeros())
-    if name is not None:
-        values = {"zero": Zeros(), "mean": Mean(), "resample": Resample(seed)}[name]
-        return Intervention(name, SET, values)
-    return Intervention("set", SET, UsersVector(Vectors(replace_with)))
+        return Intervention(name, ProjectOut(replace_with.vectors), Constant())
+    if name == "set":
+        return Intervention(name, SET, Constant(Vectors(replace_with)))
+    return Intervention(name, SET, {"zero": Constant(), "mean": Mean(), "resample": Resample(seed)}[name])
 
 
 def standing_edit(runner: Runner, site: Site, replace_with: str | UsersEdit) -> StandingEdit:
@@ -116,12 +176,13 @@ def standing_edit(runner: Runner, site: Site, replace_with: str | UsersEdit) -> 
         raise InputError(f'{site} has no fixed size, so a model cannot be edited there. Use "head", or patch.')
     if site.basis and site.basis.reads:
         raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")
-    if isinstance(replace_with, str) and replace_with != "zero":
+    name = edit_name(replace_with)
+    is_unknown_word = isinstance(replace_with, str) and name not in NAMED_EDITS
+    if is_unknown_word or not EDIT_KINDS[name].in_model:
         raise InputError(
-            f'"{replace_with}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
+            f'"{name}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
         )
-    network = runner.network
-    intervention = as_intervention(runner, "zero" if isinstance(replace_with, str) else replace_with)
+    network, intervention = runner.network, as_intervention(replace_with)
     operation = intervention.operation.for_site(network, site, swept=False)
     if isinstance(intervention.values, Constant):
         values = intervention.values.for_site(network, site, swept=False)

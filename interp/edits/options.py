@@ -13,8 +13,6 @@ from interp.stimuli.pairs import Pair
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from interp.edits.vectors import Vectors
 else:
 
     class Tensor(ABC):  # noqa: B024
@@ -26,8 +24,6 @@ else:
 
 
 MOST_SCALES = 1000
-# The edits that take something away, by the names that results record. They are always made in the clean run.
-ABLATIONS = ("zero", "mean", "resample", "remove")
 
 
 class Add:
@@ -36,11 +32,13 @@ class Add:
     The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
     """
 
+    name = "add"
+
     @checked()
     def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
-        from interp.edits.vectors import Vectors
+        from interp.backend.arrays import Vectors
 
-        self._vectors = Vectors(vector)
+        self.vectors = Vectors(vector)
         self.scale: float | list[float]
         if isinstance(scale, Iterable):
             self.scale = [float(number) for number in listed("scale", scale)]
@@ -49,20 +47,22 @@ class Add:
             self.scale = float(scale)
 
     def __repr__(self) -> str:
-        return f"Add({self._vectors}, scale={self.scale})"
+        return f"Add({self.vectors}, scale={self.scale})"
 
 
 class Remove:
     """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
 
+    name = "remove"
+
     @checked()
     def __init__(self, vector: Any) -> None:
-        from interp.edits.vectors import Vectors
+        from interp.backend.arrays import Vectors
 
-        self._vectors = Vectors(vector)
+        self.vectors = Vectors(vector)
 
     def __repr__(self) -> str:
-        return f"Remove({self._vectors})"
+        return f"Remove({self.vectors})"
 
 
 # The tokens to edit or to read, such as "last", "subject:first" or a position.
@@ -70,10 +70,12 @@ At = str | int
 Direction = Literal["sufficiency", "necessity"]
 
 NamedEdit = Literal["pair", "zero", "mean", "resample"]
+# Each of these has a `name`, which is its key in `EDIT_KINDS`.
+EditObject = Add | Remove
 # It gets the activation and the source's, and returns the new activation.
 EditFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
 # An array, a number, a list or a dict of them is put in the activation's place.
-UsersEdit = Add | Remove | np.ndarray | Tensor | float | list | Mapping[Any, Any] | EditFunction
+UsersEdit = EditObject | np.ndarray | Tensor | float | list | Mapping[Any, Any] | EditFunction
 # Every form of `replace_with`.
 Replacing = NamedEdit | UsersEdit
 
@@ -82,10 +84,10 @@ MetricFunction = Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]
 MetricChoice = NamedMetric | MetricFunction | None
 
 
-def ablates(replace_with: object) -> bool:
-    """Say whether a user's `replace_with` is one of the `ABLATIONS`."""
-    return isinstance(replace_with, Remove) or (isinstance(replace_with, str) and replace_with in ABLATIONS)
-
-
-def vectors_of(edit: Add | Remove) -> "Vectors":
-    return edit._vectors
+def edit_name(replace_with: object) -> str:
+    """Give the name that a user's `replace_with` has in `EDIT_KINDS`."""
+    if isinstance(replace_with, str):
+        return replace_with
+    if isinstance(replace_with, EditObject):
+        return replace_with.name
+    return "function" if callable(replace_with) else "set"

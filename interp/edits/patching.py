@@ -1,31 +1,35 @@
-"""From sites and positions to the engine's cells, and from those to a table of effects.
+"""From sites, positions and a metric to the engine's cells, and from those to a table of effects.
 
 A `Patching` holds what is the same for all items: the direction, the intervention and the metric. A `Target` is one
 item with its two passes, and makes that item's edits and cells. An *effect* is how far an edit moves the metric: up
 from the corrupt run's value, or down from the clean run's.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from numbers import Real
 from typing import get_args
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.edits.alignment import Aligned, naming, other_side
-from interp.edits.interventions import Intervention
-from interp.edits.metrics import build_metric, read_nodes, require_measurable
-from interp.edits.operations import InBasis
-from interp.edits.options import ABLATIONS, At, Direction, MetricChoice
-from interp.edits.values import OtherRun
+from interp.edits.alignment import Aligned, Chain, naming, other_side
+from interp.edits.interventions import CallFunction, InBasis, Intervention
+from interp.edits.kinds import EDIT_KINDS
+from interp.edits.options import At, Direction, MetricChoice, MetricFunction
+from interp.edits.values import Constant, EditValues, OtherRun
 from interp.engine.cells import ADD, SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
-from interp.stimuli.pairs import SIDES
+from interp.stimuli.pairs import SIDES, Pair
 
 # In a coarse precision, the noise floor of an effect is the largest of so many changes by rounding alone.
 JITTERS = 4
@@ -71,12 +75,19 @@ class Patching:
     @property
     def into(self) -> str:
         """The side whose run is edited."""
-        return "corrupt" if self.direction == "sufficiency" and self.intervention.name not in ABLATIONS else "clean"
+        is_ablation = EDIT_KINDS[self.intervention.name].is_ablation
+        return "clean" if is_ablation or self.direction == "necessity" else "corrupt"
 
     @property
     def by_scale(self) -> dict[float, "Patching"]:
         """The same patching at each scale of an `Add` that has a list of them. Any other edit gives none."""
-        return {scale: replace(self, intervention=scaled) for scale, scaled in self.intervention.by_scale().items()}
+        values = self.intervention.values
+        if not isinstance(values, Constant) or not isinstance(values.scale, list):
+            return {}
+        return {scale: self.with_values(Constant(values.vectors, scale)) for scale in values.scale}
+
+    def with_values(self, values: EditValues) -> "Patching":
+        return replace(self, intervention=replace(self.intervention, values=values))
 
     def positions(self, item: Aligned, at: At) -> list[int]:
         """List the nodes of the edited run that `at` selects."""
@@ -97,7 +108,9 @@ class Patching:
             raise InputError('keys= narrows attention patterns, so it needs the site "pattern".')
         sites = [self.placed(site, at) for site in sites]
         at_first_scale = next(iter(self.by_scale.values()), self)
-        at_first_scale.intervention.check(runner, items, sites, swept)
+        at_first_scale.intervention.values.check(runner, items, sites, swept)
+        for site in sites:
+            self.intervention.operation_at(runner.network, site, swept)
         keys = {site.keys for site in sites if site.keys is not None}
         if "each" in keys:
             raise InputError(
@@ -121,8 +134,7 @@ class Patching:
     def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At) -> "Patching":
         """Give a copy that holds whatever its values need from all the items, such as their mean."""
         placed = [self.placed(site, at) for site in (*sites, *self.left_out(sites))]
-        values = self.intervention.values.prepared(runner, items, placed, activations_to_keep(sites))
-        return replace(self, intervention=replace(self.intervention, values=values))
+        return self.with_values(self.intervention.values.prepared(runner, items, placed, activations_to_keep(sites)))
 
     def left_out(self, sites: Iterable[Site]) -> list[Site]:
         """Give, for each autoencoder among the sites, a site for what it does not rebuild, if this edit suits that."""
@@ -143,14 +155,17 @@ class Patching:
     def target(self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None) -> "Target":
         logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
         metrics = {} if item.open_ended else {side: build_metric(item, side, self.metric, logits) for side in SIDES}
-        return Target(self, runner.network, item, {"clean": clean, "corrupt": corrupt}, metrics, donor)
+        passes, into = {"clean": clean, "corrupt": corrupt}, self.into
+        source = donor or passes[other_side(into)]
+        return Target(self, runner.network, item, passes, metrics, into, passes[into], source)
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
     """One item, run and ready to be patched. `passes` and `metrics` are by side.
 
-    There is a `donor` if the values come from a third pass, such as another model's or another item's.
+    `base` is the pass that is edited, which is that of the side `into`. The values come from the pass `source`: the
+    other side's, or a third one, such as another model's or another item's.
     """
 
     patching: Patching
@@ -158,21 +173,9 @@ class Target:
     item: Aligned
     passes: dict[str, Pass]
     metrics: dict[str, Metric]
-    donor: Pass | None
-
-    @property
-    def into(self) -> str:
-        return self.patching.into
-
-    @property
-    def base(self) -> Pass:
-        """The pass that is edited."""
-        return self.passes[self.into]
-
-    @property
-    def source(self) -> Pass:
-        """The pass that the values come from."""
-        return self.donor or self.passes[other_side(self.into)]
+    into: str
+    base: Pass
+    source: Pass
 
     @property
     def device(self) -> torch.device:
@@ -191,8 +194,19 @@ class Target:
 
     def whole_edit(self, site: Site, at: At, swept: bool = False) -> Edit:
         """Edit every unit of the site, in one cell. With a basis, this edits features, which `edits` must decode."""
-        site = self.patching.placed(site, at)
-        return self.patching.intervention.edit(self, site, at if site.at is None else site.at, swept)
+        site, intervention = self.patching.placed(site, at), self.patching.intervention
+        edit = intervention.values.edit(self, site, at if site.at is None else site.at, swept)
+        if intervention.operation == SET:
+            return edit
+        operation = intervention.operation_at(self.network, site, swept)
+        if not isinstance(operation, CallFunction):
+            return replace(edit, operation=operation)
+        lacks_source = isinstance(intervention.values, OtherRun) and intervention.values.lacks_source(self.item)
+        operation = replace(operation, where=self.item.where, lacks_source=lacks_source)
+        # The function sees the prompt's tokens together. It sees an answer's one at a time, so that nothing reaches
+        # back from an answer into the prompt, or across into a foil.
+        in_prompt = sum(not self.item.branches[self.into].holds(node) for node in edit.nodes.tolist())
+        return replace(edit, operation=operation, joint_rows=in_prompt)
 
     def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
         """Make the edits of these sites for one cell, at all their positions or `only` at that one."""
@@ -204,20 +218,16 @@ class Target:
         edits = []
         for group in groups.values():
             whole_edits = [self.whole_edit(site, at).only_node(only) for site in group]
-            if group[0].basis:
-                edits.append(_edit_in_basis(group, whole_edits))
-            else:
+            if not group[0].basis:
                 edits.append(whole_edits[0].only_unit(group[0].unit))
+                continue
+            steps, columns = [], []
+            for feature, edit in zip(group, whole_edits, strict=True):
+                steps.append((feature.unit, edit.operation))
+                columns.append(edit.values if feature.unit is None else edit.values[:, feature.unit, None])
+            values, operation = torch.cat(columns, dim=1), InBasis(group[0].basis, steps)
+            edits.append(replace(whole_edits[0], values=values, operation=operation))
         return edits
-
-
-def _edit_in_basis(features: Sequence[Site], whole_edits: Sequence[Edit]) -> Edit:
-    """Join the edits of some features of one basis into one edit of the site's activations."""
-    steps, columns = [], []
-    for site, edit in zip(features, whole_edits, strict=True):
-        steps.append((site.unit, edit.operation))
-        columns.append(edit.values if site.unit is None else edit.values[:, site.unit, None])
-    return replace(whole_edits[0], values=torch.cat(columns, dim=1), operation=InBasis(features[0].basis, steps))
 
 
 def at_each_scale(targets: Sequence[Target], measure: Callable[[Sequence[Target]], pd.DataFrame]) -> pd.DataFrame:
@@ -236,10 +246,10 @@ def at_each_scale(targets: Sequence[Target], measure: Callable[[Sequence[Target]
 def measure_effects(runner: Runner, targets: Sequence[Target], cells: Iterable[Sequence[Cells]]) -> pd.DataFrame:
     """Measure each target's cells. The table has a row for each, with the target's `index`, metrics and effect."""
     cells = list(cells)
-    metrics = runner.measure([group for groups in cells for group in groups] + _baselines(targets))
     counts = [sum(group.count for group in groups) for groups in cells]
-    patched, baselines = np.split(metrics, [sum(counts)])
-    return _effect_table(runner, targets, counts, patched, baselines)
+    baselines = [cell for target in targets for cell in target.baselines()]
+    metrics = runner.measure([group for groups in cells for group in groups] + baselines)
+    return _effect_table(runner, targets, counts, *np.split(metrics, [sum(counts)]))
 
 
 def joint_effects(
@@ -255,15 +265,10 @@ def joint_effects(
 
 def estimate_effects(runner: Runner, targets: Sequence[Target], changes: Sequence[np.ndarray]) -> pd.DataFrame:
     """Make the table of effects from each target's expected changes to the metric of the patched run."""
-    baselines = runner.measure(_baselines(targets))
-    clean, corrupt = baselines.reshape(-1, 2).T
-    starts = clean if targets[0].into == "clean" else corrupt
+    baselines = runner.measure([cell for target in targets for cell in target.baselines()])
+    starts = baselines.reshape(-1, 2)[:, SIDES.index(targets[0].into)]
     patched = np.concatenate([start + change.astype(float) for start, change in zip(starts, changes, strict=True)])
     return _effect_table(runner, targets, [len(change) for change in changes], patched, baselines)
-
-
-def _baselines(targets: Sequence[Target]) -> list[Cells]:
-    return [cell for target in targets for cell in target.baselines()]
 
 
 def _effect_table(
@@ -290,3 +295,87 @@ def _jittered(runner: Runner, target: Target) -> Cells:
     rows = np.arange(len(changes))
     cells, nodes = np.divmod(rows, len(embeddings))
     return target.cells([Edit("resid_pre", 0, changes, cells, start + nodes, rows, operation=ADD)], JITTERS)
+
+
+def _scored_chains(item: Aligned, side: str) -> list[Chain]:
+    """Give the chains of the answers and foils or, if there are none, one chain of the text's scored tokens."""
+    ids = item.texts[side].ids
+    return item.chains(side) or [[(position - 1, ids[position]) for position in item.scored(side)]]
+
+
+def read_nodes(item: Aligned, side: str) -> list[int]:
+    """List the nodes whose logits a metric reads."""
+    if item.is_bare:
+        return [item.last(side)]
+    return sorted({node for chain in _scored_chains(item, side) for node, _ in chain})
+
+
+def require_measurable(item: Aligned, choice: MetricChoice) -> None:
+    if item.is_bare and choice != "kl" and not callable(choice):
+        item.scored("clean")  # This raises the error for a text with no token to score.
+    counts = {len(read_nodes(item, side)) for side in SIDES}
+    if choice == "kl" and len(counts) > 1:
+        raise InputError("kl compares the two texts token by token, but the scored tokens differ in number.")
+    if choice == "prob_diff" and not item.pair.foils:
+        raise InputError('prob_diff needs a foil. Add a foil column, or use the metric "prob".')
+
+
+def build_metric(
+    item: Aligned, side: str, choice: MetricChoice, clean_logits: Float[Tensor, "read vocab"] | None
+) -> Metric:
+    """Only "kl" needs the `clean_logits`, which it compares each cell's with."""
+    reads = read_nodes(item, side)
+    if callable(choice):
+        return Metric(reads, "vocabulary", partial(_users_metric, choice, item.pair))
+    if choice == "kl" and clean_logits is not None:
+        return Metric(reads, "vocabulary", partial(_divergence, clean_logits.log_softmax(-1)))
+    text, chains = item.texts[side], _scored_chains(item, side)
+
+    def combine(logprobs: Float[Tensor, "cell token"]) -> Float[Tensor, " cell"]:
+        if not text.answers and choice != "prob":
+            return logprobs.mean(-1)
+        by_chain = logprobs.split([len(chain) for chain in chains], dim=-1)
+        totals = torch.stack([chain_logprobs.sum(-1) for chain_logprobs in by_chain], dim=-1)
+        # The probabilities of several answers add.
+        answer = totals[:, : len(text.answers) or 1].logsumexp(-1)
+        if choice == "prob":
+            return answer.exp()
+        if not text.foils:
+            return answer
+        foil = totals[:, len(text.answers) :].logsumexp(-1)
+        return answer.exp() - foil.exp() if choice == "prob_diff" else answer - foil
+
+    # Between single tokens the softmax's normaliser cancels, so the rest of the vocabulary is not needed.
+    cancels = choice in (None, "logp") and bool(text.foils) and len(reads) == 1
+    row_of_node = {node: row for row, node in enumerate(reads)}
+    rows = [row_of_node[node] for chain in chains for node, _ in chain]
+    tokens = [token for chain in chains for _, token in chain]
+    return Metric(reads, "logits" if cancels else "logprobs", combine, rows, tokens)
+
+
+def _divergence(clean: Float[Tensor, "read vocab"], logits: Float[Tensor, "cell read vocab"]) -> Tensor:
+    return (clean.exp() * (clean - logits.log_softmax(-1))).sum(-1).mean(-1)
+
+
+def _users_metric(function: MetricFunction, pair: Pair, logits: Float[Tensor, "cell read vocab"]) -> Tensor:
+    try:
+        values = torch.stack([_one_number(function(cell, pair), pair).to(logits.device) for cell in logits])
+    except RuntimeError as error:
+        if logits.requires_grad and re.search("requires grad|Inference tensors|in-place", str(error)):
+            raise InputError(f'The metric has no gradient: {error} Or use method="exact".') from error
+        raise
+    if not values.isfinite().all() and not logits.isnan().any():
+        raise InputError(
+            f"{pair.where or pair.id}: the metric gave {values[~values.isfinite()][0].item()}, which is not finite. "
+            "Look in it for a division by zero, or the logarithm or root of a value that is not positive."
+        )
+    return values
+
+
+def _one_number(value: object, pair: Pair) -> Float[Tensor, ""]:
+    if not isinstance(value, Tensor | np.ndarray | np.generic | Real | list):
+        raise InputError(f"{pair.where or pair.id}: the metric must return one number, not {value!r:.60}.")
+    number = torch.as_tensor(value)
+    if number.numel() != 1:
+        raise InputError(f"The metric must return one number, not a tensor of shape {list(number.shape)}.")
+    return number.reshape(()).float()

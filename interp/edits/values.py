@@ -1,25 +1,34 @@
-"""Where an edit's values come from: a constant, or another run. `ablations.py` has the mean and the resample."""
+"""Where an edit's values come from: a constant, another run, the items' mean, or one other item.
+
+For the last two, the tokens of texts that differ in length are matched by *slot*. A text's first token is slot 0. Its
+other selected tokens count 1, 2, ... from the end of the selection, and an answer's or a foil's -1, -2, ... from its
+start:
+
+    token   <bos>  The  code  is  4   2
+    slot      0     3    2    1  -1  -2
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import chain, compress
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.arrays import Vectors, is_edited_by_unit
 from interp.backend.network import Network
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, naming, require_both_sides, warn_about
-from interp.edits.operations import HideKeys
+from interp.edits.alignment import IN_ANSWERS, Aligned, naming, require_both_sides, warn_about
 from interp.edits.options import At
-from interp.edits.vectors import Vectors, is_edited_by_unit
-from interp.engine.cells import Edit, Pass, Wanted, read_site
+from interp.engine.batching import a_few_at_a_time, in_parts
+from interp.engine.cells import Edit, Operation, Pass, Wanted, read_site
 from interp.engine.route import locations_in
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.loading import Recipe
+from interp.seeds import stream
 
 if TYPE_CHECKING:
     from interp.edits.patching import Target
@@ -32,11 +41,6 @@ class EditValues(ABC):
     def arguments(self) -> dict[str, object]:
         """What a saved result records of them."""
         return {}
-
-    @property
-    def spares_prefix(self) -> bool:
-        """Whether the tokens that both texts start with are left out, because their values would not change."""
-        return False
 
     def positions(self, item: Aligned, at: At, into: str) -> list[int]:
         """List the nodes that `at` selects in the edited text, which is that of the side `into`."""
@@ -60,11 +64,35 @@ class EditValues(ABC):
 
 
 class Constant(EditValues):
-    """Values that are the same for every token and item. So a token needs no partner in the other text."""
+    """The user's vector for each site, times a `scale` if it has one. Without `vectors`, the values are zeros.
 
-    @abstractmethod
+    They are the same for every token and item, so a token needs no partner in the other text.
+    """
+
+    def __init__(self, vectors: Vectors | None = None, scale: float | list[float] | None = None) -> None:
+        self.vectors, self.scale = vectors, scale
+        self._by_site: dict[tuple[Site, bool], Tensor] = {}
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        recorded = {"vector": self.vectors.digest if self.vectors else None, "times": self.scale}
+        return {name: value for name, value in recorded.items() if value is not None}
+
     def for_site(self, network: Network, site: Site, swept: bool) -> Tensor:
         """Give one token's values, with every unit."""
+        whole = network.shape(site)
+        if self.vectors is None:
+            return torch.zeros(()).expand(whole)
+        if isinstance(self.scale, list):
+            raise InputError("Several scales are for patch, steer, sweep and generate. Give Add one scale here.")
+        if (site, swept) not in self._by_site:
+            shapes = [whole[1:], whole] if is_edited_by_unit(site, swept) else [whole]
+            expected = " or ".join(str(list(shape)) if shape else "[] (one number)" for shape in shapes)
+            if () in shapes:
+                shapes.append((1,))
+            vector = self.vectors.checked_for_site(site, lambda shape: shape in shapes, expected).expand(whole)
+            self._by_site[site, swept] = vector if self.scale is None else vector * self.scale
+        return self._by_site[site, swept]
 
     def positions(self, item: Aligned, at: At, into: str) -> list[int]:
         return list(item.positions(at, into))
@@ -74,113 +102,59 @@ class Constant(EditValues):
             self.for_site(runner.network, site, swept)
 
     def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        nodes = self.positions(target.item, at, target.into)
-        values = self.for_site(target.network, site, swept).to(target.device)
-        return Edit.in_one_cell(site.name, site.layer, nodes, values.expand(len(nodes), *values.shape))
-
-
-@dataclass(frozen=True)
-class UsersVector(Constant):
-    """The user's vector for each site, times a `scale` if it has one."""
-
-    vectors: Vectors
-    scale: float | list[float] | None = None
-    _by_site: dict[tuple[Site, bool], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
-
-    @property
-    def arguments(self) -> dict[str, object]:
-        if self.scale is None:
-            return {"vector": self.vectors.digest}
-        return {"vector": self.vectors.digest, "times": self.scale}
-
-    def for_site(self, network: Network, site: Site, swept: bool) -> Tensor:
-        if (site, swept) not in self._by_site:
-            if isinstance(self.scale, list):
-                raise InputError("Several scales are for patch, steer, sweep and generate. Give Add one scale here.")
-            whole = network.shape(site)
-            shapes = [whole[1:], whole] if is_edited_by_unit(site, swept) else [whole]
-            expected = " or ".join(str(list(shape)) if shape else "[] (one number)" for shape in shapes)
-            if () in shapes:
-                shapes.append((1,))
-            vector = self.vectors.checked_for_site(site, lambda shape: shape in shapes, expected).expand(whole)
-            self._by_site[site, swept] = vector if self.scale is None else vector * self.scale
-        return self._by_site[site, swept]
-
-
-@dataclass(frozen=True)
-class Zeros(Constant):
-    """Zeroing only some `keys` of a pattern hides them, so that the weights on the other keys still sum to 1."""
-
-    def for_site(self, network: Network, site: Site, swept: bool) -> Tensor:
-        return torch.zeros(()).expand(network.shape(site))
-
-    def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        if site.name != "pattern":
-            return super().edit(target, site, at, swept)
         network, branches = target.network, target.item.branches[target.into]
-        nodes, shape = self.positions(target.item, at, target.into), network.shape(site)
+        nodes = self.positions(target.item, at, target.into)
+        values = self.for_site(network, site, swept).to(target.device)
+        values = values.expand(len(nodes), *values.shape)
+        if site.name != "pattern":
+            return Edit.in_one_cell(site.name, site.layer, nodes, values)
+        # A pattern takes no vector, so these are zeros.
         if site.keys is None:
             keys = branches.keys_seen_by(nodes)
-            zeros = torch.zeros((), device=target.device).expand(len(nodes), *shape, len(keys))
-            return Edit.in_one_cell(site.name, site.layer, nodes, zeros, keys=keys)
+            values = values[..., None].expand(-1, -1, len(keys))
+            return Edit.in_one_cell(site.name, site.layer, nodes, values, keys=keys)
+        # Zeroing only some keys hides them, so that the weights on the other keys still sum to 1.
         hidden = branches.positions(self.positions(target.item, site.keys, target.into))
         first_visible = min(set(range(len(hidden) + 1)) - set(hidden))
-        sees_nothing = [float(branches.position(node) < first_visible) for node in nodes]
-        values = torch.tensor(sees_nothing, device=target.device)[:, None, None].expand(-1, *shape, 1)
+        sees_nothing = values.new_tensor([branches.position(node) < first_visible for node in nodes])
+        values = sees_nothing[:, None, None].expand(*values.shape, 1)
         operation = HideKeys(hidden, network.has_sinks, torch.finfo(network.dtype).tiny)
         return Edit.in_one_cell(site.name, site.layer, nodes, values, operation, keys=None)
 
 
-class SourceModel:
-    """The model of a `Source`. It is pickled as its recipe, and a worker loads it at first use."""
+@dataclass(frozen=True)
+class HideKeys(Operation):
+    """Give a pattern the weights that it would have if these keys were masked before the softmax.
 
-    # A worker keeps the last one that it loaded, for the next chunk.
-    _loaded: ClassVar[dict[str, Runner]] = {}
+    Its value for a query is 1 if that query then sees no key at all, and otherwise 0.
+    """
 
-    def __init__(self, runner: Runner | Recipe) -> None:
-        self._runner = runner
+    keys: Sequence[int]
+    has_sinks: bool
+    # The least positive number in the model's precision.
+    least_weight: float
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return SourceModel, (Recipe.for_runner(self.runner),)
-
-    @property
-    def runner(self) -> Runner:
-        if isinstance(self._runner, Runner):
-            return self._runner
-        key = repr((self._runner.loading, self._runner.identity))
-        if key not in self._loaded:
-            self._loaded.clear()
-            self._loaded[key] = self._runner.load()
-        return self._loaded[key]
-
-    def require_same_tokens(self, patched: Runner, items: Sequence[Aligned]) -> None:
-        """Each token id of the items must mean the same to this model as to the one that is patched."""
-        used_ids: set[int] = set()
-        for item in items:
-            for text in item.texts.values():
-                self.runner.require_fits(text.longest, f"{item.where}, in the source model")
-                used_ids.update(text.ids, *text.answers, *text.foils)
-        ids = sorted(used_ids)
-        entries = zip(
-            ids, patched.tokenizer.vocabulary_entries(ids), self.runner.tokenizer.vocabulary_entries(ids), strict=True
-        )
-        for token, in_patched, in_source in entries:
-            if in_patched != in_source:
-                raise InputError(
-                    f"The source model must read the same tokens, but the id {token} is {in_source!r} to it and "
-                    f"{in_patched!r} to the model that is patched."
-                )
+    def __call__(self, activation: Float[Tensor, "... key"], values: Tensor) -> Tensor:
+        weights = activation.float()
+        kept = weights.clone()
+        kept[..., [key for key in self.keys if key < kept.shape[-1]]] = 0
+        total = kept.sum(-1, keepdim=True)
+        if self.has_sinks:
+            total = total + (1 - weights.sum(-1, keepdim=True)).clamp(min=0)
+        # If the other weights were all rounded to zero, their ratios are lost. The NaN has that refused later.
+        is_lost = total < self.least_weight
+        return torch.where(is_lost, torch.where(values > 0, 0, torch.nan), kept / total.masked_fill(is_lost, 1))
 
 
 @dataclass(frozen=True)
 class OtherRun(EditValues):
     """The activations of the pair's other text, or of a single text itself.
 
-    `model`, `layer` and `at` are those of the user's `Source`. The values are put in place as they are, unless they
-    are `for_function`.
+    The first three fields are those of the user's `Source`. Its model comes as a function, so that a worker can load
+    it at first use. The values are put in place as they are, unless they are `for_function`.
     """
 
-    model: SourceModel | None = None
+    model: Callable[[], Runner] | None = None
     layer: int | None = None
     at: At | None = None
     for_function: bool = False
@@ -192,6 +166,7 @@ class OtherRun(EditValues):
 
     @property
     def spares_prefix(self) -> bool:
+        """Whether the tokens that both texts start with are left out, because their values would not change."""
         return self.is_mirrored and not self.for_function
 
     def lacks_source(self, item: Aligned) -> bool:
@@ -205,7 +180,7 @@ class OtherRun(EditValues):
         source: dict[str, object] = {"layer": self.layer, "at": self.at}
         if self.model is None:
             return {"source": source}
-        runner = self.model.runner
+        runner = self.model()
         identity = runner.identity()
         source |= {key: identity[key] for key in ("model", "weights", "dtype", "edits")}
         # The identity only samples the weights, and says nothing of hooks.
@@ -233,8 +208,8 @@ class OtherRun(EditValues):
                 unlike = [item for item in items if item.pairs_unlike_tokens(at)]
                 warn_about(unlike, f'"{at}" pairs two different tokens, so the patch also swaps the token.')
         if self.model:
-            self.model.require_same_tokens(runner, items)
-        source_runner = self.model.runner if self.model else runner
+            _require_same_tokens(self.model(), runner, items)
+        source_runner = self.model() if self.model else runner
         for site in sites:
             with naming("In the source"):
                 source_runner.routing.require(self.source_site(site))
@@ -251,7 +226,7 @@ class OtherRun(EditValues):
             locations = {(name, self.layer) for name, _ in locations}
         if self.model is None:
             return runner.passes(trees, locations)
-        source_runner = self.model.runner
+        source_runner = self.model()
         if self.layer is None:
             locations = {(name, layer) for name, layer in locations if layer in source_runner.network.layers_with(name)}
         with source_runner.working():
@@ -274,3 +249,160 @@ class OtherRun(EditValues):
             differs = (values != target.base["resid_pre", 0][nodes]).any(-1)
             nodes, values = list(compress(nodes, differs.tolist())), values[differs]
         return Edit.in_one_cell(site.name, site.layer, nodes, values)
+
+
+def _require_same_tokens(source: Runner, patched: Runner, items: Sequence[Aligned]) -> None:
+    used_ids: set[int] = set()
+    for item in items:
+        for text in item.texts.values():
+            source.require_fits(text.longest, f"{item.where}, in the source model")
+            used_ids.update(text.ids, *text.answers, *text.foils)
+    ids = sorted(used_ids)
+    entries = zip(ids, patched.tokenizer.vocabulary_entries(ids), source.tokenizer.vocabulary_entries(ids), strict=True)
+    for token, in_patched, in_source in entries:
+        if in_patched != in_source:
+            raise InputError(
+                f"The source model must read the same tokens, but the id {token} is {in_source!r} to it and "
+                f"{in_patched!r} to the model that is patched."
+            )
+
+
+def slots_of(item: Aligned, at: At) -> dict[int, int]:
+    """Give the slot of each node that `at` selects in the corrupt text."""
+    nodes = list(item.partners(at, "clean").values()) if isinstance(at, int) else item.positions(at, "corrupt")
+    branches, slots = item.branches["corrupt"], {}
+    in_answers = [node for node in nodes if at in IN_ANSWERS and branches.holds(node)]
+    in_text = nodes[: len(nodes) - len(in_answers)]
+    for index, node in enumerate(in_text):
+        slots[node] = 0 if node == 0 else len(in_text) - index
+    for node in in_answers:
+        slots[node] = branches.prompt_length - 1 - branches.position(node)
+    return slots
+
+
+class FromOtherItems(EditValues):
+    """Values from the corrupt texts of other items, which are matched by slot."""
+
+    name: ClassVar[str]
+
+    def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
+        patterns = [site for site in sites if site.name == "pattern"]
+        lengths = {len(text.ids) for item in items for text in item.texts.values()}
+        # A lone space after only some of the prompts puts their last tokens at different positions.
+        has_lone_space = {side in item.lone_spaces for item in items for side in item.texts}
+        counts_from_last = any(site.at in ("last", "each") or str(site.at).startswith("-") for site in patterns)
+        if (patterns and len(lengths) > 1) or (counts_from_last and len(has_lone_space) > 1):
+            raise InputError(f"Patterns of texts of different lengths have no {self.name}. Use pair or zero.")
+
+    @abstractmethod
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
+        """Give rows of values, and the row of each of these slots that has one."""
+
+    def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
+        item, slot_of = target.item, slots_of(target.item, at)
+        all_values, row_of_slot = self._by_slot(target, site, at, slot_of.values())
+        partners = item.partners(at, target.into)
+        nodes = [node for node, partner in partners.items() if slot_of[partner] in row_of_slot]
+        values = all_values[[row_of_slot[slot_of[partners[node]]] for node in nodes]].to(target.device)
+        if site.name != "pattern":
+            return Edit.in_one_cell(site.name, site.layer, nodes, values)
+        branches = item.branches[target.into]
+        keys: Sequence[int] = branches.keys_seen_by(nodes)
+        if site.keys is not None:
+            keys = branches.positions(item.positions(site.keys, target.into))
+        values = _pad_keys(values, max(keys, default=0) + 1)
+        return Edit.in_one_cell(site.name, site.layer, nodes, values[..., list(keys)], keys=keys)
+
+
+def _pad_keys(pattern: Float[Tensor, "... key"], count: int) -> Float[Tensor, "... key"]:
+    """Append keys of no weight to a pattern, until it has at least `count`."""
+    return torch.nn.functional.pad(pattern, (0, max(count - pattern.shape[-1], 0)))
+
+
+@dataclass(frozen=True)
+class Mean(FromOtherItems):
+    name = "mean"
+    # A site's means have a row for each slot. Those of the negative slots come last, so a slot is its row's index.
+    means: Mapping[Site, Float[Tensor, "slot ..."]] = field(default_factory=dict, repr=False)
+
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
+        whole_sites = dict.fromkeys(replace(site, unit=None, keys=None) for site in sites)
+        n_keys = max(item.texts["corrupt"].longest for item in items)
+        sums: dict[Site, Tensor] = {}
+        item_counts: dict[At | None, Float[Tensor, " slot"]] = {}
+        ats = {site.at for site in sites if site.at is not None}
+        for at in ats:
+            used_slots = {0, *(slot for item in items for slot in slots_of(item, at).values())}
+            item_counts[at] = torch.zeros(max(used_slots) - min(used_slots) + 1)
+
+        def run(batch: Sequence[Aligned]) -> Iterable[tuple[Aligned, Pass]]:
+            return zip(batch, runner.passes([item.tree("corrupt") for item in batch], wanted), strict=True)
+
+        parts = (part for batch in a_few_at_a_time(items) for part in in_parts(run, runner, batch))
+        for item, corrupt in chain.from_iterable(parts):
+            for at in ats:
+                slot_of = slots_of(item, at)
+                slots = torch.tensor(list(slot_of.values()), dtype=torch.long) % len(item_counts[at])
+                # An item counts once in a slot, even if its answer and its foil each have a token there.
+                shares = 1 / slots.bincount()[slots]
+                item_counts[at][slots] += 1
+                for site in (site for site in whole_sites if site.at == at):
+                    values = read_site(corrupt.activations, site, list(slot_of)).float().cpu()
+                    if site.name == "pattern":
+                        values = _pad_keys(values, n_keys)
+                    if site not in sums:
+                        sums[site] = values.new_zeros(len(item_counts[at]), *values.shape[1:])
+                    sums[site].index_add_(0, slots, (values.movedim(0, -1) * shares).movedim(-1, 0))
+        for site, total in sums.items():
+            total.movedim(0, -1).div_(item_counts[site.at].clamp(min=1))
+        return replace(self, means=sums)
+
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
+        return self.means[replace(site, unit=None, keys=None)], {slot: slot for slot in slots}
+
+
+@dataclass(frozen=True)
+class Resample(FromOtherItems):
+    """Each item takes its values from a *donor*, which is an item of another group."""
+
+    name = "resample"
+    seed: int
+    donors: Mapping[str, Aligned] = field(default_factory=dict, repr=False)
+
+    def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
+        if len({item.pair.group for item in items}) < 2:
+            raise InputError("Resampling takes another group's text, so it needs at least two groups.")
+        super().check(runner, items, sites, swept)
+
+    def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], wanted: Wanted) -> Self:
+        return replace(self, donors=draw_donors(items, self.seed))
+
+    def source_passes(self, runner: Runner, items: Sequence[Aligned], side: str, wanted: Wanted) -> list[Pass] | None:
+        return runner.passes([self.donors[item.id].tree("corrupt") for item in items], wanted)
+
+    def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
+        donor = self.donors[target.item.id]
+        node_of_slot = {slot: node for node, slot in slots_of(donor, at).items() if slot >= 0}
+        # An answer's or a foil's tokens take those of the donor's first answer. If that is too short, they take the
+        # token that predicts its end, so that none of them is left unedited.
+        if answer_slots := [slot for slot in slots if slot < 0]:
+            answers = donor.texts["corrupt"].answers
+            answer_nodes = donor.branches["corrupt"].along(answers[0]) if answers else []
+            path = [donor.positions("prompt", "corrupt")[-1], *answer_nodes]
+            node_of_slot |= {slot: path[min(-slot, len(path) - 1)] for slot in answer_slots}
+        return read_site(target.source.activations, site), node_of_slot
+
+
+def draw_donors(items: Sequence[Aligned], seed: int) -> dict[str, Aligned]:
+    """Draw a donor for each item's id: first one of the other groups, and then one of that group's items."""
+    by_group: dict[str, list[Aligned]] = {}
+    for item in sorted(items, key=lambda item: (item.pair.group, item.pair.id)):
+        by_group.setdefault(item.pair.group, []).append(item)
+    groups = list(by_group.values())
+    donors = {}
+    for index, group in enumerate(groups):
+        for item in group:
+            random = stream(seed, "resample", item.pair.id)
+            other_group = groups[(index + random.integers(1, len(groups))) % len(groups)]
+            donors[item.pair.id] = other_group[random.integers(len(other_group))]
+    return donors

@@ -48,8 +48,15 @@ class Scored(NamedTuple):
 class Operation(ABC):
     """Makes a new activation from the one that arrives and an edit's values.
 
-    The engine writes `SET` and `ADD` without calling them, which is faster. `interp.edits.operations` has the others.
+    The engine writes `SET` and `ADD` without calling them, which is faster. `edits.interventions` has the others.
     """
+
+    # What a saved result records of it.
+    arguments: Mapping[str, object] = {}
+    # Whether it may call a user's code, which must stay on the user's thread.
+    is_users_code = False
+    # Another site of the same layer that it needs. That site's activations are appended to the values.
+    input_site: str | None = None
 
     @abstractmethod
     def __call__(
@@ -57,24 +64,9 @@ class Operation(ABC):
     ) -> Float[Tensor, "token ..."]:
         """Return a new tensor. The activation is in the model's precision, and the caller casts the result to that."""
 
-    def for_site(self, network: Network, site: Site, swept: bool) -> Self:
+    def for_site(self, network: Network, site: Site, swept: bool) -> "Operation":
         """Give the operation as it is at this site, or refuse the site. If `swept`, each unit is edited by itself."""
         return self
-
-    @property
-    def arguments(self) -> dict[str, object]:
-        """What a saved result records of it."""
-        return {}
-
-    @property
-    def is_users_code(self) -> bool:
-        """Whether it may call a user's code, which must stay on the user's thread."""
-        return False
-
-    @property
-    def input_site(self) -> str | None:
-        """Another site of the same layer that it needs. That site's activations are appended to the values."""
-        return None
 
 
 @dataclass(frozen=True)

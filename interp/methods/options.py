@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from interp.arguments import Idle, Option, listed, only_with
 from interp.backend.sites import Site
-from interp.edits.options import At, Direction, MetricChoice, Replacing, ablates
+from interp.edits.kinds import kind_named
+from interp.edits.options import At, Direction, MetricChoice, Replacing, edit_name
 from interp.model import Model, Source
 from interp.stimuli.pairs import Pair
 from interp.stimuli.tables import TableLike
@@ -66,7 +67,9 @@ SitesAtOption = Annotated[
     ),
 ]
 ABLATION_IS_OF_CLEAN = Idle(
-    lambda call: ablates(call["replace_with"]), "an ablation is of the clean run", harmless="necessity"
+    lambda call: kind_named(edit_name(call["replace_with"])).is_ablation,
+    "an ablation is of the clean run",
+    harmless="necessity",
 )
 DirectionOption = Annotated[
     Direction,

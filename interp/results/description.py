@@ -10,6 +10,7 @@ from html import escape
 from itertools import groupby
 from typing import Any, NamedTuple, Self
 
+from interp.edits.kinds import kind_named
 from interp.results.edit_words import PER_TOKEN, SUMMED, Arguments, Records, unit_in_words
 from interp.results.meta import Provenance
 from interp.results.text import and_list, cell_as_text, counted
@@ -21,14 +22,6 @@ CORRELATION_INTERVALS = "Correlations and AUCs have 95% intervals from a jackkni
 MASKINGS = {
     "word": "Each token of a text was scored with itself and the rest of its word masked.",
     "token": "Each token of a text was scored with only itself masked.",
-}
-# What was done to a site of an edited model.
-MODEL_EDITS = {
-    "zero": "zeroed",
-    "add": "given an added vector",
-    "set": "set to a vector",
-    "remove": "cleared of a direction",
-    "function": "changed by a function",
 }
 # What a sentence calls a column of a summary, and its unit. Any other column goes by its name, with no unit.
 VALUES = {
@@ -135,9 +128,7 @@ def _model_in_words(provenance: Provenance) -> list[str]:
     revision = f" at revision {provenance.revision}" if provenance.revision else ""
     sentences = [f"The model was {provenance.model}{revision}, in {provenance.dtype}."]
     if provenance.edits:
-        done = [
-            f"{edit['site']} was {MODEL_EDITS.get(edit.get('replace_with', ''), 'edited')}" for edit in provenance.edits
-        ]
+        done = [f"{edit['site']} was {kind_named(edit.get('replace_with')).in_model}" for edit in provenance.edits]
         sentences.append(f"In every run, {and_list(done)}.")
     return sentences
 

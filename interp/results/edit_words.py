@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from interp.edits.kinds import kind_named
 from interp.results.text import and_list, function_name, number
 
 Arguments = Mapping[str, Any]
@@ -13,15 +14,6 @@ UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", 
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"
 # The tokens that a site's attention goes to, as in "pattern.0[subject]".
 KEYS = re.compile(r"\[(.+)\]")
-# These values of `replace_with` take something away, and are always made in the clean run.
-ABLATIONS = ("zero", "mean", "resample", "remove")
-EDITS = {
-    "zero": "Zeroing {target}",
-    "mean": "Replacing {target} with the mean over the {others}",
-    "resample": "Replacing {target} with the values from another of the {others}",
-    "remove": "Projecting the direction out of {target}",
-    "set": "Setting {target} to the vector",
-}
 TOKENS = {
     "each": "each token in turn",
     "all": "all tokens",
@@ -66,7 +58,8 @@ def has_sides(records: Records) -> bool:
 
 def patches_clean(arguments: Arguments, direction: str | None = None) -> bool:
     """Whether the edit is made in the clean run."""
-    return arguments.get("replace_with") in ABLATIONS or (direction or arguments.get("direction")) == "necessity"
+    is_ablation = kind_named(arguments.get("replace_with")).is_ablation
+    return is_ablation or (direction or arguments.get("direction")) == "necessity"
 
 
 def effect_sign(arguments: Arguments) -> int:
@@ -202,26 +195,29 @@ def edit_in_words(
         times: The one scale that is meant, where an `Add` had several.
     """
     into, other = ("clean", "corrupt") if patches_clean(arguments, direction) else ("corrupt", "clean")
-    kind = arguments["replace_with"]
-    run = f" in the {into} run" if sided else ""
+    kind = kind_named(arguments["replace_with"])
     keys = _shared_keys(arguments["sites"]) if arguments.get("keys") is None else arguments["keys"]
-    to_keys = "" if keys is None else f" to {at_in_words(keys)}"
-    if kind == "zero" and (to_keys or all("[" in site for site in arguments["sites"])):
-        return f"Masking the attention from {target}{to_keys}{run}"
-    if to_keys:
-        target = f"the attention from {target}{to_keys}"
-    if kind == "add":
-        return f"Adding {_multiple(arguments.get('times', 1) if times is None else times)}the vector to {target}{run}"
-    if kind == "shift":
-        shift = f"{_multiple(arguments['scale'])}the mean clean-minus-corrupt difference{_origin(arguments)}"
-        return f"Subtracting {shift} from {target}{run}" if into == "clean" else f"Adding {shift} to {target}{run}"
-    if kind == "function":
-        return f"Applying the function {function_name(arguments.get('function'))} to {target}{run}"
-    if kind in EDITS:
-        return EDITS[kind].format(target=target + run, others="corrupt texts" if sided else "texts")
+    words = kind.words
     if not sided:
-        return f"Patching {target} with other values{_origin(arguments)}"
-    return f"Patching {target} from the {other} run{_origin(arguments)} into the {into} run"
+        words = kind.of_single_texts or words
+    if into == "clean":
+        words = kind.into_clean_run or words
+    if keys is not None or all("[" in site for site in arguments["sites"]):
+        words = kind.on_some_keys or words
+    attention = f"the attention from {target}" + ("" if keys is None else f" to {at_in_words(keys)}")
+    return words.format(
+        name=arguments["replace_with"],
+        target=target if keys is None else attention,
+        attention=attention,
+        into=into,
+        other=other,
+        in_run=f" in the {into} run" if sided else "",
+        texts="corrupt texts" if sided else "texts",
+        origin=_origin(arguments),
+        scale=_multiple(arguments.get("scale", 1)),
+        times=_multiple(arguments.get("times", 1) if times is None else times),
+        function=function_name(arguments.get("function")),
+    )
 
 
 def _multiple(scale: float | list[float]) -> str:

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 import interp
-from interp.edits.ablations import draw_donors
+from interp.edits.values import draw_donors
 from interp.methods.inputs import runner_and_items
 from tests import loops, tiny
 

@@ -26,6 +26,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
 from interp.errors import InputError, require_choice
 from interp.jobs.job import Job, Stage, Stages
+from interp.loading import source_values
 from interp.methods.circuits.options import LogitAttribution, PathPatch
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_item
@@ -54,7 +55,7 @@ class PathPatchJob(GridJob):
         earlier = range(max((receiver.layer for receiver in receivers), default=runner.network.n_layers))
         if not earlier:
             raise InputError("No head or MLP comes before a receiver in layer 0.")
-        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+        intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
         patching = Patching(options.direction, intervention, options.metric, options.seed)
         senders = []
         for kind in listed("senders", options.senders):

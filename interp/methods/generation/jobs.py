@@ -16,6 +16,7 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from interp.backend.arrays import Vectors
 from interp.backend.rendering import render
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, naming, other_side, require_both_sides, tokenise
@@ -23,8 +24,7 @@ from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.interventions import Intervention, as_intervention
 from interp.edits.options import Add, At
 from interp.edits.patching import Patching, Target, activations_to_keep, at_each_scale, distinct_ats, joint_effects
-from interp.edits.values import Constant, OtherRun, UsersVector, Zeros
-from interp.edits.vectors import Vectors
+from interp.edits.values import Constant, OtherRun
 from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import ADD, Cells, Edit, read_site
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
@@ -32,6 +32,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
+from interp.loading import source_values
 from interp.methods.generation.options import MOST_DRAWS, Generate, Sample, Steer
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, text_as_pair, with_columns
 from interp.methods.marking import mark_edit, mark_read
@@ -77,11 +78,11 @@ class SteeringJob(Job):
         # For a shift, this is the patch whose changes are averaged. Until that is done, the steering adds zeros.
         self.shift_from = None
         if isinstance(options.replace_with, str) and options.replace_with == "shift":
-            from_pair = as_intervention(runner, "pair", options.source)
+            from_pair = as_intervention("pair", source_values(runner, options.source))
             self.shift_from = Patching(options.direction, from_pair, metric, options.seed)
-            intervention = Intervention("shift", ADD, Zeros())
+            intervention = Intervention("shift", ADD, Constant())
         else:
-            intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+            intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
             if options.scale != 1:
                 remedy = "Give it to Add" if isinstance(options.replace_with, Add) else "Leave it out"
                 raise InputError(f'scale multiplies a shift, and "{intervention.name}" has none. {remedy}.')
@@ -132,12 +133,12 @@ class SteeringJob(Job):
         if placed and self.shift_from:
             shifts = _shifts(self.runner, self.shift_from, self.sources, list(dict.fromkeys(placed.values())))
             scale = self.scale if patching.into == "corrupt" else -self.scale
-            patching = replace(patching, intervention=Intervention("shift", ADD, UsersVector(shifts, float(scale))))
+            patching = replace(patching, intervention=Intervention("shift", ADD, Constant(shifts, float(scale))))
         elif placed:
             patching = patching.prepared(self.runner, self.sources, sites, at)
         values = patching.intervention.values
         self.arrays = {}
-        if patching.intervention.operation == ADD and isinstance(values, UsersVector):
+        if patching.intervention.operation == ADD and isinstance(values, Constant) and values.vectors:
             self.arrays = {name: values.vectors.for_site(site).numpy() for name, site in placed.items()}
         return self.steering._replace(patching=patching)
 

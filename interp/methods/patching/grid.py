@@ -22,7 +22,6 @@ from jaxtyping import Bool, Float
 
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
-from interp.edits.ablations import FromOtherItems, slots_of
 from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.edits.patching import (
@@ -33,7 +32,7 @@ from interp.edits.patching import (
     estimate_effects,
     measure_effects,
 )
-from interp.edits.values import OtherRun
+from interp.edits.values import FromOtherItems, OtherRun, slots_of
 from interp.engine.cells import Cells, Edit, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner

@@ -16,9 +16,8 @@ from interp.backend.network import Network
 from interp.backend.sites import Site
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, describe_features, encoded_texts
-from interp.edits.metrics import read_nodes
 from interp.edits.options import At
-from interp.edits.patching import Patching, Target, measure_effects
+from interp.edits.patching import Patching, Target, measure_effects, read_nodes
 from interp.engine.plan import stays_at_its_token
 from interp.engine.runner import Runner
 from interp.errors import InputError, InterpWarning, warn

@@ -15,6 +15,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
+from interp.loading import source_values
 from interp.methods.inputs import pairs_of, runner_and_items, with_columns
 from interp.methods.marking import mark_edit
 from interp.methods.patching.options import Patch
@@ -32,7 +33,7 @@ class PatchJob(Job):
         self.at = as_at(options.at)
         if "each" in distinct_ats(self.sites, self.at):
             raise InputError('A joint patch is one cell, so it has no at="each". Use "all", or sweep.')
-        intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+        intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
         self.patching = Patching(options.direction, intervention, options.metric, options.seed)
         self.patching.check(runner, self.items, self.sites, self.at)
         self.next_tokens = options.next_tokens

@@ -19,12 +19,14 @@ from interp.edits.coders import basis_facts, describe_features, encoded_texts
 from interp.edits.interventions import as_intervention
 from interp.edits.options import Direction
 from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
+from interp.edits.values import OtherRun
 from interp.engine.batching import MOST_PAIRS
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, chunked
+from interp.loading import source_values
 from interp.methods.inputs import pairs_of, runner_and_items
 from interp.methods.marking import mark_edit
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
@@ -134,7 +136,8 @@ def _rows_run_again(grid: Grid, item: Aligned) -> int:
     """Count roughly how many tokens are run again for one unit of one site: all that follow each edit."""
     text = item.texts[grid.patching.into]
     end = len(text.ids) + sum(len(tokens) - 1 for tokens in text.answers + text.foils)
-    first = item.prefix if grid.patching.intervention.values.spares_prefix else 0
+    values = grid.patching.intervention.values
+    first = item.prefix if isinstance(values, OtherRun) and values.spares_prefix else 0
     starts = [position for position in grid.patching.positions(item, grid.at) if position >= first]
     return sum(end - start for start in (starts if grid.at == "each" else starts[:1]))
 
@@ -143,7 +146,7 @@ def make_grid(
     runner: Runner, options: Sweep | Localize, direction: Direction, estimator: Estimator, window: int = 1
 ) -> Grid:
     """Make the grid of the sites' features if they have a basis, and otherwise that of their units."""
-    intervention = as_intervention(runner, options.replace_with, options.source, options.seed)
+    intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
     patching = Patching(direction, intervention, options.metric, options.seed, options.keys)
     sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
     grid_class = FeatureGrid if sites[0].basis else Grid

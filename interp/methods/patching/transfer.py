@@ -6,7 +6,7 @@ A source is a result of `localize`, whose sites are tried, or of `subspace`, who
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 
@@ -14,12 +14,13 @@ from interp.backend.sites import Site
 from interp.edits.alignment import Aligned, tokenise
 from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.interventions import NAMED_EDITS, as_intervention
-from interp.edits.metrics import METRICS
+from interp.edits.options import NamedMetric
 from interp.edits.patching import Patching
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, Task
+from interp.loading import source_values
 from interp.methods.holding_out import folds_in_source
 from interp.methods.inputs import as_pairs, pairs_of
 from interp.methods.marking import mark_edit
@@ -99,7 +100,7 @@ class SiteTransferJob(TransferJob):
         super().__init__(options)
         self.controls = settings["controls"] if options.controls is None else options.controls
         replace_with = settings["replace_with"] if options.replace_with is None else options.replace_with
-        intervention = as_intervention(self.runner, replace_with, options.source, settings["seed"])
+        intervention = as_intervention(replace_with, source_values(self.runner, options.source), settings["seed"])
         metric = options.metric or settings["metric"]
         self.patching = Patching(settings["direction"][0], intervention, metric, settings["seed"], settings.get("keys"))
         self.sites = self._ranked_sites(options.basis)
@@ -159,7 +160,7 @@ def _shared_settings(options: Transfer) -> dict[str, Any]:
     for name in SHARED_ARGUMENTS:
         if any(other.get(name) != settings.get(name) for other in others):
             raise InputError(f"The sources were localised with different {name}, so they cannot be compared.")
-    if options.metric is None and settings["metric"] not in (None, *METRICS):
+    if options.metric is None and settings["metric"] not in (None, *get_args(NamedMetric)):
         raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
     if options.replace_with is None and settings["replace_with"] not in NAMED_EDITS:
         raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")
