@@ -8,9 +8,9 @@ from .errors import InterpWarning as InterpWarning
 from .explorer.app import explore as explore
 from .loading import load as load
 from .methods.behaviour.agreement import agreement as agreement
-from .methods.behaviour.options import run_probe as run_probe
 from .methods.behaviour.options import score as score
 from .methods.behaviour.options import surprisal as surprisal
+from .methods.behaviour.run_probe import run_probe as run_probe
 from .methods.circuits.options import check_circuit as check_circuit
 from .methods.circuits.options import circuit as circuit
 from .methods.circuits.options import logit_attribution as logit_attribution
@@ -25,10 +25,10 @@ from .methods.patching.options import sweep as sweep
 from .methods.patching.options import trace as trace
 from .methods.patching.options import transfer as transfer
 from .methods.reading.check import check as check
+from .methods.reading.check import tokens as tokens
 from .methods.reading.options import attention as attention
 from .methods.reading.options import collect as collect
 from .methods.reading.options import logit_lens as logit_lens
-from .methods.reading.tokens import tokens as tokens
 from .methods.senses.options import anisotropy as anisotropy
 from .methods.senses.options import rate as rate
 from .methods.senses.options import similarity as similarity

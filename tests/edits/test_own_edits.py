@@ -170,7 +170,7 @@ def test_a_file_of_texts_with_the_answers_ids_reads_by_mapping_them(model, tmp_p
 
 
 def test_collected_vectors_are_saved_as_safetensors_and_resume(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("interp.methods.reading.activations.CHUNK_TOKENS", 40)
+    monkeypatch.setattr("interp.methods.reading.jobs.CHUNK_TOKENS", 40)
     texts = [pair.clean for pair in (*IOI[:6], *DIALOGUES[:3])]
     expected = interp.collect(model, texts, ["resid_post", "head"], at="all")
 

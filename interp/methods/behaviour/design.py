@@ -33,10 +33,8 @@ class Area(NamedTuple):
     region: str
 
     def in_words(self) -> str:
-        if self.suite and self.region:
-            return f" in the region {quoted(self.region)} of {self.suite}"
         if self.region:
-            return f" in the region {quoted(self.region)}"
+            return f" in the region {quoted(self.region)}" + (f" of {self.suite}" if self.suite else "")
         return f" in {self.suite}" if self.suite else ""
 
 
@@ -52,10 +50,6 @@ class Contrast:
     row: pd.Series
     paired: bool
     pick: Pick
-
-    @property
-    def holds_up(self) -> bool:
-        return is_clear(self.row, "estimate") and (self.pick.among < 2 or self.pick.p < LEVEL)
 
     def in_words(self) -> str:
         return f"{interval(self.row, 'estimate', 'bits')}.{picked_doubt(self.row, 'estimate', self.pick, 'comparison')}"
@@ -91,9 +85,8 @@ class Headline:
             a, b, c, d = map(quoted, self.interaction.conditions)
             where = self.interaction.area.in_words()
             verb = f"is largest{where}, at" if where else "is"
-            sentences.append(
-                f"The interaction, ({a} minus {b}) minus ({c} minus {d}), {verb} {self.interaction.in_words()}"
-            )
+            formula = f"({a} minus {b}) minus ({c} minus {d})"
+            sentences.append(f"The interaction, {formula}, {verb} {self.interaction.in_words()}")
         elif self.may_be_crossed:
             sentences.append("If the four conditions cross two factors, contrast() gives their interaction.")
         return " ".join(sentences)
@@ -101,7 +94,7 @@ class Headline:
     def _verdict(self) -> str:
         where, is_picked = self.difference.area.in_words(), self.difference.pick.among > 1
         the = "The" if self.passed_over is None else "Among the regions that are equally long in all conditions, the"
-        if self.difference.holds_up:
+        if is_clear(self.difference.row, "estimate") and (not is_picked or self.difference.pick.p < LEVEL):
             return f"{the} conditions differ{' most' if is_picked else ''}{where}"
         if is_picked:
             return f"No difference between the conditions is clear. {the} largest is{where or ' this'}"
@@ -109,21 +102,14 @@ class Headline:
 
 
 def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headline | None:
-    """Find the headline, or None if no two conditions can be compared.
-
-    Args:
-        rows: a row for each region of each text, with `id`, `group`, `condition`, `text` and `surprisal`, and
-            `suite` and `region` where the design has them.
-        passages: the texts, by id.
-    """
+    """Take a row for each region of each text, and the texts by id. Give None if no conditions can be compared."""
     rows = rows.assign(item=rows["id"].map({name: text.item for name, text in passages.items()}))
     rows = rows.assign(**{name: "" for name in Area._fields if name not in rows})
     by_area = {Area(*key): area_rows for key, area_rows in rows.groupby(["suite", "region"], sort=False)}
     # For each area, a table of mean surprisals with a row for each group and a column for each condition.
-    means = {
-        area: area_rows.groupby(["group", "condition"], sort=False)["surprisal"].mean().unstack()
-        for area, area_rows in by_area.items()
-    }
+    means = {}
+    for area, area_rows in by_area.items():
+        means[area] = area_rows.groupby(["group", "condition"], sort=False)["surprisal"].mean().unstack()
     differences = pd.concat([_differences_in(area, table) for area, table in means.items()], ignore_index=True)
     differences = differences.dropna(subset="size").sort_values("size", ascending=False, kind="stable")
     if differences.empty:
@@ -136,9 +122,8 @@ def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headli
     comparable = nonzero.loc[[area in equally_long for area in nonzero["area"]]]
     candidates = next(table for table in (comparable, nonzero, differences) if len(table))
 
-    crossings = {
-        suite: _find_crossing([passages[name] for name in ids.unique()]) for suite, ids in rows.groupby("suite")["id"]
-    }
+    ids_by_suite = rows.groupby("suite")["id"].unique()
+    crossings = {suite: _find_crossing([passages[name] for name in ids]) for suite, ids in ids_by_suite.items()}
     difference, interaction = _test_largest(means, candidates, crossings)
     area_rows = by_area[difference.area]
     compared = area_rows[area_rows["condition"].isin(difference.conditions)]
@@ -153,8 +138,9 @@ def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headli
 
 def _differences_in(area: Area, means: pd.DataFrame) -> pd.DataFrame:
     """Give a row for each two conditions, with the `size` of their difference and the `n` groups behind it."""
-    present = means.notna().to_numpy(float)
     first, second = np.triu_indices(len(means.columns), 1)
+    # This is 1 where a group has a condition, so its product with itself counts the groups that have both of two.
+    present = means.notna().to_numpy(float)
     in_both = (present.T @ present)[first, second]
     in_rarer = np.minimum(present.sum(0)[first], present.sum(0)[second])
     # Conditions that belong to different items, such as short and long sentences, cannot be compared item by item.
@@ -164,16 +150,9 @@ def _differences_in(area: Area, means: pd.DataFrame) -> pd.DataFrame:
     within = (sums[first, second] - sums[second, first]) / np.maximum(in_both, 1)
     overall = means.mean().to_numpy()
     estimate = np.where(paired, within, overall[first] - overall[second])
-    return pd.DataFrame(
-        {
-            "area": pd.Series([area] * len(first), dtype=object),
-            "higher": means.columns[np.where(estimate >= 0, first, second)],
-            "lower": means.columns[np.where(estimate >= 0, second, first)],
-            "size": np.abs(estimate),
-            "paired": paired,
-            "n": np.where(paired, in_both, in_rarer),
-        }
-    )
+    higher, lower = np.where(estimate >= 0, (first, second), (second, first))
+    rows = pd.DataFrame({"higher": means.columns[higher], "lower": means.columns[lower], "size": np.abs(estimate)})
+    return rows.assign(area=pd.Series([area] * len(rows)), paired=paired, n=np.where(paired, in_both, in_rarer))
 
 
 def _is_equally_long(region_rows: pd.DataFrame) -> bool:
@@ -192,7 +171,7 @@ def _test_largest(
     """
     top = candidates.iloc[0]
     higher, lower = means[top["area"]][top["higher"]], means[top["area"]][top["lower"]]
-    row, uncorrected_p = _paired_test(higher - lower) if top["paired"] else _welch_test(higher, lower)
+    row, uncorrected_p = _t_test(higher - lower) if top["paired"] else _t_test(higher, lower)
     interactions = {}
     for area in dict.fromkeys(candidates["area"]):
         if crossing := crossings[area.suite]:
@@ -213,7 +192,7 @@ def _test_largest(
         return difference, None
     area = max(interactions, key=lambda area: abs(interactions[area].mean()))
     p = float(np.maximum(joint_p, _p_of_largest(list(interactions.values()))))
-    row, _ = _paired_test(interactions[area])
+    row, _ = _t_test(interactions[area])
     return difference, Contrast(area, crossings[area.suite] or (), row, True, Pick(p, among))
 
 
@@ -221,19 +200,14 @@ def _p_of_largest(contrasts: list[pd.Series]) -> float:
     return largest_column(pd.concat(contrasts, axis=1).to_numpy(float)).p
 
 
-def _paired_test(differences: pd.Series) -> tuple[pd.Series, float]:
-    return _t_test(differences.mean(), differences.sem(), differences.count() - 1)
-
-
-def _welch_test(first: pd.Series, second: pd.Series) -> tuple[pd.Series, float]:
-    variances = np.array([first.sem(), second.sem()]) ** 2
-    counts = np.array([first.count(), second.count()])
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.sum() > 0 else 1
-    return _t_test(first.mean() - second.mean(), np.sqrt(variances.sum()), freedom)
-
-
-def _t_test(estimate: float, error: float, freedom: float) -> tuple[pd.Series, float]:
-    """Give the estimate with its 95% interval, and its two-sided p."""
+def _t_test(first: pd.Series, second: pd.Series | None = None) -> tuple[pd.Series, float]:
+    """Give the mean of `first`, or by Welch's test its lead over `second`, with a 95% interval and a two-sided p."""
+    if second is None:
+        estimate, error, freedom = first.mean(), first.sem(), first.count() - 1
+    else:
+        variances, counts = np.array([first.sem(), second.sem()]) ** 2, np.array([first.count(), second.count()])
+        estimate, error = first.mean() - second.mean(), np.sqrt(variances.sum())
+        freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if error > 0 else 1
     margin = error * scipy.stats.t.ppf(0.975, freedom)
     row = pd.Series({"estimate": estimate, "estimate_low": estimate - margin, "estimate_high": estimate + margin})
     return row, float(2 * scipy.stats.t.sf(abs(estimate) / max(error, np.finfo(float).eps), freedom))
@@ -260,12 +234,9 @@ def _find_crossing(texts: Sequence[Passage]) -> Crossing | None:
     whole_items = [item for item in by_item(texts).values() if len(item) == 4]
     words = [{name: _words_and_marks(text.text) for name, text in item.items()} for item in whole_items]
     a, b, c, d = names
+    possible = ((a, b, c, d), (a, b, d, c), (a, c, d, b))
     for cases in ([levels], [letters], words):
-        fitting = [
-            crossing
-            for crossing in ((a, b, c, d), (a, b, d, c), (a, c, d, b))
-            if sum(_is_balanced(crossing, parts) for parts in cases) > len(cases) / 2
-        ]
+        fitting = [order for order in possible if sum(_is_balanced(order, parts) for parts in cases) > len(cases) / 2]
         if len(fitting) == 1:
             return fitting[0]
     return None

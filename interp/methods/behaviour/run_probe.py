@@ -1,25 +1,94 @@
-"""The job of `run_probe`, which gives a user's own function the chunks, workers, intervals and report of ours."""
+"""`run_probe` gives a user's own function the chunks, workers, intervals and report of ours."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pandas as pd
 import pyarrow as pa
 
-from interp.arguments import listed
-from interp.engine.runner import Runner
+from interp.arguments import Option, listed
 from interp.errors import InputError, first_line, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.jobs.progress import unseen
-from interp.methods.behaviour.options import ProbeFunction, RunProbe
 from interp.methods.inputs import as_items, with_columns
+from interp.methods.method import Method, public_function
+from interp.methods.options import ModelOption, PairSource
 from interp.model import Model, runner_of
-from interp.results.base import Result
+from interp.results.base import Columns, Result
 from interp.results.files import Tables
+from interp.results.means_result import MeansResult
+from interp.results.text import and_list, counted, function_name
 from interp.stats.statistics import columns_of_means, require_distinct
 from interp.stimuli.pairs import Pair, Pairs
+
+if TYPE_CHECKING:
+    from interp.engine.runner import Runner
+
+ProbeFunction = Callable[[Model, Pairs], pd.DataFrame | Iterable[Mapping[str, Any]]]
+
+
+class RunProbeResult(MeansResult):
+    """The function's rows. A saved result opens without its code."""
+
+    @property
+    def question(self) -> str:
+        return f"What does the function {self._title} give?"
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(keys=tuple(self.arguments["by"]), values=tuple(self.arguments["values"]))
+
+    @property
+    def _title(self) -> str:
+        return function_name(self.arguments["function"])
+
+    def _describe_procedure(self) -> str:
+        by = f", by {and_list(self.columns.keys)}" if self.columns.keys else ""
+        return (
+            f"The function {self._title} was called on {counted(self.arguments['chunk_size'], 'item')} at a time, and "
+            f"gave {and_list(self.columns.values)}{by}. It decided what the model read."
+        )
+
+
+@dataclass(frozen=True)
+class RunProbe(Method[RunProbeResult]):
+    """Run a function of your own on the items, a chunk at a time, and summarise its rows by group.
+
+    The summary has the columns `n`, and `x_low`, `x_high` and `x_n` for each value `x`. Those names are refused in
+    `values` and `by`.
+    """
+
+    name = "run_probe"
+    result = RunProbeResult
+    reader = "read_items"
+
+    function: Annotated[
+        ProbeFunction,
+        Option(
+            "Called as `function(model, chunk)`, it gives a DataFrame or a list of dicts. Each row has the `id` of its "
+            "item, and depends on no other item."
+        ),
+    ]
+    model: ModelOption
+    items: Annotated[PairSource, Option("Texts, pairs or prompts, or a file of them.", recorded=False)]
+    _: KW_ONLY
+    values: Annotated[
+        str | Iterable[str], Option("The columns to average. The finding is about the first.", flag="--value")
+    ]
+    by: Annotated[
+        str | Iterable[str],
+        Option("The columns that tell an item's rows apart, such as \"layer\", or any of the input's."),
+    ] = ()
+    chunk_size: Annotated[int, Option("How many items the function gets at once.", least=1)] = 16
+
+    def plan(self) -> Job:
+        return RunProbeJob(self)
+
+
+run_probe = public_function(RunProbe)
 
 
 class RunProbeJob(Job):
@@ -32,7 +101,6 @@ class RunProbeJob(Job):
             if name in (*self.by, "id", "group"):
                 raise InputError(f'"{name}" says what a row is, so it cannot be among the values.')
         require_distinct([*self.by, *columns_of_means(self.values)])
-
         self.arguments = {"values": self.values, "by": self.by}
 
     def stages(self) -> Stages:
@@ -45,7 +113,7 @@ class RunProbeJob(Job):
 
 
 def _call_function(
-    runner: Runner, pairs: Sequence[Pair], function: ProbeFunction, values: list[str], by: list[str]
+    runner: "Runner", pairs: Sequence[Pair], function: ProbeFunction, values: list[str], by: list[str]
 ) -> Tables:
     with unseen():
         table = _as_table(function(Model(runner), Pairs(pairs)))

@@ -196,12 +196,11 @@ class ScoreResult(Result):
         # A tie is a miss, so a low accuracy need not mean that the corrupt sentence is preferred.
         rows = self._rows_behind_finding().dropna(subset="margin")
         losses = means(rows.assign(lost=(rows["margin"] < 0).astype(float)), [], ["lost"], shares=["lost"]).iloc[0]
+        verdict = "neither sentence clearly"
         if direction_of(row, "accuracy", 0.5) > 0:
             verdict = "the clean sentence in most pairs"
         elif direction_of(losses, "lost", 0.5) > 0:
             verdict = "the corrupt sentence in most pairs"
-        else:
-            verdict = "neither sentence clearly"
         ties = " Pairs whose sentences score the same count as misses." if (rows["margin"] == 0).any() else ""
         return (
             f"The model prefers {verdict}: its accuracy is {self._value_in_words(row, 'accuracy')}."
@@ -210,14 +209,11 @@ class ScoreResult(Result):
         )
 
     def _state_foils(self, row: pd.Series) -> str:
-        prefers = {
-            1: "the answer to the foil on average",
-            -1: "the foil to the answer on average",
-            0: "neither answer nor foil clearly",
-        }
+        order = {1: "the answer to the foil", -1: "the foil to the answer"}.get(direction_of(row, "margin"))
+        preferred = f"{order} on average" if order else "neither answer nor foil clearly"
         paired = pd.notna(row.get("gap"))
         finding = (
-            f"{'On the clean prompts the' if paired else 'The'} model prefers {prefers[direction_of(row, 'margin')]}: "
+            f"{'On the clean prompts the' if paired else 'The'} model prefers {preferred}: "
             f"the answer's log-probability minus the foil's is {self._value_in_words(row, 'margin', SUMMED)}."
             f"{doubt(row, 'margin')} {self._state_accuracy(row, 'the answer scores higher')}"
         )
@@ -227,14 +223,10 @@ class ScoreResult(Result):
         return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
 
     def _draw(self) -> go.Figure:
-        return self._draw_spans() if self._main_value == "delta_sum" else self._draw_main_span()
-
-    def _draw_main_span(self) -> go.Figure:
-        if self._has_foils:
-            figure = self._new_figure("Log-probability, answer minus foil")
-        else:
-            figure = self._new_figure(f"Log-probability of {SUBJECTS[self._leading_row['span']]}")
-        rows = self._rows_behind_finding()
+        if self._main_value == "delta_sum":
+            return self._draw_spans()
+        of_what = ", answer minus foil" if self._has_foils else f" of {SUBJECTS[self._leading_row['span']]}"
+        figure, rows = self._new_figure(f"Log-probability{of_what}"), self._rows_behind_finding()
         name = "clean" if "gap" in rows else "items"
         theme.add_box(figure, rows[self._main_value], rows["id"], name, 0)
         if "gap" in rows:

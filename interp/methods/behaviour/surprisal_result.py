@@ -22,16 +22,13 @@ from interp.stats.picking import LEVEL, highest_against_average
 from interp.stats.statistics import means
 from interp.stimuli.regions import Passage, Piece, in_conditions, region_named, region_numbers, require_conditions
 
+KEYS = ("suite", "condition", "region")
 FIRST_PIECES, MOST_PIECES = 80, 5000
 
 
 class SurprisalResult(Result):
     question = "How unexpected is each part of the text?"
-    columns = Columns(
-        keys=("suite", "condition", "region"),
-        values=("surprisal", "entropy"),
-        details=("piece", "item", "text", "n_tokens"),
-    )
+    columns = Columns(KEYS, values=("surprisal", "entropy"), details=("piece", "item", "text", "n_tokens"))
     _scores_tokens = True
 
     @cached_property
@@ -51,7 +48,7 @@ class SurprisalResult(Result):
 
     @cached_property
     def _summary_keys(self) -> list[str]:
-        keys = [name for name in self.columns.keys if name in self.table]
+        keys = [name for name in KEYS if name in self.table]
         return [name for name in keys if name != "suite" or self.table["suite"].nunique() > 1]
 
     @property
@@ -96,17 +93,19 @@ class SurprisalResult(Result):
             return labels | {"estimate": np.dot(values, list(weights.values()))}
 
         if region is None:
-            shared = [[name for name in texts[0].regions if all(name in t.regions for t in texts)] for texts in items]
-            rows = [
-                row(texts, name, [name])
-                for name in dict.fromkeys(chain(*shared))
-                for texts, names in zip(items, shared, strict=True)
-                if name in names
-            ]
+            rows_by_region: dict[str, list[dict[str, Any]]] = {}
+            for texts in items:
+                for name in texts[0].regions:
+                    if all(name in text.regions for text in texts):
+                        rows_by_region.setdefault(name, []).append(row(texts, name, [name]))
+            rows = list(chain(*rows_by_region.values()))
             table = pd.DataFrame(rows or [row(texts, "all", ["*"]) for texts in items])
         else:
-            regions = listed("region", region)
-            _require_each_once(regions, items[0][0])
+            regions, first = listed("region", region), items[0][0]
+            # "*" is the whole text, so it overlaps with any other region.
+            names = {region_named(region_numbers(first), each, first.where) for each in regions if each != "*"}
+            if len(regions) > 1 and len(names) < len(regions):
+                raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
             table = pd.DataFrame(row(texts, " + ".join(map(str, regions)), regions) for texts in items)
             if missing := table["estimate"].isna().sum():
                 warn(f"{missing} of {len(table)} items have no surprisal in that region, and are left out.")
@@ -142,8 +141,7 @@ class SurprisalResult(Result):
             groups = [text.group for text in first_texts]
             frames.append(pd.DataFrame({"suite": suite, "item": list(items), "correct": correct, "group": groups}))
         table = pd.concat(frames, ignore_index=True)
-        unknown = list(table["item"][table["correct"].isna()])
-        if unknown:
+        if unknown := list(table["item"][table["correct"].isna()]):
             warn(f"There is no verdict on the items {listing(unknown, 20)}: each lacks a condition or a surprisal.")
         return table.astype({"correct": "boolean" if unknown else bool})
 
@@ -166,9 +164,8 @@ class SurprisalResult(Result):
     def _draw_text(self, text: Passage, most: int, width: int) -> go.Figure:
         part = f", its first {most} pieces" if len(text.pieces) > most else ""
         figure = self._new_figure(f"Surprisal in text {text.id}{part}")
-        return shaded(
-            figure, [piece.text for piece in text.pieces[:most]], self._surprisals[text.id][:most], width, number
-        )
+        words = [piece.text for piece in text.pieces[:most]]
+        return shaded(figure, words, self._surprisals[text.id][:most], width, number)
 
     @cached_property
     def _design(self) -> design.Headline | None:
@@ -214,10 +211,8 @@ class SurprisalResult(Result):
             # The two conditions are in the same groups, but in different items.
             return items
         partners = [lower_texts[self._passages[name].item] for name in paired["id"]]
-        paired = paired.assign(
-            other_text=[text.text for text in partners],
-            difference=paired["surprisal"] - in_lower[[text.id for text in partners]].to_numpy(),
-        )
+        difference = paired["surprisal"] - in_lower[[text.id for text in partners]].to_numpy()
+        paired = paired.assign(other_text=[text.text for text in partners], difference=difference)
         return paired.sort_values("difference", ascending=False, kind="stable", ignore_index=True)
 
     def _claim(self) -> tuple[str, float] | None:
@@ -240,10 +235,8 @@ class SurprisalResult(Result):
         among = self._design.difference.pick.among
         if among < 2:
             return f"{intervals} The difference between the conditions was tested by a t-test."
-        return (
-            f"{intervals} The largest difference between two conditions was tested allowing for all "
-            f"{counted(among, 'comparison')} that it was picked from."
-        )
+        picking = f"allowing for all {counted(among, 'comparison')} that it was picked from"
+        return f"{intervals} The largest difference between two conditions was tested {picking}."
 
     def _state_finding(self, row: pd.Series) -> str:
         if pd.isna(row["surprisal"]):
@@ -278,18 +271,15 @@ class SurprisalResult(Result):
         return f"{opening}: {stated}.{picked_doubt(self._leading_row, 'surprisal', pick, 'region', chance=-np.inf)}"
 
     def _accuracy(self, by: Sequence[str] = ()) -> pd.DataFrame | None:
-        """Say how often the suites' first predictions hold, or None if some item has no verdict."""
-        if self._verdicts is None:
-            return None
-        rows = self._verdicts.assign(accuracy=self._verdicts["correct"].astype(float))
-        return means(rows, by, ["accuracy"], shares=["accuracy"])
+        return None if self._verdicts is None else means(self._verdicts, by, ["accuracy"], shares=["accuracy"])
 
     @cached_property
     def _verdicts(self) -> pd.DataFrame | None:
+        """Whether each item's first prediction holds, as its `accuracy`, or None if some item has no verdict."""
         if self.partial or not all(text.predictions for text in self._passages.values()):
             return None
         with warnings.catch_warnings(action="error", category=InterpWarning), suppress(InputError, InterpWarning):
-            return self.predictions()
+            return self.predictions().rename(columns={"correct": "accuracy"}).astype({"accuracy": float})
         return None
 
     def _state_accuracy(self) -> str:
@@ -347,23 +337,13 @@ def _checked_weights(weights: Mapping[str, float], texts: list[Passage]) -> dict
     return {name: weight for name, weight in named.items() if weight}
 
 
-def _require_each_once(regions: list[str | int], text: Passage) -> None:
-    if len(regions) < 2:
-        return
-    names = {region_named(region_numbers(text), region, text.where) for region in regions if region != "*"}
-    # "*" is the whole text, so it overlaps with any other region.
-    if len(names) < len(regions):
-        raise InputError(f"The regions {', '.join(map(str, regions))} overlap, so one would be added twice.")
-
-
 def _passage(record: Mapping[str, Any]) -> Passage:
     """Make a text again from its saved record."""
-    pieces = tuple(
-        Piece(cells["text"].strip(), join, region, number, row, cells)
-        for region, number, row, join, cells in record["pieces"]
-    )
+    pieces = []
+    for region, region_number, row, join, cells in record["pieces"]:
+        pieces.append(Piece(cells["text"].strip(), join, region, region_number, row, cells))
     suite, item, condition, group = (record.get(name, "") for name in ("suite", "item", "condition", "group"))
-    return Passage(suite, item, condition, group, pieces, tuple(record["predictions"]), f"Text {record['id']}")
+    return Passage(suite, item, condition, group, tuple(pieces), tuple(record["predictions"]), f"Text {record['id']}")
 
 
 def _formula(text: Passage, prediction: int | str) -> str:

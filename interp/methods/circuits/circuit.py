@@ -29,7 +29,7 @@ from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_col
 from interp.methods.marking import mark_circuit
 from interp.methods.options import PairSource
 from interp.methods.patching.gradients import require_gradient
-from interp.methods.reading.one_text import pattern_rows
+from interp.methods.reading.jobs import pattern_rows
 from interp.results.base import Result
 from interp.results.files import Tables
 from interp.results.meta import digest

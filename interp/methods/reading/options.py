@@ -10,18 +10,13 @@ from interp.edits.options import At
 from interp.jobs.job import Job
 from interp.methods.method import Method, public_function
 from interp.methods.options import POSITIONS, BasisOption, LayersOption, ModelOption, PairSource
-from interp.methods.reading.collect_result import CollectResult
-from interp.methods.reading.one_text_result import AttentionResult, LensResult
+from interp.methods.reading.results import AttentionResult, CollectResult, LensResult
 from interp.stimuli.pairs import Pair
 
 Side = Literal["clean", "corrupt"]
 TextOption = Annotated[str | Pair, Option("A text, or one pair.", recorded=False)]
-SideOfTextOption = Annotated[
-    Side,
-    Option(
-        "The side of a pair to read.", idle=Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
-    ),
-]
+IS_ONE_TEXT = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
+SideOfTextOption = Annotated[Side, Option("The side of a pair to read.", idle=IS_ONE_TEXT)]
 OneTokenOption = Annotated[
     At | None, Option('The token that the finding is about, such as "SPAN:last" or a position. By default, the last.')
 ]
@@ -40,9 +35,7 @@ class Collect(Method[CollectResult]):
     reader = "read_items"
 
     model: ModelOption
-    items: Annotated[
-        PairSource, Option("Texts, lists of token ids, pairs or prompts, or a file of them.", recorded=False)
-    ]
+    items: Annotated[PairSource, Option("Texts, token ids, pairs or prompts, or a file of them.", recorded=False)]
     sites: Annotated[
         Site | str | Iterable[Site | str] | None,
         Option(
@@ -59,7 +52,7 @@ class Collect(Method[CollectResult]):
     basis: BasisOption = None
 
     def plan(self) -> Job:
-        from interp.methods.reading.collect import CollectJob
+        from interp.methods.reading.jobs import CollectJob
 
         return CollectJob(self)
 
@@ -80,15 +73,13 @@ class LogitLens(Method[LensResult]):
     _: KW_ONLY
     answer: Annotated[
         str | None,
-        Option(
-            "Also give the probability and rank of this answer's first token. By default, the pair's.", recorded=False
-        ),
+        Option("Give the probability and rank of this answer's first token. By default, the pair's.", recorded=False),
     ] = None
     side: SideOfTextOption = "clean"
     at: OneTokenOption = None
 
     def plan(self) -> Job:
-        from interp.methods.reading.one_text import LogitLensJob
+        from interp.methods.reading.jobs import LogitLensJob
 
         return LogitLensJob(self)
 
@@ -113,7 +104,7 @@ class Attention(Method[AttentionResult]):
     at: OneTokenOption = None
 
     def plan(self) -> Job:
-        from interp.methods.reading.one_text import AttentionJob
+        from interp.methods.reading.jobs import AttentionJob
 
         return AttentionJob(self)
 

@@ -1,7 +1,7 @@
 """The options of the methods that study the senses of words. Nothing here imports torch."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,11 +9,9 @@ from interp.arguments import Idle, Option, listed
 from interp.jobs.job import Job
 from interp.methods.method import Method, public_function
 from interp.methods.options import BasisOption, LayersOption, ModelOption, SeedOption
-from interp.methods.senses.anisotropy_result import AnisotropyResult
 from interp.methods.senses.geometry import CORRECTIONS, Correction
-from interp.methods.senses.rate_result import RateResult
-from interp.methods.senses.similarity_result import SimilarityResult
-from interp.methods.senses.word_readings import READINGS, reading_named
+from interp.methods.senses.prompts import READINGS, reading_named
+from interp.methods.senses.results import AnisotropyResult, RateResult, SimilarityResult
 from interp.stimuli.tables import TableLike
 
 if TYPE_CHECKING:
@@ -23,6 +21,7 @@ WordPairsOption = Annotated[
     TableLike, Option("A word and two sentences in each row: what `read_word_pairs` takes or gives.", recorded=False)
 ]
 NOTHING_IS_WRITTEN = Idle(lambda call: call["method"] == "expectation", "nothing is written")
+NO_REPLY = Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"')
 CORRECTIONS_HELP = (
     '"centre" subtracts the mean vector, "standardise" also scales each dimension, and "remove_top" also removes the '
     'top principal components. "none" leaves the vectors as they are.'
@@ -55,7 +54,7 @@ class Rate(Method[RateResult]):
     seed: Annotated[int, Option("The seed with which replies are sampled.", idle=NOTHING_IS_WRITTEN)] = 0
 
     def plan(self) -> Job:
-        from interp.methods.senses.rate import RateJob
+        from interp.methods.senses.jobs import RateJob
 
         return RateJob(self)
 
@@ -87,18 +86,11 @@ class Similarity(Method[SimilarityResult]):
     ] = None
     multi_token: Annotated[
         Literal["mean", "first", "last", "drop"],
-        Option(
-            'A word of several tokens is their "mean", or its "first" or "last" token. "drop" leaves its pairs out.'
-        ),
+        Option('A word of several tokens is their "mean", or the "first" or "last". "drop" leaves its pairs out.'),
     ] = "mean"
     replies: Annotated[
         RateResult | None,
-        Option(
-            'For the reading "generated", a result of `rate`. By default, the model is asked first.',
-            idle=Idle(
-                lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"'
-            ),
-        ),
+        Option('For the reading "generated", a result of `rate`. By default, the model is asked first.', idle=NO_REPLY),
     ] = None
     seed: SeedOption = 0
     basis: BasisOption = None
@@ -116,7 +108,7 @@ class Similarity(Method[SimilarityResult]):
             reading_named(name)
 
     def plan(self) -> Job:
-        from interp.methods.senses.similarity import SimilarityJob
+        from interp.methods.senses.jobs import SimilarityJob
 
         return SimilarityJob(self)
 
@@ -125,15 +117,8 @@ class Similarity(Method[SimilarityResult]):
         if self.replies is not None or "generated" not in listed("reading", self.reading):
             return None
         out = None if self.out is None else Path(self.out) / "rate"
-        return Rate(
-            self.model,
-            pairs,
-            seed=self.seed,
-            out=out,
-            workers=self.workers,
-            address=self.address,
-            progress=self.progress,
-        )
+        rating = Rate(self.model, pairs, seed=self.seed, out=out)
+        return replace(rating, workers=self.workers, address=self.address, progress=self.progress)
 
     def estimate(self) -> "Estimate":
         # Writing the replies is nearly all of the work, and a dry run must not do it.
@@ -156,9 +141,7 @@ class Anisotropy(Method[AnisotropyResult]):
     model: ModelOption
     texts: Annotated[
         TableLike | RateResult,
-        Option(
-            "Texts, a file of them, or a result of `rate`, whose replies are read after their prompts.", recorded=False
-        ),
+        Option("Texts, a file of them, or a result of `rate`, whose replies follow their prompts.", recorded=False),
     ]
     _: KW_ONLY
     pairs: Annotated[int, Option("How many random pairs of tokens are drawn.", least=2, most=100_000)] = 1000
@@ -169,7 +152,7 @@ class Anisotropy(Method[AnisotropyResult]):
     seed: SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.senses.anisotropy import AnisotropyJob
+        from interp.methods.senses.jobs import AnisotropyJob
 
         return AnisotropyJob(self)
 

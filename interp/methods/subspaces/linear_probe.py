@@ -20,7 +20,7 @@ from interp.jobs.job import Job, Stage, Stages
 from interp.methods.holding_out import warn_of_twins
 from interp.methods.inputs import as_items, column_of, with_columns
 from interp.methods.marking import mark_read
-from interp.methods.reading.activations import ActivationReader
+from interp.methods.reading.jobs import ActivationReader
 from interp.methods.subspaces.options import LinearProbe
 from interp.model import runner_of
 from interp.results.base import Result

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import interp
-from interp.methods.senses import geometry, ways_of_rating
-from interp.methods.senses.word_readings import BLENDED
-from interp.methods.senses.word_vectors import WordVectors, cross_validate
+from interp.methods.senses import geometry, prompts
+from interp.methods.senses.geometry import WordVectors, cross_validate
+from interp.methods.senses.prompts import BLENDED
 from interp.stimuli.words import WordPairs
 from tests import loops, tiny
 from tests.items import WORDS
@@ -75,7 +75,7 @@ def scripted(reply):
             tokens = runner.tokenizer.encode(reply.removeprefix("Sentence1:"), templated=True).ids
             draw.tokens = list(tokens[: next((n for n in range(1, len(tokens)) if finished(list(tokens[:n]))), None)])
 
-    return mock.patch("interp.methods.senses.rate.continue_draws", write)
+    return mock.patch("interp.methods.senses.jobs.continue_draws", write)
 
 
 def test_the_generated_reading_is_taken_in_the_models_own_copy():
@@ -116,19 +116,19 @@ def test_a_dry_run_of_the_generated_reading_times_the_rating_and_saves_nothing(t
     ],
 )
 def test_a_rating_is_read_or_missing_and_never_guessed(ending, expected):
-    assert ways_of_rating.parse(REPLY + ending, BANK[0], cut_off=False) == (expected, "ok" if expected else "no number")
+    assert prompts.parse_reply(REPLY + ending, BANK[0], cut_off=False) == (expected, "ok" if expected else "no number")
 
 
 def test_an_unfaithful_copy_or_a_number_that_was_cut_off_is_missing():
-    assert ways_of_rating.parse(REPLY.replace("was shut", "is shut") + "50", BANK[0], cut_off=False) == (
+    assert prompts.parse_reply(REPLY.replace("was shut", "is shut") + "50", BANK[0], cut_off=False) == (
         None,
         "no copy",
     )
-    assert ways_of_rating.parse(REPLY + "1", BANK[0], cut_off=True) == (None, "no number")
+    assert prompts.parse_reply(REPLY + "1", BANK[0], cut_off=True) == (None, "no number")
 
 
 def test_the_expectation_is_over_the_models_probabilities_for_the_scale():
-    prompt = ways_of_rating.WAYS_OF_RATING["expectation"].request(BANK[0]) + "\n\nRating score:"
+    prompt = prompts.WAYS_OF_RATING["expectation"].request(BANK[0]) + "\n\nRating score:"
     ids = loops.encode("gpt2", prompt)
     weights = np.exp(
         [loops.logprob("gpt2", ids, loops.encode("gpt2", f"{prompt} {value}")[len(ids) :]) for value in range(1, 8)]
@@ -199,7 +199,7 @@ def planted(signal, words=40, layers=30):
         "links": links,
         "vectors": pd.DataFrame({"vector": geometry.to_bytes(vectors.reshape(-1, layers + 3, 24))}),
     }
-    return WordVectors(tables, list(pairs["id"]), layers, 24), pairs
+    return WordVectors(tables, list(pairs["id"]), {"layers": layers, "d_model": 24}), pairs
 
 
 def test_the_held_out_figure_finds_a_planted_layer_and_gains_nothing_from_choosing_among_noise():
@@ -254,7 +254,7 @@ def test_counted_vectors_give_the_cosines_of_repeated_ones(count, correction):
         "remove_top": centred - centred @ top.T @ top,
     }[correction]
     np.testing.assert_allclose(
-        geometry.cosines(geometry.corrected(vectors, correction, vectors, counts), sides),
+        geometry.pair_cosines(geometry.corrected(vectors, correction, vectors, counts), sides),
         geometry.normalised(plain)[sides].prod(1).sum(1),
         atol=1e-8,
     )

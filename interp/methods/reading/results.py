@@ -1,20 +1,95 @@
-"""The results of `logit_lens` and `attention`, which describe a single text."""
+"""The results of `collect`, `logit_lens` and `attention`."""
 
 import math
 from collections.abc import Hashable
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.errors import InputError
 from interp.plots import theme
 from interp.plots.lettering import shortened
-from interp.results.base import Columns, Result
-from interp.results.text import and_list, number, quoted
+from interp.results import edit_words
+from interp.results.base import Columns, Result, merged_keys, rows_of
+from interp.results.files import name_of
+from interp.results.text import and_list, counted, number, quoted
+from interp.stats.statistics import means
 
-# In pixels.
+# The sites that have no units.
+STREAM = ("resid", "attn_out", "mlp_out")
+# Of the logit lens's figure, in pixels.
 CELL_WIDTH, FONT_SIZE = 62, 10
 # With more tokens than this, the predictions are shown only on hover.
 MOST_WORDED = 60
+
+
+class CollectResult(Result):
+    """`result["resid_post", 6]` has a row for each row of `table`: `[row, width]`, or `[row, head, d_head]`."""
+
+    question = "What are the activations?"
+    # The summary is of another table, "norms", which has a row for each item and site.
+    columns = Columns(details=("position", "token"))
+    _main_value = "norm"
+
+    def __getitem__(self, site: object) -> np.ndarray:
+        self.require_rows()
+        sites, name = self.arguments["sites"], name_of(site)
+        if name in sites:
+            return self.arrays[name]
+        # A unit, such as "head.9.6", can be taken from its whole site, "head.9".
+        whole, _, unit = name.rpartition(".")
+        has_units = whole.count(".") == 1 and (whole in self.provenance.bases or not whole.startswith(STREAM))
+        if whole in sites and has_units and unit.isdecimal() and int(unit) < self.arrays[whole].shape[1]:
+            return self.arrays[whole][:, int(unit)]
+        listing = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
+        raise InputError(f"{name:.60} was not collected. These were: {listing}.")
+
+    @property
+    def _summary_keys(self) -> list[str]:
+        return ["site", "layer", "unit"] if self.tables["norms"]["unit"].notna().any() else ["site", "layer"]
+
+    def _split_columns(self) -> list[str]:
+        return [*self._summary_keys, "id", "group", *self.input_columns]
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        norms, keys = self.tables["norms"], self._summary_keys
+        labels = self.table.drop_duplicates("id").set_index("id")[[name for name in by if name not in norms]]
+        return means(norms.join(labels, on="id"), merged_keys(by, keys, always=keys), ["norm"])
+
+    def _rows_behind_finding(self) -> pd.DataFrame:
+        return rows_of(self.tables["norms"], self._leading_row, self._summary_keys)
+
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
+        side = f" of the {arguments['side']} text" if edit_words.has_sides(self.records()) else ""
+        pooled = ", and averaged over those tokens" if arguments["pool"] else ""
+        return (
+            f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
+            f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}. The summary gives the vectors' Euclidean length."
+        )
+
+    def _state_finding(self, row: pd.Series) -> str:
+        sites = self.arguments["sites"]
+        tokens = edit_words.at_in_words(self.arguments["at"])
+        read = f"as a mean over {tokens}" if self.arguments["pool"] else f"at {tokens}"
+        side = f" in the {self.arguments['side']} text" if edit_words.has_sides(self.records()) else ""
+        where = sites[0] if len(sites) == 1 else f"each of {counted(len(sites), 'site')}"
+        coded = " The vectors of a site with a basis hold its features." if self.provenance.bases else ""
+        return (
+            f"Collected {counted(len(self.table), 'vector')} of {where}, {read}{side}."
+            f"{coded} At {sites[0]} their mean length is {self._value_in_words(row, 'norm')}."
+        )
+
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("The length of the collected vectors")
+        summary, lead = self.default_summary, self._leading_row
+        if "unit" in summary:
+            theme.add_points(figure, summary, self.arguments["sites"], "norm", "", 0, lead=lead)
+            return figure.update_yaxes(title="mean length")
+        for index, (site, rows) in enumerate(summary.groupby("site", sort=False)):
+            theme.add_line(figure, rows.sort_values("layer"), "layer", "norm", site, index, lead=lead)
+        return figure.update_xaxes(title="layer").update_yaxes(title="mean length").update_layout(showlegend=True)
 
 
 class OneTextResult(Result):
@@ -42,7 +117,6 @@ class LensResult(OneTextResult):
     _position_column = "position"
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        """Follow one token, layer by layer. One text has no interval."""
         rows = self.table[self.table["position"] == self._position]
         names = ("layer", "prediction", "probability", "answer_probability", "answer_rank")
         return rows[list(dict.fromkeys([*by, *(name for name in names if name in rows)]))].reset_index(drop=True)
@@ -70,10 +144,8 @@ class LensResult(OneTextResult):
             f"probability {number(row['probability'])}; it is the top token from layer {since} on."
         )
         if "answer_rank" in row:
-            finding += (
-                f" In the last layer, the answer's first token has probability {number(row['answer_probability'])} "
-                f"there, and rank {row['answer_rank']:,.0f}."
-            )
+            standing = f"probability {number(row['answer_probability'])} there, and rank {row['answer_rank']:,.0f}"
+            finding += f" In the last layer, the answer's first token has {standing}."
         return finding
 
     def _draw(self) -> go.Figure:
@@ -108,10 +180,7 @@ class AttentionResult(OneTextResult):
     _position_column = "query"
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        """Give each head's strongest key, and as `other_key` its strongest after the first token.
-
-        Many heads rest on the first token, which says little.
-        """
+        """Give each head's strongest key, and as `other_key` its strongest after the first, on which many rest."""
         rows = self.table[self.table["query"] == self._position]
         top = _strongest_by_head(rows)
         other = _strongest_by_head(rows[rows["key"] > 0]) if self._position else top
@@ -142,10 +211,8 @@ class AttentionResult(OneTextResult):
             f"(position {row['other_key']})."
         )
         if len(self.default_summary) > 1 and self._position:
-            finding += (
-                f" In this one text, that is the most that any of the {len(self.default_summary)} heads gives to a "
-                "token after the first."
-            )
+            heads = f"any of the {len(self.default_summary)} heads"
+            finding += f" In this one text, that is the most that {heads} gives to a token after the first."
         if row["key"] != row["other_key"]:
             finding += f" It rests on the first token with {number(row['weight'])}."
         return finding

@@ -1,4 +1,4 @@
-"""Cosines between a word's vectors, beside people's judgements of its senses."""
+"""The results of `rate`, `similarity` and `anisotropy`."""
 
 from collections.abc import Hashable
 
@@ -8,22 +8,114 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_choice
-from interp.methods.senses.word_readings import BLEND, reading_named
-from interp.methods.senses.word_vectors import WordVectors, cross_validate
+from interp.methods.senses.geometry import TOP_DIMENSIONS, WordVectors, cross_validate
+from interp.methods.senses.prompts import BLEND, WAYS_OF_RATING, WayOfRating, reading_named
 from interp.plots import theme
 from interp.results import description
 from interp.results.base import Columns, Result, merged_keys, rows_of
-from interp.results.compare import require_matched
-from interp.results.text import and_list, counted, doubt_of_words, interval, number
+from interp.results.compare import CompareResult, require_matched
+from interp.results.text import and_list, counted, direction_of, doubt, doubt_of_words, interval, number, percent
 from interp.stats.statistics import agreement_by_item, correlations, means, spearman, with_interval
 
+# What each way of comparing a model with people gives by chance. The first that a summary has is used.
+CHANCE = {"spearman": 0.0, "auc": 0.5}
 KEYS = ["reading", "correction", "readout", "layer"]
-# Each statistic as the finding states it, and as an axis names it. The first that the summary has is used.
+# Each statistic of the cosines as a finding states it, and as an axis names it.
 STATISTICS = {
     "spearman": ("a Spearman correlation with people's ratings", "Spearman with people"),
     "auc": ("an AUC for same against different senses", "AUC for same against different"),
     "cosine": ("a mean", "mean cosine"),
 }
+
+
+def _over_pairs(row: pd.Series, name: str) -> str:
+    doubted = doubt_of_words(row, name, CHANCE[name]) if name in CHANCE else ""
+    return f"{interval(row, name)}, over {counted(row.get(f'{name}_n', row['n']), 'pair')}.{doubted}"
+
+
+class RateComparison(CompareResult):
+    probes = ("rate",)
+    compared = Columns(values=("rating",))
+    _unit = "points"
+
+    def _subject(self, row: pd.Series) -> str:
+        return "the model's rating"
+
+
+class RateResult(Result):
+    question = "How alike does the model say that two senses are?"
+    comparison = RateComparison
+
+    @property
+    def _way(self) -> WayOfRating:
+        return WAYS_OF_RATING[self.arguments["method"]]
+
+    @property
+    def columns(self) -> Columns:
+        evidence = ("reply", "prompt") if self._way.beams else ("mass_on_scale",)
+        return Columns(values=("rating",), details=("word", "human", "same", "status", *evidence))
+
+    @property
+    def measured_by(self) -> str:
+        return f"ratings from 1 to {self._way.highest}"
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        rows = []
+        for labels, pairs in self.table.groupby(by, sort=False, dropna=False) if by else [((), self.table)]:
+            counts = pairs["status"].value_counts()
+            row = dict(zip(by, labels, strict=True)) | {"pairs": len(pairs), "usable": counts.get("ok", 0)}
+            row |= {"no_copy": counts.get("no copy", 0), "no_number": counts.get("no number", 0)}
+            row |= means(pairs, [], ["rating"]).drop(columns="n").iloc[0].to_dict()
+            rows.append(row | correlations(pairs["rating"].to_numpy()[None], pairs).iloc[0].to_dict())
+        return pd.DataFrame(rows)
+
+    @property
+    def _statistic(self) -> str | None:
+        """How the ratings are compared with people's judgements, if they can be."""
+        return next((name for name in CHANCE if pd.notna(self._leading_row.get(name))), None)
+
+    def _support_by_item(self, values: pd.Series) -> pd.Series:
+        name = self._statistic
+        return agreement_by_item(values, self.table, name, self._leading_row[name]) if name else values
+
+    def _describe_inputs(self) -> list[str]:
+        return description.inputs_in_words(self.provenance, self.records(), as_requests=True)
+
+    def _describe_procedure(self) -> str:
+        asked = "The model was asked how alike the word's senses are in the two sentences."
+        if not self._way.beams:
+            return f"{asked} Its rating is the mean of the numbers 1 to 7 under its probabilities for them."
+        return (
+            f"{asked} Its reply was {self._way.how_written}, for up to {self.arguments['max_tokens']} tokens. A reply "
+            "counted only if it copied both sentences and gave a number from 1 to 100."
+        )
+
+    def _describe_statistics(self) -> str:
+        return f"{super()._describe_statistics()} {description.CORRELATION_INTERVALS}"
+
+    def _state_finding(self, row: pd.Series) -> str:
+        finding = (
+            f"The model rated how alike a word's two senses are, from 1 to {self._way.highest}. "
+            f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
+        )
+        name = self._statistic
+        if name is None:
+            return finding if pd.isna(row["rating"]) else f"{finding} Their mean is {interval(row, 'rating')}."
+        words = "AUC for same against different senses" if name == "auc" else "Spearman correlation with people's"
+        return f"{finding} Their {words} is {_over_pairs(row, name)}"
+
+    def _draw(self) -> go.Figure:
+        ratings = self.table["rating"].dropna()
+        figure = self._new_figure(f"The model's ratings: {len(ratings)} usable of {len(self.table)}")
+        if ratings.empty:
+            centre = {"xref": "x domain", "yref": "y domain", "x": 0.5, "y": 0.5}
+            figure.add_annotation(text="No reply had a usable rating.", showarrow=False, **centre)
+        top = self._way.highest
+        width = 1 if self._way.beams else 0.1
+        bins = {"start": 1 - width / 2, "end": top + width / 2, "size": width}
+        figure.add_histogram(x=ratings, xbins=bins, marker_color=theme.colour(0))
+        figure.update_xaxes(title=f"rating (1 to {top})", range=[1 - 2 * width, top + 2 * width])
+        return figure.update_yaxes(title="pairs")
 
 
 class SimilarityResult(Result):
@@ -36,13 +128,12 @@ class SimilarityResult(Result):
 
     @property
     def columns(self) -> Columns:
-        overlap = ("overlap",) if self._coded_layers else ()
+        overlap = ("overlap",) if self._has_basis else ()
         return Columns(keys=tuple(KEYS), values=("cosine",), details=("word", "human", "same", *overlap))
 
     @property
-    def _coded_layers(self) -> list[int]:
-        """The layers whose features were compared, if there was a basis."""
-        return self.meta.get("coded", [])
+    def _has_basis(self) -> bool:
+        return "coded" in self.meta
 
     @checked()
     def held_out(self, seed: int | None = None) -> pd.DataFrame:
@@ -52,8 +143,7 @@ class SimilarityResult(Result):
         """
         self.require_rows()
         pairs = self.table.drop_duplicates("id")
-        shape = self.meta["layers"], self.meta["d_model"], self._coded_layers
-        vectors = WordVectors(self.tables, list(pairs["id"]), *shape)
+        vectors = WordVectors(self.tables, list(pairs["id"]), self.meta)
         seed = self.arguments["seed"] if seed is None else seed
         return cross_validate(vectors, pairs, self.arguments["reading"], seed)
 
@@ -65,8 +155,7 @@ class SimilarityResult(Result):
         rows = self._one_cell(**cell).set_index("id")
         names = require_matched(self.tables["items"], ratings.tables["items"])
         rated = ratings.table.assign(id=ratings.table["id"].map(names)).dropna(subset="id").set_index("id")["rating"]
-        values = pd.DataFrame({"people": rows["human"], "cosine": rows["cosine"], "group": rows["group"]})
-        values["model rating"] = rated
+        values = rows.assign(**{"people": rows["human"], "model rating": rated})
         table = []
         for first, second in (("model rating", "people"), ("cosine", "people"), ("cosine", "model rating")):
             both = values.dropna(subset=[first, second])
@@ -80,15 +169,12 @@ class SimilarityResult(Result):
     def scatter(self, **cell: object) -> go.Figure:
         """Draw people's ratings against the cosines, with the sentences on hover."""
         rows = self._one_cell(**cell)
-        texts = {record["id"]: record for record in self.records()}
-        hover = [
-            "<br>".join(theme.literal(texts[name][key]) for key in ("word", "first", "second")) for name in rows["id"]
-        ]
+        texts = pd.DataFrame(self.records()).set_index("id").loc[rows["id"], ["word", "first", "second"]]
+        hover = ["<br>".join(map(theme.literal, lines)) for lines in texts.to_numpy()]
         column = "human" if rows["human"].notna().any() else "same"
         figure = self._new_figure(f"Cosines against people ({_cell_name(rows.iloc[0])})")
-        figure.add_scatter(
-            x=rows[column], y=rows["cosine"], hovertext=hover, mode="markers", marker_color=theme.colour(0, 0.6)
-        )
+        colour = theme.colour(0, 0.6)
+        figure.add_scatter(x=rows[column], y=rows["cosine"], hovertext=hover, mode="markers", marker_color=colour)
         figure.update_xaxes(title="people's rating" if column == "human" else "same sense")
         return figure.update_yaxes(title="cosine")
 
@@ -132,9 +218,8 @@ class SimilarityResult(Result):
             require_choice("argument", name, KEYS)
             require_type(name, value, int if name == "layer" else str)
             if not (rows[name] == value).any():
-                raise InputError(
-                    f"No cosine has {name}={value!r}. There are: {', '.join(map(str, rows[name].dropna().unique()))}."
-                )
+                choices = ", ".join(map(str, rows[name].dropna().unique()))
+                raise InputError(f"No cosine has {name}={value!r}. There are: {choices}.")
             rows = rows[rows[name] == value]
         for usual in ("upper", "final"):
             if (rows["readout"] == usual).any():
@@ -150,7 +235,7 @@ class SimilarityResult(Result):
             # A pair's rows follow one another, with one for each read-out.
             cosines = rows["cosine"].to_numpy().reshape(len(pairs), -1).T
             frame = means(rows, keys, ["cosine"]).drop(columns="n").join(correlations(cosines, pairs))
-            if self._coded_layers:
+            if self._has_basis:
                 overlaps = rows["overlap"].to_numpy().reshape(len(pairs), -1).T
                 frame = frame.join(means(rows, keys, ["overlap"]).filter(like="overlap"))
                 frame = frame.join(correlations(overlaps, pairs).drop(columns="n").add_prefix("overlap_"))
@@ -164,7 +249,7 @@ class SimilarityResult(Result):
     def _rows_for_display(self) -> pd.DataFrame:
         """Of the single layers, show only the best of each reading and correction."""
         summary = self.default_summary
-        if self._coded_layers:
+        if self._has_basis:
             return summary
         best = summary.sort_values(self._statistic, ascending=False).groupby(["reading", "correction"]).head(1)
         return summary[(summary["layer"].isna() & (summary["readout"] != "embed")) | summary.index.isin(best.index)]
@@ -184,29 +269,32 @@ class SimilarityResult(Result):
     def _describe_procedure(self) -> str:
         arguments = self.arguments
         readings = and_list([f'"{name}"' for name in arguments["reading"]])
-        several = {"mean": "averaged over them", "drop": "left out"}.get(
-            arguments["multi_token"], f"read at the {arguments['multi_token']} of them"
-        )
+        which = arguments["multi_token"]
+        several = {"mean": "averaged over them", "drop": "left out"}.get(which, f"read at the {which} of them")
         corrected = f" The corrections were {and_list(arguments['correction'])}." if arguments["correction"] else ""
         return (
             "Nothing was edited. The word's vector in each sentence was taken at every layer under the reading "
-            f"{readings}, and the two were compared by their cosine. A word of several tokens was "
-            f"{several}.{corrected}"
+            f"{readings}, and the two were compared by their cosine. A word of several tokens was {several}.{corrected}"
         )
 
     def _describe_statistics(self) -> str:
         return description.CORRELATION_INTERVALS
 
     def _state_finding(self, row: pd.Series) -> str:
-        vectors = "features" if self._coded_layers else "vectors"
-        read = f"A word's {vectors} in two sentences were compared {_cell_in_words(row)}."
+        vectors = "features" if self._has_basis else "vectors"
+        is_blend = row["reading"] == BLEND
+        place = "in eight ways, whose cosines were averaged" if is_blend else reading_named(row["reading"]).in_words
+        if pd.notna(row["layer"]):
+            depth = f"after layer {row['layer']}"
+        else:
+            depth = "after the final norm" if row["readout"] == "final" else f"over the {row['readout']} layers"
+        corrected = "" if row["correction"] == "none" else f' and with the correction "{row["correction"]}"'
+        read = f"A word's {vectors} in two sentences were compared {place}, {depth}{corrected}."
         statistic = self._statistic
         if pd.isna(row[statistic]):
             return f"{read} Their cosines are too few, or all equal, to compare with people."
         claim, _ = STATISTICS[statistic]
-        pairs = counted(row.get(f"{statistic}_n", row["n"]), "pair")
-        doubt = "" if statistic == "cosine" else doubt_of_words(row, statistic, 0.5 if statistic == "auc" else 0)
-        return f"{read} Their cosines have {claim} of {interval(row, statistic)}, over {pairs}.{doubt}"
+        return f"{read} Their cosines have {claim} of {_over_pairs(row, statistic)}"
 
     def _draw(self) -> go.Figure:
         statistic, lead = self._statistic, self._leading_row
@@ -214,7 +302,7 @@ class SimilarityResult(Result):
         series = self.default_summary.groupby(["reading", "correction"], sort=False)
         for index, ((reading, correction), rows) in enumerate(series):
             name = reading[:40] if correction == "none" else f"{reading[:40]}, {correction}"
-            if self._coded_layers:
+            if self._has_basis:
                 theme.add_line(figure.update_xaxes(title="layer"), rows, "layer", statistic, name, index, lead=lead)
             else:
                 theme.add_by_readout(figure, rows, statistic, name, index, lead)
@@ -222,22 +310,58 @@ class SimilarityResult(Result):
         return figure.update_yaxes(title=title).update_layout(showlegend=True)
 
 
-def _cell_in_words(row: pd.Series) -> str:
-    """Such as "at the word, after the final norm"."""
-    if row["reading"] == BLEND:
-        place = "in eight ways, whose cosines were averaged"
-    else:
-        place = reading_named(row["reading"]).in_words
-    if pd.notna(row["layer"]):
-        depth = f"after layer {row['layer']}"
-    else:
-        depth = "after the final norm" if row["readout"] == "final" else f"over the {row['readout']} layers"
-    corrected = "" if row["correction"] == "none" else f' and with the correction "{row["correction"]}"'
-    return f"{place}, {depth}{corrected}"
-
-
 def _cell_name(row: pd.Series) -> str:
     """Such as "echo, layer 7, centre"."""
     depth = row["readout"] if pd.isna(row["layer"]) else f"layer {row['layer']}"
     name = f"{row['reading'][:40]}, {depth}"
     return name if row["correction"] == "none" else f"{name}, {row['correction']}"
+
+
+class AnisotropyResult(Result):
+    question = "Do the vectors of unrelated tokens point the same way?"
+    columns = Columns(keys=("correction", "readout", "layer"), values=("cosine", "cosine_in_top"), details=("pair",))
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        keys = merged_keys(by, self._summary_keys, always=self._summary_keys)
+        summary = means(self.table, keys, self.columns.values)
+        # A share of a mean that is all but zero says nothing.
+        share = (summary["cosine_in_top"] / summary["cosine"]).where(summary["cosine"] > 0.02)
+        return summary.drop(columns=summary.filter(like="cosine_in_top").columns).assign(top_share=share)
+
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[self.default_summary["readout"] == "final"][0]
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary[self.default_summary["layer"].isna()]
+
+    def _describe_procedure(self) -> str:
+        arguments = self.arguments
+        n_written = arguments["generate"]
+        source = f"the {n_written} tokens that the model wrote after each text" if n_written else "the texts"
+        corrections = and_list([name for name in arguments["correction"] if name != "none"])
+        after = "also after" if "none" in arguments["correction"] else "after"
+        corrected = f"{after} the corrections {corrections}" if corrections else "with no correction"
+        return (
+            f"Nothing was edited. From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
+            f"never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
+        )
+
+    def _state_finding(self, row: pd.Series) -> str:
+        after = "" if row["correction"] == "none" else f' and the correction "{row["correction"]}"'
+        pairs = counted(len(self._rows_behind_finding()), "pair")
+        finding = (
+            f"After the final norm{after}, the vectors of two random tokens have a mean cosine of "
+            f"{interval(row, 'cosine')}, over {pairs}.{doubt(row, 'cosine')}"
+        )
+        if pd.isna(row["top_share"]) or direction_of(row, "cosine") <= 0:
+            return finding
+        # The other dimensions may lower the mean, and the share is then above 1.
+        share = "all" if row["top_share"] >= 1 else percent(row["top_share"])
+        return f"{finding} The {TOP_DIMENSIONS} dimensions that add most make up {share} of it."
+
+    def _draw(self) -> go.Figure:
+        figure = self._new_figure("Anisotropy by layer")
+        for index, (correction, rows) in enumerate(self.default_summary.groupby("correction", sort=False)):
+            name = "uncorrected" if correction == "none" else correction
+            theme.add_by_readout(figure, rows, "cosine", name, index, self._leading_row)
+        return figure.update_yaxes(title="mean cosine of random tokens")
