@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from interp.backend.tokenizer import Encoded, Tokenizer
 from interp.errors import InputError
 from interp.stimuli.items import Ids, Range
-from interp.stimuli.joins import BLANK_MARKS
+from interp.stimuli.notation import BLANK_MARKS
 
 # After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
 _CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")

@@ -14,7 +14,7 @@ from interp.backend.encoder import Encoder
 from interp.backend.network import Network
 from interp.errors import InputError, warn
 from interp.stimuli.items import Ids, Range
-from interp.stimuli.joins import UNSPACED
+from interp.stimuli.notation import UNSPACED
 
 # Many tokenizers treat the start of a text specially, as by adding a space. To see how a string is tokenised in the
 # middle of a text, it is put after one of these, whose tokens are then dropped.

@@ -17,7 +17,7 @@ from interp.results.base import Result
 from interp.results.description import TEXTS
 from interp.results.text import compact, one_line
 from interp.stimuli.atomic import write_file
-from interp.stimuli.joins import with_every_join
+from interp.stimuli.notation import with_every_join
 
 InputRow = dict[str, Any]
 # In CSS pixels.

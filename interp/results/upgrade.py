@@ -15,7 +15,7 @@ import pandas as pd
 from interp.errors import InputError
 from interp.results.files import FORMAT_REVISION, RESTORE, Tables, digest_of, gathered, names_of, of_part
 from interp.results.meta import digest
-from interp.stimuli.joins import doubtful_space
+from interp.stimuli.notation import doubtful_space
 
 Meta = dict[str, Any]
 EDITING = ("patch", "sweep", "steer", "localize", "path_patch")

@@ -16,7 +16,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
 
     If `write` fails, whatever was at `path` stays as it was. A file that is replaced keeps its permissions.
     """
-    draft = _draft_of(path)
+    name = f".{path.name}.draft"
+    if len(os.fsencode(name)) > LONGEST_NAME:
+        name = f".{zlib.crc32(os.fsencode(name))}.draft"
+    draft = path.with_name(name)
     _remove(draft)
     try:
         write(draft)
@@ -61,13 +64,6 @@ def writing_to(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
-
-
-def _draft_of(path: Path) -> Path:
-    name = f".{path.name}.draft"
-    if len(os.fsencode(name)) > LONGEST_NAME:
-        name = f".{zlib.crc32(os.fsencode(name))}.draft"
-    return path.with_name(name)
 
 
 def _remove(path: Path) -> None:

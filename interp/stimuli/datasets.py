@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
-from dataclasses import replace
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
+from random import Random
 from statistics import fmean
 from typing import Any
 
@@ -13,11 +17,9 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import checked
-from interp.errors import require_choice
-from interp.stimuli.downloads import BLIMP, DAILYDIALOG, PARTICLE_RATINGS, PARTICLES, POLYSEMY, fetch
-from interp.stimuli.ioi import generate_ioi
+from interp.errors import InputError, require_choice, require_count
 from interp.stimuli.pair_files import read_pairs, read_prompts
-from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.pairs import Pairs
 from interp.stimuli.ratings import read_ratings
 from interp.stimuli.region_files import read_regions
 from interp.stimuli.regions import Regions
@@ -41,6 +43,30 @@ __all__ = [
 _SAMPLES = Path(__file__).parent / "samples"
 # Two dialogues nearly repeat each other if this share of their distinct words is in both.
 _NEAR_REPEAT = 0.6
+GITHUB = "https://raw.githubusercontent.com"
+_MOST_IOI_PAIRS = 10_000
+# Each name is one token of GPT-2.
+_NAMES = (
+    "Aaron Adam Alice Amy Andrew Anna Ben Brian Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
+    "Helen Henry Jack James Jane Jason Julia Karen Kate Kevin Laura Linda Lisa Lucy Mark Martin Mary Michael Nancy "
+    "Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Tom "
+)
+_TEMPLATES = (
+    "When {a} and {b} went to the {place}, {s} gave a {thing} to",
+    "After {a} and {b} left the {place}, {s} handed a {thing} to",
+    "While {a} and {b} were waiting at the {place}, {s} passed a {thing} to",
+    "{a} and {b} met outside the {place}, and {s} offered a {thing} to",
+    "Once {a} and {b} had reached the {place}, {s} decided to give a {thing} to",
+    "As {a} and {b} walked past the {place}, {s} gave a {thing} to",
+    "Yesterday {a} and {b} visited the {place}. {s} brought a {thing} to",
+    "Because {a} and {b} were early at the {place}, {s} lent a {thing} to",
+    "Later, {a} and {b} stopped by the {place}. {s} wanted to give a {thing} to",
+    "Before {a} and {b} entered the {place}, {s} showed a {thing} to",
+    "That day {a} and {b} worked in the {place}, where {s} sold a {thing} to",
+    "Since {a} and {b} were both at the {place}, {s} handed the {thing} to",
+)
+_PLACES = ("store", "garden", "school", "station", "office", "library", "market", "hospital")
+_THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack")
 
 
 def licences() -> pd.DataFrame:
@@ -63,7 +89,8 @@ def particles() -> Pairs:
     distinct words in the two dialogues are in both.
     """
     pairs = read_pairs(fetch(PARTICLES, *PARTICLES.files))
-    words = {pair.id: _vocabulary(pair) for pair in pairs}
+    texts = {pair.id: " ".join((*pair.context, pair.clean, pair.followup)) for pair in pairs}
+    words = {id: set(re.findall(r"\w+", text.casefold())) for id, text in texts.items()}
     group = {pair.id: pair.id for pair in pairs}
     for a, b in combinations(words, 2):
         one_conversation = a.rpartition("_")[2] == b.rpartition("_")[2]
@@ -75,10 +102,6 @@ def particles() -> Pairs:
 
 def _in_english(pairs: Pairs) -> Pairs:
     return Pairs(replace(pair, language="en") for pair in pairs)
-
-
-def _vocabulary(pair: Pair) -> set[str]:
-    return set(re.findall(r"\w+", " ".join((*pair.context, pair.clean, pair.followup)).casefold()))
 
 
 def particle_ratings() -> pd.DataFrame:
@@ -139,12 +162,6 @@ def ioi() -> Pairs:
     return read_pairs(_SAMPLES / "ioi.csv")
 
 
-@checked()
-def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
-    """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
-    return generate_ioi(count, seed, split)
-
-
 def dialogues() -> Pairs:
     """12 model-written dialogues whose follow-up depends on *not*, *only* or *just*."""
     return _in_english(read_pairs(_SAMPLES / "dialogues.csv"))
@@ -163,3 +180,141 @@ def garden_paths() -> Regions:
 def word_senses() -> WordPairs:
     """24 model-written word pairs over 12 words, model-labelled as the same sense or not."""
     return read_word_pairs(_SAMPLES / "word_senses.csv")
+
+
+@dataclass(frozen=True)
+class Release:
+    """Files of one commit of a GitHub repository, with their credit and licence."""
+
+    name: str
+    credit: str
+    licence: str
+    repository: str
+    commit: str
+    # By its path in the cache, each file's path in the repository and its SHA-256.
+    files: Mapping[str, tuple[str, str]]
+
+
+PARTICLES = Release(
+    "particles",
+    "Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026), from DailyDialog",
+    "CC BY-NC-SA 4.0",
+    "JiahuiKChen/Not_Just_an_Evaluation",
+    "9a397900433e025c49381488e92fdbf3c3b0d3dd",
+    {
+        "particles/dailydialog_sense_subset.tsv": (
+            "data/dailydialog_sense_subset.tsv",
+            "60bf8b9237338efaefffd79e0888d094281a8d0d7732f7fe133175969f4918a7",
+        )
+    },
+)
+PARTICLE_RATINGS = replace(
+    PARTICLES,
+    name="particle_ratings",
+    credit="Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026) and their nine raters",
+    licence="GPL-3.0",
+    files={
+        "particles/human_annotations.csv": (
+            "data/human_annotations.csv",
+            "71d717a5fc57eaa9cb71e3f643ba0de14c2f2e0db150583d40c4b1d703d37222",
+        )
+    },
+)
+POLYSEMY = Release(
+    "polysemy",
+    "Haber and Poesio (2021) and their crowd workers",
+    "MIT",
+    "dali-ambiguity/Patterns-of-Lexical-Ambiguity",
+    "1327a6d5e7935adc7fec6377f013f32ad049d669",
+    {
+        "polysemy/similarity_samples.json": (
+            "similarity_samples.json",
+            "42480d9fac9233cbac850d9ce9c2047fa6e0c61f3b69d17037ac9c8b19f20178",
+        ),
+        "polysemy/similarity_judgements.json": (
+            "similarity_judgements.json",
+            "a5077fabe3909dc041014fe154bf8a85204d50b5b87c3cc3500734eab18aa233",
+        ),
+    },
+)
+BLIMP = Release(
+    "blimp",
+    "Warstadt et al. (2020)",
+    "CC BY 4.0",
+    "alexwarstadt/blimp",
+    "3e56b06fcabca9b30822fc66435fca6b1aa40bb1",
+    {
+        "blimp/anaphor_gender_agreement.jsonl": (
+            "data/anaphor_gender_agreement.jsonl",
+            "fd7d6e47196fa1310a251d3aa88ae9a62bb64d3cec35fc02617229d5799767e1",
+        ),
+        "blimp/regular_plural_subject_verb_agreement_1.jsonl": (
+            "data/regular_plural_subject_verb_agreement_1.jsonl",
+            "1a18d94062c8e792c0a200a3b00dff0e051a92bb084c05e9b5e5c73bee32a620",
+        ),
+    },
+)
+DAILYDIALOG = Release(
+    "dailydialog",
+    "Li et al. (2017), as shared by XDailyDialog",
+    "CC BY-NC-SA 4.0",
+    "liuzeming01/XDailyDialog",
+    "6e7ecf54c9f169215b4b8c18995c7aac74117127",
+    {
+        "dailydialog/dialogues_text_1k.txt": (
+            "data/1k_part_data/dialogues_text_En.txt",
+            "5ded32880c0c80e77bbe8dfc7d24ed0d6be1055335276791331406f2403504be",
+        )
+    },
+)
+
+
+def fetch(release: Release, file: str) -> Path:
+    """Give the file's path in `INTERP_DATA_DIR`, or else in the user's cache, after downloading it if need be."""
+    import pooch
+
+    remote, sha256 = release.files[file]
+    url = f"{GITHUB}/{release.repository}/{release.commit}/{remote}"
+    path = Path(os.environ.get("INTERP_DATA_DIR") or pooch.os_cache("interp")).expanduser() / file
+    if path.is_file():
+        if pooch.file_hash(str(path)) != sha256:
+            raise InputError(f"{path} is not the published file: its SHA-256 differs. Remove it to fetch it anew.")
+        return path
+    sys.stderr.write(f"Fetching {release.name}, by {release.credit}. Licence: {release.licence}.\n")
+    try:
+        pooch.retrieve(url, sha256, fname=path.name, path=path.parent)
+    except ValueError:
+        raise InputError(f"{url} is not the published file: its SHA-256 differs. It was not kept.") from None
+    except OSError as error:
+        raise InputError(
+            f"Could not download {url} to {path} ({type(error).__name__}). Put the file there yourself, "
+            f"or set INTERP_DATA_DIR to a folder that holds {file}."
+        ) from error
+    return path
+
+
+@checked()
+def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
+    """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
+    require_count("count", count, most=_MOST_IOI_PAIRS)
+    require_count("seed", seed, least=0)
+    require_choice("split", split, ("train", "test"))
+    names, templates = _in_split(_NAMES.split(), split), _in_split(_TEMPLATES, split)
+    rng = Random(f"{seed}:{split}")
+    rows: dict[str, dict[str, str]] = {}
+    while len(rows) < count:
+        template = templates[len(rows) % len(templates)]
+        first, second = rng.sample(names, 2)
+        subject, other = rng.sample([first, second], 2)
+        words = {"a": first, "b": second, "place": rng.choice(_PLACES), "thing": rng.choice(_THINGS)}
+        clean, corrupt = (template.format(**words, s=name) for name in (subject, other))
+        row = {"id": f"{split}_{len(rows)}", "clean": clean, "corrupt": corrupt, "answer": other, "foil": subject}
+        # A pair and its mirror image are the same two texts, so only one of them is kept.
+        rows.setdefault(min(clean, corrupt), row | {"template": str(_TEMPLATES.index(template))})
+    return read_pairs(list(rows.values()))
+
+
+def _in_split(choices: Sequence[str], split: str) -> list[str]:
+    """Every third choice is held out for the test split."""
+    held_out = list(choices[2::3])
+    return held_out if split == "test" else [choice for choice in choices if choice not in held_out]

@@ -2,12 +2,16 @@
 
 import csv
 import json
+import math
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
+from xml.etree.ElementTree import iterparse
 
 import pandas as pd
 
@@ -46,10 +50,6 @@ def spreadsheet_safe(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
 
 
-def _unescape(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
-
-
 def require_within(name: str, size: int, limit: int, unit: str) -> None:
     if size > limit:
         raise InputError(f"{name} has more than the limit of {limit:,} {unit}. Split it into smaller parts.")
@@ -68,6 +68,18 @@ def require_text(name: str, text: str) -> None:
 def as_python(value: Any) -> Any:
     """Turn an array, a tensor or a number of numpy or torch into plain Python. Any other value stays as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_text(value: object) -> str:
+    """Write a cell's value as text. A list becomes JSON, and a missing value becomes ""."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    # pandas turns a column of whole numbers into floats as soon as one is missing.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def column_key(name: str) -> str:
@@ -153,7 +165,8 @@ def delimited_rows(name: str, lines: Sequence[str], start: int, separator: str, 
                 if separator == "\t":
                     raise InputError(f"{doubt}, over other rows. {_QUOTING_ADVICE}")
                 warn(f"{doubt}, read as one row with line breaks. If they are several rows: {_QUOTING_ADVICE}")
-            yield f"line {first + 1}", [_unescape(cell) for cell in cells]
+            # This undoes `spreadsheet_safe`.
+            yield f"line {first + 1}", [cell.removeprefix("'") if _FORMULA.match(cell) else cell for cell in cells]
             first = last
     except csv.Error as error:
         cause = 'a " opens a cell and does not close it'
@@ -212,3 +225,106 @@ def parquet_frame(path: Path) -> pd.DataFrame:
             return file.read().to_pandas(integer_object_nulls=True)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path.name} is not a readable Parquet file ({error}).") from None
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Cells that are shown as one, such as "A2:A5". Rows count from 1, as in the sheet, and columns from 0."""
+
+    name: str
+    rows: range
+    columns: range
+
+
+@dataclass
+class Sheet:
+    """The rows that are not empty, by their numbers. A merged cell's value stands in each of its rows."""
+
+    title: str
+    rows: dict[int, list[str]] = field(default_factory=dict)
+    merges: list[Merge] = field(default_factory=list)
+    # By the row's number, why one of its cells has no value. That matters only if the row is read.
+    faults: dict[int, str] = field(default_factory=dict)
+
+    def cell(self, row: int, column: int) -> str:
+        cells = self.rows.get(row, [])
+        return cells[column] if column < len(cells) else ""
+
+
+def read_sheets(path: Path) -> list[Sheet]:
+    """Read every sheet of a workbook, in order."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        require_within(f"{path.name}, unpacked,", unpacked, MAX_BYTES, "bytes")
+        with path.open("rb") as file:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return [_read_sheet(worksheet) for worksheet in book.worksheets]
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, TypeError, ValueError) as error:
+        raise InputError(f"{path.name} is not a readable workbook ({error}). Save it again as .xlsx.") from None
+
+
+def table_in(name: str, sheet: Sheet, header_row: int) -> CellRows:
+    """Give the rows from the header on, unless one of their cells is broken or lies under two column names."""
+    for number, fault in sheet.faults.items():
+        if number >= header_row:
+            raise InputError(f"{name}, {fault}")
+    for merge in sheet.merges:
+        value = sheet.cell(merge.rows[0], merge.columns[0])
+        covered = list(filter(None, (sheet.cell(header_row, column).strip() for column in merge.columns)))
+        if merge.rows[0] > header_row and len(covered) > 1 and value.strip():
+            raise InputError(
+                f'{name}, cells {merge.name}: "{value[:40]}" is merged across the columns '
+                f'"{covered[0]}" and "{covered[1]}", so it could belong to each of them or to one. Unmerge the cells '
+                "and type it where it belongs, or remove the row if it is a heading."
+            )
+    return ((f"sheet row {number}", cells) for number, cells in sheet.rows.items() if number >= header_row)
+
+
+def _read_sheet(worksheet: Any) -> Sheet:
+    sheet = Sheet(worksheet.title)
+    worksheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
+    for number, cells in enumerate(worksheet.iter_rows(), 1):
+        texts = ["" if cell.value is None else str(cell.value) for cell in cells]
+        if any(text.strip() for text in texts):
+            sheet.rows[number] = texts
+        for cell in cells:
+            if cell.data_type == "e":
+                sheet.faults[number] = (
+                    f"cell {cell.coordinate}: the spreadsheet shows the error {cell.value}. "
+                    "Format the cell as text and type it again."
+                )
+    _find_merges_and_formulas(worksheet, sheet)
+    # The file holds a merged cell's value only in its first row. A row that is otherwise empty stays empty.
+    for merge in sheet.merges:
+        column = merge.columns[0]
+        for number in merge.rows[1:]:
+            if row := sheet.rows.get(number):
+                row += [""] * (column + 1 - len(row))
+                row[column] = sheet.cell(merge.rows[0], column)
+    return sheet
+
+
+def _find_merges_and_formulas(worksheet: Any, sheet: Sheet) -> None:
+    """Read these from the sheet's XML. openpyxl reports them only in its slow mode, which builds every empty cell."""
+    from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+
+    with worksheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                left, top, right, bottom = range_boundaries(element.attrib["ref"])
+                sheet.merges.append(Merge(element.attrib["ref"], range(top, bottom + 1), range(left - 1, right)))
+            elif tag == "c" and element.find("{*}f") is not None:
+                # A formula whose value is an empty text has the type "str".
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    sheet.faults[coordinate_to_tuple(element.get("r"))[0]] = (
+                        f"cell {element.get('r')}: the file holds a formula but not its value. Open the file in a "
+                        "spreadsheet and save it again, or format the cell as text."
+                    )
+            elif tag == "row":
+                element.clear()

@@ -9,7 +9,7 @@ from html import escape
 from itertools import compress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, overload, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -25,18 +25,8 @@ Range = tuple[int, int]
 # An item as a row of its file.
 Record = Mapping[str, Any]
 
-_TEXT_COLUMNS = (
-    "system_message",
-    "context",
-    "clean",
-    "corrupt",
-    "followup",
-    "answer",
-    "foil",
-    "join",
-    "first",
-    "second",
-)
+_STIMULUS_COLUMNS = ("system_message", "context", "clean", "corrupt")
+_TEXT_COLUMNS = (*_STIMULUS_COLUMNS, "followup", "answer", "foil", "join", "first", "second")
 
 
 @runtime_checkable
@@ -55,7 +45,7 @@ class SavableItem(Protocol):
 T = TypeVar("T", bound=SavableItem)
 
 
-class Items(Sequence[T], Generic[T]):
+class Items(Sequence[T]):
     """An immutable sequence that slices, filters, joins and saves."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
@@ -113,8 +103,8 @@ class Items(Sequence[T], Generic[T]):
         return type(self)(kept)
 
     def to_frame(self) -> pd.DataFrame:
-        """Make a table with a row for each item, in the columns of the file format."""
-        return pd.DataFrame([item.record() for item in self])
+        """Make a table in the columns of the file format. It has a row for each item, or for each piece of a text."""
+        return pd.DataFrame(self._records())
 
     @checked()
     def save(self, path: FilePath) -> Path:
@@ -122,11 +112,15 @@ class Items(Sequence[T], Generic[T]):
         target = writable_path(path)
         if not self:
             raise InputError(f"There is nothing to save in {target.name}: the set is empty.")
-        _write_table(target, self._file_records())
-        return target
+        # openpyxl keeps each sheet in a temporary file, so making a workbook can fail on a full disk too.
+        with writing_to(target):
+            return write_file(target, _table_bytes(self._records_to_save(), target.suffix.lower()))
 
-    def _file_records(self) -> list[dict[str, Any]]:
+    def _records(self) -> list[dict[str, Any]]:
         return [item.record() for item in self]
+
+    def _records_to_save(self) -> list[dict[str, Any]]:
+        return self._records()
 
     def __repr__(self) -> str:
         ids = first_few([item.id for item in self._items[:4]], 3)
@@ -154,7 +148,7 @@ def item_key(record: Record, columns: Sequence[str] = _TEXT_COLUMNS) -> str:
 
 def stimulus_key(record: Record) -> str:
     """Make a key that two pairs share if they give the same activations, even if their answers differ."""
-    return item_key(record, ("system_message", "context", "clean", "corrupt"))
+    return item_key(record, _STIMULUS_COLUMNS)
 
 
 def first_few(names: Sequence[str], count: int) -> str:
@@ -171,32 +165,16 @@ def writable_path(target: FilePath) -> Path:
     return path
 
 
-def _write_table(path: Path, records: Sequence[Record]) -> None:
-    """Write the format that the path's ending names, so that a spreadsheet can open it and it reads back the same."""
+def _table_bytes(records: Sequence[Record], suffix: str) -> bytes:
+    """Write the format that the `suffix` names, so that a spreadsheet can open it and it reads back the same."""
     columns = list(dict.fromkeys(column for record in records for column in record))
     records = [{column: record.get(column) for column in columns} for record in records]
-    suffix = path.suffix.lower()
     if suffix == ".jsonl":
-        content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
-    else:
-        rows = [columns, *([_cell_text(value) for value in record.values()] for record in records)]
-        # openpyxl keeps each sheet in a temporary file, so making a workbook can fail on a full disk too.
-        with writing_to(path):
-            content = (
-                _workbook_bytes(rows)
-                if suffix == ".xlsx"
-                else _delimited_bytes(rows, "\t" if suffix == ".tsv" else ",")
-            )
-    write_file(path, content)
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else str(value)
-
-
-def _delimited_bytes(rows: list[list[str]], separator: str) -> bytes:
+        return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    rows = [columns, *([_cell_text(value) for value in record.values()] for record in records)]
+    if suffix == ".xlsx":
+        return _workbook_bytes(rows)
+    separator = "\t" if suffix == ".tsv" else ","
     for number, row in enumerate(rows):
         if separator == "\t" and any("\t" in cell and "\n" in cell for cell in row):
             raise InputError(f"Row {number} has a cell with both a tab and a line break. Save as .jsonl.")
@@ -204,6 +182,12 @@ def _delimited_bytes(rows: list[list[str]], separator: str) -> bytes:
     csv.writer(text, delimiter=separator).writerows([map(spreadsheet_safe, row) for row in rows])
     # Excel needs a byte order mark to recognise UTF-8. Plain ASCII gets none, since it trips other programs up.
     return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
 
 
 def _workbook_bytes(rows: list[list[str]]) -> bytes:

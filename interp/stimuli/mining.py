@@ -1,31 +1,142 @@
-"""Make dialogue pairs by deleting or replacing a word in the utterances of a corpus, and controls for them."""
+"""Read a corpus of conversations, and make dialogue pairs and their controls by deleting or replacing a word."""
 
 import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, product
 from os import PathLike
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from interp.arguments import Idle, checked, only_with
-from interp.errors import InputError, require_choice, require_count, warn
-from interp.stimuli.corpus import Conversation, Corpus, read_corpus
+from interp.errors import InputError, require_count, warn
+from interp.stimuli import formats
 from interp.stimuli.datasets import is_dailydialog
-from interp.stimuli.formats import FilePath, existing_file, is_text_file
+from interp.stimuli.formats import FilePath, column_key, existing_file, is_text_file, json_values, looks_like_json
 from interp.stimuli.items import Range, writable_path
 from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.pairs import END_OF_TURN, Pair, Pairs
 from interp.stimuli.tables import ENCODING_IDLE, TableLike
 from interp.stimuli.word_edits import WORD, delete, find_word, substitute
 
+Corpus = FilePath | Iterable[Any]
+
+_NOT_SPEAKERS = ("system", "developer", "tool", "function")
+_DETOKENISE = [
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"\s+", " "),
+        (r"(?<=\w) ['’‘] ?(s|t|m|d|re|ve|ll|clock|am)\b", lambda match: f"'{match[1].lower()}"),
+        (r"(?<=\w) (n['’]t)\b", r"\1"),
+        (r"(?<=s) ’(?= )", "'"),
+        (r'" ([^"]*?) "', r'"\1"'),
+        (r" ([,;:!?%)\]”]|\.(?!\d))", r"\1"),
+        (r"([(\[“$£€¥]) ", r"\1"),
+        (r"(?-i:(?<=[a-z]{2})([.!?])(?=[A-Z](?:[a-z' ])))", r"\1 "),
+    )
+]
 Control = Literal["other_word", "shuffle"]
 Repeated = Literal["skip", "first", "last"]
 
 _NEEDS_LANGUAGE = 'a/an would change in English, and no language was given, such as language="en"'
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: str
+    turns: tuple[str, ...]
+    where: str
+
+
+def read_corpus(corpus: Corpus, encoding: str = "utf-8") -> list[Conversation]:
+    """Read DailyDialog's text format, JSON Lines of chat messages, or a list. Ids are by default numbers from 1."""
+    entries: Iterable[tuple[str, Any]]
+    if isinstance(corpus, str | PathLike):
+        path = formats.existing_file(corpus)
+        text = formats.read_text(path, encoding)
+        entries = _json_entries(path.name, text) if looks_like_json(path, text) else _text_entries(path.name, text)
+    else:
+        entries = ((f"the corpus, conversation {number}", entry) for number, entry in enumerate(corpus, 1))
+    by_id: dict[str, Conversation] = {}
+    for number, (where, entry) in enumerate(entries, 1):
+        fields = _fields(entry) if isinstance(entry, Mapping) else {"messages": entry}
+        id = str(number if fields.get("id") in (None, "") else fields["id"]).strip()
+        if id in by_id:
+            raise InputError(f'{where}: duplicate id "{id}", first at {by_id[id].where}. Give each its own.')
+        by_id[id] = Conversation(id, _turns(where, fields.get("messages")), where)
+    if not by_id:
+        raise InputError("The corpus has no conversations.")
+    return list(by_id.values())
+
+
+def detokenise(turn: str) -> str:
+    """Undo DailyDialog's spacing: `I don ’ t know .` becomes `I don't know.`"""
+    for pattern, replacement in _DETOKENISE:
+        turn = pattern.sub(replacement, turn)
+    return turn.strip()
+
+
+def _text_entries(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    unmarked = [number for number, line in lines if END_OF_TURN not in line]
+    if len(unmarked) == len(lines):
+        raise InputError(
+            f"{name} holds no conversations. Give one a line, with {END_OF_TURN} between its turns, "
+            'or JSON Lines with "messages" of "role" and "content".'
+        )
+    if unmarked:
+        warn(f"{name}: passed over {len(unmarked)} line(s) with no {END_OF_TURN}, first line {unmarked[0]}.")
+    for number, line in lines:
+        if END_OF_TURN in line:
+            yield f"{name}, line {number}", [detokenise(turn) for turn in line.split(END_OF_TURN)]
+
+
+def _json_entries(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    for line, value in json_values(name, text):
+        if isinstance(value, list) and not any(_is_message(item) for item in value):
+            yield from ((f"{name}, conversation {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{name}, line {line}", value
+
+
+def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
+    return {column_key(str(name)): value for name, value in record.items()}
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, Mapping) and "role" in _fields(item))
+
+
+def _turns(where: str, messages: Any) -> tuple[str, ...]:
+    """Give the speakers' turns. Messages of one speaker in a row are merged, and bare texts are a turn each."""
+    if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
+        raise InputError(f'{where}: expected "messages", a list in which each has a "role" and a "content".')
+    spoken = []
+    for number, message in enumerate(messages):
+        fields = {"role": number, "content": message} if isinstance(message, str) else _fields(message)
+        role = str(fields["role"]).strip().casefold()
+        if role not in _NOT_SPEAKERS and (text := _content(f"{where}, message {number + 1}", fields)):
+            spoken.append((role, text))
+    turns = tuple(" ".join(text for _, text in run) for _, run in groupby(spoken, key=lambda message: message[0]))
+    for number, turn in enumerate(turns, 1):
+        formats.require_text(f"{where}: turn {number}", turn)
+    return turns
+
+
+def _content(where: str, fields: Mapping[str, Any]) -> str:
+    if "content" not in fields and "toolcalls" not in fields:
+        raise InputError(f'{where}: there is no "content". Put the text under that name.')
+    content = fields.get("content") or ""
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f'{where}: the "content" is not text. Remove it, or describe it in words.')
+    return " ".join(map(str, texts)).strip()
 
 
 class MinedPairs(Pairs):
@@ -68,14 +179,14 @@ def mine(
         out: a file to save the pairs in.
     """
     words, patterns = _words(word), _patterns(exclude)
-    require_choice("rule for a repeated word", repeated, get_args(Repeated))
     require_count("context", context, least=0)
     if control is not None:
-        require_choice("control", control, get_args(Control))
         require_count("seed", seed, least=0)
     language = _language_code(language)
     if out is not None:
-        _require_other_file(corpus, writable_path(out))
+        target_file = writable_path(out)
+        if isinstance(corpus, str | PathLike) and Path(corpus).expanduser().resolve() == target_file.resolve():
+            raise InputError(f"out={target_file} would overwrite the corpus. Name another file.")
     conversations = read_corpus(corpus, encoding)
     if language is None and isinstance(corpus, str | PathLike) and is_dailydialog(existing_file(corpus)):
         language = "en"
@@ -83,12 +194,11 @@ def mine(
     kept: dict[tuple[object, ...], Pair] = {}
     left_out: Counter[str] = Counter()
     candidates = []
-    for target in words:
-        for conversation in conversations:
-            for pair in _candidates(conversation, target, patterns, repeated, context, language, left_out):
-                candidates.append(pair)
-                if kept.setdefault((target, pair.context, pair.clean, pair.followup), pair) is not pair:
-                    left_out["same as an earlier pair"] += 1
+    for target, conversation in product(words, conversations):
+        for pair in _candidates(conversation, target, patterns, repeated, context, language, left_out):
+            candidates.append(pair)
+            if kept.setdefault((target, pair.context, pair.clean, pair.followup), pair) is not pair:
+                left_out["same as an earlier pair"] += 1
     if not kept:
         raise InputError(
             f"Found no usable utterance with {_quoted(words)} in {len(conversations):,} conversations. "
@@ -116,7 +226,6 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
     The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.
     `language` is as in `mine`. Pairs from `mine` or from a named data set know theirs, until they are saved.
     """
-    require_choice("control", kind, get_args(Control))
     require_count("seed", seed, least=0)
     language = _language_code(language)
     pairs = read_pairs(pairs)
@@ -128,16 +237,13 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
     left_out: Counter[str] = Counter()
     for pair in pairs:
         rng = random.Random(f"{seed}:{pair.id}")
-        text = None
+        text, reason = None, "no other word"
         if kind == "shuffle":
             text = _shuffled(pair, rng)
         elif place := _other_word(pair, rng, language or pair.language):
-            text = _edited(pair.clean, place, "", language or pair.language)
-            if text is None:
-                left_out[_NEEDS_LANGUAGE] += 1
-                continue
+            text, reason = _edited(pair.clean, place, "", language or pair.language), _NEEDS_LANGUAGE
         if text is None:
-            left_out["no other word"] += 1
+            left_out[reason] += 1
         else:
             controlled.append(_with_control(pair, text, kind))
     if not controlled:
@@ -151,24 +257,14 @@ def _with_control(pair: Pair, corrupt: str, kind: Control) -> Pair:
     """Replace the corrupt text. Its column and those of the named spans then count as unused."""
     kept = {header: role for header, role in pair.read_as.items() if role != "corrupt" and "." not in role}
     dropped = tuple(header for header in pair.read_as if header not in kept)
-    return replace(
-        pair,
-        corrupt=corrupt,
-        single=False,
-        spans={},
-        span_starts={},
-        extra={**pair.extra, "control": kind},
-        read_as=kept,
-        unused=(*(pair.unused or ()), *dropped),
-    )
+    pair = replace(pair, corrupt=corrupt, single=False, spans={}, span_starts={})
+    return replace(pair, extra={**pair.extra, "control": kind}, read_as=kept, unused=(*(pair.unused or ()), *dropped))
 
 
 def _edited(text: str, place: Range, other: str, language: str | None) -> str | None:
     """Replace the word at `place` by `other`, or delete it. Give None if the outcome depends on an unknown language."""
-    if other:
-        in_english, in_another = (substitute(text, place, other, english) for english in (True, False))
-    else:
-        in_english, in_another = (delete(text, place, english) for english in (True, False))
+    edit = partial(substitute, other=other) if other else delete
+    in_english, in_another = edit(text, place, english=True), edit(text, place, english=False)
     if language is None and in_english != in_another:
         return None
     return in_english if language == "en" else in_another
@@ -176,8 +272,8 @@ def _edited(text: str, place: Range, other: str, language: str | None) -> str | 
 
 def _candidates(
     conversation: Conversation,
-    word: str,
-    exclude: Mapping[str, re.Pattern[str]],
+    target: str,
+    patterns: Mapping[str, re.Pattern[str]],
     repeated: str,
     context: int,
     language: str | None,
@@ -185,7 +281,7 @@ def _candidates(
 ) -> Iterator[Pair]:
     """Make a pair of each turn that holds the word, or count in `left_out` the reason why it gives none."""
     turns = conversation.turns
-    word, _, other = word.partition("=")
+    word, _, other = target.partition("=")
     for turn, utterance in enumerate(turns):
         if not (places := find_word(utterance, word)):
             continue
@@ -195,7 +291,7 @@ def _candidates(
         id = "_".join([*word.split(), *other.split(), conversation.id, str(turn + 1)])
         if turn + 1 == len(turns):
             left_out["no follow-up"] += 1
-        elif matched := [text for text, pattern in exclude.items() if pattern.search(straight)]:
+        elif matched := [text for text, pattern in patterns.items() if pattern.search(straight)]:
             left_out[f'excluded by "{matched[0]}"'] += 1
         elif len(places) > 1 and repeated == "skip":
             left_out["word repeated"] += 1
@@ -290,11 +386,6 @@ def _patterns(exclude: str | Iterable[str]) -> dict[str, re.Pattern[str]]:
                 f'exclude="{text}" is not a valid pattern ({error.msg}). Put \\ before any of ()[]?*+.'
             ) from None
     return patterns
-
-
-def _require_other_file(corpus: Corpus, out: Path) -> None:
-    if isinstance(corpus, str | PathLike) and Path(corpus).expanduser().resolve() == out.resolve():
-        raise InputError(f"out={out} would overwrite the corpus. Name another file.")
 
 
 def _quoted(words: Sequence[str]) -> str:

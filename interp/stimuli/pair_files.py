@@ -1,20 +1,32 @@
-"""Read minimal pairs, and single prompts for causal tracing.
+"""Read minimal pairs, and single prompts for causal tracing: check the table as a whole, then make each row's pair."""
 
-This file checks the table as a whole, and `pair_rows` makes a pair of each row.
-"""
-
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from interp.arguments import Idle, checked
-from interp.errors import warn
+from interp.errors import InputError, warn
 from interp.stimuli import doubts, notation, tables
-from interp.stimuli.formats import Quotes, column_key
-from interp.stimuli.items import first_few
-from interp.stimuli.pair_rows import has_join, is_single, pair_of_row, prompt_of_row
-from interp.stimuli.pairs import RESERVED_SPANS, Pair, PairKind, Pairs, mark_in, occurrences, sign_on_one_version
-from interp.stimuli.records import Schema
+from interp.stimuli.formats import Quotes, as_python, as_text, column_key
+from interp.stimuli.items import Ids, first_few
+from interp.stimuli.notation import require_clear_space
+from interp.stimuli.pairs import (
+    END_OF_TURN,
+    RESERVED_SPANS,
+    SIDES,
+    Pair,
+    PairKind,
+    Pairs,
+    alternating_roles,
+    locate,
+    mark_in,
+    occurrences,
+    sign_on_one_version,
+    trimmed,
+)
+from interp.stimuli.records import Schema, as_ids
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
 
 _ROLES_WITH_IDS = ("clean", "corrupt", "answer", "foil")
@@ -55,6 +67,13 @@ _IDLE = {
     "columns": ALREADY_READ,
     "join": Idle(lambda call: call["join"] != " " and ALREADY_READ.when(call), ALREADY_READ.reason),
 }
+# The role in a chat that each name of a speaker stands for.
+_CHAT_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "model", "gpt", "bot", "ai"), "assistant"),
+}
+_NOT_SPEAKERS = {"tool", "function", "ipython"}
 
 
 @checked(**_IDLE)
@@ -77,16 +96,14 @@ def read_pairs(
     """
     if isinstance(source, Pairs):
         return source
-    rows = [
-        _with_span_roles(row) for row in tables.with_ids(tables.read_rows(source, _PAIRS, columns, encoding, quotes))
-    ]
-    rows = _texts_or_ids(rows)
+    rows = tables.with_ids(tables.read_rows(source, _PAIRS, columns, encoding, quotes))
+    rows = _texts_or_ids([_with_span_roles(row) for row in rows])
     doubts.require_one_column_each(rows, _PAIRS)
     rows = doubts.require_settled(rows, doubts.about_pairs(rows))
     kind, span_names = _kind(rows[0]), _span_names(rows[0])
     if _has_subjects_to_fill_in(rows, kind):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
-    pairs = _finish(rows, [pair_of_row(row, kind, span_names, join) for row in rows], join)
+    pairs = _finish(rows, [_pair_of_row(row, kind, span_names, join) for row in rows], join)
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
@@ -95,7 +112,7 @@ def read_pairs(
     if kind != "dialogue":
         unused = [pair for pair in pairs if pair.extra.get("system_message")]
         _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
-    if join not in (None, " ") and (kind != "prompt" or all(map(has_join, rows))):
+    if join not in (None, " ") and (kind != "prompt" or all(map(_has_join, rows))):
         warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
     identical = [pair for pair in pairs if pair.clean == pair.corrupt and not pair.single]
     _warn_about(identical, "clean and corrupt are identical")
@@ -122,7 +139,7 @@ def read_prompts(
     rows = tables.with_ids(tables.read_rows(source, _PROMPTS, columns, encoding, quotes))
     doubts.require_one_column_each(rows, _PROMPTS)
     rows = doubts.require_settled(rows, doubts.about_the_foil(rows))
-    pairs = _finish(rows, [prompt_of_row(row, join) for row in rows], join)
+    pairs = _finish(rows, [_prompt_of_row(row, join) for row in rows], join)
     repeating = [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1]
     _warn_about(repeating, "the subject stands in the prompt more than once, and its first place is used")
     return pairs
@@ -138,7 +155,7 @@ def _require_no_marks(rows: Sequence[Row], pairs: Sequence[Pair]) -> None:
     file_uses_marks = notation.judgement(texts, in_conditions=False) or notation.region_mark(texts, in_conditions=False)
     for row, pair, mark in marked:
         are_two_sentences = pair.kind == "sentence" and not pair.single
-        if not has_join(row) and (file_uses_marks or are_two_sentences or sign_on_one_version(pair)):
+        if not _has_join(row) and (file_uses_marks or are_two_sentences or sign_on_one_version(pair)):
             raise row.error(
                 f'the item has "{mark}", which the model would read. If that says how acceptable a version is, or '
                 'divides regions, remove it. To keep it, read the input first with read_pairs and join=" ".'
@@ -239,7 +256,209 @@ def _span_names(row: Row) -> list[str]:
     for name in names:
         if name in RESERVED_SPANS or ":" in name or not name:
             raise row.file_error(f'names a span "{name}", which already has a meaning in at=. Rename it.')
-        for side in ["clean"] if is_single(row) else ["clean", "corrupt"]:
+        for side in ["clean"] if _is_single(row) else ["clean", "corrupt"]:
             if f"{name}.{side}" not in row.cells:
                 raise row.file_error(f'has no column "{name}.{side}". A named span needs one for each side.')
     return names
+
+
+def _pair_of_row(row: Row, kind: PairKind, span_names: Sequence[str], join: str | None) -> Pair:
+    corrupt_side = "clean" if _is_single(row) else "corrupt"
+    clean_ids, corrupt_ids = _text_ids(row, "clean_ids"), _text_ids(row, f"{corrupt_side}_ids")
+    clean = _ids_as_text(clean_ids) if clean_ids else row.text("clean")
+    corrupt = _ids_as_text(corrupt_ids) if corrupt_ids else row.text(corrupt_side)
+    if kind == "dialogue":
+        clean, corrupt = clean.strip(), corrupt.strip()
+
+    spans, starts = {}, {}
+    for name in span_names:
+        side = "corrupt" if f"{name}.corrupt" in row.cells else "clean"
+        spans[name] = _span_text(row, name, "clean", clean), _span_text(row, name, side, corrupt)
+        if f"{name}.clean_at" in row.cells or f"{name}.corrupt_at" in row.cells:
+            starts[name] = _span_start(row, name, "clean", clean), _span_start(row, name, side, corrupt)
+
+    single = _is_single(row) and all(first == second for first, second in spans.values())
+    pair = _pair_with_texts(row, kind, clean, corrupt, join)
+    return replace(pair, single=single, clean_ids=clean_ids, corrupt_ids=corrupt_ids, spans=spans, span_starts=starts)
+
+
+def _prompt_of_row(row: Row, join: str | None) -> Pair:
+    """Make a pair for causal tracing: the prompt is on both sides, and has the span "subject"."""
+    template, subject = row.text("prompt"), row.text("subject").strip()
+    prompt = template.replace("{}", subject)
+    span = locate(prompt, subject)
+    if span is None:
+        raise row.error(f'the subject "{subject}" is not in the prompt. Write it there, or put {{}} in its place.')
+    if "{}" in template and span[0] != template.index("{}"):
+        raise row.error(f'the subject "{subject}" stands elsewhere in the prompt than at {{}}. Lengthen it.')
+    return replace(_pair_with_texts(row, "prompt", prompt, prompt, join), spans={"subject": (subject, subject)})
+
+
+def _is_single(row: Row) -> bool:
+    """Whether the row has no corrupt text, or reads it from the same column as the clean one."""
+    clean, corrupt = (row.column_of.get(side if side in row.cells else f"{side}_ids") for side in SIDES)
+    return corrupt in (None, clean)
+
+
+def _has_join(row: Row) -> bool:
+    """Whether the row says what goes before its answer. An empty cell does, but a key that JSON lacks does not."""
+    return row.column_of.get("join") in row.file_cells
+
+
+def _pair_with_texts(row: Row, kind: PairKind, clean: str, corrupt: str, join: str | None) -> Pair:
+    if _has_join(row):
+        join = str(row.cells["join"])
+    elif join is None:
+        join = " "
+        _require_clear_spaces(row, clean, corrupt)
+    system_message, context, roles = _turns(row)
+    extra = dict(row.extra)
+    if system_message or "system_message" in row.cells:
+        extra["system_message"] = system_message
+    answer_ids, foil_ids = _answer_ids(row, "answer_ids"), _answer_ids(row, "foil_ids")
+    return Pair(
+        id=row.label("id"),
+        clean=clean,
+        corrupt=corrupt,
+        group=row.label("group") or row.label("id"),
+        kind=kind,
+        answers=_answers(row, "answer", join) or tuple(map(_ids_as_text, answer_ids)),
+        foils=_answers(row, "foil", join) or tuple(map(_ids_as_text, foil_ids)),
+        answer_ids=answer_ids,
+        foil_ids=foil_ids,
+        join=join,
+        context=context,
+        followup=row.text("followup").strip() if "followup" in row.cells else "",
+        extra=extra,
+        where=row.where,
+        roles=roles,
+        numbered=row.numbered,
+    )
+
+
+def _require_clear_spaces(row: Row, clean: str, corrupt: str) -> None:
+    if "clean_ids" in row.cells:
+        return
+    prompts = [clean] if "corrupt_ids" in row.cells else [clean, corrupt]
+    for role in ("answer", "foil"):
+        if role in row.cells:
+            entries = row.as_list(role)
+            answers = [row.cells[role]] if entries is None else entries
+            require_clear_space(row.where, prompts, [as_text(answer) for answer in answers])
+
+
+def _answers(row: Row, role: str, join: str) -> tuple[str, ...]:
+    if role not in row.cells:
+        return ()
+    texts = row.listed_texts(role)
+    if texts is None:
+        texts = [str(row.cells[role])]
+        if join == " " and texts[0] and not texts[0].strip(" \u00a0"):
+            raise row.error(f'"{role}" is empty but for spaces. Fill it in, or write [" "] if a space is meant.')
+    if join == " ":
+        texts = list(map(trimmed, texts))
+    if not texts or not all(texts):
+        raise row.error(f'"{role}" is empty, or lists an empty text. Fill it in or remove the row.')
+    if len(set(texts)) < len(texts):
+        raise row.error(f'"{role}" lists a text twice, which would count its probability twice. Remove one.')
+    return tuple(texts)
+
+
+def _span_text(row: Row, name: str, side: str, text: str) -> str:
+    if f"{name}.{side}_at" in row.cells:
+        return str(row.cells[f"{name}.{side}"]).strip()
+    part = row.text(f"{name}.{side}").strip()
+    if f"{side}_ids" in row.cells:
+        # The span is looked for later, once a tokenizer has decoded the ids.
+        return part
+    count = len(occurrences(text, part))
+    if count == 0:
+        raise row.error(
+            f'the span "{name}" is "{part}", which is not in the {side} text. Set {name}.{side} for this row.'
+        )
+    if count > 1:
+        raise row.error(
+            f'the span "{name}" is "{part}", which stands in the {side} text {count} times. '
+            f"Lengthen {name}.{side} with a neighbouring word."
+        )
+    return part
+
+
+def _span_start(row: Row, name: str, side: str, text: str) -> int:
+    part, column = str(row.cells[f"{name}.{side}"]).strip(), f"{name}.{side}_at"
+    start = row.label(column)
+    if not start.isdecimal() or len(start) > 9 or not text.startswith(part, int(start)):
+        raise row.error(f'"{column}" is "{start}", but "{part}" does not start at that character, counting from 0.')
+    return int(start)
+
+
+def _turns(row: Row) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """Give the system message, the turns before the utterance, and their chat roles if they do not just alternate."""
+    texts, messages = row.listed_texts("context"), row.as_list("context")
+    if texts is None or messages is None:
+        messages = texts = str(row.cells.get("context", "")).split(END_OF_TURN)
+    turns = [(_chat_role(message), text.strip()) for message, text in zip(messages, texts, strict=True) if text.strip()]
+    system_message = row.text("system_message").strip() if row.label("system_message") else ""
+    if turns and turns[0][0] == "system":
+        _, first_text = turns.pop(0)
+        if system_message not in ("", first_text):
+            raise row.error('"context" starts with a system message, and "system_message" has another. Keep one.')
+        system_message = first_text
+    roles, alternating = tuple(role for role, _ in turns), alternating_roles(len(turns))
+    if not set(roles) <= set(_CHAT_ROLES.values()):
+        _require_two_speakers_in_turn(row, roles, alternating)
+        roles = alternating
+    return system_message, tuple(text for _, text in turns), () if roles == alternating else roles
+
+
+def _chat_role(message: object) -> str:
+    fields = {column_key(str(name)): value for name, value in message.items()} if isinstance(message, Mapping) else {}
+    speaker = str(fields.get("role") or "").strip().casefold()
+    return _CHAT_ROLES.get(speaker, speaker)
+
+
+def _require_two_speakers_in_turn(row: Row, roles: tuple[str, ...], alternating: tuple[str, ...]) -> None:
+    """Speakers with names such as "Ann", or with none, can stand for the user and the assistant if they alternate."""
+    speakers = set(roles) - {""}
+    known_roles_fit = all(role == usual for role, usual in zip(roles, alternating, strict=True) if role in _CHAT_ROLES)
+    speaks_twice = any(first and first == second for first, second in pairwise(roles))
+    if not known_roles_fit or speaks_twice or len(speakers) > 2 or speakers & _NOT_SPEAKERS:
+        listed = ", ".join(role or "none" for role in roles)
+        raise row.error(f'the roles in "context" are: {listed}. Give each turn one of system, user and assistant.')
+
+
+def _ids_as_text(ids: Ids) -> str:
+    return str(list(ids))
+
+
+def _text_ids(row: Row, role: str) -> Ids:
+    return _checked_ids(row, role, _id_entries(row, role)) if role in row.cells else ()
+
+
+def _answer_ids(row: Row, role: str) -> tuple[Ids, ...]:
+    """Read alternative answers. In [5, [6, 7]], one answer is the token 5 and the other has two tokens."""
+    if role not in row.cells:
+        return ()
+    entries = map(as_python, _id_entries(row, role) or [[]])
+    answers = [_checked_ids(row, role, entry if isinstance(entry, list | tuple) else [entry]) for entry in entries]
+    if len(set(answers)) < len(answers):
+        raise row.error(f'"{role}" lists an id twice, which would count its probability twice. Remove one.')
+    return tuple(answers)
+
+
+def _id_entries(row: Row, role: str) -> list[Any]:
+    if (entries := row.as_list(role)) is not None:
+        return entries
+    cell = row.label(role)
+    # A spreadsheet divides thousands by a comma, or by a space that does not break.
+    if parts := re.fullmatch(r"([1-9][0-9]{0,2})[,\xa0\u202f\u2009]([0-9]{3})", cell):
+        one, two = "".join(parts.groups()), ", ".join(parts.groups())
+        raise row.error(f'"{role}" is "{cell}", which could be one id or two. Write {one} or [{two}].')
+    return re.findall(r"[^\s,;]+", cell.removeprefix("[").removesuffix("]") if cell.endswith("]") else cell)
+
+
+def _checked_ids(row: Row, role: str, values: Iterable[Any]) -> Ids:
+    try:
+        return as_ids(values)
+    except InputError as error:
+        raise row.error(f'in "{role}", {error}') from None

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import pandas as pd
-
 from interp.arguments import checked
 from interp.errors import InputError
 from interp.stimuli import notation
 from interp.stimuli.items import Ids, Items, Range
-from interp.stimuli.joins import doubtful_space, with_every_join
+from interp.stimuli.notation import doubtful_space, with_every_join
 
 PairKind = Literal["prompt", "dialogue", "sentence"]
 SIDES = ("clean", "corrupt")
@@ -119,11 +117,10 @@ class Pairs(Items[Pair]):
     def __init__(self, items: Iterable[Pair] = ()) -> None:
         super().__init__(items)
 
-    def to_frame(self) -> pd.DataFrame:
-        """Make a table with a row for each pair, in the columns of the file format."""
-        return pd.DataFrame(with_every_join([pair.record() for pair in self]))
+    def _records(self) -> list[dict[str, Any]]:
+        return with_every_join(super()._records())
 
-    def _file_records(self) -> list[dict[str, Any]]:
+    def _records_to_save(self) -> list[dict[str, Any]]:
         def layout(pair: Pair) -> tuple[object, ...]:
             return pair.kind, set(pair.record()) - {"join", *pair.extra}
 
@@ -131,7 +128,7 @@ class Pairs(Items[Pair]):
             raise InputError(
                 f'The pairs "{self[0].id}" and "{other.id}" need different columns. Save them in separate files.'
             )
-        records = with_every_join(super()._file_records())
+        records = self._records()
         for pair, record in zip(self, records, strict=True):
             # Running text is easier to edit in a spreadsheet than a JSON array.
             plain = not pair.roles and not any(END_OF_TURN in turn or _reads_as_list(turn) for turn in pair.context)
@@ -144,22 +141,8 @@ def mark_in(pair: Pair) -> str | None:
     """Find a linguist's mark in a pair: a sign of how acceptable a version is, or slashes between regions."""
     if pair.kind == "dialogue" or pair.clean_ids:
         return None
-    return sign_on_one_version(pair) or _mark_on_both_sides(pair)
-
-
-def sign_on_one_version(pair: Pair) -> str | None:
-    """Find a sign such as * that only one side has, or only the foil. A sign in all of them is part of the text."""
-    sides = (pair.clean, pair.corrupt)
-    if pair.kind == "prompt":
-        endings = (*pair.answers[:1], *pair.foils[:1])
-        signs = [notation.sign_in(f"{side} {ending}") for side in sides for ending in endings]
-        signs = [sign if sign and notation.is_star(sign) else None for sign in signs]
-    else:
-        signs = [notation.sign_in(side, spaced=True) for side in sides]
-    return next(filter(None, signs)) if len(set(signs)) > 1 else None
-
-
-def _mark_on_both_sides(pair: Pair) -> str | None:
+    if mark := sign_on_one_version(pair):
+        return mark
     # A fact to trace has two equal sides, and its subject may be any name or title.
     if pair.clean == pair.corrupt and pair.answers and not pair.single:
         return None
@@ -174,6 +157,18 @@ def _mark_on_both_sides(pair: Pair) -> str | None:
         if divider and all(side.count(divider.text) > 1 for side in sides):
             return divider.text
     return None
+
+
+def sign_on_one_version(pair: Pair) -> str | None:
+    """Find a sign such as * that only one side has, or only the foil. A sign in all of them is part of the text."""
+    sides = (pair.clean, pair.corrupt)
+    if pair.kind == "prompt":
+        endings = (*pair.answers[:1], *pair.foils[:1])
+        signs = [notation.sign_in(f"{side} {ending}") for side in sides for ending in endings]
+        signs = [sign if sign and notation.is_star(sign) else None for sign in signs]
+    else:
+        signs = [notation.sign_in(side, spaced=True) for side in sides]
+    return next(filter(None, signs)) if len(set(signs)) > 1 else None
 
 
 def turns_before(pair: Pair) -> list[tuple[str, str]]:
@@ -202,11 +197,9 @@ def occurrences(text: str, part: str) -> list[Range]:
         return []
     text, pattern = text.translate(STRAIGHT_QUOTES), re.escape(part.translate(STRAIGHT_QUOTES))
     anywhere = [match.span(1) for match in re.finditer(f"(?=({pattern}))", text)]
-    return [span for span in anywhere if not any(_inside_word(text, edge) for edge in span)] or anywhere
-
-
-def _inside_word(text: str, edge: int) -> bool:
-    return 0 < edge < len(text) and text[edge - 1 : edge + 1].isalnum()
+    edges = [edge for span in anywhere for edge in span if 0 < edge < len(text)]
+    inside_a_word = {edge for edge in edges if text[edge - 1 : edge + 1].isalnum()}
+    return [span for span in anywhere if inside_a_word.isdisjoint(span)] or anywhere
 
 
 def locate(text: str, part: str) -> Range | None:

@@ -7,20 +7,18 @@ first row that names most of the required roles.
 
 import csv
 import io
-import json
-import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from interp.errors import InputError, warn
-from interp.stimuli import formats, workbooks
-from interp.stimuli.formats import CellRows, Quotes, as_python, column_key, require_few_rows
+from interp.stimuli import formats
+from interp.stimuli.formats import CellRows, Quotes, as_python, as_text, column_key, require_few_rows
 from interp.stimuli.items import Ids, SavableItem
 
 # What `columns=` takes: a role to a column, a column to a role, or either of them to None, which leaves it out.
@@ -77,9 +75,8 @@ class Schema:
             role, column = (left, right) if fit(left, right) >= fit(right, left) else (right, left)
             is_known_role, _ = fit(role, column)
             if not is_known_role:
-                raise InputError(
-                    f'columns= maps "{left}" to "{right}", but neither is one of: {", ".join(self.names)}.'
-                )
+                known = ", ".join(self.names)
+                raise InputError(f'columns= maps "{left}" to "{right}", but neither is one of: {known}.')
             mapped[role] = column
         return mapped
 
@@ -114,12 +111,6 @@ class Schema:
         required = sum(self.covers(matched, role) for role in self.required)
         # The second count is capped so that complete headers tie, and the first of them wins.
         return required, min(len(matched), len(self.required))
-
-
-class _SplitLine(NamedTuple):
-    number: int
-    separator: str
-    cells: list[str]
 
 
 def file_records(path: Path, schema: Schema, columns: ColumnMap, encoding: str, quotes: Quotes) -> list[RawRecord]:
@@ -189,18 +180,6 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
     return records
 
 
-def as_text(value: object) -> str:
-    """Write a cell's value as text. A list becomes JSON, and a missing value becomes ""."""
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, list):
-        return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-    if value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    # pandas turns a column of whole numbers into floats as soon as one is missing.
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _is_text(entry: object) -> bool:
     return isinstance(entry, str) and not isinstance(entry, formats.JsonNumber)
 
@@ -217,27 +196,26 @@ def _delimited_records(
     name: str, lines: list[str], schema: Schema, columns: ColumnMap, quotes: Quotes
 ) -> list[RawRecord]:
     """Find the header and the separator together, by splitting each of the first lines at each separator."""
-    splits = [
-        _SplitLine(number, separator, next(csv.reader([line[:10_000]], delimiter=separator)))
+    cells_by_split = {
+        (number, separator): next(csv.reader([line[:10_000]], delimiter=separator))
         for number, line in enumerate(lines[:_HEADER_WITHIN_ROWS])
         for separator in _SEPARATORS
         if line.strip()
-    ]
-    if not splits:
+    }
+    if not cells_by_split:
         return []
-    best = max(splits, key=lambda split: schema.header_score(columns, split.cells))
-    if not schema.match(columns, best.cells):
+    best, separator = max(cells_by_split, key=lambda split: schema.header_score(columns, cells_by_split[split]))
+    if not schema.match(columns, cells_by_split[best, separator]):
         # No line names a known column. The first line is taken, so that the error can list its cells.
-        best = max(splits[: len(_SEPARATORS)], key=lambda split: len(split.cells))
-    rows = {split.number: split.cells for split in splits if split.separator == best.separator}
-    start = _top_of_table(rows, best.number, schema, columns)
-    table = formats.delimited_rows(name, lines, start, best.separator, quotes)
+        best, separator = max(list(cells_by_split)[: len(_SEPARATORS)], key=lambda split: len(cells_by_split[split]))
+    rows = {number: cells_by_split[number, separator] for number, _ in cells_by_split}
+    table = formats.delimited_rows(name, lines, _top_of_table(rows, best, schema, columns), separator, quotes)
     return _records_under_header(name, table, allow_short_rows=False)
 
 
 def _best_sheet(path: Path, schema: Schema, columns: ColumnMap) -> CellRows:
     """Give the table of the first sheet whose header names most of the required columns."""
-    sheets = [sheet for sheet in workbooks.read_sheets(path) if sheet.rows]
+    sheets = [sheet for sheet in formats.read_sheets(path) if sheet.rows]
     if not sheets:
         raise InputError(f"{path.name} has no rows of data.")
     header_rows = {sheet.title: _header_row(sheet, schema, columns) for sheet in sheets}
@@ -247,10 +225,10 @@ def _best_sheet(path: Path, schema: Schema, columns: ColumnMap) -> CellRows:
     tied = [title for title, score in scores.items() if score == scores[best.title] and title != best.title]
     if tied and not schema.lacking(schema.match(columns, headers[best.title])):
         warn(f'{path.name}: read only the sheet "{best.title}". To read {", ".join(tied)}, save each as a file.')
-    return workbooks.table_in(path.name, best, header_rows[best.title])
+    return formats.table_in(path.name, best, header_rows[best.title])
 
 
-def _header_row(sheet: workbooks.Sheet, schema: Schema, columns: ColumnMap) -> int:
+def _header_row(sheet: formats.Sheet, schema: Schema, columns: ColumnMap) -> int:
     first_rows = list(sheet.rows)[:_HEADER_WITHIN_ROWS]
     best = max(first_rows, key=lambda number: schema.header_score(columns, sheet.rows[number]))
     top = _top_of_table(sheet.rows, best, schema, columns)

@@ -1,6 +1,7 @@
 """Read texts in pieces: long tables, wide ones, SyntaxGym's suites and plain texts."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,13 +13,11 @@ import pandas as pd
 
 from interp.arguments import checked, listed
 from interp.errors import InputError, warn
-from interp.stimuli import region_checks
-from interp.stimuli.formats import Quotes, as_python, column_key, existing_file
-from interp.stimuli.notation import natural_joins
-from interp.stimuli.records import INDEX_COLUMN, Schema, as_text
-from interp.stimuli.region_checks import advice_on_conditions, differing_columns, region_of
-from interp.stimuli.region_layouts import LABELS, from_columns, from_marks, from_suite, is_suite, suite_in
-from interp.stimuli.regions import Passage, Piece, Regions, split_at_spaces
+from interp.stimuli import notation, region_layouts
+from interp.stimuli.formats import Quotes, as_python, as_text, column_key
+from interp.stimuli.records import INDEX_COLUMN, Schema
+from interp.stimuli.region_layouts import LABELS, advice_on_conditions, differing_columns, region_of
+from interp.stimuli.regions import Passage, Piece, Regions, by_item, find_ditto_blank
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, FILE_PREFIX, QUOTES_IDLE, Row, TableLike, read_rows
 from interp.stimuli.texts import plain_texts_in, refuse_ids
 
@@ -37,6 +36,10 @@ _PIECES = Schema(
 )
 # The headers of SyntaxGym's CSV files, whose published results have a space before every region.
 _SYNTAXGYM_COLUMNS = {"itemnumber", "conditionname", "content"}
+# No-break spaces join the words on both sides of them.
+_SPACE_AND_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
+_AS_TYPED = 'read the input first with read_regions and join=" ", which takes every text as it is typed.'
+_KEEP_MARKS = f"If it is part of the text, {_AS_TYPED}"
 # A row with its index among the input's rows of pieces.
 _IndexedRow = tuple[int, Row]
 
@@ -82,10 +85,10 @@ def read_regions(
             return _split_into_words(texts, join)
         source = [{"item": number, "text": text} for number, text in enumerate(texts, 1)]
 
-    suite_name, suite = _find_suite(source, encoding)
+    suite_name, suite = region_layouts.find_suite(source, encoding)
     formulas: tuple[str, ...] = ()
     if suite:
-        source, formulas = from_suite(suite, suite_name)
+        source, formulas = region_layouts.from_suite(suite, suite_name)
     file_rows = read_rows(source, _PIECES, columns, encoding, quotes)
     name = suite_name if suite else file_rows[0].file_name
     rows = _long_table(name, file_rows, region_names, split, is_mapped=bool(columns))
@@ -102,28 +105,32 @@ def read_regions(
         for passage in _passages(name, rows, join)
     )
     if join is None:
-        region_checks.require_no_notation(passages)
-    region_checks.check_design(name, passages)
+        _require_no_notation(passages)
+    _check_design(name, passages)
     return passages
 
 
-def _find_suite(source: object, encoding: str) -> tuple[str, Mapping[str, Any] | None]:
-    """Give a name for the source, and the SyntaxGym suite that it holds, if any."""
-    if isinstance(source, str | PathLike):
-        path = existing_file(source)
-        return path.name, suite_in(path, encoding)
-    return "the suite", source if is_suite(source) else None
-
-
 def _split_into_words(texts: Sequence[str], join: str | None) -> Regions:
+    """Make a passage of each text, with a piece for each word."""
     if join not in (None, " "):
         raise InputError(
             "join= is for pieces, and these are whole texts. Give the mark between their pieces as split=."
         )
-    passages = split_at_spaces(texts)
+    passages, first_row = [], 0
+    for number, text in enumerate(texts, 1):
+        words = _SPACE_AND_WORD.findall(text.strip())
+        if not words:
+            raise InputError(f"Text {number} is empty.")
+        item = str(number)
+        pieces = tuple(
+            Piece(word, join=space, region="", region_number=0, row=row, cells={"item": item, "text": word})
+            for row, (space, word) in enumerate(words, first_row)
+        )
+        passages.append(Passage("", item, "", group=item, pieces=pieces, where=f"Text {number}", numbered=True))
+        first_row += len(pieces)
     if join is None:
-        region_checks.require_no_notation(passages)
-    return passages
+        _require_no_notation(passages)
+    return Regions(passages)
 
 
 def _long_table(name: str, rows: list[Row], regions: list[str] | None, split: str | None, is_mapped: bool) -> list[Row]:
@@ -134,9 +141,9 @@ def _long_table(name: str, rows: list[Row], regions: list[str] | None, split: st
             "whatever else they share. Otherwise fill it in or remove the row."
         )
     if split is not None:
-        return from_marks(name, rows, split, regions)
+        return region_layouts.from_marks(name, rows, split, regions)
     if regions is not None or "text" not in rows[0].cells:
-        return from_columns(name, rows, regions)
+        return region_layouts.from_columns(name, rows, regions)
     if not is_mapped:
         _require_one_text_column(name, rows)
     refuse_ids(name, rows[0].column_of["text"], [row.cells["text"] for row in rows])
@@ -184,7 +191,7 @@ def _passages(name: str, rows: Sequence[Row], join: str | None) -> Iterator[Pass
 def _in_reading_order(indexed_rows: list[_IndexedRow]) -> list[_IndexedRow]:
     """Sort one passage's rows by the columns that number them, and otherwise as in the file."""
     rows = [row for _, row in indexed_rows]
-    region_checks.require_one_version(rows)
+    region_layouts.require_one_version(rows)
     sort_by = [role for role in ("region_number", "position") if role in rows[0].cells]
     if "position" not in sort_by and _repeats_itself([region for region, _ in groupby(map(region_of, rows))]):
         raise rows[-1].error(
@@ -244,7 +251,7 @@ def _pieces(indexed_rows: Sequence[_IndexedRow], join: str | None) -> list[Piece
             pieces.append(Piece(text.strip(), before, unique_name, int(float(number)), index, _piece_cells(row, name)))
     if join is not None:
         return pieces
-    joins = natural_joins([piece.text for piece in pieces])
+    joins = notation.natural_joins([piece.text for piece in pieces])
     return [replace(piece, join=before) for piece, before in zip(pieces, joins, strict=True)]
 
 
@@ -262,3 +269,80 @@ def _piece_cells(row: Row, region: str) -> dict[str, str]:
         elif not column.startswith(INDEX_COLUMN):
             cells[FILE_PREFIX + column if key in (*cells, *row.column_of) else column] = as_text(cell)
     return cells
+
+
+def _require_no_notation(passages: Sequence[Passage]) -> None:
+    """Refuse marks, signs and placeholders that are meant for people. A model would read them."""
+    texts = [passage.text for passage in passages]
+    in_conditions = any(passage.condition for passage in passages)
+    if mark := notation.region_mark(texts, in_conditions):
+        passage = passages[mark.index]
+        remedy = "remove it from the cells"
+        if len(passage.pieces) == 1 or (passage.numbered and not passage.regions):
+            remedy = f'read the input first with read_regions, and pass split="{mark.text}"'
+        raise InputError(
+            f'{passage.where}: "{passage.text[:60]}" has "{mark.text}" in it, which the model would read. '
+            f"If that divides regions, {remedy}. {_KEEP_MARKS}"
+        )
+    if sign := notation.judgement(texts, in_conditions):
+        passage = passages[sign.index]
+        raise InputError(
+            f'{passage.where}: "{passage.text[:60]}" has "{sign.text}" before a word, which the model would read. '
+            f"If that says how acceptable the sentence is, remove it. {_KEEP_MARKS}"
+        )
+    if blank := find_ditto_blank(passages):
+        passage, region = blank
+        raise InputError(
+            f'{passage.where}: the region "{region}" is blank, so the model would read only "{passage.text[:60]}". '
+            f"If blank means the same as above, fill in every row. If the region is empty, {_AS_TYPED}"
+        )
+    if not in_conditions:
+        return
+    for passage in passages:
+        if notation.has_joined_words(passage.text):
+            raise InputError(
+                f'{passage.where}: "{passage.text[:60]}" has "_" between words, which the model would read. If that '
+                f'joins the words of a region, write spaces, put "/" between regions and pass split="/". {_KEEP_MARKS}'
+            )
+        for piece in passage.pieces:
+            if piece.region and notation.PLACEHOLDER.fullmatch(passage.text[slice(*passage.regions[piece.region])]):
+                raise InputError(
+                    f'{passage.where}: the region "{piece.region}" is "{piece.text}", which the model would read. '
+                    f"If that stands for an empty region, leave the cell empty. {_KEEP_MARKS}"
+                )
+
+
+def _check_design(name: str, passages: Regions) -> None:
+    """Check that ids are unique and that an item is in one group, and warn of items that lack a condition."""
+    if twice := [id for id, count in Counter(passage.id for passage in passages).items() if count > 1]:
+        raise InputError(f'{name}: two texts would both be called "{twice[0]}". Take the "/" out of the names.')
+    suites_conditions = list(dict.fromkeys((passage.suite, passage.condition) for passage in passages))
+    gaps = []
+    for (suite, item), by_condition in by_item(passages).items():
+        if len({passage.group for passage in by_condition.values()}) > 1:
+            raise InputError(f'{name}: the conditions of item {item} are in several groups. Rename the column "group".')
+        conditions = [condition for in_suite, condition in suites_conditions if in_suite == suite]
+        if missing := [condition for condition in conditions if condition not in by_condition]:
+            gaps.append(f"item {item} has no condition {' or '.join(missing)}")
+    if gaps:
+        _require_one_spelling(name, "item", [(text.suite, text.item, text.condition) for text in passages])
+        _require_one_spelling(name, "condition", [(text.suite, text.condition, text.item) for text in passages])
+        if len(gaps) > 5:
+            gaps[5:] = [f"and {len(gaps) - 5} more items lack one"]
+        warn(f"{name}: {'; '.join(gaps)}.")
+
+
+def _require_one_spelling(name: str, role: str, labels: Sequence[tuple[str, str, str]]) -> None:
+    """Refuse a slip such as "Comma" for "comma", which would split a text in two.
+
+    `labels` has each passage's suite, its label in this `role`, and its other label: an item's condition, or a
+    condition's item. Two spellings that occur with just the same other labels are meant to differ.
+    """
+    occurs_with: dict[tuple[str, str], set[str]] = {}
+    for suite, label, other_label in labels:
+        occurs_with.setdefault((suite, label), set()).add(other_label)
+    spellings: dict[tuple[str, str], str] = {}
+    for suite, label in occurs_with:
+        first = spellings.setdefault((suite, unicodedata.normalize("NFKC", label).casefold().rstrip(".")), label)
+        if occurs_with[suite, first] != occurs_with[suite, label]:
+            raise InputError(f'{name} has both the {role} "{first}" and "{label}". Spell it in one way.')

@@ -1,21 +1,22 @@
-"""Turn the other layouts of an experiment into a long table, which has a row for each region.
+"""What the rows of an experiment's table stand for, and how each layout becomes a long table, with a row a region.
 
-Those layouts are a wide table with a column for each region, sentences with marks between their regions, and
-SyntaxGym's JSON.
+The other layouts are a wide table with a column for each region, sentences with marks between their regions, and
+SyntaxGym's JSON. A *factor* is a column without a role that may tell an item's versions apart, such as "ambiguity".
+Its values are its *levels*.
 """
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from interp.errors import InputError, warn
 from interp.stimuli import formats
-from interp.stimuli.formats import column_key
-from interp.stimuli.notation import is_sentence
-from interp.stimuli.records import INDEX_COLUMN, as_text
-from interp.stimuli.region_checks import advice_on_conditions, differing_columns
+from interp.stimuli.formats import as_text, column_key
+from interp.stimuli.notation import are_alike, is_sentence
+from interp.stimuli.records import INDEX_COLUMN
 from interp.stimuli.tables import Row
 from interp.stimuli.texts import refuse_ids
 
@@ -23,18 +24,7 @@ from interp.stimuli.texts import refuse_ids
 LABELS = ("suite", "item", "condition")
 # Conditions are often named after these, which are words of the text all the same.
 _COMPLEMENTISERS = {"that", "what", "who", "which", "whether", "if"}
-_NAMES_OF_NOTES = {
-    "note",
-    "notes",
-    "comment",
-    "comments",
-    "remark",
-    "remarks",
-    "list",
-    "experiment",
-    "source",
-    "question",
-}
+_NAME_OF_NOTES = re.compile("(note|comment|remark)s?|list|experiment|source|question")
 
 
 def from_columns(name: str, rows: Sequence[Row], chosen: list[str] | None) -> list[Row]:
@@ -134,8 +124,7 @@ def _likeliest_text(rows: Sequence[Row], columns: Sequence[str]) -> str:
     """Pick the column with the most different words, as an example for a message."""
 
     def count_words(column: str) -> int:
-        cells = {row.file_text(column) for row in rows}
-        return len([cell for cell in cells if re.search(r"[^\W\d]", cell)])
+        return len({row.file_text(column) for row in rows if re.search(r"[^\W\d]", row.file_text(column))})
 
     return max(columns, key=count_words, default="its name in the file")
 
@@ -157,11 +146,9 @@ def _require_one_row_per_text(rows: Sequence[Row], columns: Sequence[str]) -> No
 def _is_no_region(rows: Sequence[Row], column: str, regions: Sequence[str]) -> bool:
     """Whether a column holds notes, numbers, the levels of a factor, or the whole text."""
     cells = [row.file_text(column).strip() for row in rows]
-    if (column_key(column) in _NAMES_OF_NOTES and any(cells)) or all(
-        re.fullmatch(r"[-+\d.]*\d", cell) for cell in cells
-    ):
-        return True
-    if _is_a_word_beside_a_sentence(rows, column, regions):
+    are_notes = _NAME_OF_NOTES.fullmatch(column_key(column)) and any(cells)
+    are_numbers = all(re.fullmatch(r"[-+\d.]*\d", cell) for cell in cells)
+    if are_notes or are_numbers or _is_a_word_beside_a_sentence(rows, column, regions):
         return True
     # The levels of a factor, such as "comma", are parts of the conditions' names, such as "ambiguous_comma".
     levels = [re.split(r"[\W_]+", row.label("condition").casefold()) for row in rows]
@@ -185,17 +172,15 @@ def _is_a_word_beside_a_sentence(rows: Sequence[Row], column: str, regions: Sequ
     return not any(after) and all(text.endswith((".", "!", "?")) and is_sentence(text) for text in before)
 
 
-def suite_in(path: Path, encoding: str) -> Mapping[str, Any] | None:
-    """Read a file if it is a SyntaxGym suite."""
-    if path.suffix.lower() != ".json":
-        return None
-    values = [value for _, value in formats.json_values(path.name, formats.read_text(path, encoding))]
-    return values[0] if len(values) == 1 and is_suite(values[0]) else None
-
-
-def is_suite(value: object) -> TypeGuard[Mapping[str, Any]]:
-    items = value.get("items") if isinstance(value, Mapping) else None
-    return isinstance(items, list) and any(isinstance(item, Mapping) and "conditions" in item for item in items)
+def find_suite(source: object, encoding: str) -> tuple[str, Any]:
+    """Give a name for a file or a dict that is a SyntaxGym suite, and the suite. Any other source gives None."""
+    name = "the suite"
+    if isinstance(source, str | PathLike) and (path := formats.existing_file(source)).suffix.lower() == ".json":
+        values = [value for _, value in formats.json_values(path.name, formats.read_text(path, encoding))]
+        name, source = path.name, values[0] if len(values) == 1 else None
+    items = source.get("items") if isinstance(source, Mapping) else None
+    is_suite = isinstance(items, list) and any(isinstance(item, Mapping) and "conditions" in item for item in items)
+    return name, source if is_suite else None
 
 
 def from_suite(suite: Mapping[str, Any], name: str) -> tuple[list[dict[str, Any]], tuple[str, ...]]:
@@ -205,15 +190,11 @@ def from_suite(suite: Mapping[str, Any], name: str) -> tuple[list[dict[str, Any]
         meta = suite.get("meta") or {}
         region_names = {str(number): region for number, region in (suite.get("region_meta") or {}).items()}
         formulas = tuple(map(_formula, suite.get("predictions") or ()))
-        rows = []
+        suite_name, rows = meta.get("name") or Path(name).stem, []
         for count, item in enumerate(suite["items"], 1):
             where = f"the item in place {count}"
             for condition in _filled(item, "conditions"):
-                labels = {
-                    "suite": meta.get("name") or Path(name).stem,
-                    "item": item["item_number"],
-                    "condition": condition["condition_name"],
-                }
+                labels = {"suite": suite_name, "item": item["item_number"], "condition": condition["condition_name"]}
                 for region in _filled(condition, "regions"):
                     number = str(region["region_number"])
                     region_name = region_names.get(number, number)
@@ -223,9 +204,8 @@ def from_suite(suite: Mapping[str, Any], name: str) -> tuple[list[dict[str, Any]
     except (TypeError, AttributeError):
         raise InputError(f"{name} looks like a SyntaxGym suite, but {where} is not laid out as in one.") from None
     if formulas and meta.get("metric", "sum") not in ("sum", ["sum"]):
-        warn(
-            f'{name}: its predictions are for the metric "{meta["metric"]}" and role is the sum, so they are not read.'
-        )
+        metric = meta["metric"]
+        warn(f'{name}: its predictions are for the metric "{metric}" and ours is the sum, so they are not read.')
         return rows, ()
     return rows, formulas
 
@@ -245,3 +225,75 @@ def _formula(prediction: Any) -> str:
     left, right = (f"({prediction['region_number']};%{prediction[side]}%)" for side in ("l_operand", "r_operand"))
     relation = {"lessthan": "<", "greaterthan": ">", "equals": "="}[prediction["relation"]]
     return f"{left} {relation} {right}"
+
+
+def require_one_version(rows: Sequence[Row]) -> None:
+    """Refuse rows of one item and condition that are two versions of a sentence, since they would be run together."""
+    if len(rows) < 2 or "position" in rows[0].cells:
+        return
+    for column in _likely_factors(rows):
+        versions: dict[str, list[Row]] = {}
+        for row in rows:
+            versions.setdefault(_level(row, column), []).append(row)
+        if len(versions) > 1 and _are_versions(versions):
+            first, second = list(versions)[:2]
+            raise versions[second][0].error(
+                f"row {versions[first][0].number} starts another whole text with the same item and condition, where "
+                f'"{column}" is "{first[:40]}" and here "{second[:40]}". {advice_on_conditions(rows[0], column)} '
+                'If they are parts of one text, number the rows in a column "position".'
+            )
+    are_whole = region_of(rows[0]) == region_of(rows[1]) and all(is_sentence(row.label("text")) for row in rows)
+    if are_whole and are_alike(rows[0].label("text"), rows[1].label("text")):
+        raise rows[1].error(
+            f"row {rows[0].number} has much the same sentence, with the same item and condition. If they are two "
+            'texts, tell them apart in the column "condition". If they are parts of one text, number the rows in '
+            'a column "position".'
+        )
+
+
+def differing_columns(first: Row, second: Row) -> list[str]:
+    """List the columns without a role in which two rows differ."""
+    return [column for column in _likely_factors([first]) if _level(first, column) != _level(second, column)]
+
+
+def advice_on_conditions(row: Row, column: str) -> str:
+    """Say how to make conditions of a column's values."""
+    if "condition" in row.cells:
+        return f'If they are separate texts, make "{column}" part of each one\'s name in the column of conditions.'
+    return f'If they are separate texts, pass columns={{"condition": "{column}"}}.'
+
+
+def region_of(row: Row) -> tuple[str, str]:
+    return row.label("region"), row.label("region_number")
+
+
+def _likely_factors(rows: Sequence[Row]) -> list[str]:
+    """List the columns without a role, those with the fewest values first. A factor has fewer than a reading time."""
+
+    def unlikeliness(column: str) -> tuple[int, bool]:
+        levels = {_level(row, column) for row in rows}
+        return len(levels), all(map(str.isdecimal, levels))
+
+    unread = [column for column in rows[0].file_cells if column not in rows[0].column_of.values()]
+    return sorted((column for column in unread if not column.startswith(INDEX_COLUMN)), key=unlikeliness)
+
+
+def _level(row: Row, column: str) -> str:
+    return row.file_text(column).strip()
+
+
+def _are_versions(rows_by_level: dict[str, list[Row]]) -> bool:
+    """Whether the rows of each level of a column look like a version of one sentence, and not like parts of a text."""
+    versions = list(rows_by_level.values())
+    # Sentences in regions of their own, such as a context and a target, follow one another.
+    if len({region_of(rows[0]) for rows in versions}) > 1:
+        return False
+    texts = [" ".join(filter(None, (row.label("text") for row in rows))) for rows in versions]
+    if all(len(rows) == 1 for rows in versions):
+        return all(map(is_sentence, texts)) or (len(texts[0].split()) > 2 and are_alike(*texts[:2]))
+    region_orders = {tuple(dict.fromkeys(map(region_of, rows))) for rows in versions}
+    if len(region_orders) == 1 and len(region_orders.pop()) > 1:
+        return True
+    # A story with a word in each row may well number its sentences.
+    is_counted = len(versions) > 2 and list(rows_by_level) == [str(n) for n in range(1, len(versions) + 1)]
+    return not is_counted and all(map(is_sentence, texts)) and are_alike(*texts[:2])

@@ -7,23 +7,17 @@ the rows of the input. A *region* is one or more pieces in a row that have the s
     regions:                     start                 | noun     | verb
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, Self
 
-import pandas as pd
-
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.stimuli import notation
 from interp.stimuli.items import Items, Range, first_few
 from interp.stimuli.pairs import RESERVED_SPANS, Pair, Pairs
-
-# No-break spaces join the words on both sides of them.
-_SPACE_AND_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
 
 
 @dataclass(frozen=True)
@@ -68,23 +62,19 @@ class Passage:
         return {column: first[column] for column in columns if all(row.get(column) == first[column] for row in rest)}
 
     @cached_property
-    def _joined(self) -> tuple[str, list[Range]]:
-        text, ranges = "", []
-        for piece in self.pieces:
-            if text and piece.text:
-                text += piece.join
-            ranges.append((len(text), len(text) + len(piece.text)))
-            text += piece.text
-        return text, ranges
-
-    @property
-    def text(self) -> str:
-        return self._joined[0]
-
-    @property
     def ranges(self) -> list[Range]:
         """Each piece's characters in `text`."""
-        return self._joined[1]
+        ranges, end = [], 0
+        for piece in self.pieces:
+            start = end + len(piece.join) if end and piece.text else end
+            end = start + len(piece.text)
+            ranges.append((start, end))
+        return ranges
+
+    @cached_property
+    def text(self) -> str:
+        filled = [piece for piece in self.pieces if piece.text]
+        return "".join(piece.join + piece.text if index else piece.text for index, piece in enumerate(filled))
 
     @cached_property
     def regions(self) -> dict[str, Range]:
@@ -120,11 +110,7 @@ class Regions(Items[Passage]):
         ]
         return type(self)([*self, *renumbered])
 
-    def to_frame(self) -> pd.DataFrame:
-        """Make a table with a row for each piece, in the input's order."""
-        return pd.DataFrame(self._file_records())
-
-    def _file_records(self) -> list[dict[str, Any]]:
+    def _records(self) -> list[dict[str, Any]]:
         pieces = sorted((piece for passage in self for piece in passage.pieces), key=lambda piece: piece.row)
         if self._needs_join_column():
             return [dict(piece.cells) | {"join": piece.join} for piece in pieces]
@@ -136,7 +122,7 @@ class Regions(Items[Passage]):
             usual_joins = notation.natural_joins([piece.text for piece in passage.pieces])
             if [piece.join for piece in passage.pieces[1:]] != usual_joins[1:]:
                 return True
-            if any("join" in piece.cells or notation.is_placeholder(piece.text) for piece in passage.pieces):
+            if any("join" in piece.cells or notation.PLACEHOLDER.fullmatch(piece.text) for piece in passage.pieces):
                 return True
         texts = [passage.text for passage in self]
         return bool(
@@ -190,23 +176,6 @@ def as_single_texts(passages: Regions) -> Pairs:
         )
         for passage in passages
     )
-
-
-def split_at_spaces(texts: Iterable[str]) -> Regions:
-    """Make a passage of each text, with a piece for each word."""
-    passages, first_row = [], 0
-    for number, text in enumerate(texts, 1):
-        words = _SPACE_AND_WORD.findall(text.strip())
-        if not words:
-            raise InputError(f"Text {number} is empty.")
-        item = str(number)
-        pieces = tuple(
-            Piece(word, join=space, region="", region_number=0, row=row, cells={"item": item, "text": word})
-            for row, (space, word) in enumerate(words, first_row)
-        )
-        passages.append(Passage("", item, "", group=item, pieces=pieces, where=f"Text {number}", numbered=True))
-        first_row += len(pieces)
-    return Regions(passages)
 
 
 def region_numbers(passage: Passage) -> dict[str, int]:

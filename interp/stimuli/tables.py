@@ -5,27 +5,19 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias
 
 import pandas as pd
 
 from interp.arguments import Idle
-from interp.errors import InputError, require_choice, warn
+from interp.errors import InputError, warn
 from interp.stimuli import formats
-from interp.stimuli.formats import FilePath, Quotes, column_key
+from interp.stimuli.formats import FilePath, Quotes, as_text, column_key
 from interp.stimuli.items import Items
-from interp.stimuli.records import (
-    INDEX_COLUMN,
-    PLAIN_TEXT,
-    ColumnMap,
-    RawRecord,
-    Schema,
-    as_text,
-    file_records,
-    memory_records,
-)
+from interp.stimuli.records import INDEX_COLUMN, PLAIN_TEXT, ColumnMap, RawRecord, Schema, file_records, memory_records
 
 TableLike: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 
@@ -121,8 +113,11 @@ class Row:
     def as_list(self, role: str) -> list[Any] | None:
         """Give the cell if it is a list: a real one, or one written out as JSON or as Python."""
         cell = self.cells.get(role, "")
-        if isinstance(cell, str) and cell.strip().startswith("["):
-            cell = _parse_list(cell.strip())
+        if isinstance(cell, str) and (text := cell.strip()).startswith("["):
+            with suppress(ValueError, RecursionError):
+                return json.loads(text, parse_int=str, parse_float=str)
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                cell = ast.literal_eval(text)
         return cell if isinstance(cell, list) else None
 
     def listed_texts(self, role: str) -> list[str] | None:
@@ -142,7 +137,6 @@ def read_rows(
     source: TableLike, schema: Schema, columns: ColumnMap | None, encoding: str, quotes: Quotes = "csv"
 ) -> list[Row]:
     """Read every row that is not empty. There is at least one, and all have the same columns."""
-    require_choice("way to read quotes", quotes, get_args(Quotes))
     columns = columns or {}
     if isinstance(source, str | PathLike):
         path = formats.existing_file(source)
@@ -303,13 +297,3 @@ def _warn_about_labels(rows: Sequence[Row], role: str) -> None:
 
 def _as_label(cell: object) -> str:
     return unicodedata.normalize("NFC", as_text(cell).strip())
-
-
-def _parse_list(text: str) -> Any:
-    try:
-        return json.loads(text, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return None

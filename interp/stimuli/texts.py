@@ -12,9 +12,9 @@ import pandas as pd
 from interp.arguments import Idle, checked
 from interp.errors import InputError
 from interp.stimuli import formats
-from interp.stimuli.formats import FilePath, Quotes
+from interp.stimuli.formats import FilePath, Quotes, as_text
 from interp.stimuli.pairs import Pair
-from interp.stimuli.records import PLAIN_TEXT, Schema, as_text, file_records, has_a_text_a_line
+from interp.stimuli.records import PLAIN_TEXT, Schema, file_records, has_a_text_a_line
 from interp.stimuli.regions import Regions
 from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, TableLike, read_rows
 from interp.stimuli.words import WordPair

@@ -8,11 +8,11 @@ import pandas as pd
 import pytest
 
 from interp.errors import InputError
-from interp.stimuli import datasets, downloads
+from interp.stimuli import datasets
 
 CONTENT = b"clean,corrupt\na,b\n"
 FILES = {"toy/pairs.csv": ("data/pairs.csv", hashlib.sha256(CONTENT).hexdigest())}
-RELEASE = downloads.Release("toy", "this test", "CC0", "owner/repo", "abc", FILES)
+RELEASE = datasets.Release("toy", "this test", "CC0", "owner/repo", "abc", FILES)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def served(tmp_path, monkeypatch):
     file.write_bytes(CONTENT)
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(downloads, "GITHUB", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(datasets, "GITHUB", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("INTERP_DATA_DIR", str(tmp_path / "data"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield file
@@ -31,32 +31,32 @@ def served(tmp_path, monkeypatch):
 
 
 def test_a_download_shows_its_licence_and_happens_once(served, capsys):
-    path = downloads.fetch(RELEASE, "toy/pairs.csv")
+    path = datasets.fetch(RELEASE, "toy/pairs.csv")
     assert path.read_bytes() == CONTENT
     assert "by this test. Licence: CC0" in capsys.readouterr().err
     served.unlink()
-    assert downloads.fetch(RELEASE, "toy/pairs.csv") == path
+    assert datasets.fetch(RELEASE, "toy/pairs.csv") == path
 
 
 def test_a_changed_download_is_not_kept(served, tmp_path):
     served.write_bytes(b"other")
     with pytest.raises(InputError, match="SHA-256 differs"):
-        downloads.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "toy/pairs.csv")
     assert not list((tmp_path / "data/toy").iterdir())
 
 
 def test_a_changed_local_file_is_refused_and_left_alone(served):
-    path = downloads.fetch(RELEASE, "toy/pairs.csv")
+    path = datasets.fetch(RELEASE, "toy/pairs.csv")
     path.write_bytes(b"edited")
     with pytest.raises(InputError, match="SHA-256 differs"):
-        downloads.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "toy/pairs.csv")
     assert path.read_bytes() == b"edited"
 
 
 def test_a_failed_download_says_how_to_work_offline(served):
     served.unlink()
     with pytest.raises(InputError, match=r"INTERP_DATA_DIR .* toy/pairs\.csv"):
-        downloads.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "toy/pairs.csv")
 
 
 def test_particles_group_shared_conversations_and_near_repeats(data_dir):

@@ -5,8 +5,7 @@ import pytest
 
 from interp.errors import InputError, InterpWarning
 from interp.stimuli import datasets
-from interp.stimuli.corpus import detokenise, read_corpus
-from interp.stimuli.mining import controls, mine
+from interp.stimuli.mining import controls, detokenise, mine, read_corpus
 from interp.stimuli.pair_files import read_pairs
 
 CORPUS = """\

@@ -21,9 +21,8 @@ from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_
 from interp.results.text import and_list, counted, interval, number, picked_doubt
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import group_means, means
-from interp.stimuli import mib
 from interp.stimuli.atomic import write_file
-from interp.stimuli.circuits import Circuit
+from interp.stimuli.circuits import Circuit, as_mib_document
 
 # A circuit counts as faithful if it recovers this share of the gap.
 FAITHFUL = 0.85
@@ -119,8 +118,8 @@ class CircuitResult(WithCircuit):
         scores = search_in(self.arguments).signed_scores(members, effect_sign(self.arguments))
         members = members.assign(score=scores, kept=members.index < count)
         if self._level == "edge":
-            return _write_json(path, mib.as_document(members, None, self._shape))
-        return _write_json(path, mib.as_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
+            return _write_json(path, as_mib_document(members, None, self._shape))
+        return _write_json(path, as_mib_document(self.edges().assign(score=0.0, kept=False), members, self._shape))
 
     def _edges_to_draw(self, count: int) -> pd.DataFrame:
         """Give the top edges with the `node` that each goes into. In a circuit of nodes, they lie between its nodes."""

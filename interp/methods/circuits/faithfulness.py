@@ -23,8 +23,7 @@ from interp.results.edit_words import PER_TOKEN, unit_in_words
 from interp.results.text import and_list, counted, doubt, interval, number
 from interp.stats import intervals
 from interp.stats.statistics import means
-from interp.stimuli.circuits import Circuit, as_circuit
-from interp.stimuli.mib import ModelShape
+from interp.stimuli.circuits import Circuit, ModelShape, as_circuit
 
 # MIB, the Mechanistic Interpretability Benchmark, measures circuits that have these shares of a model's members.
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)

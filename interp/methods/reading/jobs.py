@@ -28,7 +28,7 @@ from interp.methods.marking import mark_read
 from interp.methods.reading.options import Attention, Collect, LogitLens
 from interp.model import runner_of
 from interp.results.files import ARRAYS, Tables, packed
-from interp.stimuli.joins import doubtful_space
+from interp.stimuli.notation import doubtful_space
 from interp.stimuli.pairs import Pair, trimmed
 
 CHUNK_TOKENS, CHUNK_NUMBERS = 3072, 1 << 23
