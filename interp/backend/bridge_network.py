@@ -15,7 +15,6 @@ from transformer_lens.hook_points import HookPoint
 
 from interp.backend import modules
 from interp.backend.anatomy import layer_of
-from interp.backend.mirror import Mirror
 from interp.backend.network import ForwardPass, Network, StandingEdit
 from interp.backend.taps import (
     FINAL,
@@ -29,7 +28,7 @@ from interp.backend.taps import (
     through_router,
     with_stream,
 )
-from interp.backend.weights import Weights
+from interp.backend.weights import Mirror, Weights
 from interp.errors import InputError, warn
 
 # The hook points of the sites that lie after the last block.

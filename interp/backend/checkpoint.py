@@ -6,9 +6,9 @@ The checks matter because transformers gives random values to any weight that a 
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -77,35 +77,24 @@ class Checkpoint:
 
     def file(self, *names: str) -> str | None:
         """Give the local path of the first of these files that the checkpoint has."""
-        paths = (
-            cached_file(self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
-            for name in names
-        )
-        return next(filter(None, paths), None)
+        find = partial(cached_file, self.location, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return next(filter(None, map(find, names)), None)
 
-    def require_its_revision(self) -> None:
-        if self.folder and self.revision not in (None, "main"):
-            raise InputError(
-                f'{self.name} is a folder, which has no revision "{self.revision}". For the model in {self.folder}, '
-                "leave the revision out. For a model on the hub, give a hub id that is no folder here."
-            )
-
-    def require_a_config(self) -> None:
-        if self.folder is None or self.file("config.json"):
+    def require_one_model(self) -> None:
+        """Refuse a folder that has no config, or two sets of weights."""
+        if self.folder is None:
             return
-        if inner := sorted(config.parent for config in self.folder.glob("*/config.json")):
-            advice = f"Name one of the folders in it, such as {inner[0]}."
-        else:
+        if not self.file("config.json"):
             advice = "Give the folder that save_pretrained wrote."
-        if HUB_ID.fullmatch(self.name):
-            advice += " If you meant the model on the hub, rename this folder or work in another."
-        raise InputError(f'Cannot load the model "{self.name}": the folder {self.folder} has no config.json. {advice}')
-
-    def require_one_set_of_weights(self) -> None:
-        """Saving in shards leaves an earlier single file in place, and transformers would then load the earlier one."""
-        if self.folder is None or not all((self.folder / name).is_file() for name in WEIGHTS):
-            return
-        if shards := sorted(self.folder.glob("model-*-of-*.safetensors")):
+            if inner := sorted(config.parent for config in self.folder.glob("*/config.json")):
+                advice = f"Name one of the folders in it, such as {inner[0]}."
+            if HUB_ID.fullmatch(self.name):
+                advice += " If you meant the model on the hub, rename this folder or work in another."
+            problem = f"the folder {self.folder} has no config.json"
+            raise InputError(f'Cannot load the model "{self.name}": {problem}. {advice}')
+        # Saving in shards leaves an earlier single file in place, and transformers would then load the earlier one.
+        shards = sorted(self.folder.glob("model-*-of-*.safetensors"))
+        if shards and all((self.folder / name).is_file() for name in WEIGHTS):
             raise InputError(
                 f"{self.name} holds two sets of weights: model.safetensors, and shards such as {shards[0].name}. "
                 "Move the set that you do not mean out of the folder."
@@ -169,9 +158,11 @@ class StrictLoader:
 
     def from_pretrained(self, location: str, **options: Any) -> Any:
         options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        # transformers would list the unused heads for other tasks that many checkpoints have.
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
         try:
-            with _quietly():
-                model, report = self.auto_class.from_pretrained(location, **options)
+            model, report = self.auto_class.from_pretrained(location, **options)
         except SafetensorError as error:
             raise InputError(
                 f"The weights of {self.name} are damaged: {first_line(error)}. Download or save them again."
@@ -183,6 +174,8 @@ class StrictLoader:
             raise InputError(
                 f"Some weights of {self.name} are missing or do not fit its config. Download or save it again."
             ) from None
+        finally:
+            transformers.logging.set_verbosity(verbosity)
         self._require_every_weight(model, report)
         self._require_none_left_out(model, report["unexpected_keys"])
         return model
@@ -224,17 +217,6 @@ class StrictLoader:
                 "Load the language model that it was made from. To read tokens off its embeddings all the same, load "
                 "it with AutoModelForCausalLM and pass that model."
             )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence transformers, which would list the unused heads for other tasks that many checkpoints have."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def _listed(keys: Collection[str]) -> str:
@@ -282,16 +264,13 @@ def require_a_language_model(model: Any, name: str) -> None:
 
 def _random_head_weights(model: Any) -> list[str]:
     """List the head's weights that were not loaded: transformers has marked their module as set up, but not them."""
-
-    def is_marked(part: object) -> bool:
-        return getattr(part, "_is_hf_initialized", False)
-
-    if not any(map(is_marked, model.parameters())):
+    marked = {part for part in (*model.modules(), *model.parameters()) if getattr(part, "_is_hf_initialized", False)}
+    if marked.isdisjoint(model.parameters()):
         return []
     body = set(model.base_model.parameters())
     return [
         key
         for prefix, module in model.named_modules()
         for key, weight in module.named_parameters(prefix, recurse=False)
-        if weight not in body and is_marked(module) and not is_marked(weight)
+        if weight not in body and module in marked and weight not in marked
     ]

@@ -75,10 +75,9 @@ class Training:
 def training_of(coder: Any) -> Training:
     """Read the config of one of SAELens's coders. A coder without a config says nothing."""
     config = getattr(coder, "cfg", None)
-    metadata = getattr(config, "metadata", None)
 
     def entry(key: str) -> Any:
-        return getattr(metadata, key, None)
+        return getattr(getattr(config, "metadata", None), key, None)
 
     if callable(architecture := getattr(config, "architecture", None)) and architecture() == "temporal":
         raise InputError("A temporal autoencoder reads whole texts, and a basis must encode each token by itself.")
@@ -92,33 +91,26 @@ def training_of(coder: Any) -> Training:
     # Gemma Scope 2's transcoders read the norm's output. Only their name for transformers says so.
     if str(reads).endswith(".hook_mlp_in") and entry("hf_hook_name"):
         reads = entry("hf_hook_name")
-    return Training(
-        is_transcoder=hasattr(config, "d_out"),
-        reads=Hook.parse(reads) if reads else None,
-        writes=Hook.parse(writes) if writes else None,
-        has_bos=entry("prepend_bos"),
-        processing=_processing(entry("model_from_pretrained_kwargs") or {}),
-        scales_each_row=_scales_each_row(getattr(config, "normalize_activations", None)),
-    )
-
-
-def _processing(options: dict[str, Any]) -> frozenset[str]:
-    for name in options:
-        if name not in (*PROCESSING, *HARMLESS):
-            raise InputError(
-                f'The autoencoder\'s model was loaded with the option "{name}", and it is not known what that does to '
-                "the activations. If it does nothing, delete it from cfg.metadata.model_from_pretrained_kwargs."
-            )
-    return frozenset(name for name in PROCESSING if options.get(name))
-
-
-def _scales_each_row(scaling: str | None) -> bool:
+    loading = entry("model_from_pretrained_kwargs") or {}
+    if unknown := [name for name in loading if name not in (*PROCESSING, *HARMLESS)]:
+        raise InputError(
+            f'The autoencoder\'s model was loaded with the option "{unknown[0]}", and it is not known what that does '
+            "to the activations. If it does nothing, delete it from cfg.metadata.model_from_pretrained_kwargs."
+        )
+    scaling = getattr(config, "normalize_activations", None)
     if scaling not in (None, "none", *SCALED_BY_ROW):
         raise InputError(
             f'The autoencoder was trained on rescaled activations (normalize_activations="{scaling}"), and does not '
             "hold the scale. Fold the scale into its weights first, as with fold_activation_norm_scaling_factor."
         )
-    return scaling in SCALED_BY_ROW
+    return Training(
+        is_transcoder=hasattr(config, "d_out"),
+        reads=Hook.parse(reads) if reads else None,
+        writes=Hook.parse(writes) if writes else None,
+        has_bos=entry("prepend_bos"),
+        processing=frozenset(name for name in PROCESSING if loading.get(name)),
+        scales_each_row=scaling in SCALED_BY_ROW,
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -126,7 +126,10 @@ def _input_named(network: Network, index: int, hook: Hook, training: Training) -
             normed = _CoderInput(stream, norm) if "fold_ln" in training.processing else _CoderInput(reader)
             inputs |= {f"{name}.hook_in": _CoderInput(stream), f"{name}.hook_normalized": _CoderInput(stream, norm)}
             inputs |= {f"{name}.hook_out": normed, f"{reader.removesuffix('_in')}.hook_in": normed}
-    coder_input = inputs.get(hook.part) or _by_hook_point(network, index, hook.part) or _by_module(layer, hook.part)
+    # TransformerLens has several names for most hook points, so the point itself is compared.
+    point = network.points.get(f"blocks.{index}.{hook.part}")
+    at_that_point = (_CoderInput(site) for site, name in layer.hooks.items() if network.points[name] is point)
+    coder_input = inputs.get(hook.part) or next(at_that_point, None) or _by_module(layer, hook.part)
     if coder_input is None:
         raise _no_site(hook)
     return coder_input
@@ -136,13 +139,6 @@ def _norms_come_first(network: Network, layer: Layer) -> bool:
     """Some models have their norms after attention and the MLP, under the same names."""
     after_the_mlp = getattr(layer.block, "mlp_reads_resid_directly", False)
     return not after_the_mlp and getattr(network.config, "do_layer_norm_before", True)
-
-
-def _by_hook_point(network: Network, index: int, part: str) -> _CoderInput | None:
-    """Find the site at the same hook point, since TransformerLens has several names for most of them."""
-    point = network.points.get(f"blocks.{index}.{part}")
-    hooks = network.layers[index].hooks
-    return next((_CoderInput(site) for site, name in hooks.items() if network.points[name] is point), None)
 
 
 def _by_module(layer: Layer, part: str) -> _CoderInput | None:

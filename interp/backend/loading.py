@@ -22,14 +22,6 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformer_lens.model_bridge.sources._hf_format import determine_architecture_from_hf_config
 from transformer_lens.model_bridge.sources.transformers.helpers import get_hf_model_class_for_architecture
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoModelForMaskedLM,
-)
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.hub import extract_commit_hash
 
@@ -39,9 +31,9 @@ from interp.backend.checkpoint import ADAPTER_WEIGHTS, WEIGHTS, Checkpoint, Stri
 from interp.backend.devices import choose_device, default_dtype, named_dtype
 from interp.backend.encoder import Encoder, is_masked
 from interp.backend.linear import features, matrix_of
-from interp.backend.mirror import Mirror
 from interp.backend.modules import is_component
 from interp.backend.network import Network
+from interp.backend.weights import Mirror
 from interp.errors import InputError, first_line, warn
 
 # The module in which TransformerLens boots a bridge.
@@ -60,10 +52,8 @@ def _explaining_failure(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, NotImplementedError) as error:
         message = f'Cannot load the model "{name}": {first_line(error)}'
         if isinstance(error, OSError):
-            message += (
-                "\nCheck the hub id or folder. For a gated model, "
-                "accept its licence on huggingface.co and run `hf auth login`."
-            )
+            message += "\nCheck the hub id or folder. "
+            message += "For a gated model, accept its licence on huggingface.co and run `hf auth login`."
         raise InputError(message) from error
 
 
@@ -78,15 +68,18 @@ def boot(
     """Load the network. For a hub id, also give the commit that was loaded."""
     if device is not None and device_map is not None:
         raise InputError("Give device or device_map, not both.")
-    source.require_its_revision()
+    if source.folder and source.revision not in (None, "main"):
+        raise InputError(
+            f'{source.name} is a folder, which has no revision "{source.revision}". For the model in {source.folder}, '
+            "leave the revision out. For a model on the hub, give a hub id that is no folder here."
+        )
     target = choose_device(device)
     precision = None if dtype is None else named_dtype(dtype)
     with _explaining_failure(source.name):
         base = source.adapters_base() or source
         is_adapter = base is not source
-        base.require_a_config()
-        base.require_one_set_of_weights()
-        config = AutoConfig.from_pretrained(base.location, **base.options)
+        base.require_one_model()
+        config = transformers.AutoConfig.from_pretrained(base.location, **base.options)
         weights = base.file(*WEIGHTS)
         if not weights:
             raise InputError(
@@ -148,8 +141,8 @@ def _boot_bridge(source: Checkpoint, loader: StrictLoader, architecture: str, to
 
 def _auto_class(config: Any) -> Any:
     if is_masked(config):
-        return AutoModelForMaskedLM
-    return AutoModelForImageTextToText if _is_multimodal(config) else AutoModelForCausalLM
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForImageTextToText if _is_multimodal(config) else transformers.AutoModelForCausalLM
 
 
 def _with_adapter(model: Any, source: Checkpoint) -> Any:
@@ -173,10 +166,8 @@ def _default_dtype(config: Any, source: Checkpoint, target: torch.device, spread
         return torch.float32
     saved = config.get_text_config().dtype or config.dtype
     with torch.device("meta"):
-        parameters = (
-            _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code).num_parameters()
-        )
-    return default_dtype(parameters, saved, target, spread)
+        empty_model = _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+    return default_dtype(empty_model.num_parameters(), saved, target, spread)
 
 
 @torch.no_grad()
@@ -199,9 +190,7 @@ def is_bridge(source: object) -> bool:
 
 def is_in_memory(source: object) -> bool:
     """Whether it is a model of transformers or of PEFT."""
-    is_peft = (
-        isinstance(source, torch.nn.Module) and hasattr(source, "peft_config") and hasattr(source, "get_base_model")
-    )
+    is_peft = isinstance(source, nn.Module) and hasattr(source, "peft_config") and hasattr(source, "get_base_model")
     return is_peft or isinstance(source, transformers.PreTrainedModel)
 
 
@@ -232,7 +221,7 @@ def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> 
 
 
 def _is_multimodal(config: Any) -> bool:
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
 
 
 def _architecture_of(config: Any, name: str) -> str:
@@ -253,7 +242,11 @@ def _architecture_of(config: Any, name: str) -> str:
 def _bridge_model(model: Any, tokenizer: Any, name: str, follow: bool) -> Network:
     """Make a network of the model. With `follow`, it works on a `Mirror`, and the user's model is left as it is."""
     if hasattr(model, "get_base_model"):
-        _require_weights_alone(model, name)
+        adapters = model.peft_config.values()
+        if any(adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            raise InputError(
+                f"The adapter of {name} adds tokens or waits for some. Only those that act on weights are supported."
+            )
         model = model.get_base_model()
     if any(map(is_component, model.modules())):
         raise InputError("This model is inside a TransformerBridge already. Pass that bridge.")
@@ -295,21 +288,13 @@ def _without_empty_parts(bridge: Any) -> Any:
     return bridge
 
 
-def _require_weights_alone(model: Any, name: str) -> None:
-    for config in model.peft_config.values():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise InputError(
-                f"The adapter of {name} adds tokens or waits for some. Only those that act on weights are supported."
-            )
-
-
 def _text_model(model: Any) -> Any:
     """Reduce a multimodal model to a causal language model with the same decoder and head, if there is such a class."""
     config = model.config.get_text_config()
-    if not _is_multimodal(model.config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not _is_multimodal(model.config) or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
     with torch.device("meta"):
-        text = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+        text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
     decoder = model.get_decoder()
     setattr(text, text.base_model_prefix, decoder.base_model if decoder.can_generate() else decoder)
     text.set_output_embeddings(model.get_output_embeddings())

@@ -1,15 +1,41 @@
-"""One side of a pair as the model reads it: tokens, spans and answers."""
+"""One side of a pair as the model reads it: tokens, spans and answers.
+
+An answer follows its prompt, unless a masked model is given a *blank* to fill, as in "The keys ___ rusty.".
+"""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from interp.backend import blanks
 from interp.backend.tokenizer import Encoded, Tokenizer, Turn
 from interp.errors import InputError
 from interp.stimuli.items import Ids, Range
+from interp.stimuli.notation import BLANK_MARKS
 from interp.stimuli.pairs import SIDES, Pair, locate, turns_before
+
+# After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
+_CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")
+# Other ways to write a gap. These also occur as text, so they count only in a sentence that is finished.
+_LOOK_ALIKE = re.compile(r"(?<![\w.])(?:_{1,2}|\[(?i:blank|gap)\]|<(?i:blank|gap)>|MASK|\{\}|(?<= )(?:…|\.{3}))(?!\w)")
+_FINISHED = re.compile(r"(?<!\.\.)[.?!。]\s*\Z|\.{4}\Z")
+
+
+@dataclass(frozen=True)
+class Filling:
+    """The `tokens` of an answer or a foil, and the text with as many masks in its blank, from the position `start`."""
+
+    tokens: Ids
+    masked: Encoded
+    start: int
+
+    def steps(self) -> list[tuple[Ids, int]]:
+        """For each token, give the text with the blank filled up to and including it, and the token's position."""
+        ids = self.masked.ids
+        return [
+            (ids[: self.start] + self.tokens[: count + 1] + ids[self.start + count + 1 :], self.start + count)
+            for count in range(len(self.tokens))
+        ]
 
 
 @dataclass(frozen=True)
@@ -35,7 +61,7 @@ class Text:
     changes: Sequence[str]
     words: Mapping[Ids, Sequence[int]]
     has_blank: bool = False
-    fillings: Mapping[Ids, blanks.Filling] = field(default_factory=dict)
+    fillings: Mapping[Ids, Filling] = field(default_factory=dict)
 
     @property
     def ids(self) -> Ids:
@@ -64,8 +90,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     elif is_ids:
         encoded = tokenizer.from_ids(typed_ids)
         typed = encoded.string
-    elif blanks.blanks_in(tokenizer, typed):
-        encoded = blanks.with_masks(tokenizer, typed)
+    elif _blanks_in(tokenizer, typed):
+        encoded = _with_masks(tokenizer, typed)
     else:
         encoded = _prompt(tokenizer, pair, typed, open_ended)
         if encoded.string != typed and not pair.answers:
@@ -74,12 +100,15 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         raise InputError(f"the {side} text has no token.")
 
     # An ending is an answer or a foil, as a text or as ids.
-    endings_by_role = {} if open_ended else _endings(pair)
-    fillings: dict[Ids, blanks.Filling] = {}
+    typed_endings = {"answer": pair.answer_ids or pair.answers, "foil": pair.foil_ids or pair.foils}
+    endings_by_role: dict[str, Sequence[str | Ids]] = {}
+    if not open_ended:
+        endings_by_role = {role: endings for role, endings in typed_endings.items() if endings}
+    fillings: dict[Ids, Filling] = {}
     if endings_by_role and tokenizer.mask in encoded.ids:
         with_one_mask = encoded
         for role, endings in endings_by_role.items():
-            filled = [blanks.fill(tokenizer, with_one_mask, ending, changes, is_ids=is_ids) for ending in endings]
+            filled = [_fill(tokenizer, with_one_mask, ending, changes, is_ids=is_ids) for ending in endings]
             fillings |= {filling.tokens: filling for filling in filled}
             # In tables of tokens, what fills the blank is listed after the text, like any other answer.
             endings_by_role[role] = [filling.tokens for filling in filled]
@@ -96,9 +125,7 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     every_text = [encoded, *chain.from_iterable(wholes.values())]
     if any(map(tokenizer.lost_characters, every_text)):
         changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
-
-    def tokens_of(role: str) -> tuple[Ids, ...]:
-        return tuple(dict.fromkeys(whole.ids[len(encoded.ids) :] for whole in wholes.get(role, ())))
+    answers, foils = ([whole.ids[len(encoded.ids) :] for whole in wholes.get(role, ())] for role in ("answer", "foil"))
 
     ranges |= {name: [(start + shift, end + shift)] for name, (start, end) in _named_spans(pair, side, typed).items()}
     spans = {"full": tuple(range(1, len(encoded.ids)))}
@@ -109,20 +136,14 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     return Text(
         encoded,
         spans,
-        answers=tokens_of("answer"),
-        foils=tokens_of("foil"),
+        answers=tuple(dict.fromkeys(answers)),
+        foils=tuple(dict.fromkeys(foils)),
         continued={role: texts[0] for role, texts in wholes.items()},
         changes=changes,
         words={text.ids: text.words for text in every_text},
         has_blank=has_blank,
         fillings=fillings,
     )
-
-
-def _endings(pair: Pair) -> dict[str, Sequence[str | Ids]]:
-    """Give the pair's answers and foils, as token ids where it has those."""
-    by_role = {"answer": pair.answer_ids or pair.answers, "foil": pair.foil_ids or pair.foils}
-    return {role: endings for role, endings in by_role.items() if endings}
 
 
 def _named_spans(pair: Pair, side: str, typed: str) -> dict[str, Range]:
@@ -161,9 +182,7 @@ def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> E
     These can differ from those that it has alone: GPT-2 makes one token of two closing newlines, but two before a word.
     """
     if pair.answers and not open_ended:
-        if tokenizer.mask is None:
-            blanks.refuse_blank_for_decoder(typed)
-        blanks.refuse_look_alike(typed, is_masked=tokenizer.mask is not None)
+        _refuse_unfilled_gap(typed, is_masked=tokenizer.mask is not None)
     if pair.answer_ids:
         return tokenizer.encode(typed)
     word_follows = any(not text[:1].isspace() for text in pair.answers + pair.foils) if pair.answers else open_ended
@@ -247,3 +266,110 @@ def _with_speakers(turns: Sequence[Turn], open_ended: bool) -> tuple[str, list[R
         ranges.append((len(string), len(string) + len(text)))
         string += f"{text}\n"
     return f"{string}{names['assistant']}: " if open_ended else string.removesuffix("\n"), ranges
+
+
+def _blanks_in(tokenizer: Tokenizer, text: str) -> list[Range]:
+    """Find the characters of each blank. Only a masked model has blanks, and another model's mask counts too."""
+    if tokenizer.mask is None:
+        return []
+    pattern = f"{BLANK_MARKS}|{re.escape(tokenizer.mask_token)}"
+    return [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]
+
+
+def _refuse_unfilled_gap(prompt: str, is_masked: bool) -> None:
+    """Refuse a gap that the answer was probably meant to fill, where it would be scored after the prompt's end."""
+    gaps = list(re.finditer(rf"(?<!\w)({BLANK_MARKS})(?!\w)", prompt))
+    if gaps and not is_masked and not _CUE.search(prompt, gaps[-1].end()):
+        raise InputError(
+            f'the prompt has the blank "{gaps[-1][0]}", but this model is a decoder, which scores the answer after '
+            "the prompt's end. If the answer is to fill the blank, cut the prompt just before it, or use a masked "
+            'model such as BERT. If the model is to read the blank as text, end the prompt with a cue like "Answer:".'
+        )
+    gaps = list(_LOOK_ALIKE.finditer(prompt))
+    if not gaps or not _FINISHED.search(prompt) or _CUE.search(prompt, gaps[-1].end()):
+        return
+    if gaps[-1][0] in ("…", "...") and not is_masked:
+        # A decoder's prompt may well be a sentence with a pause in it.
+        return
+    to_fill = "write it as ___" if is_masked else "cut the prompt just before it"
+    to_follow = 'end the prompt with " ___"' if is_masked else 'end the prompt with a cue like "Answer:"'
+    raise InputError(
+        f'"{gaps[-1][0]}" in the prompt looks like a blank, but the answer would be scored after the prompt\'s end. '
+        f"If the answer is to fill it, {to_fill}. If it is text, {to_follow}."
+    )
+
+
+def _with_masks(tokenizer: Tokenizer, text: str) -> Encoded:
+    """Tokenise a text with one mask for each of its blanks. The offsets are those of the text as it was typed."""
+    masked, reached = "", 0
+    # Where each blank ends, in the masked text and in the typed one.
+    ends = [(0, 0)]
+    for start, end in _blanks_in(tokenizer, text):
+        masked += text[reached:start] + tokenizer.mask_token
+        reached = end
+        ends.append((len(masked), end))
+    encoded = tokenizer.encode(masked + text[reached:])
+
+    def as_typed(character: int) -> int:
+        return character + next(typed - end for end, typed in reversed(ends) if end <= character)
+
+    offsets = tuple((as_typed(start), as_typed(end)) for start, end in encoded.offsets)
+    return replace(encoded, string=text, offsets=offsets)
+
+
+def _fill(tokenizer: Tokenizer, masked: Encoded, answer: str | Ids, changes: list[str], *, is_ids: bool) -> Filling:
+    """Put an answer or a foil into the blank of a text that has one mask. `is_ids` says that the text came as ids."""
+    count = masked.ids.count(tokenizer.mask)
+    if count != 1:
+        raise InputError(
+            f"the text has {count} blanks, and an answer fills one. Keep one: it takes as many masks as the answer "
+            "has tokens."
+        )
+    if not isinstance(answer, str):
+        return _repeat_mask(tokenizer, masked, tokenizer.from_ids(answer).ids)
+    if is_ids:
+        # Ids do not show whether a space comes before the blank, so the answer is taken for a whole word.
+        filling: Filling | None = _repeat_mask(tokenizer, masked, tokenizer.encode(f" {answer}").ids[1:])
+    else:
+        filling = _fill_in_context(tokenizer, masked, answer)
+    if filling:
+        if not filling.tokens or {tokenizer.mask, tokenizer.unknown} & set(filling.tokens):
+            raise InputError(f'the model has no ordinary tokens for "{answer}", so it cannot fill the blank with it.')
+        return filling
+    if (apart := tokenizer.continued_apart(Encoded("", (), ()), answer)) is None:
+        raise InputError(
+            f'one token holds both "{answer}" and some of the text beside the blank. Widen the blank to the whole word.'
+        )
+    changes.append("a token would hold both an answer and the text beside the blank, so the answer is tokenised apart.")
+    return _repeat_mask(tokenizer, masked, apart.ids)
+
+
+def _fill_in_context(tokenizer: Tokenizer, masked: Encoded, answer: str) -> Filling | None:
+    """Tokenise the text with the answer in its blank. None if a token would lie partly outside the blank."""
+    text = masked.string
+    mask = masked.ids[masked.ids.index(tokenizer.mask)]
+    start, end = _blanks_in(tokenizer, text)[0]
+    whole = tokenizer.encode(text[:start] + answer + text[end:])
+    # The space before the blank belongs to the answer's first token.
+    first = start - 1 if text[:start].endswith(" ") else start
+    last = start + len(answer)
+    inside = [position for position, (left, right) in enumerate(whole.offsets) if right > first and left < last]
+    if not inside or whole.offsets[inside[0]][0] < first or whole.offsets[inside[-1]][1] > last:
+        return None
+    # The answer's tokens become masks, and the offsets become those of the text with its blank.
+    before, after = inside[0], inside[-1] + 1
+    shift = end - last
+    ids = (*whole.ids[:before], *[mask] * (after - before), *whole.ids[after:])
+    later_offsets = [(left + shift, right + shift) for left, right in whole.offsets[after:]]
+    offsets = (*whole.offsets[:before], *[(start, end)] * (after - before), *later_offsets)
+    return Filling(whole.ids[before:after], replace(whole, string=text, ids=ids, offsets=offsets), before)
+
+
+def _repeat_mask(tokenizer: Tokenizer, masked: Encoded, tokens: Ids) -> Filling:
+    """Repeat the text's one mask for each of the tokens."""
+    at = masked.ids.index(tokenizer.mask)
+    ids, offsets, words = (
+        (*entries[:at], *entries[at : at + 1] * len(tokens), *entries[at + 1 :])
+        for entries in (masked.ids, masked.offsets, masked.words)
+    )
+    return Filling(tokens, Encoded(masked.string, ids, offsets, masked.start, words), at)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +78,13 @@ class SavedCoder(nn.Module):
 
 def read_folder(folder: Path) -> SavedCoder:
     """Load a folder, which sparsify names for the module that it was trained on, such as "layers.10.mlp"."""
+    hook = None
+    with suppress(InputError):
+        hook = Hook.parse(folder.absolute().name)
     try:
         config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
         _require_known(config)
-        return SavedCoder(config, load_file(folder / WEIGHTS), _hook_of(folder))
+        return SavedCoder(config, load_file(folder / WEIGHTS), hook)
     except KeyError as error:
         raise InputError(f"Cannot read sparsify's autoencoder in {folder}: it has no {error}.") from None
     except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
@@ -100,10 +104,3 @@ def _require_known(config: Mapping[str, Any]) -> None:
         raise InputError(
             f'it has a skip connection, and {CONFIG} does not say whether it is a transcoder ("transcode").'
         )
-
-
-def _hook_of(folder: Path) -> Hook | None:
-    try:
-        return Hook.parse(folder.absolute().name)
-    except InputError:
-        return None

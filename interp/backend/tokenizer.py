@@ -28,7 +28,9 @@ _FIELDS = {f"%{code}": TODAY.strftime(f"%{code}") for code in "YymdBbAaHIMSjpFD"
 _FIELDS |= {"%-d": "26", "%e": "26", "%-m": "7"}  # Not every system's strftime knows these.
 _FILLED = "".join(f"|replace({field!r}, {text!r})" for field, text in _FIELDS.items())
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED + " }}{% endmacro %}{{ '' }}"
-_PLACEHOLDER = re.compile("\ue000\\d+\ue001")
+# This stands in for a numbered turn. Its two marks are characters for private use, which no template has.
+_PLACEHOLDER = "\ue000{}\ue001"
+_ANY_PLACEHOLDER = re.compile(_PLACEHOLDER.format(r"\d+"))
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Tokenizer:
             raise InputError("chat=True, but this tokenizer has no chat template. Leave chat out.")
         self.chat = bool(hf.chat_template if chat is None else chat)
         self.defines_bos: bool = defines_bos
+        self.mask_token: str = hf.mask_token
+        # The id that stands for characters which the tokenizer has no token for.
+        self.unknown: int | None = hf.unk_token_id
         self.template = ChatTemplate(hf, defines_bos)
         self._vocabulary_size: int = len(network.embedding.weight)  # type: ignore[arg-type]
         self._end_ids = getattr(getattr(network.model, "generation_config", None), "eos_token_id", None)
@@ -94,15 +99,6 @@ class Tokenizer:
         self._bos_id = None if self.bos_token is None else self._id_of_bos(self.bos_token)
         self._bos_chosen = bos is not None
         self._has_warned = False
-
-    @property
-    def mask_token(self) -> str:
-        return self._hf.mask_token
-
-    @property
-    def unknown(self) -> int | None:
-        """The id that stands for characters which the tokenizer has no token for."""
-        return self._hf.unk_token_id
 
     def _id_of_bos(self, token: str) -> int:
         ids = self._hf.encode(token, add_special_tokens=False)
@@ -157,17 +153,12 @@ class Tokenizer:
 
     @cached_property
     def boundaries(self) -> tuple[frozenset[int], ...]:
-        """Three sets of tokens, for telling where a word ends.
-
-        They are those that show that a word has ended (the end token, and all that start with whitespace), those
-        that start with whitespace, and those that do not.
-        """
+        """The tokens that show that a word has ended (the end token and the spaced ones), the spaced, and the rest."""
         tokens = range(min(len(self._hf), self._vocabulary_size))
         start = len(self.decode(self._lead_in_ids))
         texts = self._hf.backend_tokenizer.decode_batch([[*self._lead_in_ids, token] for token in tokens], False)
-        spaced = frozenset(
-            token for token, text in zip(tokens, texts, strict=True) if text[start : start + 1].isspace()
-        )
+        # A spaced token starts with whitespace.
+        spaced = frozenset(token for token in tokens if texts[token][start : start + 1].isspace())
         return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary_size)) - spaced
 
     def word_numbers(self, ids: Sequence[int]) -> list[int]:
@@ -279,10 +270,6 @@ def _word_numbers(string: str, offsets: Sequence[Range], between_spaces: Sequenc
     return tuple(numbers)
 
 
-def _placeholder(index: int) -> str:
-    return f"\ue000{index}\ue001"
-
-
 class ChatTemplate:
     """Renders a dialogue, and finds where each turn stands in the text.
 
@@ -329,7 +316,7 @@ class ChatTemplate:
 
         A template's own generation prompt may open the model's reasoning there instead.
         """
-        string, ranges = self.render([*turns, ("assistant", _placeholder(len(turns)))])
+        string, ranges = self.render([*turns, ("assistant", _PLACEHOLDER.format(len(turns)))])
         reply_start, _ = ranges.pop()
         return string[:reply_start], ranges
 
@@ -343,12 +330,9 @@ class ChatTemplate:
     def _frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
         """Say whether the template needs an empty user turn first, and give its frame for these roles."""
         key = (self.source, *roles)
-        if key not in self._frames:
-            self._frames[key] = self._find_frame(roles)
-        return self._frames[key]
-
-    def _find_frame(self, roles: Sequence[str]) -> tuple[bool, list[str]]:
-        placeholders = list(map(_placeholder, range(len(roles))))
+        if key in self._frames:
+            return self._frames[key]
+        placeholders = list(map(_PLACEHOLDER.format, range(len(roles))))
         problem = "it does not show each turn once, in order"
         for empty_first_turn in (False, True):
             try:
@@ -356,8 +340,8 @@ class ChatTemplate:
             except TemplateError as error:
                 problem = str(error)
                 continue
-            if _PLACEHOLDER.findall(string) == placeholders:
-                return empty_first_turn, _PLACEHOLDER.split(string)
+            if _ANY_PLACEHOLDER.findall(string) == placeholders:
+                return self._frames.setdefault(key, (empty_first_turn, _ANY_PLACEHOLDER.split(string)))
         remedy = "Leave out the system message, or use" if "system" in roles else "Use"
         raise InputError(f"the chat template cannot render this dialogue: {problem}. {remedy} chat=False.")
 

@@ -1,13 +1,14 @@
-"""Notice when a user has edited a model's weights, so that no stale activations are reused.
+"""Follow a user's edits of a model in memory, so that no stale weights or activations are used.
 
 torch keeps no record of an edit through `.data` or numpy, so the weights themselves are hashed. A hash of one tensor
-is its *digest*.
+is its *digest*. TransformerLens rebuilds the model that it is given, so it is given a `Mirror` of the user's.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -15,13 +16,14 @@ from jaxtyping import Int, UInt8
 from torch import Tensor, nn
 
 from interp.backend.anatomy import Joint
-from interp.backend.modules import unwrapped
+from interp.backend.modules import copied, settings_of, unwrapped, with_users_hooks
 from interp.errors import InputError
 
 # Hashing fewer bytes than this is quicker than starting threads.
 FEWEST_SHARED_BYTES = 16 << 20
 # On an accelerator, a weight is read as rows of 32-bit words, a limited number of rows at a time.
 WORDS_IN_A_ROW, ROWS_AT_ONCE = 2048, 2048
+_TENSOR_TABLES = ("_parameters", "_buffers")
 
 
 class Memory(NamedTuple):
@@ -141,9 +143,7 @@ def digests_of(tensors: Iterable[Tensor]) -> Digests:
         host_digests = list(map(_digest_on_the_host, on_host.values()))
     # All of an accelerator's work is queued before any of it is waited for.
     sums = {memory: weighted_sums(tensor) for memory, tensor in distinct.items() if not tensor.is_cpu}
-    return dict(zip(on_host, host_digests, strict=True)) | {
-        memory: _digest_on_the_host(sums[memory]) for memory in sums
-    }
+    return dict(zip([*on_host, *sums], [*host_digests, *map(_digest_on_the_host, sums.values())], strict=True))
 
 
 def _with_values(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -187,3 +187,52 @@ def weighted_sums(tensor: Tensor) -> Int[Tensor, " row"]:
 def _factors(device: torch.device) -> Int[Tensor, " word"]:
     halves = torch.randint(2**62, [WORDS_IN_A_ROW], generator=torch.Generator().manual_seed(0), device="cpu")
     return (2 * halves + 1).to(device)
+
+
+class Mirror:
+    """`copy` shares the model's weights, and follows its settings, its replaced weights and its hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._copies: dict[nn.Module, nn.Module] = {}
+        self.copy = copied(model, self._copies)
+        self._model, self._modules = model, list(model.modules())
+        self._seen = {module: self._state(module) for module in self._copies}
+        self._hooks = ExitStack()
+
+    @staticmethod
+    def _state(module: nn.Module) -> dict[str, Any]:
+        return {"settings": settings_of(module)} | {table: dict(vars(module)[table]) for table in _TENSOR_TABLES}
+
+    def follow(self) -> None:
+        """Repeat in the copy whatever the user has done to the model since the last call."""
+        if list(self._model.modules()) != self._modules:
+            raise InputError(
+                "Modules of the model have been added, removed or replaced since it was loaded. Load it again."
+            )
+        self._hooks.close()
+        for module, twin in self._copies.items():
+            old, new = self._seen[module], self._state(module)
+            changed = {name: value for name, value in new["settings"].items() if value != old["settings"].get(name)}
+            vars(twin).update(changed)
+            for table in _TENSOR_TABLES:
+                _follow_tensors(module, twin, table, old[table])
+            # TransformerLens gives the unembedding a bias of zeros, which a later `model.to(...)` does not reach.
+            added = twin._buffers.get("bias")
+            if type(module) is nn.Linear and module.bias is None and added is not None and not module.weight.is_meta:
+                twin._buffers["bias"] = added.to(module.weight.device, module.weight.dtype)
+            self._seen[module] = new
+            self._hooks.enter_context(with_users_hooks(twin, module))
+
+
+def _follow_tensors(module: nn.Module, twin: nn.Module, table: str, before: Mapping[str, Tensor | None]) -> None:
+    """Repeat in the twin what has become of the module's parameters or buffers, which were those `before`."""
+    now = vars(module)[table]
+    # torch's pruning turns a parameter into a plain attribute, and back again.
+    for name in before.keys() - now.keys():
+        vars(twin)[table].pop(name, None)
+        if name in vars(module):
+            vars(twin)[name] = vars(module)[name]
+    for name, tensor in now.items():
+        if tensor is not before.get(name):
+            vars(twin).pop(name, None)
+            vars(twin)[table][name] = tensor

@@ -87,13 +87,8 @@ def _notebooks_proxy() -> str | None:
     return f"{known['server_url'].rstrip('/')}{known.get('base_subpath', '').rstrip('/')}/proxy/{{port}}/"
 
 
-def build(
-    model_or_folder: "interp.Model | str | PathLike[str]",
-    pairs: Any = None,
-    out: FilePath = OUT,
-    proxy: str | None = None,
-    basis: Any = None,
-) -> Any:
+def build(source: object, pairs: Any = None, out: FilePath = OUT, proxy: str | None = None, basis: Any = None) -> Any:
+    """Make the Dash app for a model or for a folder. The arguments are those of `explore`."""
     if find_spec("dash") is None:
         raise InputError('The explorer needs dash: pip install "interp[explore]".')
     from dash import Dash
@@ -108,6 +103,7 @@ def build(
         update_title="",
         assets_folder=str(Path(__file__).with_name("assets")),
         suppress_callback_exceptions=True,
+        prevent_initial_callbacks=True,
     )
     gate = TokenGate(app.server.wsgi_app)
     app.server.wsgi_app = gate
@@ -118,21 +114,18 @@ def build(
     # A site that points its own name at this machine must not get to read the page.
     app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost", *([urlsplit(proxy).hostname] if proxy else [])]
     app.server.register_error_handler(SecurityError, lambda error: (UNTRUSTED, 400, {"Content-Type": "text/plain"}))
-    if isinstance(model_or_folder, str | PathLike):
-        if not Path(model_or_folder).is_dir() or pairs is not None or basis is not None:
-            raise InputError(
-                f"Give a folder of results alone, or a model, as in interp.load({str(model_or_folder)!r})."
-            )
-        folder_page.attach(app, Path(model_or_folder).resolve())
-    elif isinstance(model_or_folder, interp.Model):
+    if isinstance(source, str | PathLike):
+        if not Path(source).is_dir() or pairs is not None or basis is not None:
+            raise InputError(f"Give a folder of results alone, or a model, as in interp.load({str(source)!r}).")
+        folder_page.attach(app, Path(source).resolve())
+    elif isinstance(source, interp.Model):
         # It loads torch, which saved results do not need.
         from interp.explorer import model_page
 
-        model_page.attach(
-            app, model_or_folder, [] if pairs is None else list(interp.read_pairs(pairs)), Path(out), basis
-        )
+        served = [] if pairs is None else list(interp.read_pairs(pairs))
+        model_page.attach(app, source, served, Path(out), basis)
     else:
-        raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(model_or_folder).__name__}.")
+        raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(source).__name__}.")
     return app
 
 

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError, wait
 from functools import partial, update_wrapper
 from time import monotonic
@@ -11,17 +11,17 @@ from typing import Any
 import flask
 from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
-import interp
 from interp.errors import InputError
-from interp.explorer import exporting, widgets
-from interp.explorer.calls import Calls
-from interp.explorer.views import CARDS, Request, View
+from interp.explorer import files, form, widgets
+from interp.explorer.views import CARDS, Bases, Calls, Request, View
 from interp.explorer.work_queue import ProgressReport, Ticket, WorkQueue
+from interp.model import Model
 from interp.plots import theme
-from interp.stimuli.items import Record
+from interp.stimuli.pairs import SIDES, Pair
 
 # A poll waits this long for the work, so that its answer is shown as soon as it is ready.
 POLL_SECONDS = 0.5
+MOST_KEPT = 64
 # The cards in whose figure a site can be clicked.
 PICKABLE = ("sweep", "heads", "neurons")
 # By name, the component and the property of each thing that a poll may set.
@@ -35,25 +35,23 @@ OUTPUTS = {
     "pick": ("pick", "data"),
     "polls": ("timer", "max_intervals"),
 }
-BLANK = dict.fromkeys(OUTPUTS) | {
-    "state": "empty",
-    "figure": no_update,
-    "size": {"display": "none"},
-    "polls": no_update,
-}
+HIDDEN = {"display": "none"}
+BLANK = dict.fromkeys(OUTPUTS) | {"state": "empty", "figure": no_update, "size": HIDDEN, "polls": no_update}
 
 
 def card(name: str, request: Request | None, pick: str | None) -> html.Section:
     """Lay out a card. One that has a request asks for its answer as soon as it is shown."""
-    buttons = [html.Button("Stop", id=f"{name}-stop", className="stop"), *exporting.buttons(name)]
+    buttons = [html.Button("Stop", id=f"{name}-stop", className="stop")]
+    buttons += [html.Button(label, id=f"{name}-{action}", className="keep") for action, label in files.BUTTONS.items()]
     figure: dict[str, Any] = {}
     if name in PICKABLE:
         buttons.append(html.Button(id=f"{name}-add", className="add", hidden=True))
         figure = {"tabIndex": "0", "role": "application", "aria-label": "Arrow keys pick a cell, and Enter adds it"}
-    graph = dcc.Graph(id=f"{name}-graph", config=theme.CONFIG, style={"display": "none"}, responsive=True)
+    graph = dcc.Graph(id=f"{name}-graph", config=theme.CONFIG, style=HIDDEN, responsive=True)
     stale = html.Span("out of date", id=f"{name}-stale", className="stale", hidden=True)
+    heading, _ = CARDS[name]
     children = [
-        html.Header([html.H2([CARDS[name].heading, stale]), *buttons]),
+        html.Header([html.H2([heading, stale]), *buttons]),
         html.P(id=f"{name}-settings", className="note settings"),
         html.Div(id=f"{name}-status"),
         html.Div(graph, className="figure", **figure),
@@ -66,14 +64,7 @@ def card(name: str, request: Request | None, pick: str | None) -> html.Section:
     return html.Section(children, id=f"{name}-card", **state)
 
 
-def attach(
-    app: Dash,
-    model: "interp.Model",
-    bases: Mapping[int | None, Any],
-    results: exporting.RecentResults,
-    records: Callable[[Request, Any], Sequence[Record]],
-) -> None:
-    """`records` gives the pairs that a request is about, given those that were loaded in the page."""
+def attach(app: Dash, model: Model, bases: Bases, results: files.RecentResults, served: Sequence[Pair]) -> None:
     queue = app.server.extensions["queue"] = WorkQueue()
 
     @app.server.post("/leave")
@@ -91,8 +82,9 @@ def attach(
             return BLANK if request is None else BLANK | _unanswered(request)
 
         def work(progress: ProgressReport) -> tuple[View, Calls]:
-            calls = Calls(model, records(request, loaded), progress, bases)
-            return CARDS[name].make_view(calls, request), calls
+            calls = Calls(model, form.records_for(request, loaded, served), progress, bases)
+            _, make_view = CARDS[name]
+            return make_view(calls, request), calls
 
         ticket = queue.ask((tab, name), request, work)
         wait([ticket.future], POLL_SECONDS)
@@ -102,7 +94,10 @@ def attach(
             shown = BLANK | _outcome(ticket) | {"settings": _settings(request)}
             if shown["state"] == "done":
                 _, calls = ticket.future.result()
-                results.put((tab, name), calls.result)
+                results.pop((tab, name), None)
+                results[tab, name] = calls.result
+                for oldest in list(results)[:-MOST_KEPT]:
+                    results.pop(oldest, None)
             if pick and not is_new:
                 # A reloaded page keeps the pick that its address held.
                 shown["pick"] = pick
@@ -116,19 +111,14 @@ def attach(
     for name in CARDS:
         app.callback(
             output={key: Output(f"{name}-{part}", prop) for key, (part, prop) in OUTPUTS.items()},
-            inputs=[
-                Input(f"{name}-request", "data"),
-                Input(f"{name}-timer", "n_intervals"),
-                *(State(store, "data") for store in ("tab", f"{name}-pick", "loaded")),
-            ],
-            prevent_initial_call=True,
+            inputs=[Input(f"{name}-request", "data"), Input(f"{name}-timer", "n_intervals")],
+            state=[State(store, "data") for store in ("tab", f"{name}-pick", "loaded")],
         )(update_wrapper(partial(poll, name), poll))
         app.clientside_callback(
             "(_, request) => ({...request, stopped: true})",
             Output(f"{name}-request", "data", allow_duplicate=True),
             Input(f"{name}-stop", "n_clicks"),
             State(f"{name}-request", "data"),
-            prevent_initial_call=True,
         )
 
 
@@ -140,10 +130,10 @@ def _unanswered(request: Request) -> dict[str, Any]:
 
 
 def _settings(request: Request) -> str:
-    form = request["form"]
-    named = [f"{name} {form[name]}" for name in ("site", "method", "direction", "metric", "positions") if name in form]
+    chosen = request["form"]
+    named = [f"{name} {chosen[name]}" for name in (*form.CHOICES, "positions") if name in chosen]
     named += [f"{name} {request[name]}" for name in ("layer", "at") if request.get(name) is not None]
-    texts = [textwrap.shorten(form[side], 70, placeholder=" …") for side in ("clean", "corrupt") if side in form]
+    texts = [textwrap.shorten(chosen[side], 70, placeholder=" …") for side in SIDES if side in chosen]
     return " · ".join([" / ".join(texts), *named]).strip(" ·")
 
 
@@ -170,12 +160,10 @@ def _outcome(ticket: Ticket) -> dict[str, Any]:
         reworded = InputError(_reworded(str(error))) if isinstance(error, InputError) else error
         return {"state": "failed", "status": widgets.failure(reworded)}
     view, calls = ticket.future.result()
-    status = [
-        widgets.message(view.finding, "finding"),
-        *(widgets.message(_reworded(text), "caution") for text in ticket.cautions),
-    ]
+    status: list[Any] = [widgets.message(view.finding, "finding")]
     if item := calls.result.marked_item:
-        status.insert(1, widgets.marked(item))
+        status.append(widgets.marked(item))
+    status += [widgets.message(_reworded(text), "caution") for text in ticket.cautions]
     body = [*view.body, widgets.description(calls.result.paragraph()), widgets.python(calls.python())]
     shown = {"state": "done", "status": status, "body": body, "pick": view.pick}
     if view.figure is None:

@@ -28,21 +28,16 @@ def attach(app: Dash, root: Path) -> None:
 
     app.layout = layout
 
-    @app.callback(Output("shown", "children"), Input("result", "value"))
+    @app.callback(Output("shown", "children"), Input("result", "value"), prevent_initial_call=False)
     def show(name: str) -> list[Any]:
         return _view(root, name) if name in offered else [widgets.message("There is no such result.", "mistake")]
 
     app.clientside_callback(
-        "click => click.annotation.name",
-        Output("node", "value"),
-        Input("circuit-graph", "clickAnnotationData"),
-        prevent_initial_call=True,
+        "click => click.annotation.name", Output("node", "value"), Input("circuit-graph", "clickAnnotationData")
     )
 
     @app.callback(
-        Output("node-shown", "children"),
-        [Input("node", "value"), State("result", "value"), State("saved-at", "data")],
-        prevent_initial_call=True,
+        Output("node-shown", "children"), [Input("node", "value"), State("result", "value"), State("saved-at", "data")]
     )
     def open_node(node: str | None, name: str, saved_at: str | None) -> list[Any]:
         if node is None or name not in offered:
@@ -76,21 +71,15 @@ def _graph(figure: Any, key: str, **named: Any) -> html.Div:
     return html.Div(graph, className="figure", key=key)
 
 
-def _circuit(figure: Any, key: str) -> list[Any]:
-    nodes = list(dict.fromkeys(label.name for label in figure.layout.annotations))
-    menu = dcc.Dropdown(nodes, id="node", placeholder="Click a node, or choose it here")
-    return [_graph(figure, key, id="circuit-graph"), menu, html.Div(id="node-shown")]
-
-
 def _view(root: Path, name: str) -> list[Any]:
     saved_at, saved = _saved_at(root / name), section(root, name)
     kind = {"": "finding", "partial": "caution", "unreadable": "mistake"}[saved.state]
-    view: list[Any] = [
-        dcc.Store("saved-at", data=saved_at),
-        html.H2(saved.name),
+    view: list[Any] = [dcc.Store("saved-at", data=saved_at), html.H2(saved.name)]
+    view += [
         html.P(saved.subject, className="note"),
+        html.P(html.I(saved.question)),
+        widgets.message(saved.finding, kind),
     ]
-    view += [html.P(html.I(saved.question)), widgets.message(saved.finding, kind)]
     if saved.marked:
         view.append(widgets.marked(saved.marked))
     if saved.description:
@@ -99,7 +88,12 @@ def _view(root: Path, name: str) -> list[Any]:
         view.append(_graph(saved.figure, name))
     for title, figure in saved.more_figures.items():
         view.append(html.H3(title))
-        view += _circuit(figure, name + title) if title == GRAPH_TITLE else [_graph(figure, name + title)]
+        if title == GRAPH_TITLE:
+            nodes = list(dict.fromkeys(label.name for label in figure.layout.annotations))
+            menu = dcc.Dropdown(nodes, id="node", placeholder="Click a node, or choose it here")
+            view += [_graph(figure, name + title, id="circuit-graph"), menu, html.Div(id="node-shown")]
+        else:
+            view.append(_graph(figure, name + title))
     view += [widgets.table(shown) for shown in (saved.summary, *saved.more_tables, *saved.items) if shown]
     if saved.settings:
         groups = [
@@ -107,7 +101,6 @@ def _view(root: Path, name: str) -> list[Any]:
             for title, group in saved.settings.items()
         ]
         view.append(html.Details([html.Summary("Method and versions"), *groups], className="note"))
-        view.append(
-            widgets.python(f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)")
-        )
+        code = f"import interp\n\nresult = interp.open_result({str(root / name)!r})\nprint(result)"
+        view.append(widgets.python(code))
     return view

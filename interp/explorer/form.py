@@ -1,4 +1,7 @@
-"""The side bar: a pair to type or pick, the options of a patch, and the set of sites."""
+"""The side bar (a pair, the options of a patch, and the set of sites), and the state of a tab.
+
+`explorer.js` writes that state into the tab's address. It stands after the "#", so no server's log sees it.
+"""
 
 import hashlib
 import json
@@ -6,12 +9,13 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from dash import dcc, html
 
 import interp
 from interp.errors import InputError
-from interp.explorer.calls import AS_CLICKED
+from interp.explorer.views import AS_CLICKED, CARDS, Request
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 
@@ -40,6 +44,17 @@ CHOICES = {
 }
 # For each card, the controls that it depends on besides the pair.
 SETTINGS = {"sweep": tuple(CHOICES), **dict.fromkeys(("joint", "rest"), ("direction", "metric", "sites", "positions"))}
+CONTROLS = (*FIELDS, *CHOICES, "kind", "picked", "positions", "sites")
+TabState = dict[str, Any]
+# The pairs that were loaded in the page, a hash of the pairs in use, where each site was clicked, and the pairs seen.
+TAB_STORES = ("loaded", "file", "origins", "seen")
+STORES = (*TAB_STORES, *(f"{card}-{part}" for card in CARDS for part in ("request", "pick")))
+# By its name in the address, the component and the property that hold each part.
+ADDRESS_PARTS = {
+    **{name: (name, "value") for name in CONTROLS},
+    "collected": ("sites", "options"),
+    **{name: (name, "data") for name in STORES},
+}
 
 
 def field_texts(pair: Pair) -> dict[str, str]:
@@ -121,6 +136,16 @@ def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
     return others
 
 
+def records_for(request: Request, loaded: Sequence[Record] | None, served: Sequence[Pair]) -> list[Record]:
+    """Give the pairs that a request is about. Only the test on the rest is about no pair of its own."""
+    if "kind" in request["form"]:
+        return [request["pair"]]
+    pairs = pairs_in(loaded, served)
+    if request["form"].get("file") != file_hash(pairs):
+        raise InputError("This test was asked for on another file than the one that is loaded. Press Test on the rest.")
+    return unseen(pairs, request["form"]["seen"])
+
+
 def file_hash(pairs: Sequence[Pair]) -> str:
     """Give a short text that changes whenever the pairs do."""
     return hashlib.sha256(json.dumps([pair.record() for pair in pairs], sort_keys=True).encode()).hexdigest()[:16]
@@ -165,42 +190,63 @@ def side_bar(model: "interp.Model", pairs: Sequence[Pair], state: Mapping[str, A
         html.Label(["A table with its header, as in a file", area("pasted", placeholder="clean,corrupt,answer,foil")]),
         buttons(html.Button("Use these", id="paste"), dcc.Upload(html.Button("Choose a file"), id="upload")),
     ]
-    texts = [field(name, label) for name, label in FIELDS.items()]
-    return html.Aside(
-        [
-            html.H1("interp"),
-            html.P(f"{model.name}, {model.n_layers} layers", className="note"),
-            html.H2("Pair"),
-            html.Div(picker, id="picker", hidden=not pairs),
-            html.Details(loading),
-            html.Div(id="loading-status"),
-            dcc.RadioItems(list(KINDS), state["kind"], id="kind", inline=True),
-            html.Div(texts, id="texts", className=f"{state['kind']}-kind"),
-            buttons(*(choice(name, values) for name, values in CHOICES.items())),
-            buttons(
-                html.Button("Show tokens", id="read"),
-                html.Button("Sweep", id="sweep", className="main", title="Ctrl+Enter"),
-            ),
-            html.H2(
-                [
-                    "Set of sites",
-                    html.Button("Copy", id="copy", className="link"),
-                    html.Button("Clear", id="clear", className="link"),
-                ]
-            ),
-            dcc.Checklist(state["collected"], state["sites"], id="sites"),
-            html.Label(
-                ["Type or paste sites, then Enter", dcc.Input(id="typed", value="", placeholder="head.9.9@last")]
-            ),
-            html.Div(id="typed-status"),
-            choice("positions", position_options(pairs, state["positions"])),
-            buttons(
-                html.Button("Patch together", id="joint", className="main"),
-                html.Button(
-                    "Test on the rest", id="rest", disabled=not pairs, title="The pairs that you have not seen"
-                ),
-            ),
-            html.H2(["Saved views", html.Button("Report", id="report", className="link")]),
-            html.Div(id="kept-status"),
-        ]
-    )
+    copy, clear, report = (html.Button(name, id=name.lower(), className="link") for name in ("Copy", "Clear", "Report"))
+    sweep = html.Button("Sweep", id="sweep", className="main", title="Ctrl+Enter")
+    typed = dcc.Input(id="typed", value="", placeholder="head.9.9@last")
+    rest = html.Button("Test on the rest", id="rest", disabled=not pairs, title="The pairs that you have not seen")
+    children = [
+        html.H1("interp"),
+        html.P(f"{model.name}, {model.n_layers} layers", className="note"),
+        html.H2("Pair"),
+        html.Div(picker, id="picker", hidden=not pairs),
+        html.Details(loading),
+        html.Div(id="loading-status"),
+        dcc.RadioItems(list(KINDS), state["kind"], id="kind", inline=True),
+        html.Div([field(name, label) for name, label in FIELDS.items()], id="texts", className=f"{state['kind']}-kind"),
+        buttons(*(choice(name, values) for name, values in CHOICES.items())),
+        buttons(html.Button("Show tokens", id="read"), sweep),
+        html.H2(["Set of sites", copy, clear]),
+        dcc.Checklist(state["collected"], state["sites"], id="sites"),
+        html.Label(["Type or paste sites, then Enter", typed]),
+        html.Div(id="typed-status"),
+        choice("positions", position_options(pairs, state["positions"])),
+        buttons(html.Button("Patch together", id="joint", className="main"), rest),
+        html.H2(["Saved views", report]),
+        html.Div(id="kept-status"),
+    ]
+    return html.Aside(children)
+
+
+def first_state(pairs: Sequence[Pair]) -> TabState:
+    state: TabState = dict.fromkeys(ADDRESS_PARTS) | dict.fromkeys(FIELDS, "")
+    state |= {name: values[0] for name, values in CHOICES.items()}
+    state |= {"kind": "prompt", "positions": AS_CLICKED, "sites": [], "collected": [], "origins": {}, "seen": []}
+    state["file"] = file_hash(pairs)
+    if pairs:
+        state |= {"picked": 0, "kind": pairs[0].kind, **field_texts(pairs[0])}
+        state["tokens-request"] = request("tokens", state, pairs[0])
+        state["seen"] = [sighting(pairs[0].kind, state)]
+    return state
+
+
+def state_in(fragment: str | None, pairs: Sequence[Pair]) -> tuple[TabState, bool]:
+    """Give the state to start from, and whether the address could be read."""
+    state = first_state(pairs)
+    try:
+        saved = json.loads(unquote(fragment[1:])) if fragment and len(fragment) > 1 else {}
+        restored: TabState = {name: saved.get(name, default) for name, default in state.items()}
+        types = {name: type(default) for name, default in first_state([]).items() if default is not None}
+        if any(not isinstance(restored[name], kind) for name, kind in types.items()):
+            return state, False
+        # Without the texts of the pairs that were shown, the test on the rest could not leave them out.
+        if not all(set(SIDES) <= seen_pair.keys() for seen_pair in restored["seen"]):
+            return state, False
+        pairs_in_use = pairs_in(restored["loaded"], pairs)
+        # The explorer may have been started with another file since, in which that number is another pair.
+        is_same_file = saved.get("file", state["file"]) == file_hash(pairs_in_use)
+        if restored["picked"] not in range(len(pairs_in_use)) or not is_same_file:
+            restored["picked"] = None
+        restored["file"] = file_hash(pairs_in_use)
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return state, False
+    return restored, True

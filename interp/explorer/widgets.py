@@ -17,10 +17,7 @@ def table(shown: Table) -> html.Div:
         html.Tr([html.Td(html.Bdi(cell), className=kind) for cell, kind in zip(row, classes, strict=True)])
         for row in shown.rows
     ]
-    parts: list[Any] = [
-        html.H3(shown.title),
-        html.Div(html.Table([html.Thead(head), html.Tbody(rows)]), className="scroll"),
-    ]
+    parts = [html.H3(shown.title), html.Div(html.Table([html.Thead(head), html.Tbody(rows)]), className="scroll")]
     if shown.total > len(rows):
         parts.append(html.P(f"The first {len(rows)} of {shown.total:,} rows.", className="note"))
     return html.Div(parts)
@@ -49,9 +46,8 @@ def description(paragraph: str) -> html.Details:
 
 
 def python(code: str) -> html.Details:
-    return html.Details(
-        [html.Summary("Python"), dcc.Clipboard(content=code, title="Copy"), html.Pre(code)], className="python"
-    )
+    copy = dcc.Clipboard(content=code, title="Copy")
+    return html.Details([html.Summary("Python"), copy, html.Pre(code)], className="python")
 
 
 def message(text: str, kind: str) -> html.P:

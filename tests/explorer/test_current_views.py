@@ -29,7 +29,7 @@ def test_a_pair_counts_as_seen_by_its_texts_and_not_by_its_id():
 
 
 def test_an_address_that_does_not_say_which_texts_were_shown_is_not_read():
-    from interp.explorer.address import first_state, state_in
+    from interp.explorer.form import first_state, state_in
 
     state = first_state(IOI[:2])
     assert state_in("#" + json.dumps(state), IOI[:2]) == (state, True)

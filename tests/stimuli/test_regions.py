@@ -50,6 +50,11 @@ def test_wide_long_shuffled_and_syntaxgym_give_the_same_texts_and_regions(tmp_pa
     assert found.to_frame()["region"].tolist() == numbered["region"].tolist()
 
 
+def test_predictions_for_another_metric_are_left_out_with_a_warning():
+    with pytest.warns(interp.InterpWarning, match='for the metric "mean" and ours is the sum'):
+        assert interp.read_regions(suite(meta={"metric": "mean"}))[0].predictions == ()
+
+
 @pytest.mark.parametrize("ending", ["csv", "xlsx", "jsonl"])
 def test_regions_and_their_pairs_read_back_as_saved(ending, tmp_path):
     regions = interp.read_regions(WIDE, join="-")

@@ -1,4 +1,4 @@
-"""Pairs that are pasted or chosen in the page."""
+"""Files into and out of the page: pairs that are pasted or chosen, and views as figures, tables or saved results."""
 
 import re
 import warnings
@@ -7,13 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from dash import Dash, Input, Output, State, ctx, no_update
+from dash import Dash, Input, Output, State, ctx, dcc, no_update
 
 import interp
 from interp.errors import InputError, InterpWarning
 from interp.explorer import form, widgets
+from interp.explorer.views import CARDS
+from interp.results.files import write_csv
 from interp.results.text import counted
 
+BUTTONS = {"svg": "SVG", "pdf": "PDF", "csv": "CSV", "save": "Save"}
+# By tab and card, the results behind the views that were shown last, the oldest first.
+RecentResults = dict[tuple[str, str], "interp.Result"]
 # The pairs are kept in the page's address, which browsers limit.
 MOST_CHARACTERS = 300_000
 TOO_LARGE = "That is too much to keep in the page's address. Start the explorer with the file: interp explore FILE."
@@ -23,7 +28,43 @@ NO_OPTIONS = (
 )
 
 
-def attach(app: Dash) -> None:
+def attach_export(app: Dash, results: RecentResults, out: Path) -> None:
+    buttons = ["report", *(f"{card}-{action}" for card in CARDS for action in BUTTONS)]
+
+    @app.callback(
+        [Output("download", "data"), Output("kept-status", "children")],
+        inputs={"_clicks": [Input(button, "n_clicks") for button in buttons], "tab": State("tab", "data")},
+    )
+    def export(_clicks: object, tab: str) -> tuple[Any, Any]:
+        card, _, action = ctx.triggered_id.partition("-")
+        try:
+            if card == "report":
+                if not any(out.glob("*/meta.json")):
+                    raise InputError("No view is saved yet. Press Save on a view first.")
+                path = interp.report(out)
+                return dcc.send_file(path), widgets.message(f"Wrote {path}.", "finding")
+            if (result := results.get((tab, card))) is None:
+                raise InputError("The explorer no longer holds this view. Reload the page, which makes it again.")
+            if action != "save":
+                return _download(result, f"{card}.{action}"), None
+            numbers = [int(match[0]) for saved in out.glob("*") if (match := re.match(r"\d+(?=-)", saved.name))]
+            folder = result.save(out / f"{max(numbers, default=0) + 1}-{card}")
+            return no_update, widgets.message(f"Saved in {folder}.", "finding")
+        except InputError as error:
+            return no_update, widgets.message(str(error), "mistake")
+
+
+def _download(result: "interp.Result", name: str) -> Any:
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / name
+        if path.suffix == ".csv":
+            write_csv(path, result.table)
+        else:
+            interp.save_figure(result, path, size="page")
+        return dcc.send_file(path)
+
+
+def attach_upload(app: Dash) -> None:
     @app.callback(
         output={
             "status": Output("loading-status", "children"),
@@ -36,14 +77,8 @@ def attach(app: Dash) -> None:
             "hidden": Output("picker", "hidden"),
             "disabled": Output("rest", "disabled"),
         },
-        inputs=[
-            Input("paste", "n_clicks"),
-            Input("upload", "contents"),
-            State("upload", "filename"),
-            State("pasted", "value"),
-            State("positions", "value"),
-        ],
-        prevent_initial_call=True,
+        inputs=[Input("paste", "n_clicks"), Input("upload", "contents")],
+        state=[State("upload", "filename"), State("pasted", "value"), State("positions", "value")],
     )
     def load(_clicks: int, upload: str, name: str, pasted: str, position: str) -> dict[str, Any]:
         """Read the pairs. The upload is emptied afterwards, or choosing the same file again would do nothing."""
@@ -55,7 +90,9 @@ def attach(app: Dash) -> None:
                     pairs = _read("pasted.txt", pasted.encode(errors="replace"))
         except InputError as error:
             unchanged = dict.fromkeys(ctx.outputs_grouping, no_update)
-            return unchanged | {"status": widgets.message(_with_way_out(error), "mistake"), "upload": None}
+            # A reader's advice may name an option, for which the page has no field.
+            way_out = f" {NO_OPTIONS}" if re.search(r"\b(columns|quotes|join|encoding)=", str(error)) else ""
+            return unchanged | {"status": widgets.message(f"{error}{way_out}", "mistake"), "upload": None}
         messages = [str(warning.message) for warning in caught if warning.category is InterpWarning]
         cautions = [widgets.message(message, "caution") for message in messages]
         records = [pair.record() for pair in pairs]
@@ -70,12 +107,6 @@ def attach(app: Dash) -> None:
             "hidden": False,
             "disabled": False,
         }
-
-
-def _with_way_out(error: InputError) -> str:
-    """A reader's advice may name an option, for which the page has no field."""
-    names_an_option = re.search(r"\b(columns|quotes|join|encoding)=", str(error))
-    return f"{error} {NO_OPTIONS}" if names_an_option else str(error)
 
 
 def _read(name: str, content: bytes) -> "interp.Pairs":
