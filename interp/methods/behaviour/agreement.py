@@ -213,13 +213,11 @@ class AgreementResult(Result):
             names.append("correlation of delta with people")
         figure = theme.panels("People beside models", names, across=True)
         for index, (judge, rows) in enumerate(summary.groupby("judge", sort=False)):
-            if by:
-                # The last row is of all items, whose mean z-score is zero.
-                theme.add_points(figure, rows[:-1], rows[by][:-1], "z", judge, index)
-            else:
-                theme.add_points(figure, rows, ["all"], "z", judge, index)
+            labels = list(rows[by]) if by else ["all"]
+            # With `by`, the last row is of all items, whose mean z-score is zero.
+            end = -1 if by else None
+            theme.add_points(figure, rows[:end], labels[:end], "z", judge, index)
             if judge != PEOPLE and "spearman" in rows:
-                labels = rows[by] if by else ["all"]
                 theme.add_points(figure, rows, labels, "spearman", judge, index, col=2, lead=self._leading_row)
         figure.update_yaxes(title="mean z-score ± standard error", col=1)
         figure.update_yaxes(title="Spearman, with 95% interval", col=2)
@@ -260,6 +258,7 @@ def agreement(
     of_scored = table[table["item"].isin(groups.index)]
     if of_scored.empty:
         raise InputError(f'No rated item, such as "{table["item"][0]}", is among the ids, such as "{groups.index[0]}".')
+    # `by` either labels whole items, as "word" does, or tells one item's versions apart, and then there are no labels.
     labels = None if by is None else _labels(by, table, scored)
     # What a rating is of: an item, or an item in one condition.
     rated = ["item"] if by is None or by == "rater" or labels is not None else ["item", by]
@@ -270,12 +269,10 @@ def agreement(
     if by is not None and labels is not None:
         rows[by] = rows["id"].map(labels)
     elif by is not None:
-        # An item was rated under several values of `by`, so it gets a row for each, with the ratings of that one.
-        parts = [
-            _judgements(table, scores, groups, table[by] == value).dropna(subset="human").assign(**{by: value})
-            for value in table[by].unique()
-        ]
-        tables = {"table": pd.concat(parts, ignore_index=True), "pooled": rows}
+        parts = []
+        for value in table[by].unique():
+            parts.append(_judgements(table, scores, groups, table[by] == value).assign(**{by: value}))
+        tables = {"table": pd.concat(parts).dropna(subset="human", ignore_index=True), "pooled": rows}
     iccs = [{"items": "all", **_icc(table, rated)}]
     if len(of_scored) < len(table):
         iccs.append({"items": "scored", **_icc(of_scored, rated)})

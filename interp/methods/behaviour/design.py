@@ -1,19 +1,24 @@
-"""The headline of a design: where its conditions differ most, and whether noise would give as much somewhere.
+"""What is asked of a design: where its conditions differ most, which is its *headline*, and whether a formula holds.
 
 A design shows each item in several conditions. They are compared in each *area*, which is one region of one suite, or
 the whole text if there are no regions. Four conditions that cross two factors also have an interaction there.
+SyntaxGym's formula `(5;%a%) > (5;%b%)` predicts that region 5 is more surprising in the condition "a" than in "b".
 """
 
+import operator
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy
+from jaxtyping import Float
 
+from interp.errors import InputError
 from interp.results.text import interval, is_clear, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, Pick, largest_column
 from interp.stimuli.regions import Passage, by_item
@@ -24,6 +29,18 @@ Crossing = tuple[str, str, str, str]
 NO_DIFFERENCE = 1e-3
 # With more differences than this, their joint test would be slow, and Bonferroni's correction takes its place.
 MOST_JOINTLY = 5_000
+
+# A formula's lookup takes a region, or "*" for all of them, and a condition. It gives each item's surprisal there.
+Lookup = Callable[[str, str], Float[np.ndarray, " item"]]
+# A reference such as (5;%a%), with its region and condition captured; a number; or any other character.
+FORMULA_TOKEN = re.compile(r"\(\s*([^;()\[\]]+?)\s*;\s*%([^%]*)%\s*\)|\d+\.?\d*|\.\d+|\S")
+DEEPEST_NESTING = 100
+# The operators by how tightly they bind, the loosest first. `=` has SyntaxGym's tolerance.
+PRECEDENCE: list[dict[str, Callable[[Any, Any], Any]]] = [
+    {"&": np.logical_and, "|": np.logical_or},
+    {"<": operator.lt, ">": operator.gt, "=": partial(np.isclose, rtol=1e-5, atol=1e-3)},
+    {"+": operator.add, "-": operator.sub},
+]
 
 
 class Area(NamedTuple):
@@ -58,47 +75,27 @@ class Contrast:
 @dataclass(frozen=True)
 class Headline:
     difference: Contrast
-    interaction: Contrast | None
-    # The `area` and `size` of a larger difference, which was not tested because its region's length varies.
-    passed_over: pd.Series | None
-    has_same_words: bool
-    # Whether the design has four conditions that are not known to cross two factors.
-    may_be_crossed: bool
+    # Whether a larger difference was passed over, because its region's length varies.
+    has_passed_over: bool
+    # The sentences that end the finding.
+    remarks: list[str]
 
     def in_words(self, higher: str, lower: str) -> str:
         """Write the finding. `higher` and `lower` state the surprisals of the two conditions."""
-        difference = self.difference
+        difference, where, is_picked = self.difference, self.difference.area.in_words(), self.difference.pick.among > 1
         first, second = map(quoted, difference.conditions)
         values = f"surprisal in the condition {first} is {higher}, and in {second} it is {lower}."
         if difference.row["estimate"] <= NO_DIFFERENCE:
             return f"The conditions do not differ: {values}"
+        the = "Among the regions that are equally long in all conditions, the" if self.has_passed_over else "The"
+        if is_clear(difference.row, "estimate") and (not is_picked or difference.pick.p < LEVEL):
+            verdict = f"{the} conditions differ{' most' if is_picked else ''}{where}"
+        elif is_picked:
+            verdict = f"No difference between the conditions is clear. {the} largest is{where or ' this'}"
+        else:
+            verdict = f"The conditions do not clearly differ{where}"
         how = "Item by item," if difference.paired else "These are different items, and"
-        sentences = [f"{self._verdict()}: {values}", f"{how} the difference is {difference.in_words()}"]
-        if difference.area.region and not self.has_same_words:
-            sentences.append("The two conditions have different words in that region.")
-        if self.passed_over is not None:
-            sentences.append(
-                f"A difference of {number(self.passed_over['size'])} bits{self.passed_over['area'].in_words()} was not "
-                "tested, because that region is longer in some conditions than in others."
-            )
-        if self.interaction is not None:
-            a, b, c, d = map(quoted, self.interaction.conditions)
-            where = self.interaction.area.in_words()
-            verb = f"is largest{where}, at" if where else "is"
-            formula = f"({a} minus {b}) minus ({c} minus {d})"
-            sentences.append(f"The interaction, {formula}, {verb} {self.interaction.in_words()}")
-        elif self.may_be_crossed:
-            sentences.append("If the four conditions cross two factors, contrast() gives their interaction.")
-        return " ".join(sentences)
-
-    def _verdict(self) -> str:
-        where, is_picked = self.difference.area.in_words(), self.difference.pick.among > 1
-        the = "The" if self.passed_over is None else "Among the regions that are equally long in all conditions, the"
-        if is_clear(self.difference.row, "estimate") and (not is_picked or self.difference.pick.p < LEVEL):
-            return f"{the} conditions differ{' most' if is_picked else ''}{where}"
-        if is_picked:
-            return f"No difference between the conditions is clear. {the} largest is{where or ' this'}"
-        return f"The conditions do not clearly differ{where}"
+        return " ".join([f"{verdict}: {values}", f"{how} the difference is {difference.in_words()}", *self.remarks])
 
 
 def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headline | None:
@@ -125,15 +122,24 @@ def find_headline(rows: pd.DataFrame, passages: Mapping[str, Passage]) -> Headli
     ids_by_suite = rows.groupby("suite")["id"].unique()
     crossings = {suite: _find_crossing([passages[name] for name in ids]) for suite, ids in ids_by_suite.items()}
     difference, interaction = _test_largest(means, candidates, crossings)
-    area_rows = by_area[difference.area]
+
+    area_rows, largest, remarks = by_area[difference.area], differences.iloc[0], []
     compared = area_rows[area_rows["condition"].isin(difference.conditions)]
-    return Headline(
-        difference,
-        interaction,
-        passed_over=differences.iloc[0] if differences["size"].iloc[0] > candidates["size"].iloc[0] else None,
-        has_same_words=bool((compared.groupby("item")["text"].nunique() == 1).all()),
-        may_be_crossed=interaction is None and difference.paired and area_rows["condition"].nunique() == 4,
-    )
+    if difference.area.region and (compared.groupby("item")["text"].nunique() != 1).any():
+        remarks.append("The two conditions have different words in that region.")
+    if has_passed_over := largest["size"] > candidates["size"].iloc[0]:
+        remarks.append(
+            f"A difference of {number(largest['size'])} bits{largest['area'].in_words()} was not tested, because that "
+            "region is longer in some conditions than in others."
+        )
+    if interaction is not None:
+        a, b, c, d = map(quoted, interaction.conditions)
+        where = interaction.area.in_words()
+        verb = f"is largest{where}, at" if where else "is"
+        remarks.append(f"The interaction, ({a} minus {b}) minus ({c} minus {d}), {verb} {interaction.in_words()}")
+    elif difference.paired and area_rows["condition"].nunique() == 4:
+        remarks.append("If the four conditions cross two factors, contrast() gives their interaction.")
+    return Headline(difference, has_passed_over, remarks)
 
 
 def _differences_in(area: Area, means: pd.DataFrame) -> pd.DataFrame:
@@ -249,3 +255,68 @@ def _is_balanced(crossing: Crossing, parts: Mapping[str, Sequence[str]]) -> bool
 
 def _words_and_marks(text: str) -> list[str]:
     return re.findall(r"\w+|[^\w\s]", text.casefold())
+
+
+def evaluate_formula(formula: str, lookup: Lookup) -> Float[np.ndarray, " item"]:
+    """Give 1 for each item for which the formula holds and 0 for the others, or NaN if a surprisal is missing."""
+    parser = _Parser(formula, lookup)
+    value = parser.expression(0, 0)
+    if parser.tokens or not _is_truth(value) or not parser.surprisals:
+        raise parser.error("has more than one part" if parser.tokens else "compares no regions")
+    return np.where(np.isnan(parser.surprisals).any(0), np.nan, value)
+
+
+def _is_truth(value: Any) -> bool:
+    return np.asarray(value).dtype == bool
+
+
+class _Parser:
+    """Evaluates a formula by recursive descent, never as code. Each step gives the items' numbers or truth values."""
+
+    def __init__(self, formula: str, lookup: Lookup) -> None:
+        self.formula, self.lookup = formula, lookup
+        # The next token is last, so that it can be popped.
+        self.tokens = list(FORMULA_TOKEN.finditer(formula))[::-1]
+        self.surprisals: list[Float[np.ndarray, " item"]] = []
+
+    def error(self, problem: str) -> InputError:
+        place = f" at character {self.tokens[-1].start() + 1}" if self.tokens else ""
+        return InputError(
+            f'The formula "{self.formula[:200]}" {problem}{place}. Write it like (5;%a%) > (5;%b%), '
+            "with + - < > = & | and square brackets."
+        )
+
+    def _take(self, *choices: str) -> str | None:
+        """Use up the next token if it is one of the choices."""
+        return self.tokens.pop()[0] if self.tokens and self.tokens[-1][0] in choices else None
+
+    def expression(self, level: int, depth: int) -> Any:
+        if level == len(PRECEDENCE):
+            return self._operand(depth)
+        value = self.expression(level + 1, depth)
+        while sign := self._take(*PRECEDENCE[level]):
+            other, takes_truths = self.expression(level + 1, depth), sign in "&|"
+            if _is_truth(value) != takes_truths or _is_truth(other) != takes_truths:
+                raise self.error(f"needs a {'comparison' if takes_truths else 'number'} on each side of {sign}")
+            value = PRECEDENCE[level][sign](value, other)
+        return value
+
+    def _operand(self, depth: int) -> Any:
+        if depth > DEEPEST_NESTING:
+            raise self.error("is nested too deeply")
+        if bracket := self._take("[", "("):
+            inner = self.expression(0, depth + 1)
+            if not self._take("]" if bracket == "[" else ")"):
+                raise self.error("does not close a bracket")
+            return inner
+        if self._take("-"):
+            value = self._operand(depth + 1)
+            if _is_truth(value):
+                raise self.error("needs a number after -")
+            return -value
+        if self.tokens and self.tokens[-1][1]:
+            self.surprisals.append(self.lookup(*self.tokens.pop().groups()))
+            return self.surprisals[-1]
+        if not self.tokens or not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", self.tokens[-1][0]):
+            raise self.error("lacks a region or a number")
+        return float(self.tokens.pop()[0])

@@ -15,7 +15,6 @@ from jaxtyping import Float, Int
 from scipy.special import logsumexp
 
 from interp.arguments import require_type
-from interp.backend.rendering import Text
 from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned, naming
 from interp.engine.cells import Scored
@@ -137,7 +136,10 @@ def _logprobs(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
             continued = [text.ids + option for option in text.answers + text.foils]
             sequences += [(ids, len(text.ids), text.words[ids]) for ids in continued]
     scores = iter(runner.logprobs(*zip(*sequences, strict=True)))
-    in_blanks = _logprobs_in_blanks(runner, texts)
+    # A blank is filled from left to right. Each token is a word by itself, as the masks after it are in place already.
+    fillings = [text.fillings[option] for text in texts if text.has_blank for option in text.answers + text.foils]
+    steps = [Scored(ids, at, at + 1, range(len(ids))) for filling in fillings for ids, at in filling.steps()]
+    in_blanks = iter([float(values[0, 0]) for values in runner.predictions(steps, ())] if steps else [])
     for text in texts:
         tokens, options = [math.nan, *next(scores)], text.answers + text.foils
         if text.has_blank:
@@ -145,14 +147,6 @@ def _logprobs(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
             yield _Logprobs(tokens, [list(islice(in_blanks, len(option))) for option in options])
         else:
             yield _Logprobs(tokens, list(islice(scores, len(options))))
-
-
-def _logprobs_in_blanks(runner: Runner, texts: Sequence[Text]) -> Iterator[float]:
-    """Score each token of each answer and foil that fills a blank, from left to right."""
-    fillings = [text.fillings[option] for text in texts if text.has_blank for option in text.answers + text.foils]
-    # Each token is given as a word by itself, since the masks after it are in place already.
-    steps = [Scored(ids, at, at + 1, range(len(ids))) for filling in fillings for ids, at in filling.steps()]
-    return iter([float(values[0, 0]) for values in runner.predictions(steps, ())] if steps else [])
 
 
 def _logprobs_from_passes(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
@@ -217,8 +211,7 @@ class TokenisedPassage:
 
 class SurprisalJob(Job):
     def __init__(self, options: Surprisal) -> None:
-        runner = runner_of(options.model, masked=True)
-        self.passages = _as_regions(options.regions)
+        runner, self.passages = runner_of(options.model, masked=True), _as_regions(options.regions)
         super().__init__(runner, self.passages)
         longest = min(runner.network.context, MOST_TOKENS)
         self.window = longest if options.window is None else options.window

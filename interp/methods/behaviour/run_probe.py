@@ -79,8 +79,7 @@ class RunProbe(Method[RunProbeResult]):
         str | Iterable[str], Option("The columns to average. The finding is about the first.", flag="--value")
     ]
     by: Annotated[
-        str | Iterable[str],
-        Option("The columns that tell an item's rows apart, such as \"layer\", or any of the input's."),
+        str | Iterable[str], Option("The columns that tell an item's rows apart, such as `layer`, or the input's.")
     ] = ()
     chunk_size: Annotated[int, Option("How many items the function gets at once.", least=1)] = 16
 

@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
-from interp.methods.behaviour import design, formulas
+from interp.methods.behaviour import design
 from interp.plots import theme
 from interp.plots.lettering import NARROW, WIDE, shaded
 from interp.results.base import By, Columns, Result, merged_keys, rows_of
@@ -136,8 +136,8 @@ class SurprisalResult(Result):
         frames = []
         for suite, items in suites.items():
             first_texts = [next(iter(by_condition.values())) for by_condition in items.values()]
-            formula = _formula(first_texts[0], prediction)
-            correct = formulas.evaluate(formula, partial(self._surprisal_by_item, list(items.values())))
+            formula = prediction if isinstance(prediction, str) else _nth_formula(first_texts[0], prediction)
+            correct = design.evaluate_formula(formula, partial(self._surprisal_by_item, list(items.values())))
             groups = [text.group for text in first_texts]
             frames.append(pd.DataFrame({"suite": suite, "item": list(items), "correct": correct, "group": groups}))
         table = pd.concat(frames, ignore_index=True)
@@ -346,10 +346,8 @@ def _passage(record: Mapping[str, Any]) -> Passage:
     return Passage(suite, item, condition, group, tuple(pieces), tuple(record["predictions"]), f"Text {record['id']}")
 
 
-def _formula(text: Passage, prediction: int | str) -> str:
-    if isinstance(prediction, str):
-        return prediction
+def _nth_formula(text: Passage, index: int) -> str:
     if not text.predictions:
         raise InputError('These texts came without predictions. Give a formula, as in prediction="(2;%a%) > (2;%b%)".')
-    require_count("prediction", prediction, least=0, most=len(text.predictions) - 1)
-    return text.predictions[prediction]
+    require_count("prediction", index, least=0, most=len(text.predictions) - 1)
+    return text.predictions[index]

@@ -118,8 +118,8 @@ class LensResult(OneTextResult):
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         rows = self.table[self.table["position"] == self._position]
-        names = ("layer", "prediction", "probability", "answer_probability", "answer_rank")
-        return rows[list(dict.fromkeys([*by, *(name for name in names if name in rows)]))].reset_index(drop=True)
+        names = dict.fromkeys([*by, "layer", "prediction", "probability", "answer_probability", "answer_rank"])
+        return rows.filter(names).reset_index(drop=True)
 
     def _choose_leading_row(self) -> Hashable:
         return self.default_summary.index[-1]
@@ -191,8 +191,7 @@ class AttentionResult(OneTextResult):
         return self.default_summary["other_weight"].idxmax()
 
     def _rows_for_display(self) -> pd.DataFrame:
-        first = ["layer", "unit", "other_key", "other_key_token", "other_weight"]
-        columns = list(dict.fromkeys([*first, *self.default_summary]))
+        columns = ["layer", "unit", "other_key", "other_key_token", "other_weight", "key", "key_token", "weight"]
         return self.default_summary[columns].sort_values("other_weight", ascending=False)
 
     def _rows_behind_finding(self) -> pd.DataFrame:

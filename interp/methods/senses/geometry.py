@@ -195,11 +195,10 @@ def _candidates(
     """Give each reading's settings by name, with their cosines. Under "any", the reading is part of the setting."""
     depths = [name if pd.isna(layer) else f"layer {layer}" for name, layer in vectors.readouts.to_numpy()]
     settings = [f"{depth}, {correction}" for correction in CORRECTIONS for depth in depths]
-    cosines = {
-        name: [vectors.cosines(name, correction, fitting) for correction in CORRECTIONS]
-        for name in single_readings(readings)
-    }
-    candidates = {name: (settings, np.concatenate(by_correction)) for name, by_correction in cosines.items()}
+    cosines, candidates = {}, {}
+    for name in single_readings(readings):
+        cosines[name] = [vectors.cosines(name, correction, fitting) for correction in CORRECTIONS]
+        candidates[name] = settings, np.concatenate(cosines[name])
     rivals = [name for name in cosines if name != "generated"]
     if len(rivals) > 1:
         labels = [f"{name}, {setting}" for name in rivals for setting in settings]

@@ -146,9 +146,7 @@ class Anisotropy(Method[AnisotropyResult]):
     _: KW_ONLY
     pairs: Annotated[int, Option("How many random pairs of tokens are drawn.", least=2, most=100_000)] = 1000
     correction: Annotated[Correction | Iterable[Correction], Option(CORRECTIONS_HELP)] = CORRECTIONS
-    generate: Annotated[
-        int, Option("Have the model go on from each text for so many tokens, and read those instead.", least=0)
-    ] = 0
+    generate: Annotated[int, Option("Have the model add so many tokens to each text, and read those.", least=0)] = 0
     seed: SeedOption = 0
 
     def plan(self) -> Job:

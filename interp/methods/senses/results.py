@@ -94,10 +94,8 @@ class RateResult(Result):
         return f"{super()._describe_statistics()} {description.CORRELATION_INTERVALS}"
 
     def _state_finding(self, row: pd.Series) -> str:
-        finding = (
-            f"The model rated how alike a word's two senses are, from 1 to {self._way.highest}. "
-            f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
-        )
+        usable = f"{row['usable']:.0f} of {row['pairs']:.0f} ratings are usable."
+        finding = f"The model rated how alike a word's two senses are, from 1 to {self._way.highest}. {usable}"
         name = self._statistic
         if name is None:
             return finding if pd.isna(row["rating"]) else f"{finding} Their mean is {interval(row, 'rating')}."
@@ -254,9 +252,6 @@ class SimilarityResult(Result):
         best = summary.sort_values(self._statistic, ascending=False).groupby(["reading", "correction"]).head(1)
         return summary[(summary["layer"].isna() & (summary["readout"] != "embed")) | summary.index.isin(best.index)]
 
-    def _rows_behind_finding(self) -> pd.DataFrame:
-        return self._one_cell()
-
     def _choose_leading_row(self) -> Hashable:
         """Choose the usual read-out, and not the best, which would have been picked on these very pairs."""
         return rows_of(self.default_summary, self._one_cell().iloc[0], KEYS).index[0]
@@ -349,10 +344,8 @@ class AnisotropyResult(Result):
     def _state_finding(self, row: pd.Series) -> str:
         after = "" if row["correction"] == "none" else f' and the correction "{row["correction"]}"'
         pairs = counted(len(self._rows_behind_finding()), "pair")
-        finding = (
-            f"After the final norm{after}, the vectors of two random tokens have a mean cosine of "
-            f"{interval(row, 'cosine')}, over {pairs}.{doubt(row, 'cosine')}"
-        )
+        cosine = f"{interval(row, 'cosine')}, over {pairs}.{doubt(row, 'cosine')}"
+        finding = f"After the final norm{after}, the vectors of two random tokens have a mean cosine of {cosine}"
         if pd.isna(row["top_share"]) or direction_of(row, "cosine") <= 0:
             return finding
         # The other dimensions may lower the mean, and the share is then above 1.
