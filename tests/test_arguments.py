@@ -42,7 +42,7 @@ def calls():
         "anisotropy": model | {"texts": ["Dan went to", "the store"], "pairs": 2},
         "attention": model | {"text": "Dan went", "layer": 1},
         "check": model,
-        "circuit": talk | {"edges": 3, "steps": 1},
+        "circuit": model | {"pairs": PROMPTS, "edges": 3, "steps": 1, "controls": 1},
         "check_circuit": prompts | {"circuit": ["head.1.1"], "subsets": 1},
         "compare": {"first": shared_result("patch"), "second": shared_result("patch")},
         "controls": {"pairs": DIALOGUES, "kind": "shuffle"},
