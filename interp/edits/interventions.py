@@ -18,7 +18,7 @@ from interp.backend.arrays import Vectors, is_edited_by_unit
 from interp.backend.bases import Basis, Subspace
 from interp.backend.network import Network, StandingEdit
 from interp.backend.sites import Site
-from interp.edits.kinds import EDIT_KINDS
+from interp.edits.kinds import EDIT_KINDS, kind_named
 from interp.edits.options import Add, EditFunction, NamedEdit, Remove, UsersEdit, edit_name
 from interp.edits.values import Constant, EditValues, Mean, OtherRun, Resample
 from interp.engine.cells import ADD, SET, Operation
@@ -178,7 +178,7 @@ def standing_edit(runner: Runner, site: Site, replace_with: str | UsersEdit) -> 
         raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")
     name = edit_name(replace_with)
     is_unknown_word = isinstance(replace_with, str) and name not in NAMED_EDITS
-    if is_unknown_word or not EDIT_KINDS[name].in_model:
+    if is_unknown_word or not kind_named(name).in_model:
         raise InputError(
             f'"{name}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
         )
