@@ -19,7 +19,7 @@ from interp.backend.bases import Basis, Subspace
 from interp.backend.network import Network, StandingEdit
 from interp.backend.sites import Site
 from interp.edits.kinds import EDIT_KINDS, kind_named
-from interp.edits.options import Add, EditFunction, NamedEdit, Remove, UsersEdit, edit_name
+from interp.edits.options import Add, EditFunction, NamedEdit, Remove, UsersEdit, edit_name, vectors_of
 from interp.edits.values import Constant, EditValues, Mean, OtherRun, Resample
 from interp.engine.cells import ADD, SET, Operation
 from interp.engine.runner import Runner
@@ -160,9 +160,9 @@ def as_intervention(replace_with: str | UsersEdit, source: OtherRun | None = Non
     if source:
         raise InputError('source= says where the values of "pair" or of a function come from. This edit takes none.')
     if isinstance(replace_with, Add):
-        return Intervention(name, ADD, Constant(replace_with.vectors, replace_with.scale))
+        return Intervention(name, ADD, Constant(vectors_of(replace_with), replace_with.scale))
     if isinstance(replace_with, Remove):
-        return Intervention(name, ProjectOut(replace_with.vectors), Constant())
+        return Intervention(name, ProjectOut(vectors_of(replace_with)), Constant())
     if name == "set":
         return Intervention(name, SET, Constant(Vectors(replace_with)))
     return Intervention(name, SET, {"zero": Constant(), "mean": Mean(), "resample": Resample(seed)}[name])

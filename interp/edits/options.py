@@ -13,6 +13,8 @@ from interp.stimuli.pairs import Pair
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from interp.backend.arrays import Vectors
 else:
 
     class Tensor(ABC):  # noqa: B024
@@ -32,13 +34,13 @@ class Add:
     The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
     """
 
-    name = "add"
+    _name = "add"
 
     @checked()
     def __init__(self, vector: Any, scale: float | Iterable[float] = 1.0) -> None:
         from interp.backend.arrays import Vectors
 
-        self.vectors = Vectors(vector)
+        self._vectors = Vectors(vector)
         self.scale: float | list[float]
         if isinstance(scale, Iterable):
             self.scale = [float(number) for number in listed("scale", scale)]
@@ -47,22 +49,22 @@ class Add:
             self.scale = float(scale)
 
     def __repr__(self) -> str:
-        return f"Add({self.vectors}, scale={self.scale})"
+        return f"Add({self._vectors}, scale={self.scale})"
 
 
 class Remove:
     """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
 
-    name = "remove"
+    _name = "remove"
 
     @checked()
     def __init__(self, vector: Any) -> None:
         from interp.backend.arrays import Vectors
 
-        self.vectors = Vectors(vector)
+        self._vectors = Vectors(vector)
 
     def __repr__(self) -> str:
-        return f"Remove({self.vectors})"
+        return f"Remove({self._vectors})"
 
 
 # The tokens to edit or to read, such as "last", "subject:first" or a position.
@@ -70,7 +72,7 @@ At = str | int
 Direction = Literal["sufficiency", "necessity"]
 
 NamedEdit = Literal["pair", "zero", "mean", "resample"]
-# Each of these has a `name`, which is its key in `EDIT_KINDS`.
+# Each of these has a `_name`, which is its key in `EDIT_KINDS`.
 EditObject = Add | Remove
 # It gets the activation and the source's, and returns the new activation.
 EditFunction = Callable[[Float[Tensor, "token ..."], Float[Tensor, "token ..."]], Float[Tensor, "token ..."]]
@@ -89,5 +91,10 @@ def edit_name(replace_with: object) -> str:
     if isinstance(replace_with, str):
         return replace_with
     if isinstance(replace_with, EditObject):
-        return replace_with.name
+        return replace_with._name
     return "function" if callable(replace_with) else "set"
+
+
+def vectors_of(edit: Add | Remove) -> "Vectors":
+    """These are no public attribute, so that users see only what they gave."""
+    return edit._vectors

@@ -15,7 +15,7 @@ from interp.results.edit_words import edit_in_words
 def test_every_edit_that_users_can_give_is_a_kind_of_its_own():
     classes = {option for option in get_args(UsersEdit) if option.__module__ == "interp.edits.options"}
     assert {option.__name__ for option in classes - set(get_args(EditObject))} == {"Tensor"}
-    names = [*get_args(NamedEdit), *(option.name for option in get_args(EditObject)), "set", "function", "shift"]
+    names = [*get_args(NamedEdit), *(option._name for option in get_args(EditObject)), "set", "function", "shift"]
     assert sorted(names) == sorted(EDIT_KINDS)
 
 
