@@ -93,18 +93,18 @@ run_probe = public_function(RunProbe)
 class RunProbeJob(Job):
     def __init__(self, options: RunProbe) -> None:
         super().__init__(runner_of(options.model, masked=True), as_items(options.items))
-        self.options = options
-        self.values = listed("values", options.values)
-        self.by = [options.by] if isinstance(options.by, str) else list(dict.fromkeys(options.by))
-        for name in self.values:
-            if name in (*self.by, "id", "group"):
+        values = listed("values", options.values)
+        by = [options.by] if isinstance(options.by, str) else list(dict.fromkeys(options.by))
+        for name in values:
+            if name in (*by, "id", "group"):
                 raise InputError(f'"{name}" says what a row is, so it cannot be among the values.')
-        require_distinct([*self.by, *columns_of_means(self.values)])
-        self.arguments = {"values": self.values, "by": self.by}
+        require_distinct([*by, *columns_of_means(values)])
+        self.arguments = {"values": values, "by": by}
+        task = partial(_call_function, function=options.function, values=values, by=by)
+        self.stage = Stage("table", task, chunked(self.inputs, (lambda pair: 1, options.chunk_size)))
 
     def stages(self) -> Stages:
-        task = partial(_call_function, function=self.options.function, values=self.values, by=self.by)
-        return (yield Stage("table", task, chunked(self.inputs, (lambda pair: 1, self.options.chunk_size))))
+        return (yield self.stage)
 
     def warn_about(self, result: Result) -> None:
         if without_rows := len(self.inputs) - result.table["id"].nunique():

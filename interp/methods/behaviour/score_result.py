@@ -1,6 +1,6 @@
 """The result of `score`: how much likelier the model finds the clean side, or the answer than the foil."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import cached_property
 
 import pandas as pd
@@ -58,16 +58,10 @@ class ScoreComparison(CompareResult):
     harmless_arguments = ("surprisal",)
 
     @classmethod
-    def side_by_side(
-        cls, first: Result, second: Result, tables: Sequence[pd.DataFrame], scale: list[str]
-    ) -> tuple[pd.DataFrame, list[str]]:
-        table, keys = super().side_by_side(first, second, tables, scale)
-        # Both sides of a pair share these spans, so their delta is always zero.
-        return table[~table["span"].isin(["context", "prefix"])].reset_index(drop=True), keys
-
-    @classmethod
     def _values_by_measure(cls, table: pd.DataFrame, keys: list[str]) -> pd.Series:
         """Add what a score's own finding is about, where that is not a difference of its two sides."""
+        # Both sides of a pair share these spans, so their delta is always zero.
+        table = table[~table["span"].isin(["context", "prefix"])]
         rows = with_margins(table.dropna(subset="id"))
         measure = "margin" if (rows["span"] == "foil").any() else "logp"
         added = rows.set_index(["id", "span"]).filter([measure]).rename_axis(columns="measure").stack()
