@@ -18,7 +18,7 @@ from sphinx.application import Sphinx
 
 import interp
 from interp import cli
-from interp.results.opening import RESULT_CLASSES
+from interp.results.folders import RESULT_CLASSES
 
 # By the start of an export's module, the section that lists it. The first match counts.
 SECTIONS = {

@@ -42,7 +42,7 @@ from .results.compare import compare as compare
 from .results.export import save_figure as save_figure
 from .results.export import to_latex as to_latex
 from .results.export import to_markdown as to_markdown
-from .results.opening import open_result as open_result
+from .results.folders import open_result as open_result
 from .results.report import report as report
 from .stimuli import datasets as datasets
 from .stimuli.mining import controls as controls

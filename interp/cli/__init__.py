@@ -12,7 +12,7 @@ from interp.cli.flags import Command, CommandRefusingRepeats
 from interp.cli.messages import with_flags_named
 from interp.errors import InputError, InterpWarning, printable
 from interp.methods.method import METHODS
-from interp.results.opening import import_all_methods
+from interp.results.folders import import_all_methods
 
 app = typer.Typer(
     help="Mechanistic interpretability on minimal pairs.",

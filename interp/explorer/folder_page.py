@@ -9,7 +9,7 @@ from interp.errors import InputError
 from interp.explorer import widgets
 from interp.methods.circuits.circuit_result import GRAPH_TITLE, CircuitResult
 from interp.plots import theme
-from interp.results.opening import open_result
+from interp.results.folders import open_result
 from interp.results.report import Table, saved_under, section
 
 

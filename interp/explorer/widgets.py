@@ -29,8 +29,8 @@ def marked(item: MarkedItem) -> html.Div:
     for mark in item.marks:
         heading += [" ", _marked_token(MarkedToken(mark, (mark,)))]
     lines: list[Any] = []
-    for line in item.lines:
-        lines += [html.Span(line.label), html.Bdi([_marked_token(token) for token in line.tokens])]
+    for label, tokens in item.lines.items():
+        lines += [html.Span(label), html.Bdi([_marked_token(token) for token in tokens])]
     return html.Div([html.P(heading, className="note"), html.Div(lines, className="lines")], className="marked")
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import pandas as pd
 
 from interp.errors import InputError
-from interp.results import files, saving, upgrade
+from interp.results import files, folders, upgrade
 from interp.results.base import Result
+from interp.results.folders import open_result
 from interp.results.meta import call_differences
-from interp.results.opening import open_result
 
 ELSEWHERE = "Choose another folder, or delete it."
 
@@ -21,7 +21,7 @@ ELSEWHERE = "Choose another folder, or delete it."
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold `folder` while a job runs. If the job is stopped, its error says how to go on."""
-    with saving.locked(folder):
+    with folders.locked(folder):
         try:
             yield
             files.remove_parts(folder)
@@ -36,9 +36,9 @@ def claimed(folder: Path) -> Iterator[None]:
 def begin(folder: Path, asked: dict[str, Any], items: pd.DataFrame, tables: Sequence[str]) -> dict[str, Any]:
     """Make the folder ready for an unfinished job that will write `tables`, and give the meta.json that it then has."""
     if not os.path.lexists(folder / "meta.json"):
-        saving.require_ours(folder, [*files.names_of(tables), "parts"], None)
-        writers = {"items.parquet": partial(files.write_table, table=items)}
-        saving.replace_all(folder, writers, asked | {"complete": False}, None)
+        folders.require_ours(folder, [*files.names_of(tables), "parts"], None)
+        writers = {"items.parquet": partial(items.to_parquet, index=False)}
+        folders.replace_all(folder, writers, asked | {"complete": False}, None)
         return files.read_meta(folder)
     saved = files.read_meta(folder)
     if upgrade.was_computed_by_older(saved):
@@ -49,7 +49,7 @@ def begin(folder: Path, asked: dict[str, Any], items: pd.DataFrame, tables: Sequ
     _require_same_job(folder, saved, asked)
     if "tables" in saved:
         raise InputError(f"{folder} holds a copy of a partial result, which cannot be resumed. {ELSEWHERE}")
-    saving.require_ours(folder, files.names_of([*tables, "items"]), saved)
+    folders.require_ours(folder, files.names_of([*tables, "items"]), saved)
     return saved
 
 

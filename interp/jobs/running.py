@@ -17,7 +17,7 @@ from interp.jobs.job import Job, Stage, Task
 from interp.jobs.progress import Report, reporting
 from interp.jobs.recheck import Extent, Rechecker
 from interp.jobs.workers import Workers, do_chunk
-from interp.results import files, meta, saving, upgrade
+from interp.results import files, folders, meta, upgrade
 from interp.results.base import Result
 from interp.results.files import Chunked, Saved, Tables
 
@@ -62,7 +62,7 @@ def run_job(
         saved = begin(out, asked, items, ["table", *job.other_tables])
         execution.rechecker = Rechecker(job, out, recheck.extent_for(saved, asked))
         result = result_class(execution.run() | {"items": items}, asked, job.arrays)
-        saving.write(result, out, saved)
+        folders.write(result, out, saved)
         if result.arrays:
             result.arrays = Saved(out / files.ARRAYS_FILE)
         return result

@@ -60,16 +60,14 @@ def _closing_tokens(runner: Runner, text: Encoded) -> list[Token]:
 
 
 def shown_as(id: str, lines: Mapping[str, list[Token]]) -> Shown:
-    """Make the record of an item from its lines, by their labels."""
     return {"id": id, "lines": [{"label": label, "tokens": tokens} for label, tokens in lines.items()]}
 
 
 def mark_places(runner: Runner, id: str, places: Mapping[str, TokenSpan]) -> Shown:
     """Mark the tokens that are read in some texts of token ids, which are given by their labels."""
-    lines = {
-        label: mark_text(runner, runner.tokenizer.from_ids(ids), {"read": positions})
-        for label, (ids, positions) in places.items()
-    }
+    lines = {}
+    for label, (ids, positions) in places.items():
+        lines[label] = mark_text(runner, runner.tokenizer.from_ids(ids), {"read": positions})
     return shown_as(id, lines)
 
 

@@ -19,7 +19,7 @@ from interp.errors import ArgumentError, InputError
 from interp.jobs.job import Job
 from interp.jobs.progress import Report
 from interp.results.base import Result
-from interp.results.opening import RESULT_CLASSES
+from interp.results.folders import RESULT_CLASSES
 
 if TYPE_CHECKING:
     from interp.jobs.estimate import Estimate

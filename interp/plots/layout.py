@@ -1,4 +1,4 @@
-"""One of our figures laid out anew for a width: its panels, their labels, the legend and the colour bar.
+"""One of our figures made ready for print: laid out anew for a width, and with its heatmaps' cells as shapes.
 
 plotly makes room for a label only at a figure's edge, and never breaks one. So every position is worked out here, in
 pixels from the top left corner. From the top down come the title, the legend, the rows of panels and the colour bar.
@@ -6,10 +6,12 @@ pixels from the top left corner. From the top down come the title, the legend, t
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import plotly.graph_objects as go
+from jaxtyping import Int
+from plotly.colors import sample_colorscale
 
 from interp.errors import warn
 from interp.plots import theme
@@ -23,6 +25,9 @@ EDGE = 4
 # In font sizes: the widest number that plotly writes, and the longest label that is turned.
 NUMBER, LONGEST_TURNED = 3.6, 11
 GAP = 4
+SHADES = 255
+# Beyond this, cells are smaller than a printer's dots, and a picture is as good as shapes.
+MOST_CELLS = 100_000
 
 
 def is_ours(figure: go.Figure) -> bool:
@@ -56,14 +61,16 @@ def _lay_out_panels(
     layout = figure.layout
     top, bottom = legend_top + _fit_legend(figure, width, size), float(EDGE)
     bar_title = wrapped(plain(layout.coloraxis.colorbar.title.text or ""), width - 2 * EDGE, size)
-    if _has_colour_bar(figure):
+    has_colour_bar = any(trace.coloraxis for trace in figure.select_traces({"type": "heatmap"}))
+    has_colour_bar |= any(trace.marker.coloraxis for trace in figure.select_traces({"type": "bar"}))
+    if has_colour_bar:
         bottom += (len(bar_title) * LINE + 3.2) * size
     arrangement = _Arrangement.best(figure, width, None if height is None else height - top - bottom, size)
     needed = top + arrangement.height + bottom
     total = height or math.ceil(needed)
     notes = [*notes, *arrangement.place(top, total)]
     layout.legend.update(x=0, xanchor="left", y=1 - legend_top / total, yanchor="top", orientation="h")
-    if _has_colour_bar(figure):
+    if has_colour_bar:
         notes.append(note(bar_title, width / 2, total - bottom + size / 2, size))
         bar, length = layout.coloraxis.colorbar, min(0.6 * width, 24 * size)
         bar.update(x=0.5, xanchor="center", xpad=0, y=(EDGE + 2.6 * size) / total, yanchor="top", ypad=0)
@@ -89,13 +96,6 @@ def _fit_legend(figure: go.Figure, width: int, size: float) -> float:
     return rows * (max(LINE * size, 16) + 3) + 10
 
 
-def _has_colour_bar(figure: go.Figure) -> bool:
-    return any(
-        (trace.type == "heatmap" and trace.coloraxis) or (trace.type == "bar" and trace.marker.coloraxis)
-        for trace in figure.data
-    )
-
-
 class _Ticks:
     """The labels of one axis: as many as fit its `length`, upright where they can be.
 
@@ -103,10 +103,10 @@ class _Ticks:
     """
 
     def __init__(self, figure: go.Figure, name: str) -> None:
-        """`name` is what a trace calls the axis, such as "x" or "y2"."""
         letter = name[0]
-        self.axis = figure.layout[f"{letter}axis{name[1:]}"]
+        self.axis = _axis(figure, name)
         self.is_visible = self.axis.visible is not False
+        self.title = plain(self.axis.title.text or "") if self.is_visible else ""
         self.traces = [trace for trace in figure.data if (trace[f"{letter}axis"] or letter) == name]
         texts = dict(zip(self.axis.tickvals or (), self.axis.ticktext or (), strict=False))
         values = list(texts)
@@ -117,10 +117,6 @@ class _Ticks:
         self.labels = {value: plain(texts.get(value, value)) for value in values}
         outlines = [shape for shape in figure.layout.shapes if shape.name == "lead" and shape[f"{letter}ref"] == name]
         self._marked_cell = round(outlines[0][f"{letter}0"] + 0.5) if outlines and self.axis.type == "category" else 0
-
-    @property
-    def title(self) -> str:
-        return plain(self.axis.title.text or "") if self.is_visible else ""
 
     def _spaced_values(self, length: float, apart: float) -> list[Any]:
         """Choose values whose labels lie so far apart, with that of the marked cell among them."""
@@ -204,27 +200,16 @@ class _Ticks:
             trace.textfont.size = size
 
 
-@dataclass
 class _Panel:
-    x: _Ticks
-    y: _Ticks
-    title: str
-    x_title: str
-    y_title: str
-    # Its height in the figure as it was, in font sizes.
-    height: float
+    """One plot's axes and titles. `height` is what it had in the figure as it was, in font sizes."""
 
-
-def _panels_of(figure: go.Figure) -> list[_Panel]:
-    titles = {annotation.name: plain(annotation.text) for annotation in figure.layout.annotations}
-    plots_height = ((figure.layout.height or 450) - 130) / LARGEST_FONT
-    panels = []
-    for index, _ in enumerate(figure.select_xaxes()):
+    def __init__(self, figure: go.Figure, index: int) -> None:
         number = index + 1 if index else ""
-        x, y = _Ticks(figure, f"x{number}"), _Ticks(figure, f"y{number}")
-        share = y.axis.domain[1] - y.axis.domain[0]
-        panels.append(_Panel(x, y, titles.get(f"panel {index}", ""), x.title, y.title, plots_height * share))
-    return panels
+        self.x, self.y = _Ticks(figure, f"x{number}"), _Ticks(figure, f"y{number}")
+        titles = {annotation.name: annotation.text for annotation in figure.layout.annotations}
+        self.title = plain(titles.get(f"panel {index}", ""))
+        share = self.y.axis.domain[1] - self.y.axis.domain[0]
+        self.height = ((figure.layout.height or 450) - 130) / LARGEST_FONT * share
 
 
 class _Arrangement:
@@ -232,12 +217,17 @@ class _Arrangement:
 
     def __init__(self, figure: go.Figure, columns: int, width: int, room: float | None, size: float) -> None:
         self.size, self.width = size, width
-        panels = _panels_of(figure)
+        panels = [_Panel(figure, index) for index, _ in enumerate(figure.select_xaxes())]
         self.rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
         side_by_side = figure.layout.meta["across"] > 1
         self.shares_y = side_by_side and any(panel.y.axis.matches for panel in panels)
         if side_by_side:
-            self._title_each_row_once()
+            # A row shows its y title once.
+            for first, *others in self.rows:
+                first.y.title = first.y.title or panels[0].y.title
+                for panel in others:
+                    if panel.y.title == first.y.title:
+                        panel.y.title = ""
         self.plot_height = max(panel.height for panel in panels) * size
         # The labels' lines depend on the plots' size, and that on the labels. A few rounds settle both.
         for _ in range(4):
@@ -262,18 +252,11 @@ class _Arrangement:
                 return option
         return min(options, key=lambda option: option.height)
 
-    def _title_each_row_once(self) -> None:
-        for first, *others in self.rows:
-            first.y_title = first.y_title or self.rows[0][0].y_title
-            for panel in others:
-                if panel.y_title == first.y_title:
-                    panel.y_title = ""
-
     def _shows_y_axis(self, column: int) -> bool:
         return column == 0 or not self.shares_y
 
     def _y_title(self, panel: _Panel) -> list[str]:
-        return wrapped(panel.y_title, self.plot_height + 2 * self.size, self.size)
+        return wrapped(panel.y.title, self.plot_height + 2 * self.size, self.size)
 
     def _indent(self, column: int) -> float:
         return EDGE + self.size if column else EDGE
@@ -289,7 +272,7 @@ class _Arrangement:
         size, room = self.size, self.plot_width + self.size
         above = max(len(wrapped(panel.title, room, size)) for panel in row) * LINE * size + 0.8 * size
         ticks = max(panel.x.height(self.plot_width, size) for panel in row)
-        below = max(len(wrapped(panel.x_title, room, size)) for panel in row) * LINE * size + size / 2
+        below = max(len(wrapped(panel.x.title, room, size)) for panel in row) * LINE * size + size / 2
         return above, ticks, below
 
     def place(self, top: float, total: float) -> list[dict[str, object]]:
@@ -302,7 +285,7 @@ class _Arrangement:
             for column, (panel, gutter) in enumerate(zip(row, self.gutters, strict=False)):
                 middle = left + gutter + self.plot_width / 2
                 notes.append(note(wrapped(panel.title, room, size), middle, top + 0.3 * size, size))
-                notes.append(note(wrapped(panel.x_title, room, size), middle, bottom + ticks, size))
+                notes.append(note(wrapped(panel.x.title, room, size), middle, bottom + ticks, size))
                 panel.y.axis.showticklabels = self._shows_y_axis(column)
                 if self._shows_y_axis(column):
                     x, y = left + self._indent(column), bottom - self.plot_height / 2
@@ -316,3 +299,69 @@ class _Arrangement:
                 panel.x.fit_words_in_cells(self.plot_width, self.plot_height / max(len(panel.y.labels), 1), size)
             top = bottom + ticks + below
         return [annotation for annotation in notes if annotation["text"]]
+
+
+def with_vector_cells(original: go.Figure) -> go.Figure:
+    """Redraw the heatmaps as shapes, since plotly would put them into an SVG or a PDF as a coarse picture."""
+    figure = go.Figure(original)
+    heatmaps = list(figure.select_traces({"type": "heatmap"}))
+    heatmaps = [trace for trace in heatmaps if _axis(figure, trace.xaxis or "x").type == "category"]
+    if not heatmaps or sum(np.size(trace.z) for trace in heatmaps) > MOST_CELLS:
+        return figure
+    figure.data = [trace for trace in figure.data if not any(trace is heatmap for heatmap in heatmaps)]
+    shared_scale, shapes = figure.layout.coloraxis, []
+    for trace in heatmaps:
+        values = np.array(trace.z, float)
+        low, high = _range(shared_scale, heatmaps) if trace.coloraxis else (np.nanmin(values), np.nanmax(values))
+        scale = (shared_scale if trace.coloraxis else trace).colorscale
+        colours = sample_colorscale(list(map(list, scale)), SHADES)
+        shares = ((values - low) / (high - low or 1)).clip(0, 1)
+        # An empty cell gets a negative shade.
+        shades = np.rint(np.nan_to_num(shares, nan=-1) * (SHADES - 1)).astype(int)
+        for shade in np.unique(shades[shades >= 0]):
+            shapes.append(_shape(trace, np.argwhere(shades == shade), colours[shade]))
+        _add_stand_in(figure, trace, [colours[max(shade, 0)] for shade in shades.ravel()], low, high)
+    return figure.update_layout(shapes=[*shapes, *figure.layout.shapes], overwrite=True)
+
+
+def _shape(trace: go.Heatmap, cells: Int[np.ndarray, "cell 2"], colour: str) -> dict[str, object]:
+    path = "".join(f"M{x - 0.5},{y - 0.5}H{x + 0.5}V{y + 0.5}H{x - 0.5}Z" for y, x in cells)
+    axes = {"xref": trace.xaxis or "x", "yref": trace.yaxis or "y"}
+    look = {"fillcolor": colour, "line": {"color": "white" if trace.xgap else colour, "width": 0.3}, "opacity": 1}
+    return {"type": "path", "path": path, "layer": "below", **axes, **look}
+
+
+def _axis(figure: go.Figure, name: str) -> go.layout.XAxis:
+    """Find an axis by what a trace calls it. plotly says "x2" in a trace, and "xaxis2" in the layout."""
+    return figure.layout[f"{name[0]}axis{name[1:]}"]
+
+
+def _range(scale: go.layout.Coloraxis, heatmaps: list[go.Heatmap]) -> tuple[float, float]:
+    """Give the values at the two ends of the shared colour scale, as plotly would choose them."""
+    if scale.cmin is not None and scale.cmax is not None:
+        return scale.cmin, scale.cmax
+    values = np.concatenate([np.array(trace.z, float).ravel() for trace in heatmaps if trace.coloraxis])
+    if scale.cmid is None:
+        return np.nanmin(values), np.nanmax(values)
+    reach = np.nanmax(np.abs(values - scale.cmid)) or 1
+    return scale.cmid - reach, scale.cmid + reach
+
+
+def _add_stand_in(figure: go.Figure, trace: go.Heatmap, fills: list[str], low: float, high: float) -> None:
+    """Keep the axes, the colour bar and the cells' words of a heatmap that was taken out."""
+    axes = {"xaxis": trace.xaxis, "yaxis": trace.yaxis, "showlegend": False}
+    for letter in "xy":
+        axis, ends = _axis(figure, trace[f"{letter}axis"] or letter), [-0.5, len(trace[letter]) - 0.5]
+        ends = axis.range or (ends[::-1] if axis.autorange == "reversed" else ends)
+        axis.update(categoryorder="array", categoryarray=list(trace[letter]), range=ends, autorange=False)
+    unseen = {"color": [low, high], "coloraxis": trace.coloraxis, "opacity": 0}
+    figure.add_scatter(x=[trace.x[0]] * 2, y=[trace.y[0]] * 2, mode="markers", marker=unseen, **axes)
+    if trace.coloraxis:
+        figure.update_coloraxes(cmin=low, cmax=high)
+    if trace.texttemplate and trace.text is not None:
+        # A fill is written as "rgb(8, 48, 107)".
+        is_dark = [sum(map(float, fill[4:-1].split(","))) < 400 for fill in fills]
+        font = {"size": trace.textfont.size, "color": ["white" if dark else theme.INK for dark in is_dark]}
+        x, y = list(trace.x) * len(trace.y), [label for label in trace.y for _ in trace.x]
+        words = [word for line in trace.text for word in line]
+        figure.add_scatter(x=x, y=y, text=words, mode="text", textfont=font, **axes)

@@ -94,10 +94,7 @@ def panels(
     for annotation, index in zip(figure.layout.annotations, titled, strict=True):
         annotation.update(font_size=14, name=f"panel {index}")
     return figure.update_layout(
-        template=template(),
-        title=literal(title),
-        height=height * rows + 40,
-        meta={"across": cols},
+        template=template(), title=literal(title), height=height * rows + 40, meta={"across": cols}
     )
 
 
@@ -129,7 +126,6 @@ def add_heatmap(figure: go.Figure, grid: pd.DataFrame, x: str, y: str, value: st
 
 
 def write_values(figure: go.Figure, as_text: Callable[[float], str]) -> go.Figure:
-    """Print each cell's value in it."""
     for trace in figure.select_traces({"type": "heatmap"}):
         words = [["" if np.isnan(value) else as_text(value) for value in line] for line in np.array(trace.z, float)]
         trace.update(text=words, texttemplate="%{text}")
@@ -255,3 +251,8 @@ def _named(figure: go.Figure, trace: go.Scatter, name: str) -> go.Scatter:
 def from_zero_to_one(figure: go.Figure) -> go.Figure:
     """Colour the heatmaps as probabilities."""
     return figure.update_layout(coloraxis={"colorscale": SEQUENTIAL, "cmid": None, "cmin": 0, "cmax": 1})
+
+
+def as_page(figure: go.Figure) -> bytes:
+    """Give an HTML page that shows the figure offline."""
+    return figure.to_html(include_plotlyjs=True, config=CONFIG).encode()

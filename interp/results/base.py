@@ -21,7 +21,7 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, printable
 from interp.plots import theme
-from interp.results import description, saving
+from interp.results import description, folders
 from interp.results.description import TEXTS, MarkedItem
 from interp.results.files import Arrays, Tables
 from interp.results.meta import Provenance
@@ -86,11 +86,6 @@ class Result(ABC):
         self.meta = meta
 
     # What users call.
-
-    @classmethod
-    def class_for(cls, meta: dict[str, Any]) -> type["Result"]:
-        """Choose the class of the result that `meta` describes. Only a method with two kinds of result needs this."""
-        return cls
 
     @property
     def table(self) -> pd.DataFrame:
@@ -160,7 +155,7 @@ class Result(ABC):
     @checked()
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the result into a folder that does not hold one yet."""
-        return saving.save(self, Path(folder))
+        return folders.save(self, Path(folder))
 
     def __repr__(self) -> str:
         text = f"{self.provenance.probe} on {self.model_name}\n{self.finding()}"
@@ -204,6 +199,11 @@ class Result(ABC):
 
     # What a subclass may replace.
 
+    @classmethod
+    def class_for(cls, meta: dict[str, Any]) -> type["Result"]:
+        """Choose the class of the result that `meta` describes. Only a method with two kinds of result needs this."""
+        return cls
+
     @property
     def _summary_keys(self) -> list[str]:
         """The columns that tell the rows of the default summary apart."""
@@ -220,10 +220,8 @@ class Result(ABC):
 
     def _split_columns(self) -> list[str]:
         """List the columns that `by` may name: all but those that are averaged or that hold lists."""
-        first_row = self.table.iloc[0]
-        return [
-            name for name in self.table if name not in self.columns.values and not isinstance(first_row[name], list)
-        ]
+        cells = self.table.iloc[0].items()
+        return [name for name, cell in cells if name not in self.columns.values and not isinstance(cell, list)]
 
     def _choose_leading_row(self) -> Hashable:
         """Give the index of the default summary's row that the finding is about."""
@@ -301,8 +299,7 @@ class Result(ABC):
 
     @property
     def model_name(self) -> str:
-        provenance = self.provenance
-        return f"{provenance.model} (edited)" if provenance.edits else provenance.model
+        return self.provenance.model + (" (edited)" if self.provenance.edits else "")
 
     @property
     def input_columns(self) -> list[str]:

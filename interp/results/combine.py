@@ -20,8 +20,7 @@ from interp.errors import InputError, require_choice
 from interp.plots import theme
 from interp.results.base import Columns, Result
 from interp.results.files import Labels, gathered, of_part, stacked
-from interp.results.opening import RESULT_CLASSES, kind_of_saved, open_result
-from interp.results.saving import ROUNDING, derived, is_same_call
+from interp.results.folders import RESULT_CLASSES, ROUNDING, derived, is_same_call, kind_of_saved, open_result
 from interp.results.text import and_list, counted, interval, p_value
 from interp.stats import intervals
 from interp.stats.picking import LEVEL
@@ -59,7 +58,8 @@ def combine(
         result.require_rows()
         if not by.strip() or by in result.table or by in result.default_summary:
             raise InputError(f'The results have a column "{by}" already. Give by= another name.')
-        parts += [Part({by: str(name)} | part.labels, part.result) for part in _parts_of(result)]
+        inner = result._parts if isinstance(result, CombinedResult) else [Part({}, result)]
+        parts += [Part({by: str(name)} | part.labels, part.result) for part in inner]
     if not parts:
         raise InputError('Give the results by their names, as in {"gpt2": first, "pythia": second}.')
     _require_one_kind({part.result.provenance.probe for part in parts}, "of several probes")
@@ -72,10 +72,6 @@ def combine(
     return derived(CombinedResult, "combine", tables, sources, arguments, out, vectors, _lost_part)
 
 
-def _parts_of(result: Result) -> list[Part]:
-    return result._parts if isinstance(result, CombinedResult) else [Part({}, result)]
-
-
 def _require_one_kind(kinds: set[str], problem: str) -> None:
     if len(kinds) > 1:
         raise InputError(f"The results are {problem}: {', '.join(sorted(kinds))}. Combine those of one kind.")
@@ -83,7 +79,8 @@ def _require_one_kind(kinds: set[str], problem: str) -> None:
 
 def _lost_part(folder: Path, new: "CombinedResult") -> str | None:
     """Name a part of the combination in `folder` that the new one does not have, under that name."""
-    for old in _parts_of(open_result(folder)):
+    saved = open_result(folder)
+    for old in CombinedResult(saved.tables, saved.meta)._parts:
         namesakes = (part.result for part in new._parts if old.labels.items() <= part.labels.items())
         if not any(_holds_all_of(result, old.result) for result in namesakes):
             return f'its part "{old.name}", which is not among the new ones or has other values there'
@@ -137,9 +134,8 @@ class CombinedResult(Result):
         """Any further table that the parts have, such as `words` or `contrast(...)`, is given for all of them."""
         # Copying and pickling ask for underscored names before there are any parts.
         if name.startswith("_") or not _gives_a_table(type(self._parts[0].result), name):
-            raise AttributeError(
-                f"A combined result has no attribute {name!r}. Use .part(name) for one of its results."
-            )
+            problem = f"A combined result has no attribute {name!r}."
+            raise AttributeError(f"{problem} Use .part(name) for one of its results.")
         attributes = [(part.labels, getattr(part.result, name)) for part in self._parts]
         if not callable(attributes[0][1]):
             return stacked(attributes)
@@ -181,9 +177,7 @@ class CombinedResult(Result):
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         by = [name for name in by if name not in self._summary_keys]
-        return stacked(
-            [(labels, result._summarise(by) if by else result.default_summary) for labels, result in self._parts]
-        )
+        return stacked((labels, part._summarise(by) if by else part.default_summary) for labels, part in self._parts)
 
     @cached_property
     def _standings(self) -> tuple[str, pd.DataFrame]:
@@ -283,24 +277,20 @@ class CombinedResult(Result):
         value, rows = self._standings
         summary, keys = self.default_summary, self._summary_keys
         figure = theme.panels(f"{self.arguments['probe']}: {value} by {' and '.join(keys)}", [""])
-        if all(self._is_one_line_by_layer(part.result) for part in self._parts):
+        by_layer = all(part.result._summary_keys == ["site", "layer"] for part in self._parts)
+        if by_layer and all(part.result.default_summary["site"].nunique() == 1 for part in self._parts):
             for index, (labels, line) in enumerate(summary.groupby(keys, sort=False)):
                 theme.add_line(figure, line, "layer", value, ", ".join(labels), index, lead=self._leading_row)
             return figure.update_xaxes(title="layer", zeroline=False).update_yaxes(title=value)
         rows = rows.reindex(columns=list(dict.fromkeys([*rows, f"{value}_low", f"{value}_high"])))
         *outer_keys, x = keys
         series = rows.groupby(outer_keys, sort=False) if outer_keys else [((), rows)]
+        highest = rows.loc[self._ranking[0]]
         for index, (labels, points) in enumerate(series):
-            theme.add_points(
-                figure, points, points[x], value, ", ".join(labels), index, lead=rows.loc[self._ranking[0]]
-            )
+            theme.add_points(figure, points, points[x], value, ", ".join(labels), index, lead=highest)
         has_other_rows = value in summary and summary[value].count() > len(self._parts)
         y_title = f"{value}, in the leading row of each" if has_other_rows else value
         return figure.update_xaxes(title=x).update_yaxes(title=y_title)
-
-    @staticmethod
-    def _is_one_line_by_layer(result: Result) -> bool:
-        return result._summary_keys == ["site", "layer"] and result.default_summary["site"].nunique() == 1
 
 
 def _gives_a_table(kind: type[Result], name: str) -> bool:

@@ -8,8 +8,7 @@ import json
 import re
 from abc import abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any
@@ -20,11 +19,10 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, warn
 from interp.plots import theme
-from interp.results import description, opening
+from interp.results import description
 from interp.results.base import Columns, Result, merged_keys
+from interp.results.folders import RESULT_CLASSES, ROUNDING, derived, import_all_methods, kind_of_saved
 from interp.results.meta import Provenance
-from interp.results.opening import RESULT_CLASSES, import_all_methods, kind_of_saved
-from interp.results.saving import ROUNDING, derived
 from interp.results.text import and_list, number, one_line, picked_doubt
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import bonferroni, group_means, means, wilcoxon_p
@@ -45,7 +43,9 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     """Item by item, `second` minus `first`."""
     probe, comparison = first.provenance.probe, first.comparison
     if comparison is None or probe not in comparison.probes or probe != second.provenance.probe:
-        raise InputError(f"Compare two results of the same probe, one of: {', '.join(_comparable_probes())}.")
+        import_all_methods()
+        probes = {name for kind in RESULT_CLASSES.values() if kind.comparison for name in kind.comparison.probes}
+        raise InputError(f"Compare two results of the same probe, one of: {', '.join(sorted(probes))}.")
     has_scales = [isinstance(result.arguments.get("times"), list) for result in (first, second)]
     if has_scales[0] != has_scales[1]:
         raise InputError("Only one of the results has several scales. Give both the same.")
@@ -70,12 +70,6 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     return derived(comparison, "compare", {"table": table}, sources, {"probe": probe, "keys": keys}, out)
 
 
-def _comparable_probes() -> list[str]:
-    import_all_methods()
-    comparisons = (result.comparison for result in RESULT_CLASSES.values() if result.comparison)
-    return sorted({probe for comparison in comparisons for probe in comparison.probes})
-
-
 def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.DataFrame]) -> None:
     if first.measured_by != second.measured_by:
         raise InputError(
@@ -98,6 +92,7 @@ def _warn_of_another_start(first: Result, second: Result) -> None:
     templated = first.provenance.chat or second.provenance.chat
     if templated and all("context" in record or "first" in record for record in first.records()):
         return
+    # An older result recorded only whether there was a BOS token.
     if "bos_token" in first.meta and "bos_token" in second.meta:
         starts = [result.provenance.bos_token or "no BOS" for result in (first, second)]
     else:
@@ -188,19 +183,16 @@ class CompareResult(Result):
     def _describe_procedure(self) -> str:
         sentences = [f"Two results of {self.arguments['probe']} were compared item by item, as second minus first."]
         for name, meta in self.meta["sources"].items():
-            source = opening.kind_of_saved(meta)({"table": self.table[:0], "items": self.tables["items"]}, meta)
+            source = kind_of_saved(meta)({"table": self.table[:0], "items": self.tables["items"]}, meta)
             sentences += [f"The {name} result was made as follows.", *source._describe_inputs()]
             sentences.append(source._describe_procedure())
         return " ".join(sentences)
 
     def _describe_statistics(self) -> str:
-        sentences = [
-            super()._describe_statistics(),
-            "The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's.",
-        ]
+        tests = "The table's p is that of a Wilcoxon test over groups, and p_corrected is Bonferroni's."
         if self._test_of_finding.among > 1:
-            sentences.append(description.picking_in_words("difference"))
-        return " ".join(sentences)
+            tests += f" {description.picking_in_words('difference')}"
+        return f"{description.MEAN_INTERVALS} {tests}"
 
     def _opening(self, row: pd.Series) -> str:
         """Give the finding's first words, up to the comma before the difference."""
@@ -229,12 +221,13 @@ class CompareResult(Result):
         return f" The two runs differ in {and_list(differences)}{mixed}."
 
     def _differing_arguments(self) -> list[str]:
-        first, second = self._sources
-        return _argument_differences(first.arguments, second.arguments, self.harmless_arguments)
+        first, second = (source.arguments for source in self._sources)
+        words = {name: f"argument {name}" for name in first if name not in self.harmless_arguments}
+        return _differences(first, second, words)
 
     def _run_names(self) -> list[str]:
         """The runs go by their models' names only where they were made by the same call."""
-        models = [_full_model_name(source) for source in self._sources]
+        models = [f"{source.checkpoint} (edited)" if source.edits else source.checkpoint for source in self._sources]
         return RUNS if models[0] == models[1] or self._differing_arguments() else models
 
     def _draw(self) -> go.Figure:
@@ -244,50 +237,32 @@ class CompareResult(Result):
         values = rows[["first", "second"]].to_numpy()
         ends, dashed = [values.min(), values.max()], {"color": theme.GREY, "dash": "dash"}
         figure.add_scatter(x=ends, y=ends, mode="lines", line=dashed, name="no difference")
-        ids, colour = rows["id"].map(theme.literal), theme.colour(0, 0.6)
-        figure.add_scatter(
-            x=rows["first"], y=rows["second"], text=ids, mode="markers", name="item", marker_color=colour
-        )
+        look = {"mode": "markers", "name": "item", "marker_color": theme.colour(0, 0.6)}
+        figure.add_scatter(x=rows["first"], y=rows["second"], text=rows["id"].map(theme.literal), **look)
         diamond = {"color": "black", "symbol": "diamond", "size": 9}
         figure.add_scatter(x=[leading["first"]], y=[leading["second"]], mode="markers", marker=diamond, name="mean")
         x_title, y_title = (f"{leading['measure']}, {description.short_name(name)}" for name in self._run_names())
         return figure.update_xaxes(title=theme.literal(x_title)).update_yaxes(title=theme.literal(y_title))
 
 
-def _full_model_name(provenance: Provenance) -> str:
-    """Such as "pythia-70m@step1000 (edited)"."""
-    revision = f"@{provenance.revision}" if provenance.revision else ""
-    return provenance.model + revision + (" (edited)" if provenance.edits else "")
-
-
 def _model_differences(first_meta: Mapping[str, Any], second_meta: Mapping[str, Any]) -> list[str]:
-    """Name each way in which two results' models differ."""
     first, second = Provenance.from_meta(first_meta), Provenance.from_meta(second_meta)
-    names = [_full_model_name(replace(provenance, edits=[])) for provenance in (first, second)]
     causes = []
-    if names[0] != names[1]:
-        causes.append(f"the model ({names[0]} against {names[1]})")
+    if first.checkpoint != second.checkpoint:
+        causes.append(f"the model ({first.checkpoint} against {second.checkpoint})")
     if first.edits != second.edits:
         sites = [[edit["site"] for edit in provenance.edits] for provenance in (first, second)]
         causes.append(f"the model's edits{_both_values(*sites)}")
     # Two different models are expected to differ in how they were loaded.
-    if names[0] == names[1]:
-        for key in _differing(first_meta, second_meta, LOADING):
-            causes.append(f"the {LOADING[key]}{_both_values(first_meta[key], second_meta[key])}")
-    if not causes and first.weights != second.weights:
-        return ["the model's weights"]
-    return causes
+    if first.checkpoint == second.checkpoint:
+        causes += _differences(first_meta, second_meta, LOADING)
+    return ["the model's weights"] if not causes and first.weights != second.weights else causes
 
 
-def _argument_differences(first: Mapping[str, Any], second: Mapping[str, Any], harmless: Container[str]) -> list[str]:
-    """Name each argument that differs between two calls, except the `harmless` ones."""
-    names = [name for name in _differing(first, second, first) if name not in harmless]
-    return [f"the argument {name}{_both_values(first[name], second[name])}" for name in names]
-
-
-def _differing(first: Mapping[str, Any], second: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
-    # What only one of them records is not known to differ.
-    return [key for key in keys if key in first and key in second and first[key] != second[key]]
+def _differences(first: Mapping[str, Any], second: Mapping[str, Any], words: Mapping[str, str]) -> list[str]:
+    """Name each key of `words` in which two records differ. What only one of them has is not known to differ."""
+    keys = [key for key in words if key in first and key in second and first[key] != second[key]]
+    return [f"the {words[key]}{_both_values(first[key], second[key])}" for key in keys]
 
 
 def _both_values(first: object, second: object) -> str:
@@ -310,7 +285,6 @@ RESULT_CLASSES["compare"] = CompareResult  # type: ignore[type-abstract]
 
 
 def records_of(items: pd.DataFrame) -> dict[str, Record]:
-    """Read a result's table of items, by id."""
     return dict(zip(items["id"], map(json.loads, items["record"]), strict=True))
 
 

@@ -110,7 +110,11 @@ def inputs_in_words(
     sentences = []
     # A result that is worked out from others ran no model.
     if provenance.dtype:
-        sentences += _model_in_words(provenance)
+        revision = f" at revision {provenance.revision}" if provenance.revision else ""
+        sentences.append(f"The model was {provenance.model}{revision}, in {provenance.dtype}.")
+        edits = [f"{edit['site']} was {kind_named(edit.get('replace_with')).in_model}" for edit in provenance.edits]
+        if edits:
+            sentences.append(f"In every run, {and_list(edits)}.")
         if not provenance.masking:
             sentences += _framing_in_words(provenance, records, as_requests)
         else:
@@ -121,15 +125,6 @@ def inputs_in_words(
         sentences.append(_items_in_words(records))
     if provenance.columns:
         sentences += _columns_in_words(provenance)
-    return sentences
-
-
-def _model_in_words(provenance: Provenance) -> list[str]:
-    revision = f" at revision {provenance.revision}" if provenance.revision else ""
-    sentences = [f"The model was {provenance.model}{revision}, in {provenance.dtype}."]
-    if provenance.edits:
-        done = [f"{edit['site']} was {kind_named(edit.get('replace_with')).in_model}" for edit in provenance.edits]
-        sentences.append(f"In every run, {and_list(done)}.")
     return sentences
 
 
@@ -182,7 +177,6 @@ def _kind_of_item(record: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _columns_in_words(provenance: Provenance) -> list[str]:
-    """Say which of the input's columns were read as what, and which the model never saw."""
     sentences = []
     read = [
         f'"{header}"' if header == role else f'"{header}" (as {role})'
@@ -206,15 +200,7 @@ class MarkedToken(NamedTuple):
 
     @property
     def visible(self) -> str:
-        """The text, with signs for its line breaks and tabs."""
         return _visible(self.text)
-
-
-class Line(NamedTuple):
-    """One text of an item, with a label such as "clean" or "foil"."""
-
-    label: str
-    tokens: Sequence[MarkedToken]
 
 
 @dataclass(frozen=True)
@@ -222,51 +208,45 @@ class MarkedItem:
     """What `methods/marking.py` recorded of an item, ready to be shown."""
 
     id: str
-    lines: Sequence[Line]
+    # Each text by its label, such as "clean" or "foil".
+    lines: Mapping[str, Sequence[MarkedToken]]
     is_tokenised: bool = True
 
     @classmethod
     def as_given(cls, item: Mapping[str, Any]) -> Self | None:
         """Show an item's texts without tokens, where the result has not recorded what the model saw."""
-        texts = {name: cell_as_text(item[name]) for name in TEXTS if item.get(name)}
-        lines = [
-            Line(name, [MarkedToken(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …")])
-            for name, text in texts.items()
-        ]
+        lines = {}
+        for name in filter(item.get, TEXTS):
+            text = cell_as_text(item[name])
+            lines[name] = [MarkedToken(text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]} …")]
         return cls(item["id"], lines, is_tokenised=False) if lines else None
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        lines = [
-            Line(line["label"], [MarkedToken(text, tuple(marks)) for text, *marks in line["tokens"]])
-            for line in record["lines"]
-        ]
+        lines = {}
+        for line in record["lines"]:
+            lines[line["label"]] = [MarkedToken(text, tuple(marks)) for text, *marks in line["tokens"]]
         return cls(record["id"], lines)
 
     @property
     def marks(self) -> list[str]:
-        """The kinds of mark that occur."""
-        used = {mark for line in self.lines for token in line.tokens for mark in token.marks}
+        used = {mark for tokens in self.lines.values() for token in tokens for mark in token.marks}
         return [mark for mark in BRACKETS if mark in used]
 
-    @property
-    def key(self) -> str:
-        """The heading in plain text, which says what the brackets mean."""
-        return self.heading(f'"{_visible(self.id)}"', [_bracketed(mark, [mark]) for mark in self.marks])
-
     def text(self) -> str:
-        """The heading, and under it a line for each text."""
-        width = max(len(line.label) for line in self.lines) + 1
-        rows = [f"  {_visible(line.label) + ':':<{width}} {_in_brackets(line.tokens)}" for line in self.lines]
-        return "\n".join([self.key, *rows])
+        """Give a heading that says what the brackets mean, and under it a line for each text."""
+        heading = self.heading(f'"{_visible(self.id)}"', [_bracketed(mark, [mark]) for mark in self.marks])
+        width = max(map(len, self.lines)) + 1
+        rows = [f"  {_visible(label) + ':':<{width}} {_in_brackets(tokens)}" for label, tokens in self.lines.items()]
+        return "\n".join([heading, *rows])
 
     def html(self) -> str:
         """The same as `text`, with colours for brackets and a hairline between tokens."""
         heading = self.heading(escape(f'"{self.id}"'), [_styled(MarkedToken(mark, (mark,))) for mark in self.marks])
         rows = "".join(
-            f'<span style="opacity:.7">{escape(line.label)}</span>'
-            f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, line.tokens))}</bdi>'
-            for line in self.lines
+            f'<span style="opacity:.7">{escape(label)}</span>'
+            f'<bdi style="white-space:pre-wrap;overflow-wrap:anywhere">{"".join(map(_styled, tokens))}</bdi>'
+            for label, tokens in self.lines.items()
         )
         grid = "display:grid;grid-template-columns:max-content 1fr;gap:3px 10px;margin-top:3px;font-family:monospace"
         return (
@@ -292,13 +272,11 @@ def _bracketed(text: str, marks: Sequence[str]) -> str:
 
 
 def _in_brackets(tokens: Sequence[MarkedToken]) -> str:
-    stretches = groupby(tokens, key=lambda token: token.marks)
-    return "".join(_bracketed(_visible(_joined(list(run))), marks) for marks, run in stretches)
-
-
-def _joined(tokens: Sequence[MarkedToken]) -> str:
-    """A token that only ends the character before it is labelled "⋯". Plain text shows it only where a mark starts."""
-    return tokens[0].text + "".join(token.text for token in tokens[1:] if token.text != "⋯")
+    text = ""
+    for marks, (first, *others) in groupby(tokens, key=lambda token: token.marks):
+        # A token that only ends the character before it is labelled "⋯". It is shown only where a mark starts.
+        text += _bracketed(first.visible + "".join(token.visible for token in others if token.text != "⋯"), marks)
+    return text
 
 
 def _styled(token: MarkedToken) -> str:

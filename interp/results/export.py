@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count
-from interp.plots.export import FORMATS, WIDTH, file_content
-from interp.plots.layout import fitted, is_ours
+from interp.plots import theme
+from interp.plots.layout import fitted, is_ours, with_vector_cells
 from interp.results.base import Result
 from interp.results.description import TEXTS
 from interp.results.text import compact, one_line
@@ -20,6 +21,10 @@ from interp.stimuli.atomic import write_file
 from interp.stimuli.notation import with_every_join
 
 InputRow = dict[str, Any]
+FORMATS = (".png", ".svg", ".pdf", ".html")
+WIDTH, HEIGHT = 900, 500
+# At the default width, 300 dots an inch or more on any page.
+PNG_SCALE = 3
 # In CSS pixels.
 SIZES = {"column": 317, "page": 662}
 MOST_PIXELS = 20_000
@@ -63,7 +68,28 @@ def save_figure(
     is_picture_of_result = isinstance(figure_or_result, Result) and suffix != ".html"
     if is_ours(figure) and (dimensions or is_picture_of_result):
         figure = fitted(figure, width or figure.layout.width or WIDTH, height)
-    return write_file(path, file_content(figure.update_layout(dimensions), suffix))
+    return write_file(path, _file_content(figure.update_layout(dimensions), suffix))
+
+
+def _file_content(figure: go.Figure, suffix: str) -> bytes:
+    if suffix == ".html":
+        return theme.as_page(figure)
+    if find_spec("kaleido") is None:
+        raise InputError(f'Saving {suffix} needs kaleido: pip install "interp[export]". Or save as .html.')
+    import kaleido
+    from kaleido.errors import ChromeNotFoundError
+
+    if is_ours(figure):
+        figure = with_vector_cells(figure)
+    options = {"format": suffix[1:], "scale": PNG_SCALE if suffix == ".png" else 1}
+    options |= {"width": figure.layout.width or WIDTH, "height": figure.layout.height or HEIGHT}
+    try:
+        # By default kaleido fetches MathJax, which would also read dollar signs as mathematics.
+        return kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
+    except ChromeNotFoundError:
+        raise InputError(
+            f"Saving {suffix} needs Chrome or Chromium. Install one, or point BROWSER_PATH to it."
+        ) from None
 
 
 def _with_labels(table: pd.DataFrame) -> pd.DataFrame:
@@ -77,16 +103,16 @@ def _rows(table: pd.DataFrame) -> list[list[str]]:
     return [list(shown.columns), *shown.to_numpy().tolist()]
 
 
+def _in_latex(text: str) -> str:
+    return _LIGATURE.sub(r"\1{}", text.translate(str.maketrans(_LATEX)))
+
+
 @checked()
 def to_markdown(table: pd.DataFrame) -> str:
     """A summary as a Markdown table, each interval beside its mean."""
     special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
     header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(_with_labels(table)))
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-
-
-def _in_latex(text: str) -> str:
-    return _LIGATURE.sub(r"\1{}", text.translate(str.maketrans(_LATEX)))
 
 
 @checked()

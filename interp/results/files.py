@@ -71,10 +71,6 @@ def require_unchanged(path: Path, digest: str, remedy: str) -> None:
         raise InputError(f"{path} is damaged, or is from a different job: it has changed since it was saved. {remedy}")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, lambda draft: draft.write_text(json.dumps(content, indent=2), "utf-8"))
-
-
 def read_meta(folder: Path) -> dict[str, Any]:
     try:
         meta = json.loads((folder / "meta.json").read_text("utf-8"))
@@ -89,10 +85,6 @@ def read_meta(folder: Path) -> dict[str, Any]:
     if not isinstance(meta.get("arguments"), dict) or "complete" not in meta:
         raise InputError(f"{folder} holds no saved result: its meta.json is damaged.")
     return meta
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    table.to_parquet(path, index=False)
 
 
 def read_table(path: Path) -> pd.DataFrame:
@@ -157,14 +149,12 @@ def write_part(path: Path, tables: Tables) -> None:
 
 
 def parts_in(folder: Path) -> list[Path]:
-    return sorted(filter(_is_part, folder.glob("parts/*")))
-
-
-def _is_part(path: Path) -> bool:
-    name = PART.fullmatch(path.name)
-    if name is None or not path.is_dir():
-        return False
-    return name["stage"] in STAGES_WITHOUT_DIGESTS or (path / PART_DIGESTS).exists()
+    parts = []
+    for path in sorted(folder.glob("parts/*")):
+        name = PART.fullmatch(path.name)
+        if name and path.is_dir() and (name["stage"] in STAGES_WITHOUT_DIGESTS or (path / PART_DIGESTS).exists()):
+            parts.append(path)
+    return parts
 
 
 def read_parts(paths: Sequence[Path]) -> list[Tables]:
@@ -175,17 +165,13 @@ def read_parts(paths: Sequence[Path]) -> list[Tables]:
         remedy = f"Delete the folder {path.name}, and run the job again to go on."
         if not part or len(part) < len(names):
             raise InputError(f"{path} has lost a table. {remedy}")
-        for name, digest in _digests_of_part(path).items():
+        try:
+            digests = dict(json.loads((path / PART_DIGESTS).read_text("utf-8")))
+        except (OSError, ValueError, TypeError):
+            continue  # Without its digests, a part's tables are still good if they can be read.
+        for name, digest in digests.items():
             require_unchanged(path / Path(name).name, digest, remedy)
     return [{name: read_table(file) for name, file in part.items() if name != ARRAYS} for part in parts]
-
-
-def _digests_of_part(path: Path) -> dict[str, str]:
-    """Without its digests, a part's tables are still good if they can be read."""
-    try:
-        return dict(json.loads((path / PART_DIGESTS).read_text("utf-8")))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def remove_parts(folder: Path) -> None:
@@ -223,9 +209,7 @@ def joined(parts: Iterable[Tables], ids: Iterable[str]) -> Tables:
 
 def packed(arrays: Arrays) -> pd.DataFrame:
     """Give a chunk's block of each array as a table that can be stored and joined with the other chunks'."""
-    rows = [
-        (name, json.dumps(array.shape), array.astype("<f4", copy=False).tobytes()) for name, array in arrays.items()
-    ]
+    rows = [(name, json.dumps(array.shape), np.asarray(array, "<f4").tobytes()) for name, array in arrays.items()]
     return pd.DataFrame(rows, columns=["name", "shape", "values"])
 
 
@@ -340,7 +324,7 @@ def name_of(site: object) -> str:
 # The tables of a combined result.
 
 
-def stacked(tables: Sequence[tuple[Labels, pd.DataFrame]]) -> pd.DataFrame:
+def stacked(tables: Iterable[tuple[Labels, pd.DataFrame]]) -> pd.DataFrame:
     """Put the tables end to end, each with its labels in the first columns."""
     frames = [pd.concat([pd.DataFrame(labels, table.index, dtype="str"), table], axis=1) for labels, table in tables]
     return pd.concat(frames, ignore_index=True)

@@ -77,42 +77,28 @@ class MeansResult(Result):
     def _draw(self) -> go.Figure:
         """Draw a panel for each value: of the items if there are no keys, and else of the summary's rows."""
         figure = self._new_figure(self._title, [""] * len(self.columns.values))
-        if not self._summary_keys:
-            draw_panel = self._draw_items
-        else:
-            draw_panel = self._draw_lines if self._suits_lines() else self._draw_points
         for row, value in enumerate(self.columns.values, 1):
-            x_title = draw_panel(figure, value, row)
+            if self._summary_keys:
+                x_title = self._draw_summary(figure, value, row)
+            else:
+                theme.add_box(figure, self.table[value], self.table["id"], "rows", 0, row)
+                theme.add_mean(figure, self._leading_row, value, "rows", row)
+                x_title = ""
             figure.update_yaxes(title=theme.literal(value), row=row)
         return figure.update_xaxes(title=theme.literal(x_title))
 
-    def _series(self) -> list[tuple[tuple[Hashable, ...], pd.DataFrame]]:
-        """Split the summary by all the keys but the last, which runs along the x axis."""
-        outer_keys = self._summary_keys[:-1]
-        if not outer_keys:
-            return [((), self.default_summary)]
-        return list(self.default_summary.groupby(outer_keys, sort=False, dropna=False))
-
-    def _suits_lines(self) -> bool:
-        x = self.default_summary[self._summary_keys[-1]]
-        return pd.api.types.is_numeric_dtype(x) and len(self._series()) <= MOST_SERIES
-
-    def _draw_items(self, figure: go.Figure, value: str, row: int) -> str:
-        theme.add_box(figure, self.table[value], self.table["id"], "rows", 0, row)
-        theme.add_mean(figure, self._leading_row, value, "rows", row)
-        return ""
-
-    def _draw_lines(self, figure: go.Figure, value: str, row: int) -> str:
-        *outer_keys, x = self._summary_keys
-        lead = self._leading_row if row == 1 else None
-        for index, (labels, rows) in enumerate(self._series()):
-            name = ", ".join(f"{key} {label}" for key, label in zip(outer_keys, labels, strict=True))
-            theme.add_line(figure, rows.sort_values(x), x, value, name, index, row, lead=lead)
-        return x
-
-    def _draw_points(self, figure: go.Figure, value: str, row: int) -> str:
+    def _draw_summary(self, figure: go.Figure, value: str, row: int) -> str:
+        """Draw lines along the last key if that is a number, and else points. Give the title of the x axis."""
         summary, keys = self.default_summary, self._summary_keys
+        *outer_keys, x = keys
+        lead = self._leading_row if row == 1 else None
+        series = list(summary.groupby(outer_keys, sort=False, dropna=False)) if outer_keys else [((), summary)]
+        if pd.api.types.is_numeric_dtype(summary[x]) and len(series) <= MOST_SERIES:
+            for index, (labels, rows) in enumerate(series):
+                name = ", ".join(f"{key} {label}" for key, label in zip(outer_keys, labels, strict=True))
+                theme.add_line(figure, rows.sort_values(x), x, value, name, index, row, lead=lead)
+            return x
         largest = summary.loc[summary[self._main_value].abs().nlargest(MOST_POINTS).index.sort_values()]
-        labels = [", ".join(map(str, key)) for key in largest[keys].itertuples(index=False)]
-        theme.add_points(figure, largest, labels, value, "", 0, row, lead=self._leading_row if row == 1 else None)
+        names = [", ".join(map(str, key)) for key in largest[keys].itertuples(index=False)]
+        theme.add_points(figure, largest, names, value, "", 0, row, lead=lead)
         return ", ".join(keys) + (f" (the {MOST_POINTS} largest)" if len(summary) > MOST_POINTS else "")

@@ -13,42 +13,36 @@ from typing import Any, Protocol, Self
 import pandas as pd
 
 from interp.results.files import FORMAT_REVISION, FORMAT_VERSION
+from interp.stimuli.items import SavableItem
 
 LIBRARIES = ("interp", "torch", "transformer-lens", "transformers", "numpy", "scipy", "pandas")
 # The entries that may differ between two runs of the same call, as long as their rows come out the same.
+# The arguments must agree, and are compared one by one.
 FREE = (
-    *("complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
+    *("arguments", "complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
     *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained", "unmeasured"),
 )
 # What a message calls the entries whose values are digests, which would tell a reader nothing.
 NAMES = {
     "input_hash": "the input",
-    "weights": "the model's weights",
-    "weights_checksum": "the model's weights",
+    **dict.fromkeys(("weights", "weights_checksum"), "the model's weights"),
     "vector": "the edit's vector",
     "function": "the function",
     "edits": "the model's edits",
-    "source": "the source",
-    "source_checksum": "the source",
-    "source_hooks": "the source",
+    **dict.fromkeys(("source", "source_checksum", "source_hooks"), "the source"),
     "bases": "the basis",
 }
 
 
-class Recorded(Protocol):
-    """An item of any kind. It is `numbered` if its id is only its row's number."""
+class Recorded(SavableItem, Protocol):
+    """An item of any kind, with what its file said of it. It is `numbered` if its id is only its row's number."""
 
-    @property
-    def id(self) -> str: ...
     @property
     def numbered(self) -> bool: ...
     @property
     def read_as(self) -> Mapping[str, str]: ...
     @property
     def unused(self) -> Sequence[str] | None: ...
-    @property
-    def extra(self) -> Mapping[str, str]: ...
-    def record(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -93,6 +87,10 @@ class Provenance:
         entries = {entry.name: meta[entry.name] for entry in fields(cls) if meta.get(entry.name) is not None}
         entries["sources"] = {name: cls.from_meta(source) for name, source in meta.get("sources", {}).items()}
         return cls(**entries)
+
+    @property
+    def checkpoint(self) -> str:
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
 
 def digest(text: str) -> str:
@@ -173,7 +171,7 @@ def call_differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list
     """Say in what two records of a call differ, if that could change the numbers."""
     if saved["probe"] != asked["probe"]:
         return [f"the probe was {saved['probe']}, not {asked['probe']}"]
-    old, new = _entries_that_must_agree(saved), _entries_that_must_agree(asked)
+    old, new = ({key: meta[key] for key in meta if key not in FREE} | meta["arguments"] for meta in (saved, asked))
     if old.get("weights") != new.get("weights") and saved["model"] != asked["model"]:
         return [f"the model was {saved['model']}, not {asked['model']}"]
     if "weights_checksum" not in old or "weights_checksum" not in new:
@@ -185,7 +183,3 @@ def call_differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> list
         for key in changed
     ]
     return list(dict.fromkeys(phrases))
-
-
-def _entries_that_must_agree(meta: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in meta.items() if key not in (*FREE, "arguments")} | meta["arguments"]

@@ -70,11 +70,6 @@ def held_out_doubt(row: pd.Series, name: str, pick: Pick, noun: str = "cell", ch
     return f" As the folds share their training items, this may be chance ({p_value(pick.p)})."
 
 
-def is_clear(row: pd.Series, name: str, chance: float = 0) -> bool:
-    """Whether a value has an interval that lies wholly on one side of `chance`."""
-    return not doubt(row, name, chance)
-
-
 def direction_of(row: pd.Series, name: str, chance: float = 0) -> int:
     """Give 1 or -1 for a value that is clearly above or below `chance`, and else 0.
 

@@ -5,7 +5,6 @@ This happens in memory when a result is opened. Its folder is left as it is.
 
 import json
 import re
-from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from interp.stimuli.notation import doubtful_space
 
 Meta = dict[str, Any]
 EDITING = ("patch", "sweep", "steer", "localize", "path_patch")
-SWEEPING = ("sweep", "trace", "path_patch")
 ROWS_FOR_EVERY_ITEM = (*EDITING, "score", "generate", "sample", "logit_attribution", "rate")
 
 
@@ -37,10 +35,25 @@ def upgraded(tables: Tables, meta: Meta) -> tuple[Tables, Meta]:
     if not is_older(meta):
         return tables, meta
     tables, meta = dict(tables), deepcopy(meta)
-    if meta["probe"] == "combine":
+    # Each step replaces entries of `tables` and `meta`. It sees results of every older release, and also unfinished
+    # ones, whose "table" may have no rows and no column but "id".
+    probe = meta["probe"]
+    if probe == "combine":
         _upgrade_parts(tables, meta)
-    for step in STEPS:
-        step(tables, meta)
+    _upgrade_items(tables, meta)
+    if probe in ("circuit", "check_circuit"):
+        _upgrade_circuit(tables, meta)
+    if probe in EDITING:
+        _rename_all_to_prompt(tables, meta["arguments"])
+    if probe in ("sweep", "trace", "path_patch"):
+        # No release wrote a column `paired_by`, so one of that name is the user's.
+        tables["table"] = tables["table"].rename(columns={"paired_by": "input_paired_by"})
+        _add_anchors(tables, meta["arguments"])
+    if probe in ("logit_lens", "attention"):
+        # The first release had no `at`, and always read every token.
+        meta["arguments"].setdefault("at", None)
+    # The weights' checksum was worked out in another way, so it cannot be compared with today's.
+    meta.pop("weights_checksum", None)
     return tables, meta | {"format_revision": FORMAT_REVISION, "upgraded_from": meta.get("format_revision", 0)}
 
 
@@ -50,9 +63,7 @@ def as_asked(saved: Meta, asked: Meta) -> Meta:
     For example, if the older release did not record `keys`, the result is taken to have the call's `keys`.
     Whether the call really gives the same numbers must then be found by measuring the items again.
     """
-    if not was_computed_by_older(saved):
-        return saved
-    return _filled(saved, asked)
+    return _filled(saved, asked) if was_computed_by_older(saved) else saved
 
 
 def _filled(saved: Any, asked: Any) -> Any:
@@ -96,17 +107,46 @@ def _upgrade_parts(tables: Tables, meta: Meta) -> None:
     tables |= gathered(parts)
 
 
-def _mark_numbered_ids(tables: Tables, meta: Meta) -> None:
-    """Where it was not recorded which ids are only rows' numbers, all that look like one count."""
+def _upgrade_items(tables: Tables, meta: Meta) -> None:
     items = tables["items"]
     if "numbered" not in items:
-        tables["items"] = items.assign(numbered=items["id"].str.match(r"[1-9]\d*($|/)"))
+        # It was not recorded which ids are only rows' numbers, so all that look like one count.
+        tables["items"] = items = items.assign(numbered=items["id"].str.match(r"[1-9]\d*($|/)"))
+    if meta["probe"] in ("surprisal", "similarity", "rate", "anisotropy"):
+        return  # Their items are no prompts, so a column called "answer" is the user's own.
+    records = [_with_join(text) for text in items["record"]]
+    if records != items["record"].tolist():
+        tables["items"], meta["input_hash"] = items.assign(record=records), digest("\n".join(records))
 
 
-def _complete_first_circuits(tables: Tables, meta: Meta) -> None:
+def _with_join(text: str) -> str:
+    """A space went before every answer without being recorded. Today a record has it where it is not obvious."""
+    record = json.loads(text)
+    prompts = [record[side] for side in ("clean", "corrupt") if side in record]
+    options = [record[name] for name in ("answer", "foil") if name in record]
+    answers = [answer for option in options for answer in ([option] if isinstance(option, str) else option)]
+    if "join" in record or "answer" not in record or not doubtful_space(prompts, answers):
+        return text
+    entries = list(record.items())
+    entries.insert(list(record).index("foil" if "foil" in record else "answer") + 1, ("join", " "))
+    return json.dumps(dict(entries), ensure_ascii=False)
+
+
+def _upgrade_circuit(tables: Tables, meta: Meta) -> None:
+    if meta["probe"] == "circuit":
+        if "level" not in meta["arguments"]:
+            _complete_first_circuit(tables, meta)
+        elif meta["arguments"]["level"] == "node":
+            # The empty circuit of nodes lacked the embedding's edges. Where that changed no metric, the result holds.
+            meta["unmeasured"] = ["edges"]
+    if "curve" in tables and "signed_effect" not in tables["curve"]:
+        # Circuits were measured only by the size of their scores, which gives no CPR. A learned order has no signs.
+        curve, is_learned = tables["curve"], meta["arguments"].get("method") == "learned"
+        tables["curve"] = curve.assign(signed_effect=curve["effect"] if is_learned else float("nan"))
+
+
+def _complete_first_circuit(tables: Tables, meta: Meta) -> None:
     """The first release had one way to find a circuit. It measured no KL, and did not record the model's shape."""
-    if meta["probe"] != "circuit" or "level" in meta["arguments"]:
-        return
     meta["arguments"] |= {"method": "integrated", "level": "edge", "at": [], "updates": None}
     if "group" in tables["table"]:
         # A column of the input that has one of these names is renamed, as it would be today.
@@ -121,30 +161,10 @@ def _complete_first_circuits(tables: Tables, meta: Meta) -> None:
         meta["parallel"] = not ((senders == "head.0.0") & (receivers == "mlp.0")).any()
 
 
-def _skip_count_of_edges(tables: Tables, meta: Meta) -> None:
-    """The empty circuit of nodes lacked the embedding's edges. Where that changed no metric, the result still holds."""
-    if meta["probe"] == "circuit" and meta["arguments"]["level"] == "node":
-        meta["unmeasured"] = ["edges"]
-
-
-def _add_signed_curve(tables: Tables, meta: Meta) -> None:
-    """Circuits were measured only by the size of their scores, which gives no CPR. A learned order has no signs."""
-    if "curve" in tables and meta["probe"] in ("circuit", "check_circuit") and "signed_effect" not in tables["curve"]:
-        is_learned = meta["arguments"].get("method") == "learned"
-        curve = tables["curve"]
-        tables["curve"] = curve.assign(signed_effect=curve["effect"] if is_learned else float("nan"))
-
-
-def _fill_in_read_tokens(tables: Tables, meta: Meta) -> None:
-    """The first release's logit lens and attention had no `at`, and always read every token."""
-    if meta["probe"] in ("logit_lens", "attention"):
-        meta["arguments"].setdefault("at", None)
-
-
-def _rename_all_to_prompt(tables: Tables, meta: Meta) -> None:
+def _rename_all_to_prompt(tables: Tables, arguments: Meta) -> None:
     """For a prompt, "all" left out the tokens of the answer and the foil. Today that is "prompt"."""
-    arguments, records = meta["arguments"], map(json.loads, tables["items"]["record"])
-    if meta["probe"] not in EDITING or not all("answer" in record or "answer_ids" in record for record in records):
+    records = map(json.loads, tables["items"]["record"])
+    if not all("answer" in record or "answer_ids" in record for record in records):
         return
     if arguments.get("at") == "all":
         arguments["at"] = "prompt"
@@ -152,46 +172,11 @@ def _rename_all_to_prompt(tables: Tables, meta: Meta) -> None:
         arguments["sites"] = [re.sub("@all$", "@prompt", site) for site in arguments["sites"]]
 
 
-def _spell_out_spaces(tables: Tables, meta: Meta) -> None:
-    """A space went before every answer without being recorded. Today a record has it where it is not obvious."""
-    items = tables["items"]
-    if meta["probe"] in ("surprisal", "similarity", "rate", "anisotropy"):
-        return  # Their items are no prompts, so a column called "answer" is the user's own.
-    records = [_with_join(text) for text in items["record"]]
-    if records != items["record"].tolist():
-        tables["items"], meta["input_hash"] = items.assign(record=records), digest("\n".join(records))
-
-
-def _with_join(text: str) -> str:
-    record = json.loads(text)
-    prompts = [record[side] for side in ("clean", "corrupt") if side in record]
-    options = [record[name] for name in ("answer", "foil") if name in record]
-    answers = [answer for option in options for answer in ([option] if isinstance(option, str) else option)]
-    if "join" in record or "answer" not in record or not doubtful_space(prompts, answers):
-        return text
-    entries = list(record.items())
-    entries.insert(list(record).index("foil" if "foil" in record else "answer") + 1, ("join", " "))
-    return json.dumps(dict(entries), ensure_ascii=False)
-
-
-def _drop_checksum(tables: Tables, meta: Meta) -> None:
-    """The weights' checksum was worked out in another way, so it cannot be compared with today's."""
-    meta.pop("weights_checksum", None)
-
-
-def _rename_input_paired_by(tables: Tables, meta: Meta) -> None:
-    """No release wrote a column `paired_by` into a sweep's table, so one of that name is the user's."""
-    if meta["probe"] in SWEEPING:
-        tables["table"] = tables["table"].rename(columns={"paired_by": "input_paired_by"})
-
-
-def _add_anchors(tables: Tables, meta: Meta) -> None:
+def _add_anchors(tables: Tables, arguments: Meta) -> None:
     """Work out each swept token's anchors from its span, which is all that the first release recorded."""
     table = tables["table"]
-    if meta["probe"] not in SWEEPING or meta["arguments"]["at"] != "each" or table.empty:
-        return
     # In what a release saved, the input's columns follow "group", and one of them may be called "anchors".
-    if "anchors" in table.loc[:, :"group"]:
+    if arguments["at"] != "each" or table.empty or "anchors" in table.loc[:, :"group"]:
         return
     anchors = {}
     for name, tokens in table.drop_duplicates(["id", "position"]).groupby("id"):
@@ -206,19 +191,3 @@ def _add_anchors(tables: Tables, meta: Meta) -> None:
     tables["table"] = table = table.rename(columns={"anchors": "input_anchors"})
     column = pd.array([anchors[token] for token in zip(table["id"], table["position"], strict=True)], dtype="str")
     table.insert(table.columns.get_loc("part") + 1, "anchors", column)
-
-
-# Each step replaces entries of `tables` and `meta`. It sees results of every probe and of every older release, and
-# also unfinished ones, whose "table" may have no rows and no column but "id".
-STEPS: tuple[Callable[[Tables, Meta], None], ...] = (
-    _mark_numbered_ids,
-    _complete_first_circuits,
-    _skip_count_of_edges,
-    _add_signed_curve,
-    _fill_in_read_tokens,
-    _spell_out_spaces,
-    _rename_all_to_prompt,
-    _drop_checksum,
-    _rename_input_paired_by,
-    _add_anchors,
-)

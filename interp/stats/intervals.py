@@ -100,18 +100,10 @@ def _implied_trials(share: Series, variance: Series, groups: int | Series) -> Se
     return (share * (1 - share) + 1 / groups**2) / (variance + 1 / groups**3)
 
 
-def of_ratio(above: Groups, below: Groups) -> tuple[float, float]:
-    """Give Fieller's interval for the ratio of two means. It has no ends where the mean `below` may be zero."""
-    if len(above) < 2:
-        return NONE
-    low, high = of_ratios(above, below, student(len(above)))
-    return float(low), float(high)
-
-
 def of_ratios(
     above: Float[np.ndarray, " group *series"], below: Groups, errors: float | np.ndarray
 ) -> tuple[Series, Series]:
-    """Give Fieller's intervals of many ratios at once, reaching so many standard `errors` to each side.
+    """Give Fieller's intervals for ratios of two means, reaching so many standard `errors` to each side.
 
     An interval holds each r for which the mean of `above - r * below` may be zero. Its ends solve a quadratic equation,
     which is written for r minus the ratio, so that nothing cancels where the ratio is all but exact.
@@ -121,7 +113,7 @@ def of_ratios(
     deviations, residuals = below - below.mean(), above - np.multiply.outer(below, ratio)
     variance = np.square(residuals).sum(0) * scale
     covariance = np.tensordot(deviations, residuals, 1) * scale
-    # This is positive only if the interval of the mean `below` leaves out zero.
+    # This is positive only if the interval of the mean `below` leaves out zero. Otherwise the interval has no ends.
     clearance = below.mean() ** 2 - deviations @ deviations * scale
     if clearance <= 0:
         return ratio * np.nan, ratio * np.nan

@@ -119,8 +119,10 @@ def largest_column(values: CellValues, sign: int = 0, inflation: float = 1) -> P
     values = values / sizes[picked]
     reach = np.sqrt(np.square(values).sum(0) / counts)
     rivals = (reach >= 1 - TIE) & (counts > 1)
+    # A cell's own p is the share of rotations that make the size of its mean 1 or more.
     p_alone = np.zeros(among)
-    p_alone[rivals] = _rotated_alone(reach[rivals], counts[rivals]) / (2 if sign else 1)
+    p_alone[rivals] = scipy.stats.beta.sf(np.minimum(1 / reach[rivals] ** 2, 1), 1 / 2, (counts[rivals] - 1) / 2)
+    p_alone /= 2 if sign else 1
     if among == 1:
         return Pick(float(p_alone[picked]), among)
 
@@ -129,11 +131,6 @@ def largest_column(values: CellValues, sign: int = 0, inflation: float = 1) -> P
     rotated = np.clip(_share_of_hits(draws.rotated), p_alone[picked], p_alone.sum())
     flipped = _share_of_hits(lambda: draws.flipped(present[:, picked]))
     return Pick(float(min(max(rotated, flipped), 1)), among)
-
-
-def _rotated_alone(reach: Float[np.ndarray, " cell"], counts: np.ndarray) -> Float[np.ndarray, " cell"]:
-    """Give each cell's own p: the share of rotations that make the size of its mean 1 or more."""
-    return scipy.stats.beta.sf(np.minimum(1 / reach**2, 1), 1 / 2, (counts - 1) / 2)
 
 
 def _share_of_hits(draw: Callable[[], Bool[np.ndarray, " draw"]]) -> float:

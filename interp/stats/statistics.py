@@ -20,7 +20,6 @@ Statistic = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def group_means(table: pd.DataFrame, keys: Sequence[str], values: Sequence[str]) -> pd.DataFrame:
-    """Average the rows of each group, for each combination of `keys`."""
     by = list(dict.fromkeys([*keys, "group"]))
     return table.groupby(by, dropna=False, sort=False)[list(values)].mean().reset_index()
 
@@ -75,13 +74,8 @@ def sign_flip_p(differences: Float[np.ndarray, " group"], seed: int = 0) -> floa
     differences = differences[~np.isnan(differences)]
     if not len(differences):
         return np.nan
-    random = np.random.default_rng(seed)
     # Flipping leaves the mean as high exactly when what was flipped sums to zero or less.
-    count = sum(
-        np.count_nonzero(random.integers(0, 2, (1000, len(differences)), dtype=bool) @ differences <= 0)
-        for _ in range(FLIPS // 1000)
-    )
-    return (count + 1) / (FLIPS + 1)
+    return _share_of_flips(differences, 0, seed)
 
 
 def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picked: int, seed: int = 0) -> float:
@@ -96,10 +90,15 @@ def sign_flip_p_of_picked(differences: Float[np.ndarray, "group setting"], picke
     totals = shares.sum(0)
     # Flipping some groups lowers a setting's mean by twice their shares. It may fall by its lead over the picked one.
     lead = totals - totals[np.count_nonzero(counts[:picked])]
+    return _share_of_flips(shares, lead / 2, seed)
+
+
+def _share_of_flips(values: Float[np.ndarray, " group *setting"], limit: float | np.ndarray, seed: int) -> float:
+    """Say how often a random choice of the groups sums to `limit` or less, in any setting."""
     random, count = np.random.default_rng(seed), 0
     for _ in range(FLIPS // 1000):
-        flipped = random.integers(0, 2, (1000, len(shares)), dtype=bool)
-        count += int((2 * (flipped @ shares) <= lead).any(1).sum())
+        flipped = random.integers(0, 2, (1000, len(values)), dtype=bool)
+        count += int((flipped @ values <= limit).reshape(1000, -1).any(1).sum())
     return (count + 1) / (FLIPS + 1)
 
 

@@ -106,7 +106,7 @@ def test_a_node_of_a_circuit_that_was_moved_or_replaced_gives_the_reason(browser
 def test_a_view_shows_its_marked_item_and_what_was_run_also_once_it_is_saved(browser, tmp_path):
     typed = {"clean": "Dan <b>went</b> to 17", "corrupt": "Laura <b>went</b> to 17", "answer": "42"}
     expected = interp.patch(tiny.model(), [typed | {"join": ""}], "mlp_out.0@last")
-    tokens = [token for line in expected.marked_item.lines for token in line.tokens]
+    tokens = [token for line in expected.marked_item.lines.values() for token in line]
 
     def shows_it(view):
         expect(view.locator(".marked bdi span")).to_have_text([piece.text for piece in tokens])

@@ -6,8 +6,7 @@ from itertools import combinations
 from plotly.offline import get_plotlyjs
 
 import interp
-from interp.plots.export import with_vector_cells
-from interp.plots.layout import fitted
+from interp.plots.layout import fitted, with_vector_cells
 
 SMALLEST = 6 / 72 * 96
 MEASURE = """async (figure) => {

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import interp
 from interp.results.files import write_csv
-from interp.results.opening import RESULT_CLASSES, import_all_methods
+from interp.results.folders import RESULT_CLASSES, import_all_methods
 from interp.stimuli.pairs import Pair
 from tests import tiny
 from tests.every_probe import PROBES, SAVED, VERSION_1, saved_in

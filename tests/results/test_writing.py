@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 @pytest.fixture(autouse=True)
 def _small_figures():
-    with mock.patch("interp.results.saving._write_figure", lambda path, result: path.write_text("a figure")):
+    with mock.patch("interp.results.folders._write_figure", lambda path, result: path.write_text("a figure")):
         yield
 
 

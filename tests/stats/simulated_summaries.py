@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import stats
 
 from interp.methods.senses import geometry
-from interp.results.opening import kind_of_saved
+from interp.results.folders import kind_of_saved
 from tests.stats import plain_intervals
 
 MEAN = 0.7

@@ -67,7 +67,7 @@ def test_twelve_of_twelve_has_clopper_and_pearsons_interval():
 
 def test_at_each_end_of_fiellers_interval_a_t_test_is_just_significant():
     above, below = np.random.default_rng(0).normal([[2], [4]], size=(2, 6))
-    for end in intervals.of_ratio(above, below):
+    for end in intervals.of_ratios(above, below, intervals.student(6)):
         assert stats.ttest_1samp(above - end * below, 0).pvalue == pytest.approx(0.05)
 
 

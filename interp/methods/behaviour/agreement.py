@@ -14,9 +14,8 @@ from interp.plots import theme
 from interp.results import description
 from interp.results.base import Columns, Result, rows_of
 from interp.results.compare import numbered_in, records_of
+from interp.results.folders import RESULT_CLASSES, derived
 from interp.results.meta import digest
-from interp.results.opening import RESULT_CLASSES
-from interp.results.saving import derived
 from interp.results.text import and_list, counted, doubt, interval, number
 from interp.stats.intervals import jackknife_margin
 from interp.stats.statistics import agreement_by_item, bonferroni, group_means, spearman, wilcoxon_p, with_interval

@@ -19,7 +19,7 @@ import scipy
 from jaxtyping import Float
 
 from interp.errors import InputError
-from interp.results.text import interval, is_clear, number, picked_doubt, quoted
+from interp.results.text import doubt, interval, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, Pick, largest_column
 from interp.stimuli.regions import Passage, by_item
 
@@ -88,7 +88,7 @@ class Headline:
         if difference.row["estimate"] <= NO_DIFFERENCE:
             return f"The conditions do not differ: {values}"
         the = "Among the regions that are equally long in all conditions, the" if self.has_passed_over else "The"
-        if is_clear(difference.row, "estimate") and (not is_picked or difference.pick.p < LEVEL):
+        if not doubt(difference.row, "estimate") and (not is_picked or difference.pick.p < LEVEL):
             verdict = f"{the} conditions differ{' most' if is_picked else ''}{where}"
         elif is_picked:
             verdict = f"No difference between the conditions is clear. {the} largest is{where or ' this'}"

@@ -1,4 +1,4 @@
-"""Writing a result into a folder, and making a *derived* result: one that is worked out from others, with no model.
+"""A result's folder: saving and opening it. A *derived* result is one that is worked out from others, with no model.
 
 A folder's files are replaced all at once, so that a crash loses nothing. New files are first written into the hidden
 folder `STAGE`, with the new meta.json last. Then each old file moves into the stage, and the new one takes its place.
@@ -6,12 +6,14 @@ Moving meta.json makes the change final. Until then, readers use the old files, 
 finds a stage moves everything back.
 """
 
+import ast
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module, resources
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,8 +21,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.plots.export import file_content
+from interp.plots import theme
 from interp.results import files, upgrade
 from interp.results.meta import call_differences, new_meta
 from interp.stimuli.atomic import require_replaceable, write_atomically, writing_to
@@ -33,13 +36,19 @@ ROUNDING = 1e-4
 STAGE = ".interp-saving"
 # By a file's name, a function that writes it to the path that it is given.
 Writers = Mapping[str, Callable[[Path], object]]
+# In bytes. Larger arrays are read only where they are used, so only their file's length is checked.
+LARGEST_CHECKED_ARRAYS = 1 << 28
+# By a probe's name, the class of its results. Each probe adds its own when it is imported.
+RESULT_CLASSES: dict[str, type["Result"]] = {}
 Kind = TypeVar("Kind", bound="Result")
 # Given a folder and the result that is to replace what it holds, it says what would be lost, if anything.
 Lost = Callable[[Path, Kind], str | None]
 
 
+# Saving.
+
+
 def save(result: "Result", folder: Path) -> Path:
-    """Write the result into a folder that does not hold one yet."""
     folder = folder.expanduser()
     with writing_to(folder):
         _require_free(folder)
@@ -65,7 +74,13 @@ def derived(
     lost: Lost[Kind] | None = None,
 ) -> Kind:
     """Make a result from those in `sources`, and save it in `out` if that is given."""
-    items = _items_from(sources.values(), tables["table"]["id"].unique())
+    # Each item comes from the first source that has it. One that none has is recorded by its id alone.
+    ids = list(tables["table"]["id"].unique())
+    records = [json.dumps({"id": id}, ensure_ascii=False) for id in ids]
+    bare = pd.DataFrame({"id": ids, "record": records, "numbered": False})
+    known = pd.concat([*(source.tables["items"] for source in sources.values()), bare]).drop_duplicates("id")
+    items = bare[["id"]].merge(known[bare.columns], how="left")
+
     models = ", ".join(dict.fromkeys(source.provenance.model for source in sources.values()))
     meta = new_meta(probe, {"model": models or "no model"}, arguments, items)
     meta["sources"] = {name: source.meta for name, source in sources.items()}
@@ -76,15 +91,6 @@ def derived(
     return result
 
 
-def _items_from(sources: Iterable["Result"], ids: Iterable[str]) -> pd.DataFrame:
-    """Take each id's item from the first source that has it. An item that none has is recorded by its id alone."""
-    ids = list(ids)
-    records = [json.dumps({"id": id}, ensure_ascii=False) for id in ids]
-    bare = pd.DataFrame({"id": ids, "record": records, "numbered": False})
-    known = pd.concat([*(source.tables["items"] for source in sources), bare]).drop_duplicates("id")
-    return bare[["id"]].merge(known[bare.columns], how="left")
-
-
 def _save_over(result: Kind, folder: Path, lost: Lost[Kind]) -> None:
     """Save a derived result. It replaces one of its kind only if nothing is lost by that."""
     probe = result.provenance.probe
@@ -93,8 +99,7 @@ def _save_over(result: Kind, folder: Path, lost: Lost[Kind]) -> None:
             save(result, folder)
             return
         with locked(folder):
-            what = lost(folder, result)
-            if what is not None:
+            if what := lost(folder, result):
                 raise InputError(
                     f"{folder} holds another result of {probe}, and replacing it would lose {what}. "
                     "Choose another folder, or delete it."
@@ -120,7 +125,7 @@ def is_same_call(first: dict[str, Any], second: dict[str, Any]) -> bool:
 def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> None:
     """Write into a folder that is locked, in place of the result whose meta.json is `saved`, and of nothing else."""
     writers: dict[str, Callable[[Path], object]] = {
-        f"{name}.parquet": partial(files.write_table, table=table) for name, table in result.tables.items()
+        f"{name}.parquet": partial(table.to_parquet, index=False) for name, table in result.tables.items()
     }
     if result.arrays:
         writers[files.ARRAYS_FILE] = partial(files.write_arrays, arrays=result.arrays)
@@ -138,7 +143,10 @@ def write(result: "Result", folder: Path, saved: Mapping[str, Any] | None) -> No
 
 
 def _write_figure(path: Path, result: "Result") -> None:
-    path.write_bytes(file_content(result.figure(), ".html"))
+    path.write_bytes(theme.as_page(result.figure()))
+
+
+# Replacing a folder's files.
 
 
 @contextmanager
@@ -182,8 +190,7 @@ def replace_all(folder: Path, writers: Writers, meta: Mapping[str, Any], saved: 
     If anything fails on the way, the folder holds the old result as before.
     """
     require_ours(folder, writers, saved)
-    saved_names = saved["files"] if saved else ()
-    old_names = [name for name in saved_names if _is_ours(folder / Path(name).name, saved)]
+    old_names = [name for name in saved["files"] if _is_ours(folder / Path(name).name, saved)] if saved else []
     for name in (*old_names, "meta.json"):
         require_replaceable(folder / name)
     try:
@@ -191,7 +198,8 @@ def replace_all(folder: Path, writers: Writers, meta: Mapping[str, Any], saved: 
         for name, write in writers.items():
             write_atomically(_new(folder, name), write)
         digests = {name: files.digest_of(_new(folder, name)) for name in writers}
-        files.write_json(_new(folder, "meta.json"), {**meta, "files": digests})
+        text = json.dumps({**meta, "files": digests}, indent=2)
+        write_atomically(_new(folder, "meta.json"), lambda draft: draft.write_text(text, "utf-8"))
         for name in old_names:
             if name in writers:
                 shutil.copymode(folder / name, _new(folder, name))
@@ -202,12 +210,6 @@ def replace_all(folder: Path, writers: Writers, meta: Mapping[str, Any], saved: 
         # If this fails too, readers still find the right files, and the next writer tries again.
         with suppress(OSError):
             _clear_stage(folder)
-
-
-def path_of(folder: Path, name: str) -> Path:
-    """Find a file of the result that the folder's meta.json describes. An unfinished change may have moved it."""
-    is_set_aside = _new(folder, "meta.json").exists() and _old(folder, name).exists()
-    return _old(folder, name) if is_set_aside else folder / name
 
 
 def _clear_stage(folder: Path) -> None:
@@ -232,3 +234,55 @@ def _new(folder: Path, name: str) -> Path:
 
 def _old(folder: Path, name: str) -> Path:
     return folder / STAGE / f"{name}.old"
+
+
+# Opening.
+
+
+def import_all_methods() -> None:
+    """Import every method that the package exports, so that each has registered itself."""
+    exports = ast.parse(resources.files("interp").joinpath("__init__.pyi").read_text(encoding="utf-8"))
+    for line in exports.body:
+        if isinstance(line, ast.ImportFrom) and str(line.module).startswith("methods."):
+            import_module(f"interp.{line.module}")
+
+
+def kind_of_saved(meta: Mapping[str, Any]) -> type["Result"]:
+    probe = meta["probe"]
+    if probe not in RESULT_CLASSES:
+        # The package imports an export when it is first asked for.
+        getattr(import_module("interp"), probe, None)
+    if probe not in RESULT_CLASSES:
+        raise InputError(f'This result is of the probe "{probe}", which this interp does not have. Upgrade interp.')
+    return RESULT_CLASSES[probe].class_for(dict(meta))
+
+
+@checked()
+def open_result(folder: str | PathLike[str]) -> "Result":
+    """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
+    folder = Path(folder).expanduser()
+    meta = files.read_meta(folder)
+    kind = kind_of_saved(meta)
+    digests, names = meta.pop("files", {}), meta.pop("tables", None)
+    if not names:
+        items = files.read_table(_checked_path(folder, "items.parquet", digests))
+        paths = [path for path in files.parts_in(folder) if path.name.startswith("table-")]
+        parts = files.joined(files.read_parts(paths), items["id"])
+        tables = {"table": pd.DataFrame({"id": []})} | parts | {"items": items}
+        return kind(*upgrade.upgraded(tables, meta), files.arrays_in(paths))
+    tables = {name: files.read_table(_checked_path(folder, f"{Path(name).name}.parquet", digests)) for name in names}
+    if not digests:
+        upgrade.require_all_rows(folder, tables, meta)
+    vectors = files.Saved(_checked_path(folder, files.ARRAYS_FILE, digests)) if files.ARRAYS_FILE in digests else None
+    return kind(*upgrade.upgraded(tables, meta), vectors)
+
+
+def _checked_path(folder: Path, name: str, digests: Mapping[str, str]) -> Path:
+    """Find one of the result's files, and refuse it if it has changed since it was saved."""
+    # A change that is not yet final may have moved the file into the stage.
+    is_set_aside = _new(folder, "meta.json").exists() and _old(folder, name).exists()
+    path = _old(folder, name) if is_set_aside else folder / name
+    is_large_array = name == files.ARRAYS_FILE and path.is_file() and path.stat().st_size > LARGEST_CHECKED_ARRAYS
+    if name in digests and not is_large_array:
+        files.require_unchanged(path, digests[name], files.RESTORE)
+    return path
