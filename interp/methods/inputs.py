@@ -6,7 +6,7 @@ A method's options may import this file, so it imports no torch.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from interp.errors import InputError
 from interp.methods.options import PairSource
 from interp.model import Model, runner_of
 from interp.results.base import input_column_name
-from interp.stimuli.items import column_value
+from interp.stimuli.items import column_value, stimulus_key
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.regions import Regions, as_single_texts
@@ -38,18 +38,14 @@ def as_pairs(source: PairSource) -> Pairs:
         # numpy's arrays and torch's tensors both have `tolist`.
         source = list(source.tolist() if hasattr(source, "tolist") else source)
         if source and all(isinstance(entry, list | tuple) or hasattr(entry, "tolist") for entry in source):
-            return _from_token_ids(source)
+            # A row that is wholly empty would be skipped. With an id beside it, an empty text is refused instead.
+            pairs = read_pairs([{"id": number, "clean_ids": ids} for number, ids in enumerate(source, 1)])
+            return Pairs(replace(pair, numbered=True, read_as={}) for pair in pairs)
     if isinstance(source, Pairs | list | tuple) and all(isinstance(pair, Pair) for pair in source):
         if not source:
             raise InputError("There are no pairs.")
         return Pairs(source)
     return read_pairs(source)
-
-
-def _from_token_ids(texts: Sequence[Any]) -> Pairs:
-    # A row that is wholly empty would be skipped. With an id beside it, an empty text is refused instead.
-    pairs = read_pairs([{"id": number, "clean_ids": ids} for number, ids in enumerate(texts, 1)])
-    return Pairs(replace(pair, numbered=True, read_as={}) for pair in pairs)
 
 
 def as_items(source: PairSource) -> Pairs:
@@ -81,6 +77,19 @@ def runner_and_items(model: Model, source: PairSource, masked: bool = False) -> 
 
 def pairs_of(items: Iterable["Aligned"]) -> list[Pair]:
     return [item.pair for item in items]
+
+
+def warn_of_twins(items: Sequence["Aligned"], fold_of: Mapping[str, int]) -> None:
+    """Warn of items whose texts are also those of an item in another fold. `fold_of` goes by group."""
+    from interp.edits.alignment import warn_about
+
+    first_folds: dict[str, int] = {}
+    twins = []
+    for item in items:
+        fold = fold_of[item.pair.group]
+        if first_folds.setdefault(stimulus_key(item.pair.record()), fold) != fold:
+            twins.append(item)
+    warn_about(twins, "the same texts are in another fold too, so they are not held out. Give such rows one group.")
 
 
 def column_of(pairs: Sequence[Pair], name: str) -> list[str]:

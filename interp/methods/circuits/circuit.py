@@ -24,8 +24,7 @@ from interp.methods.circuits.graph import OTHER, SENDER_SITES, Graph, KeptEdges,
 from interp.methods.circuits.options import CheckCircuit, FindCircuit
 from interp.methods.circuits.rewiring import MaskLearner, PreparedPair, edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.searches import PAIRS_PER_UPDATE, helpful_first, search_in
-from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
+from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, warn_of_twins, with_columns
 from interp.methods.marking import mark_circuit
 from interp.methods.options import PairSource
 from interp.methods.patching.gradients import require_gradient

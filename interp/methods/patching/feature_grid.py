@@ -6,6 +6,7 @@ edit or after it. `grouping.py` counts the others as zeros when means are taken.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,6 @@ from interp.edits.patching import Target, estimate_effects, measure_effects
 from interp.engine.cells import ADD, Cells, Edit, read_site, rows_and_inputs
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.methods.patching.estimators import GradientEstimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grid import Grid
 
@@ -33,6 +33,7 @@ DECODED_AT_ONCE = 256
 class _FeatureEdit(NamedTuple):
     """What the edit does to the features of one site in one item. A node is a token that is edited."""
 
+    target: Target
     site: Site
     nodes: list[int]
     # For each node, its row in `has_cell`. That has one row only, unless the sweep is of each token.
@@ -58,7 +59,7 @@ class _FeatureEdit(NamedTuple):
         return Edit.in_one_cell(self.site.name, self.site.layer, self.nodes, self.activations + self.shift(self.new))
 
     @torch.no_grad()
-    def cells(self, target: Target) -> Cells:
+    def cells(self) -> Cells:
         """Make the cells, each of which adds the shift of one feature at the nodes where that feature changes."""
         node_index, units = np.nonzero((self.old != self.new).cpu().numpy() & self.has_cell[self.rows])
         shifts = [self.activations[:0]]
@@ -73,7 +74,7 @@ class _FeatureEdit(NamedTuple):
         cells, edited = cell_numbers[self.rows[node_index], units], np.array(self.nodes, dtype=int)[node_index]
         values = torch.cat(shifts)
         edit = Edit(self.site.name, self.site.layer, values, cells, edited, np.arange(len(values)), operation=ADD)
-        return target.cells([edit], self.cell_count)
+        return self.target.cells([edit], self.cell_count)
 
     @torch.enable_grad()
     def metric_changes(self, site_gradient: Float[Tensor, "node ..."]) -> Float[np.ndarray, " cell"]:
@@ -109,18 +110,30 @@ class FeatureGrid(Grid):
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         edits = [[self._feature_edit(target, site) for site in self.sites] for target in targets]
-        if isinstance(self.estimator, GradientEstimator):
-            effects = _estimated_effects(runner, self.estimator, targets, edits)
-        else:
-            cells = []
-            for target, item_edits in zip(targets, edits, strict=True):
-                self._keep_subset(item_edits)
-                cells.append([edit.cells(target) for edit in item_edits])
+        if self.estimator.is_exact:
+            for item_edits in edits:
+                masks = self.subset.masks([edit.cell_count for edit in item_edits])
+                for edit, kept in zip(item_edits, masks, strict=True):
+                    edit.has_cell[edit.has_cell.copy()] = kept
+            cells = [[edit.cells() for edit in item_edits] for item_edits in edits]
             effects = measure_effects(runner, targets, cells)
-        table = pd.concat([self._feature_labels(runner, targets, edits), effects], axis=1)
-        if all(self.patching.left_out([site]) for site in self.sites):
-            cells_by_position = np.concatenate([edit.has_cell.sum(1) for item_edits in edits for edit in item_edits])
-            table["error_effect"] = np.repeat(self._error_effects(runner, targets), cells_by_position)
+        else:
+            site_edits = [[edit.of_all_features() for edit in item_edits] for item_edits in edits]
+            gradients, changes = metric_gradients(runner, self.estimator, targets, site_edits), []
+            for item_edits, item_gradients in zip(edits, gradients, strict=True):
+                changes.append(np.concatenate(list(map(_FeatureEdit.metric_changes, item_edits, item_gradients))))
+            effects = estimate_effects(runner, targets, changes).assign(estimate=self.estimator.name)
+        table = pd.concat([self._feature_labels(runner, edits), effects], axis=1)
+        errors = [self.patching.left_out([site]) for site in self.sites]
+        if all(errors):
+            # The same edit is made to the part of each activation that its autoencoder does not rebuild.
+            cells = []
+            for target in targets:
+                places = product(errors, self.positions(target.item))
+                cells.append([target.cells(target.edits(error, self.at, position)) for error, position in places])
+            error_effects = measure_effects(runner, targets, cells)["effect"].to_numpy()
+            cells_by_position = np.concatenate([edit.has_cell.sum(1) for edit in chain(*edits)])
+            table["error_effect"] = np.repeat(error_effects, cells_by_position)
         return table
 
     @torch.no_grad()
@@ -139,48 +152,15 @@ class FeatureGrid(Grid):
         # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
         has_cell[:, 0] |= ~has_cell.any(1)
         activations, inputs = rows_and_inputs(target.base.activations, site, nodes)
-        return _FeatureEdit(site, nodes, rows, has_cell, activations.float(), inputs, old, new)
+        return _FeatureEdit(target, site, nodes, rows, has_cell, activations.float(), inputs, old, new)
 
-    def _keep_subset(self, item_edits: list[_FeatureEdit]) -> None:
-        """Take the cells that are not in the grid's subset out of `has_cell`."""
-        counts = [edit.cell_count for edit in item_edits]
-        for edit, kept in zip(item_edits, np.split(self.subset.mask(sum(counts)), np.cumsum(counts)[:-1]), strict=True):
-            edit.has_cell[edit.has_cell.copy()] = kept
-
-    def _feature_labels(
-        self, runner: Runner, targets: Sequence[Target], edits: list[list[_FeatureEdit]]
-    ) -> pd.DataFrame:
+    def _feature_labels(self, runner: Runner, edits: list[list[_FeatureEdit]]) -> pd.DataFrame:
         tables = []
-        for target, item_edits in zip(targets, edits, strict=True):
-            positions = np.array(self.positions(target.item), dtype=object)
-            for edit in item_edits:
-                rows, units = np.nonzero(edit.has_cell)
-                columns = {"site": edit.site.name, "layer": edit.site.layer, "position": positions[rows], "unit": units}
-                tables.append(pd.DataFrame(columns))
+        for edit in chain(*edits):
+            rows, units = np.nonzero(edit.has_cell)
+            positions = np.array(self.positions(edit.target.item), dtype=object)[rows]
+            columns = {"site": edit.site.name, "layer": edit.site.layer, "position": positions, "unit": units}
+            tables.append(pd.DataFrame(columns))
         labels = pd.concat(tables, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})
         row_counts = [sum(edit.cell_count for edit in item_edits) for item_edits in edits]
-        return self._with_tokens(runner, [target.item for target in targets], labels, row_counts)
-
-    def _error_effects(self, runner: Runner, targets: Sequence[Target]) -> Float[np.ndarray, " item*site*position"]:
-        """Measure the same edit on the part of each activation that its autoencoder does not rebuild."""
-        errors = [self.patching.left_out([site]) for site in self.sites]
-        cells = [
-            [
-                target.cells(target.edits(error, self.at, position))
-                for error in errors
-                for position in self.positions(target.item)
-            ]
-            for target in targets
-        ]
-        return measure_effects(runner, targets, cells)["effect"].to_numpy()
-
-
-def _estimated_effects(
-    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], edits: list[list[_FeatureEdit]]
-) -> pd.DataFrame:
-    site_edits = [[edit.of_all_features() for edit in item_edits] for item_edits in edits]
-    changes = [
-        np.concatenate([edit.metric_changes(gradient) for edit, gradient in zip(item_edits, gradients, strict=True)])
-        for item_edits, gradients in zip(edits, metric_gradients(runner, estimator, targets, site_edits), strict=True)
-    ]
-    return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
+        return self._with_tokens(runner, [item_edits[0].target.item for item_edits in edits], labels, row_counts)

@@ -12,12 +12,12 @@ from interp.edits.patching import Target
 from interp.engine.cells import ADD, Edit
 from interp.engine.runner import Runner
 from interp.errors import InputError
-from interp.methods.patching.estimators import GradientEstimator
+from interp.methods.patching.estimators import Estimator
 
 
 @torch.enable_grad()
 def metric_gradients(
-    runner: Runner, estimator: GradientEstimator, targets: Sequence[Target], edits: Sequence[Sequence[Edit]]
+    runner: Runner, estimator: Estimator, targets: Sequence[Target], edits: Sequence[Sequence[Edit]]
 ) -> list[list[Float[Tensor, "node ..."]]]:
     """Give the metric's gradient at the activations that `edits[i][j]` sets in `targets[i]`, for every i and j."""
     nudges, cells, leaves = [], [], []
@@ -26,7 +26,7 @@ def metric_gradients(
         # A nudge is a tensor of zeros. Added to an activation, it receives that activation's gradient.
         item_nudges = [torch.zeros_like(edit.values, dtype=torch.float32, requires_grad=True) for edit in item_edits]
         nudges.append(item_nudges)
-        for shares in estimator.runs(len(item_edits)):
+        for shares in estimator.runs(len(item_edits), estimator.steps):
             additions = [_partway(target, item_edits[site], share, item_nudges[site]) for site, share in shares.items()]
             cells.append(target.cells(additions))
             leaves.append([item_nudges[site] for site in shares])

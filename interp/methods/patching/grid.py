@@ -38,7 +38,7 @@ from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError
 from interp.methods.inputs import pairs_of, with_columns
-from interp.methods.patching.estimators import Estimator, Exact, GradientEstimator
+from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grouping import BY_POSITION
 
@@ -66,13 +66,15 @@ class CellSubset(NamedTuple):
     # A check of stored rows takes the section's last cell as well, to notice if rows are missing at the end.
     with_last: bool = False
 
-    def mask(self, cell_count: int) -> Bool[np.ndarray, " cell"]:
+    def masks(self, counts: Sequence[int]) -> list[Bool[np.ndarray, " cell"]]:
+        """Give a mask for each site of an item, where site i has `counts[i]` cells."""
+        cell_count = sum(counts)
         mask = np.zeros(cell_count, dtype=bool)
         section = mask[cell_count * self.section // self.sections : cell_count * (self.section + 1) // self.sections]
         section[:: self.stride] = True
         if self.with_last:
             section[-1:] = True
-        return mask
+        return np.split(mask, np.cumsum(counts)[:-1])
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Grid:
     sites: list[Site]
     at: At
     patching: Patching
-    estimator: Estimator = field(default_factory=Exact)
+    estimator: Estimator = ESTIMATORS["exact"]
     # How many neighbouring layers each cell patches together.
     window: int = 1
     subset: CellSubset = field(default_factory=CellSubset)
@@ -93,7 +95,12 @@ class Grid:
     anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        self.estimator.check(self.patching)
+        is_one_gradient = not self.estimator.is_exact and not self.estimator.follows_path
+        if is_one_gradient and self.patching.metric == "kl" and self.patching.into == "clean":
+            raise InputError(
+                "In the clean run the divergence from it is at its minimum, so its gradient is zero and attribution "
+                'estimates nothing. Use method="integrated" or "exact".'
+            )
         if self.window > 1 and not self.estimator.is_exact:
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
 
@@ -195,13 +202,20 @@ class Grid:
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
         """Give a row for each cell of each target, with its labels and its effect."""
         labels = self.labels(runner, [target.item for target in targets])
-        if isinstance(self.estimator, GradientEstimator):
-            return pd.concat([labels, self._estimated_effects(runner, self.estimator, targets)], axis=1)
+        if not self.estimator.is_exact:
+            edits = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
+            gradients = metric_gradients(runner, self.estimator, targets, edits)
+            changes = list(map(self._metric_changes, targets, edits, gradients))
+            effects = estimate_effects(runner, targets, changes).assign(estimate=self.estimator.name)
+            return pd.concat([labels, effects], axis=1)
         cells = [self.cells(runner, target) for target in targets]
         if self.subset.sections > 1 or self.subset.stride > 1:
-            masks = [self.subset.mask(sum(group.count for group in groups)) for groups in cells]
-            labels = labels[np.concatenate(masks)].reset_index(drop=True)
-            cells = [_masked(groups, mask) for groups, mask in zip(cells, masks, strict=True)]
+            kept = []
+            for groups in cells:
+                masks = self.subset.masks([group.count for group in groups])
+                groups[:] = [group.only(np.flatnonzero(mask)) for group, mask in zip(groups, masks, strict=True)]
+                kept += masks
+            labels = labels[np.concatenate(kept)].reset_index(drop=True)
         return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
@@ -223,14 +237,6 @@ class Grid:
         """Give the activations that the cells of a site end up with, also where the edit adds or is a function."""
         positions, units = self.swept_positions(target.item), target.network.units(site.name, site.layer)
         return target.whole_edit(site, self.at, swept=True).settled(target.base, positions, units)
-
-    def _estimated_effects(
-        self, runner: Runner, estimator: GradientEstimator, targets: Sequence[Target]
-    ) -> pd.DataFrame:
-        edits = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
-        gradients = metric_gradients(runner, estimator, targets, edits)
-        changes = list(map(self._metric_changes, targets, edits, gradients))
-        return estimate_effects(runner, targets, changes).assign(estimate=estimator.name)
 
     def _metric_changes(
         self, target: Target, edits: Sequence[Edit], gradients: Sequence[torch.Tensor]
@@ -328,12 +334,6 @@ class Grid:
         site_order = {(site.name, site.layer): index for index, site in enumerate(self.sites)}
         site_index = [site_order[key] for key in zip(table["site"], table["layer"], strict=True)]
         return table.take(np.lexsort([site_index, table["index"]])).reset_index(drop=True)
-
-
-def _masked(groups: Sequence[Cells], mask: Bool[np.ndarray, " cell"]) -> list[Cells]:
-    """Keep the cells that the mask selects. It runs over the cells of all the groups, end to end."""
-    group_masks = np.split(mask, np.cumsum([group.count for group in groups])[:-1])
-    return [group.only(np.flatnonzero(kept)) for group, kept in zip(groups, group_masks, strict=True)]
 
 
 def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:

@@ -138,18 +138,14 @@ def has_few_groups(summary: pd.DataFrame) -> pd.Series:
     return (2 * summary["n"] < most) | ((summary["n"] == 1) & (most > 1))
 
 
-def largest_first(summary: pd.DataFrame) -> pd.DataFrame:
-    """Sort by the size of the effect, whatever its sign. Rows that have few groups come last."""
-    return summary.iloc[np.lexsort([-summary["effect"].abs(), has_few_groups(summary)])]
-
-
-def _token_columns(rows: pd.DataFrame) -> list[str]:
-    return [name for name in TOKEN if name in rows]
+def largest_first(summary: pd.DataFrame, value: str = "effect") -> pd.DataFrame:
+    """Sort by the size of the value, whatever its sign. Rows that have few groups come last."""
+    return summary.iloc[np.lexsort([-summary[value].abs(), has_few_groups(summary)])]
 
 
 def _tokens(rows: pd.DataFrame) -> pd.DataFrame:
     """Give one row for each token in each layer, without the columns of the features."""
-    return rows.drop_duplicates(_token_columns(rows)).drop(columns=["unit", *EFFECTS], errors="ignore")
+    return rows.drop_duplicates(rows.columns.intersection(TOKEN)).drop(columns=["unit", *EFFECTS], errors="ignore")
 
 
 def with_inactive(rows: pd.DataFrame, cells: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -159,7 +155,8 @@ def with_inactive(rows: pd.DataFrame, cells: pd.DataFrame | None = None) -> pd.D
     """
     cells = rows[SITE_COLUMNS] if cells is None else cells
     every_row = _tokens(rows).merge(cells.drop_duplicates(), on=list(cells.columns.drop("unit")))
-    keys, values = [*_token_columns(rows), "unit"], [name for name in EFFECTS if name in rows]
+    keys = [name for name in (*TOKEN, "unit") if name in rows]
+    values = [name for name in EFFECTS if name in rows]
     filled = every_row.merge(rows[[*keys, *values]], how="left", on=keys)
     filled = filled.assign(**{name: filled[name].mask(filled["effect"].isna(), 0.0) for name in values})
     return filled[rows.columns]

@@ -4,8 +4,6 @@ A setting is a row of the summary: a kind of site, a k and a direction. Every fo
 tests are made within each fold as well as over all groups.
 """
 
-import json
-from abc import abstractmethod
 from collections.abc import Hashable
 from functools import cached_property
 from itertools import combinations
@@ -18,7 +16,7 @@ import scipy
 
 from interp.errors import InputError
 from interp.methods.patching.estimators import ESTIMATORS
-from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectComparison, PatchingResult
+from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectComparison, PatchingResult, TriedOnOtherItems
 from interp.methods.subspaces.results import SubspaceResult
 from interp.plots import theme
 from interp.results import description, edit_words
@@ -58,15 +56,7 @@ def _combine_folds(p_by_fold: list[float], all_positive: bool) -> float:
     return corrected.min() if all_positive else corrected.max()
 
 
-class HeldOutResult(PatchingResult):
-    @abstractmethod
-    def _describe_choice(self) -> str:
-        """Say how the sites were chosen."""
-
-    @abstractmethod
-    def _state_items(self, row: pd.Series) -> str:
-        """Say which items the sites of this row were chosen on and tried on."""
-
+class HeldOutResult(PatchingResult, TriedOnOtherItems):
     def _group_means(self, keys: list[str]) -> pd.DataFrame:
         """Average the responses to one item, and then the items of one group."""
         table = self.table.assign(item=self.table.get("item", self.table["id"]))
@@ -143,7 +133,8 @@ class HeldOutResult(PatchingResult):
 
     def _state_finding(self, row: pd.Series) -> str:
         arguments, records, test = self.arguments, self.records(), self._test_of_finding
-        sentences = [self._state_items(row)]
+        chosen_on, tried_on = self._sets_in_words(row)
+        sentences = [f"Sites were chosen on {chosen_on} and tried on {tried_on}."]
         if test.among > 1:
             sentences.append(f"What follows is the strongest of {test.among} settings.")
         if len(self.default_summary) > test.among:
@@ -190,8 +181,9 @@ class HeldOutResult(PatchingResult):
         return verdict
 
     def _describe_procedure(self) -> str:
+        """Say what was done with the chosen sites. A subclass first says how they were chosen."""
         arguments, records = self.arguments, self.records()
-        sentences = [self._describe_choice()]
+        sentences = []
         for direction in arguments["direction"]:
             sentences.append(edit_words.edit_as_sentence(self._edit_in_words("those sites", direction)))
             sentences.append(edit_words.effect_as_sentences(arguments, records, direction))
@@ -254,17 +246,14 @@ class LocalizeResult(HeldOutResult):
         """List, for each `fold`, every site's `score` and `rank` on the items of the other folds."""
         return self._extra_table("ranking", "")
 
-    def _state_items(self, row: pd.Series) -> str:
-        return "Sites were chosen on some items and tried on held-out items."
-
-    def _describe_choice(self) -> str:
+    def _describe_procedure(self) -> str:
         arguments = self.arguments
-        estimated = "" if ESTIMATORS[arguments["method"]]().is_exact else "estimated "
+        estimated = "" if ESTIMATORS[arguments["method"]].is_exact else "estimated "
         return (
             f"The groups were split into {arguments['folds']} folds. For each fold, the sites of "
             f"{and_list(arguments['sites'])} in {description.layers_in_words(arguments['layers'])} were ranked by "
             f"their mean {estimated}{arguments['rank_by']} on the other folds, and the top {and_list(arguments['k'])} "
-            "of each kind were then edited together on that fold."
+            f"of each kind were then edited together on that fold. {super()._describe_procedure()}"
         )
 
     def _draw(self) -> go.Figure:
@@ -311,21 +300,12 @@ class TransferResult(HeldOutResult):
         low, high = self._interval(differences.to_numpy(), None, seed=0)
         return differences.mean(), low, high, "Wilcoxon", wilcoxon_p(differences)
 
-    def records(self) -> list[dict[str, Any]]:
-        """Give the items of the set that the finding is about, as sets may share ids."""
-        if "targets" not in self.tables:
-            return super().records()
-        targets = self.tables["targets"]
-        return list(map(json.loads, targets["record"][targets["tried_on"] == self._leading_row["tried_on"]]))
-
-    def _state_items(self, row: pd.Series) -> str:
-        return f'Sites were chosen on "{row["found_on"]}" and tried on held-out items of "{row["tried_on"]}".'
-
-    def _describe_choice(self) -> str:
+    def _describe_procedure(self) -> str:
         arguments = self.arguments
         return (
             f"The top {and_list(arguments['k'])} sites found on {and_list(list(arguments['found']))} were tried on "
-            f"{and_list(list(arguments['pairs']))}, each on groups that they were not chosen on."
+            f"{and_list(list(arguments['pairs']))}, each on groups that they were not chosen on. "
+            f"{super()._describe_procedure()}"
         )
 
     def _draw(self) -> go.Figure:

@@ -94,7 +94,7 @@ class Patch(Method[PatchResult]):
     basis: common.BasisOption = None
 
     def plan(self) -> Job:
-        from interp.methods.patching.patch import PatchJob
+        from interp.methods.patching.sweep import PatchJob
 
         return PatchJob(self)
 
@@ -138,7 +138,7 @@ class Trace(Method[TraceResult]):
     seed: common.SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.patching.trace import TraceJob
+        from interp.methods.patching.sweep import TraceJob
 
         return TraceJob(self)
 
@@ -229,7 +229,7 @@ class Transfer(Method[TransferResult | SubspaceResult]):
     basis: Annotated[common.BasisOption, _passed_again("a basis")] = None
 
     def plan(self) -> Job:
-        from interp.methods.patching.transfer import SiteTransferJob, SubspaceTransferJob
+        from interp.methods.patching.localize import SiteTransferJob, SubspaceTransferJob
 
         if any(isinstance(result, SubspaceResult) for result in self.found.values()):
             return SubspaceTransferJob(self)

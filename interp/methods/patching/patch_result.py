@@ -3,8 +3,10 @@
 The gap is the metric in the clean run minus that in the corrupt run. Recovery is an effect as a share of the gap.
 """
 
+import json
 from collections.abc import Hashable
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -24,10 +26,20 @@ METRIC_COLUMNS = ("metric_clean", "metric_corrupt", "metric_patched")
 SMALLEST_GAP = 1e-6
 
 
-def gap_is_clear(summary: pd.DataFrame) -> pd.Series:
-    """Whether the mean `gap` is far enough from zero to divide by."""
-    may_be_zero = (summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)
-    return ~may_be_zero & (summary["gap"].abs() > SMALLEST_GAP)
+class TriedOnOtherItems(Result):
+    """A result of what was found on some items and tried on others: other folds, or after a transfer other sets."""
+
+    def records(self) -> list[dict[str, Any]]:
+        """After a transfer, give the items of the set that the finding is about, as sets may share ids."""
+        if "targets" not in self.tables:
+            return super().records()
+        targets = self.tables["targets"]
+        return list(map(json.loads, targets["record"][targets["tried_on"] == self._leading_row["tried_on"]]))
+
+    def _sets_in_words(self, row: pd.Series) -> tuple[str, str]:
+        if "found_on" in row:
+            return f'"{row["found_on"]}"', f'held-out items of "{row["tried_on"]}"'
+        return "some items", "held-out items"
 
 
 class PatchingResult(Result):
@@ -87,7 +99,8 @@ class EffectResult(PatchingResult):
         """Average the effects, and give recovery as a ratio of means wherever the gap is clear."""
         table = table.assign(gap=table["metric_clean"] - table["metric_corrupt"])
         summary = self._means(table, keys, [name for name in ("effect", "gap", "error_effect") if name in table])
-        is_clear = gap_is_clear(summary)
+        gap_may_be_zero = (summary["gap_low"] <= 0) & (summary["gap_high"] >= 0)
+        is_clear = ~gap_may_be_zero & (summary["gap"].abs() > SMALLEST_GAP)
         if is_clear.any():
             summary["recovery"] = (summary["effect"] / summary["gap"]).where(is_clear)
         if "noise_floor" in table:

@@ -1,8 +1,8 @@
 """The results of `sweep` and `trace`, which have an effect for every cell, with their figure and their comparison."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -46,8 +46,12 @@ class SweepPanels:
     fold_start: bool = False
 
     @cached_property
-    def _panels_and_lines(self) -> tuple[dict[str, pd.DataFrame], dict[str, pd.DataFrame]]:
-        """By name, the summary's rows for each panel, and for each line of the last panel."""
+    def _has_few_groups(self) -> pd.Series:
+        return grouping.has_few_groups(self.summary)
+
+    def draw(self, new_figure: Callable[[list[str]], go.Figure]) -> go.Figure:
+        """Draw into the figure that `new_figure` makes from the panels' names."""
+        # By name, the summary's rows for each panel, and for each line of the last panel.
         panels, lines = {}, {}
         for (site, *scale), cells in self.summary.groupby(["site", *self.summary.filter(["scale"])], sort=False):
             name = f"{site}, scale {number(scale[0])}" if scale else site
@@ -55,20 +59,7 @@ class SweepPanels:
                 panels[name] = cells
             else:
                 lines[name] = cells
-        return panels, lines
-
-    @cached_property
-    def _has_few_groups(self) -> pd.Series:
-        return grouping.has_few_groups(self.summary)
-
-    @property
-    def names(self) -> list[str]:
-        panels, lines = self._panels_and_lines
-        return [*panels, ""] if lines else list(panels)
-
-    def draw_into(self, figure: go.Figure) -> go.Figure:
-        """Fill a figure that has a panel for each of `names`."""
-        panels, lines = self._panels_and_lines
+        figure = new_figure([*panels, ""] if lines else list(panels))
         for row, cells in enumerate(panels.values(), 1):
             units = cells["unit"].nunique() if "unit" in cells else 0
             if self.of_features or units > MOST_UNITS_IN_A_HEATMAP or (units and "span" in self.rows):
@@ -160,7 +151,15 @@ class SweepComparison(EffectComparison):
         cls, first: Result, second: Result, tables: Sequence[pd.DataFrame], scale: list[str]
     ) -> tuple[pd.DataFrame, list[str]]:
         """Keep the cells that both sweeps have. Texts of different shapes meet at their anchors."""
-        _require_same_places(first, second)
+        if ("span" in first.table) != ("span" in second.table):
+            raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
+        if first.provenance.bases != second.provenance.bases:
+            raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
+        if first.arguments["at"] != second.arguments["at"]:
+            warn(
+                f'The first sweep is at "{first.arguments["at"]}" and the second at "{second.arguments["at"]}", so '
+                "some of the difference is that of the places."
+            )
         # The cells are worked out for both sweeps at once, so an item's id starts with its side: 0 or 1.
         sides = [
             table.dropna(subset="id").drop(columns=result.input_columns).assign(id=side + table["id"].dropna())
@@ -179,15 +178,12 @@ class SweepComparison(EffectComparison):
         table = of_first.merge(of_second, on=["id", *keys]).dropna(subset=["first", "second"])
         return table[["id", *keys, *labels, "measure", "first", "second"]], keys
 
-    def _order(self) -> pd.Index:
-        return grouping.largest_first(self.default_summary.assign(effect=self.default_summary["difference"])).index
-
-    def _choose_leading_row(self) -> Hashable:
-        return self._order()[0]
-
     def _rows_for_display(self) -> pd.DataFrame:
         hidden = ["measure", "span", "part"] if "anchor" in self.default_summary else ["measure"]
-        return self.default_summary.loc[self._order()].drop(columns=hidden)
+        return grouping.largest_first(self.default_summary, "difference").drop(columns=hidden)
+
+    def _choose_leading_row(self) -> Hashable:
+        return self._rows_for_display().index[0]
 
     @cached_property
     def _test_of_finding(self) -> Pick:
@@ -195,7 +191,7 @@ class SweepComparison(EffectComparison):
         return largest_mean(self.table, self._summary_keys, "difference", among=candidates)
 
     def _effect_of_sites(self, row: pd.Series) -> str:
-        is_exact = all(ESTIMATORS[source.arguments.get("method", "exact")]().is_exact for source in self._sources)
+        is_exact = all(ESTIMATORS[source.arguments.get("method", "exact")].is_exact for source in self._sources)
         words = f"the {'effect' if is_exact else 'estimated effect'} of {grouping.site_name(row)}"
         if "position" in row:
             return f"{words} at position {row['position']}"
@@ -211,26 +207,11 @@ class SweepComparison(EffectComparison):
         of_features = any(source.bases for source in self._sources)
         panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", of_features)
         first, second = map(short_name, self._run_names())
-        return panels.draw_into(theme.panels(f"Effects of {second} minus {first}", panels.names, height=440))
-
-
-def _require_same_places(first: Result, second: Result) -> None:
-    if ("span" in first.table) != ("span" in second.table):
-        raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
-    if first.provenance.bases != second.provenance.bases:
-        raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
-    if first.arguments["at"] != second.arguments["at"]:
-        warn(
-            f'The first sweep is at "{first.arguments["at"]}" and the second at "{second.arguments["at"]}", so some '
-            "of the difference is that of the places."
-        )
+        return panels.draw(partial(theme.panels, f"Effects of {second} minus {first}", height=440))
 
 
 class SweepResult(EffectResult):
-    """The effect of each cell of a sweep on each item.
-
-    The other probes that give an effect for every cell differ from it only in their words.
-    """
+    """The effect of each cell on each item. The other probes that have cells differ from it only in their words."""
 
     question = "Where inside the model is the difference carried?"
     comparison = SweepComparison
@@ -254,16 +235,16 @@ class SweepResult(EffectResult):
         rows, keys = self._rows, self._summary_keys
         cells = [rows[key] for key in keys]
         is_verified = rows["exact_effect"].notna().groupby(cells, dropna=False).transform("all")
-        if not self._is_of_features:
-            return means(rows[is_verified], keys, ["effect", "exact_effect"])
-        is_active = (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
-        return means(
-            grouping.with_inactive(rows, rows[is_verified & is_active][keys]), keys, ["effect", "exact_effect"]
-        )
+        if self._is_of_features:
+            is_active = (rows["effect"] != 0).groupby(cells, dropna=False).transform("any")
+            verified = grouping.with_inactive(rows, rows[is_verified & is_active][keys])
+        else:
+            verified = rows[is_verified]
+        return means(verified, keys, ["effect", "exact_effect"])
 
     @property
     def _estimator(self) -> Estimator:
-        return ESTIMATORS[self.arguments.get("method", "exact")](self.arguments.get("steps", 1))
+        return ESTIMATORS[self.arguments.get("method", "exact")]
 
     @property
     def _is_of_features(self) -> bool:
@@ -284,11 +265,9 @@ class SweepResult(EffectResult):
 
     def _rows_behind(self, summary_rows: pd.DataFrame) -> pd.DataFrame:
         cells = summary_rows[self._summary_keys]
-        return (
-            grouping.with_inactive(self._rows, cells)
-            if self._is_of_features
-            else self._rows.merge(cells, on=list(cells))
-        )
+        if self._is_of_features:
+            return grouping.with_inactive(self._rows, cells)
+        return self._rows.merge(cells, on=list(cells))
 
     def _means(self, table: pd.DataFrame, keys: list[str], values: list[str]) -> pd.DataFrame:
         return grouping.means_with_inactive(table, keys, values) if self._is_of_features else means(table, keys, values)
@@ -384,7 +363,10 @@ class SweepResult(EffectResult):
         ]
         if arguments.get("window", 1) > 1:
             sentences.append(f"Each edit took in a window of {arguments['window']} neighbouring layers.")
-        sentences += [edit_words.effect_as_sentences(arguments, records), *self._estimator.sentences()]
+        sentences.append(edit_words.effect_as_sentences(arguments, records))
+        if not self._estimator.is_exact:
+            how = self._estimator.words.format(steps=counted(arguments.get("steps", 1), "step"))
+            sentences.append(f"Effects were estimated {how}.")
         if arguments.get("verify"):
             sentences.append(f"The top {counted(arguments['verify'], 'cell')} were then measured exactly.")
         return " ".join(sentences) + edit_words.unedited_note(arguments, records)
@@ -415,7 +397,7 @@ class SweepResult(EffectResult):
             self.default_summary, self._rows, self._leading_row, value_title, self._is_of_features, fold_start
         )
         height = max(440, 200 + 12 * self.table["layer"].nunique())
-        return panels.draw_into(self._new_figure(self._title(), panels.names, height=height))
+        return panels.draw(partial(self._new_figure, self._title(), height=height))
 
 
 class TraceResult(SweepResult):

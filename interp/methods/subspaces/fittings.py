@@ -1,7 +1,7 @@
 """The values of `method=` in `subspace`: the ways to find a site's directions.
 
 Each way gets the activations of two classes, which are the clean and the corrupt side unless a label says otherwise.
-Options and results read this file, so torch and scikit-learn are imported only when they are used.
+Options and results read this file, so what needs torch is imported only when it is used.
 """
 
 from __future__ import annotations
@@ -36,14 +36,10 @@ def _mean_difference(classes: Classes) -> Directions:
 
 
 def _regression_weights(classes: Classes) -> Directions:
-    from sklearn.linear_model import LogisticRegression
+    from interp.methods.subspaces.linear_probe import default_classifier
 
-    rows = classes.flatten(0, 1).double()
-    centred = rows - rows.mean(0)
-    # One scale for all coordinates keeps the site's geometry, and so the direction of the weights.
-    scaled = centred / centred.square().mean().sqrt()
     labels = [1] * len(classes[0]) + [0] * len(classes[1])
-    return classes.new_tensor(LogisticRegression(max_iter=2000).fit(scaled.numpy(), labels).coef_)
+    return classes.new_tensor(default_classifier().fit(classes.flatten(0, 1).double().numpy(), labels)[-1].coef_)
 
 
 def _principal_components(classes: Classes) -> Directions:

@@ -1,6 +1,6 @@
 """The job of `linear_probe`: collect the activations, then fit and test a classifier at each site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Self
 
@@ -17,8 +17,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages
-from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import as_items, column_of, with_columns
+from interp.methods.inputs import as_items, column_of, warn_of_twins, with_columns
 from interp.methods.marking import mark_read
 from interp.methods.reading.jobs import ActivationReader
 from interp.methods.subspaces.options import LinearProbe
@@ -48,38 +47,30 @@ class LinearProbeJob(Job):
             raise InputError("estimator must be a classifier of scikit-learn, such as RidgeClassifier().")
         if options.label is None:
             require_both_sides(self.pairs, "a probe without label=")
-        sides = SIDES if options.label is None else ("clean",)
+            sides, labels = list(SIDES), [side for side in SIDES for _ in self.pairs]
+        else:
+            sides, labels = ["clean"], column_of(self.pairs, options.label)
         self.sites, self.at = sites_in_layers(runner, options.sites, options.layers), as_at(options.at)
         self.readers = [ActivationReader(self.sites, self.at, side, pooled=True) for side in sides]
         # Each reader checks the positions on its own side. The items that they give are the same.
         for reader in self.readers:
             self.items = reader.tokenise(runner, self.pairs)
-        if options.label is None:
-            self.labels = np.array([side for side in sides for _ in self.pairs], dtype=object)
-        else:
-            self.labels = np.array(column_of(self.pairs, options.label), dtype=object)
+        self.labels = np.array(labels, dtype=object)
         self.groups = np.array([pair.group for _ in sides for pair in self.pairs], dtype=object)
-        self.fold_count = options.folds or min(USUAL_FOLDS, max(len(set(self.groups)), 2))
-        self.folds = stratified_folds(self.labels, self.groups, self.fold_count, self.seed)
+        fold_count = options.folds or min(USUAL_FOLDS, max(len(set(self.groups)), 2))
+        self.folds = stratified_folds(self.labels, self.groups, fold_count, self.seed)
         _require_learnable(self.labels, self.folds, options.label)
         warn_of_twins(self.items, dict(zip(self.groups, self.folds, strict=True)))
-
         self.cells = len(self.labels) * len(self.sites)
         estimator = " ".join(repr(self.classifier).split())
-        self.arguments = {"sites": self.sites, "at": self.at, "folds": self.fold_count, "estimator": estimator}
+        self.arguments = {"sites": self.sites, "at": self.at, "folds": fold_count, "estimator": estimator}
         first = self.items[0]
         self.marked_item = mark_read(runner, first, {reader.side: reader.positions(first) for reader in self.readers})
 
-    def _stage_by_side(self) -> list[Stage]:
-        return [
-            Stage(
-                f"vectors-{number}",
-                partial(_read_vectors, reader=reader),
-                reader.chunks(self.runner, self.items),
-                trial_share=1 / len(self.readers),
-            )
-            for number, reader in enumerate(self.readers)
-        ]
+    def _stage_by_side(self) -> Iterator[Stage]:
+        for number, reader in enumerate(self.readers):
+            task, chunks = partial(_read_vectors, reader=reader), reader.chunks(self.runner, self.items)
+            yield Stage(f"vectors-{number}", task, chunks, trial_share=1 / len(self.readers))
 
     def stages(self) -> Stages:
         vectors, norms = [], []
@@ -91,8 +82,7 @@ class LinearProbeJob(Job):
         for site in self.sites:
             activations = np.concatenate([of_side[str(site)] for of_side in vectors]).reshape(len(self.labels), -1)
             tables.append(self._test_site(site, activations, shuffled))
-            fitted_on_all = fit_copy(self.classifier, activations, self.labels, self.seed)
-            basis = directions_read(fitted_on_all, activations)
+            basis = directions_read(fit_copy(self.classifier, activations, self.labels, self.seed), activations)
             if basis is not None:
                 bases[str(site)] = basis.astype(np.float32)
         self.arrays = bases
@@ -114,7 +104,7 @@ class LinearProbeJob(Job):
         }
         return pd.DataFrame(columns)
 
-    def stages_to_recheck(self, finished: Result) -> list[Stage]:
+    def stages_to_recheck(self, finished: Result) -> Iterator[Stage]:
         return self._stage_by_side()
 
 

@@ -1,9 +1,7 @@
 """The results of `subspace` and `linear_probe`: what was fitted, and how it did on held-out items."""
 
-import json
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +10,7 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.backend.sites import Site, as_at
 from interp.errors import InputError
-from interp.methods.patching.patch_result import METRIC_COLUMNS
+from interp.methods.patching.patch_result import METRIC_COLUMNS, TriedOnOtherItems
 from interp.methods.subspaces.fittings import FITTINGS
 from interp.plots import theme
 from interp.results import description, edit_words
@@ -53,16 +51,14 @@ def find_site(names: list[str], layer: int | None, kind: str | None, at: str | i
     return matches[0]
 
 
-class SubspaceResult(Result):
+class SubspaceResult(TriedOnOtherItems):
     question = "Do a few directions of a site carry the difference, on items that they were not fitted on?"
 
     @property
     def columns(self) -> Columns:
         sets = ("found_on", "tried_on") if self.provenance.probe == "transfer" else ()
         return Columns(
-            keys=(*sets, "site", "at", "layer"),
-            values=(*SERIES, "flipped"),
-            details=("fold", *METRIC_COLUMNS),
+            keys=(*sets, "site", "at", "layer"), values=(*SERIES, "flipped"), details=("fold", *METRIC_COLUMNS)
         )
 
     @checked()
@@ -76,13 +72,6 @@ class SubspaceResult(Result):
         if name not in self.arrays:
             raise InputError(f"There is no fold {fold}. The folds go from 0 to {self.arguments['folds'] - 1}.")
         return np.array(self.arrays[name])
-
-    def records(self) -> list[dict[str, Any]]:
-        """After a transfer, give the items of the set that the finding is about, as sets may share ids."""
-        if "targets" not in self.tables:
-            return super().records()
-        targets = self.tables["targets"]
-        return list(map(json.loads, targets["record"][targets["tried_on"] == self._leading_row["tried_on"]]))
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         table = self.table.assign(selectivity=self.table["effect"] - self.table["control_effect"])
@@ -124,9 +113,7 @@ class SubspaceResult(Result):
 
     def _state_finding(self, row: pd.Series) -> str:
         arguments, records = self.arguments, self.records()
-        fitted, tried = "some items", "held-out items"
-        if "found_on" in row:
-            fitted, tried = f'"{row["found_on"]}"', f'held-out items of "{row["tried_on"]}"'
+        fitted, tried = self._sets_in_words(row)
         place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(row['at'], records)}"
         largest = f"The largest effect is that of {place}" if len(self.default_summary) > 1 else f"It lies in {place}"
         doubt = held_out_doubt(row, "effect", self._test_of_finding, "site")

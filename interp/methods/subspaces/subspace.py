@@ -32,8 +32,7 @@ from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages
-from interp.methods.holding_out import warn_of_twins
-from interp.methods.inputs import column_of, pairs_of, runner_and_items, with_columns
+from interp.methods.inputs import column_of, pairs_of, runner_and_items, warn_of_twins, with_columns
 from interp.methods.marking import mark_edit
 from interp.methods.patching.sweep import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS, Fitting
@@ -76,9 +75,6 @@ class Interchanges:
     sites: Sequence[Site]
     rank: int
     seed: int
-
-    def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
-        CLEAN_INTO_CORRUPT.check(runner, items, self.sites, "last")
 
     def targets(self, runner: Runner, items: Sequence[Aligned]) -> list[Target]:
         return CLEAN_INTO_CORRUPT.targets(runner, items, activations_to_keep(self.sites))
@@ -168,6 +164,8 @@ class Fitter:
     """Fits the bases of some interchanges. The last three fields matter only to a fitting that is trained."""
 
     interchanges: Interchanges
+    items: Sequence[Aligned]
+    fold_of: Mapping[str, int]
     fitting: Fitting
     # The ids of the pairs whose clean side is of the second class.
     reversed_ids: frozenset[str]
@@ -175,8 +173,11 @@ class Fitter:
     batch_size: int
     learning_rate: float
 
-    def fit(self, runner: Runner, items: Sequence[Aligned], fold: int | None) -> dict[str, np.ndarray]:
-        """Give the bases by their names. With a `fold`, which the items must not be in, there are controls too."""
+    def __call__(self, runner: Runner, folds: Sequence[int | None]) -> Tables:
+        """Fit the bases and their controls without the chunk's one fold. With None, fit the bases on all items."""
+        (fold,) = folds
+        # The few items of a dry run may all be in the fold.
+        items = [item for item in self.items if self.fold_of[item.pair.group] != fold] or self.items
         bases = {}
         for site, classes in self._class_activations(runner, items).items():
             # These directions never depend on the answers, so the control task has the same.
@@ -185,7 +186,13 @@ class Fitter:
                 bases[_BasisKey(site, True)] = basis
         if self.fitting.is_trained:
             bases = self._train(runner, items, bases, fold)
-        return {basis_name(key.site, fold, key.is_control): basis.numpy() for key, basis in bases.items()}
+        arrays = {basis_name(key.site, fold, key.is_control): basis.numpy() for key, basis in bases.items()}
+        return self.unpatched_metrics(runner, folds) | {ARRAYS: files.packed(arrays)}
+
+    def unpatched_metrics(self, runner: Runner, folds: Sequence[int | None]) -> Tables:
+        """Saved bases are checked by these few numbers, as training them again would take as long as the job."""
+        cells = [cell for target in self.interchanges.targets(runner, self.items[:2]) for cell in target.baselines()]
+        return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
 
     def _class_activations(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "2 row width"]]:
         by_site: dict[Site, list[Tensor]] = {site: [] for site in self.interchanges.sites}
@@ -281,8 +288,10 @@ class SubspaceJob(Job):
 
     def __init__(self, options: FitSubspace) -> None:
         runner, self.items = runner_and_items(options.model, options.pairs)
-        super().__init__(runner, pairs := pairs_of(self.items))
-        self.options, fitting = options, FITTINGS[options.method]
+        pairs = pairs_of(self.items)
+        super().__init__(runner, pairs)
+        self.options = options
+        fitting = FITTINGS[options.method]
         ats = dict.fromkeys(map(as_at, listed("at", options.at)))
         sites = sites_in_layers(runner, options.sites, options.layers)
         self.sites = [replace(site, at=at) for at in ats for site in sites]
@@ -293,33 +302,27 @@ class SubspaceJob(Job):
         if not 0 < options.learning_rate <= 1:
             raise InputError(f"learning_rate must be above 0 and at most 1, not {options.learning_rate}.")
         self.interchanges = Interchanges(self.sites, options.rank, options.seed)
-        self.interchanges.check(runner, self.items)
+        CLEAN_INTO_CORRUPT.check(runner, self.items, self.sites, "last")
         self.fold_of = stable_folds((pair.group for pair in pairs), options.folds, options.seed)
         warn_of_twins(self.items, self.fold_of)
-        if options.label is None and fitting.separates_classes:
-            _warn_if_differences_cancel(pairs)
-        reversed_ids = frozenset() if options.label is None else _ids_of_second_class(pairs, options.label)
-        self.fitter = Fitter(
-            self.interchanges, fitting, reversed_ids, options.epochs, options.batch_size, options.learning_rate
-        )
-
+        reversed_ids = _ids_of_second_class(pairs, options.label, fitting)
+        training = options.epochs, options.batch_size, options.learning_rate
+        self.fitter = Fitter(self.interchanges, self.items, self.fold_of, fitting, reversed_ids, *training)
         self.cells = CELLS_PER_SITE * len(self.sites) * len(self.items)
         self.arguments = {"sites": self.sites}
         self.marked_item = mark_edit(runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
 
     def stages(self) -> Stages:
         options = self.options
-        task = partial(_fit, fitter=self.fitter, items=self.items, fold_of=self.fold_of)
         steps_per_epoch = math.ceil(len(self.items) / options.batch_size)
         steps = options.epochs * steps_per_epoch if options.epochs else max(USUAL_STEPS, 2 * steps_per_epoch)
-        trial_items = self.items[: TRIAL_STEPS * options.batch_size]
         yield Stage(
             "fit",
-            task,
+            self.fitter,
             # Each chunk is a fold to leave out. With None, the bases are fitted on all the items.
             [[fold] for fold in (*range(options.folds), None)],
-            check=partial(_unpatched_metrics, fitter=self.fitter, items=self.items),
-            trial=partial(task, fitter=replace(self.fitter, epochs=1), items=trial_items),
+            check=self.fitter.unpatched_metrics,
+            trial=replace(self.fitter, epochs=1, items=self.items[: TRIAL_STEPS * options.batch_size]),
             trial_share=min(TRIAL_STEPS / (options.folds * steps), 1) if self.fitter.fitting.is_trained else 1,
         )
         self.arrays = bases = files.in_memory(self.arrays or {})
@@ -333,15 +336,16 @@ class SubspaceJob(Job):
         return [self._held_out_stage(files.in_memory(finished.arrays))]
 
 
-def _warn_if_differences_cancel(pairs: Sequence[Pair]) -> None:
-    contrasts = {frozenset((pair.answers, pair.foils)) for pair in pairs if pair.foils}
-    if len(contrasts) == 1 and len({pair.answers for pair in pairs}) == 2:
-        warn(
-            'Answer and foil change places among the pairs, so their differences cancel. Give label=, such as "answer".'
-        )
-
-
-def _ids_of_second_class(pairs: Sequence[Pair], label: str) -> frozenset[str]:
+def _ids_of_second_class(pairs: Sequence[Pair], label: str | None, fitting: Fitting) -> frozenset[str]:
+    """Give the pairs whose clean side is of the second class. Without a label, there are none."""
+    if label is None:
+        contrasts = {frozenset((pair.answers, pair.foils)) for pair in pairs if pair.foils}
+        if fitting.separates_classes and len(contrasts) == 1 and len({pair.answers for pair in pairs}) == 2:
+            warn(
+                "Answer and foil change places among the pairs, so their differences cancel. "
+                'Give label=, such as "answer".'
+            )
+        return frozenset()
     values = column_of(pairs, label)
     classes = sorted(set(values))
     if len(classes) > 2:
@@ -349,20 +353,3 @@ def _ids_of_second_class(pairs: Sequence[Pair], label: str) -> frozenset[str]:
             f'The column "{label}" has {len(classes)} values. It must say which of two classes the clean side is.'
         )
     return frozenset(pair.id for pair, value in zip(pairs, values, strict=True) if value != classes[0])
-
-
-def _fit(
-    runner: Runner, folds: Sequence[int | None], fitter: Fitter, items: Sequence[Aligned], fold_of: Mapping[str, int]
-) -> Tables:
-    bases: dict[str, np.ndarray] = {}
-    for fold in folds:
-        # The few items of a dry run may all be in the fold.
-        training_items = [item for item in items if fold_of[item.pair.group] != fold] or items
-        bases |= fitter.fit(runner, training_items, fold)
-    return _unpatched_metrics(runner, folds, fitter, items) | {ARRAYS: files.packed(bases)}
-
-
-def _unpatched_metrics(runner: Runner, folds: Sequence[int | None], fitter: Fitter, items: Sequence[Aligned]) -> Tables:
-    """Saved bases are checked by these few numbers, as training them again would take as long as the job."""
-    cells = [cell for target in fitter.interchanges.targets(runner, items[:2]) for cell in target.baselines()]
-    return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
