@@ -49,6 +49,9 @@ from interp.seeds import stream
 from interp.stats.statistics import fold_by_name, group_means, stable_folds
 from interp.stimuli.items import stimulus_key
 
+# The arguments of `localize` that all sources must agree on, and that the transfer takes over.
+SHARED_ARGUMENTS = ("sites", "at", "k", "direction", "replace_with", "metric", "seed", "keys")
+
 
 @dataclass(frozen=True)
 class HeldOutPatch:
@@ -82,7 +85,7 @@ class HeldOutPatch:
         """Give a copy that measures only a few of the same rows."""
         return replace(self, ks=self.ks[:1], directions=self.directions[:1])
 
-    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> dict[str, pd.DataFrame]:
+    def __call__(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
         kinds = list(self.ranking["site"].unique())
         wanted = {*kinds, *(basis.reads for basis in self._bases.values() if basis.reads)}
         tables = [
@@ -136,7 +139,7 @@ class HeldOutPatch:
         ]
 
 
-def warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
+def _warn_of_missing_controls(table: pd.DataFrame, controls: int) -> None:
     missing = table[table["random_effect"].isna()]
     if controls and not missing.empty:
         site, k = missing.iloc[0][["site", "k"]]
@@ -150,7 +153,8 @@ class LocalizeJob(GridJob):
 
     def __init__(self, options: Localize) -> None:
         runner, items = runner_and_items(options.model, options.pairs)
-        self.options, self.ks, self.directions = options, listed("k", options.k), listed("direction", options.direction)
+        self.options = options
+        self.ks, self.directions = listed("k", options.k), listed("direction", options.direction)
         grid = make_grid(runner, options, "sufficiency", ESTIMATORS[options.method])
         _require_rankable(grid, runner.network, max(self.ks))
         if options.rank_on == "first" and not any("item" in item.pair.extra for item in items):
@@ -198,7 +202,7 @@ class LocalizeJob(GridJob):
         return [self._held_out_stage(finished.tables["ranking"], self.grid.prepared(self.runner, self.items).patching)]
 
     def warn_about(self, result: Result) -> None:
-        warn_of_missing_controls(result.table, self.options.controls)
+        _warn_of_missing_controls(result.table, self.options.controls)
 
 
 def _require_rankable(grid: Grid, network: Network, k: int) -> None:
@@ -249,10 +253,6 @@ def rank_sites(effects: pd.DataFrame, fold_of: Mapping[str, int], rank_by: str, 
             ranked = of_kind.sort_values("score", ascending=False, kind="stable", ignore_index=True)
             rankings.append(ranked.assign(fold=fold, rank=ranked.index + 1))
     return pd.concat(rankings, ignore_index=True)[["fold", *SITE_COLUMNS, "score", "rank"]]
-
-
-# The arguments of `localize` that all sources must agree on, and that the transfer takes over.
-SHARED_ARGUMENTS = ("sites", "at", "k", "direction", "replace_with", "metric", "seed", "keys")
 
 
 class TransferJob(Job):
@@ -321,21 +321,21 @@ class SiteTransferJob(TransferJob):
         self.folds = {}
         for set_name, items in self.sets.items():
             self.patching.check(self.runner, items, self.sites, settings["at"], swept=True)
-            self.folds[set_name] = {name: _folds(source, items) for name, source in self.sources.items()}
+            self.folds[set_name] = {name: _folds_in_source(source, items) for name, source in self.sources.items()}
         setting_count = len(settings["sites"]) * len(settings["k"]) * len(settings["direction"])
         self.cells_per_item = len(self.sources) * setting_count * (1 + self.controls)
         self.cells = self.cells_per_item * len(self.items)
 
-        rankings = {name: source.tables["ranking"][["site", "layer", "unit"]] for name, source in self.sources.items()}
+        rankings = {name: source.tables["ranking"][SITE_COLUMNS] for name, source in self.sources.items()}
         self.arguments |= {
-            **{name: self.settings.get(name) for name in SHARED_ARGUMENTS},
+            **{name: settings.get(name) for name in SHARED_ARGUMENTS},
             "controls": self.controls,
-            "metric": self.patching.metric,
-            **self.patching.intervention.arguments,
-            "interval": self.settings.get("interval", "t"),
+            "metric": metric,
+            **intervention.arguments,
+            "interval": settings.get("interval", "t"),
             "found": {name: digest(ranking.to_csv()) for name, ranking in rankings.items()},
         }
-        self.marked_item = mark_edit(self.runner, self.items[0], self.patching, self.sites, self.settings["at"])
+        self.marked_item = mark_edit(self.runner, self.items[0], self.patching, self.sites, settings["at"])
 
     def _ranked_sites(self, basis: object) -> list[Site]:
         """Give each kind and layer that some source ranks. A model that lacks any of the ranked units is refused."""
@@ -355,7 +355,7 @@ class SiteTransferJob(TransferJob):
         return tasks, {name: task.spot_check() for name, task in tasks.items()}
 
     def warn_about(self, result: Result) -> None:
-        warn_of_missing_controls(result.table, self.controls)
+        _warn_of_missing_controls(result.table, self.controls)
 
 
 def _shared_settings(options: Transfer) -> dict[str, Any]:
@@ -363,7 +363,7 @@ def _shared_settings(options: Transfer) -> dict[str, Any]:
     if not options.found or not options.pairs:
         raise InputError('Name the sources and the targets, as in transfer(model, {"a": found}, {"b": pairs}).')
     for name, source in options.found.items():
-        if not isinstance(source, LocalizeResult) or source.partial:
+        if source.partial:
             raise InputError(f'The source "{name}" is not a finished result of localize.')
     settings, *others = (source.arguments for source in options.found.values())
     for name in SHARED_ARGUMENTS:
@@ -380,19 +380,13 @@ def _shared_settings(options: Transfer) -> dict[str, Any]:
     return settings
 
 
-def _folds(source: Result, items: Sequence[Aligned]) -> dict[str, int]:
-    """Give each group a fold whose sites were chosen without it. Any will do for a group that is new."""
-    folds, seed = source.arguments["folds"], source.arguments["seed"]
-    by_name = {item.pair.group: fold_by_name(item.pair.group, folds, seed) for item in items}
-    return folds_in_source(source, items, by_name)
-
-
-def folds_in_source(source: Result, items: Sequence[Aligned], unseen: Mapping[str, int]) -> dict[str, int]:
-    """For each group that an earlier result has seen, by its name or its texts, give the fold it was held out in.
-
-    Any other group has the fold that `unseen` gives it, or none.
-    """
-    fold_of = dict(unseen) | dict(zip(source.table["group"], source.table["fold"], strict=True))
+def _folds_in_source(source: Result, items: Sequence[Aligned]) -> dict[str, int]:
+    """For each group that the source has seen, by its name or its texts, give the fold it was held out in."""
+    fold_of = dict(zip(source.table["group"], source.table["fold"], strict=True))
+    if isinstance(source, LocalizeResult):
+        # The sites of any fold will do for a new group. A subspace has a basis from all its items for those.
+        for group in {item.pair.group for item in items} - fold_of.keys():
+            fold_of[group] = fold_by_name(group, source.arguments["folds"], source.arguments["seed"])
     fold_by_id = dict(zip(source.table["id"], source.table["fold"], strict=True))
     folds_by_texts: dict[str, set[int]] = {}
     for record in source.records():
@@ -432,19 +426,15 @@ class SubspaceTransferJob(TransferJob):
             task = partial(interchanges.held_out_effects, bases=in_memory(source.arrays))
             for set_name, items in self.sets.items():
                 CLEAN_INTO_CORRUPT.check(self.runner, items, self.sites, "last")
-                self.tasks[set_name][name] = partial(task, fold_of=folds_in_source(source, items, {}))
+                self.tasks[set_name][name] = partial(task, fold_of=_folds_in_source(source, items))
         self.cells_per_item = CELLS_PER_SITE * sum(len(source.arguments["sites"]) for source in self.sources.values())
         self.cells = self.cells_per_item * len(self.items)
 
-        def of_all_sources(name: str) -> str:
-            return ", ".join(dict.fromkeys(str(source.arguments[name]) for source in self.sources.values()))
-
         bases = {name: [basis.tobytes() for basis in source.arrays.values()] for name, source in self.sources.items()}
-        self.arguments |= {
-            "subspaces": {name: digest(repr(source_bases)) for name, source_bases in bases.items()},
-            "method": of_all_sources("method"),
-            "rank": of_all_sources("rank"),
-        }
+        self.arguments["subspaces"] = {name: digest(repr(source_bases)) for name, source_bases in bases.items()}
+        for option in ("method", "rank"):
+            values = [str(source.arguments[option]) for source in self.sources.values()]
+            self.arguments[option] = ", ".join(dict.fromkeys(values))
         self.marked_item = mark_edit(self.runner, self.items[0], CLEAN_INTO_CORRUPT, self.sites, "last")
 
     def _tasks(self, set_name: str) -> tuple[Mapping[str, Task], Mapping[str, Task]]:

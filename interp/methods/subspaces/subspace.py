@@ -38,9 +38,8 @@ from interp.methods.patching.sweep import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS, Fitting
 from interp.methods.subspaces.options import FitSubspace
 from interp.methods.subspaces.results import basis_name
-from interp.results import files
 from interp.results.base import Result
-from interp.results.files import ARRAYS, Tables
+from interp.results.files import ARRAYS, Tables, in_memory, packed
 from interp.seeds import stream
 from interp.stats.statistics import stable_folds
 from interp.stimuli.pairs import Pair
@@ -54,18 +53,6 @@ CELLS_PER_SITE = 4
 ROUND_STEPS, SETTLED_SHARE, MOST_TRAINING_STEPS = 10, 0.02, 400
 # A dry run times a few steps of training, and supposes that a loss takes the usual number of them to settle.
 TRIAL_STEPS, USUAL_STEPS = 2, 40
-
-
-class _Addition(NamedTuple):
-    """Values to add to one site of the corrupt run."""
-
-    site: Site
-    nodes: list[int]
-    values: Float[Tensor, "node width"]
-
-    def within(self, basis: Directions) -> "_Addition":
-        basis = basis.to(self.values.device)
-        return self._replace(values=self.values @ basis.T @ basis)
 
 
 @dataclass(frozen=True)
@@ -101,17 +88,15 @@ class Interchanges:
         folds = [fold_of.get(item.pair.group) for item in items]
         cells, control_cells = [], []
         for target, control, fold in zip(targets, controls, folds, strict=True):
-            item_cells, item_control_cells = [], []
+            edits, control_edits = [], []
             for site in self.sites:
-                whole = _clean_minus_corrupt(target, site)
-                fitted = whole.within(torch.tensor(bases[basis_name(site, fold)]))
-                random = whole.within(self.random_basis(whole.values.shape[1], target.item.pair.group, str(site)))
+                whole = _whole_patch(target, site)
+                random = self.random_basis(whole.values.shape[1:].numel(), target.item.pair.group, str(site))
+                edits += [_within(whole, torch.tensor(bases[basis_name(site, fold)])), whole, _within(whole, random)]
                 # No control is fitted on all the items, so an item with no fold gets that of the first fold.
-                for_control = whole.within(torch.tensor(bases[basis_name(site, fold or 0, control=True)]))
-                item_cells.append(_cells_adding(target, [fitted, whole, random]))
-                item_control_cells.append(_cells_adding(control, [for_control]))
-            cells.append(item_cells)
-            control_cells.append(item_control_cells)
+                control_edits.append(_within(whole, torch.tensor(bases[basis_name(site, fold or 0, control=True)])))
+            cells.append([_cell_for_each(target, edits)])
+            control_cells.append([_cell_for_each(control, control_edits)])
         effects = measure_effects(runner, targets, cells)
         table = effects[::3].reset_index(drop=True)
         table["whole_effect"] = effects["effect"].to_numpy()[1::3]
@@ -135,23 +120,19 @@ def _orthonormal(rows: Directions) -> Directions:
     return (q * torch.where(r.diagonal() < 0, -1, 1)).T
 
 
-def _clean_minus_corrupt(target: Target, site: Site) -> _Addition:
+def _whole_patch(target: Target, site: Site) -> Edit:
+    """Make the edit that adds the clean activations minus the corrupt ones."""
     edit = target.whole_edit(site, "last")
-    return _Addition(site, edit.nodes.tolist(), (edit.values.float() - edit.current(target.base).float()).flatten(1))
+    return replace(edit, values=edit.values.float() - edit.current(target.base).float(), operation=ADD)
 
 
-def _cells_adding(target: Target, additions: Sequence[_Addition], metric: Metric | None = None) -> Cells:
-    """Make a cell for each addition. The additions to one site and layer go to the engine as one edit."""
-    cells_by_location: dict[tuple[str, int], list[int]] = {}
-    for cell, addition in enumerate(additions):
-        cells_by_location.setdefault((addition.site.name, addition.site.layer), []).append(cell)
-    edits = []
-    for location, cells in cells_by_location.items():
-        values = torch.cat([additions[cell].values for cell in cells]).view(-1, *target.base[location].shape[1:])
-        nodes = np.concatenate([additions[cell].nodes for cell in cells]).astype(int)
-        cell_of_row = np.repeat(cells, [len(additions[cell].nodes) for cell in cells])
-        edits.append(Edit(*location, values, cell_of_row, nodes, np.arange(len(values)), operation=ADD))
-    return Cells(target.base, metric or target.metrics["corrupt"], edits, len(additions))
+def _within(whole: Edit, basis: Directions) -> Edit:
+    basis = basis.to(whole.values.device)
+    return replace(whole, values=(whole.values.flatten(1) @ basis.T @ basis).view_as(whole.values))
+
+
+def _cell_for_each(target: Target, edits: Sequence[Edit]) -> Cells:
+    return target.cells([edit.moved(edit.cells + cell, edit.nodes) for cell, edit in enumerate(edits)], len(edits))
 
 
 class _BasisKey(NamedTuple):
@@ -187,7 +168,7 @@ class Fitter:
         if self.fitting.is_trained:
             bases = self._train(runner, items, bases, fold)
         arrays = {basis_name(key.site, fold, key.is_control): basis.numpy() for key, basis in bases.items()}
-        return self.unpatched_metrics(runner, folds) | {ARRAYS: files.packed(arrays)}
+        return self.unpatched_metrics(runner, folds) | {ARRAYS: packed(arrays)}
 
     def unpatched_metrics(self, runner: Runner, folds: Sequence[int | None]) -> Tables:
         """Saved bases are checked by these few numbers, as training them again would take as long as the job."""
@@ -253,22 +234,21 @@ class Fitter:
         """Give the weights their gradients, and return each one's mean loss."""
         bases = {key: _orthonormal(weight).to(runner.network.device) for key, weight in weights.items()}
         numbers = {key: number for number, key in enumerate(bases)}
-        groups, basis_of_cell, additions, leaves = [], [], [], []
+        groups, basis_of_cell, additions = [], [], []
         for target in self.interchanges.targets(runner, batch):
-            differences = {site: _clean_minus_corrupt(target, site) for site in {key.site for key in bases}}
+            patches = {site: _whole_patch(target, site) for site in {key.site for key in bases}}
             for is_control, task in ((False, target), (True, self.interchanges.control_task(runner, target))):
                 keys = [key for key in bases if key.is_control == is_control]
-                if not keys:
-                    continue
-                group = _cells_adding(task, [differences[key.site].within(bases[key]) for key in keys], _loss(task))
+                edits = [_within(patches[key.site], bases[key]) for key in keys]
                 # The engine goes backwards once for each of its batches, which would free the graph that leads to the
                 # weights. So it gets detached copies of the additions, whose gradients are passed on afterwards.
-                detached = [replace(edit, values=edit.values.detach().requires_grad_()) for edit in group.edits]
-                groups.append(replace(group, edits=detached))
+                detached = [replace(edit, values=edit.values.detach().requires_grad_()) for edit in edits]
+                if keys:
+                    groups.append(replace(_cell_for_each(task, detached), metric=_loss(task)))
                 basis_of_cell += [numbers[key] for key in keys]
-                additions += [edit.values for edit in group.edits]
-                leaves += [edit.values for edit in detached]
+                additions += [edit.values for edit in edits]
         losses = runner.backpropagate(groups, [[edit.values for edit in group.edits] for group in groups])
+        leaves = [edit.values for group in groups for edit in group.edits]
         reached = [addition for addition, leaf in zip(additions, leaves, strict=True) if leaf.grad is not None]
         if reached:
             torch.autograd.backward(reached, [leaf.grad / len(batch) for leaf in leaves if leaf.grad is not None])
@@ -325,7 +305,7 @@ class SubspaceJob(Job):
             trial=replace(self.fitter, epochs=1, items=self.items[: TRIAL_STEPS * options.batch_size]),
             trial_share=min(TRIAL_STEPS / (options.folds * steps), 1) if self.fitter.fitting.is_trained else 1,
         )
-        self.arrays = bases = files.in_memory(self.arrays or {})
+        self.arrays = bases = in_memory(self.arrays or {})
         return (yield self._held_out_stage(bases))
 
     def _held_out_stage(self, bases: Mapping[str, np.ndarray]) -> Stage:
@@ -333,7 +313,7 @@ class SubspaceJob(Job):
         return Stage("table", task, patching_chunks(self.items, lambda item: CELLS_PER_SITE * len(self.sites)))
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
-        return [self._held_out_stage(files.in_memory(finished.arrays))]
+        return [self._held_out_stage(in_memory(finished.arrays))]
 
 
 def _ids_of_second_class(pairs: Sequence[Pair], label: str | None, fitting: Fitting) -> frozenset[str]:
