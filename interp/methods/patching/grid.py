@@ -211,9 +211,9 @@ class Grid:
         cells = [self.cells(runner, target) for target in targets]
         if self.subset.sections > 1 or self.subset.stride > 1:
             kept = []
-            for groups in cells:
+            for index, groups in enumerate(cells):
                 masks = self.subset.masks([group.count for group in groups])
-                groups[:] = [group.only(np.flatnonzero(mask)) for group, mask in zip(groups, masks, strict=True)]
+                cells[index] = [group.only(np.flatnonzero(mask)) for group, mask in zip(groups, masks, strict=True)]
                 kept += masks
             labels = labels[np.concatenate(kept)].reset_index(drop=True)
         return pd.concat([labels, measure_effects(runner, targets, cells)], axis=1)

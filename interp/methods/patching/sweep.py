@@ -98,15 +98,9 @@ class GridJob(Job):
             chunks = chunked(items, (lambda item: item.size, TOKENS_PER_CHUNK), (size, ESTIMATES_PER_CHUNK))
             parts = split_grid(grid, network, chunks[len(chunks) // 2])
             trial, trial_share = parts[0][0], 1 / len(parts)
-        return Stage(
-            name,
-            grid,
-            chunks,
-            check=grid.spot_check(network, items[0]),
-            trial=trial,
-            trial_share=trial_share * self.count_grid_cells(items) / self.cells,
-            split=partial(split_grid, grid, network),
-        )
+        trial_share *= self.count_grid_cells(items) / self.cells
+        check, split = grid.spot_check(network, items[0]), partial(split_grid, grid, network)
+        return Stage(name, grid, chunks, check=check, trial=trial, trial_share=trial_share, split=split)
 
 
 def patching_chunks(items: Sequence[Aligned], count_cells: Callable[[Aligned], int]) -> list[list[Aligned]]:
@@ -126,6 +120,7 @@ def split_grid(grid: Grid, network: Network, items: Sequence[Aligned], repeats: 
     rows_on_path = grid.estimator.steps * sum(item.size for item in items) if grid.estimator.follows_path else 0
     weights_per_head = sum(len(item.texts[grid.patching.into].ids) ** 2 for item in items)
     fewest_positions = min(len(grid.positions(item)) for item in items)
+    # Each group is some sites, and the number of sections that their cells are cut into.
     groups: list[tuple[list[Site], int]] = []
     room = 0.0
     for site, width in zip(grid.sites, grid.widths(network), strict=True):
@@ -188,6 +183,7 @@ class SweepJob(GridJob):
         of_features, verify = self.options.basis is not None, self.options.verify
         if not of_features and not verify:
             return {"table": table}
+        # The cells with the largest mean effects are then measured exactly, or have their features described.
         rows, keys = grouping.rows_and_keys(table)
         average = grouping.means_with_inactive if of_features else means
         largest = grouping.largest_first(average(rows, keys, ["effect"]))
