@@ -53,5 +53,5 @@ from .stimuli.pairs import Pair as Pair
 from .stimuli.pairs import Pairs as Pairs
 from .stimuli.ratings import read_ratings as read_ratings
 from .stimuli.region_files import read_regions as read_regions
-from .stimuli.texts import read_texts as read_texts
+from .stimuli.region_files import read_texts as read_texts
 from .stimuli.words import read_word_pairs as read_word_pairs

@@ -46,7 +46,10 @@ def preparation_at(network: Network, site: Site, training: Training) -> Preparat
             "coordinates than the model's own. Use one that was trained without it."
         )
     centred = "center_writing_weights" in training.processing and _can_be_centred(network)
-    norm_centres = coder_input.norm is not None and not coder_input.norm.uses_rms_norm
+    eps, norm_centres = None, False
+    if (norm := coder_input.norm) is not None:
+        module, norm_centres = unwrapped(norm), not norm.uses_rms_norm
+        eps = float(getattr(module, "eps", None) or getattr(module, "variance_epsilon", None) or norm.config.eps)
     lacks_value_bias = "fold_value_biases" in training.processing and coder_input.site in ("head", "v")
     trained_at = "mlp_out" if training.is_transcoder else coder_input.site
     return Preparation(
@@ -54,7 +57,7 @@ def preparation_at(network: Network, site: Site, training: Training) -> Preparat
         reads=coder_input.site if training.is_transcoder else None,
         offset=_value_bias(network, site, "fold_ln" in training.processing) if lacks_value_bias else None,
         centres=norm_centres or (centred and coder_input.site in WRITTEN_TO_THE_STREAM),
-        eps=None if coder_input.norm is None else _eps_of(coder_input.norm),
+        eps=eps,
         centres_output=centred and training.is_transcoder,
     )
 
@@ -164,11 +167,6 @@ def _can_be_centred(network: Network) -> bool:
         return False
     config = network.bridge.cfg
     return config.normalization_type in ("LN", "LNPre") and not config.final_rms
-
-
-def _eps_of(norm: Any) -> float:
-    module = unwrapped(norm)
-    return float(getattr(module, "eps", None) or getattr(module, "variance_epsilon", None) or norm.config.eps)
 
 
 @torch.no_grad()

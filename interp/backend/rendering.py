@@ -171,11 +171,6 @@ def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Enc
     return tokenizer.encode(string + opening, templated=True)
 
 
-def _capitalise(utterance: str) -> str:
-    # Only one-to-one changes, so that character ranges hold: "ß" would become "SS".
-    return re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
-
-
 def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> Encoded:
     """Give the text the tokens that it has with its answer after it.
 
@@ -235,7 +230,9 @@ def _dialogue(
 ) -> tuple[Encoded, dict[str, list[Range]]]:
     turns = turns_before(pair)
     count = len(turns)
-    turns.append(("user", _capitalise(utterance)))
+    # The first letter becomes a capital only if that is one character, so that ranges hold: "ß" would become "SS".
+    capitalised = re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
+    turns.append(("user", capitalised))
     if pair.followup and not open_ended:
         turns.append(("assistant", pair.followup))
     if not tokenizer.chat:

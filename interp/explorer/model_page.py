@@ -108,21 +108,15 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
 
 
 def _attach_picks(app: Dash) -> None:
+    """A click in a figure picks a site. The pick is outlined, and a button offers to add it to the set."""
+    on_click = "(click, figure) => interp.clicked(click.points[0], figure) ?? dash_clientside.no_update"
+    on_pick = "(pick, figure) => [`Add ${pick}`, !pick, interp.outlined(figure, pick)]"
     for card in PICKABLE:
-        app.clientside_callback(
-            "(click, figure) => interp.clicked(click.points[0], figure) ?? dash_clientside.no_update",
-            Output(f"{card}-pick", "data", allow_duplicate=True),
-            Input(f"{card}-graph", "clickData"),
-            State(f"{card}-graph", "figure"),
-        )
-        app.clientside_callback(
-            "(pick, figure) => [`Add ${pick}`, !pick, interp.outlined(figure, pick)]",
-            Output(f"{card}-add", "children"),
-            Output(f"{card}-add", "hidden"),
-            Output(f"{card}-graph", "figure", allow_duplicate=True),
-            Input(f"{card}-pick", "data"),
-            State(f"{card}-graph", "figure"),
-        )
+        graph, pick, add = f"{card}-graph", f"{card}-pick", f"{card}-add"
+        new_pick, new_figure = Output(pick, "data", allow_duplicate=True), Output(graph, "figure", allow_duplicate=True)
+        button, figure = [Output(add, "children"), Output(add, "hidden")], State(graph, "figure")
+        app.clientside_callback(on_click, new_pick, Input(graph, "clickData"), figure)
+        app.clientside_callback(on_pick, *button, new_figure, Input(pick, "data"), figure)
 
 
 def _attach_set(app: Dash) -> None:

@@ -18,9 +18,9 @@ from interp.results.base import input_column_name
 from interp.stimuli.items import column_value, stimulus_key
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.region_files import read_texts
 from interp.stimuli.regions import Regions, as_single_texts
 from interp.stimuli.tables import TableLike
-from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
 if TYPE_CHECKING:

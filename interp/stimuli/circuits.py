@@ -66,10 +66,15 @@ class Circuit:
 
 def as_circuit(source: Any, shape: ModelShape, size: int | None = None) -> Circuit:
     """Read a circuit for a model of this shape; with `size`, only so many of its best members."""
+    name = "The circuit"
     if isinstance(source, PathLike) or (isinstance(source, str) and not _SITE_OR_EDGE.fullmatch(source)):
-        circuit = _from_file(source, shape)
-    elif isinstance(source, Mapping):
-        circuit = _from_json(source, "The circuit", shape)
+        path = formats.existing_file(source)
+        values = [value for _, value in formats.json_values(path.name, formats.read_text(path, "utf-8"))]
+        if len(values) != 1 or not isinstance(values[0], dict | list):
+            raise InputError(f"{path.name} holds no circuit. Give the JSON file of EAP-IG, of MIB or of to_json.")
+        name, source = path.name, values[0]
+    if isinstance(source, Mapping):
+        circuit = _from_json(source, name, shape)
     elif isinstance(source, pd.DataFrame):
         circuit = Circuit(_members(source.to_dict("records"), shape), places=source.attrs.get("places", ()))
     else:
@@ -79,16 +84,6 @@ def as_circuit(source: Any, shape: ModelShape, size: int | None = None) -> Circu
     return circuit.top(size)
 
 
-def _from_file(file: str | PathLike[str], shape: ModelShape) -> Circuit:
-    path = formats.existing_file(file)
-    values = [value for _, value in formats.json_values(path.name, formats.read_text(path, "utf-8"))]
-    if len(values) != 1 or not isinstance(values[0], dict | list):
-        raise InputError(f"{path.name} holds no circuit. Give the JSON file of EAP-IG, of MIB or of to_json.")
-    if isinstance(values[0], dict):
-        return _from_json(values[0], path.name, shape)
-    return Circuit(_members(values[0], shape))
-
-
 def _from_json(document: Mapping[str, Any], name: str, shape: ModelShape) -> Circuit:
     try:
         if "cfg" not in document:
@@ -96,10 +91,13 @@ def _from_json(document: Mapping[str, Any], name: str, shape: ModelShape) -> Cir
             saved_shape = {key: int(size) if isinstance(size, str) else size for key, size in sizes.items()}
             members = _members(document["edges" if document.get("level", "edge") == "edge" else "nodes"], shape)
             return Circuit(members, places=document.get("places", ()), shape=saved_shape)
-        saved_shape = _mib_shape(document)
+        config = document["cfg"]
+        sizes = ["n_layers", "n_heads"] if config.get("d_model") is None else ["n_layers", "n_heads", "d_model"]
+        saved_shape = {_CONFIG_KEYS[key]: int(float(config[key])) for key in sizes}
+        saved_shape["parallel"] = config.get("parallel_attn_mlp")
         # The shape is checked first, since a wrong one would otherwise be reported as a fault of some member.
         Circuit(pd.DataFrame(), shape=saved_shape).require_shape(shape)
-        return Circuit(*_mib_members(document, shape), shape=saved_shape)
+        return replace(_from_mib(document, shape), shape=saved_shape)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -171,20 +169,8 @@ def _group_size(shape: ModelShape) -> int:
     return heads // (shape.get("key_heads") or heads)
 
 
-def _mib_shape(document: Mapping[str, Any]) -> dict[str, Any]:
-    config = document["cfg"]
-    sizes = {"layers": int(float(config["n_layers"])), "heads": int(float(config["n_heads"]))}
-    width = {} if config.get("d_model") is None else {"d_model": int(float(config["d_model"]))}
-    return sizes | width | {"parallel": config.get("parallel_attn_mlp")}
-
-
-def _mib_members(
-    document: Mapping[str, Any], shape: ModelShape
-) -> tuple[pd.DataFrame, pd.DataFrame | None, pd.DataFrame | None]:
-    """Give the members that a file keeps. If it has scores, also give all members by size and by signed score.
-
-    The circuit is of nodes if it has no edges, or if only its nodes have scores.
-    """
+def _from_mib(document: Mapping[str, Any], shape: ModelShape) -> Circuit:
+    """Read a file's members and scores. The circuit is of nodes if it has no edges, or if only nodes have scores."""
     nodes, edges = document.get("nodes") or {}, document.get("edges") or {}
     for node in nodes.values():
         if "neurons" in node and 0 < sum(map(_is_true, node["neurons"])) < len(node["neurons"]):
@@ -201,14 +187,14 @@ def _mib_members(
     merged = table.groupby(names, sort=False).agg(score=("score", "sum"), kept=("kept", "mean")).reset_index()
     partly_kept = merged[~merged["kept"].isin([0, 1])]
     if len(partly_kept):
-        raise InputError(
-            f"it keeps {' → '.join(partly_kept.iloc[0][names])} for only some of the heads that share it in this model."
-        )
+        member = " → ".join(partly_kept.iloc[0][names])
+        raise InputError(f"it keeps {member} for only some of the heads that share it in this model.")
     ranked = merged.iloc[np.lexsort([-merged["kept"], -merged["score"].abs()])].reset_index(drop=True)
     kept = ranked[ranked["kept"] == 1][names].reset_index(drop=True)
     if not _has_scores(entries):
-        return kept, None, None
-    return kept, ranked[names], ranked.sort_values("score", ascending=False, kind="stable", ignore_index=True)[names]
+        return Circuit(kept)
+    by_sign = ranked.sort_values("score", ascending=False, kind="stable", ignore_index=True)
+    return Circuit(kept, ranked[names], by_sign[names])
 
 
 def _has_scores(entries: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
@@ -44,29 +44,6 @@ _SAMPLES = Path(__file__).parent / "samples"
 # Two dialogues nearly repeat each other if this share of their distinct words is in both.
 _NEAR_REPEAT = 0.6
 GITHUB = "https://raw.githubusercontent.com"
-_MOST_IOI_PAIRS = 10_000
-# Each name is one token of GPT-2.
-_NAMES = (
-    "Aaron Adam Alice Amy Andrew Anna Ben Brian Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
-    "Helen Henry Jack James Jane Jason Julia Karen Kate Kevin Laura Linda Lisa Lucy Mark Martin Mary Michael Nancy "
-    "Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Tom "
-)
-_TEMPLATES = (
-    "When {a} and {b} went to the {place}, {s} gave a {thing} to",
-    "After {a} and {b} left the {place}, {s} handed a {thing} to",
-    "While {a} and {b} were waiting at the {place}, {s} passed a {thing} to",
-    "{a} and {b} met outside the {place}, and {s} offered a {thing} to",
-    "Once {a} and {b} had reached the {place}, {s} decided to give a {thing} to",
-    "As {a} and {b} walked past the {place}, {s} gave a {thing} to",
-    "Yesterday {a} and {b} visited the {place}. {s} brought a {thing} to",
-    "Because {a} and {b} were early at the {place}, {s} lent a {thing} to",
-    "Later, {a} and {b} stopped by the {place}. {s} wanted to give a {thing} to",
-    "Before {a} and {b} entered the {place}, {s} showed a {thing} to",
-    "That day {a} and {b} worked in the {place}, where {s} sold a {thing} to",
-    "Since {a} and {b} were both at the {place}, {s} handed the {thing} to",
-)
-_PLACES = ("store", "garden", "school", "station", "office", "library", "market", "hospital")
-_THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack")
 
 
 def licences() -> pd.DataFrame:
@@ -113,7 +90,7 @@ def particle_ratings() -> pd.DataFrame:
 def blimp(paradigm: str) -> Pairs:
     """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
     require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in BLIMP.files])
-    return _in_english(read_pairs(fetch(BLIMP, f"blimp/{paradigm}.jsonl")))
+    return _in_english(read_pairs(fetch(BLIMP, f"data/{paradigm}.jsonl")))
 
 
 def dailydialog() -> Path:
@@ -123,9 +100,8 @@ def dailydialog() -> Path:
 
 def is_dailydialog(path: Path) -> bool:
     """Whether a file is that of `dailydialog()`, under any name."""
-    [(_, sha256)] = DAILYDIALOG.files.values()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+        return hashlib.file_digest(file, "sha256").hexdigest() in DAILYDIALOG.files.values()
 
 
 @checked()
@@ -191,8 +167,10 @@ class Release:
     licence: str
     repository: str
     commit: str
-    # By its path in the cache, each file's path in the repository and its SHA-256.
-    files: Mapping[str, tuple[str, str]]
+    # The SHA-256 of each file, by its path in the repository.
+    files: Mapping[str, str]
+    # A file's path in the cache.
+    saved_as: str
 
 
 PARTICLES = Release(
@@ -201,24 +179,15 @@ PARTICLES = Release(
     "CC BY-NC-SA 4.0",
     "JiahuiKChen/Not_Just_an_Evaluation",
     "9a397900433e025c49381488e92fdbf3c3b0d3dd",
-    {
-        "particles/dailydialog_sense_subset.tsv": (
-            "data/dailydialog_sense_subset.tsv",
-            "60bf8b9237338efaefffd79e0888d094281a8d0d7732f7fe133175969f4918a7",
-        )
-    },
+    {"data/dailydialog_sense_subset.tsv": "60bf8b9237338efaefffd79e0888d094281a8d0d7732f7fe133175969f4918a7"},
+    "particles/{name}",
 )
 PARTICLE_RATINGS = replace(
     PARTICLES,
     name="particle_ratings",
     credit="Sheffield, Chen, Zhang, Warstadt, Li and Misra (2026) and their nine raters",
     licence="GPL-3.0",
-    files={
-        "particles/human_annotations.csv": (
-            "data/human_annotations.csv",
-            "71d717a5fc57eaa9cb71e3f643ba0de14c2f2e0db150583d40c4b1d703d37222",
-        )
-    },
+    files={"data/human_annotations.csv": "71d717a5fc57eaa9cb71e3f643ba0de14c2f2e0db150583d40c4b1d703d37222"},
 )
 POLYSEMY = Release(
     "polysemy",
@@ -227,15 +196,10 @@ POLYSEMY = Release(
     "dali-ambiguity/Patterns-of-Lexical-Ambiguity",
     "1327a6d5e7935adc7fec6377f013f32ad049d669",
     {
-        "polysemy/similarity_samples.json": (
-            "similarity_samples.json",
-            "42480d9fac9233cbac850d9ce9c2047fa6e0c61f3b69d17037ac9c8b19f20178",
-        ),
-        "polysemy/similarity_judgements.json": (
-            "similarity_judgements.json",
-            "a5077fabe3909dc041014fe154bf8a85204d50b5b87c3cc3500734eab18aa233",
-        ),
+        "similarity_samples.json": "42480d9fac9233cbac850d9ce9c2047fa6e0c61f3b69d17037ac9c8b19f20178",
+        "similarity_judgements.json": "a5077fabe3909dc041014fe154bf8a85204d50b5b87c3cc3500734eab18aa233",
     },
+    "polysemy/{name}",
 )
 BLIMP = Release(
     "blimp",
@@ -244,15 +208,12 @@ BLIMP = Release(
     "alexwarstadt/blimp",
     "3e56b06fcabca9b30822fc66435fca6b1aa40bb1",
     {
-        "blimp/anaphor_gender_agreement.jsonl": (
-            "data/anaphor_gender_agreement.jsonl",
-            "fd7d6e47196fa1310a251d3aa88ae9a62bb64d3cec35fc02617229d5799767e1",
-        ),
-        "blimp/regular_plural_subject_verb_agreement_1.jsonl": (
-            "data/regular_plural_subject_verb_agreement_1.jsonl",
-            "1a18d94062c8e792c0a200a3b00dff0e051a92bb084c05e9b5e5c73bee32a620",
+        "data/anaphor_gender_agreement.jsonl": "fd7d6e47196fa1310a251d3aa88ae9a62bb64d3cec35fc02617229d5799767e1",
+        "data/regular_plural_subject_verb_agreement_1.jsonl": (
+            "1a18d94062c8e792c0a200a3b00dff0e051a92bb084c05e9b5e5c73bee32a620"
         ),
     },
+    "blimp/{name}",
 )
 DAILYDIALOG = Release(
     "dailydialog",
@@ -260,20 +221,16 @@ DAILYDIALOG = Release(
     "CC BY-NC-SA 4.0",
     "liuzeming01/XDailyDialog",
     "6e7ecf54c9f169215b4b8c18995c7aac74117127",
-    {
-        "dailydialog/dialogues_text_1k.txt": (
-            "data/1k_part_data/dialogues_text_En.txt",
-            "5ded32880c0c80e77bbe8dfc7d24ed0d6be1055335276791331406f2403504be",
-        )
-    },
+    {"data/1k_part_data/dialogues_text_En.txt": "5ded32880c0c80e77bbe8dfc7d24ed0d6be1055335276791331406f2403504be"},
+    "dailydialog/dialogues_text_1k.txt",
 )
 
 
-def fetch(release: Release, file: str) -> Path:
+def fetch(release: Release, remote: str) -> Path:
     """Give the file's path in `INTERP_DATA_DIR`, or else in the user's cache, after downloading it if need be."""
     import pooch
 
-    remote, sha256 = release.files[file]
+    file, sha256 = release.saved_as.format(name=Path(remote).name), release.files[remote]
     url = f"{GITHUB}/{release.repository}/{release.commit}/{remote}"
     path = Path(os.environ.get("INTERP_DATA_DIR") or pooch.os_cache("interp")).expanduser() / file
     if path.is_file():
@@ -293,13 +250,41 @@ def fetch(release: Release, file: str) -> Path:
     return path
 
 
+_MOST_IOI_PAIRS = 10_000
+# Each name is one token of GPT-2.
+_NAMES = (
+    "Aaron Adam Alice Amy Andrew Anna Ben Brian Chris Claire Daniel David Emily Emma Eric Frank George Grace Hannah "
+    "Helen Henry Jack James Jane Jason Julia Karen Kate Kevin Laura Linda Lisa Lucy Mark Martin Mary Michael Nancy "
+    "Paul Peter Rachel Robert Ruth Sam Sarah Simon Susan Tom "
+)
+_TEMPLATES = (
+    "When {a} and {b} went to the {place}, {s} gave a {thing} to",
+    "After {a} and {b} left the {place}, {s} handed a {thing} to",
+    "While {a} and {b} were waiting at the {place}, {s} passed a {thing} to",
+    "{a} and {b} met outside the {place}, and {s} offered a {thing} to",
+    "Once {a} and {b} had reached the {place}, {s} decided to give a {thing} to",
+    "As {a} and {b} walked past the {place}, {s} gave a {thing} to",
+    "Yesterday {a} and {b} visited the {place}. {s} brought a {thing} to",
+    "Because {a} and {b} were early at the {place}, {s} lent a {thing} to",
+    "Later, {a} and {b} stopped by the {place}. {s} wanted to give a {thing} to",
+    "Before {a} and {b} entered the {place}, {s} showed a {thing} to",
+    "That day {a} and {b} worked in the {place}, where {s} sold a {thing} to",
+    "Since {a} and {b} were both at the {place}, {s} handed the {thing} to",
+)
+_PLACES = ("store", "garden", "school", "station", "office", "library", "market", "hospital")
+_THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack")
+
+
 @checked()
 def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
     """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
     require_count("count", count, most=_MOST_IOI_PAIRS)
     require_count("seed", seed, least=0)
     require_choice("split", split, ("train", "test"))
-    names, templates = _in_split(_NAMES.split(), split), _in_split(_TEMPLATES, split)
+    # Every third name and template is held out for the test split.
+    held_out = {*_NAMES.split()[2::3], *_TEMPLATES[2::3]}
+    names = [name for name in _NAMES.split() if (name in held_out) == (split == "test")]
+    templates = [template for template in _TEMPLATES if (template in held_out) == (split == "test")]
     rng = Random(f"{seed}:{split}")
     rows: dict[str, dict[str, str]] = {}
     while len(rows) < count:
@@ -312,9 +297,3 @@ def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> P
         # A pair and its mirror image are the same two texts, so only one of them is kept.
         rows.setdefault(min(clean, corrupt), row | {"template": str(_TEMPLATES.index(template))})
     return read_pairs(list(rows.values()))
-
-
-def _in_split(choices: Sequence[str], split: str) -> list[str]:
-    """Every third choice is held out for the test split."""
-    held_out = list(choices[2::3])
-    return held_out if split == "test" else [choice for choice in choices if choice not in held_out]

@@ -107,12 +107,8 @@ def about_the_foil(rows: Sequence[Row]) -> Iterator[Doubt]:
         # CounterFact's new target is what an edit of the weights should teach, and tracing does not use it.
         if _is_named_like_a_foil(column) and not column.startswith("requested_rewrite."):
             role = "foil_ids" if _words(column) & _ID_WORDS and "answer_ids" in rows[0].cells else "foil"
-            yield Doubt(
-                "foil",
-                column,
-                f'has no column "foil", and "{column}" is named like one. To set the answer against it, pass '
-                f'columns={{"{role}": "{column}"}}. To score the answer alone, pass columns={{"foil": None}}.',
-            )
+            to_read = f'To set the answer against it, pass columns={{"{role}": "{column}"}}'
+            yield _lookalike("foil", column, "one", to_read, "To score the answer alone,")
 
 
 def _about_answers_under_other_names(rows: Sequence[Row]) -> Iterator[Doubt]:
@@ -121,7 +117,8 @@ def _about_answers_under_other_names(rows: Sequence[Row]) -> Iterator[Doubt]:
     if column_key(rows[0].column_of.get("clean", "")) == "sentencegood":
         return
     foils = [column for column in _unread_columns(rows) if _is_named_like_a_foil(column)]
-    answers = [column for column in _unread_columns(rows) if column not in foils and _is_named_like_an_answer(column)]
+    others = [column for column in _unread_columns(rows) if column not in foils and not _words(column) & _ABOUT_WORDS]
+    answers = [column for column in others if _words(column) & (_RIGHT_WORDS | _ANSWER_WORDS)]
     if not answers:
         return
     for foil in foils:
@@ -177,9 +174,8 @@ def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:
     first = rows[0]
     if rows[0].has("corrupt"):
         corrupt = first.column_of.get("corrupt", "")
-        partners = [
-            column for column in _unread_columns(rows) if column_key(column) == _CLEAN_OF.get(column_key(corrupt))
-        ]
+        usual_clean = _CLEAN_OF.get(column_key(corrupt))
+        partners = [column for column in _unread_columns(rows) if column_key(column) == usual_clean]
         if partners and "corrupt" not in first.stated:
             yield Doubt(
                 "corrupt",
@@ -193,12 +189,8 @@ def _about_the_corrupt_text(rows: Sequence[Row]) -> Iterator[Doubt]:
         words = _words(column)
         is_misspelt = get_close_matches("corrupt", [column_key(column)], cutoff=0.75)
         if is_misspelt or (words - _TEXT_WORDS in ({"corrupt"}, {"corrupted"}, {"counterfactual"}) and len(words) > 1):
-            yield Doubt(
-                "corrupt",
-                column,
-                f'has no column "corrupt", and "{column}" is named like it. For pairs, pass '
-                f'columns={{"corrupt": "{column}"}}. For single texts, pass columns={{"corrupt": None}}.',
-            )
+            to_read = f'For pairs, pass columns={{"corrupt": "{column}"}}'
+            yield _lookalike("corrupt", column, "it", to_read, "For single texts,")
 
 
 def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
@@ -207,12 +199,8 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
     for role, names in other_names.items():
         for column in _unread_columns(rows):
             if column_key(column) in names and not rows[0].has(role):
-                yield Doubt(
-                    role,
-                    column,
-                    f'has no column "{role}", and "{column}" is named like it. For the model to read it, pass '
-                    f'columns={{"{role}": "{column}"}}. Otherwise pass columns={{"{role}": None}}.',
-                )
+                to_read = f'For the model to read it, pass columns={{"{role}": "{column}"}}'
+                yield _lookalike(role, column, "it", to_read, "Otherwise")
     contexts = [row.label("context") for row in rows]
     are_labels = len(set(contexts)) < len(contexts) and all(re.fullmatch(r"[\w-]+", text) for text in contexts)
     is_our_format = rows[0].column_of.get("clean") == "clean" or rows[0].has("followup")
@@ -227,6 +215,12 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
         )
 
 
+def _lookalike(role: str, column: str, pronoun: str, to_read: str, to_leave_out: str) -> Doubt:
+    """Make the doubt that a `column` is named like a `role` which the table lacks, with the two ways to settle it."""
+    problem = f'has no column "{role}", and "{column}" is named like {pronoun}'
+    return Doubt(role, column, f'{problem}. {to_read}. {to_leave_out} pass columns={{"{role}": None}}.')
+
+
 def _is_named_like_a_foil(column: str) -> bool:
     words = _words(column)
     if words & _ABOUT_WORDS:
@@ -238,11 +232,6 @@ def _is_named_like_a_foil(column: str) -> bool:
     if words & _ANSWER_WORDS:
         return bool(words & (_WORSE_WORDS | _OTHER_WORDS))
     return bool(words & _TOKEN_WORDS and words & _WORSE_WORDS)
-
-
-def _is_named_like_an_answer(column: str) -> bool:
-    words = _words(column)
-    return bool(words & (_RIGHT_WORDS | _ANSWER_WORDS)) and not words & _ABOUT_WORDS
 
 
 def _words(column: str) -> set[str]:

@@ -204,9 +204,8 @@ def json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"{name}, line {error.lineno}, character {error.colno}: not valid JSON ({error.msg})."
-            ) from None
+            where = f"{name}, line {error.lineno}, character {error.colno}"
+            raise InputError(f"{where}: not valid JSON ({error.msg}).") from None
         except RecursionError:
             raise InputError(f"{name}, line {line}: the JSON is nested too deeply to be data.") from None
         yield line, value

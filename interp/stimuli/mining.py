@@ -40,6 +40,7 @@ _DETOKENISE = [
         (r"(?-i:(?<=[a-z]{2})([.!?])(?=[A-Z](?:[a-z' ])))", r"\1 "),
     )
 ]
+_Patterns = dict[str, re.Pattern[str]]
 Control = Literal["other_word", "shuffle"]
 Repeated = Literal["skip", "first", "last"]
 
@@ -195,7 +196,10 @@ def mine(
     left_out: Counter[str] = Counter()
     candidates = []
     for target, conversation in product(words, conversations):
-        for pair in _candidates(conversation, target, patterns, repeated, context, language, left_out):
+        for pair in _candidates(conversation, target, patterns, repeated, context, language):
+            if isinstance(pair, str):
+                left_out[pair] += 1
+                continue
             candidates.append(pair)
             if kept.setdefault((target, pair.context, pair.clean, pair.followup), pair) is not pair:
                 left_out["same as an earlier pair"] += 1
@@ -208,9 +212,8 @@ def mine(
         warn(f"Found no usable utterance with {_quoted(absent)}.")
     groups = _merged_groups([conversation.id for conversation in conversations], candidates)
     blank = {"word": ""} | ({"substitute": ""} if any("=" in target for target in words) else {})
-    pairs = MinedPairs(
-        (replace(pair, group=groups[pair.group], extra=blank | dict(pair.extra)) for pair in kept.values()), left_out
-    )
+    grouped = [replace(pair, group=groups[pair.group], extra=blank | dict(pair.extra)) for pair in kept.values()]
+    pairs = MinedPairs(grouped, left_out)
     if control is not None:
         controlled = controls(pairs, control, seed=seed)
         pairs = MinedPairs(controlled, left_out + Counter(controlled.left_out))
@@ -244,21 +247,17 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
             text, reason = _edited(pair.clean, place, "", language or pair.language), _NEEDS_LANGUAGE
         if text is None:
             left_out[reason] += 1
-        else:
-            controlled.append(_with_control(pair, text, kind))
+            continue
+        # The columns of the corrupt text and of the named spans count as unused from here on.
+        read_as = {column: role for column, role in pair.read_as.items() if role != "corrupt" and "." not in role}
+        unused = (*(pair.unused or ()), *(column for column in pair.read_as if column not in read_as))
+        control = replace(pair, corrupt=text, single=False, spans={}, span_starts={})
+        controlled.append(replace(control, extra={**pair.extra, "control": kind}, read_as=read_as, unused=unused))
     if not controlled:
         raise InputError(
             f'None of the {len(pairs)} clean texts gives the control "{kind}". Left out: {_counted(left_out)}.'
         )
     return MinedPairs(controlled, left_out)
-
-
-def _with_control(pair: Pair, corrupt: str, kind: Control) -> Pair:
-    """Replace the corrupt text. Its column and those of the named spans then count as unused."""
-    kept = {header: role for header, role in pair.read_as.items() if role != "corrupt" and "." not in role}
-    dropped = tuple(header for header in pair.read_as if header not in kept)
-    pair = replace(pair, corrupt=corrupt, single=False, spans={}, span_starts={})
-    return replace(pair, extra={**pair.extra, "control": kind}, read_as=kept, unused=(*(pair.unused or ()), *dropped))
 
 
 def _edited(text: str, place: Range, other: str, language: str | None) -> str | None:
@@ -271,15 +270,9 @@ def _edited(text: str, place: Range, other: str, language: str | None) -> str | 
 
 
 def _candidates(
-    conversation: Conversation,
-    target: str,
-    patterns: Mapping[str, re.Pattern[str]],
-    repeated: str,
-    context: int,
-    language: str | None,
-    left_out: Counter[str],
-) -> Iterator[Pair]:
-    """Make a pair of each turn that holds the word, or count in `left_out` the reason why it gives none."""
+    conversation: Conversation, target: str, patterns: _Patterns, repeated: str, context: int, language: str | None
+) -> Iterator[Pair | str]:
+    """For each turn that holds the word of a `target` such as "just=only", give a pair or the reason for none."""
     turns = conversation.turns
     word, _, other = target.partition("=")
     for turn, utterance in enumerate(turns):
@@ -290,15 +283,15 @@ def _candidates(
         corrupt = _edited(utterance, place, other, language)
         id = "_".join([*word.split(), *other.split(), conversation.id, str(turn + 1)])
         if turn + 1 == len(turns):
-            left_out["no follow-up"] += 1
+            yield "no follow-up"
         elif matched := [text for text, pattern in patterns.items() if pattern.search(straight)]:
-            left_out[f'excluded by "{matched[0]}"'] += 1
+            yield f'excluded by "{matched[0]}"'
         elif len(places) > 1 and repeated == "skip":
-            left_out["word repeated"] += 1
+            yield "word repeated"
         elif corrupt is None:
-            left_out[_NEEDS_LANGUAGE] += 1
+            yield _NEEDS_LANGUAGE
         elif not WORD.search(corrupt):
-            left_out["nothing left without the word"] += 1
+            yield "nothing left without the word"
         else:
             yield Pair(
                 id=id,
@@ -374,7 +367,7 @@ def _words(word: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(words))
 
 
-def _patterns(exclude: str | Iterable[str]) -> dict[str, re.Pattern[str]]:
+def _patterns(exclude: str | Iterable[str]) -> _Patterns:
     patterns = {}
     for text in filter(None, [exclude] if isinstance(exclude, str) else exclude):
         body = text.replace("’", "'")

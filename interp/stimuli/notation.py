@@ -90,11 +90,8 @@ def region_mark(texts: Sequence[str], in_conditions: bool) -> MarkInText | None:
     marks = [_region_marks(text) for text in texts]
     marked = [index for index in range(len(texts)) if marks[index]]
     for index in marked:
-        if (
-            len(marked) > len(texts) / 2
-            or any(divider_of_sentence(texts[other]) for other in _versions_beside(texts, index))
-            or (in_conditions and len(marks[index]) > 1)
-        ):
+        in_two_versions = any(divider_of_sentence(texts[other]) for other in _versions_beside(texts, index))
+        if len(marked) > len(texts) / 2 or in_two_versions or (in_conditions and len(marks[index]) > 1):
             return MarkInText(index, marks[index][0])
     return None
 
@@ -117,15 +114,12 @@ def _region_marks(text: str) -> list[str]:
     marks = [mark.strip() for mark in _REGION_MARK.findall(_MEANT_SLASH.sub("", text))]
     # One "and/or" is a word. Slashes with no spaces are marks if there are several, as in "The key/to the/door".
     slashed = [word for word in text.split() if _SLASH_BETWEEN_WORDS.search(word) and "//" not in word]
-    if len(slashed) > 1 or (len(slashed) == 1 and _is_cut_twice(slashed[0], text)):
+    # A region of one word has a slash on each side, as in "The keys/are/rusty". An address has a dot within it.
+    cut_twice = [word for word in slashed if word.count("/") > 1 and not re.search(r"\.\w|^[/~]", word)]
+    if len(slashed) > 1 or (cut_twice and cut_twice[0] != text.strip()):
         marks += ["/"] * len(_SLASH_BETWEEN_WORDS.findall(text))
     is_dense = len(text.split()) <= LONGEST_REGION * (len(marks) + 1)
     return marks if is_dense and "\n" not in text.strip() else []
-
-
-def _is_cut_twice(word: str, text: str) -> bool:
-    """A region of one word has a slash on each side, as in "The keys/are/rusty". An address has a dot within it."""
-    return word.count("/") > 1 and not re.search(r"\.\w|^[/~]", word) and word != text.strip()
 
 
 def judgement(texts: Sequence[str], in_conditions: bool) -> MarkInText | None:
@@ -137,11 +131,10 @@ def judgement(texts: Sequence[str], in_conditions: bool) -> MarkInText | None:
     signs = [sign_in(text, spaced=in_conditions) for text in texts]
     has_footnotes = any(signs) and any(map(_STAR_AFTER_A_WORD.search, texts))
     for index, sign in enumerate(signs):
-        if sign and (
-            in_conditions
-            or (is_star(sign) and texts[index].rstrip().endswith((".", "!", "?")) and not has_footnotes)
-            or any(not signs[other] for other in _versions_beside(texts, index))
-        ):
+        if not sign:
+            continue
+        is_starred = is_star(sign) and texts[index].rstrip().endswith((".", "!", "?")) and not has_footnotes
+        if in_conditions or is_starred or any(not signs[other] for other in _versions_beside(texts, index)):
             return MarkInText(index, sign)
     return None
 

@@ -30,6 +30,7 @@ from interp.stimuli.records import Schema, as_ids
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
 
 _ROLES_WITH_IDS = ("clean", "corrupt", "answer", "foil")
+_TEXT_IDS = ("clean_ids", "corrupt_ids")
 _FOIL_ALIASES = ("foils", "wrong_answer", "wrong_answers")
 _PAIRS = Schema(
     required={
@@ -41,10 +42,7 @@ _PAIRS = Schema(
         "group": (),
         "answer": ("answers",),
         "foil": _FOIL_ALIASES,
-        "join": (),
-        "context": (),
-        "followup": (),
-        "system_message": (),
+        **dict.fromkeys(("join", "context", "followup", "system_message"), ()),
         **{f"{name}_ids": () for name in _ROLES_WITH_IDS},
     },
     role_endings=(".clean", ".corrupt"),
@@ -61,12 +59,7 @@ _PROMPTS = Schema(
     optional={"id": ("case_id", "known_id"), "group": (), "foil": _FOIL_ALIASES, "join": ()},
     reserved=("clean", "corrupt", "context", "followup", "subject.clean", "subject.corrupt"),
 )
-_IDLE = {
-    "encoding": ENCODING_IDLE,
-    "quotes": QUOTES_IDLE,
-    "columns": ALREADY_READ,
-    "join": Idle(lambda call: call["join"] != " " and ALREADY_READ.when(call), ALREADY_READ.reason),
-}
+_JOIN_IDLE = Idle(lambda call: call["join"] != " " and ALREADY_READ.when(call), ALREADY_READ.reason)
 # The role in a chat that each name of a speaker stands for.
 _CHAT_ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -76,7 +69,7 @@ _CHAT_ROLES = {
 _NOT_SPEAKERS = {"tool", "function", "ipython"}
 
 
-@checked(**_IDLE)
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, columns=ALREADY_READ, join=_JOIN_IDLE)
 def read_pairs(
     source: TableLike | Pairs,
     *,
@@ -103,7 +96,7 @@ def read_pairs(
     kind, span_names = _kind(rows[0]), _span_names(rows[0])
     if _has_subjects_to_fill_in(rows, kind):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
-    pairs = _finish(rows, [_pair_of_row(row, kind, span_names, join) for row in rows], join)
+    pairs = _checked_pairs(rows, [_pair_of_row(row, kind, span_names, join) for row in rows], join)
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
@@ -121,7 +114,7 @@ def read_pairs(
     return pairs
 
 
-@checked(**_IDLE)
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, columns=ALREADY_READ, join=_JOIN_IDLE)
 def read_prompts(
     source: TableLike | Pairs,
     *,
@@ -139,7 +132,7 @@ def read_prompts(
     rows = tables.with_ids(tables.read_rows(source, _PROMPTS, columns, encoding, quotes))
     doubts.require_one_column_each(rows, _PROMPTS)
     rows = doubts.require_settled(rows, doubts.about_the_foil(rows))
-    pairs = _finish(rows, [_prompt_of_row(row, join) for row in rows], join)
+    pairs = _checked_pairs(rows, [_prompt_of_row(row, join) for row in rows], join)
     repeating = [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1]
     _warn_about(repeating, "the subject stands in the prompt more than once, and its first place is used")
     return pairs
@@ -162,7 +155,7 @@ def _require_no_marks(rows: Sequence[Row], pairs: Sequence[Pair]) -> None:
             )
 
 
-def _finish(rows: Sequence[Row], pairs: Sequence[Pair], join: str | None) -> Pairs:
+def _checked_pairs(rows: Sequence[Row], pairs: Sequence[Pair], join: str | None) -> Pairs:
     """Check the pairs for linguists' marks, and note in each which columns were read as what."""
     if join is None:
         _require_no_marks(rows, pairs)
@@ -192,12 +185,10 @@ def _has_subjects_to_fill_in(rows: Sequence[Row], kind: PairKind) -> bool:
 
 
 def _warn_about(pairs: Sequence[Pair], problem: str) -> None:
-    if not pairs:
-        return
-    message = f"{pairs[0].where}: {problem}."
     if others := [pair.id for pair in pairs[1:]]:
-        message += f" Likewise in {len(others)} more: {first_few(others, 5)}."
-    warn(message)
+        warn(f"{pairs[0].where}: {problem}. Likewise in {len(others)} more: {first_few(others, 5)}.")
+    elif pairs:
+        warn(f"{pairs[0].where}: {problem}.")
 
 
 def _texts_or_ids(rows: list[Row]) -> list[Row]:
@@ -217,7 +208,7 @@ def _texts_or_ids(rows: list[Row]) -> list[Row]:
 
 def _kind(row: Row) -> PairKind:
     dialogue = [name for name in ("context", "followup") if name in row.cells]
-    if dialogue and {"clean_ids", "corrupt_ids"} & set(row.cells):
+    if dialogue and any(role in row.cells for role in _TEXT_IDS):
         raise row.file_error(f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
     if row.has("answer") and dialogue:
         raise row.file_error(
@@ -264,7 +255,8 @@ def _span_names(row: Row) -> list[str]:
 
 def _pair_of_row(row: Row, kind: PairKind, span_names: Sequence[str], join: str | None) -> Pair:
     corrupt_side = "clean" if _is_single(row) else "corrupt"
-    clean_ids, corrupt_ids = _text_ids(row, "clean_ids"), _text_ids(row, f"{corrupt_side}_ids")
+    ids = {role: _checked_ids(row, role, _id_entries(row, role)) for role in _TEXT_IDS if role in row.cells}
+    clean_ids, corrupt_ids = ids.get("clean_ids", ()), ids.get(f"{corrupt_side}_ids", ())
     clean = _ids_as_text(clean_ids) if clean_ids else row.text("clean")
     corrupt = _ids_as_text(corrupt_ids) if corrupt_ids else row.text(corrupt_side)
     if kind == "dialogue":
@@ -372,15 +364,12 @@ def _span_text(row: Row, name: str, side: str, text: str) -> str:
         # The span is looked for later, once a tokenizer has decoded the ids.
         return part
     count = len(occurrences(text, part))
+    span = f'the span "{name}" is "{part}"'
     if count == 0:
-        raise row.error(
-            f'the span "{name}" is "{part}", which is not in the {side} text. Set {name}.{side} for this row.'
-        )
+        raise row.error(f"{span}, which is not in the {side} text. Set {name}.{side} for this row.")
     if count > 1:
-        raise row.error(
-            f'the span "{name}" is "{part}", which stands in the {side} text {count} times. '
-            f"Lengthen {name}.{side} with a neighbouring word."
-        )
+        remedy = f"Lengthen {name}.{side} with a neighbouring word."
+        raise row.error(f"{span}, which stands in the {side} text {count} times. {remedy}")
     return part
 
 
@@ -406,7 +395,13 @@ def _turns(row: Row) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
         system_message = first_text
     roles, alternating = tuple(role for role, _ in turns), alternating_roles(len(turns))
     if not set(roles) <= set(_CHAT_ROLES.values()):
-        _require_two_speakers_in_turn(row, roles, alternating)
+        # Speakers with names such as "Ann", or with none, can stand for the user and the assistant if they alternate.
+        speakers = set(roles) - {""}
+        misplaced = any(role in _CHAT_ROLES and role != usual for role, usual in zip(roles, alternating, strict=True))
+        speaks_twice = any(first and first == second for first, second in pairwise(roles))
+        if misplaced or speaks_twice or len(speakers) > 2 or speakers & _NOT_SPEAKERS:
+            listed = ", ".join(role or "none" for role in roles)
+            raise row.error(f'the roles in "context" are: {listed}. Give each turn one of system, user and assistant.')
         roles = alternating
     return system_message, tuple(text for _, text in turns), () if roles == alternating else roles
 
@@ -417,22 +412,8 @@ def _chat_role(message: object) -> str:
     return _CHAT_ROLES.get(speaker, speaker)
 
 
-def _require_two_speakers_in_turn(row: Row, roles: tuple[str, ...], alternating: tuple[str, ...]) -> None:
-    """Speakers with names such as "Ann", or with none, can stand for the user and the assistant if they alternate."""
-    speakers = set(roles) - {""}
-    known_roles_fit = all(role == usual for role, usual in zip(roles, alternating, strict=True) if role in _CHAT_ROLES)
-    speaks_twice = any(first and first == second for first, second in pairwise(roles))
-    if not known_roles_fit or speaks_twice or len(speakers) > 2 or speakers & _NOT_SPEAKERS:
-        listed = ", ".join(role or "none" for role in roles)
-        raise row.error(f'the roles in "context" are: {listed}. Give each turn one of system, user and assistant.')
-
-
 def _ids_as_text(ids: Ids) -> str:
     return str(list(ids))
-
-
-def _text_ids(row: Row, role: str) -> Ids:
-    return _checked_ids(row, role, _id_entries(row, role)) if role in row.cells else ()
 
 
 def _answer_ids(row: Row, role: str) -> tuple[Ids, ...]:

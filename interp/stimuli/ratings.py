@@ -45,7 +45,16 @@ def ratings_in(rows: Sequence[Row], by: str | None = None) -> pd.DataFrame:
             unrated.append(row)
             continue
         for earlier in seen.setdefault((rater, item), []):
-            _require_another_condition(earlier, row, conditions)
+            differing = [name for name, cell in row.extra.items() if cell and earlier.extra[name] not in ("", cell)]
+            if set(differing) & set(conditions):
+                continue
+            remedy = "Keep one, or their mean."
+            if differing:
+                remedy = (
+                    f"The rows differ in {', '.join(differing)}. If that makes them two conditions, name them in a "
+                    'column "condition". Otherwise keep one, or their mean.'
+                )
+            raise row.error(f'rater "{rater}" already rated item "{item}" in row {earlier.number}. {remedy}')
         seen[rater, item].append(row)
         records.append({"rater": rater, "item": item, "value": value, **row.extra})
     if not records:
@@ -57,18 +66,3 @@ def ratings_in(rows: Sequence[Row], by: str | None = None) -> pd.DataFrame:
 
 def names_conditions(column: str) -> bool:
     return column_key(column) in ("condition", "cond")
-
-
-def _require_another_condition(earlier: Row, row: Row, conditions: Sequence[str]) -> None:
-    differing = [column for column, cell in row.extra.items() if cell and earlier.extra[column] not in ("", cell)]
-    if set(differing) & set(conditions):
-        return
-    remedy = "Keep one, or their mean."
-    if differing:
-        remedy = (
-            f"The rows differ in {', '.join(differing)}. If that makes them two conditions, name them in a column "
-            '"condition". Otherwise keep one, or their mean.'
-        )
-    raise row.error(
-        f'rater "{row.label("rater")}" already rated item "{row.label("item")}" in row {earlier.number}. {remedy}'
-    )

@@ -1,25 +1,26 @@
-"""Read texts in pieces: long tables, wide ones, SyntaxGym's suites and plain texts."""
+"""Read texts, either whole or in pieces. Pieces come from a table, a SyntaxGym suite, or the words of plain texts."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
+from numbers import Integral
 from os import PathLike
-from typing import Any
+from typing import Any, TypeGuard
 
 import pandas as pd
 
-from interp.arguments import checked, listed
+from interp.arguments import Idle, checked, listed
 from interp.errors import InputError, warn
-from interp.stimuli import notation, region_layouts
-from interp.stimuli.formats import Quotes, as_python, as_text, column_key
-from interp.stimuli.records import INDEX_COLUMN, Schema
-from interp.stimuli.region_layouts import LABELS, advice_on_conditions, differing_columns, region_of
-from interp.stimuli.regions import Passage, Piece, Regions, by_item, find_ditto_blank
+from interp.stimuli import formats, notation, region_layouts
+from interp.stimuli.formats import FilePath, Quotes, as_python, as_text, column_key
+from interp.stimuli.pairs import Pair
+from interp.stimuli.records import INDEX_COLUMN, PLAIN_TEXT, Schema, file_records, has_a_text_a_line
+from interp.stimuli.region_layouts import LABELS, NEEDS_TEXT, advice_on_conditions, differing_columns, region_of
+from interp.stimuli.regions import Passage, Piece, Regions, check_design, require_no_notation
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, FILE_PREFIX, QUOTES_IDLE, Row, TableLike, read_rows
-from interp.stimuli.texts import plain_texts_in, refuse_ids
+from interp.stimuli.words import WordPair
 
 _PIECES = Schema(
     required={"item": ("item_number", "item_id", "item_no", "story", "story_id", "text_id", "sentence_id", "id")},
@@ -29,19 +30,16 @@ _PIECES = Schema(
         "region": ("region_name",),
         "region_number": (),
         "position": ("zone", "word_number", "word_index", "word_position"),
-        "suite": (),
-        "group": (),
-        "join": (),
+        **dict.fromkeys(("suite", "group", "join"), ()),
     },
 )
 # The headers of SyntaxGym's CSV files, whose published results have a space before every region.
 _SYNTAXGYM_COLUMNS = {"itemnumber", "conditionname", "content"}
 # No-break spaces join the words on both sides of them.
 _SPACE_AND_WORD = re.compile(r"(\s*)(\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*)")
-_AS_TYPED = 'read the input first with read_regions and join=" ", which takes every text as it is typed.'
-_KEEP_MARKS = f"If it is part of the text, {_AS_TYPED}"
 # A row with its index among the input's rows of pieces.
 _IndexedRow = tuple[int, Row]
+_TEXTS = Schema(required={"text": ("sentence",)}, optional={}, plain_text_role="text")
 
 
 @checked(
@@ -79,7 +77,7 @@ def read_regions(
         if source and all(isinstance(entry, Passage) for entry in source):
             return Regions(source)
     is_table = bool(columns) or (region_names is not None and split is None)
-    texts = None if is_table else plain_texts_in(source, _PIECES, encoding)
+    texts = None if is_table else _plain_texts_in(source, encoding)
     if texts is not None:
         if split is None:
             return _split_into_words(texts, join)
@@ -105,8 +103,8 @@ def read_regions(
         for passage in _passages(name, rows, join)
     )
     if join is None:
-        _require_no_notation(passages)
-    _check_design(name, passages)
+        require_no_notation(passages)
+    check_design(name, passages)
     return passages
 
 
@@ -129,7 +127,7 @@ def _split_into_words(texts: Sequence[str], join: str | None) -> Regions:
         passages.append(Passage("", item, "", group=item, pieces=pieces, where=f"Text {number}", numbered=True))
         first_row += len(pieces)
     if join is None:
-        _require_no_notation(passages)
+        require_no_notation(passages)
     return Regions(passages)
 
 
@@ -146,7 +144,7 @@ def _long_table(name: str, rows: list[Row], regions: list[str] | None, split: st
         return region_layouts.from_columns(name, rows, regions)
     if not is_mapped:
         _require_one_text_column(name, rows)
-    refuse_ids(name, rows[0].column_of["text"], [row.cells["text"] for row in rows])
+    region_layouts.refuse_ids(name, rows[0].column_of["text"], [row.cells["text"] for row in rows])
     return rows
 
 
@@ -271,78 +269,95 @@ def _piece_cells(row: Row, region: str) -> dict[str, str]:
     return cells
 
 
-def _require_no_notation(passages: Sequence[Passage]) -> None:
-    """Refuse marks, signs and placeholders that are meant for people. A model would read them."""
-    texts = [passage.text for passage in passages]
-    in_conditions = any(passage.condition for passage in passages)
-    if mark := notation.region_mark(texts, in_conditions):
-        passage = passages[mark.index]
-        remedy = "remove it from the cells"
-        if len(passage.pieces) == 1 or (passage.numbered and not passage.regions):
-            remedy = f'read the input first with read_regions, and pass split="{mark.text}"'
-        raise InputError(
-            f'{passage.where}: "{passage.text[:60]}" has "{mark.text}" in it, which the model would read. '
-            f"If that divides regions, {remedy}. {_KEEP_MARKS}"
-        )
-    if sign := notation.judgement(texts, in_conditions):
-        passage = passages[sign.index]
-        raise InputError(
-            f'{passage.where}: "{passage.text[:60]}" has "{sign.text}" before a word, which the model would read. '
-            f"If that says how acceptable the sentence is, remove it. {_KEEP_MARKS}"
-        )
-    if blank := find_ditto_blank(passages):
-        passage, region = blank
-        raise InputError(
-            f'{passage.where}: the region "{region}" is blank, so the model would read only "{passage.text[:60]}". '
-            f"If blank means the same as above, fill in every row. If the region is empty, {_AS_TYPED}"
-        )
-    if not in_conditions:
-        return
-    for passage in passages:
-        if notation.has_joined_words(passage.text):
-            raise InputError(
-                f'{passage.where}: "{passage.text[:60]}" has "_" between words, which the model would read. If that '
-                f'joins the words of a region, write spaces, put "/" between regions and pass split="/". {_KEEP_MARKS}'
-            )
-        for piece in passage.pieces:
-            if piece.region and notation.PLACEHOLDER.fullmatch(passage.text[slice(*passage.regions[piece.region])]):
-                raise InputError(
-                    f'{passage.where}: the region "{piece.region}" is "{piece.text}", which the model would read. '
-                    f"If that stands for an empty region, leave the cell empty. {_KEEP_MARKS}"
-                )
+def _is_txt_file(source: object) -> TypeGuard[FilePath]:
+    return isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
 
 
-def _check_design(name: str, passages: Regions) -> None:
-    """Check that ids are unique and that an item is in one group, and warn of items that lack a condition."""
-    if twice := [id for id, count in Counter(passage.id for passage in passages).items() if count > 1]:
-        raise InputError(f'{name}: two texts would both be called "{twice[0]}". Take the "/" out of the names.')
-    suites_conditions = list(dict.fromkeys((passage.suite, passage.condition) for passage in passages))
-    gaps = []
-    for (suite, item), by_condition in by_item(passages).items():
-        if len({passage.group for passage in by_condition.values()}) > 1:
-            raise InputError(f'{name}: the conditions of item {item} are in several groups. Rename the column "group".')
-        conditions = [condition for in_suite, condition in suites_conditions if in_suite == suite]
-        if missing := [condition for condition in conditions if condition not in by_condition]:
-            gaps.append(f"item {item} has no condition {' or '.join(missing)}")
-    if gaps:
-        _require_one_spelling(name, "item", [(text.suite, text.item, text.condition) for text in passages])
-        _require_one_spelling(name, "condition", [(text.suite, text.condition, text.item) for text in passages])
-        if len(gaps) > 5:
-            gaps[5:] = [f"and {len(gaps) - 5} more items lack one"]
-        warn(f"{name}: {'; '.join(gaps)}.")
+def _has_no_columns(call: Mapping[str, Any]) -> bool:
+    source = call["source"]
+    if isinstance(source, str | PathLike):
+        return _is_txt_file(source)
+    return isinstance(source, Sequence) and not any(isinstance(entry, Mapping) for entry in source)
 
 
-def _require_one_spelling(name: str, role: str, labels: Sequence[tuple[str, str, str]]) -> None:
-    """Refuse a slip such as "Comma" for "comma", which would split a text in two.
+@checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, columns=Idle(_has_no_columns, "these texts are not in columns"))
+def read_texts(
+    source: TableLike, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
+) -> list[str]:
+    """Read the lines of a `.txt` file, a table's `text` column, a list of texts (also as JSON), or pairs' sides.
 
-    `labels` has each passage's suite, its label in this `role`, and its other label: an item's condition, or a
-    condition's item. Two spellings that occur with just the same other labels are meant to differ.
+    Args:
+        source: a file, a DataFrame, a list, or items that were read already. A side that repeats is given once.
+        columns: names the table's column of texts, as in `{"text": "utterance"}`.
+        encoding: that of a text file.
+        quotes: "text" reads the quotes in a CSV or TSV file as part of its cells.
     """
-    occurs_with: dict[tuple[str, str], set[str]] = {}
-    for suite, label, other_label in labels:
-        occurs_with.setdefault((suite, label), set()).add(other_label)
-    spellings: dict[tuple[str, str], str] = {}
-    for suite, label in occurs_with:
-        first = spellings.setdefault((suite, unicodedata.normalize("NFKC", label).casefold().rstrip(".")), label)
-        if occurs_with[suite, first] != occurs_with[suite, label]:
-            raise InputError(f'{name} has both the {role} "{first}" and "{label}". Spell it in one way.')
+    entries: Any = source
+    if isinstance(source, Regions):
+        entries = [passage.text for passage in source]
+    elif _is_txt_file(source):
+        path = formats.existing_file(source)
+        entries = formats.filled_lines(formats.read_text(path, encoding))
+        formats.require_few_rows(path.name, len(entries))
+    elif not isinstance(source, str | PathLike | pd.DataFrame | Mapping):
+        entries = list(source)
+    if not isinstance(entries, list) or any(isinstance(entry, Mapping) for entry in entries):
+        return [row.text("text") for row in read_rows(entries, _TEXTS, columns, encoding, quotes)]
+    if not entries:
+        raise InputError("There are no texts.")
+    formats.require_few_rows("The list", len(entries))
+    if not all(isinstance(entry, str) for entry in entries):
+        return _sides_of(entries)
+    for number, text in enumerate(entries, 1):
+        formats.require_text(f"Text {number}", text)
+    return entries
+
+
+def _sides_of(pairs: Sequence[object]) -> list[str]:
+    texts = []
+    for pair in pairs:
+        if isinstance(pair, Pair):
+            texts += [pair.clean, pair.corrupt]
+        elif isinstance(pair, WordPair):
+            texts += [pair.first, pair.second]
+        else:
+            raise InputError(f"Give only texts, or only pairs. The list has {pair!r:.60} among them.")
+    return list(dict.fromkeys(texts))
+
+
+def _plain_texts_in(source: Any, encoding: str) -> list[str] | None:
+    """Give the texts of a list, of a `.txt` file with a text a line, or of a JSON list. A table gives None."""
+    if isinstance(source, str | PathLike):
+        path = formats.existing_file(source)
+        if _is_txt_file(path):
+            is_plain = has_a_text_a_line(path, formats.read_text(path, encoding), _PIECES)
+        else:
+            records = file_records(path, _TEXTS, {}, encoding, "csv") if "json" in path.suffix.lower() else []
+            is_plain = any(PLAIN_TEXT in record for record in records)
+        return read_texts(path, encoding=encoding) if is_plain else None
+    first = source[0] if isinstance(source, list) and source else source
+    header = [str(column) for column in first] if isinstance(first, Mapping | pd.DataFrame) else []
+    if {"input_ids", "clean_ids"} & set(header) and "text" not in _PIECES.match({}, header):
+        raise InputError(f"The input has no texts: {NEEDS_TEXT}")
+    if not isinstance(source, list) or any(isinstance(entry, Mapping) for entry in source):
+        return None
+    for number, entry in enumerate(source, 1):
+        if _are_ids(entry):
+            raise InputError(f"Text {number}: {NEEDS_TEXT}")
+        if isinstance(entry, Pair) and entry.kind != "sentence":
+            raise InputError(
+                f"{entry.where}: a {entry.kind} has more than one text, and only its clean and corrupt sides would be "
+                "read. Use score(model, pairs, surprisal=True), or give the whole texts."
+            )
+        if isinstance(entry, list | tuple):
+            raise InputError(f"Text {number} is a list. Join its words, or give a table with a row for each word.")
+    return read_texts(source)
+
+
+def _are_ids(entry: Any) -> bool:
+    if isinstance(entry, Pair):
+        return "clean_ids" in entry.record()
+    values = formats.as_python(entry)
+    if isinstance(values, list | tuple):
+        return bool(values) and all(isinstance(value, Integral) for value in values)
+    return isinstance(values, Integral)

@@ -18,10 +18,13 @@ from interp.stimuli.formats import as_text, column_key
 from interp.stimuli.notation import are_alike, is_sentence
 from interp.stimuli.records import INDEX_COLUMN
 from interp.stimuli.tables import Row
-from interp.stimuli.texts import refuse_ids
 
 # The roles that together say which passage a row belongs to.
 LABELS = ("suite", "item", "condition")
+NEEDS_TEXT = (
+    "these are token ids, which do not say where a word or a region ends. Give the texts, or use "
+    "score(model, ids, surprisal=True) for each token's surprisal."
+)
 # Conditions are often named after these, which are words of the text all the same.
 _COMPLEMENTISERS = {"that", "what", "who", "which", "whether", "if"}
 _NAME_OF_NOTES = re.compile("(note|comment|remark)s?|list|experiment|source|question")
@@ -297,3 +300,11 @@ def _are_versions(rows_by_level: dict[str, list[Row]]) -> bool:
     # A story with a word in each row may well number its sentences.
     is_counted = len(versions) > 2 and list(rows_by_level) == [str(n) for n in range(1, len(versions) + 1)]
     return not is_counted and all(map(is_sentence, texts)) and are_alike(*texts[:2])
+
+
+def refuse_ids(name: str, column: str, cells: Sequence[Any]) -> None:
+    """Refuse a column of token ids where texts in pieces are needed, or they would be read as digits."""
+    # Numbers with spaces between them are also a text, so there the column's name decides.
+    pattern = r"\[?[\d\s,;]+\]?" if re.search(r"(?<![a-z])ids$", column.lower()) else r"\[\d+(, ?\d+)+\]"
+    if all(re.fullmatch(pattern, as_text(cell).replace('"', "")) for cell in cells):
+        raise InputError(f'{name}, column "{column}": {NEEDS_TEXT}')

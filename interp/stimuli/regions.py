@@ -7,6 +7,8 @@ the rows of the input. A *region* is one or more pieces in a row that have the s
     regions:                     start                 | noun     | verb
 """
 
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +20,8 @@ from interp.errors import InputError, warn
 from interp.stimuli import notation
 from interp.stimuli.items import Items, Range, first_few
 from interp.stimuli.pairs import RESERVED_SPANS, Pair, Pairs
+
+_AS_TYPED = 'read the input first with read_regions and join=" ", which takes every text as it is typed.'
 
 
 @dataclass(frozen=True)
@@ -88,9 +92,7 @@ class Passage:
         return regions
 
     def record(self) -> dict[str, Any]:
-        pieces = [
-            [piece.region, piece.region_number, piece.row, piece.join, dict(piece.cells)] for piece in self.pieces
-        ]
+        pieces = [[each.region, each.region_number, each.row, each.join, dict(each.cells)] for each in self.pieces]
         named = {"id": self.id, "group": self.group, "text": self.text}
         return {**self.extra, **named, "pieces": pieces, "predictions": list(self.predictions)}
 
@@ -127,7 +129,7 @@ class Regions(Items[Passage]):
         texts = [passage.text for passage in self]
         return bool(
             any(map(notation.has_joined_words, texts))
-            or find_ditto_blank(self)
+            or _find_ditto_blank(self)
             or notation.region_mark(texts, in_conditions=True)
             or notation.judgement(texts, in_conditions=True)
         )
@@ -143,10 +145,8 @@ class Regions(Items[Passage]):
         """
         if clean == corrupt:
             raise InputError(f'clean and corrupt are both "{clean}". Name two conditions.')
-        items = [
-            (_CutPassage.before(first, measure), _CutPassage.before(second, measure))
-            for first, second in in_conditions(self, [clean, corrupt])
-        ]
+        passages = in_conditions(self, [clean, corrupt])
+        items = [(_CutPassage(first, measure), _CutPassage(second, measure)) for first, second in passages]
         differing = [first.passage for first, second in items if first.answer != second.answer]
         if 0 < len(differing) < len(items):
             warn(
@@ -160,22 +160,11 @@ class Regions(Items[Passage]):
 
 def as_single_texts(passages: Regions) -> Pairs:
     """Make an item of each text alone, with its regions as spans."""
-    return Pairs(
-        Pair(
-            id=passage.id,
-            clean=passage.text,
-            corrupt=passage.text,
-            group=passage.group,
-            kind="sentence",
-            **_spans([passage, passage], [passage.regions, passage.regions]),
-            extra=passage.extra,
-            where=passage.where,
-            single=True,
-            read_as=passage.read_as,
-            unused=passage.unused,
-        )
-        for passage in passages
-    )
+    items = []
+    for passage in passages:
+        item = Pair(passage.id, passage.text, passage.text, passage.group, "sentence", extra=passage.extra, single=True)
+        items.append(_with_regions(item, [passage, passage], [passage.regions, passage.regions]))
+    return Pairs(items)
 
 
 def region_numbers(passage: Passage) -> dict[str, int]:
@@ -203,7 +192,7 @@ def by_item(passages: Iterable[Passage]) -> dict[tuple[str, str], dict[str, Pass
     return items
 
 
-def find_ditto_blank(passages: Iterable[Passage]) -> tuple[Passage, str] | None:
+def _find_ditto_blank(passages: Iterable[Passage]) -> tuple[Passage, str] | None:
     """Find a passage and a region that may have been left blank to mean "the same as in the item's first row".
 
     Such a passage lacks the first or the last region of that row, and repeats none of its regions.
@@ -251,28 +240,20 @@ def in_conditions(passages: Sequence[Passage], conditions: Sequence[str]) -> lis
     return complete
 
 
-@dataclass(frozen=True)
 class _CutPassage:
-    """A passage that is cut before the measured `region`, whose words are the `answer`."""
+    """A passage that is cut before the measured `region`. `text` is the prompt, and `answer` the region's words."""
 
-    passage: Passage
-    region: str
-    text: str
-    join: str
-    answer: str
-    earlier_regions: Mapping[str, Range]
-
-    @classmethod
-    def before(cls, passage: Passage, measure: str | int) -> Self:
+    def __init__(self, passage: Passage, measure: str | int) -> None:
         region = region_named(region_numbers(passage), measure, passage.where)
         start, end = passage.regions[region]
         if start == end:
             raise InputError(f'{passage.where}: the region "{region}" is empty, so nothing can be measured there.')
         if start == 0:
             raise InputError(f'{passage.where}: nothing comes before the region "{region}", so there is no prompt.')
-        join = next(piece.join for piece in passage.pieces if piece.region == region and piece.text)
-        earlier = {name: passage.regions[name] for name in takewhile(lambda name: name != region, passage.regions)}
-        return cls(passage, region, passage.text[: start - len(join)], join, passage.text[start:end], earlier)
+        self.passage, self.region = passage, region
+        self.join = next(piece.join for piece in passage.pieces if piece.region == region and piece.text)
+        self.text, self.answer = passage.text[: start - len(self.join)], passage.text[start:end]
+        self.earlier_regions = dict(takewhile(lambda entry: entry[0] != region, passage.regions.items()))
 
 
 def _pair(clean: _CutPassage, corrupt: _CutPassage, has_foil: bool, has_suites: bool) -> Pair:
@@ -282,7 +263,7 @@ def _pair(clean: _CutPassage, corrupt: _CutPassage, has_foil: bool, has_suites: 
             f'{first.where}: the region "{clean.region}" is joined in another way in "{second.condition}". '
             "If it starts with punctuation in one of them, move that to the end of the region before it."
         )
-    return Pair(
+    pair = Pair(
         id=f"{first.suite}/{first.item}" if has_suites else first.item,
         clean=clean.text,
         corrupt=corrupt.text,
@@ -291,18 +272,15 @@ def _pair(clean: _CutPassage, corrupt: _CutPassage, has_foil: bool, has_suites: 
         answers=(clean.answer,),
         foils=(corrupt.answer,) if has_foil else (),
         join=clean.join,
-        **_spans([first, second], [clean.earlier_regions, corrupt.earlier_regions]),
         extra={name: cell for name, cell in first.extra.items() if second.extra.get(name) == cell},
-        where=first.where,
-        read_as=first.read_as,
-        unused=first.unused,
     )
+    return _with_regions(pair, [first, second], [clean.earlier_regions, corrupt.earlier_regions])
 
 
-def _spans(sides: Sequence[Passage], regions_by_side: Sequence[Mapping[str, Range]]) -> dict[str, Any]:
-    """Give a pair's `spans` and `span_starts`. A region that one side lacks is empty there."""
-    spans: dict[str, tuple[str, ...]] = {}
-    starts: dict[str, tuple[int, ...]] = {}
+def _with_regions(pair: Pair, sides: Sequence[Passage], regions_by_side: Sequence[Mapping[str, Range]]) -> Pair:
+    """Give a pair these regions as its spans, and its clean side's origin. A region that one side lacks is empty."""
+    spans: dict[str, Any] = {}
+    starts: dict[str, Any] = {}
     for region in dict.fromkeys(name for regions in regions_by_side for name in regions):
         # The span's name must not have another meaning in at=.
         name = region.replace(":", " ")
@@ -311,4 +289,77 @@ def _spans(sides: Sequence[Passage], regions_by_side: Sequence[Mapping[str, Rang
         ranges = [regions.get(region, (0, 0)) for regions in regions_by_side]
         spans[name] = tuple(side.text[start:end] for side, (start, end) in zip(sides, ranges, strict=True))
         starts[name] = tuple(start if end > start else 0 for start, end in ranges)
-    return {"spans": spans, "span_starts": starts}
+    clean = sides[0]
+    return replace(pair, spans=spans, span_starts=starts, where=clean.where, read_as=clean.read_as, unused=clean.unused)
+
+
+def require_no_notation(passages: Sequence[Passage]) -> None:
+    """Refuse marks, signs and placeholders that are meant for people. A model would read them."""
+    texts = [passage.text for passage in passages]
+    in_conditions = any(passage.condition for passage in passages)
+    if mark := notation.region_mark(texts, in_conditions):
+        passage = passages[mark.index]
+        remedy = "remove it from the cells"
+        if len(passage.pieces) == 1 or (passage.numbered and not passage.regions):
+            remedy = f'read the input first with read_regions, and pass split="{mark.text}"'
+        raise _mark_error(passage, f'"{passage.text[:60]}" has "{mark.text}" in it', f"divides regions, {remedy}")
+    if sign := notation.judgement(texts, in_conditions):
+        problem = f'"{texts[sign.index][:60]}" has "{sign.text}" before a word'
+        raise _mark_error(passages[sign.index], problem, "says how acceptable the sentence is, remove it")
+    if blank := _find_ditto_blank(passages):
+        passage, region = blank
+        raise InputError(
+            f'{passage.where}: the region "{region}" is blank, so the model would read only "{passage.text[:60]}". '
+            f"If blank means the same as above, fill in every row. If the region is empty, {_AS_TYPED}"
+        )
+    if not in_conditions:
+        return
+    for passage in passages:
+        if notation.has_joined_words(passage.text):
+            meaning = 'joins the words of a region, write spaces, put "/" between regions and pass split="/"'
+            raise _mark_error(passage, f'"{passage.text[:60]}" has "_" between words', meaning)
+        for piece in passage.pieces:
+            if piece.region and notation.PLACEHOLDER.fullmatch(passage.text[slice(*passage.regions[piece.region])]):
+                problem = f'the region "{piece.region}" is "{piece.text}"'
+                raise _mark_error(passage, problem, "stands for an empty region, leave the cell empty")
+
+
+def _mark_error(passage: Passage, problem: str, if_that: str) -> InputError:
+    ways_out = f"If that {if_that}. If it is part of the text, {_AS_TYPED}"
+    return InputError(f"{passage.where}: {problem}, which the model would read. {ways_out}")
+
+
+def check_design(name: str, passages: Regions) -> None:
+    """Check that ids are unique and that an item is in one group, and warn of items that lack a condition."""
+    if twice := [id for id, count in Counter(passage.id for passage in passages).items() if count > 1]:
+        raise InputError(f'{name}: two texts would both be called "{twice[0]}". Take the "/" out of the names.')
+    suites_conditions = list(dict.fromkeys((passage.suite, passage.condition) for passage in passages))
+    gaps = []
+    for (suite, item), by_condition in by_item(passages).items():
+        if len({passage.group for passage in by_condition.values()}) > 1:
+            raise InputError(f'{name}: the conditions of item {item} are in several groups. Rename the column "group".')
+        conditions = [condition for in_suite, condition in suites_conditions if in_suite == suite]
+        if missing := [condition for condition in conditions if condition not in by_condition]:
+            gaps.append(f"item {item} has no condition {' or '.join(missing)}")
+    if gaps:
+        _require_one_spelling(name, "item", [(text.suite, text.item, text.condition) for text in passages])
+        _require_one_spelling(name, "condition", [(text.suite, text.condition, text.item) for text in passages])
+        if len(gaps) > 5:
+            gaps[5:] = [f"and {len(gaps) - 5} more items lack one"]
+        warn(f"{name}: {'; '.join(gaps)}.")
+
+
+def _require_one_spelling(name: str, role: str, labels: Sequence[tuple[str, str, str]]) -> None:
+    """Refuse a slip such as "Comma" for "comma", which would split a text in two.
+
+    `labels` has each passage's suite, its label in this `role`, and its other label: an item's condition, or a
+    condition's item. Two spellings that occur with just the same other labels are meant to differ.
+    """
+    occurs_with: dict[tuple[str, str], set[str]] = {}
+    for suite, label, other_label in labels:
+        occurs_with.setdefault((suite, label), set()).add(other_label)
+    spellings: dict[tuple[str, str], str] = {}
+    for suite, label in occurs_with:
+        first = spellings.setdefault((suite, unicodedata.normalize("NFKC", label).casefold().rstrip(".")), label)
+        if occurs_with[suite, first] != occurs_with[suite, label]:
+            raise InputError(f'{name} has both the {role} "{first}" and "{label}". Spell it in one way.')

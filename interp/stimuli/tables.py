@@ -226,18 +226,14 @@ def _rows_of_table(name: str, records: list[RawRecord], schema: Schema, columns:
 
     # An extra column keeps its name, unless it would then be read in a role when the items are saved and read again.
     role_keys = set(map(column_key, [*schema.names, *schema.reserved, *column_of]))
-    extra_columns = {}
-    for column in unread:
-        if column in left_out:
-            extra_columns[set_aside(column)] = column
-        else:
-            extra_columns[FILE_PREFIX + column if column_key(column) in role_keys else column] = column
+    renamed = {column: FILE_PREFIX + column for column in unread if column_key(column) in role_keys}
+    renamed |= {column: set_aside(column) for column in left_out}
     return [
         Row(
             number,
             where=f"{name}, row {number}",
             cells={role: record.get(column, "") for role, column in column_of.items()},
-            extra={extra: _as_label(record.get(column, "")) for extra, column in extra_columns.items()},
+            extra={renamed.get(column, column): _as_label(record.get(column, "")) for column in unread},
             column_of=column_of,
             file_cells={column: cell for column, cell in record.items() if column not in left_out},
             header=header,
@@ -277,9 +273,8 @@ def _require_columns(
 
 def _is_index(column: str, records: list[RawRecord]) -> bool:
     """Whether the column holds the numbers of the rows, as pandas writes them."""
-    return bool(re.fullmatch(rf"{INDEX_COLUMN}(\.\d+)?", column)) and all(
-        as_text(record.get(column, "")).strip().isdigit() or not record.get(column) for record in records
-    )
+    filled = (as_text(record[column]).strip() for record in records if record.get(column))
+    return bool(re.fullmatch(rf"{INDEX_COLUMN}(\.\d+)?", column)) and all(map(str.isdigit, filled))
 
 
 def _warn_about_labels(rows: Sequence[Row], role: str) -> None:

@@ -184,24 +184,22 @@ def _unquote(cell: str) -> str:
 
 
 def _with_labels(rows: list[Row], path: Path, encoding: str) -> list[Row]:
-    text = formats.read_text(path, encoding)
-    labels = _tags_by_id(rows, path.name, text) if formats.looks_like_json(path, text) else text.split()
+    """Fill in "same" from a T or F a line, or from MCL-WiC's JSON, like [{"id": "dev.en-en.0", "tag": "T"}]."""
+    name, text = path.name, formats.read_text(path, encoding)
+    labels = text.split()
+    if formats.looks_like_json(path, text):
+        tags = {}
+        for _, value in formats.json_values(name, text):
+            for entry in value if isinstance(value, list) else [value]:
+                if not isinstance(entry, dict) or not {"id", "tag"} <= set(entry):
+                    raise InputError(f'{name}: a label in JSON needs an "id" and a "tag". Or give one T or F a line.')
+                tags[as_text(entry["id"])] = as_text(entry["tag"])
+        if unlabelled := [row for row in rows if row.label("id") not in tags]:
+            raise unlabelled[0].error(f"{name} has no label with this id. Give the labels of these pairs with labels=.")
+        labels = [tags[row.label("id")] for row in rows]
     if len(labels) != len(rows):
-        raise InputError(f"{path.name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line.")
+        raise InputError(f"{name} has {len(labels)} labels for {len(rows)} pairs. Give one T or F a line.")
     return [replace(row, cells={**row.cells, "same": label}) for row, label in zip(rows, labels, strict=True)]
-
-
-def _tags_by_id(rows: list[Row], name: str, text: str) -> list[str]:
-    """Give each row its label from MCL-WiC's gold, which is a JSON list like [{"id": "dev.en-en.0", "tag": "T"}]."""
-    tags = {}
-    for _, value in formats.json_values(name, text):
-        for entry in value if isinstance(value, list) else [value]:
-            if not isinstance(entry, dict) or not {"id", "tag"} <= set(entry):
-                raise InputError(f'{name}: a label in JSON needs an "id" and a "tag". Or give one T or F a line.')
-            tags[as_text(entry["id"])] = as_text(entry["tag"])
-    if unlabelled := [row for row in rows if row.label("id") not in tags]:
-        raise unlabelled[0].error(f"{name} has no label with this id. Give the labels of these pairs with labels=.")
-    return [tags[row.label("id")] for row in rows]
 
 
 def _same(row: Row) -> bool | None:

@@ -11,8 +11,8 @@ from interp.errors import InputError
 from interp.stimuli import datasets
 
 CONTENT = b"clean,corrupt\na,b\n"
-FILES = {"toy/pairs.csv": ("data/pairs.csv", hashlib.sha256(CONTENT).hexdigest())}
-RELEASE = datasets.Release("toy", "this test", "CC0", "owner/repo", "abc", FILES)
+FILES = {"data/pairs.csv": hashlib.sha256(CONTENT).hexdigest()}
+RELEASE = datasets.Release("toy", "this test", "CC0", "owner/repo", "abc", FILES, "toy/{name}")
 
 
 @pytest.fixture
@@ -31,32 +31,32 @@ def served(tmp_path, monkeypatch):
 
 
 def test_a_download_shows_its_licence_and_happens_once(served, capsys):
-    path = datasets.fetch(RELEASE, "toy/pairs.csv")
+    path = datasets.fetch(RELEASE, "data/pairs.csv")
     assert path.read_bytes() == CONTENT
     assert "by this test. Licence: CC0" in capsys.readouterr().err
     served.unlink()
-    assert datasets.fetch(RELEASE, "toy/pairs.csv") == path
+    assert datasets.fetch(RELEASE, "data/pairs.csv") == path
 
 
 def test_a_changed_download_is_not_kept(served, tmp_path):
     served.write_bytes(b"other")
     with pytest.raises(InputError, match="SHA-256 differs"):
-        datasets.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "data/pairs.csv")
     assert not list((tmp_path / "data/toy").iterdir())
 
 
 def test_a_changed_local_file_is_refused_and_left_alone(served):
-    path = datasets.fetch(RELEASE, "toy/pairs.csv")
+    path = datasets.fetch(RELEASE, "data/pairs.csv")
     path.write_bytes(b"edited")
     with pytest.raises(InputError, match="SHA-256 differs"):
-        datasets.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "data/pairs.csv")
     assert path.read_bytes() == b"edited"
 
 
 def test_a_failed_download_says_how_to_work_offline(served):
     served.unlink()
     with pytest.raises(InputError, match=r"INTERP_DATA_DIR .* toy/pairs\.csv"):
-        datasets.fetch(RELEASE, "toy/pairs.csv")
+        datasets.fetch(RELEASE, "data/pairs.csv")
 
 
 def test_particles_group_shared_conversations_and_near_repeats(data_dir):

@@ -11,7 +11,7 @@ from interp.stimuli import formats
 from interp.stimuli.formats import spreadsheet_safe
 from interp.stimuli.pair_files import read_pairs, read_prompts
 from interp.stimuli.ratings import read_ratings
-from interp.stimuli.texts import read_texts
+from interp.stimuli.region_files import read_texts
 
 ROWS = [{"id": "007", "clean": "Zoë, too", "corrupt": "NA"}, {"id": "2", "clean": "None", "corrupt": "1.50"}]
 CSV = 'id,clean,corrupt\n007,"Zoë, too",NA\n2,None,1.50\n'

@@ -36,8 +36,8 @@ from interp.results.files import Tables
 from interp.results.meta import digest, item_table
 from interp.seeds import stream
 from interp.stimuli.items import Ids
+from interp.stimuli.region_files import read_texts
 from interp.stimuli.tables import TableLike
-from interp.stimuli.texts import read_texts
 from interp.stimuli.words import WordPair, WordPairs
 
 CHUNK_PAIRS, CHUNK_TEXTS, CHUNK_TOKENS = 48, 128, 4096
