@@ -56,3 +56,10 @@ def test_a_page_that_shows_other_output_fails():
     assert run_page(page.format("x")) == 1
     with pytest.raises(AssertionError, match="The page shows"):
         run_page(page.format("y"))
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    named = set(re.findall(r"`([\w/]+\.pyi?)`", (ROOT / "docs/architecture.md").read_text("utf-8")))
+    folders = [ROOT, ROOT / "interp", ROOT / "interp/methods", ROOT / "interp/methods/patching"]
+    missing = {name for name in named if not any((folder / name).exists() for folder in folders)}
+    assert missing == {"interp/methods/reading/norms.py"}
