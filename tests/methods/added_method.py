@@ -1,6 +1,7 @@
 """Checks of `interp.norms`, which `test_adding_a_method.py` runs in a copy of the package that has that method."""
 
 import contextlib
+import html
 import io
 import subprocess
 import sys
@@ -81,7 +82,7 @@ def check_it_without_torch(result):
     assert "The L1 norm of resid_post was read at each text's last token." in described
     report = Path("runs/report.html").read_text("utf-8")
     assert "How large is the activation in each layer?" in report
-    assert result.finding() in report
+    assert result.finding() in html.unescape(report)
 
 
 if __name__ == "__main__":
