@@ -102,7 +102,7 @@ def _require_same_numbers(execution: "Execution", finished: Result, rechecker: R
         rechecker.check_all(lambda: {name: rows for name, rows in execution.run().items() if name in stored}, stored)
 
 
-class Part(NamedTuple):
+class StagePart(NamedTuple):
     """What is done and saved at once: a chunk, or some of its cells. It counts as `share` items of progress."""
 
     file_name: str
@@ -165,18 +165,20 @@ class Execution:
         return ((number, do_chunk(task, self.job.runner, items)) for number, (task, items) in to_do.items())
 
 
-def _parts_of(stage: Stage) -> Iterator[Part]:
+def _parts_of(stage: Stage) -> Iterator[StagePart]:
     for number, chunk in enumerate(stage.chunks):
         tasks = stage.split(chunk) if stage.split else ()
         if len(tasks) < 2:
             name = files.part_name(stage.name, number)
-            yield Part(name, chunk, stage.task, stage.check or stage.task, Fraction(len(chunk)))
+            yield StagePart(name, chunk, stage.task, stage.check or stage.task, Fraction(len(chunk)))
             continue
         for index, (task, check) in enumerate(tasks):
-            yield Part(files.part_name(stage.name, number, index), chunk, task, check, Fraction(len(chunk), len(tasks)))
+            yield StagePart(
+                files.part_name(stage.name, number, index), chunk, task, check, Fraction(len(chunk), len(tasks))
+            )
 
 
-def _saved_parts(parts: Sequence[Part], rechecker: Rechecker) -> dict[int, Tables]:
+def _saved_parts(parts: Sequence[StagePart], rechecker: Rechecker) -> dict[int, Tables]:
     """Read the parts that the folder holds, by their numbers, and measure some of their rows again."""
     paths = {number: rechecker.folder / part.file_name for number, part in enumerate(parts)}
     numbers = [number for number, path in paths.items() if path.exists()]
