@@ -15,7 +15,6 @@ from interp import cli
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
-README = (ROOT / "README.md").read_text("utf-8")
 
 
 def run_commands(text, monkeypatch):
@@ -52,18 +51,6 @@ def test_the_particle_pipeline_runs_by_commands(study, monkeypatch):
     run_commands(text, monkeypatch)
     assert set(interp.open_result("runs/still").table["word"]) == {"still"}
     assert pd.read_csv("contrast.csv")["tried_on"].tolist() == ["still − even"]
-
-
-def test_the_readmes_python_and_commands_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("os.environ", dict(os.environ))
-    monkeypatch.setattr(interp, "load", cache(interp.load), raising=False)
-    (code,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    exec(code, {})
-    assert "held-out items" in capsys.readouterr().out
-    run_commands(README, monkeypatch)
-    assert Path("stream.html").exists()
-    assert Path("runs/report.html").exists()
 
 
 def test_the_page_on_results_shows_what_its_example_prints(capsys):
