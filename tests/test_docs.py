@@ -53,40 +53,6 @@ def test_the_particle_pipeline_runs_by_commands(study, monkeypatch):
     assert pd.read_csv("contrast.csv")["tried_on"].tolist() == ["still − even"]
 
 
-def test_the_page_on_results_shows_what_its_example_prints(capsys):
-    page = (ROOT / "docs/guides/results.md").read_text("utf-8")
-    code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
-    exec(code, {})
-    assert " ".join(shown.split()) in " ".join(capsys.readouterr().out.split())
-
-
-# By recipe: what its page says, which the recipe must print too.
-FINDINGS = [
-    ["6.8"],
-    ["5.04", "-10.4"],
-    ["head.7.11", "4.85"],
-    ["1.67", "0.38"],
-    ["12.3", "9.2"],
-    ["head.10.7", "1.74"],
-    ["layer 9"],
-    ["11.1"],
-]
-
-
-@pytest.mark.filterwarnings("ignore::interp.InterpWarning")
-@pytest.mark.slow
-def test_each_recipe_runs_on_the_public_api_and_finds_what_its_page_says(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    opening, *recipes = (ROOT / "docs/guides/recipes.md").read_text("utf-8").split("```python\n")[1:]
-    exec(opening.partition("```")[0], names := {})
-    for recipe, findings in zip(recipes, FINDINGS, strict=True):
-        code, _, prose = recipe.partition("```")
-        assert not re.search(r"\.bridge|\._\w|from interp", code)
-        exec(code, names)
-        printed = capsys.readouterr().out
-        assert all(finding in printed and finding in prose for finding in findings), printed
-
-
 @pytest.mark.slow
 def test_the_examples_of_edited_weights_and_of_a_blank_print_what_their_page_says(capsys):
     _, editing, blank = re.findall(

@@ -34,6 +34,10 @@ def test_links_between_pages_and_names_in_them_exist():
             assert set(re.findall(r"\binterp\.(\w+)", text)) <= set(interp.__all__), page.name
 
 
+def test_the_recipes_need_only_the_public_api():
+    assert not re.search(r"\.bridge|\._\w|from interp", (ROOT / "docs/guides/recipes.md").read_text("utf-8"))
+
+
 @pytest.mark.parametrize(
     ("shown", "is_same"),
     [
