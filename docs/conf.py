@@ -19,6 +19,5 @@ nb_merge_streams = True
 default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-napoleon_custom_sections = [("Columns", "params_style")]
 napoleon_use_rtype = False
 napoleon_use_ivar = True

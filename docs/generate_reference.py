@@ -6,6 +6,8 @@ Its pages go into `reference/generated/`, which is not kept in git.
 import inspect
 import re
 import shutil
+import textwrap
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,11 @@ from pygments.lexers import TextLexer
 from rich.markup import render
 from sphinx import addnodes
 from sphinx.application import Sphinx
+from sphinx.ext.napoleon import GoogleDocstring
 
 import interp
 from interp import cli
+from interp.methods.method import METHODS
 from interp.results.folders import RESULT_CLASSES
 
 # By the start of an export's module, the section that lists it. The first match counts.
@@ -33,11 +37,21 @@ SECTIONS = {
     "interp.results": "Results, figures and reports",
     "interp": "Models, edits and the rest",
 }
+# Other parts of the package call these, so they have no underscore. They are not meant for users.
+INTERNAL = {
+    *("question", "columns", "class_for", "report_extras", "measured_by", "provenance", "arguments", "model_name"),
+    *("input_columns", "default_summary", "overview", "paragraph", "marked_item", "records", "require_rows"),
+    *("draw_panels", "draw_between", "draw_from", "node_details", "side_by_side"),
+}
+# Users get these from other calls, so their constructors' arguments are not shown.
+MADE_FOR_USERS = ("Model", "Run", "Result")
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_lexer("csv", TextLexer)
     app.connect("builder-inited", write_pages)
+    # This must come before Napoleon, whose priority is 500, reads the sections.
+    app.connect("autodoc-process-docstring", space_sections, priority=400)
     app.connect("doctree-read", link_exports)
     return {"parallel_read_safe": True}
 
@@ -54,6 +68,13 @@ def write_pages(app: Sphinx) -> None:
         (folder / f"{name}.rst").write_text(text, encoding="utf-8")
 
 
+def space_sections(app: Sphinx, what: str, name: str, thing: object, options: object, lines: list[str]) -> None:
+    """Docstrings are kept short, with no blank line between sections and "Returns: ..." on one line. Spread them."""
+    text = re.sub(r"^(Args|Returns|Example):", r"\n\1:", "\n".join(lines), flags=re.MULTILINE)
+    text = re.sub(r"^Returns: ", "Returns:\n    ", text, flags=re.MULTILINE)
+    lines[:] = re.sub(r"^Columns: ", "", text, flags=re.MULTILINE).split("\n")
+
+
 def heading(title: str, underline: str) -> str:
     return f"{title}\n{underline * len(title)}\n\n"
 
@@ -64,33 +85,45 @@ def export_page(name: str) -> str:
         page += f".. py:module:: interp.{name}\n\n{inspect.getdoc(export)}\n\n"
         return page + "".join(f".. autofunction:: interp.{name}.{function}\n\n" for function in export.__all__)
     if inspect.isclass(export):
-        return page + f".. autoclass:: interp.{name}\n   :members: {', '.join(documented_members(export))}\n"
+        page += f".. autoclass:: interp.{name}{'()' if name in MADE_FOR_USERS else ''}\n"
+        members = ", ".join(documented_members(export))
+        return page + (f"   :members: {members}\n   :inherited-members:\n" if members else "")
     page += f".. autofunction:: interp.{name}\n\n"
     if name in RESULT_CLASSES:
-        page += result_section(RESULT_CLASSES[name])
+        page += result_section(name)
     return page
 
 
 def documented_members(owner: type) -> list[str]:
-    """List the attributes that are meant for users: those that have a docstring and are not marked as private."""
+    """List the methods and properties that are meant for users: those that have a docstring and are not `INTERNAL`."""
     members = {name: inspect.getattr_static(owner, name) for name in dir(owner) if not name.startswith("_")}
     return [
         name
         for name, member in members.items()
-        if (callable(member) or inspect.isdatadescriptor(member) or hasattr(member, "func"))
-        and getattr(getattr(member, "fget", member), "__module__", "").startswith("interp")
-        and inspect.getdoc(member)
+        if name not in INTERNAL
+        and (inspect.isfunction(member) or isinstance(member, property | cached_property | classmethod))
+        and next(base for base in owner.__mro__ if name in vars(base)).__module__.startswith("interp")
+        and inspect.getdoc(getattr(owner, name))
     ]
 
 
-def result_section(result: type) -> str:
-    members = [name for name in documented_members(result) if name not in dir(interp.Result)]
-    return (
-        heading("Its result", "-")
-        + "It has all that an `interp.Result` has.\n\n"
-        + f".. autoclass:: {result.__module__}.{result.__name__}()\n   :no-index:\n"
-        + (f"   :members: {', '.join(members)}\n   :inherited-members:\n" if members else "")
-    )
+def result_section(name: str) -> str:
+    result = RESULT_CLASSES[name]
+    members = [member for member in documented_members(result) if member not in dir(interp.Result)]
+    page = heading("Its result", "-")
+    # A method's docstring has its result's columns already.
+    if name not in METHODS:
+        page += f"{inspect.getdoc(result)}\n\n"
+    page += f"It has all that an `interp.Result` has{', and also these:' if members else '.'}\n\n"
+    for member in members:
+        attribute = getattr(result, member)
+        kind, signature = "property", ""
+        if inspect.isfunction(attribute):
+            parameters = list(inspect.signature(attribute).parameters.values())[1:]
+            kind, signature = "method", inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        text = textwrap.indent(str(GoogleDocstring(inspect.getdoc(attribute))), "   ")
+        page += f".. py:{kind}:: result.{member}{signature}\n   :no-index:\n\n{text}\n\n"
+    return page
 
 
 def python_index() -> str:

@@ -9,7 +9,13 @@ from numbers import Integral
 
 
 class InputError(ValueError):
-    """A mistake in a file, an argument or a model's name. The message says where, why and what to do."""
+    """A mistake in a file, an argument or a model's name. The message says where, why and what to do.
+
+    Example:
+        >>> interp.Site("head", layer=-1)
+        Traceback (most recent call last):
+        interp.errors.InputError: layer must be a whole number of at least 0, not -1.
+    """
 
 
 class ArgumentError(InputError, TypeError):
@@ -21,7 +27,11 @@ class NotFinite(InputError):
 
 
 class InterpWarning(UserWarning):
-    """The work went on, but something about it could mislead."""
+    """The work went on, but something about it could mislead.
+
+    Example:
+        >>> import warnings; warnings.simplefilter("error", interp.InterpWarning)
+    """
 
 
 def warn(message: str) -> None:

@@ -60,9 +60,10 @@ def load(
         tokenizer: a hub id, a folder or a tokenizer of transformers, in place of the one saved with the model.
         masking: what a masked model has hidden while a token is scored: the rest of its "word" too, as by default, or
             only that "token".
-
-    Returns:
-        The model, which every method takes first, as in `interp.score(interp.load("gpt2"), "pairs.csv")`.
+    Returns: The `Model`, which every probe takes first.
+    Example:
+        >>> interp.load("openai-community/gpt2").n_layers
+        12
     """
     require_choice("masking", "word" if masking is None else masking, MASKINGS)
     require_choice("engine", engine, ("auto", "replay", "plain"))

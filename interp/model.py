@@ -21,7 +21,12 @@ FOR_MASKED = "score, surprisal, collect, linear_probe, similarity and anisotropy
 
 
 class Model:
-    """A language model with its cached runs. Get one from `interp.load`."""
+    """A language model with its cached runs. Get one from `interp.load`.
+
+    Example:
+        >>> interp.load("openai-community/gpt2").run("Dan went home").tokens
+        ['<|endoftext|>', 'Dan', ' went', ' home']
+    """
 
     def __init__(self, runner: "Runner") -> None:
         self._runner = runner
@@ -44,15 +49,17 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The hub id or the folder that it was loaded from."""
         return self._runner.network.name
 
     @property
     def n_layers(self) -> int:
+        """How many layers it has."""
         return self._runner.network.n_layers
 
     @checked()
     def run(self, text: str | Iterable[int]) -> "Run":
-        """Run a plain text, or token ids as they are, and give the `Run` that holds its activations and logits."""
+        """Run a plain `text`, or token ids as they are, and give the `Run` that holds its activations and logits."""
         import torch
 
         from interp.engine.run import Run
@@ -96,9 +103,14 @@ class Model:
 
 @dataclass(frozen=True)
 class Source:
-    """Take a patch's values from another `model`, another `layer`, or other positions `at`.
+    """Where a patch takes its values from: still the other side of the pair, or a single text itself, but elsewhere.
 
-    They still come from the other side of the pair, or from a single text itself. The model reads the very same tokens.
+    Args:
+        model: another model, which reads the very same tokens.
+        layer, at: another layer, and other positions.
+    Example:
+        >>> model, pairs = interp.load("openai-community/gpt2"), interp.datasets.ioi()[:2]
+        >>> interp.patch(model, pairs, "resid_post.9", at="last", source=interp.Source(layer=10))
     """
 
     model: Model | None = None

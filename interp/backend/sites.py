@@ -37,12 +37,17 @@ def as_at(at: str | int) -> str | int:
 
 @dataclass(frozen=True)
 class Site:
-    """One place in the model, such as `Site("head", layer=9, unit=9)`.
+    """One place in the model.
 
-    Without a `unit`, a site that has units stands for all of them. `at` gives this site positions of
-    its own, in place of those of the call that it is passed to. `keys` narrows a pattern to the
-    weights on some tokens, which are named as in `at`. With a `basis`, an array `[rank, width]` or anything that
-    has `encode` and `decode`, the site stands for its features, and `unit` for one of them.
+    Args:
+        name, layer: the kind of site, such as "resid_post" or "head", and its layer, from 0.
+        unit: a head, a neuron, an expert or a feature. Without one, the site stands for all of them.
+        at: positions of its own, in place of those of the call that it is passed to.
+        keys: narrows a pattern to the weights on some tokens, which are named as in `at`.
+        basis: an array `[rank, width]`, or anything with `encode` and `decode`. The site then stands for its features.
+    Example:
+        >>> str(interp.Site("head", layer=9, unit=6, at="last"))
+        'head.9.6@last'
     """
 
     name: str
@@ -84,7 +89,7 @@ class Site:
 
     @classmethod
     def parse(cls, site: "Site | str", basis: Any = None) -> "Site":
-        """Read a site as `str(site)` writes it: `head.9`, `head.9.9`, `head.9.9@last` or `pattern.6[subject]@last`."""
+        """Read a `site` such as `head.9`, `head.9.9@last` or `pattern.6[subject]@last`, and give it any `basis`."""
         if isinstance(site, Site):
             return site
         before_at, _, at = str(site).partition("@")

@@ -29,9 +29,13 @@ MOST_SCALES = 1000
 
 
 class Add:
-    """Add `scale` times a vector to the activation. A list of scales measures each in turn.
+    """Add a vector to the activation. Pass it as `replace_with`.
 
-    The vector is an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
+    Args:
+        vector: an array of the site's shape, a dict of them by site, or a .npy or .safetensors file.
+        scale: how many times it is added. A list of scales measures each in turn.
+    Example:
+        >>> interp.load("openai-community/gpt2").edited("resid_post.6", interp.Add([0.1] * 768, scale=2))
     """
 
     _name = "add"
@@ -53,7 +57,13 @@ class Add:
 
 
 class Remove:
-    """Project out the span of a vector `[width]`, or of several, `[rank, width]`. They are given as for `Add`."""
+    """Project some directions out of the activation. Pass it as `replace_with`.
+
+    Args:
+        vector: one direction, `[width]`, or several, `[rank, width]`, given as for `Add`.
+    Example:
+        >>> interp.load("openai-community/gpt2").edited("resid_post.6", interp.Remove([1.0] + [0.0] * 767))
+    """
 
     _name = "remove"
 

@@ -25,6 +25,10 @@ class Run:
 
     Both are copies with no batch axis. A site's first axis is the token and its second the unit, but for
     `pattern`, which is `[head, query, key]` as in TransformerLens.
+
+    Example:
+        >>> interp.load("openai-community/gpt2").run("Dan went home")["resid_post", 6].shape
+        torch.Size([4, 768])
     """
 
     def __init__(self, runner: Runner, text: str | Iterable[int]) -> None:
@@ -47,6 +51,7 @@ class Run:
 
     @property
     def tokens(self) -> list[str]:
+        """The text of each token, including any BOS."""
         return self._runner.tokenizer.labels(self._encoded)
 
     @cached_property
@@ -61,6 +66,7 @@ class Run:
     @property
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
+        """The logits of the next token at each position, `[token, vocab]`."""
         self._require_the_same_unembedding()
         return self._unembedding.logits(self._outputs.clone())
 

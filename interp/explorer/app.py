@@ -39,15 +39,19 @@ def explore(
 ) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
-    In a terminal this serves until it is interrupted; in a notebook it shows the page and returns. The address that
-    it prints holds a secret token, without which no request is answered.
+    In a terminal this serves until it is interrupted; in a notebook it shows the page and returns. The address that it
+    prints holds a secret token, without which no request is answered.
 
     Args:
+        model_or_folder: a model from `load`, or a folder with results under it.
         pairs: what `read_pairs` takes, to pick from and to test a set of sites on.
         port: on 127.0.0.1. With 0, any that is free.
         out: the folder in which the page saves views, as ordinary results.
         proxy: the page's address behind a proxy, such as "https://hub.example/user/me/proxy/{port}/".
         basis: as in `sweep`. A click on a cell then shows its features too.
+    Returns: Nothing.
+    Example:
+        >>> interp.explore(interp.load("openai-community/gpt2"), interp.datasets.ioi())
     """
     require_count("port", port, least=0)
     if isinstance(model_or_folder, str | PathLike):

@@ -6,15 +6,28 @@ opening a result stay quick.
 """
 
 import inspect
+import re
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+)
 
-from interp.arguments import Option, checked, choices_of, split_annotation, takes
+from interp.arguments import Option, alternatives, checked, choices_of, split_annotation, takes
 from interp.errors import ArgumentError, InputError
 from interp.jobs.job import Job
 from interp.jobs.progress import Report
@@ -31,6 +44,13 @@ MOST_WORKERS = 4096
 JOB_OPTIONS = ("out", "workers", "address", "progress")
 # By name, every method whose file has been imported.
 METHODS: dict[str, type["Method[Any]"]] = {}
+SHORT_TYPES = {Literal: "str", PathLike: "Path", Iterable: "list", Mapping: "dict", type(None): "None"}
+# The lines that go before an example that uses these names.
+EXAMPLE_SETUP = {
+    "interp": "import interp",
+    "model": 'model = interp.load("openai-community/gpt2")',
+    "pairs": "pairs = interp.datasets.ioi()[:4]",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +58,7 @@ class Method(ABC, Generic[Outcome]):
     """One call of a method. A subclass is a frozen dataclass, whose fields are the call's arguments.
 
     The first two fields are the model and the items. The subclass's docstring becomes that of the public function, and
-    its first paragraph is the command's help.
+    its first paragraph is the command's help. What is returned, and an example, come from the docstring of `result`.
 
     Attributes:
         name: that of the public function and of the command.
@@ -117,16 +137,20 @@ def public_function(method: Callable[Options, Method[Outcome]]) -> Callable[Opti
 
     run.__name__ = run.__qualname__ = method_class.name
     run.__module__, run.__doc__ = method_class.__module__, _docstring(method_class)
-    run.__signature__ = _without_descriptions(method_class.signature())  # type: ignore[attr-defined]
+    run.__signature__ = _ReadableSignature.of(method_class)  # type: ignore[attr-defined]
     return run
 
 
 @checked()
 def estimate(probe: Callable[..., object], *arguments: Any, **options: Any) -> "Estimate":
-    """Check the input of `probe(*arguments, **options)`, and time a little of its work. Nothing is saved.
+    """Check a call's input, and time a little of its work. Nothing is saved.
 
-    The estimate has the `cells`, the `seconds`, the `memory_bytes` and the `gpu_memory_bytes` of the whole job. With
-    `out=`, the time includes that of saving.
+    Args:
+        probe: a function that runs a model, such as `interp.sweep`.
+        arguments, options: what you would call it with. With `out=`, the time includes that of saving.
+    Returns: An estimate, with the `cells`, `seconds`, `memory_bytes` and `gpu_memory_bytes` of the whole job.
+    Example:
+        >>> print(interp.estimate(interp.score, interp.load("openai-community/gpt2"), interp.datasets.ioi()[:4]))
     """
     name = getattr(probe, "__name__", "This function")
     if not takes(probe, *arguments, **options):
@@ -145,20 +169,42 @@ def _checked_constructor(method: type[Method[Outcome]]) -> Callable[..., Method[
     return checked()(make)
 
 
-def _without_descriptions(signature: inspect.Signature) -> inspect.Signature:
-    """`help()` prints a signature's annotations in full, and the descriptions stand in the docstring below it."""
-    parameters = signature.parameters.values()
-    return signature.replace(
-        parameters=[each.replace(annotation=split_annotation(each.annotation)[0]) for each in parameters]
-    )
+class _ReadableSignature(inspect.Signature):
+    """What `help()` and completion show: a parameter on each line, with a short type and without its description."""
+
+    @classmethod
+    def of(cls, method: type[Method[Any]]) -> inspect.Signature:
+        parameters = method.signature().parameters.values()
+        short = [each.replace(annotation=_short_type(split_annotation(each.annotation)[0])) for each in parameters]
+        return cls(short, return_annotation=method.result.__name__)
+
+    def __str__(self) -> str:
+        return re.sub(r", (?=\w+: |\*)", ",\n    ", super().__str__())
+
+
+def _short_type(hint: Any) -> str:
+    if len(alternatives(hint)) > 1:
+        return " | ".join(dict.fromkeys(map(_short_type, alternatives(hint))))
+    kind = get_origin(hint) or hint
+    if kind is Iterable and get_args(hint)[0] is not Any:
+        return f"list[{_short_type(get_args(hint)[0])}]"
+    return SHORT_TYPES.get(kind, kind.__name__)
 
 
 def _docstring(method: type[Method[Any]]) -> str:
+    """Join the method's purpose and options with the columns and the example that its result's class documents."""
+    returned, _, example = inspect.cleandoc(method.result.__doc__ or "").partition("\nExample:\n")
+    inherited = [part for base in method.result.__mro__[1:] for part in (inspect.getdoc(base) or "").split("\n\n")]
+    paragraphs = [*returned.split("\n\n"), *dict.fromkeys(part for part in inherited if part.startswith("Columns: "))]
     lines = [inspect.cleandoc(method.__doc__ or ""), "", "Args:"]
     for name, parameter in method.signature().parameters.items():
         entry = f"{name}: {help_of(parameter)} {split_annotation(parameter.annotation)[1].in_python}"
         lines += textwrap.wrap(entry, 116, initial_indent=" " * 4, subsequent_indent=" " * 8)
-    return "\n".join(lines)
+    lines += ["", "Returns:"]
+    for paragraph in paragraphs:
+        lines += [textwrap.indent(textwrap.fill(paragraph.removeprefix("Columns: "), 112), " " * 4), ""]
+    setup = [f"    >>> {line}" for name, line in EXAMPLE_SETUP.items() if re.search(rf"[( ]{name}[,.)[]", example)]
+    return "\n".join([*lines, "Example:", *setup, example] if example else lines)
 
 
 def help_of(parameter: inspect.Parameter) -> str:

@@ -3,6 +3,10 @@
 A result has a table, with a row for each item and each thing that was measured, and a summary, which averages over the
 items. One row of the summary is the *leading row*. The finding states it, the printed table starts with it, the figure
 marks it, and the items are sorted by how well they bear it out.
+
+A subclass declares `question` and `columns`, and writes `_state_finding` and `_draw`. `MeansResult` needs only the two
+declarations. Its docstring names its columns and ends in an example, and both go into its method's `help()`, as does
+any paragraph of a base class that starts with "Columns: ".
 """
 
 import json
@@ -69,10 +73,14 @@ def input_column_name(name: str, taken: Container[str]) -> str:
 
 
 class Result(ABC):
-    """A probe's answer. `table` has a row per item and cell, and `meta` records how it was made.
+    """A probe's answer. Print it to see its finding. `table` has the measurements, and `meta` says how they were made.
 
-    A subclass declares `question` and `columns`, and writes `_state_finding` and `_draw`. The methods that follow those
-    have defaults that it may replace. `MeansResult` needs only the two declarations.
+    Columns: Each row of the table also has its item's `id` and `group`, and the other columns of your file. In the
+    summary, `n` counts the groups, and `x_low` and `x_high` are the 95% interval of a mean `x`. If fewer groups have a
+    value of `x`, `x_n` counts them.
+
+    Example:
+        >>> interp.score(interp.load("openai-community/gpt2"), interp.datasets.ioi()[:4]).summary()
     """
 
     # Whether its numbers are tokens' log-probabilities, which a masked model does not really have.
@@ -89,6 +97,7 @@ class Result(ABC):
 
     @property
     def table(self) -> pd.DataFrame:
+        """The measurements, as a DataFrame. Each probe's documentation names the columns."""
         return self.tables["table"]
 
     @property
@@ -98,7 +107,7 @@ class Result(ABC):
 
     @checked()
     def summary(self, by: By = None) -> pd.DataFrame:
-        """Means over groups with 95% intervals, split further by the columns `by`."""
+        """Give a table of means over groups with 95% intervals, split further by the columns `by`."""
         self.require_rows()
         names = [by] if isinstance(by, str) else list(dict.fromkeys(() if by is None else by))
         if not names:
@@ -154,7 +163,7 @@ class Result(ABC):
 
     @checked()
     def save(self, folder: str | PathLike[str]) -> Path:
-        """Write the result into a folder that does not hold one yet."""
+        """Write the result into a `folder` that does not hold one yet, and give its path."""
         return folders.save(self, Path(folder))
 
     def __repr__(self) -> str:

@@ -49,9 +49,16 @@ class HasVectors(Protocol):
 def combine(
     results: Mapping[str, Result], by: str = "model", *, out: str | PathLike[str] | None = None
 ) -> "CombinedResult":
-    """Set results of one probe side by side, with their names in the column `by`. They may be combined ones.
+    """Set results of one probe side by side.
 
-    `out` may hold an earlier combination, if each of its parts is among the new ones under the same name.
+    Args:
+        results: the results, by name. They may be combined ones.
+        by: the column for their names.
+        out: a folder to save in. It may hold an earlier combination whose parts are all here, under the same names.
+    Returns: A `CombinedResult`, with the results' tables end to end.
+    Example:
+        >>> model, pairs = interp.load("openai-community/gpt2"), interp.datasets.ioi()
+        >>> interp.combine({"a": interp.score(model, pairs[:2]), "b": interp.score(model, pairs[2:4])}, by="set")
     """
     parts = []
     for name, result in results.items():
@@ -101,11 +108,11 @@ def _holds_all_of(new: Result, old: Result) -> bool:
 
 
 class CombinedResult(Result):
-    """It keeps each result's own tables, and so says of each just what that would say alone."""
+    """The table and the summary are those of the results, end to end, with their names in a further column."""
 
     @checked()
     def part(self, name: str) -> Result:
-        """Give one of the results that were combined, with its arrays and all its methods.
+        """Give the result of this `name`, with its arrays and all its methods.
 
         Where results were combined twice, a part's name has both labels, as in "gpt2, pairs.csv".
         """

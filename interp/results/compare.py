@@ -40,7 +40,16 @@ LOADING = {"dtype": "precision", "chat": "use of a chat template", "bos_token": 
 
 @checked()
 def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = None) -> "CompareResult":
-    """Item by item, `second` minus `first`."""
+    """Compare two results of one probe item by item.
+
+    Args:
+        first, second: results of `score`, `sample`, `patch`, `steer`, `sweep`, `localize` or `rate`.
+        out: a folder to save the comparison in.
+    Returns: A `CompareResult`, whose `difference` is the second minus the first.
+    Example:
+        >>> model, pairs = interp.load("openai-community/gpt2"), interp.datasets.ioi()[:4]
+        >>> interp.compare(interp.patch(model, pairs, "attn_out.8"), interp.patch(model, pairs, "attn_out.9"))
+    """
     probe, comparison = first.provenance.probe, first.comparison
     if comparison is None or probe not in comparison.probes or probe != second.provenance.probe:
         import_all_methods()
@@ -105,7 +114,10 @@ def _warn_of_another_start(first: Result, second: Result) -> None:
 
 
 class CompareResult(Result):
-    """Its table has the `first` and the `second` result's value of each `measure`, and their `difference`."""
+    """The table has each item's `first` and `second` value of each `measure`, and their `difference`, in its own unit.
+
+    The summary's `p` is from a two-sided Wilcoxon test, and `p_corrected` allows for the number of rows.
+    """
 
     question = "How do two results differ, item by item?"
     # The probes whose results it compares.

@@ -46,11 +46,16 @@ def save_figure(
     height: int | None = None,
     size: str | None = None,
 ) -> Path:
-    """Write a figure, or a result's figure, as .png, .svg, .pdf or .html.
+    """Write a figure to a file.
 
     Args:
-        width: in CSS pixels, as `height` is. One of our figures is laid out anew for it, with text of 7 points or more.
+        figure_or_result, path: a Plotly figure or a result, and a file name that ends in .png, .svg, .pdf or .html.
+        width, height: in CSS pixels. One of our figures is laid out anew for them, with text of 7 points or more.
         size: in place of a width, "column" (3.3 inches) or "page" (6.9 inches), for a paper in two columns.
+    Returns: The path of the file.
+    Example:
+        >>> result = interp.surprisal(interp.load("openai-community/gpt2"), ["The old man the boats."])
+        >>> interp.save_figure(result, "surprisal.html", size="column")
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -109,7 +114,14 @@ def _in_latex(text: str) -> str:
 
 @checked()
 def to_markdown(table: pd.DataFrame) -> str:
-    """A summary as a Markdown table, each interval beside its mean."""
+    """Write a table in Markdown, with each interval beside its mean.
+
+    Args:
+        table: a DataFrame, such as a result's summary.
+    Returns: The text of the table.
+    Example:
+        >>> print(interp.to_markdown(interp.score(interp.load("openai-community/gpt2"), ["Dan went home."]).summary()))
+    """
     special = r"([\\`*<>|$&~]|\](?=\()|(?<![^\W_])_|_(?![^\W_]))"
     header, *rows = ([re.sub(special, r"\\\1", cell) for cell in row] for row in _rows(_with_labels(table)))
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
@@ -117,7 +129,14 @@ def to_markdown(table: pd.DataFrame) -> str:
 
 @checked()
 def to_latex(table: pd.DataFrame) -> str:
-    """A summary as a `tabular` for the booktabs package, each interval beside its mean."""
+    """Write a table for a paper, with each interval beside its mean.
+
+    Args:
+        table: a DataFrame, such as a result's summary.
+    Returns: The text of a `tabular` for LaTeX's booktabs package.
+    Example:
+        >>> print(interp.to_latex(interp.score(interp.load("openai-community/gpt2"), ["Dan went home."]).summary()))
+    """
     table = _with_labels(table)
     header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in _rows(table))
     numeric = {one_line(str(name)) for name, kind in table.dtypes.items() if pd.api.types.is_numeric_dtype(kind)}

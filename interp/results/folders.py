@@ -259,7 +259,15 @@ def kind_of_saved(meta: Mapping[str, Any]) -> type["Result"]:
 
 @checked()
 def open_result(folder: str | PathLike[str]) -> "Result":
-    """Read a result that a probe saved, without a model. An unfinished one opens with `partial` set."""
+    """Read a result that a probe saved, without a model.
+
+    Args:
+        folder: what was given to the probe as `out`, or to `Result.save`.
+    Returns: The `Result`. An unfinished one has `partial` set.
+    Example:
+        >>> interp.score(interp.load("openai-community/gpt2"), ["Dan went home."], out="runs/dan")
+        >>> interp.open_result("runs/dan").summary()
+    """
     folder = Path(folder).expanduser()
     meta = files.read_meta(folder)
     kind = kind_of_saved(meta)

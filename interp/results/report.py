@@ -72,7 +72,15 @@ class Section:
 
 @checked()
 def report(folder: str | PathLike[str]) -> Path:
-    """Write `report.html` into a folder, with every saved result under it."""
+    """Write one self-contained `report.html` of saved results.
+
+    Args:
+        folder: where it is written. Every result under this folder is included.
+    Returns: The path of the report.
+    Example:
+        >>> interp.score(interp.load("openai-community/gpt2"), ["Dan went home."], out="runs/dan")
+        >>> interp.report("runs")
+    """
     root = Path(folder)
     names = saved_under(root)
     path = root / "report.html"

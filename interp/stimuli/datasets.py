@@ -47,7 +47,12 @@ GITHUB = "https://raw.githubusercontent.com"
 
 
 def licences() -> pd.DataFrame:
-    """Who made each published data set, under which licence, and where it comes from."""
+    """Who made each published data set, under which licence, and where it comes from.
+
+    Returns: A DataFrame of `name`, `credit`, `licence` and `source`.
+    Example:
+        >>> interp.datasets.licences()
+    """
     return pd.DataFrame(
         {
             "name": release.name,
@@ -64,6 +69,10 @@ def particles() -> Pairs:
 
     Items share a group if they come from one conversation or nearly repeat each other: at least 60% of the
     distinct words in the two dialogues are in both.
+
+    Returns: `Pairs`, with the particle in the column `word`.
+    Example:
+        >>> interp.datasets.particles().filter(word="only")
     """
     pairs = read_pairs(fetch(PARTICLES, *PARTICLES.files))
     texts = {pair.id: " ".join((*pair.context, pair.clean, pair.followup)) for pair in pairs}
@@ -82,19 +91,36 @@ def _in_english(pairs: Pairs) -> Pairs:
 
 
 def particle_ratings() -> pd.DataFrame:
-    """Nine people's ratings (1 to 7) of `particles()` and 60 distractors (Sheffield et al.; GPL-3.0)."""
+    """Nine people's ratings (1 to 7) of `particles()` and 60 distractors (Sheffield et al.; GPL-3.0).
+
+    Returns: A DataFrame, as from `read_ratings`.
+    Example:
+        >>> interp.datasets.particle_ratings()
+    """
     return read_ratings(fetch(PARTICLE_RATINGS, *PARTICLE_RATINGS.files))
 
 
 @checked()
 def blimp(paradigm: str) -> Pairs:
-    """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0)."""
+    """The 1,000 sentence pairs of a BLiMP paradigm (Warstadt et al. 2020; CC BY 4.0).
+
+    Args:
+        paradigm: "anaphor_gender_agreement" or "regular_plural_subject_verb_agreement_1".
+    Returns: `Pairs`, whose clean side is the grammatical one.
+    Example:
+        >>> interp.datasets.blimp("anaphor_gender_agreement")
+    """
     require_choice("BLiMP paradigm", paradigm, [Path(file).stem for file in BLIMP.files])
     return _in_english(read_pairs(fetch(BLIMP, f"data/{paradigm}.jsonl")))
 
 
 def dailydialog() -> Path:
-    """The file of 1,000 DailyDialog conversations, for `mine` (Li et al. 2017; CC BY-NC-SA 4.0)."""
+    """The file of 1,000 DailyDialog conversations, for `mine` (Li et al. 2017; CC BY-NC-SA 4.0).
+
+    Returns: Its path.
+    Example:
+        >>> interp.mine(interp.datasets.dailydialog(), "only")
+    """
     return fetch(DAILYDIALOG, *DAILYDIALOG.files)
 
 
@@ -108,8 +134,12 @@ def is_dailydialog(path: Path) -> bool:
 def polysemy(controls: bool = False) -> WordPairs:
     """254 word pairs with the mean of people's sense-similarity ratings (Haber and Poesio 2021; MIT).
 
-    `class` is the quartile of that mean. `controls` adds 15 homonym and 10 same-sense pairs, all unrated:
-    their `human` is None, and `synthetic` holds the end of the scale that stands in for a rating.
+    Args:
+        controls: adds 15 homonym and 10 same-sense pairs, all unrated. Their `human` is None, and `synthetic` holds the
+            end of the scale that stands in for a rating.
+    Returns: `WordPairs`, with the mean rating in `human` and its quartile in `class`.
+    Example:
+        >>> interp.datasets.polysemy().to_frame()
     """
     samples, judgements = (json.loads(fetch(POLYSEMY, file).read_bytes()) for file in POLYSEMY.files)
     means = {f"{word}_{pair}": fmean(ratings) for word, pairs in judgements.items() for pair, ratings in pairs.items()}
@@ -134,27 +164,52 @@ def _sense_row(id: str, word: str, sample: list[Any], name: str, synthetic: str)
 
 
 def ioi() -> Pairs:
-    """32 indirect-object prompts, generated from a template."""
+    """32 indirect-object prompts, generated from a template.
+
+    Returns: `Pairs` with an answer and a foil.
+    Example:
+        >>> interp.datasets.ioi()[0].clean
+    """
     return read_pairs(_SAMPLES / "ioi.csv")
 
 
 def dialogues() -> Pairs:
-    """12 model-written dialogues whose follow-up depends on *not*, *only* or *just*."""
+    """12 model-written dialogues whose follow-up depends on *not*, *only* or *just*.
+
+    Returns: `Pairs`, with the particle in the column `word`.
+    Example:
+        >>> interp.datasets.dialogues().to_frame()
+    """
     return _in_english(read_pairs(_SAMPLES / "dialogues.csv"))
 
 
 def facts() -> Pairs:
-    """24 model-written prompts for well-known facts, with the span `subject`, for causal tracing."""
+    """24 model-written prompts for well-known facts, with the span `subject`, for causal tracing.
+
+    Returns: `Pairs`, as from `read_prompts`.
+    Example:
+        >>> interp.datasets.facts().to_frame()
+    """
     return read_prompts(_SAMPLES / "facts.csv")
 
 
 def garden_paths() -> Regions:
-    """12 model-written items in four conditions: a first verb that may take an object or not, with a comma or not."""
+    """12 model-written items in four conditions: a first verb that may take an object or not, with a comma or not.
+
+    Returns: `Regions`, as from `read_regions`.
+    Example:
+        >>> interp.datasets.garden_paths().to_frame()
+    """
     return read_regions(_SAMPLES / "garden_paths.csv")
 
 
 def word_senses() -> WordPairs:
-    """24 model-written word pairs over 12 words, model-labelled as the same sense or not."""
+    """24 model-written word pairs over 12 words, model-labelled as the same sense or not.
+
+    Returns: `WordPairs`, as from `read_word_pairs`.
+    Example:
+        >>> interp.datasets.word_senses().to_frame()
+    """
     return read_word_pairs(_SAMPLES / "word_senses.csv")
 
 
@@ -277,7 +332,14 @@ _THINGS = ("ring", "book", "drink", "ticket", "basket", "key", "letter", "snack"
 
 @checked()
 def generated_ioi(count: int = 256, *, seed: int = 0, split: str = "train") -> Pairs:
-    """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template."""
+    """Distinct indirect-object pairs from model-written templates. "train" and "test" share no name or template.
+
+    Args:
+        count, seed, split: how many pairs are drawn, with which seed, and whether of "train" or of "test".
+    Returns: `Pairs` with an answer and a foil.
+    Example:
+        >>> interp.datasets.generated_ioi(64, split="test")
+    """
     require_count("count", count, most=_MOST_IOI_PAIRS)
     require_count("seed", seed, least=0)
     require_choice("split", split, ("train", "test"))

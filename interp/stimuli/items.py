@@ -88,7 +88,7 @@ class Items(Sequence[T]):
 
     @checked()
     def filter(self, predicate: Callable[[T], object] | None = None, **column_equals: Any) -> Self:
-        """Keep the items that pass `predicate` and have each column's value, or one of a list of values."""
+        """Give the items that pass `predicate`, and match `column_equals`: `word="only"` or `word=["only", "just"]`."""
         kept = [item for item in self if predicate is None or predicate(item)]
         if not kept:
             raise InputError(f"None of the {len(self)} items passes the filter.")
@@ -108,7 +108,7 @@ class Items(Sequence[T]):
 
     @checked()
     def save(self, path: FilePath) -> Path:
-        """Write a .csv, .tsv, .jsonl or .xlsx file that reads back equal."""
+        """Write a .csv, .tsv, .jsonl or .xlsx file at `path` that reads back equal, and give its path."""
         target = writable_path(path)
         if not self:
             raise InputError(f"There is nothing to save in {target.name}: the set is empty.")

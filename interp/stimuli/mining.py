@@ -178,6 +178,10 @@ def mine(
             word. With another code it stays. With none, a pair where that matters is left out and counted.
         encoding: that of the file.
         out: a file to save the pairs in.
+    Returns: The `Pairs`. Their `left_out` counts the utterances that were passed over, by reason.
+    Example:
+        >>> interp.mine([["Can you come?", "I only have an hour.", "Then hurry."]], "only")[0].corrupt
+        'I have an hour.'
     """
     words, patterns = _words(word), _patterns(exclude)
     require_count("context", context, least=0)
@@ -224,10 +228,16 @@ def mine(
 
 @checked(language=only_with("kind", "other_word"))
 def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language: str | None = None) -> MinedPairs:
-    """Give the same items with a control as the corrupt side: another word deleted, or the words shuffled.
+    """Give the same items with a control as the corrupt side. Named spans are dropped, since that text is new.
 
-    The draw depends only on `seed` and the item. Named spans are dropped, since the corrupt text is new.
-    `language` is as in `mine`. Pairs from `mine` or from a named data set know theirs, until they are saved.
+    Args:
+        pairs: dialogue or sentence pairs.
+        kind: "other_word" deletes another word, and "shuffle" shuffles the words.
+        seed: the draw depends only on this and the item.
+        language: as in `mine`. Pairs from `mine` or from a named data set know theirs, until they are saved.
+    Returns: The new `Pairs`.
+    Example:
+        >>> interp.controls(interp.datasets.dialogues(), "other_word")
     """
     require_count("seed", seed, least=0)
     language = _language_code(language)

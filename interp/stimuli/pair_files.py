@@ -86,6 +86,10 @@ def read_pairs(
         join: what goes before the answer. By default that is a space, and a row where it may not be meant is refused.
         encoding: that of a text file.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its cells.
+    Returns: The `Pairs`.
+    Example:
+        >>> interp.read_pairs([{"clean": "The keys", "corrupt": "The key", "answer": "are", "foil": "is"}])[0].kind
+        'prompt'
     """
     if isinstance(source, Pairs):
         return source
@@ -123,9 +127,14 @@ def read_prompts(
     encoding: str = "utf-8",
     quotes: Quotes = "csv",
 ) -> Pairs:
-    """Read `prompt, subject, answer` rows as pairs whose sides are equal, with the span `subject`.
+    """Read `prompt, subject, answer` rows. `{}` in a prompt is filled with the subject.
 
-    `{}` in a prompt is filled with the subject. The arguments are those of `read_pairs`.
+    Args:
+        source, columns, join, encoding, quotes: as in `read_pairs`.
+    Returns: `Pairs` whose two sides are equal, with the span `subject`.
+    Example:
+        >>> interp.read_prompts([{"prompt": "{} is in", "subject": "The Louvre", "answer": "Paris"}])[0].clean
+        'The Louvre is in'
     """
     if isinstance(source, Pairs):
         return source

@@ -41,6 +41,9 @@ class Pair:
         unused: the columns that were not read, or None if the pair did not come from a table.
         stated: the names that `columns=` mapped or left out.
         language: a code such as "en", where a data set or `mine` knows the texts' language.
+    Example:
+        >>> interp.datasets.ioi()[0].answer
+        'Laura'
     """
 
     id: str
@@ -111,7 +114,12 @@ class Pair:
 
 
 class Pairs(Items[Pair]):
-    """Minimal pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
+    """Minimal pairs. Index by position, slice or mask; `filter` by column; join with `+`.
+
+    Example:
+        >>> len(interp.datasets.dialogues().filter(word="only")[:3])
+        3
+    """
 
     @checked()
     def __init__(self, items: Iterable[Pair] = ()) -> None:

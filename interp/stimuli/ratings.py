@@ -26,9 +26,13 @@ RATINGS = Schema(
 def read_ratings(
     source: TableLike, *, columns: Mapping[str, Any] | None = None, encoding: str = "utf-8", quotes: Quotes = "csv"
 ) -> pd.DataFrame:
-    """Read the columns `rater` and `item` (text) and `value` (a number), then any others as text.
+    """Read people's ratings. A rater may rate an item once in each `condition`.
 
-    A rater may rate an item once in each `condition`. The arguments are those of `read_pairs`.
+    Args:
+        source, columns, encoding, quotes: as in `read_pairs`.
+    Returns: A DataFrame with `rater` and `item` (text) and `value` (a number), then any other columns as text.
+    Example:
+        >>> interp.read_ratings([{"rater": "r1", "item": "only_1", "value": 6}])
     """
     return ratings_in(read_rows(source, RATINGS, columns, encoding, quotes))
 

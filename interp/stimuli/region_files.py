@@ -68,6 +68,9 @@ def read_regions(
             every piece is taken as it is typed.
         encoding: that of a text file.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its texts.
+    Returns: `Regions`, for `surprisal`. They are indexed, filtered and saved as `Pairs` are.
+    Example:
+        >>> interp.read_regions(["The key / to the cabinet / is here."], split="/").to_frame()
     """
     if isinstance(source, Regions):
         return source
@@ -291,6 +294,9 @@ def read_texts(
         columns: names the table's column of texts, as in `{"text": "utterance"}`.
         encoding: that of a text file.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its cells.
+    Returns: A list of the texts.
+    Example:
+        >>> interp.read_texts(interp.datasets.ioi()[:1])
     """
     entries: Any = source
     if isinstance(source, Regions):

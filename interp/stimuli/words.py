@@ -120,6 +120,9 @@ def read_word_pairs(
         encoding: that of a text file.
         labels: a file like WiC's or MCL-WiC's gold labels. By default, the one that lies beside their data.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its texts.
+    Returns: `WordPairs`, for `similarity` and `rate`. They are indexed, filtered and saved as `Pairs` are.
+    Example:
+        >>> interp.read_word_pairs([{"word": "bank", "first": "The bank closed.", "second": "The bank was muddy."}])
     """
     if isinstance(source, WordPairs):
         return source

@@ -36,6 +36,12 @@ CORRELATION = (
 
 
 class AgreementResult(Result):
+    """The table has each item's `value` for each `judge` and `measure`, its `z` score, and people's mean rating,
+    `human`. The summary has the number of `items`, their `mean`, how many are `positive`, the mean `z` with its
+    standard error `z_se`, and `spearman` with people. `p` is a one-sided Wilcoxon test against the neutral point,
+    `p_corrected` allows for the values of `by`, and `p_z_corrected` is the same test of the z-scores.
+    """
+
     question = "Do people and models prefer the clean side, and on the same items?"
     columns = Columns(keys=("judge", "measure"), values=("value", "z"), details=("human",))
 
@@ -241,6 +247,9 @@ def agreement(
             under several values, such as two conditions, has a mean for each.
         neutral: the rating that prefers neither side.
         out: a folder to save the result in.
+    Returns: An `AgreementResult`.
+    Example:
+        >>> interp.agreement(interp.datasets.particle_ratings(), by="word").icc
     """
     table = ratings_in(read_rows(ratings, RATINGS, None, "utf-8"), by)
     scores = dict(scores or {})

@@ -15,8 +15,7 @@ from interp.methods.options import ModelOption, PairsOption
 class Score(Method[ScoreResult]):
     """Score both sides of each pair, to see whether the model notices the difference.
 
-    The result's table has a row for each pair and span, with its log-probability on each side. On a masked model, the
-    answer and the foil fill the text's blank, `[MASK]` or `___`, if it has one.
+    On a masked model, the answer and the foil fill the text's blank, `[MASK]` or `___`, if it has one.
     """
 
     name = "score"
@@ -25,7 +24,7 @@ class Score(Method[ScoreResult]):
     model: ModelOption
     pairs: PairsOption
     _: KW_ONLY
-    surprisal: Annotated[bool, Option("Also give each token's and word's surprisal, in `tokens` and `words`.")] = False
+    surprisal: Annotated[bool, Option("Add the tables `tokens` and `words`, with each one's surprisal.")] = False
 
     def plan(self) -> Job:
         from interp.methods.behaviour.jobs import ScoreJob
@@ -35,10 +34,7 @@ class Score(Method[ScoreResult]):
 
 @dataclass(frozen=True)
 class Surprisal(Method[SurprisalResult]):
-    """Measure how unexpected each region or word of a text is.
-
-    The result's table has a row for each, with its `surprisal` and the `entropy` before its first token, in bits.
-    """
+    """Measure how unexpected each region or word of a text is."""
 
     name = "surprisal"
     result = SurprisalResult

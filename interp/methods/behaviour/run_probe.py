@@ -31,7 +31,13 @@ ProbeFunction = Callable[[Model, Pairs], pd.DataFrame | Iterable[Mapping[str, An
 
 
 class RunProbeResult(MeansResult):
-    """The function's rows. A saved result opens without its code."""
+    """The table has the function's rows, and the summary the means of `values`. It opens without the function's code.
+
+    Example:
+        >>> def lengths(model, chunk):
+        ...     return [{"id": pair.id, "tokens": len(model.run(pair.clean).tokens)} for pair in chunk]
+        >>> interp.run_probe(lengths, model, pairs, values="tokens").summary()
+    """
 
     @property
     def question(self) -> str:

@@ -89,6 +89,17 @@ class ScoreComparison(CompareResult):
 
 
 class ScoreResult(Result):
+    """The table has a row for each pair and `span`. `logp_clean` and `logp_corrupt` are its log-probabilities in nats,
+    summed over `n_clean` and `n_corrupt` tokens. `delta_sum` is clean minus corrupt, and `delta` is that of the means
+    per token. The summary adds `margin` (the answer's log-probability minus the foil's on the clean side, or with no
+    foil `delta_sum`), `accuracy` (the share of positive margins) and `gap` (the margin, clean minus corrupt). For
+    single texts it has their mean `logp`.
+
+    Example:
+        >>> print(interp.score(model, pairs).finding())
+        On the clean prompts the model prefers the answer to the foil on average: ... 4.04 nats ...
+    """
+
     question = "Does the model notice the difference?"
     comparison = ScoreComparison
     columns = Columns(

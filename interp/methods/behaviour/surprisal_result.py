@@ -27,6 +27,14 @@ FIRST_PIECES, MOST_PIECES = 80, 5000
 
 
 class SurprisalResult(Result):
+    """The table has a row for each `piece` of a text, with its `item`, `condition`, `region`, `text` and `n_tokens`.
+    Its `surprisal`, and the `entropy` before its first token, are in bits. The summary averages the surprisal.
+
+    Example:
+        >>> interp.surprisal(model, ["The old man the boats."]).table["surprisal"].round(1).tolist()
+        [4.7, 11.1, 4.9, 10.4, 26.0]
+    """
+
     question = "How unexpected is each part of the text?"
     columns = Columns(KEYS, values=("surprisal", "entropy"), details=("piece", "item", "text", "n_tokens"))
     _scores_tokens = True
@@ -153,7 +161,7 @@ class SurprisalResult(Result):
 
     @checked()
     def text_figure(self, item: str | int | None = None, condition: str | None = None) -> go.Figure:
-        """Draw one text, with each piece shaded by its surprisal. By default, the first."""
+        """Draw the text of one `item` and `condition`, by default the first, with each piece shaded by surprisal."""
         self.require_rows()
         item = None if item is None else str(item)
         for text in self._passages.values():

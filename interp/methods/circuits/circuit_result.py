@@ -35,7 +35,15 @@ Node = tuple[str, str]
 
 
 class CircuitResult(WithCircuit):
-    """`table` has a row for each held-out pair and size, from the empty circuit up to the whole model."""
+    """The table has a row for each held-out pair and number of `edges` or `nodes`, from none to all. `metric_clean`,
+    `metric_corrupt`, `metric_empty`, `metric_circuit` and `metric_random` are the metric, by default in nats, in the
+    two runs and with the empty circuit, this one and random ones. `effect` is circuit minus empty, and `kl` is the
+    divergence from the whole model in nats. The summary adds each size's `share` of all members, and `recovery`: the
+    mean effect over that of the whole model. `random_effect`, `random_recovery` and `random_kl` are of random circuits.
+
+    Example:
+        >>> interp.circuit(model, pairs, edges=100, steps=1, controls=0).edges(5)
+    """
 
     question = "How little of the model does the task need?"
     _share_column = "recovery"
@@ -83,7 +91,7 @@ class CircuitResult(WithCircuit):
 
     @checked()
     def nodes(self, count: int | None = None) -> pd.DataFrame:
-        """List the heads and MLPs, as `sender`, of a circuit that was found with `level="node"`."""
+        """List the top `count` heads and MLPs, as `sender`, of a circuit that was found with `level="node"`."""
         return self._ranked("nodes", count)
 
     def _circuit(self, size: int | None) -> Circuit:
@@ -96,7 +104,9 @@ class CircuitResult(WithCircuit):
 
     @checked()
     def to_json(self, path: str | PathLike[str], count: int | None = None) -> Path:
-        """Write a circuit's nodes and edges: by default, the smallest tested one that recovers 85%."""
+        """Write the top `count` members to `path`, and give the path. By default, the smallest tested circuit that
+        recovers 85%.
+        """
         self.require_rows()
         if count is None and not self._has_gap:
             raise InputError(f"{self.finding()} To write the top {self._size} anyway, give their count.")
@@ -108,9 +118,10 @@ class CircuitResult(WithCircuit):
 
     @checked()
     def to_mib(self, path: str | PathLike[str], size: int | None = None) -> Path:
-        """Write every edge with its score in MIB's format, with those of the finding's circuit marked as in it.
+        """Write every edge with its score to `path` in MIB's format, and give the path.
 
-        A score is positive if the member helps. A learned member's is its rank, from 1 for the best down to near 0.
+        The top `size` members, by default those of the finding's circuit, are marked as in the circuit. A score is
+        positive if the member helps. A learned member's is its rank, from 1 for the best down to near 0.
         """
         if self._places:
             raise InputError("MIB's format has no places. Use to_json.")

@@ -11,6 +11,12 @@ from interp.results.text import and_list, listing
 
 
 class PathResult(SweepResult):
+    """That of a sweep whose cells are the senders.
+
+    Example:
+        >>> interp.path_patch(model, pairs[:2], "logits", senders="attn_out", at="last").figure()
+    """
+
     question = "Which parts matter through their direct path to the receivers?"
 
     def _edit_in_words(self, target: str, scale: float | None = None) -> str:
@@ -22,6 +28,13 @@ class PathResult(SweepResult):
 
 
 class AttributionResult(SweepResult):
+    """The table has a row for each pair and head or MLP, with its part of the logit difference in `logit_clean` and
+    `logit_corrupt`. Here `effect` is the first of those minus the second, and nothing is patched.
+
+    Example:
+        >>> interp.logit_attribution(model, pairs).summary().nlargest(3, "effect")
+    """
+
     question = "Which heads and MLPs write the answer?"
     _effect_noun = "direct effect"
 

@@ -179,9 +179,9 @@ class WithCircuit(Result):
 
     @checked()
     def overlap(self, other: Any, size: int | None = None) -> pd.DataFrame:
-        """Count the edges and the nodes that this circuit shares with another, as `check_circuit` takes it.
+        """Count the edges and the nodes that this circuit shares with the `other`, given as `check_circuit` takes it.
 
-        `iou` is the shared ones over those in either. With `size`, both are cut to so many members.
+        In the table, `iou` is the shared ones over those in either. With `size`, both are cut to so many members.
         """
         first, second = self._circuit(size).members, circuit_from(other, self._shape, size).members
         names = {}
@@ -224,7 +224,15 @@ def _check_value(check: str, rows: pd.DataFrame) -> WithInterval:
 
 
 class CheckResult(WithCircuit):
-    """`table` has a row for each pair and run. `control` is 0 for the user's circuit, and counts the random ones."""
+    """The table has a row for each pair and run of a `check`: "faithful", "complete" or "minimal". `control` is 0 for
+    your circuit and counts the random ones, and `subset` and `member` number what was taken out. `effect` is the
+    check's difference in the metric, and `gap` is the whole model's metric minus the empty circuit's. The summary's
+    `value` is their ratio, and `random_value` that of random circuits. `kl`, `random_kl` and `empty_kl` are how far the
+    circuit, random ones and the empty one diverge from the whole model, in nats.
+
+    Example:
+        >>> interp.check_circuit(model, pairs[:2], ["mlp.0", "head.9.9@last"], subsets=0, controls=0).summary()
+    """
 
     question = "Is the circuit faithful, complete and minimal?"
     columns = Columns(keys=("check",), values=("effect", "gap", "kl", "empty_kl"), details=RUN)

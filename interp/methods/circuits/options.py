@@ -19,19 +19,18 @@ from interp.methods.patching.estimators import MOST_STEPS
 Sizes = int | Iterable[int] | None
 SenderKind = Literal["head", "attn_out", "mlp_out"]
 PLACES = (
-    'Places, each a span, "last" or a position. Each place has edges or nodes of its own, and so do all the other '
-    "tokens together."
+    'Places, each a span, "last" or a position, such as "edit" and "last". Each place has edges or nodes of its own, '
+    "and so do all the other tokens together."
 )
 FOR_NODES, FOR_LEARNING = only_with("level", "node"), only_with("method", "learned")
-ControlsOption = Annotated[int, Option("How many random circuits of each size to compare with.", least=0, most=10_000)]
+ControlsOption = Annotated[int, Option("How many random circuits of each size a group gets.", least=0, most=10_000)]
 
 
 @dataclass(frozen=True)
 class PathPatch(Method[PathResult]):
     """Patch one sender at a time, in what the receivers read and nowhere else.
 
-    Every head and MLP between them is frozen, and what comes after the receivers is computed anew. The result is that
-    of a `sweep` over the senders.
+    Every head and MLP between them is frozen, and what comes after the receivers is computed anew.
     """
 
     name = "path_patch"
@@ -46,7 +45,7 @@ class PathPatch(Method[PathResult]):
     _: KW_ONLY
     senders: Annotated[
         SenderKind | Iterable[SenderKind],
-        Option('What is swept in earlier layers: "head", "attn_out" or "mlp_out".', flag="--sender", recorded=False),
+        Option('Swept in every earlier layer: "head", "attn_out" or "mlp_out".', flag="--sender", recorded=False),
     ] = "head"
     at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "all"
     direction: common.DirectionOption = "sufficiency"
@@ -65,8 +64,7 @@ class PathPatch(Method[PathResult]):
 class LogitAttribution(Method[AttributionResult]):
     """Read what each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
 
-    Norms are held at their scale in each run. The result's table has a row for each pair and head or MLP, whose
-    `effect` is the clean run's part, `logit_clean`, minus the corrupt run's, `logit_corrupt`.
+    Norms are held at their scale in each run.
     """
 
     name = "logit_attribution"
@@ -83,11 +81,7 @@ class LogitAttribution(Method[AttributionResult]):
 
 @dataclass(frozen=True)
 class FindCircuit(Method[CircuitResult]):
-    """Rank every edge or node on training pairs, and test the top ones exactly on held-out pairs.
-
-    The result's `edges()` or `nodes()` is the ranking. Its summary has a row for each size of circuit, whose `recovery`
-    is the share that it recovers of the gap between the whole model and the empty circuit.
-    """
+    """Rank every edge or node on training pairs, and test the top ones exactly on held-out pairs."""
 
     name = "circuit"
     result = CircuitResult
@@ -99,7 +93,7 @@ class FindCircuit(Method[CircuitResult]):
         PairSource | None, Option("The pairs to test on. By default, half of the groups of the pairs are set aside.")
     ] = None
     edges: Annotated[
-        Sizes, Option("How many edges to test, besides none and all. By default, 0.1% to 20%.", least=0, recorded=False)
+        Sizes, Option("Sizes to test, besides none and all. By default 0.1% to 20% of edges.", least=0, recorded=False)
     ] = None
     steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS)] = 5
     controls: ControlsOption = 2
@@ -114,7 +108,7 @@ class FindCircuit(Method[CircuitResult]):
     ] = "edge"
     at: Annotated[At | Iterable[At] | None, Option(PLACES)] = None
     nodes: Annotated[
-        Sizes, Option("How many nodes to test. By default, 2.5% to 50%.", least=0, idle=FOR_NODES, recorded=False)
+        Sizes, Option("Sizes to test. By default 2.5% to 50% of nodes.", least=0, idle=FOR_NODES, recorded=False)
     ] = None
     updates: Annotated[
         int, Option("How many updates of the masks the sizes share.", least=1, most=1_000_000, idle=FOR_LEARNING)
@@ -130,8 +124,7 @@ class FindCircuit(Method[CircuitResult]):
 class CheckCircuit(Method[CheckResult]):
     """Check whether a circuit is faithful, complete and minimal.
 
-    It is run on all the pairs, whole and with parts taken out, beside random circuits of its size. The result's summary
-    has a row for each check, whose `value` is a share of the gap between the whole model and the empty circuit.
+    It is run on all the pairs, whole and with parts taken out, beside random circuits of its size.
     """
 
     name = "check_circuit"
@@ -155,7 +148,7 @@ class CheckCircuit(Method[CheckResult]):
     at: Annotated[At | Iterable[At] | None, Option(f"{PLACES} By default, those of the circuit.")] = None
     subsets: Annotated[
         int | None,
-        Option("How many subsets to take out. By default 32, and down to 2 for a large circuit.", least=0, most=10_000),
+        Option("Subsets to take out, besides none. By default 32, or down to 2 if it is large.", least=0, most=10_000),
     ] = None
     controls: ControlsOption = 2
     metric: common.MetricOption = None

@@ -23,7 +23,7 @@ AT_IS_UNUSED = Idle(
 NOTHING_IS_DRAWN = Idle(
     lambda call: GREEDY.when(call) and only_with("replace_with", "resample").when(call), GREEDY.reason
 )
-STEPS = '"prompt" edits only the tokens `at`, and "every" also edits each token after them.'
+STEPS = '"prompt" edits only the tokens `at`, and "every" also edits each scored or generated token after them.'
 
 ShiftOption = Annotated[
     Literal["shift"] | Replacing,
@@ -42,11 +42,7 @@ TopPOption = Annotated[float, Option("Draw from the likeliest tokens, up to this
 
 @dataclass(frozen=True)
 class Steer(Method[PatchResult]):
-    """Measure the pairs with some sites shifted, patched or ablated.
-
-    The result's table has a row for each pair, whose `effect` is how far the steering moves the metric. Its `shift`
-    holds the vectors that were added.
-    """
+    """Measure the pairs with some sites shifted, patched or ablated."""
 
     name = "steer"
     result = PatchResult
@@ -76,8 +72,7 @@ class Steer(Method[PatchResult]):
 class Generate(Method[GenerateResult]):
     """Continue each text as it is, and with some sites shifted, patched or ablated. Without sites, only write.
 
-    The result's table has each `prompt`, its `unsteered` and `steered` continuations, and whether it `changed`. Above a
-    temperature of 0, each item gets a draw of its own, also where several items have the same prompt.
+    Above a temperature of 0, each item gets a draw of its own, also where several items have the same prompt.
     """
 
     name = "generate"
@@ -120,8 +115,7 @@ class Generate(Method[GenerateResult]):
 class Sample(Method[SampleResult]):
     """Draw distinct next turns from each side of each dialogue, and score each under both sides.
 
-    A turn ends at a newline, at an end marker or after `max_tokens`. The result's table has a row for each `response`,
-    whose `advantage` is its log-probability per token after its own side minus that after the other.
+    A turn ends at a newline, at an end marker or after `max_tokens`.
     """
 
     name = "sample"

@@ -40,6 +40,13 @@ class WithShift(Result):
 
 
 class GenerateResult(WithShift):
+    """The table has each `prompt`, its `unsteered` and `steered` continuations, and whether steering `changed` it.
+
+    Example:
+        >>> interp.generate(model, ["Once upon a"], max_tokens=4).table["unsteered"].tolist()
+        [' time, the world']
+    """
+
     question = "What does the model write, and what do these sites do to it?"
 
     @property
@@ -125,7 +132,13 @@ class SampleComparison(CompareResult):
 
 
 class SampleResult(Result):
-    """A turn's *advantage* is its log-probability per token after its own side, minus that after the other side."""
+    """The table has a row for each `response`, with its `side` and the number of its `draw`. `logp_own` and
+    `logp_other` are its log-probability after its own side and after the other, in nats per token, and `advantage` is
+    their difference. The summary counts the `responses`, and `share_positive` is the share with a positive advantage.
+
+    Example:
+        >>> interp.sample(model, interp.datasets.dialogues()[:1], n=2, max_tokens=5).table["response"]
+    """
 
     question = "Does the difference change what the model would say next?"
     comparison = SampleComparison
@@ -137,10 +150,10 @@ class SampleResult(Result):
     ) -> Pairs:
         """Make dialogue pairs whose follow-ups are the responses sampled from `side`. They keep their items' groups.
 
-        `top` keeps the responses of highest advantage, and only positive ones. That selects on the
-        outcome, which inflates later effects. `per_item` keeps so many of each item: its best under
-        `top`, and otherwise its first. Further arguments choose the items first, as in
-        `Pairs.filter`. The columns `item` and `sampled_advantage` are added.
+        `top` keeps the responses of highest advantage, and only positive ones. That selects on the outcome, which
+        inflates later effects. `per_item` keeps so many of each item: its best under `top`, and otherwise its first.
+        `column_equals` chooses the items first, as in `Pairs.filter`. The columns `item` and `sampled_advantage` are
+        added.
         """
         require_choice("side", side, ("clean", "corrupt"))
         items = {pair.id: pair for pair in read_pairs(self.records()).filter(None, **column_equals)}

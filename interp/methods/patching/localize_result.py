@@ -57,6 +57,14 @@ def _combine_folds(p_by_fold: list[float], all_positive: bool) -> float:
 
 
 class HeldOutResult(PatchingResult, TriedOnOtherItems):
+    """The held-out effects of chosen sites, beside those of random ones.
+
+    Columns: A row is one pair, kind of `site`, `k` and `direction`. `fold` is where the pair was held out, `sites` and
+    `layers` were chosen without it, and `random_effect` is the effect of random sites. The summary's `over_random` is
+    the effect less that. `p` tests it one-sidedly, `p_corrected` allows for the number of rows, and `p_by_fold`, on
+    which the finding rests, tests within each fold.
+    """
+
     def _group_means(self, keys: list[str]) -> pd.DataFrame:
         """Average the responses to one item, and then the items of one group."""
         table = self.table.assign(item=self.table.get("item", self.table["id"]))
@@ -237,6 +245,12 @@ class LocalizeComparison(EffectComparison):
 
 
 class LocalizeResult(HeldOutResult):
+    """The table has the held-out effect of the top sites, and `ranking` has every site's rank.
+
+    Example:
+        >>> interp.localize(model, pairs, "attn_out", at="last", k=1, layers=[8, 9, 10], controls=1).summary()
+    """
+
     question = "Do the sites that carry the difference on some items carry it on others?"
     columns = Columns(keys=tuple(SETTING), values=VALUES, details=DETAILS)
     comparison = LocalizeComparison
@@ -268,6 +282,13 @@ class LocalizeResult(HeldOutResult):
 
 
 class TransferResult(HeldOutResult):
+    """The table is like the source's, with the source's name in `found_on` and the set of pairs in `tried_on`.
+
+    Example:
+        >>> found = interp.localize(model, pairs, "attn_out", at="last", k=1, layers=[8, 9], controls=0)
+        >>> interp.transfer(model, {"ioi": found}, {"new": interp.datasets.generated_ioi(2)}).summary()
+    """
+
     question = "Do sites found on one set of items work on another?"
     columns = Columns(keys=("found_on", "tried_on", *SETTING), values=VALUES, details=DETAILS)
 

@@ -32,8 +32,7 @@ EstimatorOption = Annotated[
 class Sweep(Method[SweepResult]):
     """Patch one cell at a time, to find where the difference is carried.
 
-    A cell is one layer, unit and position of a kind of site. The result's table has a row for each pair and cell, whose
-    `effect` is how far the patch moves the metric.
+    A cell is one layer, unit and position of a kind of site.
     """
 
     name = "sweep"
@@ -70,10 +69,7 @@ class Sweep(Method[SweepResult]):
 
 @dataclass(frozen=True)
 class Patch(Method[PatchResult]):
-    """Patch several sites together.
-
-    The result's table has a row for each pair, whose `effect` is how far the patch moves the metric.
-    """
+    """Patch several sites together."""
 
     name = "patch"
     result = PatchResult
@@ -101,10 +97,7 @@ class Patch(Method[PatchResult]):
 
 @dataclass(frozen=True)
 class Trace(Method[TraceResult]):
-    """Trace causally: add Gaussian noise to a span's embeddings, and restore one cell at a time.
-
-    The result's table is that of a sweep of each token, with the noised run as the corrupt one.
-    """
+    """Trace causally: add Gaussian noise to a span's embeddings, and restore one cell at a time."""
 
     name = "trace"
     result = TraceResult
@@ -147,8 +140,7 @@ class Trace(Method[TraceResult]):
 class Localize(Method[LocalizeResult]):
     """Rank each kind of site on some groups, and patch the top k together on the others.
 
-    Sites are ranked one at a time, clean into corrupt, by `method`. The held-out patch is always exact. The result's
-    table has its `effect` for each pair, kind of site, k and direction, beside the `random_effect` of other sites.
+    Sites are ranked one at a time, clean into corrupt, by `method`. The held-out patch is always exact.
     """
 
     name = "localize"
@@ -207,7 +199,7 @@ class Transfer(Method[TransferResult | SubspaceResult]):
     """Try the sites of each `localize` result, or the bases of each `subspace` result, on each named set of pairs.
 
     Only those carry over, with their settings. The activations come from the pair that is patched. A group that a
-    source has seen gets what was chosen without it. The table is the source's, with `found_on` and `tried_on`.
+    source has seen gets what was chosen without it.
     """
 
     name = "transfer"

@@ -43,7 +43,13 @@ class TriedOnOtherItems(Result):
 
 
 class PatchingResult(Result):
-    """Any result whose table has the `effect` of a patch."""
+    """Any result whose table has the `effect` of a patch.
+
+    Columns: `metric_clean`, `metric_corrupt` and `metric_patched` are the metric in each run, by default in nats.
+    `effect` is patched minus corrupt, or clean minus patched where the clean run is edited. A summary's `recovery` is
+    the mean effect as a share of the mean `gap`, clean minus corrupt, and is left out if that may be zero. In half
+    precision, effects under `noise_floor` are rounding. `error_effect` is the effect of what an autoencoder leaves out.
+    """
 
     @property
     def features(self) -> pd.DataFrame:
@@ -189,6 +195,14 @@ class EffectComparison(CompareResult):
 
 
 class PatchResult(EffectResult, WithShift):
+    """The table has a row for each pair, and for each `scale` if there are several. The summary has the mean effect.
+
+    Example:
+        >>> interp.patch(model, pairs, ["head.9.6", "head.9.9"], at="last").table["effect"].round(1).tolist()
+        [0.9, 2.8, 0.6, 0.6]
+        >>> shift = interp.steer(model, pairs, "resid_post.9", scale=2).shift
+    """
+
     question = "What do these sites carry together?"
     comparison = EffectComparison
     _row_noun = "scale"

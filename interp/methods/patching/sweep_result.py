@@ -211,7 +211,16 @@ class SweepComparison(EffectComparison):
 
 
 class SweepResult(EffectResult):
-    """The effect of each cell on each item. The other probes that have cells differ from it only in their words."""
+    """The table has a row for each pair and cell, and the summary has each cell's mean effect.
+
+    Columns: A cell is a `site`, `layer`, `position` and `unit`, which are null where they are not swept. A sweep of
+    each token adds the `token`, its `span`, its `part` of that span, and its `anchors`, which name it in items of any
+    length. `estimate` marks an effect that was estimated, and `exact_effect` is what `verify` measured.
+
+    Example:
+        >>> interp.sweep(model, pairs, "attn_out", at="last", layers=[8, 9]).summary()["effect"].round(1).tolist()
+        [3.8, 2.1]
+    """
 
     question = "Where inside the model is the difference carried?"
     comparison = SweepComparison
@@ -401,6 +410,12 @@ class SweepResult(EffectResult):
 
 
 class TraceResult(SweepResult):
+    """That of a sweep of each token, with the noised run as the corrupt one. The summary goes by span and part.
+
+    Example:
+        >>> interp.trace(model, interp.datasets.facts()[:2], "mlp_out", layers=5, draws=1, only_correct=False).figure()
+    """
+
     question = "Which clean activations restore a prompt that noise has corrupted?"
     _by_part = True
     # The noised run is the corrupt side, though the items have only one text.

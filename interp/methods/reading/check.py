@@ -43,7 +43,15 @@ class Check:
 
 @checked()
 def check(model: Model) -> Check:
-    """Try the model on a short text: its route and why, its sites, and their distance from whole passes."""
+    """Try the model on a short text: its route and why, its sites, and their distance from whole passes.
+
+    Args:
+        model: a model from `load`.
+    Returns: A report to print. It has the `engine`, its `reason`, whether `circuits` work, and a `table` of the sites.
+    Example:
+        >>> interp.check(interp.load("openai-community/gpt2")).engine
+        'replay'
+    """
     runner = runner_of(model, masked=True)
     if not runner.network.is_causal:
         reason = f"It is a masked model, which works with {FOR_MASKED}."
@@ -120,6 +128,13 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
     """Show each pair's tokens side by side, as patching aligns them, with the spans that they lie in.
 
     A dialogue without a follow-up is shown up to where the reply would start, as `collect` and `generate` read it.
+
+    Args:
+        model: a model from `load`.
+        pairs: what `read_pairs` takes or gives.
+    Returns: A listing to print. Its `table` has each token's position and text on both sides, and its `spans`.
+    Example:
+        >>> print(interp.tokens(interp.load("openai-community/gpt2"), interp.datasets.ioi()[:1]))
     """
     # This imports torch, which the command line must not load for its help.
     from interp.edits.alignment import tokenise

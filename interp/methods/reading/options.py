@@ -26,8 +26,7 @@ OneTokenOption = Annotated[
 class Collect(Method[CollectResult]):
     """Collect the activations at some tokens of each item.
 
-    `result["resid_post", 6]` is an array with a row for each row of the result's table. With `out=`, the arrays go to
-    disk and need not fit in memory.
+    With `out=`, the arrays go to disk and need not fit in memory.
     """
 
     name = "collect"
@@ -59,10 +58,7 @@ class Collect(Method[CollectResult]):
 
 @dataclass(frozen=True)
 class LogitLens(Method[LensResult]):
-    """Show what each layer would predict at each token, if its output were read through the final norm.
-
-    The result's table has a row for each layer and token, with the top `prediction` and its `probability`.
-    """
+    """Show what each layer would predict at each token, if its output were read through the final norm."""
 
     name = "logit_lens"
     result = LensResult
@@ -86,10 +82,7 @@ class LogitLens(Method[LensResult]):
 
 @dataclass(frozen=True)
 class Attention(Method[AttentionResult]):
-    """Show where a layer's heads look.
-
-    The result's table has a row for each head, query and key, with the attention `weight`.
-    """
+    """Show where a layer's heads look."""
 
     name = "attention"
     result = AttentionResult

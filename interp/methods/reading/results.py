@@ -25,7 +25,13 @@ MOST_WORDED = 60
 
 
 class CollectResult(Result):
-    """`result["resid_post", 6]` has a row for each row of `table`: `[row, width]`, or `[row, head, d_head]`."""
+    """`result["resid_post", 6]` is an array, `[row, width]` or `[row, head, d_head]`, with a row for each row of the
+    table, which gives the `token` and its `position`. The summary has the mean `norm` at each `site` and `layer`.
+
+    Example:
+        >>> interp.collect(model, pairs, "resid_post", at="last", layers=6)["resid_post", 6].shape
+        (4, 768)
+    """
 
     question = "What are the activations?"
     # The summary is of another table, "norms", which has a row for each item and site.
@@ -108,6 +114,13 @@ class OneTextResult(Result):
 
 
 class LensResult(OneTextResult):
+    """The table has a row for each `layer` and `position`, with the `token` there, the top `prediction` and its
+    `probability`, and any answer's `answer_probability` and `answer_rank`. The summary has the rows of the token `at`.
+
+    Example:
+        >>> interp.logit_lens(model, "The Eiffel Tower is in the city of", answer="Paris").summary()
+    """
+
     question = "What would each layer predict?"
     columns = Columns(
         keys=("layer",),
@@ -175,6 +188,15 @@ class LensResult(OneTextResult):
 
 
 class AttentionResult(OneTextResult):
+    """The table has the attention `weight`, from 0 to 1, that each head (`layer` and `unit`) puts from the position
+    `query` on the position `key`, with their `query_token` and `key_token`. For the token `at`, the summary has each
+    head's strongest key, and in `other_key`, `other_key_token` and `other_weight` its strongest after the first token.
+
+    Example:
+        >>> interp.attention(model, pairs[0], layer=9, heads=9).summary()["other_key_token"].tolist()
+        [' Laura']
+    """
+
     question = "Where do this layer's heads look?"
     columns = Columns(keys=("layer", "unit"), values=("weight",), details=("query", "key", "query_token", "key_token"))
     _position_column = "query"

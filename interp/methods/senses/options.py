@@ -30,10 +30,7 @@ CORRECTIONS_HELP = (
 
 @dataclass(frozen=True)
 class Rate(Method[RateResult]):
-    """Ask the model how alike a word's senses are in two sentences.
-
-    The result's table has each pair's `rating`, and its `status`, which says whether the reply was usable.
-    """
+    """Ask the model how alike a word's senses are in two sentences."""
 
     name = "rate"
     result = RateResult
@@ -46,7 +43,7 @@ class Rate(Method[RateResult]):
         Literal["beams", "sampling", "expectation"],
         Option(
             '"beams" (two, sampled, as published) and "sampling" have the model copy the sentences, and give a reason '
-            'and a number from 1 to 100. "expectation" parses nothing: it is the expected value of 1 to 7.'
+            'and a number from 1 to 100. "expectation" parses nothing: it is the mean of 1 to 7, by probability.'
         ),
     ] = "beams"
     prompt: Annotated[str | None, Option("Your own wording, with {word}, {first} and {second}.")] = None
@@ -61,10 +58,7 @@ class Rate(Method[RateResult]):
 
 @dataclass(frozen=True)
 class Similarity(Method[SimilarityResult]):
-    """Compare a word's vectors in two sentences, to see whether they are alike where people find its senses alike.
-
-    The result's table has the `cosine` of the two vectors for each pair, reading, correction and read-out.
-    """
+    """Compare a word's vectors in two sentences, to see whether they are alike where people find its senses alike."""
 
     name = "similarity"
     result = SimilarityResult
@@ -130,8 +124,7 @@ class Similarity(Method[SimilarityResult]):
 class Anisotropy(Method[AnisotropyResult]):
     """Measure how far the vectors of unrelated tokens point the same way.
 
-    The result's table has the `cosine` of each random pair of tokens at every read-out, under each correction. A text's
-    first token is never drawn, since models use it as a sink for attention.
+    A text's first token is never drawn, since models use it as a sink for attention.
     """
 
     name = "anisotropy"
@@ -141,12 +134,12 @@ class Anisotropy(Method[AnisotropyResult]):
     model: ModelOption
     texts: Annotated[
         TableLike | RateResult,
-        Option("Texts, a file of them, or a result of `rate`, whose replies follow their prompts.", recorded=False),
+        Option("Texts, a file of them, or a result of `rate`: its replies, after their prompts.", recorded=False),
     ]
     _: KW_ONLY
     pairs: Annotated[int, Option("How many random pairs of tokens are drawn.", least=2, most=100_000)] = 1000
     correction: Annotated[Correction | Iterable[Correction], Option(CORRECTIONS_HELP)] = CORRECTIONS
-    generate: Annotated[int, Option("Have the model add so many tokens to each text, and read those.", least=0)] = 0
+    generate: Annotated[int, Option("Have the model add so many tokens to a text, and read only those.", least=0)] = 0
     seed: SeedOption = 0
 
     def plan(self) -> Job:

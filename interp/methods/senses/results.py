@@ -43,6 +43,15 @@ class RateComparison(CompareResult):
 
 
 class RateResult(Result):
+    """The table has each pair's `word`, people's rating (`human`) or label (`same`), the model's `rating` and the
+    `status` of its `reply` to the `prompt`. For an expectation, `mass_on_scale` is the probability of the seven values
+    together. The summary counts the `pairs`, the `usable` replies and those with `no_copy` or `no_number`. It has the
+    correlations with people's ratings, `spearman` and `pearson`, or the `auc` for the labels. Its `n` counts pairs.
+
+    Example:
+        >>> interp.rate(model, interp.datasets.word_senses()[:2], method="expectation").table["rating"]
+    """
+
     question = "How alike does the model say that two senses are?"
     comparison = RateComparison
 
@@ -117,9 +126,15 @@ class RateResult(Result):
 
 
 class SimilarityResult(Result):
-    """The figures of single pairs take `readout=`, `layer=`, `reading=` and `correction=`.
+    """The table has the `cosine` of the two vectors of each pair's `word`, for each `reading`, `correction`, `readout`
+    and `layer`, beside people's rating (`human`) or label (`same`). A basis adds the features' `overlap`. The summary
+    has the correlations with the ratings, `spearman` and `pearson`, or the `auc` for the labels. Its `n` counts pairs.
 
-    By default they show the blend's own read-out if there is one, and otherwise `final`.
+    The methods that take `cell` read it as `readout=`, `layer=`, `reading=` and `correction=`. By default they show the
+    blend's own read-out if there is one, and otherwise `final`.
+
+    Example:
+        >>> interp.similarity(model, interp.datasets.word_senses()[:4]).figure()
     """
 
     question = "Does the model represent a word alike where people find its senses alike?"
@@ -137,7 +152,7 @@ class SimilarityResult(Result):
     def held_out(self, seed: int | None = None) -> pd.DataFrame:
         """Measure agreement with people where the read-out and correction are chosen and fitted on other words.
 
-        Words are split into five folds, the statistic is taken in each, and the five are averaged.
+        Words are split into five folds by `seed`. The table has the statistic of each fold, averaged over the five.
         """
         self.require_rows()
         pairs = self.table.drop_duplicates("id")
@@ -147,7 +162,7 @@ class SimilarityResult(Result):
 
     @checked()
     def three_way(self, ratings: Result, **cell: object) -> pd.DataFrame:
-        """Give the Spearman correlation between each two of people, a result of `rate`, and the cosines."""
+        """Give Spearman correlations among people, the `ratings` that `rate` gave, and the cosines of a `cell`."""
         if ratings.provenance.probe != "rate" or ratings.table.empty:
             raise InputError("three_way needs a result of rate that has rows.")
         rows = self._one_cell(**cell).set_index("id")
@@ -165,7 +180,7 @@ class SimilarityResult(Result):
 
     @checked()
     def scatter(self, **cell: object) -> go.Figure:
-        """Draw people's ratings against the cosines, with the sentences on hover."""
+        """Draw people's ratings against the cosines of a `cell`, with the sentences on hover."""
         rows = self._one_cell(**cell)
         texts = pd.DataFrame(self.records()).set_index("id").loc[rows["id"], ["word", "first", "second"]]
         hover = ["<br>".join(map(theme.literal, lines)) for lines in texts.to_numpy()]
@@ -178,7 +193,7 @@ class SimilarityResult(Result):
 
     @checked()
     def class_figure(self, by: str = "class", **cell: object) -> go.Figure:
-        """Draw the cosines' distribution for each value of a column, in the order of their means."""
+        """Draw the distribution of a `cell`'s cosines for each value of the column `by`, ordered by mean."""
         rows = self._one_cell(**cell)
         require_choice("column", by, list(rows.columns))
         figure = self._new_figure(f"Cosines by {by} ({_cell_name(rows.iloc[0])})")
@@ -188,7 +203,7 @@ class SimilarityResult(Result):
 
     @checked()
     def sense_figure(self, word: str, **cell: object) -> go.Figure:
-        """Draw a word's senses against each other: by `first_sense` and `second_sense`, or else by sentence."""
+        """Draw a `word`'s senses against each other in a `cell`: by `first_sense` and `second_sense`, or by text."""
         rows = self._one_cell(**cell)
         require_choice("word", word, list(rows["word"].unique()))
         rows = rows[rows["word"] == word]
@@ -313,6 +328,13 @@ def _cell_name(row: pd.Series) -> str:
 
 
 class AnisotropyResult(Result):
+    """The table has the `cosine` of each random `pair` of tokens, for each `correction`, `readout` and `layer`.
+    `cosine_in_top` is its part in the three dimensions that add most, and the summary's `top_share` is that as a share.
+
+    Example:
+        >>> interp.anisotropy(model, ["The cat sat on the mat.", "Prices rose again."], pairs=10).figure()
+    """
+
     question = "Do the vectors of unrelated tokens point the same way?"
     columns = Columns(keys=("correction", "readout", "layer"), values=("cosine", "cosine_in_top"), details=("pair",))
 

@@ -18,11 +18,7 @@ ONLY_FOR_DAS = only_with("method", "das")
 
 @dataclass(frozen=True)
 class FitSubspace(Method[SubspaceResult]):
-    """Fit a few directions of a site on some groups, and patch them, clean into corrupt, on the others.
-
-    The result's table has a row for each pair and site. Beside the subspace's `effect` are those of the whole site, of
-    a random subspace, and of the same fitting with the answers replaced by unrelated tokens.
-    """
+    """Fit a few directions of a site on some groups, and patch them, clean into corrupt, on the others."""
 
     name = "subspace"
     result = SubspaceResult
@@ -78,11 +74,7 @@ class FitSubspace(Method[SubspaceResult]):
 
 @dataclass(frozen=True)
 class LinearProbe(Method[ProbeResult]):
-    """Fit a classifier at each site on some groups, and test it on the others.
-
-    The result's table has a row for each text and site. It says whether the prediction was `correct`, and the same for
-    a classifier that was trained on shuffled labels.
-    """
+    """Fit a classifier at each site on some groups, and test it on the others."""
 
     name = "linear_probe"
     result = ProbeResult

@@ -52,6 +52,17 @@ def find_site(names: list[str], layer: int | None, kind: str | None, at: str | i
 
 
 class SubspaceResult(TriedOnOtherItems):
+    """The table has a row for each pair, `site`, `layer` and place `at`, with the `fold` in which it was held out.
+    `metric_clean`, `metric_corrupt` and `metric_patched` are in nats, and `effect` is patched minus corrupt. `flipped`
+    says whether the patched run prefers the clean answer. `whole_effect` is the whole site's effect, `random_effect` a
+    random subspace's, and `control_effect` that of the same fitting with the answers replaced by unrelated tokens. The
+    summary's `selectivity` is the effect less the control's.
+
+    Example:
+        >>> interp.subspace(model, pairs, "resid_post", at="last", layers=9, method="pca").basis(9).shape
+        (1, 768)
+    """
+
     question = "Do a few directions of a site carry the difference, on items that they were not fitted on?"
 
     @property
@@ -65,7 +76,10 @@ class SubspaceResult(TriedOnOtherItems):
     def basis(
         self, layer: int | None = None, fold: int | None = None, *, site: str | None = None, at: str | int | None = None
     ) -> np.ndarray:
-        """Orthonormal rows, `[rank, width]`: fitted without that `fold`, or else on all the items."""
+        """Give the orthonormal rows, `[rank, width]`, of the subspace of one `layer`, `site` and place `at`.
+
+        They were fitted without that `fold`, or else on all the items.
+        """
         if not self.arrays:
             raise InputError("This result holds no basis. A finished result of subspace does.")
         name = basis_name(find_site(self.arguments["sites"], layer, site, at), fold)
@@ -148,6 +162,14 @@ class SubspaceResult(TriedOnOtherItems):
 
 
 class ProbeResult(Result):
+    """The table has a row for each text, `site` and `layer`, with its held-out `fold`, its `label`, the `predicted` one
+    and whether that is `correct`. `control_correct` is the same for a classifier that was trained on shuffled labels.
+    The summary has their shares, `accuracy` and `control_accuracy`, and the difference, `selectivity`.
+
+    Example:
+        >>> interp.linear_probe(model, pairs, "resid_post", at="last", layers=[0, 6]).summary()
+    """
+
     question = "Can the label be read off the activations, on items that the probe was not fitted on?"
     columns = Columns(
         keys=("site", "layer"), values=("correct", "control_correct"), details=("fold", "label", "predicted")
@@ -155,7 +177,10 @@ class ProbeResult(Result):
 
     @checked()
     def basis(self, layer: int | None = None, *, site: str | None = None) -> np.ndarray:
-        """Orthonormal rows that span what the probe reads, fitted on all the items: one fewer than there are labels."""
+        """Give orthonormal rows that span what the probe of one `layer` and `site` reads, fitted on all the items.
+
+        There is one row fewer than there are labels.
+        """
         name = find_site(self.arguments["sites"], layer, site, None)
         if name not in self.arrays:
             raise InputError(f"The probe at {name} has no basis: it is unfinished, or its decisions are not linear.")
