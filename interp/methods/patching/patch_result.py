@@ -47,7 +47,7 @@ class PatchingResult(Result):
 
     Columns: `metric_clean`, `metric_corrupt` and `metric_patched` are the metric in each run, by default in nats.
     `effect` is patched minus corrupt, or clean minus patched where the clean run is edited. A summary's `recovery` is
-    the mean effect as a share of the mean `gap`, clean minus corrupt, and is left out if that may be zero. In half
+    the mean effect as a share of the mean gap, clean minus corrupt, and is left out if that may be zero. In half
     precision, effects under `noise_floor` are rounding. `error_effect` is the effect of what an autoencoder leaves out.
     """
 
