@@ -17,7 +17,8 @@ nb_merge_streams = True
 
 # Docstrings mark code with single backticks, as Markdown does.
 default_role = "literal"
-autodoc_member_order = "bysource"
+# Quoted values, such as "last", must be fit to copy into code.
+smartquotes_action = "De"
 autodoc_typehints = "none"
-napoleon_use_rtype = False
+napoleon_use_param = napoleon_use_rtype = False
 napoleon_use_ivar = True

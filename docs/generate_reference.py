@@ -17,12 +17,13 @@ from pygments.lexers import TextLexer
 from rich.markup import render
 from sphinx import addnodes
 from sphinx.application import Sphinx
-from sphinx.ext.napoleon import GoogleDocstring
+from sphinx.ext.napoleon import Config, GoogleDocstring
 
 import interp
 from interp import cli
 from interp.methods.method import METHODS
 from interp.results.folders import RESULT_CLASSES
+from interp.stimuli.regions import Regions
 
 # By the start of an export's module, the section that lists it. The first match counts.
 SECTIONS = {
@@ -45,6 +46,7 @@ INTERNAL = {
 }
 # Users get these from other calls, so their constructors' arguments are not shown.
 MADE_FOR_USERS = ("Model", "Run", "Result")
+WRAP_EXAMPLES = ".. raw:: html\n\n   <style>.doctest pre { white-space: pre-wrap }</style>\n\n"
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
@@ -80,17 +82,18 @@ def heading(title: str, underline: str) -> str:
 
 
 def export_page(name: str) -> str:
-    export, page = getattr(interp, name), heading(f"interp.{name}", "=")
+    export, page = getattr(interp, name), heading(f"interp.{name}", "=") + WRAP_EXAMPLES
     if inspect.ismodule(export):
         page += f".. py:module:: interp.{name}\n\n{inspect.getdoc(export)}\n\n"
         return page + "".join(f".. autofunction:: interp.{name}.{function}\n\n" for function in export.__all__)
     if inspect.isclass(export):
-        page += f".. autoclass:: interp.{name}{'()' if name in MADE_FOR_USERS else ''}\n"
-        members = ", ".join(documented_members(export))
-        return page + (f"   :members: {members}\n   :inherited-members:\n" if members else "")
+        page += f".. autoclass:: interp.{name}{'()' if name in MADE_FOR_USERS else ''}\n\n"
+        return page + "".join(textwrap.indent(member_entry(export, each), "   ") for each in documented_members(export))
     page += f".. autofunction:: interp.{name}\n\n"
     if name in RESULT_CLASSES:
         page += result_section(name)
+    if name == "read_regions":
+        page += heading("Its result", "-") + member_entry(Regions, "to_pairs", "regions.")
     return page
 
 
@@ -115,15 +118,18 @@ def result_section(name: str) -> str:
     if name not in METHODS:
         page += f"{inspect.getdoc(result)}\n\n"
     page += f"It has all that an `interp.Result` has{', and also these:' if members else '.'}\n\n"
-    for member in members:
-        attribute = getattr(result, member)
-        kind, signature = "property", ""
-        if inspect.isfunction(attribute):
-            parameters = list(inspect.signature(attribute).parameters.values())[1:]
-            kind, signature = "method", inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        text = textwrap.indent(str(GoogleDocstring(inspect.getdoc(attribute))), "   ")
-        page += f".. py:{kind}:: result.{member}{signature}\n   :no-index:\n\n{text}\n\n"
-    return page
+    return page + "".join(member_entry(result, member, "result.") for member in members)
+
+
+def member_entry(owner: type, name: str, prefix: str = "") -> str:
+    """Describe a method or a property. One with a `prefix` stands outside its class, and gets no link target."""
+    member, kind, signature = getattr(owner, name), "property", ""
+    if callable(member):
+        parameters = [each for each in inspect.signature(member).parameters.values() if each.name != "self"]
+        kind, signature = "method", inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    text = textwrap.indent(str(GoogleDocstring(inspect.getdoc(member), Config(napoleon_use_param=False))), "   ")
+    options = "   :no-index:\n" if prefix else ""
+    return f".. py:{kind}:: {prefix}{name}{signature}\n{options}\n{text}\n\n"
 
 
 def python_index() -> str:

@@ -195,7 +195,8 @@ def _docstring(method: type[Method[Any]]) -> str:
     """Join the method's purpose and options with the columns and the example that its result's class documents."""
     returned, _, example = inspect.cleandoc(method.result.__doc__ or "").partition("\nExample:\n")
     inherited = [part for base in method.result.__mro__[1:] for part in (inspect.getdoc(base) or "").split("\n\n")]
-    paragraphs = [*returned.split("\n\n"), *dict.fromkeys(part for part in inherited if part.startswith("Columns: "))]
+    paragraphs = f"A `Result`. {returned}".split("\n\n")
+    paragraphs += dict.fromkeys(part for part in inherited if part.startswith("Columns: "))
     lines = [inspect.cleandoc(method.__doc__ or ""), "", "Args:"]
     for name, parameter in method.signature().parameters.items():
         entry = f"{name}: {help_of(parameter)} {split_annotation(parameter.annotation)[1].in_python}"

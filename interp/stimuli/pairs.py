@@ -25,6 +25,8 @@ class Pair:
     """Two texts that differ in one respect, and what is scored after them.
 
     Attributes:
+        id, clean, corrupt: the pair's name, and its two texts.
+        kind: "prompt", "dialogue" or "sentence".
         group: pairs that are not independent share a group. Intervals and splits go by it.
         answers, foils: for a prompt, the continuations that are right, and those that they are set against.
         join: what goes between a prompt and its answer.
@@ -114,7 +116,7 @@ class Pair:
 
 
 class Pairs(Items[Pair]):
-    """Minimal pairs. Index by position, slice or mask; `filter` by column; join with `+`.
+    """A sequence of `items`, each a `Pair`. Index by position, slice or mask; `filter` by column; join with `+`.
 
     Example:
         >>> len(interp.datasets.dialogues().filter(word="only")[:3])

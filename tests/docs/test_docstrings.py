@@ -33,7 +33,7 @@ def lacks(export):
     missing = [] if re.search(r"^Example:\n +>>> ", text, re.MULTILINE) else ["Example"]
     if inspect.isfunction(export) and not re.search(r"^Returns:(?: |\n +)\S", text, re.MULTILINE):
         missing.append("Returns")
-    if inspect.isfunction(export) or export in (interp.Add, interp.Remove, interp.Site, interp.Source):
+    if inspect.isfunction(export) or export in (interp.Add, interp.Pair, interp.Remove, interp.Site, interp.Source):
         described = ", ".join(re.findall(r"^    ([\w, ]+): \S", text, re.MULTILINE)).split(", ")
         missing += [name for name in arguments_of(export) if name not in described]
     return missing

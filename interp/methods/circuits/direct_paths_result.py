@@ -11,7 +11,7 @@ from interp.results.text import and_list, listing
 
 
 class PathResult(SweepResult):
-    """That of a sweep whose cells are the senders.
+    """The table is that of a sweep whose cells are the senders.
 
     Example:
         >>> interp.path_patch(model, pairs[:2], "logits", senders="attn_out", at="last").figure()

@@ -410,7 +410,7 @@ class SweepResult(EffectResult):
 
 
 class TraceResult(SweepResult):
-    """That of a sweep of each token, with the noised run as the corrupt one. The summary goes by span and part.
+    """The table is that of a sweep of each token, with the noised run as corrupt. The summary goes by span and part.
 
     Example:
         >>> interp.trace(model, interp.datasets.facts()[:2], "mlp_out", layers=5, draws=1, only_correct=False).figure()
