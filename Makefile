@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test reproduce lint docs bench
+.PHONY: demo test reproduce lint docs tutorials bench
 
 demo: .venv/.core
 	$(BIN)/interp demo
@@ -22,6 +22,9 @@ lint: .venv/.dev
 
 docs: .venv/.dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs site
+
+tutorials: .venv/.dev
+	$(BIN)/python docs/run_tutorials.py
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks

@@ -1,4 +1,4 @@
-"""Every notebook runs from top to bottom, on a tiny model."""
+"""Every notebook is stored with the outputs of a whole run, and runs from top to bottom on a tiny model."""
 
 import json
 import re
@@ -10,12 +10,14 @@ import pytest
 from tests import tiny
 
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-FOLDER = Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = sorted(Path(__file__).parents[2].glob("docs/*/*.ipynb"))
 # The family, the sizes, and a sentence of a finding that only a finished analysis prints.
 SMALL = {
-    "1_first_circuit": ("gpt2", "PAIRS, HEADS = 8, 2", "tried on held-out items"),
-    "2_particles": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "tried on held-out items"),
-    "3_word_senses": ("gpt2", "WORDS = 12", "AUC"),
+    "1_first_finding": ("gpt2", "", "held-out items"),
+    "2_circuit": ("gpt2", "PAIRS, EDGES = 4, [30]", "attends"),
+    "3_linguistic_study": ("gpt2", "ITEMS = 4", "difference"),
+    "particles_in_small": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "tried on held-out items"),
+    "polysemy_in_small": ("gpt2", "WORDS = 12", "AUC"),
 }
 
 
@@ -32,16 +34,32 @@ def run():
         yield run
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+def figures_shown(cells):
+    return sum(bool(re.search(r"\.(\w*figure|graph)\([^()]*\)$", cell.source)) for cell in cells)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_its_pictures_and_no_error(path):
+    cells = code_cells(path)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert "error" not in {output.output_type for output in outputs}
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= figures_shown(cells) > 0
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 @pytest.mark.slow
-def test_a_notebook_is_stored_clean_and_draws_its_figures(path, run):
+def test_a_notebook_runs_and_draws_its_figures(path, run):
     family, sizes, finding = SMALL[path.stem]
-    parameters, *cells = (cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
-    assert not any(cell.outputs for cell in (parameters, *cells))
+    parameters, *cells = code_cells(path)
     sources = [cell.source for cell in cells]
     outputs = run(parameters.source, f"MODEL = {str(tiny.folder(family))!r}\n{sizes}", *sources)
     figures = [out for out in outputs if "application/vnd.plotly.v1+json" in out.get("data", {})]
-    assert len(figures) == "".join(sources).count("figure(")
+    assert len(figures) == figures_shown(cells)
     assert finding in "".join(out.get("text", "") for out in outputs)
 
 
