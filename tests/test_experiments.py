@@ -64,7 +64,7 @@ def test_the_controls_pool_is_that_of_sampling_with_another_word_deleted(tmp_pat
 @pytest.mark.slow
 def test_the_polysemy_study_reports_that_random_models_give_no_usable_rating(tmp_path, monkeypatch):
     # The tiny vocabularies hold none of the study's words whole.
-    monkeypatch.setattr("interp.methods.senses.jobs.is_one_token", lambda *_: True)
+    monkeypatch.setattr("interp.methods.senses.similarity.is_one_token", lambda *_: True)
     raters = tuple(str(tiny.folder(name)) for name in ("llama", "gemma", "mistral"))
     setting = replace(polysemy.SETTINGS["paper"], raters=raters, every=28, max_tokens=12, out=tmp_path)
     polysemy.run(setting)

@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 
 from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
-from interp.methods.behaviour import design
+from interp.methods.behaviour import design, formulas
 from interp.plots import theme
 from interp.plots.lettering import NARROW, WIDE, shaded
 from interp.results.base import By, Columns, Result, merged_keys, rows_of
@@ -145,7 +145,7 @@ class SurprisalResult(Result):
         for suite, items in suites.items():
             first_texts = [next(iter(by_condition.values())) for by_condition in items.values()]
             formula = prediction if isinstance(prediction, str) else _nth_formula(first_texts[0], prediction)
-            correct = design.evaluate_formula(formula, partial(self._surprisal_by_item, list(items.values())))
+            correct = formulas.evaluate_formula(formula, partial(self._surprisal_by_item, list(items.values())))
             groups = [text.group for text in first_texts]
             frames.append(pd.DataFrame({"suite": suite, "item": list(items), "correct": correct, "group": groups}))
         table = pd.concat(frames, ignore_index=True)

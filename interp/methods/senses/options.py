@@ -51,7 +51,7 @@ class Rate(Method[RateResult]):
     seed: Annotated[int, Option("The seed with which replies are sampled.", idle=NOTHING_IS_WRITTEN)] = 0
 
     def plan(self) -> Job:
-        from interp.methods.senses.jobs import RateJob
+        from interp.methods.senses.rate import RateJob
 
         return RateJob(self)
 
@@ -102,7 +102,7 @@ class Similarity(Method[SimilarityResult]):
             reading_named(name)
 
     def plan(self) -> Job:
-        from interp.methods.senses.jobs import SimilarityJob
+        from interp.methods.senses.similarity import SimilarityJob
 
         return SimilarityJob(self)
 
@@ -143,7 +143,7 @@ class Anisotropy(Method[AnisotropyResult]):
     seed: SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.senses.jobs import AnisotropyJob
+        from interp.methods.senses.anisotropy import AnisotropyJob
 
         return AnisotropyJob(self)
 

@@ -75,7 +75,7 @@ def scripted(reply):
             tokens = runner.tokenizer.encode(reply.removeprefix("Sentence1:"), templated=True).ids
             draw.tokens = list(tokens[: next((n for n in range(1, len(tokens)) if finished(list(tokens[:n]))), None)])
 
-    return mock.patch("interp.methods.senses.jobs.continue_draws", write)
+    return mock.patch("interp.methods.senses.rate.continue_draws", write)
 
 
 def test_the_generated_reading_is_taken_in_the_models_own_copy():
