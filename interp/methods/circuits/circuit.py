@@ -21,8 +21,9 @@ from interp.jobs.job import Job, Stage, Stages, Task, chunked
 from interp.methods.circuits.circuit_result import MOST_DRAWN
 from interp.methods.circuits.faithfulness import MIB_SHARES, circuit_from
 from interp.methods.circuits.graph import OTHER, SENDER_SITES, Graph, KeptEdges, Members
+from interp.methods.circuits.learning import MaskLearner
 from interp.methods.circuits.options import CheckCircuit, FindCircuit
-from interp.methods.circuits.rewiring import MaskLearner, PreparedPair, edge_scores, measure_circuits, prepare_pairs
+from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.searches import PAIRS_PER_UPDATE, helpful_first, search_in
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, warn_of_twins, with_columns
 from interp.methods.marking import mark_circuit
