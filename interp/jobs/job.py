@@ -56,6 +56,9 @@ class Stage:
         trial_share: the share of the job's work on an item that the trial does.
         split: for a chunk that would take long, gives several tasks that each do some of its cells, and a check for
             each. Their rows are saved one after another.
+        merge: for a stage that keeps only some rows, such as the best. It gets the tables so far (at first none) and
+            the next chunk's, and gives the new tables so far. Only those are held and saved, and the rows of `check`
+            must stay among them.
     """
 
     name: str
@@ -65,6 +68,7 @@ class Stage:
     trial: Task | None = None
     trial_share: float = 1.0
     split: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None = None
+    merge: Callable[[Tables, Tables], Tables] | None = None
 
 
 # `tables = yield stage` has the stage run, and gives its chunks' tables, joined. It returns the result's tables.

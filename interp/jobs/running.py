@@ -14,6 +14,7 @@ from interp.errors import InputError
 from interp.jobs import recheck
 from interp.jobs.folder import begin, claimed, finished_in
 from interp.jobs.job import Job, Stage, Task
+from interp.jobs.merging import run_merging
 from interp.jobs.progress import Report, reporting
 from interp.jobs.recheck import Extent, Rechecker
 from interp.jobs.workers import Workers, do_chunk
@@ -134,6 +135,9 @@ class Execution:
             tables = self._run_stage(stage)
 
     def _run_stage(self, stage: Stage) -> Tables:
+        if stage.merge:
+            with reporting(self.progress, self.name) as report:
+                return run_merging(stage, self._do, self.rechecker, report)
         parts = list(_parts_of(stage))
         folder = self.rechecker.folder if self.rechecker else None
         done = _saved_parts(parts, self.rechecker) if self.rechecker else {}
