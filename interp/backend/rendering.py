@@ -1,6 +1,7 @@
 """One side of a pair as the model reads it: tokens, spans and answers.
 
-An answer follows its prompt, unless a masked model is given a *blank* to fill, as in "The keys ___ rusty.".
+An answer follows its prompt, unless a masked model is given a *blank* to fill, as in "The keys ___ rusty.". In a chat,
+the prompt is all the turns in their template, up to the start of the reply and through any prefill.
 """
 
 import re
@@ -12,7 +13,7 @@ from interp.backend.tokenizer import Encoded, Tokenizer, Turn
 from interp.errors import InputError
 from interp.stimuli.items import Ids, Range
 from interp.stimuli.notation import BLANK_MARKS
-from interp.stimuli.pairs import SIDES, Pair, locate, turns_before
+from interp.stimuli.pairs import SIDES, Pair, locate, turns_before, with_prefill
 
 # After a blank in a decoder's prompt, this shows that the prompt goes on to ask for the word: "… rusty. Answer:".
 _CUE = re.compile(r"[:\n]|[.?!]\W*\s\S")
@@ -81,21 +82,25 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     is_ids = bool(typed_ids)
     changes: list[str] = []
     ranges: dict[str, list[Range]] = {}
-    # Where the typed text starts in the encoded string.
-    shift = 0
-    if pair.kind == "dialogue":
-        encoded, ranges = _dialogue(tokenizer, pair, typed, open_ended, changes)
-        utterance_start, _ = ranges["utterance"][0]
-        shift = utterance_start - (len(typed) - len(typed.lstrip()))
+    prefill = pair.prefills[SIDES.index(side)] if pair.prefills else ""
+    # The string that an answer is joined to.
+    prompt = typed
+    if pair.has_turns:
+        is_open = open_ended or bool(pair.answers) or pair.awaits_reply
+        prompt, ranges = _dialogue(tokenizer, pair, typed, prefill, is_open, changes)
+        if is_open and not prefill:
+            # A reply starts directly after its header. A space there belongs to the reply's first token.
+            pair, prompt = replace(pair, join=" " if prompt.endswith(" ") else ""), prompt.removesuffix(" ")
+        encoded = _prompt(tokenizer, pair, prompt, open_ended or pair.awaits_reply)
     elif is_ids:
         encoded = tokenizer.from_ids(typed_ids)
-        typed = encoded.string
+        prompt = typed = encoded.string
     elif _blanks_in(tokenizer, typed):
         encoded = _with_masks(tokenizer, typed)
     else:
         encoded = _prompt(tokenizer, pair, typed, open_ended)
-        if encoded.string != typed and not pair.answers:
-            changes.append("the closing space is left to the next token, as a word's token starts with its space.")
+    if encoded.string != prompt and not pair.answers:
+        changes.append("the closing space is left to the next token, as a word's token starts with its space.")
     if not encoded.ids:
         raise InputError(f"the {side} text has no token.")
 
@@ -118,8 +123,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
     def followed_by(ending: str | Ids) -> Encoded:
         if not isinstance(ending, str):
             return tokenizer.from_ids(ending, after=encoded)
-        rest = _joined(pair, typed, ending)[len(encoded.string) :]
-        return _continued(tokenizer, encoded, rest, changes, is_ids=is_ids)
+        rest = _joined(pair, prompt, ending)[len(encoded.string) :]
+        return _continued(tokenizer, pair, encoded, rest, changes, is_ids=is_ids)
 
     wholes = {role: list(map(followed_by, endings)) for role, endings in endings_by_role.items()}
     every_text = [encoded, *chain.from_iterable(wholes.values())]
@@ -127,7 +132,8 @@ def render(tokenizer: Tokenizer, pair: Pair, side: str, *, open_ended: bool = Fa
         changes.append("the tokenizer has no token for some of the characters, so the model does not see them.")
     answers, foils = ([whole.ids[len(encoded.ids) :] for whole in wholes.get(role, ())] for role in ("answer", "foil"))
 
-    ranges |= {name: [(start + shift, end + shift)] for name, (start, end) in _named_spans(pair, side, typed).items()}
+    named = _named_spans(pair, side, with_prefill(typed, prefill))
+    ranges |= {name: [_in_template(characters, typed, ranges)] for name, characters in named.items()}
     spans = {"full": tuple(range(1, len(encoded.ids)))}
     spans |= {name: encoded.covering(*characters) for name, characters in ranges.items()}
     has_blank = tokenizer.mask in encoded.ids
@@ -163,6 +169,19 @@ def _named_spans(pair: Pair, side: str, typed: str) -> dict[str, Range]:
     return ranges
 
 
+def _in_template(characters: Range, utterance: str, turns: Mapping[str, Sequence[Range]]) -> Range:
+    """Move a range in the text of `with_prefill` to where it stands among the `turns`, if there are any."""
+    if not turns:
+        return characters
+
+    def moved(character: int) -> int:
+        if character > len(utterance):
+            return turns["prefill"][0][0] + character - len(utterance) - 1
+        return turns["utterance"][0][0] + character - (len(utterance) - len(utterance.lstrip()))
+
+    return moved(characters[0]), moved(characters[1])
+
+
 def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Encoded:
     """Tokenise an instruction to the model, followed by the `opening` of its reply."""
     if not tokenizer.chat:
@@ -171,22 +190,26 @@ def render_request(tokenizer: Tokenizer, request: str, opening: str = "") -> Enc
     return tokenizer.encode(string + opening, templated=True)
 
 
+def _encode(tokenizer: Tokenizer, pair: Pair, string: str) -> Encoded:
+    return tokenizer.encode(string, templated=pair.has_turns and tokenizer.chat)
+
+
 def _prompt(tokenizer: Tokenizer, pair: Pair, typed: str, open_ended: bool) -> Encoded:
     """Give the text the tokens that it has with its answer after it.
 
     These can differ from those that it has alone: GPT-2 makes one token of two closing newlines, but two before a word.
     """
-    if pair.answers and not open_ended:
+    if pair.answers and not open_ended and not pair.has_turns:
         _refuse_unfilled_gap(typed, is_masked=tokenizer.mask is not None)
     if pair.answer_ids:
-        return tokenizer.encode(typed)
+        return _encode(tokenizer, pair, typed)
     word_follows = any(not text[:1].isspace() for text in pair.answers + pair.foils) if pair.answers else open_ended
     # A closing space goes with the word that follows, whose token starts with it.
-    alone = tokenizer.encode(typed.removesuffix(" ") if word_follows and pair.join == " " else typed)
+    alone = _encode(tokenizer, pair, typed.removesuffix(" ") if word_follows and pair.join == " " else typed)
     if open_ended:
         return alone
     for ending in pair.answers if pair.foil_ids else pair.answers + pair.foils:
-        whole = tokenizer.encode(_joined(pair, typed, ending))
+        whole = _encode(tokenizer, pair, _joined(pair, typed, ending))
         if whole.ids[: len(alone.ids)] == alone.ids:
             return alone
         if head := _head(tokenizer, whole, alone):
@@ -208,11 +231,13 @@ def _joined(pair: Pair, typed: str, answer: str) -> str:
     return typed + answer if has_space else typed + pair.join + answer
 
 
-def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list[str], is_ids: bool) -> Encoded:
+def _continued(
+    tokenizer: Tokenizer, pair: Pair, prompt: Encoded, answer: str, changes: list[str], is_ids: bool
+) -> Encoded:
     """Tokenise the prompt with the answer after it, in such a way that the prompt keeps its tokens."""
     if is_ids and (apart := tokenizer.continued_apart(prompt, answer)):
         return apart
-    whole = tokenizer.encode(prompt.string + answer)
+    whole = _encode(tokenizer, pair, prompt.string + answer)
     if whole.ids[: len(prompt.ids)] == prompt.ids and len(whole.ids) > len(prompt.ids):
         return whole
     if (apart := tokenizer.continued_apart(prompt, answer)) is None:
@@ -226,19 +251,24 @@ def _continued(tokenizer: Tokenizer, prompt: Encoded, answer: str, changes: list
 
 
 def _dialogue(
-    tokenizer: Tokenizer, pair: Pair, utterance: str, open_ended: bool, changes: list[str]
-) -> tuple[Encoded, dict[str, list[Range]]]:
+    tokenizer: Tokenizer, pair: Pair, utterance: str, prefill: str, is_open: bool, changes: list[str]
+) -> tuple[str, dict[str, list[Range]]]:
+    """Give a dialogue's string and its spans. One that `is_open` stops after the reply's header and its prefill."""
+    if pair.kind == "prompt" and tokenizer.mask is not None:
+        raise InputError(
+            "a masked model writes no reply, so it has none to score an answer in. Give it a blank to fill."
+        )
     turns = turns_before(pair)
     count = len(turns)
-    # The first letter becomes a capital only if that is one character, so that ranges hold: "ß" would become "SS".
-    capitalised = re.sub(r"\w", lambda m: m[0].upper() if len(m[0].upper()) == 1 else m[0], utterance.strip(), count=1)
-    turns.append(("user", capitalised))
-    if pair.followup and not open_ended:
+    turns.append(("user", utterance.strip() if pair.prefills else _capitalised(utterance.strip())))
+    # We write such a reply ourselves, since a template may rewrite it, as by dropping its reasoning.
+    writes_reply = is_open or any(pair.prefills)
+    if pair.followup and not writes_reply:
         turns.append(("assistant", pair.followup))
     if not tokenizer.chat:
-        string, ranges = _with_speakers(turns, open_ended)
-    elif open_ended:
-        string, ranges = tokenizer.template.up_to_reply(turns)
+        string, ranges = _with_speakers(turns, writes_reply)
+    elif writes_reply:
+        string, ranges = tokenizer.template.up_to_prefill(turns, prefill)
     else:
         string, ranges = tokenizer.template.render(turns)
     kept = [string[start:end] == text for (start, end), (_, text) in zip(ranges, turns, strict=True)]
@@ -246,11 +276,21 @@ def _dialogue(
         raise InputError("the chat template rewrites the utterance or the follow-up. Use chat=False.")
     if not all(kept):
         changes.append("the chat template rewrites an earlier turn, so the model does not read it as typed.")
-    if markers := tokenizer.markers_in("\n".join(text for _, text in turns)):
+    if markers := tokenizer.markers_in("\n".join([*(text for _, text in turns), prefill])):
         changes.append(f"a turn holds {markers[0]}, which the model reads as its special token and not as text.")
-    # The space before a reply belongs to its first token, as in a whole dialogue.
-    encoded = tokenizer.encode(string.removesuffix(" ") if open_ended else string, templated=tokenizer.chat)
-    return encoded, {"context": ranges[:count], "utterance": [ranges[count]], "followup": ranges[count + 1 :]}
+    spans = {"context": ranges[:count], "utterance": [ranges[count]]}
+    if pair.prefills:
+        spans["prefill"] = [(len(string), len(string) + len(prefill))]
+        string += prefill
+    if pair.followup and writes_reply and not is_open:
+        whole = _joined(pair, string, pair.followup) if prefill else string + pair.followup.lstrip()
+        return whole, spans | {"followup": [(len(string), len(whole))]}
+    return string, spans if pair.kind == "prompt" else spans | {"followup": ranges[count + 1 :]}
+
+
+def _capitalised(text: str) -> str:
+    """The first letter becomes a capital only if that is one character, so that ranges hold: "ß" would become "SS"."""
+    return re.sub(r"\w", lambda match: match[0].upper() if len(match[0].upper()) == 1 else match[0], text, count=1)
 
 
 def _with_speakers(turns: Sequence[Turn], open_ended: bool) -> tuple[str, list[Range]]:

@@ -31,6 +31,8 @@ _CLOCK = "{% macro strftime_now(format) %}{{ format" + _FILLED + " }}{% endmacro
 # This stands in for a numbered turn. Its two marks are characters for private use, which no template has.
 _PLACEHOLDER = "\ue000{}\ue001"
 _ANY_PLACEHOLDER = re.compile(_PLACEHOLDER.format(r"\d+"))
+# A reasoning model's template starts a reply with two tags that have nothing between them, like <think></think>.
+_EMPTY_THOUGHT = re.compile(r"(?P<opening><(?P<name>[\w:]+)>)\s*(?P<closing></(?P=name)>)\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -277,9 +279,9 @@ class ChatTemplate:
     with placeholders. What stands around them is its *frame*, such as ["<user>", "</user><bot>", "</bot>"].
     """
 
-    def __init__(self, tokenizer: Any, defines_bos: bool) -> None:
-        self._hf = tokenizer
-        self._variables: dict[str, object] = {"enable_thinking": False}
+    def __init__(self, tokenizer: Any, defines_bos: bool, thinks: bool = False) -> None:
+        self._hf, self._defines_bos = tokenizer, defines_bos
+        self._variables: dict[str, object] = {"enable_thinking": thinks}
         if not defines_bos:
             self._variables["bos_token"] = ""
         self._frames: dict[tuple[str, ...], tuple[bool, list[str]]] = {}
@@ -319,6 +321,25 @@ class ChatTemplate:
         string, ranges = self.render([*turns, ("assistant", _PLACEHOLDER.format(len(turns)))])
         reply_start, _ = ranges.pop()
         return string[:reply_start], ranges
+
+    def up_to_prefill(self, turns: Sequence[Turn], prefill: str) -> tuple[str, list[Range]]:
+        """Do as `up_to_reply` does. A prefill that opens the model's reasoning takes the place of an empty thought."""
+        string, ranges = self.up_to_reply(turns)
+        thought = _EMPTY_THOUGHT.search(string, ranges[-1][1])
+        if thought and prefill.startswith(thought["opening"]):
+            string, ranges = self._with_thinking.up_to_reply(turns)
+            turns_end = ranges[-1][1]
+            return string[:turns_end] + string[turns_end:].partition(thought["opening"])[0], ranges
+        if thought and thought["closing"] in prefill:
+            raise InputError(
+                f"the prefill has {thought['closing']}, but the template has closed the model's reasoning before it. "
+                f"Start the prefill with {thought['opening']}."
+            )
+        return string, ranges
+
+    @cached_property
+    def _with_thinking(self) -> "ChatTemplate":
+        return ChatTemplate(self._hf, self._defines_bos, thinks=True)
 
     def starts_every_turn_with(self, token: str) -> bool:
         try:

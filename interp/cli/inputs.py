@@ -22,15 +22,21 @@ SAMPLED = (
     flag("per_item", int, "Of sampled responses, keep this many of each item."),
     flag("sampled_from", str, "Of sampled responses, keep those to the clean side, as by default, or the corrupt one."),
 )
+CHAT = (
+    flag("as_chat", bool, "Read each text or list of messages as a chat, which goes through the chat template."),
+    flag("system", str, "The system message of every chat. It implies --as-chat."),
+    flag("prefill", str, "The start of every reply, which the model goes on from. It implies --as-chat."),
+    flag("final_turn", str, "Read messages that end with the assistant's turn as a followup, or as a prefill."),
+)
 DESIGN = (
     flag("regions", list[str], "A column that is a region, or with --split a name for one. It repeats.", "--region"),
     flag("split", str, 'The mark between the regions of whole sentences, such as "/".'),
 )
 # Each reader is the public function of that name, but for "read_items", which takes pairs or a text on each line.
 READER_FLAGS = {
-    "read_pairs": (*TABLE, JOIN, WHERE, *SAMPLED),
-    "read_items": (*TABLE, JOIN, WHERE),
-    "read_prompts": (*TABLE, JOIN, WHERE),
+    "read_pairs": (*TABLE, JOIN, WHERE, *CHAT, *SAMPLED),
+    "read_items": (*TABLE, JOIN, WHERE, *CHAT),
+    "read_prompts": (*TABLE, JOIN, WHERE, *CHAT),
     "read_word_pairs": (*TABLE, flag("labels", Path, "A file of T and F labels, like WiC's."), WHERE),
     "read_regions": (*TABLE, JOIN, *DESIGN, WHERE),
     "read_texts": TABLE,
@@ -66,6 +72,12 @@ def read(reader: str, file: str, options: dict[str, Any]) -> Any:
         return _responses(source, sampling, options, wanted)
     if sampling:
         raise InputError(f"{next(iter(sampling))}= chooses among sampled responses. Give a folder of `interp sample`.")
+    if any(each.name in options for each in CHAT):
+        options.pop("as_chat", None)
+        if reader == "read_prompts":
+            of_file = {each.name: options.pop(each.name) for each in TABLE if each.name in options}
+            source = interp.read_prompts(source, **of_file, join=options.get("join"))
+        reader = "chat"
     if reader == "read_items":
         has_text_on_each_line = file.lower().endswith(".txt") and "join" not in options
         reader = "read_texts" if has_text_on_each_line else "read_pairs"

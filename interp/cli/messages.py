@@ -18,7 +18,7 @@ def with_flags_named(message: str, flags: Mapping[str, str]) -> str:
         return _as_flag(name, match["value"] or "", flags[name]) if name in flags else match[0]
 
     # Python's readers are called apart from the probe, but a command takes the flags of both.
-    message = re.sub(r"read the input first with read_[a-z_]+,? and (?:pass )?", "pass ", message)
+    message = re.sub(r"read the input first with (?:read_[a-z_]+|interp\.chat),? and (?:pass )?", "pass ", message)
     return _ARGUMENT.sub(reworded, message)
 
 

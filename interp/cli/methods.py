@@ -6,20 +6,23 @@ else are written out below it.
 
 import inspect
 import runpy
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
 import interp
-from interp.cli.flags import BY, DRY_RUN, LOADING, MODEL, MODELS, Command, named, take, with_flags
-from interp.cli.inputs import READER_FLAGS, File, Files, read
+from interp.cli.flags import BY, DRY_RUN, LOADING, MODEL, MODELS, Command, Flag, flag, named, take, with_flags
+from interp.cli.inputs import CHAT, READER_FLAGS, File, Files, read
 from interp.cli.method_flags import flags_of, options_from
 from interp.cli.running import run, run_each, short_names, show
-from interp.errors import InputError
+from interp.errors import InputError, warn
 from interp.methods.method import Method
 from interp.stimuli.formats import existing_file, has_table_ending
 
 AnyMethod = type[Method[Any]]
+OTHER_MODEL = flag("other", str, "The second model: a hub id or a folder.", panel="Model").replace(default=Flag.empty)
+OTHER_REVISION = flag("other_revision", str, "A branch, tag or commit of the second model.", panel="Model")
 
 
 def command_for(method: AnyMethod) -> Command:
@@ -38,9 +41,15 @@ def _on_files(method: AnyMethod) -> Command:
         reading, loading = take(values, *reader_flags), take(values, *LOADING)
         options = options_from(values, method, loading, reading)
         items = {name: read(method.reader_for(options), file, reading) for name, file in short_names(files).items()}
+        if loading.get("chat") and CHAT[0] in reader_flags and not any(map(_has_turns, items.values())):
+            warn("--chat only asks for a template for dialogues, and these are plain texts. Did you mean --as-chat?")
         show(run_each(getattr(interp, method.name), models, loading, items, **options), options.get("out"), by)
 
     return command
+
+
+def _has_turns(items: Iterable[object]) -> bool:
+    return any(isinstance(item, interp.Pair) and item.has_turns for item in items)
 
 
 def _on_one_text(method: AnyMethod) -> Command:
@@ -61,13 +70,29 @@ def _on_one_text(method: AnyMethod) -> Command:
 
 def _one_item(text: str, reading: dict[str, Any]) -> Any:
     if not text.startswith("dataset:") and not has_table_ending(text):
-        if reading:
-            raise InputError(f"{next(iter(reading))}= is for a file, and this is a text.")
-        return text
+        if for_files := [name for name in reading if name not in (each.name for each in CHAT)]:
+            raise InputError(f"{for_files[0]}= is for a file, and this is a text.")
+        reading_as_chat = {name: value for name, value in reading.items() if name != "as_chat"}
+        return interp.chat([text], **reading_as_chat)[0] if reading else text
     items = read("read_items", text, reading)
     if len(items) > 1:
         raise InputError(f"{text} has {len(items)} items. Choose one, as in --where id={getattr(items[0], 'id', 1)}.")
     return items[0]
+
+
+def _on_two_models(method: AnyMethod) -> Command:
+    reader_flags = READER_FLAGS[method.reader]
+
+    @with_flags(*flags_of(method, inputs=3), BY, *reader_flags, MODEL, OTHER_MODEL, OTHER_REVISION, *LOADING, DRY_RUN)
+    def command(file: File, **values: Any) -> None:
+        names, revision, by = (values.pop("model"), values.pop("other")), values.pop("other_revision"), values.pop("by")
+        reading, loading = take(values, *reader_flags), take(values, *LOADING)
+        options = options_from(values, method, loading, reading)
+        items = read(method.reader, file, reading)
+        models = interp.load(names[0], **loading), interp.load(names[1], **loading | {"revision": revision})
+        show(run(getattr(interp, method.name), *models, items, **options), options.get("out"), by)
+
+    return command
 
 
 def _on_a_function(method: AnyMethod) -> Command:
@@ -123,6 +148,8 @@ def _on_saved_results(method: AnyMethod) -> Command:
 OTHER_INPUTS = {
     "logit_lens": _on_one_text,
     "attention": _on_one_text,
+    "explain": _on_one_text,
+    "divergence": _on_two_models,
     "run_probe": _on_a_function,
     "transfer": _on_saved_results,
 }

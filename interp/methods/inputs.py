@@ -4,8 +4,6 @@ A method's options may import this file, so it imports no torch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from os import PathLike
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,44 +14,15 @@ from interp.methods.options import PairSource
 from interp.model import Model, runner_of
 from interp.results.base import input_column_name
 from interp.stimuli.items import column_value, stimulus_key
-from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import Pair, Pairs
-from interp.stimuli.region_files import read_texts
-from interp.stimuli.regions import Regions, as_single_texts
+from interp.stimuli.pairs import Pair
+from interp.stimuli.sources import as_items as as_items
+from interp.stimuli.sources import as_pairs as as_pairs
 from interp.stimuli.tables import TableLike
 from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
 
 if TYPE_CHECKING:
     from interp.edits.alignment import Aligned
     from interp.engine.runner import Runner
-
-
-def as_pairs(source: PairSource) -> Pairs:
-    """Read pairs from any form that they may be given in. In a list, a text or a list of token ids is one item."""
-    if isinstance(source, Pair):
-        return Pairs([source])
-    if isinstance(source, Regions):
-        raise InputError("This needs pairs. Make them of two conditions, with to_pairs(clean=, corrupt=, measure=).")
-    if not isinstance(source, str | PathLike | pd.DataFrame | Pairs | Mapping):
-        # numpy's arrays and torch's tensors both have `tolist`.
-        source = list(source.tolist() if hasattr(source, "tolist") else source)
-        if source and all(isinstance(entry, list | tuple) or hasattr(entry, "tolist") for entry in source):
-            # A row that is wholly empty would be skipped. With an id beside it, an empty text is refused instead.
-            pairs = read_pairs([{"id": number, "clean_ids": ids} for number, ids in enumerate(source, 1)])
-            return Pairs(replace(pair, numbered=True, read_as={}) for pair in pairs)
-    if isinstance(source, Pairs | list | tuple) and all(isinstance(pair, Pair) for pair in source):
-        if not source:
-            raise InputError("There are no pairs.")
-        return Pairs(source)
-    return read_pairs(source)
-
-
-def as_items(source: PairSource) -> Pairs:
-    """Read what `as_pairs` reads, and also a .txt file with a text on each line, or regions as texts with spans."""
-    if isinstance(source, Regions):
-        return as_pairs(as_single_texts(source))
-    is_lines = isinstance(source, str | PathLike) and str(source).lower().endswith(".txt")
-    return as_pairs(read_texts(source) if is_lines else source)
 
 
 def as_word_pairs(source: TableLike) -> WordPairs:

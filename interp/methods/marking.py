@@ -93,8 +93,9 @@ def mark_score(runner: Runner, item: Aligned) -> Shown:
     marks = {}
     for side in ["clean"] if item.pair.single else SIDES:
         spans = item.spans[side]
-        scored = () if item.pair.kind == "prompt" else spans.get("followup") or spans.get("utterance") or spans["full"]
-        marks[side] = {"scored": scored}
+        # The finding is about the whole of a chat that has no answer or follow-up.
+        turn = None if item.pair.awaits_reply else spans.get("followup") or spans.get("utterance")
+        marks[side] = {"scored": () if item.pair.kind == "prompt" else turn or spans["full"]}
     return mark_item(runner, item, marks) | {"has_blank": bool(item.texts["clean"].fillings)}
 
 

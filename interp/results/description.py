@@ -53,8 +53,8 @@ STYLES = {
 }
 # The columns of an item that hold its texts.
 TEXTS: tuple[str, ...] = (
-    *("word", "first", "second", "text", "system_message", "context", "clean", "corrupt", "answer", "foil", "followup"),
-    *("clean_ids", "corrupt_ids", "answer_ids", "foil_ids"),
+    *("word", "first", "second", "text", "system_message", "context", "clean", "corrupt", "prefill", "corrupt_prefill"),
+    *("answer", "foil", "followup", "clean_ids", "corrupt_ids", "answer_ids", "foil_ids"),
 )
 LONGEST_TEXT = 600
 
@@ -132,10 +132,11 @@ def _framing_in_words(provenance: Provenance, records: Records, as_requests: boo
     """Say what a causal model was given around the texts: a chat template, a BOS token or nothing."""
     sentences = []
     dialogues = len(records) if as_requests else sum("context" in record for record in records)
+    noun = "Chats" if any("prefill" in record for record in records) else "Dialogues"
     if dialogues and provenance.chat:
-        sentences.append(f"{'Requests' if as_requests else 'Dialogues'} were put in the model's chat template.")
+        sentences.append(f"{'Requests' if as_requests else noun} were put in the model's chat template.")
     elif dialogues and not as_requests:
-        sentences.append('Dialogues were written a turn to a line, as "Speaker 1: …", with no chat template.')
+        sentences.append(f'{noun} were written a turn to a line, as "Speaker 1: …", with no chat template.')
     given_as_ids = sum("clean_ids" in record for record in records)
     if given_as_ids:
         sentences.append("Token ids were read as they were given.")
@@ -143,7 +144,7 @@ def _framing_in_words(provenance: Provenance, records: Records, as_requests: boo
     if len(records) > given_as_ids + templated:
         token = f"The token {provenance.bos_token}" if provenance.bos_token else "The BOS token"
         subject = token if provenance.bos else "No BOS token"
-        untemplated = ", and no chat template was used" if provenance.chat else ""
+        untemplated = ", and no chat template was used, although the model has one" if provenance.chat else ""
         sentences.append(f"{subject} was put before each text{untemplated}.")
     return sentences
 
@@ -166,13 +167,15 @@ def _kind_of_item(record: Mapping[str, Any]) -> tuple[str, str]:
 
     if not has("clean"):
         return ("pair", " of sentences that share a word") if has("first") and has("second") else ("text", "")
+    parts = ["a prefill"] if has("prefill") or has("corrupt_prefill") else []
+    parts += [words for name, words in (("answer", "an answer"), ("foil", "a foil")) if has(name)]
+    detail = f" with {and_list(parts)}" if parts else ""
     if "context" in record:
-        noun, detail = "dialogue", ""
-    elif has("answer"):
-        noun, detail = "prompt", " with an answer and a foil" if has("foil") else " with an answer"
+        noun = "chat" if "prefill" in record else "dialogue"
     else:
-        noun, detail = "text", ""
+        noun = "prompt" if has("answer") else "text"
     is_pair = has("corrupt") and (record.get("corrupt") != record.get("clean") or "corrupt_ids" in record)
+    is_pair = is_pair or "corrupt_prefill" in record
     return ("pair", f" of {noun}s{detail}") if is_pair else (noun, detail)
 
 

@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from interp.stimuli.formats import column_key
+from interp.stimuli.pairs import END_OF_TURN
 from interp.stimuli.records import Schema
 from interp.stimuli.tables import FILE_PREFIX, Row, set_aside
+from interp.stimuli.turns import is_dialogue
 
 # The words that names of columns are made of, in the singular.
 _FOIL_WORDS = {"foil", "wrong", "incorrect", "distractor", "distracter"}
@@ -83,15 +85,18 @@ def require_one_column_each(rows: Sequence[Row], schema: Schema) -> None:
                 )
 
 
-def about_pairs(rows: Sequence[Row]) -> Iterator[Doubt]:
-    """Find every doubt about a table of pairs or single texts."""
+def about_pairs(rows: Sequence[Row], are_chats: bool = False) -> Iterator[Doubt]:
+    """Find every doubt about a table of pairs or single texts. `are_chats` says that `interp.chat` reads it."""
     yield from _about_the_corrupt_text(rows)
+    has_turns = are_chats or is_dialogue(rows[0])
+    if has_turns:
+        yield from _about_a_dialogue(rows)
+    if has_turns and (are_chats or rows[0].has("answer")):
+        yield from _about_what_the_user_says(rows)
     if rows[0].has("answer"):
         yield from _about_an_answer_to_a_question(rows)
         yield from about_the_foil(rows)
-    elif rows[0].has("context") or rows[0].has("followup"):
-        yield from _about_a_dialogue(rows)
-    elif not rows[0].has("foil"):
+    elif not is_dialogue(rows[0]) and not rows[0].has("foil"):
         yield from _about_answers_under_other_names(rows)
 
 
@@ -203,7 +208,8 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
                 yield _lookalike(role, column, "it", to_read, "Otherwise")
     contexts = [row.label("context") for row in rows]
     are_labels = len(set(contexts)) < len(contexts) and all(re.fullmatch(r"[\w-]+", text) for text in contexts)
-    is_our_format = rows[0].column_of.get("clean") == "clean" or rows[0].has("followup")
+    is_our_format = rows[0].column_of.get("clean") == "clean" and not rows[0].has("answer")
+    is_our_format = is_our_format or rows[0].has("followup") or rows[0].has("prefill")
     # In a script without spaces, a whole turn looks like one word.
     if are_labels and all(map(str.isascii, contexts)) and not is_our_format:
         column = rows[0].column_of["context"]
@@ -213,6 +219,39 @@ def _about_a_dialogue(rows: Sequence[Row]) -> Iterator[Doubt]:
             f'has "{column}", whose "{contexts[0]}" may name a condition or be the turn before the text. For '
             f'sentences, pass columns={{"context": None}}. For dialogues, pass columns={{"context": "{column}"}}.',
         )
+
+
+def _about_what_the_user_says(rows: Sequence[Row]) -> Iterator[Doubt]:
+    """Data sets of instructions often keep a passage in a column of its own, or give the same chat in two forms."""
+    first = rows[0]
+    text = first.column_of.get("clean", "")
+    plain = (row for row in rows if row.as_list("context") is None and END_OF_TURN not in row.label("context"))
+    if text and column_key(text) != "clean" and any(row.label("context") for row in plain):
+        column = first.column_of["context"]
+        yield Doubt(
+            "context",
+            None,
+            f'has "{column}", which may be a passage that "{text}" is about, or the assistant\'s turn before it. For a '
+            f'turn, pass columns={{"context": "{column}"}}. Put a passage in the text, or leave it out with '
+            'columns={"context": None}.',
+        )
+    if column_key(text) != "instruction" and any(row.label("input") for row in rows):
+        column = first.column_of["input"]
+        yield Doubt(
+            "input",
+            None,
+            f'has "{column}", which may be part of what the user says. To put it after the text, pass '
+            f'columns={{"input": "{column}"}}. Otherwise pass columns={{"input": None}}.',
+        )
+    for column in _unread_columns(rows):
+        holds_a_list = first.extra[column].startswith("[")
+        if text and column_key(column) in ("messages", "conversations", "conversation") and holds_a_list:
+            yield Doubt(
+                "messages",
+                column,
+                f'has both "{text}" and "{column}", and either could be the chat. For the messages, pass '
+                f'columns={{"messages": "{column}"}}. For the text, pass columns={{"messages": None}}.',
+            )
 
 
 def _lookalike(role: str, column: str, pronoun: str, to_read: str, to_leave_out: str) -> Doubt:

@@ -25,7 +25,7 @@ Range = tuple[int, int]
 # An item as a row of its file.
 Record = Mapping[str, Any]
 
-_STIMULUS_COLUMNS = ("system_message", "context", "clean", "corrupt")
+_STIMULUS_COLUMNS = ("system_message", "context", "clean", "corrupt", "prefill", "corrupt_prefill")
 _TEXT_COLUMNS = (*_STIMULUS_COLUMNS, "followup", "answer", "foil", "join", "first", "second")
 
 

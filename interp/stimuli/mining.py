@@ -261,7 +261,7 @@ def controls(pairs: Pairs | TableLike, kind: Control, *, seed: int = 0, language
         # The columns of the corrupt text and of the named spans count as unused from here on.
         read_as = {column: role for column, role in pair.read_as.items() if role != "corrupt" and "." not in role}
         unused = (*(pair.unused or ()), *(column for column in pair.read_as if column not in read_as))
-        control = replace(pair, corrupt=text, single=False, spans={}, span_starts={})
+        control = replace(pair, corrupt=text, single=False, spans={}, span_starts={}, prefills=pair.prefills[:1] * 2)
         controlled.append(replace(control, extra={**pair.extra, "control": kind}, read_as=read_as, unused=unused))
     if not controlled:
         raise InputError(

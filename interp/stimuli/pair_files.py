@@ -3,28 +3,26 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from interp.arguments import Idle, checked
 from interp.errors import InputError, warn
-from interp.stimuli import doubts, notation, tables
+from interp.stimuli import doubts, notation, tables, turns
 from interp.stimuli.formats import Quotes, as_python, as_text, column_key
 from interp.stimuli.items import Ids, first_few
 from interp.stimuli.notation import require_clear_space
 from interp.stimuli.pairs import (
-    END_OF_TURN,
     RESERVED_SPANS,
     SIDES,
     Pair,
     PairKind,
     Pairs,
-    alternating_roles,
     locate,
     mark_in,
     occurrences,
     sign_on_one_version,
     trimmed,
+    with_prefill,
 )
 from interp.stimuli.records import Schema, as_ids
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
@@ -32,7 +30,12 @@ from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row,
 _ROLES_WITH_IDS = ("clean", "corrupt", "answer", "foil")
 _TEXT_IDS = ("clean_ids", "corrupt_ids")
 _FOIL_ALIASES = ("foils", "wrong_answer", "wrong_answers")
-_PAIRS = Schema(
+_CHAT_COLUMNS = {
+    "context": (),
+    "system_message": (),
+    "prefill": ("clean_prefill", "prefill_clean"),
+}
+PAIRS = Schema(
     required={
         "clean": ("w_word", "sentence_good", "text", "prompt", "sentence"),
         "corrupt": ("corrupted", "wo_word", "sentence_bad"),
@@ -42,11 +45,15 @@ _PAIRS = Schema(
         "group": (),
         "answer": ("answers",),
         "foil": _FOIL_ALIASES,
-        **dict.fromkeys(("join", "context", "followup", "system_message"), ()),
+        **dict.fromkeys(("join", "context", "followup"), ()),
+        **_CHAT_COLUMNS,
+        "corrupt_prefill": ("prefill_corrupt", "corrupted_prefill"),
+        "messages": ("conversations", "conversation"),
         **{f"{name}_ids": () for name in _ROLES_WITH_IDS},
     },
     role_endings=(".clean", ".corrupt"),
     alternatives={"clean": "clean_ids", "corrupt": "corrupt_ids"},
+    stand_ins={"messages": "clean"},
     may_lack=("corrupt",),
     plain_text_role="clean",
 )
@@ -59,14 +66,8 @@ _PROMPTS = Schema(
     optional={"id": ("case_id", "known_id"), "group": (), "foil": _FOIL_ALIASES, "join": ()},
     reserved=("clean", "corrupt", "context", "followup", "subject.clean", "subject.corrupt"),
 )
+_CHAT_PROMPTS = replace(_PROMPTS, optional={**_PROMPTS.optional, **_CHAT_COLUMNS})
 _JOIN_IDLE = Idle(lambda call: call["join"] != " " and ALREADY_READ.when(call), ALREADY_READ.reason)
-# The role in a chat that each name of a speaker stands for.
-_CHAT_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "model", "gpt", "bot", "ai"), "assistant"),
-}
-_NOT_SPEAKERS = {"tool", "function", "ipython"}
 
 
 @checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, columns=ALREADY_READ, join=_JOIN_IDLE)
@@ -93,29 +94,52 @@ def read_pairs(
     """
     if isinstance(source, Pairs):
         return source
-    rows = tables.with_ids(tables.read_rows(source, _PAIRS, columns, encoding, quotes))
-    rows = _texts_or_ids([_with_span_roles(row) for row in rows])
-    doubts.require_one_column_each(rows, _PAIRS)
-    rows = doubts.require_settled(rows, doubts.about_pairs(rows))
-    kind, span_names = _kind(rows[0]), _span_names(rows[0])
-    if _has_subjects_to_fill_in(rows, kind):
+    rows = turns.with_messages_split(settled_rows(source, PAIRS, columns, encoding, quotes), final_turn=None)
+    if _has_subjects_to_fill_in(rows, _kind(rows[0])):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
+    pairs = pairs_of_rows(rows, join)
+    warn_of_no_contrast(pairs)
+    return pairs
+
+
+def settled_rows(
+    source: TableLike,
+    schema: Schema,
+    columns: Mapping[str, Any] | None,
+    encoding: str,
+    quotes: Quotes,
+    are_chats: bool = False,
+) -> list[Row]:
+    """Read the rows, with their ids and the roles of their spans. Columns that could mean two things are refused."""
+    rows = tables.with_ids(tables.read_rows(source, schema, columns, encoding, quotes))
+    rows = _texts_or_ids([_with_span_roles(row) for row in rows])
+    if are_chats or turns.is_dialogue(rows[0]):
+        rows = [turns.with_prefill_roles(row) for row in rows]
+    doubts.require_one_column_each(rows, schema)
+    return doubts.require_settled(rows, doubts.about_pairs(rows, are_chats))
+
+
+def pairs_of_rows(rows: Sequence[Row], join: str | None) -> Pairs:
+    kind, span_names = _kind(rows[0]), _span_names(rows[0])
     pairs = _checked_pairs(rows, [_pair_of_row(row, kind, span_names, join) for row in rows], join)
     if any("system_message" in pair.extra for pair in pairs):
         pairs = Pairs(
             replace(pair, extra={**pair.extra, "system_message": pair.extra.get("system_message", "")})
             for pair in pairs
         )
-    if kind != "dialogue":
-        unused = [pair for pair in pairs if pair.extra.get("system_message")]
-        _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
-    if join not in (None, " ") and (kind != "prompt" or all(map(_has_join, rows))):
-        warn(f"join= does nothing here: the pairs have {'a join column' if kind == 'prompt' else 'no answer'}.")
-    identical = [pair for pair in pairs if pair.clean == pair.corrupt and not pair.single]
-    _warn_about(identical, "clean and corrupt are identical")
+    unused = [pair for pair in pairs if pair.extra.get("system_message") and not pair.has_turns]
+    _warn_about(unused, "only a dialogue has a system message, so the model does not read this one")
+    joins_something = kind == "prompt" or any(any(pair.prefills) for pair in pairs)
+    if join not in (None, " ") and (not joins_something or all(map(_has_join, rows))):
+        warn(f"join= does nothing here: the pairs have {'a join column' if joins_something else 'no answer'}.")
+    return pairs
+
+
+def warn_of_no_contrast(pairs: Pairs) -> None:
+    identical = [pair for pair in pairs if pair.clean == pair.corrupt and len(set(pair.prefills)) < 2]
+    _warn_about([pair for pair in identical if not pair.single], "clean and corrupt are identical")
     no_contrast = [pair for pair in pairs if pair.foils and set(pair.answers) == set(pair.foils)]
     _warn_about(no_contrast, "the answer is the foil, so every margin is zero")
-    return pairs
 
 
 @checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, columns=ALREADY_READ, join=_JOIN_IDLE)
@@ -139,12 +163,25 @@ def read_prompts(
     if isinstance(source, Pairs):
         return source
     rows = tables.with_ids(tables.read_rows(source, _PROMPTS, columns, encoding, quotes))
+    if _are_chats(rows):
+        rows = tables.with_ids(tables.read_rows(source, _CHAT_PROMPTS, columns, encoding, quotes))
     doubts.require_one_column_each(rows, _PROMPTS)
     rows = doubts.require_settled(rows, doubts.about_the_foil(rows))
     pairs = _checked_pairs(rows, [_prompt_of_row(row, join) for row in rows], join)
-    repeating = [pair for pair in pairs if len(occurrences(pair.clean, pair.spans["subject"][0])) > 1]
+    texts = (with_prefill(pair.clean, pair.prefill) for pair in pairs)
+    repeating = [
+        pair for pair, text in zip(pairs, texts, strict=True) if occurrences(text, pair.spans["subject"][0])[1:]
+    ]
     _warn_about(repeating, "the subject stands in the prompt more than once, and its first place is used")
     return pairs
+
+
+def _are_chats(rows: Sequence[Row]) -> bool:
+    """Whether prompts have a prefill, or a context that is empty or lists turns. Any other context is only a label."""
+    columns = {column_key(column): column for column in rows[0].header}
+    if "prefill" in columns:
+        return True
+    return "context" in columns and all(row.file_text(columns["context"]).strip()[:1] in ("", "[") for row in rows)
 
 
 def _require_no_marks(rows: Sequence[Row], pairs: Sequence[Pair]) -> None:
@@ -169,7 +206,7 @@ def _checked_pairs(rows: Sequence[Row], pairs: Sequence[Pair], join: str | None)
     if join is None:
         _require_no_marks(rows, pairs)
     read_as, unused, stated = rows[0].read_as, rows[0].unused, frozenset(rows[0].stated)
-    if pairs[0].kind != "dialogue" and "system_message" in rows[0].column_of:
+    if not pairs[0].has_turns and "system_message" in rows[0].column_of:
         unused += (rows[0].column_of["system_message"],)
         read_as = rows[0].without("system_message").read_as
     return Pairs(replace(pair, read_as=read_as, unused=unused, stated=stated) for pair in pairs)
@@ -179,13 +216,14 @@ def _has_subjects_to_fill_in(rows: Sequence[Row], kind: PairKind) -> bool:
     """Whether these are prompts for causal tracing, as in "The {} is in", whose braces the model must not see."""
     subject = next((column for column in rows[0].extra if column_key(column) == "subject"), None)
     templates = [row for row in rows if "{}" in row.label("clean")]
-    if subject is None or not templates:
+    if subject is None or not templates or "messages" in rows[0].cells:
         return False
     # Where it names a school subject, say, the column has nothing to do with the braces in a few of the texts.
     if sum("{}" in row.label("clean") or row.extra[subject] in row.label("clean") for row in rows) < len(rows) / 2:
         return False
+    schema = _CHAT_PROMPTS if _are_chats(rows) else _PROMPTS
     is_like_prompts = column_key(rows[0].column_of["clean"]) in ("prompt", "clean") and "clean" not in rows[0].stated
-    if kind == "prompt" and is_like_prompts and set(rows[0].cells) <= {"clean", *_PROMPTS.names}:
+    if kind == "prompt" and is_like_prompts and set(rows[0].cells) <= {"clean", *schema.names}:
         return True
     raise templates[0].error(
         f'the text has {{}}, which may stand for the column "{subject}" or be meant as it is. Write the subject '
@@ -216,13 +254,13 @@ def _texts_or_ids(rows: list[Row]) -> list[Row]:
 
 
 def _kind(row: Row) -> PairKind:
-    dialogue = [name for name in ("context", "followup") if name in row.cells]
+    dialogue = [name for name in turns.DIALOGUE_ROLES if name in row.cells]
     if dialogue and any(role in row.cells for role in _TEXT_IDS):
         raise row.file_error(f'has token ids, which are used as they are, so it can have no "{dialogue[0]}".')
-    if row.has("answer") and dialogue:
+    if row.has("answer") and row.has("followup"):
         raise row.file_error(
-            f'has both "answer", for prompts, and "{dialogue[0]}", for dialogues. Leave one out, '
-            f'as in columns={{"{dialogue[0]}": None}}.'
+            'has both "answer" and "followup", and only one of them can be scored. Leave one out, '
+            'as in columns={"followup": None}.'
         )
     if row.has("foil") and not row.has("answer"):
         raise row.file_error(
@@ -268,18 +306,20 @@ def _pair_of_row(row: Row, kind: PairKind, span_names: Sequence[str], join: str 
     clean_ids, corrupt_ids = ids.get("clean_ids", ()), ids.get(f"{corrupt_side}_ids", ())
     clean = _ids_as_text(clean_ids) if clean_ids else row.text("clean")
     corrupt = _ids_as_text(corrupt_ids) if corrupt_ids else row.text(corrupt_side)
-    if kind == "dialogue":
+    if turns.is_dialogue(row):
         clean, corrupt = clean.strip(), corrupt.strip()
+    pair = _pair_with_texts(row, kind, clean, corrupt, join)
 
     spans, starts = {}, {}
+    clean, corrupt = map(with_prefill, (clean, corrupt), pair.prefills or ("", ""))
     for name in span_names:
         side = "corrupt" if f"{name}.corrupt" in row.cells else "clean"
         spans[name] = _span_text(row, name, "clean", clean), _span_text(row, name, side, corrupt)
         if f"{name}.clean_at" in row.cells or f"{name}.corrupt_at" in row.cells:
             starts[name] = _span_start(row, name, "clean", clean), _span_start(row, name, side, corrupt)
 
-    single = _is_single(row) and all(first == second for first, second in spans.values())
-    pair = _pair_with_texts(row, kind, clean, corrupt, join)
+    single = _is_single(row) and not row.has("corrupt_prefill")
+    single = single and all(first == second for first, second in spans.values())
     return replace(pair, single=single, clean_ids=clean_ids, corrupt_ids=corrupt_ids, spans=spans, span_starts=starts)
 
 
@@ -287,12 +327,15 @@ def _prompt_of_row(row: Row, join: str | None) -> Pair:
     """Make a pair for causal tracing: the prompt is on both sides, and has the span "subject"."""
     template, subject = row.text("prompt"), row.text("subject").strip()
     prompt = template.replace("{}", subject)
-    span = locate(prompt, subject)
+    pair = _pair_with_texts(row, "prompt", prompt, prompt, join)
+    template = with_prefill(template, pair.prefill)
+    span = locate(template.replace("{}", subject), subject)
     if span is None:
         raise row.error(f'the subject "{subject}" is not in the prompt. Write it there, or put {{}} in its place.')
     if "{}" in template and span[0] != template.index("{}"):
         raise row.error(f'the subject "{subject}" stands elsewhere in the prompt than at {{}}. Lengthen it.')
-    return replace(_pair_with_texts(row, "prompt", prompt, prompt, join), spans={"subject": (subject, subject)})
+    prefills = tuple(prefill.replace("{}", subject) for prefill in pair.prefills)
+    return replace(pair, spans={"subject": (subject, subject)}, prefills=prefills)
 
 
 def _is_single(row: Row) -> bool:
@@ -307,12 +350,14 @@ def _has_join(row: Row) -> bool:
 
 
 def _pair_with_texts(row: Row, kind: PairKind, clean: str, corrupt: str, join: str | None) -> Pair:
+    prefills = turns.prefills_of(row)
     if _has_join(row):
         join = str(row.cells["join"])
     elif join is None:
         join = " "
-        _require_clear_spaces(row, clean, corrupt)
-    system_message, context, roles = _turns(row)
+        _require_clear_spaces(row, *(prefills or (clean, corrupt)))
+    followup = row.text("followup").rstrip() if "followup" in row.cells else ""
+    system_message, context, roles = turns.earlier_turns(row)
     extra = dict(row.extra)
     if system_message or "system_message" in row.cells:
         extra["system_message"] = system_message
@@ -329,7 +374,9 @@ def _pair_with_texts(row: Row, kind: PairKind, clean: str, corrupt: str, join: s
         foil_ids=foil_ids,
         join=join,
         context=context,
-        followup=row.text("followup").strip() if "followup" in row.cells else "",
+        # After a prefill, a space at the follow-up's start is part of the reply.
+        followup=followup if any(prefills) else followup.lstrip(),
+        prefills=prefills,
         extra=extra,
         where=row.where,
         roles=roles,
@@ -341,6 +388,8 @@ def _require_clear_spaces(row: Row, clean: str, corrupt: str) -> None:
     if "clean_ids" in row.cells:
         return
     prompts = [clean] if "corrupt_ids" in row.cells else [clean, corrupt]
+    if row.has("followup") and (row.has("prefill") or row.has("corrupt_prefill")):
+        require_clear_space(row.where, prompts, [row.text("followup")])
     for role in ("answer", "foil"):
         if role in row.cells:
             entries = row.as_list(role)
@@ -375,7 +424,9 @@ def _span_text(row: Row, name: str, side: str, text: str) -> str:
     count = len(occurrences(text, part))
     span = f'the span "{name}" is "{part}"'
     if count == 0:
-        raise row.error(f"{span}, which is not in the {side} text. Set {name}.{side} for this row.")
+        remedy = 'For a chat\'s prefill, add a column "context".' if name == "prefill" else ""
+        remedy = remedy or f"Set {name}.{side} for this row."
+        raise row.error(f"{span}, which is not in the {side} text. {remedy}")
     if count > 1:
         remedy = f"Lengthen {name}.{side} with a neighbouring word."
         raise row.error(f"{span}, which stands in the {side} text {count} times. {remedy}")
@@ -388,37 +439,6 @@ def _span_start(row: Row, name: str, side: str, text: str) -> int:
     if not start.isdecimal() or len(start) > 9 or not text.startswith(part, int(start)):
         raise row.error(f'"{column}" is "{start}", but "{part}" does not start at that character, counting from 0.')
     return int(start)
-
-
-def _turns(row: Row) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
-    """Give the system message, the turns before the utterance, and their chat roles if they do not just alternate."""
-    texts, messages = row.listed_texts("context"), row.as_list("context")
-    if texts is None or messages is None:
-        messages = texts = str(row.cells.get("context", "")).split(END_OF_TURN)
-    turns = [(_chat_role(message), text.strip()) for message, text in zip(messages, texts, strict=True) if text.strip()]
-    system_message = row.text("system_message").strip() if row.label("system_message") else ""
-    if turns and turns[0][0] == "system":
-        _, first_text = turns.pop(0)
-        if system_message not in ("", first_text):
-            raise row.error('"context" starts with a system message, and "system_message" has another. Keep one.')
-        system_message = first_text
-    roles, alternating = tuple(role for role, _ in turns), alternating_roles(len(turns))
-    if not set(roles) <= set(_CHAT_ROLES.values()):
-        # Speakers with names such as "Ann", or with none, can stand for the user and the assistant if they alternate.
-        speakers = set(roles) - {""}
-        misplaced = any(role in _CHAT_ROLES and role != usual for role, usual in zip(roles, alternating, strict=True))
-        speaks_twice = any(first and first == second for first, second in pairwise(roles))
-        if misplaced or speaks_twice or len(speakers) > 2 or speakers & _NOT_SPEAKERS:
-            listed = ", ".join(role or "none" for role in roles)
-            raise row.error(f'the roles in "context" are: {listed}. Give each turn one of system, user and assistant.')
-        roles = alternating
-    return system_message, tuple(text for _, text in turns), () if roles == alternating else roles
-
-
-def _chat_role(message: object) -> str:
-    fields = {column_key(str(name)): value for name, value in message.items()} if isinstance(message, Mapping) else {}
-    speaker = str(fields.get("role") or "").strip().casefold()
-    return _CHAT_ROLES.get(speaker, speaker)
 
 
 def _ids_as_text(ids: Ids) -> str:

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from interp.arguments import checked
 from interp.errors import InputError
@@ -26,12 +26,13 @@ class Pair:
 
     Attributes:
         id, clean, corrupt: the pair's name, and its two texts.
-        kind: "prompt", "dialogue" or "sentence".
+        kind: "prompt", "dialogue" or "sentence". A chat with an answer is a prompt that has turns.
         group: pairs that are not independent share a group. Intervals and splits go by it.
         answers, foils: for a prompt, the continuations that are right, and those that they are set against.
         join: what goes between a prompt and its answer.
         context, followup: for a dialogue, the turns before the utterance and the turn after it.
         roles: the chat roles of the context's turns, if they do not simply alternate.
+        prefills: for a chat, the start of the reply on each side, which may be "". Any other item has none.
         spans: for each named span, its text on the clean side and on the corrupt side.
         span_starts: for a span that is given by position, the character at which it starts on each side.
         extra: the file's other columns, which are carried along into results.
@@ -73,10 +74,25 @@ class Pair:
     unused: tuple[str, ...] | None = field(default=None, compare=False, repr=False)
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     language: str | None = field(default=None, compare=False, repr=False)
+    prefills: tuple[str, ...] = ()
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether the texts are the user's turn in a dialogue, and so go through a chat template."""
+        return self.kind == "dialogue" or bool(self.prefills)
+
+    @property
+    def awaits_reply(self) -> bool:
+        """Whether this is a chat with no answer or follow-up, which ends where the model would go on."""
+        return bool(self.prefills) and not self.answers and not self.followup
+
+    @property
+    def prefill(self) -> str:
+        return self.prefills[0] if self.prefills else ""
 
     @property
     def system_message(self) -> str:
-        return self.extra.get("system_message", "") if self.kind == "dialogue" else ""
+        return self.extra.get("system_message", "") if self.has_turns else ""
 
     @property
     def answer(self) -> str | None:
@@ -89,12 +105,16 @@ class Pair:
     def record(self) -> dict[str, Any]:
         """Write the pair as a row of a pair file."""
         row: dict[str, Any] = {"id": self.id, "group": self.group}
-        if self.kind == "dialogue":
+        if self.has_turns:
             messages = [{"role": role, "content": text} for role, text in zip(self.roles, self.context, strict=False)]
             row["context"] = messages or list(self.context)
         row |= {"clean_ids": list(self.clean_ids)} if self.clean_ids else {"clean": self.clean}
         if not self.single:
             row |= {"corrupt_ids": list(self.corrupt_ids)} if self.corrupt_ids else {"corrupt": self.corrupt}
+        if self.prefills:
+            row["prefill"] = self.prefill
+            if self.prefills[1] != self.prefill:
+                row["corrupt_prefill"] = self.prefills[1]
         if self.followup:
             row["followup"] = self.followup
         for role, texts, ids in (("answer", self.answers, self.answer_ids), ("foil", self.foils, self.foil_ids)):
@@ -106,7 +126,8 @@ class Pair:
                 needs_list = len(texts) > 1 or _reads_as_list(texts[0]) or is_only_space
                 row[role] = list(texts) if needs_list else texts[0]
         # The usual join is written out too where reading the row would otherwise ask what is meant.
-        if self.join != " " or doubtful_space((self.clean, self.corrupt), self.answers + self.foils) or mark_in(self):
+        endings = (*self.answers, *self.foils, self.followup) if self.prefills else self.answers + self.foils
+        if self.join != " " or doubtful_space(self.prefills or (self.clean, self.corrupt), endings) or mark_in(self):
             row["join"] = self.join
         sides = ["clean"] if self.single else SIDES
         for name, parts in self.spans.items():
@@ -127,12 +148,30 @@ class Pairs(Items[Pair]):
     def __init__(self, items: Iterable[Pair] = ()) -> None:
         super().__init__(items)
 
+    def __add__(self, other: Items[Pair]) -> Self:
+        """Join two sets. If their ids are only the numbers of rows, and clash, the second's are numbered on."""
+        if isinstance(other, Pairs) and all(pair.numbered and pair.id.isdecimal() for pair in (*self, *other)):
+            by_id = {pair.id: pair for pair in self}
+            clashing = [pair for pair in other if pair.id in by_id]
+            # Two parts of one set that overlap are still refused, as they would count an item twice.
+            if clashing and not any(pair == by_id[pair.id] for pair in clashing):
+                other = Pairs(
+                    _renumbered(pair, str(number)) for number, pair in enumerate(other, max(map(int, by_id)) + 1)
+                )
+        return super().__add__(other)
+
     def _records(self) -> list[dict[str, Any]]:
-        return with_every_join(super()._records())
+        records = with_every_join(super()._records())
+        # In a table, an empty cell would mean that the corrupt side has no prefill.
+        if any("corrupt_prefill" in record for record in records):
+            for pair, record in zip(self, records, strict=True):
+                if pair.prefills:
+                    record["corrupt_prefill"] = pair.prefills[1]
+        return records
 
     def _records_to_save(self) -> list[dict[str, Any]]:
         def layout(pair: Pair) -> tuple[object, ...]:
-            return pair.kind, set(pair.record()) - {"join", *pair.extra}
+            return pair.kind, set(pair.record()) - {"join", "corrupt_prefill", *pair.extra}
 
         if other := next((pair for pair in self if layout(pair) != layout(self[0])), None):
             raise InputError(
@@ -142,14 +181,25 @@ class Pairs(Items[Pair]):
         for pair, record in zip(self, records, strict=True):
             # Running text is easier to edit in a spreadsheet than a JSON array.
             plain = not pair.roles and not any(END_OF_TURN in turn or _reads_as_list(turn) for turn in pair.context)
-            if pair.kind == "dialogue" and plain:
+            if pair.has_turns and plain:
                 record["context"] = f" {END_OF_TURN} ".join(pair.context)
         return records
 
 
+def _renumbered(pair: Pair, id: str) -> Pair:
+    has_default_group = pair.group == pair.id and "group" not in pair.read_as.values()
+    where = pair.where.replace(f"(id {pair.id})", f"(id {id})")
+    return replace(pair, id=id, group=id if has_default_group else pair.group, where=where)
+
+
+def with_prefill(text: str, prefill: str) -> str:
+    """Give the text in which a named span is looked for: the user's, and on the next line any prefill."""
+    return f"{text}\n{prefill}" if prefill else text
+
+
 def mark_in(pair: Pair) -> str | None:
     """Find a linguist's mark in a pair: a sign of how acceptable a version is, or slashes between regions."""
-    if pair.kind == "dialogue" or pair.clean_ids:
+    if pair.has_turns or pair.clean_ids:
         return None
     if mark := sign_on_one_version(pair):
         return mark

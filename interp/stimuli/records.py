@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import pandas as pd
 
@@ -43,6 +43,8 @@ class Schema:
         reserved: names that are not read, but that no extra column may keep.
         role_endings: `columns=` takes any name with one of these endings as a role, such as "subject.clean".
         alternatives: for a required role, another that does as well, as token ids do for a text.
+        stand_ins: optional roles that hold a required one, as a list of messages holds the user's text. Such a column
+            is read only if the file has none for that required role, or if `columns=` names it.
         may_lack: required roles that help to recognise the header, but that a file may leave out.
         plain_text_role: the role of the texts in a plain list of them, if the reader takes such a list.
     """
@@ -52,6 +54,7 @@ class Schema:
     reserved: tuple[str, ...] = ()
     role_endings: tuple[str, ...] = ()
     alternatives: Mapping[str, str] = field(default_factory=dict)
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
     may_lack: tuple[str, ...] = ()
     plain_text_role: str = ""
 
@@ -95,11 +98,14 @@ class Schema:
             keys = [key for key in map(column_key, names) if role in mapped or key not in taken]
             if present := [key for key in keys if key in column_by_key]:
                 matched[role] = column_by_key[present[0]]
+        for stand_in, role in self.stand_ins.items():
+            if stand_in in matched and (role in matched or self.alternatives.get(role) in matched):
+                matched.pop(role if stand_in in mapped and role not in mapped else stand_in, None)
         return matched
 
     def covers(self, roles: Collection[str], role: str) -> bool:
-        """Whether `role` or its alternative is among `roles`."""
-        return role in roles or self.alternatives.get(role) in roles
+        """Whether `role`, its alternative or what stands in for it is among `roles`."""
+        return role in roles or self.alternatives.get(role) in roles or role in map(self.stand_ins.get, roles)
 
     def lacking(self, roles: Collection[str]) -> list[str]:
         """List the roles that a file needs besides these."""
@@ -149,7 +155,11 @@ def has_a_text_a_line(path: Path, text: str, schema: Schema) -> bool:
 
 
 def memory_records(name: str, source: Any) -> list[RawRecord]:
-    """Read a DataFrame, a dict of columns, or a list of dicts, items or texts."""
+    """Read a DataFrame, a dict of columns, or a list of dicts, items, texts or lists of messages."""
+    if isinstance(source, Mapping) and _is_one_chat(source):
+        source = [source]
+    elif are_messages(source) and all(len(message) == 2 for message in source):
+        source = [_one_conversation(name, source)]
     if isinstance(source, Mapping):
         try:
             source = pd.DataFrame(dict(source), dtype=object)
@@ -165,19 +175,54 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
     if not isinstance(source, Iterable) or isinstance(source, str | bytes):
         raise InputError(f"Expected a file's path, a DataFrame or a list of dicts, not {type(source).__name__}.")
     records: list[RawRecord] = []
+    has_conversations = False
     for number, entry in enumerate(source, 1):
         require_few_rows(name, number)
         if _is_text(entry):
             records.append({PLAIN_TEXT: str(entry)})
         elif isinstance(entry, Mapping):
             records.append(dict(_flatten(entry)))
+        elif are_messages(entry):
+            records.append({"messages": list(entry)})
+            has_conversations = True
         elif not isinstance(entry, SavableItem):
             raise InputError(f"{name}, row {number}: expected a dict of column names, not {entry!r:.60}.")
         elif "pieces" in entry.__dataclass_fields__:
             raise InputError("These are texts in regions. Make pairs of two conditions first, with to_pairs.")
         else:
             records.append(dict(_flatten(entry.record())))
-    return records
+    return list(map(_text_as_messages, records)) if has_conversations else records
+
+
+def are_messages(value: object) -> TypeGuard[Sequence[Mapping[Any, Any]]]:
+    """Whether this is a list of chat messages, each of which says who speaks."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(entry, Mapping) and _speaker(entry) is not None for entry in value)
+
+
+def _speaker(message: Mapping[Any, Any]) -> object:
+    fields = {column_key(str(name)): value for name, value in message.items()}
+    has_text = not fields.keys().isdisjoint(("content", "value", "toolcalls"))
+    return fields.get("role", fields.get("from")) if has_text else None
+
+
+def _is_one_chat(record: Mapping[Any, Any]) -> bool:
+    """Tell {"messages": [...]}, which is one row, from a dict of columns."""
+    return any(map(are_messages, record.values()))
+
+
+def _one_conversation(name: str, messages: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
+    if len(messages) > 1 and len({str(_speaker(message)) for message in messages}) == 1:
+        raise InputError(
+            f"{name} has {len(messages):,} messages of one speaker, which could be one chat or a chat each. Put the "
+            "messages of each chat in a list of their own."
+        )
+    return messages
+
+
+def _text_as_messages(record: RawRecord) -> RawRecord:
+    return {"messages": [{"role": "user", "content": record[PLAIN_TEXT]}]} if PLAIN_TEXT in record else record
 
 
 def _is_text(entry: object) -> bool:
@@ -295,10 +340,13 @@ def _rows_in_json(document: Any, schema: Schema, columns: ColumnMap) -> Any:
     if not isinstance(document, dict):
         return document
     values = list(document.values())
-    if not schema.lacking(schema.match(columns, list(document))):
+    lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    matched = schema.match(columns, list(document))
+    # The key "conversations" may hold the rows, and not be a column.
+    holds_rows = lists and not _is_one_chat(document) and not matched.keys().isdisjoint(schema.stand_ins)
+    if not schema.lacking(matched) and not holds_rows:
         are_columns = all(isinstance(value, dict | list) for value in values)
         return document if are_columns else [document]
-    lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if not lists and len(values) == 1:
         lists = [value for value in values if isinstance(value, list) and all(map(_is_text, value))]
     return lists[0] if len(lists) == 1 else [document]

@@ -225,7 +225,7 @@ def _rows_of_table(name: str, records: list[RawRecord], schema: Schema, columns:
     stated = {*schema.mapped(columns, header), *(column for column, value in columns.items() if value is None)}
 
     # An extra column keeps its name, unless it would then be read in a role when the items are saved and read again.
-    role_keys = set(map(column_key, [*schema.names, *schema.reserved, *column_of]))
+    role_keys = set(map(column_key, [*(schema.names.keys() - schema.stand_ins.keys()), *schema.reserved, *column_of]))
     renamed = {column: FILE_PREFIX + column for column in unread if column_key(column) in role_keys}
     renamed |= {column: set_aside(column) for column in left_out}
     return [

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import interp
 from interp import cli
 from interp.cli.demo import _journey
-from interp.cli.inputs import READER_FLAGS, SAMPLED
+from interp.cli.inputs import CHAT, READER_FLAGS, SAMPLED
 from tests import tiny
 from tests.every_probe import RATED, RATINGS
 from tests.items import DIALOGUES, IOI, PROMPTS, WORDS
@@ -59,7 +59,16 @@ def test_help_answers_without_torch():
 @pytest.mark.parametrize("reader", sorted(set(READER_FLAGS) - {"read_items"}))
 def test_every_option_of_a_reader_is_a_flag(reader):
     options = list(inspect.signature(getattr(interp, reader)).parameters)[1:]
-    assert {flag.name for flag in READER_FLAGS[reader] if flag not in SAMPLED} - {"where"} == set(options)
+    assert {flag.name for flag in READER_FLAGS[reader] if flag not in SAMPLED + CHAT} - {"where"} == set(options)
+
+
+def test_flags_read_a_file_or_a_text_as_chats(run):
+    Path("asks.txt").write_text("name a city\nName a colour\n")
+    assert run("collect asks.txt --model MODEL --layer 1 --system Short --prefill Sure --out chats")[0] == 0
+    expected = interp.chat(["name a city", "Name a colour"], "Short", "Sure")
+    assert interp.open_result("chats").records() == [item.record() for item in expected]
+    assert "Chats were put in the model's chat template" in run("logit-lens Rain? --model MODEL --as-chat")[1]
+    assert "Did you mean --as-chat?" in run("score prompts.csv --model MODEL --chat")[2]
 
 
 def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):

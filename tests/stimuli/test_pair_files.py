@@ -91,7 +91,7 @@ def test_named_spans_come_from_a_column_for_each_side():
         ({"answer": []}, '"answer" is empty'),
         ({"answer": ["a", " a"]}, "twice"),
         ({"foil": "a"}, 'no "answer"'),
-        ({"answer": "a", "context": "b"}, 'both "answer"'),
+        ({"answer": "a", "followup": "b"}, 'both "answer"'),
         ({"s.clean": "keys"}, 'no column "s.corrupt"'),
         ({"s.clean": "keys", "s.corrupt": "keys"}, "not in the corrupt text. Set s.corrupt"),
         ({"s.clean": "re", "s.corrupt": "key"}, "2 times. Lengthen s.clean"),

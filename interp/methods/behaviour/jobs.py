@@ -75,7 +75,7 @@ def _require_scorable(item: Aligned) -> None:
         raise InputError(f"only the {blanked[0]} text has a blank. Give both texts one, or neither.")
     unread = [column for column in item.pair.extra if not column.startswith(FILE_PREFIX)]
     # Whoever has left out the corrupt text or the answer means each text to be scored alone.
-    if item.is_bare and unread and not item.pair.stated & {"corrupt", "answer"}:
+    if item.is_bare and not item.pair.has_turns and unread and not item.pair.stated & {"corrupt", "answer"}:
         raise InputError(
             f'there is no corrupt text and no answer, and the column "{unread[0]}" was not read. If a column holds '
             'one of them, map it with columns=. To score each text alone, read them with columns={"corrupt": None}.'
