@@ -5,6 +5,7 @@ pixels from the top left corner. From the top down come the title, the legend, t
 `size` is the font's size, and a *gutter* is the room to the left of a plot, for its y axis.
 """
 
+import base64
 import math
 from typing import Any, Self
 
@@ -15,7 +16,9 @@ from plotly.colors import sample_colorscale
 
 from interp.errors import warn
 from interp.plots import theme
+from interp.plots.graph import add_graph
 from interp.plots.lettering import LINE, add_passages, as_label, note, plain, shortened, width_of, wrapped
+from interp.plots.shading import CHARACTER, break_lines
 
 # The smallest is 7 points, in CSS pixels.
 SMALLEST_FONT, LARGEST_FONT = 9.5, 13
@@ -25,6 +28,8 @@ EDGE = 4
 # In font sizes: the widest number that plotly writes, and the longest label that is turned.
 NUMBER, LONGEST_TURNED = 3.6, 11
 GAP = 4
+# 8.5 inches, which leaves room for a caption.
+PAGE_HEIGHT = 816
 SHADES = 255
 # Beyond this, cells are smaller than a printer's dots, and a picture is as good as shapes.
 MOST_CELLS = 100_000
@@ -36,22 +41,48 @@ def is_ours(figure: go.Figure) -> bool:
 
 
 def fitted(original: go.Figure, width: int, height: int | None = None) -> go.Figure:
-    """Give a copy of the figure at this width. Without a `height`, it is as high as it needs to be."""
-    figure = go.Figure(original)
+    """Give a copy of the figure at this width. Without a `height`, it is as high as it needs to be.
+
+    A graph that does not fit is made larger, since its boxes cannot be left out.
+    """
+    figure = go.Figure(layout=original.layout) if "graph" in original.layout.meta else _copy_of(original)
     size = min(max(width / 72, SMALLEST_FONT), LARGEST_FONT)
     title = wrapped(plain(figure.layout.title.text or ""), width - 2 * EDGE, size + 1)
     notes = [note(title, EDGE, EDGE, size + 1, "left")] if title else []
     top = EDGE + len(title) * LINE * (size + 1) + size / 2
-    if "passages" in figure.layout.meta:
+    needed: float
+    if "graph" in figure.layout.meta:
+        figure.layout.annotations = notes
+        width, height = add_graph(figure, width, height, size, top)
+        needed = height
+    elif "passages" in figure.layout.meta:
         figure.layout.annotations = notes
         needed = add_passages(figure, width, size, top - size / 2)
     else:
+        if "shaded" in figure.layout.meta:
+            break_lines(figure, (width - EDGE - 2.5 * size) / size / CHARACTER)
         needed = _lay_out_panels(figure, notes, width, height, size, top)
     if height is not None and needed > height + 1:
         warn(f"At this width the figure needs a height of {math.ceil(needed)}, so some of it is cut. Leave height out.")
     margin = {"l": 0, "r": 0, "t": 0, "b": 0, "autoexpand": False}
     figure.update_layout(width=width, height=height or math.ceil(needed), margin=margin, font_size=size, title_text="")
     return figure
+
+
+def _copy_of(figure: go.Figure) -> go.Figure:
+    """Copy a figure. One that was read from JSON holds its arrays in base64, and the copy has them as numbers."""
+    return go.Figure(_decoded(figure.to_dict()))
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    if not isinstance(value, dict):
+        return value
+    if "bdata" not in value:
+        return {key: _decoded(member) for key, member in value.items()}
+    shape = [int(length) for length in str(value.get("shape", -1)).split(",")]
+    return np.frombuffer(base64.b64decode(value["bdata"]), value["dtype"]).reshape(shape)
 
 
 def _lay_out_panels(
@@ -303,7 +334,7 @@ class _Arrangement:
 
 def with_vector_cells(original: go.Figure) -> go.Figure:
     """Redraw the heatmaps as shapes, since plotly would put them into an SVG or a PDF as a coarse picture."""
-    figure = go.Figure(original)
+    figure = _copy_of(original)
     heatmaps = list(figure.select_traces({"type": "heatmap"}))
     heatmaps = [trace for trace in heatmaps if _axis(figure, trace.xaxis or "x").type == "category"]
     if not heatmaps or sum(np.size(trace.z) for trace in heatmaps) > MOST_CELLS:

@@ -11,9 +11,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import InputError, require_choice, require_count
+from interp.errors import InputError, require_choice, require_count, warn
 from interp.plots import theme
-from interp.plots.layout import fitted, is_ours, with_vector_cells
+from interp.plots.layout import PAGE_HEIGHT, fitted, is_ours, with_vector_cells
 from interp.results.base import Result
 from interp.results.description import TEXTS
 from interp.results.text import compact, one_line
@@ -73,7 +73,24 @@ def save_figure(
     is_picture_of_result = isinstance(figure_or_result, Result) and suffix != ".html"
     if is_ours(figure) and (dimensions or is_picture_of_result):
         figure = fitted(figure, width or figure.layout.width or WIDTH, height)
-    return write_file(path, _file_content(figure.update_layout(dimensions), suffix))
+        _warn_if_too_large(figure, dimensions, is_for_paper=size is not None)
+    else:
+        figure.update_layout(dimensions)
+    return write_file(path, _file_content(figure, suffix))
+
+
+def _warn_if_too_large(figure: go.Figure, dimensions: Mapping[str, int], is_for_paper: bool) -> None:
+    width, height = figure.layout.width, figure.layout.height
+    if any(figure.layout[name] > pixels for name, pixels in dimensions.items()):
+        warn(
+            f"With text of 7 points this graph needs {width} by {height} pixels, and was saved at that size. "
+            "Give it more room, or draw fewer nodes."
+        )
+    elif is_for_paper and "height" not in dimensions and height > PAGE_HEIGHT:
+        warn(
+            f"With text of 7 points this figure is {height / 96:.1f} inches high, which is more than a page holds. "
+            "Make it wider, or draw less in it."
+        )
 
 
 def _file_content(figure: go.Figure, suffix: str) -> bytes:

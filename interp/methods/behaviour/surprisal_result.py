@@ -15,7 +15,7 @@ from interp.arguments import checked, listed
 from interp.errors import InputError, InterpWarning, require_count, warn
 from interp.methods.behaviour import design, formulas
 from interp.plots import theme
-from interp.plots.lettering import NARROW, WIDE, shaded
+from interp.plots.shading import Shaded, add_shaded_tokens
 from interp.results.base import By, Columns, Result, merged_keys, rows_of
 from interp.results.text import counted, interval, listing, number, picked_doubt, quoted
 from interp.stats.picking import LEVEL, highest_against_average
@@ -166,14 +166,14 @@ class SurprisalResult(Result):
         item = None if item is None else str(item)
         for text in self._passages.values():
             if item in (None, text.item, text.id) and condition in (None, text.condition, text.id):
-                return self._draw_text(text, MOST_PIECES, WIDE)
+                return self._draw_text(text, MOST_PIECES)
         raise InputError(f"No text has that item and condition. The texts are: {listing(list(self._passages))}.")
 
-    def _draw_text(self, text: Passage, most: int, width: int) -> go.Figure:
+    def _draw_text(self, text: Passage, most: int) -> go.Figure:
         part = f", its first {most} pieces" if len(text.pieces) > most else ""
         figure = self._new_figure(f"Surprisal in text {text.id}{part}")
-        words = [piece.text for piece in text.pieces[:most]]
-        return shaded(figure, words, self._surprisals[text.id][:most], width, number)
+        words = [piece.join + piece.text for piece in text.pieces[:most]]
+        return add_shaded_tokens(figure, [Shaded("", words, self._surprisals[text.id][:most])], "surprisal (bits)")
 
     @cached_property
     def _design(self) -> design.Headline | None:
@@ -308,7 +308,7 @@ class SurprisalResult(Result):
     def _draw(self) -> go.Figure:
         summary, lead, texts = self.default_summary, self._leading_row, list(self._passages.values())
         if "region" not in summary and "condition" not in summary:
-            return self._draw_text(texts[0], FIRST_PIECES, NARROW)
+            return self._draw_text(texts[0], FIRST_PIECES)
         x = "region" if "region" in summary else "condition"
         title = f"Surprisal by {x}"
         if "suite" in summary:

@@ -1,7 +1,6 @@
 """The result of `circuit`: the ranked members, how faithful they are on held-out pairs, and their drawing."""
 
 import json
-import math
 from collections.abc import Hashable
 from os import PathLike
 from pathlib import Path
@@ -16,7 +15,9 @@ from interp.errors import InputError, require_count
 from interp.methods.circuits.faithfulness import WithCircuit, as_columns, member_names, shares_of_gap
 from interp.methods.circuits.searches import helpful_first, search_in
 from interp.plots import theme
+from interp.plots.graph import Edge, Node, draw_graph
 from interp.results.base import Columns, merged_keys
+from interp.results.description import short_name
 from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
 from interp.results.text import and_list, counted, interval, number, picked_doubt
 from interp.stats.picking import Pick, largest_mean
@@ -28,10 +29,6 @@ from interp.stimuli.circuits import Circuit, as_mib_document
 FAITHFUL = 0.85
 USUALLY_DRAWN, MOST_DRAWN = 60, 200
 GRAPH_TITLE = "The circuit"
-# A row of the drawing has room for labels with this many characters in all.
-ROW_CHARACTERS = 30
-# A node of the drawing: its name and its place.
-Node = tuple[str, str]
 
 
 class CircuitResult(WithCircuit):
@@ -151,11 +148,25 @@ class CircuitResult(WithCircuit):
             title = f"edges, {search_in(self.arguments).order_in_words}"
         else:
             title = f"edges among {counted(len(self._circuit(None).members), 'node')}, by estimated effect"
-        figure = self._new_figure(f"The top {len(edges)} {title}")
-        return _draw_graph(figure, edges, self.meta["layers"], list(map(str, self._places)))
+        edges, at = _with_ends(edges), list(map(str, self._places))
+        ends = {*zip(edges["sender"], edges["start"], strict=True), *zip(edges["node"], edges["end"], strict=True)}
+        # The tokens that are in no named place come first.
+        places = sorted({place for _, place in ends}, key=lambda place: at.index(place) if place in at else -1)
+        return draw_graph(
+            [_drawn_node(node, place, places.index(place), self.meta["layers"]) for node, place in sorted(ends)],
+            list(map(_drawn_edge, edges.itertuples())),
+            places if at else [],
+            title=f"The top {len(edges)} {title} · {short_name(self.model_name)}",
+            value=f"estimated effect ({effect_unit(self.arguments)})",
+            column_title="place",
+        )
 
     def node_details(self, node: str) -> tuple[str, pd.DataFrame, go.Figure | None]:
-        """Give the effect in words, the drawn edges and the attention of a node in the report's graph."""
+        """Give the effect in words, the drawn edges and the attention of a node in the report's graph.
+
+        A node that is drawn at several places is described as a whole.
+        """
+        node = node.partition("@")[0]
         drawn, sent = self._edges_to_draw(self._count_drawn), self.edges().query("sender == @node")
         edges = drawn[(drawn["sender"] == node) | (drawn["node"] == node)].drop(columns="node")
         effect = f"{node} sends nothing."
@@ -286,96 +297,37 @@ def _write_json(path: str | PathLike[str], document: dict[str, Any]) -> Path:
         raise InputError(f"Cannot write {path}: {error}") from None
 
 
-def _draw_graph(figure: go.Figure, edges: pd.DataFrame, n_layers: int, at: list[str]) -> go.Figure:
-    """Draw the edges of `_edges_to_draw`, with the layers from bottom to top and a column for each place."""
-    edge_places = edges["at"] if at else pd.Series("", edges.index)
-    # The tokens that are in no named place come first.
-    places = sorted(edge_places.unique(), key=lambda place: at.index(place) if place in at else -1) or [""]
-    edges = _with_ends(edges, edge_places)
-    points, row_layers = _lay_out(edges, n_layers, places)
-    # The largest are drawn last, and so lie on top.
-    figure.add_traces(_lines(edges, points)[::-1])
-    box = {"showarrow": False, "bgcolor": "white", "bordercolor": theme.GREY, "font": {"size": 11}}
-    labels = [
-        {"x": x, "y": y, "text": theme.literal(name.removeprefix("head.")), "name": name, "captureevents": True, **box}
-        for (name, _), (x, y) in points.items()
-    ]
-    middles = [(column + 0.5) / len(places) for column in range(len(places))]
-    figure.update_xaxes(visible=bool(at), range=[0, 1], showgrid=False, zeroline=False, title="place")
-    figure.update_xaxes(tickvals=middles, ticktext=list(map(theme.literal, places)))
-    figure.update_layout(annotations=labels)
-    for column in range(1, len(places), 2):
-        shading = {"fillcolor": "#F3F3F3", "line_width": 0, "layer": "below"}
-        figure.add_vrect(column / len(places), (column + 1) / len(places), name="place", **shading)
-    ticks = {str(layer): row_layers.index(layer) for layer in row_layers if 0 <= layer < n_layers}
-    figure.update_yaxes(title="layer", tickvals=list(ticks.values()), ticktext=list(ticks), zeroline=False)
-    figure.update_yaxes(range=[-0.6, len(row_layers) - 0.4])
-    height = max(420, 140 + 38 * len(row_layers))
-    return figure.update_layout(height=height, meta={**figure.layout.meta, "keeps_height": True})
-
-
-def _lines(edges: pd.DataFrame, points: dict[Node, tuple[float, int]]) -> list[go.Scatter]:
-    sizes = edges["estimated_effect"].abs()
-    weights = 6 * np.sqrt(sizes / (sizes.max() or 1))
-    lines, in_legend = [], set()
-    for edge, weight, label in zip(edges.itertuples(), weights, member_names(edges), strict=True):
-        # A third point in the middle gives the pointer something to hover over.
-        x, y = np.linspace(points[edge.start], points[edge.end], 3).T.tolist()
-        name, colour = ("raises the metric", 0) if edge.estimated_effect > 0 else ("lowers the metric", 1)
-        text = f"{theme.literal(label)}: {edge.estimated_effect:.3g} (estimate)"
-        line = {"width": 0.4 + 0.13 * weight**2, "color": theme.colour(colour, round(0.2 + 0.09 * weight, 3))}
-        legend = {"name": name, "legendgroup": name, "showlegend": name not in in_legend}
-        lines.append(go.Scatter(x=x, y=y, mode="lines", line=line, hovertext=text, hoverinfo="text", **legend))
-        in_legend.add(name)
-    return lines
-
-
-def _with_ends(edges: pd.DataFrame, places: pd.Series) -> pd.DataFrame:
-    """Add the nodes at which each edge has its `start` and its `end`.
+def _with_ends(edges: pd.DataFrame) -> pd.DataFrame:
+    """Add the places of each edge's `start` and `end`, which are empty in a circuit without places.
 
     A key or a value is read from other tokens, so an edge into one ends at the place where its head sends most.
     """
+    places = edges["at"] if "at" in edges else pd.Series("", edges.index)
     sent = edges["estimated_effect"].abs().groupby([edges["sender"], places]).sum()
     main_place = dict(sent.sort_values(kind="stable").index)
     ends = [
-        (node, main_place.get(node, place) if receiver.startswith(("k.", "v.", "attn.")) else place)
+        main_place.get(node, place) if receiver.startswith(("k.", "v.", "attn.")) else place
         for node, receiver, place in zip(edges["node"], edges["receiver"], places, strict=True)
     ]
-    return edges.assign(start=list(zip(edges["sender"], places, strict=True)), end=ends)
+    return edges.assign(start=places, end=ends)
 
 
-def _lay_out(edges: pd.DataFrame, n_layers: int, places: list[str]) -> tuple[dict[Node, tuple[float, int]], list[int]]:
-    """Give each node's x and row, and each row's layer. A node lies near its senders, so that few edges cross."""
-    heights = {node: _height(node[0], n_layers) for node in sorted({*edges["start"], *edges["end"]})}
-    senders = edges.groupby("end")["start"].agg(list).to_dict()
-    points: dict[Node, tuple[float, int]] = {}
-    row_layers: list[int] = []
-
-    def senders_x(node: Node) -> float:
-        xs = [points[sender][0] for sender in senders.get(node, ()) if sender in points]
-        return float(np.mean(xs)) if xs else 0.5
-
-    for height in sorted(set(heights.values())):
-        nodes = sorted((node for node in heights if heights[node] == height), key=senders_x)
-        longest_label = max(5, *(len(name.removeprefix("head.")) for name, _ in nodes))
-        side_by_side = max(ROW_CHARACTERS // longest_label // len(places), 1)
-        by_place = [[node for node in nodes if node[1] == place] for place in places]
-        n_rows = math.ceil(max(map(len, by_place)) / side_by_side)
-        for row in range(n_rows):
-            y = len(row_layers)
-            row_layers.append(math.floor(height))
-            for column, column_nodes in enumerate(by_place):
-                in_row = column_nodes[row::n_rows]
-                for index, node in enumerate(in_row):
-                    # Rows are staggered, so that the edges between lone nodes do not all lie on one line.
-                    stagger = np.sin(2.4 * y) * (1 / len(in_row) - 1 / side_by_side) * 0.4
-                    points[node] = (column + (index + 0.5) / len(in_row) + stagger) / len(places), y
-    return points, row_layers
+def _drawn_name(node: str, place: str) -> str:
+    return f"{node}@{place}" if place else node
 
 
-def _height(name: str, n_layers: int) -> float:
-    """Within a layer, shared keys and values come first, then the heads, and then the MLP."""
-    kind, *numbers = name.split(".")
-    if not numbers:
-        return -1 if kind == "embed" else n_layers
-    return int(numbers[0]) + {"head": 0.25, "attn": 0.25, "mlp": 0.5}.get(kind, 0)
+def _drawn_edge(edge: Any) -> Edge:
+    """Make the line for a row of `_with_ends`."""
+    port = edge.receiver[0] if edge.receiver != edge.node else ""
+    return Edge(_drawn_name(edge.sender, edge.start), _drawn_name(edge.node, edge.end), edge.estimated_effect, port)
+
+
+def _drawn_node(node: str, place: str, column: int, n_layers: int) -> Node:
+    """Make a node's box. Within a layer, shared keys and values come first, then the heads, and then the MLP."""
+    kind, *numbers = node.split(".")
+    if numbers:
+        row = int(numbers[0]) + {"head": 0.25, "attn": 0.25, "mlp": 0.5}.get(kind, 0)
+    else:
+        row = -1 if kind == "embed" else n_layers
+    label = node.removeprefix("head.").replace("mlp.", "MLP ")
+    return Node(_drawn_name(node, place), label, column, row, kind=kind)
