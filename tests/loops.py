@@ -120,6 +120,9 @@ def _hooks_of_layer(network, layer, changes, current_layer):
         current_layer[0] = None
         return change("resid_post", x)
 
+    if ("embed", layer) in changes:
+        scale = getattr(network.config, "embedding_multiplier", 1)
+        yield _on_output(network.get_input_embeddings(), lambda x: change("embed", x * scale) / scale)
     if ("head", layer) in changes:
         yield _on_input(modules["head"], lambda x: change("head", x.unflatten(1, (4, -1))).flatten(1))
     if ("mlp_out", layer) in changes:

@@ -207,7 +207,8 @@ class Layer:
     @property
     def kind(self) -> tuple[object, ...]:
         """A value that is equal for blocks that are built alike."""
-        return tuple(self.shapes.items()), tuple(type(unwrapped(child)) for child in self.block.children())
+        shapes = tuple((site, shape) for site, shape in self.shapes.items() if site != "embed")
+        return shapes, tuple(type(unwrapped(child)) for child in self.block.children())
 
 
 def _part(component: Any, *path: str) -> Any:
@@ -239,6 +240,13 @@ def layer_of(bridge: Any, index: int, points: Mapping[str, HookPoint], parallel:
         shapes["router"] = (n_experts,)
         if experts is not None:
             shapes["expert"] = (n_experts, cfg.d_model)
+    if index == 0 and "embed.hook_out" in points:
+        # Some families scale the embeddings on their way into the residual stream.
+        ports["embed"] = Port(bridge.embed, "out", getattr(bridge.embed, "_output_contribution_scale", 1.0))
+        hooks["embed"], shapes["embed"] = (
+            "embed.hook_out",
+            (getattr(ports["embed"].module, "embedding_dim", cfg.d_model),),
+        )
     joints = Joint.find(attn, "qkv", shapes.get("k", (1,))[0]), Joint.find(mlp, ("gate", "in"))
     return Layer(block, ports, shapes, hooks, mixers, [joint for joint in joints if joint], router, experts)
 

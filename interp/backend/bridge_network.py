@@ -16,6 +16,7 @@ from transformer_lens.hook_points import HookPoint
 from interp.backend import modules
 from interp.backend.anatomy import layer_of
 from interp.backend.network import ForwardPass, Network, StandingEdit
+from interp.backend.relevance import following_rules
 from interp.backend.taps import (
     FINAL,
     Location,
@@ -179,6 +180,7 @@ def _tapped(network: Network, shape: tuple[int, ...], taps: Taps, unembedded: Te
                 stack.enter_context(_tapped_in_mixture(network, site, layer, partial(apply, site, layer)))
             else:
                 hooks.append((_hook_name(network, site, layer), partial(at_hook_point, site=site, layer=layer)))
+        stack.enter_context(following_rules(network))
         with network.evaluating(), _joints_called(network), _users_hooks_called(network), network.bridge.hooks(hooks):
             yield
     if silent := set(taps) - fired:

@@ -77,6 +77,9 @@ class Encoder(Network):
         for module in self.model.base_model.modules():
             if isinstance(module, nn.ModuleList) and len(module) == self.n_layers:
                 self.layers = [self._layer_of(block) for block in module]
+                if isinstance(self.embedding, nn.Embedding):
+                    self.layers[0].ports["embed"] = Port(self.embedding, "out")
+                    self.layers[0].shapes["embed"] = (self.embedding.embedding_dim,)
                 return
         self.layers = [Layer(None, {}, {})] * self.n_layers
 

@@ -6,7 +6,7 @@ lanes, one multiplies while the other is in Python.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from threading import Event
 from typing import TypeVar
 
@@ -27,7 +27,7 @@ def side_by_side(work: Callable[[Item], Done], items: Sequence[Item], lanes: int
     if lanes == 1 or len(items) < 2:
         return list(map(work, items))
     threads, abandoned = torch.get_num_threads(), Event()
-    pool = ThreadPoolExecutor(lanes, "interp-lane", _open, (threads // lanes, abandoned))
+    pool = ThreadPoolExecutor(lanes, "interp-lane", _open, (threads // lanes, abandoned, copy_context()))
     try:
         return list(pool.map(work, items))
     finally:
@@ -44,7 +44,10 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
-def _open(threads: int, abandoned: Event) -> None:
+def _open(threads: int, abandoned: Event, callers: Context) -> None:
+    # What is in force for the caller, such as the rules of relevance, is so in its lanes too.
+    for variable, value in callers.items():
+        variable.set(value)
     # A thread takes torch's default when it first asks, which would undo the next line.
     torch.get_num_threads()
     torch.set_num_threads(threads)

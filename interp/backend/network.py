@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from interp.backend import modules
 from interp.backend.anatomy import Joint, JointPart, Layer
 from interp.backend.bases import Coder
+from interp.backend.relevance import rule_taps
 from interp.backend.sites import WITH_UNITS, Site
 from interp.backend.taps import Tap, Taps, chained
 from interp.backend.weights import Memory, Weights, tensors_of
@@ -103,7 +104,9 @@ class Network(ABC):
         raise InputError(f"{self.name} cannot be edited.")
 
     def after_standing(self, taps: Taps) -> Taps:
-        return chained(*({(edit.site.name, edit.site.layer): [edit.tap]} for edit in self.standing), taps)
+        """Put first the taps that every pass has: those of any rules of relevance, and then the standing edits."""
+        standing = ({(edit.site.name, edit.site.layer): [edit.tap]} for edit in self.standing)
+        return chained(rule_taps(self), *standing, taps)
 
     @property
     def device(self) -> torch.device:
@@ -177,6 +180,8 @@ class Network(ABC):
                 "This model has no resid_mid: its attention and MLP read the same input in parallel. "
                 "Use resid_pre or resid_post."
             )
+        if site.name == "embed" and site.layer > 0:
+            raise InputError(f"Layer {site.layer} has no embed. The token embeddings count as part of layer 0.")
         shapes = self.layers[site.layer].shapes
         if site.name not in shapes:
             raise InputError(

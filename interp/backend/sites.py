@@ -8,8 +8,9 @@ from interp.arguments import require_type
 from interp.errors import InputError, require_choice, require_count
 
 # Each kind of site, in the order that a block computes them: whether it has units, and TransformerLens's hook point
-# for it, if one gives it.
+# for it, if the block has one. Only layer 0 has "embed".
 _KINDS = {
+    "embed": (False, None),
     "resid_pre": (False, "hook_resid_pre"),
     "q": (True, "attn.hook_q"),
     "k": (True, "attn.hook_k"),
@@ -95,6 +96,8 @@ class Site:
         before_at, _, at = str(site).partition("@")
         keys = re.fullmatch(r"(.*?)\[(.+)\]", before_at)
         name, *numbers = (keys[1] if keys else before_at).split(".")
+        if name == "embed" and not numbers:
+            numbers = ["0"]
         if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')
         unit = int(numbers[1]) if len(numbers) == 2 else None

@@ -26,6 +26,7 @@ from interp.backend.lanes import stop_if_abandoned
 from interp.backend.linear import Linear, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
+from interp.backend.relevance import follow_rules
 from interp.backend.taps import Tap, Taps, apply_taps, tap_features, through_experts, through_router, with_stream
 from interp.backend.unembedding import Unembedding, scale_and_cap
 
@@ -54,14 +55,15 @@ class RowAttention(Protocol):
 class _PassState:
     """`stream` is the residual stream of the rows that have joined so far, of `size` in all.
 
-    It is None before the first block, if all rows start from their embeddings.
+    It is None before the first block, at which the first `embedded` rows join with their embeddings.
     """
 
     size: int
     attention: RowAttention
     taps: Taps
     needed: NeededRows
-    stream: Tensor | None
+    embedded: int
+    stream: Tensor | None = None
     layer: int = 0
     attended_layers: set[int] = field(default_factory=set)
     final: Tensor | None = None
@@ -98,6 +100,7 @@ class Stack:
         for original, module in self._copies.items():
             if original not in routers:
                 speed_up(module)
+                follow_rules(module)
         head = self._copy_of(network.bridge.unembed)
         self.unembedding = Unembedding(Linear.from_module(head, network.dtype, network.device), *scale_and_cap(network))
         _wrap(head, _keep_final)
@@ -128,13 +131,16 @@ class Stack:
         attention: RowAttention,
         taps: Taps,
         needed: NeededRows,
-        start_empty: bool = False,
+        embedded: int | None = None,
     ) -> Float[Tensor, "row d_model"]:
-        """Return what the unembedding reads. With `start_empty`, taps add the rows to the residual stream."""
+        """Return what the unembedding reads.
+
+        If only the first `embedded` rows start from their embeddings, taps must add the others to the residual stream.
+        """
         network = self.network
         ids, position_ids = torch.as_tensor(np.stack([tokens, positions])[:, None], device=network.device)
-        stream = torch.empty(0, network.d_model, dtype=network.dtype, device=network.device) if start_empty else None
-        state = _PassState(len(tokens), attention, network.after_standing(taps), needed, stream)
+        embedded = len(tokens) if embedded is None else embedded
+        state = _PassState(len(tokens), attention, network.after_standing(taps), needed, embedded)
         before = _STATE.set(state)
         try:
             # Without a mask, transformers would take every jump in the positions for the start of a text.
@@ -161,7 +167,7 @@ class Stack:
         state = _STATE.get()
         state.layer = index
         incoming, *rest = arguments or [named.pop("hidden_states")]
-        x = self.network.with_jitter(incoming[0]) if state.stream is None else state.stream
+        x = self.network.with_jitter(incoming[0, : state.embedded]) if state.stream is None else state.stream
         x = state.stream = state.tap("resid_pre", x)
         if len(x):
             if len(x) < state.size:

@@ -14,6 +14,7 @@ from interp.backend.anatomy import Layer
 from interp.backend.linear import Linear, is_plain, speed_up
 from interp.backend.modules import copied, unwrapped
 from interp.backend.network import Network
+from interp.backend.relevance import follow_rules
 from interp.backend.unembedding import scale_and_cap
 
 # The sites that the run must hold.
@@ -162,6 +163,7 @@ def _frozen_copy(component: Any) -> nn.Module:
     module = copied(component, copies)
     for copy in copies.values():
         speed_up(copy)
+        follow_rules(copy)
     return module
 
 

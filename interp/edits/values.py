@@ -244,9 +244,9 @@ class OtherRun(EditValues):
             values = values[..., list(keys.values())]
             return Edit.in_one_cell(site.name, site.layer, list(partners), values, keys=list(keys))
         nodes = list(partners)
-        if self.spares_prefix and (site.name, site.layer, site.basis) == ("resid_pre", 0, None):
+        if self.spares_prefix and site.name in ("embed", "resid_pre") and site.layer == 0 and site.basis is None:
             # Nothing comes before the embeddings, so patching one with an equal one changes nothing.
-            differs = (values != target.base["resid_pre", 0][nodes]).any(-1)
+            differs = (values != target.base[site.name, 0][nodes]).any(-1)
             nodes, values = list(compress(nodes, differs.tolist())), values[differs]
         return Edit.in_one_cell(site.name, site.layer, nodes, values)
 

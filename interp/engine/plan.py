@@ -17,6 +17,8 @@ N_JOIN_POINTS = 6
 BEFORE_BLOCK, AT_HEADS, AFTER_ATTENTION, AT_NEURONS, AFTER_MLP, AFTER_BLOCK = range(N_JOIN_POINTS)
 # Where a cell joins, by the site of its first edit. With any other site it joins before the block.
 JOIN_POINT = {"head": AT_HEADS, "neuron": AT_NEURONS, "mlp_out": AFTER_MLP, "resid_post": AFTER_BLOCK}
+# The embeddings come just before the first point of layer 0.
+AT_EMBEDDINGS = JOIN_POINT["embed"] = -1
 JOIN_POINT |= dict.fromkeys(("attn_out", "resid_mid", "router", "expert"), AFTER_ATTENTION)
 # What a cell that joins there takes from its pass, besides the residual stream.
 RESTORED = {
@@ -34,7 +36,7 @@ Measured = tuple[CellNumbers, Float[Tensor, " cell"]]
 
 def stays_at_its_token(site: str, layer: int, n_layers: int) -> bool:
     """Whether no attention is left to carry an edit here to later tokens."""
-    return layer == n_layers - 1 and site not in ("resid_pre", "k", "v")
+    return layer == n_layers - 1 and site not in ("embed", "resid_pre", "k", "v")
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -32,7 +32,17 @@ from interp.backend.taps import FINAL, Location, Taps, apply_taps, chained
 from interp.engine.batching import FEWEST_LANE_ROWS, batches, share_among_lanes
 from interp.engine.cells import Edit, Pass, Wanted, edit_taps
 from interp.engine.decoding.decoders import Decoder, Prompts, ReplayDecoder
-from interp.engine.plan import AFTER_BLOCK, N_JOIN_POINTS, NEVER, RESTORED, CellNumbers, Measured, Plan, ranges
+from interp.engine.plan import (
+    AFTER_BLOCK,
+    AT_EMBEDDINGS,
+    N_JOIN_POINTS,
+    NEVER,
+    RESTORED,
+    CellNumbers,
+    Measured,
+    Plan,
+    ranges,
+)
 from interp.engine.route import Batch, Placement, Route, RowNumbers, RunRequest, locations_in, read_metrics
 from interp.engine.trees import Tree, count_shared_nodes, merged
 
@@ -161,6 +171,8 @@ class Replay(Route):
         starts_a_pass = [base is not before for before, base in pairwise([None, *bases])]
         cuts = np.flatnonzero(np.diff(joins, prepend=-1) | np.diff(np.cumsum(starts_a_pass)[base_of], prepend=-1))
         for first, stop in pairwise([*cuts, len(cells)]):
+            if joins[first] == AT_EMBEDDINGS:
+                continue
             layer, point = divmod(int(joins[first]), N_JOIN_POINTS)
             base = bases[base_of[first]]
             rows = np.arange(first_rows[first], first_rows[stop])
@@ -179,12 +191,12 @@ class Replay(Route):
         # A joint edit in the last layer looks at all its tokens, whether or not they are read.
         looked_at = [edit.nodes for edit in edits if edit.is_joint and edit.layer == self.network.n_layers - 1]
         needed = _needed_rows(self.network.n_layers, joins, first_rows, np.unique(np.concatenate([reads, *looked_at])))
-        final = self._run_stack(layout, taps, needed, start_empty=True)
+        final = self._run_stack(layout, taps, needed, embedded=int(sum((stops - starts)[joins == AT_EMBEDDINGS])))
         return final.index_select(0, torch.as_tensor(reads, device=final.device))
 
-    def _run_stack(self, layout: RowLayout, taps: Taps, needed: NeededRows, start_empty: bool = False) -> Tensor:
+    def _run_stack(self, layout: RowLayout, taps: Taps, needed: NeededRows, embedded: int | None = None) -> Tensor:
         attention = TreeAttention(layout.parents, layout.pasts, on_cpu=self.network.device.type == "cpu")
-        return self.stack.forward(layout.tokens, layout.positions, attention, taps, needed, start_empty)
+        return self.stack.forward(layout.tokens, layout.positions, attention, taps, needed, embedded)
 
     def decoder(self, prompts: Prompts) -> Decoder:
         passes = self._record_passes(list(map(Tree.line, prompts.texts)), self._attended | {FINAL}, prompts.edits)

@@ -7,7 +7,7 @@ an edit at each site has an effect, and the same one on both routes.
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -15,13 +15,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.backend.network import Network
+from interp.backend.relevance import Relevance
 from interp.backend.sites import Site
+from interp.backend.taps import Taps
 from interp.backend.tokenizer import Tokenizer
 from interp.backend.wiring import TRACED, Wiring
 from interp.engine.batching import out_of_memory
 from interp.engine.cells import ADD, Edit, Pass, Wanted
 from interp.engine.replay import Replay
-from interp.engine.route import Route
+from interp.engine.route import Route, RunRequest
 from interp.engine.trees import Tree, merged
 from interp.engine.whole import Whole
 from interp.errors import InputError, first_line, warn
@@ -30,8 +32,8 @@ from interp.errors import InputError, first_line, warn
 TEXT = "When the shop closed, the two of them walked home along the river."
 # The text is cut to N_TOKENS, and a second branch leaves it at FORK. The tokens from FIRST_EDITED to there are edited.
 N_TOKENS, FORK, FIRST_EDITED = 10, 7, 3
-# An edit of these sites changes what a head or an MLP adds to the residual stream, which still is the sum of them all.
-INSIDE_A_SENDER = ("head", "neuron", "router", "expert", "mlp_out")
+# An edit of these sites changes what is added to the residual stream, which still is the sum of its parts.
+INSIDE_A_SENDER = ("embed", "head", "neuron", "router", "expert", "mlp_out")
 
 
 class Verdict(NamedTuple):
@@ -60,6 +62,11 @@ class SelfCheck:
 
     def run(self, route: Route, wanted: Wanted) -> Pass:
         return route.passes([self.tree], wanted)[0]
+
+    def run_with_taps(self, route: Route, taps: Taps) -> None:
+        """Run the first branch alone, so that each tap is called once."""
+        line = self.tree.up_to(self.tree.paths[0][-1])
+        route.run([RunRequest(line, range(len(line)))], lambda batch: taps, read=None)
 
     def _logits(self, route: Route, base: Pass, edits: Sequence[Sequence[Edit]]) -> Float[Tensor, "cell read vocab"]:
         logits = torch.stack(route.logits(base, range(FORK - 1, len(self.tree)), edits))
@@ -156,6 +163,7 @@ class Routing:
             self._check: SelfCheck | None = None
             self._replay: Replay | str | None = None
             self._wiring: Wiring | None = None
+            self._relevance: dict[Route, Relevance] = {}
             # How far replay's logits were from those of whole passes in the check.
             self.distance: float | None = None
         self.whole.new_call()
@@ -241,6 +249,15 @@ class Routing:
                 raise InputError(f'The site "{name}" cannot be used on this model\'s whole passes: {problem}.')
         if isinstance(self.replay, Replay) and self._why_not_this_call is None:
             self._why_not_this_call = f'the site "{site.name}" fails on replay: {verdict.replay}'
+
+    def relevance(self) -> Relevance:
+        """Return the rules of relevance on the route of this call, or refuse a model that they do not cover."""
+        route = self.route
+        if route not in self._relevance:
+            self.network.require_gradients()
+            with self._checking() as check:
+                self._relevance[route] = Relevance(self.network, partial(check.run_with_taps, route))
+        return self._relevance[route]
 
     def wiring(self, purpose: str) -> Wiring:
         """Return how the heads and MLPs add up in the residual stream. `purpose` starts the message if they do not."""

@@ -75,7 +75,9 @@ class Run:
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:
         if isinstance(key, str):
             kind, dot, _ = key.partition(".")
-            return self[Site.parse(key)] if dot and kind in SITES else self._at_hook(key)
+            # Some hook points start as a site does, such as "embed.hook_out".
+            is_site = kind in SITES and (dot or kind == "embed") and key not in self._runner.network.points
+            return self[Site.parse(key)] if is_site else self._at_hook(key)
         if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
             raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
         site = key if isinstance(key, Site) else Site(*key)

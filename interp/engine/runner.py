@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -141,6 +141,18 @@ class Runner:
         finally:
             self.network.jitter_seed = None
             self.cache.clear()
+
+    def relevance(self, wanted: bool = True) -> AbstractContextManager[None]:
+        """Make the passes that run in this block record gradients by the rules of `backend/relevance.py`.
+
+        Their backward passes may come later. Other threads are not affected.
+        """
+        return self.routing.relevance().in_force() if wanted else nullcontext()
+
+    def require_relevance(self) -> None:
+        """Refuse, before any work, a model that the rules of relevance do not cover."""
+        with self.relevance():
+            pass
 
     def checksum(self) -> str:
         """Return a checksum of every weight, as they were at the start of this call."""

@@ -88,7 +88,9 @@ def test_a_hook_that_does_not_fire_raises():
 def test_a_large_edit_at_each_site_moves_the_output(engine):
     for name in (site for site in SITES if site not in ("router", "expert")):
         assert (
-            interp.patch(tiny.model("olmo2", engine), PROMPTS[0], f"{name}.1", replace_with="zero")
+            interp.patch(
+                tiny.model("olmo2", engine), PROMPTS[0], name if name == "embed" else f"{name}.1", replace_with="zero"
+            )
             .table["effect"]
             .abs()[0]
             > 1e-3

@@ -68,11 +68,13 @@ def test_every_site_equals_hooks_on_transformers_on_both_paths(family):
     """One cell for each site and layer; its unit, its pair and the direction vary with them."""
     for number, name in enumerate(sites_of(family)):
         for layer in [1] if family == "qwen3_5" and name in ("q", "k", "v", "pattern", "head") else range(3):
+            if name == "embed" and layer > 0:
+                continue
             site = Site(name, layer, {"q": 3, "k": 1, "v": 1, "pattern": 2, "head": 3, "neuron": 17}.get(name))
             pair, into = PROMPTS[(number + layer) % 2], ("corrupt", "clean")[number // 2 % 2]
             direction = "sufficiency" if into == "corrupt" else "necessity"
             expected = by_hooks(family, pair, into, [site])
-            for engine in ("auto", "plain") if layer == 1 else ("auto",):
+            for engine in ("auto", "plain") if layer == 1 or name == "embed" else ("auto",):
                 assert_close(
                     interp.patch(tiny.model(family, engine), pair, site, direction=direction).table[METRICS].iloc[0],
                     expected,
@@ -251,3 +253,18 @@ def test_more_cells_bring_no_more_reads_of_values_on_the_host(monkeypatch):
     (few_cells, few), (many_cells, many) = counts
     assert many_cells > 20 * few_cells
     assert 0 < many <= few
+
+
+def test_embed_is_the_token_without_its_position_and_joins_a_batch_with_later_sites():
+    model = tiny.model()
+    run = model.run("Dan went home")
+    assert_close(run["embed"], tiny.original()[0].get_input_embeddings().weight[run.ids])
+    assert_close(interp.collect(model, ["Dan went home"], "embed", at="last")["embed", 0][0], run["embed.0"][-1])
+    table = interp.sweep(model, PROMPTS[:1], ["embed", "resid_pre"], layers=0, replace_with="zero").table
+    for row in table[table["position"].isin([0, 3])].itertuples():
+        zeroed = {(row.site, 0): lambda x, row=row: x.index_fill(0, torch.tensor(row.position), 0)}
+        assert_close(row.metric_patched, loops.difference("gpt2", PROMPTS[0], "clean", zeroed))
+    with pytest.raises(interp.InputError, match="Layer 1 has no embed"):
+        interp.patch(model, PROMPTS, "embed.1")
+    with pytest.raises(interp.InputError, match='The noise is added after "embed"'):
+        interp.trace(model, interp.datasets.facts()[:1], "embed")

@@ -188,7 +188,7 @@ def test_one_long_pair_shows_progress_and_can_be_stopped_and_resumed(tmp_path):
         return interp.sweep(tiny.model(), long_pair(100), ["resid_pre", "attn_out"], **options)
 
     steps, later = [], []
-    with mock.patch("interp.methods.patching.sweep.ROWS_PER_PART", 10**9):
+    with mock.patch("interp.methods.patching.grid_job.ROWS_PER_PART", 10**9):
         whole = job()
     assert_same_table(job(progress=lambda done, total: steps.append(done / total)), whole)
     assert len(steps) > 3
@@ -206,7 +206,7 @@ def test_the_patterns_of_a_long_pair_are_estimated_a_layer_at_a_time():
         return interp.sweep(tiny.model(), long_pair(50), "pattern", at="last", method="attribution", **options)
 
     steps = []
-    with mock.patch("interp.methods.patching.sweep.WEIGHTS_PER_PART", 100):
+    with mock.patch("interp.methods.patching.grid_job.WEIGHTS_PER_PART", 100):
         in_pieces = job(progress=lambda done, total: steps.append(done))
     assert len(steps) == 1 + tiny.model().n_layers
     assert_same_table(in_pieces, job())

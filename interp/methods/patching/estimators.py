@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-EstimatorName = Literal["exact", "attribution", "integrated"]
+EstimatorName = Literal["exact", "attribution", "relevance", "integrated"]
 Runs = list[dict[int, float]]
 MOST_STEPS = 10_000
 
@@ -24,6 +24,8 @@ class Estimator:
     # Whether it averages gradients over `steps` points between the old activation and the new one.
     follows_path: bool = False
     steps: int = 5
+    # Whether its gradients follow the rules of `backend/relevance.py`.
+    uses_relevance: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -41,5 +43,11 @@ def _sites_in_steps(site_count: int, steps: int) -> Runs:
 ESTIMATORS = {
     "exact": Estimator("exact", "", lambda site_count, steps: []),
     "attribution": Estimator("attribution", "from one gradient (attribution patching)", _one_unpatched_run),
+    "relevance": Estimator(
+        "relevance",
+        "from one backward pass by the rules of relevance patching (RelP)",
+        _one_unpatched_run,
+        uses_relevance=True,
+    ),
     "integrated": Estimator("integrated", "by integrated gradients, in {steps}", _sites_in_steps, follows_path=True),
 }

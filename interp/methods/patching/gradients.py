@@ -30,7 +30,8 @@ def metric_gradients(
             additions = [_partway(target, item_edits[site], share, item_nudges[site]) for site, share in shares.items()]
             cells.append(target.cells(additions))
             leaves.append([item_nudges[site] for site in shares])
-    runner.backpropagate(cells, leaves)
+    with runner.relevance(estimator.uses_relevance):
+        runner.backpropagate(cells, leaves)
 
     def mean_gradient(nudge: Tensor) -> Tensor:
         if nudge.grad is None:

@@ -98,8 +98,8 @@ class Grid:
         is_one_gradient = not self.estimator.is_exact and not self.estimator.follows_path
         if is_one_gradient and self.patching.metric == "kl" and self.patching.into == "clean":
             raise InputError(
-                "In the clean run the divergence from it is at its minimum, so its gradient is zero and attribution "
-                'estimates nothing. Use method="integrated" or "exact".'
+                "In the clean run the divergence from it is at its minimum, so its gradient is zero and "
+                f'{self.estimator.name} estimates nothing. Use method="integrated" or "exact".'
             )
         if self.window > 1 and not self.estimator.is_exact:
             raise InputError('Windows of layers are measured exactly. Use method="exact".')
@@ -164,6 +164,8 @@ class Grid:
 
     def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
         self.patching.check(runner, items, self._edited_sites(runner.network), self.at, swept=True)
+        if self.estimator.uses_relevance:
+            runner.require_relevance()
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         """Give a copy with what depends on all the items: their mean activations or donors, and the anchor cells."""

@@ -22,8 +22,9 @@ WindowOption = Annotated[
 EstimatorOption = Annotated[
     EstimatorName,
     Option(
-        '"exact" runs every patch. "attribution" estimates them all from one gradient, and "integrated" from the mean '
-        "of several, taken on the way from one run to the other."
+        '"exact" runs every patch. "attribution" estimates them all from one gradient. "relevance" costs the same, and '
+        'changes the gradient of norms and MLPs by the rules of relevance patching. "integrated" takes the mean of '
+        "several gradients, on the way from one run to the other."
     ),
 ]
 
@@ -90,7 +91,7 @@ class Patch(Method[PatchResult]):
     basis: common.BasisOption = None
 
     def plan(self) -> Job:
-        from interp.methods.patching.sweep import PatchJob
+        from interp.methods.patching.patch import PatchJob
 
         return PatchJob(self)
 
@@ -131,7 +132,7 @@ class Trace(Method[TraceResult]):
     seed: common.SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.patching.sweep import TraceJob
+        from interp.methods.patching.trace import TraceJob
 
         return TraceJob(self)
 
@@ -221,7 +222,7 @@ class Transfer(Method[TransferResult | SubspaceResult]):
     basis: Annotated[common.BasisOption, _passed_again("a basis")] = None
 
     def plan(self) -> Job:
-        from interp.methods.patching.localize import SiteTransferJob, SubspaceTransferJob
+        from interp.methods.patching.transfer import SiteTransferJob, SubspaceTransferJob
 
         if any(isinstance(result, SubspaceResult) for result in self.found.values()):
             return SubspaceTransferJob(self)

@@ -240,7 +240,7 @@ class SweepResult(EffectResult):
     def verification(self) -> pd.DataFrame:
         """The cells that `verify=` measured again: their mean estimated `effect` beside the exact one."""
         if "exact_effect" not in self.table:
-            raise InputError('Nothing was verified. Sweep with method="attribution" or "integrated", and verify=N.')
+            raise InputError('Nothing was verified. Sweep with an estimate, such as method="relevance", and verify=N.')
         rows, keys = self._rows, self._summary_keys
         cells = [rows[key] for key in keys]
         is_verified = rows["exact_effect"].notna().groupby(cells, dropna=False).transform("all")

@@ -34,7 +34,7 @@ from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages
 from interp.methods.inputs import column_of, pairs_of, runner_and_items, warn_of_twins, with_columns
 from interp.methods.marking import mark_edit
-from interp.methods.patching.sweep import patching_chunks
+from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.subspaces.fittings import FITTINGS, Fitting
 from interp.methods.subspaces.options import FitSubspace
 from interp.methods.subspaces.results import basis_name

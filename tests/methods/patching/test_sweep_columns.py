@@ -94,7 +94,7 @@ def test_the_cells_of_anchors_are_verified_cut_into_pieces_resumed_and_compared(
     exact = interp.sweep(model, PAIRS, **options)
     checked = interp.sweep(model, PAIRS, method="attribution", verify=100, **options).verification()
     close(checked["exact_effect"], checked[["layer", "anchor", "unit"]].merge(exact.summary())["effect"])
-    monkeypatch.setattr("interp.methods.patching.sweep.ROWS_PER_PART", 100)
+    monkeypatch.setattr("interp.methods.patching.grid_job.ROWS_PER_PART", 100)
     for _ in range(2):
         cut = interp.sweep(model, PAIRS, out=tmp_path, **options)
         pd.testing.assert_frame_equal(cut.table, exact.table, atol=1e-5)
