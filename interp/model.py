@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from interp.engine.run import Run
     from interp.engine.runner import Runner
 
-FOR_MASKED = "score, surprisal, collect, linear_probe, similarity and anisotropy"
+FOR_MASKED = "score, surprisal, collect, top_examples, linear_probe, similarity and anisotropy"
 
 
 class Model:

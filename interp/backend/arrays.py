@@ -60,6 +60,8 @@ class Vectors:
     def __init__(self, vectors: object) -> None:
         if isinstance(vectors, str | PathLike):
             vectors = read_arrays(vectors)
+        # Whether an array [head, d_head] is one direction, as those of `collect` are, and not one for each row.
+        self.is_one_for_each_site: bool = getattr(vectors, "is_one_for_each_site", False)
         # A vector's key is a site's name, a layer, or None if it is for every site.
         self._by_key: dict[str | int | None, Tensor]
         if isinstance(vectors, Mapping):

@@ -28,6 +28,19 @@ class Misshapen(ValueError):
     """An activation does not have its site's width."""
 
 
+class PassStopped(Exception):
+    """Ends a pass whose later layers are not wanted."""
+
+
+def stopping_after(taps: Taps) -> Taps:
+    """Add a tap that ends the pass with `PassStopped` after the last layer that is tapped."""
+    return chained(taps, {("resid_post", max(layer for _, layer in taps)): [_stop_the_pass]})
+
+
+def _stop_the_pass(activation: Tensor) -> Tensor:
+    raise PassStopped
+
+
 def chained(*tables: Taps) -> Taps:
     """Join tables of taps. At each location, the taps of an earlier table go first."""
     joined: dict[Location, list[Tap]] = {}

@@ -98,6 +98,13 @@ class Wiring:
         weight, (scale, _) = self._linear(self.network.bridge.unembed).weight, scale_and_cap(self.network)
         return weight if scale == 1 else weight * scale
 
+    def after_neurons(self, index: int) -> tuple[Linear, Norm]:
+        """Give the projection that reads a layer's neurons, and what follows it: a norm, a factor or nothing."""
+        layer = self.network.layers[index]
+        post_norm = layer.part("ln2_post")
+        after = partial(_scaled, layer.ports["mlp_out"].scale) if post_norm is None else _as_norm(post_norm)
+        return self._linear(layer.ports["neuron"].component), after
+
     def _linear(self, component: Any) -> Linear:
         return Linear.from_module(_frozen_copy(component), self.network.dtype, self.network.device)
 

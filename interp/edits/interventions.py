@@ -45,6 +45,13 @@ class ProjectOut(Operation):
         widths = {shape[-1]} if by_unit else {shape[-1], math.prod(shape)}
         expected = " or ".join(f"[{width}] or [rank, {width}]" for width in sorted(widths))
         vectors = self.vectors.checked_for_site(site, lambda size: len(size) in (1, 2) and size[-1] in widths, expected)
+        if self.vectors.is_one_for_each_site and vectors.ndim == 2:
+            if by_unit and site.unit is None:
+                raise InputError(
+                    f"The direction for {anywhere} spans all its heads, so it cannot be removed from each in turn. "
+                    "Name one head."
+                )
+            vectors = vectors.flatten() if site.unit is None else vectors[site.unit]
         # A short vector counts as much as a long one, so each is normalised first.
         normalised = torch.nn.functional.normalize(torch.atleast_2d(vectors).double(), dim=1, eps=1e-300)
         _, singular_values, directions = torch.linalg.svd(normalised, full_matrices=False)

@@ -36,7 +36,7 @@ Measured = tuple[CellNumbers, Float[Tensor, " cell"]]
 
 def stays_at_its_token(site: str, layer: int, n_layers: int) -> bool:
     """Whether no attention is left to carry an edit here to later tokens."""
-    return layer == n_layers - 1 and site not in ("embed", "resid_pre", "k", "v")
+    return layer == n_layers - 1 and site not in ("embed", "resid_pre", "attn_in", "k", "v")
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ from interp.backend.attention import ATTENDED, Past, TreeAttention
 from interp.backend.lanes import lanes_on
 from interp.backend.network import Network
 from interp.backend.stack import ATTENTION, N_STEPS, NeededRows, Stack
-from interp.backend.taps import FINAL, Location, Taps, apply_taps, chained
+from interp.backend.taps import FINAL, Location, PassStopped, Taps, apply_taps, chained, stopping_after
 from interp.engine.batching import FEWEST_LANE_ROWS, batches, share_among_lanes
 from interp.engine.cells import Edit, Pass, Wanted, edit_taps
 from interp.engine.decoding.decoders import Decoder, Prompts, ReplayDecoder
@@ -111,10 +111,10 @@ class Replay(Route):
         self, layout: RowLayout, shared: bool, taps: Taps, reads: RowNumbers, with_outputs: bool
     ) -> Tensor | None:
         if not with_outputs and FINAL not in taps:
-            taps = chained(taps, {("resid_post", max(layer for _, layer in taps)): [_stop_the_pass]})
+            taps = stopping_after(taps)
         # Rows that lie end to end have edits or taps, which may look at the rows that are not read.
         needed = _spare_unread_rows(self.network.n_layers, reads, len(layout.tokens)) if shared and len(reads) else {}
-        with suppress(_PassStopped):
+        with suppress(PassStopped):
             final = apply_taps(taps, *FINAL, self._run_stack(layout, taps, needed))
             if with_outputs:
                 return final[torch.as_tensor(reads, device=final.device)]
@@ -275,11 +275,3 @@ def _needed_rows(n_layers: int, joins: CellNumbers, first_rows: CellNumbers, rea
         rows = rows[rows < needed.get(step, rows_in_last)]
         needed[step] = rows if len(rows) else 0
     return needed
-
-
-class _PassStopped(Exception):
-    """Ends a pass whose later layers are not wanted."""
-
-
-def _stop_the_pass(activation: Tensor) -> Tensor:
-    raise _PassStopped

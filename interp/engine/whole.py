@@ -16,7 +16,7 @@ from torch import Tensor
 
 from interp.backend.lanes import lanes_on
 from interp.backend.network import Network
-from interp.backend.taps import Taps
+from interp.backend.taps import FINAL, PassStopped, Taps, stopping_after
 from interp.backend.unembedding import NoUnembedding
 from interp.engine.batching import batches
 from interp.engine.decoding.decoders import Decoder, Prompts, WholeDecoder, logits_agree
@@ -70,8 +70,13 @@ class Whole(Route):
 
     def _run_rows(
         self, texts: Int[np.ndarray, "text token"], taps: Taps, reads: RowNumbers, with_outputs: bool
-    ) -> Tensor:
-        return self._forward(texts, taps, reads if with_outputs else reads[:0])
+    ) -> Tensor | None:
+        # A user's hook may be waiting for the later layers.
+        if not with_outputs and not self.network.is_hooked and taps and FINAL not in taps:
+            taps = stopping_after(taps)
+        with suppress(PassStopped):
+            return self._forward(texts, taps, reads if with_outputs else reads[:0])
+        return None
 
     @torch.no_grad()
     def _hooks_take_batches(self, texts: Int[np.ndarray, "text token"]) -> bool:

@@ -171,6 +171,8 @@ class NormInAWrapper(nn.Module):
 )
 def test_a_norm_that_is_not_recognised_is_refused(norm, named):
     model = tiny.model(engine="plain")
-    with mock.patch.dict(model.bridge.blocks[1].ln2._modules, _original_component=norm):
-        with pytest.raises(interp.InputError, match=f"no rule for .*{named}"):
-            estimates(model, sites="mlp_out")
+    with (
+        mock.patch.dict(model.bridge.blocks[1].ln2._modules, _original_component=norm),
+        pytest.raises(interp.InputError, match=f"no rule for .*{named}"),
+    ):
+        estimates(model, sites="mlp_out")
