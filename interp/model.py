@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from interp.arguments import checked, require_type
 from interp.backend.sites import Site, as_at
-from interp.edits.options import At, UsersEdit
-from interp.errors import InputError, require_count
+from interp.edits.options import At, UsersEdit, edit_name
+from interp.errors import InputError, require_count, warn
+from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.tables import TableLike
 
 if TYPE_CHECKING:
     from interp.engine.run import Run
@@ -73,22 +75,31 @@ class Model:
         sites: Site | str | Iterable[Site | str],
         replace_with: str | UsersEdit,
         layers: int | Iterable[int] | None = None,
+        *,
+        texts: TableLike | None = None,
     ) -> "Model":
         """Give a model that shares these weights, and makes an edit at every token. This one stays as it is.
 
         Args:
             sites: such as "head.9.9", or kinds of site, such as "resid_post", in each of `layers`.
-            replace_with: `Add`, `Remove`, an array, "zero", or a function that treats each token by itself.
+            replace_with: `Add`, `Remove`, an array, "zero", "mean", or a function that treats each token by itself.
             layers: the layers of the kinds of site. By default, all that have them.
+            texts: for "mean", the texts or items over whose tokens it is taken. Each one's first token is left out.
         """
         import torch
 
-        from interp.edits.interventions import standing_edit
+        from interp.edits.interventions import standing_edits
         from interp.engine.selection import sites_or_kinds
 
+        is_mean = edit_name(replace_with) == "mean"
+        if is_mean and texts is None:
+            raise InputError('A mean needs the texts that it is taken over, as in edited(sites, "mean", texts=[...]).')
+        if texts is not None and not is_mean:
+            warn('texts= does nothing here: it is for replace_with="mean".')
+        items = read_pairs(texts) if is_mean and texts is not None else ()
         with torch.inference_mode(False):
             runner = runner_of(self)
-            edits = [standing_edit(runner, site, replace_with) for site in sites_or_kinds(runner, sites, layers)]
+            edits = standing_edits(runner, sites_or_kinds(runner, sites, layers), replace_with, items)
             return Model(runner.with_standing(edits))
 
     def clear_cache(self) -> None:

@@ -12,9 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 
 from interp.backend.rendering import Text, render
 from interp.edits.options import At
+from interp.edits.sentences import EACH_SENTENCE, ONE_SENTENCE, split_into_sentences
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import InputError, warn
@@ -25,6 +27,9 @@ from interp.stimuli.pairs import SIDES, Pair
 Chain = list[tuple[int, int]]
 # The forms of `at` that select tokens in every answer and foil.
 IN_ANSWERS = ("all", "answer", "answer:first")
+
+# The spans that hold what is said in a dialogue or a chat, before any scored token.
+TURN_SPANS = ("context", "utterance", "prefill")
 
 
 def other_side(side: str) -> str:
@@ -136,6 +141,20 @@ class Aligned:
     def branches(self) -> dict[str, Branches]:
         return {side: Branches(text) for side, text in self.texts.items()}
 
+    @cached_property
+    def sentences(self) -> dict[str, list[list[int]]]:
+        """By side, the positions of each sentence before the scored tokens. A chat template's tokens are in none."""
+        sentences: dict[str, list[list[int]]] = {}
+        for side, text in self.texts.items():
+            prompt, sentences[side] = self._prompt(side), []
+            has_turns = "utterance" in text.spans and "utterance" not in self.pair.spans
+            for span in [text.spans.get(name, ()) for name in TURN_SPANS] if has_turns else [prompt]:
+                # The template's tokens lie between the context's turns, so a turn is a run of consecutive positions.
+                for _, turn in groupby(enumerate(span), lambda entry: entry[1] - entry[0]):
+                    positions = [position for _, position in turn if position in prompt]
+                    sentences[side] += split_into_sentences(text.encoded, positions)
+        return sentences
+
     def tree(self, side: str) -> Tree:
         """Give the tokens that the model runs for one side: the text, and a branch for each answer and foil."""
         prompt, node_after = Tree.line(self.texts[side].ids), self.branches[side].node_after
@@ -233,13 +252,15 @@ class Aligned:
             return range(len(self._prompt(side)) + len(self.branches[side].nodes))
         name, colon, end = at.partition(":")
         spans = self.spans[side]
+        if name not in spans and (name == EACH_SENTENCE or ONE_SENTENCE.fullmatch(name)):
+            spans = spans | {name: self._sentence(name, side)}
         if name in ("answer", "foil") and name not in spans and self.pair.kind == "prompt":
             return self._in_answers(at, side)
         if (name not in spans and name != "prompt") or (colon and end not in ("first", "last")):
             answer = "answer, " if self.pair.kind == "prompt" else ""
             raise InputError(
-                f'unknown position "{at}". Use each, all, prompt, {answer}last, a number, SPAN, SPAN:first or '
-                f"SPAN:last, with one of the spans {', '.join(spans)}."
+                f'unknown position "{at}". Use each, all, prompt, {answer}last, a number, sentence1, SPAN, '
+                f"SPAN:first or SPAN:last, with one of the spans {', '.join(spans)}."
             )
         span = spans[name] if name in spans else self._prompt(side)
         if not span:
@@ -248,6 +269,14 @@ class Aligned:
         if end == "first":
             return span[:1]
         return span[-1:] if end == "last" else span
+
+    def _sentence(self, name: str, side: str) -> list[int]:
+        if name == EACH_SENTENCE:
+            raise InputError(f'only sweep makes a cell of each of the "{name}". Name one, such as "sentence2".')
+        number, count = int(name.removeprefix("sentence")), len(self.sentences[side])
+        if number > count:
+            raise InputError(f'there is no "{name}", as the {side} text has {count} in all.')
+        return self.sentences[side][number - 1]
 
     def _in_answers(self, at: str, side: str) -> list[int]:
         branches = self.branches[side]

@@ -20,10 +20,12 @@ from interp.backend.network import Network, StandingEdit
 from interp.backend.sites import Site
 from interp.edits.kinds import EDIT_KINDS, kind_named
 from interp.edits.options import Add, EditFunction, NamedEdit, Remove, UsersEdit, edit_name, vectors_of
+from interp.edits.token_means import token_means
 from interp.edits.values import Constant, EditValues, Mean, OtherRun, Resample
 from interp.engine.cells import ADD, SET, Operation
 from interp.engine.runner import Runner
 from interp.errors import InputError
+from interp.stimuli.pairs import Pair
 
 NAMED_EDITS = get_args(NamedEdit)
 
@@ -175,21 +177,37 @@ def as_intervention(replace_with: str | UsersEdit, source: OtherRun | None = Non
     return Intervention(name, SET, {"zero": Constant(), "mean": Mean(), "resample": Resample(seed)}[name])
 
 
-def standing_edit(runner: Runner, site: Site, replace_with: str | UsersEdit) -> StandingEdit:
-    """Make the edit that a model from `Model.edited` applies at this site, at every token of every pass."""
+def standing_edits(
+    runner: Runner, sites: Sequence[Site], replace_with: str | UsersEdit, texts: Sequence[Pair] = ()
+) -> list[StandingEdit]:
+    """Make the edits that a model from `Model.edited` applies at every token. The `texts` are for a "mean"."""
+    name = edit_name(replace_with)
+    is_unknown_word = isinstance(replace_with, str) and name not in NAMED_EDITS
+    if is_unknown_word or not kind_named(name).in_model:
+        raise InputError(
+            f'"{name}" is no edit that a model can make alone. Use Add, Remove, an array, a function, "zero" or "mean".'
+        )
+    for site in sites:
+        _require_editable_everywhere(site)
+    if name != "mean":
+        return [_standing_edit(runner.network, site, as_intervention(replace_with)) for site in sites]
+    means = token_means(runner, texts, sites)
+    return [
+        _standing_edit(runner.network, site, Intervention(name, SET, Constant(Vectors(mean))))
+        for site, mean in zip(sites, means, strict=True)
+    ]
+
+
+def _require_editable_everywhere(site: Site) -> None:
     if site.at is not None:
         raise InputError(f"An edited model edits every token, so {site} can have no positions. Use patch or steer.")
     if site.name == "pattern":
         raise InputError(f'{site} has no fixed size, so a model cannot be edited there. Use "head", or patch.')
     if site.basis and site.basis.reads:
         raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")
-    name = edit_name(replace_with)
-    is_unknown_word = isinstance(replace_with, str) and name not in NAMED_EDITS
-    if is_unknown_word or not kind_named(name).in_model:
-        raise InputError(
-            f'"{name}" is no edit that a model can make alone. Use Add, Remove, an array, a function or "zero".'
-        )
-    network, intervention = runner.network, as_intervention(replace_with)
+
+
+def _standing_edit(network: Network, site: Site, intervention: Intervention) -> StandingEdit:
     operation = intervention.operation.for_site(network, site, swept=False)
     if isinstance(intervention.values, Constant):
         values = intervention.values.for_site(network, site, swept=False)

@@ -30,7 +30,11 @@ EDIT_KINDS = {
     "zero": EditKind(
         "Zeroing {target}{in_run}", "zeroed", is_ablation=True, on_some_keys="Masking {attention}{in_run}"
     ),
-    "mean": EditKind("Replacing {target}{in_run} with the mean over the {texts}", None, is_ablation=True),
+    "mean": EditKind(
+        "Replacing {target}{in_run} with the mean over the {texts}",
+        "replaced by its mean over some texts",
+        is_ablation=True,
+    ),
     "resample": EditKind(
         "Replacing {target}{in_run} with the values from another of the {texts}", None, is_ablation=True
     ),

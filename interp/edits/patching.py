@@ -24,7 +24,7 @@ from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, Chain, naming, other_side
 from interp.edits.interventions import CallFunction, InBasis, Intervention
 from interp.edits.kinds import EDIT_KINDS
-from interp.edits.options import At, Direction, MetricChoice, MetricFunction
+from interp.edits.options import DIVERGENCES, At, Direction, MetricFunction, PatchMetric
 from interp.edits.values import Constant, EditValues, OtherRun
 from interp.engine.cells import ADD, SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
@@ -33,6 +33,8 @@ from interp.stimuli.pairs import SIDES, Pair
 
 # In a coarse precision, the noise floor of an effect is the largest of so many changes by rounding alone.
 JITTERS = 4
+# The most logits of one text that a metric may hold. They take a gigabyte.
+MOST_LOGITS = 1 << 28
 
 
 def activations_to_keep(sites: Iterable[Site]) -> Wanted:
@@ -57,7 +59,7 @@ class Patching:
 
     direction: str
     intervention: Intervention = field(default_factory=lambda: Intervention("pair", SET, OtherRun()))
-    metric: MetricChoice = None
+    metric: PatchMetric = None
     seed: int = 0
     keys: At | None = None
 
@@ -124,6 +126,9 @@ class Patching:
                     require_measurable(item, self.metric)
                 for selection in selections:
                     self.positions(item, selection)
+                if self.metric == "kl_all":
+                    edited = [node for site_at in distinct_ats(sites, at) for node in self.positions(item, site_at)]
+                    _require_all_tokens_measurable(runner.network, read_nodes(item, self.into, self.metric), edited)
         for selection in ("answer", "answer:first"):
             if selection in selections and not any(item.positions(selection, self.into) for item in items):
                 raise InputError(
@@ -153,7 +158,7 @@ class Patching:
         ]
 
     def target(self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None) -> "Target":
-        logits = runner.logits(clean, read_nodes(item, "clean")) if self.metric == "kl" else None
+        logits = runner.logits(clean, read_nodes(item, "clean", self.metric)) if self.metric in DIVERGENCES else None
         metrics = {} if item.open_ended else {side: build_metric(item, side, self.metric, logits) for side in SIDES}
         passes, into = {"clean": clean, "corrupt": corrupt}, self.into
         source = donor or passes[other_side(into)]
@@ -303,31 +308,53 @@ def _scored_chains(item: Aligned, side: str) -> list[Chain]:
     return item.chains(side) or [[(position - 1, ids[position]) for position in item.scored(side)]]
 
 
-def read_nodes(item: Aligned, side: str) -> list[int]:
+def read_nodes(item: Aligned, side: str, choice: PatchMetric = None) -> list[int]:
     """List the nodes whose logits a metric reads."""
+    if choice == "kl_all":
+        # These predict each token of the text but its first, and then those of any first answer.
+        in_answer = [node for chain in item.chains(side)[:1] for node, _ in chain]
+        return [*range(len(item.texts[side].ids) - 1), *in_answer]
     if item.is_bare:
         return [item.last(side)]
     return sorted({node for chain in _scored_chains(item, side) for node, _ in chain})
 
 
-def require_measurable(item: Aligned, choice: MetricChoice) -> None:
-    if item.is_bare and choice != "kl" and not callable(choice):
+def require_measurable(item: Aligned, choice: PatchMetric) -> None:
+    if item.is_bare and choice not in DIVERGENCES and not callable(choice):
         item.scored("clean")  # This raises the error for a text with no token to score.
-    counts = {len(read_nodes(item, side)) for side in SIDES}
+    counts = {len(read_nodes(item, side, choice)) for side in SIDES}
+    if choice == "kl_all" and len(counts) > 1:
+        raise InputError(
+            'kl_all compares the two texts token by token, but they differ in length. Use "kl", or for an ablation '
+            "give the clean text alone."
+        )
     if choice == "kl" and len(counts) > 1:
         raise InputError("kl compares the two texts token by token, but the scored tokens differ in number.")
     if choice == "prob_diff" and not item.pair.foils:
         raise InputError('prob_diff needs a foil. Add a foil column, or use the metric "prob".')
 
 
+def _require_all_tokens_measurable(network: Network, reads: Sequence[int], edited: Sequence[int]) -> None:
+    if not reads or min(edited, default=0) > reads[-1]:
+        raise InputError(
+            'kl_all measures the predictions of the text\'s own tokens, and none follows the edit. Use "kl" for the '
+            "prediction of the next token."
+        )
+    if len(reads) * network.d_vocab > MOST_LOGITS:
+        raise InputError(
+            f"kl_all holds every token's logits, so on this model its limit is {MOST_LOGITS // network.d_vocab:,} "
+            f'tokens, and the text has {len(reads) + 1:,}. Shorten it, or use "kl".'
+        )
+
+
 def build_metric(
-    item: Aligned, side: str, choice: MetricChoice, clean_logits: Float[Tensor, "read vocab"] | None
+    item: Aligned, side: str, choice: PatchMetric, clean_logits: Float[Tensor, "read vocab"] | None
 ) -> Metric:
-    """Only "kl" needs the `clean_logits`, which it compares each cell's with."""
-    reads = read_nodes(item, side)
+    """Only a divergence needs the `clean_logits`, which it compares each cell's with."""
+    reads = read_nodes(item, side, choice)
     if callable(choice):
         return Metric(reads, "vocabulary", partial(_users_metric, choice, item.pair))
-    if choice == "kl" and clean_logits is not None:
+    if choice in DIVERGENCES and clean_logits is not None:
         return Metric(reads, "vocabulary", partial(_divergence, clean_logits.log_softmax(-1)))
     text, chains = item.texts[side], _scored_chains(item, side)
 

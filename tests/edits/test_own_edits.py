@@ -253,7 +253,7 @@ def test_rows_that_cannot_be_summarised_are_refused(model, rows, message):
 
 
 def test_an_edited_model_names_only_the_edits_that_it_can_make(model):
-    for word in ("mean", "nought"):
+    for word in ("resample", "nought"):
         with pytest.raises(interp.InputError, match=f'"{word}" is no edit that a model can make alone. Use Add'):
             model.edited("resid_post.0", word)
 

@@ -138,7 +138,7 @@ def test_scores_comparisons_and_held_out_tests_quote_their_leading_rows(pairs, o
     if len(pairs) > 4:
         found = interp.localize(tiny.model(), pairs, "head", k=[1, 2], controls=1, **options)
         assert_quotes(found, as_stated(row := leading(found), options), "effect")
-        assert f"top {row['k']} of head" in found.finding()
+        assert {1: "the top head at", 2: "the top 2 heads at"}[row["k"]] in found.finding()
         assert all(
             site in found.finding() for sites in found.table.query(f"k == {row['k']}")["sites"] for site in sites
         )

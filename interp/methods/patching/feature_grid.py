@@ -109,7 +109,7 @@ class FeatureGrid(Grid):
         return target.cells(target.edits([replace(site, unit=unit)], self.at, position))
 
     def effects(self, runner: Runner, targets: Sequence[Target]) -> pd.DataFrame:
-        edits = [[self._feature_edit(target, site) for site in self.sites] for target in targets]
+        edits = [[self._feature_edit(target, site) for site in self.placed_sites(target.item)] for target in targets]
         if self.estimator.is_exact:
             for item_edits in edits:
                 masks = self.subset.masks([edit.cell_count for edit in item_edits])
@@ -124,11 +124,11 @@ class FeatureGrid(Grid):
                 changes.append(np.concatenate(list(map(_FeatureEdit.metric_changes, item_edits, item_gradients))))
             effects = estimate_effects(runner, targets, changes).assign(estimate=self.estimator.name)
         table = pd.concat([self._feature_labels(runner, edits), effects], axis=1)
-        errors = [self.patching.left_out([site]) for site in self.sites]
-        if all(errors):
+        if all(self.patching.left_out([site]) for site in self.sites):
             # The same edit is made to the part of each activation that its autoencoder does not rebuild.
             cells = []
             for target in targets:
+                errors = [self.patching.left_out([site]) for site in self.placed_sites(target.item)]
                 places = product(errors, self.positions(target.item))
                 cells.append([target.cells(target.edits(error, self.at, position)) for error, position in places])
             error_effects = measure_effects(runner, targets, cells)["effect"].to_numpy()
@@ -140,7 +140,7 @@ class FeatureGrid(Grid):
     def _feature_edit(self, target: Target, site: Site) -> _FeatureEdit:
         edit = target.whole_edit(site, self.at, swept=True)
         nodes, swept = edit.nodes.tolist(), self.swept_positions(target.item)
-        positions = self.patching.positions(target.item, self.at)
+        positions = self.patching.positions(target.item, self.at if site.at is None else site.at)
         features = read_site(target.base.activations, site, positions)
         rows = np.array([positions.index(node) for node in nodes], dtype=int)
         old = features[rows.tolist()]
@@ -162,5 +162,5 @@ class FeatureGrid(Grid):
             columns = {"site": edit.site.name, "layer": edit.site.layer, "position": positions, "unit": units}
             tables.append(pd.DataFrame(columns))
         labels = pd.concat(tables, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})
-        row_counts = [sum(edit.cell_count for edit in item_edits) for item_edits in edits]
+        row_counts = [[edit.cell_count for edit in item_edits] for item_edits in edits]
         return self._with_tokens(runner, [item_edits[0].target.item for item_edits in edits], labels, row_counts)

@@ -23,7 +23,7 @@ from jaxtyping import Bool, Float
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
 from interp.edits.alignment import Aligned
-from interp.edits.options import At
+from interp.edits.options import DIVERGENCES, At
 from interp.edits.patching import (
     Patching,
     Target,
@@ -41,10 +41,13 @@ from interp.methods.inputs import pairs_of, with_columns
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.gradients import metric_gradients
 from interp.methods.patching.grouping import BY_POSITION
+from interp.methods.patching.sentence_cells import SentenceCells, require_matching_sentences
 
 TOKEN_COLUMNS = ["token", "span", "part", "anchors"]
 # About how many cells of an item are measured again to check a saved folder.
 SPOT_CHECKED_CELLS = 6
+# The most attention weights that an estimate holds for one item and layer, where each sentence of keys needs them all.
+MOST_ESTIMATED_WEIGHTS = 1 << 26
 
 
 class AnchorCell(NamedTuple):
@@ -79,7 +82,7 @@ class CellSubset(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """A cell for each of the `sites`, each position if `at` is "each", and each unit, in that order.
+    """A cell for each of the `sites`, any `sentences`, each position if `at` is "each", and each unit, in that order.
 
     Calling a grid on some items gives the table of their effects.
     """
@@ -90,13 +93,14 @@ class Grid:
     estimator: Estimator = ESTIMATORS["exact"]
     # How many neighbouring layers each cell patches together.
     window: int = 1
+    sentences: SentenceCells = field(default_factory=SentenceCells)
     subset: CellSubset = field(default_factory=CellSubset)
     # By item id, the further cells that anchors need. `prepared` fills them in.
     anchor_cells: Mapping[str, Sequence[AnchorCell]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         is_one_gradient = not self.estimator.is_exact and not self.estimator.follows_path
-        if is_one_gradient and self.patching.metric == "kl" and self.patching.into == "clean":
+        if is_one_gradient and self.patching.metric in DIVERGENCES and self.patching.into == "clean":
             raise InputError(
                 "In the clean run the divergence from it is at its minimum, so its gradient is zero and "
                 f'{self.estimator.name} estimates nothing. Use method="integrated" or "exact".'
@@ -137,7 +141,15 @@ class Grid:
         return [network.units(site.name, site.layer) or 1 for site in self.sites]
 
     def size(self, network: Network, item: Aligned) -> int:
-        return len(self.positions(item)) * sum(self.widths(network))
+        by_site = zip(self.widths(network), self.sentence_counts(item), strict=True)
+        return len(self.positions(item)) * sum(width * count for width, count in by_site)
+
+    def sentence_counts(self, item: Aligned) -> list[int]:
+        """How many of the `placed_sites` each site makes."""
+        return [self.sentences.count(site, self._count_sentences(item)) for site in self.sites]
+
+    def _count_sentences(self, item: Aligned) -> int:
+        return len(item.sentences[self.patching.into]) if self.sentences else 0
 
     def wanted(self, network: Network) -> Wanted:
         """The activations to keep from the unpatched runs."""
@@ -158,20 +170,49 @@ class Grid:
         ]
 
     @cached_property
-    def _placed_sites(self) -> list[Site]:
-        """The sites with the call's positions and keys, which saves adding those again for every item."""
-        return [self.patching.placed(site, self.at) for site in self.sites]
+    def _placed_by_count(self) -> dict[int, list[Site]]:
+        """The answers of `placed_sites`, which are the same for all items that have as many sentences."""
+        return {}
+
+    def placed_sites(self, item: Aligned) -> list[Site]:
+        """The sites with the call's positions and keys. In a sweep of sentences, each comes once for every sentence."""
+        count = self._count_sentences(item)
+        if count not in self._placed_by_count:
+            self._placed_by_count[count] = self._placed(self.sites, count)
+        return self._placed_by_count[count]
+
+    def _placed(self, sites: Sequence[Site], sentences: int) -> list[Site]:
+        return [self.patching.placed(one, self.at) for site in sites for one in self.sentences.of_site(site, sentences)]
 
     def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
-        self.patching.check(runner, items, self._edited_sites(runner.network), self.at, swept=True)
+        if self.sentences:
+            require_matching_sentences(self.patching, items)
+        # What holds for the first sentence holds for the others.
+        sites = self._placed(self._edited_sites(runner.network), sentences=1)
+        self.patching.check(runner, items, sites, self.at, swept=True)
         if self.estimator.uses_relevance:
             runner.require_relevance()
+        for item in items if self.sentences.keys and not self.estimator.is_exact else ():
+            if max(self.attention_weights(runner.network, item)) > MOST_ESTIMATED_WEIGHTS:
+                raise InputError(
+                    f"{item.where}: an estimate for each sentence of keys would hold more than the limit of "
+                    f'{MOST_ESTIMATED_WEIGHTS:,} attention weights in a layer. Use at="last" or method="exact".'
+                )
+
+    def attention_weights(self, network: Network, item: Aligned) -> list[int]:
+        """Count roughly how many attention weights each site holds for one run of this item."""
+        keys = queries = len(item.texts[self.patching.into].ids)
+        if self.sentences.keys:
+            edited = keys if self.sentences.at else len(self.patching.positions(item, self.at))
+            queries = max(queries, edited * self._count_sentences(item))
+        by_site = zip(self.sites, self.widths(network), strict=True)
+        return [queries * keys * width if site.name == "pattern" else 0 for site, width in by_site]
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         """Give a copy with what depends on all the items: their mean activations or donors, and the anchor cells."""
         anchor_cells = find_anchor_cells(self.patching, items) if self.at == "each" else {}
         anchors = sorted({cell.anchors[0] for cells in anchor_cells.values() for cell in cells})
-        sites = self._edited_sites(runner.network)
+        sites = self._placed(self._edited_sites(runner.network), self._count_sentences(items[0]))
         sites += [replace(site, at=anchor) for anchor in anchors for site in sites]
         patching = self.patching.prepared(runner, items, sites, self.at)
         return replace(self, patching=patching, anchor_cells=anchor_cells)
@@ -205,7 +246,7 @@ class Grid:
         """Give a row for each cell of each target, with its labels and its effect."""
         labels = self.labels(runner, [target.item for target in targets])
         if not self.estimator.is_exact:
-            edits = [[self.new_values(target, site) for site in self._placed_sites] for target in targets]
+            edits = [[self.new_values(target, site) for site in self.placed_sites(target.item)] for target in targets]
             gradients = metric_gradients(runner, self.estimator, targets, edits)
             changes = list(map(self._metric_changes, targets, edits, gradients))
             effects = estimate_effects(runner, targets, changes).assign(estimate=self.estimator.name)
@@ -224,7 +265,7 @@ class Grid:
         """Make one target's cells, in a group for each site."""
         positions, position_count = self.swept_positions(target.item), len(self.positions(target.item))
         groups = []
-        for site in self._placed_sites:
+        for site in self.placed_sites(target.item):
             units = runner.network.units(site.name, site.layer)
             window = self._window_around(runner.network, site)
             edits = [target.whole_edit(near, self.at, swept=True).split(positions, units) for near in window]
@@ -262,15 +303,17 @@ class Grid:
     def labels(self, runner: Runner, items: Sequence[Aligned]) -> pd.DataFrame:
         """Give the columns that say which cell each row is."""
         unit_counts = np.array([runner.network.units(site.name, site.layer) or 0 for site in self.sites])
-        widths, blocks = unit_counts.clip(min=1), []
+        widths, blocks, row_counts = unit_counts.clip(min=1), [], []
         for item in items:
             # In these arrays, -1 stands for a null position or unit.
             positions = np.array([-1 if position is None else position for position in self.positions(item)], dtype=int)
-            cell_counts = len(positions) * widths
-            site_index = np.repeat(np.arange(len(self.sites)), cell_counts)
+            site_of_placed = np.repeat(np.arange(len(self.sites)), self.sentence_counts(item))
+            cell_counts = len(positions) * widths[site_of_placed]
+            site_index = np.repeat(site_of_placed, cell_counts)
             cell_in_site = ranges(np.zeros_like(cell_counts), cell_counts)
             position_index, unit = np.divmod(cell_in_site, widths[site_index])
             blocks.append([site_index, positions[position_index], np.where(unit_counts[site_index], unit, -1)])
+            row_counts.append(cell_counts.tolist())
         site_index, position, unit = np.concatenate(blocks, axis=1)
         labels = pd.DataFrame(
             {
@@ -280,12 +323,18 @@ class Grid:
                 "unit": pd.arrays.IntegerArray(unit, unit < 0),
             }
         )
-        return self._with_tokens(runner, items, labels, [self.size(runner.network, item) for item in items])
+        return self._with_tokens(runner, items, labels, row_counts)
 
     def _with_tokens(
-        self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, row_counts: list[int]
+        self, runner: Runner, items: Sequence[Aligned], labels: pd.DataFrame, row_counts: list[list[int]]
     ) -> pd.DataFrame:
-        """Add the `TOKEN_COLUMNS` of each row's position. Item i has `row_counts[i]` of the rows."""
+        """Add each row's sentences and `TOKEN_COLUMNS`. Item i has `row_counts[i][j]` rows of its placed site j."""
+        if self.sentences:
+            by_site = pd.concat(
+                self.sentences.labels(item, self.patching.into, self.placed_sites(item)) for item in items
+            )
+            by_row = by_site.take(np.repeat(np.arange(len(by_site)), np.concatenate(row_counts)))
+            labels = labels.join(by_row.reset_index(drop=True))
         if self.at != "each":
             return labels
         tokens: list[tuple[str, ...]] = []
@@ -297,7 +346,7 @@ class Grid:
             for position, token in enumerate(self._tokens(runner, item)):
                 in_this_cell = [anchor for anchor in anchors.get(position, []) if anchor not in in_other_cells]
                 tokens.append(self._token_row(item, position, token, in_this_cell))
-        rows = np.repeat(item_starts, row_counts) + labels["position"].to_numpy(int)
+        rows = np.repeat(item_starts, list(map(sum, row_counts))) + labels["position"].to_numpy(int)
         labels[TOKEN_COLUMNS] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
         return labels
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from interp.backend.network import Network
@@ -52,7 +53,7 @@ class GridJob(Job):
         self.grid = grid
         self.cells = self.count_grid_cells(items)
         self.arguments = grid.arguments
-        self.marked_item = mark_edit(runner, items[0], grid.patching, grid.sites, grid.at)
+        self.marked_item = mark_edit(runner, items[0], grid.patching, grid.placed_sites(items[0]), grid.at)
 
     def stages(self) -> Stages:
         return (yield self.grid_stage("table", self.grid.prepared(self.runner, self.items), self.items))
@@ -95,20 +96,24 @@ def split_grid(grid: Grid, network: Network, items: Sequence[Aligned], repeats: 
     Sites are added to a part until it is full. A site that is too much for one part is cut into sections. Each cell
     is run `repeats` times.
     """
-    rows_per_unit = repeats * sum(_rows_run_again(grid, item) for item in items)
+    # By item and site. Only in a sweep of sentences does a site stand for several.
+    sentences = np.array([grid.sentence_counts(item) for item in items])
+    rows_by_site = repeats * np.array([_rows_run_again(grid, item) for item in items]) @ sentences
     # An estimator that follows a path runs the items again for each step of each site. Any other runs them only once.
-    rows_on_path = grid.estimator.steps * sum(item.size for item in items) if grid.estimator.follows_path else 0
-    weights_per_head = sum(len(item.texts[grid.patching.into].ids) ** 2 for item in items)
+    steps = grid.estimator.steps if grid.estimator.follows_path else 0
+    rows_on_path = np.array([steps * item.size for item in items]) @ sentences
+    weights_by_site = np.sum([grid.attention_weights(network, item) for item in items], axis=0).tolist()
+    fewest_sentences = sentences.min(0).tolist()
     fewest_positions = min(len(grid.positions(item)) for item in items)
     # Each group is some sites, and the number of sections that their cells are cut into.
     groups: list[tuple[list[Site], int]] = []
     room = 0.0
-    for site, width in zip(grid.sites, grid.widths(network), strict=True):
-        rows = rows_per_unit * width if grid.estimator.is_exact else rows_on_path
-        weights = weights_per_head * width if site.name == "pattern" else 0
+    for index, (site, width) in enumerate(zip(grid.sites, grid.widths(network), strict=True)):
+        rows = rows_by_site[index] * width if grid.estimator.is_exact else rows_on_path[index]
+        weights, fewest_cells = weights_by_site[index], fewest_positions * fewest_sentences[index] * width
         share_of_part = max(rows / ROWS_PER_PART, weights / WEIGHTS_PER_PART)
         if not groups or share_of_part > room:
-            sections = min(math.ceil(rows / ROWS_PER_PART), fewest_positions * width) if grid.estimator.is_exact else 1
+            sections = min(math.ceil(rows / ROWS_PER_PART), fewest_cells) if grid.estimator.is_exact else 1
             groups.append(([], max(sections, 1)))
             room = 1.0
         groups[-1][0].append(site)
@@ -127,16 +132,20 @@ def _rows_run_again(grid: Grid, item: Aligned) -> int:
     end = len(text.ids) + sum(len(tokens) - 1 for tokens in text.answers + text.foils)
     values = grid.patching.intervention.values
     first = item.prefix if isinstance(values, OtherRun) and values.spares_prefix else 0
+    if grid.patching.metric == "kl_all":
+        # Every token is read, so every token is run.
+        return end * len(grid.positions(item))
+    if grid.sentences.at:
+        # On average, a sentence starts in the middle.
+        return (end - first) // 2
     starts = [position for position in grid.patching.positions(item, grid.at) if position >= first]
     return sum(end - start for start in (starts if grid.at == "each" else starts[:1]))
 
 
-def make_grid(
-    runner: Runner, options: Sweep | Localize, direction: Direction, estimator: Estimator, window: int = 1
-) -> Grid:
+def make_grid(runner: Runner, options: Sweep | Localize, direction: Direction, estimator: Estimator) -> Grid:
     """Make the grid of the sites' features if they have a basis, and otherwise that of their units."""
     intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
     patching = Patching(direction, intervention, options.metric, options.seed, options.keys)
     sites = sites_in_layers(runner, options.sites, options.layers, options.basis)
     grid_class = FeatureGrid if sites[0].basis else Grid
-    return grid_class(sites, as_at(options.at), patching, estimator, window)
+    return grid_class(sites, as_at(options.at), patching, estimator)

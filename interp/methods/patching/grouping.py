@@ -40,7 +40,7 @@ BY_POSITION = "position"
 TOKEN_CELL = ["id", "position", "anchors"]
 SITE_COLUMNS = ["site", "layer", "unit"]
 # The columns that say which token of which layer a row is about.
-TOKEN = ("site", "layer", "scale", "id", "position", "anchors", "anchor")
+TOKEN = ("site", "layer", "scale", "id", "position", "anchors", "anchor", "sentence")
 # The values of a feature. The table's others are the same for all features at a token.
 EFFECTS = ("effect", "exact_effect")
 
@@ -60,9 +60,26 @@ def rows_and_keys(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFr
     elif is_by_token:
         table = by_anchor(table)
         keys += ["anchor", "span", "part"]
+    keys += sentence_columns(table)
     if table["unit"].notna().any():
         keys.append("unit")
     return table, keys
+
+
+def sentence_columns(table: pd.DataFrame) -> list[str]:
+    """Name the columns that number a sweep's sentences. A user's own column "sentence" holds strings."""
+    return [
+        name for name in ("sentence", "key_sentence") if name in table and pd.api.types.is_integer_dtype(table[name])
+    ]
+
+
+def sentence_texts(rows: pd.DataFrame, name: str) -> pd.Series:
+    """Give by number the texts of the column `name`'s sentences, each from the first item that has so many."""
+    return rows.dropna(subset=name).drop_duplicates(name).set_index(name)[f"{name}_text"]
+
+
+def shortened(sentence: str, most: int = 48) -> str:
+    return sentence if len(sentence) <= most else sentence[: most - 1].rstrip() + "…"
 
 
 def by_position(table: pd.DataFrame) -> pd.DataFrame:

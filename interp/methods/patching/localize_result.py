@@ -14,9 +14,11 @@ import pandas as pd
 import plotly.graph_objects as go
 import scipy
 
+from interp.backend.sites import WITH_UNITS
 from interp.errors import InputError
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectComparison, PatchingResult, TriedOnOtherItems
+from interp.methods.patching.sweep_panels import UNIT_NAMES
 from interp.methods.subspaces.results import SubspaceResult
 from interp.plots import theme
 from interp.results import description, edit_words
@@ -147,7 +149,7 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
             sentences.append(f"What follows is the strongest of {test.among} settings.")
         if len(self.default_summary) > test.among:
             sentences.append("The table's other settings have too few sites or groups for a test.")
-        edit = self._edit_in_words(f"the top {row['k']} of {row['site']}", row["direction"])
+        edit = self._edit_in_words(_top_sites(row, bool(self.provenance.bases)), row["direction"])
         metric, sign = edit_words.metric_in_words(arguments["metric"], records), direction_of(row, "effect")
         if sign and test.p < LEVEL:
             verb = "lowers" if (sign > 0) == edit_words.patches_clean(arguments, row["direction"]) else "raises"
@@ -216,7 +218,7 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
         }
 
     def _draw_sites(self) -> go.Figure:
-        figure = self._new_figure(f"The top {self._leading_row['k']} of {self._leading_row['site']}", height=340)
+        figure = self._new_figure(_top_sites(self._leading_row, bool(self.provenance.bases)).capitalize(), height=340)
         by_fold = self._sites_by_fold(self._rows_behind_finding())
         has_units = len(_layer_and_unit(by_fold["sites"].iloc[0][0])) == 2
         for index, row in enumerate(by_fold.itertuples()):
@@ -230,6 +232,16 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
         return figure.update_xaxes(title="layer", dtick=1, zeroline=False)
 
 
+def _top_sites(row: pd.Series, of_features: bool) -> str:
+    """Such as "the top 3 heads", "the top layer of mlp_out" or "the top 5 features of resid_post"."""
+    kind, k = row["site"], row["k"]
+    noun = "layer"
+    if of_features or kind in WITH_UNITS:
+        noun = "feature" if of_features else UNIT_NAMES.get(kind, "head")
+    sites = noun if k == 1 else counted(k, noun)
+    return f"the top {sites}" if noun == kind else f"the top {sites} of {kind}"
+
+
 def _layer_and_unit(site: str) -> list[int]:
     """Read [9, 6] from "head.9.6", and [3] from "mlp_out.3"."""
     return [int(part) for part in site.split(".")[1:]]
@@ -241,7 +253,7 @@ class LocalizeComparison(EffectComparison):
     harmless_arguments = ("sites", "k", "direction", "controls", "interval")
 
     def _effect_of_sites(self, row: pd.Series) -> str:
-        return f"the {row['direction']} effect of the top {row['k']} of {row['site']}"
+        return f"the {row['direction']} effect of {_top_sites(row, bool(self._sources[0].bases))}"
 
 
 class LocalizeResult(HeldOutResult):

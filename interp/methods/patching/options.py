@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 from interp.arguments import Option, only_with
-from interp.edits.options import At, Direction, Replacing
+from interp.edits.options import At, Direction, PatchMetric, Replacing
 from interp.jobs.job import Job
 from interp.methods import options as common
 from interp.methods.method import Method, public_function
@@ -18,6 +18,15 @@ from interp.methods.subspaces.results import SubspaceResult
 MOST_WINDOW = 10_000
 WindowOption = Annotated[
     int, Option("How many neighbouring layers each cell patches together.", least=1, most=MOST_WINDOW)
+]
+PatchMetricOption = Annotated[
+    PatchMetric,
+    Option(
+        'What is measured. "logp", the default, is the log-probability of the answer less that of the foil, in nats. '
+        '"prob" is the probability of the answer, and "prob_diff" that less the foil\'s. "kl" is the divergence '
+        'from the clean run where the answer is predicted, and "kl_all" its mean over all tokens of the text.',
+        in_python="It may also be a function of the logits and the pair.",
+    ),
 ]
 EstimatorOption = Annotated[
     EstimatorName,
@@ -43,13 +52,17 @@ class Sweep(Method[SweepResult]):
     pairs: common.PairsOption
     sites: common.SiteKindsOption = "resid_pre"
     _: KW_ONLY
-    at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {common.POSITIONS}')] = (
-        "each"
-    )
+    at: Annotated[
+        At,
+        Option(
+            'The tokens that are patched. "each" makes a cell of each token, and "sentences" of each sentence. '
+            + common.POSITIONS
+        ),
+    ] = "each"
     layers: common.LayersOption = None
     direction: common.DirectionOption = "sufficiency"
     replace_with: common.ReplaceWithOption = "pair"
-    metric: common.MetricOption = None
+    metric: PatchMetricOption = None
     method: EstimatorOption = "exact"
     steps: Annotated[
         int,
@@ -59,7 +72,13 @@ class Sweep(Method[SweepResult]):
     window: WindowOption = 1
     seed: common.ResampleSeedOption = 0
     source: common.SourceOption = None
-    keys: common.KeysOption = None
+    keys: Annotated[
+        At | None,
+        Option(
+            'For the site "pattern", the tokens whose attention weights are edited, named as in `at`. '
+            '"sentences" makes a cell of each sentence.'
+        ),
+    ] = None
     basis: common.BasisOption = None
 
     def plan(self) -> Job:
@@ -82,7 +101,7 @@ class Patch(Method[PatchResult]):
     at: common.SitesAtOption = "all"
     direction: common.DirectionOption = "sufficiency"
     replace_with: common.ReplaceWithOption = "pair"
-    metric: common.MetricOption = None
+    metric: PatchMetricOption = None
     next_tokens: Annotated[
         int, Option("How many of each run's likeliest next tokens the result lists, in `next_tokens`.", least=0)
     ] = 0

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.edits.options import DIVERGENCES
 from interp.errors import warn
 from interp.methods.generation.results import WithShift
 from interp.plots import theme
@@ -63,7 +64,7 @@ class PatchingResult(Result):
     def _state_size(self, row: pd.Series) -> str:
         """Say how large a row's effect is. A divergence is stated as a positive number."""
         unit = edit_words.unit_in_words(self.arguments, self.records())
-        if self.arguments.get("metric") != "kl":
+        if self.arguments.get("metric") not in DIVERGENCES:
             return f"The mean effect is {self._value_in_words(row, 'effect', unit)}."
         ends = {"effect_low": -row["effect_high"], "effect_high": -row["effect_low"]}
         negated = pd.Series({"n": row["n"], "effect": -row["effect"], **ends}, dtype=float)
@@ -142,7 +143,7 @@ class EffectResult(PatchingResult):
         if not self._is_in_doubt(row):
             # In the clean run, an effect is how far the metric falls. In the corrupt run, it is how far it rises.
             verb = "lowers" if (row["effect"] > 0) == patches_clean else "raises"
-        elif self.arguments["metric"] == "kl" and patches_clean:
+        elif self.arguments["metric"] in DIVERGENCES and patches_clean:
             # Any edit of the clean run gives some divergence, so only its size is open.
             verb = "was measured by"
         else:
@@ -155,7 +156,7 @@ class EffectResult(PatchingResult):
             return "The gap between clean and corrupt may be zero, so no share of it is given."
         rows = self._rows_behind_finding()
         gap = (rows["metric_clean"] - rows["metric_corrupt"]).groupby(rows["group"]).mean().mean()
-        if self.arguments.get("metric") == "kl":
+        if self.arguments.get("metric") in DIVERGENCES:
             the_gap = f"the corrupt run's divergence from the clean one ({number(abs(gap))})"
         else:
             the_gap = f"the gap between clean and corrupt ({number(gap)})"

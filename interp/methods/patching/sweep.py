@@ -14,6 +14,7 @@ from interp.edits.patching import (
     activations_to_keep,
     measure_effects,
 )
+from interp.edits.sentences import EACH_SENTENCE
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.errors import InputError
@@ -24,6 +25,7 @@ from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob, make_grid, patching_chunks
 from interp.methods.patching.options import Sweep
+from interp.methods.patching.sentence_cells import SentenceCells
 from interp.results.files import Tables
 from interp.stats.statistics import means
 
@@ -36,7 +38,11 @@ class SweepJob(GridJob):
     def __init__(self, options: Sweep) -> None:
         runner, items = runner_and_items(options.model, options.pairs)
         estimator = replace(ESTIMATORS[options.method], steps=options.steps)
-        grid = make_grid(runner, options, options.direction, estimator, options.window)
+        grid = make_grid(runner, options, options.direction, estimator)
+        # A span of the user's that has this name comes first, as one named "prompt" does.
+        is_span = any(EACH_SENTENCE in item.pair.spans for item in items)
+        sentences = SentenceCells(*(tokens == EACH_SENTENCE and not is_span for tokens in (options.at, options.keys)))
+        grid = replace(grid, window=options.window, sentences=sentences)
         if options.verify and estimator.is_exact:
             raise InputError('verify checks estimates. Use it with method="attribution", "relevance" or "integrated".')
         if options.verify and grid.patching.by_scale:
@@ -56,7 +62,7 @@ class SweepJob(GridJob):
         average = grouping.means_with_inactive if of_features else means
         largest = grouping.largest_first(average(rows, keys, ["effect"]))
         if verify:
-            labels = ["id", "site", "layer", "position", "unit"]
+            labels = ["id", "site", "layer", "position", "unit", *grid.sentences.columns.values()]
             if grid.anchor_cells:
                 labels.append("paired_by")
             to_verify = rows.merge(largest[keys][:verify], on=keys)[labels].drop_duplicates()
@@ -73,7 +79,7 @@ def _exact_effects(runner: Runner, items: Sequence[Aligned], grid: Grid, rows: p
     """Measure the cells that these items have among `rows`, which are labels from the sweep's table."""
 
     def cell_of(target: Target, row: dict[str, Any]) -> Cells:
-        site = grid.site(row["site"], row["layer"])
+        site = grid.sentences.of_row(grid.site(row["site"], row["layer"]), row)
         position, unit = (None if pd.isna(row[name]) else int(row[name]) for name in ("position", "unit"))
         if row.get("paired_by", grouping.BY_POSITION) == grouping.BY_POSITION:
             return grid.single_cell(target, site, position, unit)

@@ -1,7 +1,7 @@
 """The results of `sweep` and `trace`, which have an effect for every cell, with their figure and their comparison."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +12,9 @@ from interp.errors import InputError, warn
 from interp.methods.patching import grouping
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.patch_result import EffectComparison, EffectResult
+from interp.methods.patching.sweep_panels import KEPT_OF_START as KEPT_OF_START
+from interp.methods.patching.sweep_panels import LONGEST_START as LONGEST_START
+from interp.methods.patching.sweep_panels import SweepPanels
 from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Columns, Result, merged_keys
@@ -21,125 +24,12 @@ from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import means, pearson
 
-# With more units than a heatmap can show, the largest cells are drawn as points.
-MOST_UNITS_IN_A_HEATMAP, MOST_POINTS = 128, 30
-# A start without effects is folded into one column if it has more tokens than this. Its last few stay.
-LONGEST_START, KEPT_OF_START = 20, 3
-# What the units of a site are, where they are not heads.
-UNIT_NAMES = {"neuron": "neuron", "router": "expert", "expert": "expert"}
 # The columns that say where a cell is.
 CELL_COLUMNS = ["site", "layer", "position", "anchor", "span", "part", "unit"]
+# The words before a sentence of each of these columns.
+TOWARDS = {"sentence": "at", "key_sentence": "in its attention to"}
 # A little under 1, so that rounding leaves out no cell that could reach the leading mean.
 RIVAL_SHARE = 0.99
-
-
-@dataclass(frozen=True)
-class SweepPanels:
-    """A panel for each kind of site that has tokens or units, and one of lines by layer for the rest."""
-
-    summary: pd.DataFrame
-    # The rows that the summary averages.
-    rows: pd.DataFrame
-    leading_row: pd.Series
-    value_title: str
-    of_features: bool
-    fold_start: bool = False
-
-    @cached_property
-    def _has_few_groups(self) -> pd.Series:
-        return grouping.has_few_groups(self.summary)
-
-    def draw(self, new_figure: Callable[[list[str]], go.Figure]) -> go.Figure:
-        """Draw into the figure that `new_figure` makes from the panels' names."""
-        # By name, the summary's rows for each panel, and for each line of the last panel.
-        panels, lines = {}, {}
-        for (site, *scale), cells in self.summary.groupby(["site", *self.summary.filter(["scale"])], sort=False):
-            name = f"{site}, scale {number(scale[0])}" if scale else site
-            if "span" in self.rows or ("unit" in cells and cells["unit"].notna().any()):
-                panels[name] = cells
-            else:
-                lines[name] = cells
-        figure = new_figure([*panels, ""] if lines else list(panels))
-        for row, cells in enumerate(panels.values(), 1):
-            units = cells["unit"].nunique() if "unit" in cells else 0
-            if self.of_features or units > MOST_UNITS_IN_A_HEATMAP or (units and "span" in self.rows):
-                self._add_largest(figure, cells, row)
-            else:
-                self._add_heatmap(figure, cells, row)
-        row = len(panels) + 1
-        for index, (name, cells) in enumerate(lines.items()):
-            theme.add_line(figure, cells, "layer", "effect", name, index, row, lead=self.leading_row)
-            figure.update_xaxes(title="layer", zeroline=False, row=row).update_yaxes(title=self.value_title, row=row)
-        if largest := self.summary["effect"][~self._has_few_groups].abs().max():
-            figure.update_coloraxes(cmin=-largest, cmax=largest)
-        return figure.update_layout(showlegend=bool(lines), legend={"y": 0, "yanchor": "bottom"} if panels else {})
-
-    def _add_heatmap(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
-        # `labels` has each cell's column, and `order` lists the columns from left to right.
-        if "unit" in cells and cells["unit"].notna().any():
-            title, labels = UNIT_NAMES.get(cells["site"].iloc[0], "head"), cells["unit"].astype(int)
-            order = sorted(labels.unique())
-        elif "position" in cells:
-            title = "token of the first pair (position)" if self.rows["id"].nunique() > 1 else "token (position)"
-            labels, order = self._position_columns(cells)
-        else:
-            title = "place (a middle is the mean of its tokens)"
-            labels, order = self._anchor_columns(cells)
-        effects = cells.assign(label=labels).pivot_table("effect", "layer", "label").reindex(columns=order)
-        theme.add_heatmap(figure, effects, title, "layer", self.value_title, row)
-        for label in labels[self._has_few_groups[cells.index]].unique():
-            theme.veil_column(figure, order.index(label), row)
-        if "position" in cells:
-            self._bracket_edit(figure, labels.groupby(cells["position"]).first().map(order.index), row)
-        if self.leading_row.name in cells.index:
-            column = order.index(labels[self.leading_row.name])
-            theme.mark_cell(figure, column, effects.index.get_loc(self.leading_row["layer"]), row)
-
-    def _position_columns(self, cells: pd.DataFrame) -> tuple[pd.Series, list[str]]:
-        tokens = cells.groupby("position")["token"].first()
-        names = pd.Series(theme.token_labels(tokens, tokens.index), tokens.index)
-        before_first_effect = int((cells["effect"] == 0).groupby(cells["position"]).all().cummin().sum())
-        if self.fold_start and before_first_effect > LONGEST_START:
-            folded = before_first_effect - KEPT_OF_START
-            names.iloc[:folded] = f"{folded} shared tokens"
-        return cells["position"].map(names), list(names.unique())
-
-    def _anchor_columns(self, cells: pd.DataFrame) -> tuple[pd.Series, list[str]]:
-        def anchors_in(table: pd.DataFrame) -> pd.Series:
-            return table["anchor"] if "anchor" in cells else table["span"] + ":" + table["part"]
-
-        tokens = self.rows.drop_duplicates(["id", "position", "span", "part"])
-        group_counts = cells["n"].groupby(anchors_in(cells)).max()
-        names = {}
-        for anchor in grouping.in_reading_order(tokens.assign(anchor=anchors_in(tokens))):
-            names[anchor] = (
-                "after the edit" if anchor == "suffix:first" and "anchor" in cells else theme.literal(anchor)
-            )
-            if group_counts[anchor] < self.summary["n"].max():
-                names[anchor] += f" (n = {group_counts[anchor]})"
-        return anchors_in(cells).map(names), list(names.values())
-
-    def _bracket_edit(self, figure: go.Figure, column_by_position: pd.Series, row: int) -> None:
-        """Mark the columns of the tokens that differ. For a deletion, the mark is a line between two columns."""
-        if "anchors" not in self.rows:
-            return
-        anchors = self.rows.drop_duplicates("position").set_index("position")["anchors"].fillna("")
-        edges = []
-        for anchor, offset in (("edit:first", 0), ("edit:last", 1), ("suffix:first", 0)):
-            edges += (column_by_position[anchors.index[anchors.str.contains(f'"{anchor}"')]] + offset).tolist()
-        if edges:
-            theme.bracket_columns(figure, min(edges), max(edges), row)
-
-    def _add_largest(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
-        cells = cells[~self._has_few_groups[cells.index]]
-        top = cells.sort_values("effect", key=abs, ascending=False, kind="stable")[:MOST_POINTS]
-        labels = top["layer"].astype(str) + "." + top["unit"].astype(str)
-        title = "the largest cells, as layer.unit"
-        if place := next((key for key in ("position", "anchor", "part") if key in top), None):
-            labels += "@" + (top["span"] + ":" + top["part"] if place == "part" else top[place].astype(str))
-            title += "@place"
-        theme.add_points(figure, top, labels, "effect", "", 0, row=row, lead=self.leading_row)
-        figure.update_xaxes(title=title, row=row).update_yaxes(title=self.value_title, row=row)
 
 
 class SweepComparison(EffectComparison):
@@ -153,6 +43,8 @@ class SweepComparison(EffectComparison):
         """Keep the cells that both sweeps have. Texts of different shapes meet at their anchors."""
         if ("span" in first.table) != ("span" in second.table):
             raise InputError('Only one of the sweeps is at="each". Sweep both at the same places.')
+        if grouping.sentence_columns(first.table) != grouping.sentence_columns(second.table):
+            raise InputError("The sweeps do not go by the same sentences. Give both the same at= and keys=.")
         if first.provenance.bases != second.provenance.bases:
             raise InputError("The sweeps have different bases, so a feature of one is not that of the other.")
         if first.arguments["at"] != second.arguments["at"]:
@@ -169,7 +61,8 @@ class SweepComparison(EffectComparison):
         rows, keys = grouping.rows_and_keys(grouping.with_inactive(both) if first.provenance.bases else both)
         keys += scale
         of_tokens = ["position", "token", "span", "part"] if "span" in rows else []
-        labels = {name: "first" for name in of_tokens if name in rows and name not in keys}
+        of_sentences = [f"{name}_text" for name in grouping.sentence_columns(rows)]
+        labels = {name: "first" for name in of_tokens + of_sentences if name in rows and name not in keys}
         cells = rows.groupby(["id", *keys], sort=False, dropna=False).agg({"effect": "mean", **labels}).reset_index()
         is_first = cells["id"].str[0] == "0"
         cells["id"] = cells["id"].str[1:]
@@ -193,6 +86,9 @@ class SweepComparison(EffectComparison):
     def _effect_of_sites(self, row: pd.Series) -> str:
         is_exact = all(ESTIMATORS[source.arguments.get("method", "exact")].is_exact for source in self._sources)
         words = f"the {'effect' if is_exact else 'estimated effect'} of {grouping.site_name(row)}"
+        for name in grouping.sentence_columns(self.table):
+            if pd.notna(row[name]):
+                words += f" {TOWARDS[name]} sentence {row[name]}"
         if "position" in row:
             return f"{words} at position {row['position']}"
         if "part" in row:
@@ -215,7 +111,9 @@ class SweepResult(EffectResult):
 
     Columns: A cell is a `site`, `layer`, `position` and `unit`, which are null where they are not swept. A sweep of
     each token adds the `token`, its `span`, its `part` of that span, and its `anchors`, which name it in items of any
-    length. `estimate` marks an effect that was estimated, and `exact_effect` is what `verify` measured.
+    length. A sweep of sentences adds the `sentence`, or for `keys` the `key_sentence`, numbered from 1, with its text
+    in `sentence_text` or `key_sentence_text`. `estimate` marks an effect that was estimated, and `exact_effect` is what
+    `verify` measured.
 
     Example:
         >>> interp.sweep(model, pairs, "attn_out", at="last", layers=[8, 9]).summary()["effect"].round(1).tolist()
@@ -231,10 +129,11 @@ class SweepResult(EffectResult):
     def columns(self) -> Columns:
         shared = super().columns
         of_tokens = ("token", "span", "part", "anchors", "paired_by")
+        sentences = self._sentence_columns
         return Columns(
-            keys=("site", "layer", "position", "unit", *shared.keys),
+            keys=("site", "layer", "position", *sentences, "unit", *shared.keys),
             values=shared.values,
-            details=(*shared.details, *of_tokens, "estimate", "exact_effect"),
+            details=(*shared.details, *of_tokens, *(f"{name}_text" for name in sentences), "estimate", "exact_effect"),
         )
 
     def verification(self) -> pd.DataFrame:
@@ -254,6 +153,10 @@ class SweepResult(EffectResult):
     @property
     def _estimator(self) -> Estimator:
         return ESTIMATORS[self.arguments.get("method", "exact")]
+
+    @property
+    def _sentence_columns(self) -> list[str]:
+        return grouping.sentence_columns(self.table)
 
     @property
     def _is_of_features(self) -> bool:
@@ -286,19 +189,26 @@ class SweepResult(EffectResult):
         return [*columns, "anchor"] if "span" in self.table else columns
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        if set(by) & set(CELL_COLUMNS):
+        cell_columns = CELL_COLUMNS + self._sentence_columns
+        if set(by) & set(cell_columns):
             table = grouping.by_anchor(self.table) if "anchor" in by else grouping.by_position(self.table)
-            keys = merged_keys(by, CELL_COLUMNS, always=["site", *super().columns.keys])
+            keys = merged_keys(by, cell_columns, always=["site", *super().columns.keys])
         else:
             table, keys = self._rows, merged_keys(by, self._summary_keys, always=self._summary_keys)
         summary = self._mean_effects(table, keys)
         if "position" in keys and "token" in self.table and "token" not in keys:
             tokens = self.table.drop_duplicates("position").set_index("position")["token"]
             summary.insert(keys.index("position") + 1, "token", summary["position"].map(tokens))
+        for name in self._sentence_columns:
+            if name in keys and f"{name}_text" not in keys:
+                texts = summary[name].map(grouping.sentence_texts(self.table, name))
+                summary.insert(summary.columns.get_loc(name) + 1, f"{name}_text", texts)
         return summary if self._estimator.is_exact else summary.assign(estimate=self._estimator.name)
 
     def _rows_for_display(self) -> pd.DataFrame:
         rows = grouping.largest_first(self.default_summary)
+        for text in (f"{name}_text" for name in self._sentence_columns):
+            rows = rows.assign(**{text: rows[text].map(partial(grouping.shortened, most=32), na_action="ignore")})
         return rows.drop(columns=["span", "part"]) if "anchor" in self._summary_keys else rows
 
     def _choose_leading_row(self) -> Hashable:
@@ -345,13 +255,27 @@ class SweepResult(EffectResult):
             words += f" at {quoted(row['token'])} (position {row['position']}{whose})"
         elif "part" in row:
             words += f" at {edit_words.part_in_words(row['span'], row['part'])}"
-        else:
+        elif "sentence" not in self._sentence_columns:
             words += f" at {edit_words.at_in_words(self.arguments.get('at', 'last'), self.records())}"
+        for name in self._sentence_columns:
+            if pd.notna(row[name]):
+                texts = self._rows_behind_finding()[f"{name}_text"]
+                whose = ", in the first item that has one" if texts.nunique() > 1 else ""
+                text = quoted(grouping.shortened(row[f"{name}_text"], most=100))
+                words += f" {TOWARDS[name]} sentence {row[name]} ({text}{whose})"
         if self.arguments.get("window", 1) > 1:
             words += f", with the layers around it in a window of {self.arguments['window']}"
         if "scale" in self.columns.keys:
             words += f", at scale {number(row['scale'])}"
         return words
+
+    def _edit_in_words(self, target: str, scale: float | None = None) -> str:
+        arguments = dict(self.arguments)
+        if target == "it" and "key_sentence" in self._sentence_columns:
+            # The finding is about one cell, and so about one sentence of keys.
+            key = self._leading_row["key_sentence"]
+            arguments["keys"] = None if pd.isna(key) else f"sentence{key}"
+        return edit_words.edit_in_words(arguments, self._has_sides, target=target, times=scale)
 
     def _state_no_effect(self) -> str:
         items = counted(self._item_count, "item")
@@ -394,6 +318,8 @@ class SweepResult(EffectResult):
         estimate = "" if self._estimator.is_exact else f", estimate by {self._estimator.name}"
         at = self.arguments["at"]
         tokens = {"each": "each token", "all": "all tokens", "last": "the last token"}.get(at, at)
+        if "sentence" in self._sentence_columns:
+            tokens = "each sentence"
         return f"Patching at {tokens} ({self._edit_in_title}{estimate})"
 
     def _draw(self) -> go.Figure:
@@ -406,6 +332,8 @@ class SweepResult(EffectResult):
             self.default_summary, self._rows, self._leading_row, value_title, self._is_of_features, fold_start
         )
         height = max(440, 200 + 12 * self.table["layer"].nunique())
+        if self._sentence_columns:
+            height = max(320, 200 + 18 * min(self.table[self._sentence_columns[0]].nunique(), theme.MOST_LABELS))
         return panels.draw(partial(self._new_figure, self._title(), height=height))
 
 

@@ -72,7 +72,8 @@ def test_estimates_equal_the_rules_written_by_hand_on_both_routes(family):
             expected = estimate_by_hooks(family, PROMPTS[0], site, 0, [0])
         assert (expected - estimate_by_hooks(family, PROMPTS[0], site, 0, [0])).abs().max() > 1e-3
         for table in tables:
-            np.testing.assert_allclose(table["effect"][table["site"] == site], expected, atol=1e-4)
+            effects = table["effect"][table["site"] == site]
+            np.testing.assert_allclose(effects, expected if len(effects) > 1 else expected.sum(), atol=1e-4)
 
 
 def test_the_slope_at_zero_is_a_half():
@@ -108,7 +109,9 @@ def test_the_model_is_left_as_it_was(engine):
     assert estimates(model, "attribution")["effect"].tolist() == ordinary["effect"].tolist()
 
 
-def test_the_rules_hold_in_the_callers_lanes_and_in_no_other_thread():
+def test_the_rules_hold_in_the_callers_lanes_and_in_no_other_thread(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     runner = tiny.model("llama")._runner
     norm = runner.routing.wiring("A test").final_norm
 
@@ -131,10 +134,10 @@ def test_it_verifies_localises_and_takes_a_basis():
     assert "relevance patching" in swept.describe()
     features = interp.sweep(model, IOI[:4], "mlp_out", basis=np.eye(32), **options).table
     np.testing.assert_allclose(features.groupby(["id", "layer"])["effect"].sum(), swept.table["effect"], atol=1e-5)
-    ranking = interp.localize(model, IOI[:4], "mlp_out", k=1, controls=0, **options).ranking
-    assert set(ranking["estimate"]) == {"relevance"}
-    scores = ranking.groupby("layer")["score"].mean()
-    np.testing.assert_allclose(scores, swept.table.groupby("layer")["effect"].mean(), atol=1e-5)
+    found = interp.localize(model, IOI[:4], "mlp_out", k=1, controls=0, **options)
+    held_out = found.table["id"][found.table["fold"] == 0]
+    expected = swept.table[~swept.table["id"].isin(held_out)].groupby("layer")["effect"].mean()
+    np.testing.assert_allclose(found.ranking.query("fold == 0").sort_values("layer")["score"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

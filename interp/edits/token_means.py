@@ -1,0 +1,51 @@
+"""The mean activation over the tokens of some texts, with which `Model.edited` ablates a site everywhere."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.backend.sites import Site
+from interp.edits.alignment import Aligned
+from interp.edits.read_items import tokenise_to_read
+from interp.engine.batching import batches, in_parts
+from interp.engine.cells import read_site
+from interp.engine.runner import Runner
+from interp.engine.trees import Tree
+from interp.errors import InputError, warn
+from interp.stimuli.pairs import Pair
+
+TOKENS_AT_ONCE = 512
+
+
+@torch.no_grad()
+def token_means(runner: Runner, texts: Sequence[Pair], sites: Sequence[Site]) -> list[Float[Tensor, "..."]]:
+    """Give each site's mean, with every unit or feature. Every token counts alike, but for each text's first.
+
+    That one, a BOS or not, has activations so large in many models that they would swamp the mean.
+    """
+    if not all(pair.single for pair in texts):
+        warn("The mean is taken over the clean texts. The corrupt ones are not used.")
+    items = [item for item in tokenise_to_read(runner, texts) if len(item.texts["clean"].ids) > 1]
+    if not items:
+        raise InputError(
+            "The mean leaves out each text's first token, and these texts have no other. Give longer ones."
+        )
+
+    def sums_over(batch: Sequence[Aligned]) -> list[Tensor]:
+        trees = [Tree.line(item.texts["clean"].ids) for item in batch]
+        locations = {(site.name, site.layer) for site in sites}
+        excerpts = runner.route.excerpts(trees, [range(1, len(tree)) for tree in trees], locations)
+        sums = [torch.cat([read_site(excerpt, site) for excerpt in excerpts]).float().sum(0) for site in sites]
+        runner.require_finite(*sums)
+        return sums
+
+    counts = [len(item.texts["clean"].ids) - 1 for item in items]
+    totals = [torch.zeros(runner.network.shape(site), dtype=torch.float64, device="cpu") for site in sites]
+    with runner.working():
+        for batch in batches(items, counts, TOKENS_AT_ONCE):
+            for sums in in_parts(sums_over, runner, batch):
+                for total, part in zip(totals, sums, strict=True):
+                    total += part.cpu()
+    return [total / sum(counts) for total in totals]
