@@ -199,8 +199,13 @@ class Replay(Route):
         return self.stack.forward(layout.tokens, layout.positions, attention, taps, needed, embedded)
 
     def decoder(self, prompts: Prompts) -> Decoder:
-        passes = self._record_passes(list(map(Tree.line, prompts.texts)), self._attended | {FINAL}, prompts.edits)
-        return ReplayDecoder(self.stack, passes, prompts)
+        requests = []
+        for text, edits in zip(prompts.texts, prompts.edits, strict=True):
+            start = edits.first_to_run()
+            requests.append(
+                RunRequest(Tree.line(text), range(start, len(text)), edits.in_prompt, start, edits.unedited)
+            )
+        return ReplayDecoder(self.stack, self._record(requests, self._attended | {FINAL}, apart=False), prompts)
 
 
 def _batch_cells(plan: Plan, n_layers: int, most_rows: int, lanes: int) -> list[CellNumbers]:

@@ -19,6 +19,7 @@ from interp.backend.network import Network
 from interp.backend.taps import FINAL, PassStopped, Taps, stopping_after
 from interp.backend.unembedding import NoUnembedding
 from interp.engine.batching import batches
+from interp.engine.cells import Edit
 from interp.engine.decoding.decoders import Decoder, Prompts, WholeDecoder, logits_agree
 from interp.engine.plan import NEVER, CellNumbers, Measured, Plan
 from interp.engine.route import Batch, Placement, Route, RowNumbers, RunRequest
@@ -108,15 +109,15 @@ class Whole(Route):
         return self.in_batches(measure_batch, partial(batches, cell_sets, [longest] * len(cell_sets)), in_lanes=False)
 
     def decoder(self, prompts: Prompts) -> Decoder:
-        def last_logits(texts: Sequence[Sequence[int]], steps: int) -> Float[Tensor, "text vocab"]:
-            requests = []
-            for text in texts:
-                at_new_tokens = [edit.repeated(range(len(text) - steps, len(text))) for edit in prompts.step_edits]
-                requests.append(RunRequest(Tree.line(text), [len(text) - 1], [*prompts.edits, *at_new_tokens]))
-            return torch.cat(self.run(requests))
+        def last_logits(texts: Sequence[Sequence[int]], edits: Sequence[Sequence[Edit]]) -> Float[Tensor, "text vocab"]:
+            edited_texts = zip(texts, edits, strict=True)
+            return torch.cat(
+                self.run([RunRequest(Tree.line(text), [len(text) - 1], each) for text, each in edited_texts])
+            )
 
         # With a cache, a pattern's hook would get only the newest query.
-        use_cache = self.can_cache and all(edit.site != "pattern" for edit in prompts.step_edits)
+        step_sites = {edit.site for edits in prompts.edits for edit in edits.at_new_tokens}
+        use_cache = self.can_cache and "pattern" not in step_sites
         return WholeDecoder(self.network, last_logits, prompts, use_cache)
 
 

@@ -1,12 +1,14 @@
 """Decoders give the next token's logits a step at a time, for many rows. Each row is one text in the making."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.attention import StepAttention
@@ -14,22 +16,54 @@ from interp.backend.bridge_network import next_logits
 from interp.backend.network import Network
 from interp.backend.stack import Stack
 from interp.backend.taps import Taps
-from interp.engine.cells import Edit, Pass, edit_taps
+from interp.engine.cells import Activations, Edit, Pass, edit_taps
 from interp.errors import InputError
 from interp.stimuli.items import Ids
 
+LastLogits = Callable[[list[Ids], list[list[Edit]]], Float[Tensor, "text vocab"]]
+
+
+@dataclass(frozen=True, eq=False)
+class TextEdits:
+    """The edits of one text: those `in_prompt`, and those whose last entry is made again `at_new_tokens`.
+
+    Texts that have the very same objects in `at_new_tokens` are edited in one go. Given the prompt's `unedited` pass,
+    replay does not run the tokens before the first edit again.
+    """
+
+    in_prompt: Sequence[Edit] = ()
+    at_new_tokens: tuple[Edit, ...] = ()
+    unedited: Pass | None = None
+
+    @property
+    def calls_users_code(self) -> bool:
+        return any(edit.operation.is_users_code for edit in (*self.in_prompt, *self.at_new_tokens))
+
+    def first_to_run(self) -> int:
+        """Give the first of the prompt's tokens that must be run. The last one always is, for its logits."""
+        if self.unedited is None:
+            return 0
+        return min([len(self.unedited.tree) - 1, *(node for edit in self.in_prompt for node in edit.nodes.tolist())])
+
+    def in_whole_text(self, new_tokens: range) -> list[Edit]:
+        """Give the edits of the prompt followed by the tokens at these positions."""
+        return [*self.in_prompt, *(edit.repeated(new_tokens) for edit in self.at_new_tokens)]
+
 
 class Prompts(NamedTuple):
-    """Row i continues `texts[text_of_row[i]]`. The `edits` are made in it, and the `step_edits` at every new token."""
+    """Row i continues `texts[text_of_row[i]]`. Each of the `texts` has its own `edits`."""
 
     texts: Sequence[Sequence[int]]
+    edits: Sequence[TextEdits]
     text_of_row: Sequence[int]
     most_steps: int
-    edits: Sequence[Edit]
-    step_edits: Sequence[Edit]
 
-    def step_taps(self, n_rows: int) -> Taps:
-        return edit_taps(edit.repeated(range(n_rows)) for edit in self.step_edits)
+    def step_taps(self, text_of_row: Int[np.ndarray, " row"]) -> Taps:
+        """Make the taps for a step in which each row is the newest token of a continuation of that text."""
+        rows_by_edits = defaultdict(list)
+        for row, text in enumerate(text_of_row):
+            rows_by_edits[self.edits[text].at_new_tokens].append(row)
+        return edit_taps(edit.repeated(rows) for edits, rows in rows_by_edits.items() for edit in edits)
 
 
 class Decoder(ABC):
@@ -60,10 +94,14 @@ def logits_agree(network: Network, logits: Float[Tensor, "read vocab"], expected
 class ReplayDecoder(Decoder):
     """Runs each prompt once and each new token once."""
 
-    def __init__(self, stack: Stack, passes: Sequence[Pass], prompts: Prompts) -> None:
+    def __init__(self, stack: Stack, tails: Sequence[Activations], prompts: Prompts) -> None:
+        """`tails` has each prompt's keys, values and final vectors, from its `first_to_run` token on."""
         self._stack, self._prompts = stack, prompts
-        self._finals = torch.stack([run.final[-1] for run in passes])
-        pasts = [(run.activations, len(run.tree)) for run in passes]
+        self._finals = torch.stack([tail["final"][0][-1] for tail in tails])
+        pasts = [
+            (_with_unedited_start(tail, edits), len(text))
+            for tail, text, edits in zip(tails, prompts.texts, prompts.edits, strict=True)
+        ]
         self._attention = StepAttention(pasts, prompts.text_of_row, prompts.most_steps)
 
     def first(self) -> Float[Tensor, "row vocab"]:
@@ -71,22 +109,32 @@ class ReplayDecoder(Decoder):
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._attention.continue_from(parents)
-        taps = self._prompts.step_taps(len(tokens))
+        taps = self._prompts.step_taps(self._attention.prompt_of_row)
         final = self._stack.forward(np.array(tokens), self._attention.positions, self._attention, taps, {})
         return self._stack.unembedding.logits(final)
 
 
+def _with_unedited_start(tail: Activations, edits: TextEdits) -> Activations:
+    """Give the keys and values of a whole prompt."""
+    unedited, start = edits.unedited, edits.first_to_run()
+    if unedited is None:
+        return tail
+    return {
+        site: {layer: torch.cat([unedited[site, layer][:start], rows]) for layer, rows in tail[site].items()}
+        for site in ("keys", "values")
+    }
+
+
 class WholeDecoder(Decoder):
-    """Decodes by whole passes. `last_logits` runs whole texts, given those and how many of their tokens are new.
+    """Decodes by whole passes. `last_logits` runs whole texts, given those and each one's edits.
 
     With `use_cache`, the steps use transformers' key-value cache in its place, one cache for the rows of each length. A
     hook that indexes positions would then see only the newest token, so the first and the last step are compared.
     """
 
-    def __init__(
-        self, network: Network, last_logits: Callable[[list[Ids], int], Tensor], prompts: Prompts, use_cache: bool
-    ) -> None:
+    def __init__(self, network: Network, last_logits: LastLogits, prompts: Prompts, use_cache: bool) -> None:
         self._network, self._last_logits, self._prompts, self._use_cache = network, last_logits, prompts, use_cache
+        self._prompt_of_row = np.array(prompts.text_of_row)
         self._texts = [tuple(prompts.texts[number]) for number in prompts.text_of_row]
         self._steps = 0
         # The caches go by the length of their prompts, and each row has a row in its cache.
@@ -96,10 +144,16 @@ class WholeDecoder(Decoder):
     def first(self) -> Float[Tensor, "row vocab"]:
         return self._next_logits()
 
+    def _run_without_cache(self, rows: Sequence[int]) -> Float[Tensor, "row vocab"]:
+        """Rows that have the same text and the same edits are run once."""
+        keys = [(self._texts[row], self._prompts.edits[self._prompt_of_row[row]]) for row in rows]
+        number_of = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        edits = [each.in_whole_text(range(len(text) - self._steps, len(text))) for text, each in number_of]
+        return self._last_logits([text for text, _ in number_of], edits)[[number_of[key] for key in keys]]
+
     def _next_logits(self) -> Float[Tensor, "row vocab"]:
         if not self._use_cache:
-            row_of = {text: row for row, text in enumerate(dict.fromkeys(self._texts))}
-            return self._last_logits(list(row_of), self._steps)[[row_of[text] for text in self._texts]]
+            return self._run_without_cache(range(len(self._texts)))
         lengths = np.array([len(text) - self._steps for text in self._texts])
         rows_by_length = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
         try:
@@ -114,19 +168,24 @@ class WholeDecoder(Decoder):
 
     def _run_with_cache(self, length: int, rows: np.ndarray) -> Float[Tensor, "row vocab"]:
         if self._steps == 0:
-            prompts, self._cache_rows[rows] = np.unique([self._texts[row] for row in rows], axis=0, return_inverse=True)
-            firsts = range(0, prompts.size, length)
-            taps = edit_taps(edit.moved(edit.cells, edit.nodes + row) for row in firsts for edit in self._prompts.edits)
+            numbers, self._cache_rows[rows] = np.unique(self._prompt_of_row[rows], return_inverse=True)
+            prompts = np.array([self._prompts.texts[number] for number in numbers])
+            taps = edit_taps(
+                edit.moved(edit.cells, edit.nodes + index * length)
+                for index, number in enumerate(numbers)
+                for edit in self._prompts.edits[number].in_prompt
+            )
             logits, self._caches[length] = next_logits(self._network, prompts, taps)
             return logits[self._cache_rows[rows].tolist()]
         self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
         self._cache_rows[rows] = np.arange(len(rows))
         newest, n_cached = np.array([self._texts[row][-1:] for row in rows]), length + self._steps - 1
-        return next_logits(self._network, newest, self._prompts.step_taps(len(rows)), self._caches[length], n_cached)[0]
+        taps = self._prompts.step_taps(self._prompt_of_row[rows])
+        return next_logits(self._network, newest, taps, self._caches[length], n_cached)[0]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]
-        self._cache_rows = self._cache_rows[list(parents)]
+        self._cache_rows, self._prompt_of_row = self._cache_rows[list(parents)], self._prompt_of_row[list(parents)]
         self._steps += 1
         logits = self._next_logits()
         if self._steps == 1:
@@ -136,6 +195,5 @@ class WholeDecoder(Decoder):
     def finish(self) -> None:
         if self._use_cache:
             ends = sorted({0, len(self._texts) - 1})
-            expected = self._last_logits([self._texts[row] for row in ends], self._steps)
-            if not logits_agree(self._network, self._latest[ends], expected):
+            if not logits_agree(self._network, self._latest[ends], self._run_without_cache(ends)):
                 raise Uncacheable

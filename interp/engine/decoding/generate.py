@@ -13,14 +13,16 @@ from torch.nn import functional
 
 from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
-from interp.engine.cells import Edit
-from interp.engine.decoding.decoders import Decoder, Prompts, Uncacheable
+from interp.engine.decoding.decoders import Decoder, Prompts, TextEdits, Uncacheable
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count
 
 BUCKET = 256
 # So many of each beam's next tokens are considered, where no `top_k` is given.
 MOST_CANDIDATES = 256
+# A prompt with edits has keys and values of its own. So many of its tokens count as one more row of a batch.
+TOKENS_PER_ROW = 128
+NO_EDITS = TextEdits()
 # Tells from a continuation's tokens whether it has ended.
 Finished = Callable[[list[int]], bool]
 
@@ -50,6 +52,7 @@ class Draw:
 
     prompt: tuple[int, ...]
     random: np.random.Generator
+    edits: TextEdits = NO_EDITS
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -102,27 +105,18 @@ def _race(weights: Float[Tensor, "row vocab"], randoms: Sequence[np.random.Gener
 
 
 @torch.no_grad()
-def continue_draws(
-    runner: Runner,
-    draws: Sequence[Draw],
-    decoding: Decoding,
-    finished: Finished,
-    edits: Sequence[Edit] = (),
-    step_edits: Sequence[Edit] = (),
-) -> None:
-    """Fill in each draw, up to and including the token that makes it `finished`.
-
-    The `edits` are made in the prompt, and the `step_edits` at every new token.
-    """
+def continue_draws(runner: Runner, draws: Sequence[Draw], decoding: Decoding, finished: Finished) -> None:
+    """Fill in each draw, under its own edits, up to and including the token that makes it `finished`."""
     route = runner.route
     # A recurrent mixer's state is known only to transformers' own cache, so such a model decodes by whole passes.
     if any(layer.mixers for layer in runner.network.layers):
         route = runner.routing.whole
 
     def attempt(batch: Sequence[Draw]) -> None:
-        prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(draw.prompt for draw in batch))}
-        prompt_of_row = [prompts[draw.prompt] for draw in batch for _ in range(decoding.beams)]
-        decoder = route.decoder(Prompts(list(prompts), prompt_of_row, decoding.max_tokens, edits, step_edits))
+        number_of = {key: n for n, key in enumerate(dict.fromkeys((draw.prompt, draw.edits) for draw in batch))}
+        prompt_of_row = [number_of[draw.prompt, draw.edits] for draw in batch for _ in range(decoding.beams)]
+        texts, edits = zip(*number_of, strict=True)
+        decoder = route.decoder(Prompts(texts, edits, prompt_of_row, decoding.max_tokens))
         search = _sample if decoding.beams == 1 else _beam_search
         search(runner, decoder, list(batch), decoding, finished)
         decoder.finish()
@@ -139,8 +133,11 @@ def continue_draws(
                 draw.tokens, draw.logprobs = [], []
             attempt(batch)
 
-    parts = batches(draws, [decoding.beams] * len(draws), max(runner.route.rows // 3, 1), route.lanes)
-    side_by_side(run, parts, route.lanes)
+    # A user's function must stay on the user's thread.
+    lanes = 1 if any(draw.edits.calls_users_code for draw in draws) else route.lanes
+    prompt_rows = [len(draw.prompt) // TOKENS_PER_ROW if draw.edits.in_prompt else 0 for draw in draws]
+    parts = batches(draws, np.add(prompt_rows, decoding.beams), max(runner.route.rows // 3, 1), lanes)
+    side_by_side(run, parts, lanes)
 
 
 def _sample(runner: Runner, decoder: Decoder, rows: list[Draw], decoding: Decoding, finished: Finished) -> None:

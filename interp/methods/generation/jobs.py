@@ -27,6 +27,7 @@ from interp.edits.patching import Patching, Target, activations_to_keep, at_each
 from interp.edits.values import Constant, OtherRun
 from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import ADD, Cells, Edit, read_site
+from interp.engine.decoding.decoders import TextEdits
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
@@ -253,8 +254,9 @@ def _continue(
         return Draw(prompt, stream(steering.patching.seed, *seed_parts))
 
     def write(batch: Sequence[Aligned], edits: Sequence[Edit] = (), repeating: Sequence[Edit] = ()) -> list[str]:
-        draws = list(map(new_draw, batch))
-        continue_draws(runner, draws, decoding, lambda tokens: tokens[-1] in ends, edits, repeating)
+        text_edits = TextEdits(edits, tuple(repeating))
+        draws = [replace(new_draw(item), edits=text_edits) for item in batch]
+        continue_draws(runner, draws, decoding, lambda tokens: tokens[-1] in ends)
         return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
 
     def with_steered(targets: Sequence[Target]) -> pd.DataFrame:
