@@ -1,0 +1,1 @@
+"""Explaining one prediction by a graph of what made it."""
