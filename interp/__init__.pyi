@@ -15,6 +15,7 @@ from .methods.circuits.options import check_circuit as check_circuit
 from .methods.circuits.options import circuit as circuit
 from .methods.circuits.options import logit_attribution as logit_attribution
 from .methods.circuits.options import path_patch as path_patch
+from .methods.explanation.options import explain as explain
 from .methods.generation.options import generate as generate
 from .methods.generation.options import sample as sample
 from .methods.generation.options import steer as steer

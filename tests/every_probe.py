@@ -57,6 +57,7 @@ PROBES = {
     "path_patch": lambda model, **job: interp.path_patch(model, PROMPTS, "q.1.0", **job),
     "circuit": lambda model, **job: interp.circuit(model, IOI[:4], edges=10, **job),
     "check_circuit": lambda model, **job: interp.check_circuit(model, IOI[:4], ["head.1.1", "mlp.2@last"], **job),
+    "explain": lambda model, **job: interp.explain(model, PROMPTS[0], nodes=6, edges=8, **job),
     "trace": lambda model, **job: interp.trace(
         model, interp.datasets.facts()[:2], layers=0, draws=1, only_correct=False, **job
     ),
