@@ -70,6 +70,7 @@ class ExplainJob(Job):
         patching = Patching("necessity", as_intervention("zero" if item.pair.single else "pair"))
         patching.check(runner, [item], sites[:1], "each")
         _require_explainable(runner, item, sites)
+        _warn_of_shared_start(item)
         self.item = item
         self.explaining = Explaining(sites, patching, _estimator(runner), options.nodes, options.edges)
         self.cells = options.nodes + options.edges + 1 + RANDOM_DRAWS
@@ -131,6 +132,15 @@ def _require_explainable(runner: Runner, item: Aligned, sites: Sequence[Site]) -
         )
 
 
+def _warn_of_shared_start(item: Aligned) -> None:
+    text, first = item.texts["clean"], 1 if "clean" in item.lone_spaces else 0
+    if text.foils and len({tokens[first] for tokens in text.answers + text.foils}) == 1:
+        warn(
+            f"{item.where}: the answer and the foil start with the same token, so the model chooses between them "
+            'after the prompt, where the graph has no nodes. Move their shared start into the prompt, with join="".'
+        )
+
+
 def _estimator(runner: Runner) -> Estimator:
     """Relevance is the better estimate, but it has no rules for some kinds of layer."""
     try:
@@ -179,7 +189,7 @@ class Explaining:
         item, gradients = target.item, self._gradients(runner, wiring, target)
         all_units = [Units(target, site, gradients) for site in self.sites]
         positions = range(_first_position(runner, item), last_position(item) + 1)
-        nodes = strongest_nodes(all_units, self.node_count, positions, target.metrics["clean"].reads)
+        nodes = strongest_nodes(all_units, self.node_count, positions, item.last("clean"))
         if not nodes:
             raise InputError(f"{item.where}: no change moves the metric, so there is nothing to explain.")
         all_edges = Edges(runner, wiring, target, nodes, gradients)

@@ -197,16 +197,16 @@ class Node:
         return self.units.estimates[self.position, self.index]
 
 
-def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, reads: Sequence[int]) -> list[Node]:
+def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, first_read: int) -> list[Node]:
     """Choose the nodes with the largest estimates, of either sign, at these positions.
 
-    The strongest embedding is among them, and so is the strongest head at a position whose logits the metric `reads`.
-    Those two are enough for a path from a token to the logits.
+    The strongest embedding is among them, and so is the strongest head at a position whose logits are scored, which
+    they are from `first_read` on. Those two are enough for a path from a token to the logits.
     """
     embeddings = _largest([units for units in all_units if units.kind == "embed"], count, positions)
     others = _largest([units for units in all_units if units.kind != "embed"], count, positions)
     heads = [units for units in all_units if units.kind in ATTENTION]
-    ends = [*_largest(heads, 1, [position for position in reads if position in positions]), *embeddings[:1]]
+    ends = [*_largest(heads, 1, range(first_read, positions.stop)), *embeddings[:1]]
     room = max(int(count * EMBEDDING_SHARE), count - len(others))
     chosen = dict.fromkeys([*(ends if count > len(ends) else ()), *_by_size(embeddings[:room] + others)])
     return _by_size(list(chosen)[:count])

@@ -15,7 +15,7 @@ TEXT = {"clean": "When Dan went to the"}
 PAIR = {"clean": "When Dan went to the", "corrupt": "When Kevin went to the", "answer": "store", "foil": "a"}
 # The clean text has tokens with no partner, and the answer and the foil have several tokens.
 UNEQUAL = {"clean": "When Dan went to the big store", "corrupt": "When Dan went to a store"}
-UNEQUAL |= {"answer": "Quentin", "foil": "Quincy"}
+UNEQUAL |= {"answer": "Quentin", "foil": "Zoë"}
 
 
 def assert_exact(graphs, hooks):

@@ -83,7 +83,8 @@ def test_the_random_nodes_are_as_many_others_of_the_same_kinds():
 
 
 def test_a_token_with_no_partner_has_no_estimate_and_the_shared_start_has_no_node():
-    graph = interp.explain(tiny.model("llama"), PROMPTS[1], nodes=1000, edges=0)
+    with pytest.warns(interp.InterpWarning, match="start with the same token"):
+        graph = interp.explain(tiny.model("llama"), PROMPTS[1], nodes=1000, edges=0)
     # The answer and the foil start with a lone space, which is the last token that can have nodes.
     clean, corrupt = (loops.encode("llama", f"{text} ") for text in (PROMPTS[1].clean, PROMPTS[1].corrupt))
     partners = loops.partners(clean, corrupt)
