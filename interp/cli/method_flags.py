@@ -23,7 +23,7 @@ SPELT_OUT = {
         flag("add", Path, "Add the vector in this .npy or .safetensors file."),
         flag("remove", Path, "Project out the directions in this file."),
         flag("set", Path, "Set the activation to the vector in this file."),
-        flag("scale", list[float], "How many times to add the vector or the shift. With --add it repeats."),
+        flag("scale", list[float], "How many times to add the vector or the shift. Repeat it for several."),
     ),
     "source": (
         flag("source_model", str, "Take the patch's values from this model."),
@@ -86,8 +86,6 @@ def _join_edit_flags(options: dict[str, Any]) -> None:
         raise InputError(f"Give one edit, not both --{edits[0]} and --{edits[1].replace('_', '-')}.")
     scales = options.pop("scale", [])
     if len(scales) > 1:
-        if "add" not in options:
-            raise InputError("Several --scale are for --add.")
         options["scale"] = scales
     elif scales:
         options["scale"] = scales[0]

@@ -122,7 +122,10 @@ def mark_edit(
             marks[other_side(into)] = {"copied": copied}
         elif values.at is not None:
             marks[into]["copied"] = copied
-    if item.pair.kind != "prompt" and not item.open_ended and not item.is_bare:
+    if patching.metric == "kl_all":
+        for side in marks:
+            marks[side]["scored"] = range(1, len(item.texts[side].ids))
+    elif item.pair.kind != "prompt" and not item.open_ended and not item.is_bare:
         for side in marks:
             marks[side]["scored"] = item.scored(side)
     return mark_item(runner, item, {side: marks[side] for side in SIDES if side in marks}, foil_of=into)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, S
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import pandas as pd
 
@@ -158,7 +158,7 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
     """Read a DataFrame, a dict of columns, or a list of dicts, items, texts or lists of messages."""
     if isinstance(source, Mapping) and _is_one_chat(source):
         source = [source]
-    elif are_messages(source) and all(len(message) == 2 for message in source):
+    elif isinstance(source, list | tuple) and _are_messages(source) and all(len(message) == 2 for message in source):
         source = [_one_conversation(name, source)]
     if isinstance(source, Mapping):
         try:
@@ -182,7 +182,7 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
             records.append({PLAIN_TEXT: str(entry)})
         elif isinstance(entry, Mapping):
             records.append(dict(_flatten(entry)))
-        elif are_messages(entry):
+        elif is_list_of_dicts(entry):
             records.append({"messages": list(entry)})
             has_conversations = True
         elif not isinstance(entry, SavableItem):
@@ -194,11 +194,15 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
     return list(map(_text_as_messages, records)) if has_conversations else records
 
 
-def are_messages(value: object) -> TypeGuard[Sequence[Mapping[Any, Any]]]:
+def is_list_of_dicts(entry: object) -> bool:
+    """Whether an entry of a list is meant as a chat's messages. pandas reads those from Parquet as an array."""
+    entry = as_python(entry)
+    return isinstance(entry, list | tuple) and bool(entry) and all(isinstance(part, Mapping) for part in entry)
+
+
+def _are_messages(value: Any) -> bool:
     """Whether this is a list of chat messages, each of which says who speaks."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return all(isinstance(entry, Mapping) and _speaker(entry) is not None for entry in value)
+    return is_list_of_dicts(value) and all(_speaker(entry) is not None for entry in value)
 
 
 def _speaker(message: Mapping[Any, Any]) -> object:
@@ -209,7 +213,7 @@ def _speaker(message: Mapping[Any, Any]) -> object:
 
 def _is_one_chat(record: Mapping[Any, Any]) -> bool:
     """Tell {"messages": [...]}, which is one row, from a dict of columns."""
-    return any(map(are_messages, record.values()))
+    return any(map(_are_messages, record.values()))
 
 
 def _one_conversation(name: str, messages: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:

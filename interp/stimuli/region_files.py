@@ -351,8 +351,9 @@ def _plain_texts_in(source: Any, encoding: str) -> list[str] | None:
         if _are_ids(entry):
             raise InputError(f"Text {number}: {NEEDS_TEXT}")
         if isinstance(entry, Pair) and entry.kind != "sentence":
+            kind = "chat" if entry.prefills else entry.kind
             raise InputError(
-                f"{entry.where}: a {entry.kind} has more than one text, and only its clean and corrupt sides would be "
+                f"{entry.where}: a {kind} has more than one text, and only its clean and corrupt sides would be "
                 "read. Use score(model, pairs, surprisal=True), or give the whole texts."
             )
         if isinstance(entry, list | tuple):

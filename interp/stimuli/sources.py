@@ -9,7 +9,7 @@ import pandas as pd
 from interp.errors import InputError
 from interp.stimuli.pair_files import read_pairs
 from interp.stimuli.pairs import Pair, Pairs
-from interp.stimuli.records import are_messages
+from interp.stimuli.records import is_list_of_dicts
 from interp.stimuli.region_files import read_texts
 from interp.stimuli.regions import Regions, as_single_texts
 from interp.stimuli.tables import TableLike
@@ -25,7 +25,7 @@ def as_pairs(source: Pair | TableLike) -> Pairs:
         # numpy's arrays and torch's tensors both have `tolist`.
         source = list(source.tolist() if hasattr(source, "tolist") else source)
         are_lists = source and all(isinstance(entry, list | tuple) or hasattr(entry, "tolist") for entry in source)
-        if are_lists and not any(map(are_messages, source)):
+        if are_lists and not any(map(is_list_of_dicts, source)):
             # A row that is wholly empty would be skipped. With an id beside it, an empty text is refused instead.
             pairs = read_pairs([{"id": number, "clean_ids": ids} for number, ids in enumerate(source, 1)])
             return Pairs(replace(pair, numbered=True, read_as={}) for pair in pairs)

@@ -52,6 +52,8 @@ def test_a_table_of_messages_is_read_as_pandas_saves_it(tmp_path, ending):
     getattr(pd.DataFrame({"messages": [MESSAGES], "topic": "art"}), f"to_{ending}")(tmp_path / f"chats.{ending}")
     (item,) = interp.chat(tmp_path / f"chats.{ending}")
     assert (turns_of(item), item.extra["topic"]) == (TALK, "art")
+    if ending == "parquet":
+        assert turns_of(interp.chat(pd.read_parquet(tmp_path / "chats.parquet")["messages"])[0]) == TALK
 
 
 @pytest.mark.parametrize(
