@@ -12,7 +12,8 @@ from interp.arguments import checked, require_type
 from interp.backend.sites import Site, as_at
 from interp.edits.options import At, UsersEdit, edit_name
 from interp.errors import InputError, require_count, warn
-from interp.stimuli.pair_files import read_pairs
+from interp.stimuli.pairs import Pair
+from interp.stimuli.sources import as_items
 from interp.stimuli.tables import TableLike
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Model:
         replace_with: str | UsersEdit,
         layers: int | Iterable[int] | None = None,
         *,
-        texts: TableLike | None = None,
+        texts: Pair | TableLike | None = None,
     ) -> "Model":
         """Give a model that shares these weights, and makes an edit at every token. This one stays as it is.
 
@@ -96,7 +97,7 @@ class Model:
             raise InputError('A mean needs the texts that it is taken over, as in edited(sites, "mean", texts=[...]).')
         if texts is not None and not is_mean:
             warn('texts= does nothing here: it is for replace_with="mean".')
-        items = read_pairs(texts) if is_mean and texts is not None else ()
+        items = as_items(texts) if is_mean and texts is not None else ()
         with torch.inference_mode(False):
             runner = runner_of(self)
             edits = standing_edits(runner, sites_or_kinds(runner, sites, layers), replace_with, items)

@@ -187,7 +187,7 @@ class Aligned:
     def anchors(self, side: str) -> dict[int, list[str]]:
         """List by position the *anchors*: each `at` that selects that one token, and names a like one in any item."""
         spans = self.spans[side]
-        named = (*self.pair.spans, *(name for name in ("utterance", "edit") if name in spans))
+        named = (*self.pair.spans, *(name for name in ("utterance", "prefill", "edit") if name in spans))
         ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
         if "context" in spans:
             ats += ["context:last", "context:first"]
@@ -199,6 +199,8 @@ class Aligned:
 
     def scored(self, side: str) -> Sequence[int]:
         """Give the positions whose tokens the metric scores, in a pair that has no answer."""
+        if self.pair.awaits_reply:
+            raise InputError('a chat alone has no token to score. Add an answer column, or use metric="kl".')
         if self.pair.kind == "dialogue":
             if not self.pair.followup:
                 raise InputError("there is no follow-up to measure a patch on. Add a followup column.")
@@ -215,8 +217,8 @@ class Aligned:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is a single text with no answer or follow-up."""
-        return self.pair.single and self.pair.kind == "sentence"
+        """Whether it is a single text, or a chat, with no answer or follow-up."""
+        return self.pair.awaits_reply or (self.pair.single and self.pair.kind == "sentence")
 
     def last(self, side: str) -> int:
         """Give the position of the token that predicts the first scored token."""
@@ -227,7 +229,7 @@ class Aligned:
     def _prompt(self, side: str) -> range:
         """Give the positions before the tokens that are scored."""
         is_one_text = self.pair.kind == "sentence" and self.pair.clean == self.pair.corrupt and not self.suffix
-        if self.pair.kind == "prompt" or self.open_ended or is_one_text or self.blank(side):
+        if self.pair.kind == "prompt" or self.open_ended or self.pair.awaits_reply or is_one_text or self.blank(side):
             return range(len(self.texts[side].ids))
         return range(self.scored(side)[0])
 

@@ -5,7 +5,7 @@ an edit at each site has an effect, and the same one on both routes.
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -58,7 +58,8 @@ class SelfCheck:
     def __init__(self, network: Network, tokenizer: Tokenizer, whole: Route) -> None:
         self.network, self.whole = network, whole
         ids = tokenizer.ids_of(TEXT)[: min(N_TOKENS, network.context)]
-        self.tree, _ = merged([Tree.line(ids), Tree.line(ids[:FORK] + ids[1:3])])
+        # The branches are equally long, so that whole passes run them in one batch.
+        self.tree, _ = merged([Tree.line(ids), Tree.line(ids[:FORK] + ids[1 : 1 + N_TOKENS - FORK])])
 
     def run(self, route: Route, wanted: Wanted) -> Pass:
         return route.passes([self.tree], wanted)[0]
@@ -107,13 +108,18 @@ class SelfCheck:
             raise NotImplementedError("replay and TransformerLens disagree on a trial text")
         return distance
 
-    def try_site(self, site: str, replay: Route | None) -> Verdict:
+    def _layers_to_try(self, site: str) -> list[int]:
+        """The first block of each kind is tried, and the last layer, where replay leaves out most."""
         layers = self.network.layers_with(site)
-        # The first block of each kind is tried, and the last layer, where replay leaves out most.
         first_of_kind = {self.network.layers[layer].kind: layer for layer in reversed(layers)}
-        layers = sorted({*first_of_kind.values(), layers[-1]})
-        replayed = self._attempt(replay, site, layers) if replay else _Attempt("the model is not replayed")
-        whole = self._attempt(self.whole, site, layers)
+        return sorted({*first_of_kind.values(), layers[-1]})
+
+    def try_sites(self, sites: Sequence[str], replay: Route | None) -> list[Verdict]:
+        """Try the sites in shared passes. If one of them makes a pass fail, that is held against them all."""
+        replayed = self._attempt(replay, sites) if replay else [_Attempt("the model is not replayed")] * len(sites)
+        return list(map(self._verdict, replayed, self._attempt(self.whole, sites)))
+
+    def _verdict(self, replayed: _Attempt, whole: _Attempt) -> Verdict:
         if replayed.edited_logits is None or whole.edited_logits is None:
             return Verdict(replayed.problem, whole.problem)
         if whole.problem and not replayed.problem:
@@ -125,20 +131,30 @@ class SelfCheck:
             return Verdict(problem, problem, distance)
         return Verdict(None, None, distance)
 
-    def _attempt(self, route: Route, site: str, layers: Sequence[int]) -> _Attempt:
+    def _attempt(self, route: Route, sites: Sequence[str]) -> list[_Attempt]:
+        tried = {site: self._layers_to_try(site) for site in sites}
+        locations = [(site, layer) for site, layers in tried.items() for layer in layers]
         try:
             # These two sites are large, so they are kept only in the layers that are tried.
-            base = self.run(route, [(site, layer) for layer in layers] if site in ("pattern", "expert") else [site])
-            edits = [self._rolled(base, site, layer, by) for by in (0, 1) for layer in layers]
-            unchanged, edited = self._logits(route, base, edits).chunk(2)
+            base = self.run(
+                route, [(site, layer) if site in ("pattern", "expert") else site for site, layer in locations]
+            )
+            # The first cell sets every site to its own activations, so that it has the rounding of their taps.
+            to_their_own = [edit for location in locations for edit in self._rolled(base, *location, by=0)]
+            logits = self._logits(
+                route, base, [to_their_own, *(self._rolled(base, *location) for location in locations)]
+            )
         except Exception as error:  # A family that no one has tried may fail in any way, in code that is not ours.
             if out_of_memory(error):
                 raise
-            return _Attempt(first_line(error))
-        # A value that is not a number counts as an effect here. It is refused later, with the pair's name.
-        has_no_effect = (edited - unchanged).abs().max() <= 1e-6 * unchanged.abs().max()
-        activations = [base[site, layer] for layer in layers]
-        return _Attempt("an edit there has no effect" if has_no_effect else None, activations, edited)
+            return [_Attempt(first_line(error))] * len(sites)
+        attempts = []
+        for (site, layers), edited in zip(tried.items(), logits[1:].split(list(map(len, tried.values()))), strict=True):
+            # A value that is not a number counts as an effect here. It is refused later, with the pair's name.
+            has_no_effect = (edited - logits[0]).abs().max() <= 1e-6 * logits[0].abs().max()
+            activations = [base[site, layer] for layer in layers]
+            attempts.append(_Attempt("an edit there has no effect" if has_no_effect else None, activations, edited))
+        return attempts
 
 
 def _relative_error(x: Tensor, expected: Tensor) -> float:
@@ -230,8 +246,25 @@ class Routing:
         key = site, replay is None
         if key not in self._verdicts:
             with self._checking() as check:
-                self._verdicts[key] = check.try_site(site, replay)
+                self._verdicts[key] = check.try_sites([site], replay)[0]
         return self._verdicts[key]
+
+    def try_together(self, sites: Iterable[str]) -> None:
+        """Check these kinds of site at once, which is quicker than `require` is with one after another.
+
+        Only a verdict that is wholly good is kept. Any other may be another site's fault, and is left to `require`.
+        """
+        if not self.network.is_causal:
+            return
+        replay = self.replay if isinstance(self.replay, Replay) else None
+        untried = [site for site in dict.fromkeys(sites) if (site, replay is None) not in self._verdicts]
+        untried = list(filter(self.network.layers_with, untried))
+        if len(untried) < 2:
+            return
+        with self._checking() as check:
+            for site, verdict in zip(untried, check.try_sites(untried, replay), strict=True):
+                if verdict.plain is None and (verdict.replay is None or replay is None):
+                    self._verdicts[site, replay is None] = verdict
 
     def require(self, site: Site) -> None:
         """Refuse a site that is absent or fails its check. If it works only on whole passes, this call takes those."""

@@ -26,6 +26,7 @@ def as_sites(runner: Runner, sites: Sites, basis: Any = None) -> list[Site]:
     bases = bases_in(basis)
     parsed = listed("sites", [_with_basis(site, bases) for site in listed("sites", sites)])
     prepared = _with_coders_prepared(runner, parsed)
+    runner.routing.try_together(site.name for site in prepared)
     for site in prepared:
         runner.routing.require(site)
     return prepared

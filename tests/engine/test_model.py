@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import interp
+from interp.backend import stack
 from interp.backend.attention import TreeAttention
 from interp.backend.sites import SITES
 from interp.engine.replay import Replay
@@ -192,3 +193,17 @@ def test_a_tokenizer_is_taken_by_name_and_given_back():
     assert model.run(TEXT).ids[1:] == ids == tiny.original("llama")[1](TEXT)["input_ids"]
     with pytest.raises(interp.InputError, match="no folder"):
         interp.load(tiny.folder("llama"), tokenizer="./nowhere/at/all")
+
+
+def test_sites_that_are_tried_together_are_not_blamed_for_one_that_fails():
+    model, tap = interp.load(tiny.model().bridge), stack._tap_input
+
+    def fail_at_the_neurons(site, shape, forward, *arguments, **named):
+        if site == "neuron" and stack._STATE.get().has_taps(site):
+            raise ValueError("no neurons here")
+        return tap(site, shape, forward, *arguments, **named)
+
+    with mock.patch.object(stack, "_tap_input", fail_at_the_neurons):
+        routing = model._runner.routing
+        routing.try_together(["head", "neuron", "k"])
+        assert [routing.verdict(site).replay for site in ("head", "neuron", "k")] == [None, "no neurons here", None]

@@ -131,3 +131,12 @@ def test_a_users_own_column_or_span_of_that_name_stays_theirs():
 def test_sentences_that_are_not_there_are_refused(call, message):
     with pytest.raises(interp.InputError, match=message):
         call(tiny.model())
+
+
+def test_a_chats_sentences_are_those_of_its_turns_and_its_prefill():
+    turns = [{"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", "Yes? Go on")]]
+    chat = interp.chat([[*turns, {"role": "user", "content": "Who went? Dan"}]], prefill="Kevin went.\nSo it is")
+    options = {"layers": 0, "at": "sentences", "replace_with": "zero", "metric": "kl"}
+    table = interp.sweep(tiny.model("llama"), chat, "embed", **options).table
+    assert table["sentence_text"].tolist() == ["Hi", "Yes?", "Go on", "Who went?", "Dan", "Kevin went.", "So it is"]
+    assert (table["metric_patched"] > 1e-6).all()
