@@ -42,7 +42,7 @@ SECTIONS = {
 INTERNAL = {
     *("question", "columns", "class_for", "report_extras", "measured_by", "provenance", "arguments", "model_name"),
     *("input_columns", "default_summary", "overview", "paragraph", "marked_item", "records", "require_rows"),
-    *("draw_panels", "draw_between", "draw_from", "node_details", "side_by_side"),
+    *("draw_panels", "draw_between", "draw_from", "in_context", "node_details", "side_by_side"),
 }
 # Users get these from other calls, so their constructors' arguments are not shown.
 MADE_FOR_USERS = ("Model", "Run", "Result")

@@ -43,7 +43,7 @@ def test_every_result_describes_itself_and_still_does_once_it_is_saved(probe, tm
     assert marked in interp.report(tmp_path).read_text("utf-8")
 
 
-@pytest.mark.parametrize("probe", SAVED)
+@pytest.mark.parametrize("probe", [name for name in SAVED if '"shown"' not in (SAVED[name] / "meta.json").read_text()])
 def test_an_older_result_says_what_it_knows(probe):
     description = interp.open_result(SAVED[probe]).describe()
     assert_is_prose(description)

@@ -156,6 +156,8 @@ VALUES = {
     "logit_lens": "probability",
     "attention": "other_weight",
     "collect": "norm",
+    "top_examples": "activation",
+    "head_scores": "attention",
     "run_probe": "norm",
     "subspace": "effect",
     "linear_probe": "accuracy",

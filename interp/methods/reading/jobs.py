@@ -21,7 +21,7 @@ from interp.edits.read_items import tokenise_to_read
 from interp.engine.cells import read_site
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, bases_in, kind_trained_on, sites_or_kinds
-from interp.errors import InputError
+from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages, Task, chunked
 from interp.methods.inputs import as_items, pairs_of, text_as_pair, with_columns
 from interp.methods.marking import mark_read
@@ -29,19 +29,24 @@ from interp.methods.reading.options import Attention, Collect, LogitLens
 from interp.model import runner_of
 from interp.results.files import ARRAYS, Tables, packed
 from interp.stimuli.notation import doubtful_space
-from interp.stimuli.pairs import Pair, trimmed
+from interp.stimuli.pairs import Pair, Pairs, trimmed
 
 CHUNK_TOKENS, CHUNK_NUMBERS = 3072, 1 << 23
+IN_STREAM = "Collecting what heads add to the residual stream"
 
 
 @dataclass(frozen=True)
 class ActivationReader:
-    """Reads a row at each site for each token that `at` selects, or if `pooled` one row for their mean."""
+    """Reads a row at each site for each token that `at` selects, or if `pooled` one row for their mean.
+
+    With `in_stream`, a head's output is read as what it adds to the residual stream.
+    """
 
     sites: Sequence[Site]
     at: At
     side: str = "clean"
     pooled: bool = False
+    in_stream: bool = False
 
     def __post_init__(self) -> None:
         for site in self.sites:
@@ -71,7 +76,10 @@ class ActivationReader:
         width = 0
         for site in self.sites:
             shape = runner.network.shape(site)
-            width += math.prod(shape if site.unit is None else shape[1:])
+            if self.in_stream and site.name == "head":
+                width += shape[0] * runner.network.d_model
+            else:
+                width += math.prod(shape if site.unit is None else shape[1:])
         by_tokens = (lambda item: len(item.texts[self.side].ids), CHUNK_TOKENS)
         return chunked(items, by_tokens, (lambda item: self.count_rows(item) * width, CHUNK_NUMBERS))
 
@@ -108,7 +116,10 @@ class ActivationReader:
             activations = {}
             for name, layer in places_read([site]):
                 activations[name] = {layer: torch.cat([excerpt[name][layer] for excerpt in excerpts])}
-            rows = read_site(activations, site).float()
+            rows = read_site(activations, site)
+            if self.in_stream and site.name == "head":
+                rows = runner.routing.wiring(IN_STREAM).layers[site.layer].by_head(rows)
+            rows = rows.float()
             if self.pooled:
                 rows = torch.stack([item_rows.mean(0) for item_rows in rows.split([len(at) for at in positions])])
             vectors[site] = rows if site.unit is None else rows[:, site.unit]
@@ -136,12 +147,15 @@ class CollectJob(Job):
         bases = bases_in(options.basis) or None
         names = (kind_trained_on(runner, bases) or "resid_post") if options.sites is None else options.sites
         sites = sites_or_kinds(runner, names, options.layers, bases)
-        self.reader = ActivationReader(sites, as_at(options.at), options.side, pooled=options.pool is not None)
-        _require_one_basis_each(sites)
+        in_stream = bool(options.in_stream) and _has_heads_to_project(runner, sites)
+        self.reader = ActivationReader(sites, as_at(options.at), options.side, options.pool is not None, in_stream)
+        require_one_basis_each(sites)
         self.items = self.reader.tokenise(runner, as_items(options.items))
         super().__init__(runner, pairs_of(self.items))
         self.cells = sum(map(self.reader.count_rows, self.items)) + len(self.items) * len(sites)
         self.arguments = {"sites": sites, "at": self.reader.at}
+        if in_stream:
+            self.arguments["in_stream"] = True
         self.facts = basis_facts(runner, encoded_texts(self.items), sites)
         self.marked_item = mark_read(runner, self.items[0], {self.reader.side: self.reader.positions(self.items[0])})
 
@@ -149,7 +163,21 @@ class CollectJob(Job):
         return (yield Stage("table", self.reader.tables, self.reader.chunks(self.runner, self.items)))
 
 
-def _require_one_basis_each(sites: Iterable[Site]) -> None:
+def _has_heads_to_project(runner: Runner, sites: Iterable[Site]) -> bool:
+    """Say whether `in_stream` has a site to act on, and refuse it where the model's heads do not add up."""
+    heads = [site for site in sites if site.name == "head"]
+    if not heads:
+        warn('in_stream= does nothing here: it is only for the site "head".')
+        return False
+    if any(site.basis for site in heads):
+        raise InputError("in_stream= gives heads' outputs, and basis= gives features in their place. Leave one out.")
+    if not runner.network.is_causal:
+        raise InputError(f"{IN_STREAM} needs a decoder, and this is a masked model. Leave in_stream= out.")
+    runner.routing.wiring(IN_STREAM)
+    return True
+
+
+def require_one_basis_each(sites: Iterable[Site]) -> None:
     """A result names its arrays by their sites alone, so one site can have only one meaning."""
     first_sites: dict[str, Site] = {}
     for site in sites:
@@ -200,7 +228,9 @@ class AttentionJob(OneTextJob):
         self.task = partial(_attention, side=options.side, heads={options.layer: heads})
 
 
-def _tokenise_one(runner: Runner, text: str | Pair, side: str, answer: str | None) -> Aligned:
+def _tokenise_one(runner: Runner, text: str | Pair | Pairs, side: str, answer: str | None) -> Aligned:
+    if isinstance(text, Pairs) and len(text) == 1:
+        text = text[0]
     if isinstance(text, str) and text.strip():
         text = text_as_pair(text, "1", "The text")
     if not isinstance(text, Pair):
@@ -208,9 +238,11 @@ def _tokenise_one(runner: Runner, text: str | Pair, side: str, answer: str | Non
     if answer is not None:
         if not answer:
             raise InputError("The answer is empty. Give a text, or leave it out.")
-        if text.kind == "dialogue":
+        if text.followup:
             raise InputError("A dialogue has a follow-up, and takes no answer.")
-        if "join" not in text.record() and doubtful_space([getattr(text, side)], [answer]):
+        if text.has_turns and not text.prefills:
+            text = replace(text, prefills=("", ""))
+        if "join" not in text.record() and doubtful_space(text.prefills or [getattr(text, side)], [answer]):
             raise InputError(
                 f'The answer "{answer}" could follow the text with a space or without one. For a space, write '
                 f'answer=" {answer}". For none, give a pair that was read with join="".'

@@ -1,19 +1,20 @@
 """The results of `collect`, `logit_lens` and `attention`."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.arguments import checked, listed
 from interp.errors import InputError
 from interp.plots import theme
 from interp.plots.lettering import shortened
 from interp.results import edit_words
 from interp.results.base import Columns, Result, merged_keys, rows_of
-from interp.results.files import name_of
-from interp.results.text import and_list, counted, number, quoted
+from interp.results.files import BySite, name_of
+from interp.results.text import and_list, counted, listing, number, quoted
 from interp.stats.statistics import means
 
 # The sites that have no units.
@@ -22,11 +23,24 @@ STREAM = ("resid", "attn_out", "mlp_out")
 CELL_WIDTH, FONT_SIZE = 62, 10
 # With more tokens than this, the predictions are shown only on hover.
 MOST_WORDED = 60
+IN_STREAM = " A head's vector is what it adds to the residual stream, without the output projection's bias."
+
+
+Label = str | bool | int | float
+
+
+class Directions(BySite):
+    """One direction for each site, in the shape of that site's activation."""
+
+    # `Remove` would otherwise take an array [head, d_head] for several directions.
+    is_one_for_each_site = True
 
 
 class CollectResult(Result):
     """`result["resid_post", 6]` is an array, `[row, width]` or `[row, head, d_head]`, with a row for each row of the
     table, which gives the `token` and its `position`. The summary has the mean `norm` at each `site` and `layer`.
+    With `in_stream`, heads have the shape `[row, head, d_model]`. `result.direction(column, first, second)` gives the
+    difference between two sets of rows.
 
     Example:
         >>> interp.collect(model, pairs, "resid_post", at="last", layers=6)["resid_post", 6].shape
@@ -48,8 +62,57 @@ class CollectResult(Result):
         has_units = whole.count(".") == 1 and (whole in self.provenance.bases or not whole.startswith(STREAM))
         if whole in sites and has_units and unit.isdecimal() and int(unit) < self.arrays[whole].shape[1]:
             return self.arrays[whole][:, int(unit)]
-        listing = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
-        raise InputError(f"{name:.60} was not collected. These were: {listing}.")
+        collected = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
+        raise InputError(f"{name:.60} was not collected. These were: {collected}.")
+
+    @checked()
+    def direction(self, column: str, first: Label | Iterable[Label], second: Label | Iterable[Label]) -> Directions:
+        """Give, for each site, the mean vector of one set of rows less that of another. It is not normalised.
+
+        Every row counts once. So where several tokens were read, a long text counts for more, unless they were pooled.
+
+        Args:
+            column: the column that tells the sets apart, such as a `label` of your items.
+            first, second: its value in each set, or a list of values. Rows with any other value are not used.
+        Returns: A dict of float32 arrays by site, such as "resid_post.6", which `Add` and `Remove` take as it is.
+        Example:
+            >>> items = [{"text": "I love it", "mood": "glad"}, {"text": "I hate it", "mood": "sad"}]
+            >>> found = interp.collect(interp.load("openai-community/gpt2"), items, "resid_post.6")
+            >>> found.direction("mood", "glad", "sad")["resid_post.6"].shape
+            (768,)
+        """
+        self.require_rows()
+        if self.partial:
+            raise InputError("This job was stopped, so the means would lack items. Run the call again to finish it.")
+        in_first, in_second = self._rows_with(column, first), self._rows_with(column, second)
+        if (in_first & in_second).any():
+            raise InputError(f'Both sets have the same value of "{column}". Give each set values of its own.')
+        directions = Directions()
+        for site in self.arguments["sites"]:
+            vectors = self.arrays[site]
+            # A mask makes no copy of the rows, which may not fit in memory.
+            masks = (rows.reshape(-1, *[1] * (vectors.ndim - 1)) for rows in (in_first, in_second))
+            first_mean, second_mean = (vectors.mean(0, dtype=np.float64, where=mask) for mask in masks)
+            directions[site] = np.asarray(first_mean - second_mean, np.float32)
+        return directions
+
+    def _rows_with(self, column: str, labels: Label | Iterable[Label]) -> np.ndarray:
+        """Mark the table's rows in which the column has one of these values."""
+        # An input column whose name we use ourselves has a prefix in the table.
+        name = f"input_{column}" if f"input_{column}" in self.table else column
+        if name not in self.table:
+            raise InputError(f'There is no column "{column:.60}". The columns are: {listing(list(self.table), 12)}.')
+        cells, wanted = self.table[name].astype(str), []
+        for label in listed("a set's list of values", labels):
+            # Cells are text, in which True may be "true" and 1 may be "1.0".
+            spellings = {label} if isinstance(label, str) else {str(label), str(label).lower(), str(label).upper()}
+            if not isinstance(label, str | bool) and label == int(label):
+                spellings |= {str(int(label)), str(float(label))}
+            if not cells.isin(spellings).any():
+                values = listing([f'"{value}"' for value in cells.unique()])
+                raise InputError(f'No row has {label!r:.60} in the column "{column}". Its values are: {values}.')
+            wanted += spellings
+        return cells.isin(wanted).to_numpy()
 
     @property
     def _summary_keys(self) -> list[str]:
@@ -70,9 +133,11 @@ class CollectResult(Result):
         arguments = self.arguments
         side = f" of the {arguments['side']} text" if edit_words.has_sides(self.records()) else ""
         pooled = ", and averaged over those tokens" if arguments["pool"] else ""
+        projected = IN_STREAM if arguments.get("in_stream") else ""
         return (
             f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
-            f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}. The summary gives the vectors' Euclidean length."
+            f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}.{projected} The summary gives the vectors' "
+            "Euclidean length."
         )
 
     def _state_finding(self, row: pd.Series) -> str:
@@ -232,7 +297,8 @@ class AttentionResult(OneTextResult):
             f"(position {row['other_key']})."
         )
         if len(self.default_summary) > 1 and self._position:
-            heads = f"any of the {len(self.default_summary)} heads"
+            count = len(self.default_summary)
+            heads = "either head" if count == 2 else f"any of the {count} heads"
             finding += f" In this one text, that is the most that {heads} gives to a token after the first."
         if row["key"] != row["other_key"]:
             finding += f" It rests on the first token with {number(row['weight'])}."
