@@ -122,10 +122,9 @@ def _scores(runner: Runner, items: Sequence[Aligned], selection: Selection, laye
         for placement, marks in zip(batch.placements, np.split(is_key, np.cumsum(batch.read_counts)), strict=False):
             item_marks = key_marks[placement.request][:, :n_keys]
             marks[:, : item_marks.shape[1]] = item_marks
-        reads, keys = np.nonzero(is_key)
-        reads, rows, keys = (
-            torch.as_tensor(indices, device=device) for indices in (reads, batch.read_rows[reads], keys)
-        )
+        # These have an entry for each key of each read.
+        reads, keys = torch.as_tensor(np.stack(np.nonzero(is_key)), device=device)
+        rows = torch.as_tensor(batch.read_rows, device=device)[reads]
 
         def reduce(layer: int, pattern: Float[Tensor, "row head key"]) -> Tensor:
             weights = pattern[rows.to(pattern.device), :, keys.to(pattern.device)].float().to(device)

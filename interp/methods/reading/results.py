@@ -102,7 +102,7 @@ class CollectResult(Result):
         name = f"input_{column}" if f"input_{column}" in self.table else column
         if name not in self.table:
             raise InputError(f'There is no column "{column:.60}". The columns are: {listing(list(self.table), 12)}.')
-        cells, wanted = self.table[name].astype(str), []
+        cells, wanted = self.table[name].astype(str), set[str]()
         for label in listed("a set's list of values", labels):
             # Cells are text, in which True may be "true" and 1 may be "1.0".
             spellings = {label} if isinstance(label, str) else {str(label), str(label).lower(), str(label).upper()}
@@ -111,7 +111,7 @@ class CollectResult(Result):
             if not cells.isin(spellings).any():
                 values = listing([f'"{value}"' for value in cells.unique()])
                 raise InputError(f'No row has {label!r:.60} in the column "{column}". Its values are: {values}.')
-            wanted += spellings
+            wanted |= spellings
         return cells.isin(wanted).to_numpy()
 
     @property

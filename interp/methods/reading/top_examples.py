@@ -273,9 +273,9 @@ def _best_examples(
     """Give each unit's best examples, and its highest value in each text. The texts lie end to end in `values`."""
     firsts = np.cumsum(lengths) - lengths
     strongest = np.empty((len(texts), values.shape[1]), dtype=int)
-    for index, text in enumerate(texts):
+    for text, first, by_unit in zip(texts, firsts, strongest, strict=True):
         positions = np.array(text.positions)
-        strongest[index] = positions[values[firsts[index] + positions].argmax(0)]
+        by_unit[:] = positions[values[first + positions].argmax(0)]
     peaks = np.take_along_axis(values, firsts[:, None] + strongest, axis=0)
 
     best_texts = np.argsort(-peaks, axis=0, kind="stable")[:k]

@@ -9,7 +9,7 @@ import interp
 from interp.backend.unembedding import Unembedding
 from interp.methods.reading import divergence
 from tests import loops, tiny
-from tests.items import DIALOGUES, PROMPTS
+from tests.items import DIALOGUES, one_pair
 
 TEXTS = ["Dan went to the store", "Dan went home", "When Zoë and Laura went to the big store, Kevin gave"]
 VALUES = ["kl", "logp_first", "logp_second"]
@@ -77,9 +77,10 @@ def test_last_is_the_prediction_past_the_end_of_a_text():
 
 
 def test_a_prompt_is_followed_by_its_answer_as_in_the_metric_of_a_patch():
-    found = with_the_edit("gpt2", PROMPTS[1])
-    assert "".join(found.table["token"]) == f"{PROMPTS[1].clean} {PROMPTS[1].answer}"
-    patched = interp.patch(tiny.model(), PROMPTS[1], "mlp_out.1", replace_with="zero", metric="kl_all")
+    prompt = one_pair(clean="Dan gave", answer="Quentin", foil="a")
+    found = with_the_edit("gpt2", prompt)
+    assert "".join(found.table["token"]) == "Dan gave Quentin"
+    patched = interp.patch(tiny.model(), prompt, "mlp_out.1", replace_with="zero", metric="kl_all")
     assert found.summary()["kl"][0] == pytest.approx(abs(patched.table["effect"][0]), abs=1e-4)
 
 
