@@ -40,6 +40,19 @@ def chunked(items: Sequence[Item], *limits: tuple[Callable[[Item], int], int]) -
 
 
 @dataclass(frozen=True)
+class Rounds:
+    """Work that cannot be cut by item, such as training. It is done in `count` rounds, and saved after each.
+
+    `advance` gets a round's number, from 0, and the tables so far, and gives the new tables. Those must hold all that
+    later rounds need, since a stopped job goes on from them alone. A round waits for the one before, so none goes to a
+    worker.
+    """
+
+    count: int
+    advance: Callable[[int, Tables], Tables]
+
+
+@dataclass(frozen=True)
 class Stage:
     """One task, to be done on every chunk of items.
 
@@ -59,6 +72,8 @@ class Stage:
         merge: for a stage that keeps only some rows, such as the best. It gets the tables so far (at first none) and
             the next chunk's, and gives the new tables so far. Only those are held and saved, and the rows of `check`
             must stay among them.
+        rounds: for a stage of one chunk, the rounds that follow the task, starting from its tables. They must keep the
+            rows that `check` gives.
     """
 
     name: str
@@ -69,6 +84,7 @@ class Stage:
     trial_share: float = 1.0
     split: Callable[[Sequence[Any]], Sequence[tuple[Task, Task]]] | None = None
     merge: Callable[[Tables, Tables], Tables] | None = None
+    rounds: Rounds | None = None
 
 
 # `tables = yield stage` has the stage run, and gives its chunks' tables, joined. It returns the result's tables.

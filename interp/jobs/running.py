@@ -17,6 +17,7 @@ from interp.jobs.job import Job, Stage, Task
 from interp.jobs.merging import run_merging
 from interp.jobs.progress import Report, reporting
 from interp.jobs.recheck import Extent, Rechecker
+from interp.jobs.rounds import run_rounds
 from interp.jobs.workers import Workers, do_chunk
 from interp.results import files, folders, meta, upgrade
 from interp.results.base import Result
@@ -135,6 +136,9 @@ class Execution:
             tables = self._run_stage(stage)
 
     def _run_stage(self, stage: Stage) -> Tables:
+        if stage.rounds:
+            with reporting(self.progress, f"{self.name}: {stage.name}") as report:
+                return run_rounds(stage, self.job.runner, self.rechecker, report)
         if stage.merge:
             with reporting(self.progress, self.name) as report:
                 return run_merging(stage, self._do, self.rechecker, report)

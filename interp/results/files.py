@@ -174,13 +174,18 @@ def read_parts(paths: Sequence[Path]) -> list[Tables]:
     return [{name: read_table(file) for name, file in part.items() if name != ARRAYS} for part in parts]
 
 
+def remove_part(path: Path) -> None:
+    """Remove a part. Anything else that was put into its folder stays."""
+    for file in [*path.glob("*.parquet"), *path.glob(PART_DIGESTS)]:
+        file.unlink()
+    with suppress(OSError):
+        path.rmdir()
+
+
 def remove_parts(folder: Path) -> None:
     """Remove the parts and their drafts. Anything else that was put among them stays."""
     for path in [*parts_in(folder), *folder.glob("parts/.*.draft")]:
-        for file in [*path.glob("*.parquet"), *path.glob(PART_DIGESTS)]:
-            file.unlink()
-        with suppress(OSError):
-            path.rmdir()
+        remove_part(path)
     with suppress(OSError):
         (folder / "parts").rmdir()
 

@@ -1,13 +1,12 @@
-"""The jobs of `circuit`, which asks how few edges or nodes the model needs, and of `check_circuit`."""
+"""The job of `circuit`, which asks how few edges or nodes the model needs, and what `check_circuit` shares with it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from interp.arguments import listed
 from interp.backend.sites import as_at
@@ -16,13 +15,13 @@ from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
-from interp.errors import InputError, warn
-from interp.jobs.job import Job, Stage, Stages, Task, chunked
+from interp.errors import InputError
+from interp.jobs.job import Job, Rounds, Stage, Stages, Task, chunked
 from interp.methods.circuits.circuit_result import MOST_DRAWN
-from interp.methods.circuits.faithfulness import MIB_SHARES, circuit_from
-from interp.methods.circuits.graph import OTHER, SENDER_SITES, Graph, KeptEdges, Members
+from interp.methods.circuits.faithfulness import MIB_SHARES
+from interp.methods.circuits.graph import OTHER, SENDER_SITES, Graph, Members
 from interp.methods.circuits.learning import MaskLearner
-from interp.methods.circuits.options import CheckCircuit, FindCircuit
+from interp.methods.circuits.options import FindCircuit
 from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits, prepare_pairs
 from interp.methods.circuits.searches import PAIRS_PER_UPDATE, helpful_first, search_in
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, warn_of_twins, with_columns
@@ -32,7 +31,6 @@ from interp.methods.patching.gradients import require_gradient
 from interp.methods.reading.jobs import pattern_rows
 from interp.results.base import Result
 from interp.results.files import Tables
-from interp.results.meta import digest
 from interp.seeds import stream
 from interp.stats.statistics import even_folds
 from interp.stimuli.items import stimulus_key
@@ -42,9 +40,6 @@ MOST_PLACES = 32
 DEFAULT_SHARES = {"edge": (0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.2), "node": (0.025, 0.05, 0.1, 0.2, 0.5)}
 # For the explorer, the attention among this many last tokens of the first held-out text is kept.
 KEPT_TOKENS = 40
-RUNS_PER_CHUNK = 2048
-# In place of the number of a switched member: a run of the circuit as it is, of the whole model, or of no member.
-CIRCUIT_RUN, MODEL_RUN, EMPTY_RUN = -1, -2, -3
 
 
 class GraphJob(Job):
@@ -160,20 +155,20 @@ class CircuitJob(GraphJob):
         share = 2 * len(self.train) * steps / self.cells
         return Stage("edges", score, chunked(self.train, (lambda item: 1, 8)), trial_share=share)
 
-    def learning_stage(self, scores: Float[np.ndarray, " member"]) -> Stage:
-        at, members, patching = self.graph.at, self.members, self.patching
-        sizes, updates = self.sizes, self.options.updates
-
-        def learn(runner: Runner, items: Sequence[Aligned]) -> Tables:
-            order = MaskLearner(Graph(runner, at), members, patching, items).order(scores, sizes, updates)
-            return baselines(runner, items) | {"order": pd.DataFrame({"member": order})}
+    def learning_stage(self, scores: Float[np.ndarray, " member"]) -> Stage | None:
+        """Train the masks, an update in each round. There is no such stage if no size leaves anything to choose."""
+        patching = self.patching
+        learner = MaskLearner(self.graph, self.members, patching, self.train, scores, self.sizes, self.options.updates)
 
         def baselines(runner: Runner, items: Sequence[Aligned]) -> Tables:
             """A saved folder is checked by these, since learning again would take as long as the job."""
             cells = [cell for target in patching.targets(runner, items[:2], ()) for cell in target.baselines()]
             return {"baselines": pd.DataFrame({"metric": runner.measure(cells)})}
 
-        return Stage("fit", learn, [self.train], check=baselines)
+        def update(number: int, tables: Tables) -> Tables:
+            return tables | {"order": learner.update(number, tables["order"] if number else learner.first_state())}
+
+        return Stage("fit", baselines, [self.train], rounds=Rounds(learner.updates, update)) if learner.sizes else None
 
     def _test_stage(self, ranked: Members) -> Stage:
         """Measure the top members at each size, and random circuits of that size, which each group draws anew."""
@@ -255,139 +250,3 @@ def _attention(runner: Runner, item: Aligned, edges: pd.DataFrame) -> Tables:
         as_sites(runner, [f"pattern.{layer}" for layer in heads_by_layer])
         return {"attention": pattern_rows(runner, item, "clean", heads_by_layer, KEPT_TOKENS)}
     return {}
-
-
-class CheckCircuitJob(GraphJob):
-    other_tables = ("members", "subsets", "curve")
-
-    def __init__(self, options: CheckCircuit) -> None:
-        runner, self.items = runner_and_items(options.model, options.pairs)
-        circuit = circuit_from(options.circuit, Graph(runner).shape, options.size)
-        if circuit.members.empty:
-            raise InputError("The circuit has no members. If it is a file of scores, choose how many with size=.")
-        member_places = [at for at in circuit.members.get("at", pd.Series()).unique() if at not in ("", OTHER)]
-        at = (circuit.places or member_places or None) if options.at is None else options.at
-        super().__init__(runner, self.items, at, options.metric, options.seed)
-        if unknown := [place for place in member_places if place not in self.graph.places]:
-            raise InputError(f'The circuit has members at "{unknown[0]}", which is not among the places of at=.')
-        if options.at is None and not circuit.places:
-            self._warn_of_overlap()
-
-        self.members = Members(self.graph, circuit.members)
-        # A circuit with scores has two rankings: by their size, and by their signed value.
-        rankings = (circuit.ranking, circuit.by_sign)
-        self.rankings = [Members(self.graph, names) for names in rankings if names is not None]
-        # By default minimality takes about 256 runs a pair, unless the circuit is large.
-        subsets = int(np.clip(256 // len(self.members), 2, 32)) if options.subsets is None else options.subsets
-        circuits: list[tuple[Members, Sequence[int]]] = [(self.members, range(len(self.members)))]
-        for number in range(options.controls):
-            control = self.members.random_like(self.graph, stream(options.seed, "random circuit", number))
-            # Of a control only the weakest member is reported, and none is weaker than one with no path to the logits.
-            dead_ends = np.flatnonzero(~control.reach_logits(self.graph, np.arange(len(control))))
-            circuits.append((control, dead_ends[:1].tolist() or range(len(control))))
-        self.knockouts = Knockouts(circuits, _draw_subsets(len(self.members), subsets, stream(options.seed, "subsets")))
-
-        self.cells = len(self.items) * self.knockouts.n_runs
-        by_size, by_sign = [digest(ranked.names.to_csv()) for ranked in self.rankings] or (None, None)
-        self.arguments = {
-            "circuit": digest(self.members.names.to_csv()),
-            "level": self.members.level,
-            "size": len(self.members),
-            "at": self.graph.at,
-            "subsets": subsets,
-            "ranking": by_size,
-            "signed_ranking": by_sign,
-        }
-        self.marked_item = mark_circuit(runner, self.items[0])
-
-    def _warn_of_overlap(self) -> None:
-        for item in self.items:
-            positions = [position for span in self.graph.spans(item) for position in span]
-            if len(set(positions)) < len(positions):
-                warn(f"{item.where}: the circuit's places overlap, and a token is only in the narrowest that holds it.")
-                return
-
-    def stages(self) -> Stages:
-        knockouts = self.knockouts
-        # A dry run, and the check of a saved folder, leave out the controls and switch only two members.
-        few = Knockouts([(self.members, range(len(self.members))[:2])], knockouts.subsets)
-        task, quick_task = self.task_for("table", knockouts.measure), self.task_for("table", few.measure)
-        chunks = chunked(self.items, (lambda item: knockouts.n_runs, RUNS_PER_CHUNK))
-        share = few.n_runs / knockouts.n_runs
-        tables = yield Stage("table", task, chunks, check=quick_task, trial=quick_task, trial_share=share)
-        tables["members"] = self.members.names
-        tables["subsets"] = pd.DataFrame(np.argwhere(knockouts.subsets), columns=["subset", "member"])
-        # MIB's areas need a score for every member of the model.
-        if self.rankings and len(self.rankings[0]) == len(self.graph.all_members(self.members.level, by_place=True)):
-            tables |= yield self.curve_stage(self.items, *self.rankings)
-        return tables
-
-
-@dataclass(frozen=True, eq=False)
-class Knockouts:
-    """The runs that check a circuit, after Wang et al. (2022).
-
-    Several *subsets* of the members are taken out in turn, of which the first is empty. For each there is a run of:
-
-    - the circuit without the subset. Against the empty circuit, the first of these shows whether it is *faithful*.
-    - the whole model without the subset. If the circuit is *complete*, the two runs agree.
-    - the circuit without the subset and with one member switched, out if it was in and in if it was out. If the circuit
-      is *minimal*, each member has an effect beside some subset.
-    """
-
-    # The user's circuit and then the random controls, each with the numbers of the members to switch.
-    circuits: Sequence[tuple[Members, Sequence[int]]]
-    subsets: Bool[np.ndarray, "subset member"]
-
-    @property
-    def n_runs(self) -> int:
-        return 1 + len(self.subsets) * sum(2 + len(to_switch) for _, to_switch in self.circuits)
-
-    def _edges(self, run: tuple[int, int, int]) -> KeptEdges:
-        control, subset, switched = run
-        members, _ = self.circuits[control]
-        if switched == EMPTY_RUN:
-            return members.edges(np.arange(0))
-        kept = ~self.subsets[subset]
-        if switched >= 0:
-            kept[switched] = not kept[switched]
-        return members.edges(kept, outside=switched == MODEL_RUN)
-
-    def measure(self, graph: Graph, target: Target, pair: PreparedPair) -> pd.DataFrame:
-        """Give each check's `effect`, in the metric's own unit, beside the pair's `gap`."""
-        runs = [
-            (control, subset, switched)
-            for control, (_, to_switch) in enumerate(self.circuits)
-            for subset in range(len(self.subsets))
-            for switched in (CIRCUIT_RUN, MODEL_RUN, *to_switch)
-        ]
-        measured = measure_circuits(graph, pair, [*runs, (0, 0, EMPTY_RUN)], self._edges)
-        (metric, kl), (empty_metric, empty_kl) = measured[:, :-1], measured[:, -1]
-        table = pd.DataFrame(runs, columns=["control", "subset", "switched"])
-        switched = table.pop("switched")
-        # Each run is compared with the CIRCUIT_RUN of its control and subset, which is the first of them.
-        change = metric - pd.Series(metric).groupby([table["control"], table["subset"]]).transform("first")
-        # An effect is the metric with a member minus that without it, or the circuit's minus the model's.
-        is_put_back = (switched >= 0) & self.subsets[table["subset"], switched.clip(lower=0)]
-        is_whole = (switched == CIRCUIT_RUN) & (table["subset"] == 0)
-        table.insert(0, "check", switched.map({CIRCUIT_RUN: "faithful", MODEL_RUN: "complete"}).fillna("minimal"))
-        table["member"] = switched.where(switched >= 0).astype("Int64")
-        table["effect"] = np.select([is_whole, is_put_back], [metric - empty_metric, change], -change)
-        table["gap"] = metric[runs.index((0, 0, MODEL_RUN))] - empty_metric
-        table["kl"] = np.where(is_whole, kl, np.nan)
-        table["empty_kl"] = np.where(is_whole, empty_kl, np.nan)
-        return table[is_whole | (switched != CIRCUIT_RUN)]
-
-
-def _draw_subsets(n_members: int, count: int, random: np.random.Generator) -> Bool[np.ndarray, "subset member"]:
-    """Give the empty subset and up to `count` distinct others, of at most half of the members and more often of few."""
-    subsets: dict[tuple[int, ...], None] = {(): None}
-    if 2 * n_members <= count:
-        subsets |= {(member,): None for member in range(n_members)}
-    # A small circuit may have too few subsets, so the attempts are limited.
-    for _ in range(20 * count):
-        if len(subsets) > count:
-            break
-        size = int(np.exp(random.uniform(0, np.log((n_members + 1) // 2 + 1))))
-        subsets[tuple(sorted(random.choice(n_members, size, replace=False)))] = None
-    return np.array([np.isin(range(n_members), subset) for subset in subsets])

@@ -5,7 +5,7 @@ Effects are given as shares of the *gap*, which is the whole model's metric minu
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,10 @@ from interp.stats import intervals
 from interp.stats.statistics import means
 from interp.stimuli.circuits import Circuit, ModelShape, as_circuit
 
+Check = Literal["faithful", "complete", "minimal", "areas"]
+CHECKS: tuple[Check, ...] = get_args(Check)
+# The checks that have a row in the summary, each with the value of a good circuit. The areas have a table of their own.
+BEST_VALUES = {"faithful": "at 1", "complete": "at 0", "minimal": "above 0"}
 # MIB, the Mechanistic Interpretability Benchmark, measures circuits that have these shares of a model's members.
 MIB_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # Values, the low ends of their intervals, and the high ends.
@@ -136,11 +140,14 @@ class WithCircuit(Result):
         """Say what share the random circuits recover, and how large the mean gap is."""
         random = f"random_{self._share_column}"
         controls = f"Random circuits of that size recover {interval(row, random)}. " if pd.notna(row[random]) else ""
+        return controls + self._gap_in_words(gap)
+
+    def _gap_in_words(self, gap: float) -> str:
         arguments, records = self.arguments, self.records()
         size = gap * edit_words.effect_sign(arguments)
         wrong_way = ", which is in favour of the corrupt side" if size < 0 else ""
         return (
-            f"{controls}The gap between the whole model and the empty circuit is {number(size)} "
+            f"The gap between the whole model and the empty circuit is {number(size)} "
             f"{edit_words.unit_in_words(arguments, records)}{wrong_way}. "
             f"The metric is {edit_words.metric_in_words(arguments['metric'], records)}."
         )
@@ -231,16 +238,32 @@ class CheckResult(WithCircuit):
     circuit, random ones and the empty one diverge from the whole model, in nats.
 
     Example:
-        >>> interp.check_circuit(model, pairs[:2], ["mlp.0", "head.9.9@last"], subsets=0, controls=0).summary()
+        >>> interp.check_circuit(model, pairs[:2], ["mlp.0", "head.9.9@last"], checks="faithful").summary()
     """
 
-    question = "Is the circuit faithful, complete and minimal?"
     columns = Columns(keys=("check",), values=("effect", "gap", "kl", "empty_kl"), details=RUN)
     _share_column = "value"
+
+    @property
+    def question(self) -> str:
+        return f"Is the circuit {and_list(self._checks)}?"
+
+    @property
+    def _checks(self) -> list[str]:
+        """The checks that were run, in the order of the summary's rows."""
+        return [check for check in self.arguments.get("checks") or CHECKS if check in BEST_VALUES]
+
+    @property
+    def measured_by(self) -> str:
+        # Results are ranked by their first check, so that must be the same one.
+        first = self._checks[0]
+        return super().measured_by + ("" if first == "faithful" else f' in the check "{first}"')
 
     @cached_property
     def members(self) -> pd.DataFrame:
         """Each member's largest effect over the subsets, as a share of the gap. `member` is its number in `table`."""
+        if "minimal" not in self._checks:
+            raise InputError('The members\' effects were not measured. Check again with "minimal" among checks=.')
         names = self._extra_table("members", "")
         values = as_columns("value", _member_values(self.table.query("check == 'minimal' and control == 0")))
         return names.assign(member=range(len(names)), **values).sort_values("value", kind="stable", ignore_index=True)
@@ -271,44 +294,77 @@ class CheckResult(WithCircuit):
         return pd.DataFrame(summary)
 
     def _rows_behind_finding(self) -> pd.DataFrame:
-        return self.table.query("check == 'faithful' and control == 0")
+        return self.table[(self.table["check"] == self._checks[0]) & (self.table["control"] == 0)]
+
+    def _areas(self) -> pd.DataFrame:
+        if "areas" not in (self.arguments.get("checks") or CHECKS):
+            raise InputError('MIB\'s areas were not measured. Check again with "areas" among checks=.')
+        return super()._areas()
 
     def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
         if self.partial or pd.isna(self._leading_row["value"]):
             return {}
         areas = {"MIB's areas": self._areas()} if "curve" in self.tables else {}
+        if "minimal" not in self._checks:
+            return {**areas}
         return {"Its members, the weakest first": self.members.drop(columns="member"), **areas}
 
     def _describe_procedure(self) -> str:
-        return (
-            f"A given circuit of {counted(self.arguments['size'], self._level)} was run whole, with "
-            f"{counted(self.arguments['subsets'], 'subset')} of its members taken out, and with each member taken out. "
-            f"{self._describe_circuit_runs()}"
-        )
+        ways = ["whole"]
+        if self._checks != ["faithful"]:
+            ways.append(f"with {counted(self.arguments['subsets'], 'subset')} of its members taken out")
+        if "minimal" in self._checks:
+            ways.append("with each member taken out")
+        circuit = f"A given circuit of {counted(self.arguments['size'], self._level)}"
+        sentences = [f"{circuit} was run {and_list(ways)}, to check whether it is {and_list(self._checks)}."]
+        if "curve" in self.tables:
+            sentences.append(f"For MIB's areas, circuits of {len(MIB_SHARES)} sizes were chosen by its scores and run.")
+        return " ".join([*sentences, self._describe_circuit_runs()])
 
     def _describe_statistics(self) -> str:
+        searches = {"complete": "completeness", "minimal": "minimality"}
+        names = [searches[check] for check in self._checks if check in searches]
+        if not names:
+            return super()._describe_statistics()
+        searched = "subsets and members" if "minimal" in self._checks else "subsets"
         return (
-            f"{super()._describe_statistics()} The intervals of completeness and minimality allow for the search over "
-            "subsets and members, by Bonferroni's rule."
+            f"{super()._describe_statistics()} The intervals of {and_list(names)} allow for the search over "
+            f"{searched}, by Bonferroni's rule."
         )
 
+    @cached_property
+    def _gap(self) -> pd.DataFrame:
+        """One row, with the mean `gap` and its interval."""
+        return means(self._rows_behind_finding(), [], ["gap"])
+
     def _state_finding(self, row: pd.Series) -> str:
-        gap = means(self._rows_behind_finding(), [], ["gap"]).iloc[0]
-        ran = self._run_in_words(f"The circuit of {counted(self.arguments['size'], self._level)}")
-        empty = f"where the empty circuit's is {number(row['empty_kl'])}"
+        name = f"The circuit of {counted(self.arguments['size'], self._level)}"
+        sentences = [f"{self._run_in_words(name)}."]
         if pd.isna(row["value"]):
-            size = interval(gap, "gap", unit_in_words(self.arguments, self.records()))
-            return (
-                f"{ran}. Its KL divergence from the model is {self._value_in_words(row, 'kl', PER_TOKEN)}, {empty}. "
-                f"The gap between the whole model and the empty circuit is {size}. "
-                "That may be chance and the true gap may be zero, so no share of it is given."
-            )
-        _, complete, minimal = (check for _, check in self.default_summary.iterrows())
+            return " ".join(sentences + self._without_gap(row))
+        words = {"faithful": self._faithfulness, "complete": self._completeness, "minimal": self._minimality}
+        sentences += [words[check["check"]](check) for _, check in self.default_summary.iterrows()]
+        if "faithful" not in self._checks:
+            sentences.append(self._gap_in_words(self._gap["gap"][0]))
+        return " ".join(sentences)
+
+    def _without_gap(self, row: pd.Series) -> list[str]:
+        size = interval(self._gap.iloc[0], "gap", unit_in_words(self.arguments, self.records()))
+        sentences = [
+            f"The gap between the whole model and the empty circuit is {size}.",
+            "That may be chance and the true gap may be zero, so no share of it is given.",
+        ]
+        if "faithful" not in self._checks:
+            return sentences
+        divergence = self._value_in_words(row, "kl", PER_TOKEN)
+        empty = number(row["empty_kl"])
+        return [f"Its KL divergence from the model is {divergence}, where the empty circuit's is {empty}.", *sentences]
+
+    def _faithfulness(self, row: pd.Series) -> str:
         return (
-            f"{ran}. The share of the gap that it recovers is {self._value_in_words(row, 'value')}."
-            f"{doubt(row, 'value')} {self._controls_and_gap_in_words(row, gap['gap'])} "
-            f"The circuit's KL divergence from the model is {interval(row, 'kl', PER_TOKEN)}, {empty}. "
-            f"{self._completeness(complete)} {self._minimality(minimal)}"
+            f"The share of the gap that it recovers is {self._value_in_words(row, 'value')}.{doubt(row, 'value')} "
+            f"{self._controls_and_gap_in_words(row, self._gap['gap'][0])} The circuit's KL divergence from the model "
+            f"is {interval(row, 'kl', PER_TOKEN)}, where the empty circuit's is {number(row['empty_kl'])}."
         )
 
     def _completeness(self, row: pd.Series) -> str:
@@ -334,9 +390,12 @@ class CheckResult(WithCircuit):
     def _draw(self) -> go.Figure:
         figure = self._new_figure(f"A circuit of {counted(self.arguments['size'], self._level)}")
         rows, value, unit = self.default_summary, "value", "share of the gap"
+        if rows["value"].isna().all() and "faithful" not in self._checks:
+            theme.add_points(figure, self._gap, ["the gap, which may be zero"], "gap", "", 0)
+            return figure.update_yaxes(title=f"gap ({edit_words.effect_unit(self.arguments)})")
         if rows["value"].isna().all():
             rows, value, unit = rows[:1], "kl", "KL from the model (nats per token)"
         theme.add_points(figure, rows, rows["check"], value, "circuit", 0, lead=self._leading_row)
         theme.add_points(figure, rows, rows["check"], f"random_{value}", "random circuits", 7)
-        best = "best at 1, at 0, and above 0" if value == "value" else ""
+        best = f"best {and_list([BEST_VALUES[check] for check in self._checks])}" if value == "value" else ""
         return figure.update_xaxes(title=best).update_yaxes(title=unit)

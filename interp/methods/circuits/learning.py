@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import cast
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -25,6 +28,10 @@ STEEPNESS = 2.0
 # Prepared pairs are kept between updates, up to this much memory.
 CACHE_BYTES = 1 << 30
 MemberOrder = Int[np.ndarray, " member"]
+# Adam's running means of the gradient and of its square, by torch's names for them.
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# A pair, and its metric in the clean run.
+TrainingPair = tuple[PreparedPair, float]
 
 
 class MaskLearner:
@@ -32,36 +39,86 @@ class MaskLearner:
 
     Each member has the log-odds of being kept. An update draws one mask from them, by the hard concrete distribution
     (Louizos et al. 2018), and lowers the masked model's divergence from the clean run and its metric's squared error.
+    The largest circuit is learned first, and each smaller one is chosen among the members of the one before.
+
+    All that has been learned is in the *state*, a table with a row for each `member`, which has its `log_odds` and
+    Adam's two `MOMENTS`. An update depends only on its number and on that table, so learning can stop and go on. After
+    the last update, the circuit of each size is the first so many rows.
     """
 
-    def __init__(self, graph: Graph, members: Members, patching: Patching, items: Sequence[Aligned]) -> None:
-        self.graph, self.members = graph, members
-        self._batches = _endless_batches(graph, patching, items)
-        self._random = stream(patching.seed, "masks")
-        gaps, divergences = [], []
-        for pair, clean_metric in next(self._batches):
-            metric, divergence = measure_circuits(graph, pair, [np.arange(0)], members.edges)[:, 0]
-            gaps.append(metric - clean_metric)
-            divergences.append(divergence)
-        self._empty_error = max(float(np.square(gaps).mean()), 1e-12)
-        self._empty_divergence = max(float(np.mean(divergences)), 1e-6)
-
-    def order(self, scores: Float[np.ndarray, " member"], sizes: Sequence[int], updates: int) -> MemberOrder:
-        """Order all members so that, for each size, the first so many are the circuit of that size.
-
-        The largest circuit is learned first, and each smaller one is chosen among the members of the one before.
-        """
-        order = np.argsort(-np.abs(scores), kind="stable")
-        log_odds = STEEPNESS * np.log(np.maximum(np.abs(scores), 1e-30))
+    def __init__(
+        self,
+        graph: Graph,
+        members: Members,
+        patching: Patching,
+        items: Sequence[Aligned],
+        scores: Float[np.ndarray, " member"],
+        sizes: Sequence[int],
+        updates: int,
+    ) -> None:
+        self.graph, self.members, self.scores, self.seed = graph, members, scores, patching.seed
+        self._pairs = TrainingPairs(graph, patching, items)
         # A member whose score is exactly zero lies where the texts do not differ, or where nothing is read.
-        count = int(np.count_nonzero(scores))
-        sizes = sorted((size for size in sizes if 0 < size < count), reverse=True)
-        for size in sizes:
-            candidates = order[:count]
-            log_odds[candidates] = self._train(candidates, log_odds[candidates], size, math.ceil(updates / len(sizes)))
-            order[:count] = self._replace_dead_ends(candidates[np.argsort(-log_odds[candidates], kind="stable")], size)
-            count = size
-        return order
+        useful = int(np.count_nonzero(scores))
+        self.sizes = sorted((size for size in sizes if 0 < size < useful), reverse=True)
+        # Each size is chosen among so many of the state's first rows.
+        self._candidate_counts = [useful, *self.sizes[:-1]]
+        self._updates_per_size = math.ceil(updates / max(len(self.sizes), 1))
+        self.updates = self._updates_per_size * len(self.sizes)
+
+    def first_state(self) -> pd.DataFrame:
+        order = np.argsort(-np.abs(self.scores), kind="stable")
+        log_odds = STEEPNESS * np.log(np.maximum(np.abs(self.scores[order]), 1e-30))
+        return pd.DataFrame({"member": order, "log_odds": log_odds, **dict.fromkeys(MOMENTS, 0.0)})
+
+    @torch.enable_grad()
+    def update(self, number: int, state: pd.DataFrame) -> pd.DataFrame:
+        """Give the state after the update of this number, from the one before it."""
+        size_number, step = divmod(number, self._updates_per_size)
+        size, count = self.sizes[size_number], self._candidate_counts[size_number]
+        candidates = state["member"].to_numpy(copy=True)[:count]
+        log_odds, *moments = (_as_tensor(state[column][:count].to_numpy()) for column in ("log_odds", *MOMENTS))
+        optimiser = torch.optim.Adam([log_odds.requires_grad_()], LEARNING_RATE, betas=(0.9, 0.99), eps=1e-12)
+        if step:
+            optimiser.state[log_odds] = {"step": _as_tensor(step), **dict(zip(MOMENTS, moments, strict=True))}
+
+        first_size = min(SURPLUS * size, (count + size) / 2)
+        expected_size = size * (first_size / size) ** max(1 - step / (SHRINKING_SHARE * self._updates_per_size), 0)
+        noise = self._noise(size_number, step)
+        kept = self._kept_edges(candidates, _shift_to_size(log_odds, expected_size) + noise)
+        kept.backward(self._loss_gradient(kept.detach(), self._pairs.batch(number + 1)))
+        optimiser.step()
+
+        is_last = step + 1 == self._updates_per_size
+        learned = [
+            _shift_to_size(log_odds, size) if is_last else log_odds,
+            *map(optimiser.state[log_odds].get, MOMENTS),
+        ]
+        state = state.copy()
+        state.loc[: count - 1, ["log_odds", *MOMENTS]] = torch.stack(learned, dim=1).detach().numpy()
+        if not is_last:
+            return state
+        order = self._replace_dead_ends(
+            candidates[np.argsort(-state["log_odds"][:count].to_numpy(), kind="stable")], size
+        )
+        return state.set_index("member").loc[[*order, *state["member"][count:]]].reset_index()
+
+    def _noise(self, size_number: int, step: int) -> Float[Tensor, " member"]:
+        """Draw a number for each candidate, from where the earlier updates left the random stream."""
+        random, count = stream(self.seed, "masks"), self._candidate_counts[size_number]
+        drawn = self._updates_per_size * sum(self._candidate_counts[:size_number]) + step * count
+        cast(np.random.PCG64, random.bit_generator).advance(drawn)
+        return _as_tensor(random.logistic(size=count))
+
+    def _kept_edges(
+        self, candidates: MemberOrder, noisy_log_odds: Float[Tensor, " member"]
+    ) -> Float[Tensor, "place sender receiver"]:
+        # The sigmoid is stretched to (-0.1, 1.1) and clipped, so that many gates are exactly 0 or 1.
+        gates = (torch.sigmoid(noisy_log_odds * 1.5) * 1.2 - 0.1).clamp(0, 1)
+        # Two more entries, a 0 and a 1, are for the edges whose member is OUTSIDE (-2) or ALWAYS (-1).
+        all_gates = torch.cat([gates.new_zeros(len(self.members) + 1), gates.new_ones(1)])
+        member_of_edge = torch.as_tensor(self.members.member_of_edge, dtype=torch.long, device="cpu")
+        return all_gates.index_put((torch.as_tensor(candidates, device="cpu"),), gates)[member_of_edge]
 
     def _replace_dead_ends(self, order: MemberOrder, size: int) -> MemberOrder:
         """Of the first `size` members, replace each that has no path to the logits by the next best that has one."""
@@ -74,60 +131,80 @@ class MaskLearner:
                 kept[candidate] = self.members.reach_logits(self.graph, kept)[candidate]
         return order[np.argsort(~kept[order], kind="stable")]
 
-    @torch.enable_grad()
-    def _train(
-        self, candidates: MemberOrder, start: Float[np.ndarray, " member"], size: int, updates: int
-    ) -> Float[np.ndarray, " member"]:
-        """Give the candidates' log-odds after training them for a circuit of `size` members."""
-        log_odds = torch.tensor(start, dtype=torch.float32, device="cpu", requires_grad=True)
-        optimiser = torch.optim.Adam([log_odds], LEARNING_RATE, betas=(0.9, 0.99), eps=1e-12)
-        first_size = min(SURPLUS * size, (len(candidates) + size) / 2)
-        member_of_edge = torch.as_tensor(self.members.member_of_edge, dtype=torch.long, device="cpu")
-        for update in range(updates):
-            expected_size = size * (first_size / size) ** max(1 - update / (SHRINKING_SHARE * updates), 0)
-            noise = torch.tensor(self._random.logistic(size=len(candidates)), dtype=torch.float32, device="cpu")
-            # A noisy sigmoid is stretched to (-0.1, 1.1) and clipped, so that many gates are exactly 0 or 1.
-            gates = (torch.sigmoid((_shift_to_size(log_odds, expected_size) + noise) * 1.5) * 1.2 - 0.1).clamp(0, 1)
-            # Two more entries, a 0 and a 1, are for the edges whose member is OUTSIDE (-2) or ALWAYS (-1).
-            all_gates = torch.cat([gates.new_zeros(len(self.members) + 1), gates.new_ones(1)])
-            kept = all_gates.index_put((torch.as_tensor(candidates, device="cpu"),), gates)[member_of_edge]
-            optimiser.zero_grad()
-            kept.backward(self._loss_gradient(kept.detach()))
-            optimiser.step()
-        return _shift_to_size(log_odds, size).detach().numpy()
+    @cached_property
+    def _empty_losses(self) -> tuple[float, float]:
+        """The empty circuit's squared error and its divergence, on the batch that comes before those of the updates."""
+        gaps, divergences = [], []
+        for pair, clean_metric in self._pairs.batch(0):
+            metric, divergence = measure_circuits(self.graph, pair, [np.arange(0)], self.members.edges)[:, 0]
+            gaps.append(metric - clean_metric)
+            divergences.append(divergence)
+        return max(float(np.square(gaps).mean()), 1e-12), max(float(np.mean(divergences)), 1e-6)
 
-    def _loss_gradient(self, kept: Float[Tensor, "place sender receiver"]) -> Float[Tensor, "place sender receiver"]:
-        pairs, clean_metrics = zip(*next(self._batches), strict=True)
+    def _loss_gradient(
+        self, kept: Float[Tensor, "place sender receiver"], training_pairs: Sequence[TrainingPair]
+    ) -> Float[Tensor, "place sender receiver"]:
+        pairs, clean_metrics = zip(*training_pairs, strict=True)
+        empty_error, empty_divergence = self._empty_losses
         kept = kept.to(self.graph.network.device).requires_grad_()
 
         def run(batch: range) -> Tensor:
             metrics, divergences = run_circuits(self.graph, [pairs[index] for index in batch], kept[None])
             errors = (metrics - metrics.new_tensor([clean_metrics[index] for index in batch])).square()
-            return METRIC_WEIGHT * (errors / self._empty_error) + divergences / self._empty_divergence
+            return METRIC_WEIGHT * (errors / empty_error) + divergences / empty_divergence
 
         for losses in in_batches(self.graph, pairs, run):
             (losses.sum() / len(pairs)).backward(inputs=[kept])
         return torch.zeros_like(kept, device="cpu") if kept.grad is None else kept.grad.cpu()
 
 
-def _endless_batches(
-    graph: Graph, patching: Patching, items: Sequence[Aligned]
-) -> Iterator[list[tuple[PreparedPair, float]]]:
-    """Go through the pairs again and again in shuffled batches, each pair with its clean run's metric."""
-    random = stream(patching.seed, "learning")
-    cache: dict[Aligned, tuple[PreparedPair, float]] = {}
-    room = CACHE_BYTES
-    while True:
-        for indices in np.array_split(random.permutation(len(items)), math.ceil(len(items) / PAIRS_PER_UPDATE)):
-            batch = [items[index] for index in indices]
-            prepared = {item: cache[item] for item in batch if item in cache}
-            for target, pair in prepare_pairs(graph, patching, [item for item in batch if item not in cache]):
-                clean_run, _ = target.baselines()
-                prepared[target.item] = pair, graph.runner.measure([clean_run]).item()
-                if pair.nbytes <= room:
-                    cache[target.item] = prepared[target.item]
-                    room -= pair.nbytes
-            yield [prepared[item] for item in batch]
+class TrainingPairs:
+    """Goes through the pairs again and again, in shuffled batches.
+
+    A pair's last digits can depend on which others are run with it, and training would magnify that. So pairs are
+    prepared in groups that do not depend on where learning was resumed, and never from the runner's cached passes.
+    """
+
+    def __init__(self, graph: Graph, patching: Patching, items: Sequence[Aligned]) -> None:
+        self._graph, self._patching, self._items = graph, patching, items
+        self._random = stream(patching.seed, "learning")
+        # The number of the last shuffle of all pairs, and its batches.
+        self._epoch = -1
+        self._batches: list[np.ndarray] = []
+
+    def batch(self, number: int) -> list[TrainingPair]:
+        batches_per_epoch = math.ceil(len(self._items) / PAIRS_PER_UPDATE)
+        epoch, index = divmod(number, batches_per_epoch)
+        if epoch < self._epoch:
+            self._random, self._epoch = stream(self._patching.seed, "learning"), -1
+        while self._epoch < epoch:
+            self._batches = np.array_split(self._random.permutation(len(self._items)), batches_per_epoch)
+            self._epoch += 1
+        items = [self._items[position] for position in self._batches[index]]
+        prepared = self._kept | dict(self._prepare([item for item in items if item not in self._kept]))
+        return [prepared[item] for item in items]
+
+    @cached_property
+    def _kept(self) -> dict[Aligned, TrainingPair]:
+        """The first pairs, as many as fit."""
+        kept, room = {}, CACHE_BYTES
+        for item, (pair, clean_metric) in self._prepare(self._items):
+            room -= pair.nbytes
+            if room < 0:
+                break
+            kept[item] = pair, clean_metric
+        return kept
+
+    def _prepare(self, items: Sequence[Aligned]) -> Iterator[tuple[Aligned, TrainingPair]]:
+        runner = self._graph.runner
+        runner.cache.clear()
+        for target, pair in prepare_pairs(self._graph, self._patching, items):
+            clean_run, _ = target.baselines()
+            yield target.item, (pair, runner.measure([clean_run]).item())
+
+
+def _as_tensor(values: np.ndarray | int) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
 def _shift_to_size(log_odds: Float[Tensor, " member"], size: float) -> Float[Tensor, " member"]:

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
-from interp.arguments import Option, only_with
+from interp.arguments import Idle, Option, listed, only_with
 from interp.backend.sites import Site
 from interp.edits.options import At
 from interp.jobs.job import Job
 from interp.methods import options as common
 from interp.methods.circuits.circuit_result import CircuitResult
 from interp.methods.circuits.direct_paths_result import AttributionResult, PathResult
-from interp.methods.circuits.faithfulness import CheckResult
+from interp.methods.circuits.faithfulness import CHECKS, Check, CheckResult
 from interp.methods.method import Method, public_function
 from interp.methods.options import POSITIONS, PairSource
 from interp.methods.patching.estimators import MOST_STEPS
@@ -23,6 +23,10 @@ PLACES = (
     "and so do all the other tokens together."
 )
 FOR_NODES, FOR_LEARNING = only_with("level", "node"), only_with("method", "learned")
+NOTHING_IS_TAKEN_OUT = Idle(
+    lambda call: call["subsets"] and {"complete", "minimal"}.isdisjoint(listed("checks", call["checks"] or CHECKS)),
+    'only the checks "complete" and "minimal" take members out',
+)
 ControlsOption = Annotated[int, Option("How many random circuits of each size a group gets.", least=0, most=10_000)]
 
 
@@ -141,6 +145,15 @@ class CheckCircuit(Method[CheckResult]):
         ),
     ]
     _: KW_ONLY
+    checks: Annotated[
+        Check | Iterable[Check] | None,
+        Option(
+            'The checks to run: "faithful", "complete", "minimal", or "areas" for the faithfulness at the ten sizes '
+            'of MIB\'s areas. By default all that the circuit allows. "minimal" takes by far the longest.',
+            flag="--check",
+            recorded=False,
+        ),
+    ] = None
     size: Annotated[
         int | None,
         Option("Take so many of its best members, if it has scores. By default, a result's is that of its finding."),
@@ -148,14 +161,19 @@ class CheckCircuit(Method[CheckResult]):
     at: Annotated[At | Iterable[At] | None, Option(f"{PLACES} By default, those of the circuit.")] = None
     subsets: Annotated[
         int | None,
-        Option("Subsets to take out, besides none. By default 32, or down to 2 if it is large.", least=0, most=10_000),
+        Option(
+            "Subsets to take out, besides none. By default 32, or down to 2 if it is large.",
+            least=0,
+            most=10_000,
+            idle=NOTHING_IS_TAKEN_OUT,
+        ),
     ] = None
     controls: ControlsOption = 2
     metric: common.MetricOption = None
     seed: common.SeedOption = 0
 
     def plan(self) -> Job:
-        from interp.methods.circuits.circuit import CheckCircuitJob
+        from interp.methods.circuits.checking import CheckCircuitJob
 
         return CheckCircuitJob(self)
 

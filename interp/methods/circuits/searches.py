@@ -44,7 +44,7 @@ class ByLearning(ByScore):
     circuit_in_words = "learned circuit"
     order_in_words = "as learned"
 
-    def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage:
+    def ordering_stage(self, job: "CircuitJob", scores: np.ndarray) -> Stage | None:
         return job.learning_stage(scores)
 
     def in_words(self) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from tests import loops, tiny
 from tests.methods.circuits import edge_by_edge
 from tests.methods.circuits.test_circuits import EQUAL, graph_and_target
 
-pytestmark = pytest.mark.filterwarnings("ignore:The mean gap")
+pytestmark = pytest.mark.filterwarnings("ignore:The mean gap", "ignore:.*differ in their first token")
 UNEQUAL = interp.read_pairs(
     [
         {
@@ -61,7 +62,7 @@ def test_a_circuit_equals_an_edge_by_edge_pass(family, engine, level, at):
         )
         again = checked.query("id == @pair.id and check == 'faithful' and control == 0").iloc[0]
         assert again[["effect", "kl"]].tolist() == pytest.approx(row[["effect", "kl"]].tolist(), abs=1e-4)
-    assert len(found.graph(10).data) == 10
+    assert [line.type for line in found.graph(10).data].count("scatter") == 10
 
 
 def test_scores_at_places_and_of_nodes_add_up_to_those_of_edges():
@@ -302,3 +303,50 @@ def test_circuits_and_paths_reach_the_tokens_of_the_answer():
         swept = interp.sweep(model, pair, "mlp_out", layers=2, at=at).table
         assert swept["effect"].abs().max() > 1e-3
         np.testing.assert_allclose(paths["effect"], swept["effect"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("checks", "runs"), [(["faithful"], 4), (["complete"], 13), (["minimal", "faithful"], 2 + 2 * 3 * 4)]
+)
+def test_only_the_chosen_checks_are_run_and_spoken_of(checks, runs, monkeypatch):
+    from interp.methods.circuits import checking
+
+    model, rows = planted()
+    options = {"controls": 1, "subsets": 0 if checks == ["faithful"] else 2}
+    everything = interp.check_circuit(model, rows[:2], PLANTED, **options).table
+    monkeypatch.setattr(checking, "measure_circuits", spy := mock.Mock(wraps=checking.measure_circuits))
+    found = interp.check_circuit(model, rows[:2], PLANTED, checks=checks, **options)
+    expected = everything[everything["check"].isin(checks)].reset_index(drop=True)
+    pd.testing.assert_frame_equal(found.table, expected, atol=1e-5)
+    assert [len(call.args[2]) for call in spy.call_args_list] == [runs] * 2
+
+    figure = found.figure()
+    said = f"{found.question} {found.finding()} {found.describe()} {figure.data[0].x} {[*found.report_extras()]}"
+    words = {"faithful": "faithful|recover|KL", "complete": "complete|differ by", "minimal": "minimal|weakest"}
+    assert {check for check, pattern in words.items() if re.search(pattern, said)} == set(checks)
+    assert len(found.items()) == 2
+
+
+def test_what_was_not_checked_is_refused_with_the_way_to_get_it(tmp_path):
+    model = tiny.model()
+    found = interp.circuit(model, EQUAL[1:], held_out=EQUAL[:1], edges=5, steps=1, controls=0)
+    with pytest.warns(interp.InterpWarning, match="subsets= does nothing"):
+        checked = interp.check_circuit(model, EQUAL[0], found, size=5, checks="faithful", subsets=3, out=tmp_path)
+    for name, call in (("minimal", lambda: checked.members), ("areas", checked.areas)):
+        with pytest.raises(interp.InputError, match=f'"{name}" among checks='):
+            call()
+    with pytest.raises(interp.InputError, match="different job"):
+        interp.check_circuit(model, EQUAL[0], found, size=5, subsets=0, out=tmp_path)
+    with_areas = interp.check_circuit(model, EQUAL[0], found, size=5, checks="areas")
+    pd.testing.assert_frame_equal(with_areas.areas(), found.areas(), atol=1e-4)
+    with pytest.raises(interp.InputError, match="a score for every node"):
+        interp.check_circuit(model, EQUAL[0], ["mlp.0"], checks="areas")
+
+
+@pytest.mark.filterwarnings("ignore:.*are identical")
+def test_without_a_gap_a_check_that_has_no_divergence_shows_the_gap():
+    pair = [{"clean": "Dan went", "corrupt": "Dan went", "answer": "to"}]
+    found = interp.check_circuit(tiny.model(), pair, ["mlp.0"], checks="complete", subsets=0, controls=0)
+    assert "may be zero" in found.finding()
+    assert "KL" not in found.finding()
+    assert found.figure().data[0].y == pytest.approx([0], abs=1e-5)

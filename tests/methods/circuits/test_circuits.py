@@ -127,7 +127,7 @@ def test_all_edges_give_the_clean_run_and_none_the_corrupt_one(tmp_path):
     assert json.loads(result.to_json(tmp_path / "c.json", 20).read_text())["edges"] == result.edges(20).to_dict(
         "records"
     )
-    assert len(result.graph(20).data) == 20
+    assert [line.type for line in result.graph(20).data].count("scatter") == 20
 
 
 def test_no_group_may_be_both_trained_and_tested_on():
