@@ -131,7 +131,6 @@ def test_a_changed_vector_or_function_is_refused_in_the_same_folder(model, tmp_p
         lambda model: interp.generate(model, ["Dan went"], "head.0.0"),
         lambda model: interp.path_patch(model, SINGLES),
         lambda model: interp.circuit(model, SINGLES),
-        lambda model: interp.logit_attribution(model, SINGLES),
         lambda model: interp.collect(model, SINGLES, side="corrupt"),
         lambda model: interp.sample(model, [{"clean": "Hello", "context": ""}]),
     ],

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from interp.arguments import listed
 from interp.backend.sites import as_at
 from interp.edits.alignment import Aligned, naming, require_both_sides, tokenise
-from interp.edits.options import At, MetricChoice
+from interp.edits.options import DIVERGENCES, At, MetricChoice
 from interp.edits.patching import Patching, Target
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
@@ -105,6 +105,14 @@ class CircuitJob(GraphJob):
         runner.network.require_gradients()
         self.options = options
         self.search = search_in(vars(options))
+        estimator = self.search.estimator
+        if estimator.uses_relevance:
+            runner.require_relevance()
+        if options.metric in DIVERGENCES and not estimator.follows_path:
+            raise InputError(
+                "In the clean run the divergence from it is at its minimum, so its gradient is zero and "
+                f'{estimator.name} estimates nothing. Use method="integrated", or another metric.'
+            )
         self.members = Members(self.graph, self.graph.all_members(options.level, by_place=True))
         self.sizes = _sizes(options, len(self.members))
         # The table of ranked members is "edges" or "nodes". A circuit of nodes has both, to draw its graph.
@@ -114,9 +122,9 @@ class CircuitJob(GraphJob):
         # A run with a backward pass counts twice.
         tests = len(self.test) * len(self.sizes) * (1 + options.controls)
         learning_runs = (self.search.updates or 0) * min(PAIRS_PER_UPDATE, len(self.train))
-        self.cells = 2 * (len(self.train) * options.steps + learning_runs) + tests
+        self.cells = 2 * (len(self.train) * estimator.steps + learning_runs) + tests
         self.arguments = {self.ranking_table: self.sizes, "held_out": len(self.test), "at": self.graph.at}
-        self.arguments["updates"] = self.search.updates
+        self.arguments |= {"steps": estimator.steps, "updates": self.search.updates}
         self.marked_item = mark_circuit(runner, self.test[0])
 
     def stages(self) -> Stages:
@@ -141,18 +149,18 @@ class CircuitJob(GraphJob):
 
     def _scoring_stage(self) -> Stage:
         """Score every edge on the training pairs, with each group counting the same."""
-        at, patching, steps = self.graph.at, self.patching, self.options.steps
+        at, patching, estimator = self.graph.at, self.patching, self.search.estimator
         group_sizes = Counter(item.pair.group for item in self.train)
 
         def score(runner: Runner, items: Sequence[Aligned]) -> Tables:
             graph, targets = Graph(runner, at), patching.targets(runner, items, SENDER_SITES)
             for target in targets:
-                require_gradient(runner, target, follows_path=True)
+                require_gradient(runner, target, estimator.follows_path)
             weights = [1 / group_sizes[item.pair.group] / len(group_sizes) for item in items]
-            scores = edge_scores(graph, targets, weights, steps)
+            scores = edge_scores(graph, targets, weights, estimator)
             return {"scores": pd.DataFrame({"score": scores[:, graph.edges].ravel()})}
 
-        share = 2 * len(self.train) * steps / self.cells
+        share = 2 * len(self.train) * estimator.steps / self.cells
         return Stage("edges", score, chunked(self.train, (lambda item: 1, 8)), trial_share=share)
 
     def learning_stage(self, scores: Float[np.ndarray, " member"]) -> Stage | None:

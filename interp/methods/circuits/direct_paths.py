@@ -1,15 +1,15 @@
-"""The jobs of `path_patch` and `logit_attribution`, which follow a head's or MLP's direct path to what reads it.
+"""The job of `path_patch`, which follows the direct path from a sender, such as a head or a neuron, to what reads it.
 
 With every head and MLP in between frozen, a sender's patch reaches a receiver only as a change of the residual stream.
 So no layer in between is run: the receiver's input is computed from the stream plus that change.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -17,26 +17,54 @@ from torch import Tensor
 from interp.arguments import listed
 from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
-from interp.backend.wiring import Wires, Wiring, at_held_scale
-from interp.edits.alignment import Aligned, require_both_sides
+from interp.backend.wiring import Wiring
 from interp.edits.interventions import as_intervention
 from interp.edits.patching import Patching, Target
 from interp.engine.cells import ADD, Cells, Edit, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, sites_in_layers
-from interp.errors import InputError, require_choice
-from interp.jobs.job import Job, Stage, Stages
+from interp.engine.trees import Tree
+from interp.errors import InputError, warn
 from interp.loading import source_values
-from interp.methods.circuits.options import LogitAttribution, PathPatch
-from interp.methods.inputs import pairs_of, runner_and_items, with_columns
-from interp.methods.marking import mark_item
+from interp.methods.circuits.options import PathPatch
+from interp.methods.inputs import runner_and_items
 from interp.methods.patching.grid import Grid
-from interp.methods.patching.sweep import GridJob, patching_chunks
-from interp.results.files import Tables
-from interp.stimuli.items import Ids
-from interp.stimuli.pairs import SIDES
+from interp.methods.patching.grid_job import GridJob
 
-PATH_PATCHING, ATTRIBUTION = "Path patching", "Direct logit attribution"
+PATH_PATCHING = "Path patching"
+# An MLP is called "mlp.3", as in a circuit, or by its input or its output.
+MLP = re.compile(r"^mlp(_in)?\.")
+
+
+class Receiver(NamedTuple):
+    """A head's "q", "k" or "v", those of all a layer's heads if there is no `unit`, or an "mlp"."""
+
+    kind: str
+    layer: int
+    unit: int | None
+
+    def __str__(self) -> str:
+        return ".".join(str(part) for part in self if part is not None)
+
+    def reads(self, wiring: Wiring, kind: str, layer: int) -> bool:
+        """Whether a sender of this kind and layer comes before it."""
+        if kind == "embed":
+            return True
+        if layer != self.layer:
+            return layer < self.layer
+        return self.kind == "mlp" and kind in ("head", "attn_out") and wiring.layers[layer].mlp_reads_attention
+
+    def edit(self, wiring: Wiring, base: Pass, patch: Edit, changes: Float[Tensor, "entry d_model"]) -> Edit:
+        """Make the edit in which it reads the stream plus the `changes`, one for each entry of the sender's `patch`."""
+        wires, tokens, rows = wiring.layers[self.layer], patch.nodes.tolist(), np.arange(len(changes))
+        stream = base["resid_pre", self.layer][tokens] + changes
+        if self.kind != "mlp":
+            units = None if self.unit is None else np.full_like(rows, self.unit)
+            return Edit(self.kind, self.layer, wires.project(self.kind, stream), patch.cells, patch.nodes, rows, units)
+        if wires.mlp_reads_attention:
+            stream = stream + base["attn_out", self.layer][tokens]
+        assert wires.before_mlp, "the layer has an MLP"
+        return Edit("mlp_in", self.layer, wires.before_mlp(stream), patch.cells, patch.nodes, rows)
 
 
 class PathPatchJob(GridJob):
@@ -44,130 +72,139 @@ class PathPatchJob(GridJob):
         runner, items = runner_and_items(options.model, options.pairs)
         # This refuses a model whose heads and MLPs do not simply add to the stream.
         runner.routing.wiring(PATH_PATCHING)
-        to_logits = listed("receivers", options.receivers) == ["logits"]
-        receivers = [] if to_logits else as_sites(runner, options.receivers)
-        for receiver in receivers:
-            require_choice("kind of receiver", receiver.name, ("q", "k", "v"))
-            if receiver.at is not None:
-                raise InputError(
-                    f"A receiver reads the positions of its sender, so {receiver} can have none of its own."
-                )
-        earlier = range(max((receiver.layer for receiver in receivers), default=runner.network.n_layers))
-        if not earlier:
-            raise InputError("No head or MLP comes before a receiver in layer 0.")
+        receivers = _as_receivers(runner, listed("receivers", options.receivers))
+        senders = _senders_before(runner, listed("senders", options.senders), receivers)
+        if any(sender.name == "embed" for sender in senders):
+            _require_embedding_in_stream(runner, items[0].tree("clean"))
         intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
         patching = Patching(options.direction, intervention, options.metric, options.seed)
-        senders = []
-        for kind in listed("senders", options.senders):
-            # If no earlier layer has this kind of site, asking for them all gets the error that says so.
-            layers = [layer for layer in runner.network.layers_with(kind) if layer in earlier] or earlier
-            senders += sites_in_layers(runner, kind, layers)
         super().__init__(runner, items, PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers)))
         self.arguments["receivers"] = [str(receiver) for receiver in receivers] or ["logits"]
+
+
+def _as_receivers(runner: Runner, names: Sequence[Site | str]) -> list[Receiver]:
+    """Read and check the receivers. For the logits there are none."""
+    if "logits" in names:
+        if len(names) > 1:
+            raise InputError('"logits" cannot be one of several receivers. Make a call for it, and one for the others.')
+        return []
+    receivers = []
+    for name in names:
+        kind, *numbers = str(name).split(".")
+        if kind not in ("q", "k", "v", "mlp", "mlp_in", "mlp_out") or (kind.startswith("mlp") and len(numbers) != 1):
+            raise InputError(
+                f'"{name}" is no receiver. Give "logits", a query, key or value such as "q.9.9", or a whole MLP such '
+                'as "mlp.9".'
+            )
+        (site,) = as_sites(runner, MLP.sub("mlp_out.", name) if isinstance(name, str) else name)
+        if site.at is not None:
+            raise InputError(f"A receiver reads the positions of its sender, so {name} can have none of its own.")
+        if site.basis is not None:
+            raise InputError(f"A receiver reads the whole stream, so {name} can have no basis.")
+        receivers.append(Receiver(site.name.removesuffix("_out"), site.layer, site.unit))
+    return list(dict.fromkeys(receivers))
+
+
+def _senders_before(runner: Runner, kinds: Iterable[str], receivers: Sequence[Receiver]) -> list[Site]:
+    """List the sites of these kinds that some receiver reads."""
+    network, wiring = runner.network, runner.routing.wiring(PATH_PATCHING)
+    senders, too_late = [], []
+    for kind in kinds:
+        earlier = [
+            layer
+            for layer in range(network.n_layers)
+            if not receivers or any(receiver.reads(wiring, kind, layer) for receiver in receivers)
+        ]
+        if not earlier:
+            too_late.append(f'"{kind}"')
+            continue
+        # If no earlier layer has this kind of site, asking for them all gets the error that says so.
+        layers = [layer for layer in network.layers_with(kind) if layer in earlier] or earlier
+        senders += sites_in_layers(runner, kind, layers)
+    if too_late:
+        problem = f"No {' or '.join(too_late)} comes before a receiver in layer 0"
+        if not senders:
+            raise InputError(f"{problem}. Choose a later receiver, or other senders=.")
+        warn(f"{problem}, so only the other senders are patched.")
+    return senders
+
+
+@torch.no_grad()
+def _require_embedding_in_stream(runner: Runner, tree: Tree) -> None:
+    """Refuse a model in which zeroing the embedding does not take just that out of the first layer's input."""
+    (run,) = runner.passes([tree], ["embed"])
+    embedding, stream = run["embed", 0], run["resid_pre", 0]
+    zeroing = Edit.in_one_cell("embed", 0, range(len(tree)), torch.zeros_like(embedding))
+    rest = runner.route.passes([tree], (), [zeroing])[0]["resid_pre", 0]
+    if embedding.shape != stream.shape or not _agree(runner.network, rest + embedding, stream):
+        raise InputError(
+            "This model norms or projects its embeddings before its first layer, so they have no direct paths. "
+            'Leave "embed" out of senders=.'
+        )
+
+
+def _agree(network: Network, found: Tensor, expected: Tensor) -> bool:
+    expected = expected.float()
+    return bool((found - expected).norm() <= (0.05 if network.is_coarse else 1e-4) * expected.norm())
 
 
 @dataclass(frozen=True)
 class PathGrid(Grid):
     """A sweep whose sites are the senders. With no `receivers`, the paths go to the logits."""
 
-    receivers: tuple[Site, ...] = ()
+    receivers: tuple[Receiver, ...] = ()
 
     def wanted(self, network: Network) -> Wanted:
-        return {*self.kinds, "resid_pre"}
+        wanted = {*self.kinds, "resid_pre"}
+        if any(receiver.kind == "mlp" for receiver in self.receivers):
+            wanted.add("attn_out")
+        return wanted | {"mlp_out"} if "neuron" in wanted else wanted
 
     @torch.no_grad()
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
-        layers, cells = runner.routing.wiring(PATH_PATCHING).layers, []
-        for sender, width in zip(self.sites, self.widths(runner.network), strict=True):
-            patch = self.new_values(target, sender)
-            changes = _stream_changes(layers[sender.layer], patch, target.base)
-            # The patch, split into cells, has an entry for each row of `changes`. Its nodes are tokens.
-            split = patch.split(self.swept_positions(target.item), width)
-            rows = np.arange(len(split.nodes))
-            edits = []
+        wiring, widths, base = runner.routing.wiring(PATH_PATCHING), self.widths(runner.network), target.base
+        counts = [len(self.positions(target.item)) * width for width in widths]
+        cells = []
+        for sender, width, is_measured in zip(self.sites, widths, self.subset.masks(counts), strict=True):
+            whole = self.new_values(target, sender)
+            # Each entry of the patch takes a row of the stream, so it keeps only the cells that will be measured.
+            patch = whole.split(self.swept_positions(target.item), width)
+            patch = patch.take(is_measured[patch.cells])
+            changes = _stream_changes(wiring, whole, patch, base)
+            edits = [
+                receiver.edit(wiring, base, patch, changes)
+                for receiver in self.receivers
+                if receiver.reads(wiring, sender.name, sender.layer)
+            ]
             if not self.receivers:
-                edits = [Edit("resid_post", len(layers) - 1, changes, split.cells, split.nodes, rows, operation=ADD)]
-            for receiver in self.receivers:
-                if receiver.layer > sender.layer:
-                    stream = target.base["resid_pre", receiver.layer][split.nodes.tolist()] + changes
-                    values = layers[receiver.layer].project(receiver.name, stream)
-                    units = None if receiver.unit is None else np.full_like(rows, receiver.unit)
-                    edits.append(Edit(receiver.name, receiver.layer, values, split.cells, split.nodes, rows, units))
-            cells.append(target.cells(edits, len(self.positions(target.item)) * width))
+                last_layer, rows = runner.network.n_layers - 1, np.arange(len(changes))
+                edits = [Edit("resid_post", last_layer, changes, patch.cells, patch.nodes, rows, operation=ADD)]
+            cells.append(target.cells(edits, len(is_measured)))
         return cells
 
 
-def _stream_changes(wires: Wires, patch: Edit, base: Pass) -> Float[Tensor, "token*unit d_model"]:
-    """Give the change of the stream if each of the site's units, alone, took its new value."""
-    old = patch.current(base)
-    if patch.site != "head":
-        return (patch.values - old).to(old)
-    is_patched_head = torch.eye(old.shape[1], dtype=torch.bool, device=old.device)[:, :, None]
-    one_head_new = torch.where(is_patched_head, patch.values.to(old)[:, None], old[:, None])
-    return (wires.attn_out(one_head_new) - wires.attn_out(old)[:, None]).flatten(0, 1)
+def _stream_changes(wiring: Wiring, whole: Edit, patch: Edit, base: Pass) -> Float[Tensor, "entry d_model"]:
+    """Give the change of the stream if each entry of the `patch`, alone, took its new value.
 
+    An entry is one unit at one token of the edit `whole`, from which the patch was split.
+    """
+    old = whole.current(base)
+    new = whole.values.to(old)
+    tokens, units = (torch.as_tensor(index, device=old.device) for index in (patch.rows, patch.units))
+    if patch.site == "head":
+        wires, one_head_new = wiring.layers[patch.layer], old[tokens]
+        one_head_new[torch.arange(len(tokens), device=old.device), units] = new[tokens, units]
+        return wires.attn_out(one_head_new) - wires.attn_out(old)[tokens]
+    if patch.site != "neuron":
+        return (whole.values - old).to(old)[tokens]
 
-class LogitAttributionJob(Job):
-    def __init__(self, options: LogitAttribution) -> None:
-        runner, self.items = runner_and_items(options.model, options.pairs)
-        super().__init__(runner, pairs_of(self.items))
-        require_both_sides(pairs_of(self.items), "a direct effect")
-        # This refuses a model whose heads and MLPs do not simply add to the stream.
-        runner.routing.wiring(ATTRIBUTION)
-        for item in self.items:
-            for side, text in item.texts.items():
-                if len(text.answers) != 1 or len(text.foils) > 1 or any(len(ids) > 1 for ids in _predicted(item, side)):
-                    raise InputError(
-                        f"{item.where}: direct attribution needs one answer of one token, and at most one such foil."
-                    )
-        with_heads = runner.network.layers_with("head")
-        sites = sites_in_layers(runner, "head", None) if with_heads else []
-        # A layer without heads, such as a recurrent mixer, counts as a whole.
-        if headless := [layer for layer in range(runner.network.n_layers) if layer not in with_heads]:
-            sites += sites_in_layers(runner, "attn_out", headless)
-        # Nothing is patched. The grid only labels the rows, as it does those of a sweep.
-        self.grid = Grid(sites + sites_in_layers(runner, "mlp_out", None), "last", Patching("sufficiency"))
-
-        self.cells = sum(self.grid.size(runner.network, item) for item in self.items)
-        item = self.items[0]
-        self.marked_item = mark_item(runner, item, {side: {"read": [item.last(side)]} for side in SIDES})
-
-    def stages(self) -> Stages:
-        return (yield Stage("table", partial(_attribute, grid=self.grid), patching_chunks(self.items, lambda item: 1)))
-
-
-def _predicted(item: Aligned, side: str) -> list[Ids]:
-    """Give the tokens of the answer, and of any foil, that follow "last". A lone space that starts both is left out."""
-    text = item.texts[side]
-    start = 1 if side in item.lone_spaces else 0
-    return [tokens[start:] for tokens in text.answers + text.foils]
-
-
-@torch.no_grad()
-def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
-    wiring = runner.routing.wiring(ATTRIBUTION)
-    frames = []
-    for index, target in enumerate(grid.patching.targets(runner, items, {*grid.kinds, "resid_post"})):
-        frame: dict[str, object] = {"index": index}
-        for side in SIDES:
-            run, last = target.passes[side], target.item.last(side)
-            tokens = [ids[0] for ids in _predicted(target.item, side)]
-            answer, *foil = wiring.unembedding[tokens].float().to(run.final.device)
-            direction = answer - foil[0] if foil else answer
-            frame[f"metric_{side}"] = (run.final[last].float() @ direction).item()
-            frame[f"logit_{side}"] = (_parts_of_final(wiring, grid.sites, run, last) @ direction).tolist()
-        frames.append(pd.DataFrame(frame))
-    table = pd.concat([grid.labels(runner, items), pd.concat(frames, ignore_index=True)], axis=1)
-    table["effect"] = table["logit_clean"] - table["logit_corrupt"]
-    return {"table": with_columns(table, pairs_of(items))}
-
-
-def _parts_of_final(wiring: Wiring, sites: Sequence[Site], run: Pass, token: int) -> Float[Tensor, "part d_model"]:
-    """Give each head's or MLP's part of the final norm's output at one token."""
-    parts = []
-    for site in sites:
-        output = run[site.name, site.layer][token : token + 1]
-        if site.name == "head":
-            output = wiring.layers[site.layer].by_head(output)[0]
-        parts.append(output.float())
-    return at_held_scale(wiring.final_norm, run["resid_post", len(wiring.layers) - 1][token], torch.cat(parts))
+    projection, after = wiring.after_neurons(patch.layer)
+    projected, written = projection(old), base["mlp_out", patch.layer][whole.nodes.tolist()]
+    if not _agree(wiring.network, after(projected), written):
+        raise InputError(
+            f"The neurons of layer {patch.layer} do not add up to what its MLP writes, as happens if its mlp_out is "
+            'edited. So their paths cannot be followed. Use senders="mlp_out".'
+        )
+    directions = projection.weight.T[units.to(projection.weight.device)].to(old)
+    one_neuron_new = projected[tokens] + (new - old)[tokens, units, None] * directions
+    return after(one_neuron_new) - after(projected)[tokens]

@@ -17,12 +17,13 @@ from interp.methods.options import POSITIONS, PairSource
 from interp.methods.patching.estimators import MOST_STEPS
 
 Sizes = int | Iterable[int] | None
-SenderKind = Literal["head", "attn_out", "mlp_out"]
+SenderKind = Literal["head", "attn_out", "mlp_out", "neuron", "embed"]
 PLACES = (
     'Places, each a span, "last" or a position, such as "edit" and "last". Each place has edges or nodes of its own, '
     "and so do all the other tokens together."
 )
 FOR_NODES, FOR_LEARNING = only_with("level", "node"), only_with("method", "learned")
+ONE_GRADIENT = Idle(lambda call: call["method"] in ("attribution", "relevance"), "this method takes one gradient")
 NOTHING_IS_TAKEN_OUT = Idle(
     lambda call: call["subsets"] and {"complete", "minimal"}.isdisjoint(listed("checks", call["checks"] or CHECKS)),
     'only the checks "complete" and "minimal" take members out',
@@ -44,12 +45,12 @@ class PathPatch(Method[PathResult]):
     pairs: common.PairsOption
     receivers: Annotated[
         Site | str | Iterable[Site | str],
-        Option('"logits", or sites of the kinds "q", "k" and "v", such as "q.9.9".', flag="--receiver"),
+        Option('"logits", or queries, keys, values and MLPs, such as "q.9.9" or "mlp.10".', flag="--receiver"),
     ] = "logits"
     _: KW_ONLY
     senders: Annotated[
         SenderKind | Iterable[SenderKind],
-        Option('Swept in every earlier layer: "head", "attn_out" or "mlp_out".', flag="--sender", recorded=False),
+        Option("The kinds of site to patch, in every layer before a receiver.", flag="--sender", recorded=False),
     ] = "head"
     at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "all"
     direction: common.DirectionOption = "sufficiency"
@@ -68,17 +69,21 @@ class PathPatch(Method[PathResult]):
 class LogitAttribution(Method[AttributionResult]):
     """Read what each head and MLP adds directly to the answer's logit, less the foil's, at the last token.
 
-    Norms are held at their scale in each run.
+    Norms are held at their scale in each run. A text without an answer gets the model's top token as its answer.
     """
 
     name = "logit_attribution"
     result = AttributionResult
+    reader = "read_items"
 
     model: common.ModelOption
-    pairs: common.PairsOption
+    pairs: Annotated[
+        PairSource,
+        Option("Pairs, single prompts or texts: one text, a list, a file or a DataFrame.", recorded=False),
+    ]
 
     def plan(self) -> Job:
-        from interp.methods.circuits.direct_paths import LogitAttributionJob
+        from interp.methods.circuits.logit_attribution import LogitAttributionJob
 
         return LogitAttributionJob(self)
 
@@ -99,13 +104,16 @@ class FindCircuit(Method[CircuitResult]):
     edges: Annotated[
         Sizes, Option("Sizes to test, besides none and all. By default 0.1% to 20% of edges.", least=0, recorded=False)
     ] = None
-    steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS)] = 5
+    steps: Annotated[int, Option("How many gradients are integrated.", least=1, most=MOST_STEPS, idle=ONE_GRADIENT)] = 5
     controls: ControlsOption = 2
     metric: common.MetricOption = None
     seed: common.SeedOption = 0
     method: Annotated[
-        Literal["integrated", "learned"],
-        Option('"integrated" ranks by integrated gradients, and "learned" trains masks that start from those.'),
+        Literal["integrated", "attribution", "relevance", "learned"],
+        Option(
+            '"integrated" ranks by integrated gradients, and "learned" trains masks that start from those. '
+            '"attribution" ranks by one gradient, and "relevance" by one that follows the rules of relevance patching.'
+        ),
     ] = "integrated"
     level: Annotated[
         Literal["edge", "node"], Option('What a circuit is made of: "edge", or "node" for whole heads and MLPs.')

@@ -24,6 +24,7 @@ from interp.engine.batching import a_few_at_a_time, batches
 from interp.engine.cells import TapLists
 from interp.engine.route import Tail
 from interp.methods.circuits.graph import SENDER_SITES, Graph, KeptEdges
+from interp.methods.patching.estimators import Estimator
 
 # The senders' outputs in one batch take at most this much memory.
 BATCH_BYTES = 192 << 20
@@ -128,13 +129,15 @@ def run_circuits(
 
 @torch.enable_grad()
 def edge_scores(
-    graph: Graph, targets: Sequence[Target], weights: Sequence[float], steps: int
+    graph: Graph, targets: Sequence[Target], weights: Sequence[float], estimator: Estimator
 ) -> Float[np.ndarray, "place sender receiver"]:
-    """Estimate every edge's effect by integrated gradients, in a weighted sum over the pairs.
+    """Estimate every edge's effect, in a weighted sum over the pairs.
 
     The estimate is the sender's clean minus corrupt output, times the metric's gradient at the receiver. That gradient
-    is the mean over `steps` runs, whose embeddings lie on the way from the clean text's to the corrupt text's.
+    is taken in the clean run. If the estimator follows a path, it is instead the mean over some runs whose embeddings
+    lie on the way from the clean text's to the corrupt text's.
     """
+    steps = estimator.steps if estimator.follows_path else 1
     changes = {}
     for target in targets:
         pair = PreparedPair(graph, target, with_logprobs=False)
@@ -142,7 +145,7 @@ def edge_scores(
         changes[pair] = (clean_outputs - pair.corrupt_outputs) * pair.has_partner
     runs = [pair for pair in changes for _ in range(steps)]
     run_weights = np.repeat(weights, steps) / steps
-    toward_corrupt = np.tile((np.arange(steps) + 0.5) / steps, len(targets))
+    toward_corrupt = np.tile((np.arange(steps) + 0.5) / steps if estimator.follows_path else 0.0, len(targets))
     shape = (len(graph.places), *graph.edges.shape)
 
     def score(batch: range) -> Tensor:
@@ -164,7 +167,8 @@ def edge_scores(
             taps["resid_pre", 0].insert(0, lambda embeddings: embeddings + shift.to(embeddings))
             return taps
 
-        metrics, _ = graph.runner.route.measure_tails([pair.tail for pair in pairs], make_taps, with_logits=False)
+        with graph.runner.relevance(estimator.uses_relevance):
+            metrics, _ = graph.runner.route.measure_tails([pair.tail for pair in pairs], make_taps, with_logits=False)
         return torch.autograd.grad(metrics @ metrics.new_tensor(run_weights[batch].tolist()), extra)[0]
 
     return sum((scores.cpu().numpy() for scores in in_batches(graph, runs, score)), np.zeros(shape))

@@ -1,13 +1,14 @@
 """The ways of finding a circuit. Each puts all members in an order, and a circuit is the first so many of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from interp.jobs.job import Stage
+from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.results.edit_words import effect_sign
 from interp.results.text import counted
 
@@ -19,9 +20,9 @@ PAIRS_PER_UPDATE = 16
 
 @dataclass(frozen=True)
 class ByScore:
-    """Order the members by the size of their effects, as integrated gradients estimate them."""
+    """Order the members by the size of their effects, as gradients estimate them."""
 
-    steps: int
+    estimator: Estimator
     updates: int | None = None
     circuit_in_words = "circuit"
     order_in_words = "by estimated effect"
@@ -31,7 +32,9 @@ class ByScore:
         return None
 
     def in_words(self) -> str:
-        return f"integrated gradients in {counted(self.steps, 'step')}"
+        if self.estimator.follows_path:
+            return f"integrated gradients in {counted(self.estimator.steps, 'step')}"
+        return f"effects that were estimated in the clean run, {self.estimator.words}"
 
     def signed_scores(self, ranked: pd.DataFrame, sign: int) -> pd.Series:
         """Give each ranked member a score that is positive if it helps. A helpful effect has this `sign`."""
@@ -57,9 +60,10 @@ class ByLearning(ByScore):
 
 def search_in(arguments: Mapping[str, Any]) -> ByScore:
     """Give the search that a call of `circuit` asks for."""
-    if arguments["method"] == "learned":
-        return ByLearning(arguments["steps"], arguments["updates"])
-    return ByScore(arguments["steps"])
+    is_learned = arguments["method"] == "learned"
+    estimator = ESTIMATORS["integrated" if is_learned else arguments["method"]]
+    estimator = replace(estimator, steps=arguments["steps"] if estimator.follows_path else 1)
+    return ByLearning(estimator, arguments["updates"]) if is_learned else ByScore(estimator)
 
 
 def helpful_first(ranked: pd.DataFrame, arguments: Mapping[str, Any]) -> pd.DataFrame:

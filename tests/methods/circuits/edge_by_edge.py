@@ -46,3 +46,19 @@ def metric_and_kl(family, pair, is_kept):
     whole = loops.logits(family, clean)[-1].log_softmax(-1)
     answer, foil = (loops.encode(family, f"{pair.clean} {word}")[-1] for word in (pair.answer, pair.foil))
     return (found[answer] - found[foil]).item(), (whole.exp() * (whole - found)).sum().item()
+
+
+def gradient_scores(family, pair):
+    """By (sender, receiver): the slope of the metric as the edge carries more of its clean minus its corrupt value."""
+    clean, corrupt = (loops.encode(family, text) for text in (pair.clean, pair.corrupt))
+    others, _ = _forward(family, corrupt, lambda sender, receiver, sent: sent)
+    partners, extras = loops.partners(clean, corrupt), {}
+
+    def carried(sender, receiver, sent):
+        extras[sender, receiver] = torch.zeros((), requires_grad=True)
+        return sent + extras[sender, receiver] * (sent - loops.putting(others[sender], partners)(sent)).detach()
+
+    logits = _forward(family, clean, carried)[1][-1]
+    answer, foil = (loops.encode(family, f"{pair.clean} {word}")[-1] for word in (pair.answer, pair.foil))
+    slopes = torch.autograd.grad(logits[answer] - logits[foil], list(extras.values()))
+    return {edge: slope.item() for edge, slope in zip(extras, slopes, strict=True)}

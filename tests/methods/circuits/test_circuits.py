@@ -1,6 +1,7 @@
 """Paths, edges, tracing, steering and the views of a run, against hooks on plain transformers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from interp.edits.alignment import tokenise
 from interp.edits.patching import Patching
 from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits
+from interp.methods.patching.estimators import ESTIMATORS
 from interp.seeds import stream
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
@@ -107,7 +109,7 @@ def test_cutting_edges_equals_patching_what_they_connect(family):
 def test_the_embeddings_edges_add_up_to_the_whole_gap(family):
     graph, target = graph_and_target(family, EQUAL[0 if family != "qwen3" else 1])
     clean, corrupt = tiny.model(family)._runner.measure(target.baselines())
-    scores = edge_scores(graph, [target], [1], steps=200)[0]
+    scores = edge_scores(graph, [target], [1], replace(ESTIMATORS["integrated"], steps=200))[0]
     assert scores[0].sum() == pytest.approx(clean - corrupt, abs=2e-3)
 
 

@@ -37,6 +37,7 @@ def states(monkeypatch):
     return log
 
 
+@pytest.mark.slow
 def test_stopped_learning_makes_each_update_once_and_ends_as_if_it_had_not_stopped(states, tmp_path):
     expected = learned()
     uninterrupted, states.made = states.made, []
