@@ -14,10 +14,13 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
+from interp.errors import warn
 from interp.plots import graph_layout, theme
 from interp.plots.graph_layout import APART, Boxes, Points
 from interp.plots.lettering import LINE, PAGE_WIDTH, note, shortened, width_of, wrapped
 
+# Routing takes some seconds at this size, and grows with the cube of the nodes.
+MOST_NODES, MOST_EDGES = 150, 1000
 FONT_SIZE, TITLE_HEIGHT, MARGIN = 12, 40, 4
 # In font sizes: a box's height, the longest label, and the width of a column without nodes.
 BOX_HEIGHT, LONGEST_LABEL, EMPTY_COLUMN = 1.5, 9, 1.35
@@ -77,8 +80,13 @@ def draw_graph(
     """Draw a graph whose `columns` are tokens or places. `value` names the effects, with their unit.
 
     The nodes are the trace "nodes", with their names as customdata. A graph that needs more room than `width` and
-    `height` takes it.
+    `height` takes it. Of more than `MOST_NODES` or `MOST_EDGES`, the strongest are drawn, with a warning.
     """
+    if len(nodes) > MOST_NODES or len(edges) > MOST_EDGES:
+        whole = f"{len(nodes):,} nodes and {len(edges):,} edges"
+        nodes, edges = _strongest(nodes, edges)
+        warn(f"A graph of {whole} is too large to draw, so the figure has only its strongest. The tables have all.")
+        title += f" (only {len(nodes)} nodes and {len(edges):,} edges are drawn)"
     graph = {
         "nodes": [
             list(node._replace(column=int(node.column), row=float(node.row), effect=_finite(node.effect)))
@@ -93,6 +101,18 @@ def draw_graph(
     figure = go.Figure(layout={"template": theme.template(), "title": heading, "meta": {"across": 1, "graph": graph}})
     width, height = add_graph(figure, width, height, FONT_SIZE, TITLE_HEIGHT)
     return figure.update_layout(width=width, height=height, margin={"l": 0, "r": 0, "t": 0, "b": 0})
+
+
+def _strongest(nodes: Sequence[Node], edges: Sequence[Edge]) -> tuple[list[Node], list[Edge]]:
+    """Keep the nodes whose own effect or whose strongest edge is largest, and the strongest edges between them."""
+    edges = sorted(edges, key=lambda edge: -abs(edge.effect))
+    sizes = {node.name: abs(_finite(node.effect) or 0) for node in nodes}
+    for edge in edges:
+        for name in (edge.sender, edge.receiver):
+            sizes[name] = max(sizes[name], abs(edge.effect))
+    kept = set(sorted(sizes, key=lambda name: -sizes[name])[:MOST_NODES])
+    between = [edge for edge in edges if {edge.sender, edge.receiver} <= kept]
+    return [node for node in nodes if node.name in kept], between[:MOST_EDGES]
 
 
 def _finite(effect: float | None) -> float | None:
@@ -164,7 +184,8 @@ class _Grid:
         self.lines = graph_layout.stacked_lines([n.row for n in nodes], self.slots, self.box_widths, widths, self.links)
         self.is_turned = [width_of(c.label, size) + 4 > room for c, room in zip(self.columns, widths, strict=True)]
         turned = [width_of(c.label, size) for c, turned in zip(self.columns, self.is_turned, strict=True) if turned]
-        self.labels_height = min(max([LINE * size, *turned]), LONGEST_LABEL * size) + 2 * MARGIN
+        upright = LINE * size if any(tokens) else 0
+        self.labels_height = min(max([upright, *turned]), LONGEST_LABEL * size) + 2 * MARGIN
 
     def _demand(self, column: _Column) -> tuple[float, float, int]:
         """Give the width that a column needs, the width at which no row of it wraps, and its number of nodes."""
@@ -257,7 +278,7 @@ def _line(edge: Edge, path: Points, strength: float, value: str, size: float) ->
     port = f" ({PORTS[edge.port]})" if edge.port else ""
     text = [f"{edge.sender} → {edge.receiver}{port}", f"{value}: {edge.effect:.3g}"]
     x, y = path.round(1).T.tolist()
-    line = _stroke(colour, edge.port, THINNEST + 0.36 * size * strength**2)
+    line = _stroke(colour, edge.port, THINNEST + 0.36 * size * strength**1.5)
     hover = {"hovertext": "<br>".join(map(theme.literal, text)), "hoverinfo": "text"}
     return {
         "type": "scatter",

@@ -99,7 +99,7 @@ def _move_to_best_place(
     is_blocked = _crosses(places[:, None, None], centres[partners, None], centres, padded)
     is_blocked[:, :, box] = is_blocked[:, np.arange(len(partners)), partners] = False
     # A detour costs as much as going this many pixels sideways.
-    detour = 150
+    detour = 300
     sideways = np.abs(places[:, None, 0] - centres[partners, 0])
     costs = blocks @ strengths[~is_own] + (is_blocked.sum(axis=2) + sideways / detour) @ strengths[is_own]
     # Of equal places, the one nearest to the column's middle wins.

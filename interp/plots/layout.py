@@ -28,6 +28,10 @@ EDGE = 4
 # In font sizes: the widest number that plotly writes, and the longest label that is turned.
 NUMBER, LONGEST_TURNED = 3.6, 11
 GAP = 4
+# So many points can be listed down a page, each with its name.
+MOST_LISTED = 60
+# The widths of a column and a page of a paper.
+SIZES = {"column": 317, "page": 662}
 # 8.5 inches, which leaves room for a caption.
 PAGE_HEIGHT = 816
 SHADES = 255
@@ -96,7 +100,14 @@ def _lay_out_panels(
     has_colour_bar |= any(trace.marker.coloraxis for trace in figure.select_traces({"type": "bar"}))
     if has_colour_bar:
         bottom += (len(bar_title) * LINE + 3.2) * size
+    _shrink_points(figure, size / LARGEST_FONT)
+    if height is None:
+        _turn_crowded_points(figure, width, size)
     arrangement = _Arrangement.best(figure, width, None if height is None else height - top - bottom, size)
+    # A figure that is wider than a page will be scaled down, and so may be higher.
+    room_on_page = PAGE_HEIGHT * max(width / SIZES["page"], 1) - top - bottom - 1
+    if height is None and arrangement.height > room_on_page and not layout.meta.get("keeps_height"):
+        arrangement = _Arrangement.best(figure, width, room_on_page, size)
     needed = top + arrangement.height + bottom
     total = height or math.ceil(needed)
     notes = [*notes, *arrangement.place(top, total)]
@@ -113,6 +124,40 @@ def _lay_out_panels(
     return needed
 
 
+def _shrink_points(figure: go.Figure, scale: float) -> None:
+    """Make markers and whiskers smaller with the font, so that series side by side stay apart."""
+    if scale >= 1:
+        return
+    if figure.layout.scattergap is not None:
+        figure.layout.scattergap *= scale**2
+    for trace in figure.select_traces({"type": "scatter"}):
+        if trace.marker.size is not None:
+            trace.marker.size = np.multiply(trace.marker.size, scale).tolist()
+        if trace.error_y.width is not None:
+            trace.error_y.update(width=trace.error_y.width * scale, thickness=(trace.error_y.thickness or 2) * scale)
+
+
+def _turn_crowded_points(figure: go.Figure, width: int, size: float) -> None:
+    """List a panel's points downwards if their names do not all fit across, since each point needs its name."""
+    if figure.layout.meta["across"] > 1:
+        return
+    for index, _ in enumerate(figure.select_xaxes()):
+        panel = _Panel(figure, index)
+        x, y = panel.x, panel.y
+        are_points = all(trace.type == "scatter" and trace.mode == "markers" for trace in x.traces)
+        has_shapes = any(shape.yref == x.axis.anchor for shape in figure.layout.shapes)
+        is_crowded = (width - 8 * size) / (1.15 * size) < len(x.labels) <= MOST_LISTED
+        if x.axis.type != "category" or not are_points or has_shapes or not is_crowded:
+            continue
+        for trace in x.traces:
+            whiskers = trace.error_y.to_plotly_json()
+            trace.x, trace.y, trace.error_x, trace.error_y, trace.orientation = trace.y, trace.x, whiskers, None, "h"
+        for name in ("type", "rangemode", "range", "categoryarray"):
+            x.axis[name], y.axis[name] = y.axis[name], x.axis[name]
+        x.axis.title.text, y.axis.title.text = y.axis.title.text, x.axis.title.text
+        y.axis.range = [len(x.labels) - 0.5, -0.5]
+
+
 def _fit_legend(figure: go.Figure, width: int, size: float) -> float:
     """Shorten the legend's names to the width, and give its height."""
     named = [trace for trace in figure.data if trace.type == "scatter" and trace.name and trace.showlegend is not False]
@@ -123,7 +168,7 @@ def _fit_legend(figure: go.Figure, width: int, size: float) -> float:
         trace.name = theme.literal(shortened(plain(trace.name), width - 60, size))
     widths = [width_of(plain(trace.name), size) + 46 for trace in named]
     rows = 1 if sum(widths) < width else math.ceil(len(widths) / max(width // max(widths), 1))
-    figure.layout.legend.update(font_size=size, bgcolor="rgba(0, 0, 0, 0)", maxheight=2000)
+    figure.layout.legend.update(font_size=size, bgcolor="rgba(0, 0, 0, 0)", maxheight=2000, tracegroupgap=0)
     return rows * (max(LINE * size, 16) + 3) + 10
 
 
@@ -147,14 +192,20 @@ class _Ticks:
             values = [value for coordinates in by_trace for value in coordinates]
         self.labels = {value: plain(texts.get(value, value)) for value in values}
         outlines = [shape for shape in figure.layout.shapes if shape.name == "lead" and shape[f"{letter}ref"] == name]
-        self._marked_cell = round(outlines[0][f"{letter}0"] + 0.5) if outlines and self.axis.type == "category" else 0
+        self.marked_cell = round(outlines[0][f"{letter}0"] + 0.5) if outlines and self.axis.type == "category" else 0
+
+    def says_the_same_as(self, other: Self) -> bool:
+        return bool(self.labels) and (self.title, list(self.labels.items())) == (
+            other.title,
+            list(other.labels.items()),
+        )
 
     def _spaced_values(self, length: float, apart: float) -> list[Any]:
         """Choose values whose labels lie so far apart, with that of the marked cell among them."""
         values = list(self.labels)
         if self.axis.type == "category":
             step = math.ceil(apart * len(values) / length)
-            return values[self._marked_cell % step :: step]
+            return values[self.marked_cell % step :: step]
         least_distance = apart / length * (max(values) - min(values) + 1) * 1.15
         # The last label, such as "final", always stays.
         kept = [values[-1]]
@@ -192,7 +243,9 @@ class _Ticks:
 
     def place_horizontally(self, domain: list[float], length: float, size: float) -> None:
         self._place(domain, size, max(int(length / size / 5), 2))
-        if not self.labels:
+        if not self.is_visible:
+            self.axis.showticklabels = False
+        elif not self.labels:
             if self.axis.dtick == 1 and length < 14 * size:
                 self.axis.dtick = None
         elif upright := self._upright_lines(length, size):
@@ -241,6 +294,9 @@ class _Panel:
         self.title = plain(titles.get(f"panel {index}", ""))
         share = self.y.axis.domain[1] - self.y.axis.domain[0]
         self.height = ((figure.layout.height or 450) - 130) / LARGEST_FONT * share
+        is_list = any(trace.type == "scatter" and trace.orientation == "h" for trace in self.y.traces)
+        # Points that are listed downwards need a line each.
+        self.lines = len(self.y.labels) if is_list else 0
 
 
 class _Arrangement:
@@ -259,6 +315,16 @@ class _Arrangement:
                 for panel in others:
                     if panel.y.title == first.y.title:
                         panel.y.title = ""
+        if side_by_side and len(self.rows) > 2 and all(panel.x.says_the_same_as(panels[0].x) for panel in panels):
+            # Only the lowest panel of a column shows its x axis.
+            for panel in panels[:-columns]:
+                panel.x.is_visible, panel.x.title = False, ""
+        # An axis that panels share keeps the label of the cell that is marked in any of them.
+        for axes in ([panel.x for panel in panels], [panel.y for panel in panels]):
+            if side_by_side and all(list(axis.labels) == list(axes[0].labels) for axis in axes):
+                for axis in axes:
+                    axis.marked_cell = max(other.marked_cell for other in axes)
+        listed = [1.25 * size * row[0].lines for row in self.rows if row[0].lines]
         self.plot_height = max(panel.height for panel in panels) * size
         # The labels' lines depend on the plots' size, and that on the labels. A few rounds settle both.
         for _ in range(4):
@@ -266,10 +332,11 @@ class _Arrangement:
             self.plot_width = max((width - sum(self.gutters) - 1.5 * size) / columns, size)
             labels_height = sum(sum(self._label_heights(row)) for row in self.rows)
             if room is not None:
-                self.plot_height = max((room - labels_height) / len(self.rows), LOWEST_PANEL * size)
+                share = (room - labels_height - sum(listed)) / max(len(self.rows) - len(listed), 1)
+                self.plot_height = max(share, LOWEST_PANEL * size)
             elif not figure.layout.meta.get("keeps_height"):
                 self.plot_height = min(self.plot_height, max(self.plot_width * (1 if columns > 1 else 0.7), 11 * size))
-        self.height = labels_height + len(self.rows) * self.plot_height
+        self.height = labels_height + sum(self._height_of(row[0]) for row in self.rows)
 
     @classmethod
     def best(cls, figure: go.Figure, width: int, room: float | None, size: float) -> Self:
@@ -286,8 +353,11 @@ class _Arrangement:
     def _shows_y_axis(self, column: int) -> bool:
         return column == 0 or not self.shares_y
 
+    def _height_of(self, panel: _Panel) -> float:
+        return 1.25 * self.size * panel.lines or self.plot_height
+
     def _y_title(self, panel: _Panel) -> list[str]:
-        return wrapped(panel.y.title, self.plot_height + 2 * self.size, self.size)
+        return wrapped(panel.y.title, self._height_of(panel) + 2 * self.size, self.size)
 
     def _indent(self, column: int) -> float:
         return EDGE + self.size if column else EDGE
@@ -312,22 +382,23 @@ class _Arrangement:
         notes = []
         for row in self.rows:
             above, ticks, below = self._label_heights(row)
-            left, bottom = 0.0, top + above + self.plot_height
+            plot_height = self._height_of(row[0])
+            left, bottom = 0.0, top + above + plot_height
             for column, (panel, gutter) in enumerate(zip(row, self.gutters, strict=False)):
                 middle = left + gutter + self.plot_width / 2
                 notes.append(note(wrapped(panel.title, room, size), middle, top + 0.3 * size, size))
                 notes.append(note(wrapped(panel.x.title, room, size), middle, bottom + ticks, size))
                 panel.y.axis.showticklabels = self._shows_y_axis(column)
                 if self._shows_y_axis(column):
-                    x, y = left + self._indent(column), bottom - self.plot_height / 2
+                    x, y = left + self._indent(column), bottom - plot_height / 2
                     notes.append(note(self._y_title(panel), x, y, size, "left", turned=True))
                 left += gutter + self.plot_width
                 # plotly's domains are shares of the figure, counted from the bottom left.
                 x_domain = [(left - self.plot_width) / self.width, min(left / self.width, 1)]
                 y_domain = [max(1 - bottom / total, 0), max(1 - (top + above) / total, 0.001)]
                 panel.x.place_horizontally(x_domain, self.plot_width, size)
-                panel.y.place_vertically(y_domain, self.plot_height, self.width / 4, size)
-                panel.x.fit_words_in_cells(self.plot_width, self.plot_height / max(len(panel.y.labels), 1), size)
+                panel.y.place_vertically(y_domain, plot_height, self.width / 4, size)
+                panel.x.fit_words_in_cells(self.plot_width, plot_height / max(len(panel.y.labels), 1), size)
             top = bottom + ticks + below
         return [annotation for annotation in notes if annotation["text"]]
 

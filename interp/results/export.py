@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 from interp.arguments import checked
 from interp.errors import InputError, require_choice, require_count, warn
 from interp.plots import theme
-from interp.plots.layout import PAGE_HEIGHT, fitted, is_ours, with_vector_cells
+from interp.plots.layout import PAGE_HEIGHT, SIZES, fitted, is_ours, with_vector_cells
 from interp.results.base import Result
 from interp.results.description import TEXTS
 from interp.results.text import compact, one_line
@@ -25,8 +25,6 @@ FORMATS = (".png", ".svg", ".pdf", ".html")
 WIDTH, HEIGHT = 900, 500
 # At the default width, 300 dots an inch or more on any page.
 PNG_SCALE = 3
-# In CSS pixels.
-SIZES = {"column": 317, "page": 662}
 MOST_PIXELS = 20_000
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
@@ -105,9 +103,12 @@ def _file_content(figure: go.Figure, suffix: str) -> bytes:
         figure = with_vector_cells(figure)
     options = {"format": suffix[1:], "scale": PNG_SCALE if suffix == ".png" else 1}
     options |= {"width": figure.layout.width or WIDTH, "height": figure.layout.height or HEIGHT}
+    # By default kaleido fetches MathJax, which would also read dollar signs as mathematics.
+    page = kaleido.PageGenerator(mathjax=False)
+    # Its margins would shrink a PDF's drawing, and the text with it.
+    page.header += "<style>@page { margin: 0; } img { display: block; }</style>"
     try:
-        # By default kaleido fetches MathJax, which would also read dollar signs as mathematics.
-        return kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
+        return kaleido.calc_fig_sync(figure, opts=options, kopts={"page_generator": page})
     except ChromeNotFoundError:
         raise InputError(
             f"Saving {suffix} needs Chrome or Chromium. Install one, or point BROWSER_PATH to it."

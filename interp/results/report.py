@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from importlib.resources import files as package_files
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import pandas as pd
@@ -18,6 +19,7 @@ from interp.arguments import checked
 from interp.errors import InputError, InterpWarning
 from interp.plots import theme
 from interp.plots.layout import fitted
+from interp.plots.lettering import plain, width_of
 from interp.results.base import Result
 from interp.results.description import MarkedItem
 from interp.results.folders import open_result, require_ours
@@ -25,9 +27,15 @@ from interp.results.text import compact
 from interp.stimuli.atomic import write_file
 
 MOST_ROWS = 50
-# Printed at 7/10 of this, it fills the width of A4, with text of 7 points.
-FIGURE_WIDTH = 960
+# The width of the text on A4, in CSS pixels.
+PRINTED_WIDTH = 686
+# A figure is laid out twice. Scaled to `PRINTED_WIDTH`, the wide one has text of 7 points. The other is for a phone.
+WIDE, NARROW = 880, 317
+# In a printed table: the font's size, and the widths of a column of texts and of the rows' numbers.
+PRINTED_FONT, PRINTED_TEXT, ROW_NUMBER = 9.5, 90, 24
 EXTREME_ITEMS = 3
+# The cells of these columns are terms too, such as "resid_pre" or "necessity".
+COLUMNS_OF_TERMS = ("site", "span", "anchor", "direction", "check", "readout", "sender", "receiver")
 # These entries of `meta` are shown elsewhere on the page, or tell a reader nothing.
 NOT_SETTINGS = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
 
@@ -47,6 +55,26 @@ class Table:
         shown = compact(frame[:MOST_ROWS])
         numeric = [pd.api.types.is_numeric_dtype(frame[name]) for name in shown]
         return cls(title, list(shown.columns), shown.to_numpy().tolist(), numeric, len(frame))
+
+    def printed_parts(self) -> list[list[int]]:
+        """Deal the columns' indices into parts that each fit a printed page."""
+        parts, room = [[]], 0.0
+        for index in range(len(self.columns)):
+            width = self._printed_width(index)
+            if parts[-1] and room + width > PRINTED_WIDTH - ROW_NUMBER:
+                parts, room = [*parts, []], 0
+            parts[-1].append(index)
+            room += width
+        return parts
+
+    def _printed_width(self, index: int) -> float:
+        """Give a column's least width. Its name breaks after an underscore, and its cells between words."""
+        name = max(width_of(f"{word}_", 1.1 * PRINTED_FONT) for word in re.split("[_ ]", self.columns[index]))
+        cells = [row[index] for row in self.rows]
+        word = max((width_of(word, PRINTED_FONT) for cell in cells for word in cell.split(" ")), default=0)
+        # A text gets room for some words in a line.
+        text = 0 if self.numeric[index] else max((width_of(cell, PRINTED_FONT) for cell in cells), default=0)
+        return max(name, word if self.numeric[index] else min(text, PRINTED_TEXT)) + 8
 
 
 @dataclass
@@ -69,6 +97,19 @@ class Section:
     description: str = ""
     marked: MarkedItem | None = None
 
+    def wording(self) -> list[str]:
+        """List what the section says in our words, for the key to the terms. The items' own texts are left out."""
+        texts = [self.question, self.finding, self.description, *self.more_figures]
+        for table in filter(None, [self.summary, *self.more_tables, *self.items]):
+            texts += [table.title, *table.columns]
+            named = [index for index, name in enumerate(table.columns) if name in COLUMNS_OF_TERMS]
+            texts += [row[index] for row in table.rows for index in named]
+        for figure in filter(None, [self.figure, *self.more_figures.values()]):
+            layout = figure.layout
+            titled = [layout, layout.coloraxis.colorbar, *figure.select_xaxes(), *figure.select_yaxes()]
+            texts += [plain(part.title.text or "") for part in titled]
+        return texts
+
 
 @checked()
 def report(folder: str | PathLike[str]) -> Path:
@@ -87,15 +128,33 @@ def report(folder: str | PathLike[str]) -> Path:
     if not _is_a_report(path):
         require_ours(root, [path.name], None)
     sections = [section(root, name) for name in names]
-    headers = [name for shown in sections if shown.summary for name in shown.summary.columns]
-    terms = _terms_in(" ".join([*(shown.finding for shown in sections), *headers]))
+    terms = _terms_in("\n".join(text for shown in sections for text in shown.wording()))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters["plain"] = lambda figure: json.loads(fitted(figure, FIGURE_WIDTH).to_json())
+    environment.filters["in_both_widths"] = _in_both_widths
     template = environment.from_string((package_files(__package__) / "report.html").read_text("utf-8"))
     page = template.render(
-        title=root.resolve().name, sections=sections, terms=terms, plotly=get_plotlyjs(), config=theme.CONFIG
+        title=root.resolve().name,
+        sections=sections,
+        terms=terms,
+        plotly=get_plotlyjs(),
+        config=theme.CONFIG,
+        printed_width=PRINTED_WIDTH,
     )
     return write_file(path, page.encode(errors="replace"))
+
+
+def _in_both_widths(figure: go.Figure) -> dict[str, Any]:
+    """Lay a figure out for both widths. What a trace has in both, such as a heatmap's cells, is given once."""
+    wide, narrow = (json.loads(fitted(figure, width).to_json()) for width in (WIDE, NARROW))
+    shared = []
+    for first, second in zip(wide["data"], narrow["data"], strict=True):
+        keys = [key for key in first if key in second and first[key] == second[key]]
+        shared.append({key: first.pop(key) for key in keys})
+        for key in keys:
+            del second[key]
+    for drawn in (wide, narrow):
+        del drawn["layout"]["meta"]
+    return {"wide": wide, "narrow": narrow, "shared": shared}
 
 
 def _is_a_report(path: Path) -> bool:
@@ -183,7 +242,10 @@ def _as_text(value: object) -> str:
 
 
 def _terms_in(text: str) -> dict[str, str]:
-    """Explain the terms that a text uses. In `terms.tsv`, each has a pattern that shows its use, and a meaning."""
+    """Explain the terms that a text uses. In `terms.tsv`, each has a pattern that shows its use, and a meaning.
+
+    A table's header is a line of the text, so a pattern such as `^k$` finds that column alone.
+    """
     _header, *lines = (package_files(__package__) / "terms.tsv").read_text("utf-8").splitlines()
     terms = (line.split("\t") for line in lines)
-    return {term: meaning for term, pattern, meaning in terms if re.search(rf"\b({pattern})\b", text)}
+    return {term: meaning for term, pattern, meaning in terms if re.search(rf"\b({pattern})\b", text, re.MULTILINE)}

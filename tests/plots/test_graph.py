@@ -125,6 +125,18 @@ def test_a_long_prompt_is_folded_and_an_empty_graph_is_drawn():
     assert boxes_of(draw_graph([], [], [], title="Nothing")) == {}
 
 
+def test_of_too_large_a_graph_the_strongest_part_is_drawn_and_the_title_says_so(monkeypatch):
+    monkeypatch.setattr("interp.plots.graph.MOST_NODES", 3)
+    nodes = [
+        Node(name, name, 0, row, effect)
+        for row, (name, effect) in enumerate(zip("abcd", [1, 2, -3, None], strict=True))
+    ]
+    with pytest.warns(interp.InterpWarning, match="4 nodes and 2 edges is too large"):
+        figure = draw_graph(nodes, [Edge("a", "d", 0.1), Edge("c", "d", 5)], [], title="A")
+    assert list(boxes_of(figure)) == ["b", "c", "d"]
+    assert "only 3 nodes and 1 edge" in figure.layout.title.text
+
+
 def test_a_graph_that_is_too_wide_for_a_column_says_so_and_keeps_its_boxes_apart(tmp_path):
     figure = draw_graph([Node(str(n), "MLP 0", n, 0.5, 1) for n in range(12)], [], ["a"] * 12, title="")
     with pytest.warns(interp.InterpWarning, match=r"this graph needs \d+ by \d+ pixels"):

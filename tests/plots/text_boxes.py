@@ -1,14 +1,16 @@
-"""Where a browser draws each text of a figure."""
+"""Where a browser draws each text of a figure, and how large the letters of a PDF are."""
 
 import json
 from itertools import combinations
+from typing import NamedTuple
 
+import pytest
 from plotly.offline import get_plotlyjs
 
 import interp
 from interp.plots.layout import fitted, with_vector_cells
 
-SMALLEST = 6 / 72 * 96
+SMALLEST = 7 / 72 * 96
 MEASURE = """async (figure) => {
     const plot = document.body.appendChild(document.createElement("div"));
     await Plotly.newPlot(plot, figure.data, figure.layout, {staticPlot: true});
@@ -47,3 +49,25 @@ def faults(page, figure, width, height=None):
         if min(first[4], second[4]) - max(first[2], second[2]) > 1
         and min(first[5], second[5]) - max(first[3], second[3]) > 1
     ]
+
+
+class Paper(NamedTuple):
+    """A page of a PDF. Its width and the sizes of its upright letters are in points."""
+
+    width: float
+    font_sizes: set[float]
+    text: str
+
+
+def printed_pages(path):
+    extract_pages = pytest.importorskip("pdfminer.high_level").extract_pages
+
+    def leaves(part):
+        return [leaf for member in part for leaf in leaves(member)] if hasattr(part, "__iter__") else [part]
+
+    papers = []
+    for page in extract_pages(path):
+        letters = [leaf for leaf in leaves(page) if hasattr(leaf, "get_text")]
+        sizes = {letter.size for letter in letters if getattr(letter, "upright", False)}
+        papers.append(Paper(page.width, sizes, "".join(letter.get_text() for letter in letters)))
+    return papers

@@ -19,7 +19,7 @@ from interp.plots.graph import Edge, Node, draw_graph
 from interp.results.base import Columns, merged_keys
 from interp.results.description import short_name
 from interp.results.edit_words import PER_TOKEN, effect_sign, effect_unit, unit_in_words
-from interp.results.text import and_list, counted, interval, number, picked_doubt
+from interp.results.text import and_list, counted, interval, number, picked_doubt, quoted
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import group_means, means
 from interp.stimuli.atomic import write_file
@@ -161,12 +161,18 @@ class CircuitResult(WithCircuit):
             column_title="place",
         )
 
+    @checked()
     def node_details(self, node: str) -> tuple[str, pd.DataFrame, go.Figure | None]:
         """Give the effect in words, the drawn edges and the attention of a node in the report's graph.
 
         A node that is drawn at several places is described as a whole.
         """
         node = node.partition("@")[0]
+        if node != "logits" and node not in {
+            *self.edges()["sender"],
+            *map(self._node_of, set(self.edges()["receiver"])),
+        }:
+            raise InputError(f'The circuit has no node {quoted(node)}. Nodes are named like "head.9.9" and "mlp.0".')
         drawn, sent = self._edges_to_draw(self._count_drawn), self.edges().query("sender == @node")
         edges = drawn[(drawn["sender"] == node) | (drawn["node"] == node)].drop(columns="node")
         effect = f"{node} sends nothing."
