@@ -56,13 +56,15 @@ def load(family, devices, engine):
     return interp.load(tiny.folder(family), device_map=places, engine=engine)
 
 
-def main(family, devices, engine):
+def main(family, devices, engine, *names):
+    """Run the named probes, or all of them."""
     model, on_cpu = load(family, int(devices), engine), interp.load(tiny.folder(family), device="cpu", engine=engine)
     weights = list(model.bridge.original_model.parameters())
     assert all(isinstance(weight, simulated_devices.Simulated) for weight in weights)
     assert len({weight.device for weight in weights}) == int(devices)
     failed = []
-    for name, probe in (PROBES | MORE).items():
+    for name in names or PROBES | MORE:
+        probe = (PROBES | MORE)[name]
         try:
             found, expected = (getattr(result, "table", result) for result in map(probe, (model, on_cpu)))
             pd.testing.assert_frame_equal(found, expected, atol=1e-4, rtol=0)

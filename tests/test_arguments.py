@@ -41,6 +41,7 @@ def calls():
         "agreement": {"ratings": RATINGS, "scores": {"a": interp.score(**talk)}},
         "anisotropy": model | {"texts": ["Dan went to", "the store"], "pairs": 2},
         "attention": model | {"text": "Dan went", "layer": 1},
+        "chat": {"source": ["Hi"]},
         "check": model,
         "circuit": model | {"pairs": PROMPTS, "edges": 3, "steps": 1, "controls": 1},
         "check_circuit": prompts | {"circuit": ["head.1.1"], "subsets": 1},
@@ -50,7 +51,8 @@ def calls():
         "head_scores": model | {"items": ["Dan went"]},
         "top_examples": model | {"texts": ["Dan went"], "sites": "neuron.1.7"},
         "estimate": prompts | {"probe": interp.score},
-        "explore": {"model_or_folder": VERSION_1},
+        "explain": model | {"item": "Dan went", "nodes": 3, "edges": 2},
+        "explore": {"model_or_folder": "saved"},
         "generate": prompts | {"sites": "mlp_out.1", "max_tokens": 2},
         "load": {"source": tiny.model("llama").bridge},
         "localize": talk | {"sites": "attn_out", "k": 1, "controls": 1},
@@ -131,6 +133,9 @@ def wrong_values():
     return plain + texts + several + arrays + frames + ours
 
 
+JOB_OPTIONS = ("out", "workers", "address", "progress")
+
+
 def options_of(function):
     parameters = inspect.signature(function).parameters.values()
     names = [
@@ -142,7 +147,7 @@ def options_of(function):
         # Its arguments are checked, so it must refuse one that it does not know.
         names.append("unknown")
     if any(parameter.name == "job" for parameter in parameters):
-        names += ["out", "workers", "address", "progress"]
+        names += JOB_OPTIONS
     return names
 
 
@@ -202,7 +207,11 @@ def test_any_arguments_give_a_result_or_an_input_error(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_wrong_value_in_every_place_gives_a_result_or_an_input_error(name):
     (function, usual), failures = working_call(name), []
-    for option in options_of(function):
+    options = options_of(function)
+    if "workers" in options and name not in ("sweep", "run_probe"):
+        # All methods take their job options through one function.
+        options = [option for option in options if option not in JOB_OPTIONS]
+    for option in options:
         for value in wrong_values():
             try:
                 result_or_refusal(function, usual | {option: value})

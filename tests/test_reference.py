@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import interp
 from benchmarks import inputs
 from benchmarks.with_transformer_lens import fitted_by_das
-from tests import loops
+from tests import loops, tiny
 from tests.items import IOI
 
 GPT2, SMALL_GPT2, CHAT = "openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,16 +46,35 @@ def assert_scores_agree(result, reference):
     assert_agrees(*means, ["id", "span"], ["mean_clean", "mean_corrupt"], 1e-4)
 
 
+def whole_and_every(step):
+    """Give a test the argument `every`: 1 for all items in `make reproduce`, and `step` for a sample in CI."""
+    return pytest.mark.parametrize("every", [pytest.param(1, marks=reproduction), step])
+
+
 @slow
-def test_gpt2_scores_and_the_human_figures(shared):
+@whole_and_every(18)
+@pytest.mark.parametrize(("name", "file"), [(GPT2, "score_gpt2.csv"), (CHAT, "score_smollm2_instruct.csv")])
+def test_scores_of_the_particles(shared, name, file, every):
+    items, reference = interp.datasets.particles()[::every], pd.read_csv(shared / "reference" / file)
+    assert_scores_agree(interp.score(load(name), items), reference[reference["id"].isin([item.id for item in items])])
+
+
+@slow
+@reproduction
+def test_gpt2s_agreement_with_people():
     scores = interp.score(load(GPT2), interp.datasets.particles())
-    assert_scores_agree(scores, pd.read_csv(shared / "reference/score_gpt2.csv"))
+    summary = interp.agreement(interp.datasets.particle_ratings(), {"model": scores}, by="word").summary()
+    assert summary.query("word == 'all' and measure == 'delta'")["spearman"].item() == pytest.approx(0.383, abs=5e-4)
+    assert summary.query("judge == 'model' and word == 'just'")["positive"].tolist() == [50, 11, 24]
+
+
+@slow
+def test_the_published_figures_of_peoples_ratings():
+    scores = interp.score(tiny.model(), interp.datasets.particles())
     people = interp.agreement(interp.datasets.particle_ratings(), {"model": scores}, by="word")
-    correlation = people.summary().query("word == 'all' and measure == 'delta'")["spearman"].item()
-    assert (correlation, people.icc["icc"][0]) == pytest.approx((0.383, 0.854), abs=5e-4)
+    assert people.icc["icc"][0] == pytest.approx(0.854, abs=5e-4)
     means = people.summary().query("judge == 'people'").set_index("word")["mean"]
     assert means[["not", "just", "only", "control"]].tolist() == pytest.approx([6.344, 5.661, 5.081, 6.874], abs=5e-4)
-    assert people.summary().query("judge == 'model' and word == 'just'")["positive"].tolist() == [50, 11, 24]
 
 
 @pytest.mark.parametrize(
@@ -124,17 +143,21 @@ def test_gpt2_shows_the_published_circuit():
 
 
 @slow
-def test_gpt2_word_similarity(shared):
-    pairs = interp.datasets.polysemy()
+@whole_and_every(10)
+def test_gpt2_word_similarity(shared, every):
+    pairs = interp.datasets.polysemy()[::every]
     joint = interp.similarity(load(GPT2), pairs, reading="joint")
     reference = pd.read_csv(shared / "reference/similarity_gpt2.csv")
+    reference = reference[reference["id"].isin([pair.id for pair in pairs])]
+    assert len(reference) > 200 / every
     for column, rows in {
         "resid_post_5": "layer == 5",
         "final": "readout == 'final'",
         "last4": "readout == 'last4'",
     }.items():
         assert_agrees(joint.table.query(rows), reference.assign(cosine=reference[column]), ["id"], ["cosine"], 1e-4)
-    assert joint.summary().query("readout == 'final'")["spearman"].item() == pytest.approx(0.064, abs=0.01)
+    if every == 1:
+        assert joint.summary().query("readout == 'final'")["spearman"].item() == pytest.approx(0.064, abs=0.01)
 
 
 @slow
@@ -143,14 +166,6 @@ def test_gpt2s_echoes_of_words_follow_peoples_ratings():
     finals = echo.query("readout == 'final'")["spearman"]
     best = echo.query("correction == 'none'").nlargest(1, "spearman").iloc[0]
     assert [*finals, best["spearman"], best["layer"]] == pytest.approx([0.253, 0.441, 0.459, 3], abs=0.01)
-
-
-@slow
-def test_chat_model_scores(shared):
-    """Every fourth item, for time."""
-    scores = interp.score(load(CHAT), interp.datasets.particles()[::4])
-    reference = pd.read_csv(shared / "reference/score_smollm2_instruct.csv")
-    assert_scores_agree(scores, reference[reference["id"].isin(scores.table["id"])])
 
 
 @slow

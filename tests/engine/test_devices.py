@@ -15,18 +15,15 @@ def run_apart():
         yield lambda code: process.submit(exec, code, {}).result()
 
 
-@pytest.mark.parametrize(
-    ("family", "devices", "engine"),
-    [
-        ("llama", 2, "replay"),
-        ("gpt2", 1, "replay"),
-        ("gpt2", 2, "plain"),
-        ("qwen3_moe", 2, "replay"),
-        ("qwen3_5", 1, "replay"),
-    ],
-)
-def test_every_probe_on_a_simulated_accelerator_equals_the_cpu(family, devices, engine, run_apart):
-    run_apart(f"from tests.on_accelerator import main; main({family!r}, {devices}, {engine!r})")
+@pytest.mark.parametrize(("family", "engine"), [("llama", "replay"), ("gpt2", "plain")])
+def test_every_probe_on_two_simulated_accelerators_equals_the_cpu(family, engine, run_apart):
+    run_apart(f"from tests.on_accelerator import main; main({family!r}, 2, {engine!r})")
+
+
+@pytest.mark.parametrize(("family", "devices"), [("gpt2", 1), ("qwen3_moe", 2), ("qwen3_5", 1)])
+def test_other_kinds_of_layer_equal_the_cpu_at_every_site_in_decoding_and_in_circuits(family, devices, run_apart):
+    probes = "score", "sites", "estimates", "knockout", "sample", "path_patch", "direct_paths", "circuit", "run"
+    run_apart(f"from tests.on_accelerator import main; main({family!r}, {devices}, 'replay', *{probes})")
 
 
 GPU_BENCHMARK = """

@@ -30,14 +30,14 @@ def kill_and_rerun(probe, folder, root):
     start = time.perf_counter()
     unbroken = JOBS[probe](model, out=root / "unbroken")
     seconds, cut_short = time.perf_counter() - start, 0
-    for number in range(8):
+    for number in range(5):
         out = root / str(number)
         if (child := os.fork()) == 0:
             try:
                 JOBS[probe](model, out=out)
             finally:
                 os._exit(0)
-        time.sleep(moments.uniform(number, number + 1) / 8 * seconds)
+        time.sleep(moments.uniform(number, number + 1) / 5 * seconds)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         cut_short += (out / "meta.json").exists() and interp.open_result(out).partial

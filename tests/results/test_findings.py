@@ -60,10 +60,11 @@ def assert_quotes(result, row, value):
 def as_stated(row, options):
     """A divergence is stated as a positive number."""
     quoted = row.copy()
-    if options["metric"] == "kl" and row["effect"] < 0:
-        quoted[["effect", "effect_low", "effect_high"]] = -row[["effect", "effect_high", "effect_low"]].to_numpy(float)
-        if options["direction"] == "necessity":
-            quoted["effect_low"] = np.maximum(quoted["effect_low"], 0)
+    is_divergence = options["metric"] == "kl" and options["direction"] == "necessity"
+    if is_divergence or (options["metric"] == "kl" and row["effect"] < 0):
+        negated = -row[["effect", "effect_high", "effect_low"]].to_numpy(float)
+        # Rounding can take a divergence that is zero just below it.
+        quoted[["effect", "effect_low", "effect_high"]] = np.maximum(negated, 0) if is_divergence else negated
     return quoted
 
 
