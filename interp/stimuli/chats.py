@@ -1,15 +1,23 @@
 """Instructions or lists of messages, as the items that a chat model replies to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from interp.arguments import checked
 from interp.errors import InputError, warn
-from interp.stimuli.formats import Quotes, names_a_file
-from interp.stimuli.pair_files import PAIRS, pairs_of_rows, settled_rows, warn_of_no_contrast
+from interp.stimuli.formats import MAX_ROWS, Quotes, names_a_file
+from interp.stimuli.pair_files import (
+    PAIRS,
+    has_subjects_to_fill_in,
+    pairs_of_rows,
+    read_prompts,
+    settled_rows,
+    warn_of_no_contrast,
+)
 from interp.stimuli.pairs import Pair, Pairs
-from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
+from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row
 from interp.stimuli.turns import FinalTurn, with_messages_split
 
 _INSTRUCTION_NAMES = ("instruction", "question", "query", "request", "goal", "behavior")
@@ -54,9 +62,15 @@ def chat(
     """
     if isinstance(source, Pair) or (isinstance(source, str) and not names_a_file(source, may_be_a_prompt=True)):
         source = [source]
+    if isinstance(source, Iterator):
+        # It may have to be read twice.
+        source = list(islice(source, MAX_ROWS + 1))
     was_read = isinstance(source, Sequence) and all(isinstance(entry, Pair) for entry in source)
-    rows = _chat_rows(source, columns, encoding, quotes, final_turn)
-    rows = [_with_input(row) for row in rows]
+    rows = settled_rows(source, PAIRS if was_read else _CHATS, columns, encoding, quotes, are_chats=True)
+    if not was_read and has_subjects_to_fill_in(rows):
+        prompts = read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
+        return chat(prompts, system, prefill, label=label)
+    rows = _with_users_turns(rows, final_turn)
     for role, argument, text in (("system_message", "system", system), ("prefill", "prefill", prefill)):
         if text:
             rows = [_with_cell(row, role, argument, text) for row in rows]
@@ -68,15 +82,13 @@ def chat(
     return pairs if label is None else Pairs(_labelled(pair, str(label)) for pair in pairs)
 
 
-def _chat_rows(
-    source: TableLike, columns: Mapping[str, Any] | None, encoding: str, quotes: Quotes, final_turn: FinalTurn | None
-) -> list[Row]:
-    rows = settled_rows(source, _CHATS, columns, encoding, quotes, are_chats=True)
+def _with_users_turns(rows: Sequence[Row], final_turn: FinalTurn | None) -> list[Row]:
+    """Put all that the user says last in each row's `clean`, wherever the file has it."""
     if any(role in rows[0].cells for role in ("clean_ids", "corrupt_ids")):
         raise rows[0].file_error("has token ids, which are used as they are, so they cannot be put in a chat template.")
     if final_turn and "messages" not in rows[0].cells:
         warn("final_turn= does nothing here: there are no lists of messages.")
-    return with_messages_split(rows, final_turn)
+    return [_with_input(row) for row in with_messages_split(rows, final_turn)]
 
 
 def _with_input(row: Row) -> Row:

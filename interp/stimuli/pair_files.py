@@ -95,7 +95,7 @@ def read_pairs(
     if isinstance(source, Pairs):
         return source
     rows = turns.with_messages_split(settled_rows(source, PAIRS, columns, encoding, quotes), final_turn=None)
-    if _has_subjects_to_fill_in(rows, _kind(rows[0])):
+    if has_subjects_to_fill_in(rows):
         return read_prompts(source, columns=columns, join=join, encoding=encoding, quotes=quotes)
     pairs = pairs_of_rows(rows, join)
     warn_of_no_contrast(pairs)
@@ -212,18 +212,19 @@ def _checked_pairs(rows: Sequence[Row], pairs: Sequence[Pair], join: str | None)
     return Pairs(replace(pair, read_as=read_as, unused=unused, stated=stated) for pair in pairs)
 
 
-def _has_subjects_to_fill_in(rows: Sequence[Row], kind: PairKind) -> bool:
+def has_subjects_to_fill_in(rows: Sequence[Row]) -> bool:
     """Whether these are prompts for causal tracing, as in "The {} is in", whose braces the model must not see."""
     subject = next((column for column in rows[0].extra if column_key(column) == "subject"), None)
-    templates = [row for row in rows if "{}" in row.label("clean")]
+    texts = [with_prefill(row.label("clean"), row.label("prefill")) for row in rows]
+    templates = [row for row, text in zip(rows, texts, strict=True) if "{}" in text]
     if subject is None or not templates or "messages" in rows[0].cells:
         return False
     # Where it names a school subject, say, the column has nothing to do with the braces in a few of the texts.
-    if sum("{}" in row.label("clean") or row.extra[subject] in row.label("clean") for row in rows) < len(rows) / 2:
+    if sum("{}" in text or row.extra[subject] in text for row, text in zip(rows, texts, strict=True)) < len(rows) / 2:
         return False
     schema = _CHAT_PROMPTS if _are_chats(rows) else _PROMPTS
     is_like_prompts = column_key(rows[0].column_of["clean"]) in ("prompt", "clean") and "clean" not in rows[0].stated
-    if kind == "prompt" and is_like_prompts and set(rows[0].cells) <= {"clean", *schema.names}:
+    if rows[0].has("answer") and is_like_prompts and set(rows[0].cells) <= {"clean", *schema.names}:
         return True
     raise templates[0].error(
         f'the text has {{}}, which may stand for the column "{subject}" or be meant as it is. Write the subject '

@@ -116,6 +116,17 @@ def test_a_masked_model_has_no_reply_to_score_in():
         interp.score(tiny_masked.loaded(), [RAIN])
 
 
+def test_a_chat_without_an_answer_is_measured_at_the_token_that_predicts_the_reply():
+    model, items = tiny.model("llama"), interp.chat(["Rain?"], prefill="I think")
+    ids = template_ids("llama", "Rain?", "I think")
+    before = loops.logits("llama", ids)[-1].log_softmax(-1)
+    after = loops.logits("llama", ids, {("mlp_out", 1): lambda x: x * 0})[-1].log_softmax(-1)
+    table = interp.patch(model, items, "mlp_out.1", replace_with="zero", metric="kl").table
+    assert abs(table["effect"][0]) == pytest.approx(float(before.exp() @ (before - after)), abs=1e-4)
+    with pytest.raises(interp.InputError, match='Add an answer column, or use metric="kl"'):
+        interp.patch(model, items, "mlp_out.1", replace_with="zero")
+
+
 def test_a_description_says_whether_the_template_was_used():
     model = tiny.model("llama")
     assert "no chat template was used, although the model has one" in str(interp.score(model, ["Rain?"]).describe())
@@ -135,6 +146,7 @@ CALLS = {
     "trace": lambda model, items: interp.trace(model, items[:1], span="last", layers=0, draws=1, only_correct=False),
     "subspace": lambda model, items: interp.subspace(model, items, layers=1, epochs=1),
     "linear_probe": lambda model, items: interp.linear_probe(model, items, layers=1),
+    "explain": lambda model, items: interp.explain(model, items[0], nodes=3, edges=3),
     "steer": lambda model, items: interp.steer(model, items, "mlp_out.1"),
     "generate": lambda model, items: interp.generate(model, items[:2], "mlp_out.1", max_tokens=2),
     "logit_lens": lambda model, items: interp.logit_lens(model, items[0]),

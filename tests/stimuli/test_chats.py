@@ -144,8 +144,9 @@ def test_chats_that_differ_only_in_their_prefill_are_different_stimuli():
     assert stimulus_key(first.record()) != stimulus_key(second.record())
 
 
-def test_a_fact_to_trace_keeps_its_chat():
-    (item,) = interp.read_prompts([{"prompt": "Where?", "prefill": "{} is in", "subject": "Rome", "answer": "Italy"}])
+@pytest.mark.parametrize("reader", [interp.read_prompts, interp.read_pairs, interp.chat])
+def test_a_fact_to_trace_keeps_its_chat_and_gets_its_subject(reader):
+    (item,) = reader([{"prompt": "Where?", "prefill": "{} is in", "subject": "Rome", "answer": "Italy"}])
     assert (item.prefill, item.spans) == ("Rome is in", {"subject": ("Rome", "Rome")})
 
 
