@@ -29,7 +29,10 @@ from .methods.reading.check import check as check
 from .methods.reading.check import tokens as tokens
 from .methods.reading.options import attention as attention
 from .methods.reading.options import collect as collect
+from .methods.reading.options import divergence as divergence
+from .methods.reading.options import head_scores as head_scores
 from .methods.reading.options import logit_lens as logit_lens
+from .methods.reading.options import top_examples as top_examples
 from .methods.senses.options import anisotropy as anisotropy
 from .methods.senses.options import rate as rate
 from .methods.senses.options import similarity as similarity
