@@ -24,7 +24,7 @@ from interp.results.base import Columns, Result, merged_keys
 from interp.results.folders import RESULT_CLASSES, ROUNDING, derived, import_all_methods, kind_of_saved
 from interp.results.meta import Provenance
 from interp.results.text import and_list, number, one_line, picked_doubt
-from interp.stats.picking import Pick, largest_mean
+from interp.stats.picking import LEVEL, Pick, largest_mean
 from interp.stats.statistics import bonferroni, group_means, means, wilcoxon_p
 from interp.stimuli.items import Record, item_key
 
@@ -43,7 +43,7 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     """Compare two results of one probe item by item.
 
     Args:
-        first, second: results of `score`, `sample`, `patch`, `steer`, `sweep`, `localize` or `rate`.
+        first, second: results of `score`, `sample`, `patch`, `steer`, `generate`, `sweep`, `localize` or `rate`.
         out: a folder to save the comparison in.
     Returns: A `CompareResult`, whose `difference` is the second minus the first.
     Example:
@@ -89,7 +89,7 @@ def _require_same_measure(first: Result, second: Result, tables: Sequence[pd.Dat
     digests = [result.provenance.setting.get("functions", {}).get("metric") for result in (first, second)]
     if None in digests or digests[0] == digests[1]:
         return
-    if all(first.meta.get(key) == second.meta.get(key) for key in SAME_RUN):
+    if "metric_clean" in first.columns.details and all(first.meta.get(key) == second.meta.get(key) for key in SAME_RUN):
         in_first, in_second = (table.groupby("id")["metric_clean"].first() for table in tables)
         if (in_first - in_second).abs().max() > 1e-2 * in_first.abs().max():
             raise InputError("The two metrics give different values for the same run. Use one metric for both.")
@@ -116,7 +116,8 @@ def _warn_of_another_start(first: Result, second: Result) -> None:
 class CompareResult(Result):
     """The table has each item's `first` and `second` value of each `measure`, and their `difference`, in its own unit.
 
-    The summary's `p` is from a two-sided Wilcoxon test, and `p_corrected` allows for the number of rows.
+    The summary's `p` is from a two-sided Wilcoxon test, and `p_corrected` allows for the number of rows. The finding
+    has a test of its own for having picked the largest row, and says so if the two disagree.
     """
 
     question = "How do two results differ, item by item?"
@@ -218,10 +219,21 @@ class CompareResult(Result):
         if self.table["difference"].abs().max() <= ROUNDING * self.table["first"].abs().max():
             verdict = " The two are equal on every item, up to rounding."
         else:
-            verdict = picked_doubt(row, "difference", self._test_of_finding)
+            verdict = picked_doubt(row, "difference", self._test_of_finding) + self._note_on_table(row)
         return (
             f"{self._opening(row)}, {second} minus {first} is {difference}: "
             f"{number(row['second'])} against {number(row['first'])}.{verdict}{self._causes_in_words()}"
+        )
+
+    def _note_on_table(self, row: pd.Series) -> str:
+        """Say so where the table's test and the finding's fall on different sides of the level."""
+        pick, in_table = self._test_of_finding, row["p_corrected"]
+        if pick.among < 2 or pd.isna(pick.p) or (pick.p < LEVEL) == (in_table < LEVEL):
+            return ""
+        verdict = "is significant" if in_table < LEVEL else "is not significant"
+        return (
+            f" By the table's p_corrected ({number(in_table)}) it {verdict}. That is another test, which uses only "
+            "the ranks of the differences and multiplies its p by the number of rows."
         )
 
     def _causes_in_words(self) -> str:

@@ -214,7 +214,7 @@ def edit_in_words(
         in_run=f" in the {into} run" if sided else "",
         texts="corrupt texts" if sided else "texts",
         origin=_origin(arguments),
-        scale=_multiple(arguments.get("scale", 1)),
+        scale=_multiple(arguments.get("scale", 1) if times is None else times),
         times=_multiple(arguments.get("times", 1) if times is None else times),
         function=function_name(arguments.get("function")),
     )

@@ -161,7 +161,7 @@ def test_a_reply_is_drawn_where_a_finished_turns_text_starts():
         messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
     ).endswith("\n<think>")
     assert render_request(model._runner.tokenizer, "Hi.").string.endswith("<think></think>")
-    with mock.patch("interp.methods.generation.jobs.continue_draws", wraps=continue_draws) as drawing:
+    with mock.patch("interp.methods.generation.sample.continue_draws", wraps=continue_draws) as drawing:
         interp.sample(model, DIALOGUES[:1], 1, max_tokens=2)
     assert model._runner.tokenizer.decode(drawing.call_args.args[1][0].prompt).endswith("<think></think>")
 

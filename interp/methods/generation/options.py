@@ -1,6 +1,6 @@
 """The options of the methods that steer a model or have it write. Nothing here imports torch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
@@ -9,10 +9,12 @@ from interp.backend.sites import Site
 from interp.edits.options import At, Replacing
 from interp.jobs.job import Job
 from interp.methods import options as common
-from interp.methods.generation.results import GenerateResult, SampleResult
+from interp.methods.generation.results import GenerateResult
+from interp.methods.generation.sample_result import SampleResult
 from interp.methods.method import Method, public_function
 from interp.methods.options import EVERY_SITE_HAS_POSITIONS, POSITIONS, PairSource
 from interp.methods.patching.patch_result import PatchResult
+from interp.stimuli.pairs import Pair
 
 MOST_DRAWS = 10_000_000
 GREEDY = Idle(lambda call: call["temperature"] == 0, "at temperature=0 nothing is drawn")
@@ -34,7 +36,11 @@ ShiftOption = Annotated[
         in_python="It may also be `Add`, `Remove`, an array to set it to, or a function of it and of the source's.",
     ),
 ]
-ScaleOption = Annotated[float, Option("How many times the shift is added.")]
+ScaleOption = Annotated[
+    float | Iterable[float], Option("How many times the shift is added. A list of scales tries each in turn.")
+]
+# It gets a continuation without its prompt, and the item.
+TextMetric = Callable[[str, Pair], float]
 MaxTokensOption = Annotated[int, Option("How many new tokens a text may have.")]
 TemperatureOption = Annotated[float, Option("What the logits are divided by before a token is drawn. 0 is greedy.")]
 TopPOption = Annotated[float, Option("Draw from the likeliest tokens, up to this total probability.", idle=GREEDY)]
@@ -63,7 +69,7 @@ class Steer(Method[PatchResult]):
     basis: common.BasisOption = None
 
     def plan(self) -> Job:
-        from interp.methods.generation.jobs import SteerJob
+        from interp.methods.generation.steer import SteerJob
 
         return SteerJob(self)
 
@@ -72,7 +78,7 @@ class Steer(Method[PatchResult]):
 class Generate(Method[GenerateResult]):
     """Continue each text as it is, and with some sites shifted, patched or ablated. Without sites, only write.
 
-    Above a temperature of 0, each item gets a draw of its own, also where several items have the same prompt.
+    Above a temperature of 0, each item gets draws of its own, also where several items have the same prompt.
     """
 
     name = "generate"
@@ -93,6 +99,29 @@ class Generate(Method[GenerateResult]):
     replace_with: ShiftOption = "shift"
     scale: ScaleOption = 1.0
     steps: Annotated[Literal["prompt", "every"], Option(STEPS, flag="--every-step", idle=UNSTEERED)] = "prompt"
+    metric: Annotated[
+        TextMetric | None,
+        Option(
+            "A function of a continuation, without its prompt, and of its item. It gives a number, or True or False."
+        ),
+    ] = None
+    look_for: Annotated[
+        str | None,
+        Option(
+            "A regular expression, as the metric: 1 for a continuation in which it is found, and 0 for any other.",
+            recorded=False,
+        ),
+    ] = None
+    n: Annotated[
+        int,
+        Option(
+            "How many texts to draw for each item. More than 1 needs a temperature.",
+            least=1,
+            most=10_000,
+            flag="--n -n",
+            recorded=False,
+        ),
+    ] = 1
     max_tokens: MaxTokensOption = 20
     temperature: TemperatureOption = 0.0
     top_p: TopPOption = 1.0
@@ -106,7 +135,7 @@ class Generate(Method[GenerateResult]):
         return "read_pairs" if needs_pairs else "read_items"
 
     def plan(self) -> Job:
-        from interp.methods.generation.jobs import GenerateJob
+        from interp.methods.generation.generate import GenerateJob
 
         return GenerateJob(self)
 
@@ -137,7 +166,7 @@ class Sample(Method[SampleResult]):
     ] = None
 
     def plan(self) -> Job:
-        from interp.methods.generation.jobs import SampleJob
+        from interp.methods.generation.sample import SampleJob
 
         return SampleJob(self)
 

@@ -1,26 +1,27 @@
-"""The results of `generate` and `sample`, which hold text that a model wrote, and the vectors that steered it."""
+"""The results of `generate`, which hold text that a model wrote, and the vectors that steered it."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.arguments import checked
-from interp.errors import InputError, require_choice, require_count, warn
+from interp.errors import InputError
 from interp.plots import theme
 from interp.plots.lettering import with_passages
 from interp.results import description, edit_words
 from interp.results.base import Columns, Result, merged_keys
-from interp.results.compare import CompareResult, numbered_in
+from interp.results.compare import CompareResult
 from interp.results.files import BySite
-from interp.results.text import counted, direction_of, doubt, interval, number
+from interp.results.text import counted, direction_of, function_name, number, one_line, picked_doubt
+from interp.stats import intervals
+from interp.stats.picking import LEVEL, Pick, largest_mean
 from interp.stats.statistics import means
-from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import Pairs
 
 MOST_SHOWN, LONGEST_PROMPT = 20, 400
+METRIC_VALUES = ("effect", "metric_steered", "metric_unsteered")
 
 
 class WithShift(Result):
@@ -39,35 +40,149 @@ class WithShift(Result):
         return BySite({site: vector.copy() for site, vector in self.arrays.items()})
 
 
+def _metric_in_words(arguments: Mapping[str, Any]) -> str:
+    """Such as "the metric is_french". It is empty if the texts were not measured."""
+    if "look_for" in arguments:
+        return f'the share of texts that match "{one_line(arguments["look_for"])}"'
+    if arguments["metric"] is None:
+        return ""
+    name = function_name(arguments["metric"])
+    return "the metric" if name == "<lambda>" else f"the metric {name}"
+
+
+class GenerateComparison(CompareResult):
+    """It compares the effects of two steerings. If either result steers no site, it compares the texts' metric."""
+
+    probes = ("generate",)
+    harmless_arguments = ("n",)
+
+    @classmethod
+    def side_by_side(
+        cls, first: Result, second: Result, tables: Sequence[pd.DataFrame], scale: list[str]
+    ) -> tuple[pd.DataFrame, list[str]]:
+        if not _metric_in_words(first.arguments):
+            raise InputError("Texts are compared by a number. Give both calls of generate one metric= or look_for=.")
+        both_steer = first.arguments["sites"] and second.arguments["sites"]
+        column, measure = ("effect", "effect") if both_steer else ("metric_steered", "metric")
+        sides = [table.groupby(["id", *scale], sort=False)[column].mean() for table in tables]
+        table = pd.concat(sides, axis=1, keys=["first", "second"], join="inner").reset_index()
+        return table.assign(measure=measure)[["id", *scale, "measure", "first", "second"]], scale
+
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        return value, ""
+
+    def _subject(self, row: pd.Series) -> str:
+        metric = _metric_in_words(self._sources[0].arguments)
+        words = f"the effect on {metric}" if row["measure"] == "effect" else metric
+        return f"{words} at scale {number(row['scale'])}" if "scale" in row else words
+
+
 class GenerateResult(WithShift):
     """The table has each `prompt`, its `unsteered` and `steered` continuations, and whether steering `changed` it.
+    There is a row for each item, for each `scale` if there are several, and for each of its `n` draws, which `draw`
+    numbers from 0. A metric adds `metric_steered`, `metric_unsteered` and `effect`, which is the first minus the
+    second, all in the metric's own unit. `side_by_side()` gives the texts alone. If an edited model writes and no site
+    is steered, its text is `steered`, and there is no unsteered one.
 
     Example:
         >>> interp.generate(model, ["Once upon a"], max_tokens=4).table["unsteered"].tolist()
         [' time, the world']
+        >>> interp.generate(model, pairs, "resid_post.9", max_tokens=2, metric=lambda text, item: item.answer in text)
     """
 
     question = "What does the model write, and what do these sites do to it?"
+    comparison = GenerateComparison
+
+    @classmethod
+    def class_for(cls, meta: dict[str, Any]) -> type[Result]:
+        if meta["arguments"].get("sites") != []:
+            return cls
+        return EditedModelTexts if meta.get("edits") else UnsteeredTexts
 
     @property
     def columns(self) -> Columns:
         keys = ("scale",) if isinstance(self.arguments.get("times"), list) else ()
-        return Columns(keys, values=("changed",), details=("prompt", "unsteered", "steered"))
+        values = (*METRIC_VALUES, "changed") if self._metric else ("changed",)
+        draw = ("draw",) if self._metric or self._n_draws > 1 else ()
+        return Columns(keys, values, details=(*draw, "prompt", "unsteered", "steered"))
+
+    def side_by_side(self) -> pd.DataFrame:
+        """Give the texts, with a row for each item and draw, and a column for each way in which it was written.
+
+        Returns: A table with `id`, `draw` if there are several, `prompt`, `unsteered`, and `steered` or a column for
+            each scale, such as `scale 2`. An edited model has `edited` in place of `unsteered`.
+        Example:
+            >>> model, pairs = interp.load("openai-community/gpt2"), interp.datasets.ioi()[:2]
+            >>> interp.generate(model, pairs, "resid_post.9", scale=[1, 2], max_tokens=2).side_by_side()
+        """
+        self.require_rows()
+        keys = ["id", *self._draw_key]
+        texts = self.table.drop_duplicates(keys)[[*keys, "prompt", *self._text_labels]].reset_index(drop=True)
+        if self._summary_keys:
+            del texts["steered"]
+            for scale, rows in self.table.groupby("scale", sort=False):
+                texts[f"scale {scale:.15g}"] = rows["steered"].to_numpy()
+        return texts.rename(columns=self._text_labels)
 
     @property
-    def _is_steered(self) -> bool:
-        return bool(self.arguments["sites"])
+    def _metric(self) -> str:
+        return _metric_in_words(self.arguments)
+
+    @property
+    def _n_draws(self) -> int:
+        return self.arguments.get("n", 1)
+
+    @property
+    def _draw_key(self) -> list[str]:
+        return ["draw"] if self._n_draws > 1 else []
+
+    @property
+    def _text_labels(self) -> dict[str, str]:
+        """The columns of texts that are shown, and what a reader is told that they hold."""
+        return {"unsteered": "edited" if self.provenance.edits else "unsteered", "steered": "steered"}
+
+    @property
+    def measured_by(self) -> str:
+        # The saved name of a function has a digest of its code, which tells two lambdas apart.
+        return f"the metric {self.arguments['metric']}" if self.arguments["metric"] else self._metric or "no metric"
+
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        return (value, "") if value in METRIC_VALUES else super()._name_and_unit(value)
+
+    # The summary.
+
+    @cached_property
+    def _is_yes_or_no(self) -> bool:
+        """Whether the metric is always 0 or 1, so that its means are shares."""
+        return bool(self._metric) and self.table.filter(METRIC_VALUES[1:]).isin([0, 1]).all(axis=None)
 
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        return means(self.table, merged_keys(by, self._summary_keys), ["changed"], shares=["changed"])
+        shares = ["changed", *METRIC_VALUES[1:]] if self._is_yes_or_no else ["changed"]
+        summary = means(self.table, merged_keys(by, self._summary_keys), self.columns.values, shares)
+        return _with_room_for_exceptions(summary) if self._is_yes_or_no and self.arguments["sites"] else summary
 
     def _choose_leading_row(self) -> Hashable:
-        return self.default_summary["changed"].idxmax()
+        return self.default_summary[self._main_value].abs().idxmax()
+
+    @cached_property
+    def _test_of_finding(self) -> Pick:
+        if self._metric and self._summary_keys:
+            return largest_mean(self.table, self._summary_keys, "effect")
+        return Pick(float("nan"), 1)
 
     def overview(self) -> pd.DataFrame:
-        """Give the texts themselves, which say more than the share of them that changed."""
-        texts = ["unsteered", "steered"] if self._is_steered else ["unsteered"]
-        return self.table[["id", *self._summary_keys, "prompt", *texts]]
+        """Without a metric, give the texts themselves, which say more than the share of them that changed."""
+        if self._metric:
+            names = {f"metric_{column}": f"metric_{label}" for column, label in self._text_labels.items()}
+            renamed = {old + end: new + end for old, new in names.items() for end in ("", "_low", "_high")}
+            return super().overview().rename(columns=renamed)
+        columns = ["id", *self._summary_keys, *self._draw_key, "prompt", *self._text_labels]
+        return self.table[columns].rename(columns=self._text_labels)
+
+    def report_extras(self) -> dict[str, go.Figure | pd.DataFrame]:
+        return {"The texts": self._draw_texts()} if self._metric else {}
+
+    # The sentences.
 
     def _edit_in_words(self, scale: float | None = None) -> str:
         # A text that `on=` gives is recorded as both sides of a pair.
@@ -77,142 +192,202 @@ class GenerateResult(WithShift):
 
     def _describe_procedure(self) -> str:
         arguments = self.arguments
-        written = (
-            f"The model continued each text for up to {counted(arguments['max_tokens'], 'token')}, "
-            f"{description.decoding_in_words(arguments)}."
-        )
-        if not self._is_steered:
-            return f"{written} Nothing was edited."
-        edit = edit_words.edit_as_sentence(self._edit_in_words())
-        return f"{written} It did so once as it is and once with an edit. {edit}"
+        times = f" {self._n_draws:,} times" if self._n_draws > 1 else ""
+        sentences = [
+            f"The model continued each text{times} for up to {counted(arguments['max_tokens'], 'token')}, "
+            f"{description.decoding_in_words(arguments)}.",
+            self._describe_edit(),
+        ]
+        if self._metric:
+            sentences.append(f"The continuations, without their prompts, were measured by {self._metric}.")
+        if self._metric and arguments["sites"]:
+            sentences.append("An effect is the value with the edit minus the value without it.")
+        return " ".join(sentences)
+
+    def _describe_edit(self) -> str:
+        edit = "a further edit" if self.provenance.edits else "an edit"
+        paired = ", using the same random numbers" if self.arguments["temperature"] else ""
+        return f"It did so as it is and with {edit}{paired}. {edit_words.edit_as_sentence(self._edit_in_words())}"
 
     def _describe_statistics(self) -> str:
-        if not self._is_steered:
-            return ""
-        return (
-            "The share of continuations that changed has a 95% Clopper-Pearson interval, with each group as one trial."
+        sentences = []
+        if self._n_draws > 1:
+            sentences.append("An item's draws belong to its group.")
+        if not self.table.empty and self._has_joined_groups:
+            sentences.append("Items with the same prompt got the same text, so they were put in one group.")
+        if self._metric:
+            sentences.append(description.MEAN_INTERVALS)
+        sentences.append(
+            "A share of the continuations has a 95% Clopper-Pearson interval, with each group as one trial."
         )
+        if self._metric and self._summary_keys:
+            sentences.append(description.picking_in_words("effect"))
+        return " ".join(sentences) if self._metric or self.arguments["sites"] else ""
+
+    @property
+    def _has_joined_groups(self) -> bool:
+        given = {record["id"]: record.get("group", record["id"]) for record in self.records()}
+        return bool((self.table["id"].map(given) != self.table["group"]).any())
+
+    def _value_in_words(self, row: pd.Series, name: str, unit: str = "") -> str:
+        draws = f", with {self._n_draws:,} draws of each item" if self._n_draws > 1 else ""
+        return super()._value_in_words(row, name, unit) + draws
 
     def _state_finding(self, row: pd.Series) -> str:
-        if not self._is_steered:
-            return f"The model continued {counted(len(self.table), 'text')}, with no site steered."
         edit = self._edit_in_words(row["scale"] if self._summary_keys else None)
-        rows = self._rows_behind_finding()
-        finding = f"{edit} changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
-        if pd.notna(row["changed_low"]):
-            finding += f" The share that changed is {self._value_in_words(row, 'changed')}."
-        if len(self.default_summary) > 1:
-            finding += f" It was picked from {counted(len(self.default_summary), 'scale')}, none of which changed more."
-        return finding
+        rows, n_scales = self._rows_behind_finding(), len(self.default_summary)
+        changed = f"changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
+        if self._metric:
+            sentences = [self._state_effect(row, edit), f"The edit {changed}"]
+            if n_scales > 1:
+                sentences.insert(0, f"The strongest of the {n_scales} scales is {number(row['scale'])}.")
+        else:
+            sentences = [f"{edit} {changed}"]
+            if pd.notna(row["changed_low"]):
+                sentences.append(f"The share that changed is {self._value_in_words(row, 'changed')}.")
+            if n_scales > 1:
+                sentences.append(f"It was picked from {n_scales} scales, none of which changed more.")
+        if self.provenance.edits:
+            sentences.append("The model's own edits were made in every text.")
+        return " ".join(sentences)
+
+    def _state_effect(self, row: pd.Series, edit: str) -> str:
+        pick, direction = self._test_of_finding, direction_of(row, "effect")
+        if pick.among > 1 and pd.notna(row["effect_low"]) and not pick.p < LEVEL:
+            direction = 0
+        verb = {1: "raises", -1: "lowers", 0: "has no clear effect on"}[direction]
+        return (
+            f"{edit} {verb} {self._metric}, which is {number(row['metric_steered'])} with the edit and "
+            f"{number(row['metric_unsteered'])} without. The mean effect is {self._value_in_words(row, 'effect')}."
+            f"{picked_doubt(row, 'effect', pick, 'scale')}"
+        )
+
+    # The figures.
 
     def _draw(self) -> go.Figure:
-        items, passages = list(self.table.groupby("id", sort=False)), []
-        for name, rows in items[:MOST_SHOWN]:
-            prompt = rows["prompt"].iloc[0]
-            shortened = f"…{prompt[-LONGEST_PROMPT:]}" if len(prompt) > LONGEST_PROMPT else prompt
-            passages.append((name, shortened, theme.MUTED))
-            passages.append(("unsteered", rows["unsteered"].iloc[0], "#222222"))
-            if self._is_steered:
-                for row in rows.itertuples():
-                    label = f"scale {number(row.scale)}" if self._summary_keys else "steered"
-                    passages.append((label, row.steered, theme.COLOURS[0]))
-        if len(items) > MOST_SHOWN:
-            passages.append(("", f"The table has {counted(len(items) - MOST_SHOWN, 'more item')}.", theme.MUTED))
-        title = "Continuations, without and with steering" if self._is_steered else "Continuations"
+        if not self._metric:
+            return self._draw_texts()
+        if self._summary_keys:
+            figure, by_scale = self._new_figure("The effect at each scale"), self.default_summary.sort_values("scale")
+            theme.add_line(figure, by_scale, "scale", "effect", "", 0, lead=self._leading_row)
+            figure.update_yaxes(title=theme.literal(f"effect on {self._metric}"), rangemode="tozero")
+            return figure.update_xaxes(title="scale")
+        figure = self._new_figure(
+            "The texts' metric, and the effect", ["metric", "effect"], across=True, column_widths=[2, 1]
+        )
+        by_item = self._add_metric_boxes(figure)
+        theme.add_box(figure, by_item["effect"], by_item["id"], "effect", 3, col=2)
+        theme.add_mean(figure, self._leading_row, "effect", "effect", col=2)
+        return figure
+
+    def _add_metric_boxes(self, figure: go.Figure) -> pd.DataFrame:
+        """Draw the items' means for each kind of text, and give those means."""
+        by_item = self.table.groupby("id", sort=False)[list(self.columns.values)].mean().reset_index()
+        for index, (column, label) in enumerate(self._text_labels.items()):
+            theme.add_box(figure, by_item[f"metric_{column}"], by_item["id"], label, index)
+        figure.update_yaxes(title=theme.literal(self._metric), col=1).update_xaxes(title="text", col=1)
+        return by_item
+
+    def _draw_texts(self) -> go.Figure:
+        texts, passages = self.side_by_side(), []
+        for _, row in texts[:MOST_SHOWN].iterrows():
+            name = f"{row['id']}, draw {row['draw']}" if self._draw_key else row["id"]
+            prompt = row["prompt"]
+            passages.append(
+                (name, f"…{prompt[-LONGEST_PROMPT:]}" if len(prompt) > LONGEST_PROMPT else prompt, theme.MUTED)
+            )
+            for index, (label, text) in enumerate(row.drop(["id", *self._draw_key, "prompt"]).items()):
+                passages.append((label, text, theme.COLOURS[0] if index else theme.INK))
+        if len(texts) > MOST_SHOWN:
+            more = counted(len(texts) - MOST_SHOWN, "more draw" if self._draw_key else "more item")
+            passages.append(("", f"The table has {more}.", theme.MUTED))
+        title = "Continuations, without and with steering" if self.arguments["sites"] else "Continuations"
         return with_passages(self._new_figure(title), passages)
 
 
-class SampleComparison(CompareResult):
-    probes = ("sample",)
-    compared = Columns(keys=("side",), values=("advantage",))
-    harmless_arguments = ("max_draws",)
+def _with_room_for_exceptions(summary: pd.DataFrame) -> pd.DataFrame:
+    """Widen the interval of the effect on a yes-or-no metric where all groups agree, and Student's has no width.
 
-    def _subject(self, row: pd.Series) -> str:
-        return f"the advantage of responses to the {row['side']} side"
-
-
-class SampleResult(Result):
-    """The table has a row for each `response`, with its `side` and the number of its `draw`. `logp_own` and
-    `logp_other` are its log-probability after its own side and after the other, in nats per token, and `advantage` is
-    their difference. The summary counts the `responses`, and `share_positive` is the share with a positive advantage.
-
-    Example:
-        >>> interp.sample(model, interp.datasets.dialogues()[:1], n=2, max_tokens=5).table["response"]
+    So many groups that agree still leave room for some share of others, whose effect may be anything from -1 to 1.
     """
+    effect, is_edited = summary["effect"], summary.get("scale", 1) != 0
+    all_agree = np.isclose(summary["effect_low"], summary["effect_high"]) & is_edited
+    _, exceptions = intervals.of_share(np.zeros(len(summary)), summary["n"].to_numpy())
+    return summary.assign(
+        effect_low=summary["effect_low"].mask(all_agree, effect - exceptions * (1 + effect)),
+        effect_high=summary["effect_high"].mask(all_agree, effect + exceptions * (1 - effect)),
+    )
 
-    question = "Does the difference change what the model would say next?"
-    comparison = SampleComparison
-    columns = Columns(keys=("side",), values=("advantage",), details=("draw", "response", "logp_own", "logp_other"))
 
-    @checked()
-    def to_pairs(
-        self, side: str = "clean", top: int | None = None, *, per_item: int | None = None, **column_equals: object
-    ) -> Pairs:
-        """Make dialogue pairs whose follow-ups are the responses sampled from `side`. They keep their items' groups.
+class UnsteeredTexts(GenerateResult):
+    """The result of a call that steers no site, so that each draw has one text."""
 
-        `top` keeps the responses of highest advantage, and only positive ones. That selects on the outcome, which
-        inflates later effects. `per_item` keeps so many of each item: its best under `top`, and otherwise its first.
-        `column_equals` chooses the items first, as in `Pairs.filter`. The columns `item` and `sampled_advantage` are
-        added.
-        """
-        require_choice("side", side, ("clean", "corrupt"))
-        items = {pair.id: pair for pair in read_pairs(self.records()).filter(None, **column_equals)}
-        rows = self.table[(self.table["side"] == side) & self.table["id"].isin(items)]
-        if top is not None:
-            require_count("top", top)
-            rows = rows[rows["advantage"] > 0].sort_values("advantage", ascending=False, kind="stable")
-        if per_item is not None:
-            require_count("per_item", per_item)
-            rows = rows.groupby("id", sort=False).head(per_item)
-        if rows.empty:
-            raise InputError(f"No response from the {side} side qualifies.")
-        if top is not None and len(rows) < top:
-            warn(f"Only {len(rows)} responses have a positive advantage, so the pool is smaller than {top}.")
-        numbered = numbered_in(self.tables["items"])
-        return Pairs(
-            replace(
-                items[row.id],
-                id=f"{row.id}/{side}{row.draw}",
-                followup=row.response,
-                extra={**items[row.id].extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
-                where=f"response {row.draw} to {row.id}",
-                numbered=row.id in numbered,
-            )
-            for row in rows[:top][["id", "draw", "response", "advantage"]].itertuples()
-        )
+    question = "What does the model write?"
+    _column, _label = "unsteered", "unsteered"
 
-    def _summarise(self, by: list[str]) -> pd.DataFrame:
-        keys = merged_keys(by, ["side"])
-        table = self.table.assign(share_positive=(self.table["advantage"] > 0).astype(float))
-        summary = means(table, keys, ["advantage", "share_positive"])
-        summary.insert(len(keys), "responses", table.groupby(keys, dropna=False, sort=False).size().to_numpy())
-        return summary.drop(columns=["share_positive_low", "share_positive_high"])
+    @property
+    def _text_labels(self) -> dict[str, str]:
+        return {self._column: self._label}
 
-    def _describe_procedure(self) -> str:
-        arguments = self.arguments
-        return (
-            f"From each side of each dialogue, up to {arguments['n']} distinct next turns of at most "
-            f"{arguments['max_tokens']} tokens were drawn {description.decoding_in_words(arguments)}. A turn's "
-            "advantage is its log-probability after its own side minus that after the other, in nats per token."
-        )
+    @property
+    def _main_value(self) -> str:
+        return f"metric_{self._column}" if self._metric else "changed"
+
+    def _choose_leading_row(self) -> Hashable:
+        return self.default_summary.index[0]
+
+    def _claim(self) -> None:
+        return None
+
+    def _rows_for_display(self) -> pd.DataFrame:
+        return self.default_summary.filter(regex=f"^n$|^{self._main_value}")
+
+    def _describe_edit(self) -> str:
+        return "Nothing was edited."
+
+    def _state_writing(self, texts: str) -> str:
+        return f"The model continued {texts}, with no site steered."
 
     def _state_finding(self, row: pd.Series) -> str:
-        likelier = {1: "likelier", -1: "less likely", 0: "not clearly likelier"}[direction_of(row, "advantage")]
-        others = "".join(
-            f" For responses to the {other['side']} side it is {interval(other, 'advantage')}."
-            for _, other in self.default_summary[1:].iterrows()
-        )
-        return (
-            f"Sampled responses to the {row['side']} side are {likelier} under their own prompt than under the other: "
-            f"their advantage in log-probability is {self._value_in_words(row, 'advantage', 'nats per token')}."
-            f"{doubt(row, 'advantage')}{others} "
-            "Any two different prompts give a positive value on average, so compare its size with a control's."
-        )
+        times = f" {self._n_draws:,} times each" if self._n_draws > 1 else ""
+        finding = self._state_writing(counted(self._item_count, "text") + times)
+        if self._metric:
+            finding += f" On average, {self._metric} is {self._value_in_words(row, self._main_value)}."
+        return finding
 
     def _draw(self) -> go.Figure:
-        figure = self._new_figure("Own-context advantage of sampled responses")
-        items = self.table.groupby(["side", "id"], sort=False)["advantage"].mean().reset_index()
-        for index, (side, rows) in enumerate(items.groupby("side")):
-            theme.add_box(figure, rows["advantage"], rows["id"], side, index)
-        theme.add_mean(figure, self._leading_row, "advantage", self._leading_row["side"])
-        return figure.update_xaxes(title="sampled from").update_yaxes(title="an item's mean (nats per token)")
+        if not self._metric:
+            return self._draw_texts()
+        figure = self._new_figure("The texts' metric")
+        self._add_metric_boxes(figure)
+        theme.add_mean(figure, self._leading_row, self._main_value, self._label)
+        return figure
+
+
+class EditedModelTexts(UnsteeredTexts):
+    """The same for an edited model. It wrote no unsteered text, so nothing is set against one."""
+
+    question = "What does the edited model write?"
+    _column, _label = "steered", "edited"
+
+    @property
+    def columns(self) -> Columns:
+        of_steering, values = super().columns, ("metric_steered",) if self._metric else ()
+        others = tuple(name for name in of_steering.values if name not in values)
+        return Columns(values=values, details=(*of_steering.details, *others))
+
+    def items(self) -> pd.DataFrame:
+        """The items' texts, each with its metric and the highest first, or without a metric with its continuation."""
+        return super().items() if self._metric else self.side_by_side()
+
+    def _summarise(self, by: list[str]) -> pd.DataFrame:
+        if self._metric:
+            return super()._summarise(by)
+        groups = self.table.groupby(by or np.zeros(len(self.table)), dropna=False, sort=False)["group"]
+        return groups.nunique().to_frame("n").reset_index(drop=not by)
+
+    def _describe_edit(self) -> str:
+        return "It made its own edits at every token."
+
+    def _state_writing(self, texts: str) -> str:
+        return f"The edited model continued {texts}."

@@ -69,7 +69,7 @@ def test_turns_end_at_a_newline_lose_their_label_and_are_distinct_and_a_shortfal
             draw.logprobs = [-1.0] * len(draw.tokens)
 
     with (
-        mock.patch("interp.methods.generation.jobs.continue_draws", scripted),
+        mock.patch("interp.methods.generation.sample.continue_draws", scripted),
         pytest.warns(interp.InterpWarning, match=r"Fewer than 4 .* with 2"),
     ):
         table = drawn("gpt2", DIALOGUES[:1], max_draws=4).table
