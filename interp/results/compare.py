@@ -230,10 +230,10 @@ class CompareResult(Result):
         pick, in_table = self._test_of_finding, row["p_corrected"]
         if pick.among < 2 or pd.isna(pick.p) or (pick.p < LEVEL) == (in_table < LEVEL):
             return ""
-        verdict = "is significant" if in_table < LEVEL else "is not significant"
+        strictness = "is stricter here" if pick.p < LEVEL else "is more lenient here"
         return (
-            f" By the table's p_corrected ({number(in_table)}) it {verdict}. That is another test, which uses only "
-            "the ranks of the differences and multiplies its p by the number of rows."
+            f" The table's p_corrected for it is {number(in_table)}. That test {strictness}: it uses only the "
+            "differences' ranks, and corrects for each row even where the rows move together."
         )
 
     def _causes_in_words(self) -> str:

@@ -10,12 +10,15 @@ from interp.results.text import and_list, function_name, number
 Arguments = Mapping[str, Any]
 Records = Sequence[Mapping[str, Any]]
 
-UNITS = {"prob": "probability", "prob_diff": "probability", "kl": "nats of KL", "logp": "nats", None: "nats"}
+DIVERGENCES = ("kl", "kl_all")
+UNITS = {"prob": "probability", "prob_diff": "probability", "logp": "nats", None: "nats"}
+UNITS |= dict.fromkeys(DIVERGENCES, "nats of KL")
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"
 # The tokens that a site's attention goes to, as in "pattern.0[subject]".
 KEYS = re.compile(r"\[(.+)\]")
 TOKENS = {
     "each": "each token in turn",
+    "sentences": "each sentence in turn",
     "all": "all tokens",
     "last": "the last token",
     "prompt": "the prompt's tokens",
@@ -30,7 +33,7 @@ SPANS = {
     "suffix": "the shared end",
     "edit": "the part that differs",
     "followup": "the follow-up",
-    **{name: f"the {name}" for name in ("context", "utterance", "prompt", "answer", "foil", "blank")},
+    **{name: f"the {name}" for name in ("context", "utterance", "prompt", "answer", "foil", "blank", "prefill")},
 }
 
 
@@ -51,6 +54,7 @@ def has_sides(records: Records) -> bool:
     """Whether any item is a pair, and not a single text or a prompt that was read for tracing."""
     return any(
         "corrupt_ids" in record
+        or "corrupt_prefill" in record
         or ("corrupt" in record and (record["corrupt"] != record.get("clean") or "subject.clean" not in record))
         for record in records
     )
@@ -64,7 +68,7 @@ def patches_clean(arguments: Arguments, direction: str | None = None) -> bool:
 
 def effect_sign(arguments: Arguments) -> int:
     """Moving towards the clean run lowers a divergence from it, and raises the other metrics."""
-    return -1 if arguments.get("metric") == "kl" else 1
+    return -1 if arguments.get("metric") in DIVERGENCES else 1
 
 
 def effect_unit(arguments: Arguments) -> str:
@@ -91,6 +95,8 @@ def unit_in_words(arguments: Arguments, records: Records) -> str:
 
 def metric_in_words(metric: str | None, records: Records) -> str:
     """Such as "the answer's log-probability minus the foil's"."""
+    if metric == "kl_all":
+        return "the KL divergence from the clean run's predictions of all the text's tokens"
     if metric == "kl":
         return f"the KL divergence from the clean run's prediction {_where_predicted(records)}"
     if metric not in UNITS:
@@ -131,6 +137,8 @@ def at_in_words(at: str | int, records: Records = ()) -> str:
         return TOKENS[at]
     name, _, end = at.partition(":")
     span = SPANS.get(name, f'the span "{name}"')
+    if sentence := re.fullmatch(r"sentence(\d+)", name):
+        span = f"sentence {sentence[1]}"
     return f"the {end} token of {span}" if end else f"the tokens of {span}"
 
 
@@ -143,7 +151,8 @@ def part_in_words(span: str, part: str) -> str:
         return "the last token"
     if (span, part) == ("suffix", "first"):
         return "the token after the edit"
-    name = f"the {span}" if span in ("edit", "utterance", "context", "prefix", "suffix", "answer") else span
+    is_ours = span in ("edit", "utterance", "context", "prefix", "suffix", "answer", "prefill")
+    name = f"the {span}" if is_ours else span
     return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"
 
 
@@ -175,7 +184,7 @@ def unedited_note(arguments: Arguments, records: Records) -> str:
     """Say so where "all" or "each" leaves out the scored tokens, as it does in dialogues and sentences."""
     positions = {arguments.get("at"), *(site.partition("@")[2] for site in arguments.get("sites", ()))}
     stops_short = positions & {"all", "each"} and arguments.get("steps") != "every"
-    if stops_short and what_is_scored(records) & {"followup", "suffix"}:
+    if stops_short and arguments.get("metric") != "kl_all" and what_is_scored(records) & {"followup", "suffix"}:
         return " The scored tokens were not edited."
     return ""
 

@@ -186,7 +186,11 @@ class GenerateResult(WithShift):
 
     def _edit_in_words(self, scale: float | None = None) -> str:
         # A text that `on=` gives is recorded as both sides of a pair.
-        pairs = [record for record in self.records() if record.get("corrupt", "") != record.get("clean")]
+        pairs = [
+            record
+            for record in self.records()
+            if record.get("corrupt", "") != record.get("clean") or "corrupt_prefill" in record
+        ]
         target = edit_words.sites_in_words(self.arguments)
         return edit_words.edit_in_words(self.arguments, edit_words.has_sides(pairs), target=target, times=scale)
 

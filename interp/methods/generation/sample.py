@@ -17,6 +17,7 @@ from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.generation.options import MOST_DRAWS, Sample
+from interp.methods.generation.sample_result import with_response
 from interp.methods.inputs import as_pairs, with_columns
 from interp.methods.marking import mark_read
 from interp.model import runner_of
@@ -41,7 +42,12 @@ class SampleJob(Job):
         require_count("max_draws", max_draws, least=options.n, most=MOST_DRAWS)
         decoding = Decoding(options.max_tokens, options.temperature, options.top_p, options.top_k)
         for pair in self.pairs:
-            if pair.kind != "dialogue":
+            if pair.has_turns and pair.kind == "prompt":
+                raise InputError(
+                    f"{pair.where}: replies are sampled in the place of an answer. "
+                    'Leave it out, with columns={"answer": None, "foil": None}.'
+                )
+            if not pair.has_turns:
                 raise InputError(
                     f"{pair.where}: next turns are sampled from dialogues. Add a context column, which may be empty."
                 )
@@ -113,7 +119,9 @@ class _Sampler:
             for (prompt, number), draw in zip(batch, draws, strict=True):
                 prompt.n_drawn += 1
                 text = tokenizer.decode_after([token for token in draw.tokens if token not in tokenizer.end_markers])
-                text = SPEAKER_LABEL.sub("", text.partition("\n")[0]).strip()
+                line = text.partition("\n")[0]
+                # A response that goes on from a prefill keeps its first space.
+                text = line.rstrip() if any(prompt.pair.prefills) else SPEAKER_LABEL.sub("", line).strip()
                 if text and len(prompt.turns) < self.n:
                     prompt.turns.setdefault("".join(text.casefold().split()), (number, text, draw))
 
@@ -137,7 +145,7 @@ def _score_turns(runner: Runner, prompts: list[_Prompt]) -> pd.DataFrame:
             row = {"index": prompt.index, "side": prompt.side, "draw": number, "response": text}
             for column, side in (("logp_own", prompt.side), ("logp_other", other_side(prompt.side))):
                 with naming(f"{prompt.pair.where}, response {text!r}"):
-                    dialogue = render(runner.tokenizer, replace(prompt.pair, followup=text), side)
+                    dialogue = render(runner.tokenizer, with_response(prompt.pair, text), side)
                 span = dialogue.spans["followup"]
                 ids, start = dialogue.ids[: span[-1] + 1], span[0]
                 runner.require_fits(len(ids), f"{prompt.pair.where}, with a response")

@@ -14,7 +14,12 @@ from interp.results.compare import CompareResult, numbered_in
 from interp.results.text import direction_of, doubt, interval
 from interp.stats.statistics import means
 from interp.stimuli.pair_files import read_pairs
-from interp.stimuli.pairs import Pairs
+from interp.stimuli.pairs import Pair, Pairs
+
+
+def with_response(pair: Pair, response: str) -> Pair:
+    """Make a response the follow-up. After a prefill, it has any space between the two already."""
+    return replace(pair, followup=response, join="" if any(pair.prefills) else pair.join)
 
 
 class SampleComparison(CompareResult):
@@ -66,9 +71,8 @@ class SampleResult(Result):
         numbered = numbered_in(self.tables["items"])
         return Pairs(
             replace(
-                items[row.id],
+                with_response(items[row.id], row.response),
                 id=f"{row.id}/{side}{row.draw}",
-                followup=row.response,
                 extra={**items[row.id].extra, "item": row.id, "sampled_advantage": repr(row.advantage)},
                 where=f"response {row.draw} to {row.id}",
                 numbered=row.id in numbered,
