@@ -26,7 +26,7 @@ CHATS = [[{"role": "user", "content": request.format(topic)}] for request in REQ
 
 def ours(model: interp.Model, vector: torch.Tensor | None, at: str) -> list[str]:
     model.clear_cache()
-    items = [{"context": "", "clean": chat[0]["content"]} for chat in CHATS]
+    items = interp.chat(CHATS)
     if vector is None:
         return interp.generate(model, items, max_tokens=TOKENS, progress=False).table["unsteered"].tolist()
     edit = {"replace_with": interp.Add(vector), "at": at, "steps": "every"}
@@ -63,7 +63,9 @@ def main() -> None:
         }
 
     # A model's first use chooses its route, which is not timed.
-    interp.generate(model, ["Hello"], f"resid_post.{LAYER}", replace_with=interp.Add(vector), progress=False)
+    interp.generate(
+        model, interp.chat(CHATS[:1]), f"resid_post.{LAYER}", replace_with=interp.Add(vector), progress=False
+    )
     texts, times = {}, {name: [] for name in calls}
     for _ in range(arguments.repeats):
         for name, call in calls.items():
@@ -81,7 +83,7 @@ def main() -> None:
         print(
             f'at="{at}": the call takes {seconds[at]:.2f} s, so the steered texts {steered:.2f} s. That is '
             f"{steered / unsteered:.2f} times the unsteered ones (target 1.15), and {steered / hooked:.2f} times "
-            f"transformers' {hooked:.2f} s (target 1). {equal} texts equal its, and {changed} were changed."
+            f"transformers' {hooked:.2f} s (target 1). Texts as theirs: {equal}. Changed: {changed}."
         )
 
 

@@ -180,8 +180,8 @@ class WholeDecoder(Decoder):
         self._caches[length].reorder_cache(torch.as_tensor(self._cache_rows[rows]))
         self._cache_rows[rows] = np.arange(len(rows))
         newest, n_cached = np.array([self._texts[row][-1:] for row in rows]), length + self._steps - 1
-        taps = self._prompts.step_taps(self._prompt_of_row[rows])
-        return next_logits(self._network, newest, taps, self._caches[length], n_cached)[0]
+        step_taps = self._prompts.step_taps(self._prompt_of_row[rows])
+        return next_logits(self._network, newest, step_taps, self._caches[length], n_cached)[0]
 
     def step(self, parents: Sequence[int], tokens: Sequence[int]) -> Float[Tensor, "row vocab"]:
         self._texts = [(*self._texts[parent], token) for parent, token in zip(parents, tokens, strict=True)]

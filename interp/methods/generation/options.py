@@ -36,9 +36,6 @@ ShiftOption = Annotated[
         in_python="It may also be `Add`, `Remove`, an array to set it to, or a function of it and of the source's.",
     ),
 ]
-ScaleOption = Annotated[
-    float | Iterable[float], Option("How many times the shift is added. A list of scales tries each in turn.")
-]
 # It gets a continuation without its prompt, and the item.
 TextMetric = Callable[[str, Pair], float]
 MaxTokensOption = Annotated[int, Option("How many new tokens a text may have.")]
@@ -61,7 +58,7 @@ class Steer(Method[PatchResult]):
     at: common.SitesAtOption = "last"
     direction: common.DirectionOption = "sufficiency"
     replace_with: ShiftOption = "shift"
-    scale: ScaleOption = 1.0
+    scale: Annotated[float, Option("How many times the shift is added.")] = 1.0
     steps: Annotated[Literal["prompt", "every"], Option(STEPS, flag="--every-step")] = "prompt"
     metric: common.MetricOption = None
     seed: common.ResampleSeedOption = 0
@@ -97,7 +94,7 @@ class Generate(Method[GenerateResult]):
     at: Annotated[At, Option(f"The edited tokens, at sites that name none. {POSITIONS}", idle=AT_IS_UNUSED)] = "last"
     direction: common.DirectionOption = "sufficiency"
     replace_with: ShiftOption = "shift"
-    scale: ScaleOption = 1.0
+    scale: Annotated[float | Iterable[float], Option("How many times the shift is added. A list tries each.")] = 1.0
     steps: Annotated[Literal["prompt", "every"], Option(STEPS, flag="--every-step", idle=UNSTEERED)] = "prompt"
     metric: Annotated[
         TextMetric | None,

@@ -272,17 +272,24 @@ class GenerateResult(WithShift):
         if not self._metric:
             return self._draw_texts()
         if self._summary_keys:
-            figure, by_scale = self._new_figure("The effect at each scale"), self.default_summary.sort_values("scale")
-            theme.add_line(figure, by_scale, "scale", "effect", "", 0, lead=self._leading_row)
-            figure.update_yaxes(title=theme.literal(f"effect on {self._metric}"), rangemode="tozero")
-            return figure.update_xaxes(title="scale")
+            return self._draw_by_scale()
         figure = self._new_figure(
             "The texts' metric, and the effect", ["metric", "effect"], across=True, column_widths=[2, 1]
         )
         by_item = self._add_metric_boxes(figure)
         theme.add_box(figure, by_item["effect"], by_item["id"], "effect", 3, col=2)
         theme.add_mean(figure, self._leading_row, "effect", "effect", col=2)
-        return figure
+        return figure.update_yaxes(rangemode="tozero", col=2)
+
+    def _draw_by_scale(self) -> go.Figure:
+        points = self.default_summary[["scale", "effect", "effect_low", "effect_high"]].copy()
+        if points["scale"].min() < 0 < points["scale"].max() and (points["scale"] != 0).all():
+            # A scale of 0 has no effect, so the line from a negative scale to a positive one must pass through there.
+            points.loc[len(points)] = 0.0
+        figure = self._new_figure("The effect at each scale")
+        theme.add_line(figure, points.sort_values("scale"), "scale", "effect", "", 0, lead=self._leading_row)
+        figure.update_yaxes(title=theme.literal(f"effect on {self._metric}"), rangemode="tozero")
+        return figure.update_xaxes(title="scale")
 
     def _add_metric_boxes(self, figure: go.Figure) -> pd.DataFrame:
         """Draw the items' means for each kind of text, and give those means."""

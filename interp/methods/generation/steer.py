@@ -14,7 +14,7 @@ from interp.jobs.job import Stage, Stages
 from interp.methods.generation.options import Steer
 from interp.methods.generation.steering import Steering, SteeringJob
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
-from interp.methods.patching.sweep import patching_chunks
+from interp.methods.patching.grid_job import patching_chunks
 from interp.results.files import ARRAYS, Tables
 
 

@@ -113,8 +113,6 @@ def test_a_list_of_scales_for_a_shift_equals_a_call_for_each():
     assert texts["scale -30"].tolist() == alone.table["steered"].tolist() != texts["scale 30"].tolist()
     assert re.match("Subtracting -?30 times the mean", both.finding())
     np.testing.assert_array_equal(both.shift[SITE], alone.shift[SITE])
-    effects = interp.steer(tiny.model(), IOI[:3], SITE, scale=[1, 2]).table.query("scale == 2")["effect"]
-    np.testing.assert_allclose(effects, interp.steer(tiny.model(), IOI[:3], SITE, scale=2).table["effect"], atol=1e-5)
 
 
 def test_a_draw_depends_on_neither_the_other_items_nor_the_other_draws():
