@@ -60,9 +60,6 @@ class ExplainJob(Job):
         # This refuses a model whose heads and MLPs do not simply add to the stream.
         wiring = runner.routing.wiring(PURPOSE)
         sites = sites_of_nodes(runner, options.units, options.basis)
-        for site in "qkv":
-            for layer in runner.network.layers_with(site)[:1]:
-                runner.routing.require(Site(site, layer))
         is_top_token = not pair.answers and not pair.followup and (pair.single or pair.has_turns)
         (item,) = tokenise(runner, [_with_top_token(runner, pair) if is_top_token else pair])
         super().__init__(runner, [item.pair])

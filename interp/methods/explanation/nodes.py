@@ -34,8 +34,8 @@ STEPS |= {"resid_post": 4}
 ATTENTION = ("head", "attn_out")
 IN_THE_MLP = ("neuron", "mlp_out")
 WITH_FEATURES = ("mlp_out", "neuron", "resid_pre", "resid_mid", "resid_post")
-# Embeddings take at most this share of the nodes. Every effect starts at one, so they would crowd out the rest.
-EMBEDDING_SHARE = 1 / 5
+# Embeddings take at most this share of the nodes, and the later heads at the scored positions at least this share.
+SHARE = 1 / 5
 # The metric's gradient at every token, by site and layer.
 Gradients = Mapping[Location, Float[Tensor, "token ..."]]
 
@@ -46,8 +46,17 @@ def step_of(network: Network, site: str, layer: int) -> tuple[int, int]:
 
 
 def sites_of_nodes(runner: Runner, units: str, basis: Any) -> list[Site]:
-    """List the sites whose units can be nodes. An autoencoder's error is a site with a basis of its own."""
-    network, coded = runner.network, _coded_sites(runner, basis)
+    """List the sites whose units can be nodes. An autoencoder's error is a site with a basis of its own.
+
+    They are checked against the model, together with the queries, keys and values that edges lead into.
+    """
+    network = runner.network
+    inputs = [site for site in "qkv" if network.layers_with(site)]
+    kinds = ["embed", "head", "neuron" if units == "neuron" else "mlp_out", *inputs]
+    runner.routing.try_together([kind for kind in kinds if network.layers_with(kind)])
+    for site in inputs:
+        runner.routing.require(Site(site, network.layers_with(site)[0]))
+    coded = _coded_sites(runner, basis)
     if units == "neuron":
         # This refuses a model that has neurons in no layer.
         sites_in_layers(runner, "neuron", None)
@@ -200,16 +209,17 @@ class Node:
 def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, first_read: int) -> list[Node]:
     """Choose the nodes with the largest estimates, of either sign, at these positions.
 
-    The strongest embedding is among them, and so is the strongest head at a position whose logits are scored, which
-    they are from `first_read` on. Those two are enough for a path from a token to the logits.
+    Embeddings get at most a share of the places, and the strongest always has one. Another share is kept for the heads
+    of the later layers, at the positions from `first_read` on, whose logits are scored. These bring what the model has
+    worked out at other tokens, and without them the graph would seldom lead from those tokens to the logits.
     """
     embeddings = _largest([units for units in all_units if units.kind == "embed"], count, positions)
     others = _largest([units for units in all_units if units.kind != "embed"], count, positions)
     heads = [units for units in all_units if units.kind in ATTENTION]
-    ends = [*_largest(heads, 1, range(first_read, positions.stop)), *embeddings[:1]]
-    room = max(int(count * EMBEDDING_SHARE), count - len(others))
-    chosen = dict.fromkeys([*(ends if count > len(ends) else ()), *_by_size(embeddings[:room] + others)])
-    return _by_size(list(chosen)[:count])
+    share = max(int(count * SHARE), 1)
+    ends = [*_largest(heads[len(heads) // 2 :], share, range(first_read, positions.stop)), *embeddings[:1]]
+    strongest = _by_size(embeddings[: max(share, count - len(others))] + others)
+    return _by_size(list(dict.fromkeys([*(ends if count > len(ends) else ()), *strongest]))[:count])
 
 
 def _largest(all_units: Sequence[Units], count: int, positions: Sequence[int]) -> list[Node]:

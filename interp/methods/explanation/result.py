@@ -141,7 +141,7 @@ class ExplanationResult(Result):
     def _state_finding(self, row: pd.Series) -> str:
         sentences = [self._state_prediction(), self._state_node(row)]
         if "together" in self.tables:
-            sentences.append(self._state_together())
+            sentences += [self._state_together(), self._state_unchanged()]
         if "noise_floor" in self.table:
             floor = number(self.table["noise_floor"].iloc[0])
             sentences.append(f"In this precision, rounding alone moves the metric by up to {floor}.")
@@ -166,14 +166,23 @@ class ExplanationResult(Result):
 
     def _state_node(self, row: pd.Series) -> str:
         change = "giving it its value from the corrupt run" if self.replace_with == "pair" else "zeroing it"
-        beyond = (
-            " after the embeddings" if self.table["kind"].nunique() > 1 and "embed" in set(self.table["kind"]) else ""
-        )
-        return (
-            f"Of the {counted(len(self.table), 'node')} shown, the strongest{beyond} is {row['name']}, at "
+        is_embedding = self.table["kind"] == "embed"
+        apart = ", embeddings apart," if is_embedding.any() and not is_embedding.all() else ""
+        stated = (
+            f"Of the {counted(len(self.table), 'node')} shown{apart or ','} the strongest is {row['name']}, at "
             f"{quoted(row['token'])}: {change} {'raises' if row['effect'] < 0 else 'lowers'} the metric. Its effect is "
             f"{self._value_in_words(row, 'effect', self._unit)}."
         )
+        heads = self.table[self.table["kind"] == "head"]
+        if heads.empty or heads["name"].iloc[0] == row["name"]:
+            return stated
+        return f"{stated} The strongest head is {heads['name'].iloc[0]}, with {number(heads['effect'].iloc[0])}."
+
+    def _state_unchanged(self) -> str:
+        tokens = [quoted(token) for token in self.tokens["token"][self.tokens["estimate"].isna()]]
+        if not tokens:
+            return ""
+        return f"The corrupt text has no token in the place of {and_list(tokens, 4)}, so there are no nodes there."
 
     def _state_together(self) -> str:
         shown, random = self.together.iloc[0], self.together[1:]

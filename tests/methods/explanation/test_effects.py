@@ -100,9 +100,9 @@ def test_estimates_are_those_of_a_sweep_and_choose_the_nodes():
     swept = interp.sweep(model, [PAIR], ["embed", "head", "mlp_out"], direction="necessity", method="relevance").table
     embeddings, others = swept[swept["site"] == "embed"], swept[swept["site"] != "embed"]
     np.testing.assert_allclose(graph.tokens["estimate"], embeddings["effect"], atol=1e-5)
-    shown = graph.nodes[graph.nodes["site"] != "embed"]
-    largest = sorted(others["effect"], key=abs)[-len(shown) :]
-    np.testing.assert_allclose(sorted(shown["estimate"], key=abs), largest, atol=1e-5)
+    # Two of the places are kept for late heads.
+    shown = sorted(graph.nodes["estimate"][graph.nodes["site"] != "embed"], key=abs)[2:]
+    np.testing.assert_allclose(shown, sorted(others["effect"], key=abs)[-len(shown) :], atol=1e-5)
 
 
 @slow

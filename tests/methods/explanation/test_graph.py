@@ -90,6 +90,7 @@ def test_a_token_with_no_partner_has_no_estimate_and_the_shared_start_has_no_nod
     partners = loops.partners(clean, corrupt)
     assert set(graph.tokens.dropna()["position"]) == set(partners) != set(range(len(clean)))
     assert set(graph.nodes["position"]) == {at for at, partner in partners.items() if at != partner}
+    assert "The corrupt text has no token in the place of" in graph.finding()
     assert graph.edges.empty
     assert graph.figure().data
 
