@@ -87,8 +87,11 @@ class ExplainJob(Job):
 
 def _one_pair(item: Any) -> Pair:
     if isinstance(item, str):
+        if not item:
+            raise InputError("The text is empty. Give the prompt whose next token is to be explained.")
         return replace(text_as_pair(item, "1", "The text"), single=True)
-    pairs = as_items([item] if isinstance(item, Mapping) else item)
+    is_token_ids = isinstance(item, list | tuple) and item and all(isinstance(entry, int) for entry in item)
+    pairs = as_items([item] if isinstance(item, Mapping) or is_token_ids else item)
     if len(pairs) != 1:
         raise InputError(
             f"explain takes one item, and this has {len(pairs):,}. Choose one, as in pairs[0], or use circuit for what "
@@ -148,7 +151,10 @@ def _estimator(runner: Runner) -> Estimator:
 
 
 def _explained(runner: Runner, item: Aligned) -> dict[str, Any]:
-    """Record the text that is scored, its first token, the position that predicts that, and any foil."""
+    """Record the text that is scored, its first token, the position that predicts that, and any foil.
+
+    `alternatives` counts the further answers and the further foils.
+    """
     text, decode = item.texts["clean"], runner.tokenizer.decode_after
     answer = text.answers[0] if text.answers else [text.ids[position] for position in item.scored("clean")]
     skipped = 1 if "clean" in item.lone_spaces else 0
@@ -156,6 +162,7 @@ def _explained(runner: Runner, item: Aligned) -> dict[str, Any]:
         "answer": decode(answer) or runner.tokenizer.label(answer[0]),
         "answer_length": len(answer) - skipped,
         "foil": decode(text.foils[0]) if text.foils else None,
+        "alternatives": [max(len(options) - 1, 0) for options in (text.answers, text.foils)],
         "token": answer[skipped],
         "position": last_position(item),
     }

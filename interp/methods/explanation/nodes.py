@@ -51,15 +51,15 @@ def sites_of_nodes(runner: Runner, units: str, basis: Any) -> list[Site]:
     They are checked against the model, together with the queries, keys and values that edges lead into.
     """
     network = runner.network
+    if units == "neuron" and not network.layers_with("neuron"):
+        raise InputError(
+            'This model\'s MLPs have no neurons to read, as in a mixture of experts. Use units="component".'
+        )
     inputs = [site for site in "qkv" if network.layers_with(site)]
-    kinds = ["embed", "head", "neuron" if units == "neuron" else "mlp_out", *inputs]
-    runner.routing.try_together([kind for kind in kinds if network.layers_with(kind)])
+    runner.routing.try_together(["embed", "head", "neuron" if units == "neuron" else "mlp_out", *inputs])
     for site in inputs:
         runner.routing.require(Site(site, network.layers_with(site)[0]))
     coded = _coded_sites(runner, basis)
-    if units == "neuron":
-        # This refuses a model that has neurons in no layer.
-        sites_in_layers(runner, "neuron", None)
     plain = [Site("embed", 0)]
     for layer, block in enumerate(network.layers):
         plain.append(Site("head" if "head" in block.shapes else "attn_out", layer))

@@ -31,7 +31,7 @@ class Explain(Method[ExplanationResult]):
         str | Pair | Mapping[str, Any] | Iterable[Any],
         Option(
             "A text, whose answer is then the model's top token, or one item, with or without a corrupt text.",
-            in_python="An item is a dict of columns, a `Pair`, or a list or table of one.",
+            in_python="An item is a dict of columns, a `Pair`, or a list or table of one. A text may be token ids.",
             recorded=False,
         ),
     ]

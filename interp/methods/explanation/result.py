@@ -151,11 +151,12 @@ class ExplanationResult(Result):
 
     def _state_prediction(self) -> str:
         explained, first = self._explained, self.table.iloc[0]
-        answer = quoted(_shortened(self.answer))
+        more_answers, more_foils = (f" (or {count:,} more)" if count else "" for count in explained["alternatives"])
+        answer = quoted(_shortened(self.answer)) + more_answers
         clean, corrupt = first["metric_clean"], first["metric_corrupt"]
         has_corrupt = self.replace_with == "pair"
         if explained["foil"] is not None:
-            foil = quoted(_shortened(explained["foil"]))
+            foil = quoted(_shortened(explained["foil"])) + more_foils
             stated = f"The log-probability of {answer} minus that of {foil} is {number(clean)} nats"
         else:
             subject = f"The model's top token is {answer}. Its" if explained["is_top_token"] else "The"

@@ -47,8 +47,11 @@ class ByHooks:
     def __init__(self, family, clean, corrupt, metric, coder=None, coded=None):
         self.family, self.clean, self.corrupt, self.metric = family, clean, corrupt, metric
         self.coder, self.coded, self.network = coder, coded, tiny.original(family)[0]
-        self.is_parallel = getattr(self.network.config, "use_parallel_residual", False)
+        self.is_parallel = any(
+            getattr(self.network.config, name, 0) for name in ("use_parallel_residual", "parallel_attn")
+        )
         self.node_change, self.stream_change = cache(self.node_change), cache(self.stream_change)
+        self._read_unchanged = cache(self._read)
         self.baseline = self.measure({})
 
     def logits(self, ids, changes):
@@ -62,6 +65,9 @@ class ByHooks:
         return float(self.metric(lambda ids: self.logits(ids, changes)))
 
     def read(self, ids, site, layer, changes=None):
+        return self._read(ids, site, layer, changes) if changes else self._read_unchanged(tuple(ids), site, layer)
+
+    def _read(self, ids, site, layer, changes=None):
         seen, changes = [], changes or {}
         if site == "mlp_in":
             with loops.blocks(self.network)[layer].mlp.register_forward_pre_hook(lambda _, x: seen.append(x[0][0])):
@@ -116,6 +122,10 @@ class ByHooks:
         receiver = receiver.replace("mlp.", "mlp_out.")
         site, layer, _, at = parsed(receiver)
         assert at == position
+        if site == "attn":
+            output = self.read(self.clean, "attn_out", layer, {("resid_pre", layer): move})
+            by = output - self.read(self.clean, "attn_out", layer)
+            return self.baseline - self.measure({("attn_out", layer): adding(slice(len(by)), by)})
         site = self.coded if site == "error" else site
         stream = site
         if not site.startswith("resid"):

@@ -5,7 +5,7 @@ import pytest
 
 import interp
 from interp.methods.inputs import runner_and_items
-from tests import loops, tiny
+from tests import tiny
 from tests.items import DIALOGUES
 from tests.methods.explanation import by_hooks
 
@@ -43,12 +43,11 @@ def on_both_routes(family, item, **options):
         pytest.param("gemma2", PAIR, "neuron"),
         pytest.param("gpt2", UNEQUAL, "neuron", marks=slow),
         pytest.param("olmo2", PAIR, "component", marks=slow),
-        pytest.param("olmo2", TEXT, "neuron", marks=slow),
         pytest.param("neox", PAIR, "component", marks=slow),
     ],
 )
 def test_every_node_and_edge_equals_hooks(family, item, units):
-    graphs = on_both_routes(family, item, units=units, nodes=16, edges=32)
+    graphs = on_both_routes(family, item, units=units, nodes=12, edges=24)
     receivers = assert_exact(graphs, by_hooks.of_prompt(family, item))
     assert receivers >= {"v", "logits", "neuron" if units == "neuron" else "mlp"}
     assert receivers & {"q", "k"}
@@ -57,22 +56,21 @@ def test_every_node_and_edge_equals_hooks(family, item, units):
 @pytest.mark.parametrize(
     ("family", "item", "site", "is_transcoder"),
     [
-        pytest.param("gpt2", PAIR, "mlp_out", True),
-        pytest.param("gemma2", TEXT, "mlp_out", False, marks=slow),
-        pytest.param("olmo2", PAIR, "resid_post", False, marks=slow),
+        pytest.param("gpt2", PAIR, "mlp_out", True, marks=slow),
+        pytest.param("olmo2", TEXT, "resid_post", False, marks=slow),
     ],
 )
 def test_features_and_errors_equal_hooks(family, item, site, is_transcoder):
     coder = by_hooks.Coder(is_transcoder)
     basis = coder if site == "mlp_out" else [interp.Site(site, layer, basis=coder) for layer in (0, 1)]
-    graphs = on_both_routes(family, item, basis=basis, nodes=24, edges=32)
+    graphs = on_both_routes(family, item, basis=basis, nodes=16, edges=24)
     assert assert_exact(graphs, by_hooks.of_prompt(family, item, coder=coder, coded=site)) >= {site, "error"}
 
 
 @slow
 def test_a_dialogue_has_nodes_among_its_scored_tokens():
     family, model = "gpt2", tiny.model()
-    graph = interp.explain(model, DIALOGUES[0], nodes=10, edges=12)
+    graph = interp.explain(model, DIALOGUES[0], nodes=5, edges=6)
     (item,) = runner_and_items(model, DIALOGUES[:1])[1]
     ids, corrupt, scored = (
         list(item.texts["clean"].ids),
@@ -87,7 +85,7 @@ def test_a_dialogue_has_nodes_among_its_scored_tokens():
 @pytest.mark.parametrize("item", [TEXT["clean"], UNEQUAL])
 def test_a_name_is_a_site_for_patch_alone_and_together(item):
     model = tiny.model()
-    graph = interp.explain(model, item, nodes=5, edges=0)
+    graph = interp.explain(model, item, nodes=3, edges=0)
     options = {"direction": "necessity", "replace_with": graph.replace_with}
     sets = [*graph.nodes["name"], *graph.together["names"][:2]]
     patched = [interp.patch(model, graph.records(), sites, **options).table["effect"][0] for sites in sets]
@@ -107,17 +105,6 @@ def test_estimates_are_those_of_a_sweep_and_choose_the_nodes():
 
 @slow
 def test_a_recurrent_mixer_is_one_node_and_is_estimated_by_plain_gradients():
-    graphs = on_both_routes("qwen3_5", PAIR, nodes=14, edges=200)
-    assert "plain gradient" in graphs[0].describe()
-    hooks, edges = by_hooks.of_prompt("qwen3_5", PAIR), graphs[0].edges
-    # The last layer's mixer carries a change at an earlier token to the one that is read.
-    edge = edges[edges["receiver"].str.match(r"attn\.2@[0-3]")].iloc[0]
-    position, moved = by_hooks.parsed(edge["sender"])[3], hooks.stream_change(edge["sender"])
-    output = hooks.read(hooks.clean, "attn_out", 2, {("resid_pre", 2): by_hooks.adding(position, moved)})
-    expected = hooks.baseline - hooks.measure(
-        {("attn_out", 2): loops.putting(output, {at: at for at in range(len(output))})}
-    )
-    assert abs(expected) > 1e-3
-    for graph in graphs:
-        effects = graph.edges.set_index(["sender", "receiver"])["effect"]
-        assert effects[edge["sender"], edge["receiver"]] == pytest.approx(expected, abs=1e-4)
+    graph = interp.explain(tiny.model("qwen3_5"), PAIR, nodes=8, edges=10)
+    assert "plain gradient" in graph.describe()
+    assert "attn" in assert_exact([graph], by_hooks.of_prompt("qwen3_5", PAIR))

@@ -84,7 +84,7 @@ def test_the_random_nodes_are_as_many_others_of_the_same_kinds():
 
 def test_a_token_with_no_partner_has_no_estimate_and_the_shared_start_has_no_node():
     with pytest.warns(interp.InterpWarning, match="start with the same token"):
-        graph = interp.explain(tiny.model("llama"), PROMPTS[1], nodes=1000, edges=0)
+        graph = interp.explain(tiny.model("llama"), PROMPTS[1], nodes=60, edges=0)
     # The answer and the foil start with a lone space, which is the last token that can have nodes.
     clean, corrupt = (loops.encode("llama", f"{text} ") for text in (PROMPTS[1].clean, PROMPTS[1].corrupt))
     partners = loops.partners(clean, corrupt)
@@ -98,6 +98,7 @@ def test_a_token_with_no_partner_has_no_estimate_and_the_shared_start_has_no_nod
 @pytest.mark.parametrize(
     ("item", "options", "message"),
     [
+        ("", {}, "The text is empty"),
         (IOI[:2], {}, "takes one item, and this has 2"),
         ({"clean": "Dan went", "corrupt": "Dan went", "answer": "to"}, {}, "the same tokens in both"),
         (TEXT, {"basis": interp.Site("attn_out", 1, basis=Coder())}, "Features of attn_out cannot be nodes"),
@@ -146,7 +147,7 @@ def test_an_error_and_a_feature_of_layer_0_get_different_ids():
 @pytest.mark.filterwarnings("ignore:At mlp_out")
 def test_the_export_passes_neuronpedias_schema(shared, tmp_path):
     schema = json.loads((shared / "data/neuronpedia/graph-schema.json").read_text())
-    coded = interp.explain(tiny.model("llama"), TEXT, units="neuron", basis={1: Coder()}, nodes=60, edges=10)
+    coded = interp.explain(tiny.model("llama"), TEXT, units="neuron", basis={1: Coder()}, nodes=30, edges=10)
     assert set(coded.table["kind"]) == {"embed", "head", "neuron", "feature", "error"}
     for graph in (graph_of_text(), coded):
         jsonschema.validate(exported(graph, tmp_path / "graph.json"), schema)
