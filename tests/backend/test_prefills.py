@@ -111,6 +111,21 @@ def test_a_follow_up_goes_on_from_the_prefill():
     assert span_text("llama", text, "followup") == "it is so"
 
 
+def test_a_sampled_response_goes_on_from_the_prefill():
+    items = interp.chat([{"clean": "Rain?", "corrupt": "Sun?"}], prefill="I think")
+    responses = interp.sample(tiny.model("llama"), items, 3, max_tokens=2)
+    for pair in responses.to_pairs():
+        assert rendered("llama", pair).encoded.string.endswith(f"assistant\nI think{pair.followup}")
+    assert interp.read_pairs([pair.record() for pair in responses.to_pairs()]) == responses.to_pairs()
+
+
+def test_the_lens_takes_an_answer_to_a_chat():
+    table = interp.logit_lens(tiny.model("llama"), interp.chat("Rain?", prefill="Go")[0], answer="to").table
+    prompt, whole = (template_ids("llama", "Rain?", reply) for reply in ("Go", "Go to"))
+    expected = loops.logits("llama", prompt)[-1].softmax(-1)[whole[len(prompt)]]
+    assert table["answer_probability"].iloc[-1] == pytest.approx(float(expected), abs=1e-5)
+
+
 def test_a_masked_model_has_no_reply_to_score_in():
     with pytest.raises(interp.InputError, match="writes no reply"):
         interp.score(tiny_masked.loaded(), [RAIN])
