@@ -21,11 +21,15 @@ from interp.plots.lettering import LINE, PAGE_WIDTH, note, shortened, width_of, 
 
 # Routing takes some seconds at this size, and grows with the cube of the nodes.
 MOST_NODES, MOST_EDGES = 150, 1000
-FONT_SIZE, TITLE_HEIGHT, MARGIN = 12, 40, 4
-# In font sizes: a box's height, the longest label, and the width of a column without nodes.
-BOX_HEIGHT, LONGEST_LABEL, EMPTY_COLUMN = 1.5, 9, 1.35
+# The smaller font is for a graph that would be higher than was asked.
+FONT_SIZE, SMALLER_FONT = 12, 10.5
+TITLE_HEIGHT, MARGIN = 36, 4
+# In font sizes: a box's height, the longest label in a box, and the longest that is turned under a column.
+BOX_HEIGHT, LONGEST_LABEL, LONGEST_TURNED = 1.5, 9, 4.5
+# In font sizes: the width of a column without nodes, and what a column would like for each edge that ends in it.
+EMPTY_COLUMN, PER_EDGE = 1.3, 0.35
 # Of a run of columns without nodes, so many are shown. The first of these limits at which the graph fits is taken.
-LONGEST_RUNS = (8, 3, 1)
+LONGEST_RUNS = (15, 5, 3, 1)
 # The weakest edge still has this width and this opacity.
 THINNEST, PALEST = 0.8, 0.55
 PORTS = {"q": "query", "k": "key", "v": "value"}
@@ -95,9 +99,9 @@ def draw_graph(
         "edges": [list(edge._replace(effect=_finite(edge.effect) or 0.0)) for edge in edges],
         "columns": list(columns),
         "value": value,
-        "column_title": column_title,
+        "column_title": column_title if columns else "",
     }
-    heading = {"text": theme.literal(title), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 12}}
+    heading = {"text": theme.literal(title), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 10}}
     figure = go.Figure(layout={"template": theme.template(), "title": heading, "meta": {"across": 1, "graph": graph}})
     width, height = add_graph(figure, width, height, FONT_SIZE, TITLE_HEIGHT)
     return figure.update_layout(width=width, height=height, margin={"l": 0, "r": 0, "t": 0, "b": 0})
@@ -139,18 +143,19 @@ def add_graph(figure: go.Figure, width: int, height: int | None, size: float, to
     # The strongest edges are drawn last, and so lie on top.
     edges = sorted((Edge(*edge) for edge in graph["edges"]), key=lambda edge: abs(edge.effect))
     grid = _Grid(nodes, edges, graph["columns"] or [""], width, size)
-    key_shapes, key_notes, top = _key(nodes, edges, graph["value"], grid.width, size, top)
-    column_title = graph["column_title"] if graph["columns"] else ""
-    below = grid.labels_height + (LINE * size if column_title else 0) + MARGIN
-    grid.set_heights(top, None if height is None else height - top - below)
-    height = max(height or 0, math.ceil(grid.bottom + below - 1e-6))
+    key_shapes, key_notes, below_key = _key(nodes, edges, graph["value"], grid.width, size, top)
+    grid.set_heights(below_key, None if height is None else height - below_key - grid.labels_height)
+    needed = math.ceil(grid.bottom + grid.labels_height - 1e-6)
+    if height is not None and needed > height and size > SMALLER_FONT:
+        return add_graph(figure, width, height, SMALLER_FONT, top)
+    height = max(height or 0, needed)
     strengths = _strengths([edge.effect for edge in edges])
     boxes = grid.boxes(0.3 + strengths)
     paths = graph_layout.routes(boxes, grid.links, (grid.left - 2, grid.width - 2))
     lines = [_line(*parts, graph["value"], size) for parts in zip(edges, paths, strengths, strict=True)]
     figure.add_traces([*lines, _bars(nodes, grid.labels, boxes, graph["value"], size)])
     figure.layout.shapes = [*grid.bands(), *key_shapes]
-    figure.layout.annotations = [*figure.layout.annotations, *key_notes, *grid.axis_notes(column_title)]
+    figure.layout.annotations = [*figure.layout.annotations, *key_notes, *grid.axis_notes(graph["column_title"])]
     hidden = {"visible": False, "fixedrange": True}
     figure.update_layout(xaxis={**hidden, "range": [0, grid.width]}, yaxis={**hidden, "range": [height, 0]})
     # An edge answers the pointer only from close by, so that it does not take a click that is meant for a box.
@@ -168,13 +173,13 @@ class _Grid:
         self.labels = [shortened(theme.visible(node.label), LONGEST_LABEL * size, size) for node in nodes]
         self.box_widths = np.array([width_of(label, size) + 0.6 * size for label in self.labels])
         self.layer_names = {math.floor(node.row): _layer_name(node) for node in nodes}
-        # The title "layer" stands beside the numbers, and needs no room of its own beside a longer name.
+        # This holds "embed", or a layer's number and the turned title "layer".
         self.left = MARGIN + 3.6 * size
         room = width - self.left - MARGIN
         for longest_run in LONGEST_RUNS:
             self.columns = _shown_columns(tokens, {node.column for node in nodes}, longest_run)
             least, wanted, counts = np.array([self._demand(column) for column in self.columns]).T
-            if (least.sum() + wanted.sum()) / 2 <= room:
+            if wanted.sum() <= room:
                 break
         widths = graph_layout.shared_widths(least, wanted, counts**1.5, room)
         self.borders = self.left + np.cumsum([0, *widths])
@@ -182,20 +187,23 @@ class _Grid:
         slots = {column.index: slot for slot, column in enumerate(self.columns)}
         self.slots = [slots[node.column] for node in nodes]
         self.lines = graph_layout.stacked_lines([n.row for n in nodes], self.slots, self.box_widths, widths, self.links)
-        self.is_turned = [width_of(c.label, size) + 4 > room for c, room in zip(self.columns, widths, strict=True)]
+        self.is_turned = [width_of(c.label, size) + 2 > room for c, room in zip(self.columns, widths, strict=True)]
         turned = [width_of(c.label, size) for c, turned in zip(self.columns, self.is_turned, strict=True) if turned]
         upright = LINE * size if any(tokens) else 0
-        self.labels_height = min(max([upright, *turned]), LONGEST_LABEL * size) + 2 * MARGIN
+        self.labels_height = min(max([upright, *turned]), LONGEST_TURNED * size) + 2 * MARGIN
 
     def _demand(self, column: _Column) -> tuple[float, float, int]:
-        """Give the width that a column needs, the width at which no row of it wraps, and its number of nodes."""
+        """Give the width that a column needs, the width that it would like, and its number of nodes."""
         members = [index for index, node in enumerate(self.nodes) if node.column == column.index]
         if not members:
-            return EMPTY_COLUMN * self.size, 0, 0
+            return EMPTY_COLUMN * self.size, EMPTY_COLUMN * self.size, 0
         by_row: Counter[float] = Counter()
         for index in members:
             by_row[self.nodes[index].row] += self.box_widths[index] + APART
-        return self.box_widths[members].max() + APART, max(by_row.values()), len(members)
+        least = self.box_widths[members].max() + APART
+        # Some edges fit beside the boxes as it is.
+        for_edges = least + (np.isin(self.links[:, 1], members).sum() - 8) * PER_EDGE * self.size
+        return least, max(*by_row.values(), for_edges), len(members)
 
     def set_heights(self, top: float, room: float | None) -> None:
         """Space the lines evenly in the `room`, or else so that the graph is about 3/5 as high as it is wide."""
@@ -239,11 +247,11 @@ class _Grid:
         for slot, column in enumerate(self.columns):
             x, colour = self.borders[slot : slot + 2].mean(), theme.INK if slot in self.slots else theme.MUTED
             is_turned = self.is_turned[slot]
-            label = shortened(column.label, LONGEST_LABEL * size, size) if is_turned else column.label
+            label = shortened(column.label, LONGEST_TURNED * size, size) if is_turned else column.label
             notes.append(
                 note([label], x, self.bottom + MARGIN, size, colour=colour, turned=is_turned) | {"yanchor": "top"}
             )
-        notes.append(note([column_title], (self.left + self.width) / 2, self.bottom + self.labels_height, size))
+        notes.append(note([column_title], self.left - MARGIN, self.bottom + MARGIN, size, "right"))
         return [annotation for annotation in notes if annotation["text"]]
 
 
@@ -332,7 +340,7 @@ def _key(
         if port in ports & DASHES.keys()
     ]
     if ports & DASHES.keys() and ports - DASHES.keys():
-        entries.append(("into a value or other input", _stroke(theme.INK, "", 1.3)))
+        entries.append(("into anything else", _stroke(theme.INK, "", 1.3)))
     largest = [f"widest edge {abs(edges[-1].effect):.3g}"] if edges else []
     largest += [f"darkest node {max(map(abs, node_effects)):.3g}"] if node_effects else []
     if largest:

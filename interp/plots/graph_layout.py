@@ -15,9 +15,11 @@ from jaxtyping import Bool, Float, Int
 Points = Float[np.ndarray, "point 2"]
 Links = Int[np.ndarray, "link 2"]
 # An edge keeps this far from every box but its own two.
-CLEARANCE = 5
+CLEARANCE = 4
 # Between boxes that lie side by side, there is room for edges to pass.
 APART = 2 * CLEARANCE + 4
+# Edges between the same two boxes run this far apart.
+SIDE_BY_SIDE = 2.3
 # A box tries so many places in its column, in each of so many rounds.
 PLACES, ROUNDS = 24, 4
 # The points of a drawn edge lie about this far apart.
@@ -117,7 +119,7 @@ def _crosses(starts: np.ndarray, ends: np.ndarray, centres: np.ndarray, halves: 
 def routes(boxes: Boxes, links: Links, sides: tuple[float, float]) -> list[Points]:
     """Give each link's path from one box's rim to the other's, between the x of the two `sides`.
 
-    Links between the same boxes run side by side.
+    Links between the same boxes run side by side, with the last of them in the middle.
     """
     import pygraphviz
 
@@ -144,8 +146,8 @@ def routes(boxes: Boxes, links: Links, sides: tuple[float, float]) -> list[Point
     paths = {}
     for pair, indices in parallel.items():
         path = _sampled(np.array([point.split(",") for point in splines[pair].split()], float))
-        for nth, index in enumerate(indices):
-            paths[index] = _shifted(path, (nth - (len(indices) - 1) / 2) / len(indices) * 2 * CLEARANCE)
+        for nth, index in enumerate(reversed(indices)):
+            paths[index] = _shifted(path, (-1) ** nth * math.ceil(nth / 2) * SIDE_BY_SIDE)
     return [paths[index] for index in range(len(links))]
 
 

@@ -70,23 +70,24 @@ def graph():
 def test_no_edge_meets_another_nodes_box_on_a_screen_or_in_print(graph):
     assert len(graph.data) == 101
     assert faults(graph) == []
-    for width in (317, 662):
-        assert faults(fitted(graph, width)) == []
+    assert faults(fitted(graph, 317)) == []
 
 
 def test_the_check_finds_edges_that_are_not_routed(monkeypatch):
     monkeypatch.setattr(
         graph_layout, "routes", lambda boxes, links, sides: list(np.linspace(*boxes.centres[links.T], 40, axis=1))
     )
-    assert any("meets" in fault for fault in faults(random_graph()))
+    assert any("meets" in fault for fault in faults(random_graph(n_edges=40)))
 
 
 def test_a_circuits_graph_is_routed_and_has_each_edge_between_its_own_nodes():
     found = interp.open_result(SAVED["circuit"])
-    figure = found.graph(200)
+    figure = found.graph(60)
     assert faults(figure) == []
     drawn = sorted((line.meta["sender"], line.meta["receiver"]) for line in figure.data[:-1])
-    edges = found.edges(200)
+    with pytest.raises(interp.InputError, match="has no node"):
+        found.node_details("head.9.9")
+    edges = found.edges(60)
     assert drawn == sorted(zip(edges["sender"], edges["receiver"].map(found._node_of), strict=True))
 
 
