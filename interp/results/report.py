@@ -35,7 +35,7 @@ WIDE, NARROW = 880, 317
 PRINTED_FONT, PRINTED_TEXT, ROW_NUMBER = 9.5, 90, 24
 EXTREME_ITEMS = 3
 # The cells of these columns are terms too, such as "resid_pre" or "necessity".
-COLUMNS_OF_TERMS = ("site", "span", "anchor", "direction", "check", "readout", "sender", "receiver")
+COLUMNS_OF_TERMS = ("site", "span", "anchor", "direction", "check", "readout", "sender", "receiver", "area")
 # These entries of `meta` are shown elsewhere on the page, or tell a reader nothing.
 NOT_SETTINGS = ("format_version", "complete", "arguments", "versions", "sources", "setting", "shown", "columns")
 
