@@ -104,7 +104,7 @@ class SweepPanels:
         if self.rows["id"].nunique() > 1:
             y_title += ", as in the first item"
         if len(largest) < len(cells):
-            x_title += f" (the largest of up to {cells.groupby([down, across]).size().max():,} cells each)"
+            x_title += f" (a square shows the largest of its {cells.groupby([down, across]).size().max():,} cells)"
         theme.add_heatmap(figure, effects.set_axis(labels), x_title, y_title, self.value_title, row)
         figure.update_yaxes(autorange="reversed", row=row)
         if self.leading_row.name in cells.index:

@@ -27,7 +27,7 @@ from interp.stats.statistics import means, pearson
 # The columns that say where a cell is.
 CELL_COLUMNS = ["site", "layer", "position", "anchor", "span", "part", "unit"]
 # The words before a sentence of each of these columns.
-TOWARDS = {"sentence": "at", "key_sentence": "in its attention to"}
+TOWARDS = {"sentence": " at", "key_sentence": ", attending to"}
 # A little under 1, so that rounding leaves out no cell that could reach the leading mean.
 RIVAL_SHARE = 0.99
 
@@ -88,7 +88,7 @@ class SweepComparison(EffectComparison):
         words = f"the {'effect' if is_exact else 'estimated effect'} of {grouping.site_name(row)}"
         for name in grouping.sentence_columns(self.table):
             if pd.notna(row[name]):
-                words += f" {TOWARDS[name]} sentence {row[name]}"
+                words += f"{TOWARDS[name]} sentence {row[name]}"
         if "position" in row:
             return f"{words} at position {row['position']}"
         if "part" in row:
@@ -262,7 +262,7 @@ class SweepResult(EffectResult):
                 texts = self._rows_behind_finding()[f"{name}_text"]
                 whose = ", in the first item that has one" if texts.nunique() > 1 else ""
                 text = quoted(grouping.shortened(row[f"{name}_text"], most=100))
-                words += f" {TOWARDS[name]} sentence {row[name]} ({text}{whose})"
+                words += f"{TOWARDS[name]} sentence {row[name]} ({text}{whose})"
         if self.arguments.get("window", 1) > 1:
             words += f", with the layers around it in a window of {self.arguments['window']}"
         if "scale" in self.columns.keys:
