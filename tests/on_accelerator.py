@@ -35,6 +35,15 @@ MORE = {
     "learned": lambda model: interp.circuit(model, IOI[:4], method="learned", at="last", edges=9, updates=2, steps=1),
     "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
     "sites": lambda model: interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last").table,
+    "relevance": lambda model: interp.sweep(
+        model.edited("mlp_out.1", "mean", texts=["Dan went home"]),
+        ["Dan went. Kevin gave"],
+        ["embed", "head"],
+        at="sentences",
+        replace_with="zero",
+        method="relevance",
+        metric=lambda logits, pair: logits[0, 5],
+    ),
     "estimates": lambda model: (
         interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last", method="attribution").table
     ),

@@ -242,10 +242,10 @@ class SweepResult(EffectResult):
         if "exact_effect" in self.table and len(verified := self.verification()):
             estimated, exact = verified["effect"].to_numpy(), verified["exact_effect"].to_numpy()
             error = np.linalg.norm(estimated - exact) / np.linalg.norm(exact) if exact.any() else np.nan
-            finding += (
-                f" Measured exactly, the top {len(verified)} cells show a relative error of {number(float(error))} "
-                f"and a correlation of {number(float(pearson(estimated, exact)))}."
-            )
+            cells = "cell shows" if len(verified) == 1 else f"{len(verified)} cells show"
+            finding += f" Measured exactly, the top {cells} a relative error of {number(float(error))}"
+            correlation = float(pearson(estimated, exact))
+            finding += "." if np.isnan(correlation) else f" and a correlation of {number(correlation)}."
         return finding
 
     def _cell_in_words(self, row: pd.Series) -> str:
