@@ -49,8 +49,8 @@ class SentenceCells:
 
     def of_row(self, site: Site, row: Mapping[str, Any]) -> Site:
         """Give the site the sentences that a row of the table names."""
-        numbers = {field: row[name] for field, name in self.columns.items() if pd.notna(row[name])}
-        return replace(site, **{field: f"sentence{number}" for field, number in numbers.items()})
+        spans = {field: f"sentence{row[name]}" for field, name in self.columns.items() if pd.notna(row[name])}
+        return replace(site, at=spans.get("at", site.at), keys=spans.get("keys", site.keys))
 
     def labels(self, item: Aligned, side: str, sites: Sequence[Site]) -> pd.DataFrame:
         """Give a row for each of these sites, with the number and the text of its sentences."""
