@@ -37,8 +37,11 @@ class ExplanationResult(Result):
     """`nodes`, `edges` and `tokens` are the graph's tables, `figure()` draws it, and `to_neuronpedia(path)` exports it.
 
     An `effect` is how far the metric falls when a node or an edge is changed, so a positive one supports the answer. It
-    is in nats, and is measured on the model. An `estimate` is the gradient's guess at it. The table has the rows of
-    `nodes`, with each one's `kind`, and the metric of the clean, the corrupt and the changed run.
+    is in nats, and is measured on the model. An `estimate` is the gradient's guess at it.
+
+    The table has a row for each node: its `name`, `kind`, `site`, `layer`, `unit`, `position` and `token`, and the
+    tokens that it `promotes`. `metric_clean` and `metric_corrupt` are the metric of the two texts, and `metric_patched`
+    is that of the clean text with the node changed. In a low precision, `noise_floor` is how far rounding moves it.
 
     Example:
         >>> graph = interp.explain(model, "The capital of France is", nodes=5, edges=5)
@@ -135,7 +138,7 @@ class ExplanationResult(Result):
         return self.default_summary.index[self.default_summary["name"] == name][0]
 
     def _rows_for_display(self) -> pd.DataFrame:
-        rows = self.default_summary[["name", "token", "estimate", "effect"]]
+        rows = self.default_summary[["name", "token", "n", "estimate", "effect"]]
         return rows.sort_values("effect", key=lambda effects: -effects.abs(), kind="stable")
 
     def _state_finding(self, row: pd.Series) -> str:
