@@ -381,7 +381,8 @@ def build_metric(
 
 
 def _divergence(clean: Float[Tensor, "read vocab"], logits: Float[Tensor, "cell read vocab"]) -> Tensor:
-    return (clean.exp() * (clean - logits.log_softmax(-1))).sum(-1).mean(-1)
+    # Rounding can take a divergence of zero just below it.
+    return (clean.exp() * (clean - logits.log_softmax(-1))).sum(-1).clamp(min=0).mean(-1)
 
 
 def _users_metric(function: MetricFunction, pair: Pair, logits: Float[Tensor, "cell read vocab"]) -> Tensor:

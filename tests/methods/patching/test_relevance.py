@@ -127,6 +127,7 @@ def test_the_rules_hold_in_the_callers_lanes_and_in_no_other_thread(request):
         assert other_thread.submit(gradient_along_the_input).result() == pytest.approx(0, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_it_verifies_localises_and_takes_a_basis():
     model, options = tiny.model(), {"at": "last", "method": "relevance"}
     swept = interp.sweep(model, IOI[:4], "mlp_out", verify=2, **options)

@@ -84,6 +84,7 @@ def test_each_sentence_of_keys_is_hidden_from_the_queries():
         ("pattern", "keys", {"at": "each", "method": "attribution"}),
     ],
 )
+@pytest.mark.slow
 def test_a_sentences_rows_equal_the_sweep_of_that_sentence_alone(site, swept, options):
     with mock.patch("interp.methods.patching.grid_job.ROWS_PER_PART", 50):
         table = interp.sweep(tiny.model(), PAIRS, site, layers=1, **options, **{swept: "sentences"}).table
@@ -94,6 +95,7 @@ def test_a_sentences_rows_equal_the_sweep_of_that_sentence_alone(site, swept, op
     assert_close(rows[values], alone[values])
 
 
+@pytest.mark.slow
 def test_the_finding_and_the_figure_show_the_sentence(tmp_path):
     interp.sweep(tiny.model(), ITEMS, "head", at="sentences", replace_with="zero", out=tmp_path / "swept")
     result = interp.open_result(tmp_path / "swept")
