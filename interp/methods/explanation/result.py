@@ -138,7 +138,7 @@ class ExplanationResult(Result):
         return self.default_summary.index[self.default_summary["name"] == name][0]
 
     def _rows_for_display(self) -> pd.DataFrame:
-        rows = self.default_summary[["name", "token", "n", "estimate", "effect"]]
+        rows = self.default_summary[["name", "token", "n", "estimate", "effect", "effect_low", "effect_high"]]
         return rows.sort_values("effect", key=lambda effects: -effects.abs(), kind="stable")
 
     def _state_finding(self, row: pd.Series) -> str:
