@@ -120,6 +120,7 @@ def test_a_heatmap_that_was_read_from_json_is_drawn_as_the_original_is():
     assert len(with_vector_cells(fitted(reread, 317)).layout.shapes) > 2
 
 
+@pytest.mark.slow
 def test_a_click_near_the_rim_of_a_graphs_node_gives_its_name(browser):
     nodes = [Node("head.0.1@3", "0.1", 0, 0), Node("logits", "a long answer", 0, 1)]
     figure = draw_graph(nodes, [Edge("head.0.1@3", "logits", 1)], [], title="")

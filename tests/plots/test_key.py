@@ -7,7 +7,7 @@ from tests.every_probe import SAVED
 
 # Columns whose names are everyday words, or come from the input.
 PLAIN = {"id", "word", "text", "other_text", "prompt", "model", "first", "second", "items", "pairs", "responses"}
-PLAIN |= {"measure", "mean", "value", "rating", "probability", "answer_probability", "check", "position", "kind"}
+PLAIN |= {"measure", "mean", "value", "rating", "probability", "answer_probability", "check", "name", "kind"}
 
 
 @pytest.mark.parametrize("probe", SAVED)
