@@ -64,9 +64,9 @@ class Edge(NamedTuple):
 
 
 class _Column(NamedTuple):
-    """A column as it is drawn. `index` is None where it stands for several that have no nodes."""
+    """A column as it is drawn. `position` is None where it stands for several that have no nodes."""
 
-    index: int | None
+    position: int | None
     label: str
 
 
@@ -184,7 +184,7 @@ class _Grid:
         widths = graph_layout.shared_widths(least, wanted, counts**1.5, room)
         self.borders = self.left + np.cumsum([0, *widths])
         self.width = max(width, math.ceil(self.borders[-1] + MARGIN - 1e-6))
-        slots = {column.index: slot for slot, column in enumerate(self.columns)}
+        slots = {column.position: slot for slot, column in enumerate(self.columns)}
         self.slots = [slots[node.column] for node in nodes]
         self.lines = graph_layout.stacked_lines([n.row for n in nodes], self.slots, self.box_widths, widths, self.links)
         self.is_turned = [width_of(c.label, size) + 2 > room for c, room in zip(self.columns, widths, strict=True)]
@@ -194,7 +194,7 @@ class _Grid:
 
     def _demand(self, column: _Column) -> tuple[float, float, int]:
         """Give the width that a column needs, the width that it would like, and its number of nodes."""
-        members = [index for index, node in enumerate(self.nodes) if node.column == column.index]
+        members = [index for index, node in enumerate(self.nodes) if node.column == column.position]
         if not members:
             return EMPTY_COLUMN * self.size, EMPTY_COLUMN * self.size, 0
         by_row: Counter[float] = Counter()
@@ -263,7 +263,7 @@ def _shown_columns(tokens: list[str], occupied: set[int], longest_run: int) -> l
     """List the columns, with "…" for the middle of each run without nodes that is longer than `longest_run`."""
     shown = []
     columns = [_Column(index, token and theme.visible(token)) for index, token in enumerate(tokens)]
-    for has_nodes, members in groupby(columns, lambda column: column.index in occupied):
+    for has_nodes, members in groupby(columns, lambda column: column.position in occupied):
         run, kept = list(members), (longest_run - 1) // 2
         is_folded = not has_nodes and len(run) > longest_run
         shown += [*run[:kept], _Column(None, "…"), *run[len(run) - kept :]] if is_folded else run

@@ -58,7 +58,8 @@ class Table:
 
     def printed_parts(self) -> list[list[int]]:
         """Deal the columns' indices into parts that each fit a printed page."""
-        parts, room = [[]], 0.0
+        parts: list[list[int]] = [[]]
+        room = 0.0
         for index in range(len(self.columns)):
             width = self._printed_width(index)
             if parts[-1] and room + width > PRINTED_WIDTH - ROW_NUMBER:
