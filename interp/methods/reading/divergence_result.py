@@ -105,7 +105,7 @@ class DivergenceResult(Result):
             token = quoted(largest["token"]) if pd.notna(largest["logp_first"]) else "the next token"
             place = f"position {largest['position']} of text {one_line(largest['id'])}"
             finding += f" The largest is {number(largest['kl'])} nats, in predicting {token} at {place}."
-        if pd.notna(row["logp_first"]):
+        if self.table["logp_first"].notna().all():
             finding += (
                 f" The tokens' mean log-probability is {number(row['logp_first'])} in the first model and "
                 f"{number(row['logp_second'])} in the second."

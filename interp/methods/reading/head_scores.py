@@ -61,6 +61,9 @@ class Selection(NamedTuple):
         return queries[has_key, 0].tolist(), is_key[has_key]
 
     def _named_keys(self, item: Aligned) -> Sequence[int]:
+        name = str(self.keys).partition(":")[0]
+        if name in ("answer", "foil") and item.pair.kind == "prompt" and name not in item.spans[self.side]:
+            raise InputError(f'No token of the prompt can see the {name}. With keys="{self.keys}", use at="{name}".')
         try:
             return selected_positions(item, self.keys, self.side)
         except InputError as error:

@@ -152,7 +152,7 @@ class TopExamples(Method[TopExamplesResult]):
         Option(
             "Features to use in place of a site's own units: a direction, an array of them of shape (rank, width), an "
             "autoencoder of SAELens or sparsify, anything else with `encode` and `decode`, or a dict of them by layer.",
-            in_python="It may also be what `direction` gives for collected activations.",
+            in_python="It may also be a dict by site, such as `direction` gives for collected activations.",
             recorded=False,
         ),
     ] = None

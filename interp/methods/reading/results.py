@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked, listed
-from interp.errors import InputError
+from interp.errors import InputError, require_count
 from interp.plots import theme
 from interp.plots.lettering import shortened
 from interp.results import edit_words
@@ -227,10 +227,14 @@ class LensResult(OneTextResult):
         return finding
 
     def _draw(self) -> go.Figure:
-        return self.draw_between(0, len(self.table))
+        return self.draw_between()
 
-    def draw_between(self, first: int, last: int) -> go.Figure:
-        """Draw only the positions from `first` to `last`."""
+    @checked()
+    def draw_between(self, first: int = 0, last: int | None = None) -> go.Figure:
+        """Draw only the positions from `first` to `last`, among which is the one that the finding is about."""
+        last = len(self.table) if last is None else last
+        if not 0 <= first <= self._position <= last:
+            raise InputError(f"The positions start at 0, and those that are drawn must include {self._position}.")
         table = self.table[self.table["position"].between(first, last)]
         grid = table.pivot(index="layer", columns="position", values="probability")
         tokens = table.groupby("position")["token"].first()
@@ -305,10 +309,12 @@ class AttentionResult(OneTextResult):
         return finding
 
     def _draw(self) -> go.Figure:
-        return self.draw_from(0)
+        return self.draw_from()
 
-    def draw_from(self, start: int) -> go.Figure:
+    @checked()
+    def draw_from(self, start: int = 0) -> go.Figure:
         """The tokens before `start` are folded: they are left out as queries, and summed as one key."""
+        require_count("start", start, least=0, most=self._position)
         heads = dict(list(self.table.groupby("unit", sort=False)))
         tokens = self.table.groupby("key")["key_token"].first()
         labels = theme.token_labels(tokens, tokens.index)

@@ -18,7 +18,6 @@ import torch
 from jaxtyping import Float, Int
 
 from interp.arguments import listed
-from interp.backend.arrays import as_tensor
 from interp.backend.sites import WITH_UNITS, Site, as_at
 from interp.backend.tokenizer import Encoded
 from interp.edits.coders import MOST_TEXTS, basis_facts, places_read
@@ -196,11 +195,13 @@ class TopExamplesJob(Job):
         active = set(result.table[UNIT].drop_duplicates().itertuples(index=False, name=None))
         names = [(site.name, site.layer, unit) for site, numbers in self.units for unit in numbers]
         if silent := [".".join(map(str, name)) for name in names if name not in active]:
-            warn(f"There is no example of {and_list(silent, 3)}: no token of these texts takes them above zero.")
+            warn(
+                f"There is no example of {and_list(silent, 3)}: in every text, the highest activation is exactly zero."
+            )
 
 
 def _sites_of(runner: Runner, options: TopExamples) -> list[Site]:
-    if isinstance(options.basis, Directions):
+    if isinstance(options.basis, Mapping) and any(isinstance(key, str) for key in options.basis):
         return _sites_of_directions(runner, options, options.basis)
     bases = bases_in(options.basis) or None
     names = kind_trained_on(runner, bases) if options.sites is None else options.sites
@@ -210,12 +211,16 @@ def _sites_of(runner: Runner, options: TopExamples) -> list[Site]:
 
 
 def _sites_of_directions(runner: Runner, options: TopExamples, directions: Mapping[str, Any]) -> list[Site]:
-    """Make each direction the one feature of its site."""
+    """Give each site the basis that stands under its name."""
     sites = []
-    for site in sites_or_kinds(runner, list(directions) if options.sites is None else options.sites, options.layers):
-        if site.unit is not None or site not in directions:
+    for site in sites_or_kinds(
+        runner, list(map(str, directions)) if options.sites is None else options.sites, options.layers
+    ):
+        if site.unit is not None or str(site) not in directions:
             raise InputError(f"There is no direction of the whole site {site}, only of {and_list(list(directions))}.")
-        sites.append(replace(site, basis=as_tensor(directions[str(site)]).flatten()))
+        basis = directions[str(site)]
+        # There, an array [head, d_head] is one direction.
+        sites.append(replace(site, basis=basis.ravel() if isinstance(directions, Directions) else basis))
     return as_sites(runner, sites)
 
 

@@ -33,6 +33,7 @@ def test_a_direction_is_the_first_mean_less_the_second_and_needs_no_model(tmp_pa
 
 
 @pytest.mark.parametrize("site", ["resid_post.1", "head.1", "head.1.2"])
+@pytest.mark.slow
 def test_add_and_remove_take_a_direction_as_it_is(site):
     model = tiny.model()
     direction = interp.collect(model, ITEMS, ["resid_post.1", "head.1"]).direction("label", "a", "b")

@@ -44,6 +44,7 @@ def test_an_edited_model_diverges_as_in_plain_transformers(family, engine):
         np.testing.assert_allclose(rows[VALUES], under_the_edit(family, ids), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_families_on_two_routes_and_a_model_against_itself():
     ids = loops.encode("llama", TEXTS[2])
     found = interp.divergence(tiny.model("llama"), tiny.model("olmo2", "plain"), TEXTS[2:])
@@ -54,6 +55,7 @@ def test_two_families_on_two_routes_and_a_model_against_itself():
     assert interp.divergence(tiny.model(), tiny.model(), TEXTS).table["kl"].max() == 0
 
 
+@pytest.mark.slow
 def test_a_dialogue_is_read_in_its_template_and_at_chooses_the_predicted_tokens():
     pair, (_, tokenizer) = DIALOGUES[0], tiny.original("llama")
     roles = ["assistant", "user"] * len(pair.context)
@@ -68,6 +70,7 @@ def test_a_dialogue_is_read_in_its_template_and_at_chooses_the_predicted_tokens(
     pd.testing.assert_frame_equal(with_the_edit("llama", pair, at="last").table, reply[:1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_last_is_the_prediction_past_the_end_of_a_text():
     found, ids = with_the_edit("gpt2", TEXTS[:1], at="last"), loops.encode("gpt2", TEXTS[0])
     (row,) = found.table.itertuples()
@@ -76,6 +79,7 @@ def test_last_is_the_prediction_past_the_end_of_a_text():
     assert "nan" not in repr(found)
 
 
+@pytest.mark.slow
 def test_a_prompt_is_followed_by_its_answer_as_in_the_metric_of_a_patch():
     prompt = one_pair(clean="Dan gave", answer="Quentin", foil="a")
     found = with_the_edit("gpt2", prompt)
@@ -85,6 +89,7 @@ def test_a_prompt_is_followed_by_its_answer_as_in_the_metric_of_a_patch():
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.slow
 def test_only_a_few_rows_of_logits_exist_at_once(engine, monkeypatch):
     model, expected, sizes = tiny.model("gpt2", engine), with_the_edit("gpt2", TEXTS).table, []
     n_tokens = len(model.tokenizer)
@@ -107,6 +112,7 @@ def test_only_a_few_rows_of_logits_exist_at_once(engine, monkeypatch):
     assert max(sizes) <= (3 if engine == "auto" else 5)
 
 
+@pytest.mark.slow
 def test_the_summaries_and_figures_go_by_position_token_and_text():
     found = with_the_edit("gpt2", TEXTS)
     by_position = found.table.groupby("position")["kl"].mean()
@@ -120,6 +126,7 @@ def test_the_summaries_and_figures_go_by_position_token_and_text():
         found.text_figure(4)
 
 
+@pytest.mark.slow
 def test_models_with_other_tokens_are_refused_and_another_bos_is_warned_of():
     with pytest.raises(interp.InputError, match="tokens differ: the id"):
         interp.divergence(tiny.model("gpt2"), tiny.model("gemma2"), TEXTS)
@@ -129,6 +136,7 @@ def test_models_with_other_tokens_are_refused_and_another_bos_is_warned_of():
         with_the_edit("gpt2", TEXTS, at=0)
 
 
+@pytest.mark.slow
 def test_a_folder_is_refused_for_another_second_model(tmp_path):
     model = tiny.model()
     with_the_edit("gpt2", TEXTS, out=tmp_path)

@@ -65,11 +65,14 @@ def test_items_without_such_a_key_are_left_out_aloud_or_refused():
         interp.head_scores(tiny.model(), [[5, 6, 7]], "duplicate")
     with pytest.raises(interp.InputError, match="also takes previous, duplicate, induction"):
         interp.head_scores(tiny.model(), IDS, "inductive")
+    with pytest.raises(interp.InputError, match='use at="answer"'):
+        interp.head_scores(tiny.model(), one_pair(clean="Dan went", answer="to"), "answer")
     with pytest.raises(interp.InputError, match="could be the span of that name"):
         interp.head_scores(tiny.model(), one_pair(clean="Dan went", **{"previous.clean": "Dan"}))
 
 
 @pytest.mark.slow
+@pytest.mark.reproduction
 def test_head_5_5_of_gpt2_is_among_its_three_strongest_induction_heads():
     tokens = np.random.default_rng(0).integers(1000, 10_000, (4, 50))
     ids = np.column_stack([np.full(4, 50256), tokens, tokens])

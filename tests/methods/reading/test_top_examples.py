@@ -54,6 +54,7 @@ def test_every_unit_gets_each_texts_strongest_token_after_the_bos(family, engine
     assert_are_the_best(table[table["site"] == "head"], lengths, 3, first)
 
 
+@pytest.mark.slow
 def test_an_example_has_its_context_with_the_activations_there():
     model = tiny.model()
     found = interp.top_examples(model, TEXTS, "neuron.1.7", k=len(TEXTS), context=1)
@@ -103,6 +104,7 @@ def test_a_feature_has_examples_only_where_it_is_on():
     assert found.summary()["promotes"].tolist() == [raised_most("llama", row) for row in coder.weights[:2]]
 
 
+@pytest.mark.slow
 def test_a_direction_of_collected_activations_is_taken_as_it_is():
     model = tiny.model()
     direction = interp.collect(model, TEXTS, "resid_post.1").direction("id", [1, 2], 3)
@@ -112,6 +114,7 @@ def test_a_direction_of_collected_activations_is_taken_as_it_is():
 
 
 @pytest.mark.parametrize(("family", "engine"), [("gpt2", "auto"), ("llama", "plain")])
+@pytest.mark.slow
 def test_a_neuron_promotes_what_its_output_weights_raise(family, engine):
     found = interp.top_examples(tiny.model(family, engine), TEXTS[:2], ["neuron.1.3", "neuron.1.9", "head.1.0"])
     weight = loops.parts(tiny.original(family)[0], 1)["neuron"].weight
@@ -120,6 +123,7 @@ def test_a_neuron_promotes_what_its_output_weights_raise(family, engine):
 
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
+@pytest.mark.slow
 def test_no_layer_above_the_site_is_run(engine):
     calls = []
     model = tiny.model("llama", engine).edited("head.1", lambda x, source: calls.append(len(x)) or x)
@@ -129,6 +133,7 @@ def test_no_layer_above_the_site_is_run(engine):
         assert bool(calls) == is_run
 
 
+@pytest.mark.slow
 def test_at_narrows_the_search_to_a_span():
     model = tiny.model("llama")
     table = interp.top_examples(model, DIALOGUES[:3], "neuron.1.0", at="followup").table
@@ -138,6 +143,7 @@ def test_at_narrows_the_search_to_a_span():
     assert table["word"].tolist() == [DIALOGUES.filter(id=name)[0].extra["word"] for name in table["id"]]
 
 
+@pytest.mark.slow
 def test_a_stopped_job_saves_only_the_best_so_far_and_goes_on_from_there(tmp_path):
     def job(**options):
         return interp.top_examples(tiny.model(), TEXTS, "neuron.0", k=1, **options)
@@ -161,6 +167,7 @@ def test_a_stopped_job_saves_only_the_best_so_far_and_goes_on_from_there(tmp_pat
         pd.testing.assert_frame_equal(resumed.tables[name], table)
 
 
+@pytest.mark.slow
 def test_a_stopped_job_is_refused_once_the_model_computes_something_else(tmp_path):
     factor = np.ones(1)
     model = tiny.model().edited("mlp_out.0", lambda x, source: x * factor.item())
@@ -170,12 +177,14 @@ def test_a_stopped_job_is_refused_once_the_model_computes_something_else(tmp_pat
         interp.top_examples(model, TEXTS, "neuron.1.0", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_neuron_that_is_always_zero_gives_an_empty_result(tmp_path):
     with pytest.warns(interp.InterpWarning, match="no example of neuron.1.0"):
         found = interp.top_examples(tiny.model().edited("neuron.1.0", "zero"), TEXTS, "neuron.1.0", out=tmp_path)
     assert interp.open_result(tmp_path).finding() == found.finding() == "The result has no rows."
 
 
+@pytest.mark.slow
 def test_a_masked_model_is_read_between_its_special_tokens():
     model = tiny_masked.loaded()
     table = interp.top_examples(model, TEXTS, "neuron.1.4", k=3).table

@@ -119,3 +119,12 @@ def test_trace_reads_a_file_of_prompts(tmp_path, prompt):
     (tmp_path / "facts.csv").write_text("prompt,who,answer\nWhen Dan went,Dan,to\n")
     with pytest.raises(interp.InputError, match='Add a column "subject"'):
         interp.trace(tiny.model(), tmp_path / "facts.csv")
+
+
+def test_the_lens_follows_an_answer_at_the_start_of_a_chats_reply():
+    model, chat = tiny.model("llama"), interp.chat("Name a city.")
+    row = interp.logit_lens(model, chat, answer="a").summary().iloc[-1]
+    scores = interp.score(model, [{"context": "", "clean": "Name a city.", "prefill": "", "answer": "a"}]).table
+    assert np.log(row["answer_probability"]) == pytest.approx(
+        scores.set_index("span")["logp_clean"]["answer"], abs=1e-4
+    )
