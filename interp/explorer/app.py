@@ -15,6 +15,7 @@ from rich.console import Console
 import interp
 from interp.arguments import checked, require_type
 from interp.errors import InputError, require_count
+from interp.methods.inputs import as_items, as_pairs
 from interp.stimuli.formats import FilePath
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ def explore(
     out: FilePath = OUT,
     proxy: str | None = None,
     basis: Any = None,
+    texts: Any = None,
 ) -> None:
     """Explore a model, or a folder of saved results, in the browser.
 
@@ -44,11 +46,12 @@ def explore(
 
     Args:
         model_or_folder: a model from `load`, or a folder with results under it.
-        pairs: what `read_pairs` takes, to pick from and to test a set of sites on.
+        pairs: what `read_pairs` takes, to pick from and to test a set of sites on. By default, some capitals.
         port: on 127.0.0.1. With 0, any that is free.
         out: the folder in which the page saves views, as ordinary results.
         proxy: the page's address behind a proxy, such as "https://hub.example/user/me/proxy/{port}/".
-        basis: as in `sweep`. A click on a cell then shows its features too.
+        basis: as in `explain`. The graph can then show features, and so does a click on a cell.
+        texts: as in `top_examples`, for the examples of a clicked neuron or feature. By default, the pairs' texts.
     Returns: Nothing.
     Example:
         >>> interp.explore(interp.load("openai-community/gpt2"), interp.datasets.ioi())
@@ -57,7 +60,7 @@ def explore(
     if isinstance(model_or_folder, str | PathLike):
         require_type("the folder", model_or_folder, FilePath)
     proxy = proxy or _notebooks_proxy()
-    app = build(model_or_folder, pairs, out, proxy, basis)
+    app = build(model_or_folder, pairs, out, proxy, basis, texts)
     if earlier := _IN_NOTEBOOK.pop(port, None):
         earlier.shutdown()
         earlier.server_close()
@@ -91,7 +94,7 @@ def _notebooks_proxy() -> str | None:
     return f"{known['server_url'].rstrip('/')}{known.get('base_subpath', '').rstrip('/')}/proxy/{{port}}/"
 
 
-def build(source: object, pairs: Any = None, out: FilePath = OUT, proxy: str | None = None, basis: Any = None) -> Any:
+def build(source: object, pairs: Any = None, out: FilePath = OUT, proxy: str | None = None, basis: Any = None, texts: Any = None) -> Any:
     """Make the Dash app for a model or for a folder. The arguments are those of `explore`."""
     if find_spec("dash") is None:
         raise InputError('The explorer needs dash: pip install "interp[explore]".')
@@ -119,15 +122,18 @@ def build(source: object, pairs: Any = None, out: FilePath = OUT, proxy: str | N
     app.server.config["TRUSTED_HOSTS"] = [HOST, "localhost", *([urlsplit(proxy).hostname] if proxy else [])]
     app.server.register_error_handler(SecurityError, lambda error: (UNTRUSTED, 400, {"Content-Type": "text/plain"}))
     if isinstance(source, str | PathLike):
-        if not Path(source).is_dir() or pairs is not None or basis is not None:
+        if not Path(source).is_dir() or any(given is not None for given in (pairs, basis, texts)):
             raise InputError(f"Give a folder of results alone, or a model, as in interp.load({str(source)!r}).")
         folder_page.attach(app, Path(source).resolve())
     elif isinstance(source, interp.Model):
-        # It loads torch, which saved results do not need.
-        from interp.explorer import model_page
+        # They load torch, which saved results do not need.
+        from interp.engine.selection import bases_in
+        from interp.explorer import examples, model_page
+        from interp.explorer.calls import Subject
 
-        served = [] if pairs is None else list(interp.read_pairs(pairs))
-        model_page.attach(app, source, served, Path(out), basis)
+        served = examples.capitals() if pairs is None else list(as_pairs(pairs))
+        subject = Subject(source, served, bases_in(basis), [] if texts is None else as_items(texts))
+        model_page.attach(app, subject, Path(out))
     else:
         raise InputError(f"Expected a model from interp.load(...) or a folder, not a {type(source).__name__}.")
     return app

@@ -2,60 +2,67 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
 from concurrent.futures import CancelledError, wait
 from functools import partial, update_wrapper
 from time import monotonic
 from typing import Any
 
 import flask
-from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
+from dash import Dash, Input, Output, State, dcc, html, no_update
 
 from interp.errors import InputError
 from interp.explorer import files, form, widgets
-from interp.explorer.views import CARDS, Bases, Calls, Request, View
+from interp.explorer.calls import Calls, Request, Subject, View, with_an_answer
+from interp.explorer.views import CARDS
 from interp.explorer.work_queue import ProgressReport, Ticket, WorkQueue
-from interp.model import Model
 from interp.plots import theme
-from interp.stimuli.pairs import SIDES, Pair
+from interp.stimuli.pairs import SIDES
 
 # A poll waits this long for the work, so that its answer is shown as soon as it is ready.
 POLL_SECONDS = 0.5
 MOST_KEPT = 64
 # The cards in whose figure a site can be clicked.
-PICKABLE = ("sweep", "heads", "neurons")
+PICKABLE = ("explain", "sweep", "components", "heads", "neurons", "features")
 # By name, the component and the property of each thing that a poll may set.
 OUTPUTS = {
     "state": ("card", "data-state"),
+    "heading": ("heading", "children"),
     "status": ("status", "children"),
     "settings": ("settings", "children"),
     "figure": ("graph", "figure"),
     "size": ("graph", "style"),
     "body": ("body", "children"),
+    "footer": ("footer", "children"),
     "pick": ("pick", "data"),
     "polls": ("timer", "max_intervals"),
 }
+UNCHANGED = dict.fromkeys(OUTPUTS, no_update)
 HIDDEN = {"display": "none"}
-BLANK = dict.fromkeys(OUTPUTS) | {"state": "empty", "figure": no_update, "size": HIDDEN, "polls": no_update}
+BLANK = UNCHANGED | dict.fromkeys(("status", "settings", "body", "footer")) | {"state": "empty", "size": HIDDEN}
+FIGURE_CONFIG = theme.CONFIG | {"displayModeBar": False}
 
 
 def card(name: str, request: Request | None, pick: str | None) -> html.Section:
     """Lay out a card. One that has a request asks for its answer as soon as it is shown."""
-    buttons = [html.Button("Stop", id=f"{name}-stop", className="stop")]
-    buttons += [html.Button(label, id=f"{name}-{action}", className="keep") for action, label in files.BUTTONS.items()]
+    stale = html.Span("out of date", id=f"{name}-stale", className="stale", hidden=True)
+    header = [html.H2([html.Span(CARDS[name].heading, id=f"{name}-heading"), stale])]
+    header.append(html.Button("Stop", id=f"{name}-stop", className="stop"))
+    if name == "node":
+        header.append(html.Button("Add to set", id="add", className="main"))
+    keep = [html.Button(label, id=f"{name}-{action}", className="keep") for action, label in files.BUTTONS.items()]
     figure: dict[str, Any] = {}
     if name in PICKABLE:
-        buttons.append(html.Button(id=f"{name}-add", className="add", hidden=True))
-        figure = {"tabIndex": "0", "role": "application", "aria-label": "Arrow keys pick a cell, and Enter adds it"}
-    graph = dcc.Graph(id=f"{name}-graph", config=theme.CONFIG, style=HIDDEN, responsive=True)
-    stale = html.Span("out of date", id=f"{name}-stale", className="stale", hidden=True)
-    heading, _ = CARDS[name]
+        figure = {"tabIndex": "0", "role": "application", "aria-label": "Arrow keys pick a site, and Enter adds it"}
+    graph = dcc.Graph(id=f"{name}-graph", config=FIGURE_CONFIG, style=HIDDEN, responsive=True)
     children = [
-        html.Header([html.H2([heading, stale]), *buttons]),
-        html.P(id=f"{name}-settings", className="note settings"),
-        html.Div(id=f"{name}-status"),
+        html.Header(header),
+        html.Div(keep, className="keeping"),
+        html.Div(widgets.note(CARDS[name].key) if CARDS[name].key else None, className="key"),
         html.Div(graph, className="figure", **figure),
+        html.Div(id=f"{name}-status", className="status"),
         html.Div(id=f"{name}-body", className="body"),
+        html.P(id=f"{name}-settings", className="note settings"),
+        html.Div(id=f"{name}-footer", className="footer"),
         dcc.Store(f"{name}-request", data=request),
         dcc.Store(f"{name}-pick", data=pick),
         dcc.Interval(id=f"{name}-timer", interval=20, max_intervals=0 if request is None else 1),
@@ -64,7 +71,7 @@ def card(name: str, request: Request | None, pick: str | None) -> html.Section:
     return html.Section(children, id=f"{name}-card", **state)
 
 
-def attach(app: Dash, model: Model, bases: Bases, results: files.RecentResults, served: Sequence[Pair]) -> None:
+def attach(app: Dash, subject: Subject, recent: files.RecentViews) -> None:
     queue = app.server.extensions["queue"] = WorkQueue()
 
     @app.server.post("/leave")
@@ -82,30 +89,27 @@ def attach(app: Dash, model: Model, bases: Bases, results: files.RecentResults, 
             return BLANK if request is None else BLANK | _unanswered(request)
 
         def work(progress: ProgressReport) -> tuple[View, Calls]:
-            calls = Calls(model, form.records_for(request, loaded, served), progress, bases)
-            _, make_view = CARDS[name]
-            return make_view(calls, request), calls
+            records = form.records_for(request, loaded, subject.pairs)
+            is_prompt = request["form"].get("kind") == "prompt"
+            records = [with_an_answer(subject.model, r) if is_prompt or "corrupt" not in r else r for r in records]
+            # A node's edges are those of the tab's graph, which is not computed again for each click.
+            calls = Calls(subject, records, progress, recent.get((tab, "explain")) if name == "node" else None)
+            view = CARDS[name].make_view(calls, request)
+            recent.pop((tab, name), None)
+            recent[tab, name] = calls
+            for oldest in list(recent)[:-MOST_KEPT]:
+                recent.pop(oldest, None)
+            return view, calls
 
         ticket = queue.ask((tab, name), request, work)
         wait([ticket.future], POLL_SECONDS)
-        is_new = f"{name}-request.data" in ctx.triggered_prop_ids
+        about = {"heading": CARDS[name].heading, "settings": _settings(request)}
         if ticket.future.done() and not isinstance(ticket.future.exception(), CancelledError):
             queue.forget((tab, name), ticket)
-            shown = BLANK | _outcome(ticket) | {"settings": _settings(request)}
-            if shown["state"] == "done":
-                _, calls = ticket.future.result()
-                results.pop((tab, name), None)
-                results[tab, name] = calls.result
-                for oldest in list(results)[:-MOST_KEPT]:
-                    results.pop(oldest, None)
-            if pick and not is_new:
-                # A reloaded page keeps the pick that its address held.
-                shown["pick"] = pick
-            return shown
+            # What the user has picked is kept.
+            return BLANK | about | _outcome(ticket) | ({"pick": no_update} if pick else {})
         # The timer is allowed one more tick at a time, since Dash drops an answer that a newer poll overtakes.
-        waiting = {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1}
-        waiting |= {"pick": None if is_new else no_update, "settings": _settings(request)}
-        return dict.fromkeys(OUTPUTS, no_update) | waiting
+        return UNCHANGED | about | {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1}
 
     # A callback for each card: Dash takes a shared one, set off again by a card's answer, for a loop.
     for name in CARDS:
@@ -149,10 +153,11 @@ def _progress(ticket: Ticket) -> html.P:
 
 
 def _reworded(message: str) -> str:
-    """Reword a reader's message for the form, which has no list, no rows and no join=."""
+    """Reword a reader's message for the form, which has no list, no rows, no join= and no columns=."""
     text = re.sub(r"^the list, row \d+ \(id (.*?)\)", r"Pair \1", message.removeprefix("the list, row 1 (id 1): "))
     text = re.sub(r'Pass join="" for the first .*', 'Set "Space before the answer" to no or to yes.', text)
-    return text[:1].upper() + text[1:]
+    text = re.sub(r'Add a column "corrupt", or map yours with columns=.*', "Fill in the corrupt text.", text)
+    return files.for_the_page(text[:1].upper() + text[1:])
 
 
 def _outcome(ticket: Ticket) -> dict[str, Any]:
@@ -160,12 +165,12 @@ def _outcome(ticket: Ticket) -> dict[str, Any]:
         reworded = InputError(_reworded(str(error))) if isinstance(error, InputError) else error
         return {"state": "failed", "status": widgets.failure(reworded)}
     view, calls = ticket.future.result()
-    status: list[Any] = [widgets.message(view.finding, "finding")]
-    if item := calls.result.marked_item:
-        status.append(widgets.marked(item))
-    status += [widgets.message(_reworded(text), "caution") for text in ticket.cautions]
-    body = [*view.body, widgets.description(calls.result.paragraph()), widgets.python(calls.python())]
-    shown = {"state": "done", "status": status, "body": body, "pick": view.pick}
+    status: list[Any] = [widgets.message(_reworded(text), "caution") for text in (*view.cautions, *ticket.cautions)]
+    status.append(widgets.message(view.finding, "finding"))
+    footer = [widgets.marked(item)] if (item := calls.result.marked_item) else []
+    footer += [widgets.description(calls.result.paragraph()), widgets.python(calls.python())]
+    shown = {"state": "done", "status": status, "body": view.body, "footer": footer}
+    shown |= {part: value for part, value in (("pick", view.pick), ("heading", view.heading)) if value}
     if view.figure is None:
         return shown
     layout = view.figure.layout

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from dash import Dash, Input, Output, State, dcc, html
 
@@ -12,29 +13,40 @@ from interp.plots import theme
 from interp.results.folders import open_result
 from interp.results.report import Table, saved_under, section
 
+NO_SUCH_RESULT = "The result that this address names is not in the folder. Choose one from the list."
+
 
 def attach(app: Dash, root: Path) -> None:
     offered = set(saved_under(root))
+    app.layout = html.Div([dcc.Location("address"), html.Div(id="root")])
 
-    def layout() -> html.Div:
-        """Dash calls this at each load, so the list also has results that were saved since the start."""
+    @app.callback(Output("root", "children"), Input("address", "hash"), prevent_initial_call=False)
+    def page(fragment: str | None) -> html.Div:
+        """This is called at each load, so the list also has results that were saved since the start."""
         names = saved_under(root)
         offered.update(names)
         options = [{"label": root.name if name == "." else name, "value": name} for name in names]
         side = [html.H1("interp"), html.P(root.name, className="note"), html.H2("Results")]
-        side.append(dcc.RadioItems(options, names[0], id="result"))
+        chosen = unquote((fragment or "")[1:]) or names[0]
+        side.append(dcc.RadioItems(options, chosen, id="result"))
         shown = dcc.Loading(html.Section(id="shown"), delay_show=300, type="dot", color=theme.COLOURS[0])
-        return html.Div([html.Aside(side), html.Main(html.Div(shown, className="wide"))], className="page")
+        return html.Div([html.Aside(side), html.Main(shown)], className="page", key=chosen)
 
-    app.layout = layout
+    # The address keeps the result that is shown, so that a reload shows it again.
+    app.clientside_callback(
+        "name => history.replaceState(null, '', `#${encodeURIComponent(name)}`)", Input("result", "value")
+    )
 
     @app.callback(Output("shown", "children"), Input("result", "value"), prevent_initial_call=False)
     def show(name: str) -> list[Any]:
-        return _view(root, name) if name in offered else [widgets.message("There is no such result.", "mistake")]
+        return _view(root, name) if name in offered else [widgets.message(NO_SUCH_RESULT, "mistake")]
 
     app.clientside_callback(
-        "click => click.annotation.name", Output("node", "value"), Input("circuit-graph", "clickAnnotationData")
+        "click => click.points[0].customdata ?? dash_clientside.no_update",
+        Output("node", "value"),
+        Input("circuit-graph", "clickData"),
     )
+    app.clientside_callback("() => interp.revealNode()", Input("node-shown", "children"))
 
     @app.callback(
         Output("node-shown", "children"), [Input("node", "value"), State("result", "value"), State("saved-at", "data")]
@@ -89,7 +101,7 @@ def _view(root: Path, name: str) -> list[Any]:
     for title, figure in saved.more_figures.items():
         view.append(html.H3(title))
         if title == GRAPH_TITLE:
-            nodes = list(dict.fromkeys(label.name for label in figure.layout.annotations))
+            nodes = list(figure.data[-1].customdata)
             menu = dcc.Dropdown(nodes, id="node", placeholder="Click a node, or choose it here")
             view += [_graph(figure, name + title, id="circuit-graph"), menu, html.Div(id="node-shown")]
         else:

@@ -1,8 +1,8 @@
-"""The page for a model: which click asks which card for what. A tab keeps all of its state in its address."""
+"""The page for a model: which click asks which card for what."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -10,89 +10,117 @@ from uuid import uuid4
 from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
-from interp.engine.selection import bases_in
 from interp.errors import InputError
-from interp.explorer import cards, files, form, widgets
-from interp.explorer.cards import PICKABLE
-from interp.explorer.views import CARDS, INSIDE_A_CELL, Request
+from interp.explorer import address, cards, examples, files, form, layout, widgets
+from interp.explorer.calls import Request, Subject, feature_name
+from interp.explorer.views import CARDS
+from interp.results.meta import digest
 from interp.stimuli.items import Record
-from interp.stimuli.pairs import Pair
 
-# For each button of the side bar, the card that it fills.
-ASKED_BY = {"read": "tokens", "sweep": "sweep", "joint": "joint", "rest": "rest"}
+# For each pane, the card that shows a pair as soon as it is picked.
+SHOWN_AT_ONCE = {"graph": "explain", "heatmap": "sweep", "tokens": "tokens", "set": "tokens"}
+# For each kind of cell, the cards that look inside it, besides those that every cell has.
+INSIDE = {"attn_out": ("heads",), "head": ("heads",), "mlp_out": ("neurons",)}
+UNDER_THE_SWEEP = ("components", "heads", "neurons", "features", "lens")
+# A pick stands for the same site for as long as these parts of its card's form stay the same.
+KEEPS_A_PICK = (*form.FIELDS, "kind", "site", "direction")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
-WELCOME = "Type two texts that differ in one respect, and what should follow the clean one. Then press Sweep."
-UNREADABLE = "The work in this address could not be read, perhaps as its end was cut off. The page starts anew."
 
 
-def attach(app: Dash, model: "interp.Model", served: Sequence[Pair], out: Path, basis: Any) -> None:
-    bases = bases_in(basis)
+def attach(app: Dash, subject: Subject, out: Path) -> None:
+    # A model's first calls import modules and check replay for seconds, which no click should wait for.
+    warm_up = interp.sweep(subject.model, WARM_UP, layers=0, progress=False)
+    warm_up.figure()
+    first = examples.first_with_a_gap(subject.model, subject.pairs)
+    start = address.Start(_model_in_words(warm_up), subject.pairs, first)
 
     @app.callback(Output("root", "children"), Input("address", "hash"), prevent_initial_call=False)
     def page(fragment: str | None) -> html.Div:
-        state, was_read = form.state_in(fragment, served)
-        shown = [cards.card(name, state[f"{name}-request"], state[f"{name}-pick"]) for name in CARDS]
-        notes = [html.P(WELCOME, className="welcome")]
-        if not was_read:
-            notes.append(widgets.message(UNREADABLE, "mistake"))
+        state, notices = start.state_in(fragment)
         tab = uuid4().hex
-        stores = [dcc.Store(name, data=state[name]) for name in form.TAB_STORES]
-        stores += [dcc.Store("tab", data=tab), dcc.Store("filled"), dcc.Download("download")]
+        stores = [dcc.Store(name, data=state[name]) for name in address.TAB_STORES]
+        stores += [dcc.Store("tab", data=tab), dcc.Store("filled")]
         # Dash does not call the callback that writes the address when the page loads, so one tick of this timer does.
         stores.append(dcc.Interval(id="started", interval=20, max_intervals=1))
-        side = form.side_bar(model, form.pairs_in(state["loaded"], served), state)
-        return html.Div([side, html.Main([*notes, *shown]), *stores], className="page", key=tab)
+        return html.Div([*layout.page(subject, state, notices), *stores], className="model-page", key=tab)
 
-    # A model's first calls import modules and check replay for seconds, which no click should wait for.
-    interp.score(model, WARM_UP, progress=False)
-    interp.sweep(model, WARM_UP, layers=0, progress=False).figure()
     app.layout = html.Div([dcc.Location("address"), html.Div(id="root")])
-    results: files.RecentResults = {}
-    cards.attach(app, model, bases, results, served)
-    files.attach_export(app, results, out)
+    recent: files.RecentViews = {}
+    cards.attach(app, subject, recent)
+    files.attach_export(app, recent, out)
     files.attach_upload(app)
     # Every change of the tab's state is written into its address, and marks the cards that it puts out of date.
-    parts = form.ADDRESS_PARTS | {"tab": ("tab", "data")}
+    parts = address.PARTS | {"tab": ("tab", "data")}
     app.clientside_callback(
         f"(...values) => interp.remembered({json.dumps(list(parts))}, {json.dumps(list(CARDS))}, values)",
         [Output(f"{card}-stale", "hidden") for card in CARDS],
         [Input(*part) for part in (*parts.values(), ("started", "n_intervals"))],
         prevent_initial_call=False,
     )
-    _attach_form(app, served)
-    _attach_picks(app)
-    _attach_set(app)
-    _attach_looking_inside(app, bool(bases))
-
-
-def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
+    app.clientside_callback("pane => interp.opened(pane)", Output("main", "className"), Input("pane", "value"))
     app.clientside_callback("kind => kind + '-kind'", Output("texts", "className"), Input("kind", "value"))
+    _attach_filling(app, subject)
+    _attach_asking(app, subject)
+    _attach_picks(app)
+    _attach_looking_inside(app, subject)
+    _attach_set(app, subject)
+
+
+def _model_in_words(result: "interp.Result") -> str:
+    """Name the model that made a result, with a mark that tells it from another of the same name."""
+    made = result.provenance
+    mark = digest(repr([made.revision, made.weights, made.dtype, made.bos, made.chat, made.edits]))
+    return f"{result.model_name} ({made.dtype}, fingerprint {mark[:6]})"
+
+
+def _attach_filling(app: Dash, subject: Subject) -> None:
+    """The form is filled from a pair that is picked, or from the first of a file that is loaded, or it is emptied."""
 
     @app.callback(
-        [Output("filled", "data"), Output("kind", "value"), *(Output(name, "value") for name in form.FIELDS)],
-        [Input("picked", "value"), Input("picked", "options"), State("loaded", "data")],
+        output={
+            "fields": {name: Output(name, "value") for name in (*form.FIELDS, "kind")},
+            "menu": {part: Output("picker", part) for part in ("value", "options", "placeholder")},
+            "positions": Output("positions", "options"),
+            "picked": Output("picked", "data"),
+            "filled": Output("filled", "data"),
+        },
+        inputs=[Input("picker", "value"), Input("loaded", "data"), Input("new", "n_clicks")],
+        state=[State("positions", "value")],
     )
-    def fill(picked: int | None, _listed: object, loaded: Sequence[Record] | None) -> Any:
-        if picked is None:
-            return no_update
-        pair = form.pairs_in(loaded, served)[picked]
-        return [uuid4().hex, pair.kind, *form.field_texts(pair).values()]
+    def fill(chosen: int | None, loaded: Sequence[Record] | None, _clicks: int, position: str) -> dict[str, Any]:
+        pairs = form.pairs_in(loaded, subject.pairs)
+        picked = {"picker": chosen, "loaded": 0, "new": None}[ctx.triggered_id]
+        pair = None if picked is None else pairs[picked]
+        texts = dict.fromkeys(form.FIELDS, "") if pair is None else form.field_texts(pair)
+        listed = layout.picker_options(pairs) if ctx.triggered_id == "loaded" else no_update
+        return {
+            "fields": texts | {"kind": "prompt" if pair is None else form.kind_of(pair)},
+            "menu": {"value": None, "options": listed, "placeholder": layout.pair_label(pair)},
+            "positions": layout.position_options(pairs, position),
+            "picked": picked,
+            "filled": no_update if pair is None else uuid4().hex,
+        }
+
+
+def _attach_asking(app: Dash, subject: Subject) -> None:
+    """Each button has the name of the card that it asks for."""
+    answered = [f"{card}-request" for card in form.SETTINGS]
+    picks = ["explain-pick", "sweep-pick", "components-pick", "node-request"]
 
     @app.callback(
-        output={"seen": Output("seen", "data")}
-        | {card: Output(f"{card}-request", "data") for card in ASKED_BY.values()},
+        output={name: Output(name, "data", allow_duplicate=True) for name in ("seen", *answered, *picks)},
         inputs={
-            "_clicks": [Input("filled", "data"), *(Input(name, "n_clicks") for name in ASKED_BY)],
+            "_clicks": [Input("filled", "data"), *(Input(card, "n_clicks") for card in form.SETTINGS)],
             "values": {name: State(name, "value") for name in form.CONTROLS},
-            "stored": {name: State(name, "data") for name in (*form.TAB_STORES, "tokens-request")},
+            "stored": {name: State(name, "data") for name in (*address.TAB_STORES, *answered, *picks)},
         },
     )
     def ask(_clicks: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-        picked = None if values["picked"] is None else form.pairs_in(stored["loaded"], served)[values["picked"]]
-        card = ASKED_BY.get(ctx.triggered_id, "tokens")
-        tokens = form.request("tokens", values | stored, picked)
+        picked = None if stored["picked"] is None else form.pairs_in(stored["loaded"], subject.pairs)[stored["picked"]]
+        card = SHOWN_AT_ONCE[values["pane"]] if ctx.triggered_id == "filled" else ctx.triggered_id
+        is_whole = "mistake" not in form.request("tokens", values | stored, picked)
+        sightings = [form.sighting(values["kind"], values)] if is_whole else []
         # The picked pair counts as seen too, since the one in the form may be an edited copy of it.
-        sightings = [] if "mistake" in tokens else [form.sighting(values["kind"], values)]
         if picked:
             sightings.append(form.sighting(picked.kind, form.field_texts(picked)))
         seen = list(stored["seen"])
@@ -102,82 +130,128 @@ def _attach_form(app: Dash, served: Sequence[Pair]) -> None:
         request = form.request(card, values | stored | {"seen": seen}, picked)
         if card in ("joint", "rest"):
             request["origins"] = {site: stored["origins"].get(site) for site in values["sites"]}
-        is_shown = "mistake" in tokens or tokens == stored["tokens-request"]
-        unchanged = dict.fromkeys(ASKED_BY.values(), no_update)
-        return unchanged | {"seen": seen, "tokens": no_update if is_shown else tokens} | {card: request}
+        changes = {"seen": seen, f"{card}-request": request}
+        if f"{card}-pick" in picks:
+            changes |= _pick_after(card, request, stored)
+        return dict.fromkeys(ctx.outputs_grouping, no_update) | changes
+
+
+def _pick_after(card: str, request: Request, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep a card's pick if it is still a site of the card's new figure. Picked again, it gets new details."""
+    earlier = (stored[f"{card}-request"] or {}).get("form", {})
+    names = (*KEEPS_A_PICK, "units", "nodes")
+    if all(earlier.get(name) == request["form"].get(name) for name in names) and "mistake" not in request:
+        return {} if earlier == request["form"] else {f"{card}-pick": stored[f"{card}-pick"]}
+    return {f"{card}-pick": None, "node-request": None}
 
 
 def _attach_picks(app: Dash) -> None:
-    """A click in a figure picks a site. The pick is outlined, and a button offers to add it to the set."""
-    on_click = "(click, figure) => interp.clicked(click.points[0], figure) ?? dash_clientside.no_update"
-    on_pick = "(pick, figure) => [`Add ${pick}`, !pick, interp.outlined(figure, pick)]"
-    for card in PICKABLE:
-        graph, pick, add = f"{card}-graph", f"{card}-pick", f"{card}-add"
-        new_pick, new_figure = Output(pick, "data", allow_duplicate=True), Output(graph, "figure", allow_duplicate=True)
-        button, figure = [Output(add, "children"), Output(add, "hidden")], State(graph, "figure")
-        app.clientside_callback(on_click, new_pick, Input(graph, "clickData"), figure)
-        app.clientside_callback(on_pick, *button, new_figure, Input(pick, "data"), figure)
+    """A click in a figure picks a site. The pick is marked, and the side of the page shows its details."""
+    for card in cards.PICKABLE:
+        graph, pick = f"{card}-graph", f"{card}-pick"
+        # The click is forgotten, so that the same one counts again later.
+        app.clientside_callback(
+            "(click, figure) => [interp.clicked(click?.points[0], figure) ?? dash_clientside.no_update, null]",
+            [Output(pick, "data", allow_duplicate=True), Output(graph, "clickData")],
+            Input(graph, "clickData"),
+            State(graph, "figure"),
+        )
+        app.clientside_callback(
+            "(pick, _state, figure) => interp.marked(figure, pick)",
+            Output(graph, "figure", allow_duplicate=True),
+            [Input(pick, "data"), Input(f"{card}-body", "children")],
+            State(graph, "figure"),
+        )
+        app.clientside_callback(
+            f"(pick, request) => interp.selected({json.dumps(card)}, pick, request)",
+            Output("node-request", "data", allow_duplicate=True),
+            Input(pick, "data"),
+            State(f"{card}-request", "data"),
+        )
 
 
-def _attach_set(app: Dash) -> None:
-    buttons = ["clear", *(f"{card}-add" for card in PICKABLE)]
+def _attach_looking_inside(app: Dash, subject: Subject) -> None:
+    @app.callback(
+        output={
+            card: [Output(f"{card}-request", "data"), Output(f"{card}-pick", "data", allow_duplicate=True)]
+            for card in UNDER_THE_SWEEP
+        },
+        inputs={
+            "pick": Input("sweep-pick", "data"),
+            "sweep": Input("sweep-request", "data"),
+            "shown": {card: State(f"{card}-request", "data") for card in UNDER_THE_SWEEP},
+        },
+    )
+    def look_inside_a_cell(pick: str | None, sweep: Request | None, shown: dict[str, Any]) -> dict[str, Any]:
+        asked = {}
+        if sweep and not sweep.get("mistake") and not sweep.get("stopped"):
+            cell = subject.site(pick) if pick else None
+            names = ["components", *INSIDE.get(cell.name, ()), "lens"] if cell else ["components"]
+            if cell and subject.bases:
+                names.append("features")
+            asked = {card: _inner_request(card, cell, sweep) for card in names}
+        return {card: [no_update] * 2 if asked.get(card) == shown[card] else [asked.get(card), None] for card in shown}
 
+    @app.callback(
+        [Output("attention-request", "data"), Output("examples-request", "data")], Input("node-request", "data")
+    )
+    def look_inside_a_node(node: Request | None) -> list[Request | None]:
+        if node is None or node.get("stopped") or not re.fullmatch(r"[\w:]+\.\d+\.\d+@\w+", node["site"]):
+            return [None, None]
+        site = subject.site(node["site"])
+        if site.name == "head" and site.basis is None:
+            return [_inner_request("attention", site, node), None]
+        if site.name == "expert":
+            return [None, None]
+        return [None, _inner_request("examples", None, node) | {"site": node["site"].partition("@")[0]}]
+
+
+def _inner_request(card: str, site: "interp.Site | None", outer: Request) -> dict[str, Any]:
+    """Make the request of a card that looks inside a `site` that was picked in the `outer` card."""
+    unused = ["site", "method", "units", "nodes"]
+    # These patch nothing, but a position is one of the run that was patched.
+    unused += ["direction", "metric"] if card in ("attention", "lens", "examples") else []
+    # A divergence has no gradient at the clean run, so it could not rank the components.
+    unused += ["metric"] if card == "components" else []
+    settings = {name: value for name, value in outer["form"].items() if name not in unused}
+    request = {"pair": outer["pair"], "form": settings, "patched": outer["form"].get("direction", "necessity")}
+    request["at"] = site and site.at
+    if site and card not in ("components", "lens"):
+        request |= {"site": site.name, "layer": site.layer}
+    if site and card == "attention":
+        request["unit"] = site.unit
+    return request
+
+
+def _attach_set(app: Dash, subject: Subject) -> None:
     @app.callback(
         [Output("sites", "options"), Output("sites", "value"), Output("origins", "data")],
         [Output("typed", "value"), Output("typed-status", "children")],
         inputs={
-            "_clicks": [Input("typed", "n_submit"), *(Input(button, "n_clicks") for button in buttons)],
-            "picks": {card: [State(f"{card}-pick", "data"), State(f"{card}-request", "data")] for card in PICKABLE},
+            "_clicks": [Input("typed", "n_submit"), Input("clear", "n_clicks"), Input("add", "n_clicks")],
+            "node": State("node-request", "data"),
             "current": [State("sites", "options"), State("sites", "value"), State("origins", "data")],
             "typed": State("typed", "value"),
         },
     )
-    def collect(_clicks: object, picks: dict[str, Any], current: list[Any], typed: str) -> Any:
+    def collect(_clicks: object, node: Request, current: list[Any], typed: str) -> Any:
         if ctx.triggered_id == "clear":
             return [], [], {}, no_update, None
         if ctx.triggered_id == "typed":
-            # A typed position is a number in whichever text is patched, so it belongs to no pair.
-            origin = None
             if typed.strip().startswith("["):  # Sites may be pasted as a Python list.
                 typed = typed.strip()[1:].removesuffix("]")
-            try:
-                new = [str(interp.Site.parse(site)) for site in re.findall(r"""[^\s,;"']+""", typed)]
-            except InputError as error:
-                return *[no_update] * 4, widgets.message(str(error), "mistake")
+            # A typed position is a number in whichever text is patched, so it belongs to no pair.
+            names, origin = re.findall(r"""[^\s,;"']+""", typed), None
         else:
-            pick, request = picks[ctx.triggered_id.removesuffix("-add")]
-            new, origin = [pick], {"pair": request["pair"], "direction": request["form"]["direction"]}
+            names = [node["site"]]
+            origin = {"pair": node["pair"], "kind": node["form"]["kind"]}
+            origin["direction"] = node["form"].get("direction", "necessity")
+        try:
+            sites = list(map(subject.site, names))
+        except InputError as error:
+            return *[no_update] * 4, widgets.message(str(error), "mistake")
+        new = [feature_name(str(site)) if site.basis else str(site) for site in sites]
         listed, ticked, origins = current
         listed, ticked = list(dict.fromkeys([*listed, *new])), list(dict.fromkeys([*ticked, *new]))
         typed_text = "" if ctx.triggered_id == "typed" else no_update
         return listed, ticked, origins | dict.fromkeys(new, origin), typed_text, None
-
-
-def _attach_looking_inside(app: Dash, has_basis: bool) -> None:
-    inside_a_cell = (*INSIDE_A_CELL, "features") if has_basis else INSIDE_A_CELL
-    for parent, inner in (("sweep", inside_a_cell), ("heads", ("attention",))):
-
-        @app.callback(
-            [Output(f"{card}-request", "data") for card in inner],
-            [Input(f"{parent}-pick", "data"), State(f"{parent}-request", "data")],
-            [State(f"{card}-request", "data") for card in inner],
-        )
-        def look_inside(
-            pick: str | None, outer: Request | None, *shown: Request | None, inner: Sequence[str] = inner
-        ) -> list[Any]:
-            asked = [_inner_request(card, pick, outer) if pick and outer else None for card in inner]
-            return [no_update if new == old else new for new, old in zip(asked, shown, strict=True)]
-
-
-def _inner_request(card: str, pick: str, outer: Request) -> dict[str, Any]:
-    """Make the request of a card that looks inside the site that was picked in the `outer` card."""
-    site = interp.Site.parse(pick)
-    # Attention and the lens patch nothing, but a position is one of the run that was patched.
-    unused = ("site", "method", "direction", "metric") if card in ("attention", "lens") else ("site", "method")
-    settings = {name: value for name, value in outer["form"].items() if name not in unused}
-    request = {"pair": outer["pair"], "form": settings, "at": site.at, "patched": outer["form"]["direction"]}
-    if card != "lens":
-        request |= {"layer": site.layer, "unit": site.unit}
-    if card == "features":
-        request["site"] = site.name
-    return request

@@ -1,13 +1,21 @@
 """Components that both pages show. Dash sets every string as text, never as markup."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
+import plotly.graph_objects as go
 from dash import dcc, html
 
 from interp.errors import InputError
+from interp.explorer.terms import explained
+from interp.plots import theme
 from interp.results.description import STYLES, MarkedItem, MarkedToken
 from interp.results.report import Table
+from interp.results.text import number
+
+# In nats. A pair with a smaller gap than this is scored almost alike on its two sides.
+SMALL_GAP = 0.1
 
 
 def table(shown: Table) -> html.Div:
@@ -52,7 +60,8 @@ def python(code: str) -> html.Details:
 
 def message(text: str, kind: str) -> html.P:
     """`kind` is "finding", "caution" or "mistake"."""
-    return html.P(text, className=kind, role="alert" if kind == "mistake" else "status")
+    children = explained(text) if kind == "finding" else text
+    return html.P(children, className=kind, role="alert" if kind == "mistake" else "status")
 
 
 def failure(error: BaseException) -> html.P:
@@ -61,3 +70,36 @@ def failure(error: BaseException) -> html.P:
         return message(str(error), "mistake")
     logging.getLogger(__name__).error("A view failed.", exc_info=error)
     return message(f"This failed with {error!r}.", "mistake")
+
+
+def note(text: str) -> html.P:
+    return html.P(explained(text), className="note")
+
+
+def without_title(figure: go.Figure) -> go.Figure:
+    """Take off the figure's title, since the card has a heading already."""
+    return figure.update_layout(title_text="", margin={"t": 28, "b": 10}, height=figure.layout.height - 90)
+
+
+def next_tokens(patch: Any, runs: Sequence[str]) -> html.Div:
+    """Show the metric and the likeliest next tokens in these runs of a patch of one item, side by side."""
+    shown = []
+    for run in runs:
+        top = patch.next_tokens[patch.next_tokens["run"] == run]
+        metric = html.B(number(patch.table[f"metric_{run}"].iloc[0]), title="The metric in this run")
+        lines = [html.Div([html.H4(explained(f"{run} run")), metric])]
+        for token, probability in zip(top["token"], top["probability"], strict=True):
+            bar = {"background": f"linear-gradient(to right, {theme.colour(0, 0.25)} {probability:.1%}, transparent 0)"}
+            lines.append(html.P([html.Bdi(theme.visible(token)), html.Span(f"{probability:.1%}")], style=bar))
+        shown.append(html.Div(lines, className=run))
+    return html.Div(shown, className="runs")
+
+
+def cautions_on_gap(clean: float, corrupt: float) -> list[str]:
+    """Warn of a pair whose log-probabilities in its `clean` and its `corrupt` run leave little to explain."""
+    if not abs(clean - corrupt) < SMALL_GAP or clean == corrupt:
+        return []
+    return [
+        f"The model scores the two texts almost alike: the gap is {number(clean - corrupt)} nats. So there is little to "
+        "explain, and a share of that gap means little. Try another pair."
+    ]

@@ -83,16 +83,17 @@ def test_the_printed_address_has_the_token_also_behind_a_proxy(saved, monkeypatc
 
 @chromium.needed
 @pytest.mark.slow
-def test_a_frame_of_another_site_needs_no_cookie_and_a_tab_keeps_its_work_over_a_restart(browser):
+def test_a_frame_of_another_site_needs_no_cookie_and_a_tab_keeps_its_work_over_a_restart(page):
     from tests.explorer.driving import done, expect
 
-    page = browser.new_page()
+    page.context.clear_cookies()
     with serving(tiny.model(), IOI[:2]) as (_, address):
         # To a browser, localhost and 127.0.0.1 are different sites.
         page.goto(f"http://localhost:{address.port}/")
         page.set_content(f'<iframe src="{address.geturl()}" width="1200" height="700"></iframe>')
-        done(page.frame_locator("iframe"), "tokens")
+        done(page.frame_locator("iframe"), "explain")
         page.goto(address.geturl())
+        done(page, "attention")
         page.fill("#clean", "Work to keep")
         page.wait_for_function("decodeURIComponent(location.hash).includes('Work to keep')")
         assert page.context.cookies() == []
@@ -103,5 +104,4 @@ def test_a_frame_of_another_site_needs_no_cookie_and_a_tab_keeps_its_work_over_a
         page.fill("[name=token]", restarted.geturl())
         page.press("[name=token]", "Enter")
         expect(page.locator("#clean")).to_have_value("Work to keep")
-        done(page, "tokens")
-    page.close()
+        done(page, "explain")

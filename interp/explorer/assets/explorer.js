@@ -1,29 +1,71 @@
 // What must answer at once, and what only the browser knows. A pick is a site as interp writes it: NAME.LAYER[.UNIT]@AT.
 const positionOf = (label) => String(label).match(/\((\d+)\)$/)?.[1];
+const byId = (id) => document.getElementById(id);
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+// The trace of bars or boxes whose customdata are sites. A heatmap has none.
+const namedTrace = (figure) => figure.data.find(({ type, customdata }) => type === "bar" && customdata);
+const reveal = (card) => byId(`${card}-card`).scrollIntoView({ block: "nearest" });
+// The button that fills each pane, and the pane in which each button answers.
+const BUTTON_OF = { graph: "explain", heatmap: "sweep", tokens: "tokens" };
+const PANE_OF = { explain: "graph", sweep: "heatmap", joint: "set", rest: "set" };
+// The tab's state, by the names that it has in the address.
 let latest = {};
 
+function withNodeMarked(figure, pick) {
+  const data = figure.data.map((trace) => {
+    if (trace.name !== "nodes") return { ...trace, opacity: !pick || Object.values(trace.meta).includes(pick) ? 1 : 0.3 };
+    const isPicked = trace.customdata.map((name) => name === pick);
+    const line = { color: isPicked.map((is) => (is ? "black" : "#666666")), width: isPicked.map((is) => (is ? 3 : 0.8)) };
+    return { ...trace, marker: { ...trace.marker, line } };
+  });
+  return { ...figure, data };
+}
+
+function outlineOf(figure, pick) {
+  const bars = namedTrace(figure);
+  const [place, at] = pick.split("@");
+  const [, layer, unit] = place.split(".");
+  const { x: labels, y: layers } = figure.data[0];
+  const x = bars
+    ? bars.customdata.indexOf(pick)
+    : labels.findIndex((label) => (unit ? String(label) === unit : positionOf(label) === at));
+  const y = bars ? 0 : layers.indexOf(Number(layer));
+  const look = bars
+    ? { yref: "paper", y0: 0, y1: 1, layer: "below", fillcolor: "#e6ebf0", line: { width: 0 } }
+    : { y0: y - 0.5, y1: y + 0.5, line: { color: "#009e73", width: 3 } };
+  return x < 0 ? [] : [{ type: "rect", name: "pick", x0: x - 0.5, x1: x + 0.5, ...look }];
+}
+
 window.interp = {
-  // The figure says what its cells are: a layer's units, each layer's heads, or each layer's tokens.
-  clicked({ x, y }, { layout: { meta } }) {
-    if ("layer" in meta) return `${meta.site}.${meta.layer}.${x}@${meta.at}`;
-    if (meta.site === "head") return `head.${y}.${x}@all`;
-    return positionOf(x) && `${meta.site}.${y}@${positionOf(x)}`;
+  // A bar or a box carries its site. A heatmap says which kind of site its cells are.
+  clicked(point, { layout: { meta } }) {
+    if (!point || point.customdata || !meta?.site) return point?.customdata;
+    if (meta.site === "head") return `head.${point.y}.${point.x}@all`;
+    return positionOf(point.x) && `${meta.site}.${point.y}@${positionOf(point.x)}`;
   },
 
-  outlined(figure, pick) {
-    if (!pick || !figure?.data?.length) return dash_clientside.no_update;
-    const [place, at] = pick.split("@");
-    const [, layer, unit] = place.split(".");
-    const { type, x: labels, y: layers } = figure.data[0];
-    const x = labels.findIndex((label) => (unit ? String(label) === unit : positionOf(label) === at));
-    const y = layers.indexOf(Number(layer));
-    const look =
-      type === "bar"
-        ? { yref: "paper", y0: 0, y1: 1, layer: "below", fillcolor: "#e6ebf0", line: { width: 0 } }
-        : { y0: y - 0.5, y1: y + 0.5, line: { color: "#009e73", width: 3 } };
+  marked(figure, pick) {
+    if (!figure?.data?.length) return dash_clientside.no_update;
+    if (namedTrace(figure)?.name === "nodes") return withNodeMarked(figure, pick);
     const others = (figure.layout.shapes ?? []).filter(({ name }) => name !== "pick");
-    const shapes = [...others, { type: "rect", name: "pick", x0: x - 0.5, x1: x + 0.5, ...look }];
-    return { ...figure, layout: { ...figure.layout, shapes } };
+    return { ...figure, layout: { ...figure.layout, shapes: [...others, ...(pick ? outlineOf(figure, pick) : [])] } };
+  },
+
+  // Gives the request for the details of a site that was picked in a card.
+  selected(card, pick, request) {
+    if (!pick) return dash_clientside.no_update;
+    byId("selection").scrollTop = 0;
+    if (card === "sweep") reveal("components");
+    return { pair: request.pair, form: request.form, site: pick, of: card };
+  },
+
+  // A pane that is opened by its tab is filled, if it is empty or out of date.
+  opened(pane) {
+    const card = BUTTON_OF[pane];
+    const isCurrent = latest[`${card}-request`] && byId(`${card}-stale`).hidden;
+    if (card && !isCurrent && interp.pressed !== card) setTimeout(() => byId(card).click());
+    interp.pressed = null;
+    return `${pane}-pane`;
   },
 
   // Writes the state into the address, and says of each card whether it is up to date.
@@ -42,64 +84,145 @@ window.interp = {
       return agrees(request?.form, latest) && agrees(request?.origins, latest.origins);
     });
   },
+
+  // Among saved results, a circuit's node opens under its graph.
+  revealNode() {
+    setTimeout(() => byId("node-shown")?.firstElementChild?.scrollIntoView({ block: "center" }));
+  },
 };
+
+// The keyboard.
 
 const STEPS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) return document.querySelector("#sweep")?.click();
-  const plot = event.target.matches(".figure[tabindex]") && event.target.querySelector(".js-plotly-plot");
-  if (!plot?.data?.length) return;
-  const card = event.target.closest("section").id.replace("-card", "");
-  if (event.key === "Enter") return document.querySelector(`#${card}-add:not([hidden])`)?.click();
-  if (!(event.key in STEPS)) return;
-  event.preventDefault();
-  // The first key picks the cell that the finding is about.
+function pickAfterStep(plot, pick, [right, up]) {
+  const sites = namedTrace(plot)?.customdata;
+  if (sites) return sites[pick ? sites.indexOf(pick) + right - up : 0];
+  // In a heatmap, the first key picks the cell that the finding is about.
   const [picked, lead] = ["pick", "lead"].map((wanted) => plot.layout.shapes?.find(({ name }) => name === wanted));
-  const [right, up] = picked ? STEPS[event.key] : [0, 0];
   const { x0, y0 } = picked ?? lead;
-  const { type, x, y } = plot.data[0];
-  const point = { x: x[x0 + 0.5 + right], y: type === "bar" ? 0 : y[y0 + 0.5 + up] };
-  const pick = point.x !== undefined && point.y !== undefined && interp.clicked(point, plot);
-  if (pick) dash_clientside.set_props(`${card}-pick`, { data: pick });
+  const { x, y } = plot.data[0];
+  const point = { x: x[x0 + 0.5 + (picked ? right : 0)], y: y[y0 + 0.5 + (picked ? up : 0)] };
+  return point.x !== undefined && point.y !== undefined && interp.clicked(point, plot);
+}
+
+document.addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (key === "Enter" && (event.ctrlKey || event.metaKey)) return byId("sweep")?.click();
+  if (key === "Enter" && !event.shiftKey && !event.isComposing && target.matches("#texts textarea:not(#context)")) {
+    event.preventDefault();
+    return byId("explain").click();
+  }
+  const plot = target.matches(".figure[tabindex]") && target.querySelector(".js-plotly-plot");
+  if (!plot?.data?.length) return;
+  if (key === "Enter") return latest["node-request"] && byId("add").click();
+  if (!(key in STEPS)) return;
+  event.preventDefault();
+  const store = target.closest("section").id.replace("-card", "-pick");
+  const pick = pickAfterStep(plot, latest[store], STEPS[key]);
+  if (pick) dash_clientside.set_props(store, { data: pick });
 });
 
-document.addEventListener("click", ({ target }) => {
-  if (target.id === "copy") navigator.clipboard.writeText(latest.sites.join(" "));
-  if (!["joint", "rest"].includes(target.id)) return;
-  // These two answer far down the page.
-  const card = document.querySelector(`#${target.id}-card`);
+// Clicks that need no callback.
+
+function showAnswerOf(button) {
+  if (latest.pane !== PANE_OF[button]) {
+    interp.pressed = button;
+    dash_clientside.set_props("pane", { value: PANE_OF[button] });
+  }
+  if (PANE_OF[button] !== "set") return;
+  // The set's pane has two cards, and a card has its full height only once it is done.
+  const card = byId(`${button}-card`);
   const observer = new MutationObserver(() => {
-    card.scrollIntoView({ behavior: "smooth", block: "nearest" });
+    reveal(button);
     if (card.dataset.state !== "busy") observer.disconnect();
   });
   observer.observe(card, { attributeFilter: ["data-state"] });
-  card.scrollIntoView({ behavior: "smooth", block: "nearest" });
+  setTimeout(() => reveal(button), 100);
+}
+
+// Shows a message in a corner of the window. A mistake stays until it is clicked.
+function tell(text, kind) {
+  const corner = byId("messages") ?? document.body.appendChild(element("div", { id: "messages" }));
+  const message = element("p", { textContent: text, className: kind, role: kind === "mistake" ? "alert" : "status" });
+  message.onclick = () => message.remove();
+  if (kind === "finding") setTimeout(message.onclick, 10_000);
+  return corner.appendChild(message);
+}
+
+async function keep(button) {
+  const working = tell(button.id.endsWith("-save") ? "Saving…" : `Making the ${button.textContent}…`, "progress");
+  working.prepend(element("progress"));
+  button.disabled = true;
+  try {
+    const body = JSON.stringify({ tab: latest.tab, button: button.id });
+    const headers = { "Content-Type": "application/json" };
+    const response = await fetch(`keep${location.search}`, { method: "POST", headers, body });
+    if (!response.ok) throw new Error(`the server answered with the status ${response.status}`);
+    const name = response.headers.get("Content-Disposition")?.split("filename=")[1];
+    const { text, kind } = name ? { text: `Downloaded ${name}.`, kind: "finding" } : await response.json();
+    if (name) element("a", { href: URL.createObjectURL(await response.blob()), download: name }).click();
+    tell(text, kind);
+  } catch (error) {
+    tell(`${button.textContent} failed: ${error.message}.`, "mistake");
+  } finally {
+    working.remove();
+    button.disabled = false;
+  }
+}
+
+document.addEventListener("click", ({ target }) => {
+  if (target.id === "copy") navigator.clipboard.writeText(latest.sites.join(" "));
+  if (target.id === "new") byId("clean").focus();
+  if (target.id in PANE_OF) showAnswerOf(target.id);
+  if (target.matches(".keep, #report")) keep(target);
+  if (target.closest("#loading-status, .notice")) target.closest("p").hidden = true;
+  if (target.id === "paste" || !target.closest("#loading > div, #loading > summary")) byId("loading")?.removeAttribute("open");
+  const node = target.closest("[data-node]")?.dataset.node;
+  if (node) dash_clientside.set_props("explain-pick", { data: node });
+});
+
+// A term is explained while the pointer rests on it, or after a tap.
+document.addEventListener("mouseover", ({ target }) => {
+  byId("meaning")?.remove();
+  if (!target.dataset?.meaning) return;
+  const tip = document.body.appendChild(element("p", { id: "meaning", role: "tooltip", textContent: target.dataset.meaning }));
+  const { left, top, bottom } = target.getBoundingClientRect();
+  tip.style.left = `${Math.min(left, innerWidth - tip.offsetWidth - 24)}px`;
+  tip.style.top = `${bottom + tip.offsetHeight + 8 < innerHeight ? bottom + 4 : top - tip.offsetHeight - 4}px`;
 });
 
 addEventListener("pagehide", () => latest.tab && navigator.sendBeacon(`leave${location.search}`, latest.tab));
 
+// The connection to the server.
+
 const TROUBLES = {
-  gone: "The explorer's server does not answer. Start it again and reload this page: its address keeps your work.",
+  gone: "The explorer's server does not answer. This page goes on as soon as it is back, and its address keeps your work.",
   restarted: "The explorer was started again, with a new token. Reload this page, which asks for it and keeps your work.",
   failed: "The explorer failed to answer, so what this page shows may be out of date. Reload it.",
 };
+const RETRY_MILLISECONDS = 1000;
 
-// When a request fails, Dash leaves the page as it was, and its old numbers would pass for the answer.
+function report(trouble) {
+  if (byId("gone")?.textContent === TROUBLES[trouble]) return;
+  byId("gone")?.remove();
+  document.body.prepend(element("p", { id: "gone", className: "mistake", role: "alert", textContent: TROUBLES[trouble] }));
+}
+
+// When a request fails, Dash leaves the page as it was, and its old numbers would pass for the answer. So the page says
+// so, and a request that did not reach the server is sent again until it does.
 const fetched = window.fetch;
 window.fetch = async (address, ...rest) => {
-  const report = (text) => {
-    if (!String(address).includes("_dash-")) return;
-    document.querySelector("#gone")?.remove();
-    document.body.prepend(Object.assign(document.createElement("p"), { id: "gone", className: "mistake", role: "alert", textContent: text }));
-  };
-  const response = await fetched(address, ...rest).catch((error) => {
-    report(TROUBLES.gone);
-    throw error;
-  });
-  // A proxy answers for a server that has gone with a status from 502 to 504.
-  if (response.status >= 502) report(TROUBLES.gone);
-  else if (response.status === 403) report(TROUBLES.restarted);
-  else if (response.status >= 400) report(TROUBLES.failed);
-  return response;
+  if (!String(address).includes("_dash-")) return fetched(address, ...rest);
+  for (;;) {
+    const response = await fetched(address, ...rest).catch(() => null);
+    // A proxy answers for a server that has gone with a status from 502 to 504.
+    if (response && response.status < 502) {
+      if (byId("gone")?.textContent === TROUBLES.gone) byId("gone").remove();
+      if (response.status >= 400) report(response.status === 403 ? "restarted" : "failed");
+      return response;
+    }
+    report("gone");
+    await new Promise((resume) => setTimeout(resume, RETRY_MILLISECONDS));
+  }
 };

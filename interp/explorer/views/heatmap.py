@@ -1,0 +1,150 @@
+"""A sweep of one kind of site, the components that carry most, and what lies inside a cell that was clicked."""
+
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from interp.errors import InputError
+from interp.explorer import widgets
+from interp.explorer.calls import Calls, Request, View, feature_name
+from interp.methods.patching.grouping import site_name
+from interp.model import runner_of
+from interp.plots import theme
+from interp.results.base import FEATURES
+from interp.results.edit_words import effect_unit
+from interp.results.report import Table
+from interp.results.text import and_list, number, quoted
+
+MOST_BARS = 12
+# So many of the largest estimates are measured, of which the largest get a bar.
+COMPONENTS_MEASURED = 40
+# How many tokens the lens shows before and after the one that was clicked.
+LENS_BEFORE, LENS_AFTER = 11, 2
+HEIGHT, BARS_HEIGHT = 300, 190
+
+
+def sweep(calls: Calls, request: Request) -> View:
+    form = request["form"]
+    at = "all" if form["site"] == "head" else "each"
+    result = calls("sweep", form["site"], at=at, method=form["method"], **calls.edit_options(form))
+    figure = widgets.without_title(result.draw_panels(fold_start=True))
+    figure.update_layout(meta={"site": form["site"]}, height=max(HEIGHT, 110 + 12 * calls.model.n_layers))
+    notes = _notes_on_missing_columns(calls) if at == "each" else []
+    row = result.table.iloc[0]
+    cautions = widgets.cautions_on_gap(row["metric_clean"], row["metric_corrupt"]) if form["metric"] == "logp" else []
+    return View(result.finding(), figure, notes, cautions=cautions)
+
+
+def _notes_on_missing_columns(calls: Calls) -> list[Any]:
+    aligned = calls("tokens", into="aligned").table
+    notes = []
+    for side, other in (("clean", "corrupt"), ("corrupt", "clean")):
+        alone = aligned[f"token_{side}"][aligned[f"position_{side}"].notna() & aligned[f"position_{other}"].isna()]
+        if len(alone):
+            text = (
+                f"There is no column for {and_list(list(map(quoted, alone)))}: only the {side} text has a token there, "
+                "so there is nothing to exchange it with. Its effect shows in the tokens after it."
+            )
+            notes.append(widgets.note(text))
+    return notes
+
+
+def components(calls: Calls, request: Request) -> View:
+    """Show the largest heads and MLPs of all layers. After a click, they are those from the cell's token on.
+
+    The head that moves a token's information sits at a later token and often many layers up, so the cell's own layer
+    and token would be the wrong place to look for it.
+    """
+    options = {"at": "each", "verify": COMPONENTS_MEASURED, **calls.edit_options(request["form"])}
+    try:
+        result = calls("sweep", ["head", "mlp_out"], method="relevance", **options)
+    except InputError:  # Relevance needs a norm and an activation function that it knows.
+        result = calls("sweep", ["head", "mlp_out"], method="attribution", **options)
+    rows, first = result.verification(), request["at"] if isinstance(request["at"], int) else 0
+    rows = rows[rows["position"] >= first].sort_values("exact_effect", key=abs, ascending=False)[:MOST_BARS]
+    tokens = result.table.groupby("position")["token"].first()
+    where = f"at {quoted(tokens[first])} and after it" if first else "at any token"
+    if not rows["exact_effect"].any():
+        return View(f"None of the {COMPONENTS_MEASURED} heads and MLPs with the largest estimates acts {where}.")
+    names = [f"{site_name(row)}@{row['position']}" for _, row in rows.iterrows()]
+    labels = [
+        f"{name.partition('@')[0]}<br>{label}"
+        for name, label in zip(names, theme.token_labels(tokens[rows["position"]], rows["position"]), strict=True)
+    ]
+    unit = effect_unit(result.arguments)
+    largest = [f"{name} ({number(effect)})" for name, effect in zip(names, rows["exact_effect"], strict=True)][:3]
+    finding = (
+        f"Of the heads and MLPs {where}, the largest effects are those of {and_list(largest)}, in {unit}. "
+        "An estimate chose them, and each bar was then measured exactly."
+    )
+    figure = _bars(names, labels, rows["exact_effect"], f"effect ({unit})").update_xaxes(tickfont_size=10)
+    # After a click the cell is what is selected.
+    top_head = next((name for name in names if name.startswith("head")), names[0])
+    return View(finding, figure, pick=top_head if request["at"] is None else None)
+
+
+def heads(calls: Calls, request: Request) -> View:
+    result = calls("sweep", "head", layers=request["layer"], at=request["at"], **calls.edit_options(request["form"]))
+    return _unit_bars(result, result.table, "effect", request)
+
+
+def neurons(calls: Calls, request: Request) -> View:
+    """Show a layer's neurons, or in a mixture its experts."""
+    layer, options = request["layer"], calls.edit_options(request["form"])
+    site = "expert" if layer in runner_of(calls.model).network.layers_with("expert") else "neuron"
+    result = calls("sweep", site, layers=layer, at=request["at"], method="attribution", **options)
+    top = result.table.sort_values("effect", key=abs, ascending=False, kind="stable")[:MOST_BARS]
+    return _unit_bars(result, top, "estimated effect", request)
+
+
+def features(calls: Calls, request: Request) -> View:
+    site, layer, bases = request["site"], request["layer"], calls.subject.bases
+    # A layer's input is the output of the one before, and a basis may be for either name.
+    twins = {"resid_pre": ("resid_post", layer - 1), "resid_post": ("resid_pre", layer + 1)}
+    for name, index in ((site, layer), twins.get(site, (site, layer))):
+        basis = bases.get(index, bases.get(None))
+        if basis is not None and (None not in bases or getattr(basis, "layer", None) in (None, index)):
+            options = {"method": "attribution", "verify": MOST_BARS, **calls.edit_options(request["form"])}
+            result = calls("sweep", name, layers=index, at=request["at"], basis=basis, **options)
+            table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
+            table = table.sort_values("effect", key=abs, ascending=False)
+            bars = _unit_bars(result, table.assign(site=name, effect=table["exact_effect"]), "effect", request)
+            return View(bars.finding, bars.figure, [widgets.table(Table.from_frame(FEATURES, table))])
+    known = (getattr(basis, "hook", None) if at is None else f"layer {at}" for at, basis in bases.items())
+    raise InputError(f"There is no basis for {site}.{layer}. Click a cell of {', '.join(map(str, known))}.")
+
+
+def lens(calls: Calls, request: Request) -> View:
+    at = clean_position(calls, request)
+    result = calls("logit_lens", at=at)
+    figure = result.draw_between(max(at - LENS_BEFORE, 0), at + LENS_AFTER)
+    return View(result.finding(), widgets.without_title(figure).update_layout(width=None))
+
+
+def clean_position(calls: Calls, request: Request) -> int:
+    """Give the position in the clean text of the token that was clicked. For all tokens at once, it is the last."""
+    item, at = calls.items[0], request["at"]
+    if not isinstance(at, int):
+        return item.last("clean")
+    return at if calls.patched_side({"direction": request["patched"]}) == "clean" else item.partners(at, "corrupt")[at]
+
+
+def _unit_bars(result: Any, rows: pd.DataFrame, value: str, request: Request) -> View:
+    site, layer = rows["site"].iloc[0], rows["layer"].iloc[0]
+    names = [f"{site}.{layer}.{unit}@{request['at']}" for unit in rows["unit"]]
+    if result.provenance.bases:
+        names = list(map(feature_name, names))
+    figure = _bars(names, list(map(str, rows["unit"])), rows["effect"], f"{value} ({effect_unit(result.arguments)})")
+    noun = "feature" if result.provenance.bases else site
+    return View(result.finding(), figure.update_xaxes(title=f"{noun} of layer {layer}"))
+
+
+def _bars(sites: list[str], labels: list[str], effects: pd.Series, title: str) -> go.Figure:
+    """Draw a bar for each site, which a click picks."""
+    colours = [theme.colour(int(effect < 0)) for effect in effects]
+    figure = go.Figure(go.Bar(x=labels, y=list(effects), customdata=sites, marker_color=colours))
+    figure.update_traces(hovertemplate="%{customdata}: %{y:.4g}<extra></extra>")
+    margin = {"t": 10, "b": 10, "r": 10}
+    figure.update_layout(template=theme.template(), height=BARS_HEIGHT, hovermode="x", margin=margin)
+    return figure.update_xaxes(type="category").update_yaxes(title=title)
