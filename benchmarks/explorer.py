@@ -23,7 +23,8 @@ DRAWN = """card => document.querySelector(
     `#${card}-card[data-state=done] :is(.hm image, .bars .point)`)?.getBoundingClientRect().width > 0"""
 DONE = "text => document.querySelector('#node-card[data-state=done] pre')?.textContent.includes(text)"
 NODE = """plot => {
-    const {xaxis, yaxis} = plot._fullLayout, {customdata, base, x, y} = plot.data.at(-1), box = plot.getBoundingClientRect();
+    const {xaxis, yaxis} = plot._fullLayout, {customdata, base, x, y} = plot.data.at(-1);
+    const box = plot.getBoundingClientRect();
     const i = customdata.findLastIndex(name => name.startsWith("head"));
     return [customdata[i], box.x + xaxis.l2p(base[i] + x[i] / 2), box.y + yaxis.l2p(y[i])];
 }"""

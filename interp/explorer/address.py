@@ -1,4 +1,4 @@
-"""The state of a tab, which `explorer.js` writes into its address. It stands after the "#", so no server's log sees it."""
+"""The state of a tab, which `explorer.js` writes into its address. After the "#", no server's log sees it."""
 
 import json
 from collections.abc import Sequence

@@ -94,7 +94,14 @@ def _notebooks_proxy() -> str | None:
     return f"{known['server_url'].rstrip('/')}{known.get('base_subpath', '').rstrip('/')}/proxy/{{port}}/"
 
 
-def build(source: object, pairs: Any = None, out: FilePath = OUT, proxy: str | None = None, basis: Any = None, texts: Any = None) -> Any:
+def build(
+    source: object,
+    pairs: Any = None,
+    out: FilePath = OUT,
+    proxy: str | None = None,
+    basis: Any = None,
+    texts: Any = None,
+) -> Any:
     """Make the Dash app for a model or for a folder. The arguments are those of `explore`."""
     if find_spec("dash") is None:
         raise InputError('The explorer needs dash: pip install "interp[explore]".')

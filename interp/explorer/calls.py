@@ -1,4 +1,4 @@
-"""A view's calls of the public API. Each is recorded as code, so the Python that a card shows is the Python that ran."""
+"""A view's calls of the public API. Each is recorded as code, so a card shows the Python that ran."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

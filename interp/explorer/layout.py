@@ -114,7 +114,9 @@ def _pane_bar(subject: Subject, pairs: Sequence[Pair], state: TabState) -> html.
         panes = {CARDS[card].pane for card, settings in form.SETTINGS.items() if name in settings}
         label = html.Label(explained(MENU_LABELS.get(name, name.capitalize())), htmlFor=name)
         menu = dcc.Dropdown(values, state[name], id=name, clearable=False, searchable=False)
-        children.append(html.Div([label, menu], className=" ".join(["menu", *(f"of-{pane}" for pane in sorted(panes))])))
+        children.append(
+            html.Div([label, menu], className=" ".join(["menu", *(f"of-{pane}" for pane in sorted(panes))]))
+        )
     children.append(html.Button("Show tokens", id="tokens", className="of-tokens"))
     return html.Div(children, id="pane-bar")
 

@@ -100,6 +100,6 @@ def cautions_on_gap(clean: float, corrupt: float) -> list[str]:
     if not abs(clean - corrupt) < SMALL_GAP or clean == corrupt:
         return []
     return [
-        f"The model scores the two texts almost alike: the gap is {number(clean - corrupt)} nats. So there is little to "
-        "explain, and a share of that gap means little. Try another pair."
+        f"The model scores the two texts almost alike: the gap is {number(clean - corrupt)} nats. So there is little "
+        "to explain, and a share of that gap means little. Try another pair."
     ]

@@ -112,5 +112,3 @@ def test_it_works_through_a_forwarded_port_or_dashs_proxy(page, monkeypatch, hos
         assert "logits" in sites_in(plot(page, "explain"))
         page.goto("about:blank")
     server.shutdown()
-
-

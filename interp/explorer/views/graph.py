@@ -51,5 +51,7 @@ def explain(calls: Calls, request: Request) -> View:
         figure,
         pick=names[pick],
         heading=f"What makes the model predict {quoted(shortened(graph.answer, LONGEST_ANSWER))}",
-        cautions=[] if calls.pairs[0].single else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),
+        cautions=[]
+        if calls.pairs[0].single
+        else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),
     )

@@ -89,5 +89,3 @@ def _token_layout(item: Aligned) -> list[object]:
     # A typed pair has no named spans, which do not change where its tokens lie.
     plain = replace(item, pair=replace(item.pair, spans={}))
     return [(len(item.texts[side].ids), plain.anchors(side)) for side in SIDES]
-
-

@@ -54,5 +54,3 @@ def _token_cell(token: str, position: int, bits: float, spans: str) -> html.Td:
     shade = theme.colour(4, 0 if pd.isna(bits) else round(0.8 * min(bits / DARKEST_BITS, 1), 3))
     kind = "edit" if "edit" in spans.split(", ") else ""
     return html.Td(lines, style={"background": shade}, className=kind, title=repr(token))
-
-
