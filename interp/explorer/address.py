@@ -44,7 +44,7 @@ class Start:
         state |= {"model": self.model, "file": form.file_hash(self.pairs), "picked": self.first}
         state |= {"kind": form.kind_of(pair), **form.field_texts(pair)}
         state["explain-request"] = form.request("explain", state, pair)
-        return state | {"seen": [form.sighting(pair.kind, state)]}
+        return state | {"seen": [form.sighting(state["kind"], state)]}
 
     def state_in(self, fragment: str | None) -> tuple[TabState, list[str]]:
         """Give the state that an address holds, and what the user should know of how it was read."""

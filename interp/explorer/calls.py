@@ -9,10 +9,10 @@ import plotly.graph_objects as go
 
 import interp
 from interp.backend.sites import WITH_UNITS
-from interp.edits.alignment import Aligned
+from interp.edits.alignment import Aligned, tokenise
 from interp.explorer.work_queue import ProgressReport
 from interp.methods.inputs import as_pairs, runner_and_items
-from interp.model import Model
+from interp.model import Model, runner_of
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import Pair
 
@@ -135,8 +135,9 @@ class Calls:
 
 
 def with_an_answer(model: Model, record: Record) -> Record:
-    """Give a prompt that has no answer the model's likeliest next token as one."""
+    """Give a prompt or a chat that has no answer the model's likeliest next token as one."""
     if record.keys() & {"answer", "answer_ids", "followup"}:
         return record
-    token = model.run(record.get("clean_ids") or record["clean"]).logits[-1].argmax().item()
+    (item,) = tokenise(runner_of(model), as_pairs([record]), scored=False)
+    token = model.run(item.texts["clean"].ids).logits[-1].argmax().item()
     return {**record, "answer_ids": [token]}

@@ -21,6 +21,7 @@ from interp.stimuli.pairs import SIDES
 # A poll waits this long for the work, so that its answer is shown as soon as it is ready.
 POLL_SECONDS = 0.5
 MOST_KEPT = 64
+USUAL_ROOM = 920
 # The cards in whose figure a site can be clicked.
 PICKABLE = ("explain", "sweep", "components", "heads", "neurons", "features")
 # By name, the component and the property of each thing that a poll may set.
@@ -88,13 +89,16 @@ def attach(app: Dash, subject: Subject, recent: files.RecentViews) -> None:
             queue.forget((tab, name))
             return BLANK if request is None else BLANK | _unanswered(request)
 
+        # The width of the page's panes is no part of a request, since the same address may open in any window.
+        room = flask.request.headers.get("X-Room", USUAL_ROOM, type=int)
+
         def work(progress: ProgressReport) -> tuple[View, Calls]:
             records = form.records_for(request, loaded, subject.pairs)
-            is_prompt = request["form"].get("kind") == "prompt"
+            is_prompt = request["form"].get("kind") in form.WITH_ANSWER
             records = [with_an_answer(subject.model, r) if is_prompt or "corrupt" not in r else r for r in records]
             # A node's edges are those of the tab's graph, which is not computed again for each click.
             calls = Calls(subject, records, progress, recent.get((tab, "explain")) if name == "node" else None)
-            view = CARDS[name].make_view(calls, request)
+            view = CARDS[name].make_view(calls, {**request, "room": room})
             recent.pop((tab, name), None)
             recent[tab, name] = calls
             for oldest in list(recent)[:-MOST_KEPT]:
@@ -107,7 +111,8 @@ def attach(app: Dash, subject: Subject, recent: files.RecentViews) -> None:
         if ticket.future.done() and not isinstance(ticket.future.exception(), CancelledError):
             queue.forget((tab, name), ticket)
             # What the user has picked is kept.
-            return BLANK | about | _outcome(ticket) | ({"pick": no_update} if pick else {})
+            outcome = _outcome(ticket, is_narrow=CARDS[name].pane == "side" or name == "components")
+            return BLANK | about | outcome | ({"pick": no_update} if pick else {})
         # The timer is allowed one more tick at a time, since Dash drops an answer that a newer poll overtakes.
         return UNCHANGED | about | {"state": "busy", "status": _progress(ticket), "polls": (polls or 0) + 1}
 
@@ -145,7 +150,7 @@ def _progress(ticket: Ticket) -> html.P:
     if ticket.started is None:
         return html.P([html.Progress(), "Waiting for the model"], className="progress")
     seconds = f"{monotonic() - ticket.started:.0f} s"
-    if ticket.total <= 1 and not ticket.done:
+    if ticket.total <= 1 and ticket.done in (0, 1):
         return html.P([html.Progress(), seconds], className="progress")
     bar = html.Progress(value=str(ticket.done), max=ticket.total)
     done = f"{ticket.done:.0%}" if ticket.total == 1 else f"{int(ticket.done):,} of {ticket.total:,} pairs"
@@ -160,18 +165,25 @@ def _reworded(message: str) -> str:
     return files.for_the_page(text[:1].upper() + text[1:])
 
 
-def _outcome(ticket: Ticket) -> dict[str, Any]:
+def _outcome(ticket: Ticket, is_narrow: bool) -> dict[str, Any]:
     if error := ticket.future.exception():
         reworded = InputError(_reworded(str(error))) if isinstance(error, InputError) else error
         return {"state": "failed", "status": widgets.failure(reworded)}
     view, calls = ticket.future.result()
     status: list[Any] = [widgets.message(_reworded(text), "caution") for text in (*view.cautions, *ticket.cautions)]
-    status.append(widgets.message(view.finding, "finding"))
-    footer = [widgets.marked(item)] if (item := calls.result.marked_item) else []
-    footer += [widgets.description(calls.result.paragraph()), widgets.python(calls.python())]
+    status += [widgets.message(view.finding, "finding")] if view.finding else []
+    footer: list[Any] = [widgets.description(calls.result.paragraph()), widgets.python(calls.python())]
+    if item := calls.result.marked_item:
+        marked = widgets.marked(item)
+        footer.insert(0, html.Details([html.Summary("The item"), marked]) if is_narrow else marked)
     shown = {"state": "done", "status": status, "body": view.body, "footer": footer}
     shown |= {part: value for part, value in (("pick", view.pick), ("heading", view.heading)) if value}
     if view.figure is None:
         return shown
     layout = view.figure.layout
-    return shown | {"figure": view.figure, "size": {"height": layout.height, "minWidth": layout.width}}
+    size = {"height": layout.height, "minWidth": layout.width}
+    # A graph is drawn in pixels, so it must not be stretched.
+    return shown | {
+        "figure": view.figure,
+        "size": size | {"width": layout.width} if "graph" in (layout.meta or {}) else size,
+    }

@@ -25,7 +25,7 @@ MOST_TRIED = 8
 
 def capitals() -> list[Pair]:
     rows = [
-        {"id": country, "clean": f"The capital of {country} is", "corrupt": f"The capital of {other} is"}
+        {"id": country, "clean": f"He flew to {country}'s capital,", "corrupt": f"He flew to {other}'s capital,"}
         | {"answer": capital, "foil": others_capital}
         for country, capital, other, others_capital in CAPITALS
     ]

@@ -17,6 +17,7 @@ FIELDS = {
     "context": "Earlier turns",
     "clean": "Clean text",
     "corrupt": "Corrupt text",
+    "prefill": "Reply so far",
     "answer": "Answer",
     "foil": "Foil",
     "space": "Space before the answer",
@@ -27,10 +28,16 @@ SPACES = {"": "as usual", "yes": "yes", "no": "no"}
 JOINS = {"yes": " ", "no": ""}
 KINDS = {
     "prompt": ("clean", "corrupt", "answer", "foil", "space"),
+    "chat": ("context", "clean", "corrupt", "prefill", "answer", "foil", "space"),
     "dialogue": ("context", "clean", "corrupt", "followup"),
     "sentence": ("clean", "corrupt"),
 }
-REQUIRED = {"prompt": ("clean",), "dialogue": ("clean", "followup"), "sentence": ("clean", "corrupt")}
+# These kinds end in an answer, and need only their clean text.
+WITH_ANSWER = ("prompt", "chat")
+REQUIRED = dict.fromkeys(WITH_ANSWER, ("clean",)) | {
+    "dialogue": ("clean", "followup"),
+    "sentence": ("clean", "corrupt"),
+}
 # For each menu, its values with their labels. The first is the default.
 CHOICES: dict[str, dict[str, str]] = {
     "units": {"component": "heads and MLPs", "neuron": "heads and neurons", "feature": "heads and features"},
@@ -59,6 +66,8 @@ CONTROLS = (*FIELDS, *CHOICES, "kind", "positions", "sites", "pane")
 
 def kind_of(pair: Pair) -> str:
     """Give the kind of form that shows this pair. A text alone is a prompt whose other fields are empty."""
+    if pair.has_turns and not pair.followup:
+        return "chat"
     return "prompt" if pair.single and pair.kind == "sentence" else pair.kind
 
 
@@ -82,12 +91,17 @@ def record_of(kind: str, texts: Mapping[str, str], picked: Pair | None) -> Recor
         record["join"] = JOINS[space]
     elif "answer" in record and picked and picked.join not in JOINS.values():
         record["join"] = picked.join
-    if kind == "dialogue":
+    if kind == "chat":
+        record["prefill"] = texts["prefill"]
+    if "context" in KINDS[kind]:
         record["context"] = texts["context"].splitlines()
-        if picked and picked.kind == kind:
+        if picked and kind_of(picked) == kind:
             # The form shows no roles, so turns that are as they were keep theirs.
             has_same_turns = field_texts(picked)["context"] == texts["context"]
             kept = ["system_message", "context"] if has_same_turns else ["system_message"]
+            # Nor does it show the corrupt side's own start of the reply, or any in a dialogue.
+            if texts["prefill"] == picked.prefill:
+                kept += ["prefill", "corrupt_prefill"]
             record |= {name: cell for name, cell in picked.record().items() if name in kept}
     return record
 
@@ -97,7 +111,7 @@ def _mistake_in(kind: str, texts: Mapping[str, str]) -> str | None:
     needed = [name for name in REQUIRED[kind] if not texts[name].strip(" ")]
     if needed:
         return f"Fill in: {', '.join(FIELDS[name].lower() for name in needed)}."
-    if kind != "prompt":
+    if kind not in WITH_ANSWER:
         return None
     if texts["foil"].strip(" ") and not texts["answer"].strip(" "):
         return "A foil is set against an answer. Fill in the answer, or empty the foil."
@@ -128,7 +142,7 @@ def request(card: str, values: Mapping[str, Any], picked: Pair | None) -> dict[s
 
 def sighting(kind: str, texts: Mapping[str, str]) -> Record:
     """Give what is remembered of a pair that was looked at. Its id is not, since two files often have the same ids."""
-    return {side: texts[side] for side in SIDES} | {"context": texts["context"] if kind == "dialogue" else ""}
+    return {side: texts[side] for side in SIDES} | {"context": texts["context"] if "context" in KINDS[kind] else ""}
 
 
 def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
@@ -138,7 +152,7 @@ def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
         return seen_pair.get("context", "").strip(), frozenset(str(seen_pair[side]).strip() for side in SIDES)
 
     shown = set(map(texts_read, seen))
-    groups = {pair.group for pair in pairs if texts_read(sighting(pair.kind, field_texts(pair))) in shown}
+    groups = {pair.group for pair in pairs if texts_read(sighting(kind_of(pair), field_texts(pair))) in shown}
     others: list[Record] = [pair.record() for pair in pairs if pair.group not in groups]
     if not others:
         raise InputError("You have looked at a pair of every group in the file, so none is left to test on.")

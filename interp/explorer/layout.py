@@ -18,6 +18,7 @@ PLACEHOLDERS = {
     "context": "One turn on each line",
     "clean": "Type a prompt, such as: The Eiffel Tower is in the city of",
     "corrupt": "Optional: the same prompt with one thing changed",
+    "prefill": "Optional: the start of the model's reply",
     "answer": "The likeliest",
     "foil": "Optional",
 }

@@ -103,7 +103,7 @@ def _attach_filling(app: Dash, subject: Subject) -> None:
 
 
 def _attach_asking(app: Dash, subject: Subject) -> None:
-    """Each button has the name of the card that it asks for."""
+    """Each button has the name of the card that it asks for. A new pair, or a menu of the graph, needs no button."""
     answered = [f"{card}-request" for card in form.SETTINGS]
     picks = ["explain-pick", "sweep-pick", "components-pick", "node-request"]
 
@@ -111,18 +111,19 @@ def _attach_asking(app: Dash, subject: Subject) -> None:
         output={name: Output(name, "data", allow_duplicate=True) for name in ("seen", *answered, *picks)},
         inputs={
             "_clicks": [Input("filled", "data"), *(Input(card, "n_clicks") for card in form.SETTINGS)],
+            "_menus": [Input(name, "value") for name in form.SETTINGS["explain"]],
             "values": {name: State(name, "value") for name in form.CONTROLS},
             "stored": {name: State(name, "data") for name in (*address.TAB_STORES, *answered, *picks)},
         },
     )
-    def ask(_clicks: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    def ask(_clicks: object, _menus: object, values: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
         picked = None if stored["picked"] is None else form.pairs_in(stored["loaded"], subject.pairs)[stored["picked"]]
-        card = SHOWN_AT_ONCE[values["pane"]] if ctx.triggered_id == "filled" else ctx.triggered_id
+        card = ctx.triggered_id if ctx.triggered_id in form.SETTINGS else SHOWN_AT_ONCE[values["pane"]]
         is_whole = "mistake" not in form.request("tokens", values | stored, picked)
         sightings = [form.sighting(values["kind"], values)] if is_whole else []
         # The picked pair counts as seen too, since the one in the form may be an edited copy of it.
         if picked:
-            sightings.append(form.sighting(picked.kind, form.field_texts(picked)))
+            sightings.append(form.sighting(form.kind_of(picked), form.field_texts(picked)))
         seen = list(stored["seen"])
         for sighting in sightings:
             if sighting not in seen:
@@ -244,7 +245,7 @@ def _attach_set(app: Dash, subject: Subject) -> None:
             names, origin = re.findall(r"""[^\s,;"']+""", typed), None
         else:
             names = [node["site"]]
-            origin = {"pair": node["pair"], "kind": node["form"]["kind"]}
+            origin = {"pair": node["pair"], "has_answer": node["form"]["kind"] in form.WITH_ANSWER}
             origin["direction"] = node["form"].get("direction", "necessity")
         try:
             sites = list(map(subject.site, names))

@@ -26,7 +26,7 @@ MEANINGS = {
         "one receiver reads."
     ),
     r"quer(?:y|ies)|keys?": "A head looks from one token's query to the tokens whose keys match it.",
-    r"values?(?= of head)": "What a head copies from the tokens that it looks at.",
+    r"(?<=as )value": "What a head copies from the tokens that it looks at.",
     r"[Aa]ttention": "How much a head takes from each token up to its own. The shares add up to 1.",
     r"[Pp]atch(?:ed|ing)?|ablated": (
         "A patch replaces one part's output with its value in the other text, or with zero, and lets the model go on. "

@@ -56,14 +56,16 @@ print("torch" in sys.modules)
         {"clean": "a b", "corrupt": "a c", "answer": "x", "join": "\n"},
         {"context": ["Hi.", "Hello."], "clean": "a b", "corrupt": "a", "followup": "Yes."},
         {"clean": "a b", "corrupt": "a c"},
+        {"context": ["Hi.", "Hello."], "clean": "a b", "prefill": "I think", "answer": "so"},
+        {"context": [], "clean": "a b", "corrupt": "a c", "prefill": "I", "corrupt_prefill": "We", "answer": "so"},
     ],
 )
 def test_editing_one_text_of_a_picked_pair_keeps_the_others(record):
-    from interp.explorer.form import field_texts, record_of
+    from interp.explorer.form import field_texts, kind_of, record_of
 
     pair = interp.read_pairs([record])[0]
-    assert interp.read_pairs([record_of(pair.kind, field_texts(pair), pair)])[0] == pair
-    edited = interp.read_pairs([record_of(pair.kind, field_texts(pair) | {"clean": "a d"}, pair)])[0]
-    assert edited.clean == "a d"
-    for name in ("kind", "corrupt", "answers", "foils", "join", "context", "followup"):
+    assert interp.read_pairs([record_of(kind_of(pair), field_texts(pair), pair)])[0] == pair
+    edited = interp.read_pairs([record_of(kind_of(pair), field_texts(pair) | {"clean": "a d"}, pair)])[0]
+    assert (edited.clean, edited.corrupt) == ("a d", "a d" if pair.single else pair.corrupt)
+    for name in ("kind", "single", "answers", "foils", "join", "context", "followup", "prefills"):
         assert getattr(edited, name) == getattr(pair, name)

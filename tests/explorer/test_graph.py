@@ -113,7 +113,7 @@ def test_one_prompt_is_explained_by_neurons_which_show_their_top_examples(page, 
 @pytest.mark.slow
 def test_with_no_file_it_opens_on_an_example_and_with_a_basis_it_shows_features(page):
     model, basis = tiny.model(), {0: np.eye(32)[:20]}
-    example = {"clean": "The capital of France is", "corrupt": "The capital of Italy is", "answer": "Paris"}
+    example = {"clean": "He flew to France's capital,", "corrupt": "He flew to Italy's capital,", "answer": "Paris"}
     with serving(tiny.fresh(), basis=basis) as server:
         visit(page, server, units="feature", nodes="50")
         expect(page.locator("#clean")).to_have_value(example["clean"])

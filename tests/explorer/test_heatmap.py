@@ -48,7 +48,7 @@ def test_from_a_typed_pair_to_its_heads_and_neurons_the_page_and_its_python_give
     grid = cells.pivot(index="layer", columns="position", values="effect")
     assert drawn(page, "sweep", "z") == pytest.approx(grid.to_numpy(float), abs=1e-4)
     every = interp.sweep(model, pairs, ["head", "mlp_out"], **NECESSITY).table.sort_values("effect", key=abs)[::-1]
-    assert drawn(page, "components", "y")[:5] == pytest.approx(every["effect"][:5].to_numpy(), abs=1e-4)
+    assert drawn(page, "components", "x")[:5] == pytest.approx(every["effect"][:5].to_numpy(), abs=1e-4)
     top_head = every.query("site == 'head'").iloc[0]
     selected(page, f"head.{top_head.layer}.{top_head.unit}@{top_head.position}")
 
@@ -63,7 +63,7 @@ def test_from_a_typed_pair_to_its_heads_and_neurons_the_page_and_its_python_give
     expect(done(page, "lens")).to_contain_text(interp.logit_lens(model, pairs[0]).finding())
     click(page, "heads", head := int(heads.abs().idxmin()), 0)
     expect(page.locator("#attention-card")).to_contain_text(interp.attention(model, pairs[0], 1, head).finding())
-    for name in ("sweep", "node", "attention", "lens"):
+    for name in ("sweep", "attention", "lens"):
         expect(done(page, name).locator(".finding")).to_have_text(rerun(page, name).finding())
 
     choose(page, "site", "mlp_out")
@@ -131,7 +131,7 @@ def test_a_dialogues_cell_is_in_view_is_described_and_keeps_its_place_in_the_oth
         add(page, f"resid_pre.1@{after['position_corrupt']}")
         expect(page.locator("#components-card .finding")).to_contain_text("and after it")
         bars = sites_in(plot(page, "components"))
-        click(page, "components", index := next(n for n, site in enumerate(bars) if site.startswith("head")), 0)
+        click(page, "components", 0, index := next(n for n, site in enumerate(bars) if site.startswith("head")))
         selected(page, bars[index])
         query = aligned.set_index("position_corrupt")["position_clean"][int(bars[index].split("@")[1])]
         expect(page.locator("#attention-card .finding")).to_contain_text(f"(position {query}), head")

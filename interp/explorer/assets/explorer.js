@@ -13,7 +13,7 @@ let latest = {};
 
 function withNodeMarked(figure, pick) {
   const data = figure.data.map((trace) => {
-    if (trace.name !== "nodes") return { ...trace, opacity: !pick || Object.values(trace.meta).includes(pick) ? 1 : 0.3 };
+    if (trace.name !== "nodes") return { ...trace, opacity: !pick || Object.values(trace.meta).includes(pick) ? 1 : 0.4 };
     const isPicked = trace.customdata.map((name) => name === pick);
     const line = { color: isPicked.map((is) => (is ? "black" : "#666666")), width: isPicked.map((is) => (is ? 3 : 0.8)) };
     return { ...trace, marker: { ...trace.marker, line } };
@@ -23,17 +23,18 @@ function withNodeMarked(figure, pick) {
 
 function outlineOf(figure, pick) {
   const bars = namedTrace(figure);
+  if (bars) {
+    const index = bars.customdata.indexOf(pick);
+    const [along, across] = bars.orientation === "h" ? "xy" : "yx";
+    const band = { [`${along}ref`]: "paper", [`${along}0`]: 0, [`${along}1`]: 1, [`${across}0`]: index - 0.5, [`${across}1`]: index + 0.5 };
+    return { ...band, visible: index >= 0, layer: "below", fillcolor: "#e6ebf0", line: { width: 0 } };
+  }
   const [place, at] = pick.split("@");
   const [, layer, unit] = place.split(".");
   const { x: labels, y: layers } = figure.data[0];
-  const x = bars
-    ? bars.customdata.indexOf(pick)
-    : labels.findIndex((label) => (unit ? String(label) === unit : positionOf(label) === at));
-  const y = bars ? 0 : layers.indexOf(Number(layer));
-  const look = bars
-    ? { yref: "paper", y0: 0, y1: 1, layer: "below", fillcolor: "#e6ebf0", line: { width: 0 } }
-    : { y0: y - 0.5, y1: y + 0.5, line: { color: "#009e73", width: 3 } };
-  return x < 0 ? [] : [{ type: "rect", name: "pick", x0: x - 0.5, x1: x + 0.5, ...look }];
+  const x = labels.findIndex((label) => (unit ? String(label) === unit : positionOf(label) === at));
+  const y = layers.indexOf(Number(layer));
+  return { x0: x - 0.5, x1: x + 0.5, y0: y - 0.5, y1: y + 0.5, visible: x >= 0, line: { color: "#009e73", width: 3 } };
 }
 
 window.interp = {
@@ -48,14 +49,15 @@ window.interp = {
     if (!figure?.data?.length) return dash_clientside.no_update;
     if (namedTrace(figure)?.name === "nodes") return withNodeMarked(figure, pick);
     const others = (figure.layout.shapes ?? []).filter(({ name }) => name !== "pick");
-    return { ...figure, layout: { ...figure.layout, shapes: [...others, ...(pick ? outlineOf(figure, pick) : [])] } };
+    const shapes = pick ? [...others, { type: "rect", name: "pick", ...outlineOf(figure, pick) }] : others;
+    return { ...figure, layout: { ...figure.layout, shapes } };
   },
 
   // Gives the request for the details of a site that was picked in a card.
   selected(card, pick, request) {
     if (!pick) return dash_clientside.no_update;
     byId("selection").scrollTop = 0;
-    if (card === "sweep") reveal("components");
+    setTimeout(() => byId("node-card").querySelector("header").scrollIntoView({ block: "nearest" }), 100);
     return { pair: request.pair, form: request.form, site: pick, of: card };
   },
 
@@ -212,10 +214,12 @@ function report(trouble) {
 // When a request fails, Dash leaves the page as it was, and its old numbers would pass for the answer. So the page says
 // so, and a request that did not reach the server is sent again until it does.
 const fetched = window.fetch;
-window.fetch = async (address, ...rest) => {
-  if (!String(address).includes("_dash-")) return fetched(address, ...rest);
+window.fetch = async (address, options = {}) => {
+  if (!String(address).includes("_dash-")) return fetched(address, options);
+  // The server draws a graph as wide as there is room for it.
+  const headers = { ...options.headers, "X-Room": byId("main")?.clientWidth ?? "" };
   for (;;) {
-    const response = await fetched(address, ...rest).catch(() => null);
+    const response = await fetched(address, { ...options, headers }).catch(() => null);
     // A proxy answers for a server that has gone with a status from 502 to 504.
     if (response && response.status < 502) {
       if (byId("gone")?.textContent === TROUBLES.gone) byId("gone").remove();

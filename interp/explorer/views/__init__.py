@@ -18,15 +18,15 @@ class Card:
 
 
 GRAPH_KEY = (
-    "Each box is a head, an MLP or another part of the model, at one token. Blue ones help the answer, and orange ones "
-    "work against it. An edge shows which later part reads it. Click a box."
+    "Each box is a head, an MLP or an embedding at one token, and each line is an edge from it to a later part that "
+    "reads it. Click a box."
 )
-SWEEP_KEY = "Each cell is one patch, at one layer and token. Blue cells carry the answer. Click a cell or a bar below."
+SWEEP_KEY = "Each cell is one patch, at one layer and token. Blue cells carry the answer. Click a bar, or a cell, which also opens more views below."
 # In the page's order.
 CARDS = {
     "explain": Card("graph", "What made the prediction", graph.explain, GRAPH_KEY),
     "sweep": Card("heatmap", "Where the difference is carried", heatmap.sweep, SWEEP_KEY),
-    "components": Card("heatmap", "The heads and MLPs that matter most", heatmap.components),
+    "components": Card("heatmap", "The parts that carry most", heatmap.components),
     "heads": Card("heatmap", "The heads of the cell's layer", heatmap.heads),
     "neurons": Card("heatmap", "The cell's top neurons or experts, estimated", heatmap.neurons),
     "features": Card("heatmap", "The cell's top features", heatmap.features),

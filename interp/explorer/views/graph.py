@@ -5,13 +5,11 @@ from typing import Any
 
 from interp.explorer import widgets
 from interp.explorer.calls import Calls, Request, View, feature_name
-from interp.plots.graph import TITLE_HEIGHT
 from interp.plots.layout import fitted
-from interp.plots.lettering import shortened
 from interp.results.text import quoted
 
-# In pixels. This fits beside the selection in a window of 1280 by 800.
-WIDTH, HEIGHT = 840, 530
+# In pixels. The height is what a window of 800 has under the question.
+NARROWEST, WIDEST, CARD_MARGINS, HEIGHT = 480, 1200, 72, 490
 EDGES_PER_NODE = 2
 LONGEST_ANSWER = 40
 TOP_TOKEN = "You gave no answer, so the model's likeliest next token is explained."
@@ -31,12 +29,10 @@ def names_in_page(graph: Any) -> dict[str, str]:
 
 def explain(calls: Calls, request: Request) -> View:
     graph = explanation(calls, request)
-    with warnings.catch_warnings(action="ignore"):  # A graph that needs more height takes it, and the page scrolls.
-        figure = fitted(graph.figure(), WIDTH, HEIGHT)
-    height = figure.layout.height
-    # The card has a heading, so the title is cut off. The figure's axes count pixels.
-    figure.update_layout(title_text="", yaxis_range=[height, TITLE_HEIGHT - 4], height=height - TITLE_HEIGHT + 4)
-    figure.layout.annotations = [note for note in figure.layout.annotations if note.y >= TITLE_HEIGHT - 4]
+    # The card has a heading already. A graph that needs more room takes it, and the page scrolls.
+    with warnings.catch_warnings(action="ignore"):
+        width = min(max(request["room"] - CARD_MARGINS, NARROWEST), WIDEST)
+        figure = fitted(graph.figure().update_layout(title_text=""), width, HEIGHT)
     names = names_in_page(graph)
     *edges, nodes = figure.data
     nodes.customdata = [names[name] for name in nodes.customdata]
@@ -45,12 +41,13 @@ def explain(calls: Calls, request: Request) -> View:
     table, first = graph.table, graph.table.iloc[0]
     # A head has the most to show, so the strongest one is selected first.
     pick = next(iter(table["name"][table["kind"] == "head"]), first["name"])
-    has_answer = request["pair"].keys() & {"answer", "answer_ids"} or request["form"]["kind"] != "prompt"
+    answer = graph.answer[:LONGEST_ANSWER] + ("…" if graph.answer[LONGEST_ANSWER:] else "")
+    has_answer = calls.records[0] == request["pair"]
     return View(
         graph.finding() if has_answer else f"{TOP_TOKEN} {graph.finding()}",
         figure,
         pick=names[pick],
-        heading=f"What makes the model predict {quoted(shortened(graph.answer, LONGEST_ANSWER))}",
+        heading=f"What makes the model predict {quoted(answer)}",
         cautions=[]
         if calls.pairs[0].single
         else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),

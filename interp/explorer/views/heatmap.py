@@ -14,14 +14,14 @@ from interp.plots import theme
 from interp.results.base import FEATURES
 from interp.results.edit_words import effect_unit
 from interp.results.report import Table
-from interp.results.text import and_list, number, quoted
+from interp.results.text import and_list, quoted
 
 MOST_BARS = 12
 # So many of the largest estimates are measured, of which the largest get a bar.
 COMPONENTS_MEASURED = 40
 # How many tokens the lens shows before and after the one that was clicked.
 LENS_BEFORE, LENS_AFTER = 11, 2
-HEIGHT, BARS_HEIGHT = 300, 190
+HEIGHT, BARS_HEIGHT = 360, 190
 
 
 def sweep(calls: Calls, request: Request) -> View:
@@ -68,17 +68,13 @@ def components(calls: Calls, request: Request) -> View:
     if not rows["exact_effect"].any():
         return View(f"None of the {COMPONENTS_MEASURED} heads and MLPs with the largest estimates acts {where}.")
     names = [f"{site_name(row)}@{row['position']}" for _, row in rows.iterrows()]
-    labels = [
-        f"{name.partition('@')[0]}<br>{label}"
-        for name, label in zip(names, theme.token_labels(tokens[rows["position"]], rows["position"]), strict=True)
-    ]
-    unit = effect_unit(result.arguments)
-    largest = [f"{name} ({number(effect)})" for name, effect in zip(names, rows["exact_effect"], strict=True)][:3]
+    places = theme.token_labels(map(quoted, tokens[rows["position"]]), rows["position"])
+    labels = [f"{name.partition('@')[0]} at {place}" for name, place in zip(names, places, strict=True)]
     finding = (
-        f"Of the heads and MLPs {where}, the largest effects are those of {and_list(largest)}, in {unit}. "
-        "An estimate chose them, and each bar was then measured exactly."
+        f"These heads and MLPs have the largest effects {where}. An estimate chose them from all layers, and each was "
+        "then measured exactly."
     )
-    figure = _bars(names, labels, rows["exact_effect"], f"effect ({unit})").update_xaxes(tickfont_size=10)
+    figure = _bars(names, labels, rows["exact_effect"], f"effect ({effect_unit(result.arguments)})", lying=True)
     # After a click the cell is what is selected.
     top_head = next((name for name in names if name.startswith("head")), names[0])
     return View(finding, figure, pick=top_head if request["at"] is None else None)
@@ -140,11 +136,14 @@ def _unit_bars(result: Any, rows: pd.DataFrame, value: str, request: Request) ->
     return View(result.finding(), figure.update_xaxes(title=f"{noun} of layer {layer}"))
 
 
-def _bars(sites: list[str], labels: list[str], effects: pd.Series, title: str) -> go.Figure:
+def _bars(sites: list[str], labels: list[str], effects: pd.Series, title: str, lying: bool = False) -> go.Figure:
     """Draw a bar for each site, which a click picks."""
-    colours = [theme.colour(int(effect < 0)) for effect in effects]
-    figure = go.Figure(go.Bar(x=labels, y=list(effects), customdata=sites, marker_color=colours))
-    figure.update_traces(hovertemplate="%{customdata}: %{y:.4g}<extra></extra>")
-    margin = {"t": 10, "b": 10, "r": 10}
-    figure.update_layout(template=theme.template(), height=BARS_HEIGHT, hovermode="x", margin=margin)
-    return figure.update_xaxes(type="category").update_yaxes(title=title)
+    of_labels, of_effects = "yx" if lying else "xy"
+    bars = go.Bar({of_labels: labels, of_effects: list(effects)}, customdata=sites, orientation="h" if lying else "v")
+    bars.marker.color = [theme.colour(int(effect < 0)) for effect in effects]
+    bars.hovertemplate = f"%{{customdata}}: %{{{of_effects}:.4g}}<extra></extra>"
+    figure = go.Figure(bars, {"template": theme.template(), "margin": {"t": 10, "b": 10, "l": 10, "r": 10}})
+    figure.update_layout(height=HEIGHT if lying else BARS_HEIGHT, hovermode=of_labels)
+    figure.layout[f"{of_effects}axis"].title = title
+    figure.layout[f"{of_labels}axis"].update(type="category", autorange="reversed" if lying else True, tickfont_size=11)
+    return figure

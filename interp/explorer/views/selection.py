@@ -53,7 +53,7 @@ def node(calls: Calls, request: Request) -> View:
     if graph is not None:
         body += [*_promoted_by(graph, name), *_edges_of(graph, name)]
     body += [html.H3(explained("The next token, with it patched")), widgets.next_tokens(patch, [side, "patched"])]
-    return View(patch.finding(), body=body, heading=f"{_noun(name)} {_place(calls, site, side)}")
+    return View("", body=body, heading=f"{_noun(name)} {_place(calls, site, side)}")
 
 
 def _node_that_is_no_site(calls: Calls, request: Request, name: str) -> View:
@@ -84,7 +84,7 @@ def _effect(patch: Any, side: str) -> html.Div:
     row, metric = patch.table.iloc[0], patch.arguments["metric"]
     gap = row["metric_clean"] - row["metric_corrupt"]
     size = effect_unit(patch.arguments)
-    if metric == "logp" and abs(gap) >= widgets.SMALL_GAP:
+    if metric in (None, "logp") and abs(gap) >= widgets.SMALL_GAP:
         size += f", {percent(abs(row['effect'] / gap))} of the gap"
     if patch.arguments["replace_with"] == "zero":
         change = "Set to zero, it"
@@ -131,12 +131,12 @@ def _edges_of(graph: Any, name: str) -> list[Any]:
 
     def button(other: str, receiver: str, effect: float) -> html.Button:
         position, port = other.partition("@")[2], PORTS.get(receiver.partition(".")[0])
-        token = theme.visible(tokens[int(position)]) if position else ""
-        detail = " ".join(filter(None, [token, port and f"→ {port}"]))
+        place = f"at {quoted(tokens[int(position)])}" if position else ""
+        detail = f"{place}, as {port}" if port else place
         shade = theme.colour(int(effect < 0), 0.2)
         look = {"background": f"linear-gradient(to right, {shade} {abs(effect) / largest:.0%}, transparent 0)"}
         data: dict[str, Any] = {"data-node": other}
-        label = html.Span([_noun(other), " ", html.Small(html.Bdi(detail))])
+        label = html.Span([_noun(other), " ", html.Small(explained(detail))])
         return html.Button([label, html.Span(number(effect))], style=look, title=f"Go to {other}", **data)
 
     lists = []

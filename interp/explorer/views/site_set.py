@@ -61,7 +61,7 @@ def _sites_to_patch(calls: Calls, request: Request) -> dict[str, "interp.Site"]:
         if settings["positions"] != AS_CLICKED:
             site = replace(site, at=settings["positions"])
         elif origin and isinstance(site.at, int):
-            record = with_an_answer(calls.model, origin["pair"]) if origin.get("kind") == "prompt" else origin["pair"]
+            record = with_an_answer(calls.model, origin["pair"]) if origin.get("has_answer") else origin["pair"]
             _, [clicked_in] = runner_and_items(calls.model, [record])
             side = "clean" if origin["direction"] == "necessity" or clicked_in.pair.single else "corrupt"
             site = replace(site, at=_position_in(site, clicked_in, calls.items, side, calls.patched_side(settings)))

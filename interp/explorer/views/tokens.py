@@ -6,7 +6,7 @@ from dash import html
 from interp.edits.alignment import Aligned
 from interp.explorer import widgets
 from interp.explorer.calls import Calls, Request, View
-from interp.methods.patching.sweep_result import KEPT_OF_START, LONGEST_START
+from interp.methods.patching.sweep_panels import KEPT_OF_START, LONGEST_START
 from interp.plots import theme
 
 # A token with this many bits of surprisal, or more, gets the darkest shade.
