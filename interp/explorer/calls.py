@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 import interp
 from interp.backend.sites import WITH_UNITS
 from interp.edits.alignment import Aligned, tokenise
+from interp.errors import warn
 from interp.explorer.work_queue import ProgressReport
 from interp.methods.inputs import as_pairs, runner_and_items
 from interp.model import Model, runner_of
@@ -101,6 +102,8 @@ class Calls:
         """Say how to patch these pairs. A single text has no other run to take values from, so it gets zeros."""
         metric = {"metric": form["metric"]} if "metric" in form else {}
         if all(pair.single for pair in self.pairs):
+            if form.get("direction") == "sufficiency":
+                warn("Direction does nothing here: without a corrupt text, a patch puts zeros into the clean run.")
             return {"replace_with": "zero", **metric}
         return {"direction": form.get("direction", "necessity"), **metric}
 

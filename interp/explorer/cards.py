@@ -64,8 +64,8 @@ def card(name: str, request: Request | None, pick: str | None) -> html.Section:
         html.Div(id=f"{name}-body", className="body"),
         html.P(id=f"{name}-settings", className="note settings"),
         html.Div(id=f"{name}-footer", className="footer"),
-        dcc.Store(f"{name}-request", data=request),
-        dcc.Store(f"{name}-pick", data=pick),
+        widgets.store(f"{name}-request", request),
+        widgets.store(f"{name}-pick", pick),
         dcc.Interval(id=f"{name}-timer", interval=20, max_intervals=0 if request is None else 1),
     ]
     state: dict[str, Any] = {"data-state": "empty"}
@@ -142,7 +142,7 @@ def _settings(request: Request) -> str:
     chosen = request["form"]
     named = [f"{name} {chosen[name]}" for name in (*form.CHOICES, "positions") if name in chosen]
     named += [f"{name} {request[name]}" for name in ("layer", "at") if request.get(name) is not None]
-    texts = [textwrap.shorten(chosen[side], 70, placeholder=" …") for side in SIDES if side in chosen]
+    texts = [textwrap.shorten(chosen[side], 70, placeholder=" …") for side in SIDES if chosen.get(side)]
     return " · ".join([" / ".join(texts), *named]).strip(" ·")
 
 
@@ -162,7 +162,7 @@ def _reworded(message: str) -> str:
     text = re.sub(r"^the list, row \d+ \(id (.*?)\)", r"Pair \1", message.removeprefix("the list, row 1 (id 1): "))
     text = re.sub(r'Pass join="" for the first .*', 'Set "Space before the answer" to no or to yes.', text)
     text = re.sub(r'Add a column "corrupt", or map yours with columns=.*', "Fill in the corrupt text.", text)
-    return files.for_the_page(text[:1].upper() + text[1:])
+    return files.for_the_page(re.sub(r"^[a-z](?![\w:]*\.\d)", lambda letter: letter[0].upper(), text))
 
 
 def _outcome(ticket: Ticket, is_narrow: bool) -> dict[str, Any]:

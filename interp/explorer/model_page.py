@@ -38,7 +38,7 @@ def attach(app: Dash, subject: Subject, out: Path) -> None:
     def page(fragment: str | None) -> html.Div:
         state, notices = start.state_in(fragment)
         tab = uuid4().hex
-        stores = [dcc.Store(name, data=state[name]) for name in address.TAB_STORES]
+        stores = [widgets.store(name, state[name]) for name in address.TAB_STORES]
         stores += [dcc.Store("tab", data=tab), dcc.Store("filled")]
         # Dash does not call the callback that writes the address when the page loads, so one tick of this timer does.
         stores.append(dcc.Interval(id="started", interval=20, max_intervals=1))

@@ -72,6 +72,11 @@ def failure(error: BaseException) -> html.P:
     return message(f"This failed with {error!r}.", "mistake")
 
 
+def store(name: str, data: object) -> dcc.Store:
+    """A store that is given None reports a change when the page loads, which would set off its callbacks."""
+    return dcc.Store(name) if data is None else dcc.Store(name, data=data)
+
+
 def note(text: str) -> html.P:
     return html.P(explained(text), className="note")
 

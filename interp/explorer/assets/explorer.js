@@ -13,7 +13,7 @@ let latest = {};
 
 function withNodeMarked(figure, pick) {
   const data = figure.data.map((trace) => {
-    if (trace.name !== "nodes") return { ...trace, opacity: !pick || Object.values(trace.meta).includes(pick) ? 1 : 0.4 };
+    if (trace.name !== "nodes") return { ...trace, opacity: !pick || Object.values(trace.meta).includes(pick) ? 1 : 0.5 };
     const isPicked = trace.customdata.map((name) => name === pick);
     const line = { color: isPicked.map((is) => (is ? "black" : "#666666")), width: isPicked.map((is) => (is ? 3 : 0.8)) };
     return { ...trace, marker: { ...trace.marker, line } };
@@ -72,7 +72,7 @@ window.interp = {
 
   // Writes the state into the address, and says of each card whether it is up to date.
   remembered(names, cards, values) {
-    latest = Object.fromEntries(names.map((name, index) => [name, values[index]]));
+    latest = Object.fromEntries(names.map((name, index) => [name, values[index] ?? null]));
     clearTimeout(interp.writing);
     // Browsers refuse many changes of the address in a row, as typing would make.
     interp.writing = setTimeout(() => {

@@ -13,6 +13,7 @@ NARROWEST, WIDEST, CARD_MARGINS, HEIGHT = 480, 1200, 72, 490
 EDGES_PER_NODE = 2
 LONGEST_ANSWER = 40
 TOP_TOKEN = "You gave no answer, so the model's likeliest next token is explained."
+ZEROED = "A corrupt text, with one thing changed, would give a graph that is more about that one thing."
 
 
 def explanation(calls: Calls, request: Request, into: str = "result") -> Any:
@@ -38,17 +39,20 @@ def explain(calls: Calls, request: Request) -> View:
     nodes.customdata = [names[name] for name in nodes.customdata]
     for edge in edges:
         edge.meta = {end: names[name] for end, name in edge.meta.items()}
-    table, first = graph.table, graph.table.iloc[0]
-    # A head has the most to show, so the strongest one is selected first.
-    pick = next(iter(table["name"][table["kind"] == "head"]), first["name"])
+    first, is_single = graph.table.iloc[0], calls.pairs[0].single
+    sentences = ["" if calls.records[0] == request["pair"] else TOP_TOKEN, graph.finding(), ZEROED if is_single else ""]
     answer = graph.answer[:LONGEST_ANSWER] + ("…" if graph.answer[LONGEST_ANSWER:] else "")
-    has_answer = calls.records[0] == request["pair"]
     return View(
-        graph.finding() if has_answer else f"{TOP_TOKEN} {graph.finding()}",
+        " ".join(filter(None, sentences)),
         figure,
-        pick=names[pick],
+        pick=names[_first_pick(graph)],
         heading=f"What makes the model predict {quoted(answer)}",
-        cautions=[]
-        if calls.pairs[0].single
-        else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),
+        cautions=[] if is_single else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),
     )
+
+
+def _first_pick(graph: Any) -> str:
+    """A head has the most to show, so choose the one that writes most of the answer, or else the strongest node."""
+    helping = graph.edges[(graph.edges["target"] == "logits") & (graph.edges["effect"] > 0)]
+    names = [*helping["sender"], *graph.nodes["name"]]
+    return next((name for name in names if name.startswith("head.")), names[0])

@@ -1,5 +1,6 @@
 """The side of the page, which shows the site that was clicked: a node of the graph, a cell or a bar."""
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -31,6 +32,7 @@ NOUNS = {
 }
 # A head's attention is written beside the tokens that get at least this share. In a long text, only these are shown.
 LEAST_ATTENTION, LONG_TEXT = 0.05, 24
+MOST_LABELS = 16
 EXAMPLES, CONTEXT = 8, 6
 NO_TEXTS = (
     "Only the explorer's own items were searched, which tells little. For real examples, start it with some texts: "
@@ -52,7 +54,9 @@ def node(calls: Calls, request: Request) -> View:
         body += _attention_from(calls("attention", site.layer, site.unit, at=at, into="attention").table, at)
     if graph is not None:
         body += [*_promoted_by(graph, name), *_edges_of(graph, name)]
-    body += [html.H3(explained("The next token, with it patched")), widgets.next_tokens(patch, [side, "patched"])]
+    # A token of a follow-up comes after the one whose prediction is listed, so it could not change that.
+    if not isinstance(site.at, int) or site.at <= calls.items[0].last(side):
+        body += [html.H3(explained("The next token, with it patched")), widgets.next_tokens(patch, [side, "patched"])]
     return View("", body=body, heading=f"{_noun(name)} {_place(calls, site, side)}")
 
 
@@ -153,8 +157,10 @@ def attention(calls: Calls, request: Request) -> View:
     at = clean_position(calls, request)
     result = calls("attention", request["layer"], request["unit"], at=at)
     figure = widgets.without_title(result.draw_from(min(count_folded(calls.items[0]), at)))
-    figure.update_layout(coloraxis_showscale=False, annotations=[], height=320, width=None, margin={"t": 4, "r": 4})
-    return View(result.finding(), figure.update_xaxes(tickfont_size=10).update_yaxes(tickfont_size=10))
+    figure.layout.annotations = []
+    figure.update_layout(coloraxis_showscale=False, height=340, width=None, margin={"t": 4, "r": 4})
+    ticks = {"dtick": math.ceil(len(figure.data[0].x) / MOST_LABELS), "tickfont_size": 10}
+    return View(result.finding(), figure.update_xaxes(**ticks).update_yaxes(**ticks))
 
 
 def examples(calls: Calls, request: Request) -> View:
