@@ -44,10 +44,11 @@ def page():
     """An empty tab, in which no script may fail, and which may ask for nothing from outside this machine."""
     window, requests, faults = _window(), [], []
     page = window.new_page()
-    page.on("request", lambda request: requests.append(request.url))
+    window.on("request", note_request := lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
     yield page
+    window.remove_listener("request", note_request)
     for tab in window.pages:
         tab.close()
     assert not faults

@@ -15,6 +15,7 @@ from tests.explorer.driving import (
     click,
     click_node,
     done,
+    drawn,
     expect,
     plot,
     rerun,
@@ -131,9 +132,10 @@ def test_with_no_file_it_opens_on_an_example_and_with_a_basis_it_shows_features(
         page.click("#sweep")
         last = plot(page, "sweep").evaluate("p => p.data[0].x.length") - 1
         click(page, "sweep", last, 1)
-        options = {"at": last, "method": "attribution", "verify": 12, "basis": basis, **NECESSITY}
+        options = {"at": "last", "method": "attribution", "verify": 12, "basis": basis, **NECESSITY}
         expected = interp.sweep(model, [example | {"foil": "Rome"}], "resid_post", **options)
-        expect(done(page, "features").locator(".finding")).to_have_text(expected.finding())
+        largest = expected.verification()["exact_effect"].sort_values(key=abs)
+        assert sorted(drawn(page, "features", "y"), key=abs) == pytest.approx(list(largest), abs=1e-5)
         expect(page.locator("#features-card tbody tr")).to_have_count(12)
         click(page, "sweep", last, 2)
         expect(page.locator("#features-card .mistake")).to_contain_text("no basis for resid_pre.2")

@@ -123,7 +123,7 @@ def test_pairs_are_pasted_or_chosen_and_a_lost_server_is_waited_for(page, explor
         "Clean\tCorrupt\tAnswer\nDan went\tLaura went\tto\nDan gave\tKevin gave\ta": "Loaded 2 pairs",
     }
     for table, message in pasted.items():
-        page.get_by_text("Load pairs").press("Enter")
+        page.press("#loading summary", "Enter")
         page.fill("#pasted", table)
         page.press("#paste", "Enter")
         expect(page.locator("#loading-status")).to_contain_text(message)

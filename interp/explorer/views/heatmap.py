@@ -16,6 +16,10 @@ from interp.results.edit_words import effect_unit
 from interp.results.report import Table
 from interp.results.text import and_list, quoted
 
+ZEROED_STREAM = (
+    "With no corrupt text, each cell zeroes the whole residual stream, which breaks any prediction. Fill in a corrupt "
+    "text, or choose another site."
+)
 MOST_BARS = 12
 # So many of the largest estimates are measured, of which the largest get a bar.
 COMPONENTS_MEASURED = 40
@@ -33,6 +37,8 @@ def sweep(calls: Calls, request: Request) -> View:
     notes = _notes_on_missing_columns(calls) if at == "each" else []
     row = result.table.iloc[0]
     cautions = widgets.cautions_on_gap(row["metric_clean"], row["metric_corrupt"]) if form["metric"] == "logp" else []
+    if calls.pairs[0].single and form["site"].startswith("resid"):
+        cautions = [ZEROED_STREAM]
     return View(result.finding(), figure, notes, cautions=cautions)
 
 
