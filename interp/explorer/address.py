@@ -59,7 +59,7 @@ class Start:
 
     def _restored(self, saved: TabState) -> tuple[TabState, list[str]]:
         defaults = self.state() | {"explain-request": None, "picked": None}
-        state = {name: saved.get(name, default) for name, default in defaults.items()}
+        state: TabState = {name: saved.get(name, default) for name, default in defaults.items()}
         if any(not isinstance(state[name], type(default)) for name, default in defaults.items() if default is not None):
             raise TypeError
         # Without the texts of the pairs that were shown, the test on the rest could not leave them out.

@@ -80,7 +80,7 @@ class Calls:
     def items(self) -> list[Aligned]:
         return runner_and_items(self.model, list(self.records))[1]
 
-    def __call__(self, probe: str, *arguments: object, into: str = "result", **options: object) -> Any:
+    def __call__(self, probe: str, *arguments: object, into: str = "result", **options: Any) -> Any:
         name, items = ("pairs[0]", self.pairs[0]) if probe in _TAKE_ONE_ITEM else ("pairs", self.pairs)
         options = {option: value for option, value in options.items() if value is not None}
         if "texts" in options:
@@ -98,7 +98,7 @@ class Calls:
             self.result = result
         return result
 
-    def edit_options(self, form: Mapping[str, Any]) -> dict[str, str]:
+    def edit_options(self, form: Mapping[str, Any]) -> dict[str, Any]:
         """Say how to patch these pairs. A single text has no other run to take values from, so it gets zeros."""
         metric = {"metric": form["metric"]} if "metric" in form else {}
         if all(pair.single for pair in self.pairs):

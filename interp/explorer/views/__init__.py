@@ -21,7 +21,10 @@ GRAPH_KEY = (
     "Each box is a head, an MLP or an embedding at one token, and each line is an edge from it to a later part that "
     "reads it. Click a box."
 )
-SWEEP_KEY = "Each cell is one patch, at one layer and token. Blue cells carry the answer. Click a bar, or a cell, which also opens more views below."
+SWEEP_KEY = (
+    "Each cell is one patch, at one layer and token. Blue cells carry the answer. Click a bar, or a cell, which also "
+    "opens more views below."
+)
 REST_KEY = "The other items are those of the menu at the top of the page. Load pairs puts your own there."
 # In the page's order.
 CARDS = {

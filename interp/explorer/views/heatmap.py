@@ -62,7 +62,7 @@ def components(calls: Calls, request: Request) -> View:
     The head that moves a token's information sits at a later token and often many layers up, so the cell's own layer
     and token would be the wrong place to look for it.
     """
-    options = {"at": "each", "verify": COMPONENTS_MEASURED, **calls.edit_options(request["form"])}
+    options: dict[str, Any] = {"at": "each", "verify": COMPONENTS_MEASURED, **calls.edit_options(request["form"])}
     try:
         result = calls("sweep", ["head", "mlp_out"], method="relevance", **options)
     except InputError:  # Relevance needs a norm and an activation function that it knows.
@@ -107,7 +107,7 @@ def features(calls: Calls, request: Request) -> View:
     for name, index in ((site, layer), twins.get(site, (site, layer))):
         basis = bases.get(index, bases.get(None))
         if basis is not None and (None not in bases or getattr(basis, "layer", None) in (None, index)):
-            options = {"method": "attribution", "verify": MOST_BARS, **calls.edit_options(request["form"])}
+            options = calls.edit_options(request["form"]) | {"method": "attribution", "verify": MOST_BARS}
             result = calls("sweep", name, layers=index, at=request["at"], basis=basis, **options)
             table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
             table = table.sort_values("effect", key=abs, ascending=False)
