@@ -38,7 +38,8 @@ class PathResult(SweepResult):
 class AttributionResult(SweepResult):
     """The table has a row for each pair and head or MLP, with its part of the logit difference in `logit_clean` and
     `logit_corrupt`. Here `effect` is the first of those minus the second, and nothing is patched. For a single prompt,
-    `effect` is the part itself, in logits. For a text without an answer, `answer` is the model's top token.
+    `effect` is the part in the answer's logit minus the foil's, or without a foil minus the mean logit of all tokens.
+    For a text without an answer, `answer` is the model's top token.
 
     Example:
         >>> interp.logit_attribution(model, pairs).summary().nlargest(3, "effect")
@@ -60,10 +61,15 @@ class AttributionResult(SweepResult):
     @property
     def _logit(self) -> str:
         scored = edit_words.what_is_scored(self.records())
-        if scored != {"nothing"}:
-            return "the answer's logit minus the foil's" if "foil" in scored else "the answer's logit"
-        answers = self.table["answer"].unique() if "answer" in self.table else []
-        return "the logit of the model's top token" + (f" ({quoted(answers[0])})" if len(answers) == 1 else "")
+        if "foil" in scored:
+            return "the answer's logit minus the foil's"
+        if self._is_of_pairs:
+            return "the answer's logit"
+        logit = "the answer's logit"
+        if scored == {"nothing"}:
+            answers = self.table["answer"].unique() if "answer" in self.table else []
+            logit = "the logit of the model's top token" + (f" ({quoted(answers[0])})" if len(answers) == 1 else "")
+        return f"{logit} minus the mean logit of all tokens"
 
     @property
     def measured_by(self) -> str:

@@ -60,9 +60,10 @@ class Graph:
         self.receivers.append("logits")
         self.senders_read.append(len(self.senders))
         self.edges: Bool[np.ndarray, "sender receiver"] = np.arange(len(self.senders))[:, None] < self.senders_read
-        for site in (*"qkv", *SENDER_SITES):
-            if layers := self.network.layers_with(site):
-                runner.routing.require(Site(site, layers[0]))
+        kinds = [kind for kind in (*"qkv", *SENDER_SITES) if self.network.layers_with(kind)]
+        runner.routing.try_together(kinds)
+        for kind in kinds:
+            runner.routing.require(Site(kind, self.network.layers_with(kind)[0]))
 
     def _add_layer(self, layer: int) -> None:
         wires, earlier = self.wiring.layers[layer], len(self.senders)

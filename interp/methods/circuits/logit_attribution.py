@@ -87,7 +87,9 @@ def _is_bare(item: Aligned) -> bool:
 def _kind_of(item: Aligned) -> str:
     if not item.pair.single:
         return "a pair"
-    return "a single text without an answer" if _is_bare(item) else "a single prompt with an answer"
+    if _is_bare(item):
+        return "a single text without an answer"
+    return f"a single prompt {'with' if item.texts['clean'].foils else 'without'} a foil"
 
 
 def _predicts_single_tokens(item: Aligned, side: str) -> bool:
@@ -105,6 +107,7 @@ def _predicted(item: Aligned, side: str) -> list[Ids]:
 @torch.no_grad()
 def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
     wiring = runner.routing.wiring(ATTRIBUTION)
+    mean_token = wiring.unembedding.mean(0)
     texts = [(item, side) for item in items for side in _sides_of(item)]
     passes = runner.passes([item.tree(side) for item, side in texts], {*grid.kinds, "resid_post"})
     columns_by_item: dict[Aligned, dict[str, object]] = {item: {"index": index} for index, item in enumerate(items)}
@@ -117,10 +120,16 @@ def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
         answer, *foil = wiring.unembedding[tokens].float().to(run.final.device)
         direction = answer - foil[0] if foil else answer
         columns[f"metric_{side}"] = (run.final[last].float() @ direction).item()
-        columns[f"logit_{side}"] = (_parts_of_final(wiring, grid.sites, run, last) @ direction).tolist()
-    parts = pd.concat(map(pd.DataFrame, columns_by_item.values()), ignore_index=True)
-    table = pd.concat([grid.labels(runner, items), parts], axis=1)
-    table["effect"] = table["logit_clean"] - table.get("logit_corrupt", 0)
+        parts = _parts_of_final(wiring, grid.sites, run, last)
+        columns[f"logit_{side}"] = (parts @ direction).tolist()
+        if item.pair.single:
+            # Much of a part can move all logits alike, which changes no prediction. A foil cancels that, or their mean.
+            rival = foil[0] if foil else mean_token.to(answer)
+            columns["effect"] = (parts @ (answer - rival)).tolist()
+    values = pd.concat(map(pd.DataFrame, columns_by_item.values()), ignore_index=True)
+    table = pd.concat([grid.labels(runner, items), values], axis=1)
+    if "logit_corrupt" in table:
+        table["effect"] = table["logit_clean"] - table["logit_corrupt"]
     return {"table": with_columns(table, pairs_of(items))}
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 from typing import Annotated, Any, Literal
+
+import pandas as pd
 
 from interp.arguments import Idle, Option, listed, only_with
 from interp.backend.sites import Site
@@ -15,6 +18,7 @@ from interp.methods.circuits.faithfulness import CHECKS, Check, CheckResult
 from interp.methods.method import Method, public_function
 from interp.methods.options import POSITIONS, PairSource
 from interp.methods.patching.estimators import MOST_STEPS
+from interp.stimuli.pairs import Pair
 
 Sizes = int | Iterable[int] | None
 SenderKind = Literal["head", "attn_out", "mlp_out", "neuron", "embed"]
@@ -78,7 +82,8 @@ class LogitAttribution(Method[AttributionResult]):
 
     model: common.ModelOption
     pairs: Annotated[
-        PairSource,
+        # `PathLike[str]` would have every string checked as a path, and a long text refused.
+        Pair | str | PathLike | pd.DataFrame | Iterable[Any],  # type: ignore[type-arg]
         Option("Pairs, single prompts or texts: one text, a list, a file or a DataFrame.", recorded=False),
     ]
 

@@ -142,7 +142,8 @@ def test_a_single_prompts_parts_are_those_of_its_answer_or_else_of_the_top_token
     ids, unembedding = loops.encode(family, PAIR.clean), network.get_output_embeddings().weight
     top = loops.logits(family, ids)[-1].argmax().item()
     bare = interp.logit_attribution(tiny.model(family), PAIR.clean)
-    np.testing.assert_allclose(bare.table["effect"], parts_by_hooks(family, ids, unembedding[top]), atol=1e-4)
+    for column, direction in (("logit_clean", unembedding[top]), ("effect", unembedding[top] - unembedding.mean(0))):
+        np.testing.assert_allclose(bare.table[column], parts_by_hooks(family, ids, direction), atol=1e-4)
     assert set(bare.table["answer"]) == {tiny.model(family)._runner.tokenizer.label(top)}
 
     answer, foil = (loops.encode(family, f"{PAIR.clean} {word}")[-1] for word in (PAIR.answer, PAIR.foil))
@@ -159,11 +160,12 @@ def test_single_prompts_are_saved_and_a_missing_file_is_no_text(tmp_path):
     texts = ["Dan went to", "When Kevin and"]
     first, again = (interp.logit_attribution(tiny.model(), texts, out=tmp_path) for _ in range(2))
     assert first.finding() == again.finding() == interp.open_result(tmp_path).finding()
+    assert len(interp.logit_attribution(tiny.model(), "Dan went to the store. " * 12).table) == 15
     with pytest.raises(interp.InputError, match="no file"):
         interp.logit_attribution(tiny.model(), "my pairs.csv")
 
 
 def test_single_prompts_and_pairs_are_not_averaged_together():
     single = interp.read_pairs([{"id": "alone", "clean": PAIR.clean, "answer": "to"}])
-    with pytest.raises(interp.InputError, match="a single prompt with an answer, but the first item is a pair"):
+    with pytest.raises(interp.InputError, match="a single prompt without a foil, but the first item is a pair"):
         interp.logit_attribution(tiny.model(), [PAIR, *single])
