@@ -32,6 +32,8 @@ MORE = {
     # A hybrid has no heads before its first attention.
     "path_patch": lambda model: interp.path_patch(model, PROMPTS, "q.1.0", senders="attn_out"),
     "direct_paths": lambda model: interp.path_patch(model, PROMPTS),
+    "neurons_paths": lambda model: interp.path_patch(model, PROMPTS[:1], "mlp.1", senders=["neuron", "embed"]),
+    "top_token": lambda model: interp.logit_attribution(model, "Dan went"),
     "learned": lambda model: interp.circuit(model, IOI[:4], method="learned", at="last", edges=9, updates=2, steps=1),
     "run": lambda model: pd.DataFrame(model.run("Dan went")["resid_mid", 2].cpu().numpy()),
     "sites": lambda model: interp.sweep(model, PROMPTS[:2], tiny.offered(model), at="last").table,

@@ -30,6 +30,7 @@ from interp.methods.circuits.options import PathPatch
 from interp.methods.inputs import runner_and_items
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob
+from interp.results.text import and_list
 
 PATH_PATCHING = "Path patching"
 # An MLP is called "mlp.3", as in a circuit, or by its input or its output.
@@ -46,13 +47,14 @@ class Receiver(NamedTuple):
     def __str__(self) -> str:
         return ".".join(str(part) for part in self if part is not None)
 
-    def reads(self, wiring: Wiring, kind: str, layer: int) -> bool:
-        """Whether a sender of this kind and layer comes before it."""
-        if kind == "embed":
+    def reads(self, wiring: Wiring, sender: Site) -> bool:
+        """Whether the sender comes before it."""
+        if sender.name == "embed":
             return True
-        if layer != self.layer:
-            return layer < self.layer
-        return self.kind == "mlp" and kind in ("head", "attn_out") and wiring.layers[layer].mlp_reads_attention
+        if sender.layer != self.layer:
+            return sender.layer < self.layer
+        is_attention = sender.name in ("head", "attn_out")
+        return self.kind == "mlp" and is_attention and wiring.layers[self.layer].mlp_reads_attention
 
     def edit(self, wiring: Wiring, base: Pass, patch: Edit, changes: Float[Tensor, "entry d_model"]) -> Edit:
         """Make the edit in which it reads the stream plus the `changes`, one for each entry of the sender's `patch`."""
@@ -73,7 +75,7 @@ class PathPatchJob(GridJob):
         # This refuses a model whose heads and MLPs do not simply add to the stream.
         runner.routing.wiring(PATH_PATCHING)
         receivers = _as_receivers(runner, listed("receivers", options.receivers))
-        senders = _senders_before(runner, listed("senders", options.senders), receivers)
+        senders = _senders_before(runner, listed("senders", options.senders), options.layers, receivers)
         if any(sender.name == "embed" for sender in senders):
             _require_embedding_in_stream(runner, items[0].tree("clean"))
         intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
@@ -105,26 +107,23 @@ def _as_receivers(runner: Runner, names: Sequence[Site | str]) -> list[Receiver]
     return list(dict.fromkeys(receivers))
 
 
-def _senders_before(runner: Runner, kinds: Iterable[str], receivers: Sequence[Receiver]) -> list[Site]:
-    """List the sites of these kinds that some receiver reads."""
-    network, wiring = runner.network, runner.routing.wiring(PATH_PATCHING)
-    senders, too_late = [], []
+def _senders_before(
+    runner: Runner, kinds: Iterable[str], layers: int | Iterable[int] | None, receivers: Sequence[Receiver]
+) -> list[Site]:
+    """List the sites of these kinds and layers that some receiver reads."""
+    wiring, senders, too_late = runner.routing.wiring(PATH_PATCHING), [], []
     for kind in kinds:
-        earlier = [
-            layer
-            for layer in range(network.n_layers)
-            if not receivers or any(receiver.reads(wiring, kind, layer) for receiver in receivers)
-        ]
-        if not earlier:
-            too_late.append(f'"{kind}"')
-            continue
-        # If no earlier layer has this kind of site, asking for them all gets the error that says so.
-        layers = [layer for layer in network.layers_with(kind) if layer in earlier] or earlier
-        senders += sites_in_layers(runner, kind, layers)
+        sites = sites_in_layers(runner, kind, layers)
+        read = [site for site in sites if not receivers or any(one.reads(wiring, site) for one in receivers)]
+        senders += read
+        if layers is not None:
+            too_late += [str(site) for site in sites if site not in read]
+        elif not read:
+            too_late.append(f'any "{kind}"')
     if too_late:
-        problem = f"No {' or '.join(too_late)} comes before a receiver in layer 0"
+        problem = f"No receiver comes after {and_list(too_late)}"
         if not senders:
-            raise InputError(f"{problem}. Choose a later receiver, or other senders=.")
+            raise InputError(f"{problem}. Choose a later receiver, or other senders= or layers=.")
         warn(f"{problem}, so only the other senders are patched.")
     return senders
 
@@ -174,7 +173,7 @@ class PathGrid(Grid):
             edits = [
                 receiver.edit(wiring, base, patch, changes)
                 for receiver in self.receivers
-                if receiver.reads(wiring, sender.name, sender.layer)
+                if receiver.reads(wiring, sender)
             ]
             if not self.receivers:
                 last_layer, rows = runner.network.n_layers - 1, np.arange(len(changes))

@@ -56,6 +56,10 @@ class PathPatch(Method[PathResult]):
         SenderKind | Iterable[SenderKind],
         Option("The kinds of site to patch, in every layer before a receiver.", flag="--sender", recorded=False),
     ] = "head"
+    layers: Annotated[
+        int | Iterable[int] | None,
+        Option("The senders' layers. By default, all that come before a receiver.", flag="--layer", recorded=False),
+    ] = None
     at: Annotated[At, Option(f'The tokens that are patched. "each" makes a cell of each token. {POSITIONS}')] = "all"
     direction: common.DirectionOption = "sufficiency"
     replace_with: common.ReplaceWithOption = "pair"

@@ -87,12 +87,18 @@ def test_neurons_paths_are_the_same_in_small_parts_and_on_whole_passes(monkeypat
         ("mlp.1.3", "a whole MLP"),
         ("mlp.1@last", "none of its own"),
         (["logits", "mlp.1"], "one of several"),
-        ("mlp.0", 'No "neuron" comes before'),
+        ("mlp.0", 'No receiver comes after any "neuron"'),
     ],
 )
 def test_a_receiver_that_has_no_paths_is_refused(receivers, message):
     with pytest.raises(interp.InputError, match=message):
         interp.path_patch(tiny.model(), PAIR, receivers, senders="neuron")
+
+
+def test_layers_choose_among_the_senders_and_those_that_come_too_late_are_named():
+    with pytest.warns(interp.InterpWarning, match=r"No receiver comes after mlp_out\.2, so only"):
+        table = interp.path_patch(tiny.model(), PAIR, "mlp.2", senders="mlp_out", layers=[1, 2]).table
+    assert table["metric_patched"].item() == pytest.approx(by_hooks("gpt2", ("mlp_out", 1, None), "mlp.2"), abs=1e-4)
 
 
 def test_the_neurons_of_an_mlp_whose_output_is_edited_have_no_paths():
