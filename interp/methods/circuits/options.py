@@ -87,7 +87,7 @@ class LogitAttribution(Method[AttributionResult]):
     model: common.ModelOption
     pairs: Annotated[
         # `PathLike[str]` would have every string checked as a path, and a long text refused.
-        Pair | str | PathLike | pd.DataFrame | Iterable[Any],  # type: ignore[type-arg]
+        Pair | str | PathLike | pd.DataFrame | Iterable[Any],
         Option("Pairs, single prompts or texts: one text, a list, a file or a DataFrame.", recorded=False),
     ]
 
