@@ -85,11 +85,15 @@ def explore(
     port: Annotated[int, typer.Option(help="The port on 127.0.0.1.")] = 8050,
     out: Annotated[Path, typer.Option(help="Where the page saves views.")] = Path("interp-explorer"),
     proxy: Annotated[str | None, typer.Option(help="The page's address behind a proxy.")] = None,
+    texts: Annotated[
+        Path | None,
+        typer.Option(help="A file of texts, in which a clicked neuron's or feature's top examples are sought."),
+    ] = None,
     **flags: Any,
 ) -> None:
     """Explore a model, or saved results, in the browser."""
     if source is not None and Path(source).is_dir():
-        if needless := take(flags | {"model": model}):
+        if needless := take(flags | {"model": model, "texts": texts}):
             warn(f"--{next(iter(needless)).replace('_', '-')} does nothing here: saved results need no model or file.")
         interp.explore(source, port=port, proxy=proxy)
         return
@@ -100,4 +104,4 @@ def explore(
         raise InputError(f"{next(iter(reading))}= is for a pair file, and none is given.")
     pairs = None if source is None else read("read_pairs", source, reading)
     basis = take(flags, BASIS)
-    interp.explore(interp.load(model, **take(flags)), pairs, **basis, port=port, out=out, proxy=proxy)
+    interp.explore(interp.load(model, **take(flags)), pairs, **basis, texts=texts, port=port, out=out, proxy=proxy)

@@ -71,6 +71,14 @@ def test_flags_read_a_file_or_a_text_as_chats(run):
     assert "Did you mean --as-chat?" in run("score prompts.csv --model MODEL --chat")[2]
 
 
+def test_the_explorer_gets_its_texts(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr(interp, "explore", lambda *_, **options: calls.append(options), raising=False)
+    assert run("explore --model MODEL --texts texts.txt")[0] == 0
+    assert calls[0]["texts"] == Path("texts.txt")
+    assert "--texts does nothing here" in run("explore . --texts texts.txt")[2]
+
+
 def test_the_flag_that_a_refusal_names_reads_quotes_as_text(run):
     Path("said.tsv").write_text('clean\tcorrupt\n"Stop," she said.\t"Go," she said.\n')
     assert "--quotes text" in run("score said.tsv --model MODEL")[2]
