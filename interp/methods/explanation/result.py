@@ -103,6 +103,13 @@ class ExplanationResult(Result):
         """How a node was changed, as `patch` names it: "pair" with a corrupt text, and "zero" without one."""
         return self.arguments["replace_with"]
 
+    def items(self) -> pd.DataFrame:
+        """The item's texts, with the effect of the node that the finding states. A top token is shown as its text."""
+        items = super().items()
+        if self._explained["is_top_token"]:
+            return items.assign(answer_ids=self.answer).rename(columns={"answer_ids": "answer"})
+        return items
+
     @checked()
     def to_neuronpedia(self, path: str | PathLike[str]) -> Path:
         """Write the graph as JSON for Neuronpedia's viewer. A warning, and the file, say what that format cannot hold.

@@ -38,6 +38,7 @@ def test_a_text_is_explained_by_its_top_token_in_tables_with_the_documented_colu
     assert list(graph.edges)[:4] == ["sender", "receiver", "estimate", "effect"]
     assert (len(graph.tokens), len(graph.nodes), len(graph.edges)) == (len(ids), 14, 30)
     assert "top token" in graph.finding()
+    assert graph.items().iloc[0][["clean", "answer"]].tolist() == [TEXT, graph.answer]
     assert "setting it to zero" in graph.describe()
     assert "relevance patching" in graph.describe()
 
