@@ -327,6 +327,7 @@ def test_only_the_chosen_checks_are_run_and_spoken_of(checks, runs, monkeypatch)
     assert len(found.items()) == 2
 
 
+@pytest.mark.slow
 def test_what_was_not_checked_is_refused_with_the_way_to_get_it(tmp_path):
     model = tiny.model()
     found = interp.circuit(model, EQUAL[1:], held_out=EQUAL[:1], edges=5, steps=1, controls=0)
