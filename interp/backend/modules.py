@@ -17,6 +17,8 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 _KEYWORD_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 # These libraries hook their own modules, in ways that change no number.
 LIBRARIES = ("transformers.", "transformer_lens.", "accelerate.")
+# Only here does the bridge hook its own hook points. Elsewhere it wraps a user's hook, as `bridge.hooks` does.
+_BRIDGES_OWN = "transformer_lens.model_bridge.component_setup"
 SETTINGS = (bool, int, float, str, type(None))
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -87,7 +89,7 @@ def users_hooks(module: nn.Module) -> list[tuple[str, int]]:
     hooks = []
     for table in HOOK_TABLES:
         for key, hook in vars(module)[table].items():
-            libraries = "transformer_lens.model_bridge" if key in wrapped else LIBRARIES
+            libraries = _BRIDGES_OWN if key in wrapped else LIBRARIES
             if not _is_defined_in(libraries, wrapped.get(key) or hook):
                 hooks.append((table, key))
     return hooks

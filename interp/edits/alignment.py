@@ -110,6 +110,7 @@ class Aligned:
     suffix: int
     open_ended: bool = False
     lone_spaces: frozenset[str] = frozenset()
+    bos_token: str | None = None
     _partners_by_at: dict[tuple[At, str], dict[int, int]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -147,6 +148,9 @@ class Aligned:
         sentences: dict[str, list[list[int]]] = {}
         for side, text in self.texts.items():
             prompt, sentences[side] = self._prompt(side), []
+            if self.bos_token and text.encoded.string.startswith(self.bos_token, *text.encoded.offsets[0]):
+                # A text that was given as token ids has its BOS written out.
+                prompt = prompt[1:]
             has_turns = "utterance" in text.spans and "utterance" not in self.pair.spans
             for span in [text.spans.get(name, ()) for name in TURN_SPANS] if has_turns else [prompt]:
                 # The template's tokens lie between the context's turns, so a turn is a run of consecutive positions.
@@ -439,7 +443,9 @@ def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False,
         # A masked model predicts no token from the one before it, so it has no space to step over.
         sides = SIDES if runner.network.is_causal else ()
         lone_spaces = frozenset(side for side in sides if _starts_with_lone_space(runner, texts[side]))
-        items.append(Aligned(pair, texts, *common_ends(clean.ids, corrupt.ids), is_open, lone_spaces))
+        items.append(
+            Aligned(pair, texts, *common_ends(clean.ids, corrupt.ids), is_open, lone_spaces, runner.tokenizer.bos_token)
+        )
     if scored and not open_ended:
         problem = "the texts differ in their first token, which has no score because no BOS comes before it."
         warn_about([item for item in items if item.prefix == 0], problem)

@@ -38,6 +38,14 @@ def test_a_torch_hook_that_is_added_after_the_first_call_counts_until_it_is_remo
     assert interp.score(model, PROMPTS).meta["engine"] == "replay"
 
 
+def test_a_hook_counts_inside_the_bridges_block_of_hooks():
+    model = tiny.fresh()
+    before = model.run(TEXT).logits
+    with model.bridge.hooks([("blocks.0.hook_mlp_out", lambda x, hook: x / 2)]):
+        assert_is_the_bridges(model, before)
+    assert interp.score(model, PROMPTS).meta["engine"] == "replay"
+
+
 def test_a_hook_whose_closure_changes_never_mixes_old_and_new_passes():
     model, scale = tiny.fresh(), [0.5]
     model.bridge.add_hook("blocks.0.hook_mlp_out", lambda x, hook: scale[0] * x)

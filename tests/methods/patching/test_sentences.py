@@ -111,6 +111,12 @@ def test_the_finding_and_the_figure_show_the_sentence(tmp_path):
     assert compared.figure().data[0].y == heatmap.y
 
 
+def test_the_bos_of_token_ids_is_in_no_sentence():
+    ids = loops.encode("gpt2", ITEMS[1]["clean"])
+    table = interp.sweep(tiny.model(), [ids], "embed", at="sentences", replace_with="zero", metric="kl").table
+    assert table["sentence_text"].tolist() == ["Dan went.", "Kevin gave"]
+
+
 def test_a_users_own_column_or_span_of_that_name_stays_theirs():
     items = [item | {"sentence": "a", "sentences.clean": "went", "sentences.corrupt": "went"} for item in PAIRS]
     result = interp.sweep(tiny.model(), items, "mlp_out", at="sentences")
