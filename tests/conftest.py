@@ -10,6 +10,7 @@ chromium                            a browser, for figures and the explorer
 import gc
 import os
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,13 @@ def data_dir(shared, monkeypatch):
     return shared / "data"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The real models go first, since a long test at the end would leave the other process idle."""
+    cases_so_far = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if cases_so_far[item.function] % sampled.kwargs["every"]:
+                item.add_marker("slow")
+            cases_so_far[item.function] += 1
+    # The real models go first, since a long test at the end would leave the other process idle.
     items.sort(key=lambda item: item.path.name != "test_reference.py")

@@ -82,6 +82,7 @@ def by_hooks(family, pair, kind, units, at="prompt", layers=(1,)):
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.sampled(every=3)
 def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(family, engine):
     model = tiny.model(family, engine)
     table = interp.patch(model, PROMPTS, interp.Site("resid_post", 1, basis=ROWS.numpy()), at="prompt").table
@@ -107,6 +108,7 @@ def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(famil
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(every=3)
 def test_features_are_patched_together_and_across_layers(kind, engine):
     name, units = "mlp_out" if kind == "transcoder" else "resid_post", list(range(0, 48, 2))
     sites = [interp.Site(name, layer, unit, basis=coder(kind)) for layer in (0, 1) for unit in units]
@@ -119,6 +121,7 @@ def test_features_are_patched_together_and_across_layers(kind, engine):
 
 @pytest.mark.parametrize("at", ["prompt:last", "prompt"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(every=3)
 def test_a_sweep_visits_the_active_features_and_counts_the_others_as_no_effect(kind, at):
     model, name = tiny.model("gpt2"), "mlp_out" if kind == "transcoder" else "resid_post"
     options = {"at": at, "basis": {1: coder(kind)}}

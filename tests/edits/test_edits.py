@@ -245,6 +245,7 @@ def edited(family, engine):
 
 
 @everywhere
+@pytest.mark.sampled(every=3)
 def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine):
     before = interp.score(model_of(family, engine), PROMPTS).table
     model, hooks = edited(family, engine)

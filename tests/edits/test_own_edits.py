@@ -110,6 +110,7 @@ def scaled_by(factors):
         (scaled_by(torch.ones(32)), scaled_by(torch.linspace(0, 1, 32))),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_a_changed_vector_or_function_is_refused_in_the_same_folder(model, tmp_path, first, second):
     calls = [
         lambda edit: interp.sweep(model, PROMPTS, "mlp_out", at="last", replace_with=edit, out=tmp_path / "sweep"),

@@ -101,6 +101,7 @@ def test_threads_give_the_same_digests(monkeypatch):
 
 @pytest.mark.parametrize("family", ["gpt2", "neox", "llama"])
 @pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.sampled(every=5)
 def test_an_edit_of_any_weight_counts_in_paths_circuits_and_edited_models(family, by_name):
     def results(model, ablated):
         return [
@@ -222,6 +223,7 @@ def test_a_run_never_joins_its_activations_to_a_later_unembedding():
 
 @pytest.mark.parametrize("edit", [next_float, swap_corners])
 @pytest.mark.parametrize("edited", ["model", "source"])
+@pytest.mark.sampled(every=3)
 def test_a_folder_is_refused_after_the_smallest_edit_and_returned_once_that_is_undone(edited, edit, tmp_path):
     networks = {"model": tiny.random_network(), "source": tiny.random_network(seed=1)}
     weight = with_corners(networks[edited].transformer.h[0].mlp.c_proj.weight)

@@ -36,6 +36,7 @@ def two_threads():
 
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.sampled(every=3)
 def test_lanes_agree_with_the_plain_path(monkeypatch, probe):
     opened, original = [], lanes._open
     monkeypatch.setattr(lanes, "_open", lambda *arguments: opened.append(original(*arguments)))

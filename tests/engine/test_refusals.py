@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 @pytest.mark.parametrize("probe", ESTIMATES)
+@pytest.mark.sampled(every=3)
 def test_gradients_are_the_same_in_any_mode(probe, mode):
     expected = ESTIMATES[probe](tiny.model("llama")).table["effect"]
     with mode():

@@ -105,6 +105,7 @@ def test_for_every_probe_a_change_that_no_digest_shows_is_found_in_the_rows(prob
 
 
 @pytest.mark.parametrize("probe", ["sweep", "localize"])
+@pytest.mark.sampled(every=2)
 def test_another_hook_is_refused_halfway(probe, tmp_path):
     model, factor = tiny.fresh("llama"), [1.0]
     model.bridge.add_hook("blocks.0.hook_mlp_out", lambda x, hook: x * factor[0])
@@ -264,6 +265,7 @@ def test_a_part_without_its_table_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.sampled(every=4)
 def test_no_probe_replaces_a_file_that_it_did_not_write(probe, tmp_path):
     result = shared_result(probe)
     with mock.patch("plotly.graph_objects.Figure.to_html", return_value=""):

@@ -66,6 +66,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize(("place", "finish"), [*((place, True) for place in PLACES), ("table", False), ("file", False)])
+@pytest.mark.sampled(every=4)
 def test_a_change_for_one_item_is_refused_wherever_it_lies(place, finish, tmp_path, monkeypatch):
     def run(odd, **job):
         weight, names = PLACES[place](odd, monkeypatch, tmp_path)

@@ -90,6 +90,7 @@ OPTIONS = st.fixed_dictionaries(
 @pytest.mark.parametrize("name", PATCHING)
 @settings(max_examples=10)
 @given(family=st.sampled_from(["gpt2", "llama"]), pairs=STIMULI, options=OPTIONS)
+@pytest.mark.sampled(every=4)
 def test_a_patchs_sentence_names_and_quotes_the_leading_row(name, family, pairs, options):
     result = PATCHING[name](tiny.model(family), pairs, **options)
     row, summary, finding = leading(result), result.summary(), result.finding()

@@ -56,6 +56,7 @@ def scores(*families, pairs=PROMPTS):
 
 
 @pytest.mark.parametrize("for_good", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
 def test_a_combination_that_fails_at_any_step_leaves_the_old_one_and_can_be_tried_again(for_good, tmp_path):
     results = {"new": interp.open_result(SAVED["rate"]), "old": interp.open_result(SAVED["rate"])}
     old = interp.combine({"old": results["old"]}, out=tmp_path / "old")

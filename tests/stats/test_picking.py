@@ -31,6 +31,7 @@ def share_claimed(noise, groups, sign=0, trials=500):
 
 @pytest.mark.parametrize(("groups", "sign"), [(3, 0), (8, 1), (32, 0)])
 @pytest.mark.parametrize("noise", NORMAL_NOISE)
+@pytest.mark.sampled(every=3)
 def test_normal_noise_is_claimed_about_once_in_twenty(noise, groups, sign):
     assert 0.02 <= share_claimed(NORMAL_NOISE[noise], groups, sign) <= 0.08
 

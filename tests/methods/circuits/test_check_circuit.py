@@ -37,6 +37,7 @@ LAST_DIFFERS = interp.read_pairs(
 @pytest.mark.parametrize(
     ("family", "engine"), [("gpt2", "auto"), ("neox", "auto"), ("qwen3", "auto"), ("llama", "plain")]
 )
+@pytest.mark.sampled(every=5)
 def test_a_circuit_equals_an_edge_by_edge_pass(family, engine, level, at):
     model, size = tiny.model(family, engine), {"edge": 60, "node": 7}[level]
     found = interp.circuit(model, UNEQUAL[2:], held_out=UNEQUAL[:2], level=level, at=at, steps=1, **{f"{level}s": size})
@@ -129,6 +130,7 @@ PLANTED_EDGES = [edge for n in "01" for edge in (("embed", f"v.0.{n}"), f"a0.h{n
     ("whole", "idle", "lacking"),
     [(PLANTED, "head.2.3", PLANTED[1:]), (PLANTED_EDGES, ("head.1.1", "logits"), PLANTED_EDGES[2:])],
 )
+@pytest.mark.sampled(every=2)
 def test_an_idle_member_fails_minimality_and_a_missing_backup_completeness(whole, idle, lacking):
     results = [interp.check_circuit(*planted(), members) for members in (whole, [*whole, idle], lacking)]
     values = [result.summary().set_index("check")["value"].round(2).tolist() for result in results]
@@ -138,6 +140,7 @@ def test_an_idle_member_fails_minimality_and_a_missing_backup_completeness(whole
     assert results[0].summary()["random_value"][2] == 0
 
 
+@pytest.mark.slow
 def test_learning_drops_a_backup_and_keeps_nothing_that_leads_nowhere():
     model, rows = planted()
     found = interp.circuit(model, rows, method="learned", edges=3, updates=150)
@@ -241,6 +244,7 @@ def test_edges_do_not_count_nodes():
 
 @pytest.mark.parametrize("options", [{}, {"level": "node"}, {"method": "learned", "edges": 6, "updates": 3}])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.sampled(every=4)
 def test_an_export_reads_back_equal(family, options, tmp_path):
     model = tiny.model(family)
     found = interp.circuit(model, UNEQUAL, controls=0, **options)

@@ -44,6 +44,7 @@ def frozen_but_for(family, layer, head):
 
 
 @pytest.mark.parametrize("family", WITH_HEADS_THROUGHOUT)
+@pytest.mark.sampled(every=3)
 def test_path_patching_equals_a_frozen_pass_and_then_a_free_one(family):
     _, corrupt = ids_of(family)
     receivers = [Site("q", 2, 3), Site("k", 1, 1), Site("v", 2, 0)]
@@ -214,6 +215,7 @@ def test_steering_the_prompt_or_every_step_equals_an_uncached_loop(family, steps
 
 
 @pytest.mark.parametrize("replace_with", ["pair", "zero", "mean"])
+@pytest.mark.sampled(every=3)
 def test_steering_a_dialogue_agrees_between_the_paths_and_every_step_differs(replace_with):
     def steered(engine, steps):
         options = {"at": "suffix", "replace_with": replace_with, "steps": steps, "max_tokens": 6}

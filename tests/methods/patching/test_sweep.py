@@ -147,6 +147,7 @@ def test_estimates_equal_gradients_taken_by_hooks(family, method, fractions):
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_moe"])
+@pytest.mark.sampled(every=2)
 def test_estimates_agree_between_the_paths_at_every_site_and_token(family):
     sites = [site for site in SITES if tiny.model(family)._runner.network.layers_with(site)]
     replay, plain = (

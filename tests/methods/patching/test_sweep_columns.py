@@ -56,6 +56,7 @@ def close(found, expected):
         (interp.path_patch, {"receivers": "k.2.0", "senders": "mlp_out"}),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_an_anchors_column_equals_the_sweep_at_that_anchor(probe, options):
     options = options | ({"layers": [0, 1]} if probe is interp.sweep else {})
     result = probe(tiny.model(), PAIRS, at="each", **options)
@@ -105,6 +106,7 @@ def test_the_cells_of_anchors_are_verified_cut_into_pieces_resumed_and_compared(
 
 @pytest.mark.parametrize("at", ["each", "last"])
 @pytest.mark.parametrize("by", [None, "group", "layer", ["layer", "unit"], ["layer", "position", "unit"]])
+@pytest.mark.sampled(every=3)
 def test_inactive_features_count_as_if_their_zeros_were_in_the_table(at, by):
     rows = [
         pair.record() | {"id": f"{pair.id}{n}", "group": f"g{int(pair.id) * n % 3}"} for pair in PAIRS for n in (1, 2)

@@ -38,6 +38,7 @@ def planted(nuisance=0.0, mixed=False):
 
 
 @pytest.mark.parametrize("method", ["das", "mean", "probe", "pca"])
+@pytest.mark.sampled(every=2)
 def test_each_method_finds_a_planted_direction_also_where_the_sides_are_mixed(method):
     model, rows = planted(mixed=True)
     label = {"label": "kind"} if method in ("mean", "probe") else {}
@@ -50,6 +51,7 @@ def test_each_method_finds_a_planted_direction_also_where_the_sides_are_mixed(me
     assert row["flipped"] == 1
 
 
+@pytest.mark.slow
 def test_only_training_tells_what_is_read_from_what_merely_differs():
     model, rows = planted(nuisance=2.0)
     learned, principal = (
@@ -65,6 +67,7 @@ def test_only_training_tells_what_is_read_from_what_merely_differs():
 @pytest.mark.parametrize(
     ("pairs", "at"), [(IOI[:6], "last"), (DIALOGUES[:4], "utterance")], ids=["prompts", "dialogues"]
 )
+@pytest.mark.sampled(every=3)
 def test_effects_are_those_of_patching_the_basis_that_was_fitted_without_the_item(pairs, at, engine):
     model = tiny.model("gemma2", engine)
     found = interp.subspace(model, pairs, ["resid_post", "head"], at=at, layers=1, rank=2, epochs=2)
