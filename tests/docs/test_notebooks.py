@@ -16,6 +16,7 @@ SMALL = {
     "1_first_finding": ("gpt2", "", "held-out items"),
     "2_circuit": ("gpt2", "PAIRS, EDGES = 4, [30]", "attends"),
     "3_linguistic_study": ("gpt2", "ITEMS = 4", "difference"),
+    "4_steering": ("llama", "LAYERS, TOKENS = [1], 2", "the share of texts"),
     "particles_in_small": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "tried on held-out items"),
     "polysemy_in_small": ("gpt2", "WORDS = 12", "AUC"),
 }

@@ -159,7 +159,7 @@ class GenerateResult(WithShift):
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         shares = ["changed", *METRIC_VALUES[1:]] if self._is_yes_or_no else ["changed"]
         summary = means(self.table, merged_keys(by, self._summary_keys), self.columns.values, shares)
-        return _with_room_for_exceptions(summary) if self._is_yes_or_no and self.arguments["sites"] else summary
+        return _with_bounded_effect(summary) if self._is_yes_or_no and self.arguments["sites"] else summary
 
     def _choose_leading_row(self) -> Hashable:
         return self.default_summary[self._main_value].abs().idxmax()
@@ -221,6 +221,11 @@ class GenerateResult(WithShift):
             sentences.append("Items with the same prompt got the same text, so they were put in one group.")
         if self._metric:
             sentences.append(description.MEAN_INTERVALS)
+        if self.arguments["sites"] and not self.table.empty and self._is_yes_or_no:
+            sentences.append(
+                "The effect's interval was cut at -1 and 1, and widened by Clopper and Pearson's bound where all "
+                "groups had the same effect."
+            )
         sentences.append(
             "A share of the continuations has a 95% Clopper-Pearson interval, with each group as one trial."
         )
@@ -241,7 +246,12 @@ class GenerateResult(WithShift):
         edit = self._edit_in_words(row["scale"] if self._summary_keys else None)
         rows, n_scales = self._rows_behind_finding(), len(self.default_summary)
         changed = f"changed {rows['changed'].sum():,.0f} of {counted(len(rows), 'continuation')}."
-        if self._metric:
+        if self._metric and n_scales > 1 and not self.default_summary["effect"].any():
+            sentences = [
+                f"{self._edit_in_words()} has no mean effect on {self._metric} at any of these scales. "
+                f"At scale {number(row['scale'])}, it is {self._value_in_words(row, 'effect')}, and the edit {changed}"
+            ]
+        elif self._metric:
             sentences = [self._state_effect(row, edit), f"The edit {changed}"]
             if n_scales > 1:
                 sentences.insert(0, f"The strongest of the {n_scales} scales is {number(row['scale'])}.")
@@ -316,17 +326,17 @@ class GenerateResult(WithShift):
         return with_passages(self._new_figure(title), passages)
 
 
-def _with_room_for_exceptions(summary: pd.DataFrame) -> pd.DataFrame:
-    """Widen the interval of the effect on a yes-or-no metric where all groups agree, and Student's has no width.
+def _with_bounded_effect(summary: pd.DataFrame) -> pd.DataFrame:
+    """Mend Student's interval of the effect on a yes-or-no metric, which lies between -1 and 1.
 
-    So many groups that agree still leave room for some share of others, whose effect may be anything from -1 to 1.
+    Where all groups agree, that interval has no width. Yet they leave room for a share of others, with any effect.
     """
     effect, is_edited = summary["effect"], summary.get("scale", 1) != 0
     all_agree = np.isclose(summary["effect_low"], summary["effect_high"]) & is_edited
     _, exceptions = intervals.of_share(np.zeros(len(summary)), summary["n"].to_numpy())
     return summary.assign(
-        effect_low=summary["effect_low"].mask(all_agree, effect - exceptions * (1 + effect)),
-        effect_high=summary["effect_high"].mask(all_agree, effect + exceptions * (1 - effect)),
+        effect_low=summary["effect_low"].mask(all_agree, effect - exceptions * (1 + effect)).clip(lower=-1),
+        effect_high=summary["effect_high"].mask(all_agree, effect + exceptions * (1 - effect)).clip(upper=1),
     )
 
 

@@ -180,6 +180,7 @@ def test_a_few_items_that_all_flip_do_not_give_an_interval_of_no_width():
     assert (row["metric_unsteered"], row["metric_steered"], row["effect_low"]) == (1, 0, -1)
     assert row["effect_high"] == pytest.approx(1 - 2 * 0.025 ** (1 / 5))
     assert "may be chance" in found.finding()
+    assert "no mean effect on the share of texts that match" in steered(scale=[1, 2], look_for="never").finding()
 
 
 def test_an_edited_models_text_is_not_called_unsteered_and_can_be_compared():
@@ -221,3 +222,14 @@ def test_two_steerings_are_compared_by_their_effects():
 def test_what_cannot_be_measured_is_refused(options, message):
     with pytest.raises(interp.InputError, match=message):
         steered(TEXTS[:1], **options)
+
+
+def test_a_comparison_gives_the_tables_p_where_that_disagrees_with_its_own():
+    found = drawn()
+    # With five items, no test of ranks can be significant.
+    raised = found.table["effect"] + found.table["scale"] * (100 + found.table["id"].astype(int))
+    compared = interp.compare(
+        found, type(found)(found.tables | {"table": found.table.assign(effect=raised)}, found.meta)
+    )
+    assert compared.summary()["p_corrected"].min() == 3 / 16
+    assert re.search(r"It holds up .* The table's p_corrected for it is 0\.188\.", compared.finding())
