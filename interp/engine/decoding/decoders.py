@@ -28,12 +28,13 @@ class TextEdits:
     """The edits of one text: those `in_prompt`, and those whose last entry is made again `at_new_tokens`.
 
     Texts that have the very same objects in `at_new_tokens` are edited in one go. Given the prompt's `unedited` pass,
-    replay does not run the tokens before the first edit again.
+    replay runs the prompt again only from its first edit on, or from the token `run_from` if that comes earlier.
     """
 
     in_prompt: Sequence[Edit] = ()
     at_new_tokens: tuple[Edit, ...] = ()
     unedited: Pass | None = None
+    run_from: int | None = None
 
     @property
     def calls_users_code(self) -> bool:
@@ -43,7 +44,8 @@ class TextEdits:
         """Give the first of the prompt's tokens that must be run. The last one always is, for its logits."""
         if self.unedited is None:
             return 0
-        return min([len(self.unedited.tree) - 1, *(node for edit in self.in_prompt for node in edit.nodes.tolist())])
+        latest = len(self.unedited.tree) - 1 if self.run_from is None else self.run_from
+        return min([latest, *(node for edit in self.in_prompt for node in edit.nodes.tolist())])
 
     def in_whole_text(self, new_tokens: range) -> list[Edit]:
         """Give the edits of the prompt followed by the tokens at these positions."""

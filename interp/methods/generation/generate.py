@@ -215,12 +215,15 @@ class _Writer:
         if not self.steering.sites:
             return [NO_EDITS] * len(items), {None: [NO_EDITS] * len(items)}
         targets = patching.targets(runner, items, activations_to_keep(self.steering.sites))
-        unsteered = [TextEdits(unedited=target.base) for target in targets]
         steered: dict[float | None, list[TextEdits]] = {}
         for scale, scaled in patching.by_scale.items() or [(None, patching)]:
-            at_scale = [replace(target, patching=scaled) for target in targets]
-            steered[scale] = unsteered if scale == 0 else self._steering_edits(at_scale)
-        return unsteered, steered
+            steered[scale] = self._steering_edits([replace(target, patching=scaled) for target in targets])
+        # In half precision, an unsteered text runs the same tokens again as a steered one, so that both round alike.
+        unsteered = [
+            TextEdits(unedited=edits.unedited, run_from=edits.first_to_run() if runner.network.is_coarse else None)
+            for edits in next(iter(steered.values()))
+        ]
+        return unsteered, {scale: unsteered if scale == 0 else edits for scale, edits in steered.items()}
 
     def _steering_edits(self, targets: Sequence[Target]) -> list[TextEdits]:
         sites = self.steering.sites

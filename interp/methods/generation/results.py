@@ -278,6 +278,11 @@ class GenerateResult(WithShift):
 
     # The figures.
 
+    @property
+    def _axis_title(self) -> str:
+        """A regular expression may be too long for an axis."""
+        return "the share of texts that match" if "look_for" in self.arguments else theme.literal(self._metric)
+
     def _draw(self) -> go.Figure:
         if not self._metric:
             return self._draw_texts()
@@ -298,7 +303,7 @@ class GenerateResult(WithShift):
             points.loc[len(points)] = 0.0
         figure = self._new_figure("The effect at each scale")
         theme.add_line(figure, points.sort_values("scale"), "scale", "effect", "", 0, lead=self._leading_row)
-        figure.update_yaxes(title=theme.literal(f"effect on {self._metric}"), rangemode="tozero")
+        figure.update_yaxes(title=f"effect on {self._axis_title}", rangemode="tozero")
         return figure.update_xaxes(title="scale")
 
     def _add_metric_boxes(self, figure: go.Figure) -> pd.DataFrame:
@@ -306,7 +311,7 @@ class GenerateResult(WithShift):
         by_item = self.table.groupby("id", sort=False)[list(self.columns.values)].mean().reset_index()
         for index, (column, label) in enumerate(self._text_labels.items()):
             theme.add_box(figure, by_item[f"metric_{column}"], by_item["id"], label, index)
-        figure.update_yaxes(title=theme.literal(self._metric), col=1).update_xaxes(title="text", col=1)
+        figure.update_yaxes(title=self._axis_title, col=1).update_xaxes(title="text", col=1)
         return by_item
 
     def _draw_texts(self) -> go.Figure:

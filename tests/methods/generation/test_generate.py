@@ -93,6 +93,12 @@ def test_each_item_of_a_batch_has_its_own_edit(engine):
         assert text == tiny.original("llama")[1].decode(ids[start:])
 
 
+@pytest.mark.slow
+def test_rounding_in_half_precision_does_not_count_as_a_change():
+    model, nothing = tiny.fresh("llama", dtype="bfloat16"), interp.Add(torch.zeros(32))
+    assert not interp.generate(model, IOI, SITE, replace_with=nothing, at="all").table["changed"].any()
+
+
 def test_a_users_edit_stays_on_the_calling_thread():
     threads = set()
 
