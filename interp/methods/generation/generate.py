@@ -218,7 +218,7 @@ class _Writer:
         steered: dict[float | None, list[TextEdits]] = {}
         for scale, scaled in patching.by_scale.items() or [(None, patching)]:
             steered[scale] = self._steering_edits([replace(target, patching=scaled) for target in targets])
-        # In half precision, an unsteered text runs the same tokens again as a steered one, so that both round alike.
+        # In half precision, an unsteered text runs the same tokens again as a steered one, to round more like it.
         unsteered = [
             TextEdits(unedited=edits.unedited, run_from=edits.first_to_run() if runner.network.is_coarse else None)
             for edits in next(iter(steered.values()))

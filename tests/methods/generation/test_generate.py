@@ -94,9 +94,10 @@ def test_each_item_of_a_batch_has_its_own_edit(engine):
 
 
 @pytest.mark.slow
-def test_rounding_in_half_precision_does_not_count_as_a_change():
-    model, nothing = tiny.fresh("llama", dtype="bfloat16"), interp.Add(torch.zeros(32))
-    assert not interp.generate(model, IOI, SITE, replace_with=nothing, at="all").table["changed"].any()
+def test_in_half_precision_both_texts_of_an_item_run_the_same_tokens():
+    with mock.patch.object(job, "continue_draws", wraps=job.continue_draws) as writing:
+        steered(TEXTS[:1], model=tiny.fresh("llama", dtype="bfloat16"), at=2)
+    assert [draw.edits.first_to_run() for draw in writing.call_args.args[1]] == [2, 2]
 
 
 def test_a_users_edit_stays_on_the_calling_thread():
