@@ -278,7 +278,7 @@ def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine)
 def test_an_edited_model_writes_as_one_with_hooks_does(family, engine):
     model, hooks = edited(family, engine)
     table = interp.generate(model, [pair.clean for pair in PROMPTS], max_tokens=4).table
-    assert table["steered"].tolist() == table["unsteered"].tolist()
+    assert "unsteered" not in table
     for pair, text in zip(PROMPTS, table["steered"], strict=True):
         ids = ids_of(family, pair, "clean")
         for _ in range(4):
