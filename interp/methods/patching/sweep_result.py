@@ -12,8 +12,6 @@ from interp.errors import InputError, warn
 from interp.methods.patching import grouping
 from interp.methods.patching.estimators import ESTIMATORS, Estimator
 from interp.methods.patching.patch_result import EffectComparison, EffectResult
-from interp.methods.patching.sweep_panels import KEPT_OF_START as KEPT_OF_START
-from interp.methods.patching.sweep_panels import LONGEST_START as LONGEST_START
 from interp.methods.patching.sweep_panels import SweepPanels
 from interp.plots import theme
 from interp.results import edit_words
