@@ -270,7 +270,10 @@ class Aligned:
             )
         span = spans[name] if name in spans else self._prompt(side)
         if not span:
-            remedy = 'For the token after a deletion, use "suffix:first".' if name == "edit" else "Use another."
+            remedy = {
+                "edit": 'For the token after a deletion, use "suffix:first".',
+                "suffix": 'The texts do not end alike after their last difference. Use "last", or name a span.',
+            }.get(name, "Use another.")
             raise InputError(f'the span "{name}" is empty in the {side} text. {remedy}')
         if end == "first":
             return span[:1]

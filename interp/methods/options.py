@@ -14,8 +14,9 @@ from interp.stimuli.tables import TableLike
 PairSource = Pair | TableLike
 POSITIONS = (
     '"last" is the token that predicts the answer, "all" is every token at once, and "prompt" and "answer" are those '
-    'parts. "SPAN", "SPAN:first" and "SPAN:last" name a span of the pair. A number is a position, which counts from '
-    "the end if it is negative."
+    'parts. A span\'s name, as in "subject", "subject:first" or "subject:last", gives its tokens. Every pair has the '
+    'spans "edit", where its texts differ, and "prefix" and "suffix" before and after that. A number is a position, '
+    "which counts from the end if it is negative."
 )
 
 ModelOption = Annotated[Model, Option("A model from `load`.", recorded=False)]
@@ -24,7 +25,11 @@ PairsOption = Annotated[
 ]
 SeedOption = Annotated[int, Option("The seed of every random choice.")]
 SiteKindsOption = Annotated[
-    str | Iterable[str], Option('The kinds of site, such as "resid_pre", "mlp_out" or "head".', flag="--site")
+    str | Iterable[str],
+    Option(
+        'The kinds of activation, such as "resid_pre", "mlp_out" or "head". `check` lists all that a model has.',
+        flag="--site",
+    ),
 ]
 SitesOption = Annotated[
     Site | str | Iterable[Site | str],

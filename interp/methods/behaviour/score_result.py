@@ -225,7 +225,8 @@ class ScoreResult(Result):
         if not paired:
             return finding
         way = {1: "", -1: ", in favour of the corrupt side", 0: ", and may be zero"}[direction_of(row, "gap")]
-        return f"{finding} In that margin, the gap between clean and corrupt is {interval(row, 'gap')}{way}."
+        gap = f"the gap between clean and corrupt is {interval(row, 'gap')}{way}"
+        return f"{finding} In the answer's margin over the foil, {gap}."
 
     def _draw(self) -> go.Figure:
         if self._main_value == "delta_sum":

@@ -42,7 +42,7 @@ EstimatorOption = Annotated[
 class Sweep(Method[SweepResult]):
     """Patch one cell at a time, to find where the difference is carried.
 
-    A cell is one layer, unit and position of a kind of site.
+    A cell is one patch, such as head 6 of layer 8 at the last token.
     """
 
     name = "sweep"
@@ -66,7 +66,12 @@ class Sweep(Method[SweepResult]):
     method: EstimatorOption = "exact"
     steps: Annotated[
         int,
-        Option("How many gradients are integrated.", least=1, most=MOST_STEPS, idle=only_with("method", "integrated")),
+        Option(
+            'How many gradients are averaged with method="integrated".',
+            least=1,
+            most=MOST_STEPS,
+            idle=only_with("method", "integrated"),
+        ),
     ] = 5
     verify: Annotated[int, Option("How many of the largest estimates are measured exactly as well.", least=0)] = 0
     window: WindowOption = 1

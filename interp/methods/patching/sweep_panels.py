@@ -77,7 +77,7 @@ class SweepPanels:
             title = "token of the first pair (position)" if self.rows["id"].nunique() > 1 else "token (position)"
             labels, order = self._position_columns(cells)
         else:
-            title = "place (a middle is the mean of its tokens)"
+            title = "token, by its place in the text"
             labels, order = self._anchor_columns(cells)
         effects = cells.assign(label=labels).pivot_table("effect", "layer", "label").reindex(columns=order)
         theme.add_heatmap(figure, effects, title, "layer", self.value_title, row)
