@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# The metrics that measure an edit by how far it moves the whole prediction.
+DIVERGENCES = ("kl", "kl_all")
+
 
 class EditKind(NamedTuple):
     """`edit_in_words` fills in the braces of `words`. The last three fields take its place in the cases they name."""

@@ -96,7 +96,6 @@ MetricFunction = Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]
 MetricChoice = NamedMetric | MetricFunction | None
 # `patch` and `sweep` can also read every token of a text.
 PatchMetric = Literal[NamedMetric, "kl_all"] | MetricFunction | None
-DIVERGENCES = ("kl", "kl_all")
 
 
 def edit_name(replace_with: object) -> str:

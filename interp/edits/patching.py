@@ -23,8 +23,8 @@ from interp.backend.network import Network
 from interp.backend.sites import Site, as_at
 from interp.edits.alignment import Aligned, Chain, naming, other_side
 from interp.edits.interventions import CallFunction, InBasis, Intervention
-from interp.edits.kinds import EDIT_KINDS
-from interp.edits.options import DIVERGENCES, At, Direction, MetricFunction, PatchMetric
+from interp.edits.kinds import DIVERGENCES, EDIT_KINDS
+from interp.edits.options import At, Direction, MetricFunction, PatchMetric
 from interp.edits.values import Constant, EditValues, OtherRun
 from interp.engine.cells import ADD, SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner

@@ -4,13 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from interp.edits.kinds import kind_named
+from interp.edits.kinds import DIVERGENCES, kind_named
 from interp.results.text import and_list, function_name, number
 
 Arguments = Mapping[str, Any]
 Records = Sequence[Mapping[str, Any]]
 
-DIVERGENCES = ("kl", "kl_all")
 UNITS = {"prob": "probability", "prob_diff": "probability", "logp": "nats", None: "nats"}
 UNITS |= dict.fromkeys(DIVERGENCES, "nats of KL")
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"

@@ -23,7 +23,8 @@ from jaxtyping import Bool, Float
 from interp.backend.network import Network
 from interp.backend.sites import WITH_UNITS, Site
 from interp.edits.alignment import Aligned
-from interp.edits.options import DIVERGENCES, At
+from interp.edits.kinds import DIVERGENCES
+from interp.edits.options import At
 from interp.edits.patching import (
     Patching,
     Target,

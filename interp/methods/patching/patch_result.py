@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from interp.edits.options import DIVERGENCES
+from interp.edits.kinds import DIVERGENCES
 from interp.errors import warn
 from interp.methods.generation.results import WithShift
 from interp.plots import theme
