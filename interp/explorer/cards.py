@@ -12,7 +12,7 @@ from dash import Dash, Input, Output, State, dcc, html, no_update
 
 from interp.errors import InputError
 from interp.explorer import files, form, widgets
-from interp.explorer.calls import Calls, Request, Subject, View, with_an_answer
+from interp.explorer.calls import Calls, Request, Subject, View
 from interp.explorer.views import CARDS
 from interp.explorer.work_queue import ProgressReport, Ticket, WorkQueue
 from interp.plots import theme
@@ -93,9 +93,7 @@ def attach(app: Dash, subject: Subject, recent: files.RecentViews) -> None:
         room = flask.request.headers.get("X-Room", USUAL_ROOM, type=int)
 
         def work(progress: ProgressReport) -> tuple[View, Calls]:
-            records = form.records_for(request, loaded, subject.pairs)
-            is_prompt = request["form"].get("kind") in form.WITH_ANSWER
-            records = [with_an_answer(subject.model, r) if is_prompt or "corrupt" not in r else r for r in records]
+            records = form.records_for(request, loaded, subject)
             # A node's edges are those of the tab's graph, which is not computed again for each click.
             calls = Calls(subject, records, progress, recent.get((tab, "explain")) if name == "node" else None)
             view = CARDS[name].make_view(calls, {**request, "room": room})

@@ -9,7 +9,7 @@ from typing import Any
 
 import interp
 from interp.errors import InputError
-from interp.explorer.calls import Request
+from interp.explorer.calls import Request, Subject, with_an_answer
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 
@@ -62,6 +62,7 @@ SETTINGS = {
     **dict.fromkeys(("joint", "rest"), ("direction", "metric", "sites", "positions")),
 }
 CONTROLS = (*FIELDS, *CHOICES, "kind", "positions", "sites", "pane")
+OTHER_FILE = "This test was asked for on another file than the one that is loaded. Press Test on the rest."
 
 
 def kind_of(pair: Pair) -> str:
@@ -145,7 +146,7 @@ def sighting(kind: str, texts: Mapping[str, str]) -> Record:
     return {side: texts[side] for side in SIDES} | {"context": texts["context"] if "context" in KINDS[kind] else ""}
 
 
-def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
+def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Pair]:
     """Give the pairs of those groups in which no pair was looked at, with its sides either way round."""
 
     def texts_read(seen_pair: Record) -> tuple[str, frozenset[str]]:
@@ -153,20 +154,22 @@ def unseen(pairs: Sequence[Pair], seen: Sequence[Record]) -> list[Record]:
 
     shown = set(map(texts_read, seen))
     groups = {pair.group for pair in pairs if texts_read(sighting(kind_of(pair), field_texts(pair))) in shown}
-    others: list[Record] = [pair.record() for pair in pairs if pair.group not in groups]
+    others = [pair for pair in pairs if pair.group not in groups]
     if not others:
         raise InputError("You have looked at a pair of every group in the file, so none is left to test on.")
     return others
 
 
-def records_for(request: Request, loaded: Sequence[Record] | None, served: Sequence[Pair]) -> list[Record]:
+def records_for(request: Request, loaded: Sequence[Record] | None, subject: Subject) -> list[Record]:
     """Give the pairs that a request is about. Only the test on the rest is about no pair of its own."""
     if "kind" in request["form"]:
-        return [request["pair"]]
-    pairs = pairs_in(loaded, served)
-    if request["form"].get("file") != file_hash(pairs):
-        raise InputError("This test was asked for on another file than the one that is loaded. Press Test on the rest.")
-    return unseen(pairs, request["form"]["seen"])
+        records = [(request["pair"], request["form"]["kind"])]
+    else:
+        pairs = pairs_in(loaded, subject.pairs)
+        if request["form"].get("file") != file_hash(pairs):
+            raise InputError(OTHER_FILE)
+        records = [(pair.record(), kind_of(pair)) for pair in unseen(pairs, request["form"]["seen"])]
+    return [with_an_answer(subject.model, record) if kind in WITH_ANSWER else record for record, kind in records]
 
 
 def file_hash(pairs: Sequence[Pair]) -> str:

@@ -36,6 +36,7 @@ MEANINGS = {
     r"[Mm]etric": "What is measured. By default it is the answer's log-probability, minus the foil's if there is one.",
     r"nats|log-probability": "A log-probability is measured in nats. One nat more is about 2.7 times as likely.",
     r"gap": "The metric in the clean run minus that in the corrupt run: the whole difference that is to be explained.",
+    r"recovery": "The effect as a share of the gap: 1 is all of it, and a negative one works against it.",
     r"logits": "The model's output: a score for each token that could come next.",
     r"promotes": "The tokens whose scores this part's output raises most directly, without the layers after it.",
     r"[Ss]ites?": "A place in the model. head.9.8@5 is head 8 of layer 9, at the token in position 5.",

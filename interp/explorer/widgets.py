@@ -20,7 +20,9 @@ SMALL_GAP = 0.1
 
 def table(shown: Table) -> html.Div:
     classes = ["number" if numeric else "" for numeric in shown.numeric]
-    head = html.Tr([html.Th(name, className=kind) for name, kind in zip(shown.columns, classes, strict=True)])
+    head = html.Tr(
+        [html.Th(explained(name), className=kind) for name, kind in zip(shown.columns, classes, strict=True)]
+    )
     rows = [
         html.Tr([html.Td(html.Bdi(cell), className=kind) for cell, kind in zip(row, classes, strict=True)])
         for row in shown.rows

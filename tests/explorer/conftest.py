@@ -15,7 +15,9 @@ _running = ExitStack()
 def _window():
     """Its tabs share a cache, so the page's scripts are fetched and compiled once."""
     _running.callback(_window.cache_clear)
-    return _running.enter_context(chromium.launched()).new_context(viewport={"width": 1280, "height": 800})
+    browser = _running.enter_context(chromium.launched())
+    # Without a graphics card, every frame of an animation costs the processor time.
+    return browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
 
 
 @cache

@@ -35,7 +35,7 @@ def test_a_pair_counts_as_seen_by_its_texts_and_not_by_its_id():
     )
     (shown,) = interp.read_pairs([turn | {"context": ["Well?"]}])
     assert shown.id == pairs[0].id
-    assert unseen(pairs, [sighting(shown.kind, field_texts(shown))]) == [pairs[0].record()]
+    assert unseen(pairs, [sighting(shown.kind, field_texts(shown))]) == [pairs[0]]
 
 
 @chromium.needed

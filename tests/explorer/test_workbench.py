@@ -5,7 +5,9 @@ import json
 import pytest
 
 import interp
-from interp.explorer import address, examples, terms
+from interp.explorer import address, examples, form, terms
+from interp.explorer.calls import Calls, Subject
+from interp.explorer.views import CARDS
 from tests import chromium, tiny
 from tests.explorer.driving import (
     add,
@@ -37,6 +39,23 @@ def test_an_address_says_if_it_cannot_be_read_or_is_of_another_model_or_file():
     assert (of_file, restored["clean"], restored["picked"]) == (address.OTHER_FILE, IOI[0].clean, None)
 
 
+def view_of(card, model, pair, **more):
+    """Make a card's view of a pair, as the page does with its first settings."""
+    subject = Subject(model, [pair], {}, [])
+    request = form.request("explain" if card == "node" else card, address.Start("", [pair]).state(), pair)
+    calls = Calls(subject, form.records_for(request, None, subject), lambda *_: None)
+    return CARDS[card].make_view(calls, request | {"room": 900} | more), calls.result
+
+
+def test_a_chat_with_no_answer_is_explained_and_patched_inside_its_reply():
+    model, (chat,) = tiny.model("llama"), interp.chat(["Is it raining?"], prefill="I think")
+    expected = interp.explain(model, chat, nodes=20, edges=40)
+    view, graph = view_of("explain", model, chat)
+    assert list(graph.nodes["effect"]) == pytest.approx(list(expected.nodes["effect"]), abs=1e-5)
+    _, patch = view_of("node", model, chat, site=view.pick, of="explain")
+    assert patch.table["effect"][0] == pytest.approx(expected.nodes.set_index("name")["effect"][view.pick], abs=1e-5)
+
+
 def test_the_page_opens_on_the_first_pair_that_has_a_gap_and_says_so():
     model = tiny.model()
     table = interp.patch(model, IOI[:8], "mlp_out.0").table
@@ -46,6 +65,8 @@ def test_the_page_opens_on_the_first_pair_that_has_a_gap_and_says_so():
     state, (notice,) = address.Start("tiny", pairs, examples.first_with_a_gap(model, pairs)).state_in(None)
     assert state["clean"] == pairs[1].clean
     assert notice.startswith(f"The page opens on {pairs[1].id}")
+    (caution,), none = (view_of("sweep", model, pair)[0].cautions for pair in pairs)
+    assert ("almost alike" in caution, none) == (True, [])
 
 
 def test_a_terms_first_use_is_explained_but_not_a_sites_name_or_a_quoted_token():

@@ -67,6 +67,7 @@ window.interp = {
     const isCurrent = latest[`${card}-request`] && byId(`${card}-stale`).hidden;
     if (card && !isCurrent && interp.pressed !== card) setTimeout(() => byId(card).click());
     interp.pressed = null;
+    if (card) scrollTo(0, 0);
     return `${pane}-pane`;
   },
 

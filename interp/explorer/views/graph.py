@@ -46,7 +46,7 @@ def explain(calls: Calls, request: Request) -> View:
         " ".join(filter(None, sentences)),
         figure,
         pick=names[_first_pick(graph)],
-        heading=f"What makes the model predict {quoted(answer)}",
+        heading=f"The parts behind the answer {quoted(answer)}",
         cautions=[] if is_single else widgets.cautions_on_gap(first["metric_clean"], first["metric_corrupt"]),
     )
 
