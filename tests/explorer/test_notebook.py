@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -55,8 +56,15 @@ def test_in_jupyter_the_cell_shows_a_graph_whose_nodes_answer_and_whose_table_do
     with jupyter(tmp_path) as (address, query):
         page.goto(f"{address}notebooks/explore.ipynb{query}")
         page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]", state="attached", timeout=120_000)
-        page.locator(".jp-Cell .cm-content").first.press("Control+Enter")
-        page.wait_for_selector(".jp-OutputArea iframe", timeout=240_000)
+        # While Jupyter starts, it may move the focus or not have its keys yet, so they are pressed until the cell runs.
+        for _ in range(60):
+            page.locator(".jp-Cell .cm-content").first.click()
+            page.keyboard.press("Control+Enter")
+            page.wait_for_timeout(1000)
+            if page.locator(".jp-InputPrompt").first.inner_text() != "[ ]:":
+                break
+        expect(page.locator(".jp-InputPrompt").first).to_have_text(re.compile(r"\d"), timeout=240_000)
+        expect(page.locator(".jp-OutputArea")).to_contain_text("The explorer is at")
         frame = page.frame_locator(".jp-OutputArea iframe")
         figure = plot(frame, "explain")
         done(frame, "node")
