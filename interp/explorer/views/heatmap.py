@@ -107,7 +107,8 @@ def features(calls: Calls, request: Request) -> View:
     for name, index in ((site, layer), twins.get(site, (site, layer))):
         basis = bases.get(index, bases.get(None))
         if basis is not None and (None not in bases or getattr(basis, "layer", None) in (None, index)):
-            options = calls.edit_options(request["form"]) | {"method": "attribution", "verify": MOST_BARS}
+            options = calls.edit_options(request["form"])
+            options.update(method="attribution", verify=MOST_BARS)
             result = calls("sweep", name, layers=index, at=request["at"], basis=basis, **options)
             table = result.verification()[["layer", "unit", "effect", "exact_effect"]].merge(result.features)
             table = table.sort_values("effect", key=abs, ascending=False)
