@@ -301,7 +301,10 @@ class Routing:
                 raise NotImplementedError("the bridge is in compatibility mode")
             for edit in self.network.standing:
                 if edit.site.name not in INSIDE_A_SENDER:
-                    raise NotImplementedError(f"with {edit.site.name} edited, its heads and MLPs no longer add up")
+                    raise NotImplementedError(
+                        f"its {edit.site.name} is edited, and edges cannot be traced through that edit. Only these "
+                        f"sites may be edited: {', '.join(INSIDE_A_SENDER)}"
+                    )
             if self._wiring is None:
                 route = self.route
                 with self._checking() as check:

@@ -5,6 +5,7 @@ pixels from the top left corner, and `size` is the font's size.
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import groupby
@@ -32,9 +33,11 @@ EMPTY_COLUMN, PER_EDGE = 1.3, 0.35
 LONGEST_RUNS = (15, 5, 3, 1)
 # The weakest edge still has this width and this opacity.
 THINNEST, PALEST = 0.8, 0.55
+SIGNS = ("supports the answer", "works against it")
 PORTS = {"q": "query", "k": "key", "v": "value"}
 # The lengths of a dash and of the space after it, for a thin line.
 DASHES = {"q": (7, 2.5), "k": (1.5, 2)}
+NUMBERED = ("head", "neuron", "feature")
 BAND = "#F4F5F7"
 
 
@@ -323,15 +326,24 @@ def _tint(effect: float, strength: float) -> str:
     return "#{:02X}{:02X}{:02X}".format(*np.rint(255 + 0.6 * strength * (full - 255)).astype(int))
 
 
+def _labels_explained(nodes: list[Node]) -> list[str]:
+    """Say how to read one label of each kind that is two numbers, as in "9.8 is head 8 of layer 9"."""
+    remarks: dict[str, str] = {}
+    for node in nodes:
+        if numbers := re.fullmatch(r"\D?(\d+)\.(\d+)", node.label if node.kind in NUMBERED else ""):
+            remarks.setdefault(node.kind, f"{node.label} is {node.kind} {numbers[2]} of layer {numbers[1]}")
+    return list(remarks.values())
+
+
 def _key(
     nodes: list[Node], edges: list[Edge], value: str, width: int, size: float, top: float
 ) -> tuple[list[dict[str, Any]], list[dict[str, object]], float]:
-    """Explain the colours, dashes and widths that are used. Give the shapes, the notes, and where they end."""
+    """Explain the colours, dashes, widths and labels that are used. Give the shapes, the notes, and where they end."""
     node_effects = [node.effect for node in nodes if node.effect is not None]
     effects = [*node_effects, *(edge.effect for edge in edges)]
     signs = sorted({int(effect < 0) for effect in effects})
     entries: list[tuple[str, dict[str, Any] | None]] = [
-        (("raises the metric", "lowers the metric")[sign], _stroke(theme.COLOURS[sign], "", 2.5)) for sign in signs
+        (SIGNS[sign], _stroke(theme.COLOURS[sign], "", 2.5)) for sign in signs
     ]
     ports = {edge.port for edge in edges}
     entries += [
@@ -343,8 +355,9 @@ def _key(
         entries.append(("into anything else", _stroke(theme.INK, "", 1.3)))
     largest = [f"widest edge {abs(edges[-1].effect):.3g}"] if edges else []
     largest += [f"darkest node {max(map(abs, node_effects)):.3g}"] if node_effects else []
-    if largest:
-        entries += [(line, None) for line in wrapped(f"{value}: {', '.join(largest)}", width - 2 * MARGIN, size)]
+    remarks = [f"{value}: {', '.join(largest)}"] if largest else []
+    for remark in [*remarks, *_labels_explained(nodes)]:
+        entries += [(line, None) for line in wrapped(remark, width - 2 * MARGIN, size)]
     shapes, notes, x = [], [], float(MARGIN)
     for text, stroke in entries:
         indent = 2.4 * size if stroke else 0

@@ -331,5 +331,5 @@ def test_paths_in_a_model_without_a_head_are_those_of_one_whose_weights_lack_it(
         for model in (tiny.model("llama").edited("head.1.2", "zero"), cut)
     )
     close(found, expected)
-    with pytest.raises(interp.InputError, match="no longer add up"):
+    with pytest.raises(interp.InputError, match="Only these sites may be edited"):
         interp.path_patch(tiny.model("llama").edited("resid_post.0", interp.Remove(V)), PROMPTS)

@@ -79,6 +79,8 @@ class ExplainJob(Job):
             "estimator": self.explaining.estimator.name,
             "layers": len(wiring.layers),
         }
+        if unused := _unused_tokens(runner, item):
+            self.facts["explained"]["unused"] = unused
         self.marked_item = _marked(runner, item)
 
     def stages(self) -> Stages:
@@ -166,6 +168,15 @@ def _explained(runner: Runner, item: Aligned) -> dict[str, Any]:
         "token": answer[skipped],
         "position": last_position(item),
     }
+
+
+def _unused_tokens(runner: Runner, item: Aligned) -> list[str]:
+    """List the corrupt text's tokens that have no partner in the clean text, and so give no node its value."""
+    if item.pair.single:
+        return []
+    partners = set(partners_of(item).values())
+    unused = [position for position in range(max(partners)) if position not in partners]
+    return runner.tokenizer.labels(item.texts["corrupt"].encoded, unused)
 
 
 def _marked(runner: Runner, item: Aligned) -> dict[str, Any]:

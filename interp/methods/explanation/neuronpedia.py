@@ -46,7 +46,8 @@ def as_graph(
         for (sender, target), weight in weights.items()
     ]
     losses = _losses(set(nodes["kind"]), merged=len(edges) - len(links), answer_length=explained["answer_length"])
-    prompt = "".join(tokens["token"])
+    # This label stands for the later tokens of one character, which the first of them shows.
+    prompt = "".join(token for token in tokens["token"] if token != "⋯")
     metadata = {
         "slug": "-".join(["interp", *re.findall(r"[a-z0-9]+", prompt.lower())])[:60].rstrip("-"),
         "scan": short_name(model),

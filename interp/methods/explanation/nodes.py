@@ -34,7 +34,7 @@ STEPS |= {"resid_post": 4}
 ATTENTION = ("head", "attn_out")
 IN_THE_MLP = ("neuron", "mlp_out")
 WITH_FEATURES = ("mlp_out", "neuron", "resid_pre", "resid_mid", "resid_post")
-# Embeddings take at most this share of the nodes, and the later heads at the scored positions at least this share.
+# Embeddings take at most this share of the nodes. Later heads take at least as much, and so do features or neurons.
 SHARE = 1 / 5
 # The metric's gradient at every token, by site and layer.
 Gradients = Mapping[Location, Float[Tensor, "token ..."]]
@@ -212,14 +212,24 @@ def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, fi
     Embeddings get at most a share of the places, and the strongest always has one. Another share is kept for the heads
     of the later layers, at the positions from `first_read` on, whose logits are scored. These bring what the model has
     worked out at other tokens, and without them the graph would seldom lead from those tokens to the logits.
+
+    One feature or neuron is small beside a whole head, so a share is kept for those too, and a place for an error.
     """
-    embeddings = _largest([units for units in all_units if units.kind == "embed"], count, positions)
+
+    def of_kind(*kinds: str) -> list[Units]:
+        return [units for units in all_units if units.kind in kinds]
+
+    embeddings = _largest(of_kind("embed"), count, positions)
     others = _largest([units for units in all_units if units.kind != "embed"], count, positions)
-    heads = [units for units in all_units if units.kind in ATTENTION]
-    share = max(int(count * SHARE), 1)
-    ends = [*_largest(heads[len(heads) // 2 :], share, range(first_read, positions.stop)), *embeddings[:1]]
+    heads, share = of_kind(*ATTENTION), max(int(count * SHARE), 1)
+    kept = [
+        *_largest(heads[len(heads) // 2 :], share, range(first_read, positions.stop)),
+        *embeddings[:1],
+        *_largest(of_kind("feature") or of_kind("neuron"), share, positions),
+        *_largest(of_kind("error"), 1, positions),
+    ]
     strongest = _by_size(embeddings[: max(share, count - len(others))] + others)
-    return _by_size(list(dict.fromkeys([*(ends if count > len(ends) else ()), *strongest]))[:count])
+    return _by_size(list(dict.fromkeys([*(kept if count > len(kept) else ()), *strongest]))[:count])
 
 
 def _largest(all_units: Sequence[Units], count: int, positions: Sequence[int]) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -151,12 +151,14 @@ class ExplanationResult(Result):
     def _state_finding(self, row: pd.Series) -> str:
         sentences = [self._state_prediction(), self._state_node(row)]
         if "together" in self.tables:
-            sentences += [self._state_together(), self._state_unchanged()]
+            sentences += [self._state_together(), *self._state_missing_partners()]
         if "noise_floor" in self.table:
             floor = number(self.table["noise_floor"].iloc[0])
             sentences.append(f"In this precision, rounding alone moves the metric by up to {floor}.")
         if edit_words.what_is_scored(self.records()) == {"suffix"}:
             sentences.append("To explain the token that comes next instead, give it as the answer.")
+        if self.replace_with == "zero":
+            sentences.append("Zeroing also finds what every prediction needs. For a sharper graph, add a corrupt text.")
         return " ".join(filter(None, sentences))
 
     def _state_prediction(self) -> str:
@@ -182,18 +184,18 @@ class ExplanationResult(Result):
         stated = (
             f"Of the {counted(len(self.table), 'node')} shown{apart or ','} the strongest is {row['name']}, at "
             f"{quoted(row['token'])}: {change} {'raises' if row['effect'] < 0 else 'lowers'} the metric. Its effect is "
-            f"{self._value_in_words(row, 'effect', self._unit)}."
+            f"{number(row['effect'])} {self._unit}."
         )
         heads = self.table[self.table["kind"] == "head"]
         if heads.empty or heads["name"].iloc[0] == row["name"]:
             return stated
         return f"{stated} The strongest head is {heads['name'].iloc[0]}, with {number(heads['effect'].iloc[0])}."
 
-    def _state_unchanged(self) -> str:
-        tokens = [quoted(token) for token in self.tokens["token"][self.tokens["estimate"].isna()]]
-        if not tokens:
-            return ""
-        return f"The corrupt text has no token in the place of {and_list(tokens, 4)}, so there are no nodes there."
+    def _state_missing_partners(self) -> Iterator[str]:
+        if tokens := [quoted(token) for token in self.tokens["token"][self.tokens["estimate"].isna()]]:
+            yield f"The corrupt text has no token in the place of {and_list(tokens, 4)}, so there are no nodes there."
+        if tokens := [quoted(token) for token in self._explained.get("unused", ())]:
+            yield f"The clean text has no token in the place of {and_list(tokens, 4)}, so no value is taken from there."
 
     def _state_together(self) -> str:
         shown, random = self.together.iloc[0], self.together[1:]
@@ -207,9 +209,11 @@ class ExplanationResult(Result):
             return f"{stated} No others are left to compare them with."
         others = "as many others" if drawn == len(shown["names"]) else f"the {counted(drawn, 'other')} that are left"
         effects = random["effect"]
+        is_weak = abs(shown["effect"]) <= effects.abs().max()
+        verdict = " A random set does as much as the shown one, so the graph may explain little." if is_weak else ""
         return (
             f"{stated} Changing {others}, drawn at random, has {number(effects.mean())} on average (from "
-            f"{number(effects.min())} to {number(effects.max())} in {counted(len(random), 'draw')})."
+            f"{number(effects.min())} to {number(effects.max())} in {counted(len(random), 'draw')}).{verdict}"
         )
 
     def _describe_procedure(self) -> str:

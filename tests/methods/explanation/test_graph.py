@@ -96,6 +96,34 @@ def test_a_token_with_no_partner_has_no_estimate_and_the_shared_start_has_no_nod
     assert graph.figure().data
 
 
+def test_the_finding_names_the_corrupt_tokens_that_give_no_value():
+    pair = {"clean": "When Dan went to", "corrupt": "When Dan and Kevin went to", "answer": "the"}
+    finding = interp.explain(tiny.model("llama"), pair, nodes=3, edges=0).finding()
+    assert 'The clean text has no token in the place of "and"' in finding
+    assert "add a corrupt text" not in finding
+    assert "add a corrupt text" in graph_of_text().finding()
+
+
+@pytest.mark.parametrize(("random_effect", "is_weak"), [(0.01, False), (-100.0, True)])
+def test_the_finding_says_when_a_random_set_does_as_much(random_effect, is_weak, monkeypatch):
+    graph = graph_of_text()
+    together = graph.together.assign(effect=[1.0, random_effect] + [0.0] * 9)
+    monkeypatch.setattr(type(graph), "together", together)
+    assert ("may explain little" in graph._state_together()) == is_weak
+
+
+@pytest.mark.filterwarnings("ignore:At mlp_out")
+def test_weak_features_and_their_error_are_still_shown_and_the_key_says_how_to_read_them():
+    coder = Coder()
+    decode = coder.decode
+    coder.decode = lambda features: 1e-3 * decode(features)
+    graph = interp.explain(tiny.model("llama"), TEXT, basis={1: coder}, nodes=10, edges=5)
+    assert graph.table["kind"].value_counts()[["feature", "error"]].tolist() == [2, 1]
+    unit = graph.table["unit"][graph.table["kind"] == "feature"].iloc[0]
+    key = {note.text for note in graph.figure().layout.annotations}
+    assert {f"f1.{unit} is feature {unit} of layer 1", "supports the answer"} <= key
+
+
 @pytest.mark.parametrize(
     ("item", "options", "message"),
     [
@@ -139,10 +167,11 @@ def test_an_error_and_a_feature_of_layer_0_get_different_ids():
     )
     nodes = nodes.assign(layer=[0, 2, 1], unit=[2, None, 3], position=0, effect=[2.0, -1, 1]).astype({"unit": "Int64"})
     explained = {"layers": 3, "token": 7, "answer": "a", "position": 0, "answer_length": 1}
-    tokens = pd.DataFrame({"token": ["b"], "token_id": [5]})
+    tokens = pd.DataFrame({"token": ["日", "⋯"], "token_id": [5, 6]})
     graph, _ = neuronpedia.as_graph(nodes, graph_of_text().edges[:0], tokens, explained, "tiny", "")
     entries = [(node["node_id"], node["feature"], node["influence"]) for node in graph["nodes"]]
     assert entries == [("0_2_0", 5, 0.5), ("error-0_2_0", -1, 0.75), ("1_3_0", 13, 1), ("4_7_0", 7, None)]
+    assert graph["metadata"]["prompt"] == "日"
 
 
 @pytest.mark.filterwarnings("ignore:At mlp_out")
