@@ -17,6 +17,8 @@ from interp.errors import InputError, warn
 from interp.stimuli.pairs import Pair
 
 TOKENS_AT_ONCE = 512
+# A first token's activation that is so many times as long as the others' is warned of.
+HUGE_RATIO = 10
 
 
 @torch.no_grad()
@@ -48,4 +50,26 @@ def token_means(runner: Runner, texts: Sequence[Pair], sites: Sequence[Site]) ->
             for sums in in_parts(sums_over, runner, batch):
                 for total, part in zip(totals, sums, strict=True):
                     total += part.cpu()
+        _warn_of_huge_first_token(runner, items[0], sites)
     return [total / sum(counts) for total in totals]
+
+
+def _warn_of_huge_first_token(runner: Runner, item: Aligned, sites: Sequence[Site]) -> None:
+    """Heads rest their attention on such a token, so replacing its activation can outweigh the rest of the ablation."""
+    tree = Tree.line(item.texts["clean"].ids)
+    (excerpt,) = runner.route.excerpts([tree], [range(len(tree))], {(site.name, site.layer) for site in sites})
+    huge = []
+    for site in sites:
+        values = read_site(excerpt, site).float()
+        values = (values if site.unit is None else values[:, site.unit]).reshape(len(tree), -1)
+        lengths = values.norm(dim=1)
+        # A single neuron or feature is often near zero at most tokens, so a ratio would say little of it.
+        if values.shape[1] > 1 and lengths[0] > HUGE_RATIO * lengths[1:].max():
+            huge.append(str(site))
+    if huge:
+        more = f" (and {len(huge) - 1} more)" if len(huge) > 1 else ""
+        warn(
+            f"At {huge[0]}{more}, the first token's activation is over {HUGE_RATIO} times as long as the others'. "
+            "The mean replaces it too, which may do most of the harm that you measure. To give each position a mean "
+            'of its own, use patch with replace_with="mean".'
+        )

@@ -73,3 +73,13 @@ def test_kl_all_refuses_what_it_cannot_measure():
         pytest.raises(interp.InputError, match="limit is 2 tokens"),
     ):
         interp.patch(model, TEXTS, "mlp_out.0", **options)
+
+
+def test_a_mean_warns_where_it_replaces_a_huge_activation_of_the_first_token():
+    at_bos = tiny.model().run(TEXTS[0])["mlp_out.1"][0]
+
+    def swell(activation, source):
+        return torch.where((activation - at_bos).norm(dim=-1, keepdim=True) < 1e-3, 100 * activation, activation)
+
+    with pytest.warns(interp.InterpWarning, match="At mlp_out.1, the first token's activation is over 10 times"):
+        tiny.model().edited("mlp_out.1", swell).edited(["mlp_out.0", "mlp_out.1"], "mean", texts=TEXTS)
