@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned
+from interp.edits.alignment import Aligned, warn_about
 from interp.edits.patching import Patching
 from interp.edits.values import Constant, FromOtherItems
 from interp.errors import InputError
@@ -85,3 +85,19 @@ def require_matching_sentences(patching: Patching, items: Sequence[Aligned]) -> 
                 f"{item.where}: it has {counted(clean, 'sentence')} and the first item {in_first}, "
                 f'but a {values.name} goes sentence by sentence. Give all as many, or use replace_with="zero".'
             )
+
+
+def warn_of_shifted_prefills(items: Sequence[Aligned], side: str) -> None:
+    """Sentences are averaged by number, so one item's reasoning could be mixed with another's question."""
+
+    def before_prefill(item: Aligned) -> int:
+        return sum(sentence[0] < item.spans[side]["prefill"][0] for sentence in item.sentences[side])
+
+    prefilled = [item for item in items if item.spans[side].get("prefill")]
+    if shifted := [item for item in prefilled if before_prefill(item) != before_prefill(prefilled[0])]:
+        warn_about(
+            shifted,
+            f"the prefill starts at sentence {before_prefill(shifted[0]) + 1}, and that of item {prefilled[0].id} at "
+            f"sentence {before_prefill(prefilled[0]) + 1}. The summary averages the sentences of one number, so it "
+            "mixes unlike ones. Read the table item by item, or give all items as many sentences before the prefill.",
+        )

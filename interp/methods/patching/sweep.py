@@ -25,7 +25,7 @@ from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import GridJob, make_grid, patching_chunks
 from interp.methods.patching.options import Sweep
-from interp.methods.patching.sentence_cells import SentenceCells
+from interp.methods.patching.sentence_cells import SentenceCells, warn_of_shifted_prefills
 from interp.results.files import Tables
 from interp.stats.statistics import means
 
@@ -48,6 +48,8 @@ class SweepJob(GridJob):
         if options.verify and grid.patching.by_scale:
             raise InputError("verify ranks the cells of one edit. Give Add one scale.")
         super().__init__(runner, items, grid)
+        if sentences:
+            warn_of_shifted_prefills(items, grid.patching.into)
         self.options = options
         self.facts = basis_facts(runner, encoded_texts(items), grid.sites)
 

@@ -148,3 +148,13 @@ def test_a_chats_sentences_are_those_of_its_turns_and_its_prefill():
     table = interp.sweep(tiny.model("llama"), chat, "embed", **options).table
     assert table["sentence_text"].tolist() == ["Hi", "Yes?", "Go on", "Who went?", "Dan", "Kevin went.", "So it is"]
     assert (table["metric_patched"] > 1e-6).all()
+
+
+def test_prefills_that_start_at_different_sentences_are_warned_of():
+    def sweep(*requests):
+        items = interp.chat([{"clean": text, "answer": "to"} for text in requests], prefill="Dan went. He gave")
+        return interp.sweep(tiny.model("llama"), items, "embed", at="sentences", replace_with="zero")
+
+    assert sweep("Go on.", "Say more.").summary()["n"].tolist() == [2, 2, 2]
+    with pytest.warns(interp.InterpWarning, match="row 2.*starts at sentence 3, and that of item 1 at sentence 2"):
+        sweep("Go on.", "Hello. Say more.")
