@@ -187,7 +187,8 @@ class Tokenizer:
         if self.template.starts_every_turn_with(str(self.bos_token)):
             warn(
                 f"Plain text starts with the BOS {self.bos_token}, which in this model is a chat marker: it opens a "
-                "turn. To score as its base model does, load with bos= that model's token; to keep it, with bos=True."
+                "turn. To score as its base model does, load with bos= that model's token; to keep it, with bos=True. "
+                "If the texts are requests to reply to, give them as interp.chat(texts)."
             )
 
     def lost_characters(self, text: Encoded) -> str:

@@ -17,13 +17,13 @@ from interp.stimuli.pair_files import (
     warn_of_no_contrast,
 )
 from interp.stimuli.pairs import Pair, Pairs
+from interp.stimuli.records import INSTRUCTION_NAMES
 from interp.stimuli.tables import ENCODING_IDLE, QUOTES_IDLE, Row
 from interp.stimuli.turns import FinalTurn, with_messages_split
 
-_INSTRUCTION_NAMES = ("instruction", "question", "query", "request", "goal", "behavior")
 _CHATS = replace(
     PAIRS,
-    required={**PAIRS.required, "clean": (*PAIRS.required["clean"], *_INSTRUCTION_NAMES)},
+    required={**PAIRS.required, "clean": (*PAIRS.required["clean"], *INSTRUCTION_NAMES)},
     optional={**PAIRS.optional, "system_message": ("system", "system_prompt"), "input": ()},
 )
 

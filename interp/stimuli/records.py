@@ -26,8 +26,11 @@ ColumnMap = Mapping[str, str | None]
 RawRecord = Mapping[str, str | list[Any]]
 # The one column of a record that stands for a plain text. Names are stripped, so no user's column has this one.
 PLAIN_TEXT = " text "
+# What a column of requests to a chat model may be called.
+INSTRUCTION_NAMES = ("instruction", "question", "query", "request", "goal", "behavior")
 # What pandas calls a first column that has no name, which is usually its index.
 INDEX_COLUMN = "Unnamed: 0"
+_IDS_HINT = 'Token ids go in a list for each text, as in [[464, 3290]], and in a file under the name "clean_ids".'
 _HEADER_WITHIN_ROWS = 100
 # More rows than this, just above a header and as wide as it, are data and not titles.
 _MOST_TITLES = 3
@@ -156,7 +159,7 @@ def has_a_text_a_line(path: Path, text: str, schema: Schema) -> bool:
 
 def memory_records(name: str, source: Any) -> list[RawRecord]:
     """Read a DataFrame, a dict of columns, or a list of dicts, items, texts or lists of messages."""
-    if isinstance(source, Mapping) and _is_one_chat(source):
+    if isinstance(source, Mapping) and (_is_one_chat(source) or _is_one_text_of_ids(source)):
         source = [source]
     elif isinstance(source, list | tuple) and _are_messages(source) and all(len(message) == 2 for message in source):
         source = [_one_conversation(name, source)]
@@ -186,7 +189,8 @@ def memory_records(name: str, source: Any) -> list[RawRecord]:
             records.append({"messages": list(entry)})
             has_conversations = True
         elif not isinstance(entry, SavableItem):
-            raise InputError(f"{name}, row {number}: expected a dict of column names, not {entry!r:.60}.")
+            hint = f" {_IDS_HINT}" if _are_numbers(entry) else ""
+            raise InputError(f"{name}, row {number}: expected a dict of column names, not {entry!r:.60}.{hint}")
         elif "pieces" in entry.__dataclass_fields__:
             raise InputError("These are texts in regions. Make pairs of two conditions first, with to_pairs.")
         else:
@@ -216,6 +220,12 @@ def _is_one_chat(record: Mapping[Any, Any]) -> bool:
     return any(map(_are_messages, record.values()))
 
 
+def _is_one_text_of_ids(record: Mapping[Any, Any]) -> bool:
+    """Tell {"clean_ids": [464, 3290]}, which is one row, from a column of texts that have one token each."""
+    ids = as_python(record.get("clean_ids"))
+    return isinstance(ids, list) and bool(ids) and _are_numbers(ids)
+
+
 def _one_conversation(name: str, messages: Sequence[Mapping[Any, Any]]) -> Sequence[Mapping[Any, Any]]:
     if len(messages) > 1 and len({str(_speaker(message)) for message in messages}) == 1:
         raise InputError(
@@ -231,6 +241,10 @@ def _text_as_messages(record: RawRecord) -> RawRecord:
 
 def _is_text(entry: object) -> bool:
     return isinstance(entry, str) and not isinstance(entry, formats.JsonNumber)
+
+
+def _are_numbers(entry: object) -> bool:
+    return all(isinstance(part, int | formats.JsonNumber) for part in (entry if isinstance(entry, list) else [entry]))
 
 
 def _is_a_header(line: str, schema: Schema) -> bool:

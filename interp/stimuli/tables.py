@@ -17,7 +17,16 @@ from interp.errors import InputError, warn
 from interp.stimuli import formats
 from interp.stimuli.formats import FilePath, Quotes, as_text, column_key
 from interp.stimuli.items import Items
-from interp.stimuli.records import INDEX_COLUMN, PLAIN_TEXT, ColumnMap, RawRecord, Schema, file_records, memory_records
+from interp.stimuli.records import (
+    INDEX_COLUMN,
+    INSTRUCTION_NAMES,
+    PLAIN_TEXT,
+    ColumnMap,
+    RawRecord,
+    Schema,
+    file_records,
+    memory_records,
+)
 
 TableLike: TypeAlias = FilePath | pd.DataFrame | Iterable[Any]
 
@@ -261,9 +270,11 @@ def _require_columns(
         quoted = " or ".join(f'"{column}"' for column in missing)
         listed = ", ".join(column[:40] for column in header[:30])
         example = lacking[0] if lacking else next(iter(schema.required))
+        are_requests = "clean" in missing and not header_keys.isdisjoint(INSTRUCTION_NAMES)
+        as_chat = " If these are requests to a chat model, use interp.chat, or --as-chat." if are_requests else ""
         raise InputError(
             f"{name} has no column {quoted}. Its columns are: {listed}. Rename one in the header, "
-            f'or map it, as in columns={{"{example}": "its name in the file"}}.'
+            f'or map it, as in columns={{"{example}": "its name in the file"}}.{as_chat}'
         )
     for column in column_of.values():
         spellings = [other for other in header if column_key(other) == column_key(column)]

@@ -154,3 +154,8 @@ def test_other_items_are_recorded_as_before_so_that_their_folders_resume():
     assert list(DIALOGUES[0].record()) == ["id", "group", "context", "clean", "corrupt", "followup", "word"]
     items = interp.read_pairs([{"text": "Hi", "messages": "3"}])
     assert item_table(items)["record"][0] == '{"id": "1", "group": "1", "clean": "Hi", "messages": "3"}'
+
+
+def test_a_table_of_instructions_that_is_read_as_pairs_names_the_way_to_read_it():
+    with pytest.raises(interp.InputError, match=r"use interp\.chat, or --as-chat"):
+        interp.read_pairs([{"instruction": "Name a colour.", "topic": "art"}])

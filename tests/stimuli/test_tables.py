@@ -279,3 +279,15 @@ def test_a_files_name_is_told_from_a_text(tmp_path, monkeypatch, text, is_a_file
     (tmp_path / "my items.csv").touch()
     assert formats.names_a_file(text) == is_a_file
     assert formats.names_a_file(text, may_be_a_prompt=True) == is_a_file_among_prompts
+
+
+def test_bare_lists_of_token_ids_in_a_file_are_told_their_column(tmp_path):
+    (tmp_path / "ids.json").write_text("[[0, 4, 5], [0, 7]]")
+    with pytest.raises(InputError, match='in a file under the name "clean_ids"'):
+        read_pairs(tmp_path / "ids.json")
+
+
+def test_one_line_of_token_ids_is_one_text(tmp_path):
+    (tmp_path / "ids.jsonl").write_text('{"clean_ids": [0, 4, 5]}\n')
+    for source in (tmp_path / "ids.jsonl", {"clean_ids": [0, 4, 5]}, {"clean_ids": [[0, 4, 5]]}):
+        assert read_pairs(source).to_frame()["clean_ids"].map(list).tolist() == [[0, 4, 5]]
