@@ -148,6 +148,11 @@ class Result(ABC):
         """
         return f"{self.paragraph()}\n\n{self.marked_item.text()}" if self.marked_item else self.paragraph()
 
+    @property
+    def _no_edit(self) -> str:
+        """The sentence of a method that only reads. An edited model's own edits have been named before it."""
+        return "Nothing else was edited." if self.provenance.edits else "Nothing was edited."
+
     def items(self) -> pd.DataFrame:
         """The items' texts, each with how strongly it shows the finding, the strongest first."""
         self.require_rows()

@@ -43,7 +43,8 @@ def compare(first: Result, second: Result, *, out: str | PathLike[str] | None = 
     """Compare two results of one probe item by item.
 
     Args:
-        first, second: results of `score`, `sample`, `patch`, `steer`, `generate`, `sweep`, `localize` or `rate`.
+        first, second: results of `score`, `sample`, `patch`, `steer`, `generate`, `divergence`, `sweep`, `localize` or
+            `rate`.
         out: a folder to save the comparison in.
     Returns: A `CompareResult`, whose `difference` is the second minus the first.
     Example:
@@ -244,9 +245,9 @@ class CompareResult(Result):
         mixed = ", so the difference cannot be put down to one of these" if len(differences) > 1 else ""
         return f" The two runs differ in {and_list(differences)}{mixed}."
 
-    def _differing_arguments(self) -> list[str]:
+    def _differing_arguments(self, ignored: Sequence[str] = ()) -> list[str]:
         first, second = (source.arguments for source in self._sources)
-        words = {name: f"argument {name}" for name in first if name not in self.harmless_arguments}
+        words = {name: f"argument {name}" for name in first if name not in (*self.harmless_arguments, *ignored)}
         return _differences(first, second, words)
 
     def _run_names(self) -> list[str]:

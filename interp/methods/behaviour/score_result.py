@@ -159,7 +159,7 @@ class ScoreResult(Result):
 
     def _describe_procedure(self) -> str:
         sentences = [
-            "Nothing was edited. Each span's log-probability was summed over its tokens, in nats. In the table, "
+            f"{self._no_edit} Each span's log-probability was summed over its tokens, in nats. In the table, "
             "delta_sum is clean minus corrupt in these sums, and delta is the same per token."
         ]
         scored = edit_words.what_is_scored(self.records())

@@ -231,7 +231,7 @@ class SurprisalResult(Result):
         arguments = self.arguments
         corrected = " The probability that a word ends was counted for that word." if arguments["correction"] else ""
         return (
-            "Nothing was edited. Each text was tokenised whole, and a token counted for the region or word that it "
+            f"{self._no_edit} Each text was tokenised whole, and a token counted for the region or word that it "
             f"ends in. Surprisal is in bits, summed over those tokens.{corrected} A text of more than "
             f"{arguments['window']:,} tokens was read in windows of that length, {arguments['stride']:,} tokens apart."
         )

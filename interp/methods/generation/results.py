@@ -22,6 +22,7 @@ from interp.stats.statistics import means
 
 MOST_SHOWN, LONGEST_PROMPT = 20, 400
 METRIC_VALUES = ("effect", "metric_steered", "metric_unsteered")
+HOW_TO_EDIT = ("at", "replace_with", "steps", "scale", "times", "vector")
 
 
 class WithShift(Result):
@@ -55,6 +56,11 @@ class GenerateComparison(CompareResult):
 
     probes = ("generate",)
     harmless_arguments = ("n",)
+
+    def _differing_arguments(self, ignored: Sequence[str] = ()) -> list[str]:
+        # How a site is edited means nothing in a call that names no site.
+        both_steer = all(source.arguments["sites"] for source in self._sources)
+        return super()._differing_arguments(ignored if both_steer else (*ignored, *HOW_TO_EDIT))
 
     @classmethod
     def side_by_side(
@@ -162,7 +168,9 @@ class GenerateResult(WithShift):
         return _with_bounded_effect(summary) if self._is_yes_or_no and self.arguments["sites"] else summary
 
     def _choose_leading_row(self) -> Hashable:
-        return self.default_summary[self._main_value].abs().idxmax()
+        # Of scales with the same effect, it is the one that changed most texts.
+        by_change = self.default_summary.sort_values("changed", ascending=False, kind="stable")
+        return by_change[self._main_value].abs().idxmax()
 
     @cached_property
     def _test_of_finding(self) -> Pick:
@@ -226,9 +234,10 @@ class GenerateResult(WithShift):
                 "The effect's interval was cut at -1 and 1, and widened by Clopper and Pearson's bound where all "
                 "groups had the same effect."
             )
-        sentences.append(
-            "A share of the continuations has a 95% Clopper-Pearson interval, with each group as one trial."
-        )
+        if self.arguments["sites"] or (not self.table.empty and self._is_yes_or_no):
+            sentences.append(
+                "A share of the continuations has a 95% Clopper-Pearson interval, with each group as one trial."
+            )
         if self._metric and self._summary_keys:
             sentences.append(description.picking_in_words("effect"))
         return " ".join(sentences) if self._metric or self.arguments["sites"] else ""
@@ -249,7 +258,8 @@ class GenerateResult(WithShift):
         if self._metric and n_scales > 1 and not self.default_summary["effect"].any():
             sentences = [
                 f"{self._edit_in_words()} has no mean effect on {self._metric} at any of these scales. "
-                f"At scale {number(row['scale'])}, it is {self._value_in_words(row, 'effect')}, and the edit {changed}"
+                f"At scale {number(row['scale'])}, the effect is {self._value_in_words(row, 'effect')}, and the edit "
+                f"{changed}"
             ]
         elif self._metric:
             sentences = [self._state_effect(row, edit), f"The edit {changed}"]

@@ -1,8 +1,8 @@
 """The job of `divergence`: two models read the same tokens, and their predictions are compared a few rows at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,10 +26,9 @@ from interp.loading import source_values
 from interp.methods.inputs import as_items, pairs_of, with_columns
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.reading.options import Divergence
-from interp.methods.reading.texts import report_left_out, selected_positions, tokenise_side
+from interp.methods.reading.texts import OfPair, report_left_out, selected_positions, tokenise_side
 from interp.model import Source, runner_of
 from interp.results.files import Tables
-from interp.stimuli.pairs import Pair
 
 CHUNK_TOKENS = 3072
 # So many numbers of a model's outputs are held at once, and so many logits are compared at once.
@@ -37,20 +36,12 @@ MOST_OUTPUTS, MOST_LOGITS = 1 << 25, 1 << 23
 SAME_TOKENS = "A divergence compares two models' probabilities of the same tokens, so they need the same tokenizer."
 
 
-class Predicted(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Predicted(OfPair):
     """A text, and the `positions` whose predictions are compared. One may lie just past the text's end."""
 
-    pair: Pair
     text: Encoded
     positions: Sequence[int]
-
-    @property
-    def id(self) -> str:
-        return self.pair.id
-
-    @property
-    def where(self) -> str:
-        return self.pair.where
 
 
 class DivergenceJob(Job):
@@ -149,7 +140,8 @@ def _compare_texts(
     ]
     most_rows = max(MOST_OUTPUTS // max(widths), 1)
     requests, rows = [], []
-    for index, (_, text, positions) in enumerate(texts):
+    for index, predicted in enumerate(texts):
+        text, positions = predicted.text, predicted.positions
         for start in range(0, len(positions), most_rows):
             reads = [position - 1 for position in positions[start : start + most_rows]]
             requests.append(RunRequest(Tree.line(text.ids[: reads[-1] + 1]), reads))

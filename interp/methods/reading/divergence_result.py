@@ -1,5 +1,6 @@
 """The result of `divergence`: how far a second model's predictions are from the first's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,10 +13,30 @@ from interp.methods.reading.words import tokens_in_words
 from interp.plots import theme
 from interp.plots.shading import Shaded, add_shaded_tokens
 from interp.results.base import Columns, Result
+from interp.results.compare import CompareResult
 from interp.results.edit_words import PER_TOKEN
 from interp.results.text import and_list, listing, number, one_line, quoted
 
 MOST_TOKENS_DRAWN, TOKENS_LISTED = 400, 10
+
+
+class DivergenceComparison(CompareResult):
+    """It compares each text's mean divergence per token, such as under an edit and under its control."""
+
+    probes = ("divergence",)
+    compared = Columns(values=("kl",))
+
+    def _name_and_unit(self, value: str) -> tuple[str, str]:
+        return value, PER_TOKEN
+
+    def _subject(self, row: pd.Series) -> str:
+        return "the KL divergence"
+
+    def _differing_arguments(self, ignored: Sequence[str] = ()) -> list[str]:
+        # The second model is recorded as `source`, and not at all if it is the first one itself.
+        first, second = (source.arguments.get("source") for source in self._sources)
+        others = super()._differing_arguments((*ignored, "source"))
+        return ["the second model", *others] if first != second else others
 
 
 class DivergenceResult(Result):
@@ -32,6 +53,7 @@ class DivergenceResult(Result):
 
     question = "How far apart are the two models' predictions?"
     columns = Columns(values=("kl", "logp_first", "logp_second"), details=("position", "token"))
+    comparison = DivergenceComparison
 
     @checked()
     def text_figure(self, item: str | int | None = None) -> go.Figure:
@@ -73,6 +95,8 @@ class DivergenceResult(Result):
         is_same_name = second["model"] == first.model
         if is_same_name and second["edits"] and not first.edits and second["weights"] == first.weights:
             return "the edited model"
+        if is_same_name and first.edits and not second["edits"] and second["weights"] == first.weights:
+            return "the unedited model"
         name = f"{second['model']}@{revision}" if is_same_name and revision != first.revision else second["model"]
         return f"{name} (edited)" if second["edits"] else name
 
@@ -82,6 +106,8 @@ class DivergenceResult(Result):
             for edit in self._second["edits"] or ()
         ]
         edited = f" In every run of the second model, {and_list(edits)}." if edits else ""
+        if self.provenance.edits and not edits:
+            edited = " It had none of the first model's edits."
         if self.arguments["at"] == "last":
             predicted = "the token after the prompt's end"
         else:
@@ -111,8 +137,15 @@ class DivergenceResult(Result):
                 f"{number(row['logp_second'])} in the second."
             )
         if self.arguments["at"] in ("all", "each") and any("context" in record for record in self.records()):
-            finding += ' This counts every turn. For a reply alone use at="followup", or for its start at="last".'
+            finding += f" This counts every turn. {self._how_to_narrow()}"
         return finding
+
+    def _how_to_narrow(self) -> str:
+        """Name the part of the reply that all the chats have."""
+        for span in ("followup", "prefill", "answer"):
+            if all(record.get(span) for record in self.records()):
+                return f'For the reply alone, use at="{span}".'
+        return 'For the first token of the reply, use at="last".'
 
     def _rows_for_display(self) -> pd.DataFrame:
         return self.default_summary.dropna(axis=1, how="all")

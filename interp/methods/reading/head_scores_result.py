@@ -60,7 +60,7 @@ class HeadScoresResult(Result):
     def _describe_procedure(self) -> str:
         marked = " The item below shows its last such query with its keys." if self.arguments["keys"] in RULES else ""
         return (
-            f"Nothing was edited. For each head in {description.layers_in_words(self.arguments['layers'])}, the "
+            f"{self._no_edit} For each head in {description.layers_in_words(self.arguments['layers'])}, the "
             f"attention weights on {self._keys_in_words} were added up at each query. The queries were "
             f"{tokens_in_words(self.arguments, self.records())}, and an item's score is the mean over those that have "
             f"such a key.{marked}"

@@ -135,7 +135,7 @@ class CollectResult(Result):
         pooled = ", and averaged over those tokens" if arguments["pool"] else ""
         projected = IN_STREAM if arguments.get("in_stream") else ""
         return (
-            f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
+            f"{self._no_edit} The activations of {and_list(arguments['sites'])} were read at "
             f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}.{projected} The summary gives the vectors' "
             "Euclidean length."
         )
@@ -210,7 +210,7 @@ class LensResult(OneTextResult):
 
     def _describe_procedure(self) -> str:
         return (
-            "Nothing was edited. At each token, the residual stream after each layer was read through the final norm "
+            f"{self._no_edit} At each token, the residual stream after each layer was read through the final norm "
             "and the unembedding, which gives probabilities for the next token."
         )
 
@@ -291,7 +291,7 @@ class AttentionResult(OneTextResult):
 
     def _describe_procedure(self) -> str:
         heads = and_list([f"head.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
-        return f"Nothing was edited. The attention weights were read for {heads}, and sum to 1 for each token."
+        return f"{self._no_edit} The attention weights were read for {heads}, and sum to 1 for each token."
 
     def _state_finding(self, row: pd.Series) -> str:
         query = self._rows_behind_finding()["query_token"].iloc[0]

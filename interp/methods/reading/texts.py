@@ -1,6 +1,7 @@
 """The tokens that `top_examples`, `divergence` and `head_scores` read. For them, "all" includes a dialogue's reply."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from interp.edits.alignment import Aligned, naming, require_both_sides
 from interp.edits.options import At
@@ -8,6 +9,21 @@ from interp.edits.read_items import tokenise_to_read
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.stimuli.pairs import Pair
+
+
+@dataclass(frozen=True, slots=True)
+class OfPair:
+    """What a job keeps of one item. Chunks and messages name it by its `id` and `where`."""
+
+    pair: Pair
+
+    @property
+    def id(self) -> str:
+        return self.pair.id
+
+    @property
+    def where(self) -> str:
+        return self.pair.where
 
 
 def tokenise_side(runner: Runner, pairs: Sequence[Pair], at: At, side: str) -> list[Aligned]:

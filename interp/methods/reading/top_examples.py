@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ import torch
 from jaxtyping import Float, Int
 
 from interp.arguments import listed
+from interp.backend.arrays import read_arrays
+from interp.backend.bases import Subspace
 from interp.backend.sites import WITH_UNITS, Site, as_at
 from interp.backend.tokenizer import Encoded
 from interp.edits.coders import MOST_TEXTS, basis_facts, places_read
@@ -33,13 +36,12 @@ from interp.methods.reading.jobs import require_one_basis_each
 from interp.methods.reading.options import TopExamples
 from interp.methods.reading.promoted import promoted_tokens
 from interp.methods.reading.results import Directions
-from interp.methods.reading.texts import report_left_out, selected_positions, tokenise_side
+from interp.methods.reading.texts import OfPair, report_left_out, selected_positions, tokenise_side
 from interp.methods.reading.top_examples_result import UNIT, as_text
 from interp.model import runner_of
 from interp.results.base import Result
 from interp.results.files import Tables
 from interp.results.text import and_list
-from interp.stimuli.pairs import Pair
 
 CHUNK_TOKENS, CHUNK_NUMBERS = 4096, 1 << 25
 # So many texts are tokenised at once, and then packed.
@@ -49,7 +51,7 @@ MOST_KEPT_TOKENS = 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class PackedText:
+class PackedText(OfPair):
     """A tokenised text in little memory, since a whole corpus is held at once.
 
     Attributes:
@@ -59,20 +61,11 @@ class PackedText:
         positions: those that may be an example.
     """
 
-    pair: Pair
     number: int
     string: str
     tokens: Int[np.ndarray, "token 3"]
     start: int
     positions: Sequence[int]
-
-    @property
-    def id(self) -> str:
-        return self.pair.id
-
-    @property
-    def where(self) -> str:
-        return self.pair.where
 
     @property
     def ids(self) -> list[int]:
@@ -109,6 +102,9 @@ class TopExamplesJob(Job):
         self.arguments = {"sites": self.sites, "at": at}
         sample = self.texts[:: len(self.texts) // MOST_TEXTS + 1]
         self.facts = basis_facts(runner, [text.unpacked() for text in sample], self.sites)
+        # The result cannot tell an array of directions from an autoencoder by its digest.
+        directions = {str(site): site.basis.size for site, _ in self.units if isinstance(site.basis, Subspace)}
+        self.marked_item = {**(self.marked_item or {}), "directions": directions}
         self._label = cache(runner.tokenizer.label)
 
     def _packed_texts(self, at: At, side: str) -> Iterator[PackedText]:
@@ -201,8 +197,10 @@ class TopExamplesJob(Job):
 
 
 def _sites_of(runner: Runner, options: TopExamples) -> list[Site]:
-    if isinstance(options.basis, Mapping) and any(isinstance(key, str) for key in options.basis):
-        return _sites_of_directions(runner, options, options.basis)
+    is_file = isinstance(options.basis, str | PathLike) and str(options.basis).lower().endswith(".safetensors")
+    by_site = read_arrays(options.basis) if is_file else options.basis
+    if isinstance(by_site, Mapping) and any(isinstance(key, str) for key in by_site):
+        return _sites_of_directions(runner, options, by_site)
     bases = bases_in(options.basis) or None
     names = kind_trained_on(runner, bases) if options.sites is None else options.sites
     if names is None:
@@ -216,8 +214,11 @@ def _sites_of_directions(runner: Runner, options: TopExamples, directions: Mappi
     for site in sites_or_kinds(
         runner, list(map(str, directions)) if options.sites is None else options.sites, options.layers
     ):
-        if site.unit is not None or str(site) not in directions:
-            raise InputError(f"There is no direction of the whole site {site}, only of {and_list(list(directions))}.")
+        if site.unit is not None:
+            whole = replace(site, unit=None)
+            raise InputError(f"A direction is searched in a whole site, and {site} is one unit. Give one of {whole}.")
+        if str(site) not in directions:
+            raise InputError(f"There is no direction of {site}, only of {and_list(list(directions))}.")
         basis = directions[str(site)]
         # There, an array [head, d_head] is one direction.
         sites.append(replace(site, basis=basis.ravel() if isinstance(directions, Directions) else basis))

@@ -103,12 +103,19 @@ class TopExamplesResult(Result):
     def _describe_procedure(self) -> str:
         arguments, sites = self.arguments, self.arguments["sites"]
         sentences = [
-            f"Nothing was edited. For {'' if self._are_single_units else 'each unit of '}{and_list(sites)}, the token "
+            f"{self._no_edit} For {'' if self._are_single_units else 'each unit of '}{and_list(sites)}, the token "
             f"with the highest activation was found in each text, among {tokens_in_words(arguments, self.records())}, "
             f"but never the BOS. The best {counted(arguments['k'], 'text')} of each unit were kept, with "
             f"{counted(arguments['context'], 'token')} on each side."
         ]
-        if self.provenance.bases:
+        if self._directions:
+            sentences.append(
+                "A direction's activation is its weight in the sum of the site's directions that is nearest to the "
+                "site's activation."
+                if max(self._directions.values()) > 1
+                else "A direction's activation is the multiple of it that is nearest to the site's activation."
+            )
+        if set(self.provenance.bases) - set(self._directions):
             sentences.append("The units of a site with a basis are its features.")
         places = {".".join(site.split(".")[:2]) for site in sites} - set(self.provenance.bases)
         if any(place.partition(".")[0] in set(WITH_UNITS) - set(SCALAR_UNITS) for place in places):
@@ -123,11 +130,18 @@ class TopExamplesResult(Result):
     def _are_single_units(self) -> bool:
         return all(site.count(".") == 2 for site in self.arguments["sites"])
 
+    @property
+    def _directions(self) -> dict[str, int]:
+        """For each site whose basis is an array, how many directions that has."""
+        return self.provenance.shown.get("directions", {})
+
     def _describe_statistics(self) -> str:
         return "These are the extremes of the texts, so there is no interval or test."
 
     def _unit_in_words(self, row: pd.Series) -> str:
         site = f"{row['site']}.{row['layer']}"
+        if site in self._directions:
+            return f"the direction in {site}" if self._directions[site] == 1 else f"direction {row['unit']} in {site}"
         return f"feature {row['unit']} of {site}" if site in self.provenance.bases else f"{site}.{row['unit']}"
 
     def _state_finding(self, row: pd.Series) -> str:
@@ -145,6 +159,11 @@ class TopExamplesResult(Result):
             counts = examples["token"].value_counts(sort=False).sort_values(ascending=False, kind="stable")
             tokens = [quoted(str(token)) + (f" ({n} times)" if n > 1 else "") for token, n in counts.items()]
             finding += f" Its top {len(examples)} examples are at {and_list(tokens, 4)}."
+            if _are_one_example(examples):
+                finding += (
+                    " All have the same position and activation, so they are probably one example, in a start that the "
+                    "texts share. Choose other tokens with at=."
+                )
         if row.get("promotes"):
             finding += f" It promotes {and_list(list(map(quoted, row['promotes'])))}."
         return finding
@@ -161,6 +180,11 @@ class TopExamplesResult(Result):
             passages += [shaded._replace(label=name + shaded.label) for shaded in self.in_context(examples)]
         subject = self._unit_in_words(units.iloc[0]) if len(units) == 1 else counted(len(units), "unit")
         return add_shaded_tokens(self._new_figure(f"Top examples of {subject}"), passages, "activation")
+
+
+def _are_one_example(examples: pd.DataFrame) -> bool:
+    activations = examples["activation"]
+    return examples["position"].nunique() == 1 and np.allclose(activations, activations.iloc[0], rtol=1e-4, atol=0)
 
 
 def _names(units: pd.DataFrame) -> list[str]:

@@ -283,7 +283,7 @@ class SimilarityResult(Result):
         several = {"mean": "averaged over them", "drop": "left out"}.get(which, f"read at the {which} of them")
         corrected = f" The corrections were {and_list(arguments['correction'])}." if arguments["correction"] else ""
         return (
-            "Nothing was edited. The word's vector in each sentence was taken at every layer under the reading "
+            f"{self._no_edit} The word's vector in each sentence was taken at every layer under the reading "
             f"{readings}, and the two were compared by their cosine. A word of several tokens was {several}.{corrected}"
         )
 
@@ -359,7 +359,7 @@ class AnisotropyResult(Result):
         after = "also after" if "none" in arguments["correction"] else "after"
         corrected = f"{after} the corrections {corrections}" if corrections else "with no correction"
         return (
-            f"Nothing was edited. From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
+            f"{self._no_edit} From {source}, {counted(arguments['pairs'], 'pair')} of tokens were drawn at random, "
             f"never a text's first. The cosine of each pair's vectors was taken at every layer, {corrected}."
         )
 

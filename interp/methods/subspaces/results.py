@@ -222,7 +222,7 @@ class ProbeResult(Result):
     def _describe_procedure(self) -> str:
         arguments = self.arguments
         return (
-            f"Nothing was edited. The activations of {and_list(arguments['sites'])} were read at "
+            f"{self._no_edit} The activations of {and_list(arguments['sites'])} were read at "
             f"{edit_words.at_in_words(arguments['at'])}, and averaged where that is several tokens. At each site, the "
             f"classifier {arguments['estimator']} was trained to {self._task}. The groups were split into "
             f"{arguments['folds']} folds, and each fold was tested with a classifier trained on the others. The "

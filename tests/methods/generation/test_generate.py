@@ -240,3 +240,15 @@ def test_a_comparison_gives_the_tables_p_where_that_disagrees_with_its_own():
     )
     assert compared.summary()["p_corrected"].min() == 3 / 16
     assert re.search(r"It holds up .* The table's p_corrected for it is 0\.188\.", compared.finding())
+
+
+def test_a_metric_that_no_scale_moves_is_not_reported_at_the_scale_that_does_nothing():
+    finding = steered(scale=[0, 50], look_for="never").finding()
+    assert "At scale 50, the effect is 0" in finding
+    assert "changed 5 of 5" in finding
+
+
+def test_a_steered_and_a_plain_call_differ_only_in_their_sites():
+    plain = interp.generate(tiny.model(), TEXTS, max_tokens=4, metric=length)
+    finding = interp.compare(plain, steered(scale=4, at="all", metric=length)).finding()
+    assert finding.endswith("The two runs differ in the argument sites (none against resid_post.1).")

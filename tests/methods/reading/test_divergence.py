@@ -142,3 +142,35 @@ def test_a_folder_is_refused_for_another_second_model(tmp_path):
     with_the_edit("gpt2", TEXTS, out=tmp_path)
     with pytest.raises(interp.InputError, match="different job"):
         interp.divergence(model, model.edited("mlp_out.2", "zero"), TEXTS, out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("columns", "at"),
+    [
+        ({}, "last"),
+        ({"prefill": "Dan went"}, "prefill"),
+        ({"answer": "Dan"}, "answer"),
+        ({"followup": "No"}, "followup"),
+    ],
+)
+def test_the_finding_on_chats_names_an_at_that_they_have(columns, at):
+    chats = interp.chat([{"clean": "Who went?", **columns}])
+    assert with_the_edit("llama", chats).finding().endswith(f'use at="{at}".')
+    assert len(with_the_edit("llama", chats, at=at).table)
+
+
+def test_two_divergences_are_compared_text_by_text():
+    model = tiny.model()
+    first, second = (interp.divergence(model, model.edited(site, "zero"), TEXTS) for site in ("head.0.1", "mlp_out.1"))
+    compared = interp.compare(first, second)
+    expected = (second.table["kl"] - first.table["kl"]).groupby(first.table["id"]).mean()
+    np.testing.assert_allclose(compared.table["difference"], expected)
+    assert compared.finding().endswith("The two runs differ in the second model.")
+    assert "head.0.1 was zeroed" in compared.describe()
+    assert compared.figure().data
+
+
+def test_an_edited_first_model_is_told_from_an_unedited_second():
+    found = interp.divergence(tiny.model().edited("mlp_out.1", "zero"), tiny.model(), TEXTS)
+    assert found.finding().startswith("The predictions of the unedited model")
+    assert "It had none of the first model's edits." in found.describe()

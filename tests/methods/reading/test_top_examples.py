@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 import interp
 from interp.methods.reading import top_examples
@@ -208,3 +209,24 @@ def test_what_has_no_examples_is_refused(options, message, monkeypatch):
     monkeypatch.setattr(top_examples, "MOST_KEPT_TOKENS", 100)
     with pytest.raises(interp.InputError, match=message):
         interp.top_examples(tiny.model(), one_pair(clean="Dan went"), **options)
+
+
+def test_directions_are_read_from_a_file_by_site_and_are_called_directions(tmp_path):
+    vectors = {f"resid_post.{layer}": np.sin(np.arange(32, dtype="float32") + layer) for layer in (0, 2)}
+    save_file(vectors, tmp_path / "mood.safetensors")
+    found, expected = (
+        interp.top_examples(tiny.model(), TEXTS, basis=basis) for basis in (str(tmp_path / "mood.safetensors"), vectors)
+    )
+    pd.testing.assert_frame_equal(found.table, expected.table)
+    assert "the direction in resid_post." in found.finding()
+    assert "the multiple of it that is nearest" in found.describe()
+    with pytest.raises(interp.InputError, match=r"head\.1\.2 is one unit\. Give one of head\.1\."):
+        interp.top_examples(tiny.model(), TEXTS, basis={"head.1.2": np.ones(8)})
+
+
+def test_examples_in_the_start_that_all_chats_share_are_pointed_out():
+    model, chats = tiny.model("llama").edited("head.0.1", "zero"), interp.chat(TEXTS[:3])
+    in_template, in_request = (interp.top_examples(model, chats, "neuron.1.7", at=at) for at in (2, "utterance"))
+    assert "probably one example" in in_template.finding()
+    assert "probably one example" not in in_request.finding()
+    assert "Nothing else was edited." in in_request.describe()
