@@ -330,7 +330,9 @@ def _labels_explained(nodes: list[Node]) -> list[str]:
     """Say how to read one label of each kind that is two numbers, as in "9.8 is head 8 of layer 9"."""
     remarks: dict[str, str] = {}
     for node in nodes:
-        if numbers := re.fullmatch(r"\D?(\d+)\.(\d+)", node.label if node.kind in NUMBERED else ""):
+        numbers = re.fullmatch(r"\D?(\d+)\.(\d+)", node.label)
+        # Two equal numbers would not show which of them is the layer.
+        if numbers and node.kind in NUMBERED and numbers[1] != numbers[2]:
             remarks.setdefault(node.kind, f"{node.label} is {node.kind} {numbers[2]} of layer {numbers[1]}")
     return list(remarks.values())
 

@@ -22,9 +22,10 @@ FREE = (
     *("arguments", "complete", "versions", "tables", "files", "format_revision", "upgraded_from", "shown", "columns"),
     *("seed", "items", "revision", "model", "kinds", "engine", "date", "setting", "variance_explained", "unmeasured"),
 )
-# What a message calls the entries whose values are digests, which would tell a reader nothing.
+# What a message calls the entries whose values are digests or records, which would tell a reader nothing.
 NAMES = {
     "input_hash": "the input",
+    "explained": "what is explained",
     **dict.fromkeys(("weights", "weights_checksum"), "the model's weights"),
     "vector": "the edit's vector",
     "function": "the function",

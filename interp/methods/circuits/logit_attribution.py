@@ -31,7 +31,8 @@ from interp.stimuli.items import Ids
 from interp.stimuli.pairs import SIDES, Pairs
 
 ATTRIBUTION = "Direct logit attribution"
-FILE_ENDING = re.compile(r"\.[A-Za-z]+\Z")
+# A file's ending, or the command line's name for a data set.
+NO_TEXT = re.compile(r"\.[A-Za-z]+\Z|\Adataset:")
 
 
 class LogitAttributionJob(Job):
@@ -68,9 +69,9 @@ class LogitAttributionJob(Job):
 
 
 def _read(source: PairSource) -> Pairs:
-    """Read the items. A string is one text, unless it names a file or ends as a file's name does."""
+    """Read the items. A string is one text, unless it names a file or looks like the name of one."""
     # Unlike `Path.is_file`, this does not fail on a text that is too long for a name.
-    if not isinstance(source, str) or FILE_ENDING.search(source) or os.path.isfile(source):  # noqa: PTH113
+    if not isinstance(source, str) or NO_TEXT.search(source) or os.path.isfile(source):  # noqa: PTH113
         return as_items(source)
     return as_items([source])
 

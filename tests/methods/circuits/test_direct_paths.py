@@ -167,8 +167,9 @@ def test_single_prompts_are_saved_and_a_missing_file_is_no_text(tmp_path):
     first, again = (interp.logit_attribution(tiny.model(), texts, out=tmp_path) for _ in range(2))
     assert first.finding() == again.finding() == interp.open_result(tmp_path).finding()
     assert len(interp.logit_attribution(tiny.model(), "Dan went to the store. " * 12).table) == 15
-    with pytest.raises(interp.InputError, match="no file"):
-        interp.logit_attribution(tiny.model(), "my pairs.csv")
+    for name in ("my pairs.csv", "dataset:ioi"):
+        with pytest.raises(interp.InputError, match=r"no file|name of a file"):
+            interp.logit_attribution(tiny.model(), name)
 
 
 def test_single_prompts_and_pairs_are_not_averaged_together():

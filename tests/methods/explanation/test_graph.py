@@ -119,7 +119,7 @@ def test_weak_features_and_their_error_are_still_shown_and_the_key_says_how_to_r
     coder.decode = lambda features: 1e-3 * decode(features)
     graph = interp.explain(tiny.model("llama"), TEXT, basis={1: coder}, nodes=10, edges=5)
     assert graph.table["kind"].value_counts()[["feature", "error"]].tolist() == [2, 1]
-    unit = graph.table["unit"][graph.table["kind"] == "feature"].iloc[0]
+    unit = graph.table.query("kind == 'feature' and unit != 1")["unit"].iloc[0]
     key = {note.text for note in graph.figure().layout.annotations}
     assert {f"f1.{unit} is feature {unit} of layer 1", "supports the answer"} <= key
 
@@ -140,6 +140,13 @@ def test_refusals(item, options, message, monkeypatch):
     monkeypatch.setattr(job, "MOST_TOKENS", 12)
     with pytest.raises(interp.InputError, match=message):
         interp.explain(tiny.model("llama"), item, **options)
+
+
+def test_a_folder_of_another_text_is_refused_in_plain_words(tmp_path):
+    interp.explain(tiny.model("llama"), TEXT, nodes=2, edges=0, out=tmp_path)
+    with pytest.raises(interp.InputError, match="what is explained changed") as refusal:
+        interp.explain(tiny.model("llama"), "When Dan", nodes=2, edges=0, out=tmp_path)
+    assert "{" not in str(refusal.value)
 
 
 def exported(graph, path):
