@@ -338,7 +338,11 @@ class Result(ABC):
 
     def paragraph(self) -> str:
         """Give the paragraph of `describe()`, without the marked item."""
-        sentences = [*self._describe_inputs(), self._describe_procedure(), self._describe_statistics()]
+        statistics = self._describe_statistics()
+        if description.MEAN_INTERVALS in statistics and "group" in self.table and self.table["group"].nunique() == 1:
+            # Intervals and tests are over groups, so none was computed.
+            statistics = f"There was one {'group' if self._is_grouped else 'item'}, so there is no interval or test."
+        sentences = [*self._describe_inputs(), self._describe_procedure(), statistics]
         if self.partial:
             sentences.append("The job was stopped before it had done every item.")
         return " ".join(filter(None, sentences))

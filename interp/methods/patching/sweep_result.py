@@ -329,7 +329,9 @@ class SweepResult(EffectResult):
         panels = SweepPanels(
             self.default_summary, self._rows, self._leading_row, value_title, self._is_of_features, fold_start
         )
-        height = max(440, 200 + 12 * self.table["layer"].nunique())
+        n_layers = self.table["layer"].nunique()
+        is_one_strip = n_layers == 1 and self.table["site"].nunique() == 1 and self.arguments["at"] == "each"
+        height = 300 if is_one_strip and self.table["unit"].isna().all() else max(440, 200 + 12 * n_layers)
         if self._sentence_columns:
             height = max(320, 200 + 18 * min(self.table[self._sentence_columns[0]].nunique(), theme.MOST_LABELS))
         return panels.draw(partial(self._new_figure, self._title(), height=height))

@@ -158,3 +158,9 @@ def test_prefills_that_start_at_different_sentences_are_warned_of():
     assert sweep("Go on.", "Say more.").summary()["n"].tolist() == [2, 2, 2]
     with pytest.warns(interp.InterpWarning, match="row 2.*starts at sentence 3, and that of item 1 at sentence 2"):
         sweep("Go on.", "Hello. Say more.")
+
+
+def test_a_sweep_of_one_item_claims_no_interval_or_test():
+    paragraph = interp.sweep(tiny.model(), ITEMS[:1], "embed", at="sentences", replace_with="zero").paragraph()
+    assert paragraph.endswith("There was one item, so there is no interval or test.")
+    assert "Student" not in paragraph
