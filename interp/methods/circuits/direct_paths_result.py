@@ -101,7 +101,7 @@ class AttributionResult(SweepResult):
     def _describe_procedure(self) -> str:
         effect = "that part in the clean run minus the same in the corrupt run" if self._is_of_pairs else "that part"
         return (
-            f"Nothing was edited. Each head's and MLP's output at the last token was read for what it adds to "
+            f"{self._no_edit} Each head's and MLP's output at the last token was read for what it adds to "
             f"{self._logit}, with the final norm held at its scale in that run. An effect is {effect}, in logits."
         )
 
