@@ -82,6 +82,7 @@ def test_it_opens_on_a_graph_whose_nodes_are_inspected_collected_and_tested_on_t
     rest = interp.patch(model, IOI[1:4], [site.split("@")[0] + "@last" for site in sites], **NECESSITY)
     expect(finding := done(page, "rest").locator(".finding")).to_have_text(rest.finding())
     expect(finding).to_be_in_viewport()
+    expect(page.locator("#rest-heading")).to_contain_text(IOI[1].clean[:30])
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The collected sites, patched together: in the item of the form, or in the others of the file."""
 
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -32,7 +33,9 @@ def rest(calls: Calls, request: Request) -> View:
     result, notes = _patch_set(calls, request)
     notes.append(widgets.note("Every pair that this tab has shown is left out, with its group."))
     tables = map(widgets.table, [Table.from_frame("Summary", result.summary()), *extremes(result.items())])
-    return View(result.finding(), widgets.without_title(result.figure()), [*notes, *tables])
+    example = textwrap.shorten(calls.pairs[0].clean, 60, placeholder=" …")
+    heading = f'The set on the other items, such as "{example}"'
+    return View(result.finding(), widgets.without_title(result.figure()), [*notes, *tables], heading=heading)
 
 
 def _patch_set(calls: Calls, request: Request, **options: Any) -> tuple[Any, list[html.P]]:
