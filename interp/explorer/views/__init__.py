@@ -18,7 +18,7 @@ class Card:
 
 
 GRAPH_KEY = (
-    "A box is a head (9.8 is in layer 9), an MLP or an embedding at one token. A line is an edge to a later part that "
+    "A box is a head, an MLP or an embedding at one token. A line is an edge to a later part that "
     "reads it. Click a box."
 )
 SWEEP_KEY = (

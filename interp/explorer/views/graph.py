@@ -13,7 +13,6 @@ NARROWEST, WIDEST, CARD_MARGINS, HEIGHT = 480, 1200, 72, 490
 EDGES_PER_NODE = 2
 LONGEST_ANSWER = 40
 TOP_TOKEN = "You gave no answer, so the model's likeliest next token is explained."
-ZEROED = "A corrupt text, with one thing changed, would give a graph that is more about that one thing."
 
 
 def explanation(calls: Calls, request: Request, into: str = "result") -> Any:
@@ -40,7 +39,7 @@ def explain(calls: Calls, request: Request) -> View:
     for edge in edges:
         edge.meta = {end: names[name] for end, name in edge.meta.items()}
     first, is_single = graph.table.iloc[0], calls.pairs[0].single
-    sentences = ["" if calls.records[0] == request["pair"] else TOP_TOKEN, graph.finding(), ZEROED if is_single else ""]
+    sentences = ["" if calls.records[0] == request["pair"] else TOP_TOKEN, graph.finding()]
     answer = graph.answer[:LONGEST_ANSWER] + ("…" if graph.answer[LONGEST_ANSWER:] else "")
     return View(
         " ".join(filter(None, sentences)),
