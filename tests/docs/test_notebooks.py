@@ -14,7 +14,7 @@ NOTEBOOKS = sorted(Path(__file__).parents[2].glob("docs/*/*.ipynb"))
 # The family, the sizes, and a sentence of a finding that only a finished analysis prints.
 SMALL = {
     "1_first_finding": ("gpt2", "", "held-out items"),
-    "2_circuit": ("gpt2", "PAIRS, EDGES = 4, [30]", "attends"),
+    "2_circuit": ("gpt2", "PAIRS, EDGES = 4, [30]", "attention"),
     "3_linguistic_study": ("gpt2", "ITEMS = 4", "difference"),
     "4_steering": ("llama", "LAYERS, TOKENS = [1], 2", "the share of texts"),
     "particles_in_small": ("llama", "PER_WORD, RESPONSES, MAX_TOKENS = 4, 2, 4", "tried on held-out items"),

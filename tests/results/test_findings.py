@@ -52,7 +52,8 @@ def assert_quotes(result, row, value):
     stated = re.escape(number(row[value])) + r"[a-zA-Z ]*"
     stated += "" if pd.isna(low) else re.escape(f"(95% interval {number(low)} to {number(high)})")
     assert re.search(stated, finding), finding
-    if value == "effect":
+    # An explanation is of one item, so it has no sample to state.
+    if value == "effect" and result.meta["probe"] != "explain":
         assert re.search(stated + rf", over {row['n']} (item|group)", finding), finding
         assert "chance" in finding or not low <= 0 <= high, finding
 
