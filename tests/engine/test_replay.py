@@ -88,9 +88,8 @@ def test_a_whole_sweep_in_one_batch_equals_hooks_on_transformers(family):
     table = table[table["paired_by"] == "position"] if "paired_by" in table else table
     moved = table[table["effect"].abs() > 1e-3]
     assert set(moved["site"]) == set(sites_of(family))
-    for row in pd.concat(
-        [moved.groupby("site").sample(2, random_state=0), table.sample(4, random_state=0)]
-    ).itertuples():
+    two_of_each_site = moved.sample(frac=1, random_state=0).groupby("site").head(2)
+    for row in pd.concat([two_of_each_site, table.sample(4, random_state=0)]).itertuples():
         expected = by_hooks(family, PROMPTS.filter(id=row.id)[0], "corrupt", [site_of(row)], row.position)
         assert_close([row.metric_clean, row.metric_corrupt, row.metric_patched], expected)
 

@@ -53,6 +53,8 @@ def test_in_jupyter_the_cell_shows_a_graph_whose_nodes_answer_and_whose_table_do
     nbformat.write(notebook, tmp_path / "explore.ipynb")
     # Jupyter's own scripts raise errors that it lives with, so this tab is not the one that is watched for them.
     page = page.context.new_page()
+    # On a busy machine, Jupyter may open a dialog of its own, which covers the notebook.
+    page.add_locator_handler(page.locator("dialog.jp-Dialog"), lambda: page.keyboard.press("Escape"))
     with jupyter(tmp_path) as (address, query):
         page.goto(f"{address}notebooks/explore.ipynb{query}")
         page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]", state="attached", timeout=120_000)

@@ -79,9 +79,7 @@ class ExplainJob(Job):
             "estimator": self.explaining.estimator.name,
             "layers": len(wiring.layers),
         }
-        if unused := _unused_tokens(runner, item):
-            self.facts["explained"]["unused"] = unused
-        self.marked_item = _marked(runner, item)
+        self.marked_item = _marked(runner, item) | {"unused": _unused_tokens(runner, item)}
 
     def stages(self) -> Stages:
         return (yield Stage("table", self.explaining, [[self.item]], check=self.explaining.numbers))

@@ -194,7 +194,7 @@ class ExplanationResult(Result):
     def _state_missing_partners(self) -> Iterator[str]:
         if tokens := [quoted(token) for token in self.tokens["token"][self.tokens["estimate"].isna()]]:
             yield f"The corrupt text has no token in the place of {and_list(tokens, 4)}, so there are no nodes there."
-        if tokens := [quoted(token) for token in self._explained.get("unused", ())]:
+        if tokens := [quoted(token) for token in self.meta["shown"].get("unused", ())]:
             yield f"The clean text has no token in the place of {and_list(tokens, 4)}, so no value is taken from there."
 
     def _state_together(self) -> str:
