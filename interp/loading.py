@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 
 from interp.arguments import Idle, checked
 from interp.backend.checkpoint import Checkpoint
-from interp.backend.encoder import MASKINGS
+from interp.backend.encoders.network import MASKINGS
 from interp.backend.loading import adopt, boot, is_bridge, is_in_memory, tokenizer_named
 from interp.backend.network import StandingEdit
 from interp.backend.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ def load(
     loading: dict[str, Any] = {"device": device, "dtype": dtype, "revision": revision, "device_map": device_map}
     if isinstance(tokenizer, str | PathLike) and not is_bridge(source):
         tokenizer = tokenizer_named(tokenizer, trust_remote_code)
-    if tokenizer is not None and (is_bridge(source) or not getattr(tokenizer, "is_fast", False)):
+    if tokenizer is not None and (is_bridge(source) or not hasattr(tokenizer, "is_fast")):
         raise InputError(
             "tokenizer= takes a hub id, a folder or a fast tokenizer, for a model that is not in a bridge."
         )
@@ -92,10 +92,8 @@ def load(
     else:
         network = adopt(source, tokenizer, trust_remote_code, masking or "word")
         network.hand_out()
-    if not network.is_causal and engine == "replay":
-        raise InputError('A masked model cannot be replayed, as every token sees all others. Use engine="auto".')
-    if masking and network.is_causal:
-        warn("masking= does nothing here: the model is a decoder.")
+    if masking and network.kind != "masked":
+        warn(f"masking= does nothing here: the model is {'a decoder' if network.is_causal else 'an encoder-decoder'}.")
     if cache_bytes is None:
         on_gpu = network.device.type == "cuda"
         cache_bytes = torch.cuda.mem_get_info(network.device)[1] // 10 if on_gpu else CPU_CACHE_BYTES
@@ -122,7 +120,7 @@ class Recipe:
                 "settings. Use one process."
             )
         identity, loading = _identity(runner), dict(runner.recipe)
-        if identity["engine"] == "plain":
+        if runner.route is runner.routing.whole:
             loading["engine"] = "plain"
         if runner.network.device.type != "cpu":
             # Otherwise each worker would choose the precision that its own GPU can hold.
@@ -136,7 +134,7 @@ class Recipe:
         model = load(**self.loading)
         if self.standing:
             model = Model(runner_of(model).with_standing(self.standing))
-        runner = runner_of(model, masked=True)
+        runner = runner_of(model)
         loaded = _identity(runner)
         if loaded["dtype"] != self.identity["dtype"]:
             raise InputError(

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from interp.engine.run import Run
     from interp.engine.runner import Runner
 
-FOR_MASKED = "score, surprisal, collect, top_examples, linear_probe, similarity and anisotropy"
-
 
 class Model:
     """A language model with its cached runs. Get one from `interp.load`.
@@ -36,7 +34,7 @@ class Model:
 
     @property
     def bridge(self) -> Any:
-        """The TransformerBridge. It has none of the edits of `edited`, and a masked model has none.
+        """The TransformerBridge. It has none of the edits of `edited`, and a model with an encoder has none.
 
         You may edit its weights in any way. To notice that, every later call reads them once.
         """
@@ -57,18 +55,21 @@ class Model:
 
     @property
     def n_layers(self) -> int:
-        """How many layers it has."""
+        """How many layers it has. For an encoder-decoder, this counts those of the deeper half."""
         return self._runner.network.n_layers
 
     @checked()
-    def run(self, text: str | Iterable[int]) -> "Run":
-        """Run a plain `text`, or token ids as they are, and give the `Run` that holds its activations and logits."""
+    def run(self, text: str | Iterable[int], answer: str | None = None) -> "Run":
+        """Run a plain `text`, or token ids as they are, and give the `Run` that holds its activations and logits.
+
+        An encoder-decoder's encoder reads the text, and its decoder reads any `answer` after its start token.
+        """
         import torch
 
         from interp.engine.run import Run
 
         with torch.inference_mode(False):
-            return Run(runner_of(self), text)
+            return Run(runner_of(self), text, answer)
 
     @checked()
     def edited(
@@ -141,19 +142,16 @@ class Source:
             raise InputError('A source has no at="each". Leave it out, and each token takes its partner\'s values.')
 
 
-def runner_of(model: Model, masked: bool = False, beside: "Runner | None" = None) -> "Runner":
+def runner_of(model: Model, beside: "Runner | None" = None) -> "Runner":
     """Give the model's runner, after it has looked for changes to the weights. Every method starts with this.
 
-    A method that can read a `masked` model says so. For a call's second model, `beside` is the first one's runner, so
-    that the weights which they share are read only once.
+    For a call's second model, `beside` is the first one's runner, so that the weights which they share are read once.
     """
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from interp.load(...), not a {type(model).__name__}.")
     runner = model._runner
     if runner is beside:
         return runner
-    if not runner.network.is_causal and not masked:
-        raise InputError(f"{model.name} is a masked model, and this needs a decoder. It works with {FOR_MASKED}.")
     shares_weights = beside is not None and beside.network.weights is runner.network.weights
     runner.notice_changes(read_weights=not shares_weights)
     return runner

@@ -1,6 +1,6 @@
 """Settings and fixtures of all tests. The folders mirror the package, and the modules beside this one are shared:
 
-tiny, tiny_families, tiny_masked    tiny random models, each in interp and in plain transformers
+tiny, tiny_families, tiny_encoders    tiny random models, each in interp and in plain transformers
 loops                               edits and scores done the slow way, with hooks on plain transformers
 items, every_probe                  small stimuli, and a small result of every probe
 simulated_devices, on_accelerator   two simulated accelerators, and every probe run on them

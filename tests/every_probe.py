@@ -7,8 +7,8 @@ from pathlib import Path
 
 import interp
 from interp.stimuli.words import WordPairs
-from tests import tiny
-from tests.items import DIALOGUES, GARDEN, IOI, PROMPTS, WORDS
+from tests import tiny, tiny_encoders
+from tests.items import BLANKS, DIALOGUES, GARDEN, IOI, PROMPTS, WORDS
 
 VERSION_1 = Path(__file__).parent / "results/format-1"
 # Probes that came after the first release have theirs in a folder of their own.
@@ -76,6 +76,45 @@ PROBES = {
     "combine": lambda model, **job: interp.combine({name: _scores(name) for name in ("gpt2", "llama")}, **job),
     "compare": lambda model, **job: interp.compare(_scores("gpt2"), _scores("llama"), **job),
 }
+
+
+def probes_with_encoder(family):
+    """Do as `PROBES` does, for a family of `tiny_encoders`."""
+    is_masked = family in tiny_encoders.MASKED
+    stack, pairs = ("", BLANKS) if is_masked else ("encoder.", PROMPTS)
+    stream, facts = f"{stack}resid_post", interp.datasets.facts()[:2]
+
+    def probe(name, items, *arguments, **options):
+        return lambda model, **job: getattr(interp, name)(model, items, *arguments, **options, **job)
+
+    probes = {
+        "score": probe("score", pairs, surprisal=True),
+        "sweep": probe("sweep", pairs, list(dict.fromkeys([stream, "resid_post", "pattern"])), layers=0),
+        "mean": probe("sweep", IOI[:4], f"{stack}mlp_out", replace_with="mean", layers=1),
+        "relevance": probe("sweep", pairs, f"{stack}head", at="last", method="relevance", verify=2),
+        "integrated": probe("sweep", pairs, f"{stack}neuron", at="all", layers=0, method="integrated", steps=2),
+        "cosine": probe("sweep", WORDS[:2], stream, layers=0),
+        "patch": probe("patch", pairs, [f"{stack}head.1.1", "mlp_out.0"], at="last", next_tokens=2),
+        "localize": probe("localize", IOI[:4], f"{stack}attn_out", at="last", k=1),
+        "transfer": lambda model, **job: interp.transfer(
+            model, {"a": probes["localize"](model)}, {"b": IOI[4:6]}, **job
+        ),
+        "trace": probe("trace", facts, stream, layers=0, draws=1, only_correct=False),
+        "steer": probe("steer", pairs, f"{stack}mlp_out.1"),
+        "subspace": probe("subspace", IOI[:4], stream, layers=0, epochs=2),
+        "collect": probe("collect", pairs, [stream, f"{stack}head"], layers=1),
+        "logit_lens": probe("logit_lens", pairs[0]),
+        "attention": probe("attention", pairs[1], 1, 0, site="pattern" if is_masked else "cross_pattern"),
+        "top_examples": probe("top_examples", pairs, f"{stack}neuron.1.7", k=3, context=2),
+        "head_scores": probe("head_scores", pairs, keys="previous", site=f"{stack}pattern"),
+    }
+    if family in ("modernbert", "flan_t5"):
+        probes["path_patch"] = probe("path_patch", pairs, "mlp.1", senders="head" if is_masked else "cross_head")
+    if family == "modernbert":
+        probes |= {"circuit": probe("circuit", IOI[:4], edges=10), "explain": probe("explain", pairs[0], nodes=6)}
+    if not is_masked:
+        probes["generate"] = probe("generate", pairs, "encoder.mlp_out.1", max_tokens=3)
+    return probes
 
 
 @cache

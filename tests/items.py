@@ -21,6 +21,25 @@ PROMPTS = interp.read_pairs(
         },
     ]
 )
+# The same for a masked model. The second's answer and foil have unlike numbers of tokens.
+BLANKS = interp.read_pairs(
+    [
+        {
+            "id": "longer",
+            "clean": "When Kevin and Laura went, Kevin gave ___ Dan",
+            "corrupt": "When Kevin and Zoë Quincy went, Kevin gave ___ Dan",
+            "answer": "to",
+            "foil": "a",
+        },
+        {
+            "id": "shorter",
+            "clean": "Then ___ went to the big store with Dan",
+            "corrupt": "Then ___ went to the store with Dan",
+            "answer": "Quentin",
+            "foil": "Zo",
+        },
+    ]
+)
 DIALOGUES = interp.datasets.dialogues()
 IOI = interp.datasets.ioi()
 GARDEN = interp.datasets.garden_paths()

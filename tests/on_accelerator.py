@@ -3,13 +3,14 @@
 import sys
 import traceback
 import warnings
+from copy import deepcopy
 
 import pandas as pd
 import torch
 
 import interp
-from tests import simulated_devices, tiny
-from tests.every_probe import PROBES
+from tests import simulated_devices, tiny, tiny_encoders
+from tests.every_probe import PROBES, probes_with_encoder
 from tests.items import IOI, PROMPTS
 
 MORE = {
@@ -73,9 +74,19 @@ def main(family, devices, engine, *names):
     weights = list(model.bridge.original_model.parameters())
     assert all(isinstance(weight, simulated_devices.Simulated) for weight in weights)
     assert len({weight.device for weight in weights}) == int(devices)
+    compare({name: (PROBES | MORE)[name] for name in names or PROBES | MORE}, model, on_cpu)
+
+
+def with_encoder(family, engine):
+    network, tokenizer = tiny_encoders.original(family)
+    model = interp.load(deepcopy(network).to("sim"), tokenizer=tokenizer, engine=engine)
+    assert model._runner.network.device.type == "sim"
+    compare(probes_with_encoder(family), model, tiny_encoders.model(family, engine))
+
+
+def compare(probes, model, on_cpu):
     failed = []
-    for name in names or PROBES | MORE:
-        probe = (PROBES | MORE)[name]
+    for name, probe in probes.items():
         try:
             found, expected = (getattr(result, "table", result) for result in map(probe, (model, on_cpu)))
             pd.testing.assert_frame_equal(found, expected, atol=1e-4, rtol=0)

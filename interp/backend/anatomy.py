@@ -207,8 +207,9 @@ class Layer:
     @property
     def kind(self) -> tuple[object, ...]:
         """A value that is equal for blocks that are built alike."""
-        shapes = tuple((site, shape) for site, shape in self.shapes.items() if site != "embed")
-        return shapes, tuple(type(unwrapped(child)) for child in self.block.children())
+        shapes = tuple((site, shape) for site, shape in self.shapes.items() if not site.endswith("embed"))
+        children = () if self.block is None else self.block.children()
+        return shapes, tuple(type(unwrapped(child)) for child in children)
 
 
 def _part(component: Any, *path: str) -> Any:

@@ -82,7 +82,7 @@ class Vectors:
     def checked_for_site(self, site: Site, fits: Callable[[tuple[int, ...]], bool], expected: str) -> Tensor:
         """Give the site's vector if it is finite and its shape `fits`. `expected` says in words which shapes do."""
         anywhere = replace(site, at=None)
-        if site.name == "pattern":
+        if site.is_pattern:
             raise InputError(f'{anywhere} has no fixed size, so it takes no vector. Use "zero", a function, or "head".')
         vector = self.for_site(site)
         if not fits(tuple(vector.shape)):

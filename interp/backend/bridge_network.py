@@ -39,7 +39,7 @@ AFTER_THE_BLOCKS = {"final": "unembed.hook_in", "logits": "unembed.hook_out"}
 class BridgeNetwork(Network):
     """If the bridge was made from a copy of a user's model, the `mirror` keeps that copy up to date."""
 
-    is_causal = True
+    kind = "decoder"
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class BridgeNetwork(Network):
     ) -> None:
         cfg, model = bridge.cfg, bridge.original_model
         if "blocks.0.hook_resid_pre" not in bridge.hook_dict or not model.can_generate():
-            raise InputError(f"{cfg.model_name} is not a decoder-only language model. Load a masked one by its name.")
+            raise InputError(f"{cfg.model_name} is not a decoder-only language model. Load any other by its name.")
         self.bridge, self._mirror, self.standing = bridge, mirror, tuple(standing)
         self.tokenizer, self.d_vocab, self.parallel = bridge.tokenizer, cfg.d_vocab, bool(cfg.parallel_attn_mlp)
         super().__init__(model, cfg.model_name, len(bridge.blocks), cfg.d_model, cfg.n_ctx, weights or Weights())
@@ -58,7 +58,7 @@ class BridgeNetwork(Network):
     def with_standing(self, more: Sequence[StandingEdit]) -> Network:
         return BridgeNetwork(self.bridge, self._mirror, (*self.standing, *more), self.weights)
 
-    def forward_pass(self, fast: bool = False) -> ForwardPass:
+    def forward_pass(self) -> ForwardPass:
         return _BridgePass(self)
 
     @property
@@ -96,8 +96,6 @@ class _BridgePass:
     """Besides a site and its layer, the key of a tap may be the name of any hook point, with the layer 0."""
 
     network: Network
-    # All threads would share the bridge's hooks.
-    is_thread_safe: bool = False
 
     def __call__(
         self, tokens: Int[np.ndarray, "text token"], taps: Taps, reads: Int[np.ndarray, " read"]

@@ -31,7 +31,9 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 LABELLING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 # How transformers' classes are named if their head gives labels or scores, and if it gives tokens.
 _LABELLING_CLASS = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward|ForScore")
-_LANGUAGE_CLASS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining")
+_LANGUAGE_CLASS = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ConditionalGeneration|PreTraining|MTModel")
+# By transformers' name for a model's main input, what kind of model it is.
+_MEDIA = {"pixel_values": "an image", "input_values": "a speech", "input_features": "a speech"}
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,19 @@ def _is_part_of(model: Any, key: str) -> bool:
         if module is None:
             return False
     return False
+
+
+def require_text_model(config: Any, name: str) -> None:
+    """Refuse a model whose input is sound or pictures. One that reads text beside them is used on its text alone."""
+    classes = [getattr(transformers, saved_as, None) for saved_as in config.architectures or ()]
+    if type(config) in transformers.MODEL_MAPPING:
+        classes.append(transformers.MODEL_MAPPING[type(config)])
+    main_input = next(filter(None, (getattr(found, "main_input_name", None) for found in classes)), "input_ids")
+    if medium := _MEDIA.get(main_input):
+        raise InputError(
+            f"{name} is {medium} model. Every probe here gives a model texts and names its tokens, so it needs a "
+            "language model: a decoder, a masked model or an encoder-decoder."
+        )
 
 
 def require_a_language_model(model: Any, name: str) -> None:

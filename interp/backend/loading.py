@@ -27,9 +27,16 @@ from transformers.utils.hub import extract_commit_hash
 
 from interp.backend.anatomy import JointPart
 from interp.backend.bridge_network import BridgeNetwork
-from interp.backend.checkpoint import ADAPTER_WEIGHTS, WEIGHTS, Checkpoint, StrictLoader, require_a_language_model
+from interp.backend.checkpoint import (
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    Checkpoint,
+    StrictLoader,
+    require_a_language_model,
+    require_text_model,
+)
 from interp.backend.devices import choose_device, default_dtype, named_dtype
-from interp.backend.encoder import Encoder, is_masked
+from interp.backend.encoders.network import encoder_network, is_encoder_decoder, is_masked
 from interp.backend.linear import features, matrix_of
 from interp.backend.modules import is_component
 from interp.backend.network import Network
@@ -80,13 +87,14 @@ def boot(
         is_adapter = base is not source
         base.require_one_model()
         config = transformers.AutoConfig.from_pretrained(base.location, **base.options)
+        require_text_model(config, base.name)
         weights = base.file(*WEIGHTS)
         if not weights:
             raise InputError(
                 f"{base.name} has no safetensors weights, and pickled weights are never loaded. If you trust them, "
                 "load the model with transformers and pass that."
             )
-        architecture = None if _is_multimodal(config) or is_masked(config) else _architecture_of(config, base.name)
+        architecture = None if _is_multimodal(config) or _has_encoder(config) else _architecture_of(config, base.name)
         precision = precision or _default_dtype(config, base, target, device_map is not None)
         saved_as = config.architectures or ()
         if tokenizer is None:
@@ -100,14 +108,14 @@ def boot(
                 placing = {"device": target} if device_map is None else {"device_map": device_map}
                 return BridgeNetwork(_boot_bridge(source, loader, architecture, tokenizer, dtype=precision, **placing))
             options = {"dtype": precision, "device_map": {"": target} if device_map is None else device_map}
-            if not is_masked(config):
+            if not _has_encoder(config):
                 options["attn_implementation"] = "eager"
             loader = StrictLoader(_auto_class(config), base.name, saved_as)
             model = loader.from_pretrained(base.location, **options, **base.options)
             if is_adapter:
                 model = _with_adapter(model, source)
-            if is_masked(config):
-                return Encoder(model.get_base_model() if is_adapter else model, tokenizer, source.name, masking)
+            if _has_encoder(config):
+                return encoder_network(model.get_base_model() if is_adapter else model, tokenizer, source.name, masking)
             return _bridge_model(model, tokenizer, source.name, follow=False)
 
         network = load_on(target)
@@ -139,7 +147,13 @@ def _boot_bridge(source: Checkpoint, loader: StrictLoader, architecture: str, to
     return _without_empty_parts(bridge)
 
 
+def _has_encoder(config: Any) -> bool:
+    return is_masked(config) or is_encoder_decoder(config)
+
+
 def _auto_class(config: Any) -> Any:
+    if is_encoder_decoder(config):
+        return transformers.AutoModelForSeq2SeqLM
     if is_masked(config):
         return transformers.AutoModelForMaskedLM
     return transformers.AutoModelForImageTextToText if _is_multimodal(config) else transformers.AutoModelForCausalLM
@@ -208,6 +222,7 @@ def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> 
         require_a_language_model(network.model, network.name)
         return network
     name = model.name_or_path or type(model).__name__
+    require_text_model(model.config, name)
     if tokenizer is None and not model.name_or_path:
         raise InputError("This model does not say where it came from, so its tokenizer is unknown. Pass tokenizer=.")
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -215,8 +230,8 @@ def adopt(model: Any, tokenizer: Any, trust_remote_code: bool, masking: str) -> 
         require_a_language_model(inner, name)
         if tokenizer is None:
             tokenizer = Checkpoint.named(name, None, trust_remote_code).tokenizer()
-        if is_masked(model.config):
-            return Encoder(inner, tokenizer, name, masking)
+        if _has_encoder(model.config):
+            return encoder_network(inner, tokenizer, name, masking)
         return _bridge_model(model, tokenizer, name, follow=True)
 
 
@@ -227,7 +242,7 @@ def _is_multimodal(config: Any) -> bool:
 def _architecture_of(config: Any, name: str) -> str:
     """Give TransformerLens's name for the architecture, whose letter case may differ from transformers'."""
     if getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{name} is not a decoder-only language model.")
+        raise InputError(f"{name} is an encoder-decoder of a kind that AutoModelForSeq2SeqLM does not load.")
     known = {architecture.casefold(): architecture for architecture in SUPPORTED_ARCHITECTURES}
     for architecture in config.architectures or ():
         if architecture.casefold() in known:

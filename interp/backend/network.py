@@ -1,13 +1,13 @@
 """A model as the engine sees it: its layers, their sites, and whether anything about it has changed.
 
-There are two kinds. A `BridgeNetwork` is a causal model in a TransformerBridge, and an `Encoder` is a masked model.
+A `BridgeNetwork` is a decoder in a TransformerBridge. Masked models and encoder-decoders are in `encoders/`.
 """
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from interp.backend import modules
 from interp.backend.anatomy import Joint, JointPart, Layer
 from interp.backend.bases import Coder
 from interp.backend.relevance import rule_taps
-from interp.backend.sites import WITH_UNITS, Site
+from interp.backend.sites import SITES, WITH_UNITS, Site, kind_of
 from interp.backend.taps import Tap, Taps, chained
 from interp.backend.weights import Memory, Weights, tensors_of
 from interp.errors import InputError
@@ -39,8 +39,6 @@ class StandingEdit(NamedTuple):
 class ForwardPass(Protocol):
     """The model's ordinary forward pass, on a batch of texts of one length."""
 
-    is_thread_safe: bool
-
     def __call__(
         self, tokens: Int[np.ndarray, "text token"], taps: Taps, reads: Int[np.ndarray, " read"]
     ) -> Float[Tensor, "read vocab"]:
@@ -50,8 +48,12 @@ class ForwardPass(Protocol):
 class Network(ABC):
     """The `standing` edits are those of an edited model. They are made at every token, before any other edit."""
 
-    # Whether a token sees only the tokens before it.
-    is_causal: bool
+    kind: Literal["decoder", "masked", "encoder-decoder"]
+    # What goes before the names of the sites that read an item's text: "encoder." in an encoder-decoder.
+    text_prefix = ""
+    # The tokens that an encoder reads before a text, and those with which an encoder-decoder's decoder starts.
+    opening: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
     d_vocab: int
     # transformers' own tokenizer.
     tokenizer: Any
@@ -64,8 +66,9 @@ class Network(ABC):
     points: Mapping[str, Any] = {}
     # Whether attention and the MLP read the same input.
     parallel = False
-    # What a masked model hides while a token is scored: the rest of its "word", or only that "token".
+    # What a masked model hides while a token is scored, the rest of its "word" or only that "token", and with what.
     masking: str | None = None
+    mask: int | None = None
     standing: tuple[StandingEdit, ...] = ()
     jitter_seed: int | None = None
 
@@ -77,8 +80,8 @@ class Network(ABC):
         self.notice_changes(read_weights=False)
 
     @abstractmethod
-    def forward_pass(self, fast: bool = False) -> ForwardPass:
-        """A `fast` pass may use other kernels than the model's own. It is valid until the model changes."""
+    def forward_pass(self) -> ForwardPass:
+        """It is valid until the model changes."""
 
     @property
     @abstractmethod
@@ -95,13 +98,22 @@ class Network(ABC):
     def _find_sites(self) -> None:
         """Set `layers` and `model_modules` from `modules`."""
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether every token sees only the tokens before it."""
+        return self.kind == "decoder"
+
+    def last_layer(self, prefix: str = "") -> int:
+        """Give the last layer of the sites that have this before their names."""
+        return self.layers_with(f"{prefix}resid_post")[-1] if self.kind == "encoder-decoder" else self.n_layers - 1
+
     def closing_of(self, ids: Sequence[int]) -> tuple[int, ...]:
         """Return the tokens that must follow a text when it is run, such as BERT's [SEP]."""
         return ()
 
+    @abstractmethod
     def with_standing(self, more: Sequence[StandingEdit]) -> "Network":
         """Return a network that shares these weights and has `more` standing edits."""
-        raise InputError(f"{self.name} cannot be edited.")
 
     def after_standing(self, taps: Taps) -> Taps:
         """Put first the taps that every pass has: those of any rules of relevance, and then the standing edits."""
@@ -175,12 +187,15 @@ class Network(ABC):
         """Refuse a site that this model does not have, and fit its basis to it."""
         if site.layer >= self.n_layers:
             raise InputError(f"Layer {site.layer} is out of range: layers go from 0 to {self.n_layers - 1}.")
+        if site.name not in SITES and self.kind != "encoder-decoder":
+            usual = kind_of(site.name).replace("cross_out", "attn_out").removeprefix("cross_")
+            raise InputError(f'Only an encoder-decoder has the site "{site.name}". On this model, use "{usual}".')
         if site.name == "resid_mid" and self.parallel:
             raise InputError(
                 "This model has no resid_mid: its attention and MLP read the same input in parallel. "
                 "Use resid_pre or resid_post."
             )
-        if site.name == "embed" and site.layer > 0:
+        if kind_of(site.name) == "embed" and site.layer > 0:
             raise InputError(f"Layer {site.layer} has no embed. The token embeddings count as part of layer 0.")
         shapes = self.layers[site.layer].shapes
         if site.name not in shapes:

@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from interp.backend.linear import features
 from interp.backend.modules import all_of, is_component, swapped, users_hooks
-from interp.backend.taps import FINAL, Tap, Taps
+from interp.backend.taps import FINAL, Location, Tap, Taps
 from interp.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,13 +56,13 @@ class Relevance:
 
     def __init__(self, network: "Network", run_trial: Callable[[Taps], object]) -> None:
         self.network = network
-        self.gated_layers: list[int] = []
+        self.gated_neurons: list[Location] = []
         self._rules: dict[nn.Module, Rule | None] = {}
         self._tolerance = 0.05 if network.is_coarse else 1e-3
         # During the trial, the outputs of the activation functions since the last layer's neurons.
         self._activated: list[Tensor] | None = []
         self._require_attention_and_mlps()
-        self.gated_layers = self._try(run_trial)
+        self.gated_neurons = self._try(run_trial)
         self._activated = None
 
     @contextmanager
@@ -145,37 +145,39 @@ class Relevance:
                 raise _refusal(f"the MLP of layer {index}, whose neurons cannot be found")
 
     @torch.enable_grad()
-    def _try(self, run_trial: Callable[[Taps], object]) -> list[int]:
-        """Run the model under the first two rules, check that they reach everything, and list the gated layers."""
-        neurons: dict[int, Tensor] = {}
+    def _try(self, run_trial: Callable[[Taps], object]) -> list[Location]:
+        """Run the model under the first two rules, check that they reach everything, and list the gated neurons."""
+        neurons: dict[Location, Tensor] = {}
         finals: list[Tensor] = []
-        gated_layers: list[int] = []
+        gated: list[Location] = []
 
-        def at_neurons(layer: int, activation: Tensor) -> Tensor:
-            if self._is_gated(layer, activation):
-                gated_layers.append(layer)
-            neurons[layer] = activation.clone()
-            return neurons[layer]
+        def at_neurons(location: Location, activation: Tensor) -> Tensor:
+            if self._is_gated(location[1], activation):
+                gated.append(location)
+            neurons[location] = activation.clone()
+            return neurons[location]
 
         def at_the_end(final: Tensor) -> Tensor:
             finals.append(final)
             return final
 
-        taps: dict[tuple[str, int], list[Tap]] = {
-            ("neuron", layer): [partial(at_neurons, layer)] for layer in self.network.layers_with("neuron")
-        }
+        taps: dict[Location, list[Tap]] = {FINAL: [at_the_end]}
+        for prefix in {"", self.network.text_prefix}:
+            taps[f"{prefix}resid_pre", 0] = [lambda x: x.detach().requires_grad_().clone()]
+            for layer in self.network.layers_with(f"{prefix}neuron"):
+                taps[f"{prefix}neuron", layer] = [partial(at_neurons, (f"{prefix}neuron", layer))]
         with self.in_force():
-            run_trial(taps | {("resid_pre", 0): [lambda x: x.detach().requires_grad_().clone()], FINAL: [at_the_end]})
+            run_trial(taps)
         if self._activated:
             raise _refusal("an activation function outside the MLPs")
         steps = _backward_steps(finals[0])
         for name in sorted({step.name() for step in steps}):
             if any(part in name for part in UNRULED_STEPS):
                 raise _refusal(f"a norm or an activation that is no module of its own (its gradient is {name})")
-        for layer in gated_layers:
-            if neurons[layer].grad_fn not in steps:
+        for site, layer in gated:
+            if neurons[site, layer].grad_fn not in steps:
                 raise _refusal(f"the MLP of layer {layer}, whose neurons cannot be edited")
-        return gated_layers
+        return gated
 
     def _is_gated(self, layer: int, neurons: Tensor) -> bool:
         """The neurons must be one activation function's output times a factor, which varies if the MLP is gated."""
@@ -266,4 +268,4 @@ def rule_taps(network: "Network") -> Taps:
     rules = _rules_in_force()
     if rules is None or rules.network is not network:
         return {}
-    return {("neuron", layer): [_halve_gradient] for layer in rules.gated_layers}
+    return {location: [_halve_gradient] for location in rules.gated_neurons}

@@ -26,9 +26,46 @@ _KINDS = {
     "resid_post": (False, "hook_resid_post"),
 }
 SITES = tuple(_KINDS)
-WITH_UNITS = tuple(name for name, (has_units, _) in _KINDS.items() if has_units)
+# An encoder-decoder has more. Its encoder's sites have this before their names, and its decoder has cross-attention.
+ENCODER = "encoder."
+CROSS_SITES = ("cross_pattern", "cross_head", "cross_out")
+ENCODER_DECODER_SITES = (*(ENCODER + name for name in SITES), *SITES[:9], *CROSS_SITES, *SITES[9:])
+WITH_UNITS = (
+    *(prefix + name for prefix in ("", ENCODER) for name, (has_units, _) in _KINDS.items() if has_units),
+    *CROSS_SITES[:2],
+)
 HOOKS = {name: hook for name, (_, hook) in _KINDS.items() if hook}
 NUMBER = re.compile(r"-?\d{1,9}")
+
+
+def in_encoder(name: str) -> bool:
+    """Whether a site, or a kind of site, lies in the encoder of an encoder-decoder."""
+    return name.startswith(ENCODER)
+
+
+def kind_of(name: str) -> str:
+    """Give a kind of site without its "encoder."."""
+    return name.removeprefix(ENCODER)
+
+
+def is_pattern(name: str) -> bool:
+    return name.endswith("pattern")
+
+
+def is_large(name: str) -> bool:
+    """Whether a site is so large that a pass keeps it only in the layers that are asked for."""
+    return is_pattern(name) or name == "expert"
+
+
+def name_and_numbers(site: str) -> tuple[str, list[str]]:
+    """Split "head.9.6" into "head" and its layer and unit, and likewise "encoder.head.9.6"."""
+    name, *numbers = kind_of(site).split(".")
+    return (ENCODER + name if in_encoder(site) else name), numbers
+
+
+def require_site_name(name: str) -> None:
+    has_more = isinstance(name, str) and name.startswith(("encoder", "decoder", "cross"))
+    require_choice("site", name, ENCODER_DECODER_SITES if has_more else SITES)
 
 
 def as_at(at: str | int) -> str | int:
@@ -41,7 +78,7 @@ class Site:
     """One place in the model.
 
     Args:
-        name, layer: the kind of site, such as "resid_post" or "head", and its layer, from 0.
+        name, layer: the kind of site, such as "resid_post", "head" or "encoder.head", and its layer, from 0.
         unit: a head, a neuron, an expert or a feature. Without one, the site stands for all of them.
         at: positions of its own, in place of those of the call that it is passed to.
         keys: narrows a pattern to the weights on some tokens, which are named as in `at`.
@@ -59,11 +96,11 @@ class Site:
     basis: Any = None
 
     def __post_init__(self) -> None:
-        require_choice("site", self.name, SITES)
+        require_site_name(self.name)
         require_count("layer", self.layer, least=0)
         object.__setattr__(self, "layer", int(self.layer))
         if self.basis is not None:
-            if self.name == "pattern":
+            if self.is_pattern:
                 raise InputError("A pattern has no fixed size, so it has no basis.")
             # Imported here because it needs torch, which naming a site does not.
             from interp.backend.bases import as_basis
@@ -71,7 +108,8 @@ class Site:
             object.__setattr__(self, "basis", as_basis(self.basis))
         if self.unit is not None:
             if self.name not in WITH_UNITS and self.basis is None:
-                raise InputError(f"{self.name} has no units. These sites do: {', '.join(WITH_UNITS)}; or give a basis.")
+                with_units = ", ".join(name for name in SITES if name in WITH_UNITS)
+                raise InputError(f"{self.name} has no units. These sites do: {with_units}; or give a basis.")
             require_count("unit", self.unit, least=0)
             object.__setattr__(self, "unit", int(self.unit))
         for name in ("at", "keys"):
@@ -79,8 +117,13 @@ class Site:
             if positions is not None:
                 require_type(name, positions, str | int | None)
                 object.__setattr__(self, name, as_at(positions))
-        if self.keys is not None and self.name != "pattern":
+        if self.keys is not None and not self.is_pattern:
             raise InputError(f'{self.name} has no keys. Only the site "pattern" does.')
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether it holds attention weights, and so has keys."""
+        return is_pattern(self.name)
 
     def __str__(self) -> str:
         unit = "" if self.unit is None else f".{self.unit}"
@@ -95,8 +138,8 @@ class Site:
             return site
         before_at, _, at = str(site).partition("@")
         keys = re.fullmatch(r"(.*?)\[(.+)\]", before_at)
-        name, *numbers = (keys[1] if keys else before_at).split(".")
-        if name == "embed" and not numbers:
+        name, numbers = name_and_numbers(keys[1] if keys else before_at)
+        if kind_of(name) == "embed" and not numbers:
             numbers = ["0"]
         if len(numbers) not in (1, 2) or not all(map(NUMBER.fullmatch, numbers)):
             raise InputError(f'"{site}" is not a site. Write NAME.LAYER or NAME.LAYER.UNIT, such as head.9.9.')

@@ -14,6 +14,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from interp.backend.sites import ENCODER, in_encoder
+
 Tap = Callable[[Tensor], Tensor]
 # A site's name and a layer. Besides users' sites there are some of our own, such as FINAL.
 Location = tuple[str, int]
@@ -34,7 +36,9 @@ class PassStopped(Exception):
 
 def stopping_after(taps: Taps) -> Taps:
     """Add a tap that ends the pass with `PassStopped` after the last layer that is tapped."""
-    return chained(taps, {("resid_post", max(layer for _, layer in taps)): [_stop_the_pass]})
+    in_decoder = [layer for site, layer in taps if not in_encoder(site)]
+    last = ("resid_post", max(in_decoder)) if in_decoder else (f"{ENCODER}resid_post", max(layer for _, layer in taps))
+    return chained(taps, {last: [_stop_the_pass]})
 
 
 def _stop_the_pass(activation: Tensor) -> Tensor:

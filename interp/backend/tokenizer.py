@@ -10,7 +10,6 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from interp.backend.encoder import Encoder
 from interp.backend.network import Network
 from interp.errors import InputError, warn
 from interp.stimuli.items import Ids, Range
@@ -43,6 +42,7 @@ class Encoded:
         offsets: the characters of each token. A BOS covers none.
         start: the first character after a BOS that was typed in the string, and otherwise 0.
         words: for a masked model, the number of the word that each token belongs to.
+        source: for the text of an encoder-decoder's decoder, the tokens that the encoder reads.
     """
 
     string: str
@@ -50,6 +50,7 @@ class Encoded:
     offsets: tuple[Range, ...]
     start: int = 0
     words: tuple[int, ...] = ()
+    source: Ids = ()
 
     def covering(self, *ranges: Range) -> tuple[int, ...]:
         """Give the positions of the tokens that overlap any of these character ranges."""
@@ -65,17 +66,16 @@ class Tokenizer:
 
     def __init__(self, network: Network, chat: bool | None, bos: bool | str | None) -> None:
         self._hf = hf = network.tokenizer
-        self._numbers_words = not network.is_causal
-        # The id of the mask, which only a masked model has.
-        self.mask: int | None = network.mask if isinstance(network, Encoder) else None
-        if isinstance(network, Encoder):
-            opening = hf.convert_ids_to_tokens(network.opening[0])
-            if chat or bos not in (None, True, opening):
-                raise InputError(
-                    "A masked model reads each text between its own special tokens. Leave bos and chat out."
-                )
+        self._numbers_words = network.kind == "masked"
+        # The id of the mask, which only a masked model has, and the tokens that start an encoder-decoder's answer.
+        self.mask, self.decoder_start = network.mask, network.start
+        if not network.is_causal:
+            opening = hf.convert_ids_to_tokens(network.opening[0]) if network.opening else False
+            if chat or bos not in (None, bool(opening), opening):
+                subject = "A masked model" if network.kind == "masked" else "An encoder"
+                raise InputError(f"{subject} reads each text between its own special tokens. Leave bos and chat out.")
             chat, bos = False, opening
-        if hf is None or not getattr(hf, "is_fast", False):
+        if hf is None or not (getattr(hf, "is_fast", False) or network.kind == "encoder-decoder"):
             raise InputError("The model needs a fast tokenizer, which tells what characters each token covers.")
         # TransformerLens lends the end token to a tokenizer that defines no BOS.
         defines_bos = hf.bos_token is not None and (
@@ -122,22 +122,38 @@ class Tokenizer:
 
     def encode(self, string: str, *, templated: bool = False) -> Encoded:
         """Tokenise a string, after a BOS. A `templated` one comes from a chat template, and gets no BOS from us."""
-        try:
-            output = self._hf(string, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        except TypeError as error:
-            raise InputError(f"{string!r} is not valid Unicode text.") from error
-        ids, offsets = tuple(output["input_ids"]), tuple(output["offset_mapping"])
-        if max(ids, default=0) >= self._vocabulary_size:
-            raise InputError(f"the token {self._beyond_vocabulary(max(ids))} Is this the model's own tokenizer?")
+        ids, offsets, output = self._cut(string, "text")
         if templated:
             return Encoded(string, ids, offsets)
         words = _word_numbers(string, offsets, output.word_ids()) if self._numbers_words else ()
+        if self._bos_id is None and self.decoder_start:
+            return Encoded(string, ids, offsets)
         if ids[:1] == (self._hf.bos_token_id if self._bos_id is None else self._bos_id,):
             return Encoded(string, ids, ((0, 0), *offsets[1:]), offsets[0][1], words)
         if self._bos_id is None:
             return Encoded(string, ids, offsets)
         self._warn_of_chat_marker()
         return Encoded(string, (self._bos_id, *ids), ((0, 0), *offsets), words=(-1, *words) if words else ())
+
+    def encode_answer(self, string: str) -> Encoded:
+        """Tokenise the text of an encoder-decoder's decoder, after the tokens that it starts with."""
+        ids, offsets, _ = self._cut(string, "text_target")
+        return Encoded(string, (*self.decoder_start, *ids), (*[(0, 0)] * len(self.decoder_start), *offsets))
+
+    def _cut(self, string: str, role: str) -> tuple[Ids, tuple[Range, ...], Any]:
+        """Give a string's ids, their characters, and all that the tokenizer returned. A translation model may cut its
+        "text_target" in another way than its "text".
+        """
+        is_fast = self._hf.is_fast
+        try:
+            output = self._hf(**{role: string}, add_special_tokens=False, return_offsets_mapping=is_fast, verbose=False)
+        except TypeError as error:
+            raise InputError(f"{string!r} is not valid Unicode text.") from error
+        ids = tuple(output["input_ids"])
+        if max(ids, default=0) >= self._vocabulary_size:
+            raise InputError(f"the token {self._beyond_vocabulary(max(ids))} Is this the model's own tokenizer?")
+        offsets = output["offset_mapping"] if is_fast else _offsets_of_pieces(string, self.vocabulary_entries(ids))
+        return ids, tuple(offsets), output
 
     def from_ids(self, ids: Sequence[int], after: Encoded | None = None) -> Encoded:
         """Take ids as they are, and write out the string that they spell. They may be put `after` a text."""
@@ -146,19 +162,26 @@ class Tokenizer:
         after = after or Encoded("", (), ())
         labels = [self.label(token) or f"<{token}>" for token in ids]
         offsets = pairwise(accumulate(map(len, labels), initial=len(after.string)))
-        return Encoded(after.string + "".join(labels), (*after.ids, *ids), (*after.offsets, *offsets), after.start)
+        string = after.string + "".join(labels)
+        return Encoded(string, (*after.ids, *ids), (*after.offsets, *offsets), after.start, source=after.source)
 
     @cached_property
     def ordinary_ids(self) -> list[int]:
         """The ids of all tokens but the special ones."""
-        return sorted(set(range(min(len(self._hf), self._vocabulary_size))) - self.end_markers)
+        return sorted(
+            set(range(min(len(self._hf), self._vocabulary_size))) - self.end_markers - set(self._markers.values())
+        )
 
     @cached_property
     def boundaries(self) -> tuple[frozenset[int], ...]:
         """The tokens that show that a word has ended (the end token and the spaced ones), the spaced, and the rest."""
         tokens = range(min(len(self._hf), self._vocabulary_size))
         start = len(self.decode(self._lead_in_ids))
-        texts = self._hf.backend_tokenizer.decode_batch([[*self._lead_in_ids, token] for token in tokens], False)
+        followed = [[*self._lead_in_ids, token] for token in tokens]
+        is_fast = self._hf.is_fast
+        texts = (
+            self._hf.backend_tokenizer.decode_batch(followed, False) if is_fast else list(map(self.decode, followed))
+        )
         # A spaced token starts with whitespace.
         spaced = frozenset(token for token in tokens if texts[token][start : start + 1].isspace())
         return spaced | {self._hf.eos_token_id} - {None}, spaced, frozenset(range(self._vocabulary_size)) - spaced
@@ -223,6 +246,9 @@ class Tokenizer:
         return whole[len(head) :] if whole.startswith(head) else self.decode(ids)
 
     def label(self, token: int) -> str:
+        if not self._hf.is_fast:
+            # Marian's tokenizer decodes all as the target language, and so misspells pieces of the source.
+            return (self.vocabulary_entries([token])[0] or "").replace("▁", " ")
         return self.decode_after([token])
 
     def labels(self, text: Encoded, positions: Iterable[int] | None = None) -> list[str]:
@@ -253,7 +279,36 @@ class Tokenizer:
     def end_markers(self) -> frozenset[int]:
         """Tokens that end a reply: the special ones, and those that the model's generation settings name."""
         ends = self._end_ids if isinstance(self._end_ids, list) else [self._end_ids]
+        if self.decoder_start:
+            # Other special tokens are part of such an answer, as T5's <extra_id_0> is.
+            return frozenset({*ends, self._hf.eos_token_id} - {None})
         return frozenset({*ends, *self._markers.values(), *self._hf.all_special_ids} - {None})
+
+
+def _offsets_of_pieces(string: str, pieces: Sequence[str | None]) -> list[Range]:
+    """Find the characters of SentencePiece's tokens, for a tokenizer that does not tell them, as Marian's does not.
+
+    A token that is not spelt as in the string, such as the unknown one, gets what lies between its neighbours.
+    """
+    found: list[Range | None] = []
+    reached = 0
+    for piece in pieces:
+        letters = (piece or "").removeprefix("▁")
+        if piece == "▁":
+            # A space that is a token by itself goes with the word after it.
+            start = len(string) - len(string[reached:].lstrip())
+            found.append((start, start + 1))
+            continue
+        start = string.find(letters, reached)
+        # After a token that was found, only spaces may be skipped.
+        follows = start >= 0 and (found[-1:] == [None] or not string[reached:start].strip())
+        found.append((start, start + len(letters)) if follows else None)
+        reached = start + len(letters) if follows else reached
+    offsets: list[Range] = []
+    for index, characters in enumerate(found):
+        end = next((later[0] for later in found[index:] if later), len(string)) if characters is None else 0
+        offsets.append(characters or (offsets[-1][1] if offsets else 0, end))
+    return offsets
 
 
 def _word_numbers(string: str, offsets: Sequence[Range], between_spaces: Sequence[int]) -> tuple[int, ...]:

@@ -126,16 +126,21 @@ def scale_and_cap(network: Network) -> tuple[float, float | None]:
 
 def lens(network: Network, residuals: Float[Tensor, "*vector d_model"], token: int | None) -> tuple[Tensor, ...]:
     """Return each vector's top token and its probability. Given a `token`, its probability and its rank follow."""
-    parts = []
     with _ready_to_read(network):
-        for vectors in residuals.flatten(0, -2).split(VECTORS_AT_ONCE):
-            probabilities = _read(network, vectors, "probs")
-            highest, top_token = probabilities.max(-1)
-            columns = [top_token, highest]
-            if token is not None:
-                of_token = probabilities[:, token].clone()
-                columns += [of_token, (probabilities > of_token[:, None]).sum(-1) + 1]
-            parts.append(columns)
+        slices = residuals.flatten(0, -2).split(VECTORS_AT_ONCE)
+        return top_and_rank((_read(network, vectors, "probs") for vectors in slices), token)
+
+
+def top_and_rank(predictions: Iterable[Float[Tensor, "vector vocab"]], token: int | None) -> tuple[Tensor, ...]:
+    """Give what `lens` gives, from probabilities that come a few vectors at a time."""
+    parts = []
+    for probabilities in predictions:
+        highest, top_token = probabilities.max(-1)
+        columns = [top_token, highest]
+        if token is not None:
+            of_token = probabilities[:, token].clone()
+            columns += [of_token, (probabilities > of_token[:, None]).sum(-1) + 1]
+        parts.append(columns)
     return tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -150,6 +155,8 @@ def promoted(network: Network, directions: Float[Tensor, "vector d_model"], coun
 
 @contextmanager
 def _ready_to_read(network: Network) -> Iterator[None]:
+    if network.bridge is None:
+        raise InputError("A direction is read through a decoder's last norm, and this model is none.")
     norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
     if norm.original_component is None:
         raise InputError("The logit lens reads through a model's last norm, and this model has none.")

@@ -18,7 +18,7 @@ from interp.backend.relevance import follow_rules
 from interp.backend.unembedding import scale_and_cap
 
 # The sites that the run must hold.
-TRACED = ("resid_pre", "attn_in", "head", "attn_out", "mlp_in", "mlp_out", "resid_post")
+TRACED = ("resid_pre", "attn_in", "head", "attn_out", "cross_head", "cross_out", "mlp_in", "mlp_out", "resid_post")
 Stream = Float[Tensor, "*row d_model"]
 Norm = Callable[[Stream], Stream]
 
@@ -46,7 +46,7 @@ class Wires:
     """How one block's heads and MLP are joined to the residual stream.
 
     `after_attention` is what follows the output projection: a norm, a factor or nothing. The `projections` are "o",
-    "q", "k", "v" and "gate", as far as the block has them.
+    "q", "k", "v" and "gate", as far as the block has them. A decoder's cross-attention has wires of its own, `cross`.
     """
 
     before_attention: Norm
@@ -56,6 +56,7 @@ class Wires:
     is_normed_after: bool
     projections: Mapping[str, Linear]
     d_head: int
+    cross: "Wires | None" = None
 
     def project(self, name: str, stream: Stream) -> Float[Tensor, "*row head d_head"]:
         return self.projections[name](self.before_attention(stream)).unflatten(-1, (-1, self.d_head))
@@ -83,6 +84,9 @@ class Wires:
 class Wiring:
     """The wires of every block. Raises NotImplementedError, with the reason, where the parts do not add up."""
 
+    # What goes before the names of its sites. An encoder-decoder has a wiring for each of its two streams.
+    prefix = ""
+
     def __init__(self, network: Network, run: Mapping[str, Mapping[int, Tensor]]) -> None:
         self.network = network
         self.layers = [
@@ -98,11 +102,23 @@ class Wiring:
         weight, (scale, _) = self._linear(self.network.bridge.unembed).weight, scale_and_cap(self.network)
         return weight if scale == 1 else weight * scale
 
+    def heads_of(self, site: str, layer: int) -> Wires:
+        """Give the wires of a layer's "head" or "cross_head"."""
+        wires = self.layers[layer]
+        return wires.cross if wires.cross and site == "cross_head" else wires
+
+    def added_before_mlp(self, layer: int) -> list[str]:
+        """Name the sites of a layer whose outputs its MLP reads."""
+        wires = self.layers[layer]
+        if not wires.mlp_reads_attention:
+            return []
+        return [f"{self.prefix}attn_out", *(["cross_out"] if wires.cross else [])]
+
     def after_neurons(self, index: int) -> tuple[Linear, Norm]:
         """Give the projection that reads a layer's neurons, and what follows it: a norm, a factor or nothing."""
         layer = self.network.layers[index]
         post_norm = layer.part("ln2_post")
-        after = partial(_scaled, layer.ports["mlp_out"].scale) if post_norm is None else _as_norm(post_norm)
+        after = partial(_scaled, layer.ports["mlp_out"].scale) if post_norm is None else as_norm(post_norm)
         return self._linear(layer.ports["neuron"].component), after
 
     def _linear(self, component: Any) -> Linear:
@@ -116,7 +132,7 @@ class Wiring:
 
     def _norm_between(self, stream: Tensor, read: Tensor | None, components: Sequence[Any], reader: str) -> Norm:
         """Find which of the components, or none at all, turns the stream into what the `reader` has `read`."""
-        for norm in [*(_as_norm(component) for component in components if component is not None), lambda x: x]:
+        for norm in [*(as_norm(component) for component in components if component is not None), lambda x: x]:
             if read is not None and self._agree(norm(stream), read):
                 return norm
         raise NotImplementedError(f"{reader} does not read the stream through one norm")
@@ -136,7 +152,7 @@ class Wiring:
             before_attention,
             before_mlp,
             mlp_reads_attention=not self.network.parallel,
-            after_attention=partial(_scaled, scale) if post_norm is None else _as_norm(post_norm),
+            after_attention=partial(_scaled, scale) if post_norm is None else as_norm(post_norm),
             is_normed_after=post_norm is not None,
             projections=self._projections(layer),
             d_head=layer.shapes.get("head", (0, 0))[1],
@@ -174,7 +190,7 @@ def _frozen_copy(component: Any) -> nn.Module:
     return module
 
 
-def _as_norm(component: Any) -> Norm:
+def as_norm(component: Any) -> Norm:
     module = _frozen_copy(component)
     weight = next(module.parameters(), None)
     return lambda x: module(x if weight is None or weight.is_meta else x.to(weight.device)).to(x)

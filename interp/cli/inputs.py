@@ -8,6 +8,7 @@ import typer
 import interp
 from interp.cli.flags import flag
 from interp.errors import InputError, require_choice
+from interp.stimuli.sources import as_items
 
 ENCODING = flag("encoding", str, "The file's encoding, if it is not UTF-8.")
 TABLE = (
@@ -17,6 +18,7 @@ TABLE = (
 )
 JOIN = flag("join", str, 'What joins a prompt and its answer, or two pieces: a space, or "".')
 WHERE = flag("where", list[str], "COLUMN=VALUE keeps only the items that have this value. It repeats.")
+TO_BLANKS = flag("to_blanks", bool, "For a masked model, make a blank of the words in which two sentences differ.")
 SAMPLED = (
     flag("top", int, "Of sampled responses, keep this many, with the highest advantage."),
     flag("per_item", int, "Of sampled responses, keep this many of each item."),
@@ -34,8 +36,8 @@ DESIGN = (
 )
 # Each reader is the public function of that name, but for "read_items", which takes pairs or a text on each line.
 READER_FLAGS = {
-    "read_pairs": (*TABLE, JOIN, WHERE, *CHAT, *SAMPLED),
-    "read_items": (*TABLE, JOIN, WHERE, *CHAT),
+    "read_pairs": (*TABLE, JOIN, WHERE, TO_BLANKS, *CHAT, *SAMPLED),
+    "read_items": (*TABLE, JOIN, WHERE, TO_BLANKS, *CHAT),
     "read_prompts": (*TABLE, JOIN, WHERE, *CHAT),
     "read_word_pairs": (*TABLE, flag("labels", Path, "A file of T and F labels, like WiC's."), WHERE),
     "read_regions": (*TABLE, JOIN, *DESIGN, WHERE),
@@ -66,6 +68,8 @@ def path_or_dataset(file: str) -> Any:
 def read(reader: str, file: str, options: dict[str, Any]) -> Any:
     """Read a command's FILE with this reader, given the values of the reader's flags."""
     options, source = dict(options), path_or_dataset(file)
+    if options.pop("to_blanks", False):
+        return as_items(read(reader, file, options)).to_blanks()
     wanted = _wanted(options.pop("where", []))
     sampling = {each.name: options.pop(each.name) for each in SAMPLED if each.name in options}
     if reader == "read_pairs" and isinstance(source, Path) and (source / "meta.json").is_file():

@@ -6,18 +6,24 @@ token's position. An answer's final token predicts nothing that is scored, so it
 
     prompt   The  capital  is      answer   New  York  City      foil   San  Diego
     node      0      1     2                 3    4                      5
+
+That is how a decoder reads a pair. `whole_texts.py` and `answering.py` have the subclasses for models with an encoder.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from typing import ClassVar, Self
 
-from interp.backend.rendering import Text, render
+import numpy as np
+from jaxtyping import Int
+
+from interp.backend.rendering import Text
+from interp.backend.tokenizer import Tokenizer
 from interp.edits.options import At
 from interp.edits.sentences import EACH_SENTENCE, ONE_SENTENCE, split_into_sentences
-from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import InputError, warn
 from interp.stimuli.items import Ids
@@ -86,13 +92,27 @@ class Branches:
         """Give any node's position in the text that it belongs to. An answer and a foil have the same positions."""
         return self._positions.get(node, node)
 
-    def positions(self, nodes: Iterable[int]) -> list[int]:
-        """List the distinct positions of these nodes. Attention names its keys by position."""
-        return sorted({self.position(node) for node in nodes})
+    def key(self, node: int) -> int:
+        """Give the node's place on a pattern's last axis. A decoder's attention names its keys by position."""
+        return self.position(node)
+
+    def keys(self, nodes: Iterable[int]) -> list[int]:
+        return sorted({self.key(node) for node in nodes})
 
     def keys_seen_by(self, nodes: Iterable[int]) -> range:
         """Give the positions of the whole prompt, and of the answers as far as these nodes reach."""
         return range(max([self.prompt_length - 1, *map(self.position, nodes)]) + 1)
+
+    def sees_only(self, nodes: Sequence[int], keys: Sequence[int]) -> list[bool]:
+        """Say of each node whether it can attend to no other keys than these."""
+        first_other = min(set(range(len(keys) + 1)) - set(keys))
+        return [self.position(node) < first_other for node in nodes]
+
+    def calls(self, nodes: Sequence[int]) -> Int[np.ndarray, " node"]:
+        """Give the `Edit.calls` of a user's function. It sees the prompt's tokens together. It sees an answer's one at
+        a time, so that nothing reaches back from an answer into the prompt, or across into a foil.
+        """
+        return np.array([-1 if self.holds(node) else 0 for node in nodes], dtype=int)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +121,8 @@ class Aligned:
 
     `prefix` and `suffix` count the tokens that both texts start and end with. If it is `open_ended`, nothing is
     scored, so "last" is the end of the text. `lone_spaces` has the sides whose answers and foils all start with a
-    token that is only a space, as " 7" does in many tokenizers.
+    token that is only a space, as " 7" does in many tokenizers. If the metric is of a span's vector, `measured_span`
+    names that, and "last" is its last token.
     """
 
     pair: Pair
@@ -111,7 +132,9 @@ class Aligned:
     open_ended: bool = False
     lone_spaces: frozenset[str] = frozenset()
     bos_token: str | None = None
+    measured_span: str = ""
     _partners_by_at: dict[tuple[At, str], dict[int, int]] = field(default_factory=dict, init=False, repr=False)
+    sees_later_tokens: ClassVar[bool] = False
 
     @property
     def id(self) -> str:
@@ -120,6 +143,44 @@ class Aligned:
     @property
     def where(self) -> str:
         return self.pair.where or f"The pair {self.pair.id}"
+
+    def at_site(self, site: str) -> "Aligned":
+        """Give the texts whose tokens a kind of site has. In an encoder-decoder, those are not the same for all."""
+        return self
+
+    def keys_at_site(self, site: str) -> "Aligned":
+        """Give the texts whose tokens a kind of pattern attends to."""
+        return self
+
+    @property
+    def typed(self) -> "Aligned":
+        """The item whose texts are `clean` and `corrupt`. In an encoder-decoder, that is the encoder's."""
+        return self
+
+    @property
+    def first_copy(self) -> "Aligned":
+        """The item without the further copies that a masked model needs of a text."""
+        return self
+
+    @property
+    def shared(self) -> int:
+        """How many first tokens have the same activations on both sides."""
+        return self.prefix
+
+    def end(self, side: str) -> int:
+        """Count a text's tokens before any that close it, such as [SEP]."""
+        return len(self.texts[side].ids)
+
+    def with_clean_twice(self, prefix: int, suffix: int) -> Self:
+        """Give a pair that has the clean text on both sides, but counts as differing between these ends."""
+        lone_spaces = frozenset(SIDES if "clean" in self.lone_spaces else ())
+        pair, texts = replace(self.pair, single=False), dict.fromkeys(SIDES, self.texts["clean"])
+        return replace(self, pair=pair, texts=texts, prefix=prefix, suffix=suffix, lone_spaces=lone_spaces)
+
+    def labels(self, tokenizer: Tokenizer, side: str) -> list[str]:
+        """List the tokens by position. A lone space that starts the answer counts as the last of them."""
+        tokens = tokenizer.labels(self.texts[side].encoded)
+        return [*tokens, " "] if side in self.lone_spaces else tokens
 
     @property
     def size(self) -> int:
@@ -131,7 +192,7 @@ class Aligned:
         """The spans' positions, by side and then by name. The answer and the foil are not among them."""
         spans = {}
         for side, text in self.texts.items():
-            end = len(text.ids)
+            end = self.end(side)
             spans[side] = dict[str, Sequence[int]](text.spans)
             spans[side].setdefault("prefix", range(self.prefix))
             spans[side].setdefault("edit", range(self.prefix, end - self.suffix))
@@ -139,7 +200,7 @@ class Aligned:
         return spans
 
     @cached_property
-    def branches(self) -> dict[str, Branches]:
+    def branches(self) -> Mapping[str, Branches]:
         return {side: Branches(text) for side, text in self.texts.items()}
 
     @cached_property
@@ -164,7 +225,7 @@ class Aligned:
         prompt, node_after = Tree.line(self.texts[side].ids), self.branches[side].node_after
         tokens = [path[-1] for path in node_after if path]
         parents = [node_after[path[:-1]] for path in node_after if path]
-        return Tree((*prompt.tokens, *tokens), (*prompt.parents, *parents))
+        return Tree((*prompt.tokens, *tokens), (*prompt.parents, *parents), self.texts[side].encoded.source)
 
     def chains(self, side: str) -> list[Chain]:
         """Give a chain for each answer, and then for each foil."""
@@ -193,6 +254,8 @@ class Aligned:
         spans = self.spans[side]
         named = (*self.pair.spans, *(name for name in ("utterance", "prefill", "edit") if name in spans))
         ats = ["last", *(f"{name}:{end}" for name in named for end in ("last", "first")), "suffix:first"]
+        if self.sees_later_tokens:
+            ats.append("closing:last")
         if "context" in spans:
             ats += ["context:last", "context:first"]
         anchors: dict[int, list[str]] = {}
@@ -226,9 +289,19 @@ class Aligned:
 
     def last(self, side: str) -> int:
         """Give the position of the token that predicts the first scored token."""
+        if self.measured_span:
+            return self.spans[side][self.measured_span][-1]
         if blank := self.blank(side):
             return blank[0]
         return self._prompt(side)[-1] + (1 if side in self.lone_spaces else 0)
+
+    def later_nodes(self, side: str) -> Sequence[int]:
+        """List the scored tokens after "last", at which steering goes on. A lone space is a scored token too."""
+        return range(min(self.last(side) + 1, len(self.texts[side].ids)), len(self.tree(side)))
+
+    def selects_answers(self, at: At) -> bool:
+        """Whether `at` selects tokens in every answer and foil."""
+        return at in IN_ANSWERS
 
     def _prompt(self, side: str) -> range:
         """Give the positions before the tokens that are scored."""
@@ -264,9 +337,9 @@ class Aligned:
             return self._in_answers(at, side)
         if (name not in spans and name != "prompt") or (colon and end not in ("first", "last")):
             answer = "answer, " if self.pair.kind == "prompt" else ""
+            in_spans = f", SPAN, SPAN:first or SPAN:last, with one of the spans {', '.join(spans)}" if spans else ""
             raise InputError(
-                f'unknown position "{at}". Use each, all, prompt, {answer}last, a number, sentence1, SPAN, '
-                f"SPAN:first or SPAN:last, with one of the spans {', '.join(spans)}."
+                f'unknown position "{at}". Use each, all, prompt, {answer}last, a number, sentence1{in_spans}.'
             )
         span = spans[name] if name in spans else self._prompt(side)
         if not span:
@@ -396,10 +469,10 @@ class Aligned:
         if keys is None:
             seen = branches.keys_seen_by(queries)
             partners = self.all_partners(into) | self._answer_partners(into)
-            partners = {node: partner for node, partner in partners.items() if branches.position(node) in seen}
+            partners = {node: partner for node, partner in partners.items() if branches.key(node) in seen}
         else:
             partners = self.partners(keys, into)
-        positions = {(branches.position(node), source_branches.position(partner)) for node, partner in partners.items()}
+        positions = {(branches.key(node), source_branches.key(partner)) for node, partner in partners.items()}
         if len(dict(positions)) < len(positions):
             raise InputError(
                 f"{self.where}: the answers are cut into other tokens on the two sides, so their attention weights "
@@ -427,45 +500,3 @@ def require_both_sides(pairs: Iterable[Pair], purpose: str, remedy: str = "") ->
             f"{single.where}: there is no corrupt text, which {purpose} needs. "
             f'Add a column "corrupt", or map yours with columns={remedy}.'
         )
-
-
-def tokenise(runner: Runner, pairs: Sequence[Pair], *, open_ended: bool = False, scored: bool = True) -> list[Aligned]:
-    """Render and check every pair, so that a mistake shows before any long work.
-
-    If nothing is `scored`, a dialogue without a follow-up goes on to where the reply would start.
-    """
-    items = []
-    for pair in pairs:
-        is_open = open_ended or (not scored and pair.kind == "dialogue" and not pair.followup)
-        with naming(pair.where):
-            clean = render(runner.tokenizer, pair, "clean", open_ended=is_open)
-            corrupt = clean if pair.single else render(runner.tokenizer, pair, "corrupt", open_ended=is_open)
-        texts = {"clean": clean, "corrupt": corrupt}
-        for text in texts.values():
-            runner.require_fits(text.longest, pair.where)
-        # A masked model predicts no token from the one before it, so it has no space to step over.
-        sides = SIDES if runner.network.is_causal else ()
-        lone_spaces = frozenset(side for side in sides if _starts_with_lone_space(runner, texts[side]))
-        items.append(
-            Aligned(pair, texts, *common_ends(clean.ids, corrupt.ids), is_open, lone_spaces, runner.tokenizer.bos_token)
-        )
-    if scored and not open_ended:
-        problem = "the texts differ in their first token, which has no score because no BOS comes before it."
-        warn_about([item for item in items if item.prefix == 0], problem)
-    items_by_change: dict[str, list[Aligned]] = {}
-    for item in items:
-        for change in dict.fromkeys(change for text in item.texts.values() for change in text.changes):
-            items_by_change.setdefault(change, []).append(item)
-    for change, changed_items in items_by_change.items():
-        warn_about(changed_items, change)
-    typed_differently = [item for item in items if item.pair.clean != item.pair.corrupt]
-    read_alike = [item for item in typed_differently if item.texts["clean"].ids == item.texts["corrupt"].ids]
-    warn_about(read_alike, "clean and corrupt are typed differently, but the model reads the same tokens.")
-    return items
-
-
-def _starts_with_lone_space(runner: Runner, text: Text) -> bool:
-    options = text.answers + text.foils
-    if not options or any(len(tokens) < 2 or tokens[0] != options[0][0] for tokens in options):
-        return False
-    return runner.tokenizer.label(options[0][0]) == " "

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from interp.backend.bases import Coder
-from interp.backend.sites import Site
+from interp.backend.sites import Site, in_encoder
 from interp.backend.tokenizer import Encoded
 from interp.backend.unembedding import promoted
 from interp.edits.alignment import Aligned
@@ -27,7 +27,10 @@ TOKENS_LISTED, CONTEXT_TOKENS = 5, 4
 
 
 def encoded_texts(items: Sequence[Aligned]) -> list[Encoded]:
-    return [text.encoded for item in items for text in item.texts.values()]
+    """List the items' texts. An encoder-decoder's come with those of its decoder, through the first answer."""
+    texts = [text.encoded for item in items for text in item.typed.texts.values()]
+    in_decoder = (text for item in items if item.typed is not item for text in item.texts.values())
+    return texts + [text.continued.get("answer", text.encoded) for text in in_decoder]
 
 
 def places_read(sites: Sequence[Site]) -> set[tuple[str, int]]:
@@ -38,14 +41,26 @@ def places_read(sites: Sequence[Site]) -> set[tuple[str, int]]:
 
 def _run_texts(
     runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site]
-) -> Iterator[tuple[Encoded, Activations]]:
-    """Give each text with its activations. The first token is left out, as its activation is unusually large."""
-    distinct = [text for text in {text.ids: text for text in texts}.values() if len(text.ids) > 1]
-    chosen = distinct[:: len(distinct) // MOST_TEXTS + 1]
-    for start in range(0, len(chosen), 32):
-        batch = chosen[start : start + 32]
-        trees, nodes = [Tree.line(text.ids) for text in batch], [range(1, len(text.ids)) for text in batch]
-        yield from zip(batch, runner.route.excerpts(trees, nodes, places_read(sites)), strict=True)
+) -> Iterator[tuple[Encoded, Activations, list[Site]]]:
+    """Give each text with its activations, and those of the sites that read it.
+
+    The first token is left out, as its activation is unusually large.
+    """
+    for has_source in (False, True):
+        readers = [
+            site for site in sites if has_source == (bool(runner.network.text_prefix) and not in_encoder(site.name))
+        ]
+        distinct = {(text.ids, text.source): text for text in texts if bool(text.source) == has_source}
+        usable = [text for text in distinct.values() if len(text.ids) > 1 and readers]
+        chosen = usable[:: len(usable) // MOST_TEXTS + 1]
+        for start in range(0, len(chosen), 32):
+            batch = chosen[start : start + 32]
+            trees, nodes = (
+                [Tree.line(text.ids, text.source) for text in batch],
+                [range(1, len(text.ids)) for text in batch],
+            )
+            for text, activations in zip(batch, runner.route.excerpts(trees, nodes, places_read(readers)), strict=True):
+                yield text, activations, readers
 
 
 @torch.no_grad()
@@ -62,8 +77,8 @@ def basis_facts(runner: Runner, texts: Sequence[Encoded], sites: Sequence[Site])
         return facts
     # For each site: the number of tokens, the sum of their activations and of their squares, and the squared errors.
     totals: dict[Site, list[Any]] = {site: [0, 0, 0, 0] for site in coded_sites}
-    for _, activations in _run_texts(runner, texts, coded_sites):
-        for site in coded_sites:
+    for _, activations, readers in _run_texts(runner, texts, coded_sites):
+        for site in readers:
             rows, inputs = rows_and_inputs(activations, site, slice(None))
             error = (rows - site.basis.rebuilt(rows, inputs)).flatten(1).cpu().double()
             rows = rows.flatten(1).cpu().double()
@@ -103,14 +118,14 @@ def describe_features(runner: Runner, texts: Sequence[Encoded], sites: Sequence[
     features = list(dict.fromkeys(replace(site, at=None) for site in sites if site.basis and site.unit is not None))
     if not features:
         return {}
-    whole_sites = {replace(site, unit=None) for site in features}
     # For each feature, its activation at the strongest token of each text, by that token in its context.
     peaks: dict[Site, dict[str, float]] = {site: {} for site in features}
     promotes: dict[Site, list[str]] = {}
-    for text, activations in _run_texts(runner, texts, features):
+    for text, activations, readers in _run_texts(runner, texts, features):
         labels = runner.tokenizer.labels(text)[1:]
+        whole_sites = {replace(site, unit=None) for site in readers}
         encoded = {site: read_site(activations, site).cpu().numpy() for site in whole_sites}
-        for site in features:
+        for site in readers:
             by_token = encoded[replace(site, unit=None)][:, site.unit]
             peak = int(np.abs(by_token).argmax())
             if by_token[peak]:
@@ -127,7 +142,7 @@ def describe_features(runner: Runner, texts: Sequence[Encoded], sites: Sequence[
 
 def _promoted_tokens(runner: Runner, feature: Site, activations: Activations) -> list[str]:
     """Read the feature's direction through the unembedding, if its site writes to the residual stream."""
-    if not feature.name.startswith(("resid", "attn_out", "mlp_out")):
+    if not feature.name.startswith(("resid", "attn_out", "mlp_out")) or not runner.network.is_causal:
         return []
     rows, inputs = rows_and_inputs(activations, feature, [0])
     old = feature.basis.encode(rows, inputs)

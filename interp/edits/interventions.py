@@ -40,7 +40,7 @@ class ProjectOut(Operation):
 
     def for_site(self, network: Network, site: Site, swept: bool) -> Operation:
         shape, by_unit, anywhere = network.shape(site), is_edited_by_unit(site, swept), replace(site, at=None)
-        if by_unit and len(shape) == 1 and site.name != "pattern":
+        if by_unit and len(shape) == 1 and not site.is_pattern:
             unit = "feature" if site.basis else site.name
             raise InputError(f'One {unit} is one number, with no direction to remove from {anywhere}. Use "zero".')
         # At a site with heads, a vector is as wide as one head or as all of them together.
@@ -201,7 +201,7 @@ def standing_edits(
 def _require_editable_everywhere(site: Site) -> None:
     if site.at is not None:
         raise InputError(f"An edited model edits every token, so {site} can have no positions. Use patch or steer.")
-    if site.name == "pattern":
+    if site.is_pattern:
         raise InputError(f'{site} has no fixed size, so a model cannot be edited there. Use "head", or patch.')
     if site.basis and site.basis.reads:
         raise InputError("A model cannot be edited through a transcoder. Use patch or steer.")

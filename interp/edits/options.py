@@ -94,8 +94,8 @@ Replacing = NamedEdit | UsersEdit
 NamedMetric = Literal["logp", "prob", "prob_diff", "kl"]
 MetricFunction = Callable[[Float[Tensor, "read vocab"], Pair], Float[Tensor, ""]]
 MetricChoice = NamedMetric | MetricFunction | None
-# `patch` and `sweep` can also read every token of a text.
-PatchMetric = Literal[NamedMetric, "kl_all"] | MetricFunction | None
+# `patch` and `sweep` can also read every token of a text, or a word's vector.
+PatchMetric = Literal[NamedMetric, "kl_all", "cosine"] | MetricFunction | None
 
 
 def edit_name(replace_with: object) -> str:

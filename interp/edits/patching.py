@@ -20,7 +20,7 @@ from torch import Tensor
 
 from interp.backend.bases import Coder, LeftOut
 from interp.backend.network import Network
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import ENCODER, Site, as_at, in_encoder, is_large
 from interp.edits.alignment import Aligned, Chain, naming, other_side
 from interp.edits.interventions import CallFunction, InBasis, Intervention
 from interp.edits.kinds import DIVERGENCES, EDIT_KINDS
@@ -30,6 +30,7 @@ from interp.engine.cells import ADD, SET, Cells, Edit, Metric, Pass, Wanted
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_choice
 from interp.stimuli.pairs import SIDES, Pair
+from interp.stimuli.words import WORD_SPAN
 
 # In a coarse precision, the noise floor of an effect is the largest of so many changes by rounding alone.
 JITTERS = 4
@@ -44,7 +45,7 @@ def activations_to_keep(sites: Iterable[Site]) -> Wanted:
     """
     sites = list(sites)
     transcoder_inputs = {site.basis.reads for site in sites if site.basis and site.basis.reads}
-    kept = {(site.name, site.layer) if site.name in ("pattern", "expert") else site.name for site in sites}
+    kept = {(site.name, site.layer) if is_large(site.name) else site.name for site in sites}
     return transcoder_inputs | kept
 
 
@@ -92,12 +93,12 @@ class Patching:
         return replace(self, intervention=replace(self.intervention, values=values))
 
     def positions(self, item: Aligned, at: At) -> list[int]:
-        """List the nodes of the edited run that `at` selects."""
+        """List the nodes of the edited run that `at` selects. The item is as the site sees it: `Aligned.at_site`."""
         return self.intervention.values.positions(item, at, self.into)
 
     def placed(self, site: Site, at: At) -> Site:
         """Give the site the call's positions and keys, unless it has its own."""
-        keys = self.keys if site.name == "pattern" and site.keys is None else site.keys
+        keys = self.keys if site.is_pattern and site.keys is None else site.keys
         if site.at is not None and keys == site.keys:
             return site
         return replace(site, at=at if site.at is None else site.at, keys=keys)
@@ -106,7 +107,7 @@ class Patching:
         self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At, swept: bool = False
     ) -> None:
         """Refuse before any work what could not be done. If `swept`, each unit is edited by itself."""
-        if self.keys is not None and all(site.name != "pattern" for site in sites):
+        if self.keys is not None and not any(site.is_pattern for site in sites):
             raise InputError('keys= narrows attention patterns, so it needs the site "pattern".')
         sites = [self.placed(site, at) for site in sites]
         at_first_scale = next(iter(self.by_scale.values()), self)
@@ -119,22 +120,36 @@ class Patching:
                 'The keys of a pattern are edited together, so there is no keys="each". For all of them at once, use '
                 '"all". For one at a time, make a call for each, with keys=0, keys=1 and so on.'
             )
-        selections = [*distinct_ats(sites, at), *keys]
+        if self.metric == "cosine" and runner.network.text_prefix and not all(in_encoder(site.name) for site in sites):
+            raise InputError(
+                "An encoder-decoder's word vectors are its encoder's, which no site of the decoder can change. Use one "
+                f'such as "{ENCODER}resid_pre".'
+            )
+        # Each kind of site with its tokens, and each kind of pattern with its keys.
+        selections = dict.fromkeys((site.name, site.at) for site in sites if site.at is not None) or [("", at)]
+        key_selections = dict.fromkeys((site.name, site.keys) for site in sites if site.keys is not None)
         for item in items:
             with naming(item.pair.where):
-                if not item.open_ended:
+                if self.measures(item):
                     require_measurable(item, self.metric)
-                for selection in selections:
-                    self.positions(item, selection)
+                edited = [node for name, where in selections for node in self.positions(item.at_site(name), where)]
+                for name, where in key_selections:
+                    self.positions(item.keys_at_site(name), where)
                 if self.metric == "kl_all":
-                    edited = [node for site_at in distinct_ats(sites, at) for node in self.positions(item, site_at)]
-                    _require_all_tokens_measurable(runner.network, read_nodes(item, self.into, self.metric), edited)
+                    reads = read_nodes(item, self.into, self.metric)
+                    is_in_input = any(in_encoder(name) for name, _ in selections)
+                    _require_all_tokens_measurable(runner.network, reads, [0] if is_in_input else edited)
+        used = [selection for _, selection in (*selections, *key_selections)]
         for selection in ("answer", "answer:first"):
-            if selection in selections and not any(item.positions(selection, self.into) for item in items):
+            if selection in used and not any(item.positions(selection, self.into) for item in items):
                 raise InputError(
                     f'Every answer and foil is one token, after which nothing is scored, so "{selection}" selects '
                     'nothing. Use "last", the token that predicts the answer.'
                 )
+
+    def measures(self, item: Aligned) -> bool:
+        """Whether the item has a metric. One that is to be continued has none."""
+        return not item.open_ended or self.metric == "cosine"
 
     def prepared(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], at: At) -> "Patching":
         """Give a copy that holds whatever its values need from all the items, such as their mean."""
@@ -158,8 +173,12 @@ class Patching:
         ]
 
     def target(self, runner: Runner, item: Aligned, clean: Pass, corrupt: Pass, donor: Pass | None = None) -> "Target":
-        logits = runner.logits(clean, read_nodes(item, "clean", self.metric)) if self.metric in DIVERGENCES else None
-        metrics = {} if item.open_ended else {side: build_metric(item, side, self.metric, logits) for side in SIDES}
+        in_clean = None
+        if self.metric in DIVERGENCES:
+            in_clean = runner.logits(clean, read_nodes(item, "clean", self.metric))
+        elif self.metric == "cosine":
+            in_clean = clean.final[read_nodes(item, "clean", self.metric)]
+        metrics = {side: build_metric(item, side, self.metric, in_clean) for side in SIDES if self.measures(item)}
         passes, into = {"clean": clean, "corrupt": corrupt}, self.into
         source = donor or passes[other_side(into)]
         return Target(self, runner.network, item, passes, metrics, into, passes[into], source)
@@ -208,10 +227,17 @@ class Target:
             return replace(edit, operation=operation)
         lacks_source = isinstance(intervention.values, OtherRun) and intervention.values.lacks_source(self.item)
         operation = replace(operation, where=self.item.where, lacks_source=lacks_source)
-        # The function sees the prompt's tokens together. It sees an answer's one at a time, so that nothing reaches
-        # back from an answer into the prompt, or across into a foil.
-        in_prompt = sum(not self.item.branches[self.into].holds(node) for node in edit.nodes.tolist())
-        return replace(edit, operation=operation, joint_rows=in_prompt)
+        calls = self.item.at_site(site.name).branches[self.into].calls(edit.nodes.tolist())
+        return replace(edit, operation=operation, calls=calls)
+
+    def nodes_at(self, site: Site, position: int | None) -> Sequence[int] | None:
+        """List the nodes that a sweep of each token edits at this position. None stands for all positions."""
+        if position is None:
+            return None
+        item = self.item.at_site(site.name)
+        return [
+            node for node in item.positions("each", self.into) if item.branches[self.into].position(node) == position
+        ]
 
     def edits(self, sites: Sequence[Site], at: At, only: int | None = None) -> list[Edit]:
         """Make the edits of these sites for one cell, at all their positions or `only` at that one."""
@@ -222,7 +248,7 @@ class Target:
             groups.setdefault(key, []).append(site)
         edits = []
         for group in groups.values():
-            whole_edits = [self.whole_edit(site, at).only_node(only) for site in group]
+            whole_edits = [self.whole_edit(site, at).only_nodes(self.nodes_at(site, only)) for site in group]
             if not group[0].basis:
                 edits.append(whole_edits[0].only_unit(group[0].unit))
                 continue
@@ -293,13 +319,16 @@ def _effect_table(
 
 def _jittered(runner: Runner, target: Target) -> Cells:
     """Make cells that move the embeddings in their last digit, so that only rounding changes the metric."""
-    start = min(target.item.prefix, target.metrics[target.into].reads[0])
-    embeddings = target.base["resid_pre", 0][start:]
+    site, start = (
+        f"{runner.network.text_prefix}resid_pre",
+        min(target.item.shared, target.metrics[target.into].reads[0]),
+    )
+    embeddings = target.base[site, 0][start:]
     factors = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
     changes = (factors[:, None] * embeddings).flatten(0, 1)
     rows = np.arange(len(changes))
     cells, nodes = np.divmod(rows, len(embeddings))
-    return target.cells([Edit("resid_pre", 0, changes, cells, start + nodes, rows, operation=ADD)], JITTERS)
+    return target.cells([Edit(site, 0, changes, cells, start + nodes, rows, operation=ADD)], JITTERS)
 
 
 def _scored_chains(item: Aligned, side: str) -> list[Chain]:
@@ -310,6 +339,8 @@ def _scored_chains(item: Aligned, side: str) -> list[Chain]:
 
 def read_nodes(item: Aligned, side: str, choice: PatchMetric = None) -> list[int]:
     """List the nodes whose logits a metric reads."""
+    if choice == "cosine":
+        return list(item.positions(WORD_SPAN, side))
     if choice == "kl_all":
         # These predict each token of the text but its first, and then those of any first answer.
         in_answer = [node for chain in item.chains(side)[:1] for node, _ in chain]
@@ -320,7 +351,18 @@ def read_nodes(item: Aligned, side: str, choice: PatchMetric = None) -> list[int
 
 
 def require_measurable(item: Aligned, choice: PatchMetric) -> None:
-    if item.is_bare and choice not in DIVERGENCES and not callable(choice):
+    if choice == "cosine":
+        if WORD_SPAN not in item.pair.spans or item.pair.single:
+            raise InputError(
+                f'the metric "cosine" needs two sentences with a span "{WORD_SPAN}", as read_word_pairs gives them.'
+            )
+        for side in SIDES:
+            read_nodes(item, side, choice)
+        return
+    if item.sees_later_tokens and choice == "kl_all":
+        raise InputError('a masked model predicts only what is masked, so it has no kl_all. Use "kl" and a blank.')
+    reads_all_logits = choice in DIVERGENCES or callable(choice)
+    if item.is_bare and (not reads_all_logits or (item.sees_later_tokens and not item.blank("clean"))):
         item.scored("clean")  # This raises the error for a text with no token to score.
     counts = {len(read_nodes(item, side, choice)) for side in SIDES}
     if choice == "kl_all" and len(counts) > 1:
@@ -347,15 +389,15 @@ def _require_all_tokens_measurable(network: Network, reads: Sequence[int], edite
         )
 
 
-def build_metric(
-    item: Aligned, side: str, choice: PatchMetric, clean_logits: Float[Tensor, "read vocab"] | None
-) -> Metric:
-    """Only a divergence needs the `clean_logits`, which it compares each cell's with."""
+def build_metric(item: Aligned, side: str, choice: PatchMetric, in_clean: Float[Tensor, "read _"] | None) -> Metric:
+    """A divergence compares each cell's logits with those `in_clean`, the clean run, and a cosine its vectors."""
     reads = read_nodes(item, side, choice)
     if callable(choice):
         return Metric(reads, "vocabulary", partial(_users_metric, choice, item.pair))
-    if choice in DIVERGENCES and clean_logits is not None:
-        return Metric(reads, "vocabulary", partial(_divergence, clean_logits.log_softmax(-1)))
+    if choice in DIVERGENCES and in_clean is not None:
+        return Metric(reads, "vocabulary", partial(_divergence, in_clean.log_softmax(-1)))
+    if choice == "cosine" and in_clean is not None:
+        return Metric(reads, "vectors", partial(_cosine, in_clean.float().mean(0)))
     text, chains = item.texts[side], _scored_chains(item, side)
 
     def combine(logprobs: Float[Tensor, "cell token"]) -> Float[Tensor, " cell"]:
@@ -383,6 +425,10 @@ def build_metric(
 def _divergence(clean: Float[Tensor, "read vocab"], logits: Float[Tensor, "cell read vocab"]) -> Tensor:
     # Rounding can take a divergence of zero just below it.
     return (clean.exp() * (clean - logits.log_softmax(-1))).sum(-1).clamp(min=0).mean(-1)
+
+
+def _cosine(clean: Float[Tensor, " d_model"], vectors: Float[Tensor, "cell read d_model"]) -> Float[Tensor, " cell"]:
+    return torch.cosine_similarity(vectors.float().mean(1), clean.to(vectors.device), dim=-1)
 
 
 def _users_metric(function: MetricFunction, pair: Pair, logits: Float[Tensor, "cell read vocab"]) -> Tensor:

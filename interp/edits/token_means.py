@@ -29,14 +29,15 @@ def token_means(runner: Runner, texts: Sequence[Pair], sites: Sequence[Site]) ->
     """
     if not all(pair.single for pair in texts):
         warn("The mean is taken over the clean texts. The corrupt ones are not used.")
-    items = [item for item in tokenise_to_read(runner, texts) if len(item.texts["clean"].ids) > 1]
+    read = tokenise_to_read(runner, texts, sites=[site.name for site in sites], with_answer=True)
+    items = [item for item in read if len(item.texts["clean"].ids) > 1]
     if not items:
         raise InputError(
             "The mean leaves out each text's first token, and these texts have no other. Give longer ones."
         )
 
     def sums_over(batch: Sequence[Aligned]) -> list[Tensor]:
-        trees = [Tree.line(item.texts["clean"].ids) for item in batch]
+        trees = [_line(item) for item in batch]
         locations = {(site.name, site.layer) for site in sites}
         excerpts = runner.route.excerpts(trees, [range(1, len(tree)) for tree in trees], locations)
         sums = [torch.cat([read_site(excerpt, site) for excerpt in excerpts]).float().sum(0) for site in sites]
@@ -54,9 +55,13 @@ def token_means(runner: Runner, texts: Sequence[Pair], sites: Sequence[Site]) ->
     return [total / sum(counts) for total in totals]
 
 
+def _line(item: Aligned) -> Tree:
+    return Tree.line(item.texts["clean"].ids, item.texts["clean"].encoded.source)
+
+
 def _warn_of_huge_first_token(runner: Runner, item: Aligned, sites: Sequence[Site]) -> None:
     """Heads rest their attention on such a token, so replacing its activation can outweigh the rest of the ablation."""
-    tree = Tree.line(item.texts["clean"].ids)
+    tree = _line(item)
     (excerpt,) = runner.route.excerpts([tree], [range(len(tree))], {(site.name, site.layer) for site in sites})
     huge = []
     for site in sites:

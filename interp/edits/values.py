@@ -20,8 +20,8 @@ from torch import Tensor
 
 from interp.backend.arrays import Vectors, is_edited_by_unit
 from interp.backend.network import Network
-from interp.backend.sites import Site
-from interp.edits.alignment import IN_ANSWERS, Aligned, naming, require_both_sides, warn_about
+from interp.backend.sites import Site, in_encoder, kind_of
+from interp.edits.alignment import Aligned, naming, require_both_sides, warn_about
 from interp.edits.options import At
 from interp.engine.batching import a_few_at_a_time, in_parts
 from interp.engine.cells import Edit, Operation, Pass, Wanted, read_site
@@ -102,21 +102,21 @@ class Constant(EditValues):
             self.for_site(runner.network, site, swept)
 
     def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        network, branches = target.network, target.item.branches[target.into]
-        nodes = self.positions(target.item, at, target.into)
+        network, nodes = target.network, self.positions(target.item.at_site(site.name), at, target.into)
         values = self.for_site(network, site, swept).to(target.device)
         values = values.expand(len(nodes), *values.shape)
-        if site.name != "pattern":
+        if not site.is_pattern:
             return Edit.in_one_cell(site.name, site.layer, nodes, values)
+        attended = target.item.keys_at_site(site.name)
+        branches = attended.branches[target.into]
         # A pattern takes no vector, so these are zeros.
         if site.keys is None:
             keys = branches.keys_seen_by(nodes)
             values = values[..., None].expand(-1, -1, len(keys))
             return Edit.in_one_cell(site.name, site.layer, nodes, values, keys=keys)
         # Zeroing only some keys hides them, so that the weights on the other keys still sum to 1.
-        hidden = branches.positions(self.positions(target.item, site.keys, target.into))
-        first_visible = min(set(range(len(hidden) + 1)) - set(hidden))
-        sees_nothing = values.new_tensor([branches.position(node) < first_visible for node in nodes])
+        hidden = branches.keys(self.positions(attended, site.keys, target.into))
+        sees_nothing = values.new_tensor(branches.sees_only(nodes, hidden))
         values = sees_nothing[:, None, None].expand(*values.shape, 1)
         operation = HideKeys(hidden, network.has_sinks, torch.finfo(network.dtype).tiny)
         return Edit.in_one_cell(site.name, site.layer, nodes, values, operation, keys=None)
@@ -201,11 +201,11 @@ class OtherRun(EditValues):
         if self.spares_prefix:
             remedy = '. Single texts take a source, or an edit such as replace_with="zero"'
             require_both_sides((item.pair for item in items), "a patch from the other side", remedy)
-        if self.at is not None and any(site.name == "pattern" for site in sites):
+        if self.at is not None and any(site.is_pattern for site in sites):
             raise InputError("A pattern's weights belong to its own query, so its source can have no at=.")
         if self.at is None and not self.for_function:
-            for at in dict.fromkeys(site.at for site in sites if site.at is not None):
-                unlike = [item for item in items if item.pairs_unlike_tokens(at)]
+            for name, at in dict.fromkeys((site.name, site.at) for site in sites if site.at is not None):
+                unlike = [item for item in items if item.at_site(name).pairs_unlike_tokens(at)]
                 warn_about(unlike, f'"{at}" pairs two different tokens, so the patch also swaps the token.')
         if self.model:
             _require_same_tokens(self.model(), runner, items)
@@ -233,18 +233,19 @@ class OtherRun(EditValues):
             return source_runner.passes(trees, locations)
 
     def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        item, partners = target.item, self.partners(target.item, at, target.into)
+        item = target.item.at_site(site.name)
+        partners = self.partners(item, at, target.into)
         if self.spares_prefix:
-            partners = {node: partner for node, partner in partners.items() if node != partner or node >= item.prefix}
+            partners = {node: partner for node, partner in partners.items() if node != partner or node >= item.shared}
         values = read_site(target.source.activations, self.source_site(site), list(partners.values())).to(target.device)
         if self.lacks_source(item):
             values = values + torch.nan
-        if site.name == "pattern":
-            keys = item.key_partners(partners, site.keys, target.into)
+        if site.is_pattern:
+            keys = target.item.keys_at_site(site.name).key_partners(partners, site.keys, target.into)
             values = values[..., list(keys.values())]
             return Edit.in_one_cell(site.name, site.layer, list(partners), values, keys=list(keys))
-        nodes = list(partners)
-        if self.spares_prefix and site.name in ("embed", "resid_pre") and site.layer == 0 and site.basis is None:
+        nodes, is_first = list(partners), kind_of(site.name) in ("embed", "resid_pre") and site.layer == 0
+        if self.spares_prefix and is_first and site.basis is None:
             # Nothing comes before the embeddings, so patching one with an equal one changes nothing.
             differs = (values != target.base[site.name, 0][nodes]).any(-1)
             nodes, values = list(compress(nodes, differs.tolist())), values[differs]
@@ -252,10 +253,16 @@ class OtherRun(EditValues):
 
 
 def _require_same_tokens(source: Runner, patched: Runner, items: Sequence[Aligned]) -> None:
+    if source.network.kind != patched.network.kind:
+        raise InputError(
+            f"The source model must read the texts in the same way, but it is of the kind {source.network.kind}, and "
+            f"the model that is patched of the kind {patched.network.kind}."
+        )
     used_ids: set[int] = set()
     for item in items:
-        for text in item.texts.values():
-            source.require_fits(text.longest, f"{item.where}, in the source model")
+        n_closing = len(item.typed.texts["clean"].ids) - item.typed.end("clean")
+        for text in (*item.typed.texts.values(), *item.texts.values()):
+            source.require_fits(text.longest - n_closing, f"{item.where}, in the source model")
             used_ids.update(text.ids, *text.answers, *text.foils)
     ids = sorted(used_ids)
     entries = zip(ids, patched.tokenizer.vocabulary_entries(ids), source.tokenizer.vocabulary_entries(ids), strict=True)
@@ -268,10 +275,15 @@ def _require_same_tokens(source: Runner, patched: Runner, items: Sequence[Aligne
 
 
 def slots_of(item: Aligned, at: At) -> dict[int, int]:
-    """Give the slot of each node that `at` selects in the corrupt text."""
+    """Give the slot of each node that `at` selects in the corrupt text. A token's copies all have its slot."""
+    if item.first_copy is not item:
+        of_positions, copies = slots_of(item.first_copy, at), item.branches["corrupt"]
+        nodes = item.partners(at, "clean").values() if isinstance(at, int) else item.positions(at, "corrupt")
+        # The last mask of a shorter blank is not at the position of the first copy's.
+        return {node: of_positions.get(copies.position(node), 1) for node in nodes}
     nodes = list(item.partners(at, "clean").values()) if isinstance(at, int) else item.positions(at, "corrupt")
     branches, slots = item.branches["corrupt"], {}
-    in_answers = [node for node in nodes if at in IN_ANSWERS and branches.holds(node)]
+    in_answers = [node for node in nodes if item.selects_answers(at) and branches.holds(node)]
     in_text = nodes[: len(nodes) - len(in_answers)]
     for index, node in enumerate(in_text):
         slots[node] = 0 if node == 0 else len(in_text) - index
@@ -286,12 +298,18 @@ class FromOtherItems(EditValues):
     name: ClassVar[str]
 
     def check(self, runner: Runner, items: Sequence[Aligned], sites: Sequence[Site], swept: bool) -> None:
-        patterns = [site for site in sites if site.name == "pattern"]
-        lengths = {len(text.ids) for item in items for text in item.texts.values()}
+        patterns = [site for site in sites if site.is_pattern]
+        attended = [item.keys_at_site(site.name) for site in patterns[:1] for item in items]
+        if any(item.sees_later_tokens and len(item.tree(side).paths) > 1 for item in attended for side in item.texts):
+            raise InputError(f"Patterns of a blank of several tokens have no {self.name}. Use pair or zero.")
+        differ_in_length = any(
+            len({len(text.ids) for item in items for text in item.keys_at_site(name).texts.values()}) > 1
+            for name in {site.name for site in patterns}
+        )
         # A lone space after only some of the prompts puts their last tokens at different positions.
         has_lone_space = {side in item.lone_spaces for item in items for side in item.texts}
         counts_from_last = any(site.at in ("last", "each") or str(site.at).startswith("-") for site in patterns)
-        if (patterns and len(lengths) > 1) or (counts_from_last and len(has_lone_space) > 1):
+        if differ_in_length or (counts_from_last and len(has_lone_space) > 1):
             raise InputError(f"Patterns of texts of different lengths have no {self.name}. Use pair or zero.")
 
     @abstractmethod
@@ -299,17 +317,19 @@ class FromOtherItems(EditValues):
         """Give rows of values, and the row of each of these slots that has one."""
 
     def edit(self, target: "Target", site: Site, at: At, swept: bool) -> Edit:
-        item, slot_of = target.item, slots_of(target.item, at)
+        item = target.item.at_site(site.name)
+        slot_of = slots_of(item, at)
         all_values, row_of_slot = self._by_slot(target, site, at, slot_of.values())
         partners = item.partners(at, target.into)
         nodes = [node for node, partner in partners.items() if slot_of[partner] in row_of_slot]
         values = all_values[[row_of_slot[slot_of[partners[node]]] for node in nodes]].to(target.device)
-        if site.name != "pattern":
+        if not site.is_pattern:
             return Edit.in_one_cell(site.name, site.layer, nodes, values)
-        branches = item.branches[target.into]
+        attended = target.item.keys_at_site(site.name)
+        branches = attended.branches[target.into]
         keys: Sequence[int] = branches.keys_seen_by(nodes)
         if site.keys is not None:
-            keys = branches.positions(item.positions(site.keys, target.into))
+            keys = branches.keys(attended.positions(site.keys, target.into))
         values = _pad_keys(values, max(keys, default=0) + 1)
         return Edit.in_one_cell(site.name, site.layer, nodes, values[..., list(keys)], keys=keys)
 
@@ -329,32 +349,42 @@ class Mean(FromOtherItems):
         whole_sites = dict.fromkeys(replace(site, unit=None, keys=None) for site in sites)
         n_keys = max(item.texts["corrupt"].longest for item in items)
         sums: dict[Site, Tensor] = {}
-        item_counts: dict[At | None, Float[Tensor, " slot"]] = {}
-        ats = {site.at for site in sites if site.at is not None}
-        for at in ats:
-            used_slots = {0, *(slot for item in items for slot in slots_of(item, at).values())}
-            item_counts[at] = torch.zeros(max(used_slots) - min(used_slots) + 1)
+        # Sites that have the same tokens of the same text.
+        alike: dict[tuple[bool, At | None], list[Site]] = {}
+        for site in whole_sites:
+            alike.setdefault((in_encoder(site.name), site.at), []).append(site)
+
+        def slots_at(item: Aligned, site: Site) -> dict[int, int]:
+            assert site.at is not None
+            return slots_of(item.at_site(site.name).first_copy, site.at)
+
+        # By the first of each such set of sites.
+        item_counts: dict[Site, Float[Tensor, " slot"]] = {}
+        for first, *_ in alike.values():
+            used_slots = {0, *(slot for item in items for slot in slots_at(item, first).values())}
+            item_counts[first] = torch.zeros(max(used_slots) - min(used_slots) + 1)
 
         def run(batch: Sequence[Aligned]) -> Iterable[tuple[Aligned, Pass]]:
             return zip(batch, runner.passes([item.tree("corrupt") for item in batch], wanted), strict=True)
 
         parts = (part for batch in a_few_at_a_time(items) for part in in_parts(run, runner, batch))
         for item, corrupt in chain.from_iterable(parts):
-            for at in ats:
-                slot_of = slots_of(item, at)
-                slots = torch.tensor(list(slot_of.values()), dtype=torch.long) % len(item_counts[at])
+            for same_tokens in alike.values():
+                slot_of, counts = slots_at(item, same_tokens[0]), item_counts[same_tokens[0]]
+                slots = torch.tensor(list(slot_of.values()), dtype=torch.long) % len(counts)
                 # An item counts once in a slot, even if its answer and its foil each have a token there.
                 shares = 1 / slots.bincount()[slots]
-                item_counts[at][slots] += 1
-                for site in (site for site in whole_sites if site.at == at):
+                counts[slots] += 1
+                for site in same_tokens:
                     values = read_site(corrupt.activations, site, list(slot_of)).float().cpu()
-                    if site.name == "pattern":
+                    if site.is_pattern:
                         values = _pad_keys(values, n_keys)
                     if site not in sums:
-                        sums[site] = values.new_zeros(len(item_counts[at]), *values.shape[1:])
+                        sums[site] = values.new_zeros(len(counts), *values.shape[1:])
                     sums[site].index_add_(0, slots, (values.movedim(0, -1) * shares).movedim(-1, 0))
-        for site, total in sums.items():
-            total.movedim(0, -1).div_(item_counts[site.at].clamp(min=1))
+        for same_tokens in alike.values():
+            for site in same_tokens:
+                sums[site].movedim(0, -1).div_(item_counts[same_tokens[0]].clamp(min=1))
         return replace(self, means=sums)
 
     def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
@@ -381,7 +411,7 @@ class Resample(FromOtherItems):
         return runner.passes([self.donors[item.id].tree("corrupt") for item in items], wanted)
 
     def _by_slot(self, target: "Target", site: Site, at: At, slots: Iterable[int]) -> tuple[Tensor, dict[int, int]]:
-        donor = self.donors[target.item.id]
+        donor = self.donors[target.item.id].at_site(site.name).first_copy
         node_of_slot = {slot: node for node, slot in slots_of(donor, at).items() if slot >= 0}
         # An answer's or a foil's tokens take those of the donor's first answer. If that is too short, they take the
         # token that predicts its end, so that none of them is left unedited.

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.backend.network import Network
-from interp.backend.sites import Site
+from interp.backend.sites import Site, is_pattern
 from interp.backend.taps import Tap
 from interp.engine.trees import Tree
 
@@ -27,18 +27,22 @@ TapLists = defaultdict[tuple[str, int], list[Tap]]
 # The activations that a pass must keep: a site in every layer that has it, or a (site, layer).
 Wanted = Collection[str | tuple[str, int]]
 Entries = Int[np.ndarray, " entry"]
+# In a sweep of each token, the number of each node's cell. Several nodes may stand for one token.
+Places = Int[np.ndarray, " node"] | None
 
 
 class Scored(NamedTuple):
     """A text whose tokens from `start` up to `stop` are scored. One past its end stands for whatever would come next.
 
-    For a masked model, `words` numbers the word that each token is of.
+    For a masked model, `words` numbers the word that each token is of. For an encoder-decoder, the text is the
+    decoder's, and `source` is what the encoder reads.
     """
 
     ids: Sequence[int]
     start: int
     stop: int
     words: Sequence[int] = ()
+    source: Sequence[int] = ()
 
     @property
     def tokens(self) -> list[int]:
@@ -97,8 +101,8 @@ class Edit:
     For a pattern, the last axis of the values stands for the positions `keys`. If those are None, the operation gets
     the weights on every key.
 
-    The operation gets all entries in one call, unless `joint_rows` is given, as it is for a user's function. The
-    entries whose row is below that number then come in one call for each cell, and the others one at a time.
+    The operation gets all entries in one call, unless `calls` are given, as they are for a user's function. Those of a
+    cell's entries then come together whose rows have the same number there, and those with -1 come one at a time.
     """
 
     site: str
@@ -110,7 +114,7 @@ class Edit:
     units: Entries | None = None
     operation: Operation = SET
     keys: Sequence[int] | None = ()
-    joint_rows: int | None = None
+    calls: Int[np.ndarray, " row"] | None = None
 
     @classmethod
     def in_one_cell(
@@ -129,12 +133,12 @@ class Edit:
     @property
     def is_joint(self) -> bool:
         """Whether a token's new activation may depend on the cell's other tokens, so that none can be left out."""
-        return bool(self.joint_rows)
+        return self.calls is not None and bool((self.calls >= 0).any())
 
     def _with_entries(self, cells: Entries, nodes: Entries, rows: Entries, units: Entries | None) -> "Edit":
         # This runs for every edit of every batch, where `dataclasses.replace` is too slow.
         return Edit(
-            self.site, self.layer, self.values, cells, nodes, rows, units, self.operation, self.keys, self.joint_rows
+            self.site, self.layer, self.values, cells, nodes, rows, units, self.operation, self.keys, self.calls
         )
 
     def take(self, entries: np.ndarray) -> "Edit":
@@ -149,8 +153,8 @@ class Edit:
     def repeated(self, nodes: Sequence[int]) -> "Edit":
         """Repeat the last entry at each of these nodes. A user's function gets each of them by itself."""
         last_entry = self.take(np.full(len(nodes), -1))
-        joint_rows = None if self.joint_rows is None else 0
-        return replace(last_entry, nodes=np.array(nodes, dtype=int), joint_rows=joint_rows)
+        calls = None if self.calls is None else np.full_like(self.calls, -1)
+        return replace(last_entry, nodes=np.array(nodes, dtype=int), calls=calls)
 
     # The methods below are for an edit that has the form of `in_one_cell`.
 
@@ -158,49 +162,48 @@ class Edit:
         """Edit this unit alone. None stands for every unit."""
         return self if unit is None else replace(self, units=np.full_like(self.rows, unit))
 
-    def only_node(self, node: int | None) -> "Edit":
-        """Edit this node alone, if it is one of the edit's. None stands for every node."""
-        if node is None:
+    def only_nodes(self, nodes: Sequence[int] | None) -> "Edit":
+        """Edit only those of its nodes that are among these. None stands for every node."""
+        if nodes is None:
             return self
-        kept = self.take(self.nodes == node)
-        return replace(kept, values=self.values[kept.rows.tolist()], rows=np.arange(len(kept.rows)))
+        kept = self.take(np.isin(self.nodes, nodes))
+        calls = None if self.calls is None else self.calls[kept.rows]
+        return replace(kept, values=self.values[kept.rows.tolist()], rows=np.arange(len(kept.rows)), calls=calls)
 
-    def split(self, positions: Sequence[int] | None, n_units: int | None) -> "Edit":
-        """Give each of the `positions`, and within it each unit, a cell of its own. None keeps them together."""
-        cells_per_position = n_units or 1
-        rows, units = np.divmod(np.arange(len(self.nodes) * cells_per_position), cells_per_position)
+    def split(self, places: Places, n_units: int | None) -> "Edit":
+        """Give each of the `places`, and within it each unit, a cell of its own. None keeps them together."""
+        cells_per_place = n_units or 1
+        rows, units = np.divmod(np.arange(len(self.nodes) * cells_per_place), cells_per_place)
         nodes = self.nodes[rows]
-        cells = units
-        if positions is not None:
-            cells = units + np.searchsorted(np.array(positions), nodes) * cells_per_position
+        cells = units if places is None else units + places[nodes] * cells_per_place
         return self._with_entries(cells, nodes, rows, units if n_units else None)
 
     def current(self, base: "Pass") -> Float[Tensor, "node ..."]:
         """Give the activations of the pass that this edit acts on."""
         current = base[self.site, self.layer][self.nodes.tolist()]
-        return current[..., list(self.keys)] if self.site == "pattern" and self.keys is not None else current
+        return current[..., list(self.keys)] if is_pattern(self.site) and self.keys is not None else current
 
     def applied_to(
-        self, current: Float[Tensor, "node ..."], positions: Sequence[int] | None, n_units: int | None
+        self, current: Float[Tensor, "node ..."], places: Places, n_units: int | None
     ) -> Float[Tensor, "node ..."]:
         """Give the new activation of each node and unit, as its own cell of `split` makes it."""
         if not len(self.nodes):
             return current.clone()
-        if self.operation in (SET, ADD) and self.site != "pattern":
+        if self.operation in (SET, ADD) and not is_pattern(self.site):
             return self.operation(current, self.values)
-        split = self.split(positions, n_units)
+        split = self.split(places, n_units)
         return apply_edits(current, [split.moved(split.cells, split.rows)], {})
 
-    def settled(self, base: "Pass", positions: Sequence[int] | None, n_units: int | None) -> "Edit":
+    def settled(self, base: "Pass", places: Places, n_units: int | None) -> "Edit":
         """Give the `SET` edit that has the same outcome in this pass, as long as nothing else is edited."""
         if self.operation == SET:
             return self
         current = base[self.site, self.layer][self.nodes.tolist()].float()
-        new = self.applied_to(current, positions, n_units)
+        new = self.applied_to(current, places, n_units)
         keys = range(current.shape[-1]) if self.keys is None else self.keys
-        if self.site == "pattern":
+        if is_pattern(self.site):
             new = new[..., list(keys)]
-        return replace(self, values=new, operation=SET, keys=keys, joint_rows=None)
+        return replace(self, values=new, operation=SET, keys=keys, calls=None)
 
 
 @dataclass(eq=False)
@@ -236,10 +239,12 @@ class Metric:
 
     If it `needs` the "vocabulary", `combine` gets all the logits at every read. Otherwise it gets one logit or
     log-probability for each of the `tokens`, where that of `tokens[i]` is taken at the node `reads[rows[i]]`.
+
+    If it needs "vectors", it gets the last layer's vectors at the reads, after any final norm, in place of logits.
     """
 
     reads: Sequence[int]
-    needs: Literal["logits", "logprobs", "vocabulary"]
+    needs: Literal["logits", "logprobs", "vocabulary", "vectors"]
     combine: Callable[[Float[Tensor, "cell ..."]], Float[Tensor, " cell"]]
     rows: Sequence[int] = ()
     tokens: Sequence[int] = ()
@@ -247,7 +252,7 @@ class Metric:
     def of_logits(self, logits: Float[Tensor, "cell read vocab"]) -> Float[Tensor, " cell"]:
         if self.needs == "logprobs":
             logits = logits.double().log_softmax(-1) if logits.is_cpu else logits.log_softmax(-1)
-        if self.needs != "vocabulary":
+        if self.needs in ("logits", "logprobs"):
             logits = logits[:, list(self.rows), list(self.tokens)]
         return self.combine(logits).float()
 
@@ -331,7 +336,7 @@ def _index_of_entries(edit: Edit, activation: Tensor) -> tuple[tuple[Tensor, ...
     """Give the index of the edited values, and how many of a pattern's last keys lie beyond this batch's texts."""
     axes = [edit.nodes] if edit.units is None else [edit.nodes, edit.units]
     missing_keys = 0
-    if edit.site == "pattern" and edit.keys is not None:
+    if is_pattern(edit.site) and edit.keys is not None:
         keys = np.array([key for key in edit.keys if key < activation.shape[-1]], dtype=int)
         missing_keys = len(edit.keys) - len(keys)
         if edit.units is None:
@@ -342,11 +347,12 @@ def _index_of_entries(edit: Edit, activation: Tensor) -> tuple[tuple[Tensor, ...
 
 
 def _operate(edit: Edit, activation: Float[Tensor, "entry ..."], values: Float[Tensor, "entry ..."]) -> Tensor:
-    """Call the edit's operation on its entries, which are grouped as `Edit.joint_rows` says."""
-    if edit.joint_rows is None:
+    """Call the edit's operation on its entries, which are grouped as `Edit.calls` says."""
+    if edit.calls is None:
         return edit.operation(activation, values)
-    # A joint entry is in the group of its cell. Every other entry gets a negative number of its own.
-    groups = np.where(edit.rows < edit.joint_rows, edit.cells, -1 - np.arange(len(edit.cells)))
+    # A joint entry is in the group of its cell and its call. Every other entry gets a negative number of its own.
+    numbers = edit.calls[edit.rows]
+    groups = np.where(numbers >= 0, edit.cells * (numbers.max() + 1) + numbers, -1 - np.arange(len(edit.cells)))
     order = np.argsort(groups, kind="stable")
     calls = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
     new = torch.cat([edit.operation(activation[entries.tolist()], values[entries.tolist()]) for entries in calls])

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.backend.network import Network
+from interp.backend.sites import in_encoder
 from interp.engine.cells import Cells, Edit
 
 # The points in a block at which a cell can join the batch. It is spared the block's steps before that point.
@@ -34,9 +36,10 @@ CellNumbers = Int[np.ndarray, " cell"]
 Measured = tuple[CellNumbers, Float[Tensor, " cell"]]
 
 
-def stays_at_its_token(site: str, layer: int, n_layers: int) -> bool:
-    """Whether no attention is left to carry an edit here to later tokens."""
-    return layer == n_layers - 1 and site not in ("embed", "resid_pre", "attn_in", "k", "v")
+def stays_at_its_token(site: str, layer: int, network: Network) -> bool:
+    """Whether no attention is left to carry an edit here to other tokens."""
+    is_carried = in_encoder(site) or site in ("embed", "resid_pre", "attn_in", "k", "v")
+    return not is_carried and layer == network.last_layer()
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -49,9 +52,10 @@ class Plan:
 
     Cell i is one of group `group[i]`, and runs the nodes from `start[i]` to before `stop[i]`. `joins[i]` is the layer
     at which it joins times N_JOIN_POINTS, plus its join point. If no edit can reach its metric, that is NEVER.
+    A model with an encoder spares no tokens, and its routes work out for themselves where a cell joins.
     """
 
-    def __init__(self, groups: Sequence[Cells], n_layers: int) -> None:
+    def __init__(self, groups: Sequence[Cells], network: Network) -> None:
         self.groups = groups
         counts = [group.count for group in groups]
         self.group = np.repeat(np.arange(len(groups)), counts)
@@ -61,7 +65,7 @@ class Plan:
         self._edits: list[Edit] = []
         for group, first_cell in zip(groups, np.cumsum([0, *counts]), strict=False):
             for edit in group.edits:
-                reaching = _entries_that_reach(edit, group.metric.reads, n_layers)
+                reaching = _entries_that_reach(edit, group.metric.reads, network)
                 if len(reaching.cells):
                     self._add(reaching.moved(reaching.cells + first_cell, reaching.nodes), _join_point(edit, group))
 
@@ -103,6 +107,15 @@ class Plan:
             edits.append(edit.moved(cell_of_entry[stretch], edit.nodes))
         return edits
 
+    def edits_by_cell(self, cells: Sequence[int]) -> list[list[Edit]]:
+        """Give each of these cells its own edits, for a route that runs every cell as a text by itself."""
+        by_cell: list[list[Edit]] = [[] for _ in cells]
+        for edit in self.edits_of(np.array(cells, dtype=int)):
+            order = np.argsort(edit.cells, kind="stable")
+            for entries in np.split(order, np.flatnonzero(np.diff(edit.cells[order])) + 1):
+                by_cell[edit.cells[entries[0]]].append(edit.take(entries))
+        return by_cell
+
     def stretches(self, cells: CellNumbers) -> list[tuple[Cells, slice]]:
         """Cut `cells` wherever the group changes, and return each stretch with its group."""
         groups = self.group[cells]
@@ -118,10 +131,12 @@ class Plan:
         return list(map(np.concatenate, sets.values()))
 
 
-def _entries_that_reach(edit: Edit, reads: Sequence[int], n_layers: int) -> Edit:
-    """Drop the entries that cannot change any read. This holds only in a causal model."""
-    if stays_at_its_token(edit.site, edit.layer, n_layers):
+def _entries_that_reach(edit: Edit, reads: Sequence[int], network: Network) -> Edit:
+    """Drop the entries that cannot change any read."""
+    if stays_at_its_token(edit.site, edit.layer, network):
         kept = np.isin(edit.nodes, reads)
+    elif network.kind == "masked" or in_encoder(edit.site):
+        return edit
     else:
         kept = edit.nodes <= reads[-1]
     if edit.is_joint:

@@ -1,4 +1,5 @@
-"""A route is a way to run the model: by replay (`replay.py`) or by whole passes (`whole.py`).
+"""A route is a way to run the model: by replay (`replay.py`) or by whole passes (`whole.py`). A model
+with an encoder has a pair of its own (`encoder_routes.py`).
 
 Each route does three things in its own way. It lays trees out as batches of *rows*, one row for each token, which it
 runs with taps. It measures cells. And it decodes. All else is written once, here, on top of `Route.run`.
@@ -22,6 +23,7 @@ from torch import Tensor
 from interp.backend.attention import ATTENDED
 from interp.backend.lanes import side_by_side
 from interp.backend.network import Network
+from interp.backend.sites import in_encoder, is_pattern
 from interp.backend.taps import FINAL, Location, Taps, chained
 from interp.backend.unembedding import NoUnembedding, TokenSets, Unembedding
 from interp.engine.batching import keep_freed_memory, rows_that_fit
@@ -87,6 +89,11 @@ class Placement(NamedTuple):
     rows: RowNumbers
     # Those of the request's reads that are taken from here.
     reads: Sequence[int]
+    # The same for the tree's source, if it has one.
+    source_rows: RowNumbers | None = None
+
+    def rows_at(self, site: str) -> RowNumbers:
+        return self.source_rows if self.source_rows is not None and in_encoder(site) else self.rows
 
 
 @dataclass
@@ -98,7 +105,7 @@ class Batch:
 
     def __post_init__(self) -> None:
         self.read_counts = [len(placement.reads) for placement in self.placements]
-        self.read_rows = np.concatenate([rows[list(reads)] for _, rows, reads in self.placements])
+        self.read_rows = np.concatenate([placement.rows[list(placement.reads)] for placement in self.placements])
 
 
 # Given a batch, some outputs, and which of them belongs to each of the batch's reads: a value for each of the reads.
@@ -133,6 +140,13 @@ class Route(ABC):
     def decoder(self, prompts: Prompts) -> Decoder:
         """Start continuing the prompts."""
 
+    def new_call(self) -> None:  # noqa: B027
+        """Forget what may not hold in the next call of the API."""
+
+    def n_keys(self, site: str, tree: Tree) -> int:
+        """Count the keys that a pattern at this site has in a pass of the tree."""
+        return max(tree.positions) + 1
+
     def in_batches(
         self, work: Callable[[Items], Done], cut: Callable[[int, int], Sequence[Items]], in_lanes: bool = True
     ) -> Iterator[Done]:
@@ -159,14 +173,14 @@ class Route(ABC):
         parts: list[Shares] = [[] for _ in requests]
 
         def run_batch(batch: Batch) -> None:
-            edits = [_at_rows(edit, rows) for request, rows, _ in batch.placements for edit in requests[request].edits]
+            edits = [_at_rows(edit, place) for place in batch.placements for edit in requests[place.request].edits]
             # Texts that start alike read the same rows, which are unembedded once.
             distinct, index = np.unique(batch.read_rows, return_inverse=True)
             outputs = batch.run(chained(edit_taps(edits), taps(batch)), distinct, read is not None)
             if read is not None and outputs is not None:
                 values = read(batch, outputs, torch.as_tensor(index, device=outputs.device))
-                for (request, _, reads), share in zip(batch.placements, values.split(batch.read_counts), strict=True):
-                    parts[request].append((reads, share))
+                for place, share in zip(batch.placements, values.split(batch.read_counts), strict=True):
+                    parts[place.request].append((place.reads, share))
 
         # An edit may be a user's function, and tails come from work that has chosen its lanes already.
         in_lanes = all(request.can_share_rows for request in requests)
@@ -175,7 +189,8 @@ class Route(ABC):
 
     def passes(self, trees: Sequence[Tree], wanted: Wanted, edits: Sequence[Edit] = ()) -> list[Pass]:
         """Record the `wanted` activations at every node, and whatever else this route needs to measure cells."""
-        return self._record_passes(trees, locations_in(self.network, [*wanted, ("resid_pre", 0), FINAL]), edits)
+        always = [("resid_pre", 0), (f"{self.network.text_prefix}resid_pre", 0), FINAL]
+        return self._record_passes(trees, locations_in(self.network, [*wanted, *always]), edits)
 
     def _record_passes(self, trees: Sequence[Tree], locations: set[Location], edits: Sequence[Edit]) -> list[Pass]:
         recorded = self._record([RunRequest(tree, range(len(tree)), edits) for tree in trees], locations, apart=True)
@@ -185,9 +200,15 @@ class Route(ABC):
         """Record the `wanted` activations at a few nodes of each text."""
         requests = []
         for tree, reads in zip(trees, nodes, strict=True):
-            closing = self.network.closing_of(tree.tokens)
+            closing = () if tree.source else self.network.closing_of(tree.tokens)
             requests.append(RunRequest(Tree.line(tree.tokens + closing) if closing else tree, reads))
         return self._record(requests, locations_in(self.network, wanted), apart=False)
+
+    def outputs_for(self, metric: Metric, requests: Sequence[RunRequest]) -> list[Float[Tensor, "read output"]]:
+        """Run the requests, and give what metrics of this kind are computed from."""
+        if metric.needs != "vectors":
+            return self.run(requests)
+        return [activations[FINAL[0]][0] for activations in self._record(requests, {FINAL}, apart=False)]
 
     def _record(
         self, requests: Sequence[RunRequest], locations: Collection[Location], apart: bool
@@ -198,21 +219,29 @@ class Route(ABC):
 
         def recording_taps(batch: Batch) -> Taps:
             recorded: list[Activations] = [defaultdict(dict) for _ in batch.placements]
-            for (request, _, reads), activations in zip(batch.placements, recorded, strict=True):
-                parts[request].append((reads, activations))
+            for placement, activations in zip(batch.placements, recorded, strict=True):
+                parts[placement.request].append((placement.reads, activations))
             all_rows = torch.as_tensor(batch.read_rows, device=device)
             row_sets = all_rows.split(batch.read_counts) if apart else [all_rows]
+            has_source = batch.placements[0].source_rows is not None
 
-            def record(site: str, layer: int, activation: Tensor) -> Tensor:
+            def shares_of(site: str, activation: Tensor) -> Sequence[Tensor]:
+                if has_source and in_encoder(site):
+                    # No read names a token of the source, so all of those are kept.
+                    source_rows = (placement.rows_at(site) for placement in batch.placements)
+                    return [activation[rows[rows >= 0].tolist()].to(device) for rows in source_rows]
                 copies = [activation.index_select(0, rows.to(activation.device)) for rows in row_sets]
                 # Keys and values stay on their layer's device, where attention needs them.
                 if activation.device != device and site not in ATTENDED:
                     copies = [copy.to(device) for copy in copies]
-                shares = copies if apart else copies[0].split(batch.read_counts)
+                return copies if apart else copies[0].split(batch.read_counts)
+
+            def record(site: str, layer: int, activation: Tensor) -> Tensor:
+                shares = shares_of(site, activation)
                 for placement, activations, share in zip(batch.placements, recorded, shares, strict=True):
-                    if site == "pattern":
+                    if is_pattern(site):
                         # The last axis is the key's position, which in a batch goes as far as its longest text.
-                        n_keys = max(requests[placement.request].tree.positions) + 1
+                        n_keys = self.n_keys(site, requests[placement.request].tree)
                         share = torch.nn.functional.pad(share, (0, n_keys - share.shape[-1]))
                     activations[site][layer] = share
                 return activation
@@ -245,7 +274,7 @@ class Route(ABC):
 
         def batch_taps(batch: Batch) -> Taps:
             numbers = np.full(batch.size, -1)
-            for request, rows, _ in batch.placements:
+            for request, rows, *_ in batch.placements:
                 tail_rows = rows[tails[request].start :]
                 present = np.flatnonzero(tail_rows >= 0)
                 numbers[tail_rows[present]] = firsts[request] + present
@@ -270,7 +299,7 @@ class Route(ABC):
         cells = [
             Cells(base, Metric(reads, "vocabulary", partial(keep, n)), edits) for n, edits in enumerate(edits_by_cell)
         ]
-        list(self.measure(Plan(cells, self.network.n_layers)))
+        list(self.measure(Plan(cells, self.network)))
         return [kept[cell] for cell in range(len(cells))]
 
 
@@ -310,7 +339,10 @@ def read_metrics(
             for metric, part in zip(metrics, picked.split(list(map(len, rows))), strict=True):
                 values[metric] = metric.combine(part.view(len(cells_of[metric]), -1)).float()
     for metric in cells_of:
-        if metric.needs == "vocabulary":
+        if metric.needs == "vectors":
+            reads = as_tensor(np.add.outer(first_rows_of[metric], np.arange(len(metric.reads))))
+            values[metric] = metric.combine(outputs[reads]).float()
+        elif metric.needs == "vocabulary":
             reads = as_tensor(np.add.outer(first_rows_of[metric], np.arange(len(metric.reads))))
             parts = reads.split(max(MOST_VOCABULARY_ROWS // len(metric.reads), 1))
             values[metric] = torch.cat([metric.combine(unembedding.logits(outputs[part])).float() for part in parts])
@@ -318,8 +350,9 @@ def read_metrics(
     return torch.cat(list(values.values()))[as_tensor(order)]
 
 
-def _at_rows(edit: Edit, rows: RowNumbers) -> Edit:
+def _at_rows(edit: Edit, placement: Placement) -> Edit:
     """Move an edit from a tree's nodes to their rows in a batch."""
+    rows = placement.rows_at(edit.site)
     present = edit.take(rows[edit.nodes] >= 0)
     return present.moved(present.cells, rows[present.nodes])
 
@@ -334,7 +367,10 @@ def _in_node_order(parts: Shares) -> Tensor:
 def _joined_activations(parts: Sequence[tuple[Sequence[int], Activations]]) -> Activations:
     if len(parts) == 1:
         return dict(parts[0][1])
-    return {
-        site: {layer: _in_node_order([(reads, part[site][layer]) for reads, part in parts]) for layer in layers}
-        for site, layers in parts[0][1].items()
-    }
+
+    def joined(site: str, layer: int) -> Tensor:
+        shares = [(reads, part[site][layer]) for reads, part in parts]
+        # Only one of the parts has the encoder's rows.
+        return torch.cat([share for _, share in shares]) if in_encoder(site) else _in_node_order(shares)
+
+    return {site: {layer: joined(site, layer) for layer in layers} for site, layers in parts[0][1].items()}

@@ -7,6 +7,7 @@ an edit at each site has an effect, and the same one on both routes.
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.backend.encoders.network import EncoderNetwork
+from interp.backend.encoders.wiring import TowerWiring
 from interp.backend.network import Network
 from interp.backend.relevance import Relevance
-from interp.backend.sites import Site
+from interp.backend.sites import ENCODER, Site, in_encoder, is_large, is_pattern, kind_of
 from interp.backend.taps import Taps
 from interp.backend.tokenizer import Tokenizer
 from interp.backend.wiring import TRACED, Wiring
 from interp.engine.batching import out_of_memory
 from interp.engine.cells import ADD, Edit, Pass, Wanted
+from interp.engine.encoder_routes import EncoderPasses, EncoderReplay
 from interp.engine.replay import Replay
 from interp.engine.route import Route, RunRequest
 from interp.engine.trees import Tree, merged
@@ -53,13 +57,19 @@ class _Attempt(NamedTuple):
 
 
 class SelfCheck:
-    """It runs one tree with two branches, as a prompt with two answers is."""
+    """It runs one tree with two branches, as a prompt with two answers is. A masked model gets one text."""
 
     def __init__(self, network: Network, tokenizer: Tokenizer, whole: Route) -> None:
         self.network, self.whole = network, whole
+        self._reference = "TransformerLens" if network.is_causal else "transformers"
         ids = tokenizer.ids_of(TEXT)[: min(N_TOKENS, network.context)]
         # The branches are equally long, so that whole passes run them in one batch.
         self.tree, _ = merged([Tree.line(ids), Tree.line(ids[:FORK] + ids[1 : 1 + N_TOKENS - FORK])])
+        closed = ids + network.closing_of(ids)
+        if network.kind == "masked":
+            self.tree = Tree.line(closed)
+        elif network.kind == "encoder-decoder":
+            self.tree = replace(self.tree, tokens=(network.start[0], *self.tree.tokens[1:]), source=closed)
 
     def run(self, route: Route, wanted: Wanted) -> Pass:
         return route.passes([self.tree], wanted)[0]
@@ -77,7 +87,10 @@ class SelfCheck:
         """Make an edit that gives some tokens their neighbours' activations, or with `by=0` their own."""
         nodes = list(range(FIRST_EDITED, FORK))
         values = base[site, layer][nodes].roll(by, 0)
-        return [Edit.in_one_cell(site, layer, nodes, values, keys=range(values.shape[-1]) if site == "pattern" else ())]
+        if in_encoder(site):
+            # To cross-attention, the same vectors in another order may be all one. So one of them is dropped.
+            values = base[site, layer][FIRST_EDITED - by : FORK - by]
+        return [Edit.in_one_cell(site, layer, nodes, values, keys=range(values.shape[-1]) if is_pattern(site) else ())]
 
     def _distance(self, logits: Tensor, expected: Tensor) -> float:
         errors = (logits - expected).abs().amax(-1)
@@ -97,15 +110,17 @@ class SelfCheck:
 
     def compare_routes(self, replay: Route) -> float:
         """Return the distance between the routes, with cells that join at the first and the last layer in one batch."""
-        logits = []
+        logits, network = [], self.network
+        prefixes = dict.fromkeys((network.text_prefix, ""))
+        ends = [(f"{prefix}resid_pre", layer) for prefix in prefixes for layer in (0, network.last_layer(prefix))]
         for route in (replay, self.whole):
-            base = self.run(route, ["resid_pre"])
-            edits = [self._rolled(base, "resid_pre", layer) for layer in (0, self.network.n_layers - 1)]
+            base = self.run(route, [site for site, _ in ends])
+            edits = [self._rolled(base, *location) for location in ends]
             logits.append(self._logits(route, base, [[], *edits]))
         distance = self._distance(*logits)
         # Written so that a distance that is not a number fails.
         if not distance <= self.tolerance:
-            raise NotImplementedError("replay and TransformerLens disagree on a trial text")
+            raise NotImplementedError(f"replay and {self._reference} disagree on a trial text")
         return distance
 
     def _layers_to_try(self, site: str) -> list[int]:
@@ -127,7 +142,7 @@ class SelfCheck:
         distance = self._distance(replayed.edited_logits, whole.edited_logits)
         activation_error = max(map(_relative_error, replayed.activations, whole.activations))
         if distance > 2 * self.tolerance or (activation_error > 0.02 and not self.network.is_coarse):
-            problem = "replay and TransformerLens's hook point disagree on what it is"
+            problem = f"replay and a hook of {self._reference} disagree on what it is"
             return Verdict(problem, problem, distance)
         return Verdict(None, None, distance)
 
@@ -135,10 +150,8 @@ class SelfCheck:
         tried = {site: self._layers_to_try(site) for site in sites}
         locations = [(site, layer) for site, layers in tried.items() for layer in layers]
         try:
-            # These two sites are large, so they are kept only in the layers that are tried.
-            base = self.run(
-                route, [(site, layer) if site in ("pattern", "expert") else site for site, layer in locations]
-            )
+            # Large sites are kept only in the layers that are tried.
+            base = self.run(route, [(site, layer) if is_large(site) else site for site, layer in locations])
             # The first cell sets every site to its own activations, so that it has the rounding of their taps.
             to_their_own = [edit for location in locations for edit in self._rolled(base, *location, by=0)]
             logits = self._logits(
@@ -161,6 +174,10 @@ def _relative_error(x: Tensor, expected: Tensor) -> float:
     return ((x.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20)).item()
 
 
+def _whole_passes(network: Network) -> Route:
+    return EncoderPasses(network) if isinstance(network, EncoderNetwork) else Whole(network)
+
+
 class Routing:
     """`engine` is what the user asked for: "auto", "replay" or "plain"."""
 
@@ -175,10 +192,10 @@ class Routing:
             # What a site is depends on how the model is built, and not on its weights.
             self._verdicts: dict[tuple[str, bool], Verdict] = {}
         if changed:
-            self.whole = Whole(self.network, fast=self.engine != "plain")
+            self.whole = _whole_passes(self.network)
             self._check: SelfCheck | None = None
-            self._replay: Replay | str | None = None
-            self._wiring: Wiring | None = None
+            self._replay: Route | str | None = None
+            self._wirings: dict[str, Wiring] = {}
             self._relevance: dict[Route, Relevance] = {}
             # How far replay's logits were from those of whole passes in the check.
             self.distance: float | None = None
@@ -189,17 +206,15 @@ class Routing:
     @contextmanager
     def _checking(self) -> Iterator[SelfCheck]:
         with torch.inference_mode(False), torch.no_grad(), self.network.unhooked():
-            self._check = self._check or SelfCheck(self.network, self.tokenizer, Whole(self.network))
+            self._check = self._check or SelfCheck(self.network, self.tokenizer, _whole_passes(self.network))
             with warnings.catch_warnings():
                 # TransformerLens warns of a hook that has no effect, which is what the check is there to find.
                 warnings.filterwarnings("ignore", "A hook on ", module="transformer_lens")
                 yield self._check
 
     @property
-    def replay(self) -> Replay | str:
+    def replay(self) -> Route | str:
         """The replay route, or the reason why the model cannot be replayed."""
-        if not self.network.is_causal:
-            return "every token sees all others"
         if self.engine == "plain":
             return 'it was loaded with engine="plain"'
         if self.network.is_hooked:
@@ -208,10 +223,11 @@ class Routing:
             self._replay = self._checked_replay()
         return self._replay
 
-    def _checked_replay(self) -> Replay | str:
+    def _checked_replay(self) -> Route | str:
         with self._checking() as check:
             try:
-                replay = Replay(self.network)
+                network = self.network
+                replay = EncoderReplay(network) if isinstance(network, EncoderNetwork) else Replay(network)
                 self.distance = check.compare_routes(replay)
             except NotImplementedError as reason:
                 return str(reason)
@@ -224,11 +240,11 @@ class Routing:
     @property
     def route(self) -> Route:
         replay = self._why_not_this_call or self.replay
-        if isinstance(replay, Replay):
+        if isinstance(replay, Route):
             return replay
         if self.engine == "replay":
             raise InputError(f'This model cannot be replayed: {replay}. Use engine="auto".')
-        if self.engine == "auto" and self.network.is_causal and replay not in self._warned:
+        if self.engine == "auto" and replay not in self._warned:
             self._warned.add(replay)
             warn(f"Using whole passes, which are slower, because {replay}.")
         return self.whole
@@ -242,7 +258,7 @@ class Routing:
             )
 
     def verdict(self, site: str) -> Verdict:
-        replay = self.replay if isinstance(self.replay, Replay) else None
+        replay = self.replay if isinstance(self.replay, Route) else None
         key = site, replay is None
         if key not in self._verdicts:
             with self._checking() as check:
@@ -254,9 +270,7 @@ class Routing:
 
         Only a verdict that is wholly good is kept. Any other may be another site's fault, and is left to `require`.
         """
-        if not self.network.is_causal:
-            return
-        replay = self.replay if isinstance(self.replay, Replay) else None
+        replay = self.replay if isinstance(self.replay, Route) else None
         untried = [site for site in dict.fromkeys(sites) if (site, replay is None) not in self._verdicts]
         untried = list(filter(self.network.layers_with, untried))
         if len(untried) < 2:
@@ -269,9 +283,6 @@ class Routing:
     def require(self, site: Site) -> None:
         """Refuse a site that is absent or fails its check. If it works only on whole passes, this call takes those."""
         self.network.require(site)
-        if not self.network.is_causal:
-            # The check tries edits, and a masked model is only read.
-            return
         verdict = self.verdict(site.name)
         if verdict.replay is None and self._why_not_this_call is None:
             if verdict.plain is not None:
@@ -280,7 +291,7 @@ class Routing:
         for name in (site.name, *self._sites_only_on_replay):
             if problem := self.verdict(name).plain:
                 raise InputError(f'The site "{name}" cannot be used on this model\'s whole passes: {problem}.')
-        if isinstance(self.replay, Replay) and self._why_not_this_call is None:
+        if isinstance(self.replay, Route) and self._why_not_this_call is None:
             self._why_not_this_call = f'the site "{site.name}" fails on replay: {verdict.replay}'
 
     def relevance(self) -> Relevance:
@@ -292,23 +303,31 @@ class Routing:
                 self._relevance[route] = Relevance(self.network, partial(check.run_with_taps, route))
         return self._relevance[route]
 
-    def wiring(self, purpose: str) -> Wiring:
-        """Return how the heads and MLPs add up in the residual stream. `purpose` starts the message if they do not."""
+    def wiring(self, purpose: str, site: str = "") -> Wiring:
+        """Return how the heads and MLPs add up in the residual stream. `purpose` starts the message if they do not.
+
+        An encoder-decoder has two streams, and this is that of the `site`: by default the decoder's.
+        """
+        network, prefix = self.network, ENCODER if in_encoder(site) else ""
         try:
             if self.network.is_hooked:
                 raise NotImplementedError("it has hooks of its own")
             if self.network.in_compatibility_mode:
                 raise NotImplementedError("the bridge is in compatibility mode")
             for edit in self.network.standing:
-                if edit.site.name not in INSIDE_A_SENDER:
+                if kind_of(edit.site.name) not in (*INSIDE_A_SENDER, "cross_head"):
                     raise NotImplementedError(
                         f"its {edit.site.name} is edited, and edges cannot be traced through that edit. Only these "
                         f"sites may be edited: {', '.join(INSIDE_A_SENDER)}"
                     )
-            if self._wiring is None:
+            if prefix not in self._wirings:
                 route = self.route
                 with self._checking() as check:
-                    self._wiring = Wiring(self.network, check.run(route, TRACED).activations)
+                    run = check.run(route, [prefix + site for site in TRACED]).activations
+                    if isinstance(network, EncoderNetwork):
+                        self._wirings[prefix] = TowerWiring(network, run, prefix)
+                    else:
+                        self._wirings[prefix] = Wiring(network, run)
         except NotImplementedError as reason:
             raise InputError(f"{purpose} is not available for this model: {reason}.") from None
-        return self._wiring
+        return self._wirings[prefix]

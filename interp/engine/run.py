@@ -1,6 +1,7 @@
 """The forward pass of one text, as users read it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.backend.sites import SITES, Site
-from interp.backend.unembedding import Unembedding
+from interp.backend.sites import ENCODER_DECODER_SITES, Site, kind_of, name_and_numbers
+from interp.backend.unembedding import NoUnembedding, Unembedding
 from interp.backend.weights import are_unchanged
-from interp.engine.cells import Pass
+from interp.engine.cells import Pass, Scored
+from interp.engine.replay import Replay
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import ArgumentError, InputError, warn
@@ -31,42 +33,63 @@ class Run:
         torch.Size([4, 768])
     """
 
-    def __init__(self, runner: Runner, text: str | Iterable[int]) -> None:
+    def __init__(self, runner: Runner, text: str | Iterable[int], answer: str | None = None) -> None:
         self._runner = runner
-        tokenizer = runner.tokenizer
-        self._encoded = tokenizer.encode(text) if isinstance(text, str) else tokenizer.from_ids(as_ids(text))
-        self.text = self._encoded.string
-        self.ids = list(self._encoded.ids)
-        if not self.ids:
+        tokenizer, network = runner.tokenizer, runner.network
+        encoded = tokenizer.encode(text) if isinstance(text, str) else tokenizer.from_ids(as_ids(text))
+        if not encoded.ids:
             raise InputError("The text is empty.")
-        runner.require_fits(len(self.ids), "The text")
+        runner.require_fits(len(encoded.ids), "The text")
+        self.text, self._length = encoded.string, len(encoded.ids)
+        closing = network.closing_of(encoded.ids)
+        self._encoded = replace(tokenizer.from_ids(closing, after=encoded), words=encoded.words) if closing else encoded
+        self.ids = list(self._encoded.ids)
         self._tree = Tree.line(self.ids)
+        self._answer = None
+        if network.kind == "encoder-decoder":
+            self._answer = tokenizer.encode_answer(answer or "")
+            runner.require_fits(len(self._answer.ids), "The answer")
+            self._tree = Tree.line(self._answer.ids, self.ids)
+        elif answer is not None:
+            raise InputError("answer= is for an encoder-decoder. This model reads one text, so put the answer into it.")
         self._pass = runner.passes([self._tree], runner.usual_sites())[0]
         self._version, self._digests = runner.version, runner.network.weights.digests
-        self._unembedding = runner.route.unembedding
-        # On whole passes the logits are made at once, as a later pass might meet other hooks or weights.
-        is_replayed = isinstance(self._unembedding, Unembedding)
-        self._outputs = self._pass.final if is_replayed else runner.logits(self._pass, range(len(self.ids)))
+        # Except on a decoder's replay, the logits are made at once, as a later pass might meet other hooks or weights.
+        self._unembedding: Unembedding | NoUnembedding = NoUnembedding()
+        if isinstance(runner.route, Replay):
+            self._unembedding, self._outputs = runner.route.unembedding, self._pass.final
+        else:
+            self._outputs = runner.logits(self._pass, range(len(self._tree)))
         runner.cache.latest.clear()
 
     @property
     def tokens(self) -> list[str]:
-        """The text of each token, including any BOS."""
+        """The text of each token, including any BOS, and any token that closes an encoder's text."""
         return self._runner.tokenizer.labels(self._encoded)
+
+    @property
+    def answer_tokens(self) -> list[str]:
+        """The tokens of an encoder-decoder's decoder, which its sites, `logits` and `logprobs` go by."""
+        return [] if self._answer is None else self._runner.tokenizer.labels(self._answer)
 
     @cached_property
     @torch.no_grad()
     def logprobs(self) -> Float[Tensor, " token"]:
-        """Each token's log-probability. The first token has none, and is NaN."""
+        """Each token's log-probability. The first token has none, and is NaN. A masked model's are those of `score`."""
+        if self._runner.network.kind == "masked":
+            self._require_the_same_model()
+            (values,) = self._runner.logprobs([Scored(self.ids[: self._length], 1, self._length, self._encoded.words)])
+            return torch.tensor([torch.nan, *values, *[torch.nan] * (len(self.ids) - self._length)])
         self._require_the_same_unembedding()
-        rows, tokens = torch.tensor([range(len(self.ids) - 1), self.ids[1:]], dtype=torch.long).to(self._outputs.device)
+        ids = self._tree.tokens
+        rows, tokens = torch.tensor([range(len(ids) - 1), ids[1:]], dtype=torch.long).to(self._outputs.device)
         logprobs = self._unembedding.pick_logprobs(self._outputs, rows, tokens)
         return torch.tensor([torch.nan, *logprobs.tolist()])
 
     @property
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "token vocab"]:
-        """The logits of the next token at each position, `[token, vocab]`."""
+        """The logits at each position, `[token, vocab]`: of the next token, or in a masked model of that token."""
         self._require_the_same_unembedding()
         return self._unembedding.logits(self._outputs.clone())
 
@@ -74,9 +97,10 @@ class Run:
     @torch.no_grad()
     def __getitem__(self, key: tuple[str, int] | Site | str) -> Tensor:
         if isinstance(key, str):
-            kind, dot, _ = key.partition(".")
+            kind, numbers = name_and_numbers(key)
             # Some hook points start as a site does, such as "embed.hook_out".
-            is_site = kind in SITES and (dot or kind == "embed") and key not in self._runner.network.points
+            is_site = kind in ENCODER_DECODER_SITES and (numbers or kind_of(kind) == "embed")
+            is_site = is_site and key not in self._runner.network.points
             return self[Site.parse(key)] if is_site else self._at_hook(key)
         if not isinstance(key, Site) and not (isinstance(key, tuple) and len(key) in (2, 3)):
             raise ArgumentError(f'Give a site and its layer, as in run["resid_post", 0], not {key!r:.60}.')
@@ -97,11 +121,13 @@ class Run:
         activation = self._pass[site.name, site.layer].clone()
         if site.unit is not None:
             return activation[:, site.unit]
-        return activation.transpose(0, 1) if site.name == "pattern" else activation
+        return activation.transpose(0, 1) if site.is_pattern else activation
 
     def _at_hook(self, name: str) -> Tensor:
         if name not in self._runner.network.points:
-            hint = f'Give its layer too, as in run["{name}", 0].' if name in SITES else "See model.bridge.hook_dict."
+            hint = "See model.bridge.hook_dict." if self._runner.network.bridge else "interp.check lists the sites."
+            if name in ENCODER_DECODER_SITES:
+                hint = f'Give its layer too, as in run["{name}", 0].'
             raise InputError(f'There is no hook "{name}". {hint}')
         self._require_the_same_model()
         seen: list[Tensor] = []
@@ -117,7 +143,7 @@ class Run:
         """An activation that is computed later must come from the same model as those that were computed at first."""
         runner = self._runner
         runner.notice_changes()
-        runner.require_fits(len(self.ids), "The text")
+        runner.require_fits(self._length, "The text")
         if runner.version == self._version:
             return
         final = runner.passes([self._tree])[0].final

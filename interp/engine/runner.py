@@ -176,6 +176,8 @@ class Runner:
         }
         if self.network.masking:
             identity["masking"] = self.network.masking
+        if self.network.kind == "encoder-decoder":
+            identity["has_encoder"] = True
         return identity
 
     def require_fits(self, count: int, where: str) -> None:
@@ -217,17 +219,13 @@ class Runner:
         width = sum(4 * d_model + 2 * np.prod(layer.shapes.get("k", d_model)) for layer in self.network.layers)
         return tokens * int(width) * self.network.dtype.itemsize <= self.cache.budget
 
-    def line_to(self, ids: Sequence[int], last: int) -> Tree:
-        """Return what must be run to read a text up to a position. In a causal model, later tokens change nothing."""
-        return Tree.line(ids[: last + 1] if self.network.is_causal else ids)
+    def line_to(self, ids: Sequence[int], last: int, source: Sequence[int] = ()) -> Tree:
+        """Return what must be run to read a text up to a position. In a decoder, later tokens change nothing."""
+        return Tree.line(ids[: last + 1] if self.network.is_causal or source else ids, source)
 
-    def logprobs(
-        self, texts: Sequence[Sequence[int]], starts: Sequence[int], words: Sequence[Sequence[int]] = ()
-    ) -> list[list[float]]:
-        """Return, for each text, the log-probability of every token from its start on. Nothing is cached."""
-        entries = zip(texts, starts, words or [()] * len(texts), strict=True)
-        scored = [Scored(ids, start, len(ids), word_numbers) for ids, start, word_numbers in entries]
-        return self._score(scored, sets=None)
+    def logprobs(self, texts: Sequence[Scored]) -> list[list[float]]:
+        """Return, for each text, the log-probability of every token that is scored. Nothing is cached."""
+        return self._score(texts, sets=None)
 
     def predictions(
         self, texts: Sequence[Scored], sets: Sequence[Collection[int]]
@@ -242,18 +240,24 @@ class Runner:
     @torch.no_grad()
     def _score(self, texts: Sequence[Scored], sets: TokenSets | None) -> list[list[float]]:
         counts = [text.stop - text.start for text in texts]
-        if self.network.is_causal:
-            # A token is predicted at the position before it.
-            requests = [RunRequest(Tree.line(text.ids), range(text.start - 1, text.stop - 1)) for text in texts]
+        if self.network.kind != "masked":
+            requests = [request for text in texts for request in self.predicting(text)]
             return self._on_host(self.route.logprobs(requests, [text.tokens for text in texts], sets), counts)
         parts = []
         for batch in batches(texts, [len(text.ids) ** 2 for text in texts], MOST_COPIED_TOKENS):
-            requests = [request for text in batch for request in self._masked_copies(text)]
+            requests = [request for text in batch for request in self.predicting(text)]
             parts += self.route.logprobs(requests, [[token] for text in batch for token in text.tokens], sets)
         return self._on_host(parts, counts)
 
-    def _masked_copies(self, text: Scored) -> Iterator[RunRequest]:
-        """A masked model scores each token in a copy of the text that hides it, and perhaps the rest of its word."""
+    def predicting(self, text: Scored) -> Iterator[RunRequest]:
+        """Yield the runs whose reads predict the scored tokens, in order.
+
+        A decoder predicts a token at the position before it. A masked model predicts it in a copy of the text that
+        hides it, and perhaps the rest of its word.
+        """
+        if self.network.kind != "masked":
+            yield RunRequest(Tree.line(text.ids, text.source), range(text.start - 1, text.stop - 1))
+            return
         ids = [*text.ids, *self.network.closing_of(text.ids)]
         words: Sequence[int] = ()
         if self.network.masking == "word":
@@ -292,7 +296,7 @@ class Runner:
     @torch.no_grad()
     def measure(self, groups: Sequence[Cells]) -> Float[np.ndarray, " cell"]:
         """Return the metric of each group's cells, end to end. They come to the host in one transfer."""
-        cells, parts = zip(*self.route.measure(Plan(groups, self.network.n_layers)), strict=True)
+        cells, parts = zip(*self.route.measure(Plan(groups, self.network)), strict=True)
         values = torch.cat(parts).cpu()
         self.require_finite(values)
         return values.numpy().astype(float)[np.argsort(np.concatenate(cells))]
@@ -307,7 +311,7 @@ class Runner:
         if self._version_with_gradients != self.version:
             self.network.require_gradients()
             self._version_with_gradients = self.version
-        plan = Plan(groups, self.network.n_layers)
+        plan = Plan(groups, self.network)
         metrics = np.zeros(len(plan.group))
         for cells, values in self.route.measure(plan):
             self.require_finite(values)
@@ -320,20 +324,24 @@ class Runner:
 
 @torch.no_grad()
 def read_vectors(runner: Runner, spans: Sequence[TokenSpan]) -> Float[np.ndarray, "span readout d_model"]:
-    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass for each distinct text."""
+    """Read `embed`, each layer's `resid_post`, `final` and `last4`, from one pass for each distinct text.
+
+    In an encoder-decoder, these are the encoder's.
+    """
     wanted: dict[tuple[int, ...], set[int]] = defaultdict(set)
     for ids, positions in spans:
         wanted[ids].update(positions)
     nodes = {ids: sorted(positions) for ids, positions in wanted.items()}
-    route, locations = runner.route, locations_in(runner.network, [("resid_pre", 0), "resid_post", FINAL])
+    route, prefix = runner.route, runner.network.text_prefix
+    locations = locations_in(runner.network, [(f"{prefix}resid_pre", 0), f"{prefix}resid_post", FINAL])
     vectors = {}
     for ids in nodes:
         if run := runner.cache.get(Tree.line(ids), locations):
-            vectors[ids] = _by_depth(run.activations)[:, nodes[ids]]
+            vectors[ids] = _by_depth(prefix, run.activations)[:, nodes[ids]]
     uncached = [ids for ids in nodes if ids not in vectors]
     trees = [runner.line_to(ids, nodes[ids][-1]) for ids in uncached]
     excerpts = route.excerpts(trees, [nodes[ids] for ids in uncached], locations)
-    vectors |= zip(uncached, map(_by_depth, excerpts), strict=True)
+    vectors |= zip(uncached, map(partial(_by_depth, prefix), excerpts), strict=True)
     means = torch.stack([vectors[ids][:, list(map(nodes[ids].index, positions))].mean(1) for ids, positions in spans])
     runner.require_finite(means)
     # As in transformers' hidden states, the last four have `final` in place of the last block's output.
@@ -341,9 +349,9 @@ def read_vectors(runner: Runner, spans: Sequence[TokenSpan]) -> Float[np.ndarray
     return torch.cat([means, last4], dim=1).cpu().numpy()
 
 
-def _by_depth(activations: Activations) -> Float[Tensor, "depth node d_model"]:
-    blocks = [x for _, x in sorted(activations["resid_post"].items())]
-    return torch.stack([activations["resid_pre"][0], *blocks, activations["final"][0]]).float()
+def _by_depth(prefix: str, activations: Activations) -> Float[Tensor, "depth node d_model"]:
+    blocks = [x for _, x in sorted(activations[f"{prefix}resid_post"].items())]
+    return torch.stack([activations[f"{prefix}resid_pre"][0], *blocks, activations["final"][0]]).float()
 
 
 @torch.no_grad()

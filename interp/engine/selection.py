@@ -10,9 +10,9 @@ from typing import Any
 from interp.arguments import listed
 from interp.backend.bases import Basis, Coder, as_basis
 from interp.backend.coder_hooks import preparation_at, site_trained_at
-from interp.backend.sites import SITES, Site
+from interp.backend.sites import SITES, Site, kind_of, require_site_name
 from interp.engine.runner import Runner
-from interp.errors import InputError, require_choice, require_count, warn
+from interp.errors import InputError, require_count, warn
 
 Sites = Site | str | Iterable[Site | str]
 Bases = dict[int | None, Basis]
@@ -83,7 +83,7 @@ def sites_in_layers(
 def _in_layers(runner: Runner, kind: object, layers: int | Iterable[int] | None, bases: Bases) -> list[Site]:
     if not isinstance(kind, str):
         raise InputError(f'Give kinds of site, such as "head", and choose among them with layers=, not {kind!r}.')
-    require_choice("site", kind, SITES)
+    require_site_name(kind)
     # An autoencoder that was given without a layer may know the one that it was trained on.
     basis_layers = [
         basis.layer if layer is None and isinstance(basis, Coder) else layer for layer, basis in bases.items()
@@ -101,7 +101,7 @@ def _in_layers(runner: Runner, kind: object, layers: int | Iterable[int] | None,
 def sites_or_kinds(runner: Runner, sites: Sites, layers: int | Iterable[int] | None, basis: Any = None) -> list[Site]:
     """Give single sites as they are, and each kind among them in `layers`."""
     named, bases = listed("sites", sites), bases_in(basis) or None
-    kinds = [site for site in named if isinstance(site, str) and "." not in site]
+    kinds = [site for site in named if isinstance(site, str) and "." not in kind_of(site)]
     if layers is not None and not kinds:
         warn("layers= does nothing here: every site has a layer of its own.")
     expanded: list[Site | str] = []

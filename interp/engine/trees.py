@@ -6,7 +6,7 @@ A *node* is one token of a tree. "The cat is" and "The cat are" make a tree of f
     parents    -1    0   1    1
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,21 +16,36 @@ from jaxtyping import Int
 
 @dataclass(frozen=True)
 class Tree:
-    """A node's parent is the token before it, or -1. Along the first path, a node is its own position."""
+    """A node's parent is the token before it, or -1. Along the first path, a node is its own position.
+
+    In an encoder-decoder, the nodes are the decoder's, and `source` holds the tokens that the encoder reads. The
+    encoder's sites have a row for each of those.
+    """
 
     tokens: tuple[int, ...]
     parents: tuple[int, ...]
+    source: tuple[int, ...] = ()
 
     @classmethod
-    def line(cls, tokens: Sequence[int]) -> "Tree":
-        return cls(tuple(tokens), tuple(range(-1, len(tokens) - 1)))
+    def line(cls, tokens: Sequence[int], source: Sequence[int] = ()) -> "Tree":
+        return cls(tuple(tokens), tuple(range(-1, len(tokens) - 1)), tuple(source))
+
+    @classmethod
+    def apart(cls, texts: Iterable[Sequence[int]]) -> "Tree":
+        """Lay texts end to end with no node in common, as a model needs in which a token sees those after it."""
+        tokens: list[int] = []
+        parents: list[int] = []
+        for text in texts:
+            parents += [-1, *range(len(tokens), len(tokens) + len(text) - 1)]
+            tokens += text
+        return cls(tuple(tokens), tuple(parents))
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def up_to(self, node: int) -> "Tree":
         """Drop the nodes after this one. A parent comes before its children, so what is left is a tree."""
-        return self if node + 1 == len(self) else Tree(self.tokens[: node + 1], self.parents[: node + 1])
+        return self if node + 1 == len(self) else Tree(self.tokens[: node + 1], self.parents[: node + 1], self.source)
 
     @cached_property
     def positions(self) -> tuple[int, ...]:
@@ -54,6 +69,17 @@ class Tree:
                 path.append(self.parents[path[-1]])
             paths.append(path[::-1])
         return paths
+
+    def paths_to(self, reads: Sequence[int]) -> Iterator[tuple[list[int], Sequence[int]]]:
+        """Yield paths that hold all the `reads` between them, each with the reads that it is the first to hold."""
+        if len(self.paths) == 1:
+            yield self.paths[0], reads
+            return
+        unread = set(reads)
+        for path in self.paths:
+            if on_path := sorted(unread.intersection(path)):
+                unread.difference_update(on_path)
+                yield path, on_path
 
 
 def merged(trees: Iterable[Tree]) -> tuple[Tree, list[list[int]]]:

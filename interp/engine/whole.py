@@ -1,6 +1,6 @@
-"""Whole passes: the model's ordinary forward pass, for every text and every cell.
+"""Whole passes of a decoder: its ordinary forward pass, for every text and every cell.
 
-This route serves masked models, and models that cannot be replayed. Replay is checked against it. Texts of one length
+This route serves decoders that cannot be replayed, and replay is checked against it. Texts of one length
 share a batch. Nothing is padded, so a user's hook finds each token at its own position, counted from either end.
 """
 
@@ -14,7 +14,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.backend.lanes import lanes_on
 from interp.backend.network import Network
 from interp.backend.taps import FINAL, PassStopped, Taps, stopping_after
 from interp.backend.unembedding import NoUnembedding
@@ -27,32 +26,31 @@ from interp.engine.trees import Tree
 
 
 class Whole(Route):
+    name = "plain"
     unembedding = NoUnembedding()
 
-    def __init__(self, network: Network, fast: bool = False) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__(network)
-        self.name = "plain" if network.is_causal else "masked"
-        self._forward = network.forward_pass(fast)
+        self._forward = network.forward_pass()
         self.new_call()
 
     def new_call(self) -> None:
         """Forget what is known of the user's hooks, which may be written for one text, or for a text all at once."""
         # Whether texts may share a batch. None means that this has to be tried.
-        self._batching: bool | None = True
-        if self.network.is_hooked:
-            self._batching = None if self.network.is_causal else False
+        self._batching: bool | None = None if self.network.is_hooked else True
         # Whether decoding may use transformers' key-value cache.
         self.can_cache = True
 
     @property
     def lanes(self) -> int:
-        return lanes_on(self.network.device) if self._forward.is_thread_safe else 1
+        # All threads would share the bridge's hooks.
+        return 1
 
     def lay_out(self, requests: Sequence[RunRequest], most_rows: int, lanes: int) -> list[Batch]:
         """Each path through a tree is run as a text of its own."""
         paths_by_length = defaultdict(list)
         for number, request in enumerate(requests):
-            for path, reads in _paths_to_reads(request):
+            for path, reads in request.tree.paths_to(request.reads):
                 paths_by_length[len(path)].append((number, path, reads))
         laid_out = []
         for length, paths in paths_by_length.items():
@@ -93,16 +91,17 @@ class Whole(Route):
         longest = max((len(group.base.tree) for group in plan.groups), default=1)
 
         def measure_batch(batch: Sequence[CellNumbers]) -> Measured:
-            first_cells = np.array([cells[0] for cells in batch])
+            first_cells = [cells[0] for cells in batch]
             groups = list(map(plan.group_of, first_cells))
-            edits = [list(group.base.edits) for group in groups]
-            for edit in plan.edits_of(first_cells):
-                for cell in np.unique(edit.cells):
-                    edits[cell].append(edit.take(edit.cells == cell))
-            requests = [RunRequest(group.base.tree, group.metric.reads, edits[n]) for n, group in enumerate(groups)]
+            requests = [
+                RunRequest(group.base.tree, group.metric.reads, [*group.base.edits, *edits])
+                for group, edits in zip(groups, plan.edits_by_cell(first_cells), strict=True)
+            ]
             values = [
                 group.metric.of_logits(logits[None]).expand(len(cells))
-                for group, logits, cells in zip(groups, self.run(requests), batch, strict=True)
+                for group, logits, cells in zip(
+                    groups, self.outputs_for(groups[0].metric, requests), batch, strict=True
+                )
             ]
             return np.concatenate(batch), torch.cat(values)
 
@@ -119,16 +118,3 @@ class Whole(Route):
         step_sites = {edit.site for edits in prompts.edits for edit in edits.at_new_tokens}
         use_cache = self.can_cache and "pattern" not in step_sites
         return WholeDecoder(self.network, last_logits, prompts, use_cache)
-
-
-def _paths_to_reads(request: RunRequest) -> Iterator[tuple[list[int], Sequence[int]]]:
-    """Yield paths that hold all the reads between them, each with the reads that it is the first to hold."""
-    paths = request.tree.paths
-    if len(paths) == 1:
-        yield paths[0], request.reads
-        return
-    unread = set(request.reads)
-    for path in paths:
-        if reads := sorted(unread.intersection(path)):
-            unread.difference_update(reads)
-            yield path, reads

@@ -36,14 +36,20 @@ class Start:
     model: str
     pairs: Sequence[Pair]
     first: int = 0
+    # Without a graph, the page opens on the heatmap of this kind of site.
+    has_graph: bool = True
+    site: str = "resid_pre"
 
     def state(self) -> TabState:
         pair = self.pairs[self.first]
+        pane, card = ("graph", "explain") if self.has_graph else ("heatmap", "sweep")
         state: TabState = dict.fromkeys(PARTS) | {name: next(iter(values)) for name, values in form.CHOICES.items()}
-        state |= {"pane": "graph", "positions": AS_CLICKED, "sites": [], "collected": [], "origins": {}}
+        state |= {"pane": pane, "site": self.site, "positions": AS_CLICKED, "sites": [], "collected": [], "origins": {}}
         state |= {"model": self.model, "file": form.file_hash(self.pairs), "picked": self.first}
         state |= {"kind": form.kind_of(pair), **form.field_texts(pair)}
-        state["explain-request"] = form.request("explain", state, pair)
+        state[f"{card}-request"] = form.request(card, state, pair)
+        if not self.has_graph:
+            state["components-request"] = form.inner_request("components", None, state["sweep-request"])
         return state | {"seen": [form.sighting(state["kind"], state)]}
 
     def state_in(self, fragment: str | None) -> tuple[TabState, list[str]]:
@@ -58,7 +64,7 @@ class Start:
             return self.state(), [UNREADABLE]
 
     def _restored(self, saved: TabState) -> tuple[TabState, list[str]]:
-        defaults = self.state() | {"explain-request": None, "picked": None}
+        defaults = self.state() | dict.fromkeys([*(f"{card}-request" for card in CARDS), "picked"])
         state: TabState = {name: saved.get(name, default) for name, default in defaults.items()}
         if any(not isinstance(state[name], type(default)) for name, default in defaults.items() if default is not None):
             raise TypeError

@@ -137,8 +137,9 @@ def build(
         from interp.engine.selection import bases_in
         from interp.explorer import examples, model_page
         from interp.explorer.calls import Subject
+        from interp.model import runner_of
 
-        served = examples.capitals() if pairs is None else list(as_pairs(pairs))
+        served = examples.capitals(runner_of(source).network.kind) if pairs is None else list(as_pairs(pairs))
         subject = Subject(source, served, bases_in(basis), [] if texts is None else as_items(texts))
         model_page.attach(app, subject, Path(out))
     else:

@@ -1,6 +1,7 @@
 """A view's calls of the public API. Each is recorded as code, so a card shows the Python that ran."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import plotly.graph_objects as go
 
 import interp
-from interp.backend.sites import WITH_UNITS
-from interp.edits.alignment import Aligned, tokenise
-from interp.errors import warn
+from interp.backend.sites import WITH_UNITS, name_and_numbers
+from interp.edits.alignment import Aligned
+from interp.edits.tokenising import tokenise
+from interp.errors import InputError, warn
 from interp.explorer.work_queue import ProgressReport
+from interp.methods.circuits.graph import one_stream
 from interp.methods.inputs import as_pairs, runner_and_items
 from interp.model import Model, runner_of
 from interp.stimuli.items import Record
@@ -33,10 +36,24 @@ class Subject:
     bases: Mapping[int | None, Any]
     texts: Sequence[Pair]
 
+    @property
+    def kind(self) -> str:
+        return runner_of(self.model).network.kind
+
+    @cached_property
+    def has_graph(self) -> bool:
+        """Most models with an encoder have none. For a decoder that has none, the graph's card says why."""
+        runner = runner_of(self.model)
+        if runner.network.is_causal:
+            return True
+        with suppress(InputError):
+            return bool(one_stream(runner, "A graph"))
+        return False
+
     def site(self, name: str) -> "interp.Site":
         """Read a site's name, as `feature_name` writes those of features. A feature gets its layer's basis."""
         plain = name.removeprefix(FEATURE)
-        kind, *numbers = plain.partition("@")[0].split(".")
+        kind, numbers = name_and_numbers(plain.partition("@")[0])
         if (kind in WITH_UNITS and plain == name) or len(numbers) != 2 or not numbers[0].isdigit():
             return interp.Site.parse(name)
         return interp.Site.parse(plain, self.bases.get(int(numbers[0]), self.bases.get(None)))
@@ -44,7 +61,7 @@ class Subject:
 
 def feature_name(site: str) -> str:
     """Name a feature in the page. "neuron.3.12" would be a neuron, so there a feature is "feature:neuron.3.12"."""
-    return FEATURE + site if site.partition(".")[0] in WITH_UNITS else site
+    return FEATURE + site if name_and_numbers(site)[0] in WITH_UNITS else site
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,11 @@ def with_an_answer(model: Model, record: Record) -> Record:
     """Give a prompt or a chat that has no answer the model's likeliest next token as one."""
     if record.keys() & {"answer", "answer_ids", "followup"}:
         return record
-    (item,) = tokenise(runner_of(model), as_pairs([record]), scored=False)
-    token = model.run(item.texts["clean"].ids).logits[-1].argmax().item()
-    return {**record, "answer_ids": [token]}
+    runner = runner_of(model)
+    if runner.network.is_causal:
+        (item,) = tokenise(runner, as_pairs([record]), scored=False)
+        return {**record, "answer_ids": [model.run(item.texts["clean"].ids).logits[-1].argmax().item()]}
+    # Any answer of one token gives the text its blank, or the decoder its start.
+    (item,) = tokenise(runner, as_pairs([{**record, "answer_ids": [0]}]))
+    (run,) = runner.passes([item.tree("clean")])
+    return {**record, "answer_ids": [int(runner.logits(run, [item.last("clean")])[0].argmax())]}

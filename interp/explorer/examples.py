@@ -20,12 +20,17 @@ CAPITALS = [
     ("China", "Beijing", "England", "London"),
     ("Sweden", "Stockholm", "Iran", "Tehran"),
 ]
+PROMPTS = {
+    "decoder": "He flew to {}'s capital,",
+    "masked": "The capital of {} is ___.",
+    "encoder-decoder": "What is the capital of {}?",
+}
 MOST_TRIED = 8
 
 
-def capitals() -> list[Pair]:
+def capitals(kind: str = "decoder") -> list[Pair]:
     rows = [
-        {"id": country, "clean": f"He flew to {country}'s capital,", "corrupt": f"He flew to {other}'s capital,"}
+        {"id": country, "clean": PROMPTS[kind].format(country), "corrupt": PROMPTS[kind].format(other)}
         | {"answer": capital, "foil": others_capital}
         for country, capital, other, others_capital in CAPITALS
     ]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import interp
+from interp.backend.sites import ENCODER, in_encoder
 from interp.errors import InputError
 from interp.explorer.calls import Request, Subject, with_an_answer
 from interp.stimuli.items import Record
@@ -54,6 +55,12 @@ CHOICES: dict[str, dict[str, str]] = {
     "direction": {"necessity": "necessity", "sufficiency": "sufficiency"},
     "metric": {"logp": "logp", "prob": "prob", "prob_diff": "prob_diff", "kl": "kl"},
 }
+SITES_OF_ENCODER_DECODER = {
+    **{ENCODER + site: ENCODER + label for site, label in CHOICES["site"].items()},
+    **CHOICES["site"],
+    "cross_out": "cross_out: all cross-attention",
+    "cross_head": "cross_head: each of its heads",
+}
 # For each card that a button asks for, the controls that it depends on besides the pair.
 SETTINGS = {
     "explain": ("units", "nodes"),
@@ -63,6 +70,10 @@ SETTINGS = {
 }
 CONTROLS = (*FIELDS, *CHOICES, "kind", "positions", "sites", "pane")
 OTHER_FILE = "This test was asked for on another file than the one that is loaded. Press Test on the rest."
+
+
+def choices_for(subject: Subject) -> dict[str, dict[str, str]]:
+    return CHOICES | ({"site": SITES_OF_ENCODER_DECODER} if subject.kind == "encoder-decoder" else {})
 
 
 def kind_of(pair: Pair) -> str:
@@ -139,6 +150,25 @@ def request(card: str, values: Mapping[str, Any], picked: Pair | None) -> dict[s
     asked = {"pair": record_of(values["kind"], texts, picked), "form": of_the_pair | settings}
     mistake = _mistake_in(values["kind"], texts)
     return asked | {"mistake": mistake} if mistake else asked
+
+
+def inner_request(card: str, site: "interp.Site | None", outer: Request) -> dict[str, Any]:
+    """Make the request of a card that looks inside a `site` that was picked in the `outer` card."""
+    unused = ["site", "method", "units", "nodes"]
+    # These patch nothing, but a position is one of the run that was patched.
+    unused += ["direction", "metric"] if card in ("attention", "lens", "examples") else []
+    # A divergence has no gradient at the clean run, so it could not rank the components.
+    unused += ["metric"] if card == "components" else []
+    settings = {name: value for name, value in outer["form"].items() if name not in unused}
+    request = {"pair": outer["pair"], "form": settings, "patched": outer["form"].get("direction", "necessity")}
+    request["at"] = site and site.at
+    if card == "components" and in_encoder(outer["form"]["site"]):
+        request["site"] = f"{ENCODER}head"
+    if site and card not in ("components", "lens"):
+        request |= {"site": site.name, "layer": site.layer}
+    if site and card == "attention":
+        request["unit"] = site.unit
+    return request
 
 
 def sighting(kind: str, texts: Mapping[str, str]) -> Record:

@@ -29,6 +29,10 @@ HOW_TO = [
     "Add the ones that matter to your set, and patch them together.",
     "Test the set on the other items.",
 ]
+WITHOUT_GRAPH = [
+    "Type two texts and an answer, or keep the example, and press Sweep. For a masked model, write ___ for the answer.",
+    "Click a cell or a bar to see what it does.",
+]
 
 
 def page(subject: Subject, state: TabState, notices: Sequence[str]) -> list[Any]:
@@ -39,9 +43,11 @@ def page(subject: Subject, state: TabState, notices: Sequence[str]) -> list[Any]
     shown["graph"].append(html.P("Type a prompt above, and press Explain.", className="welcome"))
     shown["heatmap"].append(html.P("Press Sweep to patch every layer at every token.", className="welcome"))
     shown["set"].append(html.P("Add sites to your set, and press Patch together.", className="welcome"))
-    how_to = html.Div([html.H2("How it works"), html.Ol([html.Li(explained(step)) for step in HOW_TO])], id="how-to")
+    steps = HOW_TO if subject.has_graph else [*WITHOUT_GRAPH, *HOW_TO[2:]]
+    how_to = html.Div([html.H2("How it works"), html.Ol([html.Li(explained(step)) for step in steps])], id="how-to")
+    question = [_title_row(subject, pairs, state), html.Div(id="loading-status"), _fields(state, subject.has_graph)]
     main = [
-        html.Div([_title_row(subject, pairs, state), html.Div(id="loading-status"), _fields(state)], id="question"),
+        html.Div(question, id="question"),
         *(html.Div(widgets.message(notice, "caution"), className="notice") for notice in notices),
         _pane_bar(subject, pairs, state),
         *(html.Div(shown[pane], className=f"pane of-{pane}") for pane in PANES),
@@ -88,7 +94,7 @@ def _title_row(subject: Subject, pairs: Sequence[Pair], state: TabState) -> html
     return html.Div(children, className="title-row")
 
 
-def _fields(state: TabState) -> html.Div:
+def _fields(state: TabState, has_graph: bool) -> html.Div:
     fields: list[Any] = []
     for name, label in form.FIELDS.items():
         if name != "space":
@@ -96,8 +102,9 @@ def _fields(state: TabState) -> html.Div:
             fields.append(html.Label([html.Span(explained(label)), area], className=name))
     kind = dcc.RadioItems(list(form.KINDS), state["kind"], id="kind", inline=True)
     space = dcc.RadioItems(form.SPACES, state["space"], id="space", inline=True)
+    explains = "Draw the graph of this prediction (Enter)"
     fields += [
-        html.Button("Explain", id="explain", className="main", title="Draw the graph of this prediction (Enter)"),
+        html.Button("Explain", id="explain", className="main", title=explains, hidden=not has_graph),
         html.Button("Sweep", id="sweep", title="Draw a heatmap of every layer and token (Ctrl+Enter)"),
         html.Div([html.Div(["Kind", kind]), html.Div([form.FIELDS["space"], space], className="space")], id="fine"),
     ]
@@ -106,11 +113,12 @@ def _fields(state: TabState) -> html.Div:
 
 def _pane_bar(subject: Subject, pairs: Sequence[Pair], state: TabState) -> html.Div:
     """Lay out the tabs, and the menus of each pane. The style sheet shows those of the pane that is open."""
-    choices: dict[str, Any] = form.CHOICES | {"positions": position_options(pairs, state["positions"])}
+    choices: dict[str, Any] = form.choices_for(subject) | {"positions": position_options(pairs, state["positions"])}
     choices["nodes"] = sorted(choices["nodes"])
     if not subject.bases:
         choices["units"] = {value: label for value, label in choices["units"].items() if value != "feature"}
-    children: list[Any] = [dcc.RadioItems(PANES, state["pane"], id="pane", inline=True)]
+    tabs = {pane: label for pane, label in PANES.items() if pane != "graph" or subject.has_graph}
+    children: list[Any] = [dcc.RadioItems(tabs, state["pane"], id="pane", inline=True)]
     for name, values in choices.items():
         panes = {CARDS[card].pane for card, settings in form.SETTINGS.items() if name in settings}
         label = html.Label(explained(MENU_LABELS.get(name, name.capitalize())), htmlFor=name)

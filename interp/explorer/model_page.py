@@ -10,6 +10,7 @@ from uuid import uuid4
 from dash import Dash, Input, Output, State, ctx, dcc, html, no_update
 
 import interp
+from interp.backend.sites import in_encoder, kind_of
 from interp.errors import InputError
 from interp.explorer import address, cards, examples, files, form, layout, widgets
 from interp.explorer.calls import Request, Subject, feature_name
@@ -21,6 +22,7 @@ from interp.stimuli.items import Record
 SHOWN_AT_ONCE = {"graph": "explain", "heatmap": "sweep", "tokens": "tokens", "set": "tokens"}
 # For each kind of cell, the cards that look inside it, besides those that every cell has.
 INSIDE = {"attn_out": ("heads",), "head": ("heads",), "mlp_out": ("neurons",)}
+INSIDE |= {"cross_out": ("heads",), "cross_head": ("heads",)}
 UNDER_THE_SWEEP = ("components", "heads", "neurons", "features", "lens")
 # A pick stands for the same site for as long as these parts of its card's form stay the same.
 KEEPS_A_PICK = (*form.FIELDS, "kind", "site", "direction")
@@ -32,7 +34,8 @@ def attach(app: Dash, subject: Subject, out: Path) -> None:
     warm_up = interp.sweep(subject.model, WARM_UP, layers=0, progress=False)
     warm_up.figure()
     first = examples.first_with_a_gap(subject.model, subject.pairs)
-    start = address.Start(_model_in_words(warm_up), subject.pairs, first)
+    site = next(iter(form.choices_for(subject)["site"]))
+    start = address.Start(_model_in_words(warm_up), subject.pairs, first, subject.has_graph, site)
 
     @app.callback(Output("root", "children"), Input("address", "hash"), prevent_initial_call=False)
     def page(fragment: str | None) -> html.Div:
@@ -187,41 +190,26 @@ def _attach_looking_inside(app: Dash, subject: Subject) -> None:
         asked = {}
         if sweep and not sweep.get("mistake") and not sweep.get("stopped"):
             cell = subject.site(pick) if pick else None
-            names = ["components", *INSIDE.get(cell.name, ()), "lens"] if cell else ["components"]
+            names = ["components", *INSIDE.get(kind_of(cell.name), ())] if cell else ["components"]
+            if cell and not in_encoder(cell.name):
+                names.append("lens")
             if cell and subject.bases:
                 names.append("features")
-            asked = {card: _inner_request(card, cell, sweep) for card in names}
+            asked = {card: form.inner_request(card, cell, sweep) for card in names}
         return {card: [no_update] * 2 if asked.get(card) == shown[card] else [asked.get(card), None] for card in shown}
 
     @app.callback(
         [Output("attention-request", "data"), Output("examples-request", "data")], Input("node-request", "data")
     )
     def look_inside_a_node(node: Request | None) -> list[Request | None]:
-        if node is None or node.get("stopped") or not re.fullmatch(r"[\w:]+\.\d+\.\d+@\w+", node["site"]):
+        if node is None or node.get("stopped") or not re.fullmatch(r"[\w:]+(\.[a-z_]+)?\.\d+\.\d+@\w+", node["site"]):
             return [None, None]
         site = subject.site(node["site"])
-        if site.name == "head" and site.basis is None:
-            return [_inner_request("attention", site, node), None]
+        if site.name.endswith("head") and site.basis is None:
+            return [form.inner_request("attention", site, node), None]
         if site.name == "expert":
             return [None, None]
-        return [None, _inner_request("examples", None, node) | {"site": node["site"].partition("@")[0]}]
-
-
-def _inner_request(card: str, site: "interp.Site | None", outer: Request) -> dict[str, Any]:
-    """Make the request of a card that looks inside a `site` that was picked in the `outer` card."""
-    unused = ["site", "method", "units", "nodes"]
-    # These patch nothing, but a position is one of the run that was patched.
-    unused += ["direction", "metric"] if card in ("attention", "lens", "examples") else []
-    # A divergence has no gradient at the clean run, so it could not rank the components.
-    unused += ["metric"] if card == "components" else []
-    settings = {name: value for name, value in outer["form"].items() if name not in unused}
-    request = {"pair": outer["pair"], "form": settings, "patched": outer["form"].get("direction", "necessity")}
-    request["at"] = site and site.at
-    if site and card not in ("components", "lens"):
-        request |= {"site": site.name, "layer": site.layer}
-    if site and card == "attention":
-        request["unit"] = site.unit
-    return request
+        return [None, form.inner_request("examples", None, node) | {"site": node["site"].partition("@")[0]}]
 
 
 def _attach_set(app: Dash, subject: Subject) -> None:

@@ -4,21 +4,23 @@ A method's options may import this file, so it imports no torch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from interp.edits.options import PatchMetric
 from interp.errors import InputError
 from interp.methods.options import PairSource
 from interp.model import Model, runner_of
 from interp.results.base import input_column_name
 from interp.stimuli.items import column_value, stimulus_key
-from interp.stimuli.pairs import Pair
+from interp.stimuli.pairs import Pair, Pairs
 from interp.stimuli.sources import as_items as as_items
 from interp.stimuli.sources import as_pairs as as_pairs
 from interp.stimuli.tables import TableLike
-from interp.stimuli.words import WordPair, WordPairs, read_word_pairs
+from interp.stimuli.words import WORD_SPAN, WordPair, WordPairs, read_word_pairs
 
 if TYPE_CHECKING:
     from interp.edits.alignment import Aligned
@@ -36,12 +38,34 @@ def text_as_pair(text: str, id: str, where: str) -> Pair:
     return Pair(id, text, text, id, "sentence", where=where, numbered=True)
 
 
-def runner_and_items(model: Model, source: PairSource, masked: bool = False) -> tuple["Runner", list["Aligned"]]:
-    """Give the model's runner, and the pairs as its tokens. A masked model is refused unless `masked` allows it."""
-    from interp.edits.alignment import tokenise
+def runner_and_items(model: Model, source: PairSource, metric: PatchMetric = None) -> tuple["Runner", list["Aligned"]]:
+    """Give the model's runner, and the pairs as its tokens."""
+    runner = runner_of(model)
+    return runner, items_to_patch(runner, source, metric)
 
-    runner = runner_of(model, masked)
-    return runner, tokenise(runner, as_pairs(source))
+
+def items_to_patch(runner: "Runner", source: PairSource, metric: PatchMetric) -> list["Aligned"]:
+    """For the metric "cosine", read word pairs. Their sentences are read to their ends, by any encoder alone."""
+    from interp.edits.tokenising import tokenise
+
+    if metric != "cosine":
+        return tokenise(runner, as_pairs(source))
+    are_pairs = isinstance(source, Pair | Pairs) or (
+        isinstance(source, list) and all(isinstance(p, Pair) for p in source)
+    )
+    pairs = as_pairs(source) if are_pairs else as_word_pairs(source).to_pairs()
+    items = tokenise(runner, pairs, open_ended=True)
+    # A pair that lacks the span is refused when the metric is checked.
+    return [
+        replace(item.typed, open_ended=True, measured_span=WORD_SPAN if WORD_SPAN in item.pair.spans else "")
+        for item in items
+    ]
+
+
+def require_decoder(runner: "Runner", purpose: str) -> None:
+    if not runner.network.is_causal:
+        kind = "a masked model" if runner.network.kind == "masked" else "an encoder-decoder"
+        raise InputError(f"{purpose} needs a decoder-only model, and {runner.network.name} is {kind}.")
 
 
 def pairs_of(items: Iterable["Aligned"]) -> list[Pair]:

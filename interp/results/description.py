@@ -115,12 +115,16 @@ def inputs_in_words(
         edits = [f"{edit['site']} was {kind_named(edit.get('replace_with')).in_model}" for edit in provenance.edits]
         if edits:
             sentences.append(f"In every run, {and_list(edits)}.")
-        if not provenance.masking:
+        if provenance.has_encoder:
+            sentences.append("It is an encoder-decoder: its encoder read the texts, and its decoder any answers.")
+        elif not provenance.masking:
             sentences += _framing_in_words(provenance, records, as_requests)
         else:
             sentences.append("It is a masked model, and read each text between its own special tokens.")
             if scores_tokens:
                 sentences.append(MASKINGS[provenance.masking])
+            elif provenance.has_blank:
+                sentences.append("A blank had a mask for each token of its answer, and was filled from left to right.")
     if records:
         sentences.append(_items_in_words(records))
     if provenance.columns:

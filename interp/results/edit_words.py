@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from interp.backend.sites import in_encoder
 from interp.edits.kinds import DIVERGENCES, kind_named
+from interp.results.meta import Provenance
 from interp.results.text import and_list, function_name, number
 
 Arguments = Mapping[str, Any]
 Records = Sequence[Mapping[str, Any]]
 
-UNITS = {"prob": "probability", "prob_diff": "probability", "logp": "nats", None: "nats"}
+UNITS = {"prob": "probability", "prob_diff": "probability", "logp": "nats", None: "nats", "cosine": "cosine"}
 UNITS |= dict.fromkeys(DIVERGENCES, "nats of KL")
 SUMMED, PER_TOKEN = "nats summed over tokens", "nats per token"
 # The tokens that a site's attention goes to, as in "pattern.0[subject]".
@@ -25,6 +27,8 @@ TOKENS = {
     "full": "all tokens but the first",
     "edit": "the tokens that differ",
     "suffix:first": "the first token after those that differ",
+    "blank": "the blank",
+    "closing:last": "the token that closes the text",
 }
 # Spans that we name, as a sentence calls them. A user's own span goes by its name.
 SPANS = {
@@ -32,6 +36,7 @@ SPANS = {
     "suffix": "the shared end",
     "edit": "the part that differs",
     "followup": "the follow-up",
+    "closing": "the closing tokens",
     **{name: f"the {name}" for name in ("context", "utterance", "prompt", "answer", "foil", "blank", "prefill")},
 }
 
@@ -78,8 +83,8 @@ def effect_unit(arguments: Arguments) -> str:
 def unit_in_words(arguments: Arguments, records: Records) -> str:
     """Name the unit as it follows a number in a sentence, saying whether it is a sum or a mean over tokens."""
     unit = effect_unit(arguments)
-    if unit == "probability":
-        return "in probability"
+    if unit in ("probability", "cosine"):
+        return f"in {unit}"
     if unit == "nats of KL":
         return PER_TOKEN
     if unit != "nats":
@@ -92,12 +97,14 @@ def unit_in_words(arguments: Arguments, records: Records) -> str:
     return "nats, summed over tokens for prompts and per token for the other items"
 
 
-def metric_in_words(metric: str | None, records: Records) -> str:
+def metric_in_words(metric: str | None, records: Records, provenance: Provenance) -> str:
     """Such as "the answer's log-probability minus the foil's"."""
     if metric == "kl_all":
         return "the KL divergence from the clean run's predictions of all the text's tokens"
     if metric == "kl":
-        return f"the KL divergence from the clean run's prediction {_where_predicted(records)}"
+        return f"the KL divergence from the clean run's prediction {_where_predicted(records, provenance)}"
+    if metric == "cosine":
+        return "the cosine of the word's last-layer vector with its vector in the clean run"
     if metric not in UNITS:
         return f"the metric {function_name(metric)}"
     measure = "log-probability" if metric in (None, "logp") else "probability"
@@ -114,9 +121,13 @@ def metric_in_words(metric: str | None, records: Records) -> str:
     return f"the {measure} of {tokens}"
 
 
-def _where_predicted(records: Records) -> str:
+def _where_predicted(records: Records, provenance: Provenance) -> str:
     """Say at which tokens two runs' whole predictions are compared."""
     scored = what_is_scored(records)
+    if provenance.has_blank:
+        return "at the blank"
+    if provenance.has_encoder:
+        return "of each token of the answer" if scored <= {"answer", "foil"} else "of the first token that it writes"
     if scored == {"nothing"}:
         return "at the last token"
     if scored <= {"answer", "foil"}:
@@ -126,12 +137,35 @@ def _where_predicted(records: Records) -> str:
     return "of each token after those that differ" if scored == {"suffix"} else "of each scored token"
 
 
-def at_in_words(at: str | int, records: Records = ()) -> str:
+def _scores_own_tokens(records: Records, provenance: Provenance) -> bool:
+    """Whether the metric is of tokens in the texts themselves, as in a dialogue or a sentence without an answer."""
+    is_elsewhere = provenance.masking or provenance.has_encoder or provenance.arguments.get("metric") == "cosine"
+    return not is_elsewhere and bool(what_is_scored(records) & {"followup", "suffix"})
+
+
+def last_in_words(provenance: Provenance, sites: Sequence[str] = ()) -> str:
+    """Name the token "last" at these sites, or by default at the call's."""
+    if provenance.arguments.get("metric") == "cosine":
+        return "the word's last token"
+    if provenance.has_blank:
+        return "the blank's first mask"
+    if not provenance.has_encoder:
+        return TOKENS["last"]
+    sites = sites or provenance.arguments.get("sites") or [provenance.arguments.get("site", "")]
+    words = {True: "the input's last token", False: "the token that predicts the answer"}
+    return " or ".join(dict.fromkeys(words[in_encoder(site)] for site in sites))
+
+
+def at_in_words(
+    at: str | int, records: Records = (), provenance: Provenance | None = None, sites: Sequence[str] = ()
+) -> str:
     """Name the tokens that `at` selects. With the items' `records`, "last" and "all" say where they stop."""
     if not isinstance(at, str) or re.fullmatch(r"-?\d+", at):
         return f"position {at}"
-    if what_is_scored(records) & {"followup", "suffix"} and at in ("last", "all"):
+    if provenance and _scores_own_tokens(records, provenance) and at in ("last", "all"):
         return f"{TOKENS[at]} before the scored ones"
+    if provenance and at == "last":
+        return last_in_words(provenance, sites)
     if at in TOKENS:
         return TOKENS[at]
     name, _, end = at.partition(":")
@@ -141,33 +175,39 @@ def at_in_words(at: str | int, records: Records = ()) -> str:
     return f"the {end} token of {span}" if end else f"the tokens of {span}"
 
 
-def part_in_words(span: str, part: str) -> str:
+def part_in_words(span: str, part: str, last: str = TOKENS["last"]) -> str:
     """Name the token of a sweep's cell, from its columns `span` and `part`.
 
     Unlike `at_in_words`, it calls a span by the name that the sweep's table and figure show beside the finding.
     """
     if span == "all":
-        return "the last token"
+        return last
+    if span == "after_blank":
+        return "an average token after the blank"
+    if span == "closing":
+        return TOKENS["closing:last"]
     if (span, part) == ("suffix", "first"):
         return "the token after the edit"
-    is_ours = span in ("edit", "utterance", "context", "prefix", "suffix", "answer", "prefill")
+    is_ours = span in ("edit", "utterance", "context", "prefix", "suffix", "answer", "prefill", "blank", "start")
     name = f"the {span}" if is_ours else span
     return f"an average token inside {name}" if part == "middle" else f"the {part} token of {name}"
 
 
-def sites_in_words(arguments: Arguments, records: Records = ()) -> str:
+def sites_in_words(provenance: Provenance, records: Records = ()) -> str:
     """Such as "head.9.6 and head.9.9 at the last token". A site that has its own tokens shows them after an @."""
+    arguments = provenance.arguments
     sites = arguments["sites"]
     if _shared_keys(sites) is not None:
         sites = [KEYS.sub("", site, count=1) for site in sites]
     positions = {site.partition("@")[2] or str(arguments["at"]) for site in sites}
     if len(positions) == 1:
         names = and_list([site.partition("@")[0] for site in sites], 6)
-        words = f"{names} at {at_in_words(positions.pop(), records)}"
+        words = f"{names} at {at_in_words(positions.pop(), records, provenance)}"
     elif all("@" in site for site in sites):
         words = and_list(sites, 6)
     else:
-        words = f"{and_list(sites, 6)} at {at_in_words(arguments['at'], records)} (or at those named after an @)"
+        tokens = at_in_words(arguments["at"], records, provenance)
+        words = f"{and_list(sites, 6)} at {tokens} (or at those named after an @)"
     if arguments.get("steps") == "every":
         words += " and at every later token"
     return words
@@ -179,11 +219,11 @@ def _shared_keys(sites: Sequence[str]) -> str | None:
     return keys.pop() if len(keys) == 1 else None
 
 
-def unedited_note(arguments: Arguments, records: Records) -> str:
+def unedited_note(arguments: Arguments, records: Records, provenance: Provenance) -> str:
     """Say so where "all" or "each" leaves out the scored tokens, as it does in dialogues and sentences."""
     positions = {arguments.get("at"), *(site.partition("@")[2] for site in arguments.get("sites", ()))}
     stops_short = positions & {"all", "each"} and arguments.get("steps") != "every"
-    if stops_short and arguments.get("metric") != "kl_all" and what_is_scored(records) & {"followup", "suffix"}:
+    if stops_short and arguments.get("metric") != "kl_all" and _scores_own_tokens(records, provenance):
         return " The scored tokens were not edited."
     return ""
 
@@ -253,15 +293,17 @@ def edit_as_sentence(edit: str) -> str:
     return f"The edit consisted of {edit[0].lower()}{edit[1:]}."
 
 
-def metric_as_sentence(arguments: Arguments, records: Records) -> str:
+def metric_as_sentence(arguments: Arguments, records: Records, provenance: Provenance) -> str:
     """Such as "The metric was the answer's log-probability, in nats summed over tokens."."""
-    metric, unit = metric_in_words(arguments["metric"], records), unit_in_words(arguments, records)
+    metric, unit = metric_in_words(arguments["metric"], records, provenance), unit_in_words(arguments, records)
     return f"The metric was {metric}, in {unit}." if unit.startswith("nats") else f"The metric was {metric}."
 
 
-def effect_as_sentences(arguments: Arguments, records: Records, direction: str | None = None) -> str:
+def effect_as_sentences(
+    arguments: Arguments, records: Records, provenance: Provenance, direction: str | None = None
+) -> str:
     """Say what the metric is, and which way round an effect is taken."""
-    metric = metric_as_sentence(arguments, records)
+    metric = metric_as_sentence(arguments, records, provenance)
     if patches_clean(arguments, direction):
         return f"{metric} An effect is the metric without the edit minus the metric with it."
     return f"{metric} An effect is the metric with the edit minus the metric without it."

@@ -72,6 +72,8 @@ class Provenance:
     chat: bool = False
     # How a masked model hides a token: "word" or "token". A causal model has None.
     masking: str | None = None
+    # Whether it is an encoder-decoder.
+    has_encoder: bool = False
     # The edits of an edited model, which are made in every run.
     edits: list[dict[str, Any]] = field(default_factory=list)
     # By site: a digest of the basis that its features are in, and the share of the variance that this explains.
@@ -88,6 +90,11 @@ class Provenance:
         entries = {entry.name: meta[entry.name] for entry in fields(cls) if meta.get(entry.name) is not None}
         entries["sources"] = {name: cls.from_meta(source) for name, source in meta.get("sources", {}).items()}
         return cls(**entries)
+
+    @property
+    def has_blank(self) -> bool:
+        """Whether a masked model was asked to fill a blank."""
+        return bool(self.shown.get("has_blank"))
 
     @property
     def checkpoint(self) -> str:

@@ -160,6 +160,22 @@ class Pairs(Items[Pair]):
                 )
         return super().__add__(other)
 
+    def to_blanks(self) -> "Pairs":
+        """Turn each two sentences into one text with a blank, for a masked model.
+
+        The blank covers the words in which they differ. The clean words are its answer, and the corrupt ones its foil.
+        Such a text has no corrupt side, so it is edited by an ablation, such as `replace_with="zero"`.
+
+        Example:
+            >>> (item,) = interp.read_pairs([{"clean": "These dogs bark.", "corrupt": "This dogs bark."}]).to_blanks()
+            >>> item.clean, item.answer, item.foil
+            ('___ dogs bark.', 'These', 'This')
+        """
+        # That module imports this one.
+        from interp.stimuli.blanks import with_blank
+
+        return Pairs(map(with_blank, self))
+
     def _records(self) -> list[dict[str, Any]]:
         records = with_every_join(super()._records())
         # In a table, an empty cell would mean that the corrupt side has no prefill.

@@ -271,10 +271,12 @@ def _require_columns(
         listed = ", ".join(column[:40] for column in header[:30])
         example = lacking[0] if lacking else next(iter(schema.required))
         are_requests = "clean" in missing and not header_keys.isdisjoint(INSTRUCTION_NAMES)
-        as_chat = " If these are requests to a chat model, use interp.chat, or --as-chat." if are_requests else ""
+        hint = " If these are requests to a chat model, use interp.chat, or --as-chat." if are_requests else ""
+        if "clean" in missing and header_keys >= {"word", "first", "second"}:
+            hint = " If these are word pairs, read them with read_word_pairs, or give --metric cosine."
         raise InputError(
             f"{name} has no column {quoted}. Its columns are: {listed}. Rename one in the header, "
-            f'or map it, as in columns={{"{example}": "its name in the file"}}.{as_chat}'
+            f'or map it, as in columns={{"{example}": "its name in the file"}}.{hint}'
         )
     for column in column_of.values():
         spellings = [other for other in header if column_key(other) == column_key(column)]

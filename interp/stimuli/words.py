@@ -19,7 +19,7 @@ from interp.errors import InputError
 from interp.stimuli import formats, tables
 from interp.stimuli.formats import FilePath, Quotes, as_text
 from interp.stimuli.items import Items, Range
-from interp.stimuli.pairs import STRAIGHT_QUOTES
+from interp.stimuli.pairs import STRAIGHT_QUOTES, Pair, Pairs
 from interp.stimuli.records import Schema
 from interp.stimuli.tables import ALREADY_READ, ENCODING_IDLE, QUOTES_IDLE, Row, TableLike
 from interp.stimuli.word_edits import LETTER
@@ -47,6 +47,8 @@ _SAME_LABELS = {
 }
 _WIC_LINE = re.compile(r"([^\t]+)\t([^\t]+)\t *(\d+)-(\d+) *\t([^\t]+)\t([^\t]+)")
 _SIDES = ("first", "second")
+# The name of the word's span, once word pairs have become pairs.
+WORD_SPAN = "word"
 # A letter of a script that puts spaces between words. Thai, kana and Han have no boundaries to match.
 # Unlike in notation.UNSPACED, Tibetan is not among them, since it marks the ends of its syllables.
 # This is slow to compile, so it is never made part of a pattern for one word.
@@ -102,6 +104,32 @@ class WordPair:
 class WordPairs(Items[WordPair]):
     """Word pairs. Index by position, slice or mask; `filter` by column; join with `+`."""
 
+    def to_pairs(self) -> Pairs:
+        """Make the first sentence of each the clean text and the second the corrupt one, with the span "word"."""
+        pairs = []
+        for pair in self:
+            forms = pair.first[slice(*pair.first_span)], pair.second[slice(*pair.second_span)]
+            judged = {
+                name: str(value) for name, value in (("human", pair.human), ("same", pair.same)) if value is not None
+            }
+            pairs.append(
+                Pair(
+                    id=pair.id,
+                    clean=pair.first,
+                    corrupt=pair.second,
+                    group=pair.group,
+                    kind="sentence",
+                    spans={WORD_SPAN: forms},
+                    span_starts={WORD_SPAN: (pair.first_span[0], pair.second_span[0])},
+                    extra={"word": pair.word, **judged, **pair.extra},
+                    where=pair.where,
+                    numbered=pair.numbered,
+                    read_as=pair.read_as,
+                    unused=pair.unused,
+                )
+            )
+        return Pairs(pairs)
+
 
 @checked(encoding=ENCODING_IDLE, quotes=QUOTES_IDLE, **dict.fromkeys(("columns", "labels"), ALREADY_READ))
 def read_word_pairs(
@@ -120,7 +148,7 @@ def read_word_pairs(
         encoding: that of a text file.
         labels: a file like WiC's or MCL-WiC's gold labels. By default, the one that lies beside their data.
         quotes: "text" reads the quotes in a CSV or TSV file as part of its texts.
-    Returns: `WordPairs`, for `similarity` and `rate`. They are indexed, filtered and saved as `Pairs` are.
+    Returns: `WordPairs`, for `similarity`, `rate` and `sweep`. They are indexed, filtered and saved as `Pairs` are.
     Example:
         >>> interp.read_word_pairs([{"word": "bank", "first": "The bank closed.", "second": "The bank was muddy."}])
     """

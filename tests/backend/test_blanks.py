@@ -8,7 +8,7 @@ import transformers as hf
 
 import interp
 from tests import tiny
-from tests.tiny_masked import FAMILIES, loaded, original
+from tests.tiny_encoders import MASKED, loaded, original
 
 
 def by_loop(network, tokenizer, before, tokens, after):
@@ -29,7 +29,7 @@ def scores(model, **cells):
 @pytest.mark.parametrize(
     ("mark", "masking"), [("[MASK]", "word"), ("___", "token"), ("______", "word"), ("<mask>", "word")]
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MASKED)
 def test_the_answer_and_the_foil_fill_the_blank_from_left_to_right(family, mark, masking):
     network, tokenizer = original(family)
     texts = {"clean": ("Dan gave the ", " to Kevin."), "corrupt": ("Then Laura took a ", ", quickly")}

@@ -5,7 +5,7 @@ import pytest
 
 import interp
 from interp.backend.rendering import render
-from tests import loops, tiny, tiny_masked
+from tests import loops, tiny, tiny_encoders
 
 # With a plain template, one that wants the user first, one that thinks, and none.
 FAMILIES = ("llama", "mistral", "qwen3", "gpt2")
@@ -128,7 +128,7 @@ def test_the_lens_takes_an_answer_to_a_chat():
 
 def test_a_masked_model_has_no_reply_to_score_in():
     with pytest.raises(interp.InputError, match="writes no reply"):
-        interp.score(tiny_masked.loaded(), [RAIN])
+        interp.score(tiny_encoders.loaded(), [RAIN])
 
 
 def test_a_chat_without_an_answer_is_measured_at_the_token_that_predicts_the_reply():

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import interp
 from interp.backend.rendering import render
-from interp.edits.alignment import SIDES, align, tokenise
+from interp.edits.alignment import SIDES, align
+from interp.edits.tokenising import tokenise
 from interp.stimuli.pairs import Pair
 from tests import loops, tiny
 from tests.items import DIALOGUES, one_pair

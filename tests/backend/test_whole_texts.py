@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import interp
 from tests import tiny
-from tests.tiny_masked import original
+from tests.tiny_encoders import original
 
 
 def masked_by_loop(network, tokenizer, text, sizes=None):

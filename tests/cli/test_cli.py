@@ -59,7 +59,9 @@ def test_help_answers_without_torch():
 @pytest.mark.parametrize("reader", sorted(set(READER_FLAGS) - {"read_items"}))
 def test_every_option_of_a_reader_is_a_flag(reader):
     options = list(inspect.signature(getattr(interp, reader)).parameters)[1:]
-    assert {flag.name for flag in READER_FLAGS[reader] if flag not in SAMPLED + CHAT} - {"where"} == set(options)
+    assert {flag.name for flag in READER_FLAGS[reader] if flag not in SAMPLED + CHAT} - {"where", "to_blanks"} == set(
+        options
+    )
 
 
 def test_flags_read_a_file_or_a_text_as_chats(run):

@@ -26,6 +26,11 @@ def test_other_kinds_of_layer_equal_the_cpu_at_every_site_in_decoding_and_in_cir
     run_apart(f"from tests.on_accelerator import main; main({family!r}, {devices}, 'replay', *{probes})")
 
 
+@pytest.mark.parametrize("family", ["modernbert", "flan_t5"])
+def test_a_model_with_an_encoder_equals_the_cpu(family, run_apart):
+    run_apart(f"from tests.on_accelerator import with_encoder; with_encoder({family!r}, 'replay')")
+
+
 GPU_BENCHMARK = """
 import contextlib, sys, tests.simulated_devices, benchmarks.gpu
 sys.argv[1:] = "--device sim --small --layers 2 --repeats 1".split()

@@ -18,7 +18,7 @@ from tests.backend.test_loading import TEXT
 from tests.backend.test_model_folders import assert_is
 from tests.every_probe import PROBES
 from tests.items import IOI, PROMPTS
-from tests.tiny_masked import original as masked_original
+from tests.tiny_encoders import original as masked_original
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 

@@ -8,14 +8,11 @@ import pytest
 import torch
 
 import interp
-from interp.engine.replay import Replay
 from interp.engine.route import Route, RunRequest
 from interp.engine.trees import Tree
-from interp.engine.whole import Whole
 from tests import tiny
-from tests.every_probe import PROBES
 from tests.items import PROMPTS, WORDS
-from tests.tiny_masked import FAMILIES, loaded, original
+from tests.tiny_encoders import MASKED, loaded, original
 
 SENTENCES = [{"clean": "Laura's ring is unbelievable.", "corrupt": "Laura's ring are quite unbelievable."}]
 
@@ -35,7 +32,7 @@ def by_loop(family, text, masking="word"):
 
 @pytest.mark.parametrize("engine", ["auto", "plain"])
 @pytest.mark.parametrize("masking", ["word", "token"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MASKED)
 def test_scores_are_pseudo_log_likelihoods(family, masking, engine):
     model = loaded(family, masking=masking, engine=engine)
     result = interp.score(model, SENTENCES)
@@ -62,7 +59,7 @@ def test_surprisal_sums_a_words_masked_tokens_and_a_long_text_goes_in_windows():
         interp.score(loaded("roberta"), [{"clean": "a " * 125, "corrupt": "a"}])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MASKED)
 def test_activations_see_the_whole_text(family):
     network, tokenizer = original(family)
     texts = [pair.clean for pair in PROMPTS]
@@ -84,14 +81,6 @@ def test_a_word_is_read_with_what_follows_it():
     assert cosine == pytest.approx(first @ second / np.linalg.norm(first) / np.linalg.norm(second), abs=1e-5)
     assert cosine < 0.99999
     assert "mean cosine" in interp.anisotropy(loaded(), WORDS, pairs=8).finding()
-
-
-@pytest.mark.parametrize(
-    "probe", ["sweep", "patch", "sample", "generate", "circuit", "trace", "logit_lens", "rate", "subspace"]
-)
-def test_a_probe_that_needs_a_decoder_says_so(probe):
-    with pytest.raises(interp.InputError, match="is a masked model, and this needs a decoder"):
-        PROBES[probe](loaded())
 
 
 def test_a_folder_loads_resumes_and_needs_its_head(tmp_path):
@@ -125,7 +114,6 @@ def test_a_masked_model_and_a_decoder_are_scored_and_read_through_one_protocol(f
     # The first use of a site runs checks, which would count as calls.
     interp.collect(model, [text], "resid_post")
     model.clear_cache()
-    assert type(model._runner.route) in (Replay, Whole)
     assert model._runner.network.is_causal == (family == "llama")
     for call in (lambda: interp.surprisal(model, text), lambda: interp.collect(model, [text], "resid_post")):
         with mock.patch.object(Route, "run", autospec=True, side_effect=Route.run) as run:
@@ -140,5 +128,5 @@ def test_a_tap_changes_a_masked_models_logits_as_a_hook_does(engine):
     with network.bert.encoder.layer[1].output.dense.register_forward_hook(lambda module, x, out: out * 0):
         expected = network(torch.tensor([ids])).logits[0, [1, 3]]
     route = loaded(engine=engine)._runner.route
-    (logits,) = route.run([RunRequest(Tree.line(ids), [1, 3])], lambda batch: {("mlp_out", 1): [torch.zeros_like]})
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    (outputs,) = route.run([RunRequest(Tree.line(ids), [1, 3])], lambda batch: {("mlp_out", 1): [torch.zeros_like]})
+    torch.testing.assert_close(route.unembedding.logits(outputs), expected, atol=1e-4, rtol=0)

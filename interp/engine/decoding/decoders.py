@@ -53,12 +53,16 @@ class TextEdits:
 
 
 class Prompts(NamedTuple):
-    """Row i continues `texts[text_of_row[i]]`. Each of the `texts` has its own `edits`."""
+    """Row i continues `texts[text_of_row[i]]`. Each of the `texts` has its own `edits`.
+
+    For an encoder-decoder, the texts are the decoder's, and `sources` has what the encoder reads for each.
+    """
 
     texts: Sequence[Sequence[int]]
     edits: Sequence[TextEdits]
     text_of_row: Sequence[int]
     most_steps: int
+    sources: Sequence[Sequence[int]] = ()
 
     def step_taps(self, text_of_row: Int[np.ndarray, " row"]) -> Taps:
         """Make the taps for a step in which each row is the newest token of a continuation of that text."""

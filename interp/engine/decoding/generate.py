@@ -15,6 +15,7 @@ from interp.backend.lanes import side_by_side
 from interp.engine.batching import batches
 from interp.engine.decoding.decoders import Decoder, Prompts, TextEdits, Uncacheable
 from interp.engine.runner import Runner
+from interp.engine.whole import Whole
 from interp.errors import InputError, require_count
 
 BUCKET = 256
@@ -48,11 +49,15 @@ class Decoding:
 
 @dataclass
 class Draw:
-    """One continuation of `prompt`. `logprobs` are the model's own, before temperature and truncation."""
+    """One continuation of `prompt`. `logprobs` are the model's own, before temperature and truncation.
+
+    For an encoder-decoder, the prompt is the decoder's start, and `source` is what the encoder reads.
+    """
 
     prompt: tuple[int, ...]
     random: np.random.Generator
     edits: TextEdits = NO_EDITS
+    source: tuple[int, ...] = ()
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -113,10 +118,11 @@ def continue_draws(runner: Runner, draws: Sequence[Draw], decoding: Decoding, fi
         route = runner.routing.whole
 
     def attempt(batch: Sequence[Draw]) -> None:
-        number_of = {key: n for n, key in enumerate(dict.fromkeys((draw.prompt, draw.edits) for draw in batch))}
-        prompt_of_row = [number_of[draw.prompt, draw.edits] for draw in batch for _ in range(decoding.beams)]
-        texts, edits = zip(*number_of, strict=True)
-        decoder = route.decoder(Prompts(texts, edits, prompt_of_row, decoding.max_tokens))
+        keys = [(draw.prompt, draw.edits, draw.source) for draw in batch]
+        number_of = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        prompt_of_row = [number_of[key] for key in keys for _ in range(decoding.beams)]
+        texts, edits, sources = zip(*number_of, strict=True)
+        decoder = route.decoder(Prompts(texts, edits, prompt_of_row, decoding.max_tokens, sources))
         search = _sample if decoding.beams == 1 else _beam_search
         search(runner, decoder, list(batch), decoding, finished)
         decoder.finish()
@@ -126,7 +132,8 @@ def continue_draws(runner: Runner, draws: Sequence[Draw], decoding: Decoding, fi
         try:
             attempt(batch)
         except Uncacheable:
-            runner.routing.whole.can_cache = False
+            assert isinstance(route, Whole)
+            route.can_cache = False
             # The second attempt must draw the same random numbers.
             for draw, state in zip(batch, states, strict=True):
                 draw.random.bit_generator.state = state
@@ -135,7 +142,8 @@ def continue_draws(runner: Runner, draws: Sequence[Draw], decoding: Decoding, fi
 
     # A user's function must stay on the user's thread.
     lanes = 1 if any(draw.edits.calls_users_code for draw in draws) else route.lanes
-    prompt_rows = [len(draw.prompt) // TOKENS_PER_ROW if draw.edits.in_prompt else 0 for draw in draws]
+    own_tokens = [len(draw.source) + (len(draw.prompt) if draw.edits.in_prompt else 0) for draw in draws]
+    prompt_rows = np.array(own_tokens) // TOKENS_PER_ROW
     parts = batches(draws, np.add(prompt_rows, decoding.beams), max(runner.route.rows // 3, 1), lanes)
     side_by_side(run, parts, lanes)
 

@@ -30,7 +30,7 @@ function outlineOf(figure, pick) {
     return { ...band, visible: index >= 0, layer: "below", fillcolor: "#e6ebf0", line: { width: 0 } };
   }
   const [place, at] = pick.split("@");
-  const [, layer, unit] = place.split(".");
+  const [, layer, unit] = place.replace(/^encoder\./, "").split(".");
   const { x: labels, y: layers } = figure.data[0];
   const x = labels.findIndex((label) => (unit ? String(label) === unit : positionOf(label) === at));
   const y = layers.indexOf(Number(layer));
@@ -41,7 +41,7 @@ window.interp = {
   // A bar or a box carries its site. A heatmap says which kind of site its cells are.
   clicked(point, { layout: { meta } }) {
     if (!point || point.customdata || !meta?.site) return point?.customdata;
-    if (meta.site === "head") return `head.${point.y}.${point.x}@all`;
+    if (meta.site.endsWith("head")) return `${meta.site}.${point.y}.${point.x}@all`;
     return positionOf(point.x) && `${meta.site}.${point.y}@${positionOf(point.x)}`;
   },
 
@@ -114,7 +114,7 @@ document.addEventListener("keydown", (event) => {
   if (key === "Enter" && (event.ctrlKey || event.metaKey)) return byId("sweep")?.click();
   if (key === "Enter" && !event.shiftKey && !event.isComposing && target.matches("#texts textarea:not(#context)")) {
     event.preventDefault();
-    return byId("explain").click();
+    return byId(byId("explain").hidden ? "sweep" : "explain").click();
   }
   const plot = target.matches(".figure[tabindex]") && target.querySelector(".js-plotly-plot");
   if (!plot?.data?.length) return;

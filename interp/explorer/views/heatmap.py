@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.backend.sites import ENCODER, in_encoder, kind_of
 from interp.errors import InputError
 from interp.explorer import widgets
 from interp.explorer.calls import Calls, Request, View, feature_name
@@ -30,14 +31,15 @@ HEIGHT, BARS_HEIGHT = 360, 190
 
 def sweep(calls: Calls, request: Request) -> View:
     form = request["form"]
-    at = "all" if form["site"] == "head" else "each"
+    at = "all" if form["site"].endswith("head") else "each"
     result = calls("sweep", form["site"], at=at, method=form["method"], **calls.edit_options(form))
     figure = widgets.without_title(result.draw_panels(fold_start=True))
     figure.update_layout(meta={"site": form["site"]}, height=max(HEIGHT, 110 + 12 * calls.model.n_layers))
-    notes = _notes_on_missing_columns(calls) if at == "each" else []
+    item = calls.items[0]
+    notes = _notes_on_missing_columns(calls) if at == "each" and item.at_site(form["site"]) is item.typed else []
     row = result.table.iloc[0]
     cautions = widgets.cautions_on_gap(row["metric_clean"], row["metric_corrupt"]) if form["metric"] == "logp" else []
-    if calls.pairs[0].single and form["site"].startswith("resid"):
+    if calls.pairs[0].single and kind_of(form["site"]).startswith("resid"):
         cautions = [ZEROED_STREAM]
     return View(result.finding(), figure, notes, cautions=cautions)
 
@@ -63,10 +65,13 @@ def components(calls: Calls, request: Request) -> View:
     and token would be the wrong place to look for it.
     """
     options: dict[str, Any] = {"at": "each", "verify": COMPONENTS_MEASURED, **calls.edit_options(request["form"])}
+    sites = ["head", "cross_head", "mlp_out"] if calls.subject.kind == "encoder-decoder" else ["head", "mlp_out"]
+    if in_encoder(request.get("site", "")):
+        sites = [f"{ENCODER}head", f"{ENCODER}mlp_out"]
     try:
-        result = calls("sweep", ["head", "mlp_out"], method="relevance", **options)
+        result = calls("sweep", sites, method="relevance", **options)
     except InputError:  # Relevance needs a norm and an activation function that it knows.
-        result = calls("sweep", ["head", "mlp_out"], method="attribution", **options)
+        result = calls("sweep", sites, method="attribution", **options)
     rows, first = result.verification(), request["at"] if isinstance(request["at"], int) else 0
     rows = rows[rows["position"] >= first].sort_values("exact_effect", key=abs, ascending=False)[:MOST_BARS]
     tokens = result.table.groupby("position")["token"].first()
@@ -82,19 +87,21 @@ def components(calls: Calls, request: Request) -> View:
     )
     figure = _bars(names, labels, rows["exact_effect"], f"effect ({effect_unit(result.arguments)})", lying=True)
     # After a click the cell is what is selected.
-    top_head = next((name for name in names if name.startswith("head")), names[0])
+    top_head = next((name for name in names if "head." in name), names[0])
     return View(finding, figure, pick=top_head if request["at"] is None else None)
 
 
 def heads(calls: Calls, request: Request) -> View:
-    result = calls("sweep", "head", layers=request["layer"], at=request["at"], **calls.edit_options(request["form"]))
+    site = request["site"].replace("attn_out", "head").replace("cross_out", "cross_head")
+    result = calls("sweep", site, layers=request["layer"], at=request["at"], **calls.edit_options(request["form"]))
     return _unit_bars(result, result.table, "effect", request)
 
 
 def neurons(calls: Calls, request: Request) -> View:
     """Show a layer's neurons, or in a mixture its experts."""
     layer, options = request["layer"], calls.edit_options(request["form"])
-    site = "expert" if layer in runner_of(calls.model).network.layers_with("expert") else "neuron"
+    has_experts = layer in runner_of(calls.model).network.layers_with("expert")
+    site = request["site"].replace("mlp_out", "expert" if has_experts else "neuron")
     result = calls("sweep", site, layers=layer, at=request["at"], method="attribution", **options)
     top = result.table.sort_values("effect", key=abs, ascending=False, kind="stable")[:MOST_BARS]
     return _unit_bars(result, top, "estimated effect", request)
@@ -120,6 +127,9 @@ def features(calls: Calls, request: Request) -> View:
 
 def lens(calls: Calls, request: Request) -> View:
     at = clean_position(calls, request)
+    if calls.subject.kind == "encoder-decoder":
+        # The lens reads the decoder only up to the token that predicts the answer.
+        at = min(at, calls.items[0].last("clean"))
     result = calls("logit_lens", at=at)
     figure = result.draw_between(max(at - LENS_BEFORE, 0), at + LENS_AFTER)
     return View(result.finding(), widgets.without_title(figure).update_layout(width=None))
@@ -127,7 +137,7 @@ def lens(calls: Calls, request: Request) -> View:
 
 def clean_position(calls: Calls, request: Request) -> int:
     """Give the position in the clean text of the token that was clicked. For all tokens at once, it is the last."""
-    item, at = calls.items[0], request["at"]
+    item, at = calls.items[0].at_site(request.get("site", "")), request["at"]
     if not isinstance(at, int):
         return item.last("clean")
     return at if calls.patched_side({"direction": request["patched"]}) == "clean" else item.partners(at, "corrupt")[at]

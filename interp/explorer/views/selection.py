@@ -7,6 +7,7 @@ import pandas as pd
 from dash import html
 
 import interp
+from interp.backend.sites import in_encoder, kind_of, name_and_numbers
 from interp.explorer import widgets
 from interp.explorer.calls import Calls, Request, View
 from interp.explorer.terms import explained
@@ -14,6 +15,7 @@ from interp.explorer.views.graph import explanation, names_in_page
 from interp.explorer.views.heatmap import clean_position
 from interp.explorer.views.site_set import NEXT_TOKENS
 from interp.explorer.views.tokens import count_folded
+from interp.model import runner_of
 from interp.plots import theme
 from interp.plots.graph import PORTS
 from interp.results.edit_words import effect_unit
@@ -23,6 +25,8 @@ from interp.results.text import counted, number, percent, quoted
 NOUNS = {
     "embed": "Embedding",
     "head": "Head {}.{}",
+    "cross_head": "Cross-attention head {}.{}",
+    "cross_out": "Cross-attention of layer {}",
     "neuron": "Neuron {}.{}",
     "expert": "Expert {}.{}",
     "mlp_out": "MLP {}",
@@ -49,15 +53,23 @@ def node(calls: Calls, request: Request) -> View:
     patch = calls("patch", site, next_tokens=NEXT_TOKENS, **calls.edit_options(form))
     side = calls.patched_side(form)
     body = [_effect(patch, side)]
-    if site.name == "head" and site.basis is None:
-        at = clean_position(calls, {"at": site.at, "patched": form.get("direction", "necessity")})
-        body += _attention_from(calls("attention", site.layer, site.unit, at=at, into="attention").table, at)
+    if site.name.endswith("head") and site.basis is None:
+        at = clean_position(calls, {"site": site.name, "at": site.at, "patched": form.get("direction", "necessity")})
+        pattern = calls("attention", site.layer, site.unit, at=at, site=_pattern_of(site.name), into="attention")
+        body += _attention_from(pattern.table, at)
     if graph is not None:
         body += [*_promoted_by(graph, name), *_edges_of(graph, name)]
     # A token of a follow-up comes after the one whose prediction is listed, so it could not change that.
-    if not isinstance(site.at, int) or site.at <= calls.items[0].last(side):
-        body += [html.H3(explained("The next token, with it patched")), widgets.next_tokens(patch, [side, "patched"])]
+    sees_later_tokens = calls.items[0].at_site(site.name).sees_later_tokens
+    if not isinstance(site.at, int) or site.at <= calls.items[0].last(side) or sees_later_tokens:
+        token = "The blank" if calls.subject.kind == "masked" else "The next token"
+        body += [html.H3(explained(f"{token}, with it patched")), widgets.next_tokens(patch, [side, "patched"])]
     return View("", body=body, heading=f"{_noun(name)} {_place(calls, site, side)}")
+
+
+def _pattern_of(head: str) -> str | None:
+    """Name the site that has a kind of head's attention, unless that is the usual one."""
+    return None if head == "head" else head.replace("head", "pattern")
 
 
 def _node_that_is_no_site(calls: Calls, request: Request, name: str) -> View:
@@ -71,17 +83,17 @@ def _node_that_is_no_site(calls: Calls, request: Request, name: str) -> View:
 
 
 def _noun(name: str) -> str:
-    kind, *numbers = name.partition("@")[0].split(".")
-    is_feature = len(numbers) == 2 and NOUNS.get(kind, "").count("{}") < 2
-    return ("Feature {}.{}" if is_feature else NOUNS.get(kind, f"{kind}.{{}}")).format(*numbers)
+    kind, numbers = name_and_numbers(name.partition("@")[0])
+    noun = NOUNS.get(kind_of(kind), f"{kind_of(kind)}.{{}}")
+    noun = "Feature {}.{}" if len(numbers) == 2 and noun.count("{}") < 2 else noun
+    return noun.format(*numbers) + (" of the encoder" if in_encoder(kind) else "")
 
 
 def _place(calls: Calls, site: "interp.Site", side: str) -> str:
     if not isinstance(site.at, int):
         return "at all tokens"
-    aligned = calls("tokens", into="aligned").table
-    tokens = aligned[f"token_{side}"][aligned[f"position_{side}"] == site.at]
-    return f"at {quoted(tokens.iloc[0])} ({site.at})" if len(tokens) else f"at position {site.at}"
+    tokens = calls.items[0].at_site(site.name).labels(runner_of(calls.model).tokenizer, side)
+    return f"at {quoted(tokens[site.at])} ({site.at})" if site.at < len(tokens) else f"at position {site.at}"
 
 
 def _effect(patch: Any, side: str) -> html.Div:
@@ -155,7 +167,7 @@ def _edges_of(graph: Any, name: str) -> list[Any]:
 
 def attention(calls: Calls, request: Request) -> View:
     at = clean_position(calls, request)
-    result = calls("attention", request["layer"], request["unit"], at=at)
+    result = calls("attention", request["layer"], request["unit"], at=at, site=_pattern_of(request["site"]))
     figure = widgets.without_title(result.draw_from(min(count_folded(calls.items[0]), at)))
     figure.layout.annotations = []
     figure.update_layout(coloraxis_showscale=False, height=340, width=None, margin={"t": 4, "r": 4})

@@ -67,7 +67,8 @@ def _sites_to_patch(calls: Calls, request: Request) -> dict[str, "interp.Site"]:
             record = with_an_answer(calls.model, origin["pair"]) if origin.get("has_answer") else origin["pair"]
             _, [clicked_in] = runner_and_items(calls.model, [record])
             side = "clean" if origin["direction"] == "necessity" or clicked_in.pair.single else "corrupt"
-            site = replace(site, at=_position_in(site, clicked_in, calls.items, side, calls.patched_side(settings)))
+            texts = clicked_in.at_site(site.name), [item.at_site(site.name) for item in calls.items]
+            site = replace(site, at=_position_in(site, *texts, side, calls.patched_side(settings)))
         patched[name] = site
     return patched
 

@@ -16,7 +16,7 @@ DARKEST_BITS = 20
 def tokens(calls: Calls, request: Request) -> View:
     aligned = calls("tokens", into="aligned").table
     scored = calls("score", surprisal=True)
-    start = count_folded(calls.items[0])
+    start = count_folded(calls.items[0].typed)
     rows, folded, spans = [], [], []
     if start:
         folded.append(html.Td(f"{start} shared tokens", className="gap", title="".join(aligned["token_clean"][:start])))
@@ -24,9 +24,11 @@ def tokens(calls: Calls, request: Request) -> View:
     for side in dict.fromkeys(scored.tokens["side"]):
         bits = scored.tokens[scored.tokens["side"] == side].set_index("position")["surprisal"]
         positions = aligned[f"position_{side}"]
-        # The answer's tokens have no position in the text, and are scored as those that follow it.
+        # The answer's tokens have no position in the text, and are the last that are scored.
         answer = (aligned["spans"] == "answer") & aligned[f"token_{side}"].notna()
-        values = positions.mask(answer, positions.max() + answer.cumsum()).map(bits)
+        of_text = 0 if calls.subject.kind == "encoder-decoder" else len(bits) - answer.sum()
+        values = positions.map(bits.iloc[:of_text]).astype(float)
+        values[answer] = bits.to_numpy()[len(bits) - answer.sum() :]
         cells = map(_token_cell, aligned[f"token_{side}"], positions, values, aligned["spans"])
         rows.append(html.Tr([html.Th(side), *folded, *list(cells)[start:]], className=side))
     names = aligned["spans"][start:]

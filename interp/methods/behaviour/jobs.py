@@ -4,7 +4,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, groupby, islice
 from typing import Any, NamedTuple
@@ -17,17 +17,18 @@ from scipy.special import logsumexp
 from interp.arguments import require_type
 from interp.backend.tokenizer import Encoded
 from interp.edits.alignment import Aligned, naming
+from interp.edits.tokenising import tokenise
 from interp.engine.cells import Scored
 from interp.engine.runner import MOST_TOKENS, Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.behaviour.options import Score, Surprisal
-from interp.methods.inputs import pairs_of, runner_and_items, with_columns
+from interp.methods.inputs import as_pairs, pairs_of, with_columns
 from interp.methods.marking import mark_regions, mark_score
 from interp.model import runner_of
 from interp.results.files import Tables
 from interp.stimuli.formats import names_a_file
-from interp.stimuli.pairs import SIDES
+from interp.stimuli.pairs import SIDES, Pair, Pairs
 from interp.stimuli.region_files import read_regions
 from interp.stimuli.regions import Passage, Regions
 from interp.stimuli.tables import FILE_PREFIX, TableLike
@@ -35,6 +36,7 @@ from interp.stimuli.tables import FILE_PREFIX, TableLike
 CHUNK_TOKENS = 4096
 LABELS = ("suite", "item", "condition", "region", "text")
 NO_PIECE = -1
+SOURCE = "source"
 # No-break spaces join. Spaces that end a text have no word to count for, and stand for themselves.
 WORD = re.compile(r"\S(?:\S|[\u00a0\u2007\u202f]+(?=\S))*|\s+\Z")
 
@@ -48,7 +50,8 @@ class _Logprobs(NamedTuple):
 
 class ScoreJob(Job):
     def __init__(self, options: Score) -> None:
-        runner, self.items = runner_and_items(options.model, options.pairs, masked=True)
+        runner = runner_of(options.model)
+        self.items = tokenise(runner, as_pairs(options.pairs), closed=False)
         super().__init__(runner, pairs_of(self.items))
         for item in self.items:
             with naming(item.where):
@@ -68,6 +71,8 @@ class ScoreJob(Job):
 
 
 def _require_scorable(item: Aligned) -> None:
+    if item.typed is not item and not item.pair.answers:
+        raise InputError('an encoder-decoder scores what its decoder gives, and there is none. Add a column "answer".')
     blanked = [side for side, text in item.texts.items() if text.has_blank]
     if blanked and not item.pair.answers:
         raise InputError('the text has a blank, but nothing to fill it with. Add a column "answer", and maybe "foil".')
@@ -131,17 +136,21 @@ def _logprobs(runner: Runner, items: Sequence[Aligned]) -> Iterator[_Logprobs]:
     texts = [item.texts[side] for item in items for side in SIDES]
     sequences = []
     for text in texts:
-        sequences.append((text.ids, 1, text.words[text.ids]))
+        source = text.encoded.source
+        # The tokens that an encoder-decoder's decoder starts with are given, and not predicted.
+        if not source:
+            sequences.append(Scored(text.ids, 1, len(text.ids), text.words[text.ids]))
         if not text.has_blank:
             continued = [text.ids + option for option in text.answers + text.foils]
-            sequences += [(ids, len(text.ids), text.words[ids]) for ids in continued]
-    scores = iter(runner.logprobs(*zip(*sequences, strict=True)))
+            sequences += [Scored(ids, len(text.ids), len(ids), text.words.get(ids, ()), source) for ids in continued]
+    scores = iter(runner.logprobs(sequences))
     # A blank is filled from left to right. Each token is a word by itself, as the masks after it are in place already.
     fillings = [text.fillings[option] for text in texts if text.has_blank for option in text.answers + text.foils]
     steps = [Scored(ids, at, at + 1, range(len(ids))) for filling in fillings for ids, at in filling.steps()]
     in_blanks = iter([float(values[0, 0]) for values in runner.predictions(steps, ())] if steps else [])
     for text in texts:
-        tokens, options = [math.nan, *next(scores)], text.answers + text.foils
+        tokens = [math.nan] * len(text.ids) if text.encoded.source else [math.nan, *next(scores)]
+        options = text.answers + text.foils
         if text.has_blank:
             tokens = [math.nan if at in text.spans["blank"] else value for at, value in enumerate(tokens)]
             yield _Logprobs(tokens, [list(islice(in_blanks, len(option))) for option in options])
@@ -205,13 +214,16 @@ class TokenisedPassage:
         return self.passage.id
 
     @property
-    def has_bos(self) -> bool:
-        return bool(self.piece_of_token[0] == NO_PIECE)
+    def n_given(self) -> int:
+        """How many tokens come before the text's own: a BOS, or those that an encoder-decoder's decoder starts with."""
+        return int(np.argmax(self.piece_of_token != NO_PIECE))
 
 
 class SurprisalJob(Job):
     def __init__(self, options: Surprisal) -> None:
-        runner, self.passages = runner_of(options.model, masked=True), _as_regions(options.regions)
+        runner = runner_of(options.model)
+        has_encoder = runner.network.kind == "encoder-decoder"
+        self.passages = _with_sources(options.regions) if has_encoder else _as_regions(options.regions)
         super().__init__(runner, self.passages)
         longest = min(runner.network.context, MOST_TOKENS)
         self.window = longest if options.window is None else options.window
@@ -224,7 +236,7 @@ class SurprisalJob(Job):
             _require_spaces(runner, self.passages)
         self.texts = _tokenise_whole(runner, self.passages)
         runner.require_fits(min(max(len(text.encoded.ids) for text in self.texts), self.window), "A window")
-        if not self.texts[0].has_bos:
+        if not self.texts[0].n_given:
             warn("No BOS comes before a text's first token, so its first piece has no surprisal.")
         self.cells = sum(len(text.pieces) for text in self.passages)
         self.arguments = {"window": self.window, "stride": self.stride}
@@ -253,19 +265,53 @@ def _as_regions(source: Any) -> Regions:
     return regions
 
 
+def _with_sources(source: Any) -> Regions:
+    """Read texts that each have a column "source". Of prompts, the answers are the texts, in words."""
+    if isinstance(source, Pair | Pairs):
+        source = as_pairs(source)
+        if unanswered := next((pair for pair in source if not pair.answers or pair.answer_ids), None):
+            raise InputError(f'{unanswered.where}: there is no answer in words. Add a column "answer".')
+        rows = [
+            {"item": pair.id, "group": pair.group, SOURCE: pair.clean, "text": word}
+            for pair in source
+            for word in pair.answers[0].split()
+        ]
+        source = read_regions(rows, join=" ")
+    passages = _as_regions(source)
+    for passage in passages:
+        if not passage.extra.get(SOURCE, "").strip():
+            raise InputError(
+                f"{passage.where}: an encoder-decoder predicts a text from another, and there is none. Give what its "
+                f'encoder reads in a column "{SOURCE}", the same in all rows of a text, or give pairs with answers.'
+            )
+    return Regions(replace(passage, read_as={SOURCE: SOURCE, **passage.read_as}) for passage in passages)
+
+
 def _require_spaces(runner: Runner, passages: Regions) -> None:
-    if not runner.network.is_causal:
+    if runner.network.kind == "masked":
         raise InputError('A masked model sees where a word ends, so correction="space" has no meaning for it.')
     joins = [join for text in passages for join in [piece.join for piece in text.pieces if piece.text][1:]]
     if joins and not any(join[:1].isspace() for join in joins):
         raise InputError('correction="space" is for words that spaces divide, and these pieces are joined without any.')
 
 
+def _encode(runner: Runner, passage: Passage) -> Encoded:
+    if runner.network.kind != "encoder-decoder":
+        return runner.tokenizer.encode(passage.text)
+    source = runner.tokenizer.encode(passage.extra[SOURCE])
+    runner.require_fits(len(source.ids), "its source")
+    if runner.tokenizer.lost_characters(source):
+        warn(f"{passage.where}: the tokenizer has no token for some of the source's characters.")
+    return replace(
+        runner.tokenizer.encode_answer(passage.text), source=source.ids + runner.network.closing_of(source.ids)
+    )
+
+
 def _tokenise_whole(runner: Runner, passages: Regions) -> list[TokenisedPassage]:
     texts, straddling, lossy = [], [], []
     for passage in passages:
         with naming(passage.where):
-            encoded = runner.tokenizer.encode(passage.text)
+            encoded = _encode(runner, passage)
         if runner.tokenizer.mask in encoded.ids:
             raise InputError(
                 f"{passage.where}: the text holds the model's mask, which has no surprisal. Put a word in its place, "
@@ -297,7 +343,7 @@ def _surprisal(
     windows = [_windows(text, size, stride, past_end=corrected) for text in texts]
     token_sets = runner.tokenizer.boundaries if corrected else ()
     predictions = iter(runner.predictions([window for of_text in windows for window in of_text], token_sets))
-    first_token = np.full((1, 2 + len(token_sets)), np.nan)
+    first_token = np.full((max(texts[0].n_given, 1), 2 + len(token_sets)), np.nan)
     spaced = token_sets[1] if corrected else None
     by_token = [np.concatenate([first_token, *islice(predictions, len(of_text))]) for of_text in windows]
     sums = [_sum_by_piece(text, rows, spaced) for text, rows in zip(texts, by_token, strict=True)]
@@ -320,15 +366,16 @@ def _windows(text: TokenisedPassage, size: int, stride: int, past_end: bool) -> 
     Each starts with the BOS. With a size of 4 and a stride of 2, the windows of "BOS a b c d e" score the tokens in
     brackets of "BOS [a b c]" and "BOS c [d e]". With `past_end`, the last also gives its prediction after the text.
     """
-    ids, words, n_bos = text.encoded.ids, text.encoded.words, int(text.has_bos)
-    windows, next_to_score = [], 1
+    ids, words, n_bos = text.encoded.ids, text.encoded.words, text.n_given
+    windows, next_to_score = [], max(n_bos, 1)
     for start in range(n_bos, len(ids), stride):
         stop = min(start + size - n_bos, len(ids))
         is_last = stop == len(ids)
         score_until = stop + 1 if is_last and past_end else stop
         n_dropped = start - n_bos
         window_ids, window_words = ids[:n_bos] + ids[start:stop], words[:n_bos] + words[start:stop]
-        windows.append(Scored(window_ids, next_to_score - n_dropped, score_until - n_dropped, window_words))
+        scored = next_to_score - n_dropped, score_until - n_dropped
+        windows.append(Scored(window_ids, *scored, window_words, text.encoded.source))
         if is_last:
             break
         next_to_score = stop

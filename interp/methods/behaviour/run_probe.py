@@ -98,7 +98,7 @@ run_probe = public_function(RunProbe)
 
 class RunProbeJob(Job):
     def __init__(self, options: RunProbe) -> None:
-        super().__init__(runner_of(options.model, masked=True), as_items(options.items))
+        super().__init__(runner_of(options.model), as_items(options.items))
         values = listed("values", options.values)
         by = [options.by] if isinstance(options.by, str) else list(dict.fromkeys(options.by))
         for name in values:

@@ -10,10 +10,11 @@ from jaxtyping import Float
 
 from interp.arguments import listed
 from interp.backend.sites import as_at
-from interp.edits.alignment import Aligned, naming, require_both_sides, tokenise
+from interp.edits.alignment import Aligned, naming, require_both_sides
 from interp.edits.kinds import DIVERGENCES
 from interp.edits.options import At, MetricChoice
 from interp.edits.patching import Patching, Target
+from interp.edits.tokenising import tokenise
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites
 from interp.errors import InputError

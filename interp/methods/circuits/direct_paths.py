@@ -16,7 +16,7 @@ from torch import Tensor
 
 from interp.arguments import listed
 from interp.backend.network import Network
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import ENCODER, Site, as_at, in_encoder, kind_of
 from interp.backend.wiring import Wiring
 from interp.edits.interventions import as_intervention
 from interp.edits.patching import Patching, Target
@@ -34,11 +34,16 @@ from interp.results.text import and_list
 
 PATH_PATCHING = "Path patching"
 # An MLP is called "mlp.3", as in a circuit, or by its input or its output.
-MLP = re.compile(r"^mlp(_in)?\.")
+MLP = re.compile(r"\bmlp(_in)?\.")
+# The ends of a stream. An encoder-decoder's encoder ends in what the decoder's cross-attention reads.
+LOGITS, DECODER = "logits", "decoder"
 
 
 class Receiver(NamedTuple):
-    """A head's "q", "k" or "v", those of all a layer's heads if there is no `unit`, or an "mlp"."""
+    """A head's "q", "k" or "v", those of all a layer's heads if there is no `unit`, or an "mlp".
+
+    In an encoder-decoder's encoder, the `kind` starts with "encoder.".
+    """
 
     kind: str
     layer: int
@@ -49,50 +54,64 @@ class Receiver(NamedTuple):
 
     def reads(self, wiring: Wiring, sender: Site) -> bool:
         """Whether the sender comes before it."""
-        if sender.name == "embed":
+        if kind_of(sender.name) == "embed":
             return True
         if sender.layer != self.layer:
             return sender.layer < self.layer
-        is_attention = sender.name in ("head", "attn_out")
-        return self.kind == "mlp" and is_attention and wiring.layers[self.layer].mlp_reads_attention
+        is_attention = kind_of(sender.name) in ("head", "attn_out", "cross_head", "cross_out")
+        return kind_of(self.kind) == "mlp" and is_attention and wiring.layers[self.layer].mlp_reads_attention
 
     def edit(self, wiring: Wiring, base: Pass, patch: Edit, changes: Float[Tensor, "entry d_model"]) -> Edit:
         """Make the edit in which it reads the stream plus the `changes`, one for each entry of the sender's `patch`."""
         wires, tokens, rows = wiring.layers[self.layer], patch.nodes.tolist(), np.arange(len(changes))
-        stream = base["resid_pre", self.layer][tokens] + changes
-        if self.kind != "mlp":
+        stream = base[f"{wiring.prefix}resid_pre", self.layer][tokens] + changes
+        if kind_of(self.kind) != "mlp":
             units = None if self.unit is None else np.full_like(rows, self.unit)
-            return Edit(self.kind, self.layer, wires.project(self.kind, stream), patch.cells, patch.nodes, rows, units)
-        if wires.mlp_reads_attention:
-            stream = stream + base["attn_out", self.layer][tokens]
+            values = wires.project(kind_of(self.kind), stream)
+            return Edit(self.kind, self.layer, values, patch.cells, patch.nodes, rows, units)
+        for site in wiring.added_before_mlp(self.layer):
+            stream = stream + base[site, self.layer][tokens]
         assert wires.before_mlp, "the layer has an MLP"
-        return Edit("mlp_in", self.layer, wires.before_mlp(stream), patch.cells, patch.nodes, rows)
+        return Edit(f"{wiring.prefix}mlp_in", self.layer, wires.before_mlp(stream), patch.cells, patch.nodes, rows)
 
 
 class PathPatchJob(GridJob):
     def __init__(self, options: PathPatch) -> None:
         runner, items = runner_and_items(options.model, options.pairs)
+        kinds, names = listed("senders", options.senders), listed("receivers", options.receivers)
         # This refuses a model whose heads and MLPs do not simply add to the stream.
-        runner.routing.wiring(PATH_PATCHING)
-        receivers = _as_receivers(runner, listed("receivers", options.receivers))
-        senders = _senders_before(runner, listed("senders", options.senders), options.layers, receivers)
-        if any(sender.name == "embed" for sender in senders):
-            _require_embedding_in_stream(runner, items[0].tree("clean"))
+        wiring = runner.routing.wiring(PATH_PATCHING, kinds[0])
+        receivers = _as_receivers(runner, names)
+        senders = _senders_before(runner, wiring, kinds, options.layers, receivers)
+        _require_one_stream(runner, kinds, [receiver.kind for receiver in receivers] or names)
+        if f"{wiring.prefix}embed" in kinds:
+            _require_embedding_in_stream(runner, wiring.prefix, items[0].tree("clean"))
         intervention = as_intervention(options.replace_with, source_values(runner, options.source), options.seed)
         patching = Patching(options.direction, intervention, options.metric, options.seed)
         super().__init__(runner, items, PathGrid(senders, as_at(options.at), patching, receivers=tuple(receivers)))
-        self.arguments["receivers"] = [str(receiver) for receiver in receivers] or ["logits"]
+        self.arguments["receivers"] = [str(receiver) for receiver in receivers] or names
+
+
+def _require_one_stream(runner: Runner, senders: Iterable[str], receivers: Sequence[str]) -> None:
+    if DECODER in receivers and not runner.network.text_prefix:
+        raise InputError(f'Only an encoder-decoder has the receiver "{DECODER}". Use "{LOGITS}".')
+    if len({in_encoder(name) or name == DECODER for name in (*senders, *receivers)}) > 1:
+        raise InputError(
+            "A direct path stays in one stream, and the encoder and the decoder have one each. Follow senders such as "
+            f'"encoder.head" to receivers such as "encoder.q.3.1", or to "{DECODER}", the encoder\'s output. '
+            f'Follow senders such as "cross_head" to receivers such as "q.3.1" or "{LOGITS}".'
+        )
 
 
 def _as_receivers(runner: Runner, names: Sequence[Site | str]) -> list[Receiver]:
-    """Read and check the receivers. For the logits there are none."""
-    if "logits" in names:
+    """Read and check the receivers. For the end of a stream there are none."""
+    if end := next((name for name in (LOGITS, DECODER) if name in names), None):
         if len(names) > 1:
-            raise InputError('"logits" cannot be one of several receivers. Make a call for it, and one for the others.')
+            raise InputError(f'"{end}" cannot be one of several receivers. Make a call for it, and one for the others.')
         return []
     receivers = []
     for name in names:
-        kind, *numbers = str(name).split(".")
+        kind, *numbers = kind_of(str(name)).split(".")
         if kind not in ("q", "k", "v", "mlp", "mlp_in", "mlp_out") or (kind.startswith("mlp") and len(numbers) != 1):
             raise InputError(
                 f'"{name}" is no receiver. Give "logits", a query, key or value such as "q.9.9", or a whole MLP such '
@@ -108,10 +127,14 @@ def _as_receivers(runner: Runner, names: Sequence[Site | str]) -> list[Receiver]
 
 
 def _senders_before(
-    runner: Runner, kinds: Iterable[str], layers: int | Iterable[int] | None, receivers: Sequence[Receiver]
+    runner: Runner,
+    wiring: Wiring,
+    kinds: Iterable[str],
+    layers: int | Iterable[int] | None,
+    receivers: Sequence[Receiver],
 ) -> list[Site]:
     """List the sites of these kinds and layers that some receiver reads."""
-    wiring, senders, too_late = runner.routing.wiring(PATH_PATCHING), [], []
+    senders, too_late = [], []
     for kind in kinds:
         sites = sites_in_layers(runner, kind, layers)
         read = [site for site in sites if not receivers or any(one.reads(wiring, site) for one in receivers)]
@@ -129,12 +152,12 @@ def _senders_before(
 
 
 @torch.no_grad()
-def _require_embedding_in_stream(runner: Runner, tree: Tree) -> None:
+def _require_embedding_in_stream(runner: Runner, prefix: str, tree: Tree) -> None:
     """Refuse a model in which zeroing the embedding does not take just that out of the first layer's input."""
-    (run,) = runner.passes([tree], ["embed"])
-    embedding, stream = run["embed", 0], run["resid_pre", 0]
-    zeroing = Edit.in_one_cell("embed", 0, range(len(tree)), torch.zeros_like(embedding))
-    rest = runner.route.passes([tree], (), [zeroing])[0]["resid_pre", 0]
+    (run,) = runner.passes([tree], [f"{prefix}embed"])
+    embedding, stream = run[f"{prefix}embed", 0], run[f"{prefix}resid_pre", 0]
+    zeroing = Edit.in_one_cell(f"{prefix}embed", 0, range(len(embedding)), torch.zeros_like(embedding))
+    rest = runner.route.passes([tree], (), [zeroing])[0][f"{prefix}resid_pre", 0]
     if embedding.shape != stream.shape or not _agree(runner.network, rest + embedding, stream):
         raise InputError(
             "This model norms or projects its embeddings before its first layer, so they have no direct paths. "
@@ -149,25 +172,29 @@ def _agree(network: Network, found: Tensor, expected: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class PathGrid(Grid):
-    """A sweep whose sites are the senders. With no `receivers`, the paths go to the logits."""
+    """A sweep whose sites are the senders. With no `receivers`, the paths go to the end of their stream."""
 
     receivers: tuple[Receiver, ...] = ()
 
     def wanted(self, network: Network) -> Wanted:
-        wanted = {*self.kinds, "resid_pre"}
-        if any(receiver.kind == "mlp" for receiver in self.receivers):
-            wanted.add("attn_out")
-        return wanted | {"mlp_out"} if "neuron" in wanted else wanted
+        prefix = ENCODER if in_encoder(self.sites[0].name) else ""
+        kinds = ["resid_pre"]
+        if any(kind_of(receiver.kind) == "mlp" for receiver in self.receivers):
+            kinds += ["attn_out", "cross_out"]
+        if f"{prefix}neuron" in self.kinds:
+            kinds.append("mlp_out")
+        return self.kinds | {prefix + kind for kind in kinds if network.layers_with(prefix + kind)}
 
     @torch.no_grad()
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
-        wiring, widths, base = runner.routing.wiring(PATH_PATCHING), self.widths(runner.network), target.base
-        counts = [len(self.positions(target.item)) * width for width in widths]
+        wiring = runner.routing.wiring(PATH_PATCHING, self.sites[0].name)
+        widths, base = self.widths(runner.network), target.base
+        counts = [len(self.positions(target.item, self.sites[0])) * width for width in widths]
         cells = []
         for sender, width, is_measured in zip(self.sites, widths, self.subset.masks(counts), strict=True):
             whole = self.new_values(target, sender)
             # Each entry of the patch takes a row of the stream, so it keeps only the cells that will be measured.
-            patch = whole.split(self.swept_positions(target.item), width)
+            patch = whole.split(self.places(target.item, sender), width)
             patch = patch.take(is_measured[patch.cells])
             changes = _stream_changes(wiring, whole, patch, base)
             edits = [
@@ -176,8 +203,8 @@ class PathGrid(Grid):
                 if receiver.reads(wiring, sender)
             ]
             if not self.receivers:
-                last_layer, rows = runner.network.n_layers - 1, np.arange(len(changes))
-                edits = [Edit("resid_post", last_layer, changes, patch.cells, patch.nodes, rows, operation=ADD)]
+                end, rows = (f"{wiring.prefix}resid_post", len(wiring.layers) - 1), np.arange(len(changes))
+                edits = [Edit(*end, changes, patch.cells, patch.nodes, rows, operation=ADD)]
             cells.append(target.cells(edits, len(is_measured)))
         return cells
 
@@ -190,15 +217,15 @@ def _stream_changes(wiring: Wiring, whole: Edit, patch: Edit, base: Pass) -> Flo
     old = whole.current(base)
     new = whole.values.to(old)
     tokens, units = (torch.as_tensor(index, device=old.device) for index in (patch.rows, patch.units))
-    if patch.site == "head":
-        wires, one_head_new = wiring.layers[patch.layer], old[tokens]
+    if patch.site.endswith("head"):
+        wires, one_head_new = wiring.heads_of(patch.site, patch.layer), old[tokens]
         one_head_new[torch.arange(len(tokens), device=old.device), units] = new[tokens, units]
         return wires.attn_out(one_head_new) - wires.attn_out(old)[tokens]
-    if patch.site != "neuron":
+    if kind_of(patch.site) != "neuron":
         return (whole.values - old).to(old)[tokens]
 
     projection, after = wiring.after_neurons(patch.layer)
-    projected, written = projection(old), base["mlp_out", patch.layer][whole.nodes.tolist()]
+    projected, written = projection(old), base[f"{wiring.prefix}mlp_out", patch.layer][whole.nodes.tolist()]
     if not _agree(wiring.network, after(projected), written):
         raise InputError(
             f"The neurons of layer {patch.layer} do not add up to what its MLP writes, as happens if its mlp_out is "

@@ -21,7 +21,7 @@ class PathResult(SweepResult):
 
     @property
     def _receivers(self) -> list[str]:
-        return ["the logits" if name == "logits" else name for name in self.arguments["receivers"]]
+        return [f"the {name}" if name in ("logits", "decoder") else name for name in self.arguments["receivers"]]
 
     def _edit_in_words(self, target: str, scale: float | None = None) -> str:
         whose = "its" if target == "it" else f"{target}'s"

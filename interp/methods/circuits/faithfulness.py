@@ -123,7 +123,7 @@ class WithCircuit(Result):
         if self._places:
             places = [*map(edit_words.at_in_words, self._places), "the other tokens"]
             sentences.append(f"There were separate members for {and_list(places)}.")
-        sentences.append(edit_words.metric_as_sentence(self.arguments, self.records()))
+        sentences.append(edit_words.metric_as_sentence(self.arguments, self.records(), self.provenance))
         sentences.append(f"The controls were {counted(self.arguments['controls'], 'random circuit')} of each size.")
         return " ".join(sentences)
 
@@ -149,7 +149,7 @@ class WithCircuit(Result):
         return (
             f"The gap between the whole model and the empty circuit is {number(size)} "
             f"{edit_words.unit_in_words(arguments, records)}{wrong_way}. "
-            f"The metric is {edit_words.metric_in_words(arguments['metric'], records)}."
+            f"The metric is {edit_words.metric_in_words(arguments['metric'], records, self.provenance)}."
         )
 
     def _rows_for_display(self) -> pd.DataFrame:

@@ -22,6 +22,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.backend.sites import Site
+from interp.backend.wiring import Wiring
 from interp.edits.alignment import Aligned
 from interp.edits.options import At
 from interp.engine.cells import Pass
@@ -37,6 +38,17 @@ OUTSIDE, ALWAYS = -2, -1
 KeptEdges = Bool[np.ndarray, "place sender receiver"]
 
 
+def one_stream(runner: Runner, purpose: str) -> Wiring:
+    """Give the wiring of a model whose heads and MLPs all simply add to one stream, and refuse any other."""
+    wiring = runner.routing.wiring(purpose)
+    if runner.network.kind == "encoder-decoder":
+        raise InputError(
+            f"{purpose} is not available for an encoder-decoder, as a graph has one residual stream and this model has "
+            "two. path_patch follows the paths within each."
+        )
+    return wiring
+
+
 class Graph:
     """Senders and receivers are numbered in the order that the model computes them.
 
@@ -46,7 +58,7 @@ class Graph:
 
     def __init__(self, runner: Runner, at: Sequence[At] = ()) -> None:
         self.runner, self.network = runner, runner.network
-        self.wiring = runner.routing.wiring("Finding a circuit")
+        self.wiring = one_stream(runner, "Finding a circuit")
         self.at = at
         self.places = [*map(str, at), OTHER]
         self.senders = ["embed"]

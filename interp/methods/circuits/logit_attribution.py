@@ -12,8 +12,9 @@ from torch import Tensor
 
 from interp.backend.sites import Site
 from interp.backend.wiring import Wiring, at_held_scale
-from interp.edits.alignment import Aligned, tokenise
+from interp.edits.alignment import Aligned
 from interp.edits.patching import Patching
+from interp.edits.tokenising import tokenise
 from interp.engine.cells import Pass
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
@@ -41,7 +42,9 @@ class LogitAttributionJob(Job):
         self.items = tokenise(runner, _read(options.pairs), scored=False)
         super().__init__(runner, pairs_of(self.items))
         # This refuses a model whose heads and MLPs do not simply add to the stream.
-        runner.routing.wiring(ATTRIBUTION)
+        wiring = runner.routing.wiring(ATTRIBUTION)
+        # And this refuses one whose logits are no linear function of the stream.
+        wiring.unembedding  # noqa: B018
         first = self.items[0]
         for item in self.items:
             if _kind_of(item) != _kind_of(first):
@@ -56,8 +59,10 @@ class LogitAttributionJob(Job):
         with_heads = runner.network.layers_with("head")
         sites = sites_in_layers(runner, "head", None) if with_heads else []
         # A layer without heads, such as a recurrent mixer, counts as a whole.
-        if headless := [layer for layer in range(runner.network.n_layers) if layer not in with_heads]:
+        if headless := [layer for layer in range(len(wiring.layers)) if layer not in with_heads]:
             sites += sites_in_layers(runner, "attn_out", headless)
+        if runner.network.layers_with("cross_head"):
+            sites += sites_in_layers(runner, "cross_head", None)
         # Nothing is patched. The grid only labels the rows, as it does those of a sweep.
         self.grid = Grid(sites + sites_in_layers(runner, "mlp_out", None), "last", Patching("sufficiency"))
 
@@ -139,7 +144,7 @@ def _parts_of_final(wiring: Wiring, sites: Sequence[Site], run: Pass, token: int
     parts = []
     for site in sites:
         output = run[site.name, site.layer][token : token + 1]
-        if site.name == "head":
-            output = wiring.layers[site.layer].by_head(output)[0]
+        if site.name.endswith("head"):
+            output = wiring.heads_of(site.name, site.layer).by_head(output)[0]
         parts.append(output.float())
     return at_held_scale(wiring.final_norm, run["resid_post", len(wiring.layers) - 1][token], torch.cat(parts))

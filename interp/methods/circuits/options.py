@@ -21,7 +21,10 @@ from interp.methods.patching.estimators import MOST_STEPS
 from interp.stimuli.pairs import Pair
 
 Sizes = int | Iterable[int] | None
-SenderKind = Literal["head", "attn_out", "mlp_out", "neuron", "embed"]
+SenderKind = Literal[
+    "head", "attn_out", "mlp_out", "neuron", "embed", "cross_head", "cross_out",
+    "encoder.head", "encoder.attn_out", "encoder.mlp_out", "encoder.neuron", "encoder.embed",
+]  # fmt: skip
 PLACES = (
     'Places, each a span, "last" or a position, such as "edit" and "last". Each place has edges or nodes of its own, '
     "and so do all the other tokens together."
@@ -49,7 +52,11 @@ class PathPatch(Method[PathResult]):
     pairs: common.PairsOption
     receivers: Annotated[
         Site | str | Iterable[Site | str],
-        Option('"logits", or queries, keys, values and MLPs, such as "q.9.9" or "mlp.10".', flag="--receiver"),
+        Option(
+            '"logits", or queries, keys, values and MLPs, such as "q.9.9" or "mlp.10". The paths of an '
+            'encoder-decoder\'s encoder go to sites such as "encoder.q.3.1", or to "decoder", which is its output.',
+            flag="--receiver",
+        ),
     ] = "logits"
     _: KW_ONLY
     senders: Annotated[

@@ -40,7 +40,7 @@ class PreparedPair:
     @torch.no_grad()
     def __init__(self, graph: Graph, target: Target, with_logprobs: bool = True) -> None:
         clean, metric = target.base, target.metrics["clean"]
-        start = min(target.item.prefix, metric.reads[0])
+        start = min(target.item.shared, metric.reads[0])
         partners = target.item.partners("all", "clean")
         # A circuit holds at every token, but in a dialogue or a sentence "all" leaves out the scored ones.
         if len(metric.reads) == len(target.metrics["corrupt"].reads):

@@ -226,7 +226,8 @@ class Edges:
                     shares = positions == node.position
                     if site != "q":
                         heads = slice(group * group_size, (group + 1) * group_size)
-                        shares = (positions <= node.position) * self._share_read_by(node, heads)
+                        is_seen = (positions <= node.position) | self._target.item.sees_later_tokens
+                        shares = is_seen * self._share_read_by(node, heads)
                     yield number, receivers[group], is_earlier * shares
         last = "resid_post", self._runner.network.n_layers - 1
         estimates = self._estimates(self.stream_changes, self._gradients[last])

@@ -14,15 +14,17 @@ from interp.backend.rendering import render
 from interp.backend.sites import Site
 from interp.backend.unembedding import promoted
 from interp.backend.wiring import Wiring
-from interp.edits.alignment import Aligned, naming, tokenise
+from interp.edits.alignment import Aligned, naming
 from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.interventions import as_intervention
 from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
+from interp.edits.tokenising import tokenise
 from interp.engine.cells import Edit
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages
+from interp.methods.circuits.graph import one_stream
 from interp.methods.explanation.edges import Edges, input_sites, strongest_edges
 from interp.methods.explanation.nodes import (
     Gradients,
@@ -57,8 +59,7 @@ class ExplainJob(Job):
 
     def __init__(self, options: Explain) -> None:
         runner, pair = runner_of(options.model), _one_pair(options.item)
-        # This refuses a model whose heads and MLPs do not simply add to the stream.
-        wiring = runner.routing.wiring(PURPOSE)
+        wiring = one_stream(runner, PURPOSE)
         sites = sites_of_nodes(runner, options.units, options.basis)
         is_top_token = not pair.answers and not pair.followup and (pair.single or pair.has_turns)
         (item,) = tokenise(runner, [_with_top_token(runner, pair) if is_top_token else pair])
@@ -108,6 +109,10 @@ def _with_top_token(runner: Runner, pair: Pair) -> Pair:
     def answered(token: int) -> Pair:
         return replace(pair, kind="prompt", prefills=prefills, answers=(str([token]),), answer_ids=((token,),))
 
+    if runner.network.kind == "masked":
+        (item,) = tokenise(runner, [answered(0)])
+        (run,) = runner.passes([item.tree("clean")])
+        return answered(int(runner.logits(run, [item.last("clean")])[0].argmax()))
     with naming(pair.where):
         ids = render(runner.tokenizer, answered(0), "clean").ids
     runner.require_fits(len(ids), pair.where)
@@ -118,6 +123,11 @@ def _with_top_token(runner: Runner, pair: Pair) -> Pair:
 
 
 def _require_explainable(runner: Runner, item: Aligned, sites: Sequence[Site]) -> None:
+    if item.sees_later_tokens and any(len(item.tree(side).paths) > 1 for side in item.texts):
+        raise InputError(
+            f"{item.where}: a masked model reads the text anew for each token of an answer, so one graph can explain "
+            "only an answer and a foil of one token each."
+        )
     if not item.pair.single and not any(position >= item.prefix for position in partners_of(item)):
         raise InputError(
             f"{item.where}: no token of the clean text can be changed to the corrupt text's, since the model reads the "
@@ -164,7 +174,7 @@ def _explained(runner: Runner, item: Aligned) -> dict[str, Any]:
         "foil": decode(text.foils[0]) if text.foils else None,
         "alternatives": [max(len(options) - 1, 0) for options in (text.answers, text.foils)],
         "token": answer[skipped],
-        "position": last_position(item),
+        "position": item.last("clean") if item.sees_later_tokens else last_position(item),
     }
 
 
@@ -202,7 +212,9 @@ class Explaining:
         item, gradients = target.item, self._gradients(runner, wiring, target)
         all_units = [Units(target, site, gradients) for site in self.sites]
         positions = range(_first_position(runner, item), last_position(item) + 1)
-        nodes = strongest_nodes(all_units, self.node_count, positions, item.last("clean"))
+        first_read = item.last("clean")
+        reads = range(first_read, first_read + 1 if item.sees_later_tokens else positions.stop)
+        nodes = strongest_nodes(all_units, self.node_count, positions, reads)
         if not nodes:
             raise InputError(f"{item.where}: no change moves the metric, so there is nothing to explain.")
         all_edges = Edges(runner, wiring, target, nodes, gradients)
@@ -251,9 +263,13 @@ class Explaining:
 
 
 def _first_position(runner: Runner, item: Aligned) -> int:
-    """The BOS is the same in every prompt, so it explains nothing about this one, and has no nodes."""
+    """The BOS is the same in every prompt, so it explains nothing about this one, and has no nodes.
+
+    A masked model's first token sees the whole text, and so has them.
+    """
     ids = item.texts["clean"].ids
-    return 1 if len(ids) > 1 and ids[0] == runner.network.tokenizer.bos_token_id else 0
+    is_bos = len(ids) > 1 and ids[0] == runner.network.tokenizer.bos_token_id
+    return 1 if is_bos and not item.sees_later_tokens else 0
 
 
 def _token_table(runner: Runner, item: Aligned, embeddings: Units) -> pd.DataFrame:

@@ -100,6 +100,8 @@ def count_units(network: Network, site: Site) -> int | None:
 def last_position(item: Aligned) -> int:
     """Give the last position that can have a node. An answer's own tokens have none, as a foil has others there."""
     text = item.texts["clean"]
+    if item.sees_later_tokens:
+        return len(text.ids) - 1
     return item.last("clean") if text.answers else item.scored("clean")[-1] - 1
 
 
@@ -148,7 +150,7 @@ class Units:
         item, changes = self._target.item, torch.zeros_like(self.clean)
         if item.pair.single:
             changes[: last_position(item) + 1] = -self.clean[: last_position(item) + 1]
-        elif partners := {at: partner for at, partner in partners_of(item).items() if at >= item.prefix}:
+        elif partners := {at: partner for at, partner in partners_of(item).items() if at >= item.shared}:
             corrupt = self.read(self._target.source.activations, list(partners.values()))
             changes[list(partners)] = corrupt - self.clean[list(partners)]
         return changes
@@ -206,11 +208,11 @@ class Node:
         return self.units.estimates[self.position, self.index]
 
 
-def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, first_read: int) -> list[Node]:
+def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, reads: range) -> list[Node]:
     """Choose the nodes with the largest estimates, of either sign, at these positions.
 
     Embeddings get at most a share of the places, and the strongest always has one. Another share is kept for the heads
-    of the later layers, at the positions from `first_read` on, whose logits are scored. These bring what the model has
+    of the later layers, at the positions `reads`, whose logits are scored. These bring what the model has
     worked out at other tokens, and without them the graph would seldom lead from those tokens to the logits.
 
     One feature or neuron is small beside a whole head, so a share is kept for those too, and a place for an error.
@@ -223,7 +225,7 @@ def strongest_nodes(all_units: Sequence[Units], count: int, positions: range, fi
     others = _largest([units for units in all_units if units.kind != "embed"], count, positions)
     heads, share = of_kind(*ATTENTION), max(int(count * SHARE), 1)
     kept = [
-        *_largest(heads[len(heads) // 2 :], share, range(first_read, positions.stop)),
+        *_largest(heads[len(heads) // 2 :], share, reads),
         *embeddings[:1],
         *_largest(of_kind("feature") or of_kind("neuron"), share, positions),
         *_largest(of_kind("error"), 1, positions),

@@ -228,13 +228,14 @@ class ExplanationResult(Result):
             change = "giving it, in the clean run, its value at the partner token of the corrupt run"
         sentences = [
             f"The answer was the model's top token, {quoted(self.answer)}." if explained["is_top_token"] else "",
-            f"The possible nodes were {and_list(kinds)}, each at one position other than that of a BOS token.",
+            f"The possible nodes were {and_list(kinds)}, each at one position"
+            + ("." if self.provenance.masking else " other than that of a BOS token."),
             "The answer's own tokens had no nodes." if explained["answer_length"] > 1 and self._unit == "nats" else "",
             f"A node was changed by {change}, and an edge by making that change in what its receiver alone reads.",
             f"All effects were estimated {ESTIMATES[explained['estimator']]}.",
             f"The estimates chose up to {counted(arguments['nodes'], 'node')} and "
             f"{counted(arguments['edges'], 'edge')} between them, and each of these was then measured exactly.",
-            edit_words.effect_as_sentences(arguments, self.records()),
+            edit_words.effect_as_sentences(arguments, self.records(), self.provenance),
         ]
         return " ".join(filter(None, sentences))
 

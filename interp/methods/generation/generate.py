@@ -12,8 +12,9 @@ from typing import Any
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
 
-from interp.edits.alignment import Aligned, tokenise
+from interp.edits.alignment import Aligned
 from interp.edits.patching import Target, activations_to_keep
+from interp.edits.tokenising import tokenise
 from interp.edits.values import Constant, OtherRun
 from interp.engine.decoding.decoders import TextEdits
 from interp.engine.decoding.generate import NO_EDITS, Decoding, Draw, continue_draws, sharing_a_prompt
@@ -47,6 +48,11 @@ class GenerateJob(SteeringJob):
                 f"At temperature=0 all {options.n} texts of an item would be the same. Give a temperature, such as 1."
             )
         runner = runner_of(options.model)
+        if runner.network.kind == "masked":
+            raise InputError(
+                f"{runner.network.name} is a masked model, which writes no text. To see what it puts into a blank "
+                "under an edit, use patch with next_tokens=5."
+            )
         sources = tokenise(runner, as_pairs(options.pairs), open_ended=True)
         items = sources if options.on is None else tokenise(runner, _as_prompts(options.on), open_ended=True)
         is_shift = isinstance(options.replace_with, str) and options.replace_with == "shift"
@@ -56,9 +62,10 @@ class GenerateJob(SteeringJob):
             raise InputError('There is an edit, but no site to make it at. Name one, such as "resid_post.6".')
         super().__init__(runner, sources, items, options)
         self.decoding = Decoding(options.max_tokens, options.temperature, options.top_p)
-        self.prompts = {item.id: item.texts[self.steering.patching.into].ids for item in items}
+        self.prompts = {item.id: item.typed.texts[self.steering.patching.into].ids for item in items}
         for item in items:
-            runner.require_fits(len(self.prompts[item.id]) + options.max_tokens, f"{item.where}, with the new tokens")
+            length = len(item.texts[self.steering.patching.into].ids)
+            runner.require_fits(length + options.max_tokens, f"{item.where}, with the new tokens")
 
         self.cells *= options.n
         self.arguments["metric"] = options.metric
@@ -90,7 +97,7 @@ class GenerateJob(SteeringJob):
         groups = DisjointSet(item.pair.group for item in self.items)
         first_group_of: dict[object, str] = {}
         for item in self.items:
-            texts = tuple(text.ids for text in item.texts.values()) if takes_other_text else self.prompts[item.id]
+            texts = tuple(text.ids for text in item.typed.texts.values()) if takes_other_text else self.prompts[item.id]
             groups.merge(first_group_of.setdefault(texts, item.pair.group), item.pair.group)
         return {group: groups[group] for group in groups if groups[group] != group}
 
@@ -177,7 +184,7 @@ class _Writer:
         # For each row of the table, what its two texts are: an item, its edits and the number of the draw.
         rows, wanted = [], []
         for index, item in enumerate(items):
-            prompt = item.texts[self.steering.patching.into].encoded.string
+            prompt = item.typed.texts[self.steering.patching.into].encoded.string
             for scale, steered in steered_by_scale.items():
                 for number in range(self.n):
                     rows.append({"index": index, "scale": scale, "draw": number, "prompt": prompt})
@@ -230,7 +237,7 @@ class _Writer:
         edits = [self.steering.edits(target, sites) for target in targets]
         # A constant edit is the same at every item's new tokens, unless it names keys. One edit then serves them all.
         is_constant = isinstance(self.steering.patching.intervention.values, Constant)
-        is_shared = is_constant and all(site.name != "pattern" for site in sites)
+        is_shared = is_constant and not any(site.is_pattern for site in sites)
         return [
             TextEdits(in_prompt, tuple(edits[0][1] if is_shared else at_new_tokens), target.base)
             for target, (in_prompt, at_new_tokens) in zip(targets, edits, strict=True)
@@ -238,13 +245,16 @@ class _Writer:
 
     def _new_draw(self, item: Aligned, edits: TextEdits, number: int) -> Draw:
         """The seed has no part of the edits, so an item's steered and unsteered texts use the same random numbers."""
-        prompt = item.texts[self.steering.patching.into].ids
-        seed_parts: list[object] = [prompt, item.id] if item.id in self.repeated else [prompt]
+        prompt = item.texts[self.steering.patching.into].encoded
+        typed = prompt.source or prompt.ids
+        seed_parts: list[object] = [typed, item.id] if item.id in self.repeated else [typed]
         if number > 0:
             seed_parts += ["draw", number]
-        return Draw(prompt, stream(self.steering.patching.seed, *seed_parts), edits)
+        return Draw(prompt.ids, stream(self.steering.patching.seed, *seed_parts), edits, prompt.source)
 
     def _write(self, runner: Runner, draws: Sequence[Draw]) -> list[str]:
         ends = runner.tokenizer.end_markers
         continue_draws(runner, draws, self.decoding, lambda tokens: tokens[-1] in ends)
-        return [runner.tokenizer.decode_after([token for token in draw.tokens if token not in ends]) for draw in draws]
+        # An encoder-decoder's answer follows no text, so it starts with no space.
+        decode = runner.tokenizer.decode_after if runner.network.is_causal else runner.tokenizer.decode
+        return [decode([token for token in draw.tokens if token not in ends]) for draw in draws]

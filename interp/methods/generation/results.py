@@ -199,7 +199,7 @@ class GenerateResult(WithShift):
             for record in self.records()
             if record.get("corrupt", "") != record.get("clean") or "corrupt_prefill" in record
         ]
-        target = edit_words.sites_in_words(self.arguments)
+        target = edit_words.sites_in_words(self.provenance)
         return edit_words.edit_in_words(self.arguments, edit_words.has_sides(pairs), target=target, times=scale)
 
     def _describe_procedure(self) -> str:

@@ -11,14 +11,16 @@ from statistics import fmean
 import pandas as pd
 
 from interp.backend.rendering import render
-from interp.edits.alignment import naming, other_side, require_both_sides, tokenise
+from interp.edits.alignment import naming, other_side, require_both_sides
+from interp.edits.tokenising import tokenise
+from interp.engine.cells import Scored
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.errors import InputError, require_count, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.generation.options import MOST_DRAWS, Sample
 from interp.methods.generation.sample_result import with_response
-from interp.methods.inputs import as_pairs, with_columns
+from interp.methods.inputs import as_pairs, require_decoder, with_columns
 from interp.methods.marking import mark_read
 from interp.model import runner_of
 from interp.results.base import Result
@@ -34,6 +36,7 @@ CLOSING_TOKENS = 8
 class SampleJob(Job):
     def __init__(self, options: Sample) -> None:
         runner, self.pairs = runner_of(options.model), as_pairs(options.pairs)
+        require_decoder(runner, "Sampling replies to a dialogue")
         super().__init__(runner, self.pairs)
         require_both_sides(self.pairs, "rescoring the responses")
         max_draws = options.max_draws
@@ -155,7 +158,7 @@ def _score_turns(runner: Runner, prompts: list[_Prompt]) -> pd.DataFrame:
                 else:
                     unscored.append((row, column, ids, start))
             rows.append(row)
-    scores = runner.logprobs([ids for _, _, ids, _ in unscored], [start for *_, start in unscored])
+    scores = runner.logprobs([Scored(ids, start, len(ids)) for _, _, ids, start in unscored])
     for (row, column, _, _), logprobs in zip(unscored, scores, strict=True):
         row[column] = fmean(logprobs)
     types = {"index": int, "side": "str", "draw": int, "response": "str", "logp_own": float, "logp_other": float}

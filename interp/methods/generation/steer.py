@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, tokenise
+from interp.edits.alignment import Aligned
 from interp.edits.coders import describe_features, encoded_texts
 from interp.edits.patching import Target, activations_to_keep, at_each_scale, joint_effects
+from interp.edits.tokenising import tokenise
 from interp.engine.cells import Cells
 from interp.engine.runner import Runner
 from interp.jobs.job import Stage, Stages
@@ -42,9 +43,7 @@ def _is_sentence_pair(item: Aligned) -> bool:
 def _measure(runner: Runner, items: Sequence[Aligned], steering: Steering) -> Tables:
     def steered_cell(target: Target, sites: Sequence[Site]) -> Cells:
         edits, repeating = steering.edits(target, sites)
-        # The lone space that "last" may stand on is a scored token too.
-        first_scored = min(target.item.last(target.into) + 1, len(target.item.texts[target.into].ids))
-        scored = range(first_scored, len(target.base.tree))
+        scored = target.item.later_nodes(target.into)
         repeats = [edit.repeated([node for node in scored if node not in edit.nodes]) for edit in repeating]
         return target.cells(edits + repeats)
 

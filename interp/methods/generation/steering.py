@@ -13,7 +13,7 @@ from torch import Tensor
 
 from interp.arguments import listed
 from interp.backend.arrays import Vectors
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import Site, as_at, in_encoder
 from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.interventions import Intervention, as_intervention
@@ -44,7 +44,8 @@ class Steering(NamedTuple):
     def edits(self, target: Target, sites: Sequence[Site]) -> tuple[list[Edit], list[Edit]]:
         """Give the edits of the prompt, and those whose last entry is to be repeated at each later token."""
         edits = target.edits(sites, self.at)
-        repeating = [edit for edit in edits if len(edit.nodes)] if self.every_step else []
+        # An encoder-decoder's encoder has no later tokens.
+        repeating = [edit for edit in edits if len(edit.nodes) and not in_encoder(edit.site)] if self.every_step else []
         return edits, repeating
 
 
@@ -92,7 +93,7 @@ class SteeringJob(Job):
     def _check(self) -> None:
         sites, at, patching, every_step = self.steering
         intervention = patching.intervention
-        for pattern in (site for site in sites if site.name == "pattern"):
+        for pattern in (site for site in sites if site.is_pattern):
             hides_keys = intervention.name == "zero" and pattern.keys is not None
             if self.shift_from or (every_step and not hides_keys):
                 raise InputError(
@@ -152,7 +153,7 @@ def _shifts(
 
 def _clean_minus_corrupt(target: Target, site: Site) -> Tensor:
     """Give one pair's difference, averaged over the site's tokens. A `Source` stands for the unedited side."""
-    other_run, item = target.patching.intervention.values, target.item
+    other_run, item = target.patching.intervention.values, target.item.at_site(site.name).first_copy
     assert isinstance(other_run, OtherRun) and site.at is not None
     # For a shift, "all" stops at "last", as it does in `collect`.
     at = "each" if site.at == "all" else site.at

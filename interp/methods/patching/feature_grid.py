@@ -6,7 +6,7 @@ edit or after it. `grouping.py` counts the others as zeros when means are taken.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -128,8 +128,11 @@ class FeatureGrid(Grid):
             # The same edit is made to the part of each activation that its autoencoder does not rebuild.
             cells = []
             for target in targets:
-                errors = [self.patching.left_out([site]) for site in self.placed_sites(target.item)]
-                places = product(errors, self.positions(target.item))
+                places = [
+                    (self.patching.left_out([site]), position)
+                    for site in self.placed_sites(target.item)
+                    for position in self.positions(target.item, site)
+                ]
                 cells.append([target.cells(target.edits(error, self.at, position)) for error, position in places])
             error_effects = measure_effects(runner, targets, cells)["effect"].to_numpy()
             cells_by_position = np.concatenate([edit.has_cell.sum(1) for edit in chain(*edits)])
@@ -139,8 +142,8 @@ class FeatureGrid(Grid):
     @torch.no_grad()
     def _feature_edit(self, target: Target, site: Site) -> _FeatureEdit:
         edit = target.whole_edit(site, self.at, swept=True)
-        nodes, swept = edit.nodes.tolist(), self.swept_positions(target.item)
-        positions = self.patching.positions(target.item, self.at if site.at is None else site.at)
+        nodes, swept = edit.nodes.tolist(), self.places(target.item, site)
+        positions = self.patching.positions(target.item.at_site(site.name), self.at if site.at is None else site.at)
         features = read_site(target.base.activations, site, positions)
         rows = np.array([positions.index(node) for node in nodes], dtype=int)
         old = features[rows.tolist()]
@@ -149,6 +152,12 @@ class FeatureGrid(Grid):
         has_cell[rows] |= (new != 0).cpu().numpy()
         if swept is None:
             has_cell, rows = np.atleast_2d(has_cell.any(0)), np.zeros_like(rows)
+        else:
+            # Several nodes may stand for one token.
+            by_place = np.zeros((len(self.positions(target.item, site)), has_cell.shape[1]), dtype=bool)
+            for place, active in zip(swept[positions], has_cell, strict=True):
+                by_place[place] |= active
+            has_cell, rows = by_place, swept[nodes]
         # A token without an active feature still needs a row in the table, so it gets the cell of feature 0.
         has_cell[:, 0] |= ~has_cell.any(1)
         activations, inputs = rows_and_inputs(target.base.activations, site, nodes)
@@ -158,7 +167,7 @@ class FeatureGrid(Grid):
         tables = []
         for edit in chain(*edits):
             rows, units = np.nonzero(edit.has_cell)
-            positions = np.array(self.positions(edit.target.item), dtype=object)[rows]
+            positions = np.array(self.positions(edit.target.item, edit.site), dtype=object)[rows]
             columns = {"site": edit.site.name, "layer": edit.site.layer, "position": positions, "unit": units}
             tables.append(pd.DataFrame(columns))
         labels = pd.concat(tables, ignore_index=True).astype({"site": "str", "position": "Int64", "unit": "Int64"})

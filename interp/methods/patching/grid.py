@@ -34,7 +34,7 @@ from interp.edits.patching import (
     measure_effects,
 )
 from interp.edits.values import FromOtherItems, OtherRun, slots_of
-from interp.engine.cells import Cells, Edit, Wanted
+from interp.engine.cells import Cells, Edit, Places, Wanted
 from interp.engine.plan import ranges
 from interp.engine.runner import Runner
 from interp.errors import InputError
@@ -129,28 +129,45 @@ class Grid:
     def site(self, kind: str, layer: int) -> Site:
         return next(site for site in self.sites if (site.name, site.layer) == (kind, layer))
 
-    def swept_positions(self, item: Aligned) -> list[int] | None:
-        """The positions that each have cells of their own, or None if each cell edits all the tokens of `at`."""
-        return self.patching.positions(item, "each") if self.at == "each" else None
+    def places(self, item: Aligned, site: Site) -> Places:
+        """Number the cells that a site's nodes are in, or give None if each cell edits all the tokens of `at`."""
+        return self._swept(item.at_site(site.name))[1] if self.at == "each" else None
 
-    def positions(self, item: Aligned) -> Sequence[int | None]:
-        """The values of the column `position`."""
-        return self.patching.positions(item, "each") if self.at == "each" else [None]
+    def positions(self, item: Aligned, site: Site) -> Sequence[int | None]:
+        """The values of the column `position` at a site."""
+        return self._swept(item.at_site(site.name))[0] if self.at == "each" else [None]
+
+    @cached_property
+    def _swept_by_item(self) -> dict[Aligned, tuple[list[int], Places]]:
+        return {}
+
+    def _swept(self, item: Aligned) -> tuple[list[int], Places]:
+        if item not in self._swept_by_item:
+            nodes = self.patching.positions(item, "each")
+            positions = list(map(item.branches[self.patching.into].position, nodes))
+            places = np.zeros(max(nodes, default=0) + 1, dtype=int)
+            distinct, places[nodes] = np.unique(np.array(positions, dtype=int), return_inverse=True)
+            self._swept_by_item[item] = distinct.tolist(), places
+        return self._swept_by_item[item]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker gets a grid with each chunk, and has no use for what is remembered of other items."""
+        return {name: value for name, value in vars(self).items() if name != "_swept_by_item"}
 
     def widths(self, network: Network) -> list[int]:
         """How many cells each site has at one position."""
         return [network.units(site.name, site.layer) or 1 for site in self.sites]
 
     def size(self, network: Network, item: Aligned) -> int:
-        by_site = zip(self.widths(network), self.sentence_counts(item), strict=True)
-        return len(self.positions(item)) * sum(width * count for width, count in by_site)
+        by_site = zip(self.sites, self.widths(network), self.sentence_counts(item), strict=True)
+        return sum(len(self.positions(item, site)) * width * count for site, width, count in by_site)
 
     def sentence_counts(self, item: Aligned) -> list[int]:
         """How many of the `placed_sites` each site makes."""
         return [self.sentences.count(site, self._count_sentences(item)) for site in self.sites]
 
     def _count_sentences(self, item: Aligned) -> int:
-        return len(item.sentences[self.patching.into]) if self.sentences else 0
+        return len(item.typed.sentences[self.patching.into]) if self.sentences else 0
 
     def wanted(self, network: Network) -> Wanted:
         """The activations to keep from the unpatched runs."""
@@ -187,7 +204,7 @@ class Grid:
 
     def check(self, runner: Runner, items: Sequence[Aligned]) -> None:
         if self.sentences:
-            require_matching_sentences(self.patching, items)
+            require_matching_sentences(self.patching, [item.typed for item in items])
         # What holds for the first sentence holds for the others.
         sites = self._placed(self._edited_sites(runner.network), sentences=1)
         self.patching.check(runner, items, sites, self.at, swept=True)
@@ -202,19 +219,22 @@ class Grid:
 
     def attention_weights(self, network: Network, item: Aligned) -> list[int]:
         """Count roughly how many attention weights each site holds for one run of this item."""
+        item = item.typed
         keys = queries = len(item.texts[self.patching.into].ids)
         if self.sentences.keys:
             edited = keys if self.sentences.at else len(self.patching.positions(item, self.at))
             queries = max(queries, edited * self._count_sentences(item))
         by_site = zip(self.sites, self.widths(network), strict=True)
-        return [queries * keys * width if site.name == "pattern" else 0 for site, width in by_site]
+        return [queries * keys * width if site.is_pattern else 0 for site, width in by_site]
 
     def prepared(self, runner: Runner, items: Sequence[Aligned]) -> Self:
         """Give a copy with what depends on all the items: their mean activations or donors, and the anchor cells."""
-        anchor_cells = find_anchor_cells(self.patching, items) if self.at == "each" else {}
+        anchor_cells = {}
+        if self.at == "each" and _with_anchors(self.sites, items[0]):
+            anchor_cells = find_anchor_cells(self.patching, [item.typed.first_copy for item in items])
         anchors = sorted({cell.anchors[0] for cells in anchor_cells.values() for cell in cells})
         sites = self._placed(self._edited_sites(runner.network), self._count_sentences(items[0]))
-        sites += [replace(site, at=anchor) for anchor in anchors for site in sites]
+        sites += [replace(site, at=anchor) for anchor in anchors for site in _with_anchors(sites, items[0])]
         patching = self.patching.prepared(runner, items, sites, self.at)
         return replace(self, patching=patching, anchor_cells=anchor_cells)
 
@@ -264,40 +284,41 @@ class Grid:
 
     def cells(self, runner: Runner, target: Target) -> list[Cells]:
         """Make one target's cells, in a group for each site."""
-        positions, position_count = self.swept_positions(target.item), len(self.positions(target.item))
         groups = []
         for site in self.placed_sites(target.item):
+            places, position_count = self.places(target.item, site), len(self.positions(target.item, site))
             units = runner.network.units(site.name, site.layer)
             window = self._window_around(runner.network, site)
-            edits = [target.whole_edit(near, self.at, swept=True).split(positions, units) for near in window]
+            edits = [target.whole_edit(near, self.at, swept=True).split(places, units) for near in window]
             groups.append(target.cells(edits, position_count * (units or 1)))
         return groups
 
     def single_cell(self, target: Target, site: Site, position: int | None, unit: int | None) -> Cells:
         """Make the one cell that has these labels."""
-        return target.cells([target.whole_edit(site, self.at, swept=True).only_node(position).only_unit(unit)])
+        edit = target.whole_edit(site, self.at, swept=True)
+        return target.cells([edit.only_nodes(target.nodes_at(site, position)).only_unit(unit)])
 
     def new_values(self, target: Target, site: Site) -> Edit:
         """Give the activations that the cells of a site end up with, also where the edit adds or is a function."""
-        positions, units = self.swept_positions(target.item), target.network.units(site.name, site.layer)
-        return target.whole_edit(site, self.at, swept=True).settled(target.base, positions, units)
+        places, units = self.places(target.item, site), target.network.units(site.name, site.layer)
+        return target.whole_edit(site, self.at, swept=True).settled(target.base, places, units)
 
     def _metric_changes(
         self, target: Target, edits: Sequence[Edit], gradients: Sequence[torch.Tensor]
     ) -> Float[np.ndarray, " cell"]:
         """Estimate how far each cell moves the metric: the change of its activations times their gradient."""
-        positions, changes = self.swept_positions(target.item), []
-        for edit, gradient in zip(edits, gradients, strict=True):
+        changes = []
+        for site, edit, gradient in zip(self.placed_sites(target.item), edits, gradients, strict=True):
             products = (edit.values - edit.current(target.base)).float() * gradient
             if edit.site not in WITH_UNITS:
                 products = products[:, None]
             by_node_and_unit = products.sum(-1) if products.ndim == 3 else products
-            if positions is None:
+            if (places := self.places(target.item, site)) is None:
                 changes.append(by_node_and_unit.sum(0))
                 continue
             # An edit lacks the positions at which nothing changes.
-            by_position = products.new_zeros(len(positions), products.shape[1])
-            by_position[np.searchsorted(positions, edit.nodes).tolist()] = by_node_and_unit
+            by_position = products.new_zeros(len(self.positions(target.item, site)), products.shape[1])
+            by_position.index_add_(0, torch.as_tensor(places[edit.nodes], device=products.device), by_node_and_unit)
             changes.append(by_position.flatten())
         return torch.cat(changes).cpu().numpy()
 
@@ -307,12 +328,18 @@ class Grid:
         widths, blocks, row_counts = unit_counts.clip(min=1), [], []
         for item in items:
             # In these arrays, -1 stands for a null position or unit.
-            positions = np.array([-1 if position is None else position for position in self.positions(item)], dtype=int)
+            by_site = [[-1 if at is None else at for at in self.positions(item, site)] for site in self.sites]
+            position_counts = np.array(list(map(len, by_site)))
+            positions, first_positions = (
+                np.concatenate(by_site).astype(int),
+                np.cumsum(position_counts) - position_counts,
+            )
             site_of_placed = np.repeat(np.arange(len(self.sites)), self.sentence_counts(item))
-            cell_counts = len(positions) * widths[site_of_placed]
+            cell_counts = (position_counts * widths)[site_of_placed]
             site_index = np.repeat(site_of_placed, cell_counts)
             cell_in_site = ranges(np.zeros_like(cell_counts), cell_counts)
             position_index, unit = np.divmod(cell_in_site, widths[site_index])
+            position_index += first_positions[site_index]
             blocks.append([site_index, positions[position_index], np.where(unit_counts[site_index], unit, -1)])
             row_counts.append(cell_counts.tolist())
         site_index, position, unit = np.concatenate(blocks, axis=1)
@@ -332,29 +359,36 @@ class Grid:
         """Add each row's sentences and `TOKEN_COLUMNS`. Item i has `row_counts[i][j]` rows of its placed site j."""
         if self.sentences:
             by_site = pd.concat(
-                self.sentences.labels(item, self.patching.into, self.placed_sites(item)) for item in items
+                self.sentences.labels(item.typed, self.patching.into, self.placed_sites(item)) for item in items
             )
             by_row = by_site.take(np.repeat(np.arange(len(by_site)), np.concatenate(row_counts)))
             labels = labels.join(by_row.reset_index(drop=True))
         if self.at != "each":
             return labels
         tokens: list[tuple[str, ...]] = []
-        item_starts = []
+        # The first row of each text in `tokens`, and that of the text of each item's placed sites.
+        starts: dict[Aligned, int] = {}
+        site_starts = []
         for item in items:
-            item_starts.append(len(tokens))
-            anchors = item.anchors(self.patching.into)
-            in_other_cells = {anchor for cell in self.anchor_cells.get(item.id, ()) for anchor in cell.anchors}
-            for position, token in enumerate(self._tokens(runner, item)):
-                in_this_cell = [anchor for anchor in anchors.get(position, []) if anchor not in in_other_cells]
-                tokens.append(self._token_row(item, position, token, in_this_cell))
-        rows = np.repeat(item_starts, list(map(sum, row_counts))) + labels["position"].to_numpy(int)
+            for site in self.placed_sites(item):
+                text = item.at_site(site.name)
+                if text not in starts:
+                    starts[text] = len(tokens)
+                    tokens += self._token_rows(
+                        runner, text, self.anchor_cells.get(item.id, ()) if text is item.typed else ()
+                    )
+                site_starts.append(starts[text])
+        rows = np.repeat(site_starts, np.concatenate(row_counts)) + labels["position"].to_numpy(int)
         labels[TOKEN_COLUMNS] = pd.DataFrame(tokens, dtype="str").take(rows).reset_index(drop=True)
         return labels
 
-    def _tokens(self, runner: Runner, item: Aligned) -> list[str]:
-        """List the patched text's tokens. A lone space that starts the answer counts as the last of them."""
-        tokens = list(runner.tokenizer.labels(item.texts[self.patching.into].encoded))
-        return [*tokens, " "] if self.patching.into in item.lone_spaces else tokens
+    def _token_rows(self, runner: Runner, item: Aligned, anchor_cells: Sequence[AnchorCell]) -> list[tuple[str, ...]]:
+        anchors, rows = item.anchors(self.patching.into), []
+        in_other_cells = {anchor for cell in anchor_cells for anchor in cell.anchors}
+        for position, token in enumerate(item.labels(runner.tokenizer, self.patching.into)):
+            in_this_cell = [anchor for anchor in anchors.get(position, []) if anchor not in in_other_cells]
+            rows.append(self._token_row(item, position, token, in_this_cell))
+        return rows
 
     def _token_row(self, item: Aligned, position: int, token: str, anchors: list[str]) -> tuple[str, ...]:
         span, part = item.place(self.patching.into, position)
@@ -364,7 +398,8 @@ class Grid:
         """Add the rows of the anchor cells, after the `usual` rows of their item and site."""
         paired_by = pd.array([BY_POSITION] * len(usual), dtype="str")
         usual.insert(usual.columns.get_loc("anchors") + 1, "paired_by", paired_by)
-        if self.subset.section < self.subset.sections - 1:
+        sites = _with_anchors(self.sites, targets[0].item)
+        if not sites or self.subset.section < self.subset.sections - 1:
             # The anchor cells are measured once, with the last section.
             return usual
         by_anchor: dict[str, dict[int, AnchorCell]] = {}
@@ -373,11 +408,11 @@ class Grid:
                 by_anchor.setdefault(cell.anchors[0], {})[index] = cell
         tables = [usual]
         for anchor, cells in sorted(by_anchor.items()):
-            table = self.at_anchor(anchor).effects(runner, [targets[index] for index in cells])
+            table = replace(self.at_anchor(anchor), sites=sites).effects(runner, [targets[index] for index in cells])
             rows = []
             for index, (position, anchors) in cells.items():
-                item = targets[index].item
-                token = self._tokens(runner, item)[position]
+                item = targets[index].item.typed
+                token = item.labels(runner.tokenizer, self.patching.into)[position]
                 rows.append((index, position, *self._token_row(item, position, token, anchors), anchor))
             labels = pd.DataFrame(rows, columns=["index", "position", *TOKEN_COLUMNS, "paired_by"])
             labels = labels.take(table["index"]).set_axis(table.index)
@@ -386,6 +421,11 @@ class Grid:
         site_order = {(site.name, site.layer): index for index, site in enumerate(self.sites)}
         site_index = [site_order[key] for key in zip(table["site"], table["layer"], strict=True)]
         return table.take(np.lexsort([site_index, table["index"]])).reset_index(drop=True)
+
+
+def _with_anchors(sites: Sequence[Site], item: Aligned) -> list[Site]:
+    """Give the sites that may need anchor cells. An encoder-decoder's decoder has the same tokens on both sides."""
+    return [site for site in sites if item.at_site(site.name) is item.typed]
 
 
 def find_anchor_cells(patching: Patching, items: Sequence[Aligned]) -> dict[str, list[AnchorCell]]:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from interp.backend.network import Network
-from interp.backend.sites import Site, as_at
+from interp.backend.sites import Site, as_at, in_encoder
 from interp.edits.alignment import Aligned
 from interp.edits.coders import describe_features, encoded_texts
 from interp.edits.interventions import as_intervention
@@ -98,18 +98,18 @@ def split_grid(grid: Grid, network: Network, items: Sequence[Aligned], repeats: 
     """
     # By item and site. Only in a sweep of sentences does a site stand for several.
     sentences = np.array([grid.sentence_counts(item) for item in items])
-    rows_by_site = repeats * np.array([_rows_run_again(grid, item) for item in items]) @ sentences
+    rows_by_site = repeats * (np.array([_rows_run_again(grid, item) for item in items]) * sentences).sum(0)
     # An estimator that follows a path runs the items again for each step of each site. Any other runs them only once.
     steps = grid.estimator.steps if grid.estimator.follows_path else 0
     rows_on_path = np.array([steps * item.size for item in items]) @ sentences
     weights_by_site = np.sum([grid.attention_weights(network, item) for item in items], axis=0).tolist()
     fewest_sentences = sentences.min(0).tolist()
-    fewest_positions = min(len(grid.positions(item)) for item in items)
     # Each group is some sites, and the number of sections that their cells are cut into.
     groups: list[tuple[list[Site], int]] = []
     room = 0.0
     for index, (site, width) in enumerate(zip(grid.sites, grid.widths(network), strict=True)):
         rows = rows_by_site[index] * width if grid.estimator.is_exact else rows_on_path[index]
+        fewest_positions = min(len(grid.positions(item, site)) for item in items)
         weights, fewest_cells = weights_by_site[index], fewest_positions * fewest_sentences[index] * width
         share_of_part = max(rows / ROWS_PER_PART, weights / WEIGHTS_PER_PART)
         if not groups or share_of_part > room:
@@ -126,15 +126,26 @@ def split_grid(grid: Grid, network: Network, items: Sequence[Aligned], repeats: 
     return [(part, part.spot_check(network, items[0])) for part in parts]
 
 
-def _rows_run_again(grid: Grid, item: Aligned) -> int:
-    """Count roughly how many tokens are run again for one unit of one site: all that follow each edit."""
+def _rows_run_again(grid: Grid, item: Aligned) -> list[int]:
+    """Count roughly, for each site, how many tokens are run again for one of its units."""
+    tree = item.tree(grid.patching.into)
+    if not tree.source and not item.sees_later_tokens:
+        return [_rows_after_edits(grid, item)] * len(grid.sites)
+    in_source = (len(tree.source) if in_encoder(site.name) else 0 for site in grid.sites)
+    return [
+        (len(tree) + count) * len(grid.positions(item, site)) for site, count in zip(grid.sites, in_source, strict=True)
+    ]
+
+
+def _rows_after_edits(grid: Grid, item: Aligned) -> int:
+    """A decoder runs the tokens that follow each edit."""
     text = item.texts[grid.patching.into]
     end = len(text.ids) + sum(len(tokens) - 1 for tokens in text.answers + text.foils)
     values = grid.patching.intervention.values
     first = item.prefix if isinstance(values, OtherRun) and values.spares_prefix else 0
     if grid.patching.metric == "kl_all":
         # Every token is read, so every token is run.
-        return end * len(grid.positions(item))
+        return end * len(grid.positions(item, grid.sites[0]))
     if grid.sentences.at:
         # On average, a sentence starts in the middle.
         return (end - first) // 2

@@ -8,7 +8,7 @@ An anchor names the same place in every item, as an `at` that selects one token 
                     place:first and place:last             last
 
 The table's column `anchors` lists each token's anchors, as JSON. Items of one shape are averaged by position, and
-others by anchor.
+others by anchor. An encoder-decoder has two *stacks*, each with positions and anchors of its own.
 
 A sweep of features has rows only for those that are active. An inactive feature's effect of zero counts in every mean,
 but nearly all are inactive at any token, so the zeros are only written out for the few cells that need them.
@@ -21,6 +21,7 @@ from functools import cmp_to_key
 import numpy as np
 import pandas as pd
 
+from interp.backend.sites import in_encoder
 from interp.stats import intervals
 from interp.stats.statistics import means
 
@@ -34,6 +35,7 @@ PREFERRED_ANCHORS = (
     "utterance:first",
     "context:last",
     "context:first",
+    "closing:last",
 )
 # A token may have several cells with different anchors (see `grid.AnchorCell`). Its usual one is `paired_by` this.
 BY_POSITION = "position"
@@ -54,7 +56,7 @@ def rows_and_keys(table: pd.DataFrame, by_part: bool = False) -> tuple[pd.DataFr
     is_by_token = "span" in table
     if is_by_token and by_part:
         keys += ["span", "part"]
-    elif is_by_token and _have_one_shape(table):
+    elif is_by_token and all(map(_have_one_shape, stacks(table))):
         table = by_position(table)
         keys.append("position")
     elif is_by_token:
@@ -82,10 +84,28 @@ def shortened(sentence: str, most: int = 48) -> str:
     return sentence if len(sentence) <= most else sentence[: most - 1].rstrip() + "…"
 
 
+def is_of_encoder(rows: pd.DataFrame) -> pd.Series:
+    return rows["site"].isin([site for site in rows["site"].unique() if in_encoder(site)])
+
+
+def stacks(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    """Split the rows into those of an encoder-decoder's encoder and the others, if there are both."""
+    of_encoder = is_of_encoder(rows)
+    return [rows[of_encoder], rows[~of_encoder]] if of_encoder.nunique() > 1 else [rows]
+
+
+def first_tokens(cells: pd.DataFrame, table: pd.DataFrame) -> pd.Series:
+    """Give the token at each cell's position, from the first of the table's items that has one."""
+    tokens = table["token"].groupby([is_of_encoder(table), table["position"]]).first()
+    return tokens.reindex(pd.MultiIndex.from_arrays([is_of_encoder(cells), cells["position"]])).set_axis(cells.index)
+
+
 def by_position(table: pd.DataFrame) -> pd.DataFrame:
     """Keep only the usual cell of each token, and list all of the token's anchors there."""
     if "paired_by" not in table:
         return table
+    if len(parts := stacks(table)) > 1:
+        return pd.concat(map(by_position, parts)).sort_index()
     anchors = _token_cells(table).groupby(["id", "position"])["anchor"].sum().map(sorted).map(json.dumps)
     usual = table[table["paired_by"].fillna(BY_POSITION) == BY_POSITION]
     return usual.assign(anchors=usual[["id", "position"]].join(anchors, on=["id", "position"])["anchor"])
@@ -93,6 +113,8 @@ def by_position(table: pd.DataFrame) -> pd.DataFrame:
 
 def by_anchor(table: pd.DataFrame) -> pd.DataFrame:
     """Repeat each row for every `anchor` of its cell, with that anchor's `span` and `part`."""
+    if len(parts := stacks(table)) > 1:
+        return pd.concat(map(by_anchor, parts), ignore_index=True)
     tokens = _token_cells(table)
     anchored = tokens.explode("anchor").dropna(subset="anchor")
     # An anchor is left out if a preferred one has all of its cells.

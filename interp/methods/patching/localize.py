@@ -107,11 +107,12 @@ class HeldOutPatch:
         """Give the top k sites, and then the group's random sets of k others that can reach the metric."""
         item, patching = target.item, target.patching
         ranked = self._ranked[self.fold_of[item.pair.group], kind]
-        edits_a_read_token = not set(patching.positions(item, self.at)).isdisjoint(read_nodes(item, patching.into))
+        reads = read_nodes(item, patching.into, "cosine" if patching.metric == "cosine" else None)
+        edits_a_read_token = not set(patching.positions(item.at_site(kind), self.at)).isdisjoint(reads)
         others = sorted(
             (layer, unit)
             for layer, unit in ranked[k:]
-            if edits_a_read_token or not stays_at_its_token(kind, layer, target.network.n_layers)
+            if edits_a_read_token or not stays_at_its_token(kind, layer, target.network)
         )
         sets = [ranked[:k]]
         if len(others) >= k:
@@ -136,7 +137,7 @@ class LocalizeJob(GridJob):
     other_tables = ("ranking", "features")
 
     def __init__(self, options: Localize) -> None:
-        runner, items = runner_and_items(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs, options.metric)
         self.options = options
         self.ks, self.directions = listed("k", options.k), listed("direction", options.direction)
         grid = make_grid(runner, options, "sufficiency", ESTIMATORS[options.method])

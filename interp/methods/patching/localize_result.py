@@ -14,7 +14,7 @@ import pandas as pd
 import plotly.graph_objects as go
 import scipy
 
-from interp.backend.sites import WITH_UNITS
+from interp.backend.sites import WITH_UNITS, kind_of, name_and_numbers
 from interp.errors import InputError
 from interp.methods.patching.estimators import ESTIMATORS
 from interp.methods.patching.patch_result import METRIC_COLUMNS, EffectComparison, PatchingResult, TriedOnOtherItems
@@ -150,17 +150,20 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
         if len(self.default_summary) > test.among:
             sentences.append("The table's other settings have too few sites or groups for a test.")
         edit = self._edit_in_words(_top_sites(row, bool(self.provenance.bases)), row["direction"])
-        metric, sign = edit_words.metric_in_words(arguments["metric"], records), direction_of(row, "effect")
+        metric, sign = (
+            edit_words.metric_in_words(arguments["metric"], records, self.provenance),
+            direction_of(row, "effect"),
+        )
         if sign and test.p < LEVEL:
             verb = "lowers" if (sign > 0) == edit_words.patches_clean(arguments, row["direction"]) else "raises"
             sentences.append(f"{edit} {verb} {metric}.")
         else:
             sentences.append(f"{edit_words.edit_as_sentence(edit)} The metric was {metric}.")
         sentences += [self._state_size(row) + doubt(row, "effect"), self._state_sites(), self._state_verdict(row)]
-        return " ".join(sentences) + edit_words.unedited_note(arguments, records)
+        return " ".join(sentences) + edit_words.unedited_note(arguments, records, self.provenance)
 
     def _edit_in_words(self, sites: str, direction: str) -> str:
-        target = f"{sites} at {edit_words.at_in_words(self.arguments['at'], self.records())}"
+        target = f"{sites} at {edit_words.at_in_words(self.arguments['at'], self.records(), self.provenance)}"
         return edit_words.edit_in_words(self.arguments, edit_words.has_sides(self.records()), direction, target)
 
     def _state_sites(self) -> str:
@@ -196,10 +199,10 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
         sentences = []
         for direction in arguments["direction"]:
             sentences.append(edit_words.edit_as_sentence(self._edit_in_words("those sites", direction)))
-            sentences.append(edit_words.effect_as_sentences(arguments, records, direction))
+            sentences.append(edit_words.effect_as_sentences(arguments, records, self.provenance, direction))
         random_sets = counted(arguments["controls"], "random set")
         sentences.append(f"Each group was also run with {random_sets} of as many sites.")
-        return " ".join(sentences) + edit_words.unedited_note(arguments, records)
+        return " ".join(sentences) + edit_words.unedited_note(arguments, records, self.provenance)
 
     def _describe_statistics(self) -> str:
         how = "a percentile bootstrap" if self.arguments.get("interval") == "bootstrap" else "Student's t"
@@ -237,14 +240,14 @@ def _top_sites(row: pd.Series, of_features: bool) -> str:
     kind, k = row["site"], row["k"]
     noun = "layer"
     if of_features or kind in WITH_UNITS:
-        noun = "feature" if of_features else UNIT_NAMES.get(kind, "head")
+        noun = "feature" if of_features else UNIT_NAMES.get(kind_of(kind), "head")
     sites = noun if k == 1 else counted(k, noun)
     return f"the top {sites}" if noun == kind else f"the top {sites} of {kind}"
 
 
 def _layer_and_unit(site: str) -> list[int]:
     """Read [9, 6] from "head.9.6", and [3] from "mlp_out.3"."""
-    return [int(part) for part in site.split(".")[1:]]
+    return [int(part) for part in name_and_numbers(site)[1]]
 
 
 class LocalizeComparison(EffectComparison):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from interp.arguments import Option, only_with
-from interp.edits.options import At, Direction, PatchMetric, Replacing
+from interp.edits.options import At, Direction, MetricFunction, NamedMetric, PatchMetric, Replacing
 from interp.jobs.job import Job
 from interp.methods import options as common
 from interp.methods.method import Method, public_function
@@ -14,17 +14,23 @@ from interp.methods.patching.localize_result import LocalizeResult, TransferResu
 from interp.methods.patching.patch_result import PatchResult
 from interp.methods.patching.sweep_result import SweepResult, TraceResult
 from interp.methods.subspaces.results import SubspaceResult
+from interp.stimuli.words import WordPairs
 
 MOST_WINDOW = 10_000
 WindowOption = Annotated[
     int, Option("How many neighbouring layers each cell patches together.", least=1, most=MOST_WINDOW)
 ]
+COSINE = (
+    'For word pairs, "cosine" is that of the word\'s vector in the last layer with its vector in the first sentence, '
+    "which is the clean one."
+)
 PatchMetricOption = Annotated[
     PatchMetric,
     Option(
         'What is measured. "logp", the default, is the log-probability of the answer less that of the foil, in nats. '
         '"prob" is the probability of the answer, and "prob_diff" that less the foil\'s. "kl" is the divergence '
-        'from the clean run where the answer is predicted, and "kl_all" its mean over all tokens of the text.',
+        'from the clean run where the answer is predicted, and "kl_all" its mean over all tokens of the text. '
+        + COSINE,
         in_python="It may also be a function of the logits and the pair.",
     ),
 ]
@@ -38,8 +44,23 @@ EstimatorOption = Annotated[
 ]
 
 
+class TakesWordPairs:
+    """A method whose pairs may be word pairs, which are measured by the metric "cosine"."""
+
+    pairs: Any
+    metric: Any
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pairs, WordPairs) and self.metric is None:
+            object.__setattr__(self, "metric", "cosine")
+
+    @classmethod
+    def reader_for(cls, options: dict[str, Any]) -> str:
+        return "read_word_pairs" if options.get("metric") == "cosine" else "read_pairs"
+
+
 @dataclass(frozen=True)
-class Sweep(Method[SweepResult]):
+class Sweep(TakesWordPairs, Method[SweepResult]):
     """Patch one cell at a time, to find where the difference is carried.
 
     A cell is one patch, such as head 6 of layer 8 at the last token.
@@ -93,7 +114,7 @@ class Sweep(Method[SweepResult]):
 
 
 @dataclass(frozen=True)
-class Patch(Method[PatchResult]):
+class Patch(TakesWordPairs, Method[PatchResult]):
     """Patch several sites together."""
 
     name = "patch"
@@ -162,7 +183,7 @@ class Trace(Method[TraceResult]):
 
 
 @dataclass(frozen=True)
-class Localize(Method[LocalizeResult]):
+class Localize(TakesWordPairs, Method[LocalizeResult]):
     """Rank each kind of site on some groups, and patch the top k together on the others.
 
     Sites are ranked one at a time, clean into corrupt, by `method`. The held-out patch is always exact.
@@ -186,7 +207,9 @@ class Localize(Method[LocalizeResult]):
     ] = "necessity"
     layers: common.LayersOption = None
     replace_with: common.ReplaceWithOption = "pair"
-    metric: common.MetricOption = None
+    metric: Annotated[
+        Literal[NamedMetric, "cosine"] | MetricFunction | None, Option("What is measured, as in `sweep`.")
+    ] = None
     controls: Annotated[int, Option("How many random sets of k other sites each group also gets.", least=0)] = 4
     folds: Annotated[int, Option("How many folds the groups are split into.", least=2)] = 2
     rank_by: Annotated[

@@ -34,7 +34,7 @@ class PatchJob(Job):
     other_tables = ("features", "next_tokens")
 
     def __init__(self, options: Patch) -> None:
-        runner, self.items = runner_and_items(options.model, options.pairs)
+        runner, self.items = runner_and_items(options.model, options.pairs, options.metric)
         super().__init__(runner, pairs_of(self.items))
         self.sites = as_sites(runner, options.sites, options.basis)
         self.at = as_at(options.at)

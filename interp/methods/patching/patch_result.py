@@ -136,7 +136,7 @@ class EffectResult(PatchingResult):
             sentences += f" Rounding alone gives {number(row['noise_floor'])}."
         if self._has_sides:
             sentences += f" {self._state_recovery(row)}"
-        return sentences + edit_words.unedited_note(self.arguments, self.records())
+        return sentences + edit_words.unedited_note(self.arguments, self.records(), self.provenance)
 
     def _state_direction(self, row: pd.Series, target: str) -> str:
         patches_clean = edit_words.patches_clean(self.arguments)
@@ -149,7 +149,7 @@ class EffectResult(PatchingResult):
         else:
             verb = "has no clear effect on" if row["effect"] else "has no mean effect on"
         edit = self._edit_in_words(target, row["scale"] if "scale" in self.columns.keys else None)
-        return f"{edit} {verb} {edit_words.metric_in_words(self.arguments['metric'], self.records())}."
+        return f"{edit} {verb} {edit_words.metric_in_words(self.arguments['metric'], self.records(), self.provenance)}."
 
     def _state_recovery(self, row: pd.Series) -> str:
         if pd.isna(row.get("recovery")):
@@ -189,10 +189,10 @@ class EffectComparison(CompareResult):
         words = self._effect_of_sites(row)
         sites_name_tokens = any("@" in site for site in first["sites"] + second["sites"])
         if first["at"] == second["at"] != "each" and not sites_name_tokens:
-            words += f" at {edit_words.at_in_words(first['at'], self.records())}"
+            words += f" at {edit_words.at_in_words(first['at'], self.records(), self._sources[0])}"
         if "scale" in row:
             words += f", at scale {number(row['scale'])},"
-        return f"{words} on {edit_words.metric_in_words(first.get('metric'), self.records())}"
+        return f"{words} on {edit_words.metric_in_words(first.get('metric'), self.records(), self._sources[0])}"
 
 
 class PatchResult(EffectResult, WithShift):
@@ -220,16 +220,17 @@ class PatchResult(EffectResult, WithShift):
         return self.default_summary["effect"].abs().idxmax()
 
     def _state_finding(self, row: pd.Series) -> str:
-        outcome = self._state_outcome(row, edit_words.sites_in_words(self.arguments, self.records()))
+        outcome = self._state_outcome(row, edit_words.sites_in_words(self.provenance, self.records()))
         if "scale" not in self.columns.keys:
             return outcome
         return f"The strongest of the {len(self.default_summary)} scales is {number(row['scale'])}. {outcome}"
 
     def _describe_procedure(self) -> str:
         records = self.records()
-        edit = self._edit_in_words(edit_words.sites_in_words(self.arguments, records))
-        effect = edit_words.effect_as_sentences(self.arguments, records)
-        return f"{edit_words.edit_as_sentence(edit)} {effect}{edit_words.unedited_note(self.arguments, records)}"
+        edit = self._edit_in_words(edit_words.sites_in_words(self.provenance, records))
+        effect = edit_words.effect_as_sentences(self.arguments, records, self.provenance)
+        note = edit_words.unedited_note(self.arguments, records, self.provenance)
+        return f"{edit_words.edit_as_sentence(edit)} {effect}{note}"
 
     def _draw(self) -> go.Figure:
         if "scale" in self.columns.keys:

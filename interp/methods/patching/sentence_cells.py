@@ -24,6 +24,8 @@ class SentenceCells:
 
     at: bool = False
     keys: bool = False
+    # Whether a sentence also attends to later ones, as in an encoder.
+    both_ways: bool = False
 
     def __bool__(self) -> bool:
         return self.at or self.keys
@@ -35,15 +37,18 @@ class SentenceCells:
 
     def count(self, site: Site, sentences: int) -> int:
         """How many sites `of_site` gives."""
-        if self.keys and site.name == "pattern":
-            return sentences * (sentences + 1) // 2 if self.at else sentences
+        if self.keys and site.is_pattern and self.at:
+            return sentences**2 if self.both_ways else sentences * (sentences + 1) // 2
+        if self.keys and site.is_pattern:
+            return sentences
         return sentences if self.at else 1
 
     def of_site(self, site: Site, sentences: int) -> list[Site]:
-        """Give the site once for each of so many sentences. No sentence attends to a later one."""
+        """Give the site once for each of so many sentences."""
         sites = []
         for query in range(1, sentences + 1) if self.at else [None]:
-            for key in range(1, (query or sentences) + 1) if self.keys and site.name == "pattern" else [None]:
+            last_key = sentences if query is None or self.both_ways else query
+            for key in range(1, last_key + 1) if self.keys and site.is_pattern else [None]:
                 sites.append(self.of_row(site, {"sentence": query, "key_sentence": key}))
         return sites
 

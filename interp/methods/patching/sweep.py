@@ -36,12 +36,13 @@ class SweepJob(GridJob):
     other_tables = ("features",)
 
     def __init__(self, options: Sweep) -> None:
-        runner, items = runner_and_items(options.model, options.pairs)
+        runner, items = runner_and_items(options.model, options.pairs, options.metric)
         estimator = replace(ESTIMATORS[options.method], steps=options.steps)
         grid = make_grid(runner, options, options.direction, estimator)
         # A span of the user's that has this name comes first, as one named "prompt" does.
         is_span = any(EACH_SENTENCE in item.pair.spans for item in items)
-        sentences = SentenceCells(*(tokens == EACH_SENTENCE and not is_span for tokens in (options.at, options.keys)))
+        of_at, of_keys = (tokens == EACH_SENTENCE and not is_span for tokens in (options.at, options.keys))
+        sentences = SentenceCells(of_at, of_keys, both_ways=not runner.network.is_causal)
         grid = replace(grid, window=options.window, sentences=sentences)
         if options.verify and estimator.is_exact:
             raise InputError('verify checks estimates. Use it with method="attribution", "relevance" or "integrated".')

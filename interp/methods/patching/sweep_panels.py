@@ -7,8 +7,10 @@ from functools import cached_property
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.backend.sites import in_encoder, kind_of
 from interp.methods.patching import grouping
 from interp.plots import theme
+from interp.results.meta import Provenance
 from interp.results.text import number
 
 # With more units than a heatmap can show, the largest cells are drawn as points.
@@ -35,6 +37,7 @@ class SweepPanels:
     leading_row: pd.Series
     value_title: str
     of_features: bool
+    provenance: Provenance
     fold_start: bool = False
 
     @cached_property
@@ -69,22 +72,26 @@ class SweepPanels:
         return figure.update_layout(showlegend=bool(lines), legend={"y": 0, "yanchor": "bottom"} if panels else {})
 
     def _add_heatmap(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
+        site, token = cells["site"].iloc[0], "token"
+        rows = self.rows[grouping.is_of_encoder(self.rows) == in_encoder(site)]
+        if self.provenance.has_encoder:
+            token = "input token" if in_encoder(site) else "answer token"
         # `labels` has each cell's column, and `order` lists the columns from left to right.
         if "unit" in cells and cells["unit"].notna().any():
-            title, labels = UNIT_NAMES.get(cells["site"].iloc[0], "head"), cells["unit"].astype(int)
+            title, labels = UNIT_NAMES.get(kind_of(site), "head"), cells["unit"].astype(int)
             order = sorted(labels.unique())
         elif "position" in cells:
-            title = "token of the first pair (position)" if self.rows["id"].nunique() > 1 else "token (position)"
+            title = f"{token} of the first pair (position)" if rows["id"].nunique() > 1 else f"{token} (position)"
             labels, order = self._position_columns(cells)
         else:
-            title = "token, by its place in the text"
-            labels, order = self._anchor_columns(cells)
+            title = f"{token}, by its place in the text"
+            labels, order = self._anchor_columns(cells, rows)
         effects = cells.assign(label=labels).pivot_table("effect", "layer", "label").reindex(columns=order)
         theme.add_heatmap(figure, effects, title, "layer", self.value_title, row)
         for label in labels[self._has_few_groups[cells.index]].unique():
             theme.veil_column(figure, order.index(label), row)
         if "position" in cells:
-            self._bracket_edit(figure, labels.groupby(cells["position"]).first().map(order.index), row)
+            _bracket_edit(figure, rows, labels.groupby(cells["position"]).first().map(order.index), row)
         if self.leading_row.name in cells.index:
             column = order.index(labels[self.leading_row.name])
             theme.mark_cell(figure, column, effects.index.get_loc(self.leading_row["layer"]), row)
@@ -120,31 +127,27 @@ class SweepPanels:
             names.iloc[:folded] = f"{folded} shared tokens"
         return cells["position"].map(names), list(names.unique())
 
-    def _anchor_columns(self, cells: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+    def _anchor_columns(self, cells: pd.DataFrame, rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
         def anchors_in(table: pd.DataFrame) -> pd.Series:
             return table["anchor"] if "anchor" in cells else table["span"] + ":" + table["part"]
 
-        tokens = self.rows.drop_duplicates(["id", "position", "span", "part"])
+        tokens = rows.drop_duplicates(["id", "position", "span", "part"])
         group_counts = cells["n"].groupby(anchors_in(cells)).max()
+        labels = {"suffix:first": "after the edit"} if "anchor" in cells else {}
+        labels |= {"after_blank:middle": "after the blank", "last": self._name_of_last(cells["site"].iloc[0])}
         names = {}
         for anchor in grouping.in_reading_order(tokens.assign(anchor=anchors_in(tokens))):
-            names[anchor] = (
-                "after the edit" if anchor == "suffix:first" and "anchor" in cells else theme.literal(anchor)
-            )
+            names[anchor] = labels.get(anchor) or theme.literal(anchor)
             if group_counts[anchor] < self.summary["n"].max():
                 names[anchor] += f" (n = {group_counts[anchor]})"
         return anchors_in(cells).map(names), list(names.values())
 
-    def _bracket_edit(self, figure: go.Figure, column_by_position: pd.Series, row: int) -> None:
-        """Mark the columns of the tokens that differ. For a deletion, the mark is a line between two columns."""
-        if "anchors" not in self.rows:
-            return
-        anchors = self.rows.drop_duplicates("position").set_index("position")["anchors"].fillna("")
-        edges = []
-        for anchor, offset in (("edit:first", 0), ("edit:last", 1), ("suffix:first", 0)):
-            edges += (column_by_position[anchors.index[anchors.str.contains(f'"{anchor}"')]] + offset).tolist()
-        if edges:
-            theme.bracket_columns(figure, min(edges), max(edges), row)
+    def _name_of_last(self, site: str) -> str:
+        if self.provenance.arguments.get("metric") == "cosine":
+            return "word:last"
+        if self.provenance.has_blank:
+            return "blank:first"
+        return "start" if self.provenance.has_encoder and not in_encoder(site) else "last"
 
     def _add_largest(self, figure: go.Figure, cells: pd.DataFrame, row: int) -> None:
         cells = cells[~self._has_few_groups[cells.index]]
@@ -156,3 +159,15 @@ class SweepPanels:
             title += "@place"
         theme.add_points(figure, top, labels, "effect", "", 0, row=row, lead=self.leading_row)
         figure.update_xaxes(title=title, row=row).update_yaxes(title=self.value_title, row=row)
+
+
+def _bracket_edit(figure: go.Figure, rows: pd.DataFrame, column_by_position: pd.Series, row: int) -> None:
+    """Mark the columns of the tokens that differ. For a deletion, the mark is a line between two columns."""
+    if "anchors" not in rows:
+        return
+    anchors = rows.drop_duplicates("position").set_index("position")["anchors"].fillna("")
+    edges = []
+    for anchor, offset in (("edit:first", 0), ("edit:last", 1), ("suffix:first", 0)):
+        edges += (column_by_position[anchors.index[anchors.str.contains(f'"{anchor}"')]] + offset).tolist()
+    if edges:
+        theme.bracket_columns(figure, min(edges), max(edges), row)

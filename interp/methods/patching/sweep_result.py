@@ -17,10 +17,12 @@ from interp.plots import theme
 from interp.results import edit_words
 from interp.results.base import Columns, Result, merged_keys
 from interp.results.description import layers_in_words, short_name
+from interp.results.meta import Provenance
 from interp.results.text import and_list, counted, number, quoted
 from interp.stats import intervals
 from interp.stats.picking import Pick, largest_mean
 from interp.stats.statistics import means, pearson
+from interp.stimuli.words import WORD_SPAN
 
 # The columns that say where a cell is.
 CELL_COLUMNS = ["site", "layer", "position", "anchor", "span", "part", "unit"]
@@ -28,6 +30,10 @@ CELL_COLUMNS = ["site", "layer", "position", "anchor", "span", "part", "unit"]
 TOWARDS = {"sentence": " at", "key_sentence": ", attending to"}
 # A little under 1, so that rounding leaves out no cell that could reach the leading mean.
 RIVAL_SHARE = 0.99
+
+
+def _part_in_words(row: pd.Series, provenance: Provenance) -> str:
+    return edit_words.part_in_words(row["span"], row["part"], edit_words.last_in_words(provenance, [row["site"]]))
 
 
 class SweepComparison(EffectComparison):
@@ -90,16 +96,17 @@ class SweepComparison(EffectComparison):
         if "position" in row:
             return f"{words} at position {row['position']}"
         if "part" in row:
-            return f"{words} at {edit_words.part_in_words(row['span'], row['part'])}"
+            return f"{words} at {_part_in_words(row, self._sources[0])}"
         return words
 
     def _draw(self) -> go.Figure:
         summary = self.default_summary
         cells = summary.assign(**{f"effect{end}": summary[f"difference{end}"] for end in ("", "_low", "_high")})
         if "position" in cells:
-            cells["token"] = cells["position"].map(self.table.groupby("position")["token"].first())
+            cells["token"] = grouping.first_tokens(cells, self.table)
         of_features = any(source.bases for source in self._sources)
-        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", of_features)
+        made = self._sources[0]
+        panels = SweepPanels(cells, self.table, self._leading_row, "difference of effects", of_features, made)
         first, second = map(short_name, self._run_names())
         return panels.draw(partial(theme.panels, f"Effects of {second} minus {first}", height=440))
 
@@ -195,8 +202,7 @@ class SweepResult(EffectResult):
             table, keys = self._rows, merged_keys(by, self._summary_keys, always=self._summary_keys)
         summary = self._mean_effects(table, keys)
         if "position" in keys and "token" in self.table and "token" not in keys:
-            tokens = self.table.drop_duplicates("position").set_index("position")["token"]
-            summary.insert(keys.index("position") + 1, "token", summary["position"].map(tokens))
+            summary.insert(keys.index("position") + 1, "token", grouping.first_tokens(summary, self.table))
         for name in self._sentence_columns:
             if name in keys and f"{name}_text" not in keys:
                 texts = summary[name].map(grouping.sentence_texts(self.table, name))
@@ -204,20 +210,32 @@ class SweepResult(EffectResult):
         return summary if self._estimator.is_exact else summary.assign(estimate=self._estimator.name)
 
     def _rows_for_display(self) -> pd.DataFrame:
-        rows = grouping.largest_first(self.default_summary)
+        rows = grouping.largest_first(self._candidates)
+        rows = pd.concat([rows, grouping.largest_first(self.default_summary.drop(rows.index))])
         for text in (f"{name}_text" for name in self._sentence_columns):
             rows = rows.assign(**{text: rows[text].map(partial(grouping.shortened, most=32), na_action="ignore")})
         return rows.drop(columns=["span", "part"]) if "anchor" in self._summary_keys else rows
 
+    @cached_property
+    def _candidates(self) -> pd.DataFrame:
+        """The cells of which the finding picks one. A word's own tokens would say nothing new about its vector."""
+        summary, keys = self.default_summary, self._summary_keys
+        if self.arguments.get("metric") != "cosine" or "span" not in self.table:
+            return summary
+        tokens = self.table.loc[self.table["span"] == WORD_SPAN, ["id", "position"]].drop_duplicates()
+        in_word = pd.MultiIndex.from_frame(self._rows.merge(tokens)[keys])
+        others = summary[~pd.MultiIndex.from_frame(summary[keys]).isin(in_word)]
+        return others if others["effect"].any() else summary
+
     def _choose_leading_row(self) -> Hashable:
-        return grouping.largest_first(self.default_summary).index[0]
+        return grouping.largest_first(self._candidates).index[0]
 
     def _rows_behind_finding(self) -> pd.DataFrame:
         return self._rows_behind(self.default_summary.loc[[self._leading_row.name]])
 
     @cached_property
     def _test_of_finding(self) -> Pick:
-        cells = self.default_summary[~grouping.has_few_groups(self.default_summary)]
+        cells = self._candidates[~grouping.has_few_groups(self._candidates)]
         # The test flips the signs of groups, which cannot lift a cell's mean above the root mean square of its groups.
         # So of thousands of neurons or features, only the few that could rival the leading one need to be tested.
         standard_error = (cells["effect_high"] - cells["effect"]) / intervals.student(cells["n"])
@@ -231,10 +249,12 @@ class SweepResult(EffectResult):
         return "effect" if self._estimator.is_exact else "estimated effect"
 
     def _state_finding(self, row: pd.Series) -> str:
-        effects = self.default_summary["effect"]
+        effects = self._candidates["effect"]
         if not effects.any():
             return self._state_no_effect()
         among = " among the places that most items have" if effects.abs().max() > abs(row["effect"]) else ""
+        if len(effects) < len(self.default_summary):
+            among += " outside the word itself"
         finding = f"The largest {self._effect_noun}{among} is that of {self._cell_in_words(row)}. "
         finding += self._state_outcome(row, "it")
         if "exact_effect" in self.table and len(verified := self.verification()):
@@ -252,9 +272,10 @@ class SweepResult(EffectResult):
             whose = ", in the first item" if self._rows_behind_finding()["token"].nunique() > 1 else ""
             words += f" at {quoted(row['token'])} (position {row['position']}{whose})"
         elif "part" in row:
-            words += f" at {edit_words.part_in_words(row['span'], row['part'])}"
+            words += f" at {_part_in_words(row, self.provenance)}"
         elif "sentence" not in self._sentence_columns:
-            words += f" at {edit_words.at_in_words(self.arguments.get('at', 'last'), self.records())}"
+            at = self.arguments.get("at", "last")
+            words += f" at {edit_words.at_in_words(at, self.records(), self.provenance, [row['site']])}"
         for name in self._sentence_columns:
             if pd.notna(row[name]):
                 texts = self._rows_behind_finding()[f"{name}_text"]
@@ -279,7 +300,9 @@ class SweepResult(EffectResult):
         items = counted(self._item_count, "item")
         if self.table["effect"].any():
             return f"In every cell the {self._effect_noun}s of the {items} cancel, so that their mean is zero."
-        note = edit_words.unedited_note(self.arguments, self.records())
+        note = edit_words.unedited_note(self.arguments, self.records(), self.provenance)
+        if self.arguments.get("metric") == "cosine" and not (self.provenance.masking or self.provenance.has_encoder):
+            note = " In this model a word sees only the tokens before it."
         return f"No cell has any {self._effect_noun}, over {items}.{note}"
 
     def _describe_procedure(self) -> str:
@@ -287,20 +310,20 @@ class SweepResult(EffectResult):
         kinds = and_list(arguments["sites"])
         if self._is_of_features:
             kinds = f"the features of {kinds}"
-        tokens = edit_words.at_in_words(arguments["at"], records)
+        tokens = edit_words.at_in_words(arguments["at"], records, self.provenance)
         sentences = [
             f"The sweep went over {kinds} in {layers_in_words(arguments['layers'])}, one site at a time, at {tokens}.",
             edit_words.edit_as_sentence(self._edit_in_words("the site")),
         ]
         if arguments.get("window", 1) > 1:
             sentences.append(f"Each edit took in a window of {arguments['window']} neighbouring layers.")
-        sentences.append(edit_words.effect_as_sentences(arguments, records))
+        sentences.append(edit_words.effect_as_sentences(arguments, records, self.provenance))
         if not self._estimator.is_exact:
             how = self._estimator.words.format(steps=counted(arguments.get("steps", 1), "step"))
             sentences.append(f"Effects were estimated {how}.")
         if arguments.get("verify"):
             sentences.append(f"The top {counted(arguments['verify'], 'cell')} were then measured exactly.")
-        return " ".join(sentences) + edit_words.unedited_note(arguments, records)
+        return " ".join(sentences) + edit_words.unedited_note(arguments, records, self.provenance)
 
     @property
     def _edit_in_title(self) -> str:
@@ -315,7 +338,9 @@ class SweepResult(EffectResult):
     def _title(self) -> str:
         estimate = "" if self._estimator.is_exact else f", estimate by {self._estimator.name}"
         at = self.arguments["at"]
-        tokens = {"each": "each token", "all": "all tokens", "last": "the last token"}.get(at, at)
+        tokens = {"each": "each token", "all": "all tokens", "last": edit_words.last_in_words(self.provenance)}.get(
+            at, at
+        )
         if "sentence" in self._sentence_columns:
             tokens = "each sentence"
         return f"Patching at {tokens} ({self._edit_in_title}{estimate})"
@@ -326,9 +351,8 @@ class SweepResult(EffectResult):
     def draw_panels(self, fold_start: bool) -> go.Figure:
         """Draw the figure. With `fold_start`, a long start of the text that has no effect takes one column."""
         value_title = f"{self._effect_noun} ({edit_words.effect_unit(self.arguments)})"
-        panels = SweepPanels(
-            self.default_summary, self._rows, self._leading_row, value_title, self._is_of_features, fold_start
-        )
+        of_model = self._is_of_features, self.provenance
+        panels = SweepPanels(self.default_summary, self._rows, self._leading_row, value_title, *of_model, fold_start)
         n_layers = self.table["layer"].nunique()
         is_one_strip = n_layers == 1 and self.table["site"].nunique() == 1 and self.arguments["at"] == "each"
         height = 300 if is_one_strip and self.table["unit"].isna().all() else max(440, 200 + 12 * n_layers)

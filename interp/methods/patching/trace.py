@@ -1,13 +1,13 @@
 """The job of `trace`, which restores cells in runs that noise has corrupted."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import torch
 
+from interp.backend.sites import kind_of
 from interp.edits.alignment import IN_ANSWERS, Aligned, naming
 from interp.edits.patching import (
     Patching,
@@ -18,7 +18,7 @@ from interp.engine.selection import sites_in_layers
 from interp.errors import InputError, warn
 from interp.jobs.job import Stage, Stages, Task, chunked
 from interp.methods.inputs import as_pairs, pairs_of, runner_and_items, with_columns
-from interp.methods.marking import mark_item
+from interp.methods.marking import mark_typed
 from interp.methods.options import PairSource
 from interp.methods.patching.grid import Grid
 from interp.methods.patching.grid_job import CELLS_PER_CHUNK, GridJob, split_grid
@@ -27,7 +27,7 @@ from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
 from interp.stimuli.pair_files import read_prompts
-from interp.stimuli.pairs import SIDES, Pair, Pairs
+from interp.stimuli.pairs import Pair, Pairs
 
 TOKENS_PER_FILTER_CHUNK = 2048
 
@@ -41,7 +41,7 @@ class TraceJob(GridJob):
             raise InputError(f"noise must be above 0, not {options.noise}.")
         patching = Patching("sufficiency", metric=options.metric, seed=options.seed)
         grid = Grid(sites_in_layers(runner, options.sites, options.layers), "each", patching, window=options.window)
-        if "embed" in grid.kinds:
+        if "embed" in map(kind_of, grid.kinds):
             raise InputError('The noise is added after "embed", so restoring that undoes nothing. Use "resid_pre".')
         super().__init__(runner, [_with_span_as_edit(prompt, options.span) for prompt in prompts], grid)
         # The result lists the prompts as they were given.
@@ -49,7 +49,9 @@ class TraceJob(GridJob):
         self.options = options
         self.cells *= options.draws
         first = self.items[0]
-        self.marked_item = mark_item(runner, first, {"clean": {"noised": first.positions(options.span, "clean")}})
+        self.marked_item = mark_typed(
+            runner, first, {"clean": {"noised": first.typed.positions(options.span, "clean")}}
+        )
 
     def stages(self) -> Stages:
         items = self.items
@@ -118,20 +120,12 @@ def _with_span_as_edit(item: Aligned, span: str) -> Aligned:
             raise InputError(
                 'there is no subject to put the noise on. Add a column "subject", or name other tokens with span=.'
             )
-        nodes = item.positions(span, "clean")
+        nodes = item.typed.first_copy.positions(span, "clean")
         if not nodes:
             raise InputError(f'"{span}" selects no token that a scored one follows. Name a span of the prompt.')
-    text = item.texts["clean"]
     # The edit is the part of the span that lies in the prompt.
-    start, stop = min(nodes[0], len(text.ids)), min(nodes[-1] + 1, len(text.ids))
-    return replace(
-        item,
-        pair=replace(item.pair, single=False),
-        texts={"clean": text, "corrupt": text},
-        prefix=start,
-        suffix=len(text.ids) - stop,
-        lone_spaces=frozenset(SIDES if "clean" in item.lone_spaces else ()),
-    )
+    end = item.typed.end("clean")
+    return item.with_clean_twice(prefix=min(nodes[0], end), suffix=end - min(nodes[-1] + 1, end))
 
 
 def _is_correct(runner: Runner, items: Sequence[Aligned]) -> Tables:
@@ -150,15 +144,22 @@ def _trace(runner: Runner, items: Sequence[Aligned], grid: Grid, deviation: floa
     tables, wanted = [], grid.wanted(runner.network)
     for index, item in enumerate(items):
         (clean,) = runner.passes([item.tree("clean")], wanted)
-        nodes = list(item.spans["clean"]["edit"])
+        text, network = item.typed, runner.network
+        nodes = list(text.spans["clean"]["edit"] if network.is_causal else text.positions(span, "clean"))
         if span in ("last", *IN_ANSWERS):
             # These may go on past the prompt, into the tokens of the answers.
-            nodes += filter(item.branches["clean"].holds, item.positions(span, "clean"))
-        random = stream(grid.patching.seed, "noise", item.texts["clean"].ids)
-        noises = deviation * random.standard_normal((draws, len(nodes), runner.network.d_model), dtype=np.float32)
+            nodes += filter(text.branches["clean"].holds, text.positions(span, "clean"))
+        # A token gets the same noise in every copy of a masked model's text.
+        tokens = nodes if network.is_causal else list(map(text.branches["clean"].position, nodes))
+        distinct, token_of_node = np.unique(tokens, return_inverse=True)
+        # An encoder may norm its embeddings before its first block, so its noise goes on the embeddings themselves.
+        site = "resid_pre" if network.is_causal else f"{network.text_prefix}embed"
+        width = network.layers[0].shapes[site][0]
+        random = stream(grid.patching.seed, "noise", text.texts["clean"].ids)
+        noises = deviation * random.standard_normal((draws, len(distinct), width), dtype=np.float32)
         targets = []
-        for noise in torch.as_tensor(noises):
-            edit = Edit.in_one_cell("resid_pre", 0, nodes, noise, operation=ADD)
+        for noise in torch.as_tensor(noises[:, token_of_node]):
+            edit = Edit.in_one_cell(site, 0, nodes, noise, operation=ADD)
             (noised,) = runner.route.passes([clean.tree], wanted, [edit])
             targets.append(grid.patching.target(runner, item, clean, noised))
         table = grid.effects(runner, targets)

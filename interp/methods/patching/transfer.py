@@ -11,7 +11,7 @@ from typing import Any, get_args
 import pandas as pd
 
 from interp.backend.sites import Site
-from interp.edits.alignment import Aligned, tokenise
+from interp.edits.alignment import Aligned
 from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.interventions import NAMED_EDITS, as_intervention
 from interp.edits.options import NamedMetric
@@ -21,7 +21,7 @@ from interp.engine.selection import as_sites
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, Task
 from interp.loading import source_values
-from interp.methods.inputs import as_pairs, pairs_of
+from interp.methods.inputs import items_to_patch, pairs_of
 from interp.methods.marking import mark_edit
 from interp.methods.patching.grid_job import patching_chunks
 from interp.methods.patching.grouping import SITE_COLUMNS, site_name
@@ -49,7 +49,8 @@ class TransferJob(Job):
     def __init__(self, options: Transfer) -> None:
         runner = runner_of(options.model)
         self.sources = options.found
-        self.sets = {name: tokenise(runner, as_pairs(pairs)) for name, pairs in options.pairs.items()}
+        metric = next((source.arguments.get("metric") for source in self.sources.values()), None)
+        self.sets = {name: items_to_patch(runner, pairs, metric) for name, pairs in options.pairs.items()}
         self.items = [item for items in self.sets.values() for item in items]
         # Sets may share ids. The result lists one pair for each id, and the table "targets" has them all.
         pairs_by_id = {item.id: item.pair for items in reversed(self.sets.values()) for item in items}
@@ -154,7 +155,7 @@ def _shared_settings(options: Transfer) -> dict[str, Any]:
     for name in SHARED_ARGUMENTS:
         if any(other.get(name) != settings.get(name) for other in others):
             raise InputError(f"The sources were localised with different {name}, so they cannot be compared.")
-    if options.metric is None and settings["metric"] not in (None, *get_args(NamedMetric)):
+    if options.metric is None and settings["metric"] not in (None, "cosine", *get_args(NamedMetric)):
         raise InputError("The sites were found with a function as the metric. Pass it again as metric=.")
     if options.replace_with is None and settings["replace_with"] not in NAMED_EDITS:
         raise InputError("The sites were found with an edit of your own. Pass it again as replace_with=.")

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from interp.arguments import checked
-from interp.backend.sites import SITES
+from interp.backend.sites import ENCODER, ENCODER_DECODER_SITES, SITES, in_encoder
 from interp.errors import InputError, InterpWarning, printable
 from interp.methods.inputs import as_pairs
 from interp.methods.options import PairSource
-from interp.model import FOR_MASKED, Model, runner_of
-from interp.results.text import compact, number
+from interp.model import Model, runner_of
+from interp.results.text import and_list, compact, number
 from interp.stimuli.pairs import SIDES
 
 if TYPE_CHECKING:
@@ -23,11 +23,24 @@ if TYPE_CHECKING:
     from interp.engine.runner import Runner
 
 MOST_SHOWN = 10
+OFFERS = {
+    "masked": (
+        "It is a masked model, so a patch is measured at a blank. It writes no text, so it has no generate, sample or "
+        "rate."
+    ),
+    "encoder-decoder": (
+        "It is an encoder-decoder: its encoder reads clean and corrupt, and its decoder the answer and the foil. It "
+        "takes no dialogues, so it has no sample or rate."
+    ),
+}
 
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """`engine` is "replay", "plain" or "masked". `table` has a row for each site."""
+    """`engine` is "replay" or "plain" for a decoder, and else "masked" or "encoder-decoder".
+
+    `table` has a row for each site.
+    """
 
     model: str
     engine: str
@@ -52,28 +65,42 @@ def check(model: Model) -> Check:
         >>> interp.check(interp.load("openai-community/gpt2")).engine
         'replay'
     """
-    runner = runner_of(model, masked=True)
-    if not runner.network.is_causal:
-        reason = f"It is a masked model, which works with {FOR_MASKED}."
-        circuits = "Patching, paths and circuits need a decoder."
-        return Check(repr(model), "masked", reason, circuits, _site_table(runner, "masked"))
+    runner = runner_of(model)
     routing = runner.routing
     engine = "plain" if isinstance(routing.replay, str) else "replay"
     if engine == "replay":
         reason = f"It takes replay, whose trial logits are within {number(routing.distance or 0)} of whole passes'."
     else:
         reason = f"It takes whole passes, which are slower, because {routing.replay}."
+    with warnings.catch_warnings(action="ignore", category=InterpWarning):
+        circuits = _circuits_in_words(runner)
+    table = _site_table(runner, engine)
+    if runner.network.is_causal:
+        return Check(repr(model), engine, reason, circuits, table)
+    return Check(repr(model), runner.network.kind, f"{OFFERS[runner.network.kind]} {reason}", circuits, table)
+
+
+def _circuits_in_words(runner: "Runner") -> str:
     try:
-        with warnings.catch_warnings(action="ignore", category=InterpWarning):
-            routing.wiring("Path patching or finding a circuit")
-        circuits = "Its heads and MLPs add up in the stream, so paths, circuits and direct attribution are available."
+        wiring = runner.routing.wiring("Path patching or finding a circuit")
     except InputError as error:
-        circuits = str(error)
-    return Check(repr(model), engine, reason, circuits, _site_table(runner, engine))
+        return str(error)
+    offered, lacking = ["paths"], []
+    if runner.network.kind == "encoder-decoder":
+        lacking.append(" It has two streams, so there is no circuit or explain.")
+    else:
+        offered.append("circuits")
+    try:
+        wiring.unembedding  # noqa: B018
+        offered.append("direct attribution")
+    except InputError:
+        lacking.append(" Its head has a further layer, so there is no direct attribution.")
+    return f"Its heads and MLPs add up in the stream, so {and_list(offered)} are available.{''.join(lacking)}"
 
 
 def _site_table(runner: "Runner", engine: str) -> pd.DataFrame:
-    rows = [(site, *_site_row(runner, site, engine)) for site in SITES]
+    sites = ENCODER_DECODER_SITES if runner.network.kind == "encoder-decoder" else SITES
+    rows = [(site, *_site_row(runner, site, engine)) for site in sites]
     table = pd.DataFrame(rows, columns=["site", "layers", "units", "distance", "status"])
     return table.astype({"units": "Int64", "distance": float})
 
@@ -81,19 +108,18 @@ def _site_table(runner: "Runner", engine: str) -> pd.DataFrame:
 def _site_row(runner: "Runner", site: str, engine: str) -> tuple[str, int | None, float | None, str]:
     network = runner.network
     layers = network.layers_with(site)
-    if engine == "masked":
-        return ("all", network.units(site, 0), None, "can be read") if layers else ("none", None, None, "absent")
+    last_layer = network.last_layer(ENCODER if in_encoder(site) else "")
     if not layers and site == "resid_mid" and network.parallel:
         return "none", None, None, "absent, as attention and the MLP are parallel"
     if not layers:
-        return "none", None, None, f"absent{network.why_absent(site, network.n_layers - 1)}"
+        return "none", None, None, f"absent{network.why_absent(site, last_layer)}"
     # For each route, the verdict has the reason why the site cannot be used on it, or None.
     verdict = runner.routing.verdict(site)
     if verdict.plain is None:
         status = f"on whole passes only: {verdict.replay}" if engine == "replay" and verdict.replay else "ok"
     else:
         status = f"refused: {verdict.plain}" if verdict.replay else f"on replay only: {verdict.plain}"
-    listing = "all" if len(layers) == network.n_layers else ", ".join(map(str, layers))
+    listing = "all" if len(layers) == last_layer + 1 else ", ".join(map(str, layers))
     return listing, network.units(site, layers[-1]), verdict.distance, status
 
 
@@ -137,16 +163,17 @@ def tokens(model: Model, pairs: PairSource) -> Tokens:
         >>> print(interp.tokens(interp.load("openai-community/gpt2"), interp.datasets.ioi()[:1]))
     """
     # This imports torch, which the command line must not load for its help.
-    from interp.edits.alignment import tokenise
+    from interp.edits.tokenising import tokenise
 
-    runner = runner_of(model, masked=True)
+    runner = runner_of(model)
     items = tokenise(runner, as_pairs(pairs), scored=False)
     columns = ["id", "position_clean", "token_clean", "position_corrupt", "token_corrupt", "spans"]
     rows = [(item.pair.id, *row) for item in items for row in _token_rows(runner, item)]
     return Tokens(pd.DataFrame(rows, columns=columns).astype({"position_clean": "Int64", "position_corrupt": "Int64"}))
 
 
-def _token_rows(runner: "Runner", item: "Aligned") -> Iterator[tuple[object, ...]]:
+def _token_rows(runner: "Runner", answered: "Aligned") -> Iterator[tuple[object, ...]]:
+    item = answered.typed
     labels = {side: runner.tokenizer.labels(text.encoded) for side, text in item.texts.items()}
     partners = item.all_partners("clean")
     from_clean = [(position, partners.get(position)) for position in range(len(item.texts["clean"].ids))]
@@ -160,7 +187,7 @@ def _token_rows(runner: "Runner", item: "Aligned") -> Iterator[tuple[object, ...
             spans |= {name: None for name, span in item.spans[side].items() if name != "full" and position in span}
         yield *row, ", ".join(spans)
     # The tokens of the answer and the foil come after the text, and have no position in it.
-    for name in item.texts["clean"].continued:
-        sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in item.texts.values())
+    for name in answered.texts["clean"].continued:
+        sides = (runner.tokenizer.labels(text.continued[name])[len(text.ids) :] for text in answered.texts.values())
         for clean, corrupt in zip_longest(*sides):
             yield None, clean, None, corrupt, name

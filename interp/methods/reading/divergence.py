@@ -1,6 +1,6 @@
 """The job of `divergence`: two models read the same tokens, and their predictions are compared a few rows at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +13,11 @@ from torch import Tensor
 from interp.backend.rendering import render
 from interp.backend.sites import as_at
 from interp.backend.tokenizer import Encoded
+from interp.backend.unembedding import Unembedding
 from interp.edits.alignment import Aligned, naming
 from interp.edits.options import At
 from interp.engine.batching import batches
-from interp.engine.replay import Replay
+from interp.engine.cells import Scored
 from interp.engine.route import RunRequest
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
@@ -51,11 +52,15 @@ class DivergenceJob(Job):
         source = source_values(runner, Source(options.other))
         assert source is not None
         other = source.model() if source.model else runner
+        if other.network.kind != runner.network.kind:
+            kinds = f"{runner.network.kind} and {other.network.kind}"
+            raise InputError(f"The two models must predict a token from the same others, but their kinds are {kinds}.")
         n_compared = _require_same_vocabulary(runner, other)
         items = tokenise_side(runner, as_items(options.texts), at, side)
         _require_same_reading(runner, other, items, side)
         super().__init__(runner, pairs_of(items))
-        texts = [_predicted(item, at, side) for item in items]
+        predicted = _hidden if runner.network.kind == "masked" else _predicted
+        texts = [predicted(item, at, side) for item in items]
         left_out = [text.pair for text in texts if not text.positions]
         reason = "only the first token is selected, which nothing predicts"
         report_left_out(left_out, len(texts), reason, "Give longer texts, or choose other tokens with at=.")
@@ -67,8 +72,12 @@ class DivergenceJob(Job):
         self.arguments.get("source", {}).pop("model", None)
         first = self.texts[0]
         # A prediction past the text's end has no token to mark, so the one at which it is made is marked.
-        marks = {"read": [first.positions[0] - 1]} if at == "last" else {"scored": set(first.positions)}
-        self.marked_item = shown_as(first.id, {"text": mark_text(runner, first.text, dict(marks))})
+        is_at_end = at == "last" and predicted is _predicted
+        marks = {"read": [first.positions[0] - 1]} if is_at_end else {"scored": set(first.positions)}
+        lines = (
+            {"input": mark_text(runner, runner.tokenizer.from_ids(first.text.source), {})} if first.text.source else {}
+        )
+        self.marked_item = shown_as(first.id, lines | {"text": mark_text(runner, first.text, dict(marks))})
         self.marked_item["other"] = {key: other.identity()[key] for key in ("model", "revision")}
 
     def stages(self) -> Stages:
@@ -79,10 +88,24 @@ def _predicted(item: Aligned, at: At, side: str) -> Predicted:
     text, positions = item.texts[side], selected_positions(item, at, side)
     with_answer = text.continued.get("answer", text.encoded)
     if at == "last":
-        return Predicted(item.pair, with_answer, [positions[0] + 1])
+        # An encoder-decoder's text has its answer in it already.
+        last = item.positions("prompt", side)[-1] if text.encoded.source else positions[0]
+        return Predicted(item.pair, with_answer, [last + 1])
     if at in ("all", "each"):
-        return Predicted(item.pair, with_answer, range(1, len(with_answer.ids)))
+        return Predicted(item.pair, with_answer, range(_first_predicted(item, side), len(with_answer.ids)))
     return Predicted(item.pair, text.encoded, positions[1:] if 0 in positions[:1] else positions)
+
+
+def _first_predicted(item: Aligned, side: str) -> int:
+    return len(item.positions("prompt", side)) if item.texts[side].encoded.source else 1
+
+
+def _hidden(item: Aligned, at: At, side: str) -> Predicted:
+    """A masked model predicts each token from all others, as in `score`. Its "last" is the token itself, or a blank."""
+    text = item.texts[side]
+    whole = text.continued.get("answer", text.encoded) if at in ("all", "each") and not text.has_blank else text.encoded
+    positions = range(len(whole.ids)) if at in ("all", "each") else selected_positions(item, at, side)
+    return Predicted(item.pair, whole, [position for position in positions if position > 0])
 
 
 def _require_same_vocabulary(first: Runner, second: Runner) -> int:
@@ -112,11 +135,13 @@ def _require_same_reading(first: Runner, second: Runner, items: Sequence[Aligned
     if first.tokenizer is second.tokenizer:
         return
     for item in items:
-        string = item.texts[side].encoded.string
+        string = item.typed.texts[side].encoded.string
         with naming(item.where):
             if len({runner.tokenizer.encode(string, templated=True).ids for runner in (first, second)}) > 1:
                 raise InputError(f"the models' tokens differ, as they cut this text in different ways. {SAME_TOKENS}")
     item = items[0]
+    if not first.network.is_causal:
+        return
     try:
         ours, theirs = (render(runner.tokenizer, item.pair, side, open_ended=True).ids for runner in (first, second))
     except InputError:
@@ -136,20 +161,22 @@ def _compare_texts(
     second = other() if other else runner
     # Replay's outputs are what the unembedding reads, but those of a whole pass are logits.
     widths = [
-        each.network.d_model if isinstance(each.route, Replay) else each.network.d_vocab for each in (runner, second)
+        each.network.d_model if isinstance(each.route.unembedding, Unembedding) else each.network.d_vocab
+        for each in (runner, second)
     ]
     most_rows = max(MOST_OUTPUTS // max(widths), 1)
-    requests, rows = [], []
+    requests: list[RunRequest] = []
+    rows = []
     for index, predicted in enumerate(texts):
         text, positions = predicted.text, predicted.positions
-        for start in range(0, len(positions), most_rows):
-            reads = [position - 1 for position in positions[start : start + most_rows]]
-            requests.append(RunRequest(Tree.line(text.ids[: reads[-1] + 1]), reads))
+        requests += _requests(runner, predicted, most_rows)
         if positions[0] == len(text.ids):
             rows.append((index, positions[0], "", -1))
             continue
         labels = runner.tokenizer.labels(text, positions)
-        rows += [(index, at, label, text.ids[at]) for at, label in zip(positions, labels, strict=True)]
+        # A mask is no token whose probability would mean anything.
+        ids = [-1 if text.ids[at] == runner.tokenizer.mask else text.ids[at] for at in positions]
+        rows += [(index, *token) for token in zip(positions, labels, ids, strict=True)]
     table = pd.DataFrame(rows, columns=["index", "position", "token", "token_id"])
     tokens = table.pop("token_id").to_numpy()
 
@@ -163,6 +190,17 @@ def _compare_texts(
     values[tokens < 0, 1:] = np.nan
     table[["kl", "logp_first", "logp_second"]] = values
     return {"table": with_columns(table, [text.pair for text in texts])}
+
+
+def _requests(runner: Runner, predicted: Predicted, most_reads: int) -> Iterator[RunRequest]:
+    text, positions = predicted.text, predicted.positions
+    if runner.network.kind == "masked":
+        for position in positions:
+            yield from runner.predicting(Scored(text.ids, position, position + 1, text.words))
+        return
+    for start in range(0, len(positions), most_reads):
+        reads = [position - 1 for position in positions[start : start + most_reads]]
+        yield RunRequest(Tree.line(text.ids[: reads[-1] + 1], text.source), reads)
 
 
 def _compare_batch(

@@ -111,7 +111,7 @@ class DivergenceResult(Result):
         if self.arguments["at"] == "last":
             predicted = "the token after the prompt's end"
         else:
-            tokens = tokens_in_words(self.arguments, self.records(), with_answer=True)
+            tokens = tokens_in_words(self.provenance, self.records(), with_answer=True)
             predicted = f"{tokens}, except a text's first"
         revision = self._second["revision"]
         name = self._second["model"] + (f" at revision {revision}" if revision else "")

@@ -17,7 +17,6 @@ from interp.edits.options import At
 from interp.engine.route import Batch, RunRequest
 from interp.engine.runner import Runner
 from interp.engine.selection import sites_in_layers
-from interp.engine.trees import Tree
 from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.methods.inputs import as_items, pairs_of, with_columns
@@ -37,12 +36,19 @@ class Selection(NamedTuple):
     keys: At
     at: At
     side: str
+    site: str
 
     def in_item(self, item: Aligned) -> tuple[list[int], Bool[np.ndarray, "query key"]]:
         """List the queries that have a key, and mark each one's keys."""
         ids = np.array(item.texts[self.side].ids)
         queries = np.array(selected_positions(item, self.at, self.side), dtype=int)[:, None]
-        positions = np.arange(len(ids))
+        attended = item.keys_at_site(self.site)
+        positions = np.arange(len(attended.texts[self.side].ids))
+        if self.keys in RULES and attended is not item:
+            raise InputError(
+                f"keys=\"{self.keys}\" goes by the query's own text, but cross-attention's keys are in the input. "
+                "Name a span or a position of the input."
+            )
         if self.keys in RULES and self.keys in item.spans[self.side]:
             raise InputError(
                 f'{item.where}: keys="{self.keys}" could be the span of that name, or {RULES[str(self.keys)]}. '
@@ -56,7 +62,9 @@ class Selection(NamedTuple):
                 # The last token is never an earlier copy, so no key rolls around to the start.
                 is_key = np.roll(is_key, 1, axis=1)
         else:
-            is_key = np.isin(positions, self._named_keys(item)) & (positions <= queries)
+            is_key = np.isin(positions, self._named_keys(attended)) & (
+                (positions <= queries) | attended.sees_later_tokens
+            )
         has_key = is_key.any(1)
         return queries[has_key, 0].tolist(), is_key[has_key]
 
@@ -73,9 +81,9 @@ class Selection(NamedTuple):
 class HeadScoresJob(Job):
     def __init__(self, options: HeadScores) -> None:
         runner, side = runner_of(options.model), options.side
-        selection = Selection(as_at(options.keys), as_at(options.at), side)
-        layers = [site.layer for site in sites_in_layers(runner, "pattern", options.layers)]
-        items = tokenise_side(runner, as_items(options.items), selection.at, side)
+        selection = Selection(as_at(options.keys), as_at(options.at), side, options.site)
+        layers = [site.layer for site in sites_in_layers(runner, options.site, options.layers)]
+        items = tokenise_side(runner, as_items(options.items), selection.at, side, [options.site], closed=True)
         super().__init__(runner, pairs_of(items))
         self.items, left_out = [], []
         for item in items:
@@ -90,16 +98,19 @@ class HeadScoresJob(Job):
         )
         report_left_out(left_out, len(items), f'no query has a key for keys="{selection.keys}"', remedy)
         self.task = partial(_scores, selection=selection, layers=layers)
-        self.cells = len(self.items) * sum(runner.network.units("pattern", layer) or 0 for layer in layers)
+        self.cells = len(self.items) * sum(runner.network.units(options.site, layer) or 0 for layer in layers)
         self.arguments = {"keys": selection.keys, "at": selection.at, "layers": layers}
+        if options.site != "pattern":
+            self.arguments["site"] = options.site
         # Only the last query is marked, since each has keys of its own.
         first = self.items[0]
         queries, is_key = selection.in_item(first)
-        marks = {
-            "read": queries[-1:] if selection.keys in RULES else queries,
-            "key": np.flatnonzero(is_key[-1]).tolist(),
-        }
-        self.marked_item = shown_as(first.id, {"text": mark_text(runner, first.texts[side].encoded, marks)})
+        read = {"read": queries[-1:] if selection.keys in RULES else queries}
+        keys, attended = {"key": np.flatnonzero(is_key[-1]).tolist()}, first.keys_at_site(options.site)
+        lines = {"text": mark_text(runner, first.typed.texts[side].encoded, keys if attended is not first else {})}
+        own_marks = read | keys if attended is first else read
+        lines["text" if first.typed is first else "decoder"] = mark_text(runner, first.texts[side].encoded, own_marks)
+        self.marked_item = shown_as(first.id, lines)
         self.chunks = chunked(self.items, (lambda item: len(item.texts[side].ids), CHUNK_TOKENS))
 
     def stages(self) -> Stages:
@@ -110,16 +121,17 @@ class HeadScoresJob(Job):
 def _scores(runner: Runner, items: Sequence[Aligned], selection: Selection, layers: Sequence[int]) -> Tables:
     device = runner.network.device
     queries, key_marks = zip(*map(selection.in_item, items), strict=True)
+    texts = [item.texts[selection.side].encoded for item in items]
     requests = [
-        RunRequest(Tree.line(item.texts[selection.side].ids[: reads[-1] + 1]), reads)
-        for item, reads in zip(items, queries, strict=True)
+        RunRequest(runner.line_to(text.ids, reads[-1], text.source), reads)
+        for text, reads in zip(texts, queries, strict=True)
     ]
     # By item and layer.
     scores: dict[tuple[int, int], Float[Tensor, " head"]] = {}
 
     def taps_for(batch: Batch) -> Taps:
         # A pattern's last axis goes as far as the batch's longest text.
-        n_keys = max(len(requests[placement.request].tree) for placement in batch.placements)
+        n_keys = max(runner.route.n_keys(selection.site, requests[place.request].tree) for place in batch.placements)
         # Texts that start alike may share a row, but not its keys, so each read gets a row of marks.
         is_key = np.zeros((len(batch.read_rows), n_keys), dtype=bool)
         for placement, marks in zip(batch.placements, np.split(is_key, np.cumsum(batch.read_counts)), strict=False):
@@ -136,7 +148,7 @@ def _scores(runner: Runner, items: Sequence[Aligned], selection: Selection, laye
                 scores[placement.request, layer] = share.mean(0)
             return pattern
 
-        return {("pattern", layer): [partial(reduce, layer)] for layer in layers}
+        return {(selection.site, layer): [partial(reduce, layer)] for layer in layers}
 
     runner.route.run(requests, taps_for, read=None)
     cells = sorted(scores)

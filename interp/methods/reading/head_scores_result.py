@@ -6,6 +6,7 @@ from functools import cached_property
 import pandas as pd
 import plotly.graph_objects as go
 
+from interp.backend.sites import ENCODER
 from interp.methods.reading.words import tokens_in_words
 from interp.plots import theme
 from interp.results import description, edit_words
@@ -38,7 +39,13 @@ class HeadScoresResult(Result):
     @property
     def _keys_in_words(self) -> str:
         keys = self.arguments["keys"]
-        return RULES.get(keys) or edit_words.at_in_words(keys)
+        # Only the decoder's own attention has keys in the answer.
+        keys_site = ENCODER if "site" in self.arguments else ""
+        return RULES.get(keys) or edit_words.at_in_words(keys, (), self.provenance, [keys_site])
+
+    @property
+    def _heads_name(self) -> str:
+        return self.arguments.get("site", "pattern").replace("pattern", "head")
 
     @property
     def measured_by(self) -> str:
@@ -59,10 +66,11 @@ class HeadScoresResult(Result):
 
     def _describe_procedure(self) -> str:
         marked = " The item below shows its last such query with its keys." if self.arguments["keys"] in RULES else ""
+        layers = description.layers_in_words(self.arguments["layers"])
         return (
-            f"{self._no_edit} For each head in {description.layers_in_words(self.arguments['layers'])}, the "
+            f"{self._no_edit} For each {self._heads_name} in {layers}, the "
             f"attention weights on {self._keys_in_words} were added up at each query. The queries were "
-            f"{tokens_in_words(self.arguments, self.records())}, and an item's score is the mean over those that have "
+            f"{tokens_in_words(self.provenance, self.records())}, and an item's score is the mean over those that have "
             f"such a key.{marked}"
         )
 
@@ -75,7 +83,7 @@ class HeadScoresResult(Result):
     def _state_finding(self, row: pd.Series) -> str:
         heads, pick = self._rows_for_display(), self._test_of_finding
         finding = (
-            f"Of {counted(len(heads), 'head')}, head {row['layer']}.{row['unit']} attends most to "
+            f"Of {counted(len(heads), 'head')}, {self._heads_name} {row['layer']}.{row['unit']} attends most to "
             f"{self._keys_in_words}: its weight there is {self._value_in_words(row, 'attention')}."
         )
         if len(heads) == 1:
@@ -92,7 +100,7 @@ class HeadScoresResult(Result):
     def _draw(self) -> go.Figure:
         grid = self.default_summary.pivot(index="layer", columns="unit", values="attention")
         figure = self._new_figure(f"Attention on {self._keys_in_words}", height=max(420, 200 + 14 * len(grid)))
-        theme.add_heatmap(figure, grid, "head", "layer", "attention weight")
+        theme.add_heatmap(figure, grid, self._heads_name, "layer", "attention weight")
         lead = self._leading_row
         theme.mark_cell(figure, list(grid.columns).index(lead["unit"]), list(grid.index).index(lead["layer"]))
         return theme.from_zero_to_one(figure)

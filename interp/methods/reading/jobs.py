@@ -12,13 +12,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.arguments import listed
-from interp.backend.sites import Site, as_at
-from interp.backend.unembedding import lens
+from interp.backend.sites import Site, as_at, is_pattern
+from interp.backend.unembedding import lens, top_and_rank
 from interp.edits.alignment import Aligned, naming, require_both_sides
 from interp.edits.coders import basis_facts, encoded_texts, places_read
 from interp.edits.options import At
 from interp.edits.read_items import tokenise_to_read
-from interp.engine.cells import read_site
+from interp.engine.cells import Edit, read_site
 from interp.engine.runner import Runner
 from interp.engine.selection import as_sites, bases_in, kind_trained_on, sites_or_kinds
 from interp.errors import InputError, warn
@@ -50,7 +50,7 @@ class ActivationReader:
 
     def __post_init__(self) -> None:
         for site in self.sites:
-            if site.name == "pattern":
+            if site.is_pattern:
                 raise InputError(f"{site} has no fixed size, so it gives no vectors. Read it with attention.")
             if site.at is not None:
                 raise InputError(f"All sites share one table of tokens, so {site} can have none of its own. Use at=.")
@@ -59,7 +59,7 @@ class ActivationReader:
         """Tokenise the pairs, and check that each has the tokens to be read."""
         if self.side == "corrupt":
             require_both_sides(pairs, 'side="corrupt"')
-        items = tokenise_to_read(runner, pairs, self.at)
+        items = tokenise_to_read(runner, pairs, self.at, [site.name for site in self.sites])
         for item in items:
             with naming(item.where):
                 self.positions(item)
@@ -67,6 +67,8 @@ class ActivationReader:
 
     def positions(self, item: Aligned) -> Sequence[int]:
         """List the tokens that are read. An answer is not part of the text, so "all" stops at "last"."""
+        if self.at in ("all", "each") and item.typed is not item:
+            return item.positions("prompt", self.side)
         return item.positions("each" if self.at == "all" else self.at, self.side)
 
     def count_rows(self, item: Aligned) -> int:
@@ -80,7 +82,7 @@ class ActivationReader:
                 width += shape[0] * runner.network.d_model
             else:
                 width += math.prod(shape if site.unit is None else shape[1:])
-        by_tokens = (lambda item: len(item.texts[self.side].ids), CHUNK_TOKENS)
+        by_tokens = (lambda item: len(item.texts[self.side].ids + item.texts[self.side].encoded.source), CHUNK_TOKENS)
         return chunked(items, by_tokens, (lambda item: self.count_rows(item) * width, CHUNK_NUMBERS))
 
     def tables(self, runner: Runner, items: Sequence[Aligned]) -> Tables:
@@ -109,7 +111,8 @@ class ActivationReader:
     @torch.no_grad()
     def _vectors(self, runner: Runner, items: Sequence[Aligned]) -> dict[Site, Float[Tensor, "row ..."]]:
         positions = [self.positions(item) for item in items]
-        trees = [runner.line_to(item.texts[self.side].ids, at[-1]) for item, at in zip(items, positions, strict=True)]
+        texts = [item.texts[self.side].encoded for item in items]
+        trees = [runner.line_to(text.ids, at[-1], text.source) for text, at in zip(texts, positions, strict=True)]
         excerpts = runner.route.excerpts(trees, positions, places_read(self.sites))
         vectors = {}
         for site in self.sites:
@@ -117,8 +120,8 @@ class ActivationReader:
             for name, layer in places_read([site]):
                 activations[name] = {layer: torch.cat([excerpt[name][layer] for excerpt in excerpts])}
             rows = read_site(activations, site)
-            if self.in_stream and site.name == "head":
-                rows = runner.routing.wiring(IN_STREAM).layers[site.layer].by_head(rows)
+            if self.in_stream and site.name.endswith("head"):
+                rows = runner.routing.wiring(IN_STREAM, site.name).heads_of(site.name, site.layer).by_head(rows)
             rows = rows.float()
             if self.pooled:
                 rows = torch.stack([item_rows.mean(0) for item_rows in rows.split([len(at) for at in positions])])
@@ -143,7 +146,7 @@ class CollectJob(Job):
     other_tables = ("norms", ARRAYS)
 
     def __init__(self, options: Collect) -> None:
-        runner = runner_of(options.model, masked=True)
+        runner = runner_of(options.model)
         bases = bases_in(options.basis) or None
         names = (kind_trained_on(runner, bases) or "resid_post") if options.sites is None else options.sites
         sites = sites_or_kinds(runner, names, options.layers, bases)
@@ -165,15 +168,14 @@ class CollectJob(Job):
 
 def _has_heads_to_project(runner: Runner, sites: Iterable[Site]) -> bool:
     """Say whether `in_stream` has a site to act on, and refuse it where the model's heads do not add up."""
-    heads = [site for site in sites if site.name == "head"]
+    heads = [site for site in sites if site.name.endswith("head")]
     if not heads:
         warn('in_stream= does nothing here: it is only for the site "head".')
         return False
     if any(site.basis for site in heads):
         raise InputError("in_stream= gives heads' outputs, and basis= gives features in their place. Leave one out.")
-    if not runner.network.is_causal:
-        raise InputError(f"{IN_STREAM} needs a decoder, and this is a masked model. Leave in_stream= out.")
-    runner.routing.wiring(IN_STREAM)
+    for site in heads:
+        runner.routing.wiring(IN_STREAM, site.name)
     return True
 
 
@@ -193,9 +195,11 @@ class OneTextJob(Job):
 
     task: Task
 
-    def __init__(self, options: LogitLens | Attention, answer: str | None = None) -> None:
+    def __init__(self, options: LogitLens | Attention, site: str, answer: str | None = None) -> None:
         runner, side, at = runner_of(options.model), options.side, options.at
-        self.item = _tokenise_one(runner, options.text, side, answer)
+        self.item = _tokenise_one(runner, options.text, side, site, answer)
+        if at is None and not runner.network.is_causal:
+            at = "last"
         super().__init__(runner, [self.item.pair])
         self.n_tokens = len(self.item.texts[side].ids)
         with naming(self.item.where):
@@ -211,24 +215,32 @@ class OneTextJob(Job):
 
 class LogitLensJob(OneTextJob):
     def __init__(self, options: LogitLens) -> None:
-        super().__init__(options, options.answer)
-        self.cells = self.runner.network.n_layers * self.n_tokens
+        super().__init__(options, "resid_post", options.answer)
+        self.cells = (self.runner.network.last_layer() + 1) * self.n_tokens
         self.task = partial(_lens, side=options.side)
 
 
 class AttentionJob(OneTextJob):
     def __init__(self, options: Attention) -> None:
-        super().__init__(options)
+        super().__init__(options, options.site)
         # `as_sites` refuses a layer or a head that the model does not have.
-        as_sites(self.runner, Site("pattern", options.layer))
-        all_heads = range(self.runner.network.units("pattern", options.layer) or 0)
+        as_sites(self.runner, Site(options.site, options.layer))
+        all_heads = range(self.runner.network.units(options.site, options.layer) or 0)
         heads = self.arguments["heads"] = listed("heads", all_heads if options.heads is None else options.heads)
-        as_sites(self.runner, [Site("pattern", options.layer, head) for head in heads])
+        as_sites(self.runner, [Site(options.site, options.layer, head) for head in heads])
         self.cells = len(heads) * self.n_tokens**2 // 2
-        self.task = partial(_attention, side=options.side, heads={options.layer: heads})
+        self.task = partial(_attention, side=options.side, heads={options.layer: heads}, site=options.site)
+        if options.site != "pattern":
+            self.arguments["site"] = options.site
+        attended = self.item.keys_at_site(options.site).texts[options.side].encoded
+        if self.marked_item and not self.runner.network.is_causal:
+            # Heads rest their attention on special tokens, which cover no character.
+            self.marked_item["resting"] = [
+                key for key, characters in enumerate(attended.offsets) if characters == (0, 0)
+            ]
 
 
-def _tokenise_one(runner: Runner, text: str | Pair | Pairs, side: str, answer: str | None) -> Aligned:
+def _tokenise_one(runner: Runner, text: str | Pair | Pairs, side: str, site: str, answer: str | None) -> Aligned:
     if isinstance(text, Pairs) and len(text) == 1:
         text = text[0]
     if isinstance(text, str) and text.strip():
@@ -242,21 +254,31 @@ def _tokenise_one(runner: Runner, text: str | Pair | Pairs, side: str, answer: s
             raise InputError("A dialogue has a follow-up, and takes no answer.")
         if text.has_turns and not text.prefills:
             text = replace(text, prefills=("", ""))
-        if "join" not in text.record() and doubtful_space(text.prefills or [getattr(text, side)], [answer]):
+        is_joined = runner.network.is_causal and "join" not in text.record()
+        if is_joined and doubtful_space(text.prefills or [getattr(text, side)], [answer]):
             raise InputError(
                 f'The answer "{answer}" could follow the text with a space or without one. For a space, write '
                 f'answer=" {answer}". For none, give a pair that was read with join="".'
             )
         text = replace(text, kind="prompt", answers=(trimmed(answer) if text.join == " " else answer,))
-    return tokenise_to_read(runner, [text], with_lone_space=True)[0]
+    return tokenise_to_read(
+        runner, [text], None, [site], with_lone_space=True, closed=True, with_answer=is_pattern(site)
+    )[0]
 
 
 def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:
-    text, n_layers = items[0].texts[side], runner.network.n_layers
+    text, n_layers = items[0].texts[side], runner.network.last_layer() + 1
     run = runner.passes([items[0].tree(side)], ["resid_post"])[0]
     residuals = torch.stack([run["resid_post", layer][: len(text.ids)] for layer in range(n_layers)])
     answer_token = text.answers[0][0] if text.answers else None
-    top_tokens, *values = (part.flatten().tolist() for part in lens(runner.network, residuals, answer_token))
+    if runner.network.is_causal:
+        parts = lens(runner.network, residuals, answer_token)
+    else:
+        # The model's own head reads each layer's stream, which is put in the place of the last layer's.
+        nodes = range(len(text.ids))
+        edits = ([Edit.in_one_cell("resid_post", n_layers - 1, nodes, stream)] for stream in residuals)
+        parts = top_and_rank((runner.logits(run, nodes, edit).softmax(-1) for edit in edits), answer_token)
+    top_tokens, *values = (part.flatten().tolist() for part in parts)
     layer, position = np.indices(residuals.shape[:2]).reshape(2, -1)
     table = pd.DataFrame({"index": 0, "layer": layer, "position": position})
     table["token"] = runner.tokenizer.labels(text.encoded) * n_layers
@@ -267,22 +289,36 @@ def _lens(runner: Runner, items: Sequence[Aligned], side: str) -> Tables:
     return {"table": with_columns(table, pairs_of(items))}
 
 
-def _attention(runner: Runner, items: Sequence[Aligned], side: str, heads: Mapping[int, Sequence[int]]) -> Tables:
-    return {"table": with_columns(pattern_rows(runner, items[0], side, heads).assign(index=0), pairs_of(items))}
+def _attention(
+    runner: Runner, items: Sequence[Aligned], side: str, heads: Mapping[int, Sequence[int]], site: str
+) -> Tables:
+    rows = pattern_rows(runner, items[0], side, heads, site=site)
+    return {"table": with_columns(rows.assign(index=0), pairs_of(items))}
 
 
 def pattern_rows(
-    runner: Runner, item: Aligned, side: str, heads: Mapping[int, Sequence[int]], most: int | None = None
+    runner: Runner,
+    item: Aligned,
+    side: str,
+    heads: Mapping[int, Sequence[int]],
+    most: int | None = None,
+    site: str = "pattern",
 ) -> pd.DataFrame:
     """Give a row for each head, query and key. `heads` goes by layer, and `most` keeps only so many last tokens."""
-    labels = np.array(runner.tokenizer.labels(item.texts[side].encoded), dtype=object)
-    run = runner.passes([item.tree(side)], [("pattern", layer) for layer in heads])[0]
-    n_kept = min(len(labels), most or len(labels))
+    attended = item.keys_at_site(site)
+    query_labels, key_labels = (
+        np.array(runner.tokenizer.labels(text.texts[side].encoded), dtype=object) for text in (item, attended)
+    )
+    run = runner.passes([item.tree(side)], [(site, layer) for layer in heads])[0]
+    is_kept = np.ones((len(query_labels), len(key_labels)), dtype=bool)
+    if most:
+        is_kept[:-most] = is_kept[:, :-most] = False
+    pairs_of_tokens = np.nonzero(is_kept if attended.sees_later_tokens else np.tril(is_kept))
     frames = []
     for layer, units in heads.items():
-        query, key = np.tile(np.tril_indices(n_kept), len(units)) + len(labels) - n_kept
+        query, key = np.tile(pairs_of_tokens, len(units))
         unit = np.repeat(units, len(query) // len(units))
-        weight = run["pattern", layer].float().cpu().numpy()[query, unit, key].astype(float)
+        weight = run[site, layer].float().cpu().numpy()[query, unit, key].astype(float)
         frame = pd.DataFrame({"layer": layer, "unit": unit, "query": query, "key": key})
-        frames.append(frame.assign(query_token=labels[query], key_token=labels[key], weight=weight))
+        frames.append(frame.assign(query_token=query_labels[query], key_token=key_labels[key], weight=weight))
     return pd.concat(frames, ignore_index=True)

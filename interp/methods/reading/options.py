@@ -27,6 +27,14 @@ WHOLE_TEXT_OR_PART = (
 TextOption = Annotated[str | Pair | Pairs, Option("A text, or one pair.", recorded=False)]
 IS_ONE_TEXT = Idle(lambda call: isinstance(call["text"], str), "a text has only one side")
 SideOfTextOption = Annotated[Side, Option("The side of a pair to read.", idle=IS_ONE_TEXT)]
+PatternOption = Annotated[
+    Literal["pattern", "encoder.pattern", "cross_pattern"],
+    Option(
+        'In an encoder-decoder, "pattern" is the decoder\'s attention to its own tokens, "encoder.pattern" is the '
+        "encoder's, and \"cross_pattern\" is the decoder's attention to the input.",
+        recorded=False,
+    ),
+]
 OneTokenOption = Annotated[
     At | None, Option('The token that the finding is about, such as "SPAN:last" or a position. By default, the last.')
 ]
@@ -113,6 +121,7 @@ class Attention(Method[AttentionResult]):
     _: KW_ONLY
     side: SideOfTextOption = "clean"
     at: OneTokenOption = None
+    site: PatternOption = "pattern"
 
     def plan(self) -> Job:
         from interp.methods.reading.jobs import AttentionJob
@@ -216,6 +225,7 @@ class HeadScores(Method[HeadScoresResult]):
     _: KW_ONLY
     layers: LayersOption = None
     side: SideOption = "clean"
+    site: PatternOption = "pattern"
 
     def plan(self) -> Job:
         from interp.methods.reading.head_scores import HeadScoresJob

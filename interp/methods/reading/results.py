@@ -8,6 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked, listed
+from interp.backend.sites import WITH_UNITS, name_and_numbers
 from interp.errors import InputError, require_count
 from interp.plots import theme
 from interp.plots.lettering import shortened
@@ -17,8 +18,6 @@ from interp.results.files import BySite, name_of
 from interp.results.text import and_list, counted, listing, number, quoted
 from interp.stats.statistics import means
 
-# The sites that have no units.
-STREAM = ("resid", "attn_out", "mlp_out")
 # Of the logit lens's figure, in pixels.
 CELL_WIDTH, FONT_SIZE = 62, 10
 # With more tokens than this, the predictions are shown only on hover.
@@ -59,7 +58,8 @@ class CollectResult(Result):
             return self.arrays[name]
         # A unit, such as "head.9.6", can be taken from its whole site, "head.9".
         whole, _, unit = name.rpartition(".")
-        has_units = whole.count(".") == 1 and (whole in self.provenance.bases or not whole.startswith(STREAM))
+        kind, layer = name_and_numbers(whole)
+        has_units = len(layer) == 1 and (whole in self.provenance.bases or kind in WITH_UNITS)
         if whole in sites and has_units and unit.isdecimal() and int(unit) < self.arrays[whole].shape[1]:
             return self.arrays[whole][:, int(unit)]
         collected = ", ".join(sites if len(sites) <= 8 else [*sites[:4], "…", *sites[-2:]])
@@ -136,13 +136,13 @@ class CollectResult(Result):
         projected = IN_STREAM if arguments.get("in_stream") else ""
         return (
             f"{self._no_edit} The activations of {and_list(arguments['sites'])} were read at "
-            f"{edit_words.at_in_words(arguments['at'])}{side}{pooled}.{projected} The summary gives the vectors' "
-            "Euclidean length."
+            f"{edit_words.at_in_words(arguments['at'], (), self.provenance)}{side}{pooled}.{projected} The summary "
+            "gives the vectors' Euclidean length."
         )
 
     def _state_finding(self, row: pd.Series) -> str:
         sites = self.arguments["sites"]
-        tokens = edit_words.at_in_words(self.arguments["at"])
+        tokens = edit_words.at_in_words(self.arguments["at"], (), self.provenance)
         read = f"as a mean over {tokens}" if self.arguments["pool"] else f"at {tokens}"
         side = f" in the {self.arguments['side']} text" if edit_words.has_sides(self.records()) else ""
         where = sites[0] if len(sites) == 1 else f"each of {counted(len(sites), 'site')}"
@@ -209,6 +209,11 @@ class LensResult(OneTextResult):
         return self.table[self.table["position"] == self._position].nlargest(1, "layer")
 
     def _describe_procedure(self) -> str:
+        if self.provenance.masking:
+            return (
+                f"{self._no_edit} At each token, the residual stream after each layer was read through the model's "
+                "own head, which gives probabilities for the token in that place."
+            )
         return (
             f"{self._no_edit} At each token, the residual stream after each layer was read through the final norm "
             "and the unembedding, which gives probabilities for the next token."
@@ -217,8 +222,9 @@ class LensResult(OneTextResult):
     def _state_finding(self, row: pd.Series) -> str:
         token, summary = self._rows_behind_finding()["token"].iloc[0], self.default_summary
         since = max(summary["layer"][summary["prediction"] != row["prediction"]], default=-1) + 1
+        place = f"{'At' if self.provenance.masking else 'After'} {quoted(token)} (position {self._position})"
         finding = (
-            f"After {quoted(token)} (position {self._position}) the model predicts {quoted(row['prediction'])}, with "
+            f"{place} the model predicts {quoted(row['prediction'])}, with "
             f"probability {number(row['probability'])}; it is the top token from layer {since} on."
         )
         if "answer_rank" in row:
@@ -239,7 +245,8 @@ class LensResult(OneTextResult):
         grid = table.pivot(index="layer", columns="position", values="probability")
         tokens = table.groupby("position")["token"].first()
         grid.columns = theme.token_labels(tokens, tokens.index)
-        figure = self._new_figure("Logit lens: each layer's top next token", height=max(440, 200 + 18 * len(grid)))
+        title = f"Logit lens: each layer's top {'token' if self.provenance.masking else 'next token'}"
+        figure = self._new_figure(title, height=max(440, 200 + 18 * len(grid)))
         theme.add_heatmap(figure, grid, "token (position)", "layer, and its prediction at the mark", "probability")
         theme.mark_cell(figure, self._position - first, len(grid) - 1)
         words = table.pivot(index="layer", columns="position", values="prediction").map(theme.visible)
@@ -260,6 +267,7 @@ class AttentionResult(OneTextResult):
     """The table has the attention `weight`, from 0 to 1, that each head (`layer` and `unit`) puts from the position
     `query` on the position `key`, with their `query_token` and `key_token`. For the token `at`, the summary has each
     head's strongest key, and in `other_key`, `other_key_token` and `other_weight` its strongest after the first token.
+    In a model with an encoder, that is its strongest outside the special tokens, such as [CLS] and [SEP].
 
     Example:
         >>> interp.attention(model, pairs[0], layer=9, heads=9).summary()["other_key_token"].tolist()
@@ -270,11 +278,20 @@ class AttentionResult(OneTextResult):
     columns = Columns(keys=("layer", "unit"), values=("weight",), details=("query", "key", "query_token", "key_token"))
     _position_column = "query"
 
+    @property
+    def _resting_keys(self) -> list[int]:
+        """The tokens on which many heads rest when they have nothing to do."""
+        return self.provenance.shown.get("resting", [0])
+
+    @property
+    def _heads_name(self) -> str:
+        return self.arguments.get("site", "pattern").replace("pattern", "head")
+
     def _summarise(self, by: list[str]) -> pd.DataFrame:
-        """Give each head's strongest key, and as `other_key` its strongest after the first, on which many rest."""
         rows = self.table[self.table["query"] == self._position]
         top = _strongest_by_head(rows)
-        other = _strongest_by_head(rows[rows["key"] > 0]) if self._position else top
+        is_other = ~rows["key"].isin(self._resting_keys)
+        other = _strongest_by_head(rows[is_other]) if is_other.any() else top
         summary = top[list(dict.fromkeys([*by, "layer", "unit", "key", "key_token", "weight"]))]
         return summary.join(other[["key", "key_token", "weight"]].add_prefix("other_"))
 
@@ -290,22 +307,25 @@ class AttentionResult(OneTextResult):
         return self.table[(self.table[["query", "unit", "key"]] == [self._position, unit, key]).all(axis=1)]
 
     def _describe_procedure(self) -> str:
-        heads = and_list([f"head.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
+        heads = and_list([f"{self._heads_name}.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
         return f"{self._no_edit} The attention weights were read for {heads}, and sum to 1 for each token."
 
     def _state_finding(self, row: pd.Series) -> str:
         query = self._rows_behind_finding()["query_token"].iloc[0]
         finding = (
-            f"From {quoted(query)} (position {self._position}), head {row['layer']}.{row['unit']} puts "
+            f"From {quoted(query)} (position {self._position}), {self._heads_name} {row['layer']}.{row['unit']} puts "
             f"{number(row['other_weight'])} of its attention on {quoted(row['other_key_token'])} "
             f"(position {row['other_key']})."
         )
-        if len(self.default_summary) > 1 and self._position:
+        is_first = self._resting_keys == [0]
+        if len(self.default_summary) > 1 and row["other_key"] not in self._resting_keys:
             count = len(self.default_summary)
             heads = "either head" if count == 2 else f"any of the {count} heads"
-            finding += f" In this one text, that is the most that {heads} gives to a token after the first."
+            token = "a token after the first" if is_first else "a token that is not a special one"
+            finding += f" In this one text, that is the most that {heads} gives to {token}."
         if row["key"] != row["other_key"]:
-            finding += f" It rests on the first token with {number(row['weight'])}."
+            token = "the first token" if is_first else quoted(row["key_token"])
+            finding += f" It rests on {token} with {number(row['weight'])}."
         return finding
 
     def _draw(self) -> go.Figure:
@@ -316,25 +336,28 @@ class AttentionResult(OneTextResult):
         """The tokens before `start` are folded: they are left out as queries, and summed as one key."""
         require_count("start", start, least=0, most=self._position)
         heads = dict(list(self.table.groupby("unit", sort=False)))
-        tokens = self.table.groupby("key")["key_token"].first()
-        labels = theme.token_labels(tokens, tokens.index)
-        keys = [f"{start} shared tokens", *labels[start:]] if start else labels
-        names = [f"head {self.arguments['layer']}.{unit}" for unit in heads]
-        height = max(480, min(220 + 11 * len(keys), 1300)) if len(heads) == 1 else 330
+        tokens = (self.table.groupby(name)[f"{name}_token"].first() for name in ("query", "key"))
+        labels, keys = (theme.token_labels(of_axis, of_axis.index) for of_axis in tokens)
+        keys = [f"{start} shared tokens", *keys[start:]] if start else keys
+        names = [f"{self._heads_name} {self.arguments['layer']}.{unit}" for unit in heads]
+        x_title, y_title = "key (position)", "query (position)"
+        if self.arguments.get("site") == "cross_pattern":
+            x_title, y_title = "key, in the input", "query, in the answer"
+        height = max(480, min(220 + 11 * len(labels), 1300)) if len(heads) == 1 else 330
         figure = self._new_figure("Attention", names, across=True, height=height, shared_yaxes=True)
         for index, (unit, rows) in enumerate(heads.items()):
             folded = rows[rows["query"] >= start].assign(key=rows["key"].clip(lower=start - 1))
             grid = folded.groupby(["query", "key"])["weight"].sum().unstack()
             grid.index, grid.columns = labels[start:], keys
             place = theme.place_of(figure, index)
-            theme.add_heatmap(figure, grid, "key (position)", "query (position)", "attention weight", **place)
-            figure.update_yaxes(title=None if place["col"] > 1 else "query (position)", **place)
+            theme.add_heatmap(figure, grid, x_title, y_title, "attention weight", **place)
+            figure.update_yaxes(title=None if place["col"] > 1 else y_title, **place)
             if unit == self._leading_row["unit"]:
                 key_column = max(self._leading_row["other_key"] - max(start - 1, 0), 0)
                 theme.mark_cell(figure, key_column, self._position - start, **place)
         if len(heads) > 1:
-            ticks = {"dtick": math.ceil(len(labels) / 14), "tickfont_size": 10}
-            figure.update_xaxes(tickangle=-90, **ticks).update_yaxes(**ticks).update_layout(width=None)
+            figure.update_xaxes(tickangle=-90, dtick=math.ceil(len(keys) / 14), tickfont_size=10)
+            figure.update_yaxes(dtick=math.ceil(len(labels) / 14), tickfont_size=10).update_layout(width=None)
         return theme.from_zero_to_one(figure.update_yaxes(autorange="reversed"))
 
 

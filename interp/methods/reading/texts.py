@@ -1,6 +1,6 @@
 """The tokens that `top_examples`, `divergence` and `head_scores` read. For them, "all" includes a dialogue's reply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from interp.edits.alignment import Aligned, naming, require_both_sides
@@ -26,10 +26,12 @@ class OfPair:
         return self.pair.where
 
 
-def tokenise_side(runner: Runner, pairs: Sequence[Pair], at: At, side: str) -> list[Aligned]:
+def tokenise_side(
+    runner: Runner, pairs: Sequence[Pair], at: At, side: str, sites: Iterable[str] = (), closed: bool = False
+) -> list[Aligned]:
     if side == "corrupt":
         require_both_sides(pairs, 'side="corrupt"')
-    return tokenise_to_read(runner, pairs, at)
+    return tokenise_to_read(runner, pairs, at, sites, closed=closed, with_answer=True)
 
 
 def selected_positions(item: Aligned, at: At, side: str) -> Sequence[int]:

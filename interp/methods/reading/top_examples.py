@@ -59,6 +59,7 @@ class PackedText(OfPair):
         tokens: each token's id, its first character, and the character after its last.
         start: 1 if it starts with a BOS, and else 0.
         positions: those that may be an example.
+        source: as in `Encoded`.
     """
 
     number: int
@@ -66,13 +67,14 @@ class PackedText(OfPair):
     tokens: Int[np.ndarray, "token 3"]
     start: int
     positions: Sequence[int]
+    source: tuple[int, ...]
 
     @property
     def ids(self) -> list[int]:
         return self.tokens[:, 0].tolist()
 
     def unpacked(self) -> Encoded:
-        return Encoded(self.string, tuple(self.ids), tuple(map(tuple, self.tokens[:, 1:].tolist())))
+        return Encoded(self.string, tuple(self.ids), tuple(map(tuple, self.tokens[:, 1:].tolist())), source=self.source)
 
 
 class Units(NamedTuple):
@@ -86,7 +88,7 @@ class TopExamplesJob(Job):
     other_tables = ("contexts", "peaks", "promotes")
 
     def __init__(self, options: TopExamples) -> None:
-        runner, at = runner_of(options.model, masked=True), as_at(options.at)
+        runner, at = runner_of(options.model), as_at(options.at)
         self.sites = _sites_of(runner, options)
         self.units = _units_by_site(runner, self.sites)
         super().__init__(runner, as_items(options.texts))
@@ -111,11 +113,12 @@ class TopExamplesJob(Job):
         tokenizer, pairs = self.runner.tokenizer, list[Any](self.inputs)
         # A chat template or a list of ids may bring the tokenizer's BOS where we would put none, or another.
         bos_tokens = {tokenizer.bos_token, self.runner.network.tokenizer.bos_token if tokenizer.defines_bos else None}
-        number, left_out = 0, []
+        number, left_out, kinds = 0, [], [site.name for site in self.sites]
         for first in range(0, len(pairs), TEXTS_AT_ONCE):
-            for item in tokenise_side(self.runner, pairs[first : first + TEXTS_AT_ONCE], at, side):
+            for item in tokenise_side(self.runner, pairs[first : first + TEXTS_AT_ONCE], at, side, kinds):
                 text, positions = item.texts[side].encoded, selected_positions(item, at, side)
-                start = 1 if tokenizer.vocabulary_entries(text.ids[:1])[0] in bos_tokens - {None} else 0
+                has_bos = not text.source and tokenizer.vocabulary_entries(text.ids[:1])[0] in bos_tokens - {None}
+                start = 1 if has_bos else 0
                 if start and 0 in positions[:1]:
                     positions = positions[1:]
                 if not positions:
@@ -124,7 +127,7 @@ class TopExamplesJob(Job):
                 if number == 0:
                     self.marked_item = mark_read(self.runner, item, {side: positions})
                 tokens = np.column_stack([text.ids, text.offsets]).astype(np.int32)
-                yield PackedText(item.pair, number, text.string, tokens, start, positions)
+                yield PackedText(item.pair, number, text.string, tokens, start, positions, text.source)
                 number += 1
         report_left_out(left_out, len(pairs), "no token but the BOS is selected", "Choose others with at=.")
 
@@ -229,7 +232,7 @@ def _units_by_site(runner: Runner, sites: Sequence[Site]) -> list[Units]:
     require_one_basis_each(sites)
     numbers: dict[Site, list[int]] = {}
     for site in sites:
-        if site.name == "pattern":
+        if site.is_pattern:
             raise InputError(f"{site} has no one value at a token. Use head_scores to see where heads attend.")
         if site.at is not None:
             raise InputError(f"All sites are searched at the same tokens, so {site} can have none of its own. Use at=.")
@@ -244,7 +247,7 @@ def _units_by_site(runner: Runner, sites: Sequence[Site]) -> list[Units]:
 def _search(runner: Runner, texts: Sequence[PackedText], sought: Sequence[Units], k: int, context: int) -> Tables:
     """Give the chunk's `k` best examples of each unit, and each text's peaks."""
     lengths = [min(text.positions[-1] + context + 1, len(text.tokens)) for text in texts]
-    trees = [runner.line_to(text.ids, length - 1) for text, length in zip(texts, lengths, strict=True)]
+    trees = [runner.line_to(text.ids, length - 1, text.source) for text, length in zip(texts, lengths, strict=True)]
     excerpts = runner.route.excerpts(trees, list(map(range, lengths)), places_read([units.site for units in sought]))
     candidates, all_peaks = [], []
     for site_number, (site, numbers) in enumerate(sought):

@@ -9,7 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.backend.sites import WITH_UNITS, Site
+from interp.backend.sites import WITH_UNITS, Site, kind_of, name_and_numbers
 from interp.errors import InputError
 from interp.methods.reading.words import tokens_in_words
 from interp.plots.shading import Shaded, add_shaded_tokens
@@ -104,7 +104,8 @@ class TopExamplesResult(Result):
         arguments, sites = self.arguments, self.arguments["sites"]
         sentences = [
             f"{self._no_edit} For {'' if self._are_single_units else 'each unit of '}{and_list(sites)}, the token "
-            f"with the highest activation was found in each text, among {tokens_in_words(arguments, self.records())}, "
+            f"with the highest activation was found in each text, among "
+            f"{tokens_in_words(self.provenance, self.records())}, "
             f"but never the BOS. The best {counted(arguments['k'], 'text')} of each unit were kept, with "
             f"{counted(arguments['context'], 'token')} on each side."
         ]
@@ -117,8 +118,9 @@ class TopExamplesResult(Result):
             )
         if set(self.provenance.bases) - set(self._directions):
             sentences.append("The units of a site with a basis are its features.")
-        places = {".".join(site.split(".")[:2]) for site in sites} - set(self.provenance.bases)
-        if any(place.partition(".")[0] in set(WITH_UNITS) - set(SCALAR_UNITS) for place in places):
+        named = map(name_and_numbers, sites)
+        kinds = {kind for kind, numbers in named if f"{kind}.{numbers[0]}" not in self.provenance.bases}
+        if any(kind in WITH_UNITS and kind_of(kind) not in SCALAR_UNITS for kind in kinds):
             sentences.append("The activation of a unit that is a vector, such as a head, is its Euclidean length.")
         sentences.append(
             "A unit's promoted tokens are those whose logits its direction in the residual stream raises most, "

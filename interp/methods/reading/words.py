@@ -1,17 +1,20 @@
 """Words for the tokens that `texts.py` selects. Nothing here imports torch."""
 
 from interp.results import edit_words
-from interp.results.edit_words import Arguments, Records
+from interp.results.edit_words import Records
+from interp.results.meta import Provenance
 
 
-def tokens_in_words(arguments: Arguments, records: Records, with_answer: bool = False) -> str:
+def tokens_in_words(provenance: Provenance, records: Records, with_answer: bool = False) -> str:
     """Such as "all tokens of the clean text (without the answer)"."""
+    arguments = provenance.arguments
     side = f" of the {arguments['side']} text" if edit_words.has_sides(records) else ""
     if arguments["at"] not in ("all", "each"):
-        return edit_words.at_in_words(arguments["at"]) + side
+        return edit_words.at_in_words(arguments["at"], (), provenance) + side
     notes = []
     if any("context" in record for record in records):
         notes.append("with every turn and what stands between the turns")
-    if any(record.get("answer") or record.get("answer_ids") for record in records):
+    has_answers = any(record.get("answer") or record.get("answer_ids") for record in records)
+    if has_answers and not provenance.has_encoder and not provenance.has_blank:
         notes.append("with the first answer" if with_answer else "without the answer")
     return f"all tokens{side}" + (f" ({', and '.join(notes)})" if notes else "")

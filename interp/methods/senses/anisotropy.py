@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from interp.arguments import listed
+from interp.backend.network import Network
 from interp.backend.rendering import render_request
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws
 from interp.engine.runner import Runner, read_vectors
@@ -16,6 +17,7 @@ from interp.errors import InputError
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.jobs.recheck import FEW_ITEMS
 from interp.jobs.workers import do_chunk
+from interp.methods.inputs import require_decoder
 from interp.methods.marking import mark_places
 from interp.methods.senses import geometry, prompts
 from interp.methods.senses.options import Anisotropy
@@ -54,10 +56,10 @@ class _SourceText:
 
 class AnisotropyJob(Job):
     def __init__(self, options: Anisotropy) -> None:
-        runner, generate = runner_of(options.model, masked=True), options.generate
+        runner, generate = runner_of(options.model), options.generate
         self.options, self.corrections = options, listed("correction", options.correction)
-        if generate and not runner.network.is_causal:
-            raise InputError("A masked model writes nothing, so generate= needs a decoder.")
+        if generate:
+            require_decoder(runner, "generate=")
         texts = _source_texts(runner, options.texts)
         super().__init__(runner, texts)
         for text in texts:
@@ -67,7 +69,7 @@ class AnisotropyJob(Job):
         if sum(lengths) < 2:
             raise InputError("The texts have too few tokens to draw a pair from.")
         self.pairs, self.texts_to_read = _draw_pairs(usable, lengths, options.pairs, options.seed)
-        self.cells = options.pairs * len(self.corrections) * len(geometry.readouts(runner.network.n_layers))
+        self.cells = options.pairs * len(self.corrections) * len(geometry.readouts(_count_layers(runner.network)))
         self.arguments = {"correction": self.corrections}
         self.marked_item = mark_places(runner, texts[0].id, {"text": (texts[0].ids, ())})
 
@@ -88,7 +90,7 @@ class AnisotropyJob(Job):
             for readout in range(vectors.shape[1]):
                 cosines = geometry.anisotropy_of(vectors[:, readout].reshape(n_pairs, 2, -1), correction)
                 frames.append(self.pairs[:n_pairs].join(cosines).assign(correction=correction, index=readout))
-        table = pd.concat(frames, ignore_index=True).join(geometry.readouts(network.n_layers), on="index")
+        table = pd.concat(frames, ignore_index=True).join(geometry.readouts(_count_layers(network)), on="index")
         return table[["id", "pair", "correction", "readout", "layer", "cosine", "cosine_in_top", "group"]]
 
     def stages_to_recheck(self, finished: Result) -> list[Stage]:
@@ -163,3 +165,8 @@ def _read_drawn_tokens(runner: Runner, texts: Sequence[_SourceText], generate: i
             spans[number] = text.ids, (text.start + int(fraction * (len(text.ids) - text.start)),)
     vectors = geometry.to_bytes(read_vectors(runner, list(spans.values())))
     return {"vectors": pd.DataFrame({"number": list(spans), "vector": vectors})}
+
+
+def _count_layers(network: Network) -> int:
+    """An encoder-decoder's words are read in its encoder."""
+    return network.last_layer(network.text_prefix) + 1

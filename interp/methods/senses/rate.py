@@ -10,11 +10,12 @@ from scipy.special import logsumexp, softmax
 
 from interp.backend.rendering import render_request
 from interp.edits.alignment import common_ends
+from interp.engine.cells import Scored
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
 from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
-from interp.methods.inputs import as_word_pairs, with_word_columns
+from interp.methods.inputs import as_word_pairs, require_decoder, with_word_columns
 from interp.methods.marking import mark_text, shown_as
 from interp.methods.senses import prompts
 from interp.methods.senses.options import Rate
@@ -31,6 +32,7 @@ CHUNK_PAIRS = 48
 class RateJob(Job):
     def __init__(self, options: Rate) -> None:
         runner, pairs = runner_of(options.model), as_word_pairs(options.pairs)
+        require_decoder(runner, "Asking for a rating")
         super().__init__(runner, pairs)
         way = prompts.WAYS_OF_RATING[options.method]
         way = replace(way, prompt=options.prompt or way.prompt)
@@ -99,7 +101,8 @@ def _expected_ratings(runner: Runner, pairs: Sequence[WordPair], way: WayOfRatin
         start = min(common_ends(replies[0], reply)[0] for reply in replies[1:])
         texts += replies
         starts += [start] * len(replies)
-    logprobs = np.array([sum(per_token) for per_token in runner.logprobs(texts, starts)]).reshape(len(pairs), -1)
+    scored = [Scored(ids, start, len(ids)) for ids, start in zip(texts, starts, strict=True)]
+    logprobs = np.array([sum(per_token) for per_token in runner.logprobs(scored)]).reshape(len(pairs), -1)
     table = pd.DataFrame({"index": range(len(pairs)), "rating": softmax(logprobs, axis=1) @ scale, "status": "ok"})
     table["mass_on_scale"] = np.exp(logsumexp(logprobs, axis=1))
     return {"table": with_word_columns(table, pairs)}

@@ -46,11 +46,13 @@ class SimilarityJob(Job):
     other_tables = ("vectors", "links")
 
     def __init__(self, options: Similarity) -> None:
-        runner, self.pairs = runner_of(options.model, masked=True), as_word_pairs(options.pairs)
+        runner, self.pairs = runner_of(options.model), as_word_pairs(options.pairs)
         self.multi_token, self.readings = options.multi_token, listed("reading", options.reading)
         self.corrections = None if options.correction is None else listed("correction", options.correction)
-        basis, n_layers = options.basis, runner.network.n_layers
-        self.feature_sites = [] if basis is None else sites_in_layers(runner, "resid_post", options.layers, basis)
+        # An encoder-decoder's words are read in its encoder.
+        basis, prefix = options.basis, runner.network.text_prefix
+        stream, n_layers = f"{prefix}resid_post", runner.network.last_layer(prefix) + 1
+        self.feature_sites = [] if basis is None else sites_in_layers(runner, stream, options.layers, basis)
         if self.feature_sites and BLEND in self.readings:
             raise InputError("The blend averages bands of layers, so it has no basis. Choose single readings.")
         if options.multi_token == "drop":

@@ -38,7 +38,7 @@ class LinearProbeJob(Job):
     other_tables = ("norms", ARRAYS)
 
     def __init__(self, options: LinearProbe) -> None:
-        runner, self.pairs = runner_of(options.model, masked=True), as_items(options.items)
+        runner, self.pairs = runner_of(options.model), as_items(options.items)
         super().__init__(runner, self.pairs)
         self.seed = options.seed
         self.classifier = default_classifier() if options.estimator is None else options.estimator

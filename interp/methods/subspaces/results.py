@@ -111,7 +111,7 @@ class SubspaceResult(TriedOnOtherItems):
                 f"fitted by {FITTINGS[arguments['method']].words}. The groups were split into {arguments['folds']} "
                 "folds, and each fold was tested with what was fitted on the others."
             )
-        effect = edit_words.effect_as_sentences({"metric": None}, self.records())
+        effect = edit_words.effect_as_sentences({"metric": None}, self.records(), self.provenance)
         return (
             f"{fitted} The edit consisted of patching the subspace from the clean run into the corrupt run. {effect} "
             "The controls were the whole site, a random subspace, and the same fitting with unrelated tokens as the "
@@ -128,14 +128,15 @@ class SubspaceResult(TriedOnOtherItems):
     def _state_finding(self, row: pd.Series) -> str:
         arguments, records = self.arguments, self.records()
         fitted, tried = self._sets_in_words(row)
-        place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(row['at'], records)}"
+        place = f"{row['site']}.{row['layer']} at {edit_words.at_in_words(row['at'], records, self.provenance)}"
         largest = f"The largest effect is that of {place}" if len(self.default_summary) > 1 else f"It lies in {place}"
         doubt = held_out_doubt(row, "effect", self._test_of_finding, "site")
         unit = edit_words.unit_in_words({"metric": None}, records)
         finding = (
             f"A subspace of rank {arguments['rank']} was fitted on {fitted} (by {arguments['method']}), and patched "
             f"from the clean run into the corrupt run of {tried}. {largest}. Its effect on "
-            f"{edit_words.metric_in_words(None, records)} is {self._value_in_words(row, 'effect', unit)}.{doubt} "
+            f"{edit_words.metric_in_words(None, records, self.provenance)} is "
+            f"{self._value_in_words(row, 'effect', unit)}.{doubt} "
             f"The whole site gives {number(row['whole_effect'])}, a random subspace {number(row['random_effect'])} "
             f"and the control task {number(row['control_effect'])}, so its selectivity is "
             f"{interval(row, 'selectivity')}."
@@ -146,7 +147,7 @@ class SubspaceResult(TriedOnOtherItems):
             rows = self._rows_behind_finding()
             share = share_of_items(row["flipped"], grouped=rows["group"].nunique() < rows["id"].nunique())
             finding += f" The patched run prefers the clean answer in {share}."
-        return finding + edit_words.unedited_note({"at": row["at"]}, records)
+        return finding + edit_words.unedited_note({"at": row["at"]}, records, self.provenance)
 
     def _draw(self) -> go.Figure:
         panels = list(self.default_summary.groupby([key for key in self._summary_keys if key != "layer"], sort=False))
@@ -223,7 +224,8 @@ class ProbeResult(Result):
         arguments = self.arguments
         return (
             f"{self._no_edit} The activations of {and_list(arguments['sites'])} were read at "
-            f"{edit_words.at_in_words(arguments['at'])}, and averaged where that is several tokens. At each site, the "
+            f"{edit_words.at_in_words(arguments['at'], (), self.provenance)}, and averaged where that is several "
+            "tokens. At each site, the "
             f"classifier {arguments['estimator']} was trained to {self._task}. The groups were split into "
             f"{arguments['folds']} folds, and each fold was tested with a classifier trained on the others. The "
             "control had shuffled labels."
@@ -235,7 +237,10 @@ class ProbeResult(Result):
 
     def _state_finding(self, row: pd.Series) -> str:
         baseline = self._majority_accuracy
-        site, tokens = f"{row['site']}.{row['layer']}", edit_words.at_in_words(self.arguments["at"])
+        site, tokens = (
+            f"{row['site']}.{row['layer']}",
+            edit_words.at_in_words(self.arguments["at"], (), self.provenance),
+        )
         subject = f"It does best at {site}, where its" if len(self.default_summary) > 1 else f"At {site}, its"
         return (
             f"A classifier was trained to {self._task} from the activations at {tokens}. "

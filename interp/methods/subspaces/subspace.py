@@ -277,7 +277,7 @@ class SubspaceJob(Job):
         self.sites = [replace(site, at=at) for at in ats for site in sites]
         narrowest = min(math.prod(runner.network.shape(site)) for site in sites)
         require_count("rank", options.rank, most=1 if fitting.separates_classes else narrowest)
-        if "each" in ats or any(site.name == "pattern" for site in sites):
+        if "each" in ats or any(site.is_pattern for site in sites):
             raise InputError('A subspace needs a site of fixed size, and places such as at=["subject:last", "last"].')
         if not 0 < options.learning_rate <= 1:
             raise InputError(f"learning_rate must be above 0 and at most 1, not {options.learning_rate}.")

@@ -9,8 +9,8 @@ import torch
 
 import interp
 from interp import Site
-from interp.edits.alignment import tokenise
 from interp.edits.patching import Patching
+from interp.edits.tokenising import tokenise
 from interp.methods.circuits.graph import SENDER_SITES, Graph
 from interp.methods.circuits.rewiring import PreparedPair, edge_scores, measure_circuits
 from interp.methods.patching.estimators import ESTIMATORS

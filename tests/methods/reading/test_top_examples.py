@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import interp
 from interp.methods.reading import top_examples
-from tests import loops, tiny, tiny_masked
+from tests import loops, tiny, tiny_encoders
 from tests.items import DIALOGUES, one_pair
 from tests.jobs.small_jobs import stopped
 
@@ -187,7 +187,7 @@ def test_a_neuron_that_is_always_zero_gives_an_empty_result(tmp_path):
 
 @pytest.mark.slow
 def test_a_masked_model_is_read_between_its_special_tokens():
-    model = tiny_masked.loaded()
+    model = tiny_encoders.loaded()
     table = interp.top_examples(model, TEXTS, "neuron.1.4", k=3).table
     every = interp.collect(model, TEXTS, "neuron.1.4", at="all")
     by_text = [torch.tensor(every["neuron.1.4"][rows]) for rows in every.table.groupby("id").indices.values()]
