@@ -35,6 +35,8 @@ WORKLOADS = {
         },
     ),
     "few-shot": (2e-3, {"TransformerLens": ("with_transformer_lens", "few_shot")}),
+    "bert-resid": (2e-3, {"TransformerLens": ("with_transformer_lens", "bert_resid")}),
+    "cross-heads": (2e-3, {"TransformerLens": ("with_transformer_lens", "cross_heads")}),
     # The tolerance is a few times the noise floor of bfloat16.
     "bfloat16": (0.1, {"our float32": ("ours", "large_dialogue", "float32")}),
     "blimp": (2e-3, {"minicons": ("with_minicons", "blimp")}),
@@ -56,6 +58,7 @@ WORKLOADS |= {
     for workload, (_, name) in OURS.items()
 }
 OURS |= {"few-shot": ("few_shot",), "bfloat16": ("large_dialogue", "bfloat16")}
+OURS |= {"bert-resid": ("bert_resid",), "cross-heads": ("cross_heads",)}
 OURS |= {name: ("edit", name) for name in ("add", "remove")}
 OURS |= {f"masked-{masking}": ("masked", masking) for masking in ("word", "token")}
 for name, ours in {"resid": ("resid", inputs.GPT2), "heads": ("heads",), "dialogue": ("dialogue",)}.items():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from statistics import mode
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_CHAT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 BERT = "google-bert/bert-base-uncased"
+FLAN = "google/flan-t5-small"
 TURNS = 50
 
 
@@ -69,6 +71,29 @@ def few_shot() -> interp.Pairs:
             for pair in pairs[:2]
         ]
     )
+
+
+def blanks() -> interp.Pairs:
+    """The pairs of `prompts`, with a blank and a full stop at their ends."""
+    return interp.read_pairs(
+        [
+            {"clean": f"{pair.clean} ___.", "corrupt": f"{pair.corrupt} ___.", "answer": pair.answer, "foil": pair.foil}
+            for pair in prompts()
+        ]
+    )
+
+
+def flan_prompts() -> interp.Pairs:
+    """Eight indirect-object pairs that have one length in Flan-T5's tokens, so that a peer needs no padding."""
+    from transformers import AutoTokenizer
+
+    tokenizer, pairs = AutoTokenizer.from_pretrained(FLAN), interp.datasets.ioi()
+
+    def lengths(pair: interp.Pair) -> tuple[int, ...]:
+        return tuple(map(len, tokenizer([pair.clean, pair.corrupt, pair.answer, pair.foil])["input_ids"]))
+
+    usual = mode(map(lengths, pairs))
+    return pairs.filter(lambda pair: lengths(pair) == usual)[:8]
 
 
 def dialogues() -> interp.Pairs:

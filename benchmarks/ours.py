@@ -34,6 +34,14 @@ def dialogue(engine: str = "replay") -> Work:
     return _sweep(inputs.CHAT, inputs.dialogues(), "resid_post", "utterance:last", ["layer"], engine)
 
 
+def bert_resid() -> Work:
+    return _sweep(inputs.BERT, inputs.blanks(), "resid_pre", "each", ["layer", "position"])
+
+
+def cross_heads() -> Work:
+    return _sweep(inputs.FLAN, inputs.flan_prompts(), "cross_head", "all", ["layer", "unit"])
+
+
 def few_shot() -> Work:
     return _sweep(inputs.GPT2, inputs.few_shot(), "head", "last", ["layer", "unit"])
 

@@ -35,6 +35,61 @@ def sweep(function: str, name: str = inputs.GPT2) -> Work:
     return work
 
 
+def _encoder_tokens(bridge: TransformerBridge, pairs: interp.Pairs) -> list[torch.Tensor]:
+    """The clean texts, the corrupt texts, the answers and the foils. Each answer and foil must be one token."""
+    tokenizer, mask = bridge.tokenizer, bridge.tokenizer.mask_token or ""
+    texts = [[getattr(pair, side).replace("___", mask) for pair in pairs] for side in ("clean", "corrupt")]
+    words = [[getattr(pair, word) for pair in pairs] for word in ("answer", "foil")]
+    ids = [tokenizer(batch)["input_ids"] for batch in texts]
+    return list(map(torch.tensor, ids + [tokenizer(batch, add_special_tokens=False)["input_ids"] for batch in words]))
+
+
+def bert_resid() -> Work:
+    """A pass of all pairs for each layer and position."""
+    bridge = _bridge(inputs.BERT)
+    clean, corrupt, answer, foil = _encoder_tokens(bridge, inputs.blanks())
+    names = [f"blocks.{layer}.hook_in" for layer in range(bridge.cfg.n_layers)]
+
+    def put(stream: torch.Tensor, hook: object, source: torch.Tensor, position: int) -> torch.Tensor:
+        stream[:, position] = source[:, position]
+        return stream
+
+    def work(little: bool) -> np.ndarray:
+        _, cache = bridge.run_with_cache(clean, names_filter=names)
+        values = []
+        for name, position in list(product(names, range(clean.shape[1])))[: 1 if little else None]:
+            hooks = [(name, partial(put, source=cache[name], position=position))]
+            logits = bridge.run_with_hooks(corrupt, fwd_hooks=hooks)[corrupt == bridge.tokenizer.mask_token_id]
+            values.append((logits.gather(1, answer) - logits.gather(1, foil)).mean().item())
+        return np.array(values)
+
+    return work
+
+
+def cross_heads() -> Work:
+    """A pass of all pairs for each head."""
+    bridge = _bridge(inputs.FLAN)
+    clean, corrupt, answer, foil = _encoder_tokens(bridge, inputs.flan_prompts())
+    start = {"decoder_input_ids": torch.full((len(clean), 1), bridge.tokenizer.pad_token_id)}
+    names = [f"decoder_blocks.{layer}.cross_attn.o.hook_in" for layer in range(bridge.cfg.n_layers)]
+
+    def put(z: torch.Tensor, hook: object, source: torch.Tensor, head: int) -> torch.Tensor:
+        by_head = (len(z), 1, bridge.cfg.n_heads, -1)
+        z.view(by_head)[:, :, head] = source.view(by_head)[:, :, head]
+        return z
+
+    def work(little: bool) -> np.ndarray:
+        _, cache = bridge.run_with_cache(clean, names_filter=names, **start)
+        values = []
+        for name, head in list(product(names, range(bridge.cfg.n_heads)))[: 1 if little else None]:
+            hooks = [(name, partial(put, source=cache[name], head=head))]
+            logits = bridge.run_with_hooks(corrupt, fwd_hooks=hooks, **start)[:, 0]
+            values.append((logits.gather(1, answer) - logits.gather(1, foil)).mean().item())
+        return np.array(values)
+
+    return work
+
+
 def few_shot() -> Work:
     """A pass for each head, with logits at the last token alone."""
     bridge = _bridge(inputs.GPT2)

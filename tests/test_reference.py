@@ -9,15 +9,18 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import interp
 from benchmarks import inputs
 from benchmarks.with_transformer_lens import fitted_by_das
+from interp.backend.sites import WITH_UNITS
 from tests import loops, tiny
+from tests.encoder_loops import Loops
 from tests.items import IOI
 
 GPT2, SMALL_GPT2, CHAT = "openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT, FLAN = "google-bert/bert-base-uncased", "google/flan-t5-small"
 METRICS = ["metric_clean", "metric_corrupt", "metric_patched"]
 load = cache(lambda name: interp.load(name, device="cpu"))
 pytestmark = pytest.mark.usefixtures("data_dir")
@@ -249,3 +252,33 @@ def test_a_published_circuit_in_mibs_format_reads_as_it_is(data_dir):
     assert len(found.members) == 756
     assert found.summary()["value"][0] == pytest.approx(1, abs=0.3)
     assert found.areas()["value"].notna().all()
+
+
+@slow
+@pytest.mark.parametrize("name", [BERT, FLAN])
+def test_every_site_of_a_real_model_with_an_encoder_equals_hooks_on_transformers(name):
+    auto, blank = (AutoModelForMaskedLM, " ___.") if name == BERT else (AutoModelForSeq2SeqLM, "?")
+    network = auto.from_pretrained(name, attn_implementation="eager").requires_grad_(False)
+    reference, model = Loops(network, AutoTokenizer.from_pretrained(name)), load(name)
+    texts = {"clean": f"He flew to Burkina Faso and saw{blank}", "corrupt": f"He flew to Peru and saw{blank}"}
+    (pair,) = interp.read_pairs([texts | {"answer": "West Africa", "foil": "Lima"}])
+    baselines, checked = [reference.difference(pair, side) for side in ("clean", "corrupt")], interp.check(model).table
+    sites = checked["site"][checked["status"] == "ok"].tolist()
+    assert len(sites) == (12 if name == BERT else 27)
+    for site in sites:
+        layer, unit = 0 if site.endswith("embed") else 5, 3 if site in WITH_UNITS else None
+        found = interp.patch(model, pair, interp.Site(site, layer, unit)).table[METRICS].iloc[0].astype(float)
+        expected = [*baselines, reference.patched(pair, "corrupt", [(site, layer, unit)])]
+        np.testing.assert_allclose(found, expected, atol=2e-3, rtol=0, err_msg=site)
+
+
+@slow
+def test_berts_determiner_neurons_are_the_published_ones(data_dir):
+    model = load("google-bert/bert-base-cased")
+    blanks = interp.read_pairs(data_dir / "plural_neuron/determiner_noun_agreement_2.jsonl").to_blanks()
+    plural = blanks.filter(lambda item: item.answer in ("these", "those"))[:64]
+    means = interp.patch(model, plural, "neuron.9.1094", at="blank", replace_with="zero").table[METRICS].mean()
+    np.testing.assert_allclose(means[["metric_clean", "metric_patched"]], [3.63, 1.28], atol=0.005)
+    singular = blanks.filter(lambda item: item.answer in ("this", "that"))[:16]
+    ranked = interp.sweep(model, singular, "neuron", at="blank", replace_with="zero", method="attribution").summary()
+    assert ranked.nlargest(1, "effect")[["layer", "unit"]].values.tolist() == [[10, 2096]]
