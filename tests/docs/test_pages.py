@@ -1,6 +1,7 @@
 """The manual's examples run and print what their pages show, and its links and names exist."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,12 @@ def name_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("reader", "data_dir")
+@pytest.mark.usefixtures("reader")
 @pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name_of)
-def test_a_pages_examples_print_what_it_shows(page):
+def test_a_pages_examples_print_what_it_shows(page, data_dir):
+    # One page asks its reader to download this file.
+    shutil.copy(data_dir / "plural_neuron/determiner_noun_agreement_2.jsonl", ".")
     assert run_page(page.read_text("utf-8")) > 0
 
 
