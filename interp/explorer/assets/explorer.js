@@ -118,7 +118,8 @@ document.addEventListener("keydown", (event) => {
   }
   const plot = target.matches(".figure[tabindex]") && target.querySelector(".js-plotly-plot");
   if (!plot?.data?.length) return;
-  if (key === "Enter") return latest["node-request"] && byId("add").click();
+  // `latest` lags behind while cards are busy, so the page itself is asked whether a site is selected.
+  if (key === "Enter") return byId("node-card").dataset.state !== "empty" && byId("add").click();
   if (!(key in STEPS)) return;
   event.preventDefault();
   const store = target.closest("section").id.replace("-card", "-pick");
