@@ -23,7 +23,7 @@ SMALL = {
 
 
 @pytest.fixture(scope="module")
-def run():
+def run(tmp_path_factory):
     """Cells run in one kernel, which so imports torch once."""
     client = nbclient.NotebookClient(nbformat.v4.new_notebook(), timeout=300, kernel_name="python3")
 
@@ -31,7 +31,7 @@ def run():
         client.nb.cells = [nbformat.v4.new_code_cell(source) for source in ("%reset -f", *sources)]
         return [out for i, cell in enumerate(client.nb.cells) for out in client.execute_cell(cell, i).outputs]
 
-    with client.setup_kernel():
+    with client.setup_kernel(cwd=tmp_path_factory.mktemp("notebooks")):
         yield run
 
 
