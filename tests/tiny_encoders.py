@@ -3,11 +3,12 @@
 `loaded` gives one in interp, `model` one that all tests share, and `original` the same in plain transformers.
 """
 
+from collections import Counter
 from functools import cache
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import interp
 from tests import tiny
@@ -37,15 +38,21 @@ ENCODER_DECODERS = {
 FAMILIES = MASKED | ENCODER_DECODERS
 
 
+def _vocabulary(special, texts):
+    """Give 200 tokens: every character, and then the commonest words. A trainer would give others in each process."""
+    normalise, split = normalizers.BertNormalizer().normalize_str, pre_tokenizers.BertPreTokenizer().pre_tokenize_str
+    words = Counter(word for text in texts for word, _ in split(normalise(text)))
+    characters = sorted(set("".join(words)))
+    tokens = [*special, *characters, *(f"##{character}" for character in characters), *dict(words.most_common())]
+    return {token: number for number, token in enumerate(list(dict.fromkeys(tokens))[:200])}
+
+
 @cache
 def _tokenizer(template):
-    core = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
-    texts = [f"{pair.clean} {pair.followup} quiz jinx" for pair in (*IOI, *DIALOGUES)]
-    core.train_from_iterator(
-        texts, trainers.WordPieceTrainer(vocab_size=200, special_tokens=list(special.values()), show_progress=False)
-    )
+    texts = [f"{pair.clean} {pair.followup}" for pair in (*IOI, *DIALOGUES)]
+    core = Tokenizer(models.WordPiece(_vocabulary(special.values(), [*texts, "quiz jinx"]), unk_token="[UNK]"))
+    core.normalizer, core.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     core.decoder = decoders.WordPiece()
     core.post_processor = processors.TemplateProcessing(template, special_tokens=[("[SEP]", 2), ("[CLS]", 0)])
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="[SEP]", **special)
@@ -63,6 +70,10 @@ def original(family):
         weight += torch.randn_like(weight) * 0.15
     if hasattr(network, "final_logits_bias"):
         network.final_logits_bias.normal_()
+    for name, weight in network.named_parameters():
+        if name.endswith("Attention.q.weight"):
+            # T5 does not divide its attention scores by the root of d_head. Its queries' weights hold that factor.
+            weight *= 8**-0.5
     if family == "flan_t5":
         # T5 starts an unembedding of its own with weights near 1, which would give it the logits of no trained model.
         network.lm_head.weight *= 0.2
