@@ -4,13 +4,13 @@ The first call also checks the model's sites, which is done once for a loaded mo
 runs are dropped. Run each case in a process of its own, so that the first call and the peak memory are that case's.
 """
 
-import resource
 import sys
 import time
 
 import torch
 
 import interp
+from benchmarks.harness import peak_gigabytes
 
 TEXT = "When Kevin and Laura went to the store, Kevin gave a ring to"
 ITEMS = {
@@ -27,8 +27,7 @@ def main(units: str = "component", item: str = "text") -> None:
         wall, cpu = time.perf_counter(), time.process_time()
         graph = interp.explain(model, ITEMS[item], units=units, progress=False)
         print(f"call {call}: {time.perf_counter() - wall:.2f} s, {time.process_time() - cpu:.2f} CPU-seconds")
-    # Linux gives the peak in kilobytes, and macOS in bytes.
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    peak = peak_gigabytes()
     print(
         f"{len(graph.tokens)} tokens, {len(graph.nodes)} nodes and {len(graph.edges)} edges, on "
         f"{torch.get_num_threads()} threads. Peak memory: {peak:.2f} GB"

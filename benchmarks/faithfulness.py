@@ -2,13 +2,12 @@
 
 import argparse
 import os
-import resource
-import sys
 import time
 from pathlib import Path
 
 import interp
 from benchmarks import inputs
+from benchmarks.harness import peak_gigabytes
 
 
 def main() -> None:
@@ -30,7 +29,7 @@ def main() -> None:
         checked = interp.check_circuit(model, pairs, given.circuit, checks=given.check or "faithful", progress=False)
         value = checked.summary()["value"][0]
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        peak = peak_gigabytes()
         sizes = f"{checked.arguments['size']} | {len(pairs)}"
         print(f"| {call} | {sizes} | {value:.3f} | {seconds:.1f} | {cpu_seconds:.1f} | {peak:.2f} |", flush=True)
 

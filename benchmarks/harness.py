@@ -25,6 +25,11 @@ class Measured:
     values: np.ndarray
 
 
+def peak_gigabytes() -> float:
+    # macOS counts bytes, and Linux kilobytes.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def set_up(module: str, function: str, *arguments: object) -> Work:
     """Imported by name, so that a process holds only its own contender's libraries."""
     return getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
@@ -39,8 +44,7 @@ def _run(little: bool) -> Measured:
     start = time.perf_counter()
     values = np.asarray(_work[0](little))
     seconds = time.perf_counter() - start
-    unit = 1 if sys.platform == "darwin" else 1024
-    return Measured(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, values)
+    return Measured(seconds, peak_gigabytes(), values)
 
 
 class Contender:

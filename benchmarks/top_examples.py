@@ -7,12 +7,13 @@ It fails if the larger job takes over 15% more than the smaller.
 
 import multiprocessing
 import random
-import resource
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from benchmarks.harness import peak_gigabytes
 
 MODEL, SITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "neuron.1"
 COUNTS, MOST_GROWTH = (2_000, 20_000), 1.15
@@ -35,16 +36,11 @@ def measure(count: int) -> tuple[float, float, float, float]:
     texts = [" ".join(map(choice, PARTS)) for _ in range(count)]
     model = interp.load(MODEL, device="cpu", bos=True)
     model.run(texts[0])
-    loaded, start = peak_megabytes(), time.process_time()
+    loaded, start = 1000 * peak_gigabytes(), time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         interp.top_examples(model, texts, SITE, out=folder, progress=False)
-        saved = sum(path.stat().st_size for path in Path(folder).rglob("*")) / 2**20
-    return loaded, peak_megabytes(), saved, time.process_time() - start
-
-
-def peak_megabytes() -> float:
-    # macOS counts bytes, and Linux kilobytes.
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        saved = sum(path.stat().st_size for path in Path(folder).rglob("*")) / 1e6
+    return loaded, 1000 * peak_gigabytes(), saved, time.process_time() - start
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from tests import tiny_encoders
-from tests.loops import partners
+from tests.loops import on_input, on_output, partners
 
 # Each family's blocks, and the modules within a block. "out" is attention's last projection, and "down" the MLP's.
 _BERT = {"blocks": "encoder.layer", "attention": "attention.self", "out": "attention.output.dense"}
@@ -25,22 +25,6 @@ _BART |= {name: f"self_attn.{name}_proj" for name in "qkv"} | {"resid_mid": "sel
 _BART |= {"cross": "encoder_attn", "cross_out": "encoder_attn.out_proj"}
 PARTS = dict.fromkeys(("bert", "roberta", "xlm-roberta"), _BERT) | dict.fromkeys(("bart", "marian"), _BART)
 PARTS |= {"distilbert": _DISTILBERT, "modernbert": _MODERNBERT, "t5": _T5}
-
-
-def _first(output):
-    return output[0] if isinstance(output, tuple) else output
-
-
-def _on_output(module, change):
-    def hook(module, inputs, output):
-        changed = change(_first(output)[0])[None]
-        return (changed, *output[1:]) if isinstance(output, tuple) else changed
-
-    return module.register_forward_hook(hook)
-
-
-def _on_input(module, change):
-    return module.register_forward_pre_hook(lambda module, inputs: (change(inputs[0][0])[None], *inputs[1:]))
 
 
 def _during(module, context):
@@ -67,8 +51,8 @@ def _on_sum(block, out, change):
     """Change the stream after attention, where no module gives it."""
     streams = []
     with (
-        _on_input(block, lambda x: streams.append(x) or x),
-        _on_output(out, lambda x: change(streams[-1] + x) - streams[-1]),
+        on_input(block, lambda x: streams.append(x) or x),
+        on_output(out, lambda x: change(streams[-1] + x) - streams[-1]),
     ):
         yield
 
@@ -104,22 +88,22 @@ class Loops:
 
         down = part("down") if "down" in self.parts else block.layer[-1].DenseReluDense.wo
         hooks = {
-            "embed": lambda: _during(stack, lambda: _on_output(stack.get_input_embeddings(), change)),
-            "resid_pre": lambda: _on_input(block, change),
+            "embed": lambda: _during(stack, lambda: on_output(stack.get_input_embeddings(), change)),
+            "resid_pre": lambda: on_input(block, change),
             "pattern": lambda: _on_pattern(part("attention"), change),
-            "head": lambda: _on_input(part("out"), by_head),
-            "attn_out": lambda: _on_output(part("out"), change),
+            "head": lambda: on_input(part("out"), by_head),
+            "attn_out": lambda: on_output(part("out"), change),
             "cross_pattern": lambda: _on_pattern(part("cross"), change),
-            "cross_head": lambda: _on_input(part("cross_out"), by_head),
-            "cross_out": lambda: _on_output(part("cross_out"), change),
-            "neuron": lambda: _on_input(down, change),
-            "mlp_out": lambda: _on_output(down, change),
-            "resid_post": lambda: _on_output(block, change),
+            "cross_head": lambda: on_input(part("cross_out"), by_head),
+            "cross_out": lambda: on_output(part("cross_out"), change),
+            "neuron": lambda: on_input(down, change),
+            "mlp_out": lambda: on_output(down, change),
+            "resid_post": lambda: on_output(block, change),
         }
         if site == "resid_mid":
-            return _on_output(part(site), change) if site in self.parts else _on_sum(block, part("out"), change)
+            return on_output(part(site), change) if site in self.parts else _on_sum(block, part("out"), change)
         if site in ("q", "k", "v"):
-            return _on_output(part(site), by_head) if site in self.parts else _on_output(part("qkv"), in_a_third)
+            return on_output(part(site), by_head) if site in self.parts else on_output(part("qkv"), in_a_third)
         return hooks[site]()
 
     def logits(self, ids, answered=None, changes=None):

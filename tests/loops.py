@@ -44,14 +44,14 @@ def _rows(change, x):
     return change(x.reshape(-1, x.shape[-1])).reshape(x.shape)
 
 
-def _on_output(module, change):
+def on_output(module, change):
     def hook(module, inputs, output):
         return (_rows(change, output[0]), *output[1:]) if isinstance(output, tuple) else _rows(change, output)
 
     return module.register_forward_hook(hook)
 
 
-def _on_input(module, change):
+def on_input(module, change):
     return module.register_forward_pre_hook(lambda module, inputs: (_rows(change, inputs[0]), *inputs[1:]))
 
 
@@ -71,7 +71,7 @@ def _on_projection(attention, site, change):
         heads.copy_(change(heads.clone()))
         return output
 
-    return _on_output(joint or getattr(attention, f"{site}_proj"), within)
+    return on_output(joint or getattr(attention, f"{site}_proj"), within)
 
 
 def _on_router(router, change):
@@ -122,20 +122,20 @@ def _hooks_of_layer(network, layer, changes, current_layer):
 
     if ("embed", layer) in changes:
         scale = getattr(network.config, "embedding_multiplier", 1)
-        yield _on_output(network.get_input_embeddings(), lambda x: change("embed", x * scale) / scale)
+        yield on_output(network.get_input_embeddings(), lambda x: change("embed", x * scale) / scale)
     if ("head", layer) in changes:
-        yield _on_input(modules["head"], lambda x: change("head", x.unflatten(1, (4, -1))).flatten(1))
+        yield on_input(modules["head"], lambda x: change("head", x.unflatten(1, (4, -1))).flatten(1))
     if ("mlp_out", layer) in changes:
-        yield _on_output(modules["mlp_out"], lambda x: change("mlp_out", x * factor) / factor)
-    for site, attach in {"neuron": _on_input, "router": _on_router, "expert": _on_experts}.items():
+        yield on_output(modules["mlp_out"], lambda x: change("mlp_out", x * factor) / factor)
+    for site, attach in {"neuron": on_input, "router": _on_router, "expert": _on_experts}.items():
         if (site, layer) in changes:
             yield attach(modules[site], changes[site, layer])
     for site in "qkv":
         if (site, layer) in changes:
             yield _on_projection(modules["attention"], site, changes[site, layer])
-    yield _on_input(block, enter)
-    yield _on_output(modules["attn_out"], add_attention)
-    yield _on_output(block, leave)
+    yield on_input(block, enter)
+    yield on_output(modules["attn_out"], add_attention)
+    yield on_output(block, leave)
 
 
 def logits(family, ids, changes=None):
@@ -255,3 +255,7 @@ def word_surprisals(network, tokenizer, words, window, stride):
         rows[None].append([-logp, entropy[first]])
         rows["space"].append([-(logp + any_end[after] - before), entropy[first]])
     return {correction: np.array(values) / math.log(2) for correction, values in rows.items()}
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), rtol=0, atol=1e-4)

@@ -1,6 +1,5 @@
 """Edits of the tokens of an answer and a foil, against hooks on plain transformers that run each of the two whole."""
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -9,6 +8,7 @@ import interp
 from interp.edits.values import draw_donors
 from interp.methods.inputs import runner_and_items
 from tests import loops, tiny
+from tests.loops import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 routes = pytest.mark.parametrize("engine", ["auto", "plain"])
@@ -27,10 +27,6 @@ PAIRS = interp.read_pairs(
         for row in ROWS
     ]
 )
-
-
-def close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), atol=1e-4, rtol=0)
 
 
 def prompt(pair, side):
@@ -89,13 +85,15 @@ def test_a_patch_and_a_fixed_edit_reach_the_tokens_that_at_names(engine, at):
         )
         for pair in PAIRS
     ]
-    close(interp.sweep(model, PAIRS, "attn_out", at=at, layers=1).table["metric_patched"], patched)
-    close(interp.patch(model, PAIRS, interp.Site(*place, at=at)).table["metric_patched"], patched)
+    assert_close(interp.sweep(model, PAIRS, "attn_out", at=at, layers=1).table["metric_patched"], patched)
+    assert_close(interp.patch(model, PAIRS, interp.Site(*place, at=at)).table["metric_patched"], patched)
     added = [
         difference(pair, "corrupt", lambda ending, pair=pair: {place: on(selected(pair, "corrupt", at, ending), V.add)})
         for pair in PAIRS
     ]
-    close(interp.steer(model, PAIRS, "attn_out.1", at=at, replace_with=interp.Add(V)).table["metric_patched"], added)
+    assert_close(
+        interp.steer(model, PAIRS, "attn_out.1", at=at, replace_with=interp.Add(V)).table["metric_patched"], added
+    )
 
 
 @routes
@@ -115,7 +113,7 @@ def test_a_knockout_is_a_mask_for_the_answers_tokens_too(engine, at, keys):
             logits = tiny.original(FAMILY)[0](torch.tensor([start + ending]), attention_mask=mask).logits[0]
             scores.append(logits[len(start) - 1 : -1].log_softmax(-1)[range(len(ending)), ending].sum())
         expected.append(scores[0] - scores[1])
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 @routes
@@ -126,9 +124,9 @@ def test_a_whole_pattern_is_patched_and_zeroed_on_the_answers_keys(engine):
 
     model = tiny.model(FAMILY, engine)
     expected = [difference(pair, "corrupt", lambda ending, pair=pair: patching(pair, ending)) for pair in PAIRS]
-    close(interp.patch(model, PAIRS, "pattern.1.2").table["metric_patched"], expected)
+    assert_close(interp.patch(model, PAIRS, "pattern.1.2").table["metric_patched"], expected)
     expected = [difference(pair, "clean", lambda _: {("pattern", 1): torch.zeros_like}) for pair in PAIRS]
-    close(interp.patch(model, PAIRS, "pattern.1", replace_with="zero").table["metric_patched"], expected)
+    assert_close(interp.patch(model, PAIRS, "pattern.1", replace_with="zero").table["metric_patched"], expected)
 
 
 @routes
@@ -151,7 +149,7 @@ def test_a_function_gets_the_prompt_together_and_each_token_of_an_answer_alone(e
         return {("mlp_out", 1): hook}
 
     table = interp.patch(tiny.model(FAMILY, engine), PAIRS, "mlp_out.1", replace_with=mixing, basis=basis).table
-    close(table["metric_patched"], [difference(p, "corrupt", lambda e, p=p: changes(p, e)) for p in PAIRS])
+    assert_close(table["metric_patched"], [difference(p, "corrupt", lambda e, p=p: changes(p, e)) for p in PAIRS])
 
 
 @routes
@@ -167,7 +165,7 @@ def test_a_source_gives_the_answers_tokens_their_partners_or_its_one_token(engin
     for source, changes in [*sources, (interp.Source(at=2), of_token)]:
         table = interp.patch(tiny.model(FAMILY, engine), PAIRS, "mlp_out.1", source=source).table
         expected = [difference(p, "corrupt", lambda e, p=p, changes=changes: changes(p, e)) for p in PAIRS]
-        close(table["metric_patched"], expected)
+        assert_close(table["metric_patched"], expected)
 
 
 def after_the_prompt(pair, ending, site):
@@ -196,9 +194,13 @@ def test_mean_and_resample_match_the_answers_tokens_from_their_start(engine):
                 return {("mlp_out", 1): loops.putting(values, {end + n: n for n in range(len(ending) - 1)})}
 
             expected.append(difference(pair, "clean", changes))
-        close(interp.patch(model, PAIRS, "mlp_out.1@answer", replace_with=name).table["metric_patched"], expected)
+        assert_close(
+            interp.patch(model, PAIRS, "mlp_out.1@answer", replace_with=name).table["metric_patched"], expected
+        )
         whole, parts = ("mlp_out.1@all", ["mlp_out.1@prompt", "mlp_out.1@answer"])
-        close(*(interp.patch(model, PAIRS, sites, replace_with=name).table["effect"] for sites in (whole, parts)))
+        assert_close(
+            *(interp.patch(model, PAIRS, sites, replace_with=name).table["effect"] for sites in (whole, parts))
+        )
 
 
 @pytest.mark.parametrize("name", ["mean", "resample"])
@@ -211,7 +213,7 @@ def test_patterns_of_other_items_reach_answers_of_other_lengths_on_both_routes(n
         interp.patch(tiny.model(FAMILY, engine), pairs, "pattern.1", at=at, replace_with=name).table["effect"]
         for engine, at in (("auto", "all"), ("plain", "all"), ("auto", "prompt"))
     )
-    close(replay, plain)
+    assert_close(replay, plain)
     assert list((replay - before).abs() > 1e-4) == [True, False, True]
 
 
@@ -231,19 +233,21 @@ def test_estimates_count_the_answers_tokens(engine, method, shares):
 
             difference(pair, "corrupt", changes).backward(retain_graph=True)
         expected.append(share.grad.mean())
-    close(table["effect"], expected)
+    assert_close(table["effect"], expected)
 
 
 def test_every_probe_means_the_same_by_all():
     model = tiny.model(FAMILY)
     whole = interp.patch(model, PAIRS, "resid_post.2", at="all").table
-    close(whole["metric_patched"], whole["metric_clean"])
+    assert_close(whole["metric_patched"], whole["metric_clean"])
     found = interp.localize(model, PAIRS, "resid_post", at="all", layers=2, k=1, direction="sufficiency", controls=0)
-    close(found.table["effect"], whole["effect"])
-    close(interp.transfer(model, {"a": found}, {"b": PAIRS}).table["effect"], whole["effect"])
-    close(interp.subspace(model, PAIRS, at="all", layers=2, method="mean").table["whole_effect"], whole["effect"])
+    assert_close(found.table["effect"], whole["effect"])
+    assert_close(interp.transfer(model, {"a": found}, {"b": PAIRS}).table["effect"], whole["effect"])
+    assert_close(
+        interp.subspace(model, PAIRS, at="all", layers=2, method="mean").table["whole_effect"], whole["effect"]
+    )
     features = interp.sweep(model, PAIRS, "resid_post", at="all", layers=2, basis=V[None]).table
-    close(features["effect"], interp.patch(model, PAIRS, "resid_post.2", basis=V[None]).table["effect"])
+    assert_close(features["effect"], interp.patch(model, PAIRS, "resid_post.2", basis=V[None]).table["effect"])
 
 
 def test_last_is_the_lone_space_in_sweeps_traces_next_tokens_and_the_lens_but_not_in_collect():
@@ -251,13 +255,15 @@ def test_last_is_the_lone_space_in_sweeps_traces_next_tokens_and_the_lens_but_no
     ids = prompt(pair, "clean") + endings(pair)[0][:1]
     each, last = (interp.sweep(model, pair, "resid_post", layers=1, at=at).table.iloc[-1] for at in ("each", "last"))
     assert (each["token"], each["span"], each["anchors"]) == (" ", "answer", '["last"]')
-    close(each["effect"], last["effect"])
-    close(interp.sweep(model, pair, "resid_post", layers=1, at=each["position"]).table["effect"], [last["effect"]])
+    assert_close(each["effect"], last["effect"])
+    assert_close(
+        interp.sweep(model, pair, "resid_post", layers=1, at=each["position"]).table["effect"], [last["effect"]]
+    )
     listed = interp.patch(model, pair, "resid_post.2@last", next_tokens=2).next_tokens.query("run == 'patched'")
-    close(listed["probability"], loops.logits(FAMILY, ids)[-1].softmax(-1).topk(2).values)
-    close(interp.collect(model, pair, "head.1")["head", 1][0], loops.activation(FAMILY, ids, "head", 1)[-2])
+    assert_close(listed["probability"], loops.logits(FAMILY, ids)[-1].softmax(-1).topk(2).values)
+    assert_close(interp.collect(model, pair, "head.1")["head", 1][0], loops.activation(FAMILY, ids, "head", 1)[-2])
     lens = interp.logit_lens(model, pair).summary().iloc[-1]
-    close(lens["answer_probability"], loops.logits(FAMILY, ids)[-1].softmax(-1)[endings(pair)[0][1]])
+    assert_close(lens["answer_probability"], loops.logits(FAMILY, ids)[-1].softmax(-1)[endings(pair)[0][1]])
     traced = interp.trace(model, pair, layers=1, span="last", draws=1, only_correct=False, metric="logp").table
     assert traced["token"][traced["effect"].abs() > 1e-5].tolist() == [" "]
 
@@ -266,14 +272,16 @@ def test_direct_attribution_reads_the_digit_after_a_lone_space():
     pair = {"clean": PAIRS[0].clean, "corrupt": PAIRS[0].corrupt, "answer": "7", "foil": "4"}
     space, seven, four = endings(PAIRS[0])[0][:3]
     logits = loops.logits(FAMILY, [*prompt(PAIRS[0], "clean"), space])[-1]
-    close(interp.logit_attribution(tiny.model(FAMILY), [pair]).table["metric_clean"][0], logits[seven] - logits[four])
+    assert_close(
+        interp.logit_attribution(tiny.model(FAMILY), [pair]).table["metric_clean"][0], logits[seven] - logits[four]
+    )
 
 
 def test_a_negative_position_may_be_typed_in_a_site():
     typed = interp.patch(tiny.model(FAMILY), PAIRS, "pattern.1[-3]@-2", replace_with="zero")
     given = interp.patch(tiny.model(FAMILY), PAIRS, interp.Site("pattern", 1, keys=-3), at=-2, replace_with="zero")
     assert typed.table["effect"].abs().min() > 0
-    close(typed.table["effect"], given.table["effect"])
+    assert_close(typed.table["effect"], given.table["effect"])
 
 
 def test_steering_at_every_step_edits_a_lone_space_once():
@@ -282,7 +290,7 @@ def test_steering_at_every_step_edits_a_lone_space_once():
         steered = interp.steer(tiny.model(FAMILY), PAIRS[0], "mlp_out.1", at=at, **options)
         sites = [f"mlp_out.1@{place}" for place in sites]
         patched = interp.patch(tiny.model(FAMILY), PAIRS[0], sites, replace_with=interp.Add(V))
-        close(steered.table["effect"], patched.table["effect"])
+        assert_close(steered.table["effect"], patched.table["effect"])
 
 
 @pytest.mark.parametrize(
@@ -330,5 +338,5 @@ def test_a_knockout_reaches_the_token_that_predicts_a_digit_in_smollm2():
         interp.patch(model, [{"clean": text, "answer": "7"}], sites, at=at, replace_with="zero").table["effect"][0]
         for at in ("all", "prompt")
     )
-    close([everywhere, in_prompt], [score(0) - score(len(ids)), score(0) - score(len(ids) - 2)])
+    assert_close([everywhere, in_prompt], [score(0) - score(len(ids)), score(0) - score(len(ids) - 2)])
     assert everywhere > in_prompt + 1

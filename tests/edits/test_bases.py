@@ -9,6 +9,7 @@ import torch
 import interp
 from tests import loops, tiny
 from tests.items import IOI, PROMPTS, WORDS
+from tests.loops import assert_close
 
 sae_lens = pytest.importorskip("sae_lens")
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
@@ -31,10 +32,6 @@ def coder(kind):
         offset = torch.rand_like(weight) / 10
         weight.copy_(weight / 3 + offset if weight.ndim == 1 else weight / 3)
     return made.requires_grad_(True)
-
-
-def close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), atol=1e-4, rtol=0)
 
 
 def sides(family, pair):
@@ -92,13 +89,15 @@ def test_a_subspace_is_interchanged_and_one_of_full_rank_is_the_whole_site(famil
         put = loops.putting(loops.activation(family, clean, "resid_post", 1), loops.partners(corrupt, clean))
         hooks = {("resid_post", 1): lambda x, put=put: x + (put(x) - x) @ torch.linalg.pinv(ROWS) @ ROWS}
         expected.append(loops.difference(family, pair, "corrupt", hooks))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
     full = torch.linalg.qr(torch.randn(32, 32, generator=torch.Generator().manual_seed(1)))[0]
     for options in ({}, {"replace_with": "zero"}, {"replace_with": "mean"}, {"replace_with": "resample"}):
         # Of heads that are all zeroed, a basis leaves only rounding, which a norm after attention blows up.
         sites = ["mlp_out.1"] if options.get("replace_with") == "zero" else ["head.0", "mlp_out.1"]
-        close(*(interp.patch(model, PROMPTS, sites, basis=basis, **options).table["effect"] for basis in (full, None)))
-    close(
+        assert_close(
+            *(interp.patch(model, PROMPTS, sites, basis=basis, **options).table["effect"] for basis in (full, None))
+        )
+    assert_close(
         *(
             interp.sweep(model, PROMPTS, "neuron", at="last", layers=1, basis=basis).table["effect"]
             for basis in (np.eye(48), None)
@@ -114,9 +113,11 @@ def test_features_are_patched_together_and_across_layers(kind, engine):
     sites = [interp.Site(name, layer, unit, basis=coder(kind)) for layer in (0, 1) for unit in units]
     result = interp.patch(tiny.model("llama", engine), PROMPTS, sites, at="prompt")
     assert result.table["effect"].abs().min() > 1e-3
-    close(result.table["metric_patched"], [by_hooks("llama", pair, kind, units, layers=(0, 1)) for pair in PROMPTS])
+    assert_close(
+        result.table["metric_patched"], [by_hooks("llama", pair, kind, units, layers=(0, 1)) for pair in PROMPTS]
+    )
     errors = result.table["metric_corrupt"] + result.table["error_effect"]
-    close(errors, [by_hooks("llama", pair, kind, "error", layers=(0, 1)) for pair in PROMPTS])
+    assert_close(errors, [by_hooks("llama", pair, kind, "error", layers=(0, 1)) for pair in PROMPTS])
 
 
 @pytest.mark.parametrize("at", ["prompt:last", "prompt"])
@@ -128,8 +129,10 @@ def test_a_sweep_visits_the_active_features_and_counts_the_others_as_no_effect(k
     result = interp.sweep(model, PROMPTS, name, **options)
     for pair in PROMPTS:
         rows = result.table[result.table["id"] == pair.id]
-        close(rows["metric_patched"][::5], [by_hooks("gpt2", pair, kind, [unit], at) for unit in rows["unit"][::5]])
-        close(
+        assert_close(
+            rows["metric_patched"][::5], [by_hooks("gpt2", pair, kind, [unit], at) for unit in rows["unit"][::5]]
+        )
+        assert_close(
             by_hooks("gpt2", pair, kind, sorted(set(range(48)) - set(rows["unit"])), at), rows["metric_corrupt"].iloc[0]
         )
         if at == "prompt:last":
@@ -137,21 +140,21 @@ def test_a_sweep_visits_the_active_features_and_counts_the_others_as_no_effect(k
             assert set(rows["unit"]) == set(np.flatnonzero(np.any(found, axis=(0, 1))))
     summary = result.summary().set_index("unit")
     assert set(summary["n"]) == {2}
-    close(summary["effect"].sort_index(), result.table.groupby("unit")["effect"].sum() / 2)
+    assert_close(summary["effect"].sort_index(), result.table.groupby("unit")["effect"].sum() / 2)
     estimated = interp.sweep(model, PROMPTS, name, method="attribution", verify=4, **options)
     assert np.corrcoef(estimated.table["effect"], result.table["effect"])[0, 1] > 0.9
     checked = estimated.verification()
     assert len(checked) == 4
-    close(checked["exact_effect"], summary["effect"][checked["unit"]])
+    assert_close(checked["exact_effect"], summary["effect"][checked["unit"]])
 
 
 def test_each_tokens_features_are_swept_and_verified():
     options = {"layers": 1, "basis": coder("top-k")}
     exact = interp.sweep(tiny.model(), PROMPTS, "resid_post", **options)
     last = interp.sweep(tiny.model(), PROMPTS, "resid_post", at="last", **options).summary().set_index("unit")["effect"]
-    close(exact.summary().query("anchor == 'last'").set_index("unit")["effect"][last.index], last)
+    assert_close(exact.summary().query("anchor == 'last'").set_index("unit")["effect"][last.index], last)
     checked = interp.sweep(tiny.model(), PROMPTS, "resid_post", method="integrated", verify=3, **options).verification()
-    close(checked["exact_effect"], checked[["anchor", "unit"]].merge(exact.summary())["effect"])
+    assert_close(checked["exact_effect"], checked[["anchor", "unit"]].merge(exact.summary())["effect"])
     assert exact.figure().data
 
 
@@ -189,7 +192,7 @@ def test_an_autoencoder_is_loaded_and_used_as_its_config_says(tmp_path):
         if text in str(warning.message)
     }
     x = tiny.model().run("Dan went")["resid_post", 1][-1:]
-    close(found["resid_post", 1], sae.encode(x - x.mean()).detach())
+    assert_close(found["resid_post", 1], sae.encode(x - x.mean()).detach())
 
 
 def test_features_are_localised_transferred_steered_and_ablated_for_good():
@@ -197,22 +200,24 @@ def test_features_are_localised_transferred_steered_and_ablated_for_good():
     found = interp.localize(model, IOI[:8], "resid_post", k=2, controls=1, basis={1: sae})
     row = found.table.iloc[0]
     expected = interp.patch(model, IOI[:1], row["sites"], at="last", direction="necessity", basis=sae).table
-    close(row[["effect", "error_effect"]], expected[["effect", "error_effect"]].iloc[0])
-    close(interp.transfer(model, {"a": found}, {"b": IOI[:8]}, basis={1: sae}).table["effect"], found.table["effect"])
+    assert_close(row[["effect", "error_effect"]], expected[["effect", "error_effect"]].iloc[0])
+    assert_close(
+        interp.transfer(model, {"a": found}, {"b": IOI[:8]}, basis={1: sae}).table["effect"], found.table["effect"]
+    )
     with pytest.raises(interp.InputError, match="not the basis"):
         interp.transfer(model, {"a": found}, {"b": IOI[:8]}, basis={1: coder("jump")})
 
     site = interp.Site("resid_post", 1, 7, basis=sae)
     steered = interp.steer(model, IOI[:2], site, replace_with=interp.Add(3.0), steps="every").table
     plain = interp.steer(model, IOI[:2], "resid_post.1", replace_with=interp.Add(sae.W_dec[7], 3), steps="every").table
-    close(steered["effect"], plain["effect"])
+    assert_close(steered["effect"], plain["effect"])
     whole = interp.Site("resid_post", 1, basis=sae)
     shift = interp.steer(model, IOI[:2], whole).shift[whole]
     means = [interp.collect(model, IOI[:2], whole, side=side)[whole].mean(0) for side in ("clean", "corrupt")]
-    close(shift, means[0] - means[1])
+    assert_close(shift, means[0] - means[1])
     ids = loops.encode("gpt2", "Dan went to")
     hooks = {("resid_post", 1): lambda x: x - (sae.encode(x) @ sae.W_dec).detach()}
-    close(model.edited(whole, "zero").run(ids).logits, loops.logits("gpt2", ids, hooks))
+    assert_close(model.edited(whole, "zero").run(ids).logits, loops.logits("gpt2", ids, hooks))
 
 
 @pytest.mark.parametrize("part", ["mean", "first", "last"])

@@ -9,6 +9,7 @@ import torch
 import interp
 from tests import loops, tiny
 from tests.items import PROMPTS
+from tests.loops import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 everywhere = pytest.mark.parametrize(
@@ -56,10 +57,6 @@ def subject(family, pair, side):
     return range(len(loops.encode(family, text[: start - 1])), len(loops.encode(family, text[: start + len(part)])))
 
 
-def close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), atol=1e-4, rtol=0)
-
-
 # name: (replace_with, the same as a hook, the side that is patched)
 FIXED = {
     "add": (interp.Add(V, scale=2), lambda x: x + 2 * V, "corrupt"),
@@ -80,7 +77,7 @@ def test_fixed_edits_compose_across_layers(family, engine, name):
         loops.difference(family, pair, side, dict.fromkeys(places, at(range(len(ids_of(family, pair, side))), hook)))
         for pair in PROMPTS
     ]
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 @everywhere
@@ -97,7 +94,7 @@ def test_a_sweep_edits_each_head_by_itself_and_add_adds_in_either_direction(fami
             for layer in (0, 2)
             for unit in range(4)
         ]
-        close(table["metric_patched"], expected)
+        assert_close(table["metric_patched"], expected)
 
 
 def mixing(base, source):
@@ -118,7 +115,7 @@ def test_a_function_gets_each_cells_own_tokens_whole(family, engine, site):
         source = loops.activation(family, clean, site, row.layer)[list(sources), unit]
         hook = at(targets, lambda x, source=source: mixing(x, source), unit)
         expected.append(loops.difference(family, pair, "corrupt", {(site, row.layer): hook}))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 @everywhere
@@ -132,7 +129,7 @@ def test_a_function_sees_what_an_earlier_edit_has_made(family, engine):
         hook = at([len(ids_of(family, pair, "corrupt")) - 1], lambda x: x * 1.5)
         changes = dict.fromkeys([("resid_post", 0), ("mlp_out", 1), ("resid_post", 2)], hook)
         expected.append(loops.difference(family, pair, "corrupt", changes))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 @cache
@@ -157,7 +154,7 @@ def test_a_source_is_another_model_layer_and_place(family, engine):
         value = seen[0][0, subject(family, pair, "clean")[-1]]
         hook = at([len(ids_of(family, pair, "corrupt")) - 1], lambda x, value=value: value)
         expected += [loops.difference(family, pair, "corrupt", {("resid_post", layer): hook}) for layer in range(3)]
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 @everywhere
@@ -168,7 +165,7 @@ def test_a_source_layer_also_patches_the_shared_start(family, engine):
         clean, corrupt = (ids_of(family, pair, side) for side in ("clean", "corrupt"))
         hook = loops.putting(loops.activation(family, clean, "mlp_out", 0), loops.partners(corrupt, clean))
         expected.append(loops.difference(family, pair, "corrupt", {("mlp_out", 1): hook}))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 def masked(family, ids, queries, keys):
@@ -191,7 +188,7 @@ def test_zero_on_keys_is_a_mask_before_the_softmax(family, engine):
         masked(family, ids := ids_of(family, pair, "clean"), [len(ids) - 1], subject(family, pair, "clean"))[-1, 7]
         for pair in SPANS
     ]
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
     written = interp.generate(model_of(family, engine), SPANS, sites, replace_with="zero", steps="every", max_tokens=5)
     for pair, text in zip(SPANS, written.table["steered"], strict=True):
@@ -213,7 +210,7 @@ def test_keys_narrow_a_patch_of_one_heads_pattern(family, engine):
         keys = dict(zip(subject(family, pair, "corrupt"), subject(family, pair, "clean"), strict=True))
         hook = loops.putting(loops.activation(family, clean, "pattern", 1), {len(corrupt) - 1: len(clean) - 1}, 2, keys)
         expected.append(loops.difference(family, pair, "corrupt", {("pattern", 1): hook}))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 def test_a_knockout_leaves_an_attention_sink_its_share():
@@ -230,7 +227,7 @@ def test_a_knockout_leaves_an_attention_sink_its_share():
             return x.float()
 
         expected.append(loops.difference("gpt_oss", pair, "clean", {("pattern", 1): hook}))
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
 
 
 def edited(family, engine):
@@ -266,11 +263,13 @@ def test_an_edited_model_is_swept_scored_and_read_with_its_edits(family, engine)
         expected.append(
             loops.difference(family, pair, "corrupt", hooks | {place: lambda x, a=standing, b=put: b(a(x))})
         )
-    close(table["metric_patched"], expected)
+    assert_close(table["metric_patched"], expected)
     ids = ids_of(family, PROMPTS[0], "clean")
-    close(model.run(ids).logits, loops.logits(family, ids, hooks))
-    close(interp.collect(model, [ids], "resid_post.1", at="all")["resid_post", 1] @ V.numpy(), np.zeros(len(ids)))
-    close(interp.score(model_of(family, engine), PROMPTS).table["logp_clean"], before["logp_clean"])
+    assert_close(model.run(ids).logits, loops.logits(family, ids, hooks))
+    assert_close(
+        interp.collect(model, [ids], "resid_post.1", at="all")["resid_post", 1] @ V.numpy(), np.zeros(len(ids))
+    )
+    assert_close(interp.score(model_of(family, engine), PROMPTS).table["logp_clean"], before["logp_clean"])
 
 
 @everywhere
@@ -318,8 +317,8 @@ def test_collect_reads_every_site(family, engine):
                 ]
                 for pair in SPANS
             ]
-            close(found[site, layer], torch.cat(rows))
-        close(pooled[site, 0], torch.stack([of_item.mean(0) for of_item in rows]))
+            assert_close(found[site, layer], torch.cat(rows))
+        assert_close(pooled[site, 0], torch.stack([of_item.mean(0) for of_item in rows]))
 
 
 def test_paths_in_a_model_without_a_head_are_those_of_one_whose_weights_lack_it():
@@ -330,6 +329,6 @@ def test_paths_in_a_model_without_a_head_are_those_of_one_whose_weights_lack_it(
         interp.path_patch(model, PROMPTS, "v.2.0").table["effect"]
         for model in (tiny.model("llama").edited("head.1.2", "zero"), cut)
     )
-    close(found, expected)
+    assert_close(found, expected)
     with pytest.raises(interp.InputError, match="Only these sites may be edited"):
         interp.path_patch(tiny.model("llama").edited("resid_post.0", interp.Remove(V)), PROMPTS)

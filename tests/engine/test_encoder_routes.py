@@ -9,6 +9,7 @@ from interp import Site
 from tests import tiny_encoders
 from tests.encoder_loops import loops
 from tests.items import BLANKS, PROMPTS
+from tests.loops import assert_close
 from tests.tiny_encoders import ENCODER_DECODERS, FAMILIES, MASKED
 
 METRICS = ["metric_clean", "metric_corrupt", "metric_patched"]
@@ -17,10 +18,6 @@ KINDS += ["neuron", "mlp_out", "resid_post"]
 UNITS = {"q": 3, "k": 1, "v": 1, "pattern": 2, "head": 3, "neuron": 17, "cross_pattern": 1, "cross_head": 2}
 SAMPLE = ("bert", "modernbert", "flan_t5", "bart")
 EVERY = [pytest.param(family, marks=[] if family in SAMPLE else pytest.mark.slow) for family in FAMILIES]
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, dtype=float), expected, atol=1e-4, rtol=0)
 
 
 def pairs_of(family):

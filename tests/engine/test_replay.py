@@ -13,12 +13,9 @@ from interp import Site
 from interp.backend.sites import SITES
 from tests import loops, tiny
 from tests.items import DIALOGUES, IOI, PROMPTS
+from tests.loops import assert_close
 
 METRICS = ["metric_clean", "metric_corrupt", "metric_patched"]
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), rtol=0, atol=1e-4)
 
 
 def sites_of(family):

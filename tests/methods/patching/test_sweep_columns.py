@@ -1,6 +1,5 @@
 """A summary of a sweep of each token: its anchors' columns, and the features that are inactive."""
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -10,6 +9,7 @@ from interp.methods.patching.grouping import rows_and_keys, with_inactive
 from interp.methods.patching.sweep_result import SweepResult
 from interp.stats.picking import largest_mean
 from tests import loops, tiny
+from tests.loops import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
 # Names of one token and of several, on either side, and two endings.
@@ -34,10 +34,6 @@ class Sparse:
 
     def decode(self, features):
         return features @ self.weights.T / 32
-
-
-def close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +64,7 @@ def test_an_anchors_column_equals_the_sweep_at_that_anchor(probe, options):
         expected = probe(tiny.model(), PAIRS, at=anchor, **options).summary()
         keys = [name for name in ("layer", "unit") if name in expected]
         found = expected[keys].merge(summary[summary["anchor"] == anchor], how="left")
-        close(found[["n", "effect", "effect_low"]], expected[["n", "effect", "effect_low"]])
+        assert_close(found[["n", "effect", "effect_low"]], expected[["n", "effect", "effect_low"]])
 
 
 def test_a_token_that_is_first_and_last_has_a_cell_for_each_and_counts_once_by_position():
@@ -82,10 +78,10 @@ def test_a_token_that_is_first_and_last_has_a_cell_for_each_and_counts_once_by_p
         for source in (len(clean) - 2, 2)
     ]
     assert rows["paired_by"].tolist() == ["position", "who:first"]
-    close(rows["metric_patched"], expected)
+    assert_close(rows["metric_patched"], expected)
     for summary in (result.summary(), result.summary(by="position")):
         assert len(summary) == len(corrupt)
-        close(summary["effect"][2], rows["effect"].iloc[0])
+        assert_close(summary["effect"][2], rows["effect"].iloc[0])
     assert result.figure().data
     assert "paired_by" not in interp.sweep(tiny.model(), PAIRS[0], layers=0).table
 
@@ -94,14 +90,14 @@ def test_the_cells_of_anchors_are_verified_cut_into_pieces_resumed_and_compared(
     model, options = tiny.model(), {"sites": "head", "layers": [0, 1]}
     exact = interp.sweep(model, PAIRS, **options)
     checked = interp.sweep(model, PAIRS, method="attribution", verify=100, **options).verification()
-    close(checked["exact_effect"], checked[["layer", "anchor", "unit"]].merge(exact.summary())["effect"])
+    assert_close(checked["exact_effect"], checked[["layer", "anchor", "unit"]].merge(exact.summary())["effect"])
     monkeypatch.setattr("interp.methods.patching.grid_job.ROWS_PER_PART", 100)
     for _ in range(2):
         cut = interp.sweep(model, PAIRS, out=tmp_path, **options)
         pd.testing.assert_frame_equal(cut.table, exact.table, atol=1e-5)
     zeroed = interp.sweep(model, PAIRS, replace_with="zero", **options)
     compared = interp.compare(exact, zeroed).summary().query("anchor == 'who:first'")
-    close(compared["first"], exact.summary().query("anchor == 'who:first'")["effect"])
+    assert_close(compared["first"], exact.summary().query("anchor == 'who:first'")["effect"])
 
 
 @pytest.mark.parametrize("at", ["each", "last"])
