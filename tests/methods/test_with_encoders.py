@@ -15,6 +15,7 @@ from tests.docs.examples import run_commands
 from tests.encoder_loops import loops
 from tests.every_probe import probes_with_encoder
 from tests.items import BLANKS, IOI, PROMPTS
+from tests.loops import assert_close
 from tests.tiny_encoders import MASKED, model
 
 BOTH = ["bert", "flan_t5"]
@@ -25,10 +26,6 @@ SENSES = interp.read_word_pairs(
     ]
 )
 pytestmark = pytest.mark.filterwarnings("ignore::interp.InterpWarning")
-
-
-def assert_close(found, expected):
-    np.testing.assert_allclose(np.asarray(found, dtype=float), np.asarray(expected, dtype=float), atol=1e-4, rtol=0)
 
 
 def stack_and_pair(family):
@@ -329,6 +326,19 @@ def test_a_heatmap_of_blanks_names_the_blank_and_what_follows_it():
 def test_an_item_that_cannot_mean_what_it_says_gets_a_warning(row, warning):
     with pytest.warns(interp.InterpWarning, match=warning):
         interp.score(model("bert"), [row])
+
+
+def test_top_examples_tells_a_single_unit_of_an_encoder_from_a_whole_site():
+    for site, is_whole in (("encoder.neuron.1.7", False), ("encoder.head.1", True)):
+        described = interp.top_examples(model("t5"), ["Dan went to the store"], site, k=1).paragraph()
+        assert (f"each unit of {site}" in described) == is_whole
+
+
+def test_a_run_of_an_encoder_decoder_has_the_answers_tokens_and_logits():
+    reference, run = loops("t5"), model("t5").run("Dan went", answer="to Laura")
+    assert "".join(run.answer_tokens).strip() == "[PAD] to laura"
+    answer = reference.tokenizer.encode("to Laura", add_special_tokens=False)
+    assert_close(run.logits, reference.logits(reference.tokenizer.encode("Dan went"), answer))
 
 
 def test_check_says_what_each_model_offers():

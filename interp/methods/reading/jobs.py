@@ -78,7 +78,7 @@ class ActivationReader:
         width = 0
         for site in self.sites:
             shape = runner.network.shape(site)
-            if self.in_stream and site.name == "head":
+            if self.in_stream and site.name.endswith("head"):
                 width += shape[0] * runner.network.d_model
             else:
                 width += math.prod(shape if site.unit is None else shape[1:])

@@ -130,7 +130,7 @@ class TopExamplesResult(Result):
 
     @cached_property
     def _are_single_units(self) -> bool:
-        return all(site.count(".") == 2 for site in self.arguments["sites"])
+        return all(len(name_and_numbers(site)[1]) == 2 for site in self.arguments["sites"])
 
     @property
     def _directions(self) -> dict[str, int]:
