@@ -244,10 +244,8 @@ def layer_of(bridge: Any, index: int, points: Mapping[str, HookPoint], parallel:
     if index == 0 and "embed.hook_out" in points:
         # Some families scale the embeddings on their way into the residual stream.
         ports["embed"] = Port(bridge.embed, "out", getattr(bridge.embed, "_output_contribution_scale", 1.0))
-        hooks["embed"], shapes["embed"] = (
-            "embed.hook_out",
-            (getattr(ports["embed"].module, "embedding_dim", cfg.d_model),),
-        )
+        hooks["embed"] = "embed.hook_out"
+        shapes["embed"] = (getattr(ports["embed"].module, "embedding_dim", cfg.d_model),)
     joints = Joint.find(attn, "qkv", shapes.get("k", (1,))[0]), Joint.find(mlp, ("gate", "in"))
     return Layer(block, ports, shapes, hooks, mixers, [joint for joint in joints if joint], router, experts)
 

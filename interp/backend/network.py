@@ -104,7 +104,7 @@ class Network(ABC):
         return self.kind == "decoder"
 
     def last_layer(self, prefix: str = "") -> int:
-        """Give the last layer of the sites that have this before their names."""
+        """Give the last layer's index. In an encoder-decoder it is the decoder's, or with "encoder." the encoder's."""
         return self.layers_with(f"{prefix}resid_post")[-1] if self.kind == "encoder-decoder" else self.n_layers - 1
 
     def closing_of(self, ids: Sequence[int]) -> tuple[int, ...]:

@@ -156,7 +156,7 @@ def promoted(network: Network, directions: Float[Tensor, "vector d_model"], coun
 @contextmanager
 def _ready_to_read(network: Network) -> Iterator[None]:
     if network.bridge is None:
-        raise InputError("A direction is read through a decoder's last norm, and this model is none.")
+        raise InputError("Only a decoder such as GPT-2 can show which tokens a direction promotes.")
     norm = getattr(network.bridge, "ln_final", network.bridge.unembed)
     if norm.original_component is None:
         raise InputError("The logit lens reads through a model's last norm, and this model has none.")

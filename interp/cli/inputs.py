@@ -24,8 +24,9 @@ SAMPLED = (
     flag("per_item", int, "Of sampled responses, keep this many of each item."),
     flag("sampled_from", str, "Of sampled responses, keep those to the clean side, as by default, or the corrupt one."),
 )
+AS_CHAT = flag("as_chat", bool, "Read each text or list of messages as a chat, which goes through the chat template.")
 CHAT = (
-    flag("as_chat", bool, "Read each text or list of messages as a chat, which goes through the chat template."),
+    AS_CHAT,
     flag("system", str, "The system message of every chat. It implies --as-chat."),
     flag("prefill", str, "The start of every reply, which the model goes on from. It implies --as-chat."),
     flag("final_turn", str, "Read messages that end with the assistant's turn as a followup, or as a prefill."),

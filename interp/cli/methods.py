@@ -13,7 +13,7 @@ import typer
 
 import interp
 from interp.cli.flags import BY, DRY_RUN, LOADING, MODEL, MODELS, Command, Flag, flag, named, take, with_flags
-from interp.cli.inputs import CHAT, READER_FLAGS, File, Files, read
+from interp.cli.inputs import AS_CHAT, CHAT, READER_FLAGS, File, Files, read
 from interp.cli.method_flags import flags_of, options_from
 from interp.cli.running import run, run_each, short_names, show
 from interp.errors import InputError, warn
@@ -41,7 +41,7 @@ def _on_files(method: AnyMethod) -> Command:
         reading, loading = take(values, *reader_flags), take(values, *LOADING)
         options = options_from(values, method, loading, reading)
         items = {name: read(method.reader_for(options), file, reading) for name, file in short_names(files).items()}
-        if loading.get("chat") and CHAT[0] in reader_flags and not any(map(_has_turns, items.values())):
+        if loading.get("chat") and AS_CHAT in reader_flags and not any(map(_has_turns, items.values())):
             warn("--chat only asks for a template for dialogues, and these are plain texts. Did you mean --as-chat?")
         show(run_each(getattr(interp, method.name), models, loading, items, **options), options.get("out"), by)
 

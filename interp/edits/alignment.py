@@ -26,7 +26,7 @@ from interp.edits.options import At
 from interp.edits.sentences import EACH_SENTENCE, ONE_SENTENCE, split_into_sentences
 from interp.engine.trees import Tree
 from interp.errors import InputError, warn
-from interp.stimuli.items import Ids
+from interp.stimuli.items import Ids, common_ends
 from interp.stimuli.pairs import SIDES, Pair
 
 # The tokens that are scored together, such as one answer's. Each comes as (the node that predicts it, the token).
@@ -40,14 +40,6 @@ TURN_SPANS = ("context", "utterance", "prefill")
 
 def other_side(side: str) -> str:
     return "corrupt" if side == "clean" else "clean"
-
-
-def common_ends(first: Sequence[int], second: Sequence[int]) -> tuple[int, int]:
-    """Give the length of the longest common start, and then that of the longest common end of the rest."""
-    shorter = min(len(first), len(second))
-    prefix = next((i for i in range(shorter) if first[i] != second[i]), shorter)
-    suffix = next((i for i in range(shorter - prefix) if first[-1 - i] != second[-1 - i]), shorter - prefix)
-    return prefix, suffix
 
 
 def align(first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:

@@ -55,10 +55,8 @@ def _run_texts(
         chosen = usable[:: len(usable) // MOST_TEXTS + 1]
         for start in range(0, len(chosen), 32):
             batch = chosen[start : start + 32]
-            trees, nodes = (
-                [Tree.line(text.ids, text.source) for text in batch],
-                [range(1, len(text.ids)) for text in batch],
-            )
+            trees = [Tree.line(text.ids, text.source) for text in batch]
+            nodes = [range(1, len(text.ids)) for text in batch]
             for text, activations in zip(batch, runner.route.excerpts(trees, nodes, places_read(readers)), strict=True):
                 yield text, activations, readers
 

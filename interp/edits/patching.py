@@ -319,10 +319,8 @@ def _effect_table(
 
 def _jittered(runner: Runner, target: Target) -> Cells:
     """Make cells that move the embeddings in their last digit, so that only rounding changes the metric."""
-    site, start = (
-        f"{runner.network.text_prefix}resid_pre",
-        min(target.item.shared, target.metrics[target.into].reads[0]),
-    )
+    site = f"{runner.network.text_prefix}resid_pre"
+    start = min(target.item.shared, target.metrics[target.into].reads[0])
     embeddings = target.base[site, 0][start:]
     factors = torch.stack([runner.network.jitter(seed) for seed in range(JITTERS)]).to(embeddings.device)
     changes = (factors[:, None] * embeddings).flatten(0, 1)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from interp.backend.rendering import Text, render
-from interp.edits.alignment import Aligned, common_ends, naming, warn_about
+from interp.edits.alignment import Aligned, naming, warn_about
 from interp.edits.answering import answering
 from interp.edits.whole_texts import cloze
 from interp.engine.runner import Runner
+from interp.stimuli.items import common_ends
 from interp.stimuli.pairs import SIDES, Pair
 
 
@@ -38,6 +39,12 @@ def tokenise(
     if scored and not open_ended and runner.network.is_causal:
         problem = "the texts differ in their first token, which has no score because no BOS comes before it."
         warn_about([item for item in items if item.prefix == 0], problem)
+    _warn_of_changes(items)
+    return items
+
+
+def _warn_of_changes(items: Sequence[Aligned]) -> None:
+    """Warn wherever the model reads something else than was typed."""
     items_by_change: dict[str, list[Aligned]] = {}
     for item in items:
         texts = (*item.typed.texts.values(), *item.texts.values())
@@ -51,7 +58,16 @@ def tokenise(
     tied = [item for item in items if set(item.texts["clean"].answers) & set(item.texts["clean"].foils)]
     tied = [item for item in tied if set(item.pair.answers).isdisjoint(item.pair.foils)]
     warn_about(tied, "an answer and a foil are typed differently, but the model reads the same tokens.")
-    return items
+
+
+def likeliest_answer_token(runner: Runner, pair: Pair) -> int:
+    """Give the token that a masked model puts into the clean text's blank, or that an encoder-decoder writes first.
+
+    The pair must have an answer of one token. That only gives the text its mask, so any token will do.
+    """
+    (item,) = tokenise(runner, [pair])
+    (run,) = runner.passes([item.tree("clean")])
+    return int(runner.logits(run, [item.last("clean")])[0].argmax())
 
 
 def _item(runner: Runner, pair: Pair, is_open: bool) -> Aligned:

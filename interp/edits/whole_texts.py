@@ -21,13 +21,13 @@ from jaxtyping import Int
 
 from interp.backend.rendering import Text
 from interp.backend.tokenizer import Encoded
-from interp.edits.alignment import Aligned, Branches, Chain, common_ends, other_side
+from interp.edits.alignment import Aligned, Branches, Chain, other_side
 from interp.edits.options import At
 from interp.engine.cells import Scored
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
 from interp.errors import InputError
-from interp.stimuli.items import Ids
+from interp.stimuli.items import Ids, common_ends
 from interp.stimuli.pairs import SIDES, Pair
 
 # The span of the special tokens after a text.
@@ -66,8 +66,9 @@ class Copies(Branches):
     def nodes_for(self, copy: Copy, position: int, at: At) -> list[int]:
         """List the nodes of a copy that stand for a position which `at` has selected.
 
-        A copy with a shorter blank may have none. One with a longer blank has its further masks go with the last,
-        unless `at` is a single token.
+        In the module's example, position 3, "left", is node 3 in copy 0 and node 9 in copy 1. Position 2, the first
+        copy's only mask, is both masks of copy 1, unless `at` names a single token, as "last" does. A mask has no node
+        in a copy whose blank is too short for it.
         """
         blank = self.all[0].blank
         if position >= blank.stop:

@@ -101,8 +101,9 @@ class Edit:
     For a pattern, the last axis of the values stands for the positions `keys`. If those are None, the operation gets
     the weights on every key.
 
-    The operation gets all entries in one call, unless `calls` are given, as they are for a user's function. Those of a
-    cell's entries then come together whose rows have the same number there, and those with -1 come one at a time.
+    The operation gets all entries in one call, unless `calls` are given, as they are for a user's function. `calls`
+    has a number for each row. Within a cell, the rows that have the same number go into one call, and a row with -1
+    gets a call of its own. So [0, 0, -1, -1] passes a prompt's two tokens together, and then each answer token alone.
     """
 
     site: str

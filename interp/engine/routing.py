@@ -86,10 +86,11 @@ class SelfCheck:
     def _rolled(self, base: Pass, site: str, layer: int, by: int = 1) -> list[Edit]:
         """Make an edit that gives some tokens their neighbours' activations, or with `by=0` their own."""
         nodes = list(range(FIRST_EDITED, FORK))
-        values = base[site, layer][nodes].roll(by, 0)
         if in_encoder(site):
-            # To cross-attention, the same vectors in another order may be all one. So one of them is dropped.
+            # BART's cross-attention ignores the order of the encoder's vectors, so rotating them would change nothing.
             values = base[site, layer][FIRST_EDITED - by : FORK - by]
+        else:
+            values = base[site, layer][nodes].roll(by, 0)
         return [Edit.in_one_cell(site, layer, nodes, values, keys=range(values.shape[-1]) if is_pattern(site) else ())]
 
     def _distance(self, logits: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 import interp
 from interp.backend.sites import WITH_UNITS, name_and_numbers
 from interp.edits.alignment import Aligned
-from interp.edits.tokenising import tokenise
+from interp.edits.tokenising import likeliest_answer_token, tokenise
 from interp.errors import InputError, warn
 from interp.explorer.work_queue import ProgressReport
 from interp.methods.circuits.graph import one_stream
@@ -88,14 +88,13 @@ class Calls:
     ) -> None:
         self.subject, self.model, self.records, self._progress = subject, subject.model, records, progress
         self.pairs = as_pairs(list(records))
-        self._known = dict(earlier._results) if earlier and earlier.records == records else {}
-        self._results: dict[str, Any] = {}
+        self._results: dict[str, Any] = dict(earlier._results) if earlier and earlier.records == records else {}
         self._lines: list[str] = []
         self.result: Any = None
 
     @cached_property
     def items(self) -> list[Aligned]:
-        return runner_and_items(self.model, list(self.records))[1]
+        return runner_and_items(self.model, self.pairs)[1]
 
     def __call__(self, probe: str, *arguments: object, into: str = "result", **options: Any) -> Any:
         name, items = ("pairs[0]", self.pairs[0]) if probe in _TAKE_ONE_ITEM else ("pairs", self.pairs)
@@ -103,8 +102,8 @@ class Calls:
         if "texts" in options:
             name, items = "texts", options.pop("texts")
         code = self._as_code(probe, ["model", name, *map(self._value_as_code, arguments)], options)
-        if code in self._known:
-            result = self._known[code]
+        if code in self._results:
+            result = self._results[code]
         elif probe == "tokens":
             result = interp.tokens(self.model, items)
         else:
@@ -162,7 +161,5 @@ def with_an_answer(model: Model, record: Record) -> Record:
     if runner.network.is_causal:
         (item,) = tokenise(runner, as_pairs([record]), scored=False)
         return {**record, "answer_ids": [model.run(item.texts["clean"].ids).logits[-1].argmax().item()]}
-    # Any answer of one token gives the text its blank, or the decoder its start.
-    (item,) = tokenise(runner, as_pairs([{**record, "answer_ids": [0]}]))
-    (run,) = runner.passes([item.tree("clean")])
-    return {**record, "answer_ids": [int(runner.logits(run, [item.last("clean")])[0].argmax())]}
+    (with_any_answer,) = as_pairs([{**record, "answer_ids": [0]}])
+    return {**record, "answer_ids": [likeliest_answer_token(runner, with_any_answer)]}

@@ -1,6 +1,5 @@
 """The page's form: its fields and choices, and the request that it makes for a card."""
 
-import hashlib
 import json
 import re
 import warnings
@@ -11,6 +10,7 @@ import interp
 from interp.backend.sites import ENCODER, in_encoder
 from interp.errors import InputError
 from interp.explorer.calls import Request, Subject, with_an_answer
+from interp.results.meta import digest
 from interp.stimuli.items import Record
 from interp.stimuli.pairs import SIDES, Pair
 
@@ -204,7 +204,7 @@ def records_for(request: Request, loaded: Sequence[Record] | None, subject: Subj
 
 def file_hash(pairs: Sequence[Pair]) -> str:
     """Give a short text that changes whenever the pairs do."""
-    return hashlib.sha256(json.dumps([pair.record() for pair in pairs], sort_keys=True).encode()).hexdigest()[:16]
+    return digest(json.dumps([pair.record() for pair in pairs], sort_keys=True))
 
 
 def pairs_in(loaded: Sequence[Record] | None, served: Sequence[Pair]) -> Sequence[Pair]:

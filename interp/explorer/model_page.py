@@ -25,7 +25,7 @@ INSIDE = {"attn_out": ("heads",), "head": ("heads",), "mlp_out": ("neurons",)}
 INSIDE |= {"cross_out": ("heads",), "cross_head": ("heads",)}
 UNDER_THE_SWEEP = ("components", "heads", "neurons", "features", "lens")
 # A pick stands for the same site for as long as these parts of its card's form stay the same.
-KEEPS_A_PICK = (*form.FIELDS, "kind", "site", "direction")
+KEEPS_A_PICK = (*form.FIELDS, "kind", "site", "direction", "units", "nodes")
 WARM_UP = [{"clean": "So it is a", "corrupt": "So it was a", "answer": "start"}]
 
 
@@ -143,8 +143,7 @@ def _attach_asking(app: Dash, subject: Subject) -> None:
 def _pick_after(card: str, request: Request, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Keep a card's pick if it is still a site of the card's new figure. Picked again, it gets new details."""
     earlier = (stored[f"{card}-request"] or {}).get("form", {})
-    names = (*KEEPS_A_PICK, "units", "nodes")
-    if all(earlier.get(name) == request["form"].get(name) for name in names) and "mistake" not in request:
+    if all(earlier.get(name) == request["form"].get(name) for name in KEEPS_A_PICK) and "mistake" not in request:
         return {} if earlier == request["form"] else {f"{card}-pick": stored[f"{card}-pick"]}
     return {f"{card}-pick": None, "node-request": None}
 

@@ -125,8 +125,9 @@ def mark_edit(
 
     # Each site may have tokens of its own, as in "mlp.3@subject".
     placed = [patching.placed(site, at) for site in sites]
-    selections = dict.fromkeys((item.at_site(site.name), at if site.at is None else site.at) for site in placed)
-    for text, site_at in selections or [(item, at)]:
+    of_sites = dict.fromkeys((item.at_site(site.name), at if site.at is None else site.at) for site in placed)
+    selections = list(of_sites) or [(item, at)]
+    for text, site_at in selections:
         mark(text, into, "edited", patching.positions(text, site_at))
         if onwards:
             mark(text, into, "edited", text.later_nodes(into))
@@ -134,7 +135,7 @@ def mark_edit(
         if keys is not None:
             mark(text, into, "key", patching.positions(text, keys))
     if isinstance(values, OtherRun) and (not item.pair.single or values.at is not None):
-        for text, site_at in selections or [(item, at)]:
+        for text, site_at in selections:
             mark(
                 text,
                 into if item.pair.single else other_side(into),

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import replace
-from itertools import takewhile
 
 from interp.errors import InputError
+from interp.stimuli.items import common_ends
 from interp.stimuli.notation import BLANK_MARKS, UNSPACED
 from interp.stimuli.pairs import Pair, locate
 from interp.stimuli.word_edits import WORD
@@ -46,12 +46,8 @@ def _shared_ends(first: str, second: str) -> tuple[int, int]:
     """Count the characters that both texts start with and end with, without cutting through a word of either."""
     # In a script without spaces, such as Chinese, any character may be a word.
     words = [(text, word) for text in (first, second) for word in WORD.finditer(text) if not UNSPACED.search(word[0])]
-    before = _count_shared(first, second)
+    before, _ = common_ends(first, second)
     before = min([before, *(word.start() for _, word in words if word.start() < before < word.end())])
-    after = _count_shared(first[before:][::-1], second[before:][::-1])
+    after, _ = common_ends(first[before:][::-1], second[before:][::-1])
     cut = [len(text) - word.end() for text, word in words if word.start() < len(text) - after < word.end()]
     return before, min([after, *cut])
-
-
-def _count_shared(first: str, second: str) -> int:
-    return len(list(takewhile(bool, map(str.__eq__, first, second))))

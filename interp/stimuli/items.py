@@ -206,3 +206,11 @@ def _workbook_bytes(rows: list[list[str]]) -> bytes:
             cell.data_type, cell.number_format = "s", "@"
     book.save(content)
     return content.getvalue()
+
+
+def common_ends(first: Sequence[object], second: Sequence[object]) -> tuple[int, int]:
+    """Give the length of the longest common start, and then that of the longest common end of the rest."""
+    shorter = min(len(first), len(second))
+    prefix = next((i for i in range(shorter) if first[i] != second[i]), shorter)
+    suffix = next((i for i in range(shorter - prefix) if first[-1 - i] != second[-1 - i]), shorter - prefix)
+    return prefix, suffix

@@ -265,19 +265,19 @@ def _as_regions(source: Any) -> Regions:
     return regions
 
 
-def _with_sources(source: Any) -> Regions:
-    """Read texts that each have a column "source". Of prompts, the answers are the texts, in words."""
-    if isinstance(source, Pair | Pairs):
-        source = as_pairs(source)
-        if unanswered := next((pair for pair in source if not pair.answers or pair.answer_ids), None):
+def _with_sources(given: Any) -> Regions:
+    """Read texts that each have a column "source". Of a pair, the prompt is the source and the answer is the text."""
+    if isinstance(given, Pair | Pairs):
+        pairs = as_pairs(given)
+        if unanswered := next((pair for pair in pairs if not pair.answers or pair.answer_ids), None):
             raise InputError(f'{unanswered.where}: there is no answer in words. Add a column "answer".')
         rows = [
             {"item": pair.id, "group": pair.group, SOURCE: pair.clean, "text": word}
-            for pair in source
+            for pair in pairs
             for word in pair.answers[0].split()
         ]
-        source = read_regions(rows, join=" ")
-    passages = _as_regions(source)
+        given = read_regions(rows, join=" ")
+    passages = _as_regions(given)
     for passage in passages:
         if not passage.extra.get(SOURCE, "").strip():
             raise InputError(
@@ -361,19 +361,19 @@ def _surprisal(
 
 
 def _windows(text: TokenisedPassage, size: int, stride: int, past_end: bool) -> list[Scored]:
-    """Cut a text into overlapping windows, which between them score each token but the first once.
+    """Cut a text into overlapping windows, which between them score each predicted token once.
 
     Each starts with the BOS. With a size of 4 and a stride of 2, the windows of "BOS a b c d e" score the tokens in
     brackets of "BOS [a b c]" and "BOS c [d e]". With `past_end`, the last also gives its prediction after the text.
     """
-    ids, words, n_bos = text.encoded.ids, text.encoded.words, text.n_given
-    windows, next_to_score = [], max(n_bos, 1)
-    for start in range(n_bos, len(ids), stride):
-        stop = min(start + size - n_bos, len(ids))
+    ids, words, n_given = text.encoded.ids, text.encoded.words, text.n_given
+    windows, next_to_score = [], max(n_given, 1)
+    for start in range(n_given, len(ids), stride):
+        stop = min(start + size - n_given, len(ids))
         is_last = stop == len(ids)
         score_until = stop + 1 if is_last and past_end else stop
-        n_dropped = start - n_bos
-        window_ids, window_words = ids[:n_bos] + ids[start:stop], words[:n_bos] + words[start:stop]
+        n_dropped = start - n_given
+        window_ids, window_words = ids[:n_given] + ids[start:stop], words[:n_given] + words[start:stop]
         scored = next_to_score - n_dropped, score_until - n_dropped
         windows.append(Scored(window_ids, *scored, window_words, text.encoded.source))
         if is_last:

@@ -81,8 +81,9 @@ class CheckCircuitJob(GraphJob):
 
     @property
     def _has_every_score(self) -> bool:
-        every_member = self.graph.all_members(self.members.level, by_place=True)
-        return bool(self.rankings) and len(self.rankings[0]) == len(every_member)
+        if not self.rankings:
+            return False
+        return len(self.rankings[0]) == len(self.graph.all_members(self.members.level, by_place=True))
 
     def _to_switch(self, members: Members) -> Sequence[int]:
         """Give the numbers of the members whose effects the check of minimality measures."""

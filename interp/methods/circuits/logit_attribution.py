@@ -52,7 +52,7 @@ class LogitAttributionJob(Job):
                     f"{item.where}: this is {_kind_of(item)}, but the first item is {_kind_of(first)}, so their "
                     "effects would mean different things. Make a call for each kind."
                 )
-            if not _is_bare(item) and not all(_predicts_single_tokens(item, side) for side in SIDES):
+            if not _takes_top_token(item) and not all(_predicts_single_tokens(item, side) for side in SIDES):
                 raise InputError(
                     f"{item.where}: direct attribution needs one answer of one token, and at most one such foil."
                 )
@@ -85,7 +85,7 @@ def _sides_of(item: Aligned) -> Sequence[str]:
     return ["clean"] if item.pair.single else SIDES
 
 
-def _is_bare(item: Aligned) -> bool:
+def _takes_top_token(item: Aligned) -> bool:
     """Whether it is one text with nothing to predict, so that the model's top token is taken as its answer."""
     return item.pair.single and not item.texts["clean"].answers and not item.pair.followup
 
@@ -93,7 +93,7 @@ def _is_bare(item: Aligned) -> bool:
 def _kind_of(item: Aligned) -> str:
     if not item.pair.single:
         return "a pair"
-    if _is_bare(item):
+    if _takes_top_token(item):
         return "a single text without an answer"
     return f"a single prompt {'with' if item.texts['clean'].foils else 'without'} a foil"
 
@@ -120,7 +120,7 @@ def _attribute(runner: Runner, items: Sequence[Aligned], grid: Grid) -> Tables:
     for (item, side), run in zip(texts, passes, strict=True):
         columns, last = columns_by_item[item], item.last(side)
         tokens = [ids[0] for ids in _predicted(item, side)]
-        if _is_bare(item):
+        if _takes_top_token(item):
             tokens = [int(runner.logits(run, [last]).argmax())]
             columns["answer"] = runner.tokenizer.label(tokens[0])
         answer, *foil = wiring.unembedding[tokens].float().to(run.final.device)

@@ -165,8 +165,9 @@ class Edges:
         site = units.site
         moved: Activations = {}
         for name in filter(None, (site.name, site.basis.reads if site.basis else None)):
-            rows = self._moved_stream(name, site.layer) if name.startswith("resid") else None
-            moved[name] = {site.layer: self._moved_mlps[name][site.layer] if rows is None else rows}
+            is_stream = name.startswith("resid")
+            rows = self._moved_stream(name, site.layer) if is_stream else self._moved_mlps[name][site.layer]
+            moved[name] = {site.layer: rows}
         return units.read(moved) - units.clean[self._positions]
 
     def _receiver_of_node(self, node: Node, changes: Float[Tensor, "sender d"]) -> Receiver:

@@ -18,7 +18,7 @@ from interp.edits.alignment import Aligned, naming
 from interp.edits.coders import basis_facts, encoded_texts
 from interp.edits.interventions import as_intervention
 from interp.edits.patching import Patching, Target, activations_to_keep, measure_effects
-from interp.edits.tokenising import tokenise
+from interp.edits.tokenising import likeliest_answer_token, tokenise
 from interp.engine.cells import Edit
 from interp.engine.runner import Runner
 from interp.engine.trees import Tree
@@ -110,9 +110,7 @@ def _with_top_token(runner: Runner, pair: Pair) -> Pair:
         return replace(pair, kind="prompt", prefills=prefills, answers=(str([token]),), answer_ids=((token,),))
 
     if runner.network.kind == "masked":
-        (item,) = tokenise(runner, [answered(0)])
-        (run,) = runner.passes([item.tree("clean")])
-        return answered(int(runner.logits(run, [item.last("clean")])[0].argmax()))
+        return answered(likeliest_answer_token(runner, answered(0)))
     with naming(pair.where):
         ids = render(runner.tokenizer, answered(0), "clean").ids
     runner.require_fits(len(ids), pair.where)

@@ -330,10 +330,8 @@ class Grid:
             # In these arrays, -1 stands for a null position or unit.
             by_site = [[-1 if at is None else at for at in self.positions(item, site)] for site in self.sites]
             position_counts = np.array(list(map(len, by_site)))
-            positions, first_positions = (
-                np.concatenate(by_site).astype(int),
-                np.cumsum(position_counts) - position_counts,
-            )
+            positions = np.concatenate(by_site).astype(int)
+            first_positions = np.cumsum(position_counts) - position_counts
             site_of_placed = np.repeat(np.arange(len(self.sites)), self.sentence_counts(item))
             cell_counts = (position_counts * widths)[site_of_placed]
             site_index = np.repeat(site_of_placed, cell_counts)

@@ -150,10 +150,8 @@ class HeldOutResult(PatchingResult, TriedOnOtherItems):
         if len(self.default_summary) > test.among:
             sentences.append("The table's other settings have too few sites or groups for a test.")
         edit = self._edit_in_words(_top_sites(row, bool(self.provenance.bases)), row["direction"])
-        metric, sign = (
-            edit_words.metric_in_words(arguments["metric"], records, self.provenance),
-            direction_of(row, "effect"),
-        )
+        metric = edit_words.metric_in_words(arguments["metric"], records, self.provenance)
+        sign = direction_of(row, "effect")
         if sign and test.p < LEVEL:
             verb = "lowers" if (sign > 0) == edit_words.patches_clean(arguments, row["direction"]) else "raises"
             sentences.append(f"{edit} {verb} {metric}.")

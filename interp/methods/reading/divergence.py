@@ -20,7 +20,6 @@ from interp.engine.batching import batches
 from interp.engine.cells import Scored
 from interp.engine.route import RunRequest
 from interp.engine.runner import Runner
-from interp.engine.trees import Tree
 from interp.errors import InputError, warn
 from interp.jobs.job import Job, Stage, Stages, chunked
 from interp.loading import source_values
@@ -59,7 +58,7 @@ class DivergenceJob(Job):
         items = tokenise_side(runner, as_items(options.texts), at, side)
         _require_same_reading(runner, other, items, side)
         super().__init__(runner, pairs_of(items))
-        predicted = _hidden if runner.network.kind == "masked" else _predicted
+        predicted = _predicted_when_masked if runner.network.kind == "masked" else _predicted
         texts = [predicted(item, at, side) for item in items]
         left_out = [text.pair for text in texts if not text.positions]
         reason = "only the first token is selected, which nothing predicts"
@@ -100,12 +99,14 @@ def _first_predicted(item: Aligned, side: str) -> int:
     return len(item.positions("prompt", side)) if item.texts[side].encoded.source else 1
 
 
-def _hidden(item: Aligned, at: At, side: str) -> Predicted:
+def _predicted_when_masked(item: Aligned, at: At, side: str) -> Predicted:
     """A masked model predicts each token from all others, as in `score`. Its "last" is the token itself, or a blank."""
     text = item.texts[side]
-    whole = text.continued.get("answer", text.encoded) if at in ("all", "each") and not text.has_blank else text.encoded
-    positions = range(len(whole.ids)) if at in ("all", "each") else selected_positions(item, at, side)
-    return Predicted(item.pair, whole, [position for position in positions if position > 0])
+    if at in ("all", "each"):
+        whole = text.encoded if text.has_blank else text.continued.get("answer", text.encoded)
+        return Predicted(item.pair, whole, list(range(1, len(whole.ids))))
+    positions = selected_positions(item, at, side)
+    return Predicted(item.pair, text.encoded, [position for position in positions if position > 0])
 
 
 def _require_same_vocabulary(first: Runner, second: Runner) -> int:
@@ -200,7 +201,7 @@ def _requests(runner: Runner, predicted: Predicted, most_reads: int) -> Iterator
         return
     for start in range(0, len(positions), most_reads):
         reads = [position - 1 for position in positions[start : start + most_reads]]
-        yield RunRequest(Tree.line(text.ids[: reads[-1] + 1], text.source), reads)
+        yield RunRequest(runner.line_to(text.ids, reads[-1], text.source), reads)
 
 
 def _compare_batch(

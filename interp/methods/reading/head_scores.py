@@ -107,9 +107,12 @@ class HeadScoresJob(Job):
         queries, is_key = selection.in_item(first)
         read = {"read": queries[-1:] if selection.keys in RULES else queries}
         keys, attended = {"key": np.flatnonzero(is_key[-1]).tolist()}, first.keys_at_site(options.site)
-        lines = {"text": mark_text(runner, first.typed.texts[side].encoded, keys if attended is not first else {})}
-        own_marks = read | keys if attended is first else read
-        lines["text" if first.typed is first else "decoder"] = mark_text(runner, first.texts[side].encoded, own_marks)
+        own_marks, input_marks = (read | keys, {}) if attended is first else (read, keys)
+        own_line = mark_text(runner, first.texts[side].encoded, own_marks)
+        if first.typed is first:
+            lines = {"text": own_line}
+        else:
+            lines = {"text": mark_text(runner, first.typed.texts[side].encoded, input_marks), "decoder": own_line}
         self.marked_item = shown_as(first.id, lines)
         self.chunks = chunked(self.items, (lambda item: len(item.texts[side].ids), CHUNK_TOKENS))
 

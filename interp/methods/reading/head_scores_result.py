@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.backend.sites import ENCODER
-from interp.methods.reading.words import tokens_in_words
+from interp.methods.reading.words import kind_of_head, tokens_in_words
 from interp.plots import theme
 from interp.results import description, edit_words
 from interp.results.base import Columns, Result
@@ -44,10 +44,6 @@ class HeadScoresResult(Result):
         return RULES.get(keys) or edit_words.at_in_words(keys, (), self.provenance, [keys_site])
 
     @property
-    def _heads_name(self) -> str:
-        return self.arguments.get("site", "pattern").replace("pattern", "head")
-
-    @property
     def measured_by(self) -> str:
         return f"the attention on {self._keys_in_words}"
 
@@ -68,7 +64,7 @@ class HeadScoresResult(Result):
         marked = " The item below shows its last such query with its keys." if self.arguments["keys"] in RULES else ""
         layers = description.layers_in_words(self.arguments["layers"])
         return (
-            f"{self._no_edit} For each {self._heads_name} in {layers}, the "
+            f"{self._no_edit} For each {kind_of_head(self.arguments)} in {layers}, the "
             f"attention weights on {self._keys_in_words} were added up at each query. The queries were "
             f"{tokens_in_words(self.provenance, self.records())}, and an item's score is the mean over those that have "
             f"such a key.{marked}"
@@ -82,8 +78,9 @@ class HeadScoresResult(Result):
 
     def _state_finding(self, row: pd.Series) -> str:
         heads, pick = self._rows_for_display(), self._test_of_finding
+        leader = f"{kind_of_head(self.arguments)} {row['layer']}.{row['unit']}"
         finding = (
-            f"Of {counted(len(heads), 'head')}, {self._heads_name} {row['layer']}.{row['unit']} attends most to "
+            f"Of {counted(len(heads), 'head')}, {leader} attends most to "
             f"{self._keys_in_words}: its weight there is {self._value_in_words(row, 'attention')}."
         )
         if len(heads) == 1:
@@ -100,7 +97,7 @@ class HeadScoresResult(Result):
     def _draw(self) -> go.Figure:
         grid = self.default_summary.pivot(index="layer", columns="unit", values="attention")
         figure = self._new_figure(f"Attention on {self._keys_in_words}", height=max(420, 200 + 14 * len(grid)))
-        theme.add_heatmap(figure, grid, self._heads_name, "layer", "attention weight")
+        theme.add_heatmap(figure, grid, kind_of_head(self.arguments), "layer", "attention weight")
         lead = self._leading_row
         theme.mark_cell(figure, list(grid.columns).index(lead["unit"]), list(grid.index).index(lead["layer"]))
         return theme.from_zero_to_one(figure)

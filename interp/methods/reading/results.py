@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 from interp.arguments import checked, listed
 from interp.backend.sites import WITH_UNITS, name_and_numbers
 from interp.errors import InputError, require_count
+from interp.methods.reading.words import kind_of_head
 from interp.plots import theme
 from interp.plots.lettering import shortened
 from interp.results import edit_words
@@ -283,10 +284,6 @@ class AttentionResult(OneTextResult):
         """The tokens on which many heads rest when they have nothing to do."""
         return self.provenance.shown.get("resting", [0])
 
-    @property
-    def _heads_name(self) -> str:
-        return self.arguments.get("site", "pattern").replace("pattern", "head")
-
     def _summarise(self, by: list[str]) -> pd.DataFrame:
         rows = self.table[self.table["query"] == self._position]
         top = _strongest_by_head(rows)
@@ -307,13 +304,16 @@ class AttentionResult(OneTextResult):
         return self.table[(self.table[["query", "unit", "key"]] == [self._position, unit, key]).all(axis=1)]
 
     def _describe_procedure(self) -> str:
-        heads = and_list([f"{self._heads_name}.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]])
+        heads = and_list(
+            [f"{kind_of_head(self.arguments)}.{self.arguments['layer']}.{head}" for head in self.arguments["heads"]]
+        )
         return f"{self._no_edit} The attention weights were read for {heads}, and sum to 1 for each token."
 
     def _state_finding(self, row: pd.Series) -> str:
         query = self._rows_behind_finding()["query_token"].iloc[0]
+        head = f"{kind_of_head(self.arguments)} {row['layer']}.{row['unit']}"
         finding = (
-            f"From {quoted(query)} (position {self._position}), {self._heads_name} {row['layer']}.{row['unit']} puts "
+            f"From {quoted(query)} (position {self._position}), {head} puts "
             f"{number(row['other_weight'])} of its attention on {quoted(row['other_key_token'])} "
             f"(position {row['other_key']})."
         )
@@ -339,7 +339,7 @@ class AttentionResult(OneTextResult):
         tokens = (self.table.groupby(name)[f"{name}_token"].first() for name in ("query", "key"))
         labels, keys = (theme.token_labels(of_axis, of_axis.index) for of_axis in tokens)
         keys = [f"{start} shared tokens", *keys[start:]] if start else keys
-        names = [f"{self._heads_name} {self.arguments['layer']}.{unit}" for unit in heads]
+        names = [f"{kind_of_head(self.arguments)} {self.arguments['layer']}.{unit}" for unit in heads]
         x_title, y_title = "key (position)", "query (position)"
         if self.arguments.get("site") == "cross_pattern":
             x_title, y_title = "key, in the input", "query, in the answer"

@@ -1,8 +1,13 @@
-"""Words for the tokens that `texts.py` selects. Nothing here imports torch."""
+"""Words for the heads and the tokens that are read. Nothing here imports torch."""
 
 from interp.results import edit_words
-from interp.results.edit_words import Records
+from interp.results.edit_words import Arguments, Records
 from interp.results.meta import Provenance
+
+
+def kind_of_head(arguments: Arguments) -> str:
+    """Name the heads whose attention a call has read: "head", "encoder.head" or "cross_head"."""
+    return arguments.get("site", "pattern").replace("pattern", "head")
 
 
 def tokens_in_words(provenance: Provenance, records: Records, with_answer: bool = False) -> str:

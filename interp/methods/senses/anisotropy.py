@@ -168,5 +168,5 @@ def _read_drawn_tokens(runner: Runner, texts: Sequence[_SourceText], generate: i
 
 
 def _count_layers(network: Network) -> int:
-    """An encoder-decoder's words are read in its encoder."""
+    """Count the layers in which the tokens are read. In an encoder-decoder, those are the encoder's."""
     return network.last_layer(network.text_prefix) + 1

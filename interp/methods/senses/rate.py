@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 
 from interp.backend.rendering import render_request
-from interp.edits.alignment import common_ends
 from interp.engine.cells import Scored
 from interp.engine.decoding.generate import Decoding, Draw, continue_draws, sharing_a_prompt
 from interp.engine.runner import Runner
@@ -24,6 +23,7 @@ from interp.model import runner_of
 from interp.results.base import Result
 from interp.results.files import Tables
 from interp.seeds import stream
+from interp.stimuli.items import common_ends
 from interp.stimuli.words import WordPair
 
 CHUNK_PAIRS = 48

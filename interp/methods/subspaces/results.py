@@ -237,10 +237,8 @@ class ProbeResult(Result):
 
     def _state_finding(self, row: pd.Series) -> str:
         baseline = self._majority_accuracy
-        site, tokens = (
-            f"{row['site']}.{row['layer']}",
-            edit_words.at_in_words(self.arguments["at"], (), self.provenance),
-        )
+        site = f"{row['site']}.{row['layer']}"
+        tokens = edit_words.at_in_words(self.arguments["at"], (), self.provenance)
         subject = f"It does best at {site}, where its" if len(self.default_summary) > 1 else f"At {site}, its"
         return (
             f"A classifier was trained to {self._task} from the activations at {tokens}. "
