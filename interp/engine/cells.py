@@ -242,11 +242,13 @@ class Metric:
     log-probability for each of the `tokens`, where that of `tokens[i]` is taken at the node `reads[rows[i]]`.
 
     If it needs "vectors", it gets the last layer's vectors at the reads, after any final norm, in place of logits.
+
+    The metric of several texts that were joined (`shared_prompts.py`) gives a number for each text.
     """
 
     reads: Sequence[int]
     needs: Literal["logits", "logprobs", "vocabulary", "vectors"]
-    combine: Callable[[Float[Tensor, "cell ..."]], Float[Tensor, " cell"]]
+    combine: Callable[[Float[Tensor, "cell ..."]], Float[Tensor, "cell ..."]]
     rows: Sequence[int] = ()
     tokens: Sequence[int] = ()
 

@@ -26,6 +26,7 @@ from interp.engine.plan import Plan
 from interp.engine.replay import Replay
 from interp.engine.route import Route, RunRequest, locations_in
 from interp.engine.routing import Routing
+from interp.engine.shared_prompts import measure_joined
 from interp.engine.trees import Tree
 from interp.errors import InputError, NotFinite
 
@@ -328,7 +329,13 @@ class Runner:
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Cells]) -> Float[np.ndarray, " cell"]:
-        """Return the metric of each group's cells, end to end. They come to the host in one transfer."""
+        """Return the metric of each group's cells, end to end."""
+        if isinstance(self.route, Replay):
+            return measure_joined(groups, self._measure_apart, self.route.rows)
+        return self._measure_apart(groups)
+
+    def _measure_apart(self, groups: Sequence[Cells]) -> Float[np.ndarray, "cell ..."]:
+        """Run each cell by itself. The metrics come to the host in one transfer."""
         cells, parts = zip(*self.route.measure(Plan(groups, self.network)), strict=True)
         values = torch.cat(parts).cpu()
         self.require_finite(values)
