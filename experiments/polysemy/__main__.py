@@ -1,5 +1,6 @@
 """The lexical-ambiguity study of Capone et al. (2024), and better readings. Run again, it goes on where it stopped."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,31 +48,46 @@ def _rescaled(values: pd.Series) -> pd.Series:
     return 0.01 + 0.99 * (values - values.min()) / (values.max() - values.min())
 
 
-def embeddings(setting: Setting, name: str, folder: Path) -> None:
-    echo, blend, anisotropy = (run(setting, name) for run in (runs.echo, runs.blend, runs.anisotropy))
-    cells = echo.summary().dropna(subset="spearman")
+def echo(setting: Setting, name: str, folder: Path) -> None:
+    result = runs.echo(setting, name)
+    cells = result.summary().dropna(subset="spearman")
     best = cells.loc[cells.groupby("correction", sort=False)["spearman"].idxmax()]
-    publish(folder, "echo", pd.concat([cells.query("readout in ('final', 'last4')"), best]), echo.figure())
-    publish(folder, "held-out", blend.held_out())
-    publish(folder, "blend", blend.summary().query("readout == 'upper'"), blend.scatter())
-    publish(folder, "anisotropy", anisotropy.summary().query("readout in ('final', 'last4')"), anisotropy.figure())
-    interp.save_figure(blend.class_figure(), folder / "blend-by-class.html")
-    interp.save_figure(blend.sense_figure("newspaper"), folder / "newspaper.html")
+    publish(folder, "echo", pd.concat([cells.query("readout in ('final', 'last4')"), best]), result.figure())
 
 
-def run(setting: Setting) -> None:
+def blend(setting: Setting, name: str, folder: Path) -> None:
+    result = runs.blend(setting, name)
+    publish(folder, "held-out", result.held_out())
+    publish(folder, "blend", result.summary().query("readout == 'upper'"), result.scatter())
+    interp.save_figure(result.class_figure(), folder / "blend-by-class.html")
+    interp.save_figure(result.sense_figure("newspaper"), folder / "newspaper.html")
+
+
+def anisotropy(setting: Setting, name: str, folder: Path) -> None:
+    result = runs.anisotropy(setting, name)
+    publish(folder, "anisotropy", result.summary().query("readout in ('final', 'last4')"), result.figure())
+
+
+PARTS = {"published": as_published, "echo": echo, "blend": blend, "anisotropy": anisotropy}
+
+
+def run(setting: Setting, parts: Sequence[str] = tuple(PARTS)) -> None:
     for name in setting.raters + setting.others:
         print(f"# {name}\n")
-        if name in setting.raters:
-            as_published(setting, name, setting.folder(name, "tables"))
-        embeddings(setting, name, setting.folder(name, "tables"))
+        for part in parts:
+            if part != "published" or name in setting.raters:
+                PARTS[part](setting, name, setting.folder(name, "tables"))
     print(f"Wrote {interp.report(setting.out)}.")
 
 
 def main() -> None:
-    given = parser(__doc__, SETTINGS, Setting.out).parse_args()
+    flags = parser(__doc__, SETTINGS, Setting.out)
+    flags.add_argument("--part", action="append", choices=list(PARTS), help="by default all of them; repeats")
+    given = flags.parse_args()
     setting = replace(SETTINGS[given.setting], every=given.every, out=given.out)
-    run(replace(setting, raters=tuple(given.model), others=()) if given.model else setting)
+    if given.model:
+        setting = replace(setting, raters=tuple(given.model), others=())
+    run(setting, given.part or tuple(PARTS))
 
 
 if __name__ == "__main__":
