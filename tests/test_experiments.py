@@ -51,7 +51,7 @@ def test_the_particle_study_ends_with_the_papers_twelve_rows(tmp_path, monkeypat
     found = interp.open_result(setting.out / "3a-localisation" / "only-top-by-recovery")
     assert (found.meta["dtype"], found.meta["chat"]) == ("float16", True)
     assert (setting.out / "3b-transfer/report.html").exists()
-    assert (setting.tables / "3a-particle-minus-other-word.md").read_text().count("\n| effect |") == 2 * 36
+    assert (setting.tables / "3a-particle-minus-other-word.md").read_text().count(" | necessity | ") == 36
 
 
 def test_a_checkpoint_is_gone_before_the_next_is_loaded(monkeypatch):

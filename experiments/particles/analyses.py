@@ -91,8 +91,7 @@ def localisation(setting: Setting) -> None:
             facet_col="site",
             facet_row="direction",
         )
-        ending = "-other-word" if setting.other_word else ""
-        publish(setting.tables, f"3a-localisation-by-{ranking}{ending}", table, figure)
+        publish(setting.tables, f"3a-localisation-by-{ranking}", table, figure)
 
 
 def particle_minus_control(particle: pd.DataFrame, control: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
@@ -113,30 +112,35 @@ def particle_minus_control(particle: pd.DataFrame, control: pd.DataFrame, keys: 
 
 
 def _patches(setting: Setting) -> pd.DataFrame:
-    """Each response's `effect` of the chosen layers in experiment 3a, and its lead `over_random` ones."""
+    """Give the effect of the chosen layers on each response of experiment 3a, as its `value`."""
     table = pd.concat(runs.found(setting, word, setting.rankings[0]).table for word in WORDS)
-    return table.assign(over_random=table["effect"] - table["random_effect"], item=table.get("item", table["id"]))
+    return table.assign(value=table["effect"], item=table.get("item", table["id"]))
 
 
 def advantage_control(setting: Setting) -> None:
     """Past the paper: does experiment 2 find as much where any other word is deleted?"""
-    rescored = runs.rescored(setting)
-    publish(setting.tables, "2-generation-other-word", rescored.summary(by="word").query("span == 'followup'"))
     particle = runs.responses(setting, setting.localised).table.query("side == 'clean'")
-    control = rescored.table.query("span == 'followup'")
-    tables = particle.assign(item=particle["id"], value=particle["advantage"]), control.assign(value=control["delta"])
-    publish(setting.tables, "2-particle-minus-other-word", particle_minus_control(*tables, ["word"]))
+    tables = particle.assign(item=particle["id"]), runs.control_advantages(setting)
+    test = particle_minus_control(*(table.assign(value=table["advantage"]) for table in tables), keys=["word"])
+    publish(setting.tables, "2-particle-minus-other-word", test)
 
 
 def control(setting: Setting) -> None:
     """Past the paper: do experiments 2 and 3a find as much where any other word is deleted?"""
     advantage_control(setting)
-    localisation(with_other_word := replace(setting, other_word=True))
-    tables, tests = (_patches(setting), _patches(with_other_word)), {}
-    for name in ("effect", "over_random"):
-        values = (table.assign(value=table[name]) for table in tables)
-        tests[name] = particle_minus_control(*values, keys=["word", "site", "k", "direction"])
-    publish(setting.tables, "3a-particle-minus-other-word", stacked("measure", tests))
+    # The test is between the two sets of chosen layers, so the other word needs no random sets.
+    other_word = _patches(replace(setting, other_word=True, controls=0))
+    test = particle_minus_control(_patches(setting), other_word, ["word", "site", "k", "direction"])
+    figure = _bars(
+        test,
+        "difference",
+        "particle minus other word (nats)",
+        x="k",
+        color="word",
+        facet_col="site",
+        facet_row="direction",
+    )
+    publish(setting.tables, "3a-particle-minus-other-word", test, figure)
 
 
 def transfer(setting: Setting) -> None:

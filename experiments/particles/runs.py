@@ -6,6 +6,8 @@ The runs that others build on are also kept in memory, so that they are checked 
 from dataclasses import replace
 from functools import cache
 
+import pandas as pd
+
 import interp
 from experiments.particles.settings import Checkpoint, Setting
 
@@ -45,18 +47,33 @@ def responses(setting: Setting, checkpoint: Checkpoint) -> interp.Result:
     )
 
 
+@cache
+def _control_texts(setting: Setting) -> dict[str, str]:
+    """By item, its utterance with another word deleted. All of an item's follow-ups get the same control."""
+    return {pair.id: pair.corrupt for pair in interp.controls(setting.pairs(), "other_word")}
+
+
 def _without_other_word(setting: Setting, pairs: interp.Pairs) -> interp.Pairs:
-    """All of an item's follow-ups get the same control."""
-    texts = {pair.id: pair.corrupt for pair in interp.controls(setting.pairs(), "other_word")}
+    texts = _control_texts(setting)
     items = ((pair, pair.extra.get("item", pair.id)) for pair in pairs)
     return interp.read_pairs([pair.record() | {"corrupt": texts[item]} for pair, item in items if item in texts])
 
 
-def rescored(setting: Setting) -> interp.Result:
-    """The responses to the clean side, under it and under the control. Their `delta` is the control's advantage."""
-    pairs = _without_other_word(setting, responses(setting, setting.localised).to_pairs("clean"))
-    out = setting.out / "2-generation" / f"{setting.localised.label}-other-word"
-    return interp.score(setting.load(setting.localised), pairs, out=out)
+@cache
+def control_advantages(setting: Setting) -> pd.DataFrame:
+    """For each response to the clean side, its `advantage` over the utterance that lacks another word.
+
+    Sampling has scored it after the clean utterance already, so it is scored only after the control.
+    """
+    sampled = responses(setting, setting.localised)
+    pairs = _without_other_word(setting, sampled.to_pairs("clean"))
+    alone = interp.read_pairs([pair.record() | {"clean": pair.corrupt} for pair in pairs], columns={"corrupt": None})
+    out = setting.out / "2-generation" / f"{setting.localised.label}-after-other-word"
+    scores = interp.score(setting.load(setting.localised), alone, out=out).table.query("span == 'followup'")
+    own = sampled.table.query("side == 'clean'")
+    logp_own = scores["id"].map(own.set_index(own["id"] + "/clean" + own["draw"].astype(str))["logp_own"])
+    advantage = logp_own - scores["logp_clean"] / scores["n_clean"]
+    return scores[["id", "item", "group", "word"]].assign(advantage=advantage)
 
 
 def pool(setting: Setting, name: str) -> interp.Pairs:
@@ -65,9 +82,10 @@ def pool(setting: Setting, name: str) -> interp.Pairs:
     if setting.pool == "real":
         pairs = setting.pairs().filter(**which)
     elif setting.other_word and setting.pool == "top":
-        every = {pair.id: pair for pair in responses(setting, setting.localised).to_pairs("clean", **which)}
-        rows = rescored(setting).table.query("span == 'followup' and delta > 0")
-        best = rows[rows["id"].isin(every)].sort_values("delta", ascending=False, kind="stable")
+        with_particle = replace(setting, other_word=False)
+        every = {pair.id: pair for pair in responses(with_particle, setting.localised).to_pairs("clean", **which)}
+        rows = control_advantages(with_particle).query("advantage > 0")
+        best = rows[rows["id"].isin(every)].sort_values("advantage", ascending=False, kind="stable")
         best = best.groupby("item").head(setting.per_item or setting.top)[: setting.top]
         pairs = interp.Pairs(every[id] for id in best["id"])
     else:
@@ -78,19 +96,29 @@ def pool(setting: Setting, name: str) -> interp.Pairs:
     return _without_other_word(setting, pairs) if setting.other_word else pairs
 
 
+def _first_of_each_item(pairs: interp.Pairs) -> interp.Pairs:
+    firsts: dict[str, interp.Pair] = {}
+    for pair in pairs:
+        firsts.setdefault(pair.extra.get("item", pair.id), pair)
+    return interp.Pairs(firsts.values())
+
+
 @cache
 def found(setting: Setting, name: str, ranking: str) -> interp.Result:
+    pairs, rank_on = pool(setting, name), "first" if ranking == "recovery" else "all"
+    # Of a sense, only the ranking is used, for transfer.
+    if name in SENSES and rank_on == "first":
+        pairs = _first_of_each_item(pairs)
     return interp.localize(
         setting.load(setting.localised),
-        pool(setting, name),
+        pairs,
         SITES,
         at="utterance:last",
         k=setting.k,
         direction=setting.directions,
-        # The senses' sites are only needed for transfer.
         controls=setting.controls if name in WORDS else 0,
         rank_by=ranking,
-        rank_on="first" if ranking == "recovery" else "all",
+        rank_on=rank_on,
         interval=setting.interval,
         out=setting.out / "3a-localisation" / f"{name}-{setting.pool_label}-by-{ranking}",
     )
