@@ -58,6 +58,11 @@ def require_count(name: str, value: object, least: int = 1, most: int = 2**62) -
         raise InputError(f"{name} is {int(value):,}, which is more than the limit of {most:,}.")
 
 
+def how_to_install(extra: str) -> str:
+    """Say how to add one of the package's extras. It is installed from a clone, since the name on PyPI is not ours."""
+    return f'In your clone of interp, run: pip install ".[{extra}]"'
+
+
 def first_line(error: Exception) -> str:
     """Take the first line of a library's message, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -22,7 +22,7 @@ from interp.arguments import require_type
 from interp.backend import sparsify
 from interp.backend.arrays import as_tensor, read_arrays
 from interp.backend.coder_configs import ROWS_DEPEND, Preparation, training_of
-from interp.errors import InputError, first_line
+from interp.errors import InputError, first_line, how_to_install
 from interp.stimuli.formats import FilePath
 
 Features = Float[Tensor, "row feature"]
@@ -248,7 +248,7 @@ def _load_with_saelens(name: str | PathLike[str]) -> Any:
     try:
         from sae_lens import SAE
     except ImportError:
-        raise InputError('Loading an autoencoder needs SAELens: pip install "interp[sae]".') from None
+        raise InputError(f"Loading an autoencoder needs SAELens. {how_to_install('sae')}") from None
     try:
         with warnings.catch_warnings():
             # SAELens advises loading the model with processed weights. `Preparation` works out their activations.

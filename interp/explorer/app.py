@@ -14,7 +14,7 @@ from rich.console import Console
 
 import interp
 from interp.arguments import checked, require_type
-from interp.errors import InputError, require_count
+from interp.errors import InputError, how_to_install, require_count
 from interp.methods.inputs import as_items, as_pairs
 from interp.stimuli.formats import FilePath
 
@@ -104,7 +104,7 @@ def build(
 ) -> Any:
     """Make the Dash app for a model or for a folder. The arguments are those of `explore`."""
     if find_spec("dash") is None:
-        raise InputError('The explorer needs dash: pip install "interp[explore]".')
+        raise InputError(f"The explorer needs dash. {how_to_install('explore')}")
     from dash import Dash
     from werkzeug.exceptions import SecurityError
 

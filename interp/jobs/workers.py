@@ -16,7 +16,7 @@ from cachetools import LRUCache, cached
 
 from interp.engine.batching import in_parts
 from interp.engine.runner import Runner
-from interp.errors import InputError, warn
+from interp.errors import InputError, how_to_install, warn
 from interp.jobs.job import Task
 from interp.loading import Recipe
 from interp.results.files import Tables, joined
@@ -94,9 +94,7 @@ class Workers:
         try:
             import ray
         except ImportError:
-            raise InputError(
-                'Workers need Ray. Install the extra "ray": pip install ".[ray]" in the checkout.'
-            ) from None
+            raise InputError(f"Workers need Ray. {how_to_install('ray')}") from None
         if tuple(map(int, version("ray").split(".")[:2])) < OLDEST_RAY:
             raise InputError(
                 f"Ray {version('ray')} lets anyone who can reach it run code. Workers need one that asks for a token: "

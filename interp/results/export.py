@@ -11,7 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from interp.arguments import checked
-from interp.errors import InputError, require_choice, require_count, warn
+from interp.errors import InputError, how_to_install, require_choice, require_count, warn
 from interp.plots import theme
 from interp.plots.layout import PAGE_HEIGHT, SIZES, fitted, is_ours, with_vector_cells
 from interp.results.base import Result
@@ -96,7 +96,7 @@ def _file_content(figure: go.Figure, suffix: str) -> bytes:
     if suffix == ".html":
         return theme.as_page(figure)
     if find_spec("kaleido") is None:
-        raise InputError(f'Saving {suffix} needs kaleido: pip install "interp[export]". Or save as .html.')
+        raise InputError(f"Saving {suffix} needs kaleido, which .html does not. {how_to_install('export')}")
     import kaleido
     from kaleido.errors import ChromeNotFoundError
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import sentencex
 
-from interp.errors import InputError
+from interp.errors import InputError, how_to_install
 from interp.stimuli.items import Range
 from interp.stimuli.notation import UNSPACED
 
@@ -159,7 +159,7 @@ def _chinese_tools() -> tuple[Callable[..., list[str]], Callable[[str], str]]:
         import opencc
         import rjieba
     except ImportError:
-        raise InputError('Finding Chinese words needs rjieba and OpenCC: pip install "interp[chinese]".') from None
+        raise InputError(f"Finding Chinese words needs rjieba and OpenCC. {how_to_install('chinese')}") from None
     converter = opencc.OpenCC("t2s")
     return rjieba.cut, cache(lambda character: converter.convert(character)[:1] or character)
 
@@ -169,5 +169,5 @@ def _japanese_tokenizer() -> Any:
     try:
         from janome.tokenizer import Tokenizer
     except ImportError:
-        raise InputError('Finding Japanese words needs Janome: pip install "interp[japanese]".') from None
+        raise InputError(f"Finding Japanese words needs Janome. {how_to_install('japanese')}") from None
     return Tokenizer()

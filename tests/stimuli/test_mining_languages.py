@@ -272,5 +272,5 @@ def test_a_missing_dictionary_is_refused_with_its_install_command(monkeypatch, l
     monkeypatch.setitem(sys.modules, module, None)
     segmentation._chinese_tools.cache_clear()
     segmentation._japanese_tokenizer.cache_clear()
-    with pytest.raises(InputError, match=rf"interp\[{extra}\]"):
+    with pytest.raises(InputError, match=rf'pip install "\.\[{extra}\]"'):
         mined(language)
