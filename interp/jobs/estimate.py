@@ -40,13 +40,13 @@ class Estimate:
     read_bytes: int = 0
 
     def __str__(self) -> str:
-        gpu = f", and {self.gpu_memory_bytes / 2**30:.1f} GB on the GPU" if self.gpu_memory_bytes else ""
+        gpu = f", and {self.gpu_memory_bytes / 1e9:.1f} GB on the GPU" if self.gpu_memory_bytes else ""
         reading = (
             f" The time includes reading {as_size(self.read_bytes)} of streamed weights." if self.read_bytes else ""
         )
         return (
             f"{self.cells:,} cells. Expected time: {timedelta(seconds=round(self.seconds))} in one process. "
-            f"Expected memory: {self.memory_bytes / 2**30:.1f} GB{gpu}.{reading}"
+            f"Expected memory: {self.memory_bytes / 1e9:.1f} GB{gpu}.{reading}"
         )
 
 
