@@ -69,18 +69,28 @@ def mine(
         typer.echo(f"Left out {count:,}: {reason}")
 
 
-@with_flags(*TABLE, OUT)
+RATINGS = (
+    *TABLE,
+    flag("wide", list[str], "In a wide table, a column that holds ratings. It repeats."),
+    flag("lists", Path, "The file of `interp lists`, which gives each rating the condition that its list had."),
+)
+
+
+@with_flags(*RATINGS, OUT)
 def agreement(
     ratings: Annotated[str, typer.Argument(help="A file of rater, item and value, or dataset:particle_ratings.")],
-    scores: Annotated[list[str] | None, typer.Option(help="NAME=DIR, a saved result of score. Repeats.")] = None,
+    scores: Annotated[
+        list[str] | None, typer.Option(help="NAME=DIR, a saved result of score or of surprisal. Repeats.")
+    ] = None,
     by: Annotated[str | None, typer.Option(help="A column of the ratings to test by, such as word.")] = None,
     neutral: Annotated[float, typer.Option(help="The rating that prefers neither side.")] = 4,
+    region: Annotated[str | None, typer.Option(help="For results of surprisal, the region to compare.")] = None,
     **flags: Any,
 ) -> None:
     """Set people's ratings beside models' scores."""
     models = {name: interp.open_result(folder) for name, folder in named(scores or [], "--scores NAME=DIR").items()}
-    table = interp.read_ratings(path_or_dataset(ratings), **take(flags, *TABLE))
-    show(interp.agreement(table, models, by=by, neutral=neutral, out=flags["out"]), flags["out"])
+    table = interp.read_ratings(path_or_dataset(ratings), **take(flags, *RATINGS))
+    show(interp.agreement(table, models, by=by, neutral=neutral, region=region, out=flags["out"]), flags["out"])
 
 
 @with_flags(BASIS, *READER_FLAGS["read_pairs"], *LOADING)

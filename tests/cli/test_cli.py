@@ -315,6 +315,25 @@ def test_a_saved_table_is_printed_as_latex_or_markdown(run):
 DESIGN = "design.csv --split / --factor grammar --factor attractor"
 
 
+def test_ratings_get_their_conditions_from_the_lists_and_are_set_beside_one_region(run):
+    lists = design().lists(out="lists.csv")
+    raters = [lists[["list", "item"]].assign(rater=f"{copy}" + lists["list"].astype(str)) for copy in "ab"]
+    ratings = pd.concat(raters).assign(value=np.random.default_rng(0).integers(1, 8, 2 * len(lists)))
+    ratings.to_csv("ratings.csv", index=False)
+    scores = {"tiny": interp.surprisal(tiny.model(), design(), out="tiny")}
+    status, _, error = run("agreement ratings.csv --scores tiny=tiny --lists lists.csv --region 3 --out people")
+    assert status == 0, error
+    expected = interp.agreement(interp.read_ratings(ratings, lists=lists), scores, region="verb")
+    np.testing.assert_allclose(interp.open_result("people").table["value"], expected.table["value"])
+
+
+def test_the_columns_of_wide_ratings_are_named_with_a_flag(run):
+    Path("wide.csv").write_text("rater,age,cat,dog\nr1,31,2,6\nr2,45,3,7\n")
+    status, _, error = run("agreement wide.csv --wide cat --wide dog --out people")
+    assert status == 0, error
+    assert interp.open_result("people").table.set_index("id")["human"].to_dict() == {"cat": 2.5, "dog": 6.5}
+
+
 def test_a_design_goes_from_its_file_to_lists_and_to_a_curve_over_numbered_models(run):
     pd.DataFrame(design_rows()).to_csv("design.csv", index=False)
     assert run(f"lists {DESIGN} --seed 2 --out lists.csv")[1] == "Wrote 4 lists of 8 texts to lists.csv.\n"

@@ -23,7 +23,7 @@ WordPairsOption = Annotated[
 NOTHING_IS_WRITTEN = Idle(lambda call: call["method"] == "expectation", "nothing is written")
 NO_REPLY = Idle(lambda call: "generated" not in listed("reading", call["reading"]), 'it is for reading="generated"')
 CORRECTIONS_HELP = (
-    '"centre" subtracts the mean vector, "standardise" also scales each dimension, and "remove_top" also removes the '
+    '"centre" subtracts the mean vector. After that, "standardise" scales each dimension, or "remove_top" removes the '
     'top principal components. "none" leaves the vectors as they are.'
 )
 
