@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -26,7 +25,6 @@ from interp.methods.generation.steering import Steering, SteeringJob
 from interp.methods.inputs import as_pairs, pairs_of, text_as_pair, with_columns
 from interp.methods.options import PairSource
 from interp.model import runner_of
-from interp.results import files
 from interp.results.files import ARRAYS, Tables
 from interp.seeds import stream
 from interp.stimuli.formats import names_a_file
@@ -106,20 +104,7 @@ class GenerateJob(SteeringJob):
         limits: list[Any] = [(lambda item: 1, MOST_ITEMS), (lambda item: texts_per_item, MOST_TEXTS)]
         if not self.steering.sites:
             return chunked(self.items, *limits)
-        # Steered items were once done four at a time. A folder that was begun so must go on so.
-        in_fours = chunked(self.items, (lambda item: 1, 4))
-        if self.options.out is not None and _was_begun_with(in_fours, Path(self.options.out).expanduser()):
-            return in_fours
         return chunked(self.items, *limits, (lambda item: len(self.prompts[item.id]), MOST_STEERED_TOKENS))
-
-
-def _was_begun_with(chunks: Sequence[Sequence[Aligned]], folder: Path) -> bool:
-    """Whether the folder holds parts of an unfinished job, and each has the items of the chunk of its number."""
-    paths = (folder / files.part_name("table", number) for number in range(len(chunks)))
-    saved = [(path, chunk) for path, chunk in zip(paths, chunks, strict=True) if path.exists()]
-    return bool(saved) and all(
-        set(files.read_parts([path])[0]["table"]["id"]) == {item.id for item in chunk} for path, chunk in saved
-    )
 
 
 def _as_prompts(on: PairSource) -> Sequence[Pair]:

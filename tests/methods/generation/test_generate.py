@@ -149,12 +149,6 @@ def test_a_stopped_job_draws_what_it_would_have(tmp_path):
         steered(**options | {"n": 2})
 
 
-def test_a_folder_that_was_begun_in_chunks_of_four_is_finished(tmp_path):
-    with mock.patch.object(job, "MOST_ITEMS", 4), pytest.raises(KeyboardInterrupt):
-        steered(out=tmp_path, progress=stop_after_a_chunk)
-    pd.testing.assert_frame_equal(steered(out=tmp_path).table, steered().table)
-
-
 def test_the_effect_is_steered_minus_unsteered_and_its_interval_goes_by_item():
     found = drawn()
     table = found.table
