@@ -31,7 +31,7 @@ def test_a_models_name_an_empty_folder_and_a_missing_extra_are_explained(tmp_pat
     with pytest.raises(interp.InputError, match="no saved result"):
         interp.explore(tmp_path)
     monkeypatch.setitem(sys.modules, "dash", None)
-    with pytest.raises(interp.InputError, match=r"interp\[explore\]"):
+    with pytest.raises(interp.InputError, match=r"install .\.\[explore\]"):
         interp.explore(tmp_path)
 
 

@@ -50,7 +50,7 @@ def test_html_needs_no_extra_and_the_other_formats_name_it(tmp_path, monkeypatch
     page = interp.save_figure(result, tmp_path / "a.html").read_text("utf-8")
     assert "Log-probability, answer minus foil" in page
     assert '"showSendToCloud": false' in page
-    with pytest.raises(interp.InputError, match=r"interp\[export\]"):
+    with pytest.raises(interp.InputError, match=r"install .\.\[export\]"):
         interp.save_figure(result, tmp_path / "a.png")
 
 
