@@ -70,8 +70,9 @@ def control_advantages(setting: Setting) -> pd.DataFrame:
     alone = interp.read_pairs([pair.record() | {"clean": pair.corrupt} for pair in pairs], columns={"corrupt": None})
     out = setting.out / "2-generation" / f"{setting.localised.label}-after-other-word"
     scores = interp.score(setting.load(setting.localised), alone, out=out).table.query("span == 'followup'")
-    own = sampled.table.query("side == 'clean'")
-    logp_own = scores["id"].map(own.set_index(own["id"] + "/clean" + own["draw"].astype(str))["logp_own"])
+    drawn = sampled.table.query("side == 'clean'")
+    # `to_pairs` names a response by its item, side and draw, as in "only_12/clean3".
+    logp_own = scores["id"].map(drawn.set_index(drawn["id"] + "/clean" + drawn["draw"].astype(str))["logp_own"])
     advantage = logp_own - scores["logp_clean"] / scores["n_clean"]
     return scores[["id", "item", "group", "word"]].assign(advantage=advantage)
 
@@ -82,9 +83,8 @@ def pool(setting: Setting, name: str) -> interp.Pairs:
     if setting.pool == "real":
         pairs = setting.pairs().filter(**which)
     elif setting.other_word and setting.pool == "top":
-        with_particle = replace(setting, other_word=False)
-        every = {pair.id: pair for pair in responses(with_particle, setting.localised).to_pairs("clean", **which)}
-        rows = control_advantages(with_particle).query("advantage > 0")
+        every = {pair.id: pair for pair in responses(setting, setting.localised).to_pairs("clean", **which)}
+        rows = control_advantages(setting).query("advantage > 0")
         best = rows[rows["id"].isin(every)].sort_values("advantage", ascending=False, kind="stable")
         best = best.groupby("item").head(setting.per_item or setting.top)[: setting.top]
         pairs = interp.Pairs(every[id] for id in best["id"])
@@ -106,7 +106,7 @@ def _first_of_each_item(pairs: interp.Pairs) -> interp.Pairs:
 @cache
 def found(setting: Setting, name: str, ranking: str) -> interp.Result:
     pairs, rank_on = pool(setting, name), "first" if ranking == "recovery" else "all"
-    # Of a sense, only the ranking is used, for transfer.
+    # Transfer needs only the ranking of layers from a sense of "just", and that comes from each item's first response.
     if name in SENSES and rank_on == "first":
         pairs = _first_of_each_item(pairs)
     return interp.localize(

@@ -331,11 +331,11 @@ class Runner:
     def measure(self, groups: Sequence[Cells]) -> Float[np.ndarray, " cell"]:
         """Return the metric of each group's cells, end to end."""
         if isinstance(self.route, Replay):
-            return measure_joined(groups, self._measure_apart, self.route.rows)
-        return self._measure_apart(groups)
+            return measure_joined(groups, self._measure_as_given, self.route.rows)
+        return self._measure_as_given(groups)
 
-    def _measure_apart(self, groups: Sequence[Cells]) -> Float[np.ndarray, "cell ..."]:
-        """Run each cell by itself. The metrics come to the host in one transfer."""
+    def _measure_as_given(self, groups: Sequence[Cells]) -> Float[np.ndarray, "cell ..."]:
+        """Run these cells, and join none of them. The metrics come to the host in one transfer."""
         cells, parts = zip(*self.route.measure(Plan(groups, self.network)), strict=True)
         values = torch.cat(parts).cpu()
         self.require_finite(values)

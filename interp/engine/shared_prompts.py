@@ -57,6 +57,21 @@ def _by_group(groups: Sequence[Cells], measure: Measure) -> list[np.ndarray]:
 
 def _alike_groups(groups: Sequence[Cells], most_rows: int) -> Iterator[list[int]]:
     """Yield the numbers of each set of two or more groups that can be joined."""
+    for sharing_a_prompt in _groups_by_shared_prompt(groups):
+        by_places: dict[Hashable, list[int]] = defaultdict(list)
+        for number in sharing_a_prompt:
+            if _only_writes_in_prompt(groups[number]):
+                by_places[_places(groups[number])].append(number)
+        for numbers in by_places.values():
+            alike = [numbers[index] for index in _same_values_as_first([groups[number] for number in numbers])]
+            first = groups[numbers[0]]
+            start = min(edit.nodes.min(initial=first.metric.reads[0]) for edit in first.edits)
+            rows = [groups[number].metric.reads[-1] + 1 - start for number in alike]
+            yield from (part for part in batches(alike, rows, most_rows) if len(part) > 1)
+
+
+def _groups_by_shared_prompt(groups: Sequence[Cells]) -> list[list[int]]:
+    """For each prompt that two or more texts have, list the numbers of those texts' groups."""
     by_text: dict[Text, list[int]] = defaultdict(list)
     for number, group in enumerate(groups):
         if group.edits and group.count:
@@ -65,17 +80,7 @@ def _alike_groups(groups: Sequence[Cells], most_rows: int) -> Iterator[list[int]
     for (base, metric), numbers in by_text.items():
         if metric.needs in ("logits", "logprobs") and not base.edits:
             by_prompt[base.tree.up_to(metric.reads[0]), metric.needs].append(numbers)
-
-    by_places: dict[Hashable, list[int]] = defaultdict(list)
-    for prompt_number, texts in enumerate(by_prompt.values()):
-        for number in np.concatenate(texts).tolist() if len(texts) > 1 else ():
-            if _only_writes_in_prompt(groups[number]):
-                by_places[prompt_number, _places(groups[number])].append(number)
-    for numbers in by_places.values():
-        alike = [numbers[index] for index in _with_first_values([groups[number] for number in numbers])]
-        start = min(edit.nodes.min(initial=groups[numbers[0]].metric.reads[0]) for edit in groups[numbers[0]].edits)
-        rows = [groups[number].metric.reads[-1] + 1 - start for number in alike]
-        yield from (part for part in batches(alike, rows, most_rows) if len(part) > 1)
+    return [np.concatenate(texts).tolist() for texts in by_prompt.values() if len(texts) > 1]
 
 
 def _only_writes_in_prompt(group: Cells) -> bool:
@@ -96,7 +101,7 @@ def _places(group: Cells) -> Hashable:
     return tuple(described)
 
 
-def _with_first_values(groups: Sequence[Cells]) -> list[int]:
+def _same_values_as_first(groups: Sequence[Cells]) -> list[int]:
     """Of groups that edit the same places, list those that put the same values there as the first."""
     are_alike = torch.ones(len(groups), dtype=torch.bool, device=groups[0].base.final.device)
     for edits in zip(*(group.edits for group in groups), strict=True):

@@ -96,7 +96,7 @@ def _file_content(figure: go.Figure, suffix: str) -> bytes:
     if suffix == ".html":
         return theme.as_page(figure)
     if find_spec("kaleido") is None:
-        raise InputError(f"Saving {suffix} needs kaleido, which .html does not. {how_to_install('export')}")
+        raise InputError(f"Saving {suffix} needs kaleido. Save as .html, or install it. {how_to_install('export')}")
     import kaleido
     from kaleido.errors import ChromeNotFoundError
 
